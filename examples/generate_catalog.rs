@@ -1,0 +1,104 @@
+//! Rewrites the built-in Azure catalog from `sizes.csv`, `prices.csv` and `regions.csv` (see `docs/catalog.md`).
+
+use std::{collections::BTreeMap, fmt::Write, fs, path::Path};
+
+use anyhow::{Context, Result};
+
+type Row = BTreeMap<String, String>;
+
+const SOURCES: &str = "\
+# Facts from DarrenJohns/djtools-azure-vm-sku-locator, Azure/azqr, Azure/cyclecloud-scalelib and
+# Azure/terraform-azurerm-avm-utl-regions (MIT); Azure/karpenter-provider-azure, kaito-project/kaito and
+# skypilot-org/skypilot (Apache-2.0); and MicrosoftDocs/azure-compute-docs (CC-BY-4.0).
+# Written by examples/generate_catalog.rs.
+";
+
+const COLUMNS: [&str; 13] = [
+    "name",
+    "family",
+    "series",
+    "version",
+    "arch",
+    "vcpus",
+    "memory_mib",
+    "gpu_count",
+    "gpu_share",
+    "gpu_manufacturer",
+    "max_data_disks",
+    "ephemeral_os_disk_max_gib",
+    "hyperv_generations",
+];
+
+const FEATURES: [(&str, char); 5] = [
+    ("premium_io", 'p'),
+    ("accelerated_networking", 'a'),
+    ("ephemeral_os_disk", 'e'),
+    ("encryption_at_host", 'h'),
+    ("confidential", 'c'),
+];
+
+fn read(folder: &Path, file: &str) -> Result<Vec<Row>> {
+    let rows = csv::Reader::from_path(folder.join(file)).and_then(|reader| reader.into_deserialize().collect());
+    rows.with_context(|| format!("cannot read {file}"))
+}
+
+fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a str> {
+    row.get(column).map(String::as_str).with_context(|| format!("column {column} is missing"))
+}
+
+fn size_table(sizes: &[Row]) -> Result<String> {
+    let mut table = format!("{SOURCES}# {} features\n", COLUMNS.join(" "));
+    for size in sizes {
+        for column in COLUMNS {
+            let value = cell(size, column)?.replace(' ', ",");
+            write!(table, "{} ", if value.is_empty() { "-" } else { &value })?;
+        }
+        table.push('+');
+        for (column, letter) in FEATURES {
+            table.extend((cell(size, column)? == "true").then_some(letter));
+        }
+        table.push('\n');
+    }
+    Ok(table)
+}
+
+fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String> {
+    let (mut offered, mut newest) = (BTreeMap::new(), "");
+    for row in prices {
+        if cell(row, "offered")? != "false" {
+            offered.insert((cell(row, "region")?, cell(row, "size")?), row);
+            newest = newest.max(cell(row, "on_demand_date")?);
+        }
+    }
+    let mut table = format!(
+        "{SOURCES}# The date of the newest price. Then, per region: its name, its number of zones, and for each line of\n\
+         # sizes.txt the Linux price in USD per hour, as ON_DEMAND[/SPOT], or - where the size is not offered.\n{newest}\n"
+    );
+    for region in regions {
+        let (name, zones) = (cell(region, "region")?, cell(region, "zones")?);
+        write!(table, "{name} {}", if zones.is_empty() { "0" } else { zones })?;
+        for size in sizes {
+            let Some(row) = offered.get(&(name, cell(size, "name")?)) else {
+                table.push_str(" -");
+                continue;
+            };
+            write!(table, " {}", cell(row, "on_demand_usd_h")?.trim_start_matches('0'))?;
+            let spot = cell(row, "spot_usd_h")?.trim_start_matches('0');
+            if !spot.is_empty() && cell(size, "spot_capable")? == "true" {
+                write!(table, "/{spot}")?;
+            }
+        }
+        table.push('\n');
+    }
+    Ok(table)
+}
+
+fn main() -> Result<()> {
+    let folder = std::env::args_os().nth(1).context("usage: generate_catalog FOLDER_WITH_CSV_FILES")?;
+    let folder = Path::new(&folder);
+    let (sizes, regions, prices) = (read(folder, "sizes.csv")?, read(folder, "regions.csv")?, read(folder, "prices.csv")?);
+    let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/catalog/azure");
+    fs::write(target.join("sizes.txt"), size_table(&sizes)?)?;
+    fs::write(target.join("prices.txt"), price_table(&sizes, &regions, &prices)?)?;
+    Ok(())
+}

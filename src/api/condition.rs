@@ -1,0 +1,154 @@
+//! Status conditions.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::Text;
+
+pub const READY: &str = "Ready";
+pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
+pub const NODE_CLASS_READY: &str = "NodeClassReady";
+pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
+pub const LAUNCHED: &str = "Launched";
+pub const REGISTERED: &str = "Registered";
+pub const INITIALIZED: &str = "Initialized";
+pub const CONSOLIDATABLE: &str = "Consolidatable";
+pub const DISRUPTION_REASON: &str = "DisruptionReason";
+pub const DRAINED: &str = "Drained";
+pub const VOLUMES_DETACHED: &str = "VolumesDetached";
+pub const INSTANCE_TERMINATING: &str = "InstanceTerminating";
+pub const CONSISTENT_STATE_FOUND: &str = "ConsistentStateFound";
+
+const LONGEST_MESSAGE: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Truth {
+    True,
+    False,
+    #[default]
+    Unknown,
+}
+
+/// One aspect of an object's state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    /// The aspect, in CamelCase.
+    #[serde(rename = "type")]
+    #[schemars(with = "String", length(max = 316))]
+    pub aspect: Text,
+    /// Whether it holds.
+    pub status: Truth,
+    /// Why, in CamelCase.
+    #[serde(default, skip_serializing_if = "str::is_empty")]
+    #[schemars(with = "String", length(max = 1024))]
+    pub reason: Text,
+    /// Why, in words.
+    #[serde(default)]
+    #[schemars(length(max = 32768))]
+    pub message: String,
+    /// When `status` last changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_transition_time: Option<Time>,
+    /// The generation of the object that was judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+}
+
+/// What a condition says, apart from when.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub status: Truth,
+    pub reason: Text,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn new(status: Truth, reason: &str, message: impl ToString) -> Self {
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        Self { status, reason: reason.into(), message }
+    }
+
+    pub fn holds(reason: &str) -> Self {
+        Self::new(Truth::True, reason, "")
+    }
+
+    pub fn fails(reason: &str, message: impl ToString) -> Self {
+        Self::new(Truth::False, reason, message)
+    }
+
+    pub fn pending(reason: &str, message: impl ToString) -> Self {
+        Self::new(Truth::Unknown, reason, message)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Conditions(
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))] Vec<Condition>,
+);
+
+impl Conditions {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Condition> {
+        self.0.iter()
+    }
+
+    pub fn get(&self, aspect: &str) -> Option<&Condition> {
+        self.0.iter().find(|condition| condition.aspect == aspect)
+    }
+
+    pub fn is_true(&self, aspect: &str) -> bool {
+        self.get(aspect).is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    pub fn changed_at(&self, aspect: &str) -> Option<Timestamp> {
+        Some(self.get(aspect)?.last_transition_time.as_ref()?.0)
+    }
+
+    pub fn true_since(&self, aspect: &str) -> Option<Timestamp> {
+        self.changed_at(aspect).filter(|_| self.is_true(aspect))
+    }
+
+    pub fn set(&mut self, aspect: &str, verdict: Verdict, generation: i64, now: Timestamp) {
+        let unchanged = self.get(aspect).filter(|held| held.status == verdict.status);
+        let since = unchanged.and_then(|held| held.last_transition_time.clone()).unwrap_or_else(|| stored_time(now));
+        let condition = Condition {
+            aspect: aspect.into(),
+            status: verdict.status,
+            reason: verdict.reason,
+            message: verdict.message,
+            last_transition_time: Some(since),
+            observed_generation: Some(generation),
+        };
+        match self.0.iter_mut().find(|held| held.aspect == aspect) {
+            Some(held) => *held = condition,
+            None => self.0.push(condition),
+        }
+    }
+
+    pub fn remove(&mut self, aspect: &str) {
+        self.0.retain(|condition| condition.aspect != aspect);
+    }
+
+    /// Sets `Ready` from `parts`: the first that is False, else the first that is Unknown, else True.
+    pub fn summarize(&mut self, parts: &[&str], generation: i64, now: Timestamp) {
+        let first = |status| parts.iter().filter_map(|part| self.get(part)).find(|part| part.status == status);
+        let verdict = match first(Truth::False).or_else(|| first(Truth::Unknown)) {
+            Some(part) => Verdict::new(part.status, &part.reason, &part.message),
+            None => Verdict::holds(READY),
+        };
+        self.set(READY, verdict, generation, now);
+    }
+}
+
+/// The API server keeps whole seconds.
+pub fn stored_time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}

@@ -1,0 +1,152 @@
+//! The kinds of object that we read and write.
+
+use std::fmt;
+
+use crate::model::{Text, keys};
+
+pub const CAPI_GROUP: &str = "cluster.x-k8s.io";
+pub const INFRASTRUCTURE_GROUP: &str = "infrastructure.cluster.x-k8s.io";
+pub const BOOTSTRAP_GROUP: &str = "bootstrap.cluster.x-k8s.io";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct GroupKind {
+    pub group: Text,
+    pub kind: Text,
+}
+
+impl GroupKind {
+    pub fn new(group: &str, kind: &str) -> Self {
+        Self { group: group.into(), kind: kind.into() }
+    }
+
+    pub fn from_api_version(api_version: &str, kind: &str) -> Self {
+        Self::new(api_version.split_once('/').map_or("", |(group, _)| group), kind)
+    }
+
+    /// Reads `Kind.group`.
+    pub fn parse(text: &str) -> Self {
+        let (kind, group) = text.split_once('.').unwrap_or((text, ""));
+        Self::new(group, kind)
+    }
+
+    pub fn cluster() -> Self {
+        Self::new(CAPI_GROUP, "Cluster")
+    }
+
+    pub fn machine() -> Self {
+        Self::new(CAPI_GROUP, "Machine")
+    }
+
+    pub fn machine_set() -> Self {
+        Self::new(CAPI_GROUP, "MachineSet")
+    }
+
+    pub fn machine_deployment() -> Self {
+        Self::new(CAPI_GROUP, "MachineDeployment")
+    }
+
+    /// The kind that a template of this kind is cloned into.
+    pub fn of_clone(&self) -> Self {
+        Self::new(&self.group, self.kind.strip_suffix("Template").unwrap_or(&self.kind))
+    }
+}
+
+impl fmt::Display for GroupKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.group.is_empty() { f.write_str(&self.kind) } else { write!(f, "{}.{}", self.kind, self.group) }
+    }
+}
+
+macro_rules! workload_kinds {
+    ($($kind:ident: $group:expr, $version:literal, $plural:literal;)*) => {
+        /// A kind in the workload cluster. Their versions are fixed.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[allow(clippy::upper_case_acronyms, reason = "spelled as in Kubernetes")]
+        pub enum Kind { $($kind),* }
+
+        impl Kind {
+            pub const ALL: &[Self] = &[$(Self::$kind),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$kind => stringify!($kind)),* }
+            }
+
+            pub fn group(self) -> &'static str {
+                match self { $(Self::$kind => $group),* }
+            }
+
+            pub fn version(self) -> &'static str {
+                match self { $(Self::$kind => $version),* }
+            }
+
+            pub fn plural(self) -> &'static str {
+                match self { $(Self::$kind => $plural),* }
+            }
+        }
+    };
+}
+
+workload_kinds! {
+    NodePool: "karpenter.sh", "v1", "nodepools";
+    NodeClaim: "karpenter.sh", "v1", "nodeclaims";
+    NodeOverlay: "karpenter.sh", "v1alpha1", "nodeoverlays";
+    ClusterAPINodeClass: keys::GROUP, "v1alpha1", "clusterapinodeclasses";
+    InstanceCatalog: keys::GROUP, "v1alpha1", "instancecatalogs";
+    Pod: "", "v1", "pods";
+    Node: "", "v1", "nodes";
+    Namespace: "", "v1", "namespaces";
+    DaemonSet: "apps", "v1", "daemonsets";
+    PodDisruptionBudget: "policy", "v1", "poddisruptionbudgets";
+    PersistentVolumeClaim: "", "v1", "persistentvolumeclaims";
+    PersistentVolume: "", "v1", "persistentvolumes";
+    StorageClass: "storage.k8s.io", "v1", "storageclasses";
+    CSINode: "storage.k8s.io", "v1", "csinodes";
+    VolumeAttachment: "storage.k8s.io", "v1", "volumeattachments";
+    Service: "", "v1", "services";
+    ReplicaSet: "apps", "v1", "replicasets";
+    StatefulSet: "apps", "v1", "statefulsets";
+    ReplicationController: "", "v1", "replicationcontrollers";
+}
+
+impl Kind {
+    pub fn find(wanted: &GroupKind) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name() == wanted.kind && kind.group() == wanted.group)
+    }
+
+    pub fn api_version(self) -> String {
+        if self.group().is_empty() { self.version().into() } else { format!("{}/{}", self.group(), self.version()) }
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        matches!(self, Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
+            || self.only_serves_default_spreads()
+    }
+
+    /// Whether a cluster may lack this kind's CRD.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::NodeOverlay | Self::InstanceCatalog)
+    }
+
+    pub fn only_serves_default_spreads(self) -> bool {
+        matches!(self, Self::Service | Self::ReplicaSet | Self::StatefulSet | Self::ReplicationController)
+    }
+}
+
+/// Something that can be listed, watched or written.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Source {
+    Workload(Kind),
+    /// A kind in the Cluster's namespace on the management server.
+    Management(GroupKind),
+    /// Infrastructure machines of ours. They are many, so they are reduced to rows and not kept whole.
+    Infrastructure(GroupKind),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Workload(kind) => f.write_str(kind.name()),
+            Self::Management(kind) | Self::Infrastructure(kind) => f.write_str(&kind.kind),
+        }
+    }
+}

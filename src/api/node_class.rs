@@ -1,0 +1,266 @@
+//! `karpenter.cluster.x-k8s.io/v1alpha1` ClusterAPINodeClass.
+
+use std::{str::FromStr, time::Duration};
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{condition::Conditions, kind::GroupKind, schema::FINITE_PERIOD};
+use crate::model::{
+    FieldError, Text,
+    duration::Period,
+    labels::{Labels, Selector},
+    names::is_dns_subdomain,
+    quantity::{Amount, Resources},
+};
+
+/// The templates that nodes are cloned from, and the sizes that they may have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "karpenter.cluster.x-k8s.io", version = "v1alpha1", kind = "ClusterAPINodeClass")]
+#[kube(status = "NodeClassStatus", category = "karpenter", shortname = "capinc", shortname = "capincs")]
+#[kube(doc = "How Cluster API makes the nodes of a NodePool.")]
+#[kube(
+    printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".status.cluster"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Catalog","type":"string","priority":1,"jsonPath":".status.catalog"}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.infrastructureTemplateRef) == has(self.bootstrapTemplateRef)", "message": "infrastructureTemplateRef and bootstrapTemplateRef go together"},
+    {"rule": "!has(self.infrastructureTemplateRef) || !has(self.scalableResourceSelector) || !has(self.scalableResourceSelector.matchLabels) && !has(self.scalableResourceSelector.matchExpressions)", "message": "use either scalableResourceSelector or the template references"},
+]))]
+pub struct NodeClassSpec {
+    /// Picks the Cluster's MachineDeployments whose templates are cloned. They are never scaled or edited. Empty or
+    /// unset, it picks those labelled node.cluster.x-k8s.io/karpenter-member, or all if none is.
+    #[serde(default, skip_serializing_if = "Selector::is_empty")]
+    pub scalable_resource_selector: Selector,
+    /// An infrastructure machine template in the Cluster's namespace, used in place of a MachineDeployment's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub infrastructure_template_ref: Option<TemplateRef>,
+    /// A bootstrap config template in the Cluster's namespace, used in place of a MachineDeployment's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bootstrap_template_ref: Option<TemplateRef>,
+    /// The nodes' Kubernetes version. Unset, it is the MachineDeployment's, else the control plane's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]*)?$"))]
+    pub version: Option<String>,
+    /// The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catalog_ref: Option<CatalogRef>,
+    /// Kubelet settings. They override the bootstrap template's, and planning counts on them.
+    #[serde(default, skip_serializing_if = "Kubelet::is_empty")]
+    pub kubelet: Kubelet,
+    /// How long each stage of a node's start may take before the node is replaced.
+    #[serde(default, skip_serializing_if = "Timeouts::is_empty")]
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateRef {
+    /// The template's API group. Unset, it is Cluster API's usual group for such templates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api_group: Option<String>,
+    /// GROUP/VERSION, in place of apiGroup. The version is not used: the template's CRD says which one is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api_version: Option<String>,
+    /// The template's kind, such as AzureMachineTemplate or KubeadmConfigTemplate.
+    #[schemars(length(min = 1, max = 63))]
+    pub kind: String,
+    /// The template's name.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+}
+
+impl TemplateRef {
+    pub fn group_kind(&self, default_group: &str) -> GroupKind {
+        match (&self.api_group, &self.api_version) {
+            (Some(group), _) => GroupKind::new(group, &self.kind),
+            (None, Some(api_version)) => GroupKind::from_api_version(api_version, &self.kind),
+            (None, None) => GroupKind::new(default_group, &self.kind),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CatalogRef {
+    /// The InstanceCatalog's name.
+    #[schemars(with = "String", length(min = 1, max = 253))]
+    pub name: Text,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Kubelet {
+    /// The most pods on a node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_pods: Option<i32>,
+    /// What is set aside for Kubernetes' own processes: cpu, memory, ephemeral-storage or pid.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub kube_reserved: Resources,
+    /// What is set aside for the operating system: cpu, memory, ephemeral-storage or pid.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub system_reserved: Resources,
+    /// Hard eviction thresholds by signal, such as memory.available, each a quantity or a percentage.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub eviction_hard: Labels,
+}
+
+impl Kubelet {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The value of an eviction signal.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Threshold {
+    Fixed(Amount),
+    Percent(f64),
+}
+
+impl FromStr for Threshold {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = match text.strip_suffix('%') {
+            Some(percent) => percent.parse().ok().filter(|p| (0.0..=100.0).contains(p)).map(Self::Percent),
+            None => text.parse().ok().map(Self::Fixed),
+        };
+        parsed.ok_or_else(|| format!("{text:?} is not a threshold; write one such as 500Mi or 5%"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Timeouts {
+    /// Until the provider has made the machine; 20m if unset. Time in a queue that is moving does not count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = FINITE_PERIOD))]
+    pub launch: Option<Period>,
+    /// From then until its Node registers; 15m if unset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = FINITE_PERIOD))]
+    pub registration: Option<Period>,
+    /// From then until the Node is initialized; Never if unset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub initialization: Option<Period>,
+}
+
+impl Timeouts {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn for_launch(&self) -> Duration {
+        self.launch.as_ref().and_then(Period::length).unwrap_or(Duration::from_secs(20 * 60))
+    }
+
+    pub fn for_registration(&self) -> Duration {
+        self.registration.as_ref().and_then(Period::length).unwrap_or(Duration::from_secs(15 * 60))
+    }
+
+    pub fn for_initialization(&self) -> Option<Duration> {
+        self.initialization.as_ref().and_then(Period::length)
+    }
+}
+
+/// What the NodeClass resolved to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeClassStatus {
+    /// The Cluster, as NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
+    /// Where sizes and prices come from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catalog: Option<String>,
+    /// The zones in which nodes can be launched.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub zones: Vec<String>,
+    /// The sets of templates that were found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blueprints: Vec<BlueprintStatus>,
+    /// Ready says whether nodes can be launched, and if not, what is missing.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BlueprintStatus {
+    /// The MachineDeployment, or the infrastructure template where the NodeClass names one.
+    pub name: String,
+    /// The Kubernetes version of new nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The infrastructure template, as KIND/NAME.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub infrastructure_template: Option<String>,
+    /// The bootstrap template, as KIND/NAME.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bootstrap_template: Option<String>,
+    /// How many sizes can boot these templates.
+    #[serde(default)]
+    pub instance_types: i64,
+    /// How many sizes cannot, for each reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
+    /// Why nothing can be launched from these templates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+impl NodeClassSpec {
+    pub fn validate(&self) -> Result<(), FieldError> {
+        const RESERVABLE: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pid"];
+        const SIGNALS: [&str; 6] = [
+            "memory.available",
+            "nodefs.available",
+            "nodefs.inodesFree",
+            "imagefs.available",
+            "imagefs.inodesFree",
+            "pid.available",
+        ];
+        let unknown = |field: &str, key: &str, known: &[&str]| {
+            FieldError::new(format!("spec.kubelet.{field}[{key}]"), format!("is unknown; use {}", known.join(", ")))
+        };
+        let references = [
+            ("spec.infrastructureTemplateRef", &self.infrastructure_template_ref),
+            ("spec.bootstrapTemplateRef", &self.bootstrap_template_ref),
+        ];
+        if references.iter().any(|(_, reference)| reference.is_some()) {
+            for (field, reference) in references {
+                let Some(reference) = reference else {
+                    return Err(FieldError::new(field, "is missing; the two template references go together"));
+                };
+                let in_family = reference.group_kind("cluster.x-k8s.io").group.ends_with("cluster.x-k8s.io");
+                if !in_family || !reference.kind.ends_with("Template") || !is_dns_subdomain(&reference.name) {
+                    return Err(FieldError::new(field, "must name a Cluster API template by group, kind and name"));
+                }
+            }
+            if !self.scalable_resource_selector.is_empty() {
+                return Err(FieldError::new("spec.scalableResourceSelector", "excludes the template references; keep one"));
+            }
+        }
+        let Kubelet { max_pods, kube_reserved, system_reserved, eviction_hard } = &self.kubelet;
+        if max_pods.is_some_and(|pods| pods < 1) {
+            return Err(FieldError::new("spec.kubelet.maxPods", "must be 1 or more"));
+        }
+        for (field, reserved) in [("kubeReserved", kube_reserved), ("systemReserved", system_reserved)] {
+            if let Some(key) = reserved.keys().find(|key| !RESERVABLE.contains(&key.as_str())) {
+                return Err(unknown(field, key, &RESERVABLE));
+            }
+        }
+        for (signal, threshold) in eviction_hard.iter() {
+            if !SIGNALS.contains(&signal.as_str()) {
+                return Err(unknown("evictionHard", signal, &SIGNALS));
+            }
+            let field = format!("spec.kubelet.evictionHard[{signal}]");
+            threshold.parse::<Threshold>().map_err(|problem| FieldError::new(field, problem))?;
+        }
+        Ok(())
+    }
+}

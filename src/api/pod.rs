@@ -1,0 +1,235 @@
+//! The fields of a Pod that scheduling and draining depend on.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{
+    condition::Truth,
+    meta::{Lenient, Meta},
+    storage::ClaimSpec,
+};
+use crate::model::{
+    Text,
+    labels::Selector,
+    pod::{Inclusion, Protocol, WhenUnsatisfiable},
+    quantity::Resources,
+    requirement::Expression,
+    labels::Labels,
+    taint::Toleration,
+};
+
+pub type Pod = Lenient<PodSpec, PodStatus>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodTemplate {
+    pub metadata: Meta,
+    pub spec: PodSpec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: Text,
+    pub containers: Vec<Container>,
+    pub init_containers: Vec<Container>,
+    pub resources: Demands,
+    pub overhead: Resources,
+    pub node_selector: Labels,
+    pub affinity: Affinity,
+    pub tolerations: Vec<Toleration>,
+    pub topology_spread_constraints: Vec<SpreadConstraint>,
+    pub volumes: Vec<Volume>,
+    pub priority: Option<i32>,
+    pub priority_class_name: Text,
+    pub runtime_class_name: Text,
+    pub host_network: bool,
+    pub termination_grace_period_seconds: Option<i64>,
+    pub resource_claims: Vec<IgnoredAny>,
+    pub scheduling_gates: Vec<IgnoredAny>,
+}
+
+impl PodSpec {
+    pub fn all_containers(&mut self) -> impl Iterator<Item = &mut Container> {
+        self.init_containers.iter_mut().chain(&mut self.containers)
+    }
+
+    /// A limit stands in for each missing request, as the API server has it for Pods but not for templates.
+    pub fn default_requests(&mut self) {
+        for Container { resources, .. } in self.all_containers() {
+            resources.requests.underlay(&resources.limits);
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    pub name: Text,
+    pub resources: Demands,
+    pub ports: Vec<Port>,
+    pub restart_policy: Text,
+}
+
+impl Container {
+    /// For an init container: whether it keeps running beside the others.
+    pub fn is_sidecar(&self) -> bool {
+        self.restart_policy == "Always"
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Demands {
+    pub requests: Resources,
+    pub limits: Resources,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Port {
+    pub container_port: u16,
+    pub host_port: u16,
+    #[serde(rename = "hostIP")]
+    pub host_ip: Text,
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Affinity {
+    pub node_affinity: NodeAffinity,
+    pub pod_affinity: PodAffinity,
+    pub pod_anti_affinity: PodAffinity,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    pub required: NodeSelector,
+    #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
+    pub preferred: Vec<PreferredNodeTerm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeSelector {
+    pub node_selector_terms: Vec<NodeTerm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeTerm {
+    pub match_expressions: Vec<Expression>,
+    pub match_fields: Vec<Expression>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PreferredNodeTerm {
+    pub weight: i32,
+    pub preference: NodeTerm,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    pub required: Vec<AffinityTerm>,
+    #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
+    pub preferred: Vec<PreferredPodTerm>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PreferredPodTerm {
+    #[serde(default)]
+    pub weight: i32,
+    pub pod_affinity_term: AffinityTerm,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AffinityTerm {
+    pub topology_key: Text,
+    pub label_selector: Option<Selector>,
+    pub namespace_selector: Option<Selector>,
+    #[serde(default)]
+    pub namespaces: Vec<Text>,
+    #[serde(default)]
+    pub match_label_keys: Vec<Text>,
+    #[serde(default)]
+    pub mismatch_label_keys: Vec<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SpreadConstraint {
+    pub topology_key: Text,
+    pub max_skew: std::num::NonZeroU32,
+    pub when_unsatisfiable: WhenUnsatisfiable,
+    pub label_selector: Option<Selector>,
+    pub min_domains: Option<u32>,
+    pub node_affinity_policy: Option<Inclusion>,
+    pub node_taints_policy: Option<Inclusion>,
+    #[serde(default)]
+    pub match_label_keys: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Volume {
+    pub name: Text,
+    pub persistent_volume_claim: Option<ClaimSource>,
+    pub ephemeral: Option<EphemeralSource>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimSource {
+    pub claim_name: Text,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EphemeralSource {
+    pub volume_claim_template: Lenient<ClaimSpec>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    pub phase: Text,
+    pub conditions: Vec<BriefCondition>,
+    pub nominated_node_name: Text,
+    pub start_time: Option<Time>,
+    pub container_statuses: Vec<ContainerStatus>,
+    pub init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct BriefCondition {
+    #[serde(rename = "type")]
+    pub aspect: Text,
+    /// Not an enum: the API server accepts any text here.
+    pub status: Text,
+    pub reason: Text,
+}
+
+pub fn truth_of(conditions: &[BriefCondition], aspect: &str) -> Truth {
+    match conditions.iter().find(|condition| condition.aspect == aspect).map(|condition| condition.status.as_str()) {
+        Some("True") => Truth::True,
+        Some("False") => Truth::False,
+        _ => Truth::Unknown,
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatus {
+    pub name: Text,
+    pub resources: Demands,
+    pub allocated_resources: Resources,
+}

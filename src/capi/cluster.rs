@@ -1,0 +1,109 @@
+//! The fields of a Cluster, in v1beta1 and v1beta2.
+
+use serde_json::Value;
+
+use super::{
+    Obstacle,
+    inventory::{Document, Inventory, Reference, items, text},
+};
+use crate::{
+    api::kind::GroupKind,
+    model::{Text, keys},
+};
+
+#[derive(Clone, Copy)]
+pub struct Cluster<'a> {
+    pub document: &'a Document,
+    pub inventory: &'a Inventory,
+}
+
+pub fn condition<'a>(conditions: &'a Value, aspect: &str) -> &'a Value {
+    items(conditions).iter().find(|condition| condition["type"] == aspect).unwrap_or(&Value::Null)
+}
+
+/// A map in v1beta1, a list in v1beta2.
+fn failure_domains(value: &Value) -> Vec<Text> {
+    match value {
+        Value::Object(domains) => domains.keys().map(Text::from).collect(),
+        _ => items(value).iter().filter_map(|domain| text(&domain["name"])).map(Text::from).collect(),
+    }
+}
+
+impl<'a> Cluster<'a> {
+    pub fn find(inventory: &'a Inventory, name: &str) -> Result<Self, Obstacle> {
+        let document = inventory.get(&Reference { kind: GroupKind::cluster(), name: name.into() }, "ClusterNotFound")?;
+        Ok(Self { document, inventory })
+    }
+
+    pub fn name(&self) -> &'a Text {
+        &self.document.metadata.name
+    }
+
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.inventory.namespace, self.name())
+    }
+
+    /// Fails while Cluster API would not act on what we write.
+    pub fn active(&self) -> Result<(), Obstacle> {
+        if self.document.spec["paused"] == true || self.document.metadata.annotations.contains(keys::PAUSED) {
+            return Err(Obstacle::new("ClusterPaused", format!("Cluster {} is paused; unpause it", self.title())));
+        }
+        Ok(())
+    }
+
+    pub fn accepts_machines(&self) -> Result<(), Obstacle> {
+        self.active()?;
+        if self.document.metadata.is_deleting() {
+            return Err(Obstacle::new("ClusterDeleting", format!("Cluster {} is being deleted", self.title())));
+        }
+        let status = &self.document.status;
+        let initialized = status["initialization"]["controlPlaneInitialized"] == true
+            || status["controlPlaneReady"] == true
+            || condition(&status["conditions"], "ControlPlaneInitialized")["status"] == "True";
+        initialized.then_some(()).ok_or_else(|| {
+            let message = format!("the control plane of Cluster {} is not initialized yet", self.title());
+            Obstacle::new("ControlPlaneNotInitialized", message)
+        })
+    }
+
+    pub fn infrastructure_ref(&self) -> Option<Reference> {
+        Reference::read(&self.document.spec["infrastructureRef"])
+    }
+
+    pub fn control_plane_ref(&self) -> Option<Reference> {
+        Reference::read(&self.document.spec["controlPlaneRef"])
+    }
+
+    pub fn infrastructure(&self) -> Result<&'a Document, Obstacle> {
+        let reference = self.infrastructure_ref().ok_or_else(|| {
+            let message = format!("Cluster {} has no spec.infrastructureRef yet", self.title());
+            Obstacle::new("InfrastructureNotFound", message)
+        })?;
+        self.inventory.get(&reference, "InfrastructureNotFound")
+    }
+
+    /// The version that the control plane runs, or else the one that it is meant to.
+    pub fn version(&self) -> Option<&'a str> {
+        let control_plane = self.control_plane_ref().and_then(|reference| self.inventory.get(&reference, "").ok());
+        control_plane
+            .and_then(|plane| text(&plane.status["version"]).or_else(|| text(&plane.spec["version"])))
+            .or_else(|| text(&self.document.spec["topology"]["version"]))
+    }
+
+    pub fn failure_domains(&self) -> Vec<Text> {
+        let infrastructure = self.infrastructure().ok();
+        let sources = [Some(&self.document.status), infrastructure.map(|it| &it.status), infrastructure.map(|it| &it.spec)];
+        let mut found = sources.into_iter().flatten().map(|source| failure_domains(&source["failureDomains"]));
+        found.find(|domains| !domains.is_empty()).unwrap_or_default()
+    }
+
+    /// The worker groups of a Cluster that is made from a ClusterClass.
+    pub fn topology_deployments(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        items(&self.document.spec["topology"]["workers"]["machineDeployments"]).iter().filter_map(|group| text(&group["name"]))
+    }
+
+    /// The Cluster's MachineDeployments or MachineSets.
+    pub fn members(self, kind: &GroupKind) -> impl Iterator<Item = &'a Document> + use<'a> {
+        self.inventory.all(kind).filter(move |member| member.spec["clusterName"] == self.name().as_str())
+    }
+}

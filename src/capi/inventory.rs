@@ -1,0 +1,131 @@
+//! The objects in the Cluster's namespace, of whatever provider and API version.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Obstacle;
+use crate::{
+    api::{kind::GroupKind, meta::Meta},
+    model::{Text, labels::Labels},
+};
+
+/// An object whose fields we pass on without knowing them all.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Document {
+    pub api_version: Text,
+    pub kind: Text,
+    pub metadata: Meta,
+    pub spec: Value,
+    pub status: Value,
+}
+
+/// Templates can hold secrets, so only the name is shown.
+impl std::fmt::Debug for Document {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} {}", self.kind, self.metadata.name)
+    }
+}
+
+impl Document {
+    pub fn group_kind(&self) -> GroupKind {
+        GroupKind::from_api_version(&self.api_version, &self.kind)
+    }
+
+    pub fn is_v1beta1(&self) -> bool {
+        self.api_version.ends_with("/v1beta1")
+    }
+
+    pub fn template_spec(&self) -> &Value {
+        &self.spec["template"]["spec"]
+    }
+
+    /// The `labels` or `annotations` of `spec.template.metadata`.
+    pub fn template_metadata(&self, part: &str) -> Labels {
+        Labels::deserialize(&self.spec["template"]["metadata"][part]).unwrap_or_default()
+    }
+
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.kind, self.metadata.name)
+    }
+}
+
+/// A non-empty string.
+pub fn text(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reference {
+    pub kind: GroupKind,
+    pub name: Text,
+}
+
+impl Reference {
+    /// Reads the v1beta2 form, with `apiGroup`, and the v1beta1 form, with `apiVersion`.
+    pub fn read(value: &Value) -> Option<Self> {
+        let kind = text(&value["kind"])?;
+        let kind = match text(&value["apiGroup"]) {
+            Some(group) => GroupKind::new(group, kind),
+            None => GroupKind::from_api_version(text(&value["apiVersion"])?, kind),
+        };
+        Some(Self { kind, name: text(&value["name"])?.into() })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Present,
+    Absent,
+    Unknown(String),
+}
+
+/// Whether the inventory mirrors a server or was read from files, which hold no status and few Secrets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    Server,
+    Files,
+}
+
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub origin: Origin,
+    pub namespace: Text,
+    pub documents: BTreeMap<GroupKind, BTreeMap<Text, Document>>,
+    /// Kinds that cannot be read now, and why.
+    pub unreadable: BTreeMap<GroupKind, Obstacle>,
+    pub secrets: BTreeMap<Text, Presence>,
+}
+
+impl Inventory {
+    pub fn insert(&mut self, document: Document) {
+        self.documents.entry(document.group_kind()).or_default().insert(document.metadata.name.clone(), document);
+    }
+
+    pub fn all(&self, kind: &GroupKind) -> impl Iterator<Item = &Document> + use<'_> {
+        self.documents.get(kind).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn readable(&self, kind: &GroupKind) -> Result<(), Obstacle> {
+        self.unreadable.get(kind).cloned().map_or(Ok(()), Err)
+    }
+
+    /// `reason` is the condition's reason if the object is missing.
+    pub fn get(&self, Reference { kind, name }: &Reference, reason: &'static str) -> Result<&Document, Obstacle> {
+        self.readable(kind)?;
+        self.documents.get(kind).and_then(|documents| documents.get(name)).ok_or_else(|| {
+            let fix = match self.origin {
+                Origin::Server => "does not exist; create it, or correct the name that refers to it",
+                Origin::Files => "is in none of the files; add it with -f",
+            };
+            Obstacle::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace))
+        })
+    }
+}

@@ -1,0 +1,55 @@
+//! What we keep of our Machines and their infrastructure machines.
+
+pub use super::azure::Trouble;
+use super::{
+    cluster::condition,
+    inventory::{Document, Reference, text},
+};
+use crate::{
+    api::{kind::GroupKind, meta::Meta},
+    model::names::{NodeName, ProviderId},
+};
+
+/// Cluster API adds this once it is watching a Machine.
+pub const FINALIZER: &str = "machine.cluster.x-k8s.io";
+/// With these, Cluster API skips the steps that we have already taken.
+pub const SKIP_DRAIN: [&str; 2] = [
+    "machine.cluster.x-k8s.io/exclude-node-draining",
+    "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Machine {
+    pub metadata: Meta,
+    pub infrastructure_kind: Option<GroupKind>,
+    pub provider_id: Option<ProviderId>,
+    pub node: Option<NodeName>,
+    pub has_bootstrap_data: bool,
+    pub says_paused: bool,
+}
+
+impl From<Document> for Machine {
+    fn from(Document { metadata, spec, status, .. }: Document) -> Self {
+        let paused = [&status["conditions"], &status["v1beta2"]["conditions"]].map(|all| condition(all, "Paused"));
+        Self {
+            metadata,
+            infrastructure_kind: Reference::read(&spec["infrastructureRef"]).map(|reference| reference.kind),
+            provider_id: text(&spec["providerID"]).map(Into::into),
+            node: text(&status["nodeRef"]["name"]).map(Into::into),
+            has_bootstrap_data: text(&spec["bootstrap"]["dataSecretName"]).is_some(),
+            says_paused: paused.iter().any(|condition| condition["status"] == "True"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct InfrastructureMachine {
+    pub metadata: Meta,
+    pub trouble: Option<Trouble>,
+}
+
+impl From<Document> for InfrastructureMachine {
+    fn from(document: Document) -> Self {
+        Self { trouble: Trouble::read(&document.status), metadata: document.metadata }
+    }
+}

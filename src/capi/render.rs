@@ -1,0 +1,195 @@
+//! The three objects of one launch.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{
+    Obstacle, azure,
+    blueprint::Blueprint,
+    cluster::Cluster,
+    inventory::{Document, Presence},
+    kubeadm::{self, ArgumentForm},
+};
+use crate::{
+    api::{
+        kind::GroupKind,
+        meta::{Meta, Owner},
+    },
+    catalog::Offering,
+    model::{
+        keys,
+        labels::{Labels, Selector},
+        names::{ClaimName, MachineName, Uid},
+        taint::Taint,
+    },
+};
+
+const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
+const CLONED_FROM_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
+const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
+
+pub struct Launch<'a> {
+    pub blueprint: &'a Blueprint,
+    pub name: MachineName,
+    pub claim: ClaimName,
+    pub claim_uid: Uid,
+    pub instance_type: &'a str,
+    pub offering: &'a Offering,
+    /// The node's.
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+}
+
+/// Whether `azure.json` comes from the Secret that the template names, or from one that CAPZ writes per machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloudConfig {
+    Shared,
+    PerMachine,
+}
+
+impl CloudConfig {
+    /// CAPZ decides by this annotation, so the bootstrap config must too.
+    pub fn of_infrastructure(metadata: &Meta) -> Self {
+        if metadata.annotations.contains(CLONED_FROM_KIND) { Self::Shared } else { Self::PerMachine }
+    }
+}
+
+/// Whether the key would make a controller or a GitOps tool treat the clone as its own.
+fn ties_to_another_owner(key: &str) -> bool {
+    const CAPI_NAMES: [&str; 6] = ["set-name", "deployment-name", "pool-name", "control-plane-name", "control-plane", "paused"];
+    key == "machine-template-hash"
+        || key.strip_prefix("cluster.x-k8s.io/").is_some_and(|name| CAPI_NAMES.contains(&name))
+        || keys::domain(key) == "topology.cluster.x-k8s.io"
+        || keys::is_tracking(key)
+}
+
+fn spec_of(template: &Document) -> Map<String, Value> {
+    template.template_spec().as_object().cloned().unwrap_or_default()
+}
+
+impl Launch<'_> {
+    pub fn cloud_config(&self) -> CloudConfig {
+        match self.blueprint.cloud_config {
+            Some((_, Presence::Absent)) => CloudConfig::PerMachine,
+            _ => CloudConfig::Shared,
+        }
+    }
+
+    fn object_labels(&self, template: Option<&Document>) -> Labels {
+        let Blueprint { cluster, deployment, .. } = self.blueprint;
+        let mut labels = self.blueprint.deployment_metadata("labels");
+        labels.overlay(&template.map(|template| template.template_metadata("labels")).unwrap_or_default());
+        let selector = deployment.as_ref().and_then(|it| Selector::deserialize(&it.spec["selector"]).ok()).unwrap_or_default();
+        labels.retain(|key, _| !ties_to_another_owner(key) && selector.keys().all(|selected| selected != key));
+        let recorded = [keys::NODE_POOL, keys::NODE_CLASS, keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE];
+        for (key, value) in self.labels.iter() {
+            // Cluster API copies some of a Machine's labels over the Node's, so those must agree.
+            if recorded.contains(&key.as_str()) || keys::is_synced_from_machine(key) {
+                labels.set(key, value);
+            }
+        }
+        if let Some(filter) = cluster.metadata.labels.value(WATCH_FILTER) {
+            labels.set(WATCH_FILTER, filter);
+        }
+        labels.set(keys::CLUSTER_NAME, &cluster.metadata.name);
+        labels.set(keys::NODE_CLAIM, &*self.claim);
+        labels.set(keys::NODE_CLAIM_UID, &*self.claim_uid);
+        labels
+    }
+
+    fn object_annotations(&self, template: Option<&Document>) -> Labels {
+        let mut annotations = self.blueprint.deployment_metadata("annotations");
+        annotations.overlay(&template.map(|template| template.template_metadata("annotations")).unwrap_or_default());
+        annotations.retain(|key, _| !ties_to_another_owner(key));
+        match template {
+            Some(template) => {
+                annotations.set(CLONED_FROM_NAME, &template.metadata.name);
+                annotations.set(CLONED_FROM_KIND, template.group_kind().to_string());
+            }
+            None => annotations.set(keys::BLUEPRINT, self.blueprint.name()),
+        }
+        annotations
+    }
+
+    fn metadata(&self, labels: &Labels, annotations: &Labels, owner: &Owner) -> Value {
+        let namespace = &self.blueprint.cluster.metadata.namespace;
+        json!({"name": self.name, "namespace": namespace, "labels": labels, "annotations": annotations, "ownerReferences": [owner]})
+    }
+
+    fn reference_to(&self, template: &Document) -> Value {
+        let GroupKind { group, kind } = template.group_kind().of_clone();
+        if self.blueprint.cluster.is_v1beta1() {
+            json!({"apiVersion": template.api_version, "kind": kind, "name": self.name})
+        } else {
+            json!({"apiGroup": group, "kind": kind, "name": self.name})
+        }
+    }
+
+    pub fn machine(&self) -> Value {
+        let Blueprint { cluster, deployment, infrastructure, bootstrap, version, .. } = self.blueprint;
+        let mut spec = deployment.as_ref().map(spec_of).unwrap_or_default();
+        spec.retain(|field, _| field != "providerID" && field != "failureDomain");
+        let mut spec = Value::Object(spec);
+        spec["clusterName"] = cluster.metadata.name.as_str().into();
+        spec["version"] = version.as_str().into();
+        spec["bootstrap"] = json!({"configRef": self.reference_to(bootstrap)});
+        spec["infrastructureRef"] = self.reference_to(infrastructure);
+        if let Some(zone) = &self.offering.zone {
+            spec["failureDomain"] = azure::failure_domain(zone).into();
+        }
+        // Not a controller owner: with one, the Cluster's deletion would wait for ever.
+        let owner = Owner::new(&cluster.api_version, "Cluster", &cluster.metadata);
+        let metadata = self.metadata(&self.object_labels(None), &self.object_annotations(None), &owner);
+        json!({"apiVersion": cluster.api_version, "kind": "Machine", "metadata": metadata, "spec": spec})
+    }
+
+    fn child(&self, template: &Document, annotations: &Labels, machine: &Uid, spec: Value) -> Value {
+        let owner = Owner {
+            api_version: self.blueprint.cluster.api_version.clone(),
+            kind: "Machine".into(),
+            name: (&self.name).into(),
+            uid: machine.clone(),
+            controller: Some(true),
+            block_owner_deletion: None,
+        };
+        let metadata = self.metadata(&self.object_labels(Some(template)), annotations, &owner);
+        let kind = template.group_kind().of_clone().kind;
+        json!({"apiVersion": template.api_version, "kind": kind, "metadata": metadata, "spec": spec})
+    }
+
+    pub fn infrastructure(&self, machine: &Uid) -> Value {
+        let template = &self.blueprint.infrastructure;
+        let mut spec = spec_of(template);
+        let reservation = self.offering.reservation.as_ref().map(|reservation| reservation.id.as_str());
+        azure::specialize(&mut spec, self.instance_type, self.offering.capacity_type, reservation);
+        let mut annotations = self.object_annotations(Some(template));
+        if self.cloud_config() == CloudConfig::PerMachine {
+            annotations.remove(CLONED_FROM_KIND);
+        }
+        self.child(template, &annotations, machine, spec.into())
+    }
+
+    pub fn bootstrap(&self, machine: &Uid, cloud_config: CloudConfig) -> Value {
+        let Blueprint { bootstrap: template, kubelet_overrides, .. } = self.blueprint;
+        let form = if template.is_v1beta1() { ArgumentForm::Map } else { ArgumentForm::List };
+        let mut labels = self.labels.clone();
+        labels.set(keys::NODE_CLAIM, &*self.claim);
+        let mut spec = kubeadm::specialize(spec_of(template), form, &labels, &self.taints, kubelet_overrides);
+        if let (Some((named, _)), CloudConfig::PerMachine) = (&self.blueprint.cloud_config, cloud_config) {
+            let own = format!("{}{}", self.name, azure::CLOUD_CONFIG_SUFFIX);
+            kubeadm::redirect_secret(&mut spec, named, &own, azure::CLOUD_CONFIG_KEY);
+        }
+        self.child(template, &self.object_annotations(Some(template)), machine, spec)
+    }
+
+    /// A MachineSet adopts any Machine that matches its selector, and then deletes it as surplus.
+    pub fn check_not_adoptable(&self, cluster: Cluster) -> Result<(), Obstacle> {
+        let labels = self.object_labels(None);
+        let adopts = |set: &&Document| {
+            Selector::deserialize(&set.spec["selector"]).is_ok_and(|selector| !selector.is_empty() && selector.matches(&labels))
+        };
+        let Some(set) = cluster.inventory.all(&GroupKind::machine_set()).find(adopts) else { return Ok(()) };
+        let message = format!("{} would adopt the Machine and delete it; narrow its spec.selector", set.title());
+        Err(Obstacle::new("MachineSetWouldAdopt", message))
+    }
+}

@@ -1,0 +1,135 @@
+//! `karpenter-capi init`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::Args;
+
+use super::{files, print, tell};
+use crate::{
+    api::{kind::GroupKind, node_class::NodeClassSpec},
+    capi::{class::Resolution, cluster::Cluster},
+    model::{
+        brief_list, keys,
+        labels::{Labels, Selector},
+    },
+    state::{
+        index::Index,
+        manifest::{InputError, Setting},
+    },
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The Cluster and its templates: files, folders, or - for standard input [default: read the live cluster].
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
+    files: Vec<PathBuf>,
+    /// The MachineDeployment whose templates new nodes are cloned from [default: the first Linux one].
+    #[arg(long, value_name = "MACHINEDEPLOYMENT")]
+    from: Option<String>,
+}
+
+/// A MachineDeployment, and the label that picks it.
+struct Candidate {
+    name: String,
+    key: &'static str,
+    value: String,
+}
+
+impl Candidate {
+    fn all(cluster: Cluster) -> Vec<Self> {
+        let deployed = cluster.members(&GroupKind::machine_deployment()).map(|deployment| {
+            let name = deployment.metadata.name.to_string();
+            // Under a ClusterClass the name is generated, and the label is what lasts.
+            match deployment.metadata.labels.value(keys::TOPOLOGY_DEPLOYMENT_NAME) {
+                Some(value) => Self { name, key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: value.into() },
+                None => Self { key: keys::DEPLOYMENT_NAME, value: name.clone(), name },
+            }
+        });
+        let mut all: Vec<_> = deployed.collect();
+        if all.is_empty() {
+            let declared = cluster.topology_deployments();
+            all.extend(declared.map(|name| Self { name: name.into(), key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: name.into() }));
+        }
+        all
+    }
+
+    fn resolve(&self, cluster: Cluster, index: &Index) -> Resolution {
+        let selector = Selector::of(Labels::from_iter([(self.key, self.value.as_str().into())]));
+        let class = NodeClassSpec { scalable_resource_selector: selector, ..NodeClassSpec::default() };
+        Resolution::of(&class, cluster, &|name| index.catalog(name))
+    }
+}
+
+fn manifest(Candidate { key, value, .. }: &Candidate) -> String {
+    let value = serde_json::Value::from(value.as_str());
+    format!(
+        "apiVersion: karpenter.cluster.x-k8s.io/v1alpha1
+kind: ClusterAPINodeClass
+metadata:
+  name: default
+spec:
+  # New nodes are cloned from this MachineDeployment's templates. It is never scaled or edited.
+  scalableResourceSelector:
+    matchLabels:
+      {key}: {value}
+---
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata:
+  name: default
+spec:
+  template:
+    spec:
+      nodeClassRef:
+        group: karpenter.cluster.x-k8s.io
+        kind: ClusterAPINodeClass
+        name: default
+      requirements:
+        - key: karpenter.sh/capacity-type
+          operator: In
+          values: [on-demand] # add spot for workloads that can be interrupted
+        - key: karpenter.azure.com/sku-family
+          operator: In
+          values: [D, E, F]
+        - key: karpenter.azure.com/sku-cpu
+          operator: Lt
+          values: [\"65\"]
+  limits:
+    cpu: 256 # the most vCPUs of all this pool's nodes together
+  disruption:
+    consolidateAfter: 1m # how long a node stays once it is empty
+"
+    )
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let loaded = files::read(&arguments.files)?.load(&Setting { cluster: None, region: None })?;
+    let name = loaded.cluster.ok_or_else(|| InputError("the files hold no Cluster; pass the cluster's manifest with -f".into()))?;
+    let (index, cluster) = (&loaded.index, Cluster::find(&loaded.index.inventory, &name)?);
+    let candidates = Candidate::all(cluster);
+    let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
+    let wanted = candidates.iter().filter(|it| arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from)));
+    let runs_linux = |class: &Resolution| {
+        class.menus.iter().flat_map(|menu| &menu.node_types).any(|size| size.labels.value(keys::OS) == Some("linux"))
+    };
+    let chosen = wanted.map(|candidate| (candidate, candidate.resolve(cluster, index))).min_by_key(|(_, class)| !runs_linux(class));
+    let (chosen, class) = chosen.ok_or_else(|| match &arguments.from {
+        Some(from) if !names.is_empty() => InputError(format!("Cluster {} has no MachineDeployment {from}; it has {names}", cluster.title())),
+        _ => InputError(format!(
+            "Cluster {} has no MachineDeployment to clone; write a NodeClass with infrastructureTemplateRef and bootstrapTemplateRef",
+            cluster.title()
+        )),
+    })?;
+    match class.obstacle {
+        Some(obstacle) if obstacle.reason.starts_with("Unsupported") => return Err(InputError(obstacle.message).into()),
+        // Its MachineDeployments and AzureCluster come into being only on a server.
+        _ if cluster.members(&GroupKind::machine_deployment()).next().is_none() => {}
+        Some(obstacle) => tell("warning", &format!("no node can be launched yet: {obstacle}")),
+        None => {}
+    }
+    if arguments.from.is_none() && candidates.len() > 1 {
+        tell("note", &format!("cloning {}; --from picks another of {names}", chosen.name));
+    }
+    print(|out| out.write_all(manifest(chosen).as_bytes()))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,60 @@
+//! The command line. Exit codes: 0 done, 1 failed, 2 bad input.
+
+mod files;
+mod init;
+mod plan;
+mod policy;
+mod render;
+
+use std::{
+    io::{ErrorKind, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+use crate::{report::printable, state::manifest::InputError};
+
+/// Karpenter for Cluster API clusters, Azure first.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a NodeClass and a NodePool for a cluster, to keep in Git.
+    Init(init::Arguments),
+    /// Show which nodes some workloads need, and what they would cost.
+    Plan(plan::Arguments),
+    /// Print the Machine, AzureMachine and bootstrap config that one launch would create.
+    Render(render::Arguments),
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Init(arguments) => init::run(&arguments),
+        Command::Plan(arguments) => plan::run(&arguments),
+        Command::Render(arguments) => render::run(&arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        tell("error", &format!("{error:#}"));
+        ExitCode::from(if error.is::<InputError>() { 2 } else { 1 })
+    })
+}
+
+fn tell(level: &str, message: &str) {
+    // There is nowhere left to report a failure to write here.
+    _ = writeln!(std::io::stderr(), "{level}: {}", printable(message));
+}
+
+/// A reader that stops early, as `head` does, is no failure.
+fn print(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
+    let mut out = std::io::BufWriter::new(std::io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(anyhow::Error::new(error).context("cannot write the output")),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,62 @@
+//! `karpenter-capi plan`.
+
+use std::{path::PathBuf, process::ExitCode, time::Instant};
+
+use clap::{Args, ValueEnum};
+
+use super::{files, policy::PolicyFlags, print, tell};
+use crate::{
+    catalog::azure,
+    model::Text,
+    plan,
+    report::{self, Report},
+    state::manifest::Setting,
+};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Html,
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// YAML or JSON to read: a file, a folder, or - for standard input.
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
+    files: Vec<PathBuf>,
+    /// The Azure region to price pools in when the files hold no Cluster [default: the Nodes', else eastus].
+    #[arg(long, value_parser = known_region)]
+    region: Option<Text>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+    /// Exit with 1 if any pod cannot be placed.
+    #[arg(long)]
+    fail_on_unschedulable: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+fn known_region(text: &str) -> Result<Text, String> {
+    let region = azure::region_name(text);
+    let known = azure::regions().any(|known| known == region);
+    known.then_some(region).ok_or_else(|| format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", ")))
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let policy = arguments.policy.policy()?;
+    let manifests = files::read(&arguments.files)?;
+    let started = Instant::now();
+    let loaded = manifests.load(&Setting { cluster: None, region: arguments.region.clone() })?;
+    let snapshot = loaded.index.snapshot(&policy, jiff::Timestamp::now());
+    let plan = plan::plan(&snapshot);
+    let report = Report::new(&snapshot, &plan, loaded.warnings, started.elapsed());
+
+    report.warnings.iter().for_each(|warning| tell("warning", warning));
+    print(|out| match arguments.output {
+        Format::Table => out.write_all(report::table::render(&report).as_bytes()),
+        Format::Html => out.write_all(report::html::render(&report).as_bytes()),
+        Format::Json => serde_json::to_writer_pretty(&mut *out, &report).map_err(Into::into).and_then(|()| writeln!(out)),
+    })?;
+    Ok(ExitCode::from(u8::from(arguments.fail_on_unschedulable && !report.unschedulable.is_empty())))
+}

@@ -1,0 +1,99 @@
+//! The planning settings that `run` and `plan` share.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgAction, Args, ValueEnum};
+use serde::Deserialize;
+
+use super::files;
+use crate::{
+    api::pod::SpreadConstraint,
+    state::{
+        fact::typed,
+        manifest::{InputError, read_documents},
+        snapshot::{MinValuesPolicy, Policy, PreferencePolicy},
+    },
+};
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "PascalCase")]
+enum Preferences {
+    Respect,
+    Ignore,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "PascalCase")]
+enum MinValues {
+    Strict,
+    BestEffort,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Planning")]
+pub struct PolicyFlags {
+    /// Whether preferred affinities and ScheduleAnyway spreads may cause new nodes.
+    #[arg(long, env, value_name = "POLICY", default_value = "Respect", ignore_case = true)]
+    preference_policy: Preferences,
+    /// Whether a node may be launched that cannot meet its pool's minValues.
+    #[arg(long, env, value_name = "POLICY", default_value = "Strict", ignore_case = true)]
+    min_values_policy: MinValues,
+    /// Pods with dynamic resource claims are never planned for, so only true is accepted.
+    #[arg(long, env, value_name = "BOOL", default_value = "true", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    ignore_dra_requests: bool,
+    /// YAML or JSON, or a file of it, with kube-scheduler's podTopologySpread.defaultConstraints.
+    #[arg(long, env, value_name = "CONFIG")]
+    scheduler_config: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct SchedulerConfig {
+    pod_topology_spread: SpreadDefaults,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct SpreadDefaults {
+    default_constraints: Vec<serde_json::Map<String, serde_json::Value>>,
+}
+
+fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
+    const FIELDS: [&str; 7] =
+        ["topologyKey", "maxSkew", "whenUnsatisfiable", "minDomains", "nodeAffinityPolicy", "nodeTaintsPolicy", "matchLabelKeys"];
+    let bytes = if Path::new(config).is_file() { files::read_bytes(&PathBuf::from(config))? } else { config.into() };
+    let fault = |problem: String| InputError(format!("--scheduler-config: {problem}"));
+    let mut spreads = Vec::new();
+    read_documents("--scheduler-config", &bytes, &mut |_, document| {
+        let config: SchedulerConfig = typed(&document).map_err(|error| fault(error.to_string()))?;
+        for (at, constraint) in config.pod_topology_spread.default_constraints.iter().enumerate() {
+            let place = format!("podTopologySpread.defaultConstraints[{at}]");
+            if let Some(field) = constraint.keys().find(|field| !FIELDS.contains(&field.as_str())) {
+                return Err(fault(format!("{place}.{field}: unknown field; use {}", FIELDS.join(", "))));
+            }
+            spreads.push(typed(constraint).map_err(|error| fault(format!("{place}: {error}")))?);
+        }
+        Ok(())
+    })?;
+    Ok(spreads)
+}
+
+impl PolicyFlags {
+    pub fn policy(&self) -> Result<Policy, InputError> {
+        if !self.ignore_dra_requests {
+            return Err(InputError("--ignore-dra-requests=false is not supported; remove it".into()));
+        }
+        Ok(Policy {
+            preferences: match self.preference_policy {
+                Preferences::Respect => PreferencePolicy::Respect,
+                Preferences::Ignore => PreferencePolicy::Ignore,
+            },
+            min_values: match self.min_values_policy {
+                MinValues::Strict => MinValuesPolicy::Strict,
+                MinValues::BestEffort => MinValuesPolicy::BestEffort,
+            },
+            default_spreads: self.scheduler_config.as_deref().map(default_spreads).transpose()?.unwrap_or_default(),
+            ignores_reservations: false,
+        })
+    }
+}

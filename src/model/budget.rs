@@ -1,0 +1,114 @@
+//! Disruption budgets: how many of a pool's nodes may be disrupted at a given moment.
+
+use std::{str::FromStr, time::Duration};
+
+use croner::{
+    Cron,
+    parser::{CronParser, Seconds, Year},
+};
+use jiff::{Timestamp, tz::TimeZone};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DisruptionReason {
+    Underutilized,
+    Empty,
+    Drifted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allowance {
+    Nodes(usize),
+    Percent(usize),
+}
+
+impl FromStr for Allowance {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = match text.strip_suffix('%') {
+            Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(Self::Percent),
+            None => text.parse().ok().map(Self::Nodes),
+        };
+        parsed.ok_or_else(|| format!("{text:?} is neither a count nor a percentage up to 100%"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window {
+    opens: Cron,
+    length: Duration,
+}
+
+impl Window {
+    pub fn new(schedule: &str, length: Duration) -> Result<Self, String> {
+        let pattern = if schedule == "@midnight" { "@daily" } else { schedule };
+        let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
+        match parser.build().parse(pattern) {
+            Ok(opens) => Ok(Self { opens, length }),
+            Err(error) => Err(format!("{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}")),
+        }
+    }
+
+    fn is_open(&self, now: Timestamp) -> bool {
+        let earliest = now.checked_sub(self.length).unwrap_or(Timestamp::UNIX_EPOCH).max(Timestamp::UNIX_EPOCH);
+        let opening = self.opens.find_next_occurrence(&earliest.to_zoned(TimeZone::UTC), false);
+        opening.is_ok_and(|opening| opening.timestamp() <= now)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Budget {
+    pub allowance: Allowance,
+    /// Empty means every reason.
+    pub reasons: Vec<DisruptionReason>,
+    pub window: Option<Window>,
+}
+
+/// How many of `nodes` may be disrupted at once for `reason`.
+pub fn allowed(budgets: &[Budget], reason: DisruptionReason, nodes: usize, now: Timestamp) -> usize {
+    budgets
+        .iter()
+        .filter(|budget| budget.reasons.is_empty() || budget.reasons.contains(&reason))
+        .filter(|budget| budget.window.as_ref().is_none_or(|window| window.is_open(now)))
+        .map(|budget| match budget.allowance {
+            Allowance::Nodes(count) => count,
+            Allowance::Percent(percent) => (nodes * percent).div_ceil(100),
+        })
+        .min()
+        .unwrap_or(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DisruptionReason::*, *};
+
+    #[test]
+    fn the_smallest_active_budget_for_the_reason_wins() {
+        let office_hours = Window::new("0 9 * * 1-5", Duration::from_secs(8 * 3600)).ok();
+        let budgets = [
+            Budget { allowance: Allowance::Percent(10), reasons: vec![], window: None },
+            Budget { allowance: Allowance::Nodes(0), reasons: vec![Empty], window: office_hours },
+        ];
+        let cases = [
+            ("2026-01-05T08:59:59Z", Empty, 2),
+            ("2026-01-05T09:00:00Z", Empty, 0),
+            ("2026-01-05T16:59:59.5Z", Empty, 0),
+            ("2026-01-05T17:00:00Z", Empty, 2),
+            ("2026-01-05T12:00:00Z", Drifted, 2),
+            ("2026-01-04T12:00:00Z", Empty, 2),
+        ];
+        for (now, reason, expected) in cases {
+            assert_eq!(allowed(&budgets, reason, 11, now.parse().unwrap()), expected, "{now} {reason:?}");
+        }
+        assert_eq!(allowed(&[], Empty, 11, Timestamp::UNIX_EPOCH), usize::MAX);
+    }
+
+    #[test]
+    fn schedules_have_five_fields() {
+        let parses = |schedule| Window::new(schedule, Duration::ZERO).is_ok();
+        assert!(parses("@midnight") && parses("@annually") && parses("5/10 * * * SUN"));
+        assert!(!parses("0 0 9 * * *") && !parses("61 * * * *"));
+    }
+}

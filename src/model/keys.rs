@@ -1,0 +1,109 @@
+//! Label, annotation, taint and finalizer names. Those under our own group are a stored format: never rename one.
+
+pub const GROUP: &str = "karpenter.cluster.x-k8s.io";
+pub const NODE_CLASS_KIND: &str = "ClusterAPINodeClass";
+
+pub const ARCH: &str = "kubernetes.io/arch";
+pub const OS: &str = "kubernetes.io/os";
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+pub const REGION: &str = "topology.kubernetes.io/region";
+pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
+pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+
+pub const NODE_POOL: &str = "karpenter.sh/nodepool";
+pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
+pub const REGISTERED: &str = "karpenter.sh/registered";
+pub const INITIALIZED: &str = "karpenter.sh/initialized";
+pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
+pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
+pub const TERMINATION_TIMESTAMP: &str = "karpenter.sh/nodeclaim-termination-timestamp";
+pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
+pub const PRICE_OVERLAY_APPLIED: &str = "karpenter.sh/price-overlay-applied";
+pub const CAPACITY_OVERLAY_APPLIED: &str = "karpenter.sh/capacity-overlay-applied";
+pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
+pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
+pub const TERMINATION_FINALIZER: &str = "karpenter.sh/termination";
+
+pub const NODE_CLASS: &str = "karpenter.cluster.x-k8s.io/clusterapinodeclass";
+pub const NODE_CLAIM: &str = "karpenter.cluster.x-k8s.io/nodeclaim";
+pub const NODE_CLAIM_UID: &str = "karpenter.cluster.x-k8s.io/nodeclaim-uid";
+pub const SIZE_CLASS: &str = "karpenter.cluster.x-k8s.io/size-class";
+pub const BLUEPRINT: &str = "karpenter.cluster.x-k8s.io/blueprint";
+pub const MACHINE: &str = "karpenter.cluster.x-k8s.io/machine";
+pub const INFRASTRUCTURE_KIND: &str = "karpenter.cluster.x-k8s.io/infrastructure-kind";
+pub const PLANNED_PODS: &str = "karpenter.cluster.x-k8s.io/planned-pods";
+pub const PRICE: &str = "karpenter.cluster.x-k8s.io/price-per-hour";
+pub const RESERVATION: &str = "karpenter.cluster.x-k8s.io/reservation";
+pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
+
+pub const SKU_NAME: &str = "karpenter.azure.com/sku-name";
+pub const SKU_FAMILY: &str = "karpenter.azure.com/sku-family";
+pub const SKU_SERIES: &str = "karpenter.azure.com/sku-series";
+pub const SKU_CPU: &str = "karpenter.azure.com/sku-cpu";
+pub const AZURE_PRIORITY: &str = "kubernetes.azure.com/priority";
+pub const AZURE_SCALE_SET_PRIORITY: &str = "kubernetes.azure.com/scalesetpriority";
+pub const AZURE_DISK_ZONE: &str = "topology.disk.csi.azure.com/zone";
+
+pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
+pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
+pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";
+pub const CAPI_UNINITIALIZED_TAINT: &str = "node.cluster.x-k8s.io/uninitialized";
+
+/// The current name of a label that has several.
+pub fn canonical(key: &str) -> &str {
+    match key {
+        "failure-domain.beta.kubernetes.io/zone" | AZURE_DISK_ZONE => ZONE,
+        "failure-domain.beta.kubernetes.io/region" => REGION,
+        "beta.kubernetes.io/arch" => ARCH,
+        "beta.kubernetes.io/os" => OS,
+        "beta.kubernetes.io/instance-type" => INSTANCE_TYPE,
+        other => other,
+    }
+}
+
+/// Whether only the machine can give this label its value, so that a NodePool cannot make one up.
+pub fn describes_machine(key: &str) -> bool {
+    [ARCH, OS, ZONE, REGION, INSTANCE_TYPE, CAPACITY_TYPE, NODE_POOL, NODE_CLASS, SIZE_CLASS].contains(&key)
+        || key.starts_with("karpenter.azure.com/sku-")
+}
+
+pub fn domain(key: &str) -> &str {
+    key.split_once('/').map_or("", |(domain, _)| domain)
+}
+
+pub fn in_domain(key: &str, parent: &str) -> bool {
+    domain(key).strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Whether a NodePool may neither set nor require this label.
+pub fn is_restricted(key: &str) -> bool {
+    key == HOSTNAME || key != CAPACITY_TYPE && in_domain(key, "karpenter.sh")
+}
+
+/// Whether a GitOps tool claims and prunes objects by this label or annotation.
+pub fn is_tracking(key: &str) -> bool {
+    key == "app.kubernetes.io/instance"
+        || key == "kubectl.kubernetes.io/last-applied-configuration"
+        || ["argocd.argoproj.io", "toolkit.fluxcd.io", "meta.helm.sh"].iter().any(|tool| in_domain(key, tool))
+}
+
+/// Whether Cluster API copies this label from a Machine to its Node.
+pub fn is_synced_from_machine(key: &str) -> bool {
+    domain(key) == "node-role.kubernetes.io"
+        || in_domain(key, "node-restriction.kubernetes.io")
+        || in_domain(key, "node.cluster.x-k8s.io")
+}
+
+/// Whether another cloud's Karpenter provider gives this label its value.
+pub fn is_another_clouds(key: &str) -> bool {
+    domain(key).starts_with("karpenter.") && ![GROUP, "karpenter.sh", "karpenter.azure.com"].contains(&domain(key))
+}

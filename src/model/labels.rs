@@ -1,0 +1,107 @@
+//! Label sets, their syntax, and selectors over them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Text,
+    map::SortedMap,
+    names::is_dns_subdomain,
+    requirement::{Expression, Operator},
+};
+
+pub type Labels = SortedMap<Text>;
+
+impl Labels {
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.get(key).map(Text::as_str)
+    }
+
+    pub fn set(&mut self, key: &str, value: impl AsRef<str>) {
+        self.insert(key, value.as_ref().into());
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    let ends_well = |end: Option<u8>| end.is_some_and(|b| b.is_ascii_alphanumeric());
+    text.len() <= 63
+        && ends_well(text.bytes().next())
+        && ends_well(text.bytes().last())
+        && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+}
+
+pub fn check_key(key: &str) -> Result<(), String> {
+    let valid = key.split_once('/').map_or(is_name(key), |(domain, name)| is_dns_subdomain(domain) && is_name(name));
+    valid.then_some(()).ok_or_else(|| {
+        format!("{key:?} is not a label key; use up to 63 letters, digits, '-', '_' or '.', after an optional DOMAIN/")
+    })
+}
+
+pub fn check_value(value: &str) -> Result<(), String> {
+    (value.is_empty() || is_name(value))
+        .then_some(())
+        .ok_or_else(|| format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'"))
+}
+
+/// A Kubernetes label selector. An empty one matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub match_labels: Labels,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub match_expressions: Vec<Expression>,
+}
+
+impl Selector {
+    pub fn of(match_labels: Labels) -> Self {
+        Self { match_labels, match_expressions: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.match_labels.is_empty() && self.match_expressions.is_empty()
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(|expression| expression.admits(labels.value(&expression.key)))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Text> {
+        self.match_labels.keys().chain(self.match_expressions.iter().map(|expression| &expression.key))
+    }
+
+    /// Also demands the pod's own value of each key (`In`), or any other value (`NotIn`). Keys it lacks are skipped.
+    pub fn narrow(&mut self, keys: &[Text], operator: Operator, own: &Labels) {
+        for key in keys {
+            let Some(value) = own.get(key) else { continue };
+            let expression = Expression { key: key.clone(), operator, values: vec![value.clone()] };
+            if !self.match_expressions.contains(&expression) {
+                self.match_expressions.push(expression);
+            }
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let parts: Vec<_> = labels.chain(self.match_expressions.iter().map(ToString::to_string)).collect();
+        if parts.is_empty() { f.write_str("any labels") } else { f.write_str(&parts.join(", ")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn syntax_keeps_labels_out_of_command_lines() {
+        assert!(check_key("example.com/team_a.b").is_ok() && check_value("").is_ok());
+        for bad in ["a,b=c", "a b", "-a", "$(id)", "a\n", &"a".repeat(64)] {
+            assert!(check_key(bad).is_err() && check_value(bad).is_err(), "{bad}");
+        }
+        assert!(check_key("Example.com/a").is_err() && check_key("a/b/c").is_err());
+    }
+}

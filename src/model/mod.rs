@@ -1,0 +1,41 @@
+//! Values that every other module shares. Nothing here knows a wire format beyond its own spelling.
+
+pub mod budget;
+pub mod duration;
+pub mod keys;
+pub mod labels;
+pub mod map;
+pub mod names;
+pub mod pod;
+pub mod price;
+pub mod quantity;
+pub mod requirement;
+pub mod taint;
+
+/// Short text that is cheap to clone: label keys and values, resource names, zones.
+pub type Text = smol_str::SmolStr;
+
+/// A field that cannot be used as written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct FieldError {
+    pub field: String,
+    pub problem: String,
+}
+
+impl FieldError {
+    pub fn new(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self { field: field.into(), problem: problem.to_string() }
+    }
+}
+
+/// Joins the first few items for a message, and counts the rest.
+pub fn brief_list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 6;
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

@@ -1,0 +1,170 @@
+//! What scheduling needs to know of a pod. Replicas share one of each.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+};
+
+use serde::Deserialize;
+
+use super::{
+    Text,
+    labels::{Labels, Selector},
+    quantity::Resources,
+    requirement::Requirements,
+    taint::Toleration,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Includes overhead and one `pods`.
+    pub requests: Resources,
+    pub priority: i32,
+    pub tolerations: Vec<Toleration>,
+    pub node_selector: Requirements,
+    /// Alternatives, of which one must hold. Empty means no constraint.
+    pub required_terms: Vec<Requirements>,
+    /// Heaviest first, like every list of preferences.
+    pub preferred_terms: Vec<Requirements>,
+    pub spreads: Vec<Spread>,
+    pub affinity: PodTerms,
+    pub anti_affinity: PodTerms,
+    pub host_ports: Vec<HostPort>,
+    pub uses_resource_claims: bool,
+}
+
+/// The key under which a `matchFields` term on `metadata.name` is kept. No label can have it.
+pub const NODE_NAME_FIELD: &str = "field:metadata.name";
+
+impl Shape {
+    /// The node selector joined with each required term.
+    pub fn alternatives(&self) -> Vec<Requirements> {
+        if self.required_terms.is_empty() {
+            return vec![self.node_selector.clone()];
+        }
+        self.required_terms.iter().map(|term| self.node_selector.and(term)).collect()
+    }
+}
+
+/// What other pods' selectors see.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub namespace: Text,
+    pub labels: Labels,
+}
+
+/// A digest of a namespace and a shape. It is only a hint: nothing breaks if a release computes it differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ShapeKey(pub u64);
+
+impl ShapeKey {
+    pub fn of(identity: &Identity, shape: &Shape) -> Self {
+        let mut hasher = std::hash::DefaultHasher::new();
+        (&identity.namespace, shape).hash(&mut hasher);
+        Self(hasher.finish())
+    }
+
+    pub fn write_counts(counts: impl IntoIterator<Item = (Self, u32)>) -> String {
+        counts.into_iter().map(|(key, count)| format!("{:x}:{count}", key.0)).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn read_counts(text: &str) -> Vec<(Self, u32)> {
+        let entry = |entry: &str| {
+            let (key, count) = entry.split_once(':')?;
+            Some((Self(u64::from_str_radix(key, 16).ok()?), count.parse().ok()?))
+        };
+        text.split(',').filter_map(entry).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+pub enum WhenUnsatisfiable {
+    DoNotSchedule,
+    ScheduleAnyway,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+pub enum Inclusion {
+    Honor,
+    Ignore,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Spread {
+    pub key: Text,
+    pub max_skew: u32,
+    pub min_domains: u32,
+    /// `None` selects no pod.
+    pub selector: Option<Selector>,
+    pub when_unsatisfiable: WhenUnsatisfiable,
+    pub node_affinity_policy: Inclusion,
+    pub node_taints_policy: Inclusion,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PodTerms {
+    pub required: Vec<PodTerm>,
+    pub preferred: Vec<PodTerm>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PodTerm {
+    pub key: Text,
+    pub pods: PodQuery,
+}
+
+/// Pods by namespace and label.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PodQuery {
+    pub namespaces: Vec<Text>,
+    pub namespace_selector: Option<Selector>,
+    /// `None` selects no pod.
+    pub selector: Option<Selector>,
+}
+
+impl PodQuery {
+    pub fn matches(&self, pod: &Identity, namespace_labels: &Labels) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+            && (self.namespaces.contains(&pod.namespace)
+                || self.namespace_selector.as_ref().is_some_and(|selector| selector.matches(namespace_labels)))
+    }
+}
+
+impl fmt::Display for PodQuery {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.selector {
+            Some(selector) => write!(f, "pods with {selector}"),
+            None => f.write_str("no pods, as it has no labelSelector"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    /// `None` is every address.
+    pub address: Option<Text>,
+    pub port: u16,
+    pub protocol: Protocol,
+}
+
+impl HostPort {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        (self.port, self.protocol) == (other.port, other.protocol)
+            && (self.address.is_none() || other.address.is_none() || self.address == other.address)
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.port, format!("{:?}", self.protocol).to_uppercase())
+    }
+}

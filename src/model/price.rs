@@ -1,0 +1,116 @@
+//! Hourly prices as exact integers, and changes to them.
+
+use std::{fmt, iter::Sum, marker::PhantomData, ops::Add, str::FromStr};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::quantity::{TextOrNumber, decimal, scaled};
+
+const PLACES: i64 = 9;
+const ONE: i64 = 10i64.pow(PLACES as u32);
+
+/// Billionths of the catalog's currency per hour.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Price(pub i64);
+
+impl Price {
+    const HOURS_PER_MONTH: f64 = 730.0;
+
+    pub fn per_hour(self) -> f64 {
+        self.0 as f64 / ONE as f64
+    }
+
+    pub fn per_month(self) -> f64 {
+        self.per_hour() * Self::HOURS_PER_MONTH
+    }
+}
+
+impl Add for Price {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+}
+
+impl Sum for Price {
+    fn sum<I: Iterator<Item = Self>>(prices: I) -> Self {
+        prices.fold(Self(0), Add::add)
+    }
+}
+
+fn billionths(text: &str) -> Option<i64> {
+    decimal(text).map(|(mantissa, power)| scaled(mantissa, power + PLACES))
+}
+
+impl FromStr for Price {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        billionths(text).map(Self).ok_or_else(|| format!("{text:?} is not a price; write one such as \"0.192\""))
+    }
+}
+
+impl fmt::Display for Price {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let text = format!("{}.{:09}", self.0 / ONE, self.0 % ONE);
+        f.write_str(text.trim_end_matches('0').trim_end_matches('.'))
+    }
+}
+
+impl Serialize for Price {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Price {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(TextOrNumber("a price such as \"0.192\"", PhantomData))
+    }
+}
+
+/// What a NodeOverlay does to a price. Amounts and percentages are in billionths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PriceChange {
+    Set(Price),
+    Add(i64),
+    Percent(i64),
+}
+
+impl PriceChange {
+    pub fn parse_adjustment(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let sign = if text.starts_with('-') { -1 } else { 1 };
+            let unsigned = text.strip_prefix(['+', '-'])?;
+            match unsigned.strip_suffix('%') {
+                Some(percent) => Some(sign * billionths(percent)?).filter(|p| *p >= -100 * ONE).map(Self::Percent),
+                None => Some(Self::Add(sign * billionths(unsigned)?)),
+            }
+        };
+        parse().ok_or_else(|| format!("{text:?} is not an adjustment; write one such as +0.05 or -20%, down to -100%"))
+    }
+
+    pub fn apply(self, price: Price) -> Price {
+        let change = match self {
+            Self::Set(price) => return price,
+            Self::Add(amount) => i128::from(amount),
+            Self::Percent(percent) => i128::from(price.0) * i128::from(percent) / i128::from(100 * ONE),
+        };
+        Price((i128::from(price.0) + change).clamp(0, i64::MAX.into()) as i64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adjustments_never_go_below_zero() {
+        for (adjustment, expected) in [("+0.05", "0.25"), ("-1", "0"), ("+45%", "0.29"), ("-100%", "0"), ("+9.8", "10")] {
+            let change = PriceChange::parse_adjustment(adjustment).unwrap();
+            assert_eq!(change.apply("0.2".parse().unwrap()).to_string(), expected, "{adjustment}");
+        }
+        for bad in ["5", "-101%", "+", "+%", "+1e3"] {
+            assert!(PriceChange::parse_adjustment(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! Node by node: price the resources, fill a few promising kinds, and keep the best value for money.
+
+use rand::RngExt;
+use rand_chacha::ChaCha8Rng;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{
+    Class, Item, Load,
+    fill::{Candidate, Filling, HostCounts},
+    frontier::{self, Frontier, Kind},
+    lp::{Mix, Supply, cheapest_mix},
+};
+use crate::plan::problem::{
+    Problem,
+    rooms::{Balance, POD_SLOTS, Vector, fits},
+};
+
+/// The most lots of the focus class, and of all others together, that one node looks at.
+const WINDOW: usize = 64;
+const KINDS_TRIED: usize = 4;
+/// A lot that needs this share of the nodes still to come must be on each of them.
+const URGENT: f64 = 0.8;
+/// Keeps pods that could go anywhere for the gaps of those that cannot.
+const FOCUS_BIAS: f32 = 0.05;
+/// A pod that is cheaper elsewhere only fills what nothing else can.
+const OUTSIDER_BIAS: f32 = -10.0;
+
+/// What is left to pack of one class.
+struct Stock {
+    class: usize,
+    kinds: Frontier,
+    family: usize,
+    /// Largest first.
+    lots: Vec<usize>,
+    total: Vec<f64>,
+}
+
+pub struct Packer<'p, 'a> {
+    pub problem: &'p Problem<'a>,
+    pub items: &'p [Item<'p>],
+    classes: &'p [Class],
+    pub balance: Balance,
+    left: Vec<u32>,
+    hosts: HostCounts,
+    pub random: ChaCha8Rng,
+    /// How far choices may stray from the best-looking, from 0 to 1.
+    pub noise: f32,
+    pub effort: usize,
+}
+
+/// The state of one call to `pack`.
+struct Run {
+    /// The most confined class last: it is packed first.
+    stocks: Vec<Stock>,
+    /// Lots that allow only so many pods per node.
+    capped: Vec<usize>,
+    mixes: FxHashMap<usize, Mix>,
+    /// By offer: how far it lately fell short of its promise. Fading, so that it gets another chance.
+    shortfalls: FxHashMap<usize, f64>,
+}
+
+impl<'p, 'a> Packer<'p, 'a> {
+    pub fn new(problem: &'p Problem<'a>, items: &'p [Item<'p>], classes: &'p [Class], balance: Balance) -> Self {
+        let (left, hosts) = (vec![0; items.len()], HostCounts::new(problem.topology.tallies.len()));
+        let random = rand::SeedableRng::seed_from_u64(0);
+        Self { problem, items, classes, balance, left, hosts, random, noise: 0.0, effort: 0 }
+    }
+
+    fn start(&mut self, wanted: &[(usize, u32)]) -> Run {
+        let mut lots = Vec::new();
+        for (lot, count) in wanted {
+            lots.extend((self.left[*lot] == 0).then_some(*lot));
+            self.left[*lot] += count;
+        }
+        lots.sort_unstable_by_key(|lot| self.items[*lot].order);
+        let stock = |lots: &[usize]| {
+            let class = self.items[lots[0]].class;
+            let mut total = vec![0.0; self.problem.rooms.dimensions.len()];
+            lots.iter().for_each(|lot| add(&mut total, self.items[*lot].demand, f64::from(self.left[*lot])));
+            Stock { class, kinds: self.classes[class].kinds.clone(), family: self.classes[class].family, lots: lots.to_vec(), total }
+        };
+        let stocks = lots.chunk_by(|a, b| self.items[*a].class == self.items[*b].class).rev().map(stock).collect();
+        lots.retain(|lot| self.items[*lot].most_per_node.is_some());
+        Run { stocks, capped: lots, mixes: FxHashMap::default(), shortfalls: FxHashMap::default() }
+    }
+
+    fn nodes_needed(&self, lot: usize) -> f64 {
+        self.items[lot].most_per_node.map_or(0.0, |most| f64::from(self.left[lot].div_ceil(most)))
+    }
+
+    /// The demand of all classes that choose from the same kinds as `stock`, with the nodes that they need at least.
+    fn family_demand(&self, run: &Run, stock: &Stock) -> Vec<f64> {
+        let mut demand = vec![0.0; stock.total.len()];
+        for relative in run.stocks.iter().filter(|other| other.family == stock.family) {
+            demand.iter_mut().zip(&relative.total).for_each(|(sum, amount)| *sum += amount.max(0.0));
+        }
+        let related = run.capped.iter().filter(|lot| self.classes[self.items[**lot].class].family == stock.family);
+        demand.push(related.map(|lot| self.nodes_needed(*lot)).fold(0.0, f64::max));
+        demand
+    }
+
+    fn mix(&self, run: &Run, stock: &Stock) -> Mix {
+        let demand = self.family_demand(run, stock);
+        cheapest_mix(&supplies(&stock.kinds, &demand), &demand)
+    }
+
+    /// A price that packing `wanted` can hardly beat.
+    pub fn estimate(&mut self, wanted: &[(usize, u32)]) -> f64 {
+        let run = self.start(wanted);
+        let prices: FxHashMap<_, _> = run.stocks.iter().map(|stock| (stock.family, stock)).collect();
+        let mut prices: Vec<_> = prices.into_values().map(|stock| self.mix(&run, stock).price).collect();
+        prices.sort_by(f64::total_cmp);
+        wanted.iter().for_each(|(lot, _)| self.left[*lot] = 0);
+        prices.iter().sum()
+    }
+
+    /// Pods that no affordable node holds are left out.
+    pub fn pack(&mut self, wanted: &[(usize, u32)]) -> Vec<Load> {
+        let (mut run, mut loads) = (self.start(wanted), Vec::new());
+        let quotas = &self.problem.quotas;
+        while let Some(focus) = run.stocks.last_mut() {
+            if !focus.kinds.iter().all(|kind| quotas.affords(&self.balance, kind.offer)) {
+                focus.kinds = frontier::affordable(self.problem, &self.classes[focus.class].offers, &self.balance);
+                self.effort += self.problem.places.offers.len() * 4;
+            }
+            let seed = focus.lots[0];
+            let Some(load) = self.best_load(&mut run) else {
+                self.remove(&mut run, &[(seed, self.left[seed])]);
+                continue;
+            };
+            // While plenty is left of all its lots, the same node would be chosen again.
+            let repeats = load.lots.iter().map(|(lot, count)| self.left[*lot] / count).min().unwrap_or(0).div_ceil(2);
+            let nodes_to_come = run.mixes.get(&self.classes[self.items[seed].class].family).map_or(0.0, |mix| mix.nodes);
+            for _ in 0..repeats.min(1 + (nodes_to_come / tune("REP", 16.0)) as u32) {
+                if quotas.affords(&self.balance, load.offer) {
+                    quotas.charge(&mut self.balance, load.offer);
+                    self.remove(&mut run, &load.lots);
+                    loads.push(load.clone());
+                }
+            }
+        }
+        loads
+    }
+
+    fn remove(&mut self, run: &mut Run, taken: &[(usize, u32)]) {
+        for (lot, count) in taken {
+            let item = &self.items[*lot];
+            self.left[*lot] -= count;
+            let Ok(at) = run.stocks.binary_search_by(|stock| item.class.cmp(&stock.class)) else { continue };
+            let stock = &mut run.stocks[at];
+            add(&mut stock.total, item.demand, -f64::from(*count));
+            if self.left[*lot] == 0 {
+                let position = stock.lots.binary_search_by_key(&item.order, |lot| self.items[*lot].order);
+                position.into_iter().for_each(|position| _ = stock.lots.remove(position));
+                if stock.lots.is_empty() {
+                    run.stocks.remove(at);
+                }
+                if item.most_per_node.is_some() {
+                    run.capped.retain(|capped| capped != lot);
+                }
+            }
+        }
+    }
+
+    fn best_load(&mut self, run: &mut Run) -> Option<Load> {
+        let focus = run.stocks.last()?;
+        let (kinds, family, seed) = (focus.kinds.clone(), focus.family, focus.lots[0]);
+        let demand = self.family_demand(run, focus);
+        let supplies = supplies(&kinds, &demand);
+        let mix = cheapest_mix(&supplies, &demand);
+        self.effort += kinds.len() * 10;
+        let promise = |supply: &Supply| {
+            let usable = supply.amounts.iter().zip(&demand).map(|(supply, demand)| supply.min(*demand));
+            usable.zip(&mix.unit_prices).map(|(amount, price)| amount * price).sum::<f64>() / supply.price
+        };
+        let mut promising: Vec<_> = supplies.iter().map(promise).zip(kinds.iter()).collect();
+        promising.retain(|(_, kind)| fits(self.items[seed].demand, &kind.room));
+        let holds_all = |kind: &&Kind| demand.iter().zip(kind.room.iter().chain([&1])).all(|(all, room)| *all <= *room as f64);
+        let for_all = promising.iter().map(|(_, kind)| *kind).find(holds_all);
+        let cheapest = promising.first()?.1.price;
+        if self.noise > 0.0 {
+            promising.iter_mut().for_each(|(promise, _)| *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15));
+        }
+        let outlook = |(promise, kind): &(f64, &Kind)| promise - run.shortfalls.get(&kind.offer).unwrap_or(&0.0);
+        promising.sort_by(|a, b| outlook(b).total_cmp(&outlook(a)));
+        run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= tune("FORGET", 0.85));
+        promising.truncate(if self.noise > 0.0 { 2 } else { tune("KINDS", 4.0) as usize });
+        promising.extend(for_all.filter(|all| promising.iter().all(|(_, kind)| kind.offer != all.offer)).map(|kind| (f64::MAX, kind)));
+        run.mixes.insert(family, mix.clone());
+        let window = self.window(run, &promising, &mix);
+        let pods_left: u32 = if for_all.is_some() { window.iter().filter(|it| it.bias > OUTSIDER_BIAS / 2.0).map(|it| it.available).sum() } else { u32::MAX };
+
+        let mut best: Option<(f64, Load)> = None;
+        for (promise, kind) in promising {
+            if self.noise == 0.0 && best.as_ref().is_some_and(|(value, _)| *value >= promise) {
+                continue;
+            }
+            let candidates = self.candidates(&window, kind, seed, mix.price / kind.price);
+            let filling = Filling::of(kind, self.items, &candidates, &mix.utilization, &mut self.hosts);
+            self.effort += filling.effort + candidates.len() * 4;
+            let taken = || candidates.iter().zip(&filling.taken).filter(|(_, count)| **count > 0);
+            let lots: Vec<_> = taken().map(|(candidate, count)| (candidate.lot, *count)).collect();
+            let load: Vector = kind.room.iter().zip(&filling.free).map(|(room, free)| room - free).collect();
+            let holds = |smaller: &&Kind| {
+                fits(&load, &smaller.room) && lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(smaller.offer))
+            };
+            // A node is worth what it takes off the price of the rest. That also shows when it skews their mix.
+            let (mut rest, mut worth) = (demand.clone(), mix.price);
+            for (candidate, count) in taken() {
+                let item = &self.items[candidate.lot];
+                if self.classes[item.class].family == family {
+                    add(&mut rest, item.demand, -f64::from(*count));
+                } else {
+                    worth += candidate.worth * f64::from(*count);
+                }
+            }
+            rest[kind.room.len()] -= 1.0;
+            worth -= cheapest_mix(&supplies, &rest).price;
+            self.effort += kinds.len() * 6;
+            run.shortfalls.insert(kind.offer, (promise.min(1.0) - worth / kind.price).max(0.0));
+            let kind = kinds.iter().find(holds).unwrap_or(kind);
+            if lots.iter().map(|(_, count)| count).sum::<u32>() >= pods_left {
+                // Any other choice ends with one more node, on average half empty.
+                worth += cheapest / 2.0;
+            }
+            if !lots.is_empty() && best.as_ref().is_none_or(|(value, _)| worth / kind.price > *value) {
+                best = Some((worth / kind.price, Load { offer: kind.offer, lots, worth }));
+            }
+        }
+        best.map(|(_, load)| load)
+    }
+
+    /// A sample of the lots that could share one of the `kinds` with the focus class, large and small.
+    fn window(&mut self, run: &mut Run, kinds: &[(f64, &Kind)], mix: &Mix) -> Vec<Candidate> {
+        let reaches = |class: usize| kinds.iter().any(|(_, kind)| self.classes[class].offers.contains(kind.offer));
+        let Some((focus, others)) = run.stocks.split_last() else { return Vec::new() };
+        let others: Vec<_> = others.iter().rev().filter(|stock| reaches(stock.class)).take(WINDOW).collect();
+        // Lots of a pod or two make a poor choice unless there are many of them.
+        let breadth = |stock: &Stock| {
+            let pods_per_lot = stock.total[POD_SLOTS] / 1000.0 / stock.lots.len() as f64;
+            (tune("PODS", 256.0) / pods_per_lot).max(tune("WINDOW", 64.0)) as usize
+        };
+        let mut lots: Vec<_> = sample(&focus.lots, breadth(focus)).collect();
+        lots.extend(others.iter().flat_map(|stock| sample(&stock.lots, breadth(stock).div_ceil(others.len()))));
+        let is_pressing = |lot: &usize| self.nodes_needed(*lot) >= mix.nodes / 2.0 && reaches(self.items[*lot].class);
+        lots.extend(run.capped.iter().copied().filter(is_pressing).take(WINDOW * 2));
+        lots.sort_unstable_by_key(|lot| self.items[*lot].order);
+        lots.dedup();
+        let unpriced = others.iter().filter(|stock| !run.mixes.contains_key(&stock.family));
+        let mixes: Vec<_> = unpriced.map(|stock| (stock.family, self.mix(run, stock))).collect();
+        run.mixes.extend(mixes);
+
+        let candidate = |lot: usize| {
+            let item = &self.items[lot];
+            let worth_in = |mix: &Mix| item.demand.iter().zip(&mix.unit_prices).map(|(amount, price)| *amount as f64 * price).sum();
+            let here: f64 = worth_in(mix);
+            let elsewhere = run.mixes.get(&self.classes[item.class].family).map_or(here, worth_in);
+            let bias = match () {
+                () if item.class == focus.class => tune("FOCUS", 0.05) as f32,
+                () if elsewhere < 0.97 * here => OUTSIDER_BIAS,
+                () => 0.0,
+            };
+            let jitter = if self.noise > 0.0 { self.noise * self.random.random_range(0.0..0.15) } else { 0.0 };
+            Candidate { lot, available: self.left[lot], worth: here.min(elsewhere), bias: bias + jitter, due: 0 }
+        };
+        lots.into_iter().map(candidate).collect()
+    }
+
+    /// `nodes_to_come` is how many of this kind it would take to hold everything.
+    fn candidates(&self, window: &[Candidate], kind: &Kind, seed: usize, nodes_to_come: f64) -> Vec<Candidate> {
+        let usable = window.iter().filter(|it| self.classes[self.items[it.lot].class].offers.contains(kind.offer));
+        let urged = usable.map(|candidate| {
+            let urgency = self.nodes_needed(candidate.lot) / nodes_to_come.max(1.0);
+            let is_due = urgency >= tune("URGENT", 0.8) && candidate.bias > OUTSIDER_BIAS / 2.0 && self.nodes_needed(candidate.lot) > 1.0;
+            let due = self.items[candidate.lot].most_per_node.filter(|_| is_due).unwrap_or(0);
+            Candidate { due: due.max(u32::from(candidate.lot == seed)), bias: candidate.bias + (tune("URGE", 0.2) * urgency.min(1.0)) as f32, ..*candidate }
+        });
+        urged.collect()
+    }
+}
+
+/// A small node has as many pod slots as a large one, but no pods are small enough to use them.
+fn supplies(kinds: &[Kind], demand: &[f64]) -> Vec<Supply> {
+    let supply = |kind: &Kind| {
+        let mut amounts: SmallVec<[f64; 6]> = kind.room.iter().map(|amount| *amount as f64).chain([1.0]).collect();
+        let shares = amounts.iter().zip(demand).take(POD_SLOTS).map(|(room, demand)| room / demand.max(1.0));
+        let usable_slots = tune("SLOTS", 3.0) * demand[POD_SLOTS] * shares.fold(f64::MAX, f64::min);
+        amounts[POD_SLOTS] = amounts[POD_SLOTS].min(usable_slots);
+        Supply { price: kind.price, amounts }
+    };
+    kinds.iter().map(supply).collect()
+}
+
+pub fn tune(name: &'static str, default: f64) -> f64 {
+    thread_local!(static T: std::cell::RefCell<Vec<(&'static str, f64)>> = Default::default());
+    T.with_borrow_mut(|t| match t.iter().find(|x| x.0.as_ptr() == name.as_ptr()) { Some(x) => x.1, None => { let v = std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default); t.push((name, v)); v } })
+}
+
+fn add(total: &mut [f64], demand: &[i64], times: f64) {
+    total.iter_mut().zip(demand).for_each(|(sum, amount)| *sum += *amount as f64 * times);
+}
+
+/// Up to `count` evenly spaced entries, the first among them.
+fn sample(lots: &[usize], count: usize) -> impl Iterator<Item = usize> {
+    let count = count.min(lots.len());
+    (0..count).map(move |at| lots[at * (lots.len() - 1) / (count - 1).max(1)])
+}

@@ -1,0 +1,245 @@
+//! Why a pod has no place, pool by pool.
+
+use std::{collections::BTreeSet, fmt};
+
+use super::{
+    ledger::{Ledger, Pod},
+    problem::{
+        GroupId, Problem,
+        offers::{given_labels, is_decided_by_machine, is_opted_into},
+        places::{Mask, SoftTaints},
+        rooms::{Dimension, Quota, fits},
+        stances::daemon_conflict,
+        topology::{Origin, Rule},
+    },
+};
+use crate::{
+    catalog::{OfferingId, Prospect},
+    model::{
+        Text, brief_list, keys,
+        names::PoolName,
+        pod::NODE_NAME_FIELD,
+        quantity::Amount,
+        requirement::{Requirement, Requirements},
+    },
+    state::pools::PoolView,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Why {
+    /// No node would help.
+    Refused(String),
+    /// What stands in the way in each pool. There may be no pools.
+    Pools(Vec<(PoolName, String)>),
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Refused(problem) => f.write_str(problem),
+            Self::Pools(pools) if pools.is_empty() => {
+                f.write_str("there is no NodePool; create one, for example with `karpenter-capi init`")
+            }
+            Self::Pools(pools) => {
+                let parts: Vec<_> = pools.iter().map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
+                f.write_str(&parts.join("; "))
+            }
+        }
+    }
+}
+
+pub fn explain(ledger: &Ledger, group: GroupId, pool_masks: &[Mask]) -> Why {
+    let snapshot = ledger.problem.snapshot;
+    let pod = Pod { group, stance: ledger.problem.groups[group].loosest() };
+    let usable = snapshot.pools.iter().zip(pool_masks).map(|(pool, offers)| {
+        let obstacle = Inquiry { ledger, problem: ledger.problem, pod, pool, offers: offers.clone() }.run().err();
+        (pool.name.clone(), obstacle.unwrap_or_else(|| "it has room, which the next round will use".into()))
+    });
+    Why::Pools(usable.chain(snapshot.unusable_pools.iter().cloned()).collect())
+}
+
+const OPT_IN: &str = "burstable, fractional-GPU and confidential sizes are left out unless the pool requires them \
+                      by name or with karpenter.cluster.x-k8s.io/size-class";
+
+/// Narrows one pool's offers, constraint by constraint, until none is left.
+struct Inquiry<'l, 'p, 'a> {
+    ledger: &'l Ledger<'p, 'a>,
+    problem: &'p Problem<'a>,
+    pod: Pod,
+    pool: &'a PoolView,
+    offers: Mask,
+}
+
+impl Inquiry<'_, '_, '_> {
+    fn run(mut self) -> Result<(), String> {
+        let (Problem { places, rooms, topology, snapshot, .. }, group) = (self.problem, &self.problem.groups[self.pod.group]);
+        let shape = &group.sample.shape;
+        if self.offers.is_empty() {
+            return Err(why_empty(self.pool));
+        }
+        self.keep(&places.tolerating(&shape.tolerations, SoftTaints::Ignore), |this| {
+            let taints = this.each().flat_map(|offer| &places.variants[places.offers[offer].variant].taints);
+            let untolerated: BTreeSet<_> = taints.filter(|taint| taint.keeps_out(&shape.tolerations)).collect();
+            format!("the pod does not tolerate the taint {}", brief_list(untolerated))
+        })?;
+        self.require(std::slice::from_ref(&shape.node_selector), "the pod")?;
+        self.require(&shape.required_terms, "the pod")?;
+        for alternatives in group.sample.volumes.iter().flat_map(|volumes| &volumes.placement) {
+            self.require(alternatives, "a volume of the pod")?;
+        }
+        for (daemon, runs) in &rooms.daemons {
+            if let Some(conflict) = daemon_conflict(group.sample, daemon, topology) {
+                let message = format!("the pod cannot share a node with a DaemonSet in {}: {conflict}", daemon.identity.namespace);
+                self.keep(&places.without(&places.everywhere, runs), |_| message)?;
+            }
+        }
+        self.fit()?;
+        let stance = &group.stances[self.pod.stance];
+        for rule in &stance.rules {
+            self.keep_where(|this, offer| this.ledger.obeys(rule, None, offer), |_| describe(rule))?;
+        }
+        self.keep(&stance.mask, |this| {
+            let mut offers = this.each().map(|offer| &places.offers[offer]);
+            let failure = offers.find_map(|it| snapshot.unavailable.get(&OfferingId::of(it.node_type, it.offering)));
+            format!("every size that fits failed to launch lately: {}", failure.map_or("", String::as_str))
+        })?;
+        let load = self.ledger.load_with(self.pod.group, None);
+        let narrow = self.problem.sites.iter().filter(|site| site.bits().minimum().is_some_and(|any| !self.ledger.keeps_minimums(self.pod, None, any)));
+        self.keep(&narrow.fold(self.offers.clone(), |rest, site| places.without(&rest, site)), |this| {
+            let missed = this.each().find_map(|offer| this.problem.missed_minimum(offer, &stance.mask, &load));
+            missed.map(|(key, wanted)| format!("too few sizes fit the pod for minValues {wanted} of {key}")).unwrap_or_default()
+        })?;
+        self.keep_where(|this, offer| this.problem.quotas.affords(&this.ledger.balance, offer), Self::describe_quota)
+    }
+
+    fn each(&self) -> impl Iterator<Item = usize> {
+        self.offers.bits().ones()
+    }
+
+    fn keep(&mut self, mask: &Mask, obstacle: impl FnOnce(&Self) -> String) -> Result<(), String> {
+        let left = self.problem.places.and(&self.offers, mask);
+        if left.is_empty() {
+            return Err(obstacle(self));
+        }
+        self.offers = left;
+        Ok(())
+    }
+
+    fn keep_where(&mut self, holds: impl Fn(&Self, usize) -> bool, obstacle: impl FnOnce(&Self) -> String) -> Result<(), String> {
+        self.keep(&self.problem.places.mask_of(self.each().filter(|offer| holds(self, *offer))), obstacle)
+    }
+
+    fn require(&mut self, alternatives: &[Requirements], subject: &str) -> Result<(), String> {
+        let places = &self.problem.places;
+        self.keep(&places.meeting_any(alternatives), |this| {
+            let obstacles = alternatives.iter().filter_map(|alternative| {
+                let mut left = this.offers.clone();
+                alternative.iter().find_map(|(key, requirement)| {
+                    let next = places.and(&left, &places.meeting(key, requirement));
+                    let before = std::mem::replace(&mut left, next);
+                    left.is_empty().then(|| this.describe_mismatch(key, requirement, &before))
+                })
+            });
+            format!("{subject} needs {}", obstacles.collect::<Vec<_>>().join(", or else "))
+        })
+    }
+
+    fn describe_mismatch(&self, key: &Text, requirement: &Requirement, offers: &Mask) -> String {
+        let wanted = requirement.describe(key);
+        if key == NODE_NAME_FIELD || key == keys::HOSTNAME {
+            return format!("a particular node ({}), which no new one can be", wanted.replace("field:", "matchFields "));
+        }
+        let column = self.problem.places.column(key);
+        let values: BTreeSet<_> = offers.bits().ones().filter_map(|offer| Some(&column.values[column.domain(offer)?])).collect();
+        let mut sizes = self.pool.menus.iter().flat_map(|menu| &menu.node_types);
+        let is_withheld = sizes.any(|size| !is_opted_into(self.pool, size) && size.labels.contains(key) && requirement.admits(size.labels.value(key)))
+            && !self.pool.requirements.contains(key);
+        match (values.is_empty(), is_withheld) {
+            (_, true) => format!("{wanted}, but {OPT_IN}"),
+            (true, _) => format!("{wanted}, but the pool's nodes have no such label"),
+            (false, _) => format!("{wanted}, but the pool offers {}", brief_list(values)),
+        }
+    }
+
+    fn fit(&mut self) -> Result<(), String> {
+        let (rooms, load) = (&self.problem.rooms, self.ledger.load_with(self.pod.group, None));
+        self.keep_where(
+            |_, offer| fits(&load, rooms.at(offer)),
+            |this| {
+                let wanted = || rooms.dimensions.iter().zip(&load).enumerate();
+                let name = |dimension: &Dimension| match dimension {
+                    Dimension::Resource(name) => name.to_string(),
+                    Dimension::Volumes(driver) => format!("attached volumes of {driver}"),
+                };
+                let most = |at: usize| this.each().map(|offer| rooms.at(offer)[at]).max().unwrap_or(0);
+                let short: Vec<_> = (wanted().filter(|(at, (_, amount))| most(*at) < **amount))
+                    .map(|(at, (dimension, amount))| match most(at) {
+                        ..=0 => format!("{} {}, and no size has any free", Amount(*amount), name(dimension)),
+                        most => format!("{} {}, and the largest size has {} free", Amount(*amount), name(dimension), Amount(most)),
+                    })
+                    .collect();
+                if !short.is_empty() {
+                    return format!("the pod needs {}", short.join(", and "));
+                }
+                let all = wanted().filter(|(_, (_, amount))| **amount > 0).map(|(_, (it, amount))| format!("{} {}", Amount(*amount), name(it)));
+                format!("no one size has all of {} free", brief_list(all))
+            },
+        )
+    }
+
+    fn describe_quota(&self) -> String {
+        let quota = self.each().find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None));
+        match quota {
+            Some(Quota::Limit { resource, .. }) => {
+                format!("another node would exceed its limit on {resource} (spec.limits: {})", self.pool.limits.amount(resource))
+            }
+            Some(Quota::Reservation { id, .. }) => format!("its capacity reservation {id} is used up"),
+            None => String::new(),
+        }
+    }
+}
+
+fn describe(rule: &Rule) -> String {
+    match rule.origin {
+        Origin::Spread(spread) => format!(
+            "the pod's topology spread over {} (maxSkew {}, minDomains {}) allows no domain that the pool can supply",
+            spread.key, spread.max_skew, spread.min_domains
+        ),
+        Origin::Affinity(term) => {
+            format!("the pod's affinity needs {} in its {}, and no new node can have that", term.pods, term.key)
+        }
+        Origin::AntiAffinity(term) => {
+            format!("the pod's anti-affinity to {} rules out every {} that the pool can supply", term.pods, term.key)
+        }
+        Origin::OthersAntiAffinity(term) => {
+            format!("other pods' anti-affinity to {} rules out every {} that the pool can supply", term.pods, term.key)
+        }
+        Origin::HostPort(port) => format!("host port {port} is taken"),
+    }
+}
+
+/// Why a pool offers nothing to any pod.
+pub fn why_empty(pool: &PoolView) -> String {
+    let givens: Vec<_> = pool.menus.iter().map(|menu| (menu, given_labels(pool, menu))).collect();
+    let mut left: Vec<_> = (givens.iter())
+        .flat_map(|(menu, given)| menu.node_types.iter().map(move |node_type| (*menu, given, node_type)))
+        .flat_map(|(menu, given, node_type)| node_type.offerings.iter().map(move |offering| (menu, Prospect { given, node_type, offering })))
+        .collect();
+    for (key, requirement) in pool.requirements.iter() {
+        let is_open = pool.menus.iter().all(|menu| !is_decided_by_machine(key, menu));
+        let admits = |node: &Prospect| match node.label(key) {
+            None if is_open => requirement.admits(None) || requirement.example().is_some(),
+            value => requirement.admits(value),
+        };
+        let values: BTreeSet<_> = left.iter().filter_map(|(_, node)| node.label(key)).collect();
+        left.retain(|(_, node)| admits(node));
+        if left.is_empty() {
+            let offered = if values.is_empty() { "none has that label".into() } else { format!("they have {}", brief_list(values)) };
+            return format!("it requires {}, which no size that meets its other requirements has; {offered}", requirement.describe(key));
+        }
+    }
+    if left.iter().any(|(_, node)| is_opted_into(pool, node.node_type)) {
+        return "it allows only reserved capacity, and the feature gate ReservedCapacity is off".into();
+    }
+    format!("it matches no ordinary size, and {OPT_IN}")
+}

@@ -1,0 +1,91 @@
+//! A plan as one page that needs no network and no script.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{NewNode, Report, counted};
+use crate::model::{
+    names::NamespacedName,
+    quantity::{CPU, MEMORY, Resources},
+};
+
+const STYLE: &str = include_str!("plan.css");
+
+/// The replicas of one workload share a colour.
+fn hue(pod: &NamespacedName) -> u32 {
+    let workload = pod.name().rsplit_once('-').map_or(pod.name(), |(workload, _)| workload);
+    workload.bytes().fold(7u32, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into())).wrapping_mul(137) % 360
+}
+
+fn bar(node: &NewNode, resource: &str) -> Markup {
+    let pods: f64 = node.pod_requests.iter().map(|requests| node.share(requests, resource)).sum();
+    let total = node.share(node.requests, resource);
+    let title = |pod, requests: &Resources| format!("{pod}: {} {resource}", requests.amount(resource));
+    html! {
+        .resource {
+            span { (resource) }
+            .bar {
+                i.daemons style=(format!("width:{:.2}%", (total - pods).max(0.0))) title="DaemonSets" {}
+                @for (pod, requests) in node.pods.iter().zip(&node.pod_requests) {
+                    i style=(format!("width:{:.2}%;--hue:{}", node.share(requests, resource), hue(pod))) title=(title(pod, requests)) {}
+                }
+            }
+            span { (format!("{total:.0}%")) }
+        }
+    }
+}
+
+fn card(node: &NewNode) -> Markup {
+    let extended = node.requests.keys().filter(|resource| resource.contains('/'));
+    html! {
+        article {
+            header {
+                h3 { (node.instance_type) }
+                span { (format!("{:.3} / h", node.price_per_hour.per_hour())) }
+            }
+            p { (node.node_pool) " · " @if !node.zone.is_empty() { (node.zone) " · " } (node.capacity_type) }
+            @for resource in [CPU, MEMORY].into_iter().chain(extended.map(|name| name.as_str())) { (bar(node, resource)) }
+            details {
+                summary { (counted(node.pods.len(), "pod")) }
+                ul { @for pod in &node.pods { li style=(format!("--hue:{}", hue(pod))) { (pod) } } }
+            }
+        }
+    }
+}
+
+pub fn render(report: &Report) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "karpenter-capi plan" }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                h1 { (report.summary()) }
+                @for warning in &report.warnings { p.warning { (warning) } }
+                @if !report.unschedulable.is_empty() {
+                    h2 { (counted(report.unschedulable.len(), "pod")) " cannot be placed" }
+                    dl {
+                        @for run in report.unschedulable_runs() {
+                            dt { (run.iter().map(|entry| entry.pod.to_string()).collect::<Vec<_>>().join(", ")) }
+                            dd { (run[0].reason) }
+                        }
+                    }
+                }
+                main { @for node in &report.node_claims { (card(node)) } }
+                @if let Some(heading) = report.pods_on_existing_nodes() {
+                    h2 { (heading) }
+                    dl {
+                        @for node in &report.existing_nodes {
+                            dt { (node.name) }
+                            dd { (node.pods.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")) }
+                        }
+                    }
+                }
+            }
+        }
+    };
+    page.into_string() + "\n"
+}

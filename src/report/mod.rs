@@ -1,0 +1,136 @@
+//! Plans as tables, JSON and HTML.
+
+pub mod html;
+pub mod table;
+
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::{
+    api::catalog::CapacityType,
+    model::{
+        Text,
+        names::{NamespacedName, PoolName},
+        price::Price,
+        quantity::Resources,
+    },
+    plan::{Plan, Target},
+    state::snapshot::Snapshot,
+};
+
+/// Its JSON form is a released format: fields may be added, never changed.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report<'a> {
+    pub node_claims: Vec<NewNode<'a>>,
+    pub existing_nodes: Vec<ExistingNode<'a>>,
+    pub unschedulable: Vec<Unschedulable<'a>>,
+    #[serde(serialize_with = "as_number")]
+    pub price_per_hour: Price,
+    pub price_per_month: f64,
+    pub planning_seconds: f64,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NewNode<'a> {
+    pub node_pool: &'a PoolName,
+    pub instance_type: &'a str,
+    /// Empty outside every zone.
+    pub zone: &'a str,
+    pub capacity_type: CapacityType,
+    #[serde(serialize_with = "as_number")]
+    pub price_per_hour: Price,
+    pub pods: Vec<&'a NamespacedName>,
+    pub requests: &'a Resources,
+    pub allocatable: &'a Resources,
+    pub labels: &'a crate::model::labels::Labels,
+    pub fallback_instance_types: &'a [Text],
+    #[serde(skip)]
+    pub pod_requests: Vec<&'a Resources>,
+}
+
+#[derive(Serialize)]
+pub struct ExistingNode<'a> {
+    pub name: &'a str,
+    pub pods: Vec<&'a NamespacedName>,
+}
+
+#[derive(Serialize)]
+pub struct Unschedulable<'a> {
+    pub pod: &'a NamespacedName,
+    pub reason: String,
+}
+
+fn as_number<S: Serializer>(price: &Price, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(price.per_hour())
+}
+
+impl<'a> Report<'a> {
+    pub fn new(snapshot: &'a Snapshot, plan: &'a Plan, mut warnings: Vec<String>, took: Duration) -> Self {
+        let node_claims = plan.claims.iter().map(|claim| NewNode {
+            node_pool: &claim.pool,
+            instance_type: &claim.offering.instance_type,
+            zone: claim.offering.zone.as_deref().unwrap_or_default(),
+            capacity_type: claim.offering.capacity_type,
+            price_per_hour: claim.price,
+            pods: claim.pods.iter().map(|pod| &snapshot.pods[*pod].name).collect(),
+            requests: &claim.requests,
+            allocatable: &claim.allocatable,
+            labels: &claim.labels,
+            fallback_instance_types: claim.fallbacks.instance_types.get(1..).unwrap_or_default(),
+            pod_requests: claim.pods.iter().map(|pod| &snapshot.pods[*pod].shape.requests).collect(),
+        });
+        let mut existing_nodes: Vec<_> = snapshot.nodes.iter().map(|it| ExistingNode { name: it.name(), pods: Vec::new() }).collect();
+        for (pod, target) in &plan.placements {
+            if let Target::Existing(node) = target {
+                existing_nodes[*node].pods.push(&snapshot.pods[*pod].name);
+            }
+        }
+        existing_nodes.retain(|node| !node.pods.is_empty());
+        warnings.extend(plan.empty_pools.iter().map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")));
+        Self {
+            node_claims: node_claims.collect(),
+            existing_nodes,
+            unschedulable: plan.unplaced.iter().map(|(pod, why)| Unschedulable { pod, reason: why.to_string() }).collect(),
+            price_per_hour: plan.price(),
+            price_per_month: (plan.price().per_month() * 100.0).round() / 100.0,
+            planning_seconds: took.as_secs_f64(),
+            warnings,
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        let pods = self.node_claims.iter().map(|node| node.pods.len()).sum();
+        let (nodes, hourly, monthly) = (self.node_claims.len(), self.price_per_hour.per_hour(), self.price_per_month);
+        format!("{} for {}: {hourly:.3} per hour, {monthly:.2} per month", counted(nodes, "new node"), counted(pods, "pod"))
+    }
+
+    pub fn pods_on_existing_nodes(&self) -> Option<String> {
+        let pods = self.existing_nodes.iter().map(|node| node.pods.len()).sum();
+        (pods > 0).then(|| format!("{} on {}", counted(pods, "more pod"), counted(self.existing_nodes.len(), "existing node")))
+    }
+
+    /// Neighbours with the same reason, together.
+    pub fn unschedulable_runs(&self) -> impl Iterator<Item = &[Unschedulable<'a>]> {
+        self.unschedulable.chunk_by(|a, b| a.reason == b.reason)
+    }
+}
+
+impl NewNode<'_> {
+    /// The percentage of a resource that `requests` take of this node.
+    pub fn share(&self, requests: &Resources, resource: &str) -> f64 {
+        100.0 * requests.amount(resource).0 as f64 / self.allocatable.amount(resource).0.max(1) as f64
+    }
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Keeps text from a file from moving the cursor or recolouring a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}

@@ -1,0 +1,284 @@
+//! The rows of one cluster, and the ways to find them.
+
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::{
+    fact::{Catalog, Claim, Class, Daemon, Guard, NodeRow, OverlayRow, Pool, Row},
+    intern::Interner,
+    pod::{OwnerKind, PodRow},
+    pools::Offers,
+    snapshot::Tenancy,
+    volumes::Storage,
+};
+use crate::{
+    api::kind::{GroupKind, Kind, Source},
+    capi::{
+        inventory::Inventory,
+        machine::{InfrastructureMachine, Machine},
+    },
+    model::{
+        Text, keys,
+        labels::{Labels, Selector},
+        names::{ClaimName, ClassName, MachineName, NamespacedName, NodeName, PoolName, ProviderId},
+        pod::{Identity, Shape},
+    },
+};
+
+/// From a value to the names of the rows that have it.
+pub struct Lookup<K, V>(BTreeMap<K, Vec<V>>);
+
+impl<K, V> Default for Lookup<K, V> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord, V: Ord> Lookup<K, V> {
+    pub fn get(&self, key: &K) -> &[V] {
+        self.0.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    fn link(&mut self, key: Option<K>, value: V) {
+        if let Some(values) = key.map(|key| self.0.entry(key).or_default()) {
+            values.insert(values.partition_point(|held| *held < value), value);
+        }
+    }
+
+    fn unlink(&mut self, key: Option<K>, value: &V) {
+        let Some((key, mut values)) = key.and_then(|key| self.0.remove_entry(&key)) else { return };
+        values.retain(|held| held != value);
+        self.0.extend((!values.is_empty()).then_some((key, values)));
+    }
+}
+
+#[derive(Default)]
+struct Occupancy {
+    pods: BTreeSet<NamespacedName>,
+    /// Worked out once per change, so that a snapshot costs little more than its nodes.
+    tenancy: OnceCell<Arc<Tenancy>>,
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub pools: BTreeMap<PoolName, Pool>,
+    pub claims: BTreeMap<ClaimName, Arc<Claim>>,
+    pub classes: BTreeMap<ClassName, Class>,
+    pub catalogs: BTreeMap<Text, Catalog>,
+    pub overlays: BTreeMap<Text, OverlayRow>,
+    pub pods: BTreeMap<NamespacedName, PodRow>,
+    pub nodes: BTreeMap<NodeName, Arc<NodeRow>>,
+    pub namespaces: BTreeMap<Text, Labels>,
+    pub daemons: BTreeMap<NamespacedName, Daemon>,
+    pub guards: BTreeMap<NamespacedName, Guard>,
+    pub selectors: BTreeMap<(Kind, NamespacedName), Selector>,
+    pub storage: Storage,
+    pub inventory: Inventory,
+    pub machines: BTreeMap<MachineName, Arc<Machine>>,
+    pub infrastructure: BTreeMap<MachineName, InfrastructureMachine>,
+    /// What the NodeClasses and overlays currently resolve to.
+    pub offers: Offers,
+
+    pub pending: BTreeSet<NamespacedName>,
+    pub nodes_by_provider_id: Lookup<ProviderId, NodeName>,
+    pub nodes_by_claim_label: Lookup<ClaimName, NodeName>,
+    pub claims_by_provider_id: Lookup<ProviderId, ClaimName>,
+    pub machines_by_claim: Lookup<ClaimName, MachineName>,
+    pub(super) newest_daemon_pods: BTreeMap<NamespacedName, NamespacedName>,
+    occupancy: BTreeMap<NodeName, Occupancy>,
+    shapes: Interner<Shape>,
+    identities: Interner<Identity>,
+}
+
+pub fn claim_label(labels: &Labels) -> Option<ClaimName> {
+    labels.get(keys::NODE_CLAIM).map(Into::into)
+}
+
+fn provider_id(claim: &Claim) -> Option<ProviderId> {
+    claim.status.provider_id.as_ref().map(ProviderId::normalized)
+}
+
+impl Index {
+    pub fn put(&mut self, key: NamespacedName, row: Row) {
+        let name = key.name();
+        match row {
+            Row::Pool(pool) => drop(self.pools.insert(name.into(), *pool)),
+            Row::Class(class) => drop(self.classes.insert(name.into(), *class)),
+            Row::Catalog(catalog) => drop(self.catalogs.insert(name.into(), *catalog)),
+            Row::Overlay(overlay) => drop(self.overlays.insert(name.into(), *overlay)),
+            Row::Namespace(labels) => drop(self.namespaces.insert(name.into(), labels)),
+            Row::Daemon(daemon) => drop(self.daemons.insert(key, daemon)),
+            Row::Guard(guard) => drop(self.guards.insert(key, guard)),
+            Row::VolumeClaim(claim) => drop(self.storage.claims.insert(key, claim)),
+            Row::Volume(volume) => drop(self.storage.volumes.insert(name.into(), volume)),
+            Row::StorageClass(class) => drop(self.storage.classes.insert(name.into(), class)),
+            Row::VolumeLimits(limits) => drop(self.storage.limits.insert(name.into(), limits)),
+            Row::Attachment(attachment) => drop(self.storage.attachments.insert(name.into(), attachment)),
+            Row::Selector(kind, selector) => drop(self.selectors.insert((kind, key), selector.unwrap_or_default())),
+            Row::Infrastructure(machine) => drop(self.infrastructure.insert(name.into(), *machine)),
+            Row::Document(document) => self.inventory.insert(*document),
+            Row::Pod(pod) => {
+                let pod = self.share(pod);
+                self.put_shared_pod(key, pod);
+            }
+            Row::Claim(claim) => {
+                self.remove_claim(name);
+                self.claims_by_provider_id.link(provider_id(&claim), name.into());
+                self.claims.insert(name.into(), claim.into());
+            }
+            Row::Node(node) => {
+                self.remove_node(name);
+                self.nodes_by_provider_id.link(node.provider_id.clone(), name.into());
+                self.nodes_by_claim_label.link(claim_label(&node.metadata.labels), name.into());
+                self.nodes.insert(name.into(), node.into());
+            }
+            Row::Machine(machine) => {
+                self.remove_machine(name);
+                self.machines_by_claim.link(claim_label(&machine.metadata.labels), name.into());
+                self.machines.insert(name.into(), machine.into());
+            }
+            Row::Malformed(..) => {}
+        }
+    }
+
+    pub fn remove(&mut self, source: &Source, key: &NamespacedName) {
+        let name = key.name();
+        let kind = match source {
+            Source::Workload(kind) => *kind,
+            Source::Infrastructure(_) => return drop(self.infrastructure.remove(name)),
+            Source::Management(kind) if *kind == GroupKind::machine() => return self.remove_machine(name),
+            Source::Management(kind) => return drop(self.inventory.documents.get_mut(kind).map(|all| all.remove(name))),
+        };
+        match kind {
+            Kind::NodePool => drop(self.pools.remove(name)),
+            Kind::NodeClaim => self.remove_claim(name),
+            Kind::NodeOverlay => drop(self.overlays.remove(name)),
+            Kind::ClusterAPINodeClass => drop(self.classes.remove(name)),
+            Kind::InstanceCatalog => drop(self.catalogs.remove(name)),
+            Kind::Pod => self.remove_pod(key),
+            Kind::Node => self.remove_node(name),
+            Kind::Namespace => drop(self.namespaces.remove(name)),
+            Kind::DaemonSet => drop((self.daemons.remove(key), self.newest_daemon_pods.remove(key))),
+            Kind::PodDisruptionBudget => drop(self.guards.remove(key)),
+            Kind::PersistentVolumeClaim => drop(self.storage.claims.remove(key)),
+            Kind::PersistentVolume => drop(self.storage.volumes.remove(name)),
+            Kind::StorageClass => drop(self.storage.classes.remove(name)),
+            Kind::CSINode => drop(self.storage.limits.remove(name)),
+            Kind::VolumeAttachment => drop(self.storage.attachments.remove(name)),
+            Kind::Service | Kind::ReplicaSet | Kind::StatefulSet | Kind::ReplicationController => {
+                self.selectors.remove(&(kind, key.clone()));
+            }
+        }
+    }
+
+    pub(super) fn share(&mut self, pod: PodRow) -> PodRow {
+        PodRow { shape: self.shapes.share(pod.shape), identity: self.identities.share(pod.identity), ..pod }
+    }
+
+    pub(super) fn put_shared_pod(&mut self, key: NamespacedName, pod: PodRow) {
+        self.remove_pod(&key);
+        if pod.wants_capacity() {
+            self.pending.insert(key.clone());
+        }
+        if let Some(node) = pod.node() {
+            let occupancy = self.occupancy.entry(node.clone()).or_default();
+            occupancy.pods.insert(key.clone());
+            occupancy.tenancy.take();
+            if pod.owner_kind == OwnerKind::DaemonSet {
+                let set = NamespacedName::new(key.namespace(), &pod.owner);
+                let newest = self.newest_daemon_pods.entry(set).or_insert_with(|| key.clone());
+                if self.pods.get(newest).is_none_or(|held| (held.created, &*newest) < (pod.created, &key)) {
+                    *newest = key.clone();
+                }
+            }
+        }
+        self.pods.insert(key, pod);
+    }
+
+    fn remove_pod(&mut self, key: &NamespacedName) {
+        let Some(pod) = self.pods.remove(key) else { return };
+        self.pending.remove(key);
+        if let Some((node, mut occupancy)) = pod.node().and_then(|node| self.occupancy.remove_entry(node)) {
+            occupancy.pods.remove(key);
+            occupancy.tenancy.take();
+            self.occupancy.extend((!occupancy.pods.is_empty()).then_some((node, occupancy)));
+        }
+        drop(pod);
+        self.shapes.released();
+        self.identities.released();
+    }
+
+    fn remove_claim(&mut self, name: &str) {
+        if let Some((name, claim)) = self.claims.remove_entry(name) {
+            self.claims_by_provider_id.unlink(provider_id(&claim), &name);
+        }
+    }
+
+    fn remove_node(&mut self, name: &str) {
+        if let Some((name, node)) = self.nodes.remove_entry(name) {
+            self.nodes_by_provider_id.unlink(node.provider_id.clone(), &name);
+            self.nodes_by_claim_label.unlink(claim_label(&node.metadata.labels), &name);
+        }
+    }
+
+    fn remove_machine(&mut self, name: &str) {
+        if let Some((name, machine)) = self.machines.remove_entry(name) {
+            self.machines_by_claim.unlink(claim_label(&machine.metadata.labels), &name);
+        }
+    }
+
+    /// The pods that are bound to a node and not finished.
+    pub fn pods_on(&self, node: &str) -> impl Iterator<Item = (&NamespacedName, &PodRow)> + use<'_> {
+        let keys = self.occupancy.get(node).into_iter().flat_map(|occupancy| &occupancy.pods);
+        keys.filter_map(|key| self.pods.get_key_value(key))
+    }
+
+    pub(super) fn tenancy(&self, node: &str) -> Arc<Tenancy> {
+        let fresh = || Arc::new(Tenancy::of(self.pods_on(node).map(|(_, pod)| pod)));
+        self.occupancy.get(node).map(|occupancy| occupancy.tenancy.get_or_init(fresh).clone()).unwrap_or_default()
+    }
+
+    /// The PodDisruptionBudgets that cover a pod.
+    pub fn guards_of<'a>(&'a self, pod: &'a PodRow) -> impl Iterator<Item = (&'a NamespacedName, &'a Guard)> {
+        let namespace = &pod.identity.namespace;
+        let nearby = self.guards.range(NamespacedName::new(namespace, "")..).take_while(move |(key, _)| key.namespace() == namespace);
+        nearby.filter(|(_, guard)| guard.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels)))
+    }
+
+    /// The Nodes that carry a claim's providerID. There should be one at most.
+    pub fn nodes_of(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
+        let names = provider_id(claim).map_or(&[][..], |id| self.nodes_by_provider_id.get(&id));
+        names.iter().filter_map(|name| self.nodes.get(name)).cloned().collect()
+    }
+
+    /// A Node's claim. Until Cluster API reports the providerID, only the kubelet's label links them.
+    pub fn claim_of(&self, node: &NodeRow) -> Option<&Arc<Claim>> {
+        let by_id = node.provider_id.as_ref().and_then(|id| self.claims_by_provider_id.get(id).first());
+        by_id.and_then(|name| self.claims.get(name)).or_else(|| {
+            let labelled = self.claims.get(node.metadata.labels.value(keys::NODE_CLAIM)?);
+            labelled.filter(|claim| claim.status.provider_id.is_none() || node.provider_id.is_none())
+        })
+    }
+
+    /// The Machine that was made for this very claim, and not for an earlier one of the same name.
+    pub fn machine_of(&self, claim: &Claim) -> Option<&Arc<Machine>> {
+        let named = self.machines_by_claim.get(&(&claim.metadata.name).into());
+        named.iter().filter_map(|name| self.machines.get(name)).find(|machine| is_machine_of(machine, claim))
+    }
+
+    pub fn our_claims(&self) -> impl Iterator<Item = &Arc<Claim>> {
+        self.claims.values().filter(|claim| claim.spec.node_class_ref.is_ours())
+    }
+}
+
+/// A restored or rebuilt claim has a new UID, so its record of the Machine's name counts too.
+pub fn is_machine_of(machine: &Machine, claim: &Claim) -> bool {
+    let labels = &machine.metadata.labels;
+    labels.get(keys::NODE_CLAIM) == Some(&claim.metadata.name)
+        && labels.value(keys::NODE_CLAIM_UID).is_some_and(|uid| {
+            uid == &*claim.metadata.uid || claim.metadata.annotations.get(keys::MACHINE) == Some(&machine.metadata.name)
+        })
+}

@@ -1,0 +1,171 @@
+//! What is kept of a pod.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::shape::shape;
+use crate::{
+    api::{
+        condition::Truth,
+        pod::{Pod, truth_of},
+    },
+    model::{
+        Text,
+        duration::{after, parse_go},
+        keys,
+        names::{NodeName, Uid},
+        pod::{Identity, Shape},
+        taint::Taint,
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OwnerKind {
+    DaemonSet,
+    Node,
+    StatefulSet,
+    ReplicaSet,
+    ReplicationController,
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stage {
+    /// Gated, not yet tried by a scheduler, or waiting for pods that it preempted.
+    Waiting,
+    Unschedulable,
+    Bound(NodeName),
+    Finished,
+}
+
+/// The annotation `karpenter.sh/do-not-disrupt`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protection {
+    None,
+    Until(Timestamp),
+    Invalid,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodRow {
+    pub uid: Uid,
+    pub identity: Arc<Identity>,
+    pub shape: Arc<Shape>,
+    pub stage: Stage,
+    pub owner_kind: OwnerKind,
+    pub owner: Text,
+    /// The names of its PersistentVolumeClaims.
+    pub volume_claims: Box<[Text]>,
+    pub created: Timestamp,
+    pub deleted: Option<Timestamp>,
+    pub grace_seconds: u32,
+    pub protection: Protection,
+    pub is_critical: bool,
+    pub is_ready: bool,
+}
+
+fn protection(pod: &Pod) -> Protection {
+    let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else { return Protection::None };
+    match (parse_go(value).filter(|span| !span.is_zero()), &pod.status.start_time) {
+        (None, _) if value != "true" => Protection::Invalid,
+        (Some(span), Some(start)) => Protection::Until(after(start.0, span)),
+        _ => Protection::Until(Timestamp::MAX),
+    }
+}
+
+fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
+    let refused = status.conditions.iter().any(|it| it.aspect == "PodScheduled" && it.reason == "Unschedulable");
+    if ["Succeeded", "Failed"].contains(&status.phase.as_str()) {
+        Stage::Finished
+    } else if !spec.node_name.is_empty() {
+        Stage::Bound((&spec.node_name).into())
+    } else if refused && status.nominated_node_name.is_empty() && !metadata.is_deleting() {
+        Stage::Unschedulable
+    } else {
+        Stage::Waiting
+    }
+}
+
+impl From<&Pod> for PodRow {
+    fn from(pod: &Pod) -> Self {
+        let Pod { metadata, spec, status } = pod;
+        let owner = metadata.controller().or(metadata.owner_references.first());
+        let owner_kind = match owner.map(|owner| (owner.api_version.as_str(), owner.kind.as_str())) {
+            _ if metadata.annotations.contains("kubernetes.io/config.mirror") => OwnerKind::Node,
+            Some((_, "DaemonSet")) => OwnerKind::DaemonSet,
+            Some((_, "Node")) => OwnerKind::Node,
+            Some((_, "StatefulSet")) => OwnerKind::StatefulSet,
+            Some((_, "ReplicaSet")) => OwnerKind::ReplicaSet,
+            Some((_, "ReplicationController")) => OwnerKind::ReplicationController,
+            _ => OwnerKind::Other,
+        };
+        let identity = Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
+        let mut shape = shape(&identity, spec, status);
+        if owner_kind == OwnerKind::DaemonSet {
+            // Each names its own node here, which would give every daemon pod a shape of its own.
+            shape.required_terms.clear();
+        }
+        let volume_claims = spec.volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
+            Some(source) => Some(source.claim_name.clone()),
+            None => volume.ephemeral.as_ref().map(|_| format!("{}-{}", metadata.name, volume.name).into()),
+        });
+        Self {
+            uid: metadata.uid.clone(),
+            identity: Arc::new(identity),
+            shape: Arc::new(shape),
+            stage: stage(pod),
+            owner_kind,
+            owner: owner.map(|owner| owner.name.clone()).unwrap_or_default(),
+            volume_claims: volume_claims.collect(),
+            created: metadata.created(),
+            deleted: metadata.deleted(),
+            grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, u32::MAX.into()) as u32,
+            protection: protection(pod),
+            is_critical: ["system-cluster-critical", "system-node-critical"].contains(&spec.priority_class_name.as_str()),
+            is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
+        }
+    }
+}
+
+impl PodRow {
+    pub fn node(&self) -> Option<&NodeName> {
+        match &self.stage {
+            Stage::Bound(node) => Some(node),
+            _ => None,
+        }
+    }
+
+    /// Whether it exists because its node does.
+    pub fn belongs_to_node(&self) -> bool {
+        matches!(self.owner_kind, OwnerKind::DaemonSet | OwnerKind::Node)
+    }
+
+    pub fn wants_capacity(&self) -> bool {
+        self.stage == Stage::Unschedulable && !self.belongs_to_node()
+    }
+
+    /// Whether it will need another node if this one goes. A StatefulSet's next pod cannot exist before this one ends.
+    pub fn is_reschedulable(&self) -> bool {
+        self.node().is_some()
+            && !self.belongs_to_node()
+            && (self.deleted.is_none() || self.owner_kind == OwnerKind::StatefulSet)
+    }
+
+    pub fn is_protected(&self, now: Timestamp) -> bool {
+        self.node().is_some() && self.deleted.is_none() && matches!(self.protection, Protection::Until(end) if now < end)
+    }
+
+    /// Whether a drain waits for it.
+    pub fn is_drainable(&self, now: Timestamp) -> bool {
+        self.node().is_some()
+            && self.owner_kind != OwnerKind::Node
+            && !Taint::disrupted().is_tolerated(&self.shape.tolerations)
+            && self.deleted.is_none_or(|deleted| now <= after(deleted, Duration::from_secs(60)))
+    }
+
+    /// Earlier waves leave first.
+    pub fn drain_wave(&self) -> (bool, bool) {
+        (self.is_critical, self.owner_kind == OwnerKind::DaemonSet)
+    }
+}
