@@ -96,7 +96,8 @@ fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String>
 fn main() -> Result<()> {
     let folder = std::env::args_os().nth(1).context("usage: generate_catalog FOLDER_WITH_CSV_FILES")?;
     let folder = Path::new(&folder);
-    let (sizes, regions, prices) = (read(folder, "sizes.csv")?, read(folder, "regions.csv")?, read(folder, "prices.csv")?);
+    let (sizes, regions, prices) =
+        (read(folder, "sizes.csv")?, read(folder, "regions.csv")?, read(folder, "prices.csv")?);
     let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/catalog/azure");
     fs::write(target.join("sizes.txt"), size_table(&sizes)?)?;
     fs::write(target.join("prices.txt"), price_table(&sizes, &regions, &prices)?)?;

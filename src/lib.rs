@@ -4,10 +4,16 @@ mod api;
 mod capi;
 mod catalog;
 mod cli;
+mod engine;
 mod model;
 mod plan;
 mod report;
+mod runtime;
+#[cfg(feature = "demo")]
+mod sim;
 mod state;
+#[doc(hidden)]
+pub mod testkit;
 
 #[doc(hidden)]
 pub use cli::main;

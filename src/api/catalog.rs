@@ -127,7 +127,8 @@ impl CatalogSpec {
     pub fn validate(&self) -> Result<(), FieldError> {
         let mut names = BTreeSet::new();
         for (index, size) in self.instance_types.iter().enumerate() {
-            let error = |part: &str, problem: String| FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem);
+            let error =
+                |part: &str, problem: String| FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem);
             labels::check_value(&size.name).map_err(|problem| error("name", problem))?;
             if size.name.is_empty() || !names.insert(&size.name) {
                 return Err(error("name", format!("{:?} is empty or repeated; name each size once", size.name)));

@@ -11,6 +11,7 @@ pub const READY: &str = "Ready";
 pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
 pub const NODE_CLASS_READY: &str = "NodeClassReady";
 pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
+pub const WATCHES_HEALTHY: &str = "WatchesHealthy";
 pub const LAUNCHED: &str = "Launched";
 pub const REGISTERED: &str = "Registered";
 pub const INITIALIZED: &str = "Initialized";
@@ -94,10 +95,6 @@ pub struct Conditions(
 impl Conditions {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Condition> {
-        self.0.iter()
     }
 
     pub fn get(&self, aspect: &str) -> Option<&Condition> {

@@ -37,12 +37,22 @@ impl GroupKind {
         Self::new(CAPI_GROUP, "Machine")
     }
 
+    pub fn secret() -> Self {
+        Self::new("", "Secret")
+    }
+
     pub fn machine_set() -> Self {
         Self::new(CAPI_GROUP, "MachineSet")
     }
 
     pub fn machine_deployment() -> Self {
         Self::new(CAPI_GROUP, "MachineDeployment")
+    }
+
+    pub fn is_infrastructure_machine(&self) -> bool {
+        self.group == INFRASTRUCTURE_GROUP
+            && self.kind.ends_with("Machine")
+            && self.kind.bytes().all(|b| b.is_ascii_alphanumeric())
     }
 
     /// The kind that a template of this kind is cloned into.
@@ -140,13 +150,27 @@ pub enum Source {
     Management(GroupKind),
     /// Infrastructure machines of ours. They are many, so they are reduced to rows and not kept whole.
     Infrastructure(GroupKind),
+    /// A management kind that holds secrets. It is never watched, and only its metadata is read.
+    Confidential(GroupKind),
+}
+
+impl Source {
+    pub fn machines() -> Self {
+        Self::Management(GroupKind::machine())
+    }
+}
+
+impl From<Kind> for Source {
+    fn from(kind: Kind) -> Self {
+        Self::Workload(kind)
+    }
 }
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Workload(kind) => f.write_str(kind.name()),
-            Self::Management(kind) | Self::Infrastructure(kind) => f.write_str(&kind.kind),
+            Self::Management(kind) | Self::Infrastructure(kind) | Self::Confidential(kind) => f.write_str(&kind.kind),
         }
     }
 }

@@ -64,6 +64,21 @@ pub struct NodeClaimSpec {
     pub termination_grace_period: Option<Period>,
 }
 
+impl NodeClaimSpec {
+    pub fn new(node_class_ref: NodeClassRef) -> Self {
+        let (requirements, resources, taints, startup_taints) = Default::default();
+        Self {
+            node_class_ref,
+            requirements,
+            resources,
+            taints,
+            startup_taints,
+            expire_after: default_expiry(),
+            termination_grace_period: None,
+        }
+    }
+}
+
 pub(super) fn default_expiry() -> Period {
     Period::hours(720)
 }

@@ -242,7 +242,10 @@ impl NodeClassSpec {
                 }
             }
             if !self.scalable_resource_selector.is_empty() {
-                return Err(FieldError::new("spec.scalableResourceSelector", "excludes the template references; keep one"));
+                return Err(FieldError::new(
+                    "spec.scalableResourceSelector",
+                    "excludes the template references; keep one",
+                ));
             }
         }
         let Kubelet { max_pods, kube_reserved, system_reserved, eviction_hard } = &self.kubelet;

@@ -1,5 +1,7 @@
 //! `karpenter.sh/v1` NodePool.
 
+use std::collections::BTreeSet;
+
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -16,9 +18,13 @@ use crate::model::{
     duration::Period,
     keys,
     labels::{self, Labels},
+    names::digest,
     quantity::{NODES, Resources},
     taint::Taint,
 };
+
+/// Names the method of [`NodePoolSpec::template_hash`], which is not upstream's. Change the two together.
+pub const HASH_VERSION: &str = "capi-1";
 
 /// The nodes that the pool may make, and when they may be removed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -227,13 +233,33 @@ impl NodePoolSpec {
             (self.weight.is_some_and(|weight| !(1..=100).contains(&weight)), "spec.weight", "must be from 1 to 100"),
             (self.replicas.is_some_and(|replicas| replicas < 0), "spec.replicas", "must be 0 or more"),
             (is_static && self.weight.is_some(), "spec.weight", "cannot be combined with replicas"),
-            (is_static && self.limits.keys().any(|key| key != NODES), "spec.limits", "with replicas, may limit only nodes"),
+            (
+                is_static && self.limits.keys().any(|key| key != NODES),
+                "spec.limits",
+                "with replicas, may limit only nodes",
+            ),
         ];
         if let Some((_, field, problem)) = rules.into_iter().find(|(broken, ..)| *broken) {
             return Err(FieldError::new(field, problem));
         }
         requirement::validate(&spec.requirements, "spec.template.spec.requirements", Holder::Pool)?;
         validate_taints(&spec.taints, &spec.startup_taints, "spec.template.spec")
+    }
+
+    /// A digest of what a node keeps for life. List order and the spelling of durations do not count.
+    pub fn template_hash(&self) -> String {
+        let ClaimTemplate { metadata, spec } = &self.template;
+        let sorted = |taints: &[Taint]| taints.iter().map(ToString::to_string).collect::<BTreeSet<_>>();
+        let seconds = |period: Option<&Period>| period.and_then(Period::length).map(|length| length.as_secs());
+        let fixed = serde_json::json!([
+            metadata.labels,
+            metadata.annotations,
+            sorted(&spec.taints),
+            sorted(&spec.startup_taints),
+            [&*spec.node_class_ref.group, &spec.node_class_ref.kind, &spec.node_class_ref.name],
+            [seconds(Some(&spec.expire_after)), seconds(spec.termination_grace_period.as_ref())],
+        ]);
+        digest(fixed.to_string().as_bytes()).to_string()
     }
 
     pub fn budgets(&self) -> Result<Vec<Budget>, FieldError> {

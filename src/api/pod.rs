@@ -10,11 +10,11 @@ use super::{
 };
 use crate::model::{
     Text,
+    labels::Labels,
     labels::Selector,
     pod::{Inclusion, Protocol, WhenUnsatisfiable},
     quantity::Resources,
     requirement::Expression,
-    labels::Labels,
     taint::Toleration,
 };
 

@@ -49,7 +49,9 @@ pub fn validate(written: &[NodeRequirement], field: &str, holder: Holder) -> Res
         return Err(FieldError::new(field, "has more than 100 entries; merge some"));
     }
     for (index, requirement) in written.iter().enumerate() {
-        requirement.validate(holder).map_err(|(part, problem)| FieldError::new(format!("{field}[{index}].{part}"), problem))?;
+        requirement
+            .validate(holder)
+            .map_err(|(part, problem)| FieldError::new(format!("{field}[{index}].{part}"), problem))?;
     }
     Ok(())
 }
@@ -62,7 +64,8 @@ impl NodeRequirement {
             return Err(("key", format!("{key} is restricted; remove this requirement")));
         }
         values.iter().try_for_each(|value| labels::check_value(value)).map_err(|problem| ("values", problem))?;
-        if values.is_empty() && (*operator == Operator::In || *operator == Operator::NotIn && holder == Holder::Overlay) {
+        if values.is_empty() && (*operator == Operator::In || *operator == Operator::NotIn && holder == Holder::Overlay)
+        {
             return Err(("values", format!("operator {operator:?} needs at least one value")));
         }
         if operator.compares() && !matches!(values.as_slice(), [only] if only.parse::<i64>().is_ok_and(|n| n >= 0)) {

@@ -84,5 +84,7 @@ schema_of!(Selector, |_| {
 
 /// CEL that holds when `key` is a label that users may set or require, or one of `exceptions`.
 pub fn unrestricted(key: &str, exceptions: &[&str]) -> String {
-    format!("{key} in {exceptions:?} || !({key} == 'kubernetes.io/hostname' || {key}.matches('^([^/]*[.])?karpenter[.]sh/'))")
+    format!(
+        "{key} in {exceptions:?} || !({key} == 'kubernetes.io/hostname' || {key}.matches('^([^/]*[.])?karpenter[.]sh/'))"
+    )
 }

@@ -68,13 +68,14 @@ impl MachineSpec<'_> {
         let spec = self.0;
         let ephemeral = spec["osDisk"]["diffDiskSettings"].is_object();
         let mut disks = items(&spec["dataDisks"]).iter().chain([&spec["osDisk"]]);
-        let premium =
-            disks.any(|disk| text(&disk["managedDisk"]["storageAccountType"]).is_some_and(|it| it.starts_with("Premium")));
+        let premium = disks
+            .any(|disk| text(&disk["managedDisk"]["storageAccountType"]).is_some_and(|it| it.starts_with("Premium")));
         let mut interfaces = items(&spec["networkInterfaces"]).iter().chain([spec]);
         let accelerated = interfaces.any(|interface| interface["acceleratedNetworking"] == true);
         // The image's generation is unknown; it is one of those that the template's own size has.
-        let lacks_generation =
-            self.own_size().is_some_and(|own| own.generations().any(|needed| size.generations().all(|has| has != needed)));
+        let lacks_generation = self
+            .own_size()
+            .is_some_and(|own| own.generations().any(|needed| size.generations().all(|has| has != needed)));
         let reasons = [
             (size.is_below_capz_minimum(), "below CAPZ's minimum of 2 vCPUs and 2 GiB"),
             (ephemeral && !size.has(Feature::EphemeralOsDisk), "no ephemeral OS disk (osDisk.diffDiskSettings)"),
@@ -173,7 +174,8 @@ impl Trouble {
             .map(|aspect| condition(&status["conditions"], aspect))
             .into_iter()
             .find(|condition| condition["status"] == "False" && condition["reason"] == "Failed");
-        let message = failed.and_then(|condition| text(&condition["message"])).or_else(|| text(&status["failureMessage"]));
+        let message =
+            failed.and_then(|condition| text(&condition["message"])).or_else(|| text(&status["failureMessage"]));
         let message = message.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "));
         if text(&status["failureReason"]).is_some() || status["vmState"] == "Failed" {
             return Some(Self::Refused(message.unwrap_or_else(|| "the VM is in a failed state".into())));
@@ -195,7 +197,11 @@ mod tests {
             (json!({}), "Standard_D4s_v5", None),
             (json!({}), "Standard_B1s", Some("minimum")),
             (json!({"osDisk": {"diffDiskSettings": {"option": "Local"}}}), "Standard_D4s_v5", Some("ephemeral")),
-            (json!({"osDisk": {"managedDisk": {"storageAccountType": "Premium_LRS"}}}), "Standard_D4_v5", Some("premium")),
+            (
+                json!({"osDisk": {"managedDisk": {"storageAccountType": "Premium_LRS"}}}),
+                "Standard_D4_v5",
+                Some("premium"),
+            ),
             (json!({"networkInterfaces": [{"acceleratedNetworking": true}]}), "Standard_A2_v2", Some("accelerated")),
             (json!({"vmSize": "Standard_D4s_v3"}), "Standard_D4s_v6", Some("Hyper-V")),
             (json!({"vmSize": "Standard_D4s_v6"}), "Standard_D4s_v5", None),
@@ -209,13 +215,15 @@ mod tests {
 
     #[test]
     fn only_lasting_failures_are_refusals() {
-        let failing =
-            |message| json!({"conditions": [{"type": "VMRunning", "status": "False", "reason": "Failed", "message": message}]});
+        let failing = |message| json!({"conditions": [{"type": "VMRunning", "status": "False", "reason": "Failed", "message": message}]});
         let refused = |status: &Value| Trouble::read(status).map(|trouble| matches!(trouble, Trouble::Refused(_)));
         assert_eq!(refused(&failing("ERROR CODE: ZonalAllocationFailed")), Some(true));
         assert_eq!(refused(&failing("OperationNotAllowed: exceeding approved LowPriorityCores quota")), Some(true));
         assert_eq!(refused(&failing("OperationNotAllowed: a disk is being updated")), Some(false));
         assert_eq!(refused(&json!({"ready": true, "vmState": "Failed"})), Some(true));
-        assert_eq!(refused(&json!({"conditions": [{"type": "VMRunning", "status": "False", "reason": "Creating"}]})), None);
+        assert_eq!(
+            refused(&json!({"conditions": [{"type": "VMRunning", "status": "False", "reason": "Creating"}]})),
+            None
+        );
     }
 }

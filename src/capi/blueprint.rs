@@ -37,7 +37,9 @@ pub struct Sources<'a> {
 
 impl<'a> Sources<'a> {
     pub fn of_class(class: &NodeClassSpec, cluster: Cluster<'a>) -> Vec<Self> {
-        if let (Some(infrastructure), Some(bootstrap)) = (&class.infrastructure_template_ref, &class.bootstrap_template_ref) {
+        if let (Some(infrastructure), Some(bootstrap)) =
+            (&class.infrastructure_template_ref, &class.bootstrap_template_ref)
+        {
             let reference = |kind, name: &str| Some(Reference { kind, name: name.into() });
             return vec![Self {
                 name: infrastructure.name.as_str().into(),
@@ -62,7 +64,7 @@ impl<'a> Sources<'a> {
         deployments.into_iter().map(Self::of_deployment).collect()
     }
 
-    fn of_deployment(deployment: &'a Document) -> Self {
+    pub fn of_deployment(deployment: &'a Document) -> Self {
         let machine = deployment.template_spec();
         Self {
             name: deployment.metadata.name.clone(),
@@ -79,7 +81,9 @@ impl<'a> Sources<'a> {
 
     /// The infrastructure and the bootstrap template.
     fn templates(&self, cluster: Cluster<'a>) -> Result<(&'a Document, &'a Document), Obstacle> {
-        let (Some(infrastructure), Some(bootstrap), true) = (&self.infrastructure, &self.bootstrap, self.is_supported()) else {
+        let (Some(infrastructure), Some(bootstrap), true) =
+            (&self.infrastructure, &self.bootstrap, self.is_supported())
+        else {
             let (name, machine, config) = (&self.name, azure::TEMPLATE_KIND, kubeadm::TEMPLATE_KIND);
             let message = format!("{name} must refer to an {machine} and a {config}; other kinds are not supported");
             return Err(Obstacle::new("UnsupportedTemplate", message));
@@ -173,7 +177,11 @@ impl Blueprint {
 }
 
 /// Fails if bootstrap would wait for a Secret for ever. Only `azure.json` has a substitute.
-fn check_secrets(sources: &Sources, cluster: Cluster, bootstrap: &Document) -> Result<Option<(Text, Presence)>, Obstacle> {
+fn check_secrets(
+    sources: &Sources,
+    cluster: Cluster,
+    bootstrap: &Document,
+) -> Result<Option<(Text, Presence)>, Obstacle> {
     let inventory = cluster.inventory;
     let mut cloud_config = None;
     for name in ConfigSpec(bootstrap.template_spec()).secrets() {

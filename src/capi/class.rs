@@ -52,14 +52,16 @@ fn choose_catalog<'a>(
         return Ok((catalogs(&reference.name)?.into(), format!("InstanceCatalog/{}", reference.name)));
     }
     let sizes = catalog::azure::instance_types(region).ok_or_else(|| {
-        let message = format!("the built-in catalog has no region {region:?}; name an InstanceCatalog in spec.catalogRef");
+        let message =
+            format!("the built-in catalog has no region {region:?}; name an InstanceCatalog in spec.catalogRef");
         Obstacle::new("UnknownRegion", message)
     })?;
     Ok((sizes.into(), format!("built-in, {region}, prices of {}", catalog::azure::date())))
 }
 
 fn location(cluster: Cluster) -> Result<Location, Obstacle> {
-    if let Some(Reference { kind, .. }) = cluster.infrastructure_ref().filter(|it| it.kind.kind != azure::CLUSTER_KIND) {
+    if let Some(Reference { kind, .. }) = cluster.infrastructure_ref().filter(|it| it.kind.kind != azure::CLUSTER_KIND)
+    {
         let message = format!(
             "Cluster {} stands on a {}; AzureMachines need an {}",
             cluster.title(),
@@ -168,9 +170,16 @@ impl Needs {
         let kinds = [GroupKind::cluster(), GroupKind::machine_deployment(), GroupKind::machine_set()].into();
         let mut needs = Self { kinds, ..Self::default() };
         let Some(cluster) = cluster else { return needs };
-        needs.kinds.extend([cluster.infrastructure_ref(), cluster.control_plane_ref()].into_iter().flatten().map(|it| it.kind));
+        needs.kinds.extend(
+            [cluster.infrastructure_ref(), cluster.control_plane_ref()].into_iter().flatten().map(|it| it.kind),
+        );
         let valid = classes.filter(|class| class.validate().is_ok());
-        for sources in valid.flat_map(|class| Sources::of_class(class, cluster)).filter(Sources::is_supported) {
+        let mut all: Vec<_> = valid.flat_map(|class| Sources::of_class(class, cluster)).collect();
+        if all.is_empty() {
+            // What a first NodeClass would pick from, so that `init` can check it.
+            all.extend(cluster.members(&GroupKind::machine_deployment()).map(Sources::of_deployment));
+        }
+        for sources in all.into_iter().filter(Sources::is_supported) {
             needs.secrets.extend(sources.secrets(cluster));
             needs.infrastructure_machines.extend(sources.infrastructure.as_ref().map(|it| it.kind.of_clone()));
             needs.kinds.extend([sources.infrastructure, sources.bootstrap].into_iter().flatten().map(|it| it.kind));

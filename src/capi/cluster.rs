@@ -31,7 +31,8 @@ fn failure_domains(value: &Value) -> Vec<Text> {
 
 impl<'a> Cluster<'a> {
     pub fn find(inventory: &'a Inventory, name: &str) -> Result<Self, Obstacle> {
-        let document = inventory.get(&Reference { kind: GroupKind::cluster(), name: name.into() }, "ClusterNotFound")?;
+        let document =
+            inventory.get(&Reference { kind: GroupKind::cluster(), name: name.into() }, "ClusterNotFound")?;
         Ok(Self { document, inventory })
     }
 
@@ -92,14 +93,17 @@ impl<'a> Cluster<'a> {
 
     pub fn failure_domains(&self) -> Vec<Text> {
         let infrastructure = self.infrastructure().ok();
-        let sources = [Some(&self.document.status), infrastructure.map(|it| &it.status), infrastructure.map(|it| &it.spec)];
+        let sources =
+            [Some(&self.document.status), infrastructure.map(|it| &it.status), infrastructure.map(|it| &it.spec)];
         let mut found = sources.into_iter().flatten().map(|source| failure_domains(&source["failureDomains"]));
         found.find(|domains| !domains.is_empty()).unwrap_or_default()
     }
 
     /// The worker groups of a Cluster that is made from a ClusterClass.
     pub fn topology_deployments(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        items(&self.document.spec["topology"]["workers"]["machineDeployments"]).iter().filter_map(|group| text(&group["name"]))
+        items(&self.document.spec["topology"]["workers"]["machineDeployments"])
+            .iter()
+            .filter_map(|group| text(&group["name"]))
     }
 
     /// The Cluster's MachineDeployments or MachineSets.

@@ -34,6 +34,21 @@ impl Document {
         GroupKind::from_api_version(&self.api_version, &self.kind)
     }
 
+    /// Drops the parts of the status that change with every Machine, so that those changes wake nothing.
+    pub fn with_steady_status(mut self) -> Self {
+        if let Value::Object(status) = &mut self.status {
+            status.retain(|field, _| {
+                ["initialization", "controlPlaneReady", "conditions", "failureDomains", "version"]
+                    .contains(&field.as_str())
+            });
+            if let Some(Value::Array(conditions)) = status.get_mut("conditions") {
+                conditions.retain(|condition| condition["type"] == "ControlPlaneInitialized");
+            }
+        }
+        self.metadata.resource_version = Default::default();
+        self
+    }
+
     pub fn is_v1beta1(&self) -> bool {
         self.api_version.ends_with("/v1beta1")
     }

@@ -114,7 +114,13 @@ fn set_argument(arguments: &mut Value, name: &str, value: Option<String>) {
 }
 
 /// Adds labels, taints and the NodeClass's kubelet settings to what the template already has.
-pub fn specialize(spec: Map<String, Value>, form: ArgumentForm, labels: &Labels, taints: &[Taint], over: &Kubelet) -> Value {
+pub fn specialize(
+    spec: Map<String, Value>,
+    form: ArgumentForm,
+    labels: &Labels,
+    taints: &[Taint],
+    over: &Kubelet,
+) -> Value {
     let mut spec = Value::Object(spec);
     let template = ConfigSpec(&spec);
     let mut all_labels = template.labels();
@@ -172,7 +178,8 @@ mod tests {
 
     #[test]
     fn both_argument_forms_are_merged_into() {
-        let arguments = [("node-labels", "own=1,team=old"), ("register-with-taints", "a=b:NoSchedule"), ("max-pods", "50")];
+        let arguments =
+            [("node-labels", "own=1,team=old"), ("register-with-taints", "a=b:NoSchedule"), ("max-pods", "50")];
         let forms = [
             json!(Labels::from_iter(arguments.map(|(name, value)| (name, value.into())))),
             json!(arguments.map(|(name, value)| json!({"name": name, "value": value}))),

@@ -13,10 +13,8 @@ use crate::{
 /// Cluster API adds this once it is watching a Machine.
 pub const FINALIZER: &str = "machine.cluster.x-k8s.io";
 /// With these, Cluster API skips the steps that we have already taken.
-pub const SKIP_DRAIN: [&str; 2] = [
-    "machine.cluster.x-k8s.io/exclude-node-draining",
-    "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach",
-];
+pub const SKIP_DRAIN: [&str; 2] =
+    ["machine.cluster.x-k8s.io/exclude-node-draining", "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {

@@ -56,7 +56,8 @@ impl CloudConfig {
 
 /// Whether the key would make a controller or a GitOps tool treat the clone as its own.
 fn ties_to_another_owner(key: &str) -> bool {
-    const CAPI_NAMES: [&str; 6] = ["set-name", "deployment-name", "pool-name", "control-plane-name", "control-plane", "paused"];
+    const CAPI_NAMES: [&str; 6] =
+        ["set-name", "deployment-name", "pool-name", "control-plane-name", "control-plane", "paused"];
     key == "machine-template-hash"
         || key.strip_prefix("cluster.x-k8s.io/").is_some_and(|name| CAPI_NAMES.contains(&name))
         || keys::domain(key) == "topology.cluster.x-k8s.io"
@@ -79,7 +80,8 @@ impl Launch<'_> {
         let Blueprint { cluster, deployment, .. } = self.blueprint;
         let mut labels = self.blueprint.deployment_metadata("labels");
         labels.overlay(&template.map(|template| template.template_metadata("labels")).unwrap_or_default());
-        let selector = deployment.as_ref().and_then(|it| Selector::deserialize(&it.spec["selector"]).ok()).unwrap_or_default();
+        let selector =
+            deployment.as_ref().and_then(|it| Selector::deserialize(&it.spec["selector"]).ok()).unwrap_or_default();
         labels.retain(|key, _| !ties_to_another_owner(key) && selector.keys().all(|selected| selected != key));
         let recorded = [keys::NODE_POOL, keys::NODE_CLASS, keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE];
         for (key, value) in self.labels.iter() {
@@ -186,7 +188,8 @@ impl Launch<'_> {
     pub fn check_not_adoptable(&self, cluster: Cluster) -> Result<(), Obstacle> {
         let labels = self.object_labels(None);
         let adopts = |set: &&Document| {
-            Selector::deserialize(&set.spec["selector"]).is_ok_and(|selector| !selector.is_empty() && selector.matches(&labels))
+            Selector::deserialize(&set.spec["selector"])
+                .is_ok_and(|selector| !selector.is_empty() && selector.matches(&labels))
         };
         let Some(set) = cluster.inventory.all(&GroupKind::machine_set()).find(adopts) else { return Ok(()) };
         let message = format!("{} would adopt the Machine and delete it; narrow its spec.selector", set.title());

@@ -45,7 +45,12 @@ pub struct Sizing {
 
 impl Sizing {
     /// Without a template, every size is taken to boot, from a 128 GiB disk.
-    pub fn new(catalog: &[InstanceType], location: &Location, template: Option<MachineSpec>, kubelet: &Kubelet) -> Self {
+    pub fn new(
+        catalog: &[InstanceType],
+        location: &Location,
+        template: Option<MachineSpec>,
+        kubelet: &Kubelet,
+    ) -> Self {
         let mut sizing = Self::default();
         let mut label_sets = BTreeMap::new();
         let mut zone_lists = BTreeMap::new();
@@ -68,9 +73,9 @@ impl Sizing {
                 }
             }
             let refusal = match template {
-                Some(template) if template.arch() != arch => {
-                    Some("another architecture than the template's image (arm64 needs an explicit image and an arm64 vmSize)")
-                }
+                Some(template) if template.arch() != arch => Some(
+                    "another architecture than the template's image (arm64 needs an explicit image and an arm64 vmSize)",
+                ),
                 Some(template) => facts.and_then(|facts| template.refuses(facts)),
                 None => facts.and_then(|facts| MachineSpec(&serde_json::Value::Null).refuses(facts)),
             };

@@ -25,7 +25,10 @@ impl Kubelet {
         let mut capacity = size.capacity.clone();
         // The boot partition and the file system's own tables take about 4% of the disk.
         let file_system = Amount::mebibytes((os_disk.whole_units() >> 20) * 96 / 100);
-        capacity.underlay(&Resources::from_iter([(PODS, Amount::units(DEFAULT_MAX_PODS)), (EPHEMERAL_STORAGE, file_system)]));
+        capacity.underlay(&Resources::from_iter([
+            (PODS, Amount::units(DEFAULT_MAX_PODS)),
+            (EPHEMERAL_STORAGE, file_system),
+        ]));
         if let Some(pods) = self.max_pods {
             capacity.insert(PODS, Amount::units(pods.into()));
         }

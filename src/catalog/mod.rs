@@ -77,6 +77,10 @@ pub struct OfferingId {
 
 impl OfferingId {
     pub fn of(node_type: &NodeType, offering: &Offering) -> Self {
-        Self { instance_type: node_type.name.clone(), zone: offering.zone.clone(), capacity_type: offering.capacity_type }
+        Self {
+            instance_type: node_type.name.clone(),
+            zone: offering.zone.clone(),
+            capacity_type: offering.capacity_type,
+        }
     }
 }

@@ -54,7 +54,8 @@ impl Overlays {
         overlays.sort_by_key(|overlay| Reverse((overlay.weight, overlay.name.clone())));
         let mut settled = Self::default();
         for overlay in overlays {
-            let meets = |rival: &&Overlay| nodes.clone().any(|node| rival.applies_to(&node) && overlay.applies_to(&node));
+            let meets =
+                |rival: &&Overlay| nodes.clone().any(|node| rival.applies_to(&node) && overlay.applies_to(&node));
             match settled.accepted.iter().filter(|rival| rival.competes_with(&overlay)).find(meets) {
                 Some(winner) => settled.conflicts.push((overlay.name, winner.name.clone())),
                 None => settled.accepted.push(overlay),

@@ -33,9 +33,12 @@ fn list(folder: &Path, visited: &mut BTreeSet<PathBuf>, found: &mut Vec<PathBuf>
     if !visited.insert(folder.canonicalize().map_err(unreadable(folder))?) {
         return Ok(());
     }
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<BTreeSet<_>>>());
+    let entries = fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<BTreeSet<_>>>());
     for path in entries.map_err(unreadable(folder))? {
-        let is_manifest = path.extension().is_some_and(|it| ["yaml", "yml", "json"].iter().any(|known| it.eq_ignore_ascii_case(known)));
+        let is_manifest = path
+            .extension()
+            .is_some_and(|it| ["yaml", "yml", "json"].iter().any(|known| it.eq_ignore_ascii_case(known)));
         match path.file_name().map(|name| name.as_encoded_bytes()) {
             Some([b'.', ..]) => {}
             _ if path.is_dir() => list(&path, visited, found)?,

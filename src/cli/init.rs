@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use clap::Args;
 
-use super::{files, print, tell};
+use super::{connection::ConnectionFlags, files, print, tell};
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{class::Resolution, cluster::Cluster},
@@ -26,6 +26,8 @@ pub struct Arguments {
     /// The MachineDeployment whose templates new nodes are cloned from [default: the first Linux one].
     #[arg(long, value_name = "MACHINEDEPLOYMENT")]
     from: Option<String>,
+    #[command(flatten)]
+    connection: ConnectionFlags,
 }
 
 /// A MachineDeployment, and the label that picks it.
@@ -48,7 +50,11 @@ impl Candidate {
         let mut all: Vec<_> = deployed.collect();
         if all.is_empty() {
             let declared = cluster.topology_deployments();
-            all.extend(declared.map(|name| Self { name: name.into(), key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: name.into() }));
+            all.extend(declared.map(|name| Self {
+                name: name.into(),
+                key: keys::TOPOLOGY_DEPLOYMENT_NAME,
+                value: name.into(),
+            }));
         }
         all
     }
@@ -103,16 +109,28 @@ spec:
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let loaded = files::read(&arguments.files)?.load(&Setting { cluster: None, region: None })?;
-    let name = loaded.cluster.ok_or_else(|| InputError("the files hold no Cluster; pass the cluster's manifest with -f".into()))?;
-    let (index, cluster) = (&loaded.index, Cluster::find(&loaded.index.inventory, &name)?);
+    let (index, name) = if arguments.files.is_empty() {
+        let survey = arguments.connection.survey(Default::default())?;
+        let name = survey.cluster?;
+        survey.index.inventory.readable(&GroupKind::machine_deployment())?;
+        (survey.index, name)
+    } else {
+        let loaded = files::read(&arguments.files)?
+            .load(&Setting { cluster: arguments.connection.cluster.clone(), region: None })?;
+        let missing = || InputError("the files hold no Cluster; pass the cluster's manifest with -f".into());
+        (loaded.index, loaded.cluster.ok_or_else(missing)?)
+    };
+    let (index, cluster) = (&index, Cluster::find(&index.inventory, &name)?);
     let candidates = Candidate::all(cluster);
     let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
-    let wanted = candidates.iter().filter(|it| arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from)));
+    let wanted =
+        candidates.iter().filter(|it| arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from)));
     let runs_linux = |class: &Resolution| {
         class.menus.iter().flat_map(|menu| &menu.node_types).any(|size| size.labels.value(keys::OS) == Some("linux"))
     };
-    let chosen = wanted.map(|candidate| (candidate, candidate.resolve(cluster, index))).min_by_key(|(_, class)| !runs_linux(class));
+    let chosen = wanted
+        .map(|candidate| (candidate, candidate.resolve(cluster, index)))
+        .min_by_key(|(_, class)| !runs_linux(class));
     let (chosen, class) = chosen.ok_or_else(|| match &arguments.from {
         Some(from) if !names.is_empty() => InputError(format!("Cluster {} has no MachineDeployment {from}; it has {names}", cluster.title())),
         _ => InputError(format!(

@@ -1,10 +1,15 @@
 //! The command line. Exit codes: 0 done, 1 failed, 2 bad input.
 
+mod connection;
+#[cfg(feature = "demo")]
+mod demo;
 mod files;
 mod init;
+mod logging;
 mod plan;
 mod policy;
 mod render;
+mod run;
 
 use std::{
     io::{ErrorKind, Write},
@@ -25,6 +30,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the controller.
+    Run(Box<run::Arguments>),
+    /// Scale a workload up and down on a local control plane with a simulated cloud.
+    #[cfg(feature = "demo")]
+    Demo(demo::Arguments),
     /// Print a NodeClass and a NodePool for a cluster, to keep in Git.
     Init(init::Arguments),
     /// Show which nodes some workloads need, and what they would cost.
@@ -35,6 +45,9 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(arguments) => run::run(&arguments),
+        #[cfg(feature = "demo")]
+        Command::Demo(arguments) => demo::run(&arguments),
         Command::Init(arguments) => init::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Render(arguments) => render::run(&arguments),
@@ -54,7 +67,9 @@ fn tell(level: &str, message: &str) {
 fn print(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(anyhow::Error::new(error).context("cannot write the output")),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write the output"))
+        }
         _ => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use clap::{Args, ValueEnum};
 
-use super::{files, policy::PolicyFlags, print, tell};
+use super::{connection::ConnectionFlags, files, policy::PolicyFlags, print, tell};
 use crate::{
     catalog::azure,
     model::Text,
@@ -23,8 +23,11 @@ enum Format {
 #[derive(Args)]
 pub struct Arguments {
     /// YAML or JSON to read: a file, a folder, or - for standard input.
-    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required_unless_present = "live")]
     files: Vec<PathBuf>,
+    /// Plan for the pending pods of the live cluster instead. Nothing is written.
+    #[arg(long, conflicts_with_all = ["files", "region"])]
+    live: bool,
     /// The Azure region to price pools in when the files hold no Cluster [default: the Nodes', else eastus].
     #[arg(long, value_parser = known_region)]
     region: Option<Text>,
@@ -35,28 +38,41 @@ pub struct Arguments {
     fail_on_unschedulable: bool,
     #[command(flatten)]
     policy: PolicyFlags,
+    #[command(flatten)]
+    connection: ConnectionFlags,
 }
 
 fn known_region(text: &str) -> Result<Text, String> {
     let region = azure::region_name(text);
     let known = azure::regions().any(|known| known == region);
-    known.then_some(region).ok_or_else(|| format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", ")))
+    known
+        .then_some(region)
+        .ok_or_else(|| format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", ")))
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let policy = arguments.policy.policy()?;
-    let manifests = files::read(&arguments.files)?;
-    let started = Instant::now();
-    let loaded = manifests.load(&Setting { cluster: None, region: arguments.region.clone() })?;
-    let snapshot = loaded.index.snapshot(&policy, jiff::Timestamp::now());
+    let (started, index, warnings) = if arguments.live {
+        let survey = arguments.connection.survey(policy.clone())?;
+        survey.workload?;
+        (Instant::now(), survey.index, survey.unreadable.iter().map(ToString::to_string).collect())
+    } else {
+        let (manifests, started) = (files::read(&arguments.files)?, Instant::now());
+        let loaded = manifests
+            .load(&Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() })?;
+        (started, loaded.index, loaded.warnings)
+    };
+    let snapshot = index.snapshot(&policy, jiff::Timestamp::now());
     let plan = plan::plan(&snapshot);
-    let report = Report::new(&snapshot, &plan, loaded.warnings, started.elapsed());
+    let report = Report::new(&snapshot, &plan, warnings, started.elapsed());
 
     report.warnings.iter().for_each(|warning| tell("warning", warning));
     print(|out| match arguments.output {
         Format::Table => out.write_all(report::table::render(&report).as_bytes()),
         Format::Html => out.write_all(report::html::render(&report).as_bytes()),
-        Format::Json => serde_json::to_writer_pretty(&mut *out, &report).map_err(Into::into).and_then(|()| writeln!(out)),
+        Format::Json => {
+            serde_json::to_writer_pretty(&mut *out, &report).map_err(Into::into).and_then(|()| writeln!(out))
+        }
     })?;
     Ok(ExitCode::from(u8::from(arguments.fail_on_unschedulable && !report.unschedulable.is_empty())))
 }

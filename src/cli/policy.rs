@@ -59,8 +59,15 @@ struct SpreadDefaults {
 }
 
 fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
-    const FIELDS: [&str; 7] =
-        ["topologyKey", "maxSkew", "whenUnsatisfiable", "minDomains", "nodeAffinityPolicy", "nodeTaintsPolicy", "matchLabelKeys"];
+    const FIELDS: [&str; 7] = [
+        "topologyKey",
+        "maxSkew",
+        "whenUnsatisfiable",
+        "minDomains",
+        "nodeAffinityPolicy",
+        "nodeTaintsPolicy",
+        "matchLabelKeys",
+    ];
     let bytes = if Path::new(config).is_file() { files::read_bytes(&PathBuf::from(config))? } else { config.into() };
     let fault = |problem: String| InputError(format!("--scheduler-config: {problem}"));
     let mut spreads = Vec::new();

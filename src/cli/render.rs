@@ -63,15 +63,23 @@ impl Arguments {
         let node_types = &blueprint.menu.node_types;
         let node_type = node_types.iter().find(|it| it.name == size).ok_or_else(|| {
             let similar = node_types.iter().find(|it| it.name.eq_ignore_ascii_case(size));
-            anyhow!("the catalog has no size {size} in this region{}", similar.map_or(String::new(), |it| format!("; write {}", it.name)))
+            anyhow!(
+                "the catalog has no size {size} in this region{}",
+                similar.map_or(String::new(), |it| format!("; write {}", it.name))
+            )
         })?;
         let offered = || node_type.offerings.iter().filter(|offering| offering.capacity_type == capacity_type);
         offered().next().with_context(|| format!("{size} is not offered as {capacity_type} in this region"))?;
-        let offering = offered().find(|offering| self.zone.is_none() || offering.zone.as_deref() == self.zone.as_deref());
-        let offering = offering.with_context(|| match brief_list(offered().filter_map(|offering| offering.zone.as_ref())) {
-            zones if zones.is_empty() => format!("{size} runs outside every zone in this region; leave out --zone"),
-            zones => format!("{size} is not offered in zone {}; choose from {zones}", self.zone.as_deref().unwrap_or_default()),
-        })?;
+        let offering =
+            offered().find(|offering| self.zone.is_none() || offering.zone.as_deref() == self.zone.as_deref());
+        let offering =
+            offering.with_context(|| match brief_list(offered().filter_map(|offering| offering.zone.as_ref())) {
+                zones if zones.is_empty() => format!("{size} runs outside every zone in this region; leave out --zone"),
+                zones => format!(
+                    "{size} is not offered in zone {}; choose from {zones}",
+                    self.zone.as_deref().unwrap_or_default()
+                ),
+            })?;
         Ok((blueprint, node_type, offering))
     }
 }
@@ -79,17 +87,24 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let mut manifests = files::read(&arguments.files)?;
     let first_pool = manifests.first_pool.take();
-    let Loaded { mut index, cluster, warnings } = manifests.load(&Setting { cluster: arguments.cluster.clone(), region: None })?;
+    let Loaded { mut index, cluster, warnings } =
+        manifests.load(&Setting { cluster: arguments.cluster.clone(), region: None })?;
     let missing = |what: &str| InputError(format!("the files hold no {what}; add it with -f"));
     let cluster = cluster.ok_or_else(|| missing("Cluster"))?;
     index.offers.substitute = None;
     let name = arguments.node_pool.as_deref().or(first_pool.as_deref());
     let name = name.ok_or_else(|| missing("NodePool (`karpenter-capi init` prints one)"))?;
     let pool = index.pools.get(name).ok_or_else(|| missing(&format!("NodePool {name}")))?;
-    let class = index.ready_class(&pool.spec.template.spec.node_class_ref).map_err(|it| InputError(format!("NodePool {name}: {it}")))?;
+    let class = index
+        .ready_class(&pool.spec.template.spec.node_class_ref)
+        .map_err(|it| InputError(format!("NodePool {name}: {it}")))?;
     warnings.iter().for_each(|warning| tell("warning", warning));
 
-    let found = class.blueprints.iter().map(|blueprint| arguments.find_in(blueprint)).reduce(|first, next| first.or_else(|error| next.or(Err(error))));
+    let found = class
+        .blueprints
+        .iter()
+        .map(|blueprint| arguments.find_in(blueprint))
+        .reduce(|first, next| first.or_else(|error| next.or(Err(error))));
     let (blueprint, node_type, offering) = found.context("the NodeClass has no blueprint")??;
     let view = PoolView::of(pool, &[], Default::default());
     let mut given = blueprint.menu.labels.clone();

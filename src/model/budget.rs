@@ -47,7 +47,9 @@ impl Window {
         let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
         match parser.build().parse(pattern) {
             Ok(opens) => Ok(Self { opens, length }),
-            Err(error) => Err(format!("{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}")),
+            Err(error) => {
+                Err(format!("{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}"))
+            }
         }
     }
 

@@ -75,7 +75,9 @@ impl FromStr for Period {
         match parse_go(text) {
             None if text == "Never" => Ok(Self { spelling: text.into(), length: None }),
             Some(length) if whole && text != "0" => Ok(Self { spelling: text.into(), length: Some(length) }),
-            _ => Err(format!("{text:?} is not a duration; write whole hours, minutes and seconds, such as 720h or 1m30s")),
+            _ => Err(format!(
+                "{text:?} is not a duration; write whole hours, minutes and seconds, such as 720h or 1m30s"
+            )),
         }
     }
 }

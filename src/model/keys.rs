@@ -9,7 +9,6 @@ pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
-pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
 pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
@@ -39,19 +38,18 @@ pub const INFRASTRUCTURE_KIND: &str = "karpenter.cluster.x-k8s.io/infrastructure
 pub const PLANNED_PODS: &str = "karpenter.cluster.x-k8s.io/planned-pods";
 pub const PRICE: &str = "karpenter.cluster.x-k8s.io/price-per-hour";
 pub const RESERVATION: &str = "karpenter.cluster.x-k8s.io/reservation";
+pub const WOKEN: &str = "karpenter.cluster.x-k8s.io/woken-at";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
 
 pub const SKU_NAME: &str = "karpenter.azure.com/sku-name";
 pub const SKU_FAMILY: &str = "karpenter.azure.com/sku-family";
 pub const SKU_SERIES: &str = "karpenter.azure.com/sku-series";
-pub const SKU_CPU: &str = "karpenter.azure.com/sku-cpu";
 pub const AZURE_PRIORITY: &str = "kubernetes.azure.com/priority";
 pub const AZURE_SCALE_SET_PRIORITY: &str = "kubernetes.azure.com/scalesetpriority";
 pub const AZURE_DISK_ZONE: &str = "topology.disk.csi.azure.com/zone";
 
 pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
-pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
 pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
 pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";

@@ -128,9 +128,12 @@ pub fn suffixed(prefix: &str, mut entropy: u64) -> String {
 
 /// The same for one claim every time, so that a launch that is repeated after a crash meets its own objects.
 pub fn machine_name(cluster: &str, pool: &str, claim: &Uid) -> MachineName {
-    let digest = Sha256::digest(claim.as_bytes());
-    let entropy = digest.iter().take(8).fold(0, |entropy, byte| entropy << 8 | u64::from(*byte));
-    suffixed(&format!("{cluster}-{pool}"), entropy).as_str().into()
+    suffixed(&format!("{cluster}-{pool}"), digest(claim.as_bytes())).as_str().into()
+}
+
+/// A hash that is the same in every release.
+pub fn digest(bytes: &[u8]) -> u64 {
+    Sha256::digest(bytes).iter().take(8).fold(0, |digest, byte| digest << 8 | u64::from(*byte))
 }
 
 #[cfg(test)]

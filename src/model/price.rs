@@ -105,7 +105,8 @@ mod tests {
 
     #[test]
     fn adjustments_never_go_below_zero() {
-        for (adjustment, expected) in [("+0.05", "0.25"), ("-1", "0"), ("+45%", "0.29"), ("-100%", "0"), ("+9.8", "10")] {
+        for (adjustment, expected) in [("+0.05", "0.25"), ("-1", "0"), ("+45%", "0.29"), ("-100%", "0"), ("+9.8", "10")]
+        {
             let change = PriceChange::parse_adjustment(adjustment).unwrap();
             assert_eq!(change.apply("0.2".parse().unwrap()).to_string(), expected, "{adjustment}");
         }

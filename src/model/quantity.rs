@@ -179,10 +179,6 @@ impl Resources {
         self.combine(other, Amount::plus);
     }
 
-    pub fn add_times(&mut self, other: &Self, times: u32) {
-        self.combine(other, |held, each| held.plus(Amount(each.0.saturating_mul(times.into()))));
-    }
-
     /// Subtracts, stopping at zero.
     pub fn deduct(&mut self, other: &Self) {
         self.combine(other, |held, taken| held.minus(taken).max(Amount::ZERO));

@@ -84,7 +84,8 @@ impl<'p, 'a> Ledger<'p, 'a> {
     }
 
     fn push_bin(&mut self, place: Place) {
-        let (load, mask) = (Vector::from_elem(0, self.problem.rooms.dimensions.len()), self.problem.places.everywhere.clone());
+        let (load, mask) =
+            (Vector::from_elem(0, self.problem.rooms.dimensions.len()), self.problem.places.everywhere.clone());
         self.bins.push(Bin { place, load, mask, pods: 0, waivers: 0, shared_volumes: Vec::new(), is_released: false });
     }
 
@@ -111,10 +112,12 @@ impl<'p, 'a> Ledger<'p, 'a> {
                 self.totals[tally] = self.totals[tally].saturating_add_signed(change);
                 return;
             }
-            (Scope::Domain { column, eligible }, _) => match column.domain(place).filter(|_| eligible.contains(place)) {
-                Some(domain) => &mut self.by_domain[tally][domain],
-                None => return,
-            },
+            (Scope::Domain { column, eligible }, _) => {
+                match column.domain(place).filter(|_| eligible.contains(place)) {
+                    Some(domain) => &mut self.by_domain[tally][domain],
+                    None => return,
+                }
+            }
         };
         *counter = counter.saturating_add_signed(change);
         self.totals[tally] = self.totals[tally].saturating_add_signed(change);
@@ -147,7 +150,8 @@ impl<'p, 'a> Ledger<'p, 'a> {
 
     fn attaches(&self, bin: BinId, volume: &Attachment) -> bool {
         let Bin { place, shared_volumes, .. } = &self.bins[bin];
-        shared_volumes.contains(&volume) || self.problem.places.node_at(*place).is_some_and(|node| node.attachments.contains(volume))
+        shared_volumes.contains(&volume)
+            || self.problem.places.node_at(*place).is_some_and(|node| node.attachments.contains(volume))
     }
 
     /// What `bin`, or a new node, would hold with one more pod of `group`.
@@ -157,7 +161,9 @@ impl<'p, 'a> Ledger<'p, 'a> {
         if let Some(bin) = bin {
             load.iter_mut().zip(&self.bins[bin].load).for_each(|(sum, held)| *sum = sum.saturating_add(*held));
         }
-        for (dimension, _) in group.shared_volumes.iter().filter(|(_, volume)| bin.is_none_or(|bin| !self.attaches(bin, volume))) {
+        for (dimension, _) in
+            group.shared_volumes.iter().filter(|(_, volume)| bin.is_none_or(|bin| !self.attaches(bin, volume)))
+        {
             load[*dimension] += Amount::units(1).0;
         }
         load
@@ -186,14 +192,24 @@ impl<'p, 'a> Ledger<'p, 'a> {
     }
 
     /// The offers in `site`, cheapest first, that `bin` could become, or a new node could be, so as to take the pod.
-    pub fn offers_taking(&self, pod: Pod, bin: Option<BinId>, site: &Mask) -> impl Iterator<Item = Place> + use<'_, 'p, 'a> {
+    pub fn offers_taking(
+        &self,
+        pod: Pod,
+        bin: Option<BinId>,
+        site: &Mask,
+    ) -> impl Iterator<Item = Place> + use<'_, 'p, 'a> {
         let Problem { places, rooms, quotas, .. } = self.problem;
         let (mask, load) = (places.and(&self.mask_with(pod, bin), site), self.load_with(pod.group, bin));
         // What holds for one offer of a site holds for all.
-        let allowed = mask.bits().minimum().is_some_and(|any| self.obeys_all(pod, bin, any) && self.keeps_minimums(pod, bin, any));
+        let allowed = mask
+            .bits()
+            .minimum()
+            .is_some_and(|any| self.obeys_all(pod, bin, any) && self.keeps_minimums(pod, bin, any));
         let replacing = bin.map(|bin| self.bins[bin].place);
         (0..if allowed { places.offers.len() } else { 0 }).filter(move |offer| {
-            mask.contains(*offer) && fits(&load, rooms.at(*offer)) && quotas.blocking(&self.balance, *offer, replacing).is_none()
+            mask.contains(*offer)
+                && fits(&load, rooms.at(*offer))
+                && quotas.blocking(&self.balance, *offer, replacing).is_none()
         })
     }
 

@@ -82,10 +82,12 @@ pub(super) fn write(problem: &Problem, ledger: &Ledger) -> Plan {
     let Problem { snapshot, places, groups, .. } = problem;
     let mut bins: Vec<_> = ledger.new_bins().collect();
     bins.sort_by_key(|bin| (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place)));
-    let mut targets: Vec<_> = (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1)).map(Target::Existing).collect();
+    let mut targets: Vec<_> =
+        (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1)).map(Target::Existing).collect();
     bins.iter().enumerate().for_each(|(claim, bin)| targets[*bin] = Target::New(claim));
     let mut listed_for = vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
-    let mut plan = Plan { claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(), ..Plan::default() };
+    let mut plan =
+        Plan { claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(), ..Plan::default() };
 
     let mut members: Vec<_> = groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
     for entry in &ledger.entries {
@@ -97,13 +99,15 @@ pub(super) fn write(problem: &Problem, ledger: &Ledger) -> Plan {
     }
     plan.claims.iter_mut().for_each(|claim| claim.pods.sort_unstable());
 
-    let of_pool = |pool: usize| places.mask_of((0..places.offers.len()).filter(|offer| places.offers[*offer].pool == pool));
+    let of_pool =
+        |pool: usize| places.mask_of((0..places.offers.len()).filter(|offer| places.offers[*offer].pool == pool));
     let pool_masks: Vec<_> = (0..snapshot.pools.len()).map(of_pool).collect();
     for (group, pods) in members.into_iter().enumerate().filter(|(group, _)| ledger.left[*group] > 0) {
         let why = Arc::new(why::explain(ledger, group, &pool_masks));
         plan.unplaced.extend(pods.map(|pod| (snapshot.pods[pod].name.clone(), why.clone())));
     }
-    plan.unplaced.extend(snapshot.refused.iter().map(|(pod, problem)| (pod.clone(), Arc::new(Why::Refused(problem.clone())))));
+    plan.unplaced
+        .extend(snapshot.refused.iter().map(|(pod, problem)| (pod.clone(), Arc::new(Why::Refused(problem.clone())))));
     plan.unplaced.sort_by(|a, b| a.0.cmp(&b.0));
     let empty = snapshot.pools.iter().zip(&pool_masks).filter(|(_, offers)| offers.is_empty());
     plan.empty_pools = empty.map(|(pool, _)| (pool.name.clone(), why::why_empty(pool))).collect();
@@ -119,7 +123,10 @@ fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
     let mut fallbacks = Fallbacks::default();
     let allowed = places.and(&bin.mask, problem.site(bin.place));
     let fitting = places.offers_in(&allowed).filter(|other| fits(&bin.load, rooms.at(*other)));
-    for other in [offer].into_iter().chain(fitting.map(|other| &places.offers[other]).filter(|other| other.variant == offer.variant)) {
+    for other in [offer]
+        .into_iter()
+        .chain(fitting.map(|other| &places.offers[other]).filter(|other| other.variant == offer.variant))
+    {
         if listed_for[other.size] != id && fallbacks.instance_types.len() < MOST_FALLBACKS {
             listed_for[other.size] = id;
             fallbacks.instance_types.push(other.node_type.name.clone());
@@ -135,7 +142,11 @@ fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
         _ => None,
     });
     let mut requests: Resources = resources.collect();
-    rooms.daemons.iter().filter(|(_, runs)| runs.contains(bin.place)).for_each(|(daemon, _)| requests.add(&daemon.shape.requests));
+    rooms
+        .daemons
+        .iter()
+        .filter(|(_, runs)| runs.contains(bin.place))
+        .for_each(|(daemon, _)| requests.add(&daemon.shape.requests));
     let variant = &places.variants[offer.variant];
     PlannedClaim {
         pool: snapshot.pools[offer.pool].name.clone(),

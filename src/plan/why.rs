@@ -41,7 +41,8 @@ impl fmt::Display for Why {
                 f.write_str("there is no NodePool; create one, for example with `karpenter-capi init`")
             }
             Self::Pools(pools) => {
-                let parts: Vec<_> = pools.iter().map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
+                let parts: Vec<_> =
+                    pools.iter().map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
                 f.write_str(&parts.join("; "))
             }
         }
@@ -72,7 +73,8 @@ struct Inquiry<'l, 'p, 'a> {
 
 impl Inquiry<'_, '_, '_> {
     fn run(mut self) -> Result<(), String> {
-        let (Problem { places, rooms, topology, snapshot, .. }, group) = (self.problem, &self.problem.groups[self.pod.group]);
+        let (Problem { places, rooms, topology, snapshot, .. }, group) =
+            (self.problem, &self.problem.groups[self.pod.group]);
         let shape = &group.sample.shape;
         if self.offers.is_empty() {
             return Err(why_empty(self.pool));
@@ -89,7 +91,10 @@ impl Inquiry<'_, '_, '_> {
         }
         for (daemon, runs) in &rooms.daemons {
             if let Some(conflict) = daemon_conflict(group.sample, daemon, topology) {
-                let message = format!("the pod cannot share a node with a DaemonSet in {}: {conflict}", daemon.identity.namespace);
+                let message = format!(
+                    "the pod cannot share a node with a DaemonSet in {}: {conflict}",
+                    daemon.identity.namespace
+                );
                 self.keep(&places.without(&places.everywhere, runs), |_| message)?;
             }
         }
@@ -104,10 +109,15 @@ impl Inquiry<'_, '_, '_> {
             format!("every size that fits failed to launch lately: {}", failure.map_or("", String::as_str))
         })?;
         let load = self.ledger.load_with(self.pod.group, None);
-        let narrow = self.problem.sites.iter().filter(|site| site.bits().minimum().is_some_and(|any| !self.ledger.keeps_minimums(self.pod, None, any)));
+        let narrow =
+            self.problem.sites.iter().filter(|site| {
+                site.bits().minimum().is_some_and(|any| !self.ledger.keeps_minimums(self.pod, None, any))
+            });
         self.keep(&narrow.fold(self.offers.clone(), |rest, site| places.without(&rest, site)), |this| {
             let missed = this.each().find_map(|offer| this.problem.missed_minimum(offer, &stance.mask, &load));
-            missed.map(|(key, wanted)| format!("too few sizes fit the pod for minValues {wanted} of {key}")).unwrap_or_default()
+            missed
+                .map(|(key, wanted)| format!("too few sizes fit the pod for minValues {wanted} of {key}"))
+                .unwrap_or_default()
         })?;
         self.keep_where(|this, offer| this.problem.quotas.affords(&this.ledger.balance, offer), Self::describe_quota)
     }
@@ -125,7 +135,11 @@ impl Inquiry<'_, '_, '_> {
         Ok(())
     }
 
-    fn keep_where(&mut self, holds: impl Fn(&Self, usize) -> bool, obstacle: impl FnOnce(&Self) -> String) -> Result<(), String> {
+    fn keep_where(
+        &mut self,
+        holds: impl Fn(&Self, usize) -> bool,
+        obstacle: impl FnOnce(&Self) -> String,
+    ) -> Result<(), String> {
         self.keep(&self.problem.places.mask_of(self.each().filter(|offer| holds(self, *offer))), obstacle)
     }
 
@@ -147,13 +161,18 @@ impl Inquiry<'_, '_, '_> {
     fn describe_mismatch(&self, key: &Text, requirement: &Requirement, offers: &Mask) -> String {
         let wanted = requirement.describe(key);
         if key == NODE_NAME_FIELD || key == keys::HOSTNAME {
-            return format!("a particular node ({}), which no new one can be", wanted.replace("field:", "matchFields "));
+            return format!(
+                "a particular node ({}), which no new one can be",
+                wanted.replace("field:", "matchFields ")
+            );
         }
         let column = self.problem.places.column(key);
-        let values: BTreeSet<_> = offers.bits().ones().filter_map(|offer| Some(&column.values[column.domain(offer)?])).collect();
+        let values: BTreeSet<_> =
+            offers.bits().ones().filter_map(|offer| Some(&column.values[column.domain(offer)?])).collect();
         let mut sizes = self.pool.menus.iter().flat_map(|menu| &menu.node_types);
-        let is_withheld = sizes.any(|size| !is_opted_into(self.pool, size) && size.labels.contains(key) && requirement.admits(size.labels.value(key)))
-            && !self.pool.requirements.contains(key);
+        let is_withheld = sizes.any(|size| {
+            !is_opted_into(self.pool, size) && size.labels.contains(key) && requirement.admits(size.labels.value(key))
+        }) && !self.pool.requirements.contains(key);
         match (values.is_empty(), is_withheld) {
             (_, true) => format!("{wanted}, but {OPT_IN}"),
             (true, _) => format!("{wanted}, but the pool's nodes have no such label"),
@@ -175,13 +194,20 @@ impl Inquiry<'_, '_, '_> {
                 let short: Vec<_> = (wanted().filter(|(at, (_, amount))| most(*at) < **amount))
                     .map(|(at, (dimension, amount))| match most(at) {
                         ..=0 => format!("{} {}, and no size has any free", Amount(*amount), name(dimension)),
-                        most => format!("{} {}, and the largest size has {} free", Amount(*amount), name(dimension), Amount(most)),
+                        most => format!(
+                            "{} {}, and the largest size has {} free",
+                            Amount(*amount),
+                            name(dimension),
+                            Amount(most)
+                        ),
                     })
                     .collect();
                 if !short.is_empty() {
                     return format!("the pod needs {}", short.join(", and "));
                 }
-                let all = wanted().filter(|(_, (_, amount))| **amount > 0).map(|(_, (it, amount))| format!("{} {}", Amount(*amount), name(it)));
+                let all = wanted()
+                    .filter(|(_, (_, amount))| **amount > 0)
+                    .map(|(_, (it, amount))| format!("{} {}", Amount(*amount), name(it)));
                 format!("no one size has all of {} free", brief_list(all))
             },
         )
@@ -191,7 +217,10 @@ impl Inquiry<'_, '_, '_> {
         let quota = self.each().find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None));
         match quota {
             Some(Quota::Limit { resource, .. }) => {
-                format!("another node would exceed its limit on {resource} (spec.limits: {})", self.pool.limits.amount(resource))
+                format!(
+                    "another node would exceed its limit on {resource} (spec.limits: {})",
+                    self.pool.limits.amount(resource)
+                )
             }
             Some(Quota::Reservation { id, .. }) => format!("its capacity reservation {id} is used up"),
             None => String::new(),
@@ -223,7 +252,9 @@ pub fn why_empty(pool: &PoolView) -> String {
     let givens: Vec<_> = pool.menus.iter().map(|menu| (menu, given_labels(pool, menu))).collect();
     let mut left: Vec<_> = (givens.iter())
         .flat_map(|(menu, given)| menu.node_types.iter().map(move |node_type| (*menu, given, node_type)))
-        .flat_map(|(menu, given, node_type)| node_type.offerings.iter().map(move |offering| (menu, Prospect { given, node_type, offering })))
+        .flat_map(|(menu, given, node_type)| {
+            node_type.offerings.iter().map(move |offering| (menu, Prospect { given, node_type, offering }))
+        })
         .collect();
     for (key, requirement) in pool.requirements.iter() {
         let is_open = pool.menus.iter().all(|menu| !is_decided_by_machine(key, menu));
@@ -234,8 +265,15 @@ pub fn why_empty(pool: &PoolView) -> String {
         let values: BTreeSet<_> = left.iter().filter_map(|(_, node)| node.label(key)).collect();
         left.retain(|(_, node)| admits(node));
         if left.is_empty() {
-            let offered = if values.is_empty() { "none has that label".into() } else { format!("they have {}", brief_list(values)) };
-            return format!("it requires {}, which no size that meets its other requirements has; {offered}", requirement.describe(key));
+            let offered = if values.is_empty() {
+                "none has that label".into()
+            } else {
+                format!("they have {}", brief_list(values))
+            };
+            return format!(
+                "it requires {}, which no size that meets its other requirements has; {offered}",
+                requirement.describe(key)
+            );
         }
     }
     if left.iter().any(|(_, node)| is_opted_into(pool, node.node_type)) {

@@ -83,18 +83,24 @@ impl<'a> Report<'a> {
             fallback_instance_types: claim.fallbacks.instance_types.get(1..).unwrap_or_default(),
             pod_requests: claim.pods.iter().map(|pod| &snapshot.pods[*pod].shape.requests).collect(),
         });
-        let mut existing_nodes: Vec<_> = snapshot.nodes.iter().map(|it| ExistingNode { name: it.name(), pods: Vec::new() }).collect();
+        let mut existing_nodes: Vec<_> =
+            snapshot.nodes.iter().map(|it| ExistingNode { name: it.name(), pods: Vec::new() }).collect();
         for (pod, target) in &plan.placements {
             if let Target::Existing(node) = target {
                 existing_nodes[*node].pods.push(&snapshot.pods[*pod].name);
             }
         }
         existing_nodes.retain(|node| !node.pods.is_empty());
-        warnings.extend(plan.empty_pools.iter().map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")));
+        warnings
+            .extend(plan.empty_pools.iter().map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")));
         Self {
             node_claims: node_claims.collect(),
             existing_nodes,
-            unschedulable: plan.unplaced.iter().map(|(pod, why)| Unschedulable { pod, reason: why.to_string() }).collect(),
+            unschedulable: plan
+                .unplaced
+                .iter()
+                .map(|(pod, why)| Unschedulable { pod, reason: why.to_string() })
+                .collect(),
             price_per_hour: plan.price(),
             price_per_month: (plan.price().per_month() * 100.0).round() / 100.0,
             planning_seconds: took.as_secs_f64(),
@@ -105,12 +111,18 @@ impl<'a> Report<'a> {
     pub fn summary(&self) -> String {
         let pods = self.node_claims.iter().map(|node| node.pods.len()).sum();
         let (nodes, hourly, monthly) = (self.node_claims.len(), self.price_per_hour.per_hour(), self.price_per_month);
-        format!("{} for {}: {hourly:.3} per hour, {monthly:.2} per month", counted(nodes, "new node"), counted(pods, "pod"))
+        format!(
+            "{} for {}: {hourly:.3} per hour, {monthly:.2} per month",
+            counted(nodes, "new node"),
+            counted(pods, "pod")
+        )
     }
 
     pub fn pods_on_existing_nodes(&self) -> Option<String> {
         let pods = self.existing_nodes.iter().map(|node| node.pods.len()).sum();
-        (pods > 0).then(|| format!("{} on {}", counted(pods, "more pod"), counted(self.existing_nodes.len(), "existing node")))
+        (pods > 0).then(|| {
+            format!("{} on {}", counted(pods, "more pod"), counted(self.existing_nodes.len(), "existing node"))
+        })
     }
 
     /// Neighbours with the same reason, together.

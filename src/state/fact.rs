@@ -46,7 +46,9 @@ pub type OverlayRow = Object<OverlaySpec, OverlayStatus>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeRow {
     pub metadata: Meta,
+    /// In the form to compare by.
     pub provider_id: Option<ProviderId>,
+    pub provider_id_as_written: ProviderId,
     pub taints: Vec<Taint>,
     pub is_cordoned: bool,
     pub is_ready: bool,
@@ -60,6 +62,7 @@ impl From<Node> for NodeRow {
         Self {
             metadata,
             provider_id: Some(spec.provider_id.normalized()).filter(|id| !id.is_empty()),
+            provider_id_as_written: spec.provider_id,
             taints: spec.taints,
             is_cordoned: spec.unschedulable,
             is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
@@ -126,6 +129,7 @@ pub enum Row {
     Document(Box<Document>),
     Machine(Box<Machine>),
     Infrastructure(Box<InfrastructureMachine>),
+    Metadata(Box<Meta>),
     /// An object that exists but cannot be understood. Whatever was known of it stays.
     Malformed(Box<Meta>, FieldError),
 }
@@ -140,7 +144,8 @@ pub struct Fact {
 pub fn typed<'de, T: Deserialize<'de>>(object: impl Deserializer<'de> + Clone) -> Result<T, FieldError> {
     // Tracking the path is slow, so it is done only to explain a failure.
     T::deserialize(object.clone()).or_else(|_| {
-        serde_path_to_error::deserialize(object).map_err(|error| FieldError::new(error.path().to_string(), error.inner()))
+        serde_path_to_error::deserialize(object)
+            .map_err(|error| FieldError::new(error.path().to_string(), error.inner()))
     })
 }
 
@@ -168,7 +173,8 @@ impl Fact {
             Source::Management(kind) if *kind == GroupKind::machine() => {
                 return Ok(row!(|it: Document| Row::Machine(Box::new(it.into()))));
             }
-            Source::Management(_) => return Ok(row!(|it: Document| Row::Document(Box::new(it)))),
+            Source::Management(_) => return Ok(row!(|it: Document| Row::Document(Box::new(it.with_steady_status())))),
+            Source::Confidential(_) => return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata)))),
         };
         Ok(match kind {
             Kind::NodePool => row!(|it: Pool| Row::Pool(Box::new(it))),
@@ -180,7 +186,10 @@ impl Fact {
             Kind::Node => row!(|it: Node| Row::Node(Box::new(it.into()))),
             Kind::Namespace => row!(|it: MetaOnly| Row::Namespace(it.metadata.labels)),
             Kind::DaemonSet => {
-                row!(|it: Workload| Row::Daemon(Daemon::of(&it.metadata.namespace, it.spec.template.unwrap_or_default())))
+                row!(|it: Workload| Row::Daemon(Daemon::of(
+                    &it.metadata.namespace,
+                    it.spec.template.unwrap_or_default()
+                )))
             }
             Kind::PodDisruptionBudget => row!(|it: DisruptionBudget| Row::Guard((&it).into())),
             Kind::PersistentVolumeClaim => row!(|it: storage::VolumeClaim| Row::VolumeClaim(it.into())),

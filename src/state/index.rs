@@ -140,7 +140,7 @@ impl Index {
                 self.machines_by_claim.link(claim_label(&machine.metadata.labels), name.into());
                 self.machines.insert(name.into(), machine.into());
             }
-            Row::Malformed(..) => {}
+            Row::Metadata(_) | Row::Malformed(..) => {}
         }
     }
 
@@ -148,9 +148,12 @@ impl Index {
         let name = key.name();
         let kind = match source {
             Source::Workload(kind) => *kind,
+            Source::Confidential(_) => return,
             Source::Infrastructure(_) => return drop(self.infrastructure.remove(name)),
             Source::Management(kind) if *kind == GroupKind::machine() => return self.remove_machine(name),
-            Source::Management(kind) => return drop(self.inventory.documents.get_mut(kind).map(|all| all.remove(name))),
+            Source::Management(kind) => {
+                return drop(self.inventory.documents.get_mut(kind).map(|all| all.remove(name)));
+            }
         };
         match kind {
             Kind::NodePool => drop(self.pools.remove(name)),
@@ -244,8 +247,12 @@ impl Index {
     /// The PodDisruptionBudgets that cover a pod.
     pub fn guards_of<'a>(&'a self, pod: &'a PodRow) -> impl Iterator<Item = (&'a NamespacedName, &'a Guard)> {
         let namespace = &pod.identity.namespace;
-        let nearby = self.guards.range(NamespacedName::new(namespace, "")..).take_while(move |(key, _)| key.namespace() == namespace);
-        nearby.filter(|(_, guard)| guard.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels)))
+        let nearby = self
+            .guards
+            .range(NamespacedName::new(namespace, "")..)
+            .take_while(move |(key, _)| key.namespace() == namespace);
+        nearby
+            .filter(|(_, guard)| guard.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels)))
     }
 
     /// The Nodes that carry a claim's providerID. There should be one at most.

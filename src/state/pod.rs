@@ -122,7 +122,8 @@ impl From<&Pod> for PodRow {
             deleted: metadata.deleted(),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, u32::MAX.into()) as u32,
             protection: protection(pod),
-            is_critical: ["system-cluster-critical", "system-node-critical"].contains(&spec.priority_class_name.as_str()),
+            is_critical: ["system-cluster-critical", "system-node-critical"]
+                .contains(&spec.priority_class_name.as_str()),
             is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
         }
     }
@@ -153,7 +154,9 @@ impl PodRow {
     }
 
     pub fn is_protected(&self, now: Timestamp) -> bool {
-        self.node().is_some() && self.deleted.is_none() && matches!(self.protection, Protection::Until(end) if now < end)
+        self.node().is_some()
+            && self.deleted.is_none()
+            && matches!(self.protection, Protection::Until(end) if now < end)
     }
 
     /// Whether a drain waits for it.

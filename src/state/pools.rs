@@ -99,7 +99,8 @@ impl<'a> Choice<'a> {
 
 impl Index {
     pub fn catalog(&self, name: &str) -> Result<&[InstanceType], Obstacle> {
-        let missing = || Obstacle::new("CatalogNotFound", format!("InstanceCatalog {name} of spec.catalogRef does not exist"));
+        let missing =
+            || Obstacle::new("CatalogNotFound", format!("InstanceCatalog {name} of spec.catalogRef does not exist"));
         let spec = &self.catalogs.get(name).ok_or_else(missing)?.spec;
         spec.validate().map_err(|error| Obstacle::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}")))?;
         Ok(&spec.instance_types)
@@ -118,13 +119,15 @@ impl Index {
             return Err(Obstacle::new("NodeClassTerminating", format!("{kind} {name} is being deleted")));
         }
         match &resolution.obstacle {
-            Some(Obstacle { reason, message }) => Err(Obstacle::new(reason, format!("{kind} {name} is not ready: {message}"))),
+            Some(Obstacle { reason, message }) => {
+                Err(Obstacle::new(reason, format!("{kind} {name} is not ready: {message}")))
+            }
             None => Ok(resolution),
         }
     }
 
     /// The pools that may grow, and why each of the others may not.
-    pub(super) fn pool_views(&self) -> (Vec<PoolView>, Vec<(PoolName, String)>) {
+    pub fn pool_views(&self) -> (Vec<PoolView>, Vec<(PoolName, String)>) {
         let mut usage = self.usage();
         let (mut usable, mut unusable) = (Vec::new(), Vec::new());
         for (name, pool) in &self.pools {
@@ -134,7 +137,9 @@ impl Index {
                     Err(format!("its {} belongs to another provider", class.kind))
                 }
                 _ if pool.metadata.is_deleting() => Err("it is being deleted".into()),
-                _ if pool.spec.replicas.is_some() => Err("it is static (spec.replicas), so it does not grow for pods".into()),
+                _ if pool.spec.replicas.is_some() => {
+                    Err("it is static (spec.replicas), so it does not grow for pods".into())
+                }
                 Err(error) => Err(format!("it is invalid: {error}")),
                 Ok(()) => self.ready_class(class).map_err(|obstacle| obstacle.message),
             };
@@ -147,9 +152,12 @@ impl Index {
     }
 
     pub fn settle_overlays(&mut self) {
-        let valid: Vec<_> = self.overlays.iter().flat_map(|(name, overlay)| Overlay::new(name, &overlay.spec)).collect();
+        let valid: Vec<_> =
+            self.overlays.iter().flat_map(|(name, overlay)| Overlay::new(name, &overlay.spec)).collect();
         let pools = if valid.len() > 1 { self.pool_views().0 } else { Vec::new() };
-        let sizes = pools.iter().flat_map(|pool| pool.menus.iter().flat_map(|menu| &menu.node_types).map(move |size| (pool, size)));
+        let sizes = pools
+            .iter()
+            .flat_map(|pool| pool.menus.iter().flat_map(|menu| &menu.node_types).map(move |size| (pool, size)));
         let nodes = sizes.flat_map(|(pool, node_type)| {
             node_type.offerings.iter().map(move |offering| Prospect { given: &pool.labels, node_type, offering })
         });
@@ -167,7 +175,8 @@ impl Index {
             return recorded();
         }
         let Some(Choice { node_type, offering, .. }) = self.choice(claim) else { return recorded() };
-        let (_, added) = self.offers.overlays.effect_on(&Prospect { given: &claim.metadata.labels, node_type, offering });
+        let (_, added) =
+            self.offers.overlays.effect_on(&Prospect { given: &claim.metadata.labels, node_type, offering });
         let (mut capacity, mut allocatable) = (node_type.capacity.clone(), node_type.allocatable.clone());
         capacity.overlay(&added);
         allocatable.overlay(&added);

@@ -113,7 +113,8 @@ fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
 
 pub fn shape(own: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
     let affinity = &spec.affinity;
-    let mut preferred_terms = heaviest_first(&affinity.node_affinity.preferred, |it| it.weight, |it| node_term(&it.preference));
+    let mut preferred_terms =
+        heaviest_first(&affinity.node_affinity.preferred, |it| it.weight, |it| node_term(&it.preference));
     preferred_terms.retain(|term| !term.names(NODE_NAME_FIELD, ""));
     Shape {
         requests: requests(spec, status),
@@ -148,7 +149,11 @@ mod tests {
             (json!({"containers": [cpu(1)], "initContainers": [cpu(4), cpu(3)]}), json!({}), 4),
             (json!({"containers": [cpu(1)], "initContainers": [cpu(4), sidecar, cpu(3)]}), json!({}), 5),
             (json!({"containers": [cpu(4)], "initContainers": [cpu(5), sidecar]}), json!({}), 6),
-            (json!({"containers": [cpu(1)], "resources": {"requests": {"cpu": 7}}, "overhead": {"cpu": 1}}), json!({}), 8),
+            (
+                json!({"containers": [cpu(1)], "resources": {"requests": {"cpu": 7}}, "overhead": {"cpu": 1}}),
+                json!({}),
+                8,
+            ),
             (json!({"containers": [cpu(1)]}), json!({"containerStatuses": [cpu(9)]}), 9),
         ];
         for (spec, status, expected) in cases {

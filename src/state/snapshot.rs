@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -24,7 +25,9 @@ use crate::{
     },
     catalog::{OfferingId, overlay::Overlays},
     model::{
-        Text, keys,
+        Text,
+        duration::after,
+        keys,
         labels::{Labels, Selector},
         names::{ClaimName, NamespacedName, NodeName, PoolName},
         pod::{Identity, Shape, ShapeKey},
@@ -32,6 +35,9 @@ use crate::{
         taint::{self, Effect, Taint},
     },
 };
+
+/// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this often.
+const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PreferencePolicy {
@@ -82,7 +88,9 @@ impl Tenancy {
                 tenancy.used_by_daemons.add(&pod.shape.requests);
             }
             let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
-            tenancy.volume_claims.extend(pod.volume_claims.iter().map(|name| NamespacedName::new(&identity.namespace, name)));
+            tenancy
+                .volume_claims
+                .extend(pod.volume_claims.iter().map(|name| NamespacedName::new(&identity.namespace, name)));
             tenancy.residents.push(Resident { identity, shape, is_terminating: pod.deleted.is_some() });
         }
         tenancy
@@ -102,7 +110,7 @@ pub struct NodeView {
     pub tenancy: Arc<Tenancy>,
     pub is_leaving: bool,
     pub is_initialized: bool,
-    /// The pods that it was planned for, until it is initialized.
+    /// The pods that it was planned for and that have not come yet.
     pub planned: Vec<(ShapeKey, u32)>,
 }
 
@@ -148,7 +156,7 @@ impl Index {
             unavailable: self.offers.unavailable.clone(),
             daemons: self.daemons.iter().map(|(key, daemon)| self.as_running(key, daemon)).collect(),
             namespaces: self.namespaces.clone(),
-            nodes: self.node_views(),
+            nodes: self.node_views(now),
             ..Snapshot::default()
         };
         for claim in self.claims.values() {
@@ -182,9 +190,15 @@ impl Index {
                     volumes.map(|volumes| Some(Box::new(volumes)))
                 }
             };
-            let shape = self.with_default_spreads(pod, policy).map_or_else(|| pod.shape.clone(), |it| shapes.share(it.into()));
+            let shape =
+                self.with_default_spreads(pod, policy).map_or_else(|| pod.shape.clone(), |it| shapes.share(it.into()));
             match volumes {
-                Ok(volumes) => snapshot.pods.push(PendingPod { name: name.clone(), identity: pod.identity.clone(), shape, volumes }),
+                Ok(volumes) => snapshot.pods.push(PendingPod {
+                    name: name.clone(),
+                    identity: pod.identity.clone(),
+                    shape,
+                    volumes,
+                }),
                 Err(why) => snapshot.refused.push((name.clone(), why)),
             }
         }
@@ -194,12 +208,17 @@ impl Index {
     /// Whether a drain can be expected to move the pod.
     fn will_move(&self, pod: &PodRow, now: Timestamp) -> bool {
         let guards: Vec<_> = self.guards_of(pod).collect();
-        pod.is_reschedulable() && !pod.is_protected(now) && guards.len() < 2 && !guards.iter().any(|(_, it)| it.never_allows)
+        pod.is_reschedulable()
+            && !pod.is_protected(now)
+            && guards.len() < 2
+            && !guards.iter().any(|(_, it)| it.never_allows)
     }
 
     /// Admission may have changed what the template asks for, so a live pod's demand counts.
     fn as_running(&self, key: &NamespacedName, daemon: &Daemon) -> Daemon {
-        let Some(pod) = self.newest_daemon_pods.get(key).and_then(|pod| self.pods.get(pod)) else { return daemon.clone() };
+        let Some(pod) = self.newest_daemon_pods.get(key).and_then(|pod| self.pods.get(pod)) else {
+            return daemon.clone();
+        };
         let shape = Shape { requests: pod.shape.requests.clone(), ..Shape::clone(&daemon.shape) };
         Daemon { identity: daemon.identity.clone(), shape: Arc::new(shape) }
     }
@@ -225,23 +244,27 @@ impl Index {
             selector.match_expressions.extend_from_slice(&part.match_expressions);
         }
         let spreads = policy.default_spreads.iter().map(|default| {
-            shape::spread(&SpreadConstraint { label_selector: Some(selector.clone()), ..default.clone() }, &pod.identity)
+            shape::spread(
+                &SpreadConstraint { label_selector: Some(selector.clone()), ..default.clone() },
+                &pod.identity,
+            )
         });
         (!selector.is_empty()).then(|| Shape { spreads: spreads.collect(), ..Shape::clone(&pod.shape) })
     }
 
-    fn node_views(&self) -> Vec<NodeView> {
-        let mut views: Vec<_> = self.nodes.values().map(|node| self.view(Some(node), self.claim_of(node).map(|it| &**it))).collect();
+    fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
+        let mut views: Vec<_> =
+            self.nodes.values().map(|node| self.view(Some(node), self.claim_of(node).map(|it| &**it), now)).collect();
         let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
         let coming = self.claims.iter().filter(|(name, claim)| {
             !arrived.contains(*name) && !claim.metadata.is_deleting() && !claim.status.conditions.is_true(REGISTERED)
         });
-        views.extend(coming.map(|(_, claim)| self.view(None, Some(claim))));
+        views.extend(coming.map(|(_, claim)| self.view(None, Some(claim), now)));
         views.sort_by_key(|view| !view.is_initialized);
         views
     }
 
-    fn view(&self, node: Option<&NodeRow>, claim: Option<&Claim>) -> NodeView {
+    fn view(&self, node: Option<&NodeRow>, claim: Option<&Claim>, now: Timestamp) -> NodeView {
         let mut view = NodeView { is_initialized: true, ..NodeView::default() };
         if let Some(node) = node {
             let name = &node.metadata.name;
@@ -254,13 +277,18 @@ impl Index {
             view.allocatable = node.allocatable.clone();
             view.volume_limits = self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();
             view.tenancy = self.tenancy(name);
-            view.attachments = view.tenancy.volume_claims.iter().filter_map(|it| self.storage.attachment(it.clone())).collect();
-            view.is_leaving = node.metadata.is_deleting() || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
+            view.attachments =
+                view.tenancy.volume_claims.iter().filter_map(|it| self.storage.attachment(it.clone())).collect();
+            view.is_leaving =
+                node.metadata.is_deleting() || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
         }
         let Some(claim) = claim else { return view };
         view.claim = Some((&claim.metadata.name).into());
         view.is_leaving |= claim.metadata.is_deleting();
         view.is_initialized = claim.status.conditions.is_true(INITIALIZED);
+        if claim.status.conditions.true_since(INITIALIZED).is_none_or(|since| now < after(since, PLAN_LIFETIME)) {
+            view.planned = still_awaited(claim, &view.tenancy);
+        }
         if view.is_initialized {
             return view;
         }
@@ -273,7 +301,14 @@ impl Index {
         if let Some(choice) = self.choice(claim) {
             view.volume_limits.underlay(&choice.node_type.volume_limits);
         }
-        view.planned = ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default());
         view
     }
+}
+
+fn still_awaited(claim: &Claim, tenancy: &Tenancy) -> Vec<(ShapeKey, u32)> {
+    let mut planned = ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default());
+    for arrived in tenancy.residents.iter().map(|resident| ShapeKey::of(&resident.identity, &resident.shape)) {
+        planned.iter_mut().filter(|(key, _)| *key == arrived).for_each(|(_, count)| *count = count.saturating_sub(1));
+    }
+    planned
 }

@@ -57,7 +57,8 @@ pub struct VolumeRow {
 impl From<PersistentVolume> for VolumeRow {
     fn from(PersistentVolume { metadata, spec, .. }: PersistentVolume) -> Self {
         let in_tree = [&spec.azure_disk, &spec.aws_elastic_block_store, &spec.gce_persistent_disk, &spec.cinder];
-        let migrated = in_tree.iter().zip(MIGRATED).find(|(source, _)| source.is_some()).map(|(_, (_, driver))| driver.into());
+        let migrated =
+            in_tree.iter().zip(MIGRATED).find(|(source, _)| source.is_some()).map(|(_, (_, driver))| driver.into());
         Self {
             terms: spec.node_affinity.required.node_selector_terms.iter().map(node_term).collect(),
             driver: spec.csi.map(|csi| csi.driver).or(migrated),
@@ -139,12 +140,15 @@ impl Storage {
             let name = name.ok_or("is unbound and has no StorageClass")?;
             return match self.classes.get(name) {
                 Some(class) if class.waits_for_pod => Ok(class.terms.clone()),
-                Some(_) => Err(format!("is unbound, and StorageClass {name} binds volumes immediately; wait for its volume")),
+                Some(_) => {
+                    Err(format!("is unbound, and StorageClass {name} binds volumes immediately; wait for its volume"))
+                }
                 None => Err(format!("names StorageClass {name}, which does not exist")),
             };
         };
         let volume = self.volumes.get(name).filter(|volume| !volume.is_deleting);
-        let volume = volume.ok_or_else(|| format!("names PersistentVolume {name}, which is missing or being deleted"))?;
+        let volume =
+            volume.ok_or_else(|| format!("names PersistentVolume {name}, which is missing or being deleted"))?;
         let mut terms = volume.terms.clone();
         for term in terms.iter_mut().filter(|_| volume.is_node_local) {
             // A local volume goes with its node, and the pod then gets a new one elsewhere.
@@ -157,11 +161,17 @@ impl Storage {
     }
 
     /// `is_staying` says whether a node with this hostname exists and is not being removed.
-    pub fn resolve(&self, namespace: &str, claims: &[Text], is_staying: &dyn Fn(&str) -> bool) -> Result<Volumes, String> {
+    pub fn resolve(
+        &self,
+        namespace: &str,
+        claims: &[Text],
+        is_staying: &dyn Fn(&str) -> bool,
+    ) -> Result<Volumes, String> {
         let mut volumes = Volumes::default();
         for name in claims {
             let claim = NamespacedName::new(namespace, name);
-            let terms = self.terms(&claim, is_staying).map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
+            let terms =
+                self.terms(&claim, is_staying).map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
             volumes.placement.extend((!terms.is_empty()).then_some(terms));
             volumes.attachments.extend(self.attachment(claim).filter(|new| !volumes.attachments.contains(new)));
         }

@@ -153,7 +153,7 @@ impl Size {
         labels
     }
 
-    pub(super) fn instance_type(&self) -> InstanceType {
+    pub fn instance_type(&self) -> InstanceType {
         // The kernel keeps part of the nominal memory. Erring low costs a little; erring high strands pods.
         let memory = Amount::mebibytes(self.memory_mib * 965 / 1000 - 150);
         let mut capacity = Resources::from_iter([(CPU, Amount::units(self.vcpus)), (MEMORY, memory)]);

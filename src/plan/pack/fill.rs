@@ -72,14 +72,21 @@ pub struct Filling<'f> {
 
 impl<'f> Filling<'f> {
     /// `utilization` is how full each resource should end up.
-    pub fn of(kind: &Kind, items: &'f [Item], candidates: &'f [Candidate], utilization: &[f64], hosts: &'f mut HostCounts) -> Self {
+    pub fn of(
+        kind: &Kind,
+        items: &'f [Item],
+        candidates: &'f [Candidate],
+        utilization: &[f64],
+        hosts: &'f mut HostCounts,
+    ) -> Self {
         hosts.reset();
-        let mut filling = Self { items, candidates, hosts, free: kind.room.clone(), taken: vec![0; candidates.len()], effort: 0 };
+        let mut filling =
+            Self { items, candidates, hosts, free: kind.room.clone(), taken: vec![0; candidates.len()], effort: 0 };
         for (at, candidate) in candidates.iter().enumerate().filter(|(_, candidate)| candidate.due > 0) {
             filling.take(at, filling.allowance(at).min(filling.fitting(at)).min(candidate.due) as i32);
         }
         filling.steer(kind, utilization);
-        for _ in 0..super::greedy::tune("SWAPS", 6.0) as usize {
+        for _ in 0..MOST_SWAPS {
             if !filling.swap() {
                 break;
             }
@@ -120,9 +127,8 @@ impl<'f> Filling<'f> {
             directions.extend(shares.map(|share| share / size));
             open.push((at, size));
         }
-        let size_weight = super::greedy::tune("SIZE", 0.05) as f32; let stride = super::greedy::tune("STRIDE", 4.0) as u32;
         let largest = open.iter().map(|(_, size)| *size).fold(0.0, f32::max);
-        open.iter_mut().for_each(|(at, bonus)| *bonus = size_weight * *bonus / largest + self.candidates[*at].bias);
+        open.iter_mut().for_each(|(at, bonus)| *bonus = SIZE_WEIGHT * *bonus / largest + self.candidates[*at].bias);
 
         loop {
             let wanted = self.free.iter().zip(&scale).zip(utilization).map(|((free, scale), utilization)| {
@@ -136,7 +142,8 @@ impl<'f> Filling<'f> {
             self.effort += open.len();
             let mut best = (f32::MIN, None);
             open.retain(|(at, bonus)| {
-                let score = bonus + directions[at * width..][..width].iter().zip(&heading).map(|(a, b)| a * b).sum::<f32>();
+                let score =
+                    bonus + directions[at * width..][..width].iter().zip(&heading).map(|(a, b)| a * b).sum::<f32>();
                 if score <= best.0 {
                     return true;
                 }
@@ -147,7 +154,7 @@ impl<'f> Filling<'f> {
                 is_possible
             });
             let Some(at) = best.1 else { return };
-            self.take(at, (self.fitting(at) / stride).clamp(1, self.allowance(at)) as i32);
+            self.take(at, (self.fitting(at) / STRIDE).clamp(1, self.allowance(at)) as i32);
         }
     }
 
@@ -158,7 +165,8 @@ impl<'f> Filling<'f> {
         let mut best = (1e-12, None);
         for out in outgoing.map(Some).chain([None]) {
             let mut free = self.free.clone();
-            out.iter().for_each(|out| free.iter_mut().zip(self.item(*out).demand).for_each(|(free, demand)| *free += demand));
+            out.iter()
+                .for_each(|out| free.iter_mut().zip(self.item(*out).demand).for_each(|(free, demand)| *free += demand));
             let lost = out.map_or(0.0, |out| self.candidates[out].worth);
             self.effort += incoming.len() / 2;
             for at in &incoming {

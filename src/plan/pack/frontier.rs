@@ -33,7 +33,12 @@ pub struct Frontiers<'p, 'a> {
 impl<'p, 'a> Frontiers<'p, 'a> {
     pub fn new(problem: &'p Problem<'a>, balance: Balance) -> Self {
         let supplying = |dimension: usize| problem.places.mask_where(|place| problem.rooms.at(place)[dimension] > 0);
-        Self { problem, balance, known: FxHashMap::default(), suppliers: (0..problem.rooms.dimensions.len()).map(supplying).collect() }
+        Self {
+            problem,
+            balance,
+            known: FxHashMap::default(),
+            suppliers: (0..problem.rooms.dimensions.len()).map(supplying).collect(),
+        }
     }
 
     /// The offers of `mask` that have some of every resource in `demand`.
@@ -52,12 +57,17 @@ pub fn affordable(problem: &Problem, mask: &Mask, balance: &Balance) -> Frontier
     let mut best: Vec<Place> = Vec::new();
     for offer in problem.places.offers_in(mask).filter(|offer| problem.quotas.affords(balance, *offer)) {
         let room = problem.rooms.at(offer);
-        if room.iter().all(|amount| *amount >= 0) && !best.iter().rev().any(|held| fits(room, problem.rooms.at(*held))) {
+        if room.iter().all(|amount| *amount >= 0) && !best.iter().rev().any(|held| fits(room, problem.rooms.at(*held)))
+        {
             best.retain(|held| problem.price(*held) < problem.price(offer) || !fits(problem.rooms.at(*held), room));
             best.push(offer);
         }
     }
-    let kind = |offer: Place| Kind { offer, price: problem.price(offer).per_hour() + NODE_SURCHARGE, room: shared_room(problem, offer, mask) };
+    let kind = |offer: Place| Kind {
+        offer,
+        price: problem.price(offer).per_hour() + NODE_SURCHARGE,
+        room: shared_room(problem, offer, mask),
+    };
     best.into_iter().map(kind).collect()
 }
 
@@ -73,7 +83,8 @@ fn shared_room(problem: &Problem, offer: Place, mask: &Mask) -> Vector {
         let mut others: Vec<_> = problem.alternatives(offer, mask, key).map(|other| (coverage(other), other)).collect();
         others.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut values = rustc_hash::FxHashSet::default();
-        let distinct = others.iter().filter(|(_, other)| column.domain(*other).is_some_and(|value| values.insert(value)));
+        let distinct =
+            others.iter().filter(|(_, other)| column.domain(*other).is_some_and(|value| values.insert(value)));
         for (_, other) in distinct.take(*wanted) {
             room.iter_mut().zip(problem.rooms.at(*other)).for_each(|(room, other)| *room = (*room).min(*other).max(0));
         }

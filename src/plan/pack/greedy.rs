@@ -16,13 +16,21 @@ use crate::plan::problem::{
     rooms::{Balance, POD_SLOTS, Vector, fits},
 };
 
-/// The most lots of the focus class, and of all others together, that one node looks at.
+/// How many lots, or else pods, one node chooses from: of the focus class, and again of all others together.
 const WINDOW: usize = 64;
+const WINDOW_PODS: f64 = 256.0;
 const KINDS_TRIED: usize = 4;
+/// What is left of a kind's shortfall after each node.
+const FORGETTING: f64 = 0.85;
+/// How many times smaller than the average a node's pods can be picked.
+const SLOT_LATITUDE: f64 = 3.0;
+/// Repeating a node skews the mix of the rest, so it is done only while many nodes are still to come.
+const NODES_PER_REPEAT: f64 = 16.0;
 /// A lot that needs this share of the nodes still to come must be on each of them.
 const URGENT: f64 = 0.8;
+const URGENCY_BIAS: f32 = 0.2;
 /// Keeps pods that could go anywhere for the gaps of those that cannot.
-const FOCUS_BIAS: f32 = 0.05;
+const FOCUS_BIAS: f32 = 0.1;
 /// A pod that is cheaper elsewhere only fills what nothing else can.
 const OUTSIDER_BIAS: f32 = -10.0;
 
@@ -78,7 +86,13 @@ impl<'p, 'a> Packer<'p, 'a> {
             let class = self.items[lots[0]].class;
             let mut total = vec![0.0; self.problem.rooms.dimensions.len()];
             lots.iter().for_each(|lot| add(&mut total, self.items[*lot].demand, f64::from(self.left[*lot])));
-            Stock { class, kinds: self.classes[class].kinds.clone(), family: self.classes[class].family, lots: lots.to_vec(), total }
+            Stock {
+                class,
+                kinds: self.classes[class].kinds.clone(),
+                family: self.classes[class].family,
+                lots: lots.to_vec(),
+                total,
+            }
         };
         let stocks = lots.chunk_by(|a, b| self.items[*a].class == self.items[*b].class).rev().map(stock).collect();
         lots.retain(|lot| self.items[*lot].most_per_node.is_some());
@@ -131,8 +145,9 @@ impl<'p, 'a> Packer<'p, 'a> {
             };
             // While plenty is left of all its lots, the same node would be chosen again.
             let repeats = load.lots.iter().map(|(lot, count)| self.left[*lot] / count).min().unwrap_or(0).div_ceil(2);
-            let nodes_to_come = run.mixes.get(&self.classes[self.items[seed].class].family).map_or(0.0, |mix| mix.nodes);
-            for _ in 0..repeats.min(1 + (nodes_to_come / tune("REP", 16.0)) as u32) {
+            let nodes_to_come =
+                run.mixes.get(&self.classes[self.items[seed].class].family).map_or(0.0, |mix| mix.nodes);
+            for _ in 0..repeats.min(1 + (nodes_to_come / NODES_PER_REPEAT) as u32) {
                 if quotas.affords(&self.balance, load.offer) {
                     quotas.charge(&mut self.balance, load.offer);
                     self.remove(&mut run, &load.lots);
@@ -176,20 +191,31 @@ impl<'p, 'a> Packer<'p, 'a> {
         };
         let mut promising: Vec<_> = supplies.iter().map(promise).zip(kinds.iter()).collect();
         promising.retain(|(_, kind)| fits(self.items[seed].demand, &kind.room));
-        let holds_all = |kind: &&Kind| demand.iter().zip(kind.room.iter().chain([&1])).all(|(all, room)| *all <= *room as f64);
+        let holds_all =
+            |kind: &&Kind| demand.iter().zip(kind.room.iter().chain([&1])).all(|(all, room)| *all <= *room as f64);
         let for_all = promising.iter().map(|(_, kind)| *kind).find(holds_all);
         let cheapest = promising.first()?.1.price;
         if self.noise > 0.0 {
-            promising.iter_mut().for_each(|(promise, _)| *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15));
+            promising.iter_mut().for_each(|(promise, _)| {
+                *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15)
+            });
         }
         let outlook = |(promise, kind): &(f64, &Kind)| promise - run.shortfalls.get(&kind.offer).unwrap_or(&0.0);
         promising.sort_by(|a, b| outlook(b).total_cmp(&outlook(a)));
-        run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= tune("FORGET", 0.85));
-        promising.truncate(if self.noise > 0.0 { 2 } else { tune("KINDS", 4.0) as usize });
-        promising.extend(for_all.filter(|all| promising.iter().all(|(_, kind)| kind.offer != all.offer)).map(|kind| (f64::MAX, kind)));
+        run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= FORGETTING);
+        promising.truncate(if self.noise > 0.0 { 2 } else { KINDS_TRIED });
+        promising.extend(
+            for_all
+                .filter(|all| promising.iter().all(|(_, kind)| kind.offer != all.offer))
+                .map(|kind| (f64::MAX, kind)),
+        );
         run.mixes.insert(family, mix.clone());
         let window = self.window(run, &promising, &mix);
-        let pods_left: u32 = if for_all.is_some() { window.iter().filter(|it| it.bias > OUTSIDER_BIAS / 2.0).map(|it| it.available).sum() } else { u32::MAX };
+        let pods_left: u32 = if for_all.is_some() {
+            window.iter().filter(|it| it.bias > OUTSIDER_BIAS / 2.0).map(|it| it.available).sum()
+        } else {
+            u32::MAX
+        };
 
         let mut best: Option<(f64, Load)> = None;
         for (promise, kind) in promising {
@@ -203,7 +229,8 @@ impl<'p, 'a> Packer<'p, 'a> {
             let lots: Vec<_> = taken().map(|(candidate, count)| (candidate.lot, *count)).collect();
             let load: Vector = kind.room.iter().zip(&filling.free).map(|(room, free)| room - free).collect();
             let holds = |smaller: &&Kind| {
-                fits(&load, &smaller.room) && lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(smaller.offer))
+                fits(&load, &smaller.room)
+                    && lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(smaller.offer))
             };
             // A node is worth what it takes off the price of the rest. That also shows when it skews their mix.
             let (mut rest, mut worth) = (demand.clone(), mix.price);
@@ -239,7 +266,7 @@ impl<'p, 'a> Packer<'p, 'a> {
         // Lots of a pod or two make a poor choice unless there are many of them.
         let breadth = |stock: &Stock| {
             let pods_per_lot = stock.total[POD_SLOTS] / 1000.0 / stock.lots.len() as f64;
-            (tune("PODS", 256.0) / pods_per_lot).max(tune("WINDOW", 64.0)) as usize
+            (WINDOW_PODS / pods_per_lot).max(WINDOW as f64) as usize
         };
         let mut lots: Vec<_> = sample(&focus.lots, breadth(focus)).collect();
         lots.extend(others.iter().flat_map(|stock| sample(&stock.lots, breadth(stock).div_ceil(others.len()))));
@@ -253,11 +280,13 @@ impl<'p, 'a> Packer<'p, 'a> {
 
         let candidate = |lot: usize| {
             let item = &self.items[lot];
-            let worth_in = |mix: &Mix| item.demand.iter().zip(&mix.unit_prices).map(|(amount, price)| *amount as f64 * price).sum();
+            let worth_in = |mix: &Mix| {
+                item.demand.iter().zip(&mix.unit_prices).map(|(amount, price)| *amount as f64 * price).sum()
+            };
             let here: f64 = worth_in(mix);
             let elsewhere = run.mixes.get(&self.classes[item.class].family).map_or(here, worth_in);
             let bias = match () {
-                () if item.class == focus.class => tune("FOCUS", 0.05) as f32,
+                () if item.class == focus.class => FOCUS_BIAS,
                 () if elsewhere < 0.97 * here => OUTSIDER_BIAS,
                 () => 0.0,
             };
@@ -272,9 +301,14 @@ impl<'p, 'a> Packer<'p, 'a> {
         let usable = window.iter().filter(|it| self.classes[self.items[it.lot].class].offers.contains(kind.offer));
         let urged = usable.map(|candidate| {
             let urgency = self.nodes_needed(candidate.lot) / nodes_to_come.max(1.0);
-            let is_due = urgency >= tune("URGENT", 0.8) && candidate.bias > OUTSIDER_BIAS / 2.0 && self.nodes_needed(candidate.lot) > 1.0;
+            let is_due =
+                urgency >= URGENT && candidate.bias > OUTSIDER_BIAS / 2.0 && self.nodes_needed(candidate.lot) > 1.0;
             let due = self.items[candidate.lot].most_per_node.filter(|_| is_due).unwrap_or(0);
-            Candidate { due: due.max(u32::from(candidate.lot == seed)), bias: candidate.bias + (tune("URGE", 0.2) * urgency.min(1.0)) as f32, ..*candidate }
+            Candidate {
+                due: due.max(u32::from(candidate.lot == seed)),
+                bias: candidate.bias + URGENCY_BIAS * urgency.min(1.0) as f32,
+                ..*candidate
+            }
         });
         urged.collect()
     }
@@ -285,16 +319,11 @@ fn supplies(kinds: &[Kind], demand: &[f64]) -> Vec<Supply> {
     let supply = |kind: &Kind| {
         let mut amounts: SmallVec<[f64; 6]> = kind.room.iter().map(|amount| *amount as f64).chain([1.0]).collect();
         let shares = amounts.iter().zip(demand).take(POD_SLOTS).map(|(room, demand)| room / demand.max(1.0));
-        let usable_slots = tune("SLOTS", 3.0) * demand[POD_SLOTS] * shares.fold(f64::MAX, f64::min);
+        let usable_slots = SLOT_LATITUDE * demand[POD_SLOTS] * shares.fold(f64::MAX, f64::min);
         amounts[POD_SLOTS] = amounts[POD_SLOTS].min(usable_slots);
         Supply { price: kind.price, amounts }
     };
     kinds.iter().map(supply).collect()
-}
-
-pub fn tune(name: &'static str, default: f64) -> f64 {
-    thread_local!(static T: std::cell::RefCell<Vec<(&'static str, f64)>> = Default::default());
-    T.with_borrow_mut(|t| match t.iter().find(|x| x.0.as_ptr() == name.as_ptr()) { Some(x) => x.1, None => { let v = std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default); t.push((name, v)); v } })
 }
 
 fn add(total: &mut [f64], demand: &[i64], times: f64) {

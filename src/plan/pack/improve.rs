@@ -11,15 +11,18 @@ const EFFORT: f64 = 6e6;
 const WORTHWHILE: std::ops::Range<f64> = 1.007..1.04;
 /// Tries in a row that may gain nothing, per node.
 const PATIENCE: usize = 150;
+/// How far above the best plan the search may wander, as a share of the nodes that it took apart.
+const LEEWAY: f64 = 0.01;
 
 pub fn improve(packer: &mut Packer, mut loads: Vec<Load>) -> Vec<Load> {
     let problem = packer.problem;
     let price = |loads: &[Load]| loads.iter().map(|load| problem.price(load.offer)).sum::<Price>();
-    let pods = |loads: &[Load]| loads.iter().flat_map(|load| &load.lots).map(|(_, count)| u64::from(*count)).sum::<u64>();
+    let pods =
+        |loads: &[Load]| loads.iter().flat_map(|load| &load.lots).map(|(_, count)| u64::from(*count)).sum::<u64>();
     let contents = |loads: &[Load]| loads.iter().flat_map(|load| load.lots.iter().copied()).collect::<Vec<_>>();
     let estimate = packer.estimate(&contents(&loads));
     let budget = |price: Price| {
-        super::greedy::tune("EFFORT", EFFORT) * ((price.per_hour() / estimate - WORTHWHILE.start) / (WORTHWHILE.end - WORTHWHILE.start)).min(1.0)
+        EFFORT * ((price.per_hour() / estimate - WORTHWHILE.start) / (WORTHWHILE.end - WORTHWHILE.start)).min(1.0)
     };
     let (mut best, mut best_price, mut fruitless) = (loads.clone(), price(&loads), 0);
     packer.effort = 0;
@@ -33,8 +36,10 @@ pub fn improve(packer: &mut Packer, mut loads: Vec<Load>) -> Vec<Load> {
         fruitless += 1;
         // A slightly dearer plan is accepted too: it moves the gaps about, until they add up to a smaller node.
         let total = price(&loads) + price(&rebuilt);
-        let leeway = super::greedy::tune("LEEWAY", 0.01) * price(&ruined).per_hour();
-        if pods(&rebuilt) < pods(&ruined) || price(&rebuilt) > price(&ruined) && total.per_hour() > best_price.per_hour() + leeway {
+        let leeway = LEEWAY * price(&ruined).per_hour();
+        if pods(&rebuilt) < pods(&ruined)
+            || price(&rebuilt) > price(&ruined) && total.per_hour() > best_price.per_hour() + leeway
+        {
             packer.balance = balance;
             loads.extend(ruined);
             continue;
@@ -50,7 +55,7 @@ pub fn improve(packer: &mut Packer, mut loads: Vec<Load>) -> Vec<Load> {
 /// Removes a wasteful node, and a few others.
 fn ruin(packer: &mut Packer, loads: &mut Vec<Load>) -> Vec<Load> {
     let waste = |load: &Load| packer.problem.price(load.offer).per_hour() - load.worth;
-    let most = if packer.random.random_bool(super::greedy::tune("WIDE", 0.2)) { 12 } else { 4 };
+    let most = if packer.random.random_bool(0.2) { 12 } else { 4 };
     let count = packer.random.random_range(2..=most).min(loads.len());
     let mut ruined = Vec::new();
     for contenders in [loads.len().div_ceil(3), 2].into_iter().chain(std::iter::repeat(1)).take(count) {

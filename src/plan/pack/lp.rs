@@ -58,7 +58,8 @@ pub fn cheapest_mix(supplies: &[Supply], demand: &[f64]) -> Mix {
         supplied.iter_mut().zip(&supply.amounts).for_each(|(sum, amount)| *sum += count * amount);
         mix.nodes += count;
     }
-    mix.utilization = demand.iter().zip(supplied).map(|(demand, supplied)| (demand / supplied.max(TINY)).min(1.0)).collect();
+    mix.utilization =
+        demand.iter().zip(supplied).map(|(demand, supplied)| (demand / supplied.max(TINY)).min(1.0)).collect();
     mix
 }
 
@@ -80,10 +81,15 @@ mod tests {
     #[test]
     fn mixes_the_two_kinds_that_bracket_the_demand() {
         let kinds = [(4.0, [4.0, 8.0]), (5.0, [4.0, 16.0]), (8.0, [4.0, 32.0])];
-        let mix = |demand: [f64; 2]| cheapest_mix(&kinds.map(|(price, amounts)| Supply { price, amounts: amounts[..].into() }), &demand);
+        let mix = |demand: [f64; 2]| {
+            cheapest_mix(&kinds.map(|(price, amounts)| Supply { price, amounts: amounts[..].into() }), &demand)
+        };
         let close = |found: &[f64], expected: &[f64]| found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-9);
         let between = mix([8.0, 24.0]);
-        assert!(close(&[between.price, between.nodes], &[9.0, 2.0]) && close(&between.unit_prices, &[0.75, 0.125]), "{between:?}");
+        assert!(
+            close(&[between.price, between.nodes], &[9.0, 2.0]) && close(&between.unit_prices, &[0.75, 0.125]),
+            "{between:?}"
+        );
         let beyond = mix([8.0, 4.0]);
         assert!(close(&beyond.unit_prices, &[1.0, 0.0]) && close(&beyond.utilization, &[1.0, 0.25]), "{beyond:?}");
     }

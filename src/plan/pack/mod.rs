@@ -85,11 +85,14 @@ pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers) -> Vec<L
         Class { offers: (*offers).clone(), kinds, family: families.insert_full(terms).0 }
     };
     let classes: Vec<_> = masks.iter().map(class).collect();
-    let mut items: Vec<_> = lots.iter().map(|lot| item(problem, lot.pod, masks.get_index_of(&lot.offers).unwrap_or(0))).collect();
+    let mut items: Vec<_> =
+        lots.iter().map(|lot| item(problem, lot.pod, masks.get_index_of(&lot.offers).unwrap_or(0))).collect();
 
     let size = |item: &Item| {
         let kinds = &classes[item.class].kinds;
-        kinds.get(kinds.len() / 2).map_or(0.0, |typical| super::problem::rooms::dominant_share(item.demand, &typical.room))
+        kinds
+            .get(kinds.len() / 2)
+            .map_or(0.0, |typical| super::problem::rooms::dominant_share(item.demand, &typical.room))
     };
     let mut ranking: Vec<_> = (0..items.len()).collect();
     ranking.sort_by_cached_key(|lot| (items[*lot].class, std::cmp::Reverse(size(&items[*lot]).to_bits())));

@@ -81,7 +81,9 @@ pub struct Problem<'a> {
 
 /// Runs of pods with one shape and identity, as replicas in name order are.
 fn runs(pods: &[PendingPod]) -> impl Iterator<Item = &[PendingPod]> {
-    pods.chunk_by(|a, b| Arc::ptr_eq(&a.shape, &b.shape) && Arc::ptr_eq(&a.identity, &b.identity) && a.volumes == b.volumes)
+    pods.chunk_by(|a, b| {
+        Arc::ptr_eq(&a.shape, &b.shape) && Arc::ptr_eq(&a.identity, &b.identity) && a.volumes == b.volumes
+    })
 }
 
 fn label_demand<'a>(shapes: impl Iterator<Item = &'a Shape>, pods: &[PendingPod]) -> LabelDemand {
@@ -91,10 +93,15 @@ fn label_demand<'a>(shapes: impl Iterator<Item = &'a Shape>, pods: &[PendingPod]
             demand.alternatives.extend(shape.preferred_terms.iter().map(|term| alternative.and(term)));
             demand.alternatives.insert(alternative);
         }
-        let terms = [&shape.affinity, &shape.anti_affinity].into_iter().flat_map(|it| it.required.iter().chain(&it.preferred));
-        demand.topology_keys.extend(terms.map(|term| &term.key).chain(shape.spreads.iter().map(|spread| &spread.key)).cloned());
+        let terms =
+            [&shape.affinity, &shape.anti_affinity].into_iter().flat_map(|it| it.required.iter().chain(&it.preferred));
+        demand
+            .topology_keys
+            .extend(terms.map(|term| &term.key).chain(shape.spreads.iter().map(|spread| &spread.key)).cloned());
     }
-    demand.alternatives.extend(pods.iter().flat_map(|pod| &pod.volumes).flat_map(|it| it.placement.iter().flatten().cloned()));
+    demand
+        .alternatives
+        .extend(pods.iter().flat_map(|pod| &pod.volumes).flat_map(|it| it.placement.iter().flatten().cloned()));
     demand
 }
 
@@ -143,12 +150,15 @@ fn resident_marks(places: &Places, topology: &mut Topology) -> Vec<(Place, Tally
     let mut all = Vec::new();
     for (place, node) in (places.offers.len()..).zip(places.nodes) {
         for resident in &node.tenancy.residents {
-            let marks = known.entry((Arc::as_ptr(&resident.shape), Arc::as_ptr(&resident.identity))).or_insert_with(|| {
-                let matched = topology.queries.matched_by(&resident.identity);
-                topology.marks(places, &resident.shape, &matched)
-            });
+            let marks =
+                known.entry((Arc::as_ptr(&resident.shape), Arc::as_ptr(&resident.identity))).or_insert_with(|| {
+                    let matched = topology.queries.matched_by(&resident.identity);
+                    topology.marks(places, &resident.shape, &matched)
+                });
             // A pod on its way out repels and attracts nothing, but it still holds its ports.
-            let counts = |tally: &&TallyId| !resident.is_terminating || matches!(topology.tallies[**tally].counted, Counted::Listening(_));
+            let counts = |tally: &&TallyId| {
+                !resident.is_terminating || matches!(topology.tallies[**tally].counted, Counted::Listening(_))
+            };
             all.extend(marks.iter().filter(counts).map(|tally| (place, *tally)));
         }
     }
@@ -159,8 +169,10 @@ impl<'a> Problem<'a> {
     /// `assumed` are offers that spreads must count as nodes.
     pub fn compile(snapshot: &'a Snapshot, assumed: &[Place]) -> Self {
         let mut seen = FxHashSet::default();
-        let distinct: Vec<_> =
-            runs(&snapshot.pods).map(|run| &run[0]).filter(|pod| seen.insert((Arc::as_ptr(&pod.shape), &pod.identity.namespace))).collect();
+        let distinct: Vec<_> = runs(&snapshot.pods)
+            .map(|run| &run[0])
+            .filter(|pod| seen.insert((Arc::as_ptr(&pod.shape), &pod.identity.namespace)))
+            .collect();
         let shapes = || distinct.iter().map(|pod| &*pod.shape);
 
         let (variants, offers) = offers::enumerate(snapshot, &label_demand(shapes(), &snapshot.pods));
@@ -182,22 +194,37 @@ impl<'a> Problem<'a> {
         let usable = places.mask_where(|place| match (places.node_at(place), places.offers.get(place)) {
             (Some(node), _) => !node.is_leaving && node.tenancy.used.exceeding(&node.allocatable).is_none(),
             (None, offer) => offer.is_some_and(|it| {
-                snapshot.unavailable.is_empty() || !snapshot.unavailable.contains_key(&OfferingId::of(it.node_type, it.offering))
+                snapshot.unavailable.is_empty()
+                    || !snapshot.unavailable.contains_key(&OfferingId::of(it.node_type, it.offering))
             }),
         });
         let open_spreads = Vec::new();
-        let mut maker = StanceMaker { snapshot, places: &places, rooms: &rooms, topology: &mut topology, usable, assumed, open_spreads };
+        let mut maker = StanceMaker {
+            snapshot,
+            places: &places,
+            rooms: &rooms,
+            topology: &mut topology,
+            usable,
+            assumed,
+            open_spreads,
+        };
         groups.iter_mut().for_each(|group| group.stances = maker.stances(group.sample, &group.matched));
         let open_spreads = maker.open_spreads;
         groups.iter_mut().for_each(|group| group.marks = topology.marks(&places, &group.sample.shape, &group.matched));
-        let resident_marks = if topology.tallies.is_empty() { Vec::new() } else { resident_marks(&places, &mut topology) };
+        let resident_marks =
+            if topology.tallies.is_empty() { Vec::new() } else { resident_marks(&places, &mut topology) };
 
         let by_pool = places.partition(&places.all_offers, |offer| places.offers[offer].pool);
-        let sites: Vec<_> = by_pool.iter().flat_map(|pool| topology.split(&places, pool, 0..topology.tallies.len())).collect();
+        let sites: Vec<_> =
+            by_pool.iter().flat_map(|pool| topology.split(&places, pool, 0..topology.tallies.len())).collect();
         let mut site_of = vec![0; places.offers.len()];
         sites.iter().enumerate().for_each(|(site, mask)| mask.bits().ones().for_each(|offer| site_of[offer] = site));
         let mut tiers = BTreeMap::<_, Vec<_>>::new();
-        places.offers.iter().enumerate().for_each(|(at, it)| tiers.entry(snapshot.pools[it.pool].weight).or_default().push(at));
+        places
+            .offers
+            .iter()
+            .enumerate()
+            .for_each(|(at, it)| tiers.entry(snapshot.pools[it.pool].weight).or_default().push(at));
         let tiers = tiers.into_values().rev().map(|offers| places.mask_of(offers)).collect();
         let quotas = Quotas::new(snapshot, &places);
         Self { snapshot, places, rooms, quotas, topology, groups, tiers, sites, site_of, resident_marks, open_spreads }
@@ -207,7 +234,8 @@ impl<'a> Problem<'a> {
     pub fn offers_adding_domains(&self, launched: impl Iterator<Item = Place>) -> BTreeSet<Place> {
         let adds = |offer: &Place, spread: &OpenSpread| match &self.topology.tallies[spread.tally].scope {
             Scope::Domain { column, eligible } => {
-                eligible.contains(*offer) && column.domain(*offer).is_some_and(|domain| !spread.domains.contains(&domain))
+                eligible.contains(*offer)
+                    && column.domain(*offer).is_some_and(|domain| !spread.domains.contains(&domain))
             }
             Scope::Host => false,
         };
@@ -237,7 +265,9 @@ impl<'a> Problem<'a> {
         // A node is pinned to one zone for the sake of a spread, but its size is still on offer in the others.
         let crosses_sites = [keys::ZONE, keys::CAPACITY_TYPE].contains(&key);
         let offers = self.places.offers_in(mask);
-        offers.filter(move |other| if crosses_sites { self.places.offers[*other].pool == pool } else { site.contains(*other) })
+        offers.filter(
+            move |other| if crosses_sites { self.places.offers[*other].pool == pool } else { site.contains(*other) },
+        )
     }
 
     /// The first `minValues` that a node would miss, holding `load` and confined to `mask`.
@@ -245,7 +275,8 @@ impl<'a> Problem<'a> {
         self.min_values(offer).iter().find(|(key, wanted)| {
             let (column, mut values) = (self.places.column(key), FxHashSet::default());
             let fitting = self.alternatives(offer, mask, key).filter(|other| fits(load, self.rooms.at(*other)));
-            fitting.filter_map(|other| column.domain(other)).filter(|value| values.insert(*value)).take(*wanted).count() < *wanted
+            fitting.filter_map(|other| column.domain(other)).filter(|value| values.insert(*value)).take(*wanted).count()
+                < *wanted
         })
     }
 }

@@ -109,7 +109,8 @@ impl LabelDemand {
         let indifferent = Requirements::default();
         let asked = [&indifferent].into_iter().chain(&self.alternatives).flat_map(|alternative| {
             product(&|key, all| {
-                let admitted = all.iter().filter(|it| alternative.get(key).is_none_or(|wanted| wanted.admits(it.as_deref())));
+                let admitted =
+                    all.iter().filter(|it| alternative.get(key).is_none_or(|wanted| wanted.admits(it.as_deref())));
                 admitted.take(if self.topology_keys.contains(key) { usize::MAX } else { 1 }).cloned().collect()
             })
         });
@@ -174,16 +175,20 @@ pub fn enumerate<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> (Vec<Varia
     for (index, variant) in variants.iter().enumerate() {
         let pool = &snapshot.pools[variant.pool];
         let on_machine = pool.requirements.iter().filter(|(key, _)| is_decided_by_machine(key, variant.menu));
-        let (on_offering, on_size): (Vec<_>, Vec<_>) = on_machine.partition(|(key, _)| is_decided_by_offering(key, variant.menu));
+        let (on_offering, on_size): (Vec<_>, Vec<_>) =
+            on_machine.partition(|(key, _)| is_decided_by_offering(key, variant.menu));
         let meets = |requirements: &[(&Text, &Requirement)], labels: &Labels| {
             requirements.iter().all(|(key, requirement)| requirement.admits(labels.value(key)))
         };
-        for node_type in variant.menu.node_types.iter().filter(|it| meets(&on_size, &it.labels) && is_opted_into(pool, it)) {
+        for node_type in
+            variant.menu.node_types.iter().filter(|it| meets(&on_size, &it.labels) && is_opted_into(pool, it))
+        {
             for offering in node_type.offerings.iter().filter(|offering| meets(&on_offering, &offering.labels)) {
                 if snapshot.policy.ignores_reservations && offering.capacity_type == CapacityType::Reserved {
                     continue;
                 }
-                let (change, added) = snapshot.overlays.effect_on(&Prospect { given: &variant.labels, node_type, offering });
+                let (change, added) =
+                    snapshot.overlays.effect_on(&Prospect { given: &variant.labels, node_type, offering });
                 let price = change.map_or(offering.price, |change| change.apply(offering.price));
                 let (pool, is_price_overlaid) = (variant.pool, change.is_some());
                 offers.push(Offer { pool, variant: index, size, node_type, offering, price, is_price_overlaid, added });
@@ -192,7 +197,9 @@ pub fn enumerate<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> (Vec<Varia
         }
     }
     // At one price: what is already paid for, then what cannot be taken away, then the newest generation.
-    let newest = |offer: &Offer| std::cmp::Reverse(offer.node_type.name.rsplit_once("_v").and_then(|(_, n)| n.parse::<u8>().ok()));
+    let newest = |offer: &Offer| {
+        std::cmp::Reverse(offer.node_type.name.rsplit_once("_v").and_then(|(_, n)| n.parse::<u8>().ok()))
+    };
     offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, newest(offer)));
     (variants, offers)
 }

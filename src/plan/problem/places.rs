@@ -185,7 +185,9 @@ impl<'a> Places<'a> {
     fn label(&self, place: Place, key: &str) -> Option<&str> {
         match self.node_at(place) {
             Some(node) if key == NODE_NAME_FIELD => Some(node.node.as_deref().unwrap_or(UNNAMED)),
-            Some(node) if key == keys::HOSTNAME => Some(node.labels.value(key).or(node.node.as_deref()).unwrap_or(UNNAMED)),
+            Some(node) if key == keys::HOSTNAME => {
+                Some(node.labels.value(key).or(node.node.as_deref()).unwrap_or(UNNAMED))
+            }
             Some(node) => node.labels.value(key),
             None if key == keys::HOSTNAME || key == NODE_NAME_FIELD => Some(UNNAMED),
             None => self.prospect(place).label(key),
@@ -198,9 +200,11 @@ impl<'a> Places<'a> {
             return known.clone();
         }
         let mut numbers = indexmap::IndexSet::new();
-        let of_place = (0..self.len()).map(|place| Some(numbers.insert_full(self.label(place, key)?).0 as u32)).collect();
+        let of_place =
+            (0..self.len()).map(|place| Some(numbers.insert_full(self.label(place, key)?).0 as u32)).collect();
         let columns = &mut self.caches.borrow_mut().columns;
-        let column = Rc::new(Column { id: columns.len(), values: numbers.into_iter().map(Text::from).collect(), of_place });
+        let column =
+            Rc::new(Column { id: columns.len(), values: numbers.into_iter().map(Text::from).collect(), of_place });
         columns.insert(key.into(), column.clone());
         column
     }
@@ -212,7 +216,8 @@ impl<'a> Places<'a> {
         }
         let column = self.column(key);
         let admitted: Vec<_> = column.values.iter().map(|value| requirement.admits(Some(value))).collect();
-        let mask = self.mask_where(|place| column.domain(place).map_or(requirement.admits(None), |value| admitted[value]));
+        let mask =
+            self.mask_where(|place| column.domain(place).map_or(requirement.admits(None), |value| admitted[value]));
         self.caches.borrow_mut().requirements.insert(cache_key, mask.clone());
         mask
     }
@@ -244,7 +249,10 @@ impl<'a> Places<'a> {
             SoftTaints::Ignore => !taint.keeps_out(tolerations),
         };
         let mut bits = FixedBitSet::with_capacity(self.len());
-        self.by_taints.iter().filter(|(taints, _)| taints.iter().all(passes)).for_each(|(_, places)| bits.union_with(places));
+        self.by_taints
+            .iter()
+            .filter(|(taints, _)| taints.iter().all(passes))
+            .for_each(|(_, places)| bits.union_with(places));
         let mask = caches.intern(bits);
         caches.tolerations.insert(cache_key, mask.clone());
         mask

@@ -44,11 +44,20 @@ impl<'a> Queries<'a> {
 
     pub fn add(&mut self, query: Query) -> QueryId {
         let (id, is_new) = self.all.insert_full(query);
-        let Some(selector) = self.all[id].first().and_then(|part| part.selector.as_ref()).filter(|_| is_new) else { return id };
+        let Some(selector) = self.all[id].first().and_then(|part| part.selector.as_ref()).filter(|_| is_new) else {
+            return id;
+        };
         let exact = selector.match_labels.iter().map(|(key, value)| (key, std::slice::from_ref(value)));
-        let listed = selector.match_expressions.iter().filter(|it| it.operator == Operator::In).map(|it| (&it.key, &it.values[..]));
+        let listed = selector
+            .match_expressions
+            .iter()
+            .filter(|it| it.operator == Operator::In)
+            .map(|it| (&it.key, &it.values[..]));
         let crowd = |key: &Text, value: &Text| self.by_label.get(&(key.clone(), value.clone())).map_or(0, Vec::len);
-        match exact.chain(listed).min_by_key(|(key, values)| values.iter().map(|value| crowd(key, value)).sum::<usize>()) {
+        match exact
+            .chain(listed)
+            .min_by_key(|(key, values)| values.iter().map(|value| crowd(key, value)).sum::<usize>())
+        {
             Some((key, values)) => {
                 values.iter().for_each(|value| self.by_label.entry((key.clone(), value.clone())).or_default().push(id));
             }
@@ -80,9 +89,11 @@ impl<'a> Queries<'a> {
         if self.all.is_empty() {
             return Vec::new();
         }
-        let anchored = pod.labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.clone(), value.clone()))).flatten();
+        let anchored =
+            pod.labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.clone(), value.clone()))).flatten();
         let candidates = anchored.chain(&self.unanchored).copied();
-        let mut matched: Vec<_> = candidates.filter(|id| self.all[*id].iter().all(|part| self.matches(part, pod))).collect();
+        let mut matched: Vec<_> =
+            candidates.filter(|id| self.all[*id].iter().all(|part| self.matches(part, pod))).collect();
         matched.sort_unstable();
         matched.dedup();
         matched

@@ -64,13 +64,19 @@ impl<'a> Rooms<'a> {
         for place in 0..places.len() {
             let running = || rooms.daemons.iter().zip(&demands).filter(move |((_, mask), _)| mask.contains(place));
             let reserved = |at: usize| running().fold(0i64, |sum, (_, demand)| sum.saturating_add(demand[at]));
-            let volume_limit = |limits: &Resources, driver| limits.get(driver).map_or(UNLIMITED_VOLUMES, |limit| limit.0);
+            let volume_limit =
+                |limits: &Resources, driver| limits.get(driver).map_or(UNLIMITED_VOLUMES, |limit| limit.0);
             let each = rooms.dimensions.iter().enumerate();
             if let Some(node) = places.node_at(place) {
                 free.extend(each.map(|(at, dimension)| match dimension {
                     Dimension::Resource(name) => {
                         let awaited = (reserved(at) - node.tenancy.used_by_daemons.amount(name).0).max(0);
-                        node.allocatable.amount(name).minus(node.tenancy.used.amount(name)).0.saturating_sub(awaited).max(0)
+                        node.allocatable
+                            .amount(name)
+                            .minus(node.tenancy.used.amount(name))
+                            .0
+                            .saturating_sub(awaited)
+                            .max(0)
                     }
                     Dimension::Volumes(driver) => {
                         let attached = node.attachments.iter().filter(|volume| volume.driver == *driver).count();
@@ -170,7 +176,9 @@ impl Quotas {
             let charges = replacing.map_or(&[][..], |old| &self.charges[old]);
             charges.iter().find(|(charged, _)| *charged == quota).map_or(0, |(_, amount)| *amount)
         };
-        let short = self.charges[offer].iter().find(|(quota, amount)| *amount > balance.0[*quota].saturating_add(refund(*quota)));
+        let short = self.charges[offer]
+            .iter()
+            .find(|(quota, amount)| *amount > balance.0[*quota].saturating_add(refund(*quota)));
         short.map(|(quota, _)| &self.all[*quota])
     }
 
@@ -188,7 +196,8 @@ impl Quotas {
 
     /// Whether `offer` draws no more on any quota than `other` does.
     pub fn draws_no_more(&self, offer: Place, other: Place) -> bool {
-        let within = |(quota, amount): &(usize, i64)| self.charges[other].iter().any(|it| it.0 == *quota && it.1 >= *amount);
+        let within =
+            |(quota, amount): &(usize, i64)| self.charges[other].iter().any(|it| it.0 == *quota && it.1 >= *amount);
         self.charges[offer].iter().all(within)
     }
 }

@@ -48,10 +48,12 @@ pub struct StanceMaker<'a, 'b> {
 
 /// Why a pod cannot share a node with a DaemonSet's, if it cannot.
 pub fn daemon_conflict(pod: &PendingPod, daemon: &Daemon, topology: &Topology) -> Option<String> {
-    let repels = |shape: &Shape, other| shape.anti_affinity.required.iter().any(|it| topology.queries.matches(&it.pods, other));
+    let repels =
+        |shape: &Shape, other| shape.anti_affinity.required.iter().any(|it| topology.queries.matches(&it.pods, other));
     match pod.shape.host_ports.iter().find(|own| daemon.shape.host_ports.iter().any(|port| port.clashes_with(own))) {
         Some(port) => Some(format!("host port {port}")),
-        None => (repels(&pod.shape, &daemon.identity) || repels(&daemon.shape, &pod.identity)).then(|| "anti-affinity".into()),
+        None => (repels(&pod.shape, &daemon.identity) || repels(&daemon.shape, &pod.identity))
+            .then(|| "anti-affinity".into()),
     }
 }
 
@@ -83,7 +85,8 @@ impl<'a> StanceMaker<'a, '_> {
         for spread in &soft[..kept(soft.len())] {
             wishes.extend(self.spreads(pod, &[spread], matched).into_iter().map(Wish::Rule));
         }
-        let [avoiding, tolerating] = [SoftTaints::Avoid, SoftTaints::Ignore].map(|it| places.tolerating(&shape.tolerations, it));
+        let [avoiding, tolerating] =
+            [SoftTaints::Avoid, SoftTaints::Ignore].map(|it| places.tolerating(&shape.tolerations, it));
         wishes.extend((avoiding != tolerating).then_some(Wish::Untainted(avoiding)));
 
         let allowed = places.and(&self.allowed(pod), &tolerating);
@@ -100,12 +103,14 @@ impl<'a> StanceMaker<'a, '_> {
                     Wish::Untainted(wanted) => mask = places.and(&mask, wanted),
                 }
             }
-            let stance = |terms| Stance { mask: places.and(&mask, terms), rules: rules.clone(), waives_min_values: false };
+            let stance =
+                |terms| Stance { mask: places.and(&mask, terms), rules: rules.clone(), waives_min_values: false };
             stances.extend(term_masks.iter().map(stance));
         }
         let has_minimums = self.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty());
         if has_minimums && self.snapshot.policy.min_values == MinValuesPolicy::BestEffort {
-            stances = stances.into_iter().flat_map(|it| [it.clone(), Stance { waives_min_values: true, ..it }]).collect();
+            stances =
+                stances.into_iter().flat_map(|it| [it.clone(), Stance { waives_min_values: true, ..it }]).collect();
         }
         stances
     }
@@ -130,7 +135,8 @@ impl<'a> StanceMaker<'a, '_> {
         let any = places.meeting_any(terms);
         // A spread counts the domains of all terms, so holding to one would leave pods stuck.
         let first_few = if shape.spreads.is_empty() { 1..terms.len() } else { 0..0 };
-        let narrower = first_few.map(|count| places.or(&places.meeting_any(&terms[..count]), &places.and(&any, &places.all_nodes)));
+        let narrower = first_few
+            .map(|count| places.or(&places.meeting_any(&terms[..count]), &places.and(&any, &places.all_nodes)));
         narrower.chain([any.clone()]).collect()
     }
 
@@ -145,20 +151,25 @@ impl<'a> StanceMaker<'a, '_> {
             return Vec::new();
         }
         let (places, query) = (self.places, self.topology.queries.add(query));
-        let tally = |term: &PodTerm| self.topology.tally(places, Counted::Matching(query), &term.key, &places.everywhere);
+        let tally =
+            |term: &PodTerm| self.topology.tally(places, Counted::Matching(query), &term.key, &places.everywhere);
         let tallies: Rc<[_]> = terms.iter().map(tally).collect();
         let test = Test::Some { unless_first: matched.contains(&query).then(|| tallies.clone()) };
-        let rule = |(term, tally): (_, &usize)| Rule { tally: *tally, test: test.clone(), origin: Origin::Affinity(term) };
+        let rule =
+            |(term, tally): (_, &usize)| Rule { tally: *tally, test: test.clone(), origin: Origin::Affinity(term) };
         terms.iter().zip(tallies.iter()).map(rule).collect()
     }
 
     /// Constraints that hold together: a node counts for one of them only if it has the keys of all.
     fn spreads(&mut self, pod: &PendingPod, spreads: &[&'a Spread], matched: &[QueryId]) -> Vec<Rule<'a>> {
         let (places, shape) = (self.places, &pod.shape);
-        let labelled = spreads.iter().filter(|spread| spread.key != keys::HOSTNAME).fold(places.everywhere.clone(), |mask, spread| {
-            let exists = Expression { key: spread.key.clone(), operator: Operator::Exists, values: Vec::new() };
-            places.and(&mask, &places.meeting(&spread.key, &Requirement::from(&exists)))
-        });
+        let labelled = spreads.iter().filter(|spread| spread.key != keys::HOSTNAME).fold(
+            places.everywhere.clone(),
+            |mask, spread| {
+                let exists = Expression { key: spread.key.clone(), operator: Operator::Exists, values: Vec::new() };
+                places.and(&mask, &places.meeting(&spread.key, &Requirement::from(&exists)))
+            },
+        );
         let mut rules = Vec::new();
         for spread in spreads {
             let selected = places.selected_by(shape);

@@ -27,7 +27,10 @@ pub enum Counted {
 pub enum Scope {
     Host,
     /// Only pods on `eligible` places count.
-    Domain { column: Rc<Column>, eligible: Mask },
+    Domain {
+        column: Rc<Column>,
+        eligible: Mask,
+    },
 }
 
 /// A count of pods per node, or per value of a label.
@@ -40,9 +43,14 @@ pub struct Tally {
 pub enum Test {
     Zero,
     /// At least one; or none anywhere in `unless_first`, for a pod that matches its own terms.
-    Some { unless_first: Option<Rc<[TallyId]>> },
+    Some {
+        unless_first: Option<Rc<[TallyId]>>,
+    },
     /// At most `slack` more than the emptiest of `domains`. Without domains, the emptiest holds none.
-    Near { slack: u32, domains: Rc<[usize]> },
+    Near {
+        slack: u32,
+        domains: Rc<[usize]>,
+    },
 }
 
 /// What a rule was made from, for messages.
@@ -100,7 +108,8 @@ impl<'a> Topology<'a> {
             if let Counted::Matching(query) = counted {
                 self.matching.entry(query).or_default().push(self.tallies.len());
             }
-            let scope = scope_key.map_or(Scope::Host, |_| Scope::Domain { column: places.column(key), eligible: eligible.clone() });
+            let scope = scope_key
+                .map_or(Scope::Host, |_| Scope::Domain { column: places.column(key), eligible: eligible.clone() });
             self.tallies.push(Tally { counted, scope });
             self.tallies.len() - 1
         })
@@ -108,7 +117,9 @@ impl<'a> Topology<'a> {
 
     /// The values of `key` that occur among `places`.
     pub fn domains(&mut self, column: &Column, among: &Mask) -> Rc<[usize]> {
-        let list = || among.bits().ones().filter_map(|place| column.domain(place)).collect::<IndexSet<_>>().into_iter().collect();
+        let list = || {
+            among.bits().ones().filter_map(|place| column.domain(place)).collect::<IndexSet<_>>().into_iter().collect()
+        };
         self.domain_lists.entry((column.id, among.id())).or_insert_with(list).clone()
     }
 
@@ -117,11 +128,16 @@ impl<'a> Topology<'a> {
         let mut wanted: Vec<(Counted, Text, Origin)> = Vec::new();
         for query in matched {
             let terms = self.repellents.get(query).into_iter().flatten();
-            wanted.extend(terms.map(|term| (Counted::Repelling(*query), term.key.clone(), Origin::OthersAntiAffinity(term))));
+            wanted.extend(
+                terms.map(|term| (Counted::Repelling(*query), term.key.clone(), Origin::OthersAntiAffinity(term))),
+            );
         }
         for own in &shape.host_ports {
             let clashing = self.ports.iter().filter(|port| port.clashes_with(own));
-            wanted.extend(clashing.map(|port| (Counted::Listening((*port).clone()), keys::HOSTNAME.into(), Origin::HostPort(own))));
+            wanted.extend(
+                clashing
+                    .map(|port| (Counted::Listening((*port).clone()), keys::HOSTNAME.into(), Origin::HostPort(own))),
+            );
         }
         let rule = |(counted, key, origin): (_, Text, _)| Rule {
             tally: self.tally(places, counted, &key, &places.everywhere),
@@ -133,12 +149,15 @@ impl<'a> Topology<'a> {
 
     /// The tallies that a pod adds to. Call it once all rules are made.
     pub fn marks(&mut self, places: &Places, shape: &Shape, matched: &[QueryId]) -> Vec<TallyId> {
-        let mut marks: Vec<_> = matched.iter().filter_map(|query| self.matching.get(query)).flatten().copied().collect();
+        let mut marks: Vec<_> =
+            matched.iter().filter_map(|query| self.matching.get(query)).flatten().copied().collect();
         for term in &shape.anti_affinity.required {
             let counted = Counted::Repelling(self.queries.add(queries::of_term(term)));
             marks.extend(self.numbers.get(&(counted, Self::scope_key(places, &term.key, &places.everywhere))));
         }
-        marks.extend(shape.host_ports.iter().filter_map(|port| self.numbers.get(&(Counted::Listening(port.clone()), None))));
+        marks.extend(
+            shape.host_ports.iter().filter_map(|port| self.numbers.get(&(Counted::Listening(port.clone()), None))),
+        );
         marks.sort_unstable();
         marks.dedup();
         marks
@@ -159,7 +178,11 @@ impl<'a> Topology<'a> {
         }
         places.partition(mask, |place: Place| {
             let membership = eligibilities.iter().map(|eligible| eligible.contains(place).then_some(0));
-            columns.values().map(|column| column.domain(place)).chain(membership).collect::<smallvec::SmallVec<[_; 4]>>()
+            columns
+                .values()
+                .map(|column| column.domain(place))
+                .chain(membership)
+                .collect::<smallvec::SmallVec<[_; 4]>>()
         })
     }
 }

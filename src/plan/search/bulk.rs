@@ -88,7 +88,10 @@ impl<'p, 'a> Draft<'p, 'a> {
         let problem = ledger.problem;
         let mut least = problem.groups[groups[0]].demand.clone();
         for group in groups {
-            least.iter_mut().zip(&problem.groups[*group].demand).for_each(|(least, demand)| *least = (*least).min(*demand));
+            least
+                .iter_mut()
+                .zip(&problem.groups[*group].demand)
+                .for_each(|(least, demand)| *least = (*least).min(*demand));
         }
         let has_room = |bin: &BinId| {
             let (bin, room) = (ledger.bin(*bin), problem.rooms.at(ledger.bin(*bin).place));
@@ -96,7 +99,16 @@ impl<'p, 'a> Draft<'p, 'a> {
         };
         let roomy = ledger.existing_bins().chain(ledger.new_bins()).filter(has_room).collect();
         let (splits, cells, pods_in_cell, lots, steps) = Default::default();
-        Self { problem, frontiers: Frontiers::new(problem, ledger.balance.clone()), roomy, splits, cells, pods_in_cell, lots, steps }
+        Self {
+            problem,
+            frontiers: Frontiers::new(problem, ledger.balance.clone()),
+            roomy,
+            splits,
+            cells,
+            pods_in_cell,
+            lots,
+            steps,
+        }
     }
 
     fn split(&mut self, pod: Pod) -> Rc<[Mask]> {
@@ -116,12 +128,19 @@ impl<'p, 'a> Draft<'p, 'a> {
         problem.tiers.iter().enumerate().find_map(|(tier, weighted)| {
             let mut offers = self.frontiers.supplying(&problem.places.and(cell, weighted), demand);
             if problem.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty()) {
-                let too_narrow = |site: &&Mask| site.bits().minimum().is_some_and(|any| !ledger.keeps_minimums(pod, None, any));
-                offers = problem.sites.iter().filter(too_narrow).fold(offers, |rest, site| problem.places.without(&rest, site));
+                let too_narrow =
+                    |site: &&Mask| site.bits().minimum().is_some_and(|any| !ledger.keeps_minimums(pod, None, any));
+                offers = problem
+                    .sites
+                    .iter()
+                    .filter(too_narrow)
+                    .fold(offers, |rest, site| problem.places.without(&rest, site));
             }
             let frontier = self.frontiers.of(&offers);
             let fitting = frontier.iter().filter(|kind| fits(demand, problem.rooms.at(kind.offer)));
-            let rates = fitting.map(|kind| ((kind.price * dominant_share(demand, problem.rooms.at(kind.offer))).to_bits(), kind.offer));
+            let rates = fitting.map(|kind| {
+                ((kind.price * dominant_share(demand, problem.rooms.at(kind.offer))).to_bits(), kind.offer)
+            });
             let (rate, example) = rates.min()?;
             Some(Launch { offers, example, rank: (tier, rate), lot: None })
         })
@@ -149,7 +168,10 @@ impl<'p, 'a> Draft<'p, 'a> {
         let leads_flock = rules.iter().any(|rule| matches!(rule.test, Test::Some { unless_first: Some(_) }));
         while ledger.left[pod.group] > 0 {
             let is_open = |ledger: &Ledger, cell: &Cell| {
-                let Some(place) = cell.launch.as_ref().map(|it| it.example).or_else(|| cell.mask.bits().minimum()) else { return false };
+                let Some(place) = cell.launch.as_ref().map(|it| it.example).or_else(|| cell.mask.bits().minimum())
+                else {
+                    return false;
+                };
                 rules.iter().all(|rule| topology.is_per_host(rule.tally) || ledger.obeys(rule, None, place))
             };
             let growing = cells.iter().position(|cell| cell.launch.is_some() && is_open(ledger, cell));
@@ -160,7 +182,11 @@ impl<'p, 'a> Draft<'p, 'a> {
                 }
                 while let Some(bin) = cell.bins.last().copied().filter(|_| !seated) {
                     seated = ledger.try_seat(pod, bin);
-                    if seated { self.steps.push((pod, Destination::Bin(bin))); } else { cell.bins.pop(); }
+                    if seated {
+                        self.steps.push((pod, Destination::Bin(bin)));
+                    } else {
+                        cell.bins.pop();
+                    }
                 }
             }
             if seated {

@@ -74,7 +74,8 @@ pub fn improve<'p, 'a>(start: Ledger<'p, 'a>, found: Ledger<'p, 'a>) -> Ledger<'
     priorities.sort_by_key(|priority| Reverse(*priority));
     priorities.dedup();
     let best = (score(&found, &priorities), found);
-    let mut search = Search { ledger: start, wanted, priorities, best, first_entry, seen: FxHashSet::default(), effort: 0 };
+    let mut search =
+        Search { ledger: start, wanted, priorities, best, first_entry, seen: FxHashSet::default(), effort: 0 };
     search.descend();
     search.best.1
 }
@@ -91,7 +92,8 @@ impl Search<'_, '_> {
         let mut entries: Vec<_> =
             self.ledger.entries[self.first_entry..].iter().map(|it| (it.bin, it.pod.group, it.pod.stance)).collect();
         entries.sort_unstable();
-        let contents = |run: &[(BinId, _, _)]| (self.ledger.bin(run[0].0).place, run.iter().map(|it| (it.1, it.2)).collect());
+        let contents =
+            |run: &[(BinId, _, _)]| (self.ledger.bin(run[0].0).place, run.iter().map(|it| (it.1, it.2)).collect());
         let mut state: Vec<_> = entries.chunk_by(|a, b| a.0 == b.0).map(contents).collect();
         state.sort_unstable();
         state
@@ -101,7 +103,9 @@ impl Search<'_, '_> {
     fn choices(&mut self, pod: Pod, bin: Option<BinId>, site: &Mask) -> Vec<Place> {
         let (problem, mut choices) = (self.ledger.problem, Vec::new());
         self.effort += problem.places.offers.len() / 4 + 20;
-        for offer in self.ledger.offers_taking(pod, bin, site).take(if problem.quotas.all.is_empty() { 1 } else { usize::MAX }) {
+        for offer in
+            self.ledger.offers_taking(pod, bin, site).take(if problem.quotas.all.is_empty() { 1 } else { usize::MAX })
+        {
             self.effort += 1;
             if !choices.iter().any(|cheaper| problem.quotas.draws_no_more(*cheaper, offer)) {
                 choices.push(offer);
@@ -159,7 +163,9 @@ impl Search<'_, '_> {
                 }
             }
         }
-        for site in problem.sites.iter().filter(|site| site.bits().minimum().is_some_and(|any| problem.weight(any) >= weight)) {
+        for site in
+            problem.sites.iter().filter(|site| site.bits().minimum().is_some_and(|any| problem.weight(any) >= weight))
+        {
             for offer in self.choices(pod, None, site) {
                 let bin = self.ledger.open(offer);
                 self.try_seat(pod, bin);

@@ -83,7 +83,9 @@ fn seat_as_planned(ledger: &mut Ledger) {
         promises.retain_mut(|(bin, key, count)| {
             let groups = by_key.get(key).map_or(&[][..], Vec::as_slice);
             for group in groups {
-                while *count > 0 && ledger.try_seat(Pod { group: *group, stance: problem.groups[*group].loosest() }, *bin) {
+                while *count > 0
+                    && ledger.try_seat(Pod { group: *group, stance: problem.groups[*group].loosest() }, *bin)
+                {
                     *count -= 1;
                 }
             }
@@ -102,7 +104,9 @@ fn place_all(ledger: &mut Ledger, groups: &[GroupId]) {
     // The packer knows nothing of pods that must share a node, or that share a volume.
     let (entangled, plain): (Vec<_>, Vec<_>) = groups.iter().partition(|id| {
         let group = &problem.groups[**id];
-        rules(id).next().is_some() || !group.shared_volumes.is_empty() || group.marks.iter().any(|mark| joined.contains(mark))
+        rules(id).next().is_some()
+            || !group.shared_volumes.is_empty()
+            || group.marks.iter().any(|mark| joined.contains(mark))
     });
     careful::place(ledger, &entangled);
     // A round ends early when a pool's limit runs out. The next then turns to another pool.
@@ -188,7 +192,8 @@ fn balance_zones(ledger: &mut Ledger) {
     let tied: FxHashSet<_> = ledger.entries.iter().filter(|entry| is_tied(entry.pod)).map(|entry| entry.bin).collect();
     let (fixed, free): (Vec<_>, Vec<_>) = ledger.new_bins().partition(|bin| tied.contains(bin));
     let mut nodes = FxHashMap::<_, usize>::default();
-    let ours = ledger.existing_bins().filter(|bin| places.nodes[*bin].claim.is_some() && !places.nodes[*bin].is_leaving);
+    let ours =
+        ledger.existing_bins().filter(|bin| places.nodes[*bin].claim.is_some() && !places.nodes[*bin].is_leaving);
     ours.chain(fixed).for_each(|bin| *nodes.entry(zones.domain(ledger.bin(bin).place)).or_default() += 1);
     for bin in free {
         let held = ledger.bin(bin);
@@ -199,7 +204,8 @@ fn balance_zones(ledger: &mut Ledger) {
             (other.size, other.offering.capacity_type) == (current.size, current.offering.capacity_type)
                 && (*offer == held.place || problem.missed_minimum(*offer, &held.mask, &held.load).is_none())
         });
-        let chosen = twins.min_by_key(|offer| nodes.get(&zones.domain(*offer)).copied().unwrap_or(0)).unwrap_or(held.place);
+        let chosen =
+            twins.min_by_key(|offer| nodes.get(&zones.domain(*offer)).copied().unwrap_or(0)).unwrap_or(held.place);
         ledger.resize(bin, chosen);
         *nodes.entry(zones.domain(chosen)).or_default() += 1;
     }

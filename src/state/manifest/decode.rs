@@ -45,7 +45,8 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
         match serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<&RawValue>, _>>() {
             Ok(documents) => {
                 let mut numbered = (1..).zip(documents);
-                return numbered.try_for_each(|(number, raw)| read_json(file, &format!("document {number}"), raw, visit));
+                return numbered
+                    .try_for_each(|(number, raw)| read_json(file, &format!("document {number}"), raw, visit));
             }
             // YAML in flow style starts the same way.
             Err(error) => json_fault = Some(error),
@@ -85,7 +86,8 @@ fn read_json(file: &str, position: &str, raw: &RawValue, visit: Visit) -> Result
         items: Vec<&'a RawValue>,
     }
     let mut read = |position: &str, raw: &RawValue| {
-        let parsed = serde_json::from_str(raw.get()).map_err(|error| InputError(format!("{file}: {position}: {error}")))?;
+        let parsed =
+            serde_json::from_str(raw.get()).map_err(|error| InputError(format!("{file}: {position}: {error}")))?;
         unwrap_lists(position, parsed, visit)
     };
     match serde_json::from_str(raw.get()) {

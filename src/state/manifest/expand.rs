@@ -72,7 +72,8 @@ fn owner_of(metadata: &Meta) -> Option<ControllerKey> {
 /// How many live pods each controller already has, directly or through a ReplicaSet or Job.
 fn count_owned(manifests: &Manifests) -> BTreeMap<ControllerKey, u32> {
     let mut counts = BTreeMap::new();
-    let is_live = |pod: &&Pod| !pod.metadata.is_deleting() && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str());
+    let is_live =
+        |pod: &&Pod| !pod.metadata.is_deleting() && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str());
     for pod in manifests.pods.values().filter(is_live) {
         let Some(owner) = owner_of(&pod.metadata) else { continue };
         let recorded = manifests.controllers.get(&owner).and_then(|controller| owner_of(&controller.metadata));
@@ -114,14 +115,15 @@ impl ClaimMaker {
     }
 
     fn for_pod(&mut self, index: &mut Index, key: &NamespacedName, pod: &Pod) -> Vec<Text> {
-        let claims = pod.spec.volumes.iter().filter_map(|volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
-            (Some(source), _) => Some(source.claim_name.clone()),
-            (None, Some(source)) => {
-                let name = format!("{}-{}", key.name(), volume.name);
-                Some(self.ensure(index, key.namespace(), name, &source.volume_claim_template.spec))
-            }
-            (None, None) => None,
-        });
+        let claims =
+            pod.spec.volumes.iter().filter_map(|volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
+                (Some(source), _) => Some(source.claim_name.clone()),
+                (None, Some(source)) => {
+                    let name = format!("{}-{}", key.name(), volume.name);
+                    Some(self.ensure(index, key.namespace(), name, &source.volume_claim_template.spec))
+                }
+                (None, None) => None,
+            });
         claims.collect()
     }
 
@@ -150,10 +152,12 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
     let owned = count_owned(manifests);
     let Manifests { index, admission, pods, controllers, warnings, .. } = manifests;
     // A Deployment speaks for its ReplicaSets. A CronJob's running Jobs speak for it.
-    let running_owners = controllers.iter().filter(|(_, it)| it.replicas > 0).filter_map(|(_, it)| owner_of(&it.metadata));
+    let running_owners =
+        controllers.iter().filter(|(_, it)| it.replicas > 0).filter_map(|(_, it)| owner_of(&it.metadata));
     let busy: Vec<_> = running_owners.filter(|owner| owner.0 == "CronJob").collect();
     let missing = |key: &ControllerKey, controller: &Controller| {
-        let deployed = owner_of(&controller.metadata).is_some_and(|it| it.0 == "Deployment" && controllers.contains_key(&it));
+        let deployed =
+            owner_of(&controller.metadata).is_some_and(|it| it.0 == "Deployment" && controllers.contains_key(&it));
         let wanted = if deployed || busy.contains(key) { 0 } else { controller.replicas };
         wanted.saturating_sub(owned.get(key).copied().unwrap_or(0))
     };
@@ -163,7 +167,9 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
         total += u64::from(*count);
         if total > MAX_PODS {
             let place = &controller.place;
-            return Err(InputError(format!("{place}: spec.replicas: this takes the input past the limit of {MAX_PODS} pods")));
+            return Err(InputError(format!(
+                "{place}: spec.replicas: this takes the input past the limit of {MAX_PODS} pods"
+            )));
         }
     }
 

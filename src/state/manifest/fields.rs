@@ -18,9 +18,12 @@ fn schema_of(kind: &GroupKind) -> Option<&'static Value> {
     static OURS: LazyLock<Vec<(GroupKind, Value)>> = LazyLock::new(|| {
         let metadata = schema_for!(ObjectMeta).to_value();
         let described = api::crds().into_iter().filter_map(|crd| {
-            let mut schema = serde_json::to_value(&crd.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema).ok()?;
+            let mut schema =
+                serde_json::to_value(&crd.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema).ok()?;
             schema["$defs"] = metadata["$defs"].clone();
-            for (field, of_field) in [("apiVersion", Value::Null), ("kind", Value::Null), ("metadata", metadata.clone())] {
+            for (field, of_field) in
+                [("apiVersion", Value::Null), ("kind", Value::Null), ("metadata", metadata.clone())]
+            {
                 schema["properties"][field] = of_field;
             }
             Some((GroupKind::new(&crd.spec.group, &crd.spec.names.kind), schema))

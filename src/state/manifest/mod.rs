@@ -85,7 +85,8 @@ impl Manifests {
 
     fn add(&mut self, place: &Arc<str>, mut object: Value) -> Result<(), FieldError> {
         let required = |field| {
-            text(&object[field]).ok_or_else(|| FieldError::new(field, "is missing; every object needs an apiVersion and a kind"))
+            text(&object[field])
+                .ok_or_else(|| FieldError::new(field, "is missing; every object needs an apiVersion and a kind"))
         };
         let (api_version, kind) = (Text::from(required("apiVersion")?), required("kind")?);
         let group_kind = GroupKind::from_api_version(&api_version, kind);
@@ -93,9 +94,14 @@ impl Manifests {
         let is_ours = ["karpenter.sh", keys::GROUP].contains(&group_kind.group.as_str());
         match known {
             Some(kind) if is_ours && kind.api_version() != api_version => {
-                return Err(FieldError::new("apiVersion", format!("{api_version} is not supported; use {}", kind.api_version())));
+                return Err(FieldError::new(
+                    "apiVersion",
+                    format!("{api_version} is not supported; use {}", kind.api_version()),
+                ));
             }
-            None if is_ours => return Err(FieldError::new("kind", format!("{api_version} has no such kind; check its spelling"))),
+            None if is_ours => {
+                return Err(FieldError::new("kind", format!("{api_version} has no such kind; check its spelling")));
+            }
             _ => {}
         }
         let role = match (group_kind.group.as_str(), group_kind.kind.as_str()) {
@@ -104,7 +110,9 @@ impl Manifests {
             | ("", "ReplicationController") => Role::Controller,
             ("", "Pod") => Role::Pod,
             ("", "Secret") => Role::Secret,
-            ("", "LimitRange") | ("node.k8s.io", "RuntimeClass") | ("scheduling.k8s.io", "PriorityClass") => Role::Admission,
+            ("", "LimitRange") | ("node.k8s.io", "RuntimeClass") | ("scheduling.k8s.io", "PriorityClass") => {
+                Role::Admission
+            }
             (group, _) if group.ends_with(CAPI_GROUP) && !is_ours => Role::Template,
             _ => match known {
                 Some(kind) => Role::Row(kind),
@@ -152,7 +160,8 @@ impl Manifests {
         let found = cluster.as_ref().and_then(|name| Cluster::find(&index.inventory, name).ok());
         let own_region = found.and_then(|it| it.infrastructure().ok()).and_then(|it| text(&it.spec["location"]));
         let node_region = index.nodes.values().find_map(|node| node.metadata.labels.value(keys::REGION));
-        let guessed = own_region.or(node_region).map(azure::region_name).filter(|it| azure::regions().any(|known| known == it));
+        let guessed =
+            own_region.or(node_region).map(azure::region_name).filter(|it| azure::regions().any(|known| known == it));
         let chosen = setting.region.clone().or(guessed);
         let region = chosen.as_deref().unwrap_or("eastus");
         let hint = if chosen.is_none() { "; choose another with --region" } else { "" };
@@ -176,19 +185,25 @@ impl Manifests {
             if !class.is_ours() || !classes.contains_key(&class.name) {
                 let state = if class.is_ours() { "is not in the files" } else { "is another provider's" };
                 warnings.push(format!("NodePool {name}: {} {} {state}, so {built_in}", class.kind, class.name));
-                substitute.get_or_insert_with(|| Resolution::without_templates(&NodeClassSpec::default(), region, &catalogs));
+                substitute
+                    .get_or_insert_with(|| Resolution::without_templates(&NodeClassSpec::default(), region, &catalogs));
             }
             let keys = pool.spec.template.spec.requirements.iter().map(|requirement| &requirement.key);
             let foreign: Vec<_> = keys.filter(|key| keys::is_another_clouds(key)).collect();
             if !foreign.is_empty() {
-                warnings.push(format!("NodePool {name}: no Azure size has {}, so any size is taken to match", brief_list(foreign)));
+                warnings.push(format!(
+                    "NodePool {name}: no Azure size has {}, so any size is taken to match",
+                    brief_list(foreign)
+                ));
             }
         }
         index.offers.classes = classes;
         index.offers.substitute = substitute.map(Arc::new);
         index.settle_overlays();
         for (dropped, winner) in &index.offers.overlays.conflicts {
-            warnings.push(format!("NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same weight"));
+            warnings.push(format!(
+                "NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same weight"
+            ));
         }
         Ok(Loaded { index, cluster, warnings })
     }
@@ -205,7 +220,12 @@ impl Manifests {
             (Some(wanted), _) => return Err(InputError(format!("the files hold no Cluster {wanted}"))),
             (None, []) => return Ok(None),
             (None, [only]) => only,
-            (None, _) => return Err(InputError(format!("the files hold Clusters {}; pick one with --cluster", brief_list(&names)))),
+            (None, _) => {
+                return Err(InputError(format!(
+                    "the files hold Clusters {}; pick one with --cluster",
+                    brief_list(&names)
+                )));
+            }
         };
         inventory.namespace = name.namespace().into();
         for document in self.documents.drain(..).filter(|document| document.metadata.namespace == name.namespace()) {
@@ -229,7 +249,8 @@ enum Role {
 fn complete_metadata(object: &mut Value, is_namespaced: bool) -> Result<NamespacedName, FieldError> {
     let metadata = &object["metadata"];
     let name = text(&metadata["name"]).or_else(|| Some(text(&metadata["generateName"])?.trim_end_matches('-')));
-    let name = name.ok_or_else(|| FieldError::new("metadata.name", "is missing or not text; give the object a name"))?;
+    let name =
+        name.ok_or_else(|| FieldError::new("metadata.name", "is missing or not text; give the object a name"))?;
     let namespace = if is_namespaced { text(&metadata["namespace"]).unwrap_or("default") } else { "" };
     let key = NamespacedName::new(namespace, name);
     object["metadata"]["name"] = key.name().into();

@@ -1,0 +1,66 @@
+//! The flags that say where the clusters are.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use clap::{ArgAction, Args};
+
+use crate::{
+    engine::{Settings, Survey},
+    model::names::NamespacedName,
+    runtime::{
+        self,
+        connect::{Endpoints, Management, Rate},
+    },
+    state::snapshot::Policy,
+};
+
+#[derive(Args)]
+#[command(next_help_heading = "Clusters")]
+pub struct ConnectionFlags {
+    /// The workload cluster's kubeconfig [default: $KUBECONFIG, the pod's service account, or ~/.kube/config].
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The Cluster object [default: the one that the Nodes name, or the only one].
+    #[arg(long, env = "CLUSTER_API_CLUSTER", value_name = "NAMESPACE/NAME")]
+    pub cluster: Option<NamespacedName>,
+    /// The management cluster's kubeconfig [default: the workload cluster manages itself].
+    #[arg(long, env, value_name = "FILE")]
+    cluster_api_kubeconfig: Option<String>,
+    /// The management cluster's API server, in place of a kubeconfig.
+    #[arg(long, env, value_name = "URL")]
+    cluster_api_url: Option<String>,
+    /// A bearer token for --cluster-api-url.
+    #[arg(long, env, value_name = "TOKEN", hide_env_values = true)]
+    cluster_api_token: Option<String>,
+    /// The certificate authority of --cluster-api-url, as PEM or as base64 of it.
+    #[arg(long, env, value_name = "PEM", hide_env_values = true, allow_hyphen_values = true)]
+    cluster_api_certificate_authority_data: Option<String>,
+    /// Trust any certificate from --cluster-api-url.
+    #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    cluster_api_skip_tls_verify: bool,
+}
+
+/// A chart sets a variable that it has no value for to the empty string.
+pub fn given(value: &Option<String>) -> Option<String> {
+    value.clone().filter(|value| !value.is_empty())
+}
+
+impl ConnectionFlags {
+    pub fn endpoints(&self) -> Endpoints {
+        let management = Management {
+            kubeconfig: given(&self.cluster_api_kubeconfig).map(Into::into),
+            url: given(&self.cluster_api_url),
+            token: given(&self.cluster_api_token),
+            certificate_authority: given(&self.cluster_api_certificate_authority_data),
+            skips_tls_verification: self.cluster_api_skip_tls_verify,
+        };
+        Endpoints { kubeconfig: self.kubeconfig.clone(), cluster: self.cluster.clone(), management }
+    }
+
+    pub fn survey(&self, policy: Policy) -> anyhow::Result<Survey> {
+        let settings = Settings { policy, batch_idle: Duration::ZERO, batch_max: Duration::ZERO, uses_overlays: true };
+        let read = async { runtime::survey(self.endpoints().connect(Rate::default()).await?, settings).await };
+        runtime::block_on(read).context("cannot read the live cluster")
+    }
+}

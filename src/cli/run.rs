@@ -1,0 +1,144 @@
+//! `karpenter-capi run`.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::{ArgAction, Args};
+
+use super::{
+    connection::{ConnectionFlags, given},
+    logging::LogFlags,
+    policy::PolicyFlags,
+};
+use crate::{
+    engine::Settings,
+    model::duration::parse_go,
+    runtime::{self, Election, Serving, connect::Rate},
+    state::snapshot::Policy,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The longest that a batch of pending pods stays open.
+    #[arg(long, env, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    batch_max_duration: Duration,
+    /// How long a batch waits for one more pod.
+    #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = duration)]
+    batch_idle_duration: Duration,
+    /// Name=true or Name=false, separated by commas. ReservedCapacity is on and NodeOverlay is off.
+    #[arg(long, env, value_name = "GATES", default_value = "", value_parser = gates)]
+    feature_gates: Gates,
+    /// The port of /healthz and /readyz.
+    #[arg(long, env, value_name = "PORT", default_value = "8081")]
+    health_probe_port: u16,
+    /// The port of /metrics.
+    #[arg(long, env, value_name = "PORT", default_value = "8080")]
+    metrics_port: u16,
+    /// The address of both ports [default: every address in a pod, else 127.0.0.1].
+    #[arg(long, env, value_name = "IP")]
+    bind_address: Option<IpAddr>,
+    /// Requests per second to each API server.
+    #[arg(long, env, value_name = "N", default_value = "200", value_parser = clap::value_parser!(u32).range(1..))]
+    kube_client_qps: u32,
+    /// Requests that may be made at once above that rate.
+    #[arg(long, env, value_name = "N", default_value = "300")]
+    kube_client_burst: u32,
+    /// Run without a Lease. Then no second controller may run.
+    #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    disable_leader_election: bool,
+    /// The Lease's name.
+    #[arg(long, env, value_name = "NAME", default_value = "karpenter-leader-election")]
+    leader_election_name: String,
+    /// The Lease's namespace [default: the kubeconfig's].
+    #[arg(long, env, value_name = "NAMESPACE")]
+    leader_election_namespace: Option<String>,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    logging: LogFlags,
+    #[command(flatten)]
+    _accepted: WithoutEffect,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Accepted for compatibility with upstream Karpenter, without effect")]
+struct WithoutEffect {
+    #[arg(long, env, value_name = "BOOL", num_args = 0..=1)]
+    enable_profiling: Option<Option<bool>>,
+    #[arg(long, env, value_name = "BOOL", num_args = 0..=1)]
+    disable_cluster_state_observability: Option<Option<bool>>,
+    #[arg(long, env, value_name = "BOOL", num_args = 0..=1)]
+    disable_controller_warmup: Option<Option<bool>>,
+    #[arg(long, env, value_name = "PATHS")]
+    log_error_output_paths: Option<String>,
+    #[arg(long, env, value_name = "BYTES", allow_negative_numbers = true)]
+    memory_limit: Option<i64>,
+    #[arg(long, env, value_name = "MILLICORES", allow_negative_numbers = true)]
+    cpu_requests: Option<i64>,
+    #[arg(long, env, value_name = "NAME")]
+    karpenter_service: Option<String>,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    parse_go(text).ok_or("write a duration such as 10s or 500ms")
+}
+
+#[derive(Clone)]
+struct Gates(Vec<(String, bool)>);
+
+fn gates(text: &str) -> Result<Gates, String> {
+    let gate = |entry: &str| {
+        let parsed =
+            entry.split_once('=').and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
+        parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))
+    };
+    text.split(',').filter(|entry| !entry.trim().is_empty()).map(gate).collect::<Result<_, _>>().map(Gates)
+}
+
+impl Gates {
+    fn get(&self, name: &str) -> Option<bool> {
+        self.0.iter().rfind(|(gate, _)| gate == name).map(|(_, is_on)| *is_on)
+    }
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let gates = &arguments.feature_gates;
+    let settings = Settings {
+        policy: Policy {
+            ignores_reservations: gates.get("ReservedCapacity") == Some(false),
+            ..arguments.policy.policy()?
+        },
+        batch_idle: arguments.batch_idle_duration,
+        batch_max: arguments.batch_max_duration,
+        uses_overlays: gates.get("NodeOverlay") == Some(true),
+    };
+    arguments.logging.start()?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    for gate in ["NodeRepair", "SpotToSpotConsolidation", "StaticCapacity", "CapacityBuffer"] {
+        if gates.get(gate) == Some(true) {
+            tracing::warn!(gate, "this feature gate has no effect: the feature is not implemented");
+        }
+    }
+    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    let address =
+        arguments.bind_address.unwrap_or(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into());
+    let election = Election {
+        name: arguments.leader_election_name.clone(),
+        namespace: given(&arguments.leader_election_namespace),
+    };
+    let serving = Serving {
+        health: (address, arguments.health_probe_port).into(),
+        metrics: (address, arguments.metrics_port).into(),
+        election: (!arguments.disable_leader_election).then_some(election),
+    };
+    let rate = Rate { per_second: arguments.kube_client_qps, burst: arguments.kube_client_burst };
+    runtime::block_on(async {
+        runtime::run(arguments.connection.endpoints().connect(rate).await?, settings, serving).await
+    })?;
+    Ok(ExitCode::SUCCESS)
+}

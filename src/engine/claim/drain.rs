@@ -1,0 +1,196 @@
+//! Moving a node's pods off it, and waiting for their volumes to follow.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+
+use super::Pass;
+use crate::{
+    api::{
+        condition::{DRAINED, VOLUMES_DETACHED, Verdict},
+        kind::Kind,
+    },
+    engine::{
+        Engine, Halt, Step,
+        protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
+    },
+    model::{
+        brief_list,
+        duration::after,
+        keys,
+        names::{NamespacedName, NodeName, Uid},
+    },
+    state::{
+        fact::NodeRow,
+        pod::{PodRow, Protection},
+    },
+};
+
+/// Load balancers and schedulers get this long to notice the taint, even on an empty node.
+const SHORTEST_DRAIN: Duration = Duration::from_secs(5);
+
+/// A pod that its node's drain wants gone now.
+#[derive(Clone, PartialEq)]
+pub struct Eviction {
+    uid: Uid,
+    node: NodeName,
+    /// Set once it is to be deleted outright: the node's deadline.
+    forced_by: Option<Timestamp>,
+}
+
+/// When a pod must be deleted for it to have its whole grace period before the deadline.
+fn last_call(pod: &PodRow, deadline: Timestamp) -> Timestamp {
+    deadline.checked_sub(Duration::from_secs(pod.grace_seconds.into())).unwrap_or(Timestamp::MIN)
+}
+
+/// One second's allowance, since a grace period is whole seconds and never less than one.
+fn outlives(pod: &PodRow, deadline: Timestamp, now: Timestamp) -> bool {
+    pod.deleted.is_none_or(|end| end > after(deadline.max(now), Duration::from_secs(1)))
+}
+
+impl Pass<'_> {
+    pub(super) fn drain(&mut self, node: &NodeRow, deadline: Option<Timestamp>) -> Step {
+        let now = self.engine.now.wall;
+        let pods = self.engine.index.pods_on(&node.metadata.name).filter(|(_, pod)| pod.is_drainable(now));
+        let pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
+        let wave = pods.iter().map(|(_, pod)| pod.drain_wave()).min();
+        let mut protected = Vec::new();
+        for (key, pod) in &pods {
+            let forced_by = deadline
+                .filter(|deadline| self.has_reached(last_call(pod, *deadline)) && outlives(pod, *deadline, now));
+            match (pod.protection, pod.deleted) {
+                (_, Some(deleted)) => _ = self.has_reached(after(deleted, Duration::from_secs(61))),
+                (Protection::Until(end), _) if !self.has_reached(end) => protected.push(key),
+                (Protection::Invalid, _) => {
+                    let message = format!(
+                        "{} must be \"true\" or a duration such as 30m; it protects nothing",
+                        keys::DO_NOT_DISRUPT
+                    );
+                    self.engine.tell(Event::on_pod(
+                        key,
+                        &pod.uid,
+                        Severity::Warning,
+                        "InvalidDoNotDisruptAnnotation",
+                        message,
+                    ));
+                }
+                _ => {}
+            }
+            if forced_by.is_some() || Some(pod.drain_wave()) == wave && pod.deleted.is_none() && !pod.is_protected(now)
+            {
+                let eviction = Eviction { uid: pod.uid.clone(), node: (&node.metadata.name).into(), forced_by };
+                if self.engine.evictions.insert(key.clone(), eviction.clone()) != Some(eviction) {
+                    self.engine.agenda.mark(Subject::Eviction(key.clone()));
+                }
+            }
+        }
+        if !protected.is_empty() {
+            let message = format!("The drain waits for {}, annotated {}", brief_list(&protected), keys::DO_NOT_DISRUPT);
+            self.tell_node(Severity::Warning, "FailedDraining", message);
+        }
+        let began = self.claim.status.conditions.changed_at(DRAINED).unwrap_or(now);
+        let is_over = self.claim.status.conditions.is_true(DRAINED) || self.has_reached(after(began, SHORTEST_DRAIN));
+        if pods.is_empty() && is_over {
+            self.set(DRAINED, Verdict::holds(DRAINED));
+            return Ok(());
+        }
+        self.set(DRAINED, Verdict::pending("Draining", "waiting for the node's pods to leave"));
+        Err(Halt::Wait)
+    }
+
+    pub(super) fn await_volumes(&mut self, node: &NodeRow, deadline: Option<Timestamp>) -> Step {
+        let (index, name) = (&self.engine.index, node.metadata.name.as_str());
+        // Pods that the drain left keep their volumes.
+        let claims = index
+            .pods_on(name)
+            .flat_map(|(key, pod)| pod.volume_claims.iter().map(|it| NamespacedName::new(key.namespace(), it)));
+        let kept: BTreeSet<_> = claims.filter_map(|claim| index.storage.claims.get(&claim)?.volume.as_ref()).collect();
+        let attached = index.storage.attachments.values().filter(|attachment| *attachment.node_name == *name);
+        let awaited = brief_list(
+            attached.filter_map(|it| it.source.persistent_volume_name.as_ref()).filter(|it| !kept.contains(it)),
+        );
+        let obstacle = match self.engine.feeds.current(&Kind::VolumeAttachment.into()) {
+            Err(obstacle) => obstacle.message,
+            Ok(()) if awaited.is_empty() => {
+                self.set(VOLUMES_DETACHED, Verdict::holds(VOLUMES_DETACHED));
+                return Ok(());
+            }
+            Ok(()) => format!("volumes {awaited} are still attached"),
+        };
+        if deadline.is_some_and(|deadline| self.has_reached(deadline)) {
+            self.set(VOLUMES_DETACHED, Verdict::fails("TerminationGracePeriodElapsed", obstacle));
+            return Ok(());
+        }
+        self.tell_node(Severity::Normal, "AwaitingVolumeDetachment", &obstacle);
+        self.set(VOLUMES_DETACHED, Verdict::pending("AwaitingVolumeDetachment", obstacle));
+        Err(Halt::Wait)
+    }
+}
+
+impl Engine {
+    pub(in crate::engine) fn attend_eviction(&mut self, key: &NamespacedName) -> Step {
+        let now = self.now.wall;
+        let wanted = self.evictions.get(key).zip(self.index.pods.get(key)).filter(|(eviction, pod)| {
+            let claim = self.index.nodes.get(&eviction.node).and_then(|node| self.index.claim_of(node));
+            pod.uid == eviction.uid
+                && claim.is_some_and(|claim| claim.metadata.is_deleting())
+                && self.active_cluster().is_ok()
+        });
+        let action = wanted.and_then(|(eviction, pod)| match eviction.forced_by {
+            Some(deadline) => outlives(pod, deadline, now).then(|| {
+                let left = deadline.duration_since(now).as_secs().max(1).unsigned_abs();
+                Action::Delete { uid: pod.uid.clone(), version: None, grace_seconds: Some(left) }
+            }),
+            None => (pod.is_drainable(now) && pod.deleted.is_none() && !pod.is_protected(now))
+                .then(|| Action::Evict(pod.uid.clone())),
+        });
+        let Some(action) = action else {
+            self.evictions.remove(key);
+            return Ok(());
+        };
+        Err(Call { source: Kind::Pod.into(), key: key.clone(), action }.into())
+    }
+
+    pub(in crate::engine) fn eviction_heard(
+        &mut self,
+        key: &NamespacedName,
+        call: &Call,
+        outcome: &Result<Reply, Failure>,
+    ) {
+        let Some(Eviction { uid, node, .. }) = self.evictions.get(key).cloned() else { return };
+        let event = match (outcome, &call.action) {
+            (Ok(_), Action::Evict(_)) => Event::on_pod(
+                key,
+                &uid,
+                Severity::Normal,
+                "Evicted",
+                format!("Evicted from node {node}, which is being removed"),
+            ),
+            (Ok(_), _) => Event::on_pod(
+                key,
+                &uid,
+                Severity::Normal,
+                "Disrupted",
+                format!("Deleted: the terminationGracePeriod of node {node} is ending"),
+            ),
+            (Err(Failure { code: Some(404 | 409), .. }), _) => return,
+            (Err(failure), _) => {
+                let Some(node) = self.index.nodes.get(&node) else { return };
+                // One message per node, or pods that take turns at failing would defeat the muting.
+                let first =
+                    self.evictions.iter().find(|(_, other)| *other.node == *node.metadata.name).map(|(first, _)| first);
+                if first != Some(key) {
+                    return;
+                }
+                Event::on(
+                    Kind::Node,
+                    &node.metadata,
+                    Severity::Warning,
+                    "FailedDraining",
+                    format!("Cannot evict pod {key}: {}", failure.message),
+                )
+            }
+        };
+        self.tell(event);
+    }
+}

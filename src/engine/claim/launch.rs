@@ -1,0 +1,305 @@
+//! From a claim to a Machine, its infrastructure machine and, last, its bootstrap config, which commits the launch.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::Pass;
+use crate::{
+    api::{
+        condition::{LAUNCHED, Verdict},
+        kind::{Kind, Source},
+        node_class::Timeouts,
+        requirement,
+    },
+    capi::{
+        Obstacle,
+        class::Resolution,
+        machine::{self, Machine, Trouble},
+        render::{CloudConfig, Launch},
+    },
+    catalog::OfferingId,
+    engine::{
+        Halt, Step,
+        protocol::{Action, Call, Severity},
+        provision::recorded_choice,
+    },
+    model::{
+        keys, labels,
+        names::{NamespacedName, machine_name},
+        pod::Shape,
+        quantity::{Amount, PODS},
+        requirement::Requirements,
+        taint::{Toleration, TolerationOperator},
+    },
+    plan,
+    state::{
+        pools::{Choice, PoolView},
+        snapshot::{PendingPod, Snapshot},
+    },
+};
+
+impl Pass<'_> {
+    pub(super) fn timeouts(&self) -> Timeouts {
+        let class = self.engine.index.classes.get(&self.claim.spec.node_class_ref.name);
+        class.map(|class| class.spec.timeouts.clone()).unwrap_or_default()
+    }
+
+    /// Says why the launch stands still, on the claim and, at the next round, on its pods.
+    fn stall<T>(&mut self, reason: &str, message: &str) -> Step<T> {
+        self.set(LAUNCHED, Verdict::pending(reason, message));
+        self.memo().trouble = Some(message.into());
+        Err(Halt::Wait)
+    }
+
+    pub(super) fn launch(&mut self) -> Step {
+        let provider_id = self.machine.as_ref().and_then(|machine| machine.provider_id.clone());
+        if self.claim.status.conditions.is_true(LAUNCHED) {
+            return self.check_refusal();
+        }
+        if let Err(Obstacle { reason, message }) = self.engine.active_cluster() {
+            return self.stall(reason, &message);
+        }
+        self.check_refusal()?;
+        if let Some(machine) = self.machine.clone() {
+            self.record(&machine)?;
+        }
+        if provider_id.is_some() {
+            self.status.provider_id = provider_id;
+            self.status.image_id = self.with_launch(|launch| launch.blueprint.image()).ok().flatten();
+            self.set(LAUNCHED, Verdict::holds(LAUNCHED));
+            self.memo().trouble = None;
+            tracing::debug!(nodeclaim = %self.name, "launched");
+            return Err(Halt::Wait);
+        }
+        if self.memo().name_is_taken {
+            return self.delete("name_taken", "another object has the name of its Machine");
+        }
+        self.check_overdue()?;
+        let failure = self.memo().failure.clone();
+        let step = match self.machine.clone() {
+            Some(machine) => self.complete(&machine),
+            None => self.create_machine(),
+        };
+        if let (Err(Halt::Call(_)), Some(failure)) = (&step, failure) {
+            self.set(LAUNCHED, Verdict::pending("LaunchFailed", failure));
+        }
+        step
+    }
+
+    fn check_overdue(&mut self) -> Step {
+        let created = self.machine.as_ref().map_or(self.claim.metadata.created(), |machine| machine.metadata.created());
+        let (started, timeout) =
+            (created.max(self.engine.active_since.unwrap_or(created)), self.timeouts().for_launch());
+        if !self.has_reached(self.engine.launches.deadline(started, timeout)) {
+            return Ok(());
+        }
+        let last = self.claim.status.conditions.get(LAUNCHED).map_or("", |condition| &condition.message);
+        let why = format!("no machine came within {}s: {last}", timeout.as_secs());
+        self.time_out("launch_timeout", &why)
+    }
+
+    pub(super) fn time_out(&mut self, reason: &'static str, why: &str) -> Step {
+        let (is_news, deletion) = self.condemn(reason, why);
+        if is_news {
+            self.tell(Severity::Warning, "StartTimedOut", why);
+            self.engine.note_start(&self.claim, Some(why.into()));
+        }
+        Err(deletion)
+    }
+
+    /// CAPZ retries a refused VM for ever, and may even call it ready. Once there is a Node, the VM is real.
+    fn check_refusal(&mut self) -> Step {
+        let infrastructure =
+            self.machine.as_ref().and_then(|it| self.engine.index.infrastructure.get(it.metadata.name.as_str()));
+        let Some(Trouble::Refused(message)) = infrastructure.and_then(|machine| machine.trouble.clone()) else {
+            return Ok(());
+        };
+        if self.node.is_some() || self.claim.status.node_name.is_some() || self.engine.active_cluster().is_err() {
+            return Ok(());
+        }
+        if let Some(Choice { node_type, offering, .. }) = self.engine.index.choice(&self.claim) {
+            let is_zonal = message.contains("Zonal");
+            let alike = node_type
+                .offerings
+                .iter()
+                .filter(|it| it.capacity_type == offering.capacity_type && (!is_zonal || it.zone == offering.zone));
+            for id in alike.map(|offering| OfferingId::of(node_type, offering)).collect::<Vec<_>>() {
+                self.engine.launches.rule_out(id, &message, self.engine.now.uptime);
+            }
+        }
+        self.tell(Severity::Warning, "InsufficientCapacityError", &message);
+        self.delete("insufficient_capacity", "the provider refused its machine")
+    }
+
+    /// Before any child exists, the claim must say where to look for them.
+    fn record(&mut self, machine: &Machine) -> Step {
+        if self.claim.metadata.annotations.get(keys::MACHINE) == Some(&machine.metadata.name) {
+            return Ok(());
+        }
+        let kind = machine.infrastructure_kind.as_ref().map(ToString::to_string);
+        let annotations = json!({keys::MACHINE: machine.metadata.name, keys::INFRASTRUCTURE_KIND: kind});
+        Err(Call::patch(Kind::NodeClaim, &self.claim.metadata, json!({"metadata": {"annotations": annotations}}))
+            .into())
+    }
+
+    fn with_launch<T>(&self, use_it: impl FnOnce(&Launch) -> T) -> Result<T, Obstacle> {
+        let (claim, cluster) = (&*self.claim, self.engine.cluster()?);
+        let class = self.engine.index.ready_class(&claim.spec.node_class_ref)?;
+        let gone = || Obstacle::new("OfferingNotFound", "its size, zone or blueprint is no longer on offer");
+        let Choice { blueprint, node_type, offering } = Choice::of(claim, class).ok_or_else(gone)?;
+        let pool = claim.metadata.labels.value(keys::NODE_POOL).unwrap_or(&self.name);
+        let own_name = self.machine.as_ref().map(|machine| (&machine.metadata.name).into());
+        Ok(use_it(&Launch {
+            blueprint: &class.blueprints[blueprint],
+            name: own_name.unwrap_or_else(|| machine_name(cluster.name(), pool, &claim.metadata.uid)),
+            claim: self.name.clone(),
+            claim_uid: claim.metadata.uid.clone(),
+            instance_type: &node_type.name,
+            offering,
+            labels: claim.metadata.labels.clone(),
+            taints: claim.spec.taints.iter().chain(&claim.spec.startup_taints).cloned().collect(),
+        }))
+    }
+
+    fn create_machine(&mut self) -> Step {
+        let spec = &self.claim.spec;
+        let valid = crate::api::node_claim::validate_taints(&spec.taints, &spec.startup_taints, "spec")
+            .map_err(|error| error.to_string());
+        if let Err(problem) = valid.and_then(|()| {
+            labels::check_value(&self.name).map_err(|_| "metadata.name: use at most 63 characters".into())
+        }) {
+            return self.stall("InvalidNodeClaim", &problem);
+        }
+        if let Some(machine) = self.claim.metadata.annotations.get(keys::MACHINE) {
+            return self.stall("MachineNotFound", &format!("its Machine {machine} is gone"));
+        }
+        if self.engine.resolving.is_due {
+            return Err(Halt::Wait);
+        }
+        let class = match self.engine.index.ready_class(&spec.node_class_ref) {
+            Ok(class) => class.clone(),
+            Err(obstacle) if self.engine.pool_of(&self.claim).is_none() => {
+                return self.stall(obstacle.reason, &obstacle.message);
+            }
+            Err(obstacle) => return self.delete("nodeclass_not_ready", &obstacle.message),
+        };
+        if Choice::of(&self.claim, &class).is_none() || !self.claim.metadata.labels.contains(keys::NODE_CLASS) {
+            return self.choose_offering(&class);
+        }
+        let cluster = self.engine.cluster()?;
+        let create = |launch: &Launch| {
+            launch
+                .check_not_adoptable(cluster)
+                .map(|()| Call::new(Source::machines(), &launch.name, Action::Create(launch.machine())))
+        };
+        match self.with_launch(create).flatten() {
+            Ok(call) => Err(call.into()),
+            Err(Obstacle { reason, message }) => self.stall(reason, &message),
+        }
+    }
+
+    /// For a claim that a user wrote: the cheapest offering that meets it, as if it were a pool with one pod.
+    fn choose_offering(&mut self, class: &Resolution) -> Step {
+        let spec = &self.claim.spec;
+        let mut labels = self.claim.metadata.labels.clone();
+        labels.set(keys::NODE_CLASS, &*spec.node_class_ref.name);
+        let requirements = requirement::combine(&spec.requirements).and(&Requirements::of_labels(&labels));
+        let mut shape = Shape { requests: spec.resources.requests.clone(), ..Shape::default() };
+        shape.requests.underlay(&[(PODS, Amount::units(1))].into_iter().collect());
+        shape.tolerations.push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
+        let plan = plan::plan(&Snapshot {
+            pools: vec![PoolView {
+                name: (&*self.name).into(),
+                labels,
+                requirements,
+                menus: class.menus.clone(),
+                ..PoolView::default()
+            }],
+            pods: vec![PendingPod {
+                name: NamespacedName::new("", &self.name),
+                identity: Arc::default(),
+                shape: shape.into(),
+                volumes: None,
+            }],
+            overlays: self.engine.index.offers.overlays.clone(),
+            unavailable: self.engine.launches.unavailable(self.engine.now.uptime),
+            ..Snapshot::default()
+        });
+        let Some(planned) = plan.claims.first() else {
+            let why = plan
+                .unplaced
+                .first()
+                .map(|(_, why)| why.to_string().replace("NodePool", "NodeClaim"))
+                .unwrap_or_default();
+            self.tell(Severity::Warning, "InsufficientCapacityError", &why);
+            return self.delete("insufficient_capacity", &why);
+        };
+        let patch = json!({"metadata": {"labels": planned.labels, "annotations": recorded_choice(planned)}});
+        Err(Call::patch(Kind::NodeClaim, &self.claim.metadata, patch).into())
+    }
+
+    /// Adds whichever child is missing.
+    fn complete(&mut self, machine: &Machine) -> Step {
+        let (name, uid) = (machine.metadata.name.as_str(), &machine.metadata.uid);
+        if machine.says_paused {
+            // Unpausing a Cluster does not wake its pending Machines, but any change to one does.
+            let unpaused = self.engine.active_since.map(|since| since.as_second().to_string()).unwrap_or_default();
+            if machine.metadata.annotations.value(keys::WOKEN) != Some(&unpaused) {
+                return Err(Call::patch(
+                    Source::machines(),
+                    &machine.metadata,
+                    json!({"metadata": {"annotations": {keys::WOKEN: unpaused}}}),
+                )
+                .into());
+            }
+        }
+        if !machine.metadata.has_finalizer(machine::FINALIZER) {
+            let message = format!("Cluster API has not taken up Machine {name}; check that its controller runs");
+            if self.has_reached(crate::model::duration::after(machine.metadata.created(), PICK_UP_PATIENCE)) {
+                return self.stall("MachineNotAdopted", &message);
+            }
+            return Err(Halt::Wait);
+        }
+        let Some(kind) = machine.infrastructure_kind.clone() else {
+            return self.stall("LaunchFailed", "its Machine has no infrastructureRef");
+        };
+        let source = Source::Infrastructure(kind);
+        self.engine.feeds.current(&source).or_else(|obstacle| self.stall(obstacle.reason, &obstacle.message))?;
+        let infrastructure = self.engine.index.infrastructure.get(name).cloned();
+        let is_committed = machine.has_bootstrap_data || self.memo().is_committed;
+        let child = match &infrastructure {
+            None if is_committed => {
+                self.engine.confirm_absent(&self.subject, source, name)?;
+                return self.delete("garbage_collected", "its infrastructure machine was deleted");
+            }
+            None => self.with_launch(|launch| Call::new(source, name, Action::Create(launch.infrastructure(uid)))),
+            Some(infrastructure) if !is_committed => self.with_launch(|launch| {
+                let config = launch.bootstrap(uid, CloudConfig::of_infrastructure(&infrastructure.metadata));
+                Call::new(Source::Confidential(launch.blueprint.bootstrap_kind()), name, Action::Create(config))
+            }),
+            Some(infrastructure) => {
+                if let Some(Trouble::Retrying(message) | Trouble::Refused(message)) = &infrastructure.trouble {
+                    return self.stall("ProviderRetrying", message);
+                }
+                self.memo().trouble = None;
+                let awaited = if machine.has_bootstrap_data { "its VM" } else { "its bootstrap data" };
+                self.set(
+                    LAUNCHED,
+                    Verdict::pending("Provisioning", format!("Machine {name} is waiting for {awaited}")),
+                );
+                return Err(Halt::Wait);
+            }
+        };
+        match child {
+            Ok(call) => Err(call.into()),
+            Err(obstacle) if obstacle.reason == "OfferingNotFound" => {
+                self.delete("insufficient_capacity", &obstacle.message)
+            }
+            Err(Obstacle { reason, message }) => self.stall(reason, &message),
+        }
+    }
+}
+
+/// Cluster API normally takes up a Machine within a second or two.
+const PICK_UP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);

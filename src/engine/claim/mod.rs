@@ -1,0 +1,256 @@
+//! The life of one NodeClaim.
+
+mod drain;
+mod history;
+mod launch;
+mod register;
+mod retire;
+mod terminate;
+
+use std::{sync::Arc, time::Duration};
+
+pub use drain::Eviction;
+pub use history::LaunchHistory;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{
+    Engine, Halt, Step,
+    ingest::is_routine,
+    make,
+    protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
+};
+use crate::{
+    api::{
+        condition::{INITIALIZED, LAUNCHED, REGISTERED, Verdict},
+        kind::{Kind, Source},
+        meta::Meta,
+        node_claim::NodeClaimStatus,
+    },
+    capi::machine::Machine,
+    model::{
+        keys,
+        names::{ClaimName, NamespacedName},
+    },
+    state::{
+        fact::{Claim, NodeRow, Row},
+        pod::PodRow,
+    },
+};
+
+/// What is remembered of a claim between calls. After a restart it is learnt again.
+#[derive(Default)]
+pub struct Memo {
+    /// Why its pods have to wait.
+    pub trouble: Option<String>,
+    pub shielded_until: Duration,
+    pub last_pod_event: Option<Timestamp>,
+    pub removal: Option<retire::Removal>,
+    /// Its latest call's failure.
+    failure: Option<String>,
+    /// Its bootstrap config exists.
+    is_committed: bool,
+    /// An object that it needs to create is someone else's.
+    name_is_taken: bool,
+    /// Why we are deleting it.
+    verdict: Option<&'static str>,
+    empty_since: Option<Duration>,
+    has_registered: bool,
+    has_read_pool: bool,
+}
+
+/// One look at a claim: its facts, and the status that they add up to.
+struct Pass<'e> {
+    engine: &'e mut Engine,
+    name: ClaimName,
+    subject: Subject,
+    claim: Arc<Claim>,
+    machine: Option<Arc<Machine>>,
+    node: Option<Arc<NodeRow>>,
+    status: NodeClaimStatus,
+}
+
+pub fn creation(claim: &Claim) -> Call {
+    let Meta { name, labels, annotations, finalizers, owner_references, .. } = &claim.metadata;
+    let body = json!({
+        "apiVersion": Kind::NodeClaim.api_version(),
+        "kind": "NodeClaim",
+        "metadata": {
+            "name": name, "labels": labels, "annotations": annotations, "finalizers": finalizers, "ownerReferences": owner_references,
+        },
+        "spec": claim.spec,
+    });
+    Call::new(Kind::NodeClaim, name, Action::Create(body))
+}
+
+impl Engine {
+    pub(super) fn attend_claim(&mut self, name: &ClaimName) -> Step {
+        let Some(claim) = self.index.claims.get(name).filter(|claim| claim.spec.node_class_ref.is_ours()).cloned()
+        else {
+            self.claims.remove(name);
+            return Ok(());
+        };
+        self.sees_workload()?;
+        if claim.metadata.uid.is_empty() {
+            return self.create_draft(name, &claim);
+        }
+        let early = self.index.nodes_by_claim_label.get(name).iter().filter_map(|node| self.index.nodes.get(node));
+        let early = early.filter(|node| self.index.claim_of(node).is_some_and(|own| Arc::ptr_eq(own, &claim))).cloned();
+        let mut pass = Pass {
+            name: name.clone(),
+            subject: Subject::Claim(name.clone()),
+            machine: self.index.machine_of(&claim).cloned(),
+            node: self.index.nodes_of(&claim).into_iter().chain(early).next(),
+            status: claim.status.clone(),
+            claim,
+            engine: self,
+        };
+        let step = if pass.claim.metadata.is_deleting() { pass.terminate() } else { pass.live() };
+        // Work goes before reports of it, unless the work is backing off.
+        if let Err(Halt::Call(call)) = &step
+            && pass.engine.send(&pass.subject, Call::clone(call))
+        {
+            return Err(Halt::Wait);
+        }
+        pass.write_status().and(step.map_err(|_| Halt::Wait))
+    }
+
+    /// A draft is a planned claim that the server has not confirmed. It is retried under the same name.
+    fn create_draft(&mut self, name: &ClaimName, claim: &Claim) -> Step {
+        let has_failed =
+            self.claims.get(name).is_some_and(|memo| memo.failure.is_some() && self.now.uptime >= memo.shielded_until);
+        if has_failed || self.pool_of(claim).is_none_or(|pool| pool.metadata.is_deleting()) {
+            // Should the create have landed after all, the watch brings the claim back.
+            self.change(&Kind::NodeClaim.into(), NamespacedName::new("", name), None);
+            return Ok(());
+        }
+        Err(creation(claim).into())
+    }
+
+    pub(super) fn claim_heard(&mut self, name: &ClaimName, call: &Call, outcome: &Result<Reply, Failure>) {
+        let Some(claim) = self.index.claims.get(name) else { return };
+        let memo = self.claims.entry(name.clone()).or_default();
+        let reply = match outcome {
+            Ok(reply) => reply,
+            Err(failure) if is_routine(call, failure.code) => {
+                return memo.has_read_pool |= call.source == Kind::NodePool.into();
+            }
+            Err(failure) => {
+                memo.failure = Some(format!("cannot {call}: {}", failure.message));
+                return memo.trouble.clone_from(&memo.failure);
+            }
+        };
+        if !matches!(call.action, Action::PatchStatus(_)) && memo.failure.take().is_some() {
+            memo.trouble = None;
+        }
+        match (&call.action, reply) {
+            (Action::Create(_), Reply::Object(fact)) => {
+                let labels = match &fact.row {
+                    Row::Machine(machine) => &machine.metadata.labels,
+                    Row::Infrastructure(machine) => &machine.metadata.labels,
+                    Row::Metadata(metadata) => &metadata.labels,
+                    _ => return,
+                };
+                memo.name_is_taken |= labels.value(keys::NODE_CLAIM_UID) != Some(&claim.metadata.uid);
+                memo.is_committed |= matches!(call.source, Source::Confidential(_));
+            }
+            (Action::Get, _) => memo.has_read_pool |= call.source == Kind::NodePool.into(),
+            (Action::ListOnNode, Reply::Objects(pods)) => {
+                let is_idle = |pod: &PodRow| !pod.is_reschedulable() && !pod.is_protected(self.now.wall);
+                let is_empty = pods.iter().all(|fact| matches!(&fact.row, Row::Pod(pod) if is_idle(pod)));
+                memo.removal = memo.removal.and(is_empty.then_some(retire::Removal::Verified));
+                memo.empty_since = memo.empty_since.filter(|_| is_empty);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Pass<'_> {
+    fn memo(&mut self) -> &mut Memo {
+        self.engine.claims.entry(self.name.clone()).or_default()
+    }
+
+    fn set(&mut self, aspect: &str, verdict: Verdict) {
+        self.status.conditions.set(aspect, verdict, self.claim.metadata.generation, self.engine.now.wall);
+    }
+
+    fn tell(&mut self, severity: Severity, reason: &'static str, message: impl ToString) {
+        self.engine.tell(Event::on(Kind::NodeClaim, &self.claim.metadata, severity, reason, message));
+    }
+
+    fn tell_node(&mut self, severity: Severity, reason: &'static str, message: impl ToString) {
+        if let Some(node) = &self.node {
+            self.engine.tell(Event::on(Kind::Node, &node.metadata, severity, reason, message));
+        }
+    }
+
+    fn has_reached(&mut self, moment: Timestamp) -> bool {
+        self.engine.has_reached(&self.subject, moment)
+    }
+
+    fn write_status(&mut self) -> Step {
+        let stages = [LAUNCHED, REGISTERED, INITIALIZED];
+        for stage in stages {
+            if self.status.conditions.get(stage).is_none() {
+                self.set(stage, Verdict::pending("AwaitingReconciliation", "an earlier stage is not complete"));
+            }
+        }
+        self.status.conditions.summarize(&stages, self.claim.metadata.generation, self.engine.now.wall);
+        make(Call::status(Kind::NodeClaim, &self.claim.metadata, &self.claim.status, &self.status))
+    }
+
+    /// Deletes the claim, unless it has changed since it was judged. Returns whether this is news.
+    fn condemn(&mut self, reason: &'static str, why: &str) -> (bool, Halt) {
+        let is_news = self.memo().verdict.replace(reason) != Some(reason);
+        if is_news {
+            tracing::info!(nodeclaim = %self.name, reason, "deleting the claim: {why}");
+        }
+        let Meta { uid, resource_version, .. } = &self.claim.metadata;
+        let delete = Action::Delete { uid: uid.clone(), version: Some(*resource_version), grace_seconds: None };
+        (is_news, Call::new(Kind::NodeClaim, &self.name, delete).into())
+    }
+
+    fn delete<T>(&mut self, reason: &'static str, why: &str) -> Step<T> {
+        Err(self.condemn(reason, why).1)
+    }
+
+    fn live(&mut self) -> Step {
+        if !self.claim.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
+            return Err(Call::add_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into());
+        }
+        if self.status.capacity.is_empty() {
+            (self.status.capacity, self.status.allocatable) = self.engine.index.expected(&self.claim);
+        }
+        if self.node.as_ref().is_some_and(|node| node.metadata.is_deleting()) {
+            return self.delete("node_deleted", "its Node was deleted");
+        }
+        if self.engine.active_cluster().is_ok() {
+            self.check_still_there()?;
+            self.follow_deleted_pool()?;
+        }
+        self.launch()?;
+        self.register()?;
+        self.initialize()?;
+        self.remove_if_empty()
+    }
+
+    fn check_still_there(&mut self) -> Step {
+        let is_ready = self.node.as_ref().is_some_and(|node| node.is_ready);
+        match (&self.machine, self.claim.metadata.annotations.get(keys::MACHINE)) {
+            (Some(machine), _) if machine.metadata.is_deleting() => {
+                return self.delete("machine_deleted", "its Machine was deleted");
+            }
+            (None, Some(machine)) if !is_ready => {
+                self.engine.confirm_absent(&self.subject, Source::machines(), machine)?;
+                return self.delete("garbage_collected", "its Machine is gone");
+            }
+            _ => {}
+        }
+        if let (None, Some(node)) = (&self.node, &self.claim.status.node_name) {
+            self.engine.confirm_absent(&self.subject, Kind::Node, node)?;
+            return self.delete("garbage_collected", "its Node is gone");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! From a launched machine to a Node that pods may use.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::json;
+
+use super::Pass;
+use crate::{
+    api::{
+        condition::{CONSISTENT_STATE_FOUND, INITIALIZED, LAUNCHED, REGISTERED, Verdict},
+        kind::Kind,
+        meta::Owner,
+    },
+    engine::{
+        Halt, Step,
+        protocol::{Call, Severity},
+    },
+    model::{Text, brief_list, duration::after, keys, quantity::Amount, taint},
+    state::fact::NodeRow,
+};
+
+/// The kubelet and the cloud controller know these better than we do.
+const REPORTED: [&str; 5] = [keys::ARCH, keys::OS, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
+/// A stage that takes longer than this is reported on the claim's pods.
+const SLOW: Duration = Duration::from_secs(5 * 60);
+
+impl Pass<'_> {
+    /// Waits for `stage`, which began when `previous` was reached, unless it has taken longer than `timeout`.
+    fn await_stage(
+        &mut self,
+        stage: &str,
+        verdict: Verdict,
+        previous: &str,
+        timeout: Option<Duration>,
+        reason: &'static str,
+    ) -> Step {
+        let message = verdict.message.clone();
+        self.set(stage, verdict);
+        let Some(active_since) = self.engine.active_since else { return Err(Halt::Wait) };
+        let began = self.status.conditions.true_since(previous).unwrap_or(self.engine.now.wall).max(active_since);
+        if let Some(timeout) = timeout.filter(|timeout| self.has_reached(after(began, *timeout))) {
+            return self
+                .time_out(reason, &format!("not {} within {}s: {message}", stage.to_lowercase(), timeout.as_secs()));
+        }
+        self.memo().trouble = self.has_reached(after(began, SLOW)).then_some(message);
+        Err(Halt::Wait)
+    }
+
+    pub(super) fn register(&mut self) -> Step {
+        if self.claim.status.conditions.is_true(REGISTERED) {
+            return Ok(());
+        }
+        let timeout = Some(self.timeouts().for_registration());
+        let id = self.claim.status.provider_id.clone().unwrap_or_default();
+        let node = match self.engine.index.nodes_of(&self.claim).as_slice() {
+            [only] => only.clone(),
+            [] => {
+                let verdict = Verdict::pending("NodeNotFound", format!("no Node has joined with providerID {id}"));
+                return self.await_stage(REGISTERED, verdict, LAUNCHED, timeout, "registration_timeout");
+            }
+            several => {
+                let names = brief_list(several.iter().map(|node| &node.metadata.name));
+                let verdict = Verdict::fails(
+                    "MultipleNodesFound",
+                    format!("Nodes {names} all have providerID {id}; delete the stale ones"),
+                );
+                return self.await_stage(REGISTERED, verdict, LAUNCHED, None, "registration_timeout");
+            }
+        };
+        if !node.metadata.owner_references.iter().any(|owner| owner.uid == self.claim.metadata.uid) {
+            return Err(self.adopt(&node).into());
+        }
+        if self.status.capacity.is_empty() {
+            (self.status.capacity, self.status.allocatable) = (node.capacity.clone(), node.allocatable.clone());
+        }
+        self.status.node_name = Some((&node.metadata.name).into());
+        self.set(REGISTERED, Verdict::holds(REGISTERED));
+        if !std::mem::replace(&mut self.memo().has_registered, true) {
+            self.engine.note_start(&self.claim, None);
+        }
+        Ok(())
+    }
+
+    /// One write gives the Node everything, so that it is never open to pods without its labels and taints.
+    fn adopt(&mut self, node: &Arc<NodeRow>) -> Call {
+        let claim = self.claim.clone();
+        let mut finalizers = node.metadata.finalizers.clone();
+        finalizers.extend(
+            (!node.metadata.has_finalizer(keys::TERMINATION_FINALIZER))
+                .then(|| Text::from(keys::TERMINATION_FINALIZER)),
+        );
+        let mut owners = node.metadata.owner_references.clone();
+        owners.retain(|owner| owner.kind != "NodeClaim" && owner.kind != keys::NODE_CLASS_KIND);
+        owners.push(Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", &claim.metadata));
+        // With a second owner, losing the claim does not make the garbage collector delete a working Node.
+        let class = self.engine.index.classes.get(&claim.spec.node_class_ref.name);
+        owners.extend(
+            class.map(|class| {
+                Owner::new(&Kind::ClusterAPINodeClass.api_version(), keys::NODE_CLASS_KIND, &class.metadata)
+            }),
+        );
+        let mut patch = json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners}});
+        if node.metadata.labels.contains(keys::REGISTERED) {
+            return Call::patch(Kind::Node, &node.metadata, patch);
+        }
+
+        let mut labels = claim.metadata.labels.clone();
+        labels.retain(|key, _| {
+            !(REPORTED.contains(&key) && node.metadata.labels.contains(key)) && !keys::is_tracking(key)
+        });
+        labels.set(keys::NODE_CLAIM, &claim.metadata.name);
+        labels.set(keys::REGISTERED, "true");
+        let mut annotations = claim.metadata.annotations.clone();
+        annotations.retain(|key, _| keys::domain(key) != keys::GROUP && !keys::is_tracking(key));
+        let mut taints = node.taints.clone();
+        taints.retain(|taint| taint.key != keys::UNREGISTERED_TAINT);
+        let was_closed = taints.len() < node.taints.len();
+        if node.metadata.labels.value(keys::DO_NOT_SYNC_TAINTS) != Some("true") {
+            // A Node that came with our taint came with the startup taints too. One that is gone has done its job.
+            taint::merge(
+                &mut taints,
+                claim.spec.taints.iter().chain(claim.spec.startup_taints.iter().filter(|_| !was_closed)),
+            );
+        }
+        if !was_closed {
+            let message = format!(
+                "Node {} joined without the taint {}, so pods may have come early",
+                node.metadata.name,
+                keys::UNREGISTERED_TAINT
+            );
+            self.tell(Severity::Warning, "UnregisteredTaintMissing", message);
+        }
+        patch["metadata"]["labels"] = json!(labels);
+        patch["metadata"]["annotations"] = json!(annotations);
+        patch["spec"] = json!({"taints": taints});
+        Call::patch(Kind::Node, &node.metadata, patch)
+    }
+
+    fn uninitialized(&self, node: &NodeRow) -> Option<Verdict> {
+        let (name, spec) = (&node.metadata.name, &self.claim.spec);
+        let startup =
+            node.taints.iter().find(|taint| spec.startup_taints.iter().any(|startup| startup.collides_with(taint)));
+        let missing = spec
+            .resources
+            .requests
+            .iter()
+            .find(|(it, amount)| **amount > Amount::ZERO && node.allocatable.amount(it) == Amount::ZERO);
+        let own_id = self.machine.as_ref().and_then(|machine| machine.provider_id.as_ref());
+        let (reason, message) = if !node.is_ready {
+            ("NodeNotReady", format!("Node {name} is not Ready"))
+        } else if let Some(taint) = startup {
+            ("StartupTaintsExist", format!("Node {name} still has the startup taint {taint}"))
+        } else if let Some(taint) = node.taints.iter().find(|taint| taint.is_transient()) {
+            let mismatch =
+                own_id.filter(|id| taint.key == keys::CAPI_UNINITIALIZED_TAINT && **id != node.provider_id_as_written);
+            let hint =
+                mismatch.map(|id| format!(", which Cluster API will not lift: it expects exactly providerID {id}"));
+            (
+                "KnownEphemeralTaintsExist",
+                format!("Node {name} still has the taint {taint}{}", hint.unwrap_or_default()),
+            )
+        } else {
+            (
+                "ResourceNotRegistered",
+                format!("Node {name} reports no {}; check that its device plugin runs", missing?.0),
+            )
+        };
+        Some(Verdict::pending(reason, message))
+    }
+
+    pub(super) fn initialize(&mut self) -> Step {
+        let Some(node) = self.node.clone() else { return Err(Halt::Wait) };
+        if !self.claim.status.conditions.is_true(INITIALIZED) {
+            if !node.metadata.labels.contains(keys::INITIALIZED) {
+                if let Some(verdict) = self.uninitialized(&node) {
+                    let timeout = self.timeouts().for_initialization();
+                    return self.await_stage(INITIALIZED, verdict, REGISTERED, timeout, "initialization_timeout");
+                }
+                tracing::info!(nodeclaim = %self.name, node = %node.metadata.name, "node is ready for pods");
+                return Err(Call::patch(
+                    Kind::Node,
+                    &node.metadata,
+                    json!({"metadata": {"labels": {keys::INITIALIZED: "true"}}}),
+                )
+                .into());
+            }
+            self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            self.memo().trouble = None;
+        }
+        let promised =
+            self.claim.spec.resources.requests.keys().map(|resource| (resource, self.status.capacity.amount(resource)));
+        let short =
+            promised.into_iter().find(|(resource, promised)| node.capacity.amount(resource).0 < promised.0 / 10 * 9);
+        let verdict = match short.map(|(resource, promised)| {
+            format!("expected {promised} {resource}, found {}", node.capacity.amount(resource))
+        }) {
+            Some(message) => {
+                self.tell(Severity::Warning, "FailedConsistencyCheck", &message);
+                Verdict::fails("ConsistencyCheckFailed", message)
+            }
+            None => Verdict::holds(CONSISTENT_STATE_FOUND),
+        };
+        self.set(CONSISTENT_STATE_FOUND, verdict);
+        Ok(())
+    }
+}

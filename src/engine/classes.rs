@@ -1,0 +1,200 @@
+//! Resolving NodeClasses, and reporting on them, on catalogs and on overlays.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{
+    Engine, Halt, Step, make,
+    protocol::{Action, Call, Failure, Reply, Subject},
+};
+use crate::{
+    api::{
+        catalog::CatalogStatus,
+        condition::{READY, VALIDATION_SUCCEEDED, Verdict, WATCHES_HEALTHY},
+        kind::{GroupKind, Kind, Source},
+        node_class::NodeClassStatus,
+    },
+    capi::{
+        Obstacle,
+        class::{Needs, Resolution},
+        inventory::Presence,
+    },
+    model::{Text, keys, names::ClassName},
+    state::index::Index,
+};
+
+const SECRET_POLL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Resolving {
+    pub is_due: bool,
+    /// A pool or an overlay changed, which leaves the classes as they are.
+    pub pools_changed: bool,
+    pub has_finished_once: bool,
+    secrets: BTreeSet<Text>,
+    secrets_checked_at: BTreeMap<Text, Duration>,
+}
+
+impl Engine {
+    pub(super) fn resolve_classes(&mut self) {
+        if self.resolving.is_due && self.gather() {
+            (self.resolving.is_due, self.resolving.has_finished_once, self.resolving.pools_changed) =
+                (false, true, true);
+            self.resolve_now();
+        }
+        if std::mem::take(&mut self.resolving.pools_changed) {
+            self.index.settle_overlays();
+            self.index.overlays.keys().for_each(|name| self.agenda.mark(Subject::Overlay(name.clone())));
+            self.mark_everything();
+        }
+    }
+
+    /// Asks for what the classes refer to. Returns whether all of it is in, so that no status flickers meanwhile.
+    fn gather(&mut self) -> bool {
+        let Some(found) = &self.cluster else { return false };
+        if found.is_ok() {
+            let needs = Needs::of(self.index.classes.values().map(|class| &class.spec), self.cluster().ok());
+            let recorded =
+                self.index.our_claims().filter_map(|claim| claim.metadata.annotations.get(keys::INFRASTRUCTURE_KIND));
+            let recorded = recorded.map(|kind| GroupKind::parse(kind)).filter(GroupKind::is_infrastructure_machine);
+            let machines: BTreeSet<_> =
+                recorded.chain(needs.infrastructure_machines).map(Source::Infrastructure).collect();
+            let sources = needs.kinds.into_iter().map(Source::Management).chain(machines).chain([Source::machines()]);
+            sources.for_each(|source| self.watch(source));
+            self.index.inventory.secrets.retain(|name, _| needs.secrets.contains(name));
+            self.resolving.secrets_checked_at.retain(|name, _| needs.secrets.contains(name));
+            for name in needs.secrets.difference(&self.resolving.secrets).cloned().collect::<Vec<_>>() {
+                self.send(&Subject::Secret(name.clone()), look_up(&name));
+            }
+            self.resolving.secrets = needs.secrets;
+        }
+        self.feeds.are_settled()
+            && self.resolving.secrets.iter().all(|name| self.index.inventory.secrets.contains_key(name))
+    }
+
+    fn resolve_now(&mut self) {
+        let unreadable = self.feeds.0.iter().filter_map(|(source, feed)| match source {
+            Source::Management(kind) | Source::Infrastructure(kind) => Some((kind.clone(), feed.problem.clone()?)),
+            _ => None,
+        });
+        self.index.inventory.unreadable = unreadable.collect();
+        let resolved: BTreeMap<_, _> =
+            self.index.classes.keys().map(|name| (name.clone(), Arc::new(self.resolve(name)))).collect();
+        for (name, new) in &resolved {
+            match (&new.obstacle, self.index.offers.classes.get(name)) {
+                (_, Some(old)) if old.obstacle == new.obstacle => {}
+                (Some(obstacle), _) => {
+                    tracing::warn!(nodeclass = %name, reason = obstacle.reason, "not ready: {obstacle}")
+                }
+                (None, _) => tracing::info!(nodeclass = %name, blueprints = new.blueprints.len(), "ready"),
+            }
+        }
+        self.index.offers.classes = resolved;
+    }
+
+    fn resolve(&self, name: &ClassName) -> Resolution {
+        let catalogs =
+            |name: &str| self.feeds.current(&Kind::InstanceCatalog.into()).and_then(|()| self.index.catalog(name));
+        let mut resolution = match (self.cluster(), self.index.classes.get(name)) {
+            (Ok(cluster), Some(class)) => Resolution::of(&class.spec, cluster, &catalogs),
+            (Err(obstacle), _) => obstacle.into(),
+            (_, None) => Resolution::default(),
+        };
+        let machines =
+            resolution.blueprints.iter().map(|blueprint| Source::Infrastructure(blueprint.infrastructure_kind()));
+        let mut needed = machines.chain([Source::machines(), Kind::DaemonSet.into()]);
+        let blind = self.sees_workload().and_then(|()| needed.try_for_each(|source| self.feeds.current(&source)));
+        resolution.obstacle = resolution.obstacle.take().or(blind.err());
+        resolution
+    }
+
+    pub(super) fn attend_secret(&mut self, name: &Text) -> Step {
+        if !self.resolving.secrets.contains(name) {
+            return Ok(());
+        }
+        // Watching would need the right to read every Secret in the namespace.
+        let (subject, due) =
+            (Subject::Secret(name.clone()), self.resolving.secrets_checked_at.get(name).map(|at| *at + SECRET_POLL));
+        match due.filter(|due| self.now.uptime < *due) {
+            Some(due) => {
+                self.agenda.wake(&subject, due);
+                Ok(())
+            }
+            None => Err(Halt::from(look_up(name))),
+        }
+    }
+
+    pub(super) fn secret_heard(&mut self, name: &Text, outcome: &Result<Reply, Failure>) {
+        self.resolving.secrets_checked_at.insert(name.clone(), self.now.uptime);
+        let known = self.index.inventory.secrets.get(name);
+        let presence = match outcome {
+            Ok(_) => Presence::Present,
+            Err(Failure { code: Some(404), .. }) => Presence::Absent,
+            // One lost answer is no reason to doubt the last.
+            Err(Failure { code: None | Some(429 | 500..), .. }) if known.is_some() => return,
+            Err(failure) => Presence::Unknown(failure.message.clone()),
+        };
+        self.resolving.is_due |= known != Some(&presence);
+        self.index.inventory.secrets.insert(name.clone(), presence);
+    }
+
+    pub(super) fn attend_class(&mut self, name: &ClassName) -> Step {
+        let (Some(class), Some(resolution)) = (self.index.classes.get(name), self.index.offers.classes.get(name))
+        else {
+            return Ok(());
+        };
+        if self.resolving.is_due {
+            return Err(Halt::Wait);
+        }
+        let (generation, now) = (class.metadata.generation, self.now.wall);
+        let mut status = NodeClassStatus { conditions: class.status.conditions.clone(), ..resolution.status.clone() };
+        status.conditions.set(
+            READY,
+            resolution.obstacle.as_ref().map_or(Verdict::holds(READY), Obstacle::verdict),
+            generation,
+            now,
+        );
+        let problem = self.feeds.0.values().find_map(|feed| feed.problem.as_ref());
+        status.conditions.set(
+            WATCHES_HEALTHY,
+            problem.map_or(Verdict::holds(WATCHES_HEALTHY), Obstacle::verdict),
+            generation,
+            now,
+        );
+        make(Call::status(Kind::ClusterAPINodeClass, &class.metadata, &class.status, &status))
+    }
+
+    pub(super) fn attend_catalog(&mut self, name: &Text) -> Step {
+        let Some(catalog) = self.index.catalogs.get(name) else { return Ok(()) };
+        let mut status =
+            CatalogStatus { instance_types: catalog.spec.instance_types.len() as i64, ..catalog.status.clone() };
+        let verdict = self.index.catalog(name).map_or_else(|obstacle| obstacle.verdict(), |_| Verdict::holds(READY));
+        status.conditions.set(READY, verdict, catalog.metadata.generation, self.now.wall);
+        make(Call::status(Kind::InstanceCatalog, &catalog.metadata, &catalog.status, &status))
+    }
+
+    pub(super) fn attend_overlay(&mut self, name: &Text) -> Step {
+        let Index { overlays, offers, .. } = &self.index;
+        let Some(overlay) = overlays.get(name) else { return Ok(()) };
+        let verdict =
+            match (overlay.spec.validate(), offers.overlays.conflicts.iter().find(|(dropped, _)| dropped == name)) {
+                (Err(error), _) => Verdict::fails("RuntimeValidation", error),
+                (_, Some((_, winner))) => Verdict::fails(
+                    "Conflict",
+                    format!("NodeOverlay {winner} sets the same value at the same weight; change spec.weight"),
+                ),
+                _ => Verdict::holds(VALIDATION_SUCCEEDED),
+            };
+        let (mut status, generation) = (overlay.status.clone(), overlay.metadata.generation);
+        status.conditions.set(VALIDATION_SUCCEEDED, verdict, generation, self.now.wall);
+        status.conditions.summarize(&[VALIDATION_SUCCEEDED], generation, self.now.wall);
+        make(Call::status(Kind::NodeOverlay, &overlay.metadata, &overlay.status, &status))
+    }
+}
+
+fn look_up(secret: &str) -> Call {
+    Call::new(Source::Confidential(GroupKind::secret()), secret, Action::Get)
+}

@@ -1,0 +1,319 @@
+//! Every decision for one cluster: inputs in, effects out. It reads no clock and opens no connection.
+//!
+//! Each lifecycle is a function from stored facts to the next call. What is kept only in memory is safe to lose.
+
+mod agenda;
+mod claim;
+mod classes;
+mod freshness;
+mod ingest;
+mod notices;
+mod orphans;
+mod pools;
+pub mod protocol;
+mod provision;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use self::{
+    agenda::Agenda,
+    freshness::Feeds,
+    notices::Notices,
+    protocol::{Action, Call, Effect, Event, Input, Now, Severity, Subject},
+};
+use crate::{
+    api::kind::{GroupKind, Kind, Source},
+    capi::{Obstacle, cluster::Cluster},
+    model::{
+        Text,
+        names::{ClaimName, MachineName, NamespacedName, PoolName},
+    },
+    state::{index::Index, snapshot::Policy},
+};
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub policy: Policy,
+    pub batch_idle: Duration,
+    pub batch_max: Duration,
+    /// The feature gate `NodeOverlay`.
+    pub uses_overlays: bool,
+}
+
+/// Why a lifecycle goes no further for now.
+enum Halt {
+    Call(Box<Call>),
+    /// For a fact or an alarm.
+    Wait,
+}
+
+impl From<Call> for Halt {
+    fn from(call: Call) -> Self {
+        Self::Call(Box::new(call))
+    }
+}
+
+impl From<Obstacle> for Halt {
+    /// Every subject is looked at again when an obstacle lifts.
+    fn from(_: Obstacle) -> Self {
+        Self::Wait
+    }
+}
+
+type Step<T = ()> = Result<T, Halt>;
+
+fn make(call: Option<Call>) -> Step {
+    call.map_or(Ok(()), |call| Err(call.into()))
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Vitals {
+    pub is_synced: bool,
+    pub nodes: usize,
+    pub unschedulable_pods: usize,
+}
+
+/// A cluster as it was read once, for commands that only look.
+pub struct Survey {
+    pub index: Index,
+    pub workload: Result<(), Obstacle>,
+    pub cluster: Result<Text, Obstacle>,
+    pub unreadable: Vec<Obstacle>,
+}
+
+pub struct Engine {
+    settings: Settings,
+    index: Index,
+    now: Now,
+    effects: Vec<Effect>,
+    random: ChaCha8Rng,
+    is_leading: bool,
+    /// `None` until discovery has had its first try.
+    cluster: Option<Result<Text, Obstacle>>,
+    feeds: Feeds,
+    agenda: Agenda,
+    notices: Notices,
+    /// Live reads that found nothing, by the subject that asked.
+    absent: BTreeMap<Subject, BTreeSet<(Source, NamespacedName)>>,
+    /// Since when Cluster API has been reachable and unpaused. No timeout runs from earlier.
+    active_since: Option<Timestamp>,
+    next_housekeeping: Duration,
+
+    resolving: classes::Resolving,
+    batch: provision::Batch,
+    claims: BTreeMap<ClaimName, claim::Memo>,
+    evictions: BTreeMap<NamespacedName, claim::Eviction>,
+    launches: claim::LaunchHistory,
+    pools: BTreeMap<PoolName, pools::Memo>,
+    tallies: pools::Tallies,
+    orphaned_since: BTreeMap<MachineName, Duration>,
+}
+
+impl Engine {
+    /// Names of new claims are drawn from `seed`.
+    pub fn new(settings: Settings, seed: u64) -> Self {
+        let wanted = |kind: &&Kind| match kind {
+            Kind::NodeOverlay => settings.uses_overlays,
+            kind => !kind.only_serves_default_spreads() || !settings.policy.default_spreads.is_empty(),
+        };
+        let kinds: Vec<_> = Kind::ALL.iter().filter(wanted).collect();
+        let mut engine = Self {
+            settings,
+            index: Index::default(),
+            now: Now::default(),
+            effects: Vec::new(),
+            random: ChaCha8Rng::seed_from_u64(seed),
+            is_leading: false,
+            cluster: None,
+            feeds: Feeds::default(),
+            agenda: Agenda::default(),
+            notices: Notices::default(),
+            absent: BTreeMap::new(),
+            active_since: None,
+            next_housekeeping: Duration::ZERO,
+            resolving: classes::Resolving::default(),
+            batch: provision::Batch::default(),
+            claims: BTreeMap::new(),
+            evictions: BTreeMap::new(),
+            launches: claim::LaunchHistory::default(),
+            pools: BTreeMap::new(),
+            tallies: pools::Tallies::default(),
+            orphaned_since: BTreeMap::new(),
+        };
+        kinds.into_iter().for_each(|kind| engine.watch((*kind).into()));
+        engine
+    }
+
+    /// Call it with no inputs when the time from [`Self::next_alarm`] has come.
+    pub fn handle(&mut self, inputs: impl IntoIterator<Item = Input>, now: Now) -> Vec<Effect> {
+        self.now = now;
+        inputs.into_iter().for_each(|input| self.take_in(input));
+        if now.uptime >= self.next_housekeeping {
+            self.next_housekeeping = now.uptime + HOUSEKEEPING_INTERVAL;
+            self.feeds.prune(now.uptime);
+            self.notices.prune(now.uptime);
+        }
+        self.resolve_classes();
+        if self.is_acting() {
+            self.note_activity();
+            self.tallies = pools::Tallies::default();
+            for subject in self.agenda.take_due(now.uptime) {
+                self.attend(&subject);
+            }
+            self.close_batch();
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// As an uptime.
+    pub fn next_alarm(&self) -> Duration {
+        let alarms = [self.agenda.next_alarm(), self.batch.next_alarm(&self.settings)];
+        alarms.into_iter().flatten().filter(|_| self.is_acting()).fold(self.next_housekeeping, Duration::min)
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let is_synced = self.resolving.has_finished_once && self.sees_workload().is_ok();
+        Vitals { is_synced, nodes: self.index.nodes.len(), unschedulable_pods: self.batch.unschedulable }
+    }
+
+    /// What has been read, and the Cluster's name, once every watch has listed its objects or failed to.
+    pub fn survey(&mut self) -> Option<Survey> {
+        self.resolving.has_finished_once.then(|| Survey {
+            workload: self.sees_workload(),
+            cluster: self.cluster().map(|cluster| cluster.name().clone()),
+            unreadable: self.feeds.0.values().filter_map(|feed| feed.problem.clone()).collect(),
+            index: std::mem::take(&mut self.index),
+        })
+    }
+
+    fn is_acting(&self) -> bool {
+        self.is_leading && self.resolving.has_finished_once
+    }
+
+    fn attend(&mut self, subject: &Subject) {
+        let step = match subject {
+            Subject::Claim(name) => self.attend_claim(name),
+            Subject::Eviction(pod) => self.attend_eviction(pod),
+            Subject::Pool(name) => self.attend_pool(name),
+            Subject::Class(name) => self.attend_class(name),
+            Subject::Catalog(name) => self.attend_catalog(name),
+            Subject::Overlay(name) => self.attend_overlay(name),
+            Subject::Secret(name) => self.attend_secret(name),
+            Subject::Machine(name) => self.attend_machine(name),
+            Subject::Node(name) => self.attend_node(name),
+        };
+        match step {
+            Err(Halt::Call(call)) => _ = self.send(subject, *call),
+            Err(Halt::Wait) => {}
+            Ok(()) => {
+                self.agenda.forget(subject);
+                self.absent.remove(subject);
+            }
+        }
+    }
+
+    /// Returns false while the call is backing off.
+    fn send(&mut self, subject: &Subject, call: Call) -> bool {
+        let may_go = self.agenda.begin(subject, &call, self.now.uptime);
+        self.effects.extend(may_go.then(|| Effect::Call(subject.clone(), call)));
+        may_go
+    }
+
+    fn watch(&mut self, source: Source) {
+        if !self.feeds.0.contains_key(&source) {
+            self.feeds.0.insert(source.clone(), Default::default());
+            self.effects.push(Effect::Watch(source));
+        }
+    }
+
+    fn tell(&mut self, event: Event) {
+        if self.is_leading && self.notices.admit(&event, self.now.uptime) {
+            if event.severity == Severity::Warning && event.kind != Kind::Pod {
+                tracing::warn!(
+                    kind = event.kind.name(),
+                    name = event.key.name(),
+                    reason = event.reason,
+                    "{}",
+                    event.message
+                );
+            }
+            self.effects.push(Effect::Event(event));
+        }
+    }
+
+    fn wake_in(&mut self, subject: &Subject, delay: Duration) {
+        self.agenda.wake(subject, self.now.uptime.saturating_add(delay));
+    }
+
+    /// Whether `moment` has come. If not, the subject is woken then.
+    fn has_reached(&mut self, subject: &Subject, moment: Timestamp) -> bool {
+        let Ok(remaining) = Duration::try_from(moment.duration_since(self.now.wall)) else { return true };
+        // The wall clock may be set meanwhile, so a long wait is taken in parts.
+        self.wake_in(subject, remaining.clamp(Duration::from_millis(1), Duration::from_secs(600)));
+        false
+    }
+
+    /// Goes on only once a live read has shown that the object does not exist. Absence from a cache proves nothing.
+    fn confirm_absent(&self, subject: &Subject, source: impl Into<Source>, name: &str) -> Step {
+        let call = Call::new(source, name, Action::Get);
+        let is_confirmed =
+            self.absent.get(subject).is_some_and(|all| all.contains(&(call.source.clone(), call.key.clone())));
+        make((!is_confirmed).then_some(call))
+    }
+
+    fn sees_workload(&self) -> Result<(), Obstacle> {
+        let essential = [Kind::NodePool, Kind::NodeClaim, Kind::ClusterAPINodeClass, Kind::Pod, Kind::Node];
+        essential.into_iter().try_for_each(|kind| self.feeds.current(&kind.into()))
+    }
+
+    fn cluster(&self) -> Result<Cluster<'_>, Obstacle> {
+        let name =
+            self.cluster.as_ref().ok_or_else(|| Obstacle::new("Syncing", "the Cluster has not been found yet"))?;
+        self.feeds
+            .current(&Source::Management(GroupKind::cluster()))
+            .or_else(|unread| name.clone().and(Err(unread)))?;
+        Cluster::find(&self.index.inventory, name.as_ref().map_err(Clone::clone)?)
+    }
+
+    /// Fails while either cluster is out of sight, or the Cluster is paused or moving. Then nothing may be removed.
+    fn active_cluster(&self) -> Result<Cluster<'_>, Obstacle> {
+        self.sees_workload()?;
+        let cluster = self.cluster()?;
+        self.feeds.current(&Source::machines())?;
+        cluster.active().map(|()| cluster)
+    }
+
+    fn note_activity(&mut self) {
+        let is_active = self.active_cluster().is_ok();
+        if is_active != self.active_since.is_some() {
+            self.active_since = is_active.then_some(self.now.wall);
+            self.absent.clear();
+            self.mark_everything();
+        }
+    }
+
+    fn mark_everything(&mut self) {
+        let Index { claims, pools, classes, machines, nodes, .. } = &self.index;
+        let subjects = (claims.keys().cloned().map(Subject::Claim))
+            .chain(pools.keys().cloned().map(Subject::Pool))
+            .chain(classes.keys().cloned().map(Subject::Class))
+            .chain(machines.keys().cloned().map(Subject::Machine))
+            .chain(
+                nodes
+                    .iter()
+                    .filter(|(_, node)| node.metadata.is_deleting())
+                    .map(|(name, _)| Subject::Node(name.clone())),
+            );
+        subjects.for_each(|subject| self.agenda.mark(subject));
+        self.batch.trigger(self.now.uptime);
+    }
+}

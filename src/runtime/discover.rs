@@ -1,0 +1,89 @@
+//! Finding the Cluster that the workload cluster is, when no flag names it.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use serde::Deserialize;
+use tokio::sync::mpsc::Sender;
+
+use super::{api::Servers, watch::obstacle};
+use crate::{
+    api::{
+        kind::{GroupKind, Source},
+        meta::MetaOnly,
+    },
+    capi::Obstacle,
+    engine::protocol::{Failure, Input},
+    model::{brief_list, keys, names::NamespacedName},
+};
+
+const RETRY: Duration = Duration::from_secs(3);
+
+#[derive(Deserialize)]
+struct List {
+    items: Vec<MetaOnly>,
+}
+
+fn read(text: Result<String, Failure>) -> Result<Vec<MetaOnly>, Failure> {
+    Ok(serde_json::from_str::<List>(&text?).map_err(Failure::unanswered)?.items)
+}
+
+/// Cluster API writes each Node's Cluster on it.
+async fn named_by_nodes(servers: &Servers) -> Result<BTreeSet<NamespacedName>, Failure> {
+    let nodes = read(servers.workload.get("/api/v1/nodes?limit=50").await)?;
+    let names = nodes.iter().filter_map(|MetaOnly { metadata }| {
+        let [namespace, name] =
+            [keys::CLUSTER_NAMESPACE, keys::CLUSTER_NAME].map(|key| metadata.annotations.value(key));
+        format!("{}/{}", namespace?, name?).parse().ok()
+    });
+    Ok(names.collect())
+}
+
+async fn candidates(servers: &Servers) -> Result<BTreeSet<NamespacedName>, Obstacle> {
+    let named =
+        named_by_nodes(servers).await.map_err(|failure| obstacle(&crate::api::kind::Kind::Node.into(), &failure))?;
+    if named.len() == 1 {
+        return Ok(named);
+    }
+    let list = async |namespace| {
+        read(servers.management.get(&servers.management_path(&GroupKind::cluster(), namespace).await?).await)
+    };
+    let clusters = match list("").await {
+        Err(Failure { code: Some(403), .. }) => list(servers.management.client.default_namespace()).await,
+        other => other,
+    };
+    let clusters = clusters.map_err(|failure| obstacle(&Source::Management(GroupKind::cluster()), &failure))?;
+    Ok(clusters.iter().map(|cluster| cluster.metadata.namespaced_name()).collect())
+}
+
+/// Keeps trying until there is exactly one candidate. Several are an error, as only the operator can choose.
+pub async fn discover(servers: Arc<Servers>, mut named: Option<NamespacedName>, inputs: Sender<Input>) -> Result<()> {
+    let mut last = None;
+    loop {
+        let found = match named.take() {
+            Some(named) => Ok(BTreeSet::from([named])),
+            None => candidates(&servers).await,
+        };
+        let obstacle = match found.map(Vec::from_iter).as_deref() {
+            Ok([cluster]) => {
+                tracing::info!(%cluster, "serving this Cluster");
+                _ = inputs.send(Input::Cluster(Ok(servers.cluster.get_or_init(|| cluster.clone()).clone()))).await;
+                return Ok(());
+            }
+            Ok([]) => Obstacle::new(
+                "ClusterNotFound",
+                "the management cluster has no Cluster; check --cluster-api-kubeconfig",
+            ),
+            Ok(several) => bail!(
+                "there are several Clusters ({}); name this one with --cluster NAMESPACE/NAME",
+                brief_list(several)
+            ),
+            Err(obstacle) => obstacle.clone(),
+        };
+        if last.replace(obstacle.clone()).as_ref() != Some(&obstacle) {
+            tracing::error!(reason = obstacle.reason, "cannot find the Cluster: {obstacle}");
+            _ = inputs.send(Input::Cluster(Err(obstacle))).await;
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}

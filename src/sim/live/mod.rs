@@ -1,0 +1,145 @@
+//! Stand-ins for Cluster API, CAPZ with its cloud, and the kubelets. They know objects only as JSON.
+
+mod cloud;
+mod cluster_api;
+mod kubelet;
+mod mirror;
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::Result;
+pub use cloud::{Cloud, Conditions};
+use futures::{StreamExt, future::BoxFuture};
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use self::mirror::{Mirror, Objects};
+use super::admin::{Admin, name};
+use crate::capi::inventory::items;
+
+const TICK: Duration = Duration::from_millis(40);
+
+/// Whether Cluster API itself is simulated too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Managers {
+    Simulated,
+    Real,
+}
+
+/// Runs until it is dropped.
+pub struct Simulator {
+    cloud: Arc<Mutex<Cloud>>,
+    _tasks: JoinSet<()>,
+}
+
+/// What the servers held at one moment.
+struct World<'a> {
+    management: &'a Admin,
+    workload: &'a Admin,
+    clusters: Objects,
+    machines: Objects,
+    azure_machines: Objects,
+    configs: Objects,
+    secrets: Objects,
+    nodes: Objects,
+    pods: Objects,
+}
+
+/// One write. It may fail on a stale view; the next tick then tries again.
+type Move<'a> = BoxFuture<'a, Result<Value>>;
+
+impl Simulator {
+    pub async fn start(
+        management: &Admin,
+        workload: &Admin,
+        conditions: Conditions,
+        managers: Managers,
+    ) -> Result<Self> {
+        let mut tasks = JoinSet::new();
+        let mut mirrors = Vec::new();
+        for kind in ["Cluster", "Machine", "AzureMachine", "KubeadmConfig", "Secret", "Node", "Pod"] {
+            mirrors.push(
+                Mirror::start(if ["Node", "Pod"].contains(&kind) { workload } else { management }, kind, &mut tasks)
+                    .await?,
+            );
+        }
+        let cloud = Arc::new(Mutex::new(Cloud::new(conditions)));
+        let (management, workload, shared) = (management.clone(), workload.clone(), cloud.clone());
+        tasks.spawn(async move {
+            loop {
+                let [clusters, machines, azure_machines, configs, secrets, nodes, pods] =
+                    std::array::from_fn(|at| mirrors[at].objects());
+                let world = World {
+                    management: &management,
+                    workload: &workload,
+                    clusters,
+                    machines,
+                    azure_machines,
+                    configs,
+                    secrets,
+                    nodes,
+                    pods,
+                };
+                let mut moves = shared.lock().unwrap_or_else(PoisonError::into_inner).moves(&world);
+                moves.extend(kubelet::moves(&world));
+                moves.extend(if managers == Managers::Simulated { cluster_api::moves(&world) } else { Vec::new() });
+                futures::stream::iter(moves).for_each_concurrent(8, |write| async { _ = write.await }).await;
+                tokio::time::sleep(TICK).await;
+            }
+        });
+        Ok(Self { cloud, _tasks: tasks })
+    }
+
+    pub fn cloud(&self) -> std::sync::MutexGuard<'_, Cloud> {
+        self.cloud.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn is_deleting(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+fn holds(object: &Value, finalizer: &str) -> bool {
+    items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer)
+}
+
+fn locator(object: &Value) -> String {
+    format!("{}/{}", object["metadata"]["namespace"].as_str().unwrap_or_default(), name(object))
+}
+
+/// Applies only to the version that was seen.
+fn patch<'a>(server: &'a Admin, kind: &'static str, object: &Value, mut patch: Value) -> Move<'a> {
+    patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
+    let name = locator(object);
+    Box::pin(async move { server.patch(kind, &name, patch).await })
+}
+
+fn patch_status<'a>(server: &'a Admin, kind: &'static str, object: &Value, status: Value) -> Move<'a> {
+    let name = locator(object);
+    Box::pin(async move { server.patch_status(kind, &name, status).await })
+}
+
+fn delete<'a>(server: &'a Admin, kind: &'static str, object: &Value) -> Move<'a> {
+    let (name, options) =
+        (locator(object), json!({"gracePeriodSeconds": 0, "preconditions": {"uid": object["metadata"]["uid"]}}));
+    Box::pin(async move { server.delete(kind, &name, options).await })
+}
+
+/// Adds the finalizer to a live object, and removes it from one that is being deleted.
+fn toggle_finalizer<'a>(server: &'a Admin, kind: &'static str, object: &Value, finalizer: &str) -> Move<'a> {
+    let mut finalizers: Vec<_> =
+        items(&object["metadata"]["finalizers"]).iter().filter(|held| *held != finalizer).cloned().collect();
+    finalizers.extend((!is_deleting(object)).then(|| finalizer.into()));
+    patch(server, kind, object, json!({"metadata": {"finalizers": finalizers}}))
+}
+
+fn without_taint(node: &Value, key: &str) -> Option<Value> {
+    let taints = items(&node["spec"]["taints"]);
+    taints
+        .iter()
+        .any(|taint| taint["key"] == key)
+        .then(|| json!(taints.iter().filter(|taint| taint["key"] != key).collect::<Vec<_>>()))
+}

@@ -1,0 +1,154 @@
+//! A real etcd, kube-apiserver, kube-controller-manager and kube-scheduler, on loopback.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{
+    admin::Admin,
+    install,
+    process::{Process, free_ports},
+};
+
+const CONTROLLERS: &str = "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
+const STARTUP: Duration = Duration::from_secs(120);
+
+pub struct Plane {
+    /// Before the folder, so that they end before their files go.
+    processes: Vec<Process>,
+    folder: TempDir,
+    pub url: String,
+    pub token: String,
+    pub certificate_authority: String,
+    pub admin: Admin,
+}
+
+fn write_kubeconfig(path: &Path, url: &str, authority: &str, token: &str) -> Result<()> {
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "local",
+        "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local", "namespace": "default"}}],
+        "clusters": [{"name": "local", "cluster": {"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)}}],
+        "users": [{"name": "local", "user": {"token": token}}],
+    });
+    Ok(fs::write(path, serde_json::to_string_pretty(&kubeconfig)?)?)
+}
+
+async fn launch(name: &'static str, folder: &Path, arguments: &[String]) -> Result<Process> {
+    let program = tokio::task::spawn_blocking(|| install::program(name)).await??;
+    Process::start(&program, arguments, folder.join(format!("{name}.log")))
+}
+
+impl Plane {
+    /// Starts etcd and the API server.
+    pub async fn start() -> Result<Self> {
+        // Another program can take a port between our finding it free and using it.
+        match Self::try_start().await {
+            Err(error) if format!("{error:#}").contains("address already in use") => Self::try_start().await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_start() -> Result<Self> {
+        // Only its owner may read the folder, and so the credentials in it.
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let folder = tempfile::Builder::new().prefix("karpenter-capi-").permissions(private).tempdir()?;
+        let file = |name: &str| folder.path().join(name).display().to_string();
+        let [client, peer, secure] = free_ports()?.map(|port| format!("127.0.0.1:{port}"));
+        let (signer, server) =
+            (rcgen::KeyPair::generate()?, rcgen::generate_simple_self_signed(["127.0.0.1".to_string()])?);
+        let token = format!("{:016x}{:016x}", crate::runtime::entropy(), crate::runtime::entropy());
+        fs::write(file("sa.key"), signer.serialize_pem())?;
+        fs::write(file("sa.pub"), signer.public_key_pem())?;
+        fs::write(file("tls.key"), server.signing_key.serialize_pem())?;
+        fs::write(file("tls.crt"), server.cert.pem())?;
+        fs::write(file("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
+        let (url, certificate_authority) = (format!("https://{secure}"), server.cert.pem());
+        write_kubeconfig(&folder.path().join("kubeconfig"), &url, &certificate_authority, &token)?;
+
+        let etcd = [
+            format!("--data-dir={}", file("etcd")),
+            format!("--listen-client-urls=http://{client}"),
+            format!("--advertise-client-urls=http://{client}"),
+            format!("--listen-peer-urls=http://{peer}"),
+            format!("--initial-advertise-peer-urls=http://{peer}"),
+            format!("--initial-cluster=default=http://{peer}"),
+            "--unsafe-no-fsync".into(),
+        ];
+        let api_server = [
+            format!("--etcd-servers=http://{client}"),
+            format!("--secure-port={}", secure.trim_start_matches("127.0.0.1:")),
+            format!("--tls-cert-file={}", file("tls.crt")),
+            format!("--tls-private-key-file={}", file("tls.key")),
+            format!("--token-auth-file={}", file("tokens.csv")),
+            format!("--service-account-key-file={}", file("sa.pub")),
+            format!("--service-account-signing-key-file={}", file("sa.key")),
+            format!("--service-account-issuer={url}"),
+            "--bind-address=127.0.0.1".into(),
+            "--advertise-address=127.0.0.1".into(),
+            "--endpoint-reconciler-type=none".into(),
+            "--authorization-mode=RBAC".into(),
+            "--disable-admission-plugins=ServiceAccount".into(),
+            "--service-cluster-ip-range=10.96.0.0/16".into(),
+        ];
+        let processes = vec![
+            launch("etcd", folder.path(), &etcd).await?,
+            launch("kube-apiserver", folder.path(), &api_server).await?,
+        ];
+        let admin = Admin::connect(&folder.path().join("kubeconfig")).await?;
+        let mut plane = Self { processes, folder, url, token, certificate_authority, admin };
+        let ready = async {
+            while plane.admin.text("/readyz").await.is_err()
+                || plane.admin.text("/api/v1/namespaces/default").await.is_err()
+            {
+                plane.check_running()?;
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            anyhow::Ok(())
+        };
+        tokio::time::timeout(STARTUP, ready).await.context("kube-apiserver did not become ready")??;
+        Ok(plane)
+    }
+
+    async fn start_client(&mut self, name: &'static str, own: &[String]) -> Result<()> {
+        let common = ["--secure-port=0", "--leader-elect=false", "--kube-api-qps=1000", "--kube-api-burst=1000"]
+            .map(String::from);
+        let arguments = [&[format!("--kubeconfig={}", self.kubeconfig().display())], own, &common].concat();
+        self.processes.push(launch(name, self.folder.path(), &arguments).await?);
+        Ok(())
+    }
+
+    /// Install CRDs first: the garbage collector looks for new kinds only twice a minute.
+    pub async fn start_controllers(&mut self) -> Result<()> {
+        self.start_client("kube-controller-manager", &[format!("--controllers={CONTROLLERS}")]).await
+    }
+
+    pub async fn start_scheduler(&mut self) -> Result<()> {
+        self.start_client("kube-scheduler", &[]).await
+    }
+
+    pub fn check_running(&mut self) -> Result<()> {
+        self.processes.iter_mut().try_for_each(Process::check_running)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.file("kubeconfig")
+    }
+
+    /// A kubeconfig for someone other than the administrator, or for a way in other than the front door.
+    pub fn kubeconfig_for(&self, name: &str, url: &str, token: &str) -> Result<PathBuf> {
+        write_kubeconfig(&self.file(name), url, &self.certificate_authority, token).map(|()| self.file(name))
+    }
+}

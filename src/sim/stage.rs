@@ -1,0 +1,97 @@
+//! Setting up what a real management and workload cluster would already have.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::admin::{Admin, name};
+use crate::capi::inventory::text;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contract {
+    V1Beta1,
+    V1Beta2,
+}
+
+pub fn own_crds() -> Vec<Value> {
+    crate::api::crds().iter().map(|crd| json!(crd)).collect()
+}
+
+/// CRDs with the names, versions and contract labels of Cluster API's and CAPZ's, and no schema.
+pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
+    let core = if contract == Contract::V1Beta1 { "v1beta1" } else { "v1beta2" };
+    let groups = [
+        ("cluster.x-k8s.io", core, &["Cluster", "Machine", "MachineSet", "MachineDeployment"][..]),
+        ("bootstrap.cluster.x-k8s.io", core, &["KubeadmConfig", "KubeadmConfigTemplate"]),
+        ("controlplane.cluster.x-k8s.io", core, &["KubeadmControlPlane"]),
+        ("infrastructure.cluster.x-k8s.io", "v1beta1", &["AzureCluster", "AzureMachine", "AzureMachineTemplate"]),
+    ];
+    let crd = |group: &str, version: &str, kind: &str| {
+        let plural = format!("{}s", kind.to_lowercase());
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}"), "labels": {format!("cluster.x-k8s.io/{version}"): version}},
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": {"kind": kind, "plural": plural},
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
+            },
+        })
+    };
+    groups.iter().flat_map(|(group, version, kinds)| kinds.iter().map(|kind| crd(group, version, kind))).collect()
+}
+
+/// Does for a Cluster in the namespace `default` what Cluster API and CAPZ do once its control plane is up.
+pub async fn bring_up(management: &Admin, workload: &Admin, cluster: &str) -> Result<()> {
+    let object = management.get("Cluster", cluster).await?.context("there is no such Cluster")?;
+    let zones = ["1", "2", "3"];
+    let status = if object["apiVersion"] == "cluster.x-k8s.io/v1beta1" {
+        let domains: serde_json::Map<_, _> =
+            zones.into_iter().map(|zone| (zone.into(), json!({"controlPlane": true}))).collect();
+        json!({"controlPlaneReady": true, "infrastructureReady": true, "failureDomains": domains})
+    } else {
+        let initialization = json!({"controlPlaneInitialized": true, "infrastructureProvisioned": true});
+        json!({"initialization": initialization, "failureDomains": zones.map(|zone| json!({"name": zone}))})
+    };
+    management.patch_status("Cluster", cluster, status).await?;
+    for deployment in management.list("MachineDeployment", "").await? {
+        let template = text(&deployment["spec"]["template"]["spec"]["infrastructureRef"]["name"]).unwrap_or_default();
+        management.apply(&cloud_config_secret(template)).await?;
+    }
+    let node = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": "control-plane", "labels": {"node-role.kubernetes.io/control-plane": "", "kubernetes.io/hostname": "control-plane"}},
+        "spec": {"taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]},
+        "status": {"capacity": {"cpu": "4", "memory": "16Gi", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    workload.create(&node).await.map(drop)
+}
+
+pub fn cloud_config_secret(owner: &str) -> Value {
+    let metadata = json!({"name": format!("{owner}-azure-json")});
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"worker-node-azure.json": "{}"}})
+}
+
+/// The objects that launches have made and that still exist, as `KIND/NAME`.
+pub async fn leftovers(management: &Admin, workload: &Admin) -> Result<Vec<String>> {
+    let mut left = Vec::new();
+    let kinds = [
+        (workload, "NodeClaim"),
+        (workload, "Node"),
+        (management, "Machine"),
+        (management, "AzureMachine"),
+        (management, "KubeadmConfig"),
+    ];
+    for (server, kind) in kinds {
+        let selector = if kind == "NodeClaim" { "" } else { crate::model::keys::NODE_CLAIM };
+        left.extend(server.list(kind, selector).await?.iter().map(|object| format!("{kind}/{}", name(object))));
+    }
+    Ok(left)
+}
+
+pub fn is_running(pod: &Value) -> bool {
+    pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null()
+}

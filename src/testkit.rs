@@ -1,0 +1,64 @@
+//! For this crate's own tests, benchmarks and fuzz targets. It is no API, and changes without notice.
+
+use serde_json::{Value, json};
+
+#[cfg(feature = "demo")]
+pub mod sim {
+    pub use crate::sim::{admin, install, live, plane, process, stage};
+}
+
+use crate::{
+    model::{
+        duration::{Period, parse_go},
+        quantity::Amount,
+    },
+    plan::Target,
+    report::Report,
+    state::{
+        manifest::{Manifests, Selection, Setting},
+        snapshot::Policy,
+    },
+};
+
+/// What `plan -o json` prints, and under `order` each placement as `[pod, node name or claim index]`.
+pub fn plan(manifests: &[u8]) -> Result<Value, String> {
+    let mut read = Manifests::default();
+    read.read("input", manifests, Selection::Named).map_err(|error| error.0)?;
+    let loaded = read.load(&Setting::default()).map_err(|error| error.0)?;
+    let snapshot = loaded.index.snapshot(&Policy::default(), jiff::Timestamp::UNIX_EPOCH);
+    let plan = crate::plan::plan(&snapshot);
+    let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings, Default::default()));
+    let order = plan.placements.iter().map(|(pod, target)| match target {
+        Target::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
+        Target::New(claim) => json!([snapshot.pods[*pod].name, claim]),
+    });
+    report["order"] = order.collect();
+    Ok(report)
+}
+
+/// Whether the bytes are a manifest that `plan` would go on to work with.
+pub fn reads_as_manifest(bytes: &[u8]) -> bool {
+    Manifests::default().read("input", bytes, Selection::Named).is_ok()
+}
+
+/// In thousandths, and written out again.
+pub fn quantity(text: &str) -> Option<(i64, String)> {
+    text.parse().ok().map(|amount: Amount| (amount.0, amount.to_string()))
+}
+
+/// As Go's syntax has it, and as Karpenter's API does.
+pub fn durations(text: &str) -> [Option<std::time::Duration>; 2] {
+    [parse_go(text), text.parse::<Period>().ok().and_then(|period| period.length())]
+}
+
+/// The files of `crds/`, by name.
+pub fn crd_files() -> Result<Vec<(String, String)>, String> {
+    let file = |crd: &_| {
+        let crd: Value = json!(crd);
+        let (group, plural) = (crd["spec"]["group"].as_str(), crd["spec"]["names"]["plural"].as_str());
+        let yaml = serde_saphyr::to_string(&crd).map_err(|error| error.to_string())?;
+        let header = "# Generated from src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
+        Ok((format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()), format!("{header}{yaml}")))
+    };
+    crate::api::crds().iter().map(file).collect()
+}
