@@ -94,8 +94,11 @@ impl Package {
     fn download(&self, target: &Path) -> Result<()> {
         let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(env::temp_dir()));
         let url = channel.platform_url(Subdir::Linux64).join(self.file)?;
-        // The same provider as the Kubernetes client's.
-        let provider = rustls::ClientConfig::builder().crypto_provider().clone();
+        #[allow(
+            deprecated,
+            reason = "the Kubernetes client uses ring, and a second provider would have to be chosen between"
+        )]
+        let provider = std::sync::Arc::new(rustls::crypto::ring::default_provider());
         let tls =
             TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
         let config =

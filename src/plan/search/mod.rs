@@ -42,8 +42,13 @@ pub fn solve<'p, 'a>(problem: &'p Problem<'a>) -> Ledger<'p, 'a> {
         }
     }
     let mut ledger = exact::improve(start, ledger);
-    balance_zones(&mut ledger);
-    ledger
+    // Moving a node to another zone, or shrinking one, can make room for a pod that was left over.
+    loop {
+        balance_zones(&mut ledger);
+        if !place_leftovers(&mut ledger, &groups) {
+            return ledger;
+        }
+    }
 }
 
 /// By priority; then those that only an existing node can take; then the most confined; then the largest.
@@ -116,10 +121,18 @@ fn place_all(ledger: &mut Ledger, groups: &[GroupId]) {
         }
     }
     shrink(ledger);
-    if groups.iter().any(|group| ledger.left[*group] > 0) {
-        careful::place(ledger, groups);
+    while place_leftovers(ledger, groups) {}
+}
+
+/// Returns whether any pod was placed.
+fn place_leftovers(ledger: &mut Ledger, groups: &[GroupId]) -> bool {
+    let before = ledger.entries.len();
+    careful::place(ledger, groups);
+    let has_placed = ledger.entries.len() > before;
+    if has_placed {
         shrink(ledger);
     }
+    has_placed
 }
 
 /// Offers each group its turn until none can place a pod, then has the rest give up one preference, and so on.

@@ -1,0 +1,84 @@
+# Everything that `karpenter-capi run` needs in a self-managed cluster whose Cluster is in the namespace `default`.
+# With two clusters, apply the objects named karpenter-capi to the workload cluster, and those named
+# karpenter-capi-management to the management cluster, bound to the identity that is used there.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: karpenter-capi, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: karpenter-capi}
+rules:
+  - {apiGroups: [karpenter.sh], resources: [nodeclaims], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [karpenter.sh], resources: [nodepools], verbs: [get, list, watch, patch]}
+  - {apiGroups: [karpenter.sh], resources: [nodeoverlays], verbs: [list, watch]}
+  - {apiGroups: [karpenter.sh], resources: [nodeclaims/status, nodepools/status, nodeoverlays/status], verbs: [patch]}
+  # For owner references that hold a pool until its claims are gone.
+  - {apiGroups: [karpenter.sh], resources: [nodepools/finalizers], verbs: [update]}
+  - {apiGroups: [karpenter.cluster.x-k8s.io], resources: [clusterapinodeclasses, instancecatalogs], verbs: [list, watch]}
+  - apiGroups: [karpenter.cluster.x-k8s.io]
+    resources: [clusterapinodeclasses/status, instancecatalogs/status]
+    verbs: [patch]
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [namespaces, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, volumeattachments], verbs: [list, watch]}
+  # Only with --scheduler-config.
+  - {apiGroups: [""], resources: [services, replicationcontrollers], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: karpenter-capi}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: karpenter-capi}
+subjects: [{kind: ServiceAccount, name: karpenter-capi, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: karpenter-capi, namespace: kube-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [karpenter-leader-election], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: karpenter-capi, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: karpenter-capi}
+subjects: [{kind: ServiceAccount, name: karpenter-capi, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: karpenter-capi-management}
+rules:
+  # A CRD's labels say which of its versions Cluster API uses.
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: karpenter-capi-management}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: karpenter-capi-management}
+subjects: [{kind: ServiceAccount, name: karpenter-capi, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: karpenter-capi-management, namespace: default}
+rules:
+  - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machinedeployments, machinesets], verbs: [list, watch]}
+  - {apiGroups: [controlplane.cluster.x-k8s.io], resources: [kubeadmcontrolplanes], verbs: [list, watch]}
+  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [azuremachines], verbs: [get, list, watch, create]}
+  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [azureclusters, azuremachinetemplates], verbs: [list, watch]}
+  - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigs], verbs: [get, create]}
+  - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigtemplates], verbs: [list, watch]}
+  # Only metadata is asked for, to see that a Secret exists. Add resourceNames to narrow this to those that your
+  # bootstrap templates name.
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: karpenter-capi-management, namespace: default}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: karpenter-capi-management}
+subjects: [{kind: ServiceAccount, name: karpenter-capi, namespace: kube-system}]

@@ -1,0 +1,188 @@
+# Generated from src/api. To update: UPDATE_CRDS=1 cargo test crds
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: instancecatalogs.karpenter.cluster.x-k8s.io
+spec:
+  group: karpenter.cluster.x-k8s.io
+  names:
+    categories:
+    - karpenter
+    kind: InstanceCatalog
+    plural: instancecatalogs
+    singular: instancecatalog
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.instanceTypes
+      name: Types
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The machine sizes that a NodeClass may use, with their prices.
+        properties:
+          spec:
+            description: Sizes and their prices.
+            properties:
+              instanceTypes:
+                description: The sizes, each named once.
+                items:
+                  properties:
+                    capacity:
+                      additionalProperties:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      description: >-
+                        What a Node of this size reports as its capacity. It needs cpu and memory; pods
+                        defaults to 110.
+                      type: object
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: Labels that nodes of this size get.
+                      type: object
+                    name:
+                      description: >-
+                        The size as the provider spells it. It becomes the label
+                        node.kubernetes.io/instance-type.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    offerings:
+                      description: Where and how the size can be had.
+                      items:
+                        properties:
+                          capacityType:
+                            description: How it is paid for.
+                            enum:
+                            - reserved
+                            - on-demand
+                            - spot
+                            type: string
+                          price:
+                            description: The price per hour.
+                            pattern: ^[0-9]+(\.[0-9]+)?$
+                            type: string
+                          reservation:
+                            description: The reservation that a reserved offering draws on.
+                            nullable: true
+                            properties:
+                              count:
+                                description: How many machines it holds for this cluster.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              id:
+                                description: The provider's identifier; on Azure, that of the capacity reservation group.
+                                minLength: 1
+                                type: string
+                            required:
+                            - count
+                            - id
+                            type: object
+                          zones:
+                            description: >-
+                              The zones as Nodes are labelled, such as westeurope-2. Unset, the size runs
+                              outside every zone.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - capacityType
+                        - price
+                        type: object
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    overhead:
+                      additionalProperties:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      description: >-
+                        The part of it that pods cannot have. Unset, it follows from the kubelet's
+                        settings.
+                      type: object
+                    volumeLimits:
+                      additionalProperties:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      description: How many volumes can be attached, by CSI driver.
+                      type: object
+                  required:
+                  - capacity
+                  - name
+                  - offerings
+                  type: object
+                maxItems: 5000
+                type: array
+                x-kubernetes-list-type: atomic
+            required:
+            - instanceTypes
+            type: object
+          status:
+            description: Whether the catalog can be used.
+            nullable: true
+            properties:
+              conditions:
+                description: Ready is False when an entry is invalid.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      default: ""
+                      description: Why, in words.
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      description: The generation of the object that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: Why, in CamelCase.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect, in CamelCase.
+                      maxLength: 316
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              instanceTypes:
+                default: 0
+                description: How many sizes it holds.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: InstanceCatalog
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

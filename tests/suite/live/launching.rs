@@ -1,0 +1,228 @@
+//! From pending pods to running ones.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use karpenter_capi::testkit::sim::{
+    admin::documents,
+    live::Conditions,
+    stage::{Contract, stand_in_crds},
+};
+use serde_json::{Value, json};
+
+use super::rig::*;
+use crate::support::{items, project, read, text};
+
+#[tokio::test]
+async fn a_self_managed_cluster_scales_up_and_down() {
+    let rig = Rig::start(Setup::default()).await;
+    until("readiness", async || (rig.probe("/readyz").await == "200").then_some(())).await;
+    rig.scale_up_and_down().await;
+    rig.await_event("web-", "Nominated", "nodeclaim/default-").await;
+    let status = until("an empty pool", async || {
+        Some(rig.get("NodePool", "default").await).filter(|pool| pool["status"]["nodes"] == 0)
+    })
+    .await;
+    assert_eq!(
+        (&status["status"]["resources"]["cpu"], &condition(&status, "NodeRegistrationHealthy")["status"]),
+        (&json!("0"), &json!("True"))
+    );
+    assert!(!rig.log().contains("\"WARN\"") && !rig.log().contains("\"ERROR\""));
+}
+
+#[tokio::test]
+async fn a_v1beta1_cluster_on_another_server_scales_up_and_down() {
+    let old = read(project("examples/cluster.yaml"))
+        .replace("v1beta2", "v1beta1")
+        .replace("apiGroup", "apiVersion")
+        .replace("k8s.io\n", "k8s.io/v1beta1\n");
+    let cluster =
+        documents(&old.replace("- name: cloud-provider\n              value: external", "cloud-provider: external"))
+            .unwrap();
+    let mut rig = Rig::prepare(Setup {
+        has_two_servers: true,
+        provider_crds: stand_in_crds(Contract::V1Beta1),
+        cluster,
+        ..Setup::default()
+    })
+    .await;
+    rig.apply([class(json!({})), pool("default", json!({}))]).await;
+    let plane = &rig.planes[1];
+    let flags =
+        [("url", &plane.url), ("token", &plane.token), ("certificate-authority-data", &plane.certificate_authority)];
+    let flags = flags.map(|(flag, value)| format!("--cluster-api-{flag}={value}"));
+    rig.run(&flags.each_ref().map(String::as_str));
+    rig.scale_up_and_down().await;
+    assert!(!rig.log().contains(&rig.planes[1].token));
+}
+
+#[tokio::test]
+async fn templates_labels_taints_and_kubelet_settings_reach_the_node() {
+    let mut rig = Rig::prepare(Setup::default()).await;
+    let registration = json!({"kubeletExtraArgs": [{"name": "node-labels", "value": "own=template"}], "taints": [{"key": "own", "effect": "NoSchedule"}]});
+    let config = json!({"metadata": {"name": "direct"}, "spec": {"template": {"spec": {"joinConfiguration": {"nodeRegistration": registration}}}}});
+    let references = json!({
+        "infrastructureTemplateRef": {"kind": "AzureMachineTemplate", "name": "demo-workers"},
+        "bootstrapTemplateRef": {"kind": "KubeadmConfigTemplate", "name": "direct"},
+        "version": "1.34.2",
+        "kubelet": {"maxPods": 4},
+    });
+    let template = json!({"metadata": {"labels": {"node-role.kubernetes.io/batch": ""}}, "spec": {"startupTaints": [{"key": "warming", "effect": "NoSchedule"}]}});
+    let wishes = json!({"spec": {"nodeSelector": {"own": "template", "node-role.kubernetes.io/batch": ""}, "tolerations": [{"key": "own"}]}});
+    let config = merged(example("cluster", "KubeadmConfigTemplate"), config);
+    rig.apply([
+        config,
+        class(references),
+        pool("default", json!({"template": template})),
+        deployment("web", 6, wishes),
+    ])
+    .await;
+    rig.delete("Secret", "demo-workers-azure-json").await;
+    rig.run(&[]);
+
+    let claims =
+        until("two claims", async || Some(rig.list("NodeClaim").await).filter(|claims| claims.len() == 2)).await;
+    for claim in &claims {
+        rig.await_reason("NodeClaim", &name(claim), "Initialized", "StartupTaintsExist").await;
+        let node = text(&rig.get("NodeClaim", &name(claim)).await["status"]["nodeName"]).to_string();
+        let secret = &rig.get("KubeadmConfig", &node).await["spec"]["files"][0]["contentFrom"]["secret"];
+        assert_eq!(*secret, json!({"name": format!("{node}-azure-json"), "key": "worker-node-azure.json"}));
+        assert_eq!(rig.get("Machine", &node).await["spec"]["version"], "v1.34.2");
+        assert_eq!(rig.get("Node", &node).await["status"]["allocatable"]["pods"], "4");
+        rig.patch("Node", &node, json!({"spec": {"taints": [{"key": "own", "effect": "NoSchedule"}]}})).await;
+    }
+    rig.await_running("web", 6).await;
+    rig.await_ready_claims(2).await;
+    rig.apply([deployment("intolerant", 1, json!({}))]).await;
+    rig.await_event("intolerant", "FailedScheduling", "does not tolerate the taint own:NoSchedule").await;
+}
+
+#[tokio::test]
+async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
+    let rig = Rig::start(Setup::default()).await;
+    let spec = json!({
+        "nodeClassRef": {"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "default"},
+        "requirements": [{"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["westeurope-3"]}],
+        "resources": {"requests": {"cpu": "7"}},
+    });
+    rig.apply([
+        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": "mine"}, "spec": spec}),
+    ])
+    .await;
+    let claim = rig.await_ready_claims(1).await.remove(0);
+    assert_eq!(
+        [&claim["status"]["capacity"]["cpu"], &claim["metadata"]["labels"]["topology.kubernetes.io/zone"]],
+        ["8", "westeurope-3"]
+    );
+    rig.delete("NodeClaim", "mine").await;
+    rig.await_nothing_left().await;
+}
+
+#[tokio::test]
+async fn a_controller_killed_again_and_again_launches_each_machine_once() {
+    let mut rig = Rig::prepare(Setup::default()).await;
+    rig.apply([class(json!({})), pool("default", json!({})), deployment("web", 3, solitary())]).await;
+    let log = rig.planes[0].file("controller.log");
+    let writes = || {
+        read(&log)
+            .lines()
+            .filter(|line| ["did create", "did patch", "did delete"].iter().any(|it| line.contains(it)))
+            .count()
+    };
+    // One request at a time and a kill after each write, so that the kills fall between all the steps.
+    let mut kills = 0;
+    let mut run_until = async |rig: &mut Rig, is_done: &dyn Fn(&[Value]) -> bool| {
+        while !is_done(&rig.list("NodeClaim").await) {
+            rig.run(&["--batch-idle-duration=100ms", "--kube-client-qps=60", "--kube-client-burst=1"]);
+            let (before, started) = (writes(), tokio::time::Instant::now());
+            while writes() == before && started.elapsed() < Duration::from_secs(20) {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+            kills += 1;
+            assert!(kills < 300, "no progress");
+            rig.controller = None;
+        }
+    };
+    run_until(&mut rig, &|claims| {
+        claims.len() >= 3 && claims.iter().all(|claim| condition(claim, "Ready")["status"] == "True")
+    })
+    .await;
+    rig.await_running("web", 3).await;
+    assert_eq!((rig.list("Machine").await.len(), rig.cloud().started.len()), (3, 3));
+
+    rig.scale("web", 0).await;
+    rig.await_running("web", 0).await;
+    for claim in rig.list("NodeClaim").await {
+        rig.delete("NodeClaim", &name(&claim)).await;
+    }
+    run_until(&mut rig, &|claims| claims.is_empty()).await;
+    rig.await_nothing_left().await;
+    assert!(kills > 15 && rig.cloud().started.len() == 3, "{kills} kills");
+}
+
+/// One minute is half a second here, so the launch timeout of 20 minutes is 10 s and the queue takes four times that.
+#[tokio::test]
+async fn time_in_a_moving_queue_is_no_timeout() {
+    let boot_time = Duration::from_secs(1)..Duration::from_secs(3);
+    let cloud =
+        Conditions { concurrency: 10, boot_time, node_lead: Duration::from_millis(700), ..Conditions::default() };
+    let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
+    rig.apply([
+        class(json!({"timeouts": {"launch": "10s"}})),
+        pool("default", json!({})),
+        deployment("web", 200, solitary()),
+    ])
+    .await;
+    until("200 unschedulable pods", async || {
+        let pods = rig.pods("web").await;
+        (pods.iter().filter(|pod| condition(pod, "PodScheduled")["reason"] == "Unschedulable").count() == 200)
+            .then_some(())
+    })
+    .await;
+    rig.run(&[]);
+    until("200 VMs", async || (rig.cloud().started.len() >= 200).then_some(())).await;
+    rig.await_running("web", 200).await;
+    let claims = rig.await_ready_claims(200).await;
+    let started = rig.cloud().started.clone();
+    assert_eq!(
+        (started.len(), started.iter().collect::<BTreeSet<_>>().len(), rig.list("Machine").await.len()),
+        (200, 200, 200)
+    );
+    assert!(!rig.log().contains("deleting the claim"));
+    let waited = |claim: &Value| {
+        let [created, launched] =
+            [&claim["metadata"]["creationTimestamp"], &condition(claim, "Launched")["lastTransitionTime"]];
+        text(launched).parse::<jiff::Timestamp>().unwrap().duration_since(text(created).parse().unwrap()).as_secs()
+    };
+    assert!(claims.iter().map(waited).max() > Some(20), "the queue never outlasted the timeout");
+}
+
+#[tokio::test]
+async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
+    let mut rig = Rig::prepare(Setup::default()).await;
+    let foreign = pool(
+        "foreign",
+        json!({"weight": 99, "template": {"spec": {"nodeClassRef": {"group": "karpenter.azure.com", "kind": "AKSNodeClass"}}}}),
+    );
+    rig.apply([
+        class(json!({})),
+        foreign,
+        pool("default", json!({"limits": {"nodes": 3}})),
+        deployment("web", 2, solitary()),
+    ])
+    .await;
+    let untouched = rig.get("NodePool", "foreign").await;
+    rig.run(&[]);
+    rig.await_running("web", 2).await;
+    rig.scale("web", 6).await;
+    let message = rig
+        .await_event("web", "FailedScheduling", "NodePool default: another node would exceed its limit on nodes")
+        .await;
+    assert!(message.contains("NodePool foreign: its AKSNodeClass belongs to another provider"), "{message}");
+    let claims = rig.await_ready_claims(3).await;
+    assert!(
+        items(&claims[0]["spec"]["requirements"])
+            .iter()
+            .any(|it| it["key"] == "node.kubernetes.io/instance-type" && items(&it["values"]).len() > 100)
+    );
+    assert_eq!(rig.get("NodePool", "foreign").await, untouched);
+}

@@ -1,0 +1,314 @@
+//! One test's servers, simulator and controller.
+
+use std::{path::Path, time::Duration};
+
+use karpenter_capi::testkit::sim::{
+    admin::{self, Admin, documents, has_condition},
+    live::{Conditions, Managers, Simulator},
+    plane::Plane,
+    process::{Process, free_ports},
+    stage::{self, Contract},
+};
+use serde_json::{Value, json};
+
+use crate::support::{PROGRAM, files_in, items, project, read, text};
+
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub struct Setup {
+    pub own_crds: Vec<Value>,
+    pub provider_crds: Vec<Value>,
+    pub cluster: Vec<Value>,
+    pub has_two_servers: bool,
+    pub cloud: Conditions,
+}
+
+pub fn crds_in(folder: impl AsRef<Path>) -> Vec<Value> {
+    let all = files_in(folder, "yaml").into_iter().flat_map(|file| documents(&read(file)).unwrap());
+    all.filter(|document| document["kind"] == "CustomResourceDefinition").collect()
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            own_crds: crds_in(project("crds")),
+            provider_crds: stage::stand_in_crds(Contract::V1Beta2),
+            cluster: documents(&read(project("examples/cluster.yaml"))).unwrap(),
+            has_two_servers: false,
+            cloud: Conditions::default(),
+        }
+    }
+}
+
+/// Fields end in this order: clients before their servers.
+pub struct Rig {
+    pub controller: Option<Process>,
+    pub simulator: Option<Simulator>,
+    pub workload: Admin,
+    pub management: Admin,
+    pub health_port: u16,
+    pub planes: Vec<Plane>,
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if let Some(controller) = self.controller.as_ref().filter(|_| std::thread::panicking()) {
+            let log = controller.log();
+            eprintln!(
+                "the controller's log ends:\n{}",
+                log.lines().skip(log.lines().count().saturating_sub(60)).collect::<Vec<_>>().join("\n")
+            );
+        }
+    }
+}
+
+pub fn name(object: &Value) -> String {
+    admin::name(object).into()
+}
+
+pub fn condition<'a>(object: &'a Value, aspect: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == aspect).unwrap_or(&Value::Null)
+}
+
+pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    admin::until(what, PATIENCE, async || Ok(check().await)).await.unwrap()
+}
+
+/// Lays `patch` over `object`, as a merge patch would.
+pub fn merged(mut object: Value, patch: Value) -> Value {
+    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else { return patch };
+    for (field, change) in changes {
+        let old = fields.remove(field).unwrap_or_default();
+        fields.extend((!change.is_null()).then(|| (field.clone(), merged(old, change.clone()))));
+    }
+    object
+}
+
+pub fn example(file: &str, kind: &str) -> Value {
+    documents(&read(project(&format!("examples/{file}.yaml"))))
+        .unwrap()
+        .into_iter()
+        .find(|document| document["kind"] == kind)
+        .unwrap()
+}
+
+pub fn pool(name: &str, spec: Value) -> Value {
+    merged(example("nodepool", "NodePool"), json!({"metadata": {"name": name}, "spec": spec}))
+}
+
+pub fn class(spec: Value) -> Value {
+    merged(example("nodepool", "ClusterAPINodeClass"), json!({"spec": spec}))
+}
+
+/// Pods of half a CPU, with `template` laid over.
+pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
+    let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "500m"}}});
+    let template =
+        merged(json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}), template);
+    let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template});
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec})
+}
+
+/// A pod template for pods that each need a node of their own.
+pub fn solitary() -> Value {
+    json!({"spec": {"containers": [{"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]}]}})
+}
+
+impl Rig {
+    /// Everything but the controller, its NodeClass and its NodePool.
+    pub async fn prepare(setup: Setup) -> Self {
+        let mut planes = vec![Plane::start().await.unwrap()];
+        if setup.has_two_servers {
+            planes.push(Plane::start().await.unwrap());
+        }
+        let (workload, management) = (planes[0].admin.clone(), planes.last().unwrap().admin.clone());
+        workload.install_crds(&setup.own_crds).await.unwrap();
+        management.install_crds(&setup.provider_crds).await.unwrap();
+        for plane in &mut planes {
+            plane.start_controllers().await.unwrap();
+        }
+        planes[0].start_scheduler().await.unwrap();
+        for object in &setup.cluster {
+            management.apply(object).await.unwrap();
+        }
+        let cluster = setup.cluster.iter().find(|object| object["kind"] == "Cluster").unwrap();
+        stage::bring_up(&management, &workload, &name(cluster)).await.unwrap();
+        let simulator = Simulator::start(&management, &workload, setup.cloud, Managers::Simulated).await.unwrap();
+        Self { controller: None, simulator: Some(simulator), workload, management, health_port: 0, planes }
+    }
+
+    /// With the controller running, and the example's NodeClass and NodePool.
+    pub async fn start(setup: Setup) -> Self {
+        let mut rig = Self::prepare(setup).await;
+        rig.apply([class(json!({})), pool("default", json!({}))]).await;
+        rig.run(&[]);
+        rig
+    }
+
+    /// Starts the controller, after killing any that runs. `flags` replace the usual ones of the same name.
+    pub fn run(&mut self, flags: &[&str]) {
+        self.controller = None;
+        self.controller = Some(self.spawn("controller", flags));
+    }
+
+    pub fn spawn(&mut self, log: &str, flags: &[&str]) -> Process {
+        [self.health_port] = free_ports().unwrap();
+        let mut usual = vec![
+            format!("--kubeconfig={}", self.planes[0].kubeconfig().display()),
+            format!("--health-probe-port={}", self.health_port),
+            "--metrics-port=0".into(),
+            "--batch-max-duration=3s".into(),
+            "--disable-leader-election=true".into(),
+            "--log-level=debug".into(),
+        ];
+        let own_way_in = flags.iter().any(|flag| flag.starts_with("--cluster-api"));
+        usual.extend(
+            self.planes
+                .get(1)
+                .filter(|_| !own_way_in)
+                .map(|it| format!("--cluster-api-kubeconfig={}", it.kubeconfig().display())),
+        );
+        usual.retain(|usual| !flags.iter().any(|flag| flag.split('=').next() == usual.split('=').next()));
+        let arguments = ["run"].into_iter().chain(usual.iter().map(String::as_str)).chain(flags.iter().copied());
+        Process::start(Path::new(PROGRAM), arguments, self.planes[0].file(&format!("{log}.log"))).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        self.controller.as_ref().unwrap().log()
+    }
+
+    pub fn cloud(&self) -> std::sync::MutexGuard<'_, karpenter_capi::testkit::sim::live::Cloud> {
+        self.simulator.as_ref().unwrap().cloud()
+    }
+
+    fn server_of(&self, kind: &str) -> &Admin {
+        let is_managed =
+            ["Machine", "Azure", "Kubeadm", "Secret"].iter().any(|start| kind.starts_with(start)) || kind == "Cluster";
+        if is_managed { &self.management } else { &self.workload }
+    }
+
+    pub async fn apply(&self, objects: impl IntoIterator<Item = Value>) {
+        for object in objects {
+            self.server_of(text(&object["kind"])).apply(&object).await.unwrap();
+        }
+    }
+
+    pub async fn list(&self, kind: &str) -> Vec<Value> {
+        self.server_of(kind).list(kind, "").await.unwrap()
+    }
+
+    /// Null if there is none.
+    pub async fn get(&self, kind: &str, name: &str) -> Value {
+        self.server_of(kind).get(kind, name).await.unwrap().unwrap_or_default()
+    }
+
+    pub async fn patch(&self, kind: &str, name: &str, patch: Value) {
+        self.server_of(kind).patch(kind, name, patch).await.unwrap();
+    }
+
+    pub async fn delete(&self, kind: &str, name: &str) {
+        self.server_of(kind).delete(kind, name, json!({})).await.unwrap();
+    }
+
+    pub async fn scale(&self, deployment: &str, replicas: u32) {
+        self.patch("Deployment", deployment, json!({"spec": {"replicas": replicas}})).await;
+    }
+
+    pub async fn pods(&self, app: &str) -> Vec<Value> {
+        self.workload.list("Pod", &format!("app={app}")).await.unwrap()
+    }
+
+    pub async fn await_running(&self, app: &str, count: usize) -> Vec<Value> {
+        until(&format!("{count} running pods of {app}"), async || {
+            Some(self.pods(app).await).filter(|pods| pods.len() == count && pods.iter().all(stage::is_running))
+        })
+        .await
+    }
+
+    pub async fn await_ready_claims(&self, count: usize) -> Vec<Value> {
+        let is_ready =
+            |claim: &Value| has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null();
+        until(&format!("{count} Ready claims"), async || {
+            Some(self.list("NodeClaim").await).filter(|all| all.len() == count && all.iter().all(is_ready))
+        })
+        .await
+    }
+
+    pub async fn await_gone(&self, kind: &str, name: &str) {
+        until(&format!("{kind} {name} to go"), async || self.get(kind, name).await.is_null().then_some(())).await;
+    }
+
+    /// Returns the condition's message.
+    pub async fn await_reason(&self, kind: &str, name: &str, aspect: &str, reason: &str) -> String {
+        until(&format!("{aspect} of {kind} {name} to say {reason}"), async || {
+            let found = condition(&self.get(kind, name).await, aspect).clone();
+            (found["reason"] == reason).then(|| text(&found["message"]).into())
+        })
+        .await
+    }
+
+    pub async fn events(&self, reason: &str) -> Vec<Value> {
+        let all = self.list("Event").await.into_iter();
+        all.filter(|event| event["reason"] == reason && event["source"]["component"] == "karpenter-capi").collect()
+    }
+
+    /// Returns the message of an event of ours that has `part`, on an object whose name starts with `object`.
+    pub async fn await_event(&self, object: &str, reason: &str, part: &str) -> String {
+        until(&format!("a {reason} event on {object} with {part:?}"), async || {
+            let events = self.events(reason).await;
+            let own = events.iter().filter(|event| text(&event["involvedObject"]["name"]).starts_with(object));
+            own.map(|event| text(&event["message"]).to_string()).find(|message| message.contains(part))
+        })
+        .await
+    }
+
+    pub async fn await_nothing_left(&self) {
+        until("nothing to be left", async || {
+            stage::leftovers(&self.management, &self.workload).await.unwrap().is_empty().then_some(())
+        })
+        .await;
+        assert_eq!(self.cloud().running(), 0, "a VM leaked");
+    }
+
+    /// The main job.
+    pub async fn scale_up_and_down(&self) {
+        self.apply([deployment("web", 20, json!({}))]).await;
+        self.await_running("web", 20).await;
+        let claims = self.list("NodeClaim").await;
+        for claim in self.await_ready_claims(claims.len()).await {
+            let (labels, machine) = (
+                &claim["metadata"]["labels"],
+                text(&claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/machine"]),
+            );
+            assert_eq!(
+                self.get("AzureMachine", machine).await["spec"]["vmSize"],
+                labels["node.kubernetes.io/instance-type"]
+            );
+            assert_eq!(self.get("Machine", machine).await["spec"]["providerID"], claim["status"]["providerID"]);
+            assert_eq!(self.get("KubeadmConfig", machine).await["metadata"]["ownerReferences"][0]["name"], machine);
+            let node = self.get("Node", text(&claim["status"]["nodeName"])).await;
+            assert!(
+                labels.as_object().unwrap().iter().all(|(key, value)| node["metadata"]["labels"][key] == *value),
+                "{node}"
+            );
+            assert_eq!(node["metadata"]["finalizers"], json!(["karpenter.sh/termination"]));
+        }
+        assert_eq!(self.cloud().started.len(), claims.len());
+        let deployments = self.list("MachineDeployment").await;
+        self.scale("web", 0).await;
+        self.await_nothing_left().await;
+        let specs = |all: Vec<Value>| all.into_iter().map(|mut it| it["spec"].take()).collect::<Vec<_>>();
+        assert_eq!(specs(self.list("MachineDeployment").await), specs(deployments), "a blueprint was edited");
+    }
+
+    /// The status line of one of the controller's probes.
+    pub async fn probe(&self, path: &str) -> String {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        let mut answer = String::new();
+        if let Ok(mut stream) = tokio::net::TcpStream::connect(("127.0.0.1", self.health_port)).await {
+            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            stream.read_to_string(&mut answer).await.unwrap();
+        }
+        answer.split(' ').nth(1).unwrap_or_default().into()
+    }
+}

@@ -1,0 +1,9 @@
+//! One binary for all tests that use the program from outside, since each binary links the whole crate.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
+
+#[cfg(feature = "demo")]
+mod live;
+mod model;
+mod offline;
+mod support;

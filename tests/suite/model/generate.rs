@@ -1,0 +1,235 @@
+//! Seeded clusters that use every kind of constraint.
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scale {
+    /// Small enough for brute force, and without the preferences and weights that make a dearer plan right.
+    Tiny,
+    Full,
+}
+
+struct Dice {
+    random: ChaCha8Rng,
+    scale: Scale,
+}
+
+impl Dice {
+    fn chance(&mut self, percent: u32) -> bool {
+        self.random.random_range(0..100) < percent
+    }
+
+    fn full_only(&mut self, percent: u32) -> bool {
+        self.scale == Scale::Full && self.chance(percent)
+    }
+
+    fn pick<T: Copy>(&mut self, from: &[T]) -> T {
+        from[self.random.random_range(0..from.len())]
+    }
+
+    fn word(&mut self, from: &[&str]) -> String {
+        self.pick(from).into()
+    }
+
+    fn maybe<T>(&mut self, percent: u32, make: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.chance(percent).then(|| make(self))
+    }
+
+    fn several<T>(&mut self, counts: &[usize], mut make: impl FnMut(&mut Self, usize) -> T) -> Vec<T> {
+        (0..self.pick(counts)).map(|at| make(self, at)).collect()
+    }
+
+    fn zones(&self) -> &'static [&'static str] {
+        if self.scale == Scale::Tiny { &["z-1", "z-2"] } else { &["z-1", "z-2", "z-3"] }
+    }
+
+    fn size(&mut self, at: usize) -> Size {
+        let cores = self.pick(&[2, 2, 4, 4, 8, 16]);
+        let (family, per_core) = self.pick(&[("c", 2048), ("g", 4096), ("m", 8192)]);
+        let gpus = self.maybe(20, |dice| dice.pick(&[1, 2])).unwrap_or(0);
+        let price = cores * (30 + per_core / 256) + gpus * 300 + self.pick(&[0, 0, 4, 10]);
+        let mut offerings = Vec::new();
+        for zone in self.zones() {
+            offerings.extend(self.maybe(85, |dice| (zone.to_string(), "on-demand", price + dice.pick(&[0, 0, 0, 6]))));
+            offerings.extend(self.maybe(25, |_| (zone.to_string(), "spot", price / 4 * 2)));
+        }
+        let capacity = [cores * 1000, cores * per_core, self.pick(&[4, 10, 30]), gpus, self.pick(&[0, 0, 512])];
+        Size { name: format!("s{at}"), family: family.into(), capacity, disks: self.pick(&[1, 2, 8]), offerings }
+    }
+
+    fn rule(&mut self, with_team: bool) -> Rule {
+        let zones = self.zones();
+        let keys = [
+            (ZONE, zones),
+            (FAMILY, &["c", "g", "m"]),
+            (CAPACITY, &["on-demand", "spot"]),
+            (CORES, &["2", "4"]),
+            (TEAM, &["a", "b"]),
+        ];
+        let (key, values) = self.pick(&keys[..if with_team { 5 } else { 4 }]);
+        let operator = match key {
+            CORES => self.pick(&["Gt", "Lt", "NotIn"]),
+            TEAM => self.pick(&["In", "In", "NotIn", "Exists", "DoesNotExist"]),
+            _ => self.pick(&["In", "In", "NotIn"]),
+        };
+        let count = match operator {
+            "Exists" | "DoesNotExist" => 0,
+            "In" => 2,
+            _ => 1,
+        };
+        Rule { key, operator, values: (0..count).map(|_| self.word(values)).collect() }
+    }
+
+    fn pool(&mut self, at: usize) -> Pool {
+        let soft = if self.scale == Scale::Tiny { "NoExecute" } else { "PreferNoSchedule" };
+        Pool {
+            name: format!("p{at}"),
+            weight: self.full_only(30).then(|| self.pick(&[10, 50])),
+            rules: self.several(&[0, 0, 1], |dice, _| dice.rule(false)),
+            teams: self.pick(&[&[][..], &[], &["a"], &["a", "b"]]).iter().map(ToString::to_string).collect(),
+            least_families: self.full_only(12).then_some(2),
+            taint: self.maybe(25, |dice| dice.pick(&["NoSchedule", soft])),
+            most_cores: self.maybe(20, |dice| dice.pick(&[4, 8, 20, 50])),
+            most_nodes: self.maybe(15, |dice| dice.pick(&[1, 2, 5])),
+        }
+    }
+
+    fn app(&mut self, own: &str) -> String {
+        if self.chance(65) { own.into() } else { self.word(&["a0", "a1", "a2"]) }
+    }
+
+    fn term(&mut self, own: &str) -> Term {
+        let namespaces = self.pick(&[0, 0, 0, 1, 2, 3]);
+        Term {
+            key: self.pick(&[HOST, HOST, ZONE, ZONE, TEAM]),
+            app: self.app(own),
+            namespaces: [Namespaces::Own, Namespaces::Listed("other"), Namespaces::All, Namespaces::Labelled]
+                [namespaces]
+                .clone(),
+            is_required: !self.full_only(30),
+        }
+    }
+
+    fn spread(&mut self, own: &str, key: &'static str) -> Spread {
+        let is_required = !self.full_only(25);
+        Spread {
+            key,
+            app: self.app(own),
+            max_skew: self.pick(&[1, 1, 2]),
+            min_domains: self.maybe(15, |dice| dice.pick(&[2, 3, 4])).filter(|_| is_required && key != HOST),
+            by_version: self.chance(20),
+            honors_affinity: !self.full_only(25),
+            honors_taints: self.chance(30),
+            is_required,
+        }
+    }
+
+    fn pod(&mut self, app: String) -> Pod {
+        let gpus = i64::from(self.chance(8));
+        let keys = [self.pick(&[ZONE, ZONE, CAPACITY, TEAM]), HOST];
+        let spread_keys: Vec<_> = keys.into_iter().filter(|_| self.chance(25)).collect();
+        let term_counts: &[usize] = if self.scale == Scale::Tiny { &[0, 0, 0, 1] } else { &[0, 0, 0, 0, 1, 2] };
+        Pod {
+            namespace: self.pick(&["default", "default", "default", "other"]),
+            name: String::new(),
+            version: String::new(),
+            main: [
+                self.pick(&[100, 500, 900, 1500, 3000]),
+                self.pick(&[128, 1024, 3000, 9000]),
+                1,
+                gpus,
+                self.maybe(5, |_| 256).unwrap_or(0),
+            ],
+            sidecar: self.maybe(15, |_| 200).unwrap_or(0),
+            init: self.maybe(15, |_| 1700).unwrap_or(0),
+            is_urgent: self.chance(20),
+            tolerates: self.chance(50),
+            selector: self
+                .maybe(15, |dice| dice.rule(true))
+                .filter(|rule| rule.operator == "In")
+                .into_iter()
+                .map(|rule| Rule { values: rule.values[..1].to_vec(), ..rule })
+                .collect(),
+            terms: self.several(term_counts, |dice, _| dice.several(&[1, 1, 2], |dice, _| dice.rule(true))),
+            preferred: self.full_only(20).then(|| self.rule(true)).into_iter().collect(),
+            spreads: spread_keys.into_iter().map(|key| self.spread(&app, key)).collect(),
+            near: self.several(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 2], |dice, _| dice.term(&app)),
+            away: self.several(&[0, 0, 0, 1], |dice, _| dice.term(&app)),
+            port: self
+                .maybe(12, |dice| (dice.pick(&[80, 443]), dice.pick(&[None, Some("10.0.0.1"), Some("10.0.0.2")]))),
+            volumes: Vec::new(),
+            app,
+        }
+    }
+
+    fn replicas(&mut self, app: usize, counts: &[usize], prefix: &str) -> Vec<Pod> {
+        let template = self.pod(format!("a{app}"));
+        let (own_disks, shares_disk) = (self.pick(&[0, 0, 0, 0, 1, 2]), self.chance(8));
+        self.several(counts, |dice, at| {
+            let name = format!("{prefix}{app}-{at}");
+            let zones = dice.zones();
+            let zone = dice.maybe(50, |dice| dice.word(zones));
+            let own = (0..own_disks).map(|disk| Volume { name: format!("{name}-disk{disk}"), zone: zone.clone() });
+            let shared = shares_disk.then(|| Volume { name: format!("shared-{}", template.namespace), zone: None });
+            Pod { volumes: own.chain(shared).collect(), version: dice.word(&["1", "1", "2"]), name, ..template.clone() }
+        })
+    }
+
+    fn daemon(&mut self, at: usize) -> Pod {
+        Pod {
+            namespace: "default",
+            name: format!("daemon{at}"),
+            app: "daemon".into(),
+            main: [self.pick(&[100, 400]), 200, 1, 0, 0],
+            tolerates: self.chance(70),
+            terms: self.maybe(50, |dice| vec![dice.rule(true)]).into_iter().collect(),
+            port: self.maybe(10, |_| (443, None)).filter(|_| at == 0),
+            ..Pod::default()
+        }
+    }
+
+    fn node(&mut self, at: usize) -> Node {
+        let zones = self.zones();
+        let mut labels = Labels::from([(HOST, format!("node{at}")), (FAMILY, self.word(&["c", "g"]))]);
+        labels.extend(self.maybe(85, |dice| (ZONE, dice.word(zones))));
+        labels.extend(self.maybe(30, |dice| (TEAM, dice.word(&["a", "b", "c"]))));
+        labels.extend(self.maybe(40, |_| (POOL, "p0".into())));
+        let capacity = [self.pick(&[2000, 4000]), 16_384, 10, 0, 0];
+        Node {
+            labels,
+            taint: self.maybe(20, |_| "NoSchedule"),
+            capacity,
+            allocatable: capacity,
+            disks: 2,
+            price: 0,
+            is_new: false,
+        }
+    }
+}
+
+pub fn cluster(seed: u64, scale: Scale) -> Cluster {
+    let dice = &mut Dice { random: ChaCha8Rng::seed_from_u64(seed), scale };
+    let is_tiny = scale == Scale::Tiny;
+    let mut cluster = Cluster {
+        sizes: dice.several(if is_tiny { &[2, 3] } else { &[3, 6, 12] }, Dice::size),
+        pools: dice.several(if is_tiny { &[1, 1, 2] } else { &[1, 2, 3] }, Dice::pool),
+        overlaid: dice.maybe(15, |dice| dice.word(&["c", "g", "m"])),
+        daemons: dice.several(&[0, 1, 2], Dice::daemon),
+        nodes: dice.several(if is_tiny { &[0, 0, 1] } else { &[0, 1, 4] }, Dice::node),
+        ..Cluster::default()
+    };
+    for node in 0..cluster.nodes.len() {
+        let app = dice.pick(&[0, 1, 2]);
+        let pods = dice.replicas(app, &[0, 1, 2], &format!("bound{node}-"));
+        cluster.bound.extend(pods.into_iter().map(|pod| (Pod { main: [400, 512, 1, 0, 0], init: 0, ..pod }, node)));
+    }
+    let counts: &[usize] = if is_tiny { &[1, 1, 2, 3] } else { &[1, 2, 3, 5, 9, 14] };
+    cluster.pending = dice
+        .several(if is_tiny { &[2, 3] } else { &[2, 3, 6] }, |dice, app| dice.replicas(app, counts, "pod"))
+        .concat();
+    cluster.pending.truncate(if is_tiny { 4 } else { usize::MAX });
+    cluster
+}

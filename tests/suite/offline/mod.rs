@@ -1,0 +1,7 @@
+//! Tests that need no server.
+
+mod inputs;
+mod planning;
+mod project;
+mod properties;
+mod templates;

@@ -1,0 +1,72 @@
+//! What must hold of the repository itself.
+
+use std::path::Path;
+
+use crate::support::{files_in, project, read};
+
+#[test]
+fn crds_match_the_rust_types() {
+    let generated = karpenter_capi::testkit::crd_files().unwrap();
+    for (name, content) in &generated {
+        let path = project(&format!("crds/{name}"));
+        if std::env::var_os("UPDATE_CRDS").is_some() {
+            std::fs::write(&path, content).unwrap();
+        }
+        assert!(read(&path) == *content, "crds/{name} is out of date; run UPDATE_CRDS=1 cargo test crds");
+    }
+    assert_eq!(
+        files_in(project("crds"), "yaml").iter().filter(|path| !path.ends_with("kustomization.yaml")).count(),
+        generated.len()
+    );
+}
+
+const LAYERS: [&str; 11] =
+    ["model", "api", "catalog", "capi", "state", "plan", "engine", "report", "runtime", "sim", "cli"];
+
+/// The top-level modules that a file names through `crate::`, alone or in braces.
+fn modules_named(source: &str) -> Vec<String> {
+    let word =
+        |text: &str| text.trim_start().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect::<String>();
+    let mut named = Vec::new();
+    for rest in source.split("crate::").skip(1) {
+        let mut depth = 0;
+        named.push(word(rest));
+        for (at, character) in rest.char_indices().take_while(|_| rest.starts_with('{')) {
+            depth += i32::from(character == '{') - i32::from(character == '}');
+            match (depth, character) {
+                (0, _) => break,
+                (1, '{' | ',') => named.push(word(&rest[at + 1..])),
+                _ => {}
+            }
+        }
+    }
+    named
+}
+
+#[test]
+fn dependencies_point_one_way_and_decisions_touch_nothing() {
+    assert_eq!(modules_named("use crate::{a::{x, y}, b::z}; crate::c::f(d, e)"), ["", "a", "b", "c"]);
+    for (at, layer) in LAYERS.iter().enumerate() {
+        for file in files_in(project(&format!("src/{layer}")), "rs") {
+            let source = read(&file);
+            let may_simulate = *layer == "sim" || file.ends_with(Path::new("cli/demo.rs"));
+            for module in modules_named(&source) {
+                let is_above = LAYERS[at + 1..].contains(&module.as_str());
+                assert!(!is_above && (module != "sim" || may_simulate), "{} uses {module}", file.display());
+            }
+            let impure = [
+                "async ",
+                "tokio",
+                "kube::Client",
+                "::now()",
+                "Instant",
+                "std::fs",
+                "std::env",
+                "std::net",
+                "RandomState",
+            ];
+            let found = impure.iter().find(|sign| source.contains(*sign)).filter(|_| LAYERS[at..].contains(&"report"));
+            assert_eq!(found, None, "{} is not pure", file.display());
+        }
+    }
+}

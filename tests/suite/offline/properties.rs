@@ -1,0 +1,88 @@
+//! Random clusters through the planner and the judge.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use crate::{
+    model::{
+        generate::{Scale, cluster},
+        judge::World,
+    },
+    support::{items, scale, text},
+};
+
+#[test]
+fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
+    let (mut placed, mut reasons) = (0, String::new());
+    let seeds = scale("SEEDS", 2000);
+    for seed in 0..seeds {
+        let cluster = cluster(seed, Scale::Full);
+        let plan = cluster.plan();
+        World::follow(&cluster, &plan).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+        placed += items(&plan["order"]).len() as u64;
+        for reason in items(&plan["unschedulable"]).iter().map(|entry| text(&entry["reason"])) {
+            assert!(!reason.contains("it has room") && !reason.ends_with(": "), "seed {seed}: {reason}");
+            reasons += reason;
+        }
+    }
+    assert!(placed > seeds * 8, "the clusters are too hard to show much: {placed} pods placed");
+    let kinds = [
+        "taint",
+        "topology spread",
+        "pod's affinity",
+        "anti-affinity",
+        "limit on cpu",
+        "limit on nodes",
+        "minValues",
+        "host port",
+        "volume",
+        "gpu",
+    ];
+    assert_eq!(kinds.into_iter().filter(|kind| !reasons.contains(kind)).collect::<Vec<_>>(), [""; 0], "never a reason");
+}
+
+#[test]
+fn tiny_plans_are_as_good_as_brute_force() {
+    for seed in 0..scale("SEEDS", 1500) {
+        let cluster = cluster(seed, Scale::Tiny);
+        let planned =
+            World::follow(&cluster, &cluster.plan()).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")).score();
+        let mut best = (usize::MAX, 0, 0, 0);
+        World::new(&cluster).search(&mut best, &mut BTreeSet::new());
+        assert_eq!(planned, best, "seed {seed}: (urgent pods left, other pods left, price, nodes)");
+    }
+}
+
+#[test]
+fn the_order_of_documents_does_not_change_the_plan() {
+    for seed in 0..100 {
+        let cluster = cluster(seed, Scale::Full);
+        let reversed: Vec<_> = cluster.manifests().into_iter().rev().collect();
+        assert_eq!(
+            cluster.plan(),
+            karpenter_capi::testkit::plan(json!(reversed).to_string().as_bytes()).unwrap(),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn the_judge_catches_spoiled_plans() {
+    let mut caught = BTreeSet::new();
+    for seed in 0..400 {
+        let cluster = cluster(seed, Scale::Full);
+        let mut plan = cluster.plan();
+        for step in plan["order"].as_array_mut().unwrap().iter_mut().filter(|step| step[1].is_u64()) {
+            step[1] = 0.into();
+        }
+        caught.extend(
+            World::follow(&cluster, &plan).err().and_then(|broken| Some(broken.split_once("breaks: ")?.1.to_string())),
+        );
+    }
+    for rule in
+        ["resources", "attach limit", "host port", "node affinity", "taint", "volume zone", "spread", "anti-affinity"]
+    {
+        assert!(caught.contains(rule), "{rule} is not among {caught:?}");
+    }
+}

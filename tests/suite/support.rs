@@ -1,0 +1,94 @@
+//! Running the program, and finding files.
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_karpenter-capi");
+
+pub fn project(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+}
+
+pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            found.extend(files_in(path, extension));
+        } else if path.extension().is_some_and(|it| it == extension) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    found
+}
+
+/// Says that a test is skipped, past the harness's capture of output.
+pub fn skip(why: &str) {
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default()).unwrap();
+}
+
+/// The folder of upstream CRDs, templates and samples, which are not part of this repository.
+pub fn reference_data() -> Option<String> {
+    let folder = std::env::var("KARPENTER_CAPI_REFERENCE").unwrap_or_else(|_| project("../shared"));
+    let is_there = Path::new(&folder).join("upstream").is_dir();
+    if !is_there {
+        skip("there is no reference data; see docs/testing.md");
+    }
+    is_there.then_some(folder)
+}
+
+/// A count that an environment variable can raise for a longer run.
+pub fn scale(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |count| count.parse().unwrap())
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn json(&self) -> Value {
+        assert_eq!(self.code, 0, "{}", self.stderr);
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, code: i32, parts: &[&str]) {
+        assert!(
+            self.code == code && parts.iter().all(|part| self.stderr.contains(part)),
+            "expected {parts:?} in {self:?}"
+        );
+    }
+}
+
+/// With no environment, so that no ambient kubeconfig is read.
+pub fn run(arguments: &[&str], input: impl AsRef<[u8]>) -> Outcome {
+    let mut command = Command::new(PROGRAM);
+    command.args(arguments).env_clear().env("KUBECONFIG", "/nonexistent");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // The program may refuse its arguments without reading.
+    _ = child.stdin.take().unwrap().write_all(input.as_ref());
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Outcome { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
