@@ -39,6 +39,7 @@ spec:
         description: How Cluster API makes the nodes of a NodePool.
         properties:
           spec:
+            default: {}
             description: The templates that nodes are cloned from, and the sizes that they may have.
             properties:
               bootstrapTemplateRef:
@@ -315,8 +316,6 @@ spec:
                   type: string
                 type: array
             type: object
-        required:
-        - spec
         title: ClusterAPINodeClass
         type: object
     served: true

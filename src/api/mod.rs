@@ -15,7 +15,7 @@ mod schema;
 pub mod storage;
 pub mod workload;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::CustomResourceExt;
 
 /// Every CRD that we define.
@@ -24,7 +24,20 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         node_pool::NodePool::crd(),
         node_claim::NodeClaim::crd(),
         overlay::NodeOverlay::crd(),
-        node_class::ClusterAPINodeClass::crd(),
+        with_optional_spec(node_class::ClusterAPINodeClass::crd()),
         catalog::InstanceCatalog::crd(),
     ]
+}
+
+/// Server-side apply turns a spec whose last field is removed into null, which only a default repairs.
+fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    for schema in
+        crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    {
+        schema.required = None;
+        if let Some(spec) = schema.properties.as_mut().and_then(|properties| properties.get_mut("spec")) {
+            spec.default = Some(JSON(serde_json::json!({})));
+        }
+    }
+    crd
 }

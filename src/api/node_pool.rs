@@ -265,6 +265,7 @@ impl NodePoolSpec {
     pub fn budgets(&self) -> Result<Vec<Budget>, FieldError> {
         let parse = |budget: &BudgetSpec| {
             let window = match (&budget.schedule, budget.duration.as_ref().and_then(Period::length)) {
+                (_, Some(length)) if length.as_secs() % 60 != 0 => return Err("duration must be whole minutes".into()),
                 (Some(schedule), Some(length)) => Some(Window::new(schedule, length)?),
                 (None, None) => None,
                 _ => return Err("schedule and duration go together; set both or neither".to_string()),

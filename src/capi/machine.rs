@@ -26,6 +26,13 @@ pub struct Machine {
     pub says_paused: bool,
 }
 
+impl Machine {
+    /// Grows as the Machine passes each controller that it has to queue for.
+    pub fn launch_stage(&self) -> impl Ord {
+        (self.provider_id.is_some(), self.has_bootstrap_data, self.metadata.has_finalizer(FINALIZER))
+    }
+}
+
 impl From<Document> for Machine {
     fn from(Document { metadata, spec, status, .. }: Document) -> Self {
         let paused = [&status["conditions"], &status["v1beta2"]["conditions"]].map(|all| condition(all, "Paused"));

@@ -103,8 +103,7 @@ impl Engine {
             (_, Some(Row::Pod(pod))) => self.weigh_pod(key, Some(pod)),
             (Source::Workload(Kind::Pod), None) => self.weigh_pod(key, None),
             (_, Some(Row::Machine(new))) => {
-                let was_waiting = index.machines.get(name).is_some_and(|old| old.provider_id.is_none());
-                if was_waiting && new.provider_id.is_some() {
+                if index.machines.get(name).is_some_and(|old| old.launch_stage() < new.launch_stage()) {
                     self.launches.note_progress(new.metadata.created(), self.now.wall);
                 }
             }

@@ -143,6 +143,7 @@ impl Engine {
         if self.index.pending.is_empty() && !is_draining {
             return;
         }
+        tracing::debug!(pending = self.index.pending.len(), "closed a batch");
         self.batch.retry_at = Some(uptime + RETRY_INTERVAL);
         if let Err(obstacle) = self.sees_workload() {
             for pod in self.index.pending.clone() {

@@ -11,7 +11,7 @@ const PROGRESS_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub struct LaunchHistory {
-    /// By when a Machine was created: when one of that age last got its VM.
+    /// By when a Machine was created: when one of that age last moved on.
     progress: BTreeMap<Timestamp, Timestamp>,
     ruled_out: BTreeMap<OfferingId, (Duration, String)>,
 }

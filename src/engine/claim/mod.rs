@@ -87,7 +87,9 @@ impl Engine {
     pub(super) fn attend_claim(&mut self, name: &ClaimName) -> Step {
         let Some(claim) = self.index.claims.get(name).filter(|claim| claim.spec.node_class_ref.is_ours()).cloned()
         else {
-            self.claims.remove(name);
+            if self.claims.remove(name).is_some() {
+                tracing::info!(nodeclaim = %name, "the claim is gone");
+            }
             return Ok(());
         };
         self.sees_workload()?;

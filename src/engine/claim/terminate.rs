@@ -51,7 +51,6 @@ impl Pass<'_> {
                 return Err(Halt::Wait);
             }
         }
-        tracing::info!(nodeclaim = %self.name, "nothing is left of the claim");
         Err(Call::remove_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into())
     }
 

@@ -159,15 +159,15 @@ async fn a_controller_killed_again_and_again_launches_each_machine_once() {
     assert!(kills > 15 && rig.cloud().started.len() == 3, "{kills} kills");
 }
 
-/// One minute is half a second here, so the launch timeout of 20 minutes is 10 s and the queue takes four times that.
+/// A minute is a second here, so the launch timeout is 20 s, and the queue takes four times that.
 #[tokio::test]
 async fn time_in_a_moving_queue_is_no_timeout() {
-    let boot_time = Duration::from_secs(1)..Duration::from_secs(3);
+    let boot_time = Duration::from_secs(2)..Duration::from_secs(6);
     let cloud =
-        Conditions { concurrency: 10, boot_time, node_lead: Duration::from_millis(700), ..Conditions::default() };
+        Conditions { concurrency: 10, boot_time, node_lead: Duration::from_millis(1500), ..Conditions::default() };
     let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
     rig.apply([
-        class(json!({"timeouts": {"launch": "10s"}})),
+        class(json!({"timeouts": {"launch": "20s"}})),
         pool("default", json!({})),
         deployment("web", 200, solitary()),
     ])
@@ -193,7 +193,7 @@ async fn time_in_a_moving_queue_is_no_timeout() {
             [&claim["metadata"]["creationTimestamp"], &condition(claim, "Launched")["lastTransitionTime"]];
         text(launched).parse::<jiff::Timestamp>().unwrap().duration_since(text(created).parse().unwrap()).as_secs()
     };
-    assert!(claims.iter().map(waited).max() > Some(20), "the queue never outlasted the timeout");
+    assert!(claims.iter().map(waited).max() > Some(40), "the queue never outlasted the timeout");
 }
 
 #[tokio::test]

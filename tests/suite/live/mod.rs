@@ -4,6 +4,7 @@ mod commands;
 mod failures;
 mod launching;
 mod proxy;
+mod real_managers;
 mod removing;
 mod rig;
 mod scheduler;

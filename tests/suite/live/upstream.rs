@@ -33,7 +33,7 @@ fn setup(reference: &str, version: &str, cluster: Vec<Value>) -> Setup {
     }
 }
 
-fn capz(reference: &str, flavor: &str) -> (Setup, String) {
+pub fn capz(reference: &str, flavor: &str) -> (Setup, String) {
     let file = format!("{reference}/upstream/clusters/capz-{flavor}.yaml");
     let mut cluster = documents(&read(&file)).unwrap();
     cluster.retain(|object| object["kind"] != "AzureClusterIdentity" && object["kind"] != "Secret");

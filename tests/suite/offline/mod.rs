@@ -4,4 +4,5 @@ mod inputs;
 mod planning;
 mod project;
 mod properties;
+mod readers;
 mod templates;

@@ -1,0 +1,60 @@
+//! From the close of a batch to its first Machine, on a real control plane: `cargo bench --bench first_machine`.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use karpenter_capi::testkit::sim::{
+    admin::{documents, until},
+    plane::Plane,
+    process::Process,
+    stage::{self, Contract},
+};
+use serde_json::Value;
+
+const RUNS: usize = 3;
+
+/// When the controller first logged a message that starts with `start`.
+fn first(log: &str, start: &str) -> Option<Timestamp> {
+    let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    lines.find(|line| line["message"].as_str().is_some_and(|it| it.starts_with(start)))?["timestamp"]
+        .as_str()?
+        .parse()
+        .ok()
+}
+
+async fn measure(pods: usize) -> Result<i128> {
+    let mut plane = Plane::start().await?;
+    let admin = plane.admin.clone();
+    admin.install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat()).await?;
+    plane.start_controllers().await?;
+    plane.start_scheduler().await?;
+    admin.apply_yaml(include_str!("../examples/cluster.yaml")).await?;
+    stage::bring_up(&admin, &admin, "demo").await?;
+    admin.apply_yaml(&include_str!("../examples/nodepool.yaml").replace("cpu: 1000", "cpu: 100000")).await?;
+    let kubeconfig = format!("--kubeconfig={}", plane.kubeconfig().display());
+    let arguments = ["run", &kubeconfig, "--health-probe-port=0", "--metrics-port=0", "--log-level=debug"];
+    let controller =
+        Process::start(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), arguments, plane.file("controller.log"))?;
+    let logged =
+        async |start| until(start, Duration::from_secs(120), async || Ok(first(&controller.log(), start))).await;
+    logged("did patch the status of NodePool").await?;
+
+    let mut workers =
+        documents(include_str!("../examples/workload.yaml"))?.into_iter().nth(1).context("no worker Deployment")?;
+    workers["spec"]["replicas"] = pods.into();
+    admin.apply(&workers).await?;
+    Ok(logged("did create Machine").await?.duration_since(logged("closed a batch").await?).as_millis())
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    for pods in [1, 100, 2000] {
+        let mut millis = Vec::new();
+        for _ in 0..RUNS {
+            millis.push(measure(pods).await?);
+        }
+        println!("{pods:5} pods: the first Machine existed {millis:?} ms after the batch closed");
+    }
+    Ok(())
+}

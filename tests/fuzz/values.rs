@@ -1,0 +1,7 @@
+#![no_main]
+
+#[path = "../suite/offline/readers/checks.rs"]
+#[allow(dead_code, reason = "each target uses one check")]
+mod checks;
+
+libfuzzer_sys::fuzz_target!(|text: &str| _ = checks::value(text));
