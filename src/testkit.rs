@@ -27,7 +27,7 @@ pub fn plan(manifests: &[u8]) -> Result<Value, String> {
     let loaded = read.load(&Setting::default()).map_err(|error| error.0)?;
     let snapshot = loaded.index.snapshot(&Policy::default(), jiff::Timestamp::UNIX_EPOCH);
     let plan = crate::plan::plan(&snapshot);
-    let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings, Default::default()));
+    let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {
         Target::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
         Target::New(claim) => json!([snapshot.pods[*pod].name, claim]),

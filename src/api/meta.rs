@@ -114,3 +114,15 @@ pub struct Nothing {}
 pub struct MetaOnly {
     pub metadata: Meta,
 }
+
+/// A boolean, also in YAML 1.1's spellings, which kubectl accepts. Elsewhere `N` and `no` must stay text.
+pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::Bool(value) => Ok(value),
+        other => match other.as_str().map(str::to_lowercase).as_deref() {
+            Some("yes" | "y" | "on") => Ok(true),
+            Some("no" | "n" | "off") => Ok(false),
+            _ => Err(serde::de::Error::custom("write true or false")),
+        },
+    }
+}

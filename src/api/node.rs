@@ -13,6 +13,7 @@ pub struct NodeSpec {
     #[serde(rename = "providerID")]
     pub provider_id: ProviderId,
     pub taints: Vec<Taint>,
+    #[serde(deserialize_with = "super::meta::flag")]
     pub unschedulable: bool,
 }
 

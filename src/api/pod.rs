@@ -43,6 +43,7 @@ pub struct PodSpec {
     pub priority: Option<i32>,
     pub priority_class_name: Text,
     pub runtime_class_name: Text,
+    #[serde(deserialize_with = "super::meta::flag")]
     pub host_network: bool,
     pub termination_grace_period_seconds: Option<i64>,
     pub resource_claims: Vec<IgnoredAny>,

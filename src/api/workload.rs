@@ -26,6 +26,7 @@ pub struct WorkloadSpec {
     pub replicas: Option<u32>,
     pub parallelism: Option<u32>,
     pub completions: Option<u32>,
+    #[serde(deserialize_with = "super::meta::flag")]
     pub suspend: bool,
     pub job_template: Option<Box<Lenient<WorkloadSpec>>>,
     pub volume_claim_templates: Vec<Lenient<ClaimSpec>>,
@@ -110,5 +111,6 @@ pub struct RuntimeScheduling {
 pub struct PriorityClass {
     pub metadata: Meta,
     pub value: i32,
+    #[serde(deserialize_with = "super::meta::flag")]
     pub global_default: bool,
 }

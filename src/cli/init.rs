@@ -142,6 +142,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         Some(obstacle) if obstacle.reason.starts_with("Unsupported") => return Err(InputError(obstacle.message).into()),
         // Its MachineDeployments and AzureCluster come into being only on a server.
         _ if cluster.members(&GroupKind::machine_deployment()).next().is_none() => {}
+        // Only the Secrets of existing NodeClasses have been looked up.
+        Some(obstacle) if obstacle.reason == "SecretUnreadable" => {}
         Some(obstacle) => tell("warning", &format!("no node can be launched yet: {obstacle}")),
         None => {}
     }

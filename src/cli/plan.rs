@@ -64,7 +64,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     };
     let snapshot = index.snapshot(&policy, jiff::Timestamp::now());
     let plan = plan::plan(&snapshot);
-    let report = Report::new(&snapshot, &plan, warnings, started.elapsed());
+    let mut report = Report::new(&snapshot, &plan, warnings);
+    report.planning_seconds = started.elapsed().as_secs_f64();
 
     report.warnings.iter().for_each(|warning| tell("warning", warning));
     print(|out| match arguments.output {

@@ -2,10 +2,14 @@
 
 use super::{
     Engine,
+    classes::Resolving,
     protocol::{Action, Call, Event, Failure, Input, Reply, Severity, Sight, Subject},
 };
 use crate::{
-    api::kind::{GroupKind, Kind, Source},
+    api::{
+        kind::{GroupKind, Kind, Source},
+        meta::Meta,
+    },
     model::{keys, names::NamespacedName},
     state::{
         fact::{Fact, Row},
@@ -94,47 +98,48 @@ impl Engine {
     /// Notes what only the difference between the old row and the new one shows.
     fn weigh(&mut self, source: &Source, key: &NamespacedName, new: Option<&Row>) {
         let (name, uptime, index) = (key.name(), self.now.uptime, &self.index);
-        let is_same_spec = |old: Option<&crate::api::meta::Meta>, new: &crate::api::meta::Meta| {
-            old.is_some_and(|old| {
-                (&old.uid, old.generation, old.is_deleting()) == (&new.uid, new.generation, new.is_deleting())
+        let is_new_spec = |old: Option<&Meta>, new: &Meta| {
+            old.is_none_or(|old| {
+                (&old.uid, old.generation, old.is_deleting()) != (&new.uid, new.generation, new.is_deleting())
             })
         };
+        let Resolving { is_due, pools_changed, .. } = &mut self.resolving;
         match (source, new) {
             (_, Some(Row::Pod(pod))) => self.weigh_pod(key, Some(pod)),
             (Source::Workload(Kind::Pod), None) => self.weigh_pod(key, None),
-            (_, Some(Row::Machine(new))) => {
-                if index.machines.get(name).is_some_and(|old| old.launch_stage() < new.launch_stage()) {
-                    self.launches.note_progress(new.metadata.created(), self.now.wall);
-                }
+            (_, Some(Row::Machine(new)))
+                if index.machines.get(name).is_some_and(|old| old.launch_stage() < new.launch_stage()) =>
+            {
+                self.launches.note_progress(new.metadata.created(), self.now.wall);
             }
-            (_, Some(Row::Claim(new))) => {
-                if new.metadata.is_deleting() && index.claims.get(name).is_some_and(|old| !old.metadata.is_deleting()) {
-                    self.batch.trigger(uptime);
-                }
+            (_, Some(Row::Claim(new)))
+                if index
+                    .claims
+                    .get(name)
+                    .is_some_and(|old| old.metadata.is_deleting() != new.metadata.is_deleting()) =>
+            {
+                self.batch.trigger(uptime);
             }
             (_, Some(Row::Document(new))) => {
-                self.resolving.is_due |=
-                    index.inventory.documents.get(&new.group_kind()).and_then(|all| all.get(name)) != Some(new);
+                *is_due |= index.inventory.documents.get(&new.group_kind()).and_then(|all| all.get(name)) != Some(new);
             }
             (_, Some(Row::Class(new))) => {
-                self.resolving.is_due |= !is_same_spec(index.classes.get(name).map(|old| &old.metadata), &new.metadata);
+                *is_due |= is_new_spec(index.classes.get(name).map(|old| &old.metadata), &new.metadata)
             }
             (_, Some(Row::Catalog(new))) => {
-                self.resolving.is_due |=
-                    !is_same_spec(index.catalogs.get(name).map(|old| &old.metadata), &new.metadata);
+                *is_due |= is_new_spec(index.catalogs.get(name).map(|old| &old.metadata), &new.metadata)
             }
             (_, Some(Row::Overlay(new))) => {
-                self.resolving.pools_changed |=
-                    !is_same_spec(index.overlays.get(name).map(|old| &old.metadata), &new.metadata);
+                *pools_changed |= is_new_spec(index.overlays.get(name).map(|old| &old.metadata), &new.metadata);
             }
             (_, Some(Row::Pool(new))) => {
-                self.resolving.pools_changed |=
-                    !is_same_spec(index.pools.get(name).map(|old| &old.metadata), &new.metadata)
-                        || new.metadata.is_deleting();
+                // A deleted pool's finalizers say whether its nodes go with it.
+                *pools_changed |= new.metadata.is_deleting()
+                    || is_new_spec(index.pools.get(name).map(|old| &old.metadata), &new.metadata);
             }
-            (Source::Workload(Kind::NodePool | Kind::NodeOverlay), None) => self.resolving.pools_changed = true,
-            (Source::Workload(Kind::ClusterAPINodeClass | Kind::InstanceCatalog), None) => self.resolving.is_due = true,
-            (Source::Management(kind), None) => self.resolving.is_due |= *kind != GroupKind::machine(),
+            (Source::Workload(Kind::NodePool | Kind::NodeOverlay), None) => *pools_changed = true,
+            (Source::Workload(Kind::ClusterAPINodeClass | Kind::InstanceCatalog), None) => *is_due = true,
+            (Source::Management(kind), None) => *is_due |= *kind != GroupKind::machine(),
             _ => {}
         }
     }

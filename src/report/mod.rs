@@ -3,8 +3,6 @@
 pub mod html;
 pub mod table;
 
-use std::time::Duration;
-
 use serde::{Serialize, Serializer};
 
 use crate::{
@@ -69,7 +67,7 @@ fn as_number<S: Serializer>(price: &Price, serializer: S) -> Result<S::Ok, S::Er
 }
 
 impl<'a> Report<'a> {
-    pub fn new(snapshot: &'a Snapshot, plan: &'a Plan, mut warnings: Vec<String>, took: Duration) -> Self {
+    pub fn new(snapshot: &'a Snapshot, plan: &'a Plan, mut warnings: Vec<String>) -> Self {
         let node_claims = plan.claims.iter().map(|claim| NewNode {
             node_pool: &claim.pool,
             instance_type: &claim.offering.instance_type,
@@ -103,7 +101,7 @@ impl<'a> Report<'a> {
                 .collect(),
             price_per_hour: plan.price(),
             price_per_month: (plan.price().per_month() * 100.0).round() / 100.0,
-            planning_seconds: took.as_secs_f64(),
+            planning_seconds: 0.0,
             warnings,
         }
     }

@@ -33,7 +33,7 @@ pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
 
 /// Says that a test is skipped, past the harness's capture of output.
 pub fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default()).unwrap();
+    _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
 }
 
 /// The folder of upstream CRDs, templates and samples, which are not part of this repository.
@@ -65,7 +65,7 @@ impl Outcome {
     }
 
     #[track_caller]
-    pub fn assert_fails(&self, code: i32, parts: &[&str]) {
+    pub fn assert_exits(&self, code: i32, parts: &[&str]) {
         assert!(
             self.code == code && parts.iter().all(|part| self.stderr.contains(part)),
             "expected {parts:?} in {self:?}"

@@ -38,6 +38,9 @@ use crate::{
     },
 };
 
+/// Long enough for a round to tell the pods why their claim cannot be created. Then they are planned afresh.
+const DRAFT_PATIENCE: Duration = Duration::from_secs(30);
+
 /// What is remembered of a claim between calls. After a restart it is learnt again.
 #[derive(Default)]
 pub struct Memo {
@@ -55,6 +58,7 @@ pub struct Memo {
     /// Why we are deleting it.
     verdict: Option<&'static str>,
     empty_since: Option<Duration>,
+    drafted_at: Option<Duration>,
     has_registered: bool,
     has_read_pool: bool,
 }
@@ -119,8 +123,9 @@ impl Engine {
 
     /// A draft is a planned claim that the server has not confirmed. It is retried under the same name.
     fn create_draft(&mut self, name: &ClaimName, claim: &Claim) -> Step {
-        let has_failed =
-            self.claims.get(name).is_some_and(|memo| memo.failure.is_some() && self.now.uptime >= memo.shielded_until);
+        let memo = self.claims.entry(name.clone()).or_default();
+        let give_up_at = *memo.drafted_at.get_or_insert(self.now.uptime) + DRAFT_PATIENCE;
+        let has_failed = memo.failure.is_some() && self.now.uptime >= give_up_at;
         if has_failed || self.pool_of(claim).is_none_or(|pool| pool.metadata.is_deleting()) {
             // Should the create have landed after all, the watch brings the claim back.
             self.change(&Kind::NodeClaim.into(), NamespacedName::new("", name), None);
@@ -237,6 +242,15 @@ impl Pass<'_> {
         self.remove_if_empty()
     }
 
+    /// The infrastructure machine that a Machine had, and that the watch no longer shows. The VM went with it.
+    fn vanished_infrastructure(&self) -> Option<(Source, &str)> {
+        let machine = self.machine.as_ref().filter(|machine| machine.has_bootstrap_data)?;
+        let (source, name) =
+            (Source::Infrastructure(machine.infrastructure_kind.clone()?), machine.metadata.name.as_str());
+        (self.engine.feeds.current(&source).is_ok() && !self.engine.index.infrastructure.contains_key(name))
+            .then_some((source, name))
+    }
+
     fn check_still_there(&mut self) -> Step {
         let is_ready = self.node.as_ref().is_some_and(|node| node.is_ready);
         match (&self.machine, self.claim.metadata.annotations.get(keys::MACHINE)) {
@@ -248,6 +262,10 @@ impl Pass<'_> {
                 return self.delete("garbage_collected", "its Machine is gone");
             }
             _ => {}
+        }
+        if let Some((source, name)) = self.vanished_infrastructure() {
+            self.engine.confirm_absent(&self.subject, source, name)?;
+            return self.delete("garbage_collected", "its infrastructure machine was deleted");
         }
         if let (None, Some(node)) = (&self.node, &self.claim.status.node_name) {
             self.engine.confirm_absent(&self.subject, Kind::Node, node)?;

@@ -105,9 +105,8 @@ impl Pass<'_> {
         }
 
         let mut labels = claim.metadata.labels.clone();
-        labels.retain(|key, _| {
-            !(REPORTED.contains(&key) && node.metadata.labels.contains(key)) && !keys::is_tracking(key)
-        });
+        let is_reported = |key: &str| REPORTED.contains(&key) && node.metadata.labels.contains(key);
+        labels.retain(|key, _| !is_reported(key) && !keys::is_tracking(key));
         labels.set(keys::NODE_CLAIM, &claim.metadata.name);
         labels.set(keys::REGISTERED, "true");
         let mut annotations = claim.metadata.annotations.clone();
@@ -116,10 +115,11 @@ impl Pass<'_> {
         taints.retain(|taint| taint.key != keys::UNREGISTERED_TAINT);
         let was_closed = taints.len() < node.taints.len();
         if node.metadata.labels.value(keys::DO_NOT_SYNC_TAINTS) != Some("true") {
-            // A Node that came with our taint came with the startup taints too. One that is gone has done its job.
+            // A Node that came as we configured it came with the startup taints too. One that is gone has done its job.
+            let is_as_configured = was_closed && node.metadata.labels.contains(keys::NODE_CLAIM);
             taint::merge(
                 &mut taints,
-                claim.spec.taints.iter().chain(claim.spec.startup_taints.iter().filter(|_| !was_closed)),
+                claim.spec.taints.iter().chain(claim.spec.startup_taints.iter().filter(|_| !is_as_configured)),
             );
         }
         if !was_closed {

@@ -55,9 +55,12 @@ impl Pass<'_> {
     }
 
     fn vacate(&mut self, node: &NodeRow) -> Step {
-        if self.machine.is_none() && !node.is_ready {
-            // With the VM gone, no kubelet is left to confirm an eviction.
-            return self.confirm_machine_gone();
+        // With the VM gone, no kubelet is left to confirm an eviction.
+        match self.vanished_infrastructure() {
+            _ if node.is_ready => {}
+            Some((source, name)) => return self.engine.confirm_absent(&self.subject, source, name),
+            None if self.machine.is_none() => return self.confirm_machine_gone(),
+            None => {}
         }
         let has_waited = self.await_turn()?;
         let deadline = self.deadline(has_waited)?;

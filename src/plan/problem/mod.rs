@@ -175,7 +175,9 @@ impl<'a> Problem<'a> {
             .collect();
         let shapes = || distinct.iter().map(|pod| &*pod.shape);
 
-        let (variants, offers) = offers::enumerate(snapshot, &label_demand(shapes(), &snapshot.pods));
+        // A label's value also decides which DaemonSets take room on a node.
+        let with_daemons = shapes().chain(snapshot.daemons.iter().map(|daemon| &*daemon.shape));
+        let (variants, offers) = offers::enumerate(snapshot, &label_demand(with_daemons, &snapshot.pods));
         let places = Places::new(variants, offers, &snapshot.nodes);
         let requested = shapes().flat_map(|shape| shape.requests.keys()).collect();
         let drivers = snapshot.pods.iter().flat_map(attachments).map(|volume| &volume.driver).collect();

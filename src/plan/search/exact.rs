@@ -34,13 +34,16 @@ struct Wanted {
     is_seated: bool,
 }
 
+/// Each node in use, with the group and stance of each of its pods.
+type State = Vec<(Place, Vec<(usize, usize)>)>;
+
 struct Search<'p, 'a> {
     ledger: Ledger<'p, 'a>,
     wanted: Vec<Wanted>,
     priorities: Vec<i32>,
     best: (Score, Ledger<'p, 'a>),
     first_entry: usize,
-    seen: FxHashSet<Vec<(Place, Vec<(usize, usize)>)>>,
+    seen: FxHashSet<State>,
     effort: usize,
 }
 
@@ -88,7 +91,7 @@ fn heaviest_for(ledger: &Ledger, pod: Pod) -> i32 {
 
 impl Search<'_, '_> {
     /// The same whatever the order in which pods were placed and nodes opened.
-    fn state(&self) -> Vec<(Place, Vec<(usize, usize)>)> {
+    fn state(&self) -> State {
         let mut entries: Vec<_> =
             self.ledger.entries[self.first_entry..].iter().map(|it| (it.bin, it.pod.group, it.pod.stance)).collect();
         entries.sort_unstable();

@@ -71,7 +71,9 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
         fault(match json_fault.filter(|_| file.ends_with(".json")) {
             Some(error) => format!("it is not valid JSON: {error}"),
-            None => format!("it is not valid YAML: {error}"),
+            // The parser's advice is for programmers.
+            None => format!("it is not valid YAML: {error}")
+                .replace(", set DuplicateKeyPolicy in Options if acceptable", ""),
         })
     })?;
     (1..).zip(documents).try_for_each(|(number, document)| unwrap_lists(&format!("document {number}"), document, visit))

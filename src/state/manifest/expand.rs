@@ -92,7 +92,8 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<ControllerKey, u32> {
 /// Without a scheduler, every pod that could be scheduled counts as refused.
 fn row_of(pod: &Pod) -> PodRow {
     let mut row = PodRow::from(pod);
-    if row.stage == Stage::Waiting && pod.spec.scheduling_gates.is_empty() && row.deleted.is_none() {
+    let is_held = !pod.spec.scheduling_gates.is_empty() || !pod.status.nominated_node_name.is_empty();
+    if row.stage == Stage::Waiting && !is_held && row.deleted.is_none() {
         row.stage = Stage::Unschedulable;
     }
     row

@@ -1,4 +1,4 @@
-//! Finding misspelt fields, by walking an object beside its schema.
+//! Finding misspelt fields and kinds.
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -102,4 +102,17 @@ fn advice<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
         Some(closest) => format!("unknown field; did you mean {closest}?"),
         None => "unknown field; remove it or check its indentation".into(),
     }
+}
+
+/// The workload that a skipped object was probably meant to be.
+pub fn near_miss(skipped: &GroupKind) -> Option<String> {
+    const WORKLOADS: [(&str, &[&str]); 3] = [
+        ("v1", &["Pod"]),
+        ("apps/v1", &["Deployment", "StatefulSet", "ReplicaSet", "DaemonSet"]),
+        ("batch/v1", &["Job", "CronJob"]),
+    ];
+    let is_built_in = !skipped.group.contains('.');
+    let mut known = WORKLOADS.into_iter().flat_map(|(version, kinds)| kinds.iter().map(move |kind| (version, kind)));
+    let is_close = |kind: &str| strsim::damerau_levenshtein(&kind.to_lowercase(), &skipped.kind.to_lowercase()) <= 1;
+    known.find(|(_, kind)| is_built_in && is_close(kind)).map(|(version, kind)| format!("a {kind} of {version}"))
 }

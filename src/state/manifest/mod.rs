@@ -70,7 +70,9 @@ pub struct Loaded {
 
 impl Manifests {
     pub fn read(&mut self, file: &str, bytes: &[u8], selection: Selection) -> Result<(), InputError> {
+        let mut is_empty = true;
         let mut visit = |position: &str, object: Value| {
+            is_empty = false;
             let name = text(&object["metadata"]["name"]).or_else(|| text(&object["metadata"]["generateName"]));
             let title = text(&object["kind"]).map(|kind| format!(" ({kind} {})", name.unwrap_or("without a name")));
             if title.is_none() && text(&object["apiVersion"]).is_none() && selection == Selection::InFolder {
@@ -80,7 +82,9 @@ impl Manifests {
             let place = format!("{file}: {position}{}", title.unwrap_or_default()).into();
             self.add(&place, object).map_err(|error| InputError(format!("{place}: {error}")))
         };
-        read_documents(file, bytes, &mut visit)
+        read_documents(file, bytes, &mut visit)?;
+        self.warnings.extend(is_empty.then(|| format!("{file}: it holds no objects")));
+        Ok(())
     }
 
     fn add(&mut self, place: &Arc<str>, mut object: Value) -> Result<(), FieldError> {
@@ -116,7 +120,12 @@ impl Manifests {
             (group, _) if group.ends_with(CAPI_GROUP) && !is_ours => Role::Template,
             _ => match known {
                 Some(kind) => Role::Row(kind),
-                None => return Ok(()),
+                None => {
+                    self.warnings.extend(
+                        fields::near_miss(&group_kind).map(|meant| format!("{place}: skipped; did you mean {meant}?")),
+                    );
+                    return Ok(());
+                }
             },
         };
         for unknown in fields::unknown(&group_kind, &object) {

@@ -30,9 +30,9 @@ async fn init_and_plan_read_a_live_cluster_and_write_nothing() {
 
     rig.apply([merged(example("cluster", "Cluster"), json!({"metadata": {"name": "second"}}))]).await;
     run(&["run", &kubeconfig, "--health-probe-port=0", "--metrics-port=0"], "")
-        .assert_fails(1, &["default/demo, default/second", "--cluster"]);
+        .assert_exits(1, &["default/demo, default/second", "--cluster"]);
     assert_eq!(run(&["init", &kubeconfig, "--cluster=default/demo"], "").stdout, init.stdout);
-    run(&["plan", "--live"], "").assert_fails(1, &["--kubeconfig"]);
+    run(&["plan", "--live"], "").assert_exits(1, &["--kubeconfig"]);
 }
 
 #[test]

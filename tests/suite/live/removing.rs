@@ -173,13 +173,16 @@ async fn a_lost_claim_is_rebuilt_for_a_ready_node_and_its_machine_collected_othe
 }
 
 #[tokio::test]
-async fn a_machine_that_someone_else_deletes_is_replaced() {
+async fn a_machine_or_vm_that_someone_else_deletes_is_replaced() {
     let rig = Rig::start(Setup::default()).await;
     rig.apply([deployment("web", 1, json!({}))]).await;
     rig.await_running("web", 1).await;
-    let (claim, node) = only_node(&rig).await;
-    rig.delete("Machine", &node).await;
-    rig.await_gone("NodeClaim", &claim).await;
-    assert_ne!(rig.await_running("web", 1).await[0]["spec"]["nodeName"], node.as_str());
-    assert_eq!((rig.get("Node", &node).await, rig.cloud().running()), (Value::Null, 1));
+    for kind in ["Machine", "AzureMachine"] {
+        let (claim, node) = only_node(&rig).await;
+        rig.delete(kind, &node).await;
+        rig.await_gone("NodeClaim", &claim).await;
+        assert_ne!(rig.await_running("web", 1).await[0]["spec"]["nodeName"], node.as_str());
+        assert_eq!([rig.get("Node", &node).await, rig.get("Machine", &node).await], [Value::Null, Value::Null]);
+        assert_eq!(rig.cloud().running(), 1);
+    }
 }

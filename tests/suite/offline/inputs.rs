@@ -32,6 +32,9 @@ fn files_as_people_save_them_give_the_same_plan() {
             .replace("name: web\nspec:", "name: web\n  labels:\nspec:")
             .into_bytes(),
         serde_json::json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
+        yaml.replace("      containers:", "      hostNetwork: no\n      containers:")
+            .replace("[D, E, F]", "[D, E, F, Y]")
+            .into_bytes(),
         documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n").into_bytes(),
     ];
     let expected = claims(&yaml);
@@ -66,17 +69,27 @@ fn bad_input_is_named_by_file_document_and_field() {
         ("  replicas: 12", " replicas: [", &["not valid YAML", "line"]),
     ];
     for (old, new, parts) in cases {
-        run(&["plan", "-f", "-"], example().replacen(old, new, 1)).assert_fails(2, parts);
+        run(&["plan", "-f", "-"], example().replacen(old, new, 1)).assert_exits(2, parts);
     }
-    run(&["plan", "-f", "/nonexistent.yaml"], "").assert_fails(2, &["/nonexistent.yaml"]);
-    run(&["plan", "-f", "-", "--region", "atlantis"], "").assert_fails(2, &["westeurope"]);
+    run(&["plan", "-f", "/nonexistent.yaml"], "").assert_exits(2, &["/nonexistent.yaml"]);
+    run(&["plan", "-f", "-", "--region", "atlantis"], "").assert_exits(2, &["westeurope"]);
 }
 
 #[test]
 fn a_misspelt_workload_field_is_only_a_warning() {
     let outcome = run(&["plan", "-f", "-"], example().replacen("requests: {cpu: 900m", "request: {cpu: 900m", 1));
     outcome
-        .assert_fails(0, &["warning", "Deployment web", "containers[0].resources.request", "did you mean requests?"]);
+        .assert_exits(0, &["warning", "Deployment web", "containers[0].resources.request", "did you mean requests?"]);
+}
+
+#[test]
+fn what_is_probably_skipped_by_mistake_is_a_warning() {
+    for (old, new) in [("kind: Deployment", "kind: Deploymnet"), ("apps/v1", "extensions/v1beta1")] {
+        run(&["plan", "-f", "-"], example().replacen(old, new, 1))
+            .assert_exits(0, &["document 3", "a Deployment of apps/v1"]);
+    }
+    run(&["plan", "-f", "-"], "# nothing\n").assert_exits(0, &["holds no objects"]);
+    assert_eq!(run(&["plan", "-f", "-"], "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}").stderr, "");
 }
 
 #[test]
@@ -88,7 +101,7 @@ fn bombs_are_refused() {
         format!("a: {}", "{a: ".repeat(5000)),
         "- ".repeat(5000),
     ] {
-        run(&["plan", "-f", "-"], bomb).assert_fails(2, &["standard input"]);
+        run(&["plan", "-f", "-"], bomb).assert_exits(2, &["standard input"]);
     }
 }
 

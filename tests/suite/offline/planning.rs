@@ -177,7 +177,7 @@ fn default_spreads_apply_to_pods_without_their_own() {
         &[&pool("default", "", ON_DEMAND), &deployment("web", 3, "100m", "")],
     );
     assert_eq!(all(&plan, "zone"), ["z-1", "z-2", "z-3"]);
-    run(&["plan", "-f", "-", "--scheduler-config", "podTopologySpred: {}"], "").assert_fails(2, &["podTopologySpred"]);
+    run(&["plan", "-f", "-", "--scheduler-config", "podTopologySpred: {}"], "").assert_exits(2, &["podTopologySpred"]);
 }
 
 #[test]

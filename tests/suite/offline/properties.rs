@@ -6,11 +6,19 @@ use serde_json::json;
 
 use crate::{
     model::{
+        Cluster,
         generate::{Scale, cluster},
         judge::World,
     },
     support::{items, scale, text},
 };
+
+/// Keeps a failing cluster for `karpenter-capi plan -f`, and returns the file.
+fn saved(seed: u64, cluster: &Cluster) -> String {
+    let file = format!("{}/seed-{seed}.json", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&file, json!(cluster.manifests()).to_string()).unwrap();
+    file
+}
 
 #[test]
 fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
@@ -19,7 +27,7 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
     for seed in 0..seeds {
         let cluster = cluster(seed, Scale::Full);
         let plan = cluster.plan();
-        World::follow(&cluster, &plan).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+        World::follow(&cluster, &plan).unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)));
         placed += items(&plan["order"]).len() as u64;
         for reason in items(&plan["unschedulable"]).iter().map(|entry| text(&entry["reason"])) {
             assert!(!reason.contains("it has room") && !reason.ends_with(": "), "seed {seed}: {reason}");
@@ -46,11 +54,12 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
 fn tiny_plans_are_as_good_as_brute_force() {
     for seed in 0..scale("SEEDS", 1500) {
         let cluster = cluster(seed, Scale::Tiny);
-        let planned =
-            World::follow(&cluster, &cluster.plan()).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")).score();
+        let planned = World::follow(&cluster, &cluster.plan())
+            .unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)))
+            .score();
         let mut best = (usize::MAX, 0, 0, 0);
         World::new(&cluster).search(&mut best, &mut BTreeSet::new());
-        assert_eq!(planned, best, "seed {seed}: (urgent pods left, other pods left, price, nodes)");
+        assert_eq!(planned, best, "{}: (urgent pods left, other pods left, price, nodes)", saved(seed, &cluster));
     }
 }
 

@@ -62,13 +62,13 @@ fn what_cannot_be_launched_is_refused_with_the_reason() {
         (adopting, "--instance-type Standard_D4s_v5", "MachineSet/greedy"),
     ];
     for (cluster, flags, reason) in cases {
-        render(&cluster, flags).assert_fails(1, &[reason]);
+        render(&cluster, flags).assert_exits(1, &[reason]);
     }
     let two_subnets = example().replace(
         "location: westeurope",
         "location: westeurope\n  networkSpec: {subnets: [{name: a, role: node}, {name: b, role: node}]}",
     );
-    render(&two_subnets, "--instance-type Standard_D4s_v5").assert_fails(2, &["subnetName"]);
+    render(&two_subnets, "--instance-type Standard_D4s_v5").assert_exits(2, &["subnetName"]);
 }
 
 #[test]
@@ -83,8 +83,8 @@ fn init_is_safe_as_it_stands() {
         .collect();
     assert!(cores.iter().all(|cores| *cores <= 64) && (200..=256).contains(&cores.iter().sum::<u32>()), "{cores:?}");
     assert!(claims.iter().all(|claim| claim["capacityType"] == "on-demand"));
-    run(&["init", "-f", "-", "--from", "typo"], example()).assert_fails(2, &["typo", "demo-workers"]);
-    run(&["init", "-f", &project("examples/workload.yaml")], "").assert_fails(2, &["no Cluster"]);
+    run(&["init", "-f", "-", "--from", "typo"], example()).assert_exits(2, &["typo", "demo-workers"]);
+    run(&["init", "-f", &project("examples/workload.yaml")], "").assert_exits(2, &["no Cluster"]);
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn capz_templates_render_and_other_providers_are_refused_by_name() {
                     "{name}"
                 );
             }
-            _ => run(&["init", "-f", "-"], &cluster).assert_fails(2, &["error: "]),
+            _ => run(&["init", "-f", "-"], &cluster).assert_exits(2, &["error: "]),
         }
     }
 }
