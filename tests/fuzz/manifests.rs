@@ -4,4 +4,6 @@
 #[allow(dead_code, reason = "each target uses one check")]
 mod checks;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = checks::manifest(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    checks::manifest(bytes);
+});

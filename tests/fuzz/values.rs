@@ -4,4 +4,6 @@
 #[allow(dead_code, reason = "each target uses one check")]
 mod checks;
 
-libfuzzer_sys::fuzz_target!(|text: &str| _ = checks::value(text));
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    checks::value(text);
+});
