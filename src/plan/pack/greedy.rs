@@ -20,6 +20,8 @@ use crate::plan::problem::{
 const WINDOW: usize = 64;
 const WINDOW_PODS: f64 = 256.0;
 const KINDS_TRIED: usize = 4;
+/// With this many nodes to come, later ones make up for a hasty choice.
+const FAR_FROM_THE_END: f64 = 250.0;
 /// What is left of a kind's shortfall after each node.
 const FORGETTING: f64 = 0.85;
 /// How many times smaller than the average a node's pods can be picked.
@@ -203,7 +205,7 @@ impl<'p, 'a> Packer<'p, 'a> {
         let outlook = |(promise, kind): &(f64, &Kind)| promise - run.shortfalls.get(&kind.offer).unwrap_or(&0.0);
         promising.sort_by(|a, b| outlook(b).total_cmp(&outlook(a)));
         run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= FORGETTING);
-        promising.truncate(if self.noise > 0.0 { 2 } else { KINDS_TRIED });
+        promising.truncate(if self.noise > 0.0 || mix.nodes > FAR_FROM_THE_END { 2 } else { KINDS_TRIED });
         promising.extend(
             for_all
                 .filter(|all| promising.iter().all(|(_, kind)| kind.offer != all.offer))
