@@ -3,13 +3,13 @@
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::{
     Class, Item, Load,
     fill::{Candidate, Filling, HostCounts},
     frontier::{self, Frontier, Kind},
-    lp::{Mix, Supply, cheapest_mix},
+    lp::{Mix, cheapest_mix},
+    market::Market,
 };
 use crate::plan::problem::{
     Problem,
@@ -24,8 +24,6 @@ const KINDS_TRIED: usize = 4;
 const FAR_FROM_THE_END: f64 = 250.0;
 /// What is left of a kind's shortfall after each node.
 const FORGETTING: f64 = 0.85;
-/// How many times smaller than the average a node's pods can be picked.
-const SLOT_LATITUDE: f64 = 3.0;
 /// Repeating a node skews the mix of the rest, so it is done only while many nodes are still to come.
 const NODES_PER_REPEAT: f64 = 16.0;
 /// A lot that needs this share of the nodes still to come must be on each of them.
@@ -116,16 +114,15 @@ impl<'p, 'a> Packer<'p, 'a> {
         demand
     }
 
-    fn mix(&self, run: &Run, stock: &Stock) -> Mix {
-        let demand = self.family_demand(run, stock);
-        cheapest_mix(&supplies(&stock.kinds, &demand), &demand)
+    fn market(&self, run: &Run, stock: &Stock) -> Market {
+        Market::new(stock.family, stock.kinds.clone(), self.family_demand(run, stock))
     }
 
     /// A price that packing `wanted` can hardly beat.
     pub fn estimate(&mut self, wanted: &[(usize, u32)]) -> f64 {
         let run = self.start(wanted);
         let prices: FxHashMap<_, _> = run.stocks.iter().map(|stock| (stock.family, stock)).collect();
-        let mut prices: Vec<_> = prices.into_values().map(|stock| self.mix(&run, stock).price).collect();
+        let mut prices: Vec<_> = prices.into_values().map(|stock| self.market(&run, stock).mix.price).collect();
         prices.sort_by(f64::total_cmp);
         wanted.iter().for_each(|(lot, _)| self.left[*lot] = 0);
         prices.iter().sum()
@@ -180,81 +177,76 @@ impl<'p, 'a> Packer<'p, 'a> {
         }
     }
 
-    fn best_load(&mut self, run: &mut Run) -> Option<Load> {
-        let focus = run.stocks.last()?;
-        let (kinds, family, seed) = (focus.kinds.clone(), focus.family, focus.lots[0]);
-        let demand = self.family_demand(run, focus);
-        let supplies = supplies(&kinds, &demand);
-        let mix = cheapest_mix(&supplies, &demand);
-        self.effort += kinds.len() * 10;
-        let promise = |supply: &Supply| {
-            let usable = supply.amounts.iter().zip(&demand).map(|(supply, demand)| supply.min(*demand));
-            usable.zip(&mix.unit_prices).map(|(amount, price)| amount * price).sum::<f64>() / supply.price
-        };
-        let mut promising: Vec<_> = supplies.iter().map(promise).zip(kinds.iter()).collect();
+    /// The kinds that hold the seed and are worth filling, each with the value per dollar that it promises.
+    fn shortlist<'k>(&mut self, run: &mut Run, market: &'k Market, seed: usize) -> Vec<(f64, &'k Kind)> {
+        let mut promising: Vec<_> =
+            market.supplies.iter().map(|it| market.promise(it)).zip(market.kinds.iter()).collect();
         promising.retain(|(_, kind)| fits(self.items[seed].demand, &kind.room));
-        let holds_all =
-            |kind: &&Kind| demand.iter().zip(kind.room.iter().chain([&1])).all(|(all, room)| *all <= *room as f64);
-        let for_all = promising.iter().map(|(_, kind)| *kind).find(holds_all);
-        let cheapest = promising.first()?.1.price;
-        if self.noise > 0.0 {
-            promising.iter_mut().for_each(|(promise, _)| {
-                *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15)
-            });
+        let for_all = promising.iter().map(|(_, kind)| *kind).find(|kind| market.is_covered_by(kind));
+        for (promise, _) in promising.iter_mut().filter(|_| self.noise > 0.0) {
+            *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15);
         }
         let outlook = |(promise, kind): &(f64, &Kind)| promise - run.shortfalls.get(&kind.offer).unwrap_or(&0.0);
         promising.sort_by(|a, b| outlook(b).total_cmp(&outlook(a)));
         run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= FORGETTING);
-        promising.truncate(if self.noise > 0.0 || mix.nodes > FAR_FROM_THE_END { 2 } else { KINDS_TRIED });
-        promising.extend(
-            for_all
-                .filter(|all| promising.iter().all(|(_, kind)| kind.offer != all.offer))
-                .map(|kind| (f64::MAX, kind)),
-        );
-        run.mixes.insert(family, mix.clone());
-        let window = self.window(run, &promising, &mix);
-        let pods_left: u32 = if for_all.is_some() {
-            window.iter().filter(|it| it.bias > OUTSIDER_BIAS / 2.0).map(|it| it.available).sum()
-        } else {
-            u32::MAX
-        };
+        promising.truncate(if self.noise > 0.0 || market.mix.nodes > FAR_FROM_THE_END { 2 } else { KINDS_TRIED });
+        let is_missing = |wanted: &&Kind| promising.iter().all(|(_, kind)| kind.offer != wanted.offer);
+        promising.extend(for_all.filter(is_missing).map(|kind| (f64::MAX, kind)));
+        promising
+    }
+
+    /// Fills one node of `kind`, and returns it with the cheapest kind that holds what went in.
+    fn fill<'k>(&mut self, market: &'k Market, kind: &'k Kind, candidates: &[Candidate]) -> (Load, &'k Kind) {
+        let filling = Filling::of(kind, self.items, candidates, &market.mix.utilization, &mut self.hosts);
+        self.effort += filling.effort + candidates.len() * 4 + market.kinds.len() * 6;
+        // A node is worth what it takes off the price of the rest. That also shows when it skews their mix.
+        let (mut lots, mut rest, mut worth) = (Vec::new(), market.demand.clone(), market.mix.price);
+        for (candidate, count) in candidates.iter().zip(filling.taken).filter(|(_, count)| *count > 0) {
+            let item = &self.items[candidate.lot];
+            if self.classes[item.class].family == market.family {
+                add(&mut rest, item.demand, -f64::from(count));
+            } else {
+                worth += candidate.worth * f64::from(count);
+            }
+            lots.push((candidate.lot, count));
+        }
+        rest[kind.room.len()] -= 1.0;
+        worth -= cheapest_mix(&market.supplies, &rest).price;
+        let load: Vector = kind.room.iter().zip(&filling.free).map(|(room, free)| room - free).collect();
+        let is_allowed =
+            |offer| lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(offer));
+        let cheapest = market.kinds.iter().find(|it| fits(&load, &it.room) && is_allowed(it.offer)).unwrap_or(kind);
+        (Load { offer: cheapest.offer, lots, worth }, cheapest)
+    }
+
+    /// The best next node. It holds a pod of the focus class's largest lot, the seed.
+    fn best_load(&mut self, run: &mut Run) -> Option<Load> {
+        let focus = run.stocks.last()?;
+        let (market, seed) = (self.market(run, focus), focus.lots[0]);
+        self.effort += market.kinds.len() * 10;
+        let smallest = market.kinds.iter().find(|kind| fits(self.items[seed].demand, &kind.room))?;
+        let promising = self.shortlist(run, &market, seed);
+        run.mixes.insert(market.family, market.mix.clone());
+        let window = self.window(run, &promising, &market.mix);
+        let peers = window.iter().filter(|candidate| !is_outsider(candidate));
+        let last_pods =
+            market.kinds.iter().any(|it| market.is_covered_by(it)).then(|| peers.map(|it| it.available).sum());
 
         let mut best: Option<(f64, Load)> = None;
         for (promise, kind) in promising {
             if self.noise == 0.0 && best.as_ref().is_some_and(|(value, _)| *value >= promise) {
                 continue;
             }
-            let candidates = self.candidates(&window, kind, seed, mix.price / kind.price);
-            let filling = Filling::of(kind, self.items, &candidates, &mix.utilization, &mut self.hosts);
-            self.effort += filling.effort + candidates.len() * 4;
-            let taken = || candidates.iter().zip(&filling.taken).filter(|(_, count)| **count > 0);
-            let lots: Vec<_> = taken().map(|(candidate, count)| (candidate.lot, *count)).collect();
-            let load: Vector = kind.room.iter().zip(&filling.free).map(|(room, free)| room - free).collect();
-            let holds = |smaller: &&Kind| {
-                fits(&load, &smaller.room)
-                    && lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(smaller.offer))
-            };
-            // A node is worth what it takes off the price of the rest. That also shows when it skews their mix.
-            let (mut rest, mut worth) = (demand.clone(), mix.price);
-            for (candidate, count) in taken() {
-                let item = &self.items[candidate.lot];
-                if self.classes[item.class].family == family {
-                    add(&mut rest, item.demand, -f64::from(*count));
-                } else {
-                    worth += candidate.worth * f64::from(*count);
-                }
-            }
-            rest[kind.room.len()] -= 1.0;
-            worth -= cheapest_mix(&supplies, &rest).price;
-            self.effort += kinds.len() * 6;
-            run.shortfalls.insert(kind.offer, (promise.min(1.0) - worth / kind.price).max(0.0));
-            let kind = kinds.iter().find(holds).unwrap_or(kind);
-            if lots.iter().map(|(_, count)| count).sum::<u32>() >= pods_left {
+            let (mut load, shrunk) =
+                self.fill(&market, kind, &self.candidates(&window, kind, seed, market.mix.price / kind.price));
+            run.shortfalls.insert(kind.offer, (promise.min(1.0) - load.worth / kind.price).max(0.0));
+            if last_pods.is_some_and(|last: u32| load.lots.iter().map(|(_, count)| count).sum::<u32>() >= last) {
                 // Any other choice ends with one more node, on average half empty.
-                worth += cheapest / 2.0;
+                load.worth += smallest.price / 2.0;
             }
-            if !lots.is_empty() && best.as_ref().is_none_or(|(value, _)| worth / kind.price > *value) {
-                best = Some((worth / kind.price, Load { offer: kind.offer, lots, worth }));
+            let value = load.worth / shrunk.price;
+            if !load.lots.is_empty() && best.as_ref().is_none_or(|(held, _)| value > *held) {
+                best = Some((value, load));
             }
         }
         best.map(|(_, load)| load)
@@ -277,7 +269,7 @@ impl<'p, 'a> Packer<'p, 'a> {
         lots.sort_unstable_by_key(|lot| self.items[*lot].order);
         lots.dedup();
         let unpriced = others.iter().filter(|stock| !run.mixes.contains_key(&stock.family));
-        let mixes: Vec<_> = unpriced.map(|stock| (stock.family, self.mix(run, stock))).collect();
+        let mixes: Vec<_> = unpriced.map(|stock| (stock.family, self.market(run, stock).mix)).collect();
         run.mixes.extend(mixes);
 
         let candidate = |lot: usize| {
@@ -303,8 +295,7 @@ impl<'p, 'a> Packer<'p, 'a> {
         let usable = window.iter().filter(|it| self.classes[self.items[it.lot].class].offers.contains(kind.offer));
         let urged = usable.map(|candidate| {
             let urgency = self.nodes_needed(candidate.lot) / nodes_to_come.max(1.0);
-            let is_due =
-                urgency >= URGENT && candidate.bias > OUTSIDER_BIAS / 2.0 && self.nodes_needed(candidate.lot) > 1.0;
+            let is_due = urgency >= URGENT && !is_outsider(candidate) && self.nodes_needed(candidate.lot) > 1.0;
             let due = self.items[candidate.lot].most_per_node.filter(|_| is_due).unwrap_or(0);
             Candidate {
                 due: due.max(u32::from(candidate.lot == seed)),
@@ -316,16 +307,8 @@ impl<'p, 'a> Packer<'p, 'a> {
     }
 }
 
-/// A small node has as many pod slots as a large one, but no pods are small enough to use them.
-fn supplies(kinds: &[Kind], demand: &[f64]) -> Vec<Supply> {
-    let supply = |kind: &Kind| {
-        let mut amounts: SmallVec<[f64; 6]> = kind.room.iter().map(|amount| *amount as f64).chain([1.0]).collect();
-        let shares = amounts.iter().zip(demand).take(POD_SLOTS).map(|(room, demand)| room / demand.max(1.0));
-        let usable_slots = SLOT_LATITUDE * demand[POD_SLOTS] * shares.fold(f64::MAX, f64::min);
-        amounts[POD_SLOTS] = amounts[POD_SLOTS].min(usable_slots);
-        Supply { price: kind.price, amounts }
-    };
-    kinds.iter().map(supply).collect()
+fn is_outsider(candidate: &Candidate) -> bool {
+    candidate.bias <= OUTSIDER_BIAS / 2.0
 }
 
 fn add(total: &mut [f64], demand: &[i64], times: f64) {

@@ -5,6 +5,7 @@ mod frontier;
 mod greedy;
 mod improve;
 mod lp;
+mod market;
 
 pub use frontier::Frontiers;
 use indexmap::IndexSet;
