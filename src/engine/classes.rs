@@ -55,6 +55,12 @@ impl Engine {
     /// Asks for what the classes refer to. Returns whether all of it is in, so that no status flickers meanwhile.
     fn gather(&mut self) -> bool {
         let Some(found) = &self.cluster else { return false };
+        // First, since a template that can be read again may name Secrets to look up.
+        let unreadable = self.feeds.0.iter().filter_map(|(source, feed)| match source {
+            Source::Management(kind) | Source::Infrastructure(kind) => Some((kind.clone(), feed.problem.clone()?)),
+            _ => None,
+        });
+        self.index.inventory.unreadable = unreadable.collect();
         if found.is_ok() {
             let needs = Needs::of(self.index.classes.values().map(|class| &class.spec), self.cluster().ok());
             let recorded =
@@ -76,11 +82,6 @@ impl Engine {
     }
 
     fn resolve_now(&mut self) {
-        let unreadable = self.feeds.0.iter().filter_map(|(source, feed)| match source {
-            Source::Management(kind) | Source::Infrastructure(kind) => Some((kind.clone(), feed.problem.clone()?)),
-            _ => None,
-        });
-        self.index.inventory.unreadable = unreadable.collect();
         let resolved: BTreeMap<_, _> =
             self.index.classes.keys().map(|name| (name.clone(), Arc::new(self.resolve(name)))).collect();
         for (name, new) in &resolved {
