@@ -6,9 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use karpenter_capi::testkit::sim::{
     admin::{documents, until},
-    plane::Plane,
-    process::Process,
-    stage::{self, Contract},
+    stage,
 };
 use serde_json::Value;
 
@@ -24,18 +22,11 @@ fn first(log: &str, start: &str) -> Option<Timestamp> {
 }
 
 async fn measure(pods: usize) -> Result<i128> {
-    let mut plane = Plane::start().await?;
-    let admin = plane.admin.clone();
-    admin.install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat()).await?;
-    plane.start_controllers().await?;
-    plane.start_scheduler().await?;
-    admin.apply_yaml(include_str!("../examples/cluster.yaml")).await?;
-    stage::bring_up(&admin, &admin, "demo").await?;
+    let plane = stage::example_cluster().await?;
+    let admin = &plane.admin;
     admin.apply_yaml(&include_str!("../examples/nodepool.yaml").replace("cpu: 1000", "cpu: 100000")).await?;
-    let kubeconfig = format!("--kubeconfig={}", plane.kubeconfig().display());
-    let arguments = ["run", &kubeconfig, "--health-probe-port=0", "--metrics-port=0", "--log-level=debug"];
     let controller =
-        Process::start(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), arguments, plane.file("controller.log"))?;
+        plane.start_autoscaler(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), &["--log-level=debug".into()])?;
     let logged =
         async |start| until(start, Duration::from_secs(120), async || Ok(first(&controller.log(), start))).await;
     logged("did patch the status of NodePool").await?;

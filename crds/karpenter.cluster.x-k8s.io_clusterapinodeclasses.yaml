@@ -116,6 +116,28 @@ spec:
                 - kind
                 - name
                 type: object
+              interruption:
+                description: What gives notice that a spot node is about to be taken away.
+                properties:
+                  conditions:
+                    description: >-
+                      Node conditions that give notice when they are True. Unset, it is
+                      PreemptionScheduled.
+                    items:
+                      type: string
+                    maxItems: 50
+                    nullable: true
+                    type: array
+                  taints:
+                    description: |-
+                      Keys of taints that give notice. Unset, they are remediator.kubernetes.azure.com/unschedulable and
+                      aks-node-termination-handler/preempt.
+                    items:
+                      type: string
+                    maxItems: 50
+                    nullable: true
+                    type: array
+                type: object
               kubelet:
                 description: >-
                   Kubelet settings. They override the bootstrap template's, and planning counts
@@ -146,6 +168,40 @@ spec:
                       x-kubernetes-int-or-string: true
                     description: "What is set aside for the operating system: cpu, memory, ephemeral-storage or pid."
                     type: object
+                type: object
+              repair:
+                description: When a node counts as broken, and is replaced.
+                properties:
+                  conditions:
+                    description: >-
+                      The states in which a node is broken. Unset, they are Ready False and Ready
+                      Unknown, each for 10m.
+                    items:
+                      properties:
+                        status:
+                          description: Its status.
+                          enum:
+                          - "True"
+                          - "False"
+                          - Unknown
+                          type: string
+                        toleration:
+                          description: How long it must have lasted; 10m if unset.
+                          nullable: true
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        type:
+                          description: The type of the Node's condition.
+                          maxLength: 316
+                          minLength: 1
+                          type: string
+                      required:
+                      - status
+                      - type
+                      type: object
+                    maxItems: 50
+                    nullable: true
+                    type: array
                 type: object
               scalableResourceSelector:
                 description: |-
@@ -181,6 +237,16 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              skipPreflightChecks:
+                description: Version checks that shall not hold launches back.
+                items:
+                  enum:
+                  - ControlPlaneIsStable
+                  - KubernetesVersionSkew
+                  - KubeadmVersionSkew
+                  type: string
+                type: array
+                x-kubernetes-list-type: set
               timeouts:
                 description: How long each stage of a node's start may take before the node is replaced.
                 properties:

@@ -4,6 +4,7 @@ mod api;
 mod capi;
 mod catalog;
 mod cli;
+mod disrupt;
 mod engine;
 mod model;
 mod plan;

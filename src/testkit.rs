@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 #[cfg(feature = "demo")]
 pub mod sim {
-    pub use crate::sim::{admin, install, live, plane, process, stage};
+    pub use crate::sim::{admin, install, live, plane, process, stage, world};
 }
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     report::Report,
     state::{
         manifest::{Manifests, Selection, Setting},
-        snapshot::Policy,
+        snapshot::{Policy, Purpose},
     },
 };
 
@@ -25,7 +25,7 @@ pub fn plan(manifests: &[u8]) -> Result<Value, String> {
     let mut read = Manifests::default();
     read.read("input", manifests, Selection::Named).map_err(|error| error.0)?;
     let loaded = read.load(&Setting::default()).map_err(|error| error.0)?;
-    let snapshot = loaded.index.snapshot(&Policy::default(), jiff::Timestamp::UNIX_EPOCH);
+    let snapshot = loaded.index.snapshot(&Policy::default(), Purpose::Provisioning, jiff::Timestamp::UNIX_EPOCH);
     let plan = crate::plan::plan(&snapshot);
     let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {

@@ -16,11 +16,19 @@ pub const LAUNCHED: &str = "Launched";
 pub const REGISTERED: &str = "Registered";
 pub const INITIALIZED: &str = "Initialized";
 pub const CONSOLIDATABLE: &str = "Consolidatable";
+pub const DRIFTED: &str = "Drifted";
+pub const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
+pub const READY_FOR_PROVISIONING: &str = "ReadyForProvisioning";
+pub const PROVISIONING: &str = "Provisioning";
 pub const DISRUPTION_REASON: &str = "DisruptionReason";
 pub const DRAINED: &str = "Drained";
 pub const VOLUMES_DETACHED: &str = "VolumesDetached";
 pub const INSTANCE_TERMINATING: &str = "InstanceTerminating";
 pub const CONSISTENT_STATE_FOUND: &str = "ConsistentStateFound";
+
+/// The reasons of `DisruptionReason` for a node that is going whatever protects its pods.
+pub const INTERRUPTED: &str = "Interrupted";
+pub const UNHEALTHY: &str = "Unhealthy";
 
 const LONGEST_MESSAGE: usize = 4096;
 
@@ -30,6 +38,16 @@ pub enum Truth {
     False,
     #[default]
     Unknown,
+}
+
+impl Truth {
+    pub fn of(text: &str) -> Self {
+        match text {
+            "True" => Self::True,
+            "False" => Self::False,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 /// One aspect of an object's state.

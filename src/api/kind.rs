@@ -102,6 +102,7 @@ workload_kinds! {
     NodeOverlay: "karpenter.sh", "v1alpha1", "nodeoverlays";
     ClusterAPINodeClass: keys::GROUP, "v1alpha1", "clusterapinodeclasses";
     InstanceCatalog: keys::GROUP, "v1alpha1", "instancecatalogs";
+    CapacityBuffer: "autoscaling.x-k8s.io", "v1beta1", "capacitybuffers";
     Pod: "", "v1", "pods";
     Node: "", "v1", "nodes";
     Namespace: "", "v1", "namespaces";
@@ -116,6 +117,8 @@ workload_kinds! {
     ReplicaSet: "apps", "v1", "replicasets";
     StatefulSet: "apps", "v1", "statefulsets";
     ReplicationController: "", "v1", "replicationcontrollers";
+    Deployment: "apps", "v1", "deployments";
+    PodTemplate: "", "v1", "podtemplates";
 }
 
 impl Kind {
@@ -129,12 +132,18 @@ impl Kind {
 
     pub fn is_namespaced(self) -> bool {
         matches!(self, Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
+            || self == Self::CapacityBuffer
             || self.only_serves_default_spreads()
+            || self.only_serves_buffers()
     }
 
     /// Whether a cluster may lack this kind's CRD.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::NodeOverlay | Self::InstanceCatalog)
+        matches!(self, Self::NodeOverlay | Self::InstanceCatalog | Self::CapacityBuffer)
+    }
+
+    pub fn only_serves_buffers(self) -> bool {
+        matches!(self, Self::Deployment | Self::PodTemplate)
     }
 
     pub fn only_serves_default_spreads(self) -> bool {
@@ -146,6 +155,8 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Source {
     Workload(Kind),
+    /// A workload kind that is read one object at a time, for the pods that it describes.
+    PodModel(Kind),
     /// A kind in the Cluster's namespace on the management server.
     Management(GroupKind),
     /// Infrastructure machines of ours. They are many, so they are reduced to rows and not kept whole.
@@ -155,6 +166,10 @@ pub enum Source {
 }
 
 impl Source {
+    pub fn is_in_workload_cluster(&self) -> bool {
+        matches!(self, Self::Workload(_) | Self::PodModel(_))
+    }
+
     pub fn machines() -> Self {
         Self::Management(GroupKind::machine())
     }
@@ -169,7 +184,7 @@ impl From<Kind> for Source {
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Workload(kind) => f.write_str(kind.name()),
+            Self::Workload(kind) | Self::PodModel(kind) => f.write_str(kind.name()),
             Self::Management(kind) | Self::Infrastructure(kind) | Self::Confidential(kind) => f.write_str(&kind.kind),
         }
     }

@@ -1,5 +1,6 @@
 //! Wire types: our custom resources, and slim views of the Kubernetes objects that we read.
 
+pub mod buffer;
 pub mod catalog;
 pub mod condition;
 pub mod kind;
@@ -7,6 +8,7 @@ pub mod meta;
 pub mod node;
 pub mod node_claim;
 pub mod node_class;
+pub mod node_health;
 pub mod node_pool;
 pub mod overlay;
 pub mod pod;
@@ -26,6 +28,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         overlay::NodeOverlay::crd(),
         with_optional_spec(node_class::ClusterAPINodeClass::crd()),
         catalog::InstanceCatalog::crd(),
+        buffer::CapacityBuffer::crd(),
     ]
 }
 

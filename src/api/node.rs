@@ -1,9 +1,10 @@
 //! The fields of a Node that we read.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Deserialize;
 
-use super::{meta::Lenient, pod::BriefCondition};
-use crate::model::{names::ProviderId, quantity::Resources, taint::Taint};
+use super::{condition::Truth, meta::Lenient};
+use crate::model::{Text, names::ProviderId, quantity::Resources, taint::Taint};
 
 pub type Node = Lenient<NodeSpec, NodeStatus>;
 
@@ -22,5 +23,20 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     pub capacity: Resources,
     pub allocatable: Resources,
-    pub conditions: Vec<BriefCondition>,
+    pub conditions: Vec<NodeCondition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeCondition {
+    #[serde(rename = "type")]
+    pub aspect: Text,
+    #[serde(deserialize_with = "any_text")]
+    pub status: Truth,
+    pub last_transition_time: Option<Time>,
+}
+
+/// The API server accepts any text as a Node condition's status.
+fn any_text<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Truth, D::Error> {
+    Text::deserialize(deserializer).map(|text| Truth::of(&text))
 }

@@ -6,7 +6,12 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{condition::Conditions, kind::GroupKind, schema::FINITE_PERIOD};
+use super::{
+    condition::Conditions,
+    kind::GroupKind,
+    node_health::{Interruption, Repair},
+    schema::FINITE_PERIOD,
+};
 use crate::model::{
     FieldError, Text,
     duration::Period,
@@ -56,6 +61,23 @@ pub struct NodeClassSpec {
     /// How long each stage of a node's start may take before the node is replaced.
     #[serde(default, skip_serializing_if = "Timeouts::is_empty")]
     pub timeouts: Timeouts,
+    /// When a node counts as broken, and is replaced.
+    #[serde(default, skip_serializing_if = "Repair::is_empty")]
+    pub repair: Repair,
+    /// What gives notice that a spot node is about to be taken away.
+    #[serde(default, skip_serializing_if = "Interruption::is_empty")]
+    pub interruption: Interruption,
+    /// Version checks that shall not hold launches back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "set"))]
+    pub skip_preflight_checks: Vec<PreflightCheck>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PreflightCheck {
+    ControlPlaneIsStable,
+    KubernetesVersionSkew,
+    KubeadmVersionSkew,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -21,6 +21,7 @@ use crate::model::{
     names::digest,
     quantity::{NODES, Resources},
     taint::Taint,
+    traits::Traits,
 };
 
 /// Names the method of [`NodePoolSpec::template_hash`], which is not upstream's. Change the two together.
@@ -260,6 +261,29 @@ impl NodePoolSpec {
             [seconds(Some(&spec.expire_after)), seconds(spec.termination_grace_period.as_ref())],
         ]);
         digest(fixed.to_string().as_bytes()).to_string()
+    }
+
+    /// What [`Self::template_hash`] covers, field by field.
+    pub fn traits(&self) -> Traits {
+        let ClaimTemplate { metadata, spec } = &self.template;
+        let sorted = |taints: &[Taint]| {
+            taints.iter().map(ToString::to_string).collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(",")
+        };
+        let length = |period: &Period| match period.length().map(jiff::SignedDuration::try_from) {
+            Some(Ok(length)) => format!("{length:#}").replace(' ', ""),
+            _ => period.to_string(),
+        };
+        let spec = serde_json::json!({
+            "taints": sorted(&spec.taints),
+            "startupTaints": sorted(&spec.startup_taints),
+            "nodeClassRef": {"name": spec.node_class_ref.name},
+            "expireAfter": length(&spec.expire_after),
+            "terminationGracePeriod": spec.termination_grace_period.as_ref().map(length),
+        });
+        let mut traits = Traits::default();
+        traits.show("metadata", &serde_json::json!(metadata));
+        traits.show("spec", &spec);
+        traits
     }
 
     pub fn budgets(&self) -> Result<Vec<Budget>, FieldError> {

@@ -42,6 +42,8 @@ pub struct PodSpec {
     pub volumes: Vec<Volume>,
     pub priority: Option<i32>,
     pub priority_class_name: Text,
+    pub preemption_policy: Text,
+    pub scheduler_name: Text,
     pub runtime_class_name: Text,
     #[serde(deserialize_with = "super::meta::flag")]
     pub host_network: bool,
@@ -220,11 +222,7 @@ pub struct BriefCondition {
 }
 
 pub fn truth_of(conditions: &[BriefCondition], aspect: &str) -> Truth {
-    match conditions.iter().find(|condition| condition.aspect == aspect).map(|condition| condition.status.as_str()) {
-        Some("True") => Truth::True,
-        Some("False") => Truth::False,
-        _ => Truth::Unknown,
-    }
+    conditions.iter().find(|condition| condition.aspect == aspect).map_or(Truth::Unknown, |it| Truth::of(&it.status))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

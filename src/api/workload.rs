@@ -16,6 +16,15 @@ use crate::model::{
 
 /// A Deployment, ReplicaSet, ReplicationController, StatefulSet, DaemonSet, Job or CronJob.
 pub type Workload = Lenient<WorkloadSpec, WorkloadStatus>;
+/// A PodTemplate, which has its template at the top, or a workload.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodMaker {
+    pub metadata: Meta,
+    pub spec: WorkloadSpec,
+    pub template: Option<PodTemplate>,
+}
+
 pub type DisruptionBudget = Lenient<BudgetSpec, BudgetStatus>;
 pub type LimitRange = Lenient<LimitRangeSpec>;
 

@@ -1,5 +1,6 @@
 //! What is particular to the Azure provider, CAPZ.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
 use crate::{
     api::catalog::CapacityType,
     catalog::azure::{Feature, Size},
-    model::{Text, keys, labels::Labels, quantity::Amount},
+    model::{Text, keys, labels::Labels, quantity::Amount, traits::Traits},
 };
 
 pub const CLUSTER_KIND: &str = "AzureCluster";
@@ -24,7 +25,58 @@ const NO_ZONE: &str = "0";
 #[derive(Clone, Copy)]
 pub struct MachineSpec<'a>(pub &'a Value);
 
+/// Fields whose values may be shown. Any other may hold a secret.
+const PUBLIC_FIELDS: [&str; 17] = [
+    "acceleratedNetworking",
+    "additionalCapabilities",
+    "additionalTags",
+    "allocatePublicIP",
+    "dataDisks",
+    "disableExtensionOperations",
+    "disableVMBootstrapExtension",
+    "dnsServers",
+    "enableIPForwarding",
+    "identity",
+    "image",
+    "networkInterfaces",
+    "osDisk",
+    "securityProfile",
+    "spotVMOptions",
+    "subnetName",
+    "userAssignedIdentities",
+];
+
+/// CAPZ's webhook fills an empty `sshPublicKey` with a new 2048-bit RSA key, which has no comment.
+fn is_throwaway_key(encoded: &Value) -> bool {
+    let key = text(encoded).and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()).unwrap_or_default();
+    key.len() == 381 && key.starts_with(b"ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ") && key.ends_with(b"\n")
+}
+
 impl MachineSpec<'_> {
+    /// The ends of the paths that CAPZ fills in when a template is applied.
+    pub const DEFAULTED: &'static [&'static str] =
+        &["identity", ".cachingType", ".lun", ".privateIPConfigs", "diagnostics"];
+
+    pub fn is_spot_only(field: &str) -> bool {
+        field.starts_with("spotVMOptions")
+    }
+
+    /// What every VM keeps of the template, whatever its size and zone.
+    pub fn traits(self) -> Traits {
+        let mut spec = self.0.as_object().cloned().unwrap_or_default();
+        specialize(&mut spec, "", CapacityType::Spot, None);
+        spec.get_mut("spotVMOptions").and_then(Value::as_object_mut).map(|options| options.remove("evictionPolicy"));
+        let mut traits = Traits::default();
+        for (field, value) in &spec {
+            match field.as_str() {
+                "sshPublicKey" if is_throwaway_key(value) => {}
+                field if PUBLIC_FIELDS.contains(&field) => traits.show(field, value),
+                field => traits.conceal(field, value),
+            }
+        }
+        traits
+    }
+
     pub fn os(self) -> &'static str {
         if self.0["osDisk"]["osType"] == "Windows" { "windows" } else { "linux" }
     }
@@ -150,6 +202,10 @@ pub fn specialize(spec: &mut Map<String, Value>, size: &str, capacity_type: Capa
     if let Some(group) = reservation {
         spec.insert("capacityReservationGroupID".into(), group.into());
     }
+}
+
+pub fn has_lost_vm(status: &Value) -> bool {
+    status["vmState"] == "Deleted"
 }
 
 /// What an AzureMachine's status says has gone wrong.

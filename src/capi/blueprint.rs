@@ -11,6 +11,8 @@ use super::{
     cluster::Cluster,
     inventory::{Document, Origin, Presence, Reference, items, text},
     kubeadm::{self, ConfigSpec},
+    lineage::Lineage,
+    preflight,
     sizing::{Location, Sizing},
 };
 use crate::{
@@ -105,6 +107,10 @@ pub struct Blueprint {
     pub infrastructure: Document,
     pub bootstrap: Document,
     pub version: String,
+    pub lineage: Lineage,
+    pub stored_lineage: Text,
+    /// The version check that holds its launches back.
+    pub hold: Option<Obstacle>,
     pub(super) kubelet_overrides: Kubelet,
     /// The Secret with `azure.json` that the bootstrap template names, and whether it exists.
     pub(super) cloud_config: Option<(Text, Presence)>,
@@ -129,6 +135,9 @@ impl Blueprint {
             Obstacle::new("VersionUnknown", "no Kubernetes version was found; set spec.version in the NodeClass")
         })?;
 
+        let version = format!("v{}", version.trim_start_matches('v'));
+        let lineage = Lineage::new(&version, infrastructure, bootstrap, &class.kubelet);
+
         let mut labels = config.labels();
         if let Some(deployment) = sources.deployment {
             let mut synced = deployment.template_metadata("labels");
@@ -147,7 +156,10 @@ impl Blueprint {
             deployment: sources.deployment.cloned(),
             infrastructure: infrastructure.clone(),
             bootstrap: bootstrap.clone(),
-            version: format!("v{}", version.trim_start_matches('v')),
+            hold: preflight::check(&version, cluster, class, sources.deployment).err(),
+            version,
+            stored_lineage: lineage.stored(),
+            lineage,
             kubelet_overrides: class.kubelet.clone(),
             cloud_config: check_secrets(sources, cluster, bootstrap)?,
             menu: Arc::new(Menu { blueprint: sources.name.clone(), labels, taints, node_types: sizing.node_types }),

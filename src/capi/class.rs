@@ -88,7 +88,7 @@ fn describe(sources: &Sources, outcome: &Result<Blueprint, Obstacle>) -> Bluepri
         bootstrap_template: title(&sources.bootstrap),
         instance_types: outcome.as_ref().map_or(0, |blueprint| blueprint.menu.node_types.len() as i64),
         left_out: counts.into_iter().map(|(reason, count)| format!("{count}: {reason}")).collect(),
-        problem: outcome.as_ref().err().map(ToString::to_string),
+        problem: outcome.as_ref().map_or_else(Some, |blueprint| blueprint.hold.as_ref()).map(ToString::to_string),
     }
 }
 
@@ -130,18 +130,20 @@ impl Resolution {
                     let message = format!("no size in the catalog can be launched from {}: {reasons}", sources.name);
                     first_obstacle = first_obstacle.or(Some(Obstacle::new("NoInstanceTypes", message)));
                 }
-                Ok(blueprint) => {
-                    resolution.menus.push(blueprint.menu.clone());
-                    resolution.blueprints.push(Arc::new(blueprint));
-                }
+                Ok(blueprint) => resolution.blueprints.push(Arc::new(blueprint)),
                 Err(obstacle) => first_obstacle = first_obstacle.or(Some(obstacle)),
             }
         }
+        // If all are held back they stay, as nodes that run are still priced by them.
+        if resolution.blueprints.iter().any(|blueprint| blueprint.hold.is_none()) {
+            resolution.blueprints.retain(|blueprint| blueprint.hold.is_none());
+        }
+        resolution.menus = resolution.blueprints.iter().map(|blueprint| blueprint.menu.clone()).collect();
         let offerings = resolution.menus.iter().flat_map(|menu| &menu.node_types).flat_map(|size| &size.offerings);
         let zones: BTreeSet<_> = offerings.filter_map(|offering| offering.zone.as_ref()).collect();
         resolution.status.zones = zones.into_iter().map(ToString::to_string).collect();
         resolution.status.catalog = Some(catalog);
-        resolution.obstacle = first_obstacle.filter(|_| resolution.blueprints.is_empty());
+        resolution.obstacle = resolution.blueprints.first().map_or(first_obstacle, |first| first.hold.clone());
         Ok(resolution)
     }
 

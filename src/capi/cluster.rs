@@ -83,10 +83,18 @@ impl<'a> Cluster<'a> {
         self.inventory.get(&reference, "InfrastructureNotFound")
     }
 
+    fn control_plane(&self) -> Option<&'a Document> {
+        self.inventory.get(&self.control_plane_ref()?, "").ok()
+    }
+
+    /// The version that the control plane is meant to run, and the lowest that it reports.
+    pub fn control_plane_versions(&self) -> Option<(&'a str, Option<&'a str>)> {
+        self.control_plane().and_then(|plane| Some((text(&plane.spec["version"])?, text(&plane.status["version"]))))
+    }
+
     /// The version that the control plane runs, or else the one that it is meant to.
     pub fn version(&self) -> Option<&'a str> {
-        let control_plane = self.control_plane_ref().and_then(|reference| self.inventory.get(&reference, "").ok());
-        control_plane
+        self.control_plane()
             .and_then(|plane| text(&plane.status["version"]).or_else(|| text(&plane.spec["version"])))
             .or_else(|| text(&self.document.spec["topology"]["version"]))
     }

@@ -3,7 +3,10 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::inventory::{items, text};
+use super::{
+    azure::CLOUD_CONFIG_SUFFIX,
+    inventory::{items, text},
+};
 use crate::{
     api::node_class::Kubelet,
     model::{
@@ -12,6 +15,7 @@ use crate::{
         map::SortedMap,
         quantity::Resources,
         taint::{self, Effect, Taint},
+        traits::Traits,
     },
 };
 
@@ -32,7 +36,52 @@ fn joined<V: std::fmt::Display>(entries: &SortedMap<V>, separator: char) -> Stri
     entries.iter().map(|(key, value)| format!("{key}{separator}{value}")).collect::<Vec<_>>().join(",")
 }
 
+/// One value per name: a list where the name is repeated.
+fn gathered<'a>(named: impl Iterator<Item = (&'a str, Value)>) -> impl Iterator<Item = (&'a str, Value)> {
+    let mut all = std::collections::BTreeMap::<_, Vec<_>>::new();
+    named.for_each(|(name, value)| all.entry(name).or_default().push(value));
+    all.into_iter().map(|(name, mut values)| (name, if values.len() == 1 { values.remove(0) } else { values.into() }))
+}
+
+fn fields(value: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    value.as_object().into_iter().flatten().map(|(name, field)| (name.as_str(), field))
+}
+
 impl<'a> ConfigSpec<'a> {
+    /// The ends of the paths that Cluster API fills in when a template is applied.
+    pub const DEFAULTED: &'static [&'static str] = &["format", ".imagePullPolicy"];
+
+    /// Only the node's registration is shown: files, commands and the rest often hold secrets.
+    pub fn traits(self) -> Traits {
+        const REGISTRATION: &str = "joinConfiguration.nodeRegistration";
+        let mut traits = Traits::default();
+        for (field, value) in fields(self.0).filter(|(field, _)| !["files", "joinConfiguration"].contains(field)) {
+            traits.conceal(field, value);
+        }
+        for (field, value) in fields(&self.0["joinConfiguration"]).filter(|(field, _)| *field != "nodeRegistration") {
+            traits.conceal(&format!("joinConfiguration.{field}"), value);
+        }
+        for (field, value) in fields(self.registration()).filter(|(field, _)| *field != "kubeletExtraArgs") {
+            traits.show(&format!("{REGISTRATION}.{field}"), value);
+        }
+        let arguments = &self.registration()["kubeletExtraArgs"];
+        let listed = items(arguments).iter().filter_map(|it| Some((text(&it["name"])?, &it["value"])));
+        for (name, values) in gathered(fields(arguments).chain(listed).map(|(name, value)| (name, value.clone()))) {
+            let is_secret = ["token", "secret", "password", "header", "url"].iter().any(|word| name.contains(word));
+            let keep = if is_secret { Traits::conceal } else { Traits::show };
+            keep(&mut traits, &format!("{REGISTRATION}.kubeletExtraArgs.{name}"), &values);
+        }
+        let files = items(&self.0["files"]).iter().map(|file| {
+            let mut copy = file.clone();
+            // This Secret is named after the infrastructure template, and so changes its name with it.
+            let secret = copy.pointer_mut("/contentFrom/secret/name");
+            secret.filter(|name| text(name).is_some_and(|it| it.ends_with(CLOUD_CONFIG_SUFFIX))).map(Value::take);
+            (text(&file["path"]).unwrap_or_default(), copy)
+        });
+        gathered(files).for_each(|(path, files)| traits.conceal(&format!("files[{path}]"), &files));
+        traits
+    }
+
     fn registration(self) -> &'a Value {
         &self.0["joinConfiguration"]["nodeRegistration"]
     }

@@ -7,7 +7,10 @@ use super::{
 };
 use crate::{
     api::{kind::GroupKind, meta::Meta},
-    model::names::{NodeName, ProviderId},
+    model::{
+        Text,
+        names::{NodeName, ProviderId},
+    },
 };
 
 /// Cluster API adds this once it is watching a Machine.
@@ -24,6 +27,9 @@ pub struct Machine {
     pub node: Option<NodeName>,
     pub has_bootstrap_data: bool,
     pub says_paused: bool,
+    pub version: Option<Text>,
+    /// Why a MachineHealthCheck wants it replaced.
+    pub health_verdict: Option<Text>,
 }
 
 impl Machine {
@@ -36,8 +42,17 @@ impl Machine {
 impl From<Document> for Machine {
     fn from(Document { metadata, spec, status, .. }: Document) -> Self {
         let paused = [&status["conditions"], &status["v1beta2"]["conditions"]].map(|all| condition(all, "Paused"));
+        let [health, remedy] =
+            ["HealthCheckSucceeded", "OwnerRemediated"].map(|it| condition(&status["conditions"], it));
+        // The first alone only says that the check failed: the check's own brake may be holding the second back.
+        let is_condemned = health["status"] == "False"
+            && remedy["status"] == "False"
+            && !metadata.annotations.contains("cluster.x-k8s.io/skip-remediation");
+        let verdict = text(&health["message"]).or_else(|| text(&health["reason"])).unwrap_or("no reason given");
         Self {
             metadata,
+            version: text(&spec["version"]).map(Into::into),
+            health_verdict: is_condemned.then(|| verdict.into()),
             infrastructure_kind: Reference::read(&spec["infrastructureRef"]).map(|reference| reference.kind),
             provider_id: text(&spec["providerID"]).map(Into::into),
             node: text(&status["nodeRef"]["name"]).map(Into::into),
@@ -51,10 +66,12 @@ impl From<Document> for Machine {
 pub struct InfrastructureMachine {
     pub metadata: Meta,
     pub trouble: Option<Trouble>,
+    pub has_lost_vm: bool,
 }
 
 impl From<Document> for InfrastructureMachine {
     fn from(document: Document) -> Self {
-        Self { trouble: Trouble::read(&document.status), metadata: document.metadata }
+        let has_lost_vm = super::azure::has_lost_vm(&document.status);
+        Self { trouble: Trouble::read(&document.status), has_lost_vm, metadata: document.metadata }
     }
 }

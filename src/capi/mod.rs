@@ -6,7 +6,9 @@ pub mod class;
 pub mod cluster;
 pub mod inventory;
 mod kubeadm;
+pub mod lineage;
 pub mod machine;
+mod preflight;
 pub mod render;
 mod sizing;
 

@@ -83,10 +83,10 @@ impl Launch<'_> {
         let selector =
             deployment.as_ref().and_then(|it| Selector::deserialize(&it.spec["selector"]).ok()).unwrap_or_default();
         labels.retain(|key, _| !ties_to_another_owner(key) && selector.keys().all(|selected| selected != key));
-        let recorded = [keys::NODE_POOL, keys::NODE_CLASS, keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE];
+
         for (key, value) in self.labels.iter() {
             // Cluster API copies some of a Machine's labels over the Node's, so those must agree.
-            if recorded.contains(&key.as_str()) || keys::is_synced_from_machine(key) {
+            if keys::RECORDED_ON_MACHINE.contains(&key.as_str()) || keys::is_synced_from_machine(key) {
                 labels.set(key, value);
             }
         }
@@ -108,7 +108,10 @@ impl Launch<'_> {
                 annotations.set(CLONED_FROM_NAME, &template.metadata.name);
                 annotations.set(CLONED_FROM_KIND, template.group_kind().to_string());
             }
-            None => annotations.set(keys::BLUEPRINT, self.blueprint.name()),
+            None => {
+                annotations.set(keys::BLUEPRINT, self.blueprint.name());
+                annotations.set(keys::LINEAGE, &self.blueprint.stored_lineage);
+            }
         }
         annotations
     }

@@ -1,6 +1,6 @@
 //! The flags that say where the clusters are.
 
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{ArgAction, Args};
@@ -59,7 +59,7 @@ impl ConnectionFlags {
     }
 
     pub fn survey(&self, policy: Policy) -> anyhow::Result<Survey> {
-        let settings = Settings { policy, batch_idle: Duration::ZERO, batch_max: Duration::ZERO, uses_overlays: true };
+        let settings = Settings::new(policy);
         let read = async { runtime::survey(self.endpoints().connect(Rate::default()).await?, settings).await };
         runtime::block_on(read).context("cannot read the live cluster")
     }

@@ -49,7 +49,10 @@ fn list(folder: &Path, visited: &mut BTreeSet<PathBuf>, found: &mut Vec<PathBuf>
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Manifests, InputError> {
-    let mut manifests = Manifests::default();
+    read_into(Manifests::default(), paths)
+}
+
+pub fn read_into(mut manifests: Manifests, paths: &[PathBuf]) -> Result<Manifests, InputError> {
     for path in paths {
         if !path.is_dir() {
             let name = if path == "-" { "standard input".into() } else { path.display().to_string() };

@@ -7,10 +7,14 @@ use clap::{Args, ValueEnum};
 use super::{connection::ConnectionFlags, files, policy::PolicyFlags, print, tell};
 use crate::{
     catalog::azure,
-    model::Text,
+    disrupt::preview::preview,
+    model::{Text, names::NamespacedName},
     plan,
     report::{self, Report},
-    state::manifest::Setting,
+    state::{
+        manifest::{Manifests, Setting},
+        snapshot::{Policy, Purpose},
+    },
 };
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -25,8 +29,8 @@ pub struct Arguments {
     /// YAML or JSON to read: a file, a folder, or - for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required_unless_present = "live")]
     files: Vec<PathBuf>,
-    /// Plan for the pending pods of the live cluster instead. Nothing is written.
-    #[arg(long, conflicts_with_all = ["files", "region"])]
+    /// Plan for the live cluster, as it would be with the files applied. Nothing is written.
+    #[arg(long, conflicts_with = "region")]
     live: bool,
     /// The Azure region to price pools in when the files hold no Cluster [default: the Nodes', else eastus].
     #[arg(long, value_parser = known_region)]
@@ -51,22 +55,33 @@ fn known_region(text: &str) -> Result<Text, String> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let policy = arguments.policy.policy()?;
+    let policy = Policy { leaves_slack: arguments.live, ..arguments.policy.policy()? };
+    let mut setting = Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() };
     let (started, index, warnings) = if arguments.live {
         let survey = arguments.connection.survey(policy.clone())?;
         survey.workload?;
-        (Instant::now(), survey.index, survey.unreadable.iter().map(ToString::to_string).collect())
+        let unreadable: Vec<_> = survey.unreadable.iter().map(ToString::to_string).collect();
+        if arguments.files.is_empty() {
+            (Instant::now(), survey.index, unreadable)
+        } else {
+            setting.cluster = Some(NamespacedName::new(&survey.index.inventory.namespace, &survey.cluster?));
+            let (manifests, started) =
+                (files::read_into(Manifests::over(survey.index), &arguments.files)?, Instant::now());
+            let loaded = manifests.load(&setting)?;
+            (started, loaded.index, [unreadable, loaded.warnings].concat())
+        }
     } else {
         let (manifests, started) = (files::read(&arguments.files)?, Instant::now());
-        let loaded = manifests
-            .load(&Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() })?;
+        let loaded = manifests.load(&setting)?;
         (started, loaded.index, loaded.warnings)
     };
-    let snapshot = index.snapshot(&policy, jiff::Timestamp::now());
+    let now = jiff::Timestamp::now();
+    let snapshot = index.snapshot(&policy, Purpose::Provisioning, now);
     let plan = plan::plan(&snapshot);
     let mut report = Report::new(&snapshot, &plan, warnings);
     report.planning_seconds = started.elapsed().as_secs_f64();
 
+    report.changes = preview(index, &Policy { leaves_slack: true, ..policy }, now).map(Into::into);
     report.warnings.iter().for_each(|warning| tell("warning", warning));
     print(|out| match arguments.output {
         Format::Table => out.write_all(report::table::render(&report).as_bytes()),

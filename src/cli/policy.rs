@@ -11,7 +11,7 @@ use crate::{
     state::{
         fact::typed,
         manifest::{InputError, read_documents},
-        snapshot::{MinValuesPolicy, Policy, PreferencePolicy},
+        snapshot::{Gates, MinValuesPolicy, Policy, PreferencePolicy},
     },
 };
 
@@ -44,6 +44,30 @@ pub struct PolicyFlags {
     /// YAML or JSON, or a file of it, with kube-scheduler's podTopologySpread.defaultConstraints.
     #[arg(long, env, value_name = "CONFIG")]
     scheduler_config: Option<String>,
+
+    /// Name=true or Name=false, separated by commas. SpotToSpotConsolidation is off; ReservedCapacity, NodeOverlay,
+    /// NodeRepair, StaticCapacity and CapacityBuffer are on.
+    #[arg(long, env, value_name = "GATES", default_value = "", value_parser = gates)]
+    feature_gates: Gates,
+}
+
+/// Unknown names are ignored, as upstream does.
+fn gates(text: &str) -> Result<Gates, String> {
+    let mut gates = Gates::default();
+    for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
+        let parsed = entry.split_once('=').and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
+        let (name, is_on) = parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))?;
+        match name {
+            "ReservedCapacity" => gates.reserved_capacity = is_on,
+            "NodeOverlay" => gates.node_overlay = is_on,
+            "NodeRepair" => gates.node_repair = is_on,
+            "StaticCapacity" => gates.static_capacity = is_on,
+            "CapacityBuffer" => gates.capacity_buffer = is_on,
+            "SpotToSpotConsolidation" => gates.spot_to_spot_consolidation = is_on,
+            _ => {}
+        }
+    }
+    Ok(gates)
 }
 
 #[derive(Default, Deserialize)]
@@ -100,7 +124,8 @@ impl PolicyFlags {
                 MinValues::BestEffort => MinValuesPolicy::BestEffort,
             },
             default_spreads: self.scheduler_config.as_deref().map(default_spreads).transpose()?.unwrap_or_default(),
-            ignores_reservations: false,
+            gates: self.feature_gates,
+            leaves_slack: false,
         })
     }
 }

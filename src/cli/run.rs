@@ -28,9 +28,10 @@ pub struct Arguments {
     /// How long a batch waits for one more pod.
     #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = duration)]
     batch_idle_duration: Duration,
-    /// Name=true or Name=false, separated by commas. ReservedCapacity is on and NodeOverlay is off.
-    #[arg(long, env, value_name = "GATES", default_value = "", value_parser = gates)]
-    feature_gates: Gates,
+    /// Hold new nodes closed for up to 30 s while pending pods are nominated to them, so that plans come true.
+    #[arg(long, env, value_name = "BOOL", default_value = "true", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pod_steering: bool,
+
     /// The port of /healthz and /readyz.
     #[arg(long, env, value_name = "PORT", default_value = "8081")]
     health_probe_port: u16,
@@ -88,42 +89,15 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     parse_go(text).ok_or("write a duration such as 10s or 500ms")
 }
 
-#[derive(Clone)]
-struct Gates(Vec<(String, bool)>);
-
-fn gates(text: &str) -> Result<Gates, String> {
-    let gate = |entry: &str| {
-        let parsed =
-            entry.split_once('=').and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
-        parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))
-    };
-    text.split(',').filter(|entry| !entry.trim().is_empty()).map(gate).collect::<Result<_, _>>().map(Gates)
-}
-
-impl Gates {
-    fn get(&self, name: &str) -> Option<bool> {
-        self.0.iter().rfind(|(gate, _)| gate == name).map(|(_, is_on)| *is_on)
-    }
-}
-
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let gates = &arguments.feature_gates;
     let settings = Settings {
-        policy: Policy {
-            ignores_reservations: gates.get("ReservedCapacity") == Some(false),
-            ..arguments.policy.policy()?
-        },
+        policy: Policy { leaves_slack: true, ..arguments.policy.policy()? },
         batch_idle: arguments.batch_idle_duration,
         batch_max: arguments.batch_max_duration,
-        uses_overlays: gates.get("NodeOverlay") == Some(true),
+        steers_pods: arguments.pod_steering,
     };
     arguments.logging.start()?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
-    for gate in ["NodeRepair", "SpotToSpotConsolidation", "StaticCapacity", "CapacityBuffer"] {
-        if gates.get(gate) == Some(true) {
-            tracing::warn!(gate, "this feature gate has no effect: the feature is not implemented");
-        }
-    }
     let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     let address =
         arguments.bind_address.unwrap_or(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into());

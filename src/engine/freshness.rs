@@ -89,6 +89,10 @@ impl Feed {
         true
     }
 
+    pub fn version_of(&self, key: &NamespacedName) -> Option<Version> {
+        self.stamps.get(key).map(|stamp| stamp.version)
+    }
+
     pub fn has_listed(&self) -> bool {
         self.listed_at.is_some()
     }

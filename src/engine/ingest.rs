@@ -3,18 +3,21 @@
 use super::{
     Engine,
     classes::Resolving,
+    job::Finished,
     protocol::{Action, Call, Event, Failure, Input, Reply, Severity, Sight, Subject},
 };
 use crate::{
     api::{
+        condition::{CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED},
         kind::{GroupKind, Kind, Source},
         meta::Meta,
     },
     model::{keys, names::NamespacedName},
     state::{
-        fact::{Fact, Row},
+        fact::{Claim, Fact, Row},
         index::claim_label,
         pod::PodRow,
+        snapshot::is_doomed,
     },
 };
 
@@ -31,7 +34,13 @@ impl Engine {
             }
             Input::Watch(source, sight) => self.take_sight(&source, sight),
             Input::Reply(subject, outcome) => self.take_reply(&subject, outcome),
-            Input::Planned(round) => self.carry_out(&round.0, &round.1),
+            Input::Finished(job) => match *job {
+                Finished::Provision(snapshot, plan) => self.carry_out(&snapshot, &plan),
+                Finished::Steer(snapshot, plan) => self.nominate(&snapshot, &plan),
+                Finished::Survey(docket, ruling) => self.surveyed(&docket, ruling),
+                Finished::Confirm(docket, outcome) => self.confirmed(&docket, outcome),
+                Finished::Verify(docket, outcomes) => self.verified(&docket, outcomes),
+            },
         }
     }
 
@@ -86,6 +95,9 @@ impl Engine {
             return;
         }
         self.weigh(source, &key, row.as_ref());
+        if self.is_stirring(source, &key, row.as_ref()) {
+            self.stir();
+        }
         // Once for what the object was linked to, and once for what it is linked to now.
         self.mark_linked(source, &key);
         match row {
@@ -93,6 +105,52 @@ impl Engine {
             None => self.index.remove(source, &key),
         }
         self.mark_linked(source, &key);
+    }
+
+    /// Whether the change could make a node removable that was not.
+    fn is_stirring(&self, source: &Source, key: &NamespacedName, new: Option<&Row>) -> bool {
+        let (name, index) = (key.name(), &self.index);
+        let marks = |claim: &Claim| {
+            let aspects = [INITIALIZED, CONSOLIDATABLE, DRIFTED, DISRUPTION_REASON];
+            (
+                claim.metadata.is_deleting(),
+                aspects.map(|aspect| claim.status.conditions.is_true(aspect)),
+                claim.metadata.annotations.get(keys::DO_NOT_DISRUPT).cloned(),
+            )
+        };
+        match new {
+            Some(Row::Pod(new)) => index.pods.get(key).is_none_or(|old| {
+                (old.node(), old.deleted, old.protection, &old.shape, &old.identity)
+                    != (new.node(), new.deleted, new.protection, &new.shape, &new.identity)
+            }),
+            Some(Row::Node(new)) => index.nodes.get(name).is_none_or(|old| {
+                (
+                    old.is_ready,
+                    old.is_cordoned,
+                    &old.taints,
+                    &old.allocatable,
+                    &old.metadata.labels,
+                    &old.metadata.annotations,
+                ) != (
+                    new.is_ready,
+                    new.is_cordoned,
+                    &new.taints,
+                    &new.allocatable,
+                    &new.metadata.labels,
+                    &new.metadata.annotations,
+                )
+            }),
+            Some(Row::Claim(new)) => index.claims.get(name).is_none_or(|old| marks(old) != marks(new)),
+            Some(Row::Pool(new)) => {
+                index.pools.get(name).is_none_or(|old| old.metadata.annotations != new.metadata.annotations)
+            }
+            Some(Row::Buffer(new)) => index.buffers.get(key).is_none_or(|old| old.spec != new.spec),
+            Some(Row::Guard(new)) => index.guards.get(key) != Some(new),
+            Some(Row::Daemon(new)) => index.daemons.get(key) != Some(new),
+            Some(Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::VolumeLimits(_)) => true,
+            Some(_) => false,
+            None => source.is_in_workload_cluster(),
+        }
     }
 
     /// Notes what only the difference between the old row and the new one shows.
@@ -118,7 +176,11 @@ impl Engine {
                     .get(name)
                     .is_some_and(|old| old.metadata.is_deleting() != new.metadata.is_deleting()) =>
             {
-                self.batch.trigger(uptime);
+                if is_doomed(new) {
+                    self.batch.hurry()
+                } else {
+                    self.batch.trigger(uptime)
+                }
             }
             (_, Some(Row::Document(new))) => {
                 *is_due |= index.inventory.documents.get(&new.group_kind()).and_then(|all| all.get(name)) != Some(new);
@@ -149,6 +211,10 @@ impl Engine {
         if new.is_some_and(PodRow::wants_capacity) && !old.is_some_and(PodRow::wants_capacity) {
             self.batch.trigger(self.now.uptime);
         }
+        if old.is_some_and(PodRow::wants_capacity) && new.and_then(PodRow::node).is_some() {
+            self.batch.note_binding(self.now.uptime);
+        }
+        self.steering.note_pod(key, old, new);
         let home = |pod: Option<&PodRow>| {
             pod.filter(|it| !it.belongs_to_node() && it.deleted.is_none()).and_then(PodRow::node).cloned()
         };
@@ -157,7 +223,8 @@ impl Engine {
         if before != after && self.resolving.has_finished_once {
             for node in before.iter().chain(&after).filter_map(|node| self.index.nodes.get(node)) {
                 if let Some(claim) = self.index.claim_of(node) {
-                    self.claims.entry((&claim.metadata.name).into()).or_default().last_pod_event = Some(self.now.wall);
+                    let memo = self.claims.entry((&claim.metadata.name).into()).or_default();
+                    (memo.last_pod_event, memo.empty_since) = (Some(self.now.wall), None);
                 }
             }
         }
@@ -194,6 +261,7 @@ impl Engine {
                 linked
                     .extend(index.storage.attachments.get(name).and_then(|attachment| claim_on(&attachment.node_name)));
             }
+            Source::Workload(Kind::CapacityBuffer) => linked.push(Subject::Buffer(key.clone())),
             Source::Workload(Kind::NodePool) => linked.push(Subject::Pool(name.into())),
             Source::Workload(Kind::ClusterAPINodeClass) => linked.push(Subject::Class(name.into())),
             Source::Workload(Kind::InstanceCatalog) => linked.push(Subject::Catalog(name.into())),
@@ -230,6 +298,8 @@ impl Engine {
             Subject::Claim(name) => self.claim_heard(name, &call, &outcome),
             Subject::Eviction(pod) => self.eviction_heard(pod, &call, &outcome),
             Subject::Secret(name) => self.secret_heard(name, &outcome),
+            Subject::Nomination(pod) => self.nomination_heard(pod, &outcome),
+            Subject::Buffer(key) => self.buffer_heard(key, &call, &outcome),
             _ => {}
         }
         if let (Ok(Reply::Object(fact)), false) = (outcome, is_foreign) {

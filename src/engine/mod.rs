@@ -3,15 +3,20 @@
 //! Each lifecycle is a function from stored facts to the next call. What is kept only in memory is safe to lose.
 
 mod agenda;
+mod buffers;
 mod claim;
 mod classes;
+mod disruption;
 mod freshness;
 mod ingest;
+pub mod job;
 mod notices;
 mod orphans;
 mod pools;
 pub mod protocol;
 mod provision;
+mod statics;
+mod steering;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,6 +30,7 @@ use rand_chacha::ChaCha8Rng;
 use self::{
     agenda::Agenda,
     freshness::Feeds,
+    job::Job,
     notices::Notices,
     protocol::{Action, Call, Effect, Event, Input, Now, Severity, Subject},
 };
@@ -35,7 +41,10 @@ use crate::{
         Text,
         names::{ClaimName, MachineName, NamespacedName, PoolName},
     },
-    state::{index::Index, snapshot::Policy},
+    state::{
+        index::Index,
+        snapshot::{Policy, Purpose, Snapshot},
+    },
 };
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
@@ -45,8 +54,13 @@ pub struct Settings {
     pub policy: Policy,
     pub batch_idle: Duration,
     pub batch_max: Duration,
-    /// The feature gate `NodeOverlay`.
-    pub uses_overlays: bool,
+    pub steers_pods: bool,
+}
+
+impl Settings {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, batch_idle: Duration::from_secs(1), batch_max: Duration::from_secs(10), steers_pods: true }
+    }
 }
 
 /// Why a lifecycle goes no further for now.
@@ -115,6 +129,9 @@ pub struct Engine {
     launches: claim::LaunchHistory,
     pools: BTreeMap<PoolName, pools::Memo>,
     tallies: pools::Tallies,
+    disruption: disruption::Disruption,
+    steering: steering::Steering,
+    buffers: BTreeMap<NamespacedName, buffers::Memo>,
     orphaned_since: BTreeMap<MachineName, Duration>,
 }
 
@@ -122,7 +139,9 @@ impl Engine {
     /// Names of new claims are drawn from `seed`.
     pub fn new(settings: Settings, seed: u64) -> Self {
         let wanted = |kind: &&Kind| match kind {
-            Kind::NodeOverlay => settings.uses_overlays,
+            Kind::NodeOverlay => settings.policy.gates.node_overlay,
+            Kind::CapacityBuffer => settings.policy.gates.capacity_buffer,
+            kind if kind.only_serves_buffers() => false,
             kind => !kind.only_serves_default_spreads() || !settings.policy.default_spreads.is_empty(),
         };
         let kinds: Vec<_> = Kind::ALL.iter().filter(wanted).collect();
@@ -147,6 +166,9 @@ impl Engine {
             launches: claim::LaunchHistory::default(),
             pools: BTreeMap::new(),
             tallies: pools::Tallies::default(),
+            disruption: disruption::Disruption::default(),
+            steering: steering::Steering::default(),
+            buffers: BTreeMap::new(),
             orphaned_since: BTreeMap::new(),
         };
         kinds.into_iter().for_each(|kind| engine.watch((*kind).into()));
@@ -161,22 +183,32 @@ impl Engine {
             self.next_housekeeping = now.uptime + HOUSEKEEPING_INTERVAL;
             self.feeds.prune(now.uptime);
             self.notices.prune(now.uptime);
+            self.disruption.setbacks.prune(now.uptime);
         }
         self.resolve_classes();
         if self.is_acting() {
             self.note_activity();
+            self.disrupt();
+            self.steer();
             self.tallies = pools::Tallies::default();
             for subject in self.agenda.take_due(now.uptime) {
                 self.attend(&subject);
             }
             self.close_batch();
+        } else if !self.is_leading {
+            self.look_up_new_buffers();
         }
         std::mem::take(&mut self.effects)
     }
 
     /// As an uptime.
     pub fn next_alarm(&self) -> Duration {
-        let alarms = [self.agenda.next_alarm(), self.batch.next_alarm(&self.settings)];
+        let alarms = [
+            self.agenda.next_alarm(),
+            self.batch.next_alarm(&self.settings),
+            self.disruption.next_alarm(self.now.uptime),
+            self.steering.next_alarm(),
+        ];
         alarms.into_iter().flatten().filter(|_| self.is_acting()).fold(self.next_housekeeping, Duration::min)
     }
 
@@ -187,7 +219,7 @@ impl Engine {
 
     /// What has been read, and the Cluster's name, once every watch has listed its objects or failed to.
     pub fn survey(&mut self) -> Option<Survey> {
-        self.resolving.has_finished_once.then(|| Survey {
+        (self.resolving.has_finished_once && self.has_heard_of_buffers()).then(|| Survey {
             workload: self.sees_workload(),
             cluster: self.cluster().map(|cluster| cluster.name().clone()),
             unreadable: self.feeds.0.values().filter_map(|feed| feed.problem.clone()).collect(),
@@ -203,6 +235,8 @@ impl Engine {
         let step = match subject {
             Subject::Claim(name) => self.attend_claim(name),
             Subject::Eviction(pod) => self.attend_eviction(pod),
+            Subject::Nomination(pod) => self.attend_nomination(pod),
+            Subject::Buffer(key) => self.attend_buffer(key),
             Subject::Pool(name) => self.attend_pool(name),
             Subject::Class(name) => self.attend_class(name),
             Subject::Catalog(name) => self.attend_catalog(name),
@@ -228,6 +262,22 @@ impl Engine {
         may_go
     }
 
+    fn start(&mut self, job: Job) {
+        self.effects.push(Effect::Job(Box::new(job)));
+    }
+
+    fn snapshot(&mut self, purpose: Purpose) -> Snapshot {
+        let unavailable = self.launches.unavailable(self.now.uptime);
+        Snapshot { unavailable, ..self.index.snapshot(&self.settings.policy, purpose, self.now.wall) }
+    }
+
+    fn bare_snapshot(&mut self) -> Snapshot {
+        Snapshot {
+            unavailable: self.launches.unavailable(self.now.uptime),
+            ..self.index.bare_snapshot(&self.settings.policy)
+        }
+    }
+
     fn watch(&mut self, source: Source) {
         if !self.feeds.0.contains_key(&source) {
             self.feeds.0.insert(source.clone(), Default::default());
@@ -247,6 +297,15 @@ impl Engine {
                 );
             }
             self.effects.push(Effect::Event(event));
+        }
+    }
+
+    /// On a claim and on its Node.
+    fn tell_of(&mut self, claim: &ClaimName, severity: Severity, reason: &'static str, message: &str) {
+        let Some(claim) = self.index.claims.get(claim).cloned() else { return };
+        self.tell(Event::on(Kind::NodeClaim, &claim.metadata, severity, reason, message));
+        for node in self.index.nodes_of(&claim) {
+            self.tell(Event::on(Kind::Node, &node.metadata, severity, reason, message));
         }
     }
 
@@ -315,5 +374,6 @@ impl Engine {
             );
         subjects.for_each(|subject| self.agenda.mark(subject));
         self.batch.trigger(self.now.uptime);
+        self.stir();
     }
 }

@@ -3,10 +3,28 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::protocol::Event;
-use crate::model::names::{Uid, digest};
+use crate::{
+    disrupt::Reason,
+    model::names::{Uid, digest},
+};
 
 const NOMINATION_INTERVAL: Duration = Duration::from_millis(200);
 const NOMINATION_BURST: u32 = 10;
+
+/// What was last said of why one node stays: per kind of event and reason, a digest of the words.
+#[derive(Default)]
+pub struct Said(Vec<((&'static str, Reason), u64)>);
+
+impl Said {
+    /// Figures shift with every pod, so they alone are no news.
+    pub fn is_news(&mut self, event: &'static str, reason: Reason, message: &str) -> bool {
+        let (key, words) = ((event, reason), message.bytes().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>());
+        let is_news = !self.0.contains(&(key, digest(&words)));
+        self.0.retain(|(said, _)| *said != key);
+        self.0.push((key, digest(&words)));
+        is_news
+    }
+}
 
 #[derive(Default)]
 pub struct Notices {
@@ -27,7 +45,11 @@ impl Notices {
             }
             self.nominations_paid_until = self.nominations_paid_until.max(uptime) + NOMINATION_INTERVAL;
         }
-        let minutes = if event.reason == "FailedScheduling" { 5 } else { 2 };
+        let minutes = match event.reason {
+            "FailedScheduling" => 5,
+            "NodeRepairBlocked" | "FailedScaling" => 15,
+            _ => 2,
+        };
         self.muted.insert(key, (message, uptime + Duration::from_secs(minutes * 60)));
         true
     }

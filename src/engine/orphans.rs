@@ -6,7 +6,6 @@ use super::{
     Engine, Halt, Step,
     claim::creation,
     protocol::{Call, Subject},
-    provision::claim_from,
 };
 use crate::{
     api::{
@@ -20,6 +19,7 @@ use crate::{
         names::{ClaimName, MachineName, NodeName},
         requirement::Expression,
     },
+    plan::draft,
     state::{
         fact::{Claim, NodeRow},
         index::{claim_label, is_machine_of},
@@ -89,7 +89,7 @@ impl Engine {
         let class = NodeClassRef::ours(recorded.value(keys::NODE_CLASS).unwrap_or("default"));
         let pool = recorded.value(keys::NODE_POOL).and_then(|pool| self.index.pools.get(pool));
         let pool = pool.filter(|pool| !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours());
-        let mut claim = pool.map(|pool| claim_from(pool, name)).unwrap_or_else(|| Claim {
+        let mut claim = pool.map(|pool| draft::bare(pool, name)).unwrap_or_else(|| Claim {
             metadata: Meta {
                 name: name.into(),
                 finalizers: vec![keys::TERMINATION_FINALIZER.into()],
@@ -102,7 +102,7 @@ impl Engine {
         let Meta { labels, annotations, .. } = &mut claim.metadata;
         *labels = node.metadata.labels.clone();
         labels.retain(|key, _| ![keys::HOSTNAME, keys::REGISTERED, keys::INITIALIZED, keys::NODE_CLAIM].contains(&key));
-        for key in [keys::NODE_POOL, keys::NODE_CLASS, keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE] {
+        for key in keys::RECORDED_ON_MACHINE {
             let Some(value) = recorded.value(key) else { continue };
             labels.set(key, value);
             claim.spec.requirements.push(Expression::among(key, [value]).into());
@@ -113,6 +113,8 @@ impl Engine {
             .get(keys::POOL_HASH)
             .into_iter()
             .for_each(|hash| annotations.set(keys::POOL_HASH, hash));
+        annotations.remove(keys::POOL_FIELDS);
+        machine.metadata.annotations.get(keys::LINEAGE).into_iter().for_each(|it| annotations.set(keys::LINEAGE, it));
         annotations.set(keys::MACHINE, &machine.metadata.name);
         machine
             .metadata

@@ -1,7 +1,7 @@
 //! A pool's status, its finalizer, and its disruption budgets.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -13,15 +13,13 @@ use super::{
 };
 use crate::{
     api::{
-        condition::{
-            DISRUPTION_REASON, DRAINED, INITIALIZED, INSTANCE_TERMINATING, NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY,
-            VALIDATION_SUCCEEDED, Verdict,
-        },
+        condition::{NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY, ROLLOUT_HEALTHY, VALIDATION_SUCCEEDED, Verdict},
         kind::Kind,
         node_pool::{HASH_VERSION, NodePoolStatus},
     },
+    disrupt::{allowance::Allowances, thresholds::Thresholds},
     model::{
-        budget::{self, DisruptionReason},
+        budget::DisruptionReason,
         keys,
         names::PoolName,
         quantity::{Amount, CPU, EPHEMERAL_STORAGE, MEMORY, NODES, PODS, Resources},
@@ -36,24 +34,24 @@ const OUTCOMES_KEPT: usize = 4;
 pub struct Memo {
     /// The latest starts: `None` for a success, else why it timed out.
     outcomes: VecDeque<Option<String>>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Headcount {
-    serving: usize,
-    /// Those of them that are not Ready or are being removed.
-    disrupted: usize,
+    /// The reasons for which a budget of none has been reported, with the pool's generation then.
+    pub said_unbudgeted: BTreeSet<(i64, DisruptionReason)>,
 }
 
 /// Sums over all claims, worked out at most once per pass.
 #[derive(Default)]
 pub struct Tallies {
     usage: Option<BTreeMap<PoolName, Resources>>,
-    headcounts: Option<BTreeMap<PoolName, Headcount>>,
+    allowances: Option<Allowances>,
 }
 
 pub fn is_owned_by(claim: &Claim, pool: &Pool) -> bool {
     claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid)
+}
+
+pub fn unbudgeted(pool: &Pool, reason: DisruptionReason) -> Event {
+    let message = format!("spec.disruption.budgets now allows no node to be removed as {reason:?}");
+    Event::on(Kind::NodePool, &pool.metadata, Severity::Normal, "DisruptionBlocked", message)
 }
 
 impl Engine {
@@ -79,11 +77,12 @@ impl Engine {
         let annotated = [keys::POOL_HASH, keys::POOL_HASH_VERSION].map(|key| metadata.annotations.value(key));
         if annotated != [Some(hash.as_str()), Some(HASH_VERSION)] {
             let annotations = json!({keys::POOL_HASH: hash, keys::POOL_HASH_VERSION: HASH_VERSION});
-            return Err(Call::patch(Kind::NodePool, metadata, json!({"metadata": {"annotations": annotations}})).into());
+            return Err(Call::annotate(Kind::NodePool, metadata, annotations).into());
         }
         if self.resolving.is_due {
             return Err(Halt::Wait);
         }
+        self.scale_static_pool(name, &pool);
         let status = self.pool_status(name, &pool);
         make(Call::status(Kind::NodePool, metadata, &pool.status, &status))
     }
@@ -129,63 +128,39 @@ impl Engine {
             .for_each(|verdict| status.conditions.set(NODE_REGISTRATION_HEALTHY, verdict, generation, now));
         status.node_class_observed_generation = class_generation;
 
-        if let Err(error) = pool.spec.budgets() {
+        match self.disruption.setbacks.rollout(name) {
+            Some(verdict) => status.conditions.set(ROLLOUT_HEALTHY, verdict, generation, now),
+            None => status.conditions.remove(ROLLOUT_HEALTHY),
+        }
+
+        if let Err(error) = Thresholds::of(pool) {
+            let message = format!("only empty nodes of this pool are consolidated until this is valid: {error}");
+            self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Warning, "DisruptionBlocked", message));
+        } else if let Err(error) = pool.spec.budgets() {
             let message = format!("no node of this pool is removed until its budgets are valid: {error}");
             self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Warning, "DisruptionBlocked", message));
         }
         status
     }
 
-    pub(super) fn pool_of(&self, claim: &Claim) -> Option<&Pool> {
-        self.index.pools.get(claim.metadata.labels.value(keys::NODE_POOL)?)
-    }
-
     /// `failure` is `None` for a node that registered.
     pub(super) fn note_start(&mut self, claim: &Claim, failure: Option<String>) {
-        if let Some(pool) = self.pool_of(claim).map(|pool| PoolName::from(&pool.metadata.name)) {
+        if let Some(pool) = self.index.pool_of(claim).map(|pool| PoolName::from(&pool.metadata.name)) {
             let outcomes = &mut self.pools.entry(pool).or_default().outcomes;
             outcomes.push_back(failure);
             outcomes.drain(..outcomes.len().saturating_sub(OUTCOMES_KEPT));
         }
     }
 
-    fn count_heads(&self) -> BTreeMap<PoolName, Headcount> {
-        let mut headcounts = BTreeMap::<PoolName, Headcount>::new();
-        for (name, claim) in &self.index.claims {
-            let conditions = &claim.status.conditions;
-            let is_serving = conditions.is_true(INITIALIZED) && !conditions.is_true(INSTANCE_TERMINATING);
-            let Some(pool) = self.pool_of(claim).filter(|_| is_serving) else { continue };
-            // Deleting a pool in the foreground deletes all its claims at once. They then wait their turn.
-            let is_disrupted = claim.metadata.is_deleting() && !pool.metadata.is_deleting()
-                || [DRAINED, DISRUPTION_REASON].iter().any(|aspect| conditions.get(aspect).is_some())
-                || self.claims.get(name).is_some_and(|memo| memo.removal.is_some())
-                || !self.index.nodes_of(claim).iter().any(|node| node.is_ready);
-            let headcount = headcounts.entry((&pool.metadata.name).into()).or_default();
-            headcount.serving += 1;
-            headcount.disrupted += usize::from(is_disrupted);
+    /// Takes one node of a deleted pool out of its allowance, if any is left.
+    pub(super) fn take_from_budget(&mut self, pool: &Pool) -> bool {
+        let (mut allowances, reason) =
+            (self.tallies.allowances.take().unwrap_or_else(|| self.allowances()), DisruptionReason::Drifted);
+        if allowances.allowed(Some(pool), reason) == 0 {
+            self.tell(unbudgeted(pool, reason));
         }
-        headcounts
-    }
-
-    pub(super) fn allows_any(&self, pool: &Pool, reason: DisruptionReason) -> bool {
-        pool.spec.budgets().is_ok_and(|budgets| budget::allowed(&budgets, reason, 1, self.now.wall) > 0)
-    }
-
-    /// Takes one node out of the pool's allowance, if any is left.
-    pub(super) fn take_from_budget(&mut self, pool: &Pool, reason: DisruptionReason) -> bool {
-        let mut headcounts = self.tallies.headcounts.take().unwrap_or_else(|| self.count_heads());
-        let headcount = headcounts.entry((&pool.metadata.name).into()).or_default();
-        let allowed = pool
-            .spec
-            .budgets()
-            .map_or(0, |budgets| budget::allowed(&budgets, reason, headcount.serving, self.now.wall));
-        let is_granted = headcount.disrupted < allowed;
-        headcount.disrupted += usize::from(is_granted);
-        self.tallies.headcounts = Some(headcounts);
-        if allowed == 0 {
-            let message = format!("spec.disruption.budgets now allows no node to be removed as {reason:?}");
-            self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Normal, "DisruptionBlocked", message));
-        }
+        let is_granted = allowances.take(Some(pool), reason);
+        self.tallies.allowances = Some(allowances);
         is_granted
     }
 }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::job::{Finished, Job};
 use crate::{
     api::{
         kind::{Kind, Source},
@@ -14,8 +15,7 @@ use crate::{
     capi::Obstacle,
     model::Text,
     model::names::{ClaimName, ClassName, MachineName, NamespacedName, NodeName, PoolName, Uid},
-    plan::Plan,
-    state::{fact::Fact, snapshot::Snapshot},
+    state::fact::Fact,
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +33,7 @@ pub enum Input {
     Leading,
     Watch(Source, Sight),
     Reply(Subject, Result<Reply, Failure>),
-    Planned(Box<(Snapshot, Plan)>),
+    Finished(Box<Finished>),
 }
 
 pub enum Sight {
@@ -48,7 +48,7 @@ pub enum Sight {
 pub enum Effect {
     Watch(Source),
     Call(Subject, Call),
-    Plan(Box<Snapshot>),
+    Job(Box<Job>),
     Event(Event),
 }
 
@@ -57,6 +57,8 @@ pub enum Effect {
 pub enum Subject {
     Claim(ClaimName),
     Eviction(NamespacedName),
+    Nomination(NamespacedName),
+    Buffer(NamespacedName),
     Pool(PoolName),
     Class(ClassName),
     Catalog(Text),
@@ -118,6 +120,11 @@ impl Call {
         Self::new(source, &object.name, Action::Patch(patch))
     }
 
+    /// A null value removes the annotation.
+    pub fn annotate(source: impl Into<Source>, object: &Meta, annotations: impl Serialize) -> Self {
+        Self::patch(source, object, json!({"metadata": {"annotations": annotations}}))
+    }
+
     pub fn delete(source: impl Into<Source>, object: &Meta) -> Self {
         Self::new(source, &object.name, Action::Delete { uid: object.uid.clone(), version: None, grace_seconds: None })
     }
@@ -136,7 +143,7 @@ impl Call {
     pub fn status<S: Serialize + PartialEq>(kind: Kind, object: &Meta, old: &S, new: &S) -> Option<Self> {
         let status = (old != new).then(|| replacing(&json!(old), json!(new)))?;
         let patch = json!({"metadata": {"resourceVersion": object.resource_version}, "status": status});
-        Some(Self::new(kind, &object.name, Action::PatchStatus(patch)))
+        Some(Self { source: kind.into(), key: object.namespaced_name(), action: Action::PatchStatus(patch) })
     }
 }
 

@@ -10,11 +10,15 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum DisruptionReason {
     Underutilized,
     Empty,
     Drifted,
+}
+
+impl DisruptionReason {
+    pub const ALL: [Self; 3] = [Self::Underutilized, Self::Empty, Self::Drifted];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

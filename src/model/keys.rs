@@ -39,6 +39,13 @@ pub const PLANNED_PODS: &str = "karpenter.cluster.x-k8s.io/planned-pods";
 pub const PRICE: &str = "karpenter.cluster.x-k8s.io/price-per-hour";
 pub const RESERVATION: &str = "karpenter.cluster.x-k8s.io/reservation";
 pub const WOKEN: &str = "karpenter.cluster.x-k8s.io/woken-at";
+pub const POOL_FIELDS: &str = "karpenter.cluster.x-k8s.io/nodepool-fields";
+pub const LINEAGE: &str = "karpenter.cluster.x-k8s.io/lineage";
+pub const MOVE: &str = "karpenter.cluster.x-k8s.io/move";
+pub const REPLACES: &str = "karpenter.cluster.x-k8s.io/replaces";
+pub const MINIMUM_SAVING: &str = "karpenter.cluster.x-k8s.io/minimum-saving";
+pub const MINIMUM_NODE_AGE: &str = "karpenter.cluster.x-k8s.io/minimum-node-age";
+pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
 
 pub const SKU_NAME: &str = "karpenter.azure.com/sku-name";
@@ -55,6 +62,9 @@ pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";
 pub const CAPI_UNINITIALIZED_TAINT: &str = "node.cluster.x-k8s.io/uninitialized";
+
+/// The labels of a claim that its Machine has too, and from which a lost claim is rebuilt.
+pub const RECORDED_ON_MACHINE: [&str; 5] = [NODE_POOL, NODE_CLASS, INSTANCE_TYPE, ZONE, CAPACITY_TYPE];
 
 /// The current name of a label that has several.
 pub fn canonical(key: &str) -> &str {

@@ -11,6 +11,7 @@ pub mod price;
 pub mod quantity;
 pub mod requirement;
 pub mod taint;
+pub mod traits;
 
 /// Short text that is cheap to clone: label keys and values, resource names, zones.
 pub type Text = smol_str::SmolStr;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{
     Text,
     labels::{Labels, Selector},
-    quantity::Resources,
+    quantity::{CPU, MEMORY, Resources},
     requirement::Requirements,
     taint::Toleration,
 };
@@ -37,6 +37,25 @@ pub struct Shape {
 pub const NODE_NAME_FIELD: &str = "field:metadata.name";
 
 impl Shape {
+    /// Pods that are hard to place leave a node first, while there is most room: the particular, then the large.
+    pub fn leaving_order(&self) -> impl Ord + use<> {
+        const BYTES_PER_CPU: i64 = 4 << 30;
+        let is_particular = !(self.node_selector.is_empty()
+            && self.required_terms.is_empty()
+            && self.spreads.is_empty()
+            && self.affinity.required.is_empty()
+            && self.anti_affinity.required.is_empty()
+            && self.host_ports.is_empty());
+        let bulk = self.requests.amount(CPU).0.saturating_add(self.requests.amount(MEMORY).0 / BYTES_PER_CPU);
+        std::cmp::Reverse((self.priority, is_particular, bulk))
+    }
+
+    /// Whether it must be spread over something wider than nodes, such as zones.
+    pub fn must_spread_widely(&self) -> bool {
+        let is_required = |spread: &&Spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule;
+        self.spreads.iter().filter(is_required).any(|spread| spread.key != super::keys::HOSTNAME)
+    }
+
     /// The node selector joined with each required term.
     pub fn alternatives(&self) -> Vec<Requirements> {
         if self.required_terms.is_empty() {

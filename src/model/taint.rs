@@ -47,7 +47,10 @@ impl Taint {
     /// Whether a starting node sheds this taint by itself.
     pub fn is_transient(&self) -> bool {
         match self.key.as_str() {
-            "node.kubernetes.io/not-ready" | keys::UNREGISTERED_TAINT | keys::CAPI_UNINITIALIZED_TAINT => true,
+            "node.kubernetes.io/not-ready"
+            | keys::UNREGISTERED_TAINT
+            | keys::HOLD_TAINT
+            | keys::CAPI_UNINITIALIZED_TAINT => true,
             "node.kubernetes.io/unreachable" | "node.cloudprovider.kubernetes.io/uninitialized" => {
                 self.effect == Effect::NoSchedule
             }

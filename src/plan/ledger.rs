@@ -35,6 +35,7 @@ pub struct Bin<'a> {
     /// Once per pod that mounts it.
     shared_volumes: Vec<&'a Attachment>,
     is_released: bool,
+    is_closed: bool,
 }
 
 #[derive(Clone)]
@@ -48,6 +49,8 @@ pub struct Entry {
 pub struct Ledger<'p, 'a> {
     pub problem: &'p Problem<'a>,
     bins: Vec<Bin<'a>>,
+    /// Planned nodes before this one belong to an earlier plan.
+    first_new: BinId,
     pub balance: Balance,
     /// In an order in which kube-scheduler would accept them.
     pub entries: Vec<Entry>,
@@ -68,6 +71,7 @@ impl<'p, 'a> Ledger<'p, 'a> {
         let mut ledger = Self {
             problem,
             bins: Vec::new(),
+            first_new: problem.places.nodes.len(),
             balance: problem.quotas.initial.clone(),
             entries: Vec::new(),
             left: problem.groups.iter().map(|group| group.pods.len() as u32).collect(),
@@ -86,7 +90,16 @@ impl<'p, 'a> Ledger<'p, 'a> {
     fn push_bin(&mut self, place: Place) {
         let (load, mask) =
             (Vector::from_elem(0, self.problem.rooms.dimensions.len()), self.problem.places.everywhere.clone());
-        self.bins.push(Bin { place, load, mask, pods: 0, waivers: 0, shared_volumes: Vec::new(), is_released: false });
+        self.bins.push(Bin {
+            place,
+            load,
+            mask,
+            pods: 0,
+            waivers: 0,
+            shared_volumes: Vec::new(),
+            is_released: false,
+            is_closed: false,
+        });
     }
 
     pub fn bin(&self, bin: BinId) -> &Bin<'a> {
@@ -98,7 +111,7 @@ impl<'p, 'a> Ledger<'p, 'a> {
     }
 
     pub fn new_bins(&self) -> impl DoubleEndedIterator<Item = BinId> {
-        (self.existing_bins().end..self.bins.len()).filter(|bin| !self.bins[*bin].is_released)
+        (self.first_new..self.bins.len()).filter(|bin| !self.bins[*bin].is_released)
     }
 
     pub fn price(&self) -> Price {
@@ -182,10 +195,17 @@ impl<'p, 'a> Ledger<'p, 'a> {
             || self.problem.missed_minimum(offer, &self.mask_with(pod, bin), &self.load_with(pod.group, bin)).is_none()
     }
 
+    /// `offers`, less those that would miss their pool's `minValues` as a new node for the pod.
+    pub fn keeping_minimums(&self, pod: Pod, offers: Mask) -> Mask {
+        let too_narrow = |site: &&Mask| site.bits().minimum().is_some_and(|any| !self.keeps_minimums(pod, None, any));
+        self.problem.sites.iter().filter(too_narrow).fold(offers, |rest, site| self.problem.places.without(&rest, site))
+    }
+
     /// Whether the pod may join `bin` as it is.
     pub fn admits(&self, pod: Pod, bin: BinId) -> bool {
-        let place = self.bins[bin].place;
-        self.problem.groups[pod.group].stances[pod.stance].mask.contains(place)
+        let Bin { place, is_closed, .. } = self.bins[bin];
+        !is_closed
+            && self.problem.groups[pod.group].stances[pod.stance].mask.contains(place)
             && fits(&self.load_with(pod.group, Some(bin)), self.problem.rooms.at(place))
             && self.obeys_all(pod, Some(bin), place)
             && (self.existing_bins().contains(&bin) || self.keeps_minimums(pod, Some(bin), place))
@@ -270,6 +290,33 @@ impl<'p, 'a> Ledger<'p, 'a> {
         }
         group.marks.iter().for_each(|tally| self.count(*tally, Some(bin), place, -1));
         self.left[pod.group] += 1;
+    }
+
+    /// Takes what has been placed as given, and starts a new plan with no pods. Returns the placements.
+    pub fn settle(&mut self) -> Vec<Entry> {
+        self.first_new = self.bins.len();
+        self.left.fill(0);
+        std::mem::take(&mut self.entries)
+    }
+
+    /// No further pod may join.
+    pub fn close(&mut self, bin: BinId) {
+        self.bins[bin].is_closed = true;
+    }
+
+    pub fn is_closed(&self, bin: BinId) -> bool {
+        self.bins[bin].is_closed
+    }
+
+    /// Takes an existing node away. Its bound pods, and the `guests` that an earlier plan gave it, stop counting.
+    pub fn remove(&mut self, bin: BinId, guests: impl Iterator<Item = GroupId>) {
+        let (problem, place) = (self.problem, self.bins[bin].place);
+        let first = problem.resident_marks.partition_point(|(at, _)| *at < place);
+        let bound = problem.resident_marks[first..].iter().take_while(|(at, _)| *at == place).map(|(_, tally)| tally);
+        for tally in bound.chain(guests.flat_map(|group| &problem.groups[group].marks)) {
+            self.count(*tally, Some(bin), place, -1);
+        }
+        self.close(bin);
     }
 
     /// For drafts: counts a pod in the domains of `place`, on some node that is not chosen yet.

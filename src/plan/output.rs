@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     ledger::{BinId, Ledger},
     problem::{
-        Problem,
+        GroupId, Problem,
         rooms::{Dimension, fits},
     },
     why::{self, Why},
@@ -78,30 +78,11 @@ impl Plan {
     }
 }
 
-pub(super) fn write(problem: &Problem, ledger: &Ledger) -> Plan {
-    let Problem { snapshot, places, groups, .. } = problem;
-    let mut bins: Vec<_> = ledger.new_bins().collect();
-    bins.sort_by_key(|bin| (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place)));
-    let mut targets: Vec<_> =
-        (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1)).map(Target::Existing).collect();
-    bins.iter().enumerate().for_each(|(claim, bin)| targets[*bin] = Target::New(claim));
-    let mut listed_for = vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
-    let mut plan =
-        Plan { claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(), ..Plan::default() };
-
+pub(super) fn write(ledger: &Ledger) -> Plan {
+    let Problem { snapshot, groups, .. } = ledger.problem;
     let mut members: Vec<_> = groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
-    for entry in &ledger.entries {
-        let Some(pod) = members[entry.pod.group].next() else { continue };
-        plan.placements.push((pod, targets[entry.bin]));
-        if let Target::New(claim) = targets[entry.bin] {
-            plan.claims[claim].pods.push(pod);
-        }
-    }
-    plan.claims.iter_mut().for_each(|claim| claim.pods.sort_unstable());
-
-    let of_pool =
-        |pool: usize| places.mask_of((0..places.offers.len()).filter(|offer| places.offers[*offer].pool == pool));
-    let pool_masks: Vec<_> = (0..snapshot.pools.len()).map(of_pool).collect();
+    let mut plan = placements(ledger, |group| members[group].next());
+    let pool_masks = ledger.problem.pool_masks();
     for (group, pods) in members.into_iter().enumerate().filter(|(group, _)| ledger.left[*group] > 0) {
         let why = Arc::new(why::explain(ledger, group, &pool_masks));
         plan.unplaced.extend(pods.map(|pod| (snapshot.pods[pod].name.clone(), why.clone())));
@@ -111,6 +92,28 @@ pub(super) fn write(problem: &Problem, ledger: &Ledger) -> Plan {
     plan.unplaced.sort_by(|a, b| a.0.cmp(&b.0));
     let empty = snapshot.pools.iter().zip(&pool_masks).filter(|(_, offers)| offers.is_empty());
     plan.empty_pools = empty.map(|(pool, _)| (pool.name.clone(), why::why_empty(pool))).collect();
+    plan
+}
+
+/// The new nodes and what goes where. `next_member` hands out each group's pods.
+pub(super) fn placements(ledger: &Ledger, mut next_member: impl FnMut(GroupId) -> Option<usize>) -> Plan {
+    let places = &ledger.problem.places;
+    let mut bins: Vec<_> = ledger.new_bins().collect();
+    bins.sort_by_key(|bin| (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place)));
+    let mut targets: Vec<_> =
+        (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1)).map(Target::Existing).collect();
+    bins.iter().enumerate().for_each(|(claim, bin)| targets[*bin] = Target::New(claim));
+    let mut listed_for = vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
+    let mut plan =
+        Plan { claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(), ..Plan::default() };
+    for entry in &ledger.entries {
+        let Some(pod) = next_member(entry.pod.group) else { continue };
+        plan.placements.push((pod, targets[entry.bin]));
+        if let Target::New(claim) = targets[entry.bin] {
+            plan.claims[claim].pods.push(pod);
+        }
+    }
+    plan.claims.iter_mut().for_each(|claim| claim.pods.sort_unstable());
     plan
 }
 

@@ -22,13 +22,13 @@ use crate::{
         quantity::Amount,
         requirement::{Requirement, Requirements},
     },
-    state::pools::PoolView,
+    state::{pools::PoolView, snapshot::Refusal},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Why {
     /// No node would help.
-    Refused(String),
+    Refused(Refusal),
     /// What stands in the way in each pool. There may be no pools.
     Pools(Vec<(PoolName, String)>),
 }
@@ -36,7 +36,7 @@ pub enum Why {
 impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Refused(problem) => f.write_str(problem),
+            Self::Refused(refusal) => refusal.fmt(f),
             Self::Pools(pools) if pools.is_empty() => {
                 f.write_str("there is no NodePool; create one, for example with `karpenter-capi init`")
             }
@@ -109,11 +109,7 @@ impl Inquiry<'_, '_, '_> {
             format!("every size that fits failed to launch lately: {}", failure.map_or("", String::as_str))
         })?;
         let load = self.ledger.load_with(self.pod.group, None);
-        let narrow =
-            self.problem.sites.iter().filter(|site| {
-                site.bits().minimum().is_some_and(|any| !self.ledger.keeps_minimums(self.pod, None, any))
-            });
-        self.keep(&narrow.fold(self.offers.clone(), |rest, site| places.without(&rest, site)), |this| {
+        self.keep(&self.ledger.keeping_minimums(self.pod, self.offers.clone()), |this| {
             let missed = this.each().find_map(|offer| this.problem.missed_minimum(offer, &stance.mask, &load));
             missed
                 .map(|(key, wanted)| format!("too few sizes fit the pod for minValues {wanted} of {key}"))

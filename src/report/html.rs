@@ -74,6 +74,10 @@ pub fn render(report: &Report) -> String {
                         }
                     }
                 }
+                @if let Some(changes) = &report.changes {
+                    h2 { (changes.summary()) }
+                    dl { @for (heading, entries) in changes.sections() { dt { (heading) } @for entry in entries { dd { (entry) } } } }
+                }
                 main { @for node in &report.node_claims { (card(node)) } }
                 @if let Some(heading) = report.pods_on_existing_nodes() {
                     h2 { (heading) }

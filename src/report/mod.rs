@@ -1,6 +1,7 @@
 //! Plans as tables, JSON and HTML.
 
 pub mod html;
+pub mod preview;
 pub mod table;
 
 use serde::{Serialize, Serializer};
@@ -29,6 +30,8 @@ pub struct Report<'a> {
     pub price_per_month: f64,
     pub planning_seconds: f64,
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<preview::Changes>,
 }
 
 #[derive(Serialize)]
@@ -102,6 +105,7 @@ impl<'a> Report<'a> {
             price_per_hour: plan.price(),
             price_per_month: (plan.price().per_month() * 100.0).round() / 100.0,
             planning_seconds: 0.0,
+            changes: None,
             warnings,
         }
     }

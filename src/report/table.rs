@@ -38,5 +38,12 @@ pub fn render(report: &Report) -> String {
         lines.extend(run.iter().map(|entry| format!("  {}", entry.pod)));
         lines.push(format!("      {}", run[0].reason.replace("; NodePool ", "\n      NodePool ")));
     }
+    if let Some(changes) = &report.changes {
+        for (heading, entries) in changes.sections() {
+            lines.push(format!("\n{heading}:"));
+            lines.extend(entries.iter().map(|entry| format!("  {entry}")));
+        }
+        lines.push(format!("\n{}", changes.summary()));
+    }
     printable(&lines.join("\n")) + "\n"
 }

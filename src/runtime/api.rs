@@ -137,7 +137,7 @@ impl Servers {
     }
 
     pub fn of(&self, source: &Source) -> &Server {
-        if matches!(source, Source::Workload(_)) { &self.workload } else { &self.management }
+        if source.is_in_workload_cluster() { &self.workload } else { &self.management }
     }
 
     fn versions(&self) -> std::sync::MutexGuard<'_, BTreeMap<GroupKind, String>> {
@@ -175,7 +175,9 @@ impl Servers {
     /// Management objects are always in the Cluster's namespace.
     pub async fn collection(&self, source: &Source, namespace: &str) -> Result<String, Failure> {
         match (source, self.cluster.get()) {
-            (Source::Workload(kind), _) => Ok(path(kind.group(), kind.version(), namespace, kind.plural())),
+            (Source::Workload(kind) | Source::PodModel(kind), _) => {
+                Ok(path(kind.group(), kind.version(), namespace, kind.plural()))
+            }
             (Source::Management(kind) | Source::Infrastructure(kind) | Source::Confidential(kind), Some(cluster)) => {
                 self.management_path(kind, cluster.namespace()).await
             }

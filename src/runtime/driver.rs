@@ -19,12 +19,9 @@ use super::{
     lease::Tenure,
     watch::Watcher,
 };
-use crate::{
-    engine::{
-        Engine,
-        protocol::{Effect, Event, Input, Now},
-    },
-    plan,
+use crate::engine::{
+    Engine,
+    protocol::{Effect, Event, Input, Now},
 };
 
 /// An input can be a page of facts, so this also bounds the memory of a first list.
@@ -86,11 +83,11 @@ impl Driver {
                     _ = inputs.send(Input::Reply(subject, outcome)).await;
                 });
             }
-            Effect::Plan(snapshot) => {
+            Effect::Job(job) => {
                 self.background.spawn_blocking(move || {
-                    let (started, plan) = (Instant::now(), plan::plan(&snapshot));
-                    tracing::debug!(pods = snapshot.pods.len(), nodes = plan.claims.len(), took = ?started.elapsed(), "planned a batch");
-                    _ = inputs.blocking_send(Input::Planned(Box::new((*snapshot, plan))));
+                    let (started, name, finished) = (Instant::now(), job.name(), job.run());
+                    tracing::debug!(took = ?started.elapsed(), "{name}");
+                    _ = inputs.blocking_send(Input::Finished(Box::new(finished)));
                     Ok(())
                 });
             }

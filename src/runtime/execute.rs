@@ -9,7 +9,7 @@ use super::{
     watch::Page,
 };
 use crate::{
-    api::kind::Source,
+    api::kind::{Kind, Source},
     engine::protocol::{Action, Call, Failure, Reply},
     model::brief_list,
     state::fact::Fact,
@@ -81,6 +81,8 @@ async fn attempt(servers: &Servers, tenure: Option<&Tenure>, call: &Call, action
     let unreadable = |_| Failure::unanswered("the server's answer is not JSON");
     Ok(match action {
         Action::Delete { .. } | Action::Evict(_) => Reply::Done,
+        // The engine keeps no record of deleted pods, so a late reply must not carry one.
+        Action::PatchStatus(_) if call.source == Kind::Pod.into() => Reply::Done,
         Action::ListOnNode => {
             Reply::Objects(serde_json::from_str::<Page>(&text).map_err(unreadable)?.facts(&call.source)?)
         }

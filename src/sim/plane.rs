@@ -135,6 +135,17 @@ impl Plane {
         self.start_client("kube-scheduler", &[]).await
     }
 
+    /// Starts `karpenter-capi run` as the administrator.
+    pub fn start_autoscaler(&self, program: &Path, flags: &[String]) -> Result<Process> {
+        let kubeconfig = format!("--kubeconfig={}", self.kubeconfig().display());
+        let usual = ["run", &kubeconfig, "--health-probe-port=0", "--metrics-port=0"];
+        Process::start(
+            program,
+            usual.into_iter().chain(flags.iter().map(String::as_str)),
+            self.file("karpenter-capi.log"),
+        )
+    }
+
     pub fn check_running(&mut self) -> Result<()> {
         self.processes.iter_mut().try_for_each(Process::check_running)
     }

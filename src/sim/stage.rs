@@ -3,8 +3,14 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::admin::{Admin, name};
-use crate::capi::inventory::text;
+use super::{
+    admin::{Admin, name},
+    plane::Plane,
+};
+use crate::{
+    capi::inventory::text,
+    model::{keys, price::Price},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contract {
@@ -41,6 +47,17 @@ pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
         })
     };
     groups.iter().flat_map(|(group, version, kinds)| kinds.iter().map(|kind| crd(group, version, kind))).collect()
+}
+
+/// A control plane that manages itself, with every CRD and the Cluster of `examples/cluster.yaml`.
+pub async fn example_cluster() -> Result<Plane> {
+    let mut plane = Plane::start().await?;
+    let admin = plane.admin.clone();
+    admin.install_crds(&[own_crds(), stand_in_crds(Contract::V1Beta2)].concat()).await?;
+    plane.start_controllers().await?;
+    plane.start_scheduler().await?;
+    admin.apply_yaml(include_str!("../../examples/cluster.yaml")).await?;
+    bring_up(&admin, &admin, "demo").await.map(|()| plane)
 }
 
 /// Does for a Cluster in the namespace `default` what Cluster API and CAPZ do once its control plane is up.
@@ -86,10 +103,14 @@ pub async fn leftovers(management: &Admin, workload: &Admin) -> Result<Vec<Strin
         (management, "KubeadmConfig"),
     ];
     for (server, kind) in kinds {
-        let selector = if kind == "NodeClaim" { "" } else { crate::model::keys::NODE_CLAIM };
+        let selector = if kind == "NodeClaim" { "" } else { keys::NODE_CLAIM };
         left.extend(server.list(kind, selector).await?.iter().map(|object| format!("{kind}/{}", name(object))));
     }
     Ok(left)
+}
+
+pub fn price_of(claim: &Value) -> Price {
+    text(&claim["metadata"]["annotations"][keys::PRICE]).and_then(|price| price.parse().ok()).unwrap_or_default()
 }
 
 pub fn is_running(pod: &Value) -> bool {

@@ -5,23 +5,25 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer};
 
 use super::{
+    buffer::PodModel,
     pod::PodRow,
     volumes::{ClassRow, VolumeClaimRow, VolumeRow},
 };
 use crate::{
     api::{
+        buffer::{BufferSpec, BufferStatus},
         catalog::{CatalogSpec, CatalogStatus},
         condition::Truth,
         kind::{GroupKind, Kind, Source},
         meta::{Lenient, Meta, MetaOnly, Object, Version},
-        node::Node,
+        node::{Node, NodeCondition},
         node_claim::{NodeClaimSpec, NodeClaimStatus},
         node_class::{NodeClassSpec, NodeClassStatus},
         node_pool::{NodePoolSpec, NodePoolStatus},
         overlay::{OverlaySpec, OverlayStatus},
-        pod::{Pod, PodTemplate, truth_of},
+        pod::{Pod, PodTemplate},
         storage::{self, AttachmentSpec},
-        workload::{DisruptionBudget, Selecting, Workload},
+        workload::{DisruptionBudget, PodMaker, Selecting, Workload},
     },
     capi::{
         inventory::Document,
@@ -41,6 +43,7 @@ pub type Pool = Object<NodePoolSpec, NodePoolStatus>;
 pub type Claim = Object<NodeClaimSpec, NodeClaimStatus>;
 pub type Class = Lenient<NodeClassSpec, NodeClassStatus>;
 pub type Catalog = Object<CatalogSpec, CatalogStatus>;
+pub type Buffer = Object<BufferSpec, BufferStatus>;
 pub type OverlayRow = Object<OverlaySpec, OverlayStatus>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,6 +55,7 @@ pub struct NodeRow {
     pub taints: Vec<Taint>,
     pub is_cordoned: bool,
     pub is_ready: bool,
+    pub conditions: Box<[NodeCondition]>,
     pub capacity: Resources,
     pub allocatable: Resources,
 }
@@ -65,10 +69,21 @@ impl From<Node> for NodeRow {
             provider_id_as_written: spec.provider_id,
             taints: spec.taints,
             is_cordoned: spec.unschedulable,
-            is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
+            is_ready: status.conditions.iter().any(|it| it.aspect == "Ready" && it.status == Truth::True),
+            conditions: status.conditions.into(),
             allocatable: if status.allocatable.is_empty() { status.capacity.clone() } else { status.allocatable },
             capacity: status.capacity,
         }
+    }
+}
+
+impl NodeRow {
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    pub fn condition(&self, aspect: &str) -> Option<&NodeCondition> {
+        self.conditions.iter().find(|condition| condition.aspect == aspect)
     }
 }
 
@@ -115,6 +130,8 @@ pub enum Row {
     Class(Box<Class>),
     Catalog(Box<Catalog>),
     Overlay(Box<OverlayRow>),
+    Buffer(Box<Buffer>),
+    PodModel(Kind, PodModel),
     Pod(PodRow),
     Node(Box<NodeRow>),
     Namespace(Labels),
@@ -169,6 +186,7 @@ impl Fact {
         }
         let kind = match source {
             Source::Workload(kind) => *kind,
+            Source::PodModel(kind) => return Ok(row!(|it: PodMaker| Row::PodModel(*kind, pod_model(it)))),
             Source::Infrastructure(_) => return Ok(row!(|it: Document| Row::Infrastructure(Box::new(it.into())))),
             Source::Management(kind) if *kind == GroupKind::machine() => {
                 return Ok(row!(|it: Document| Row::Machine(Box::new(it.into()))));
@@ -182,6 +200,8 @@ impl Fact {
             Kind::NodeOverlay => row!(|it: OverlayRow| Row::Overlay(Box::new(it))),
             Kind::ClusterAPINodeClass => row!(|it: Class| Row::Class(Box::new(it))),
             Kind::InstanceCatalog => row!(|it: Catalog| Row::Catalog(Box::new(it))),
+            Kind::CapacityBuffer => row!(|it: Buffer| Row::Buffer(Box::new(it))),
+            Kind::Deployment | Kind::PodTemplate => row!(|it: PodMaker| Row::PodModel(kind, pod_model(it))),
             Kind::Pod => row!(|it: Pod| Row::Pod((&it).into())),
             Kind::Node => row!(|it: Node| Row::Node(Box::new(it.into()))),
             Kind::Namespace => row!(|it: MetaOnly| Row::Namespace(it.metadata.labels)),
@@ -205,6 +225,11 @@ impl Fact {
             }
         })
     }
+}
+
+fn pod_model(PodMaker { metadata, spec, template }: PodMaker) -> PodModel {
+    let replicas = if template.is_some() { 0 } else { spec.replicas.unwrap_or(1) };
+    PodModel::new(&metadata.namespace, template.or(spec.template).unwrap_or_default(), replicas, metadata.generation)
 }
 
 /// Once a size is chosen, the list of hundreds of others would be most of our memory.

@@ -7,11 +7,12 @@ use std::{
 };
 
 use super::{
-    fact::{Catalog, Claim, Class, Daemon, Guard, NodeRow, OverlayRow, Pool, Row},
+    buffer::PodModel,
+    fact::{Buffer, Catalog, Claim, Class, Daemon, Guard, NodeRow, OverlayRow, Pool, Row},
     intern::Interner,
     pod::{OwnerKind, PodRow},
     pools::Offers,
-    snapshot::Tenancy,
+    tenancy::Tenancy,
     volumes::Storage,
 };
 use crate::{
@@ -64,11 +65,13 @@ struct Occupancy {
 
 #[derive(Default)]
 pub struct Index {
-    pub pools: BTreeMap<PoolName, Pool>,
+    pub pools: BTreeMap<PoolName, Arc<Pool>>,
     pub claims: BTreeMap<ClaimName, Arc<Claim>>,
     pub classes: BTreeMap<ClassName, Class>,
     pub catalogs: BTreeMap<Text, Catalog>,
     pub overlays: BTreeMap<Text, OverlayRow>,
+    pub buffers: BTreeMap<NamespacedName, Buffer>,
+    pub pod_models: BTreeMap<(Kind, NamespacedName), PodModel>,
     pub pods: BTreeMap<NamespacedName, PodRow>,
     pub nodes: BTreeMap<NodeName, Arc<NodeRow>>,
     pub namespaces: BTreeMap<Text, Labels>,
@@ -105,7 +108,9 @@ impl Index {
     pub fn put(&mut self, key: NamespacedName, row: Row) {
         let name = key.name();
         match row {
-            Row::Pool(pool) => drop(self.pools.insert(name.into(), *pool)),
+            Row::Pool(pool) => drop(self.pools.insert(name.into(), pool.into())),
+            Row::Buffer(buffer) => drop(self.buffers.insert(key, *buffer)),
+            Row::PodModel(kind, model) => drop(self.pod_models.insert((kind, key), model)),
             Row::Class(class) => drop(self.classes.insert(name.into(), *class)),
             Row::Catalog(catalog) => drop(self.catalogs.insert(name.into(), *catalog)),
             Row::Overlay(overlay) => drop(self.overlays.insert(name.into(), *overlay)),
@@ -149,6 +154,7 @@ impl Index {
         let kind = match source {
             Source::Workload(kind) => *kind,
             Source::Confidential(_) => return,
+            Source::PodModel(kind) => return drop(self.pod_models.remove(&(*kind, key.clone()))),
             Source::Infrastructure(_) => return drop(self.infrastructure.remove(name)),
             Source::Management(kind) if *kind == GroupKind::machine() => return self.remove_machine(name),
             Source::Management(kind) => {
@@ -161,6 +167,8 @@ impl Index {
             Kind::NodeOverlay => drop(self.overlays.remove(name)),
             Kind::ClusterAPINodeClass => drop(self.classes.remove(name)),
             Kind::InstanceCatalog => drop(self.catalogs.remove(name)),
+            Kind::CapacityBuffer => drop(self.buffers.remove(key)),
+            Kind::Deployment | Kind::PodTemplate => {}
             Kind::Pod => self.remove_pod(key),
             Kind::Node => self.remove_node(name),
             Kind::Namespace => drop(self.namespaces.remove(name)),
@@ -239,7 +247,7 @@ impl Index {
         keys.filter_map(|key| self.pods.get_key_value(key))
     }
 
-    pub(super) fn tenancy(&self, node: &str) -> Arc<Tenancy> {
+    pub fn tenancy(&self, node: &str) -> Arc<Tenancy> {
         let fresh = || Arc::new(Tenancy::of(self.pods_on(node).map(|(_, pod)| pod)));
         self.occupancy.get(node).map(|occupancy| occupancy.tenancy.get_or_init(fresh).clone()).unwrap_or_default()
     }
@@ -274,6 +282,10 @@ impl Index {
     pub fn machine_of(&self, claim: &Claim) -> Option<&Arc<Machine>> {
         let named = self.machines_by_claim.get(&(&claim.metadata.name).into());
         named.iter().filter_map(|name| self.machines.get(name)).find(|machine| is_machine_of(machine, claim))
+    }
+
+    pub fn pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
+        self.pools.get(claim.metadata.labels.value(keys::NODE_POOL)?)
     }
 
     pub fn our_claims(&self) -> impl Iterator<Item = &Arc<Claim>> {

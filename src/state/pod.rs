@@ -27,14 +27,23 @@ pub enum OwnerKind {
     StatefulSet,
     ReplicaSet,
     ReplicationController,
+    Job,
     Other,
+}
+
+impl OwnerKind {
+    pub fn name(self) -> String {
+        format!("{self:?}")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stage {
-    /// Gated, not yet tried by a scheduler, or waiting for pods that it preempted.
+    /// Gated, or not yet tried by a scheduler.
     Waiting,
     Unschedulable,
+    /// Unschedulable, with a node in view: by preemption or by our steering.
+    Nominated(NodeName),
     Bound(NodeName),
     Finished,
 }
@@ -63,6 +72,10 @@ pub struct PodRow {
     pub protection: Protection,
     pub is_critical: bool,
     pub is_ready: bool,
+    /// Whether kube-scheduler both follows a nomination for it and drops one that fails.
+    pub follows_nomination: bool,
+    /// How much evicting it weighs, from -10 to 10. An ordinary pod weighs 1.
+    pub eviction_cost: f32,
 }
 
 fn protection(pod: &Pod) -> Protection {
@@ -80,11 +93,22 @@ fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
         Stage::Finished
     } else if !spec.node_name.is_empty() {
         Stage::Bound((&spec.node_name).into())
-    } else if refused && status.nominated_node_name.is_empty() && !metadata.is_deleting() {
+    } else if !refused || metadata.is_deleting() {
+        Stage::Waiting
+    } else if status.nominated_node_name.is_empty() {
         Stage::Unschedulable
     } else {
-        Stage::Waiting
+        Stage::Nominated((&status.nominated_node_name).into())
     }
+}
+
+fn eviction_cost(Pod { metadata, spec, .. }: &Pod) -> f32 {
+    let annotated = metadata.annotations.value("controller.kubernetes.io/pod-deletion-cost");
+    let deletion_cost = annotated.and_then(|cost| cost.parse::<i32>().ok()).unwrap_or(0);
+    let cost = 1.0
+        + f64::from(deletion_cost) / f64::from(1 << 27)
+        + f64::from(spec.priority.unwrap_or(0)) / f64::from(1 << 25);
+    cost.clamp(-10.0, 10.0) as f32
 }
 
 impl From<&Pod> for PodRow {
@@ -98,6 +122,7 @@ impl From<&Pod> for PodRow {
             Some((_, "StatefulSet")) => OwnerKind::StatefulSet,
             Some((_, "ReplicaSet")) => OwnerKind::ReplicaSet,
             Some((_, "ReplicationController")) => OwnerKind::ReplicationController,
+            Some((_, "Job")) => OwnerKind::Job,
             _ => OwnerKind::Other,
         };
         let identity = Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
@@ -122,6 +147,9 @@ impl From<&Pod> for PodRow {
             deleted: metadata.deleted(),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, u32::MAX.into()) as u32,
             protection: protection(pod),
+            follows_nomination: ["", "default-scheduler"].contains(&spec.scheduler_name.as_str())
+                && spec.preemption_policy != "Never",
+            eviction_cost: eviction_cost(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),
             is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
@@ -143,7 +171,7 @@ impl PodRow {
     }
 
     pub fn wants_capacity(&self) -> bool {
-        self.stage == Stage::Unschedulable && !self.belongs_to_node()
+        matches!(self.stage, Stage::Unschedulable | Stage::Nominated(_)) && !self.belongs_to_node()
     }
 
     /// Whether it will need another node if this one goes. A StatefulSet's next pod cannot exist before this one ends.

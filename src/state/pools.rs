@@ -10,10 +10,15 @@ use super::{
     index::Index,
 };
 use crate::{
-    api::{catalog::InstanceType, condition::INITIALIZED, node_claim::NodeClassRef, requirement},
+    api::{
+        catalog::{CapacityType, InstanceType},
+        condition::INITIALIZED,
+        node_claim::NodeClassRef,
+        requirement,
+    },
     capi::{Obstacle, class::Resolution},
     catalog::{
-        Menu, NodeType, Offering, OfferingId, Prospect,
+        Menu, NodeType, Offering, Prospect,
         kubelet::without_huge_pages,
         overlay::{Overlay, Overlays},
     },
@@ -21,6 +26,7 @@ use crate::{
         Text, keys,
         labels::Labels,
         names::{ClassName, PoolName},
+        price::Price,
         quantity::{Amount, NODES, Resources},
         requirement::Requirements,
         taint::Taint,
@@ -33,8 +39,6 @@ pub struct Offers {
     /// Stands in for NodeClasses that are absent or another provider's. Only planning from files has one.
     pub substitute: Option<Arc<Resolution>>,
     pub overlays: Arc<Overlays>,
-    /// Offerings that failed to launch lately, and why.
-    pub unavailable: BTreeMap<OfferingId, String>,
 }
 
 /// A pool as the planner sees it.
@@ -95,6 +99,14 @@ impl<'a> Choice<'a> {
         })?;
         Some(Self { blueprint, node_type, offering })
     }
+}
+
+pub fn price_at_launch(claim: &Claim) -> Price {
+    claim.metadata.annotations.value(keys::PRICE).and_then(|price| price.parse().ok()).unwrap_or_default()
+}
+
+pub fn capacity_type(claim: &Claim) -> CapacityType {
+    claim.metadata.labels.value(keys::CAPACITY_TYPE).and_then(|it| it.parse().ok()).unwrap_or(CapacityType::OnDemand)
 }
 
 impl Index {
@@ -166,6 +178,14 @@ impl Index {
 
     pub fn choice(&self, claim: &Claim) -> Option<Choice<'_>> {
         Choice::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
+    }
+
+    /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
+    pub fn price(&self, claim: &Claim) -> Price {
+        let Some(Choice { node_type, offering, .. }) = self.choice(claim) else { return price_at_launch(claim) };
+        let (change, _) =
+            self.offers.overlays.effect_on(&Prospect { given: &claim.metadata.labels, node_type, offering });
+        change.map_or(offering.price, |change| change.apply(offering.price))
     }
 
     /// The capacity and the allocatable that a claim's node should report.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -10,16 +11,17 @@ use jiff::Timestamp;
 
 pub use super::volumes::{Attachment, Volumes};
 use super::{
-    fact::{Claim, Daemon, NodeRow},
+    fact::{Claim, Daemon},
     index::Index,
     intern::Interner,
-    pod::{OwnerKind, PodRow},
+    pod::{OwnerKind, PodRow, Stage},
     pools::PoolView,
     shape,
+    tenancy::{Resident, Tenancy},
 };
 use crate::{
     api::{
-        condition::{INITIALIZED, REGISTERED},
+        condition::{DISRUPTION_REASON, INTERRUPTED, UNHEALTHY},
         kind::Kind,
         pod::SpreadConstraint,
     },
@@ -31,13 +33,10 @@ use crate::{
         labels::{Labels, Selector},
         names::{ClaimName, NamespacedName, NodeName, PoolName},
         pod::{Identity, Shape, ShapeKey},
-        quantity::{Amount, Resources},
-        taint::{self, Effect, Taint},
+        quantity::Resources,
+        taint::Taint,
     },
 };
-
-/// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this often.
-const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PreferencePolicy {
@@ -59,41 +58,32 @@ pub struct Policy {
     pub min_values: MinValuesPolicy,
     /// kube-scheduler's spreads for pods that have none.
     pub default_spreads: Vec<SpreadConstraint>,
-    /// The feature gate `ReservedCapacity`, switched off.
-    pub ignores_reservations: bool,
+    pub gates: Gates,
+    /// Whether to allow for how kube-scheduler places the pods that cannot be steered.
+    pub leaves_slack: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct Resident {
-    pub identity: Arc<Identity>,
-    pub shape: Arc<Shape>,
-    pub is_terminating: bool,
+/// The feature gates.
+#[derive(Clone, Copy, Debug)]
+pub struct Gates {
+    pub reserved_capacity: bool,
+    pub node_overlay: bool,
+    pub node_repair: bool,
+    pub static_capacity: bool,
+    pub capacity_buffer: bool,
+    pub spot_to_spot_consolidation: bool,
 }
 
-/// The pods on one node.
-#[derive(Clone, Debug, Default)]
-pub struct Tenancy {
-    pub used: Resources,
-    pub used_by_daemons: Resources,
-    pub residents: Vec<Resident>,
-    volume_claims: BTreeSet<NamespacedName>,
-}
-
-impl Tenancy {
-    pub(super) fn of<'a>(pods: impl Iterator<Item = &'a PodRow>) -> Self {
-        let mut tenancy = Self::default();
-        for pod in pods {
-            tenancy.used.add(&pod.shape.requests);
-            if pod.owner_kind == OwnerKind::DaemonSet {
-                tenancy.used_by_daemons.add(&pod.shape.requests);
-            }
-            let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
-            tenancy
-                .volume_claims
-                .extend(pod.volume_claims.iter().map(|name| NamespacedName::new(&identity.namespace, name)));
-            tenancy.residents.push(Resident { identity, shape, is_terminating: pod.deleted.is_some() });
+impl Default for Gates {
+    fn default() -> Self {
+        Self {
+            reserved_capacity: true,
+            node_overlay: true,
+            node_repair: true,
+            static_capacity: true,
+            capacity_buffer: true,
+            spot_to_spot_consolidation: false,
         }
-        tenancy
     }
 }
 
@@ -109,7 +99,10 @@ pub struct NodeView {
     pub attachments: BTreeSet<Attachment>,
     pub tenancy: Arc<Tenancy>,
     pub is_leaving: bool,
+    /// On its way to replace another node, and so no room for pending pods.
+    pub is_reserved: bool,
     pub is_initialized: bool,
+    pub is_ready: bool,
     /// The pods that it was planned for and that have not come yet.
     pub planned: Vec<(ShapeKey, u32)>,
 }
@@ -126,6 +119,34 @@ pub struct PendingPod {
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
     pub volumes: Option<Box<Volumes>>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Pending, or on a node that is being removed.
+    Waiting,
+    /// One of a CapacityBuffer's, which exist only in plans.
+    Placeholder,
+    /// It needs a place only if its node is removed.
+    Movable,
+}
+
+/// Why no node would help a pod.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("it has dynamic resource claims (spec.resourceClaims), which are not planned for")]
+    ResourceClaims,
+    #[error("{0}")]
+    Volume(String),
+}
+
+/// The pods of a node whose removal may be tried. They also count as bound to it.
+#[derive(Clone, Debug)]
+pub struct Movable {
+    /// Indexes into the snapshot's pods.
+    pub pods: Range<usize>,
+    pub stuck: Option<(NamespacedName, Refusal)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -134,6 +155,7 @@ pub struct Snapshot {
     pub pools: Vec<PoolView>,
     pub unusable_pools: Vec<(PoolName, String)>,
     pub overlays: Arc<Overlays>,
+    /// Offerings that failed to launch lately, and why.
     pub unavailable: BTreeMap<OfferingId, String>,
     /// Nodes that draw on each reservation, by its identifier and their size.
     pub reserved: BTreeMap<(Text, Text), i64>,
@@ -141,77 +163,138 @@ pub struct Snapshot {
     pub namespaces: BTreeMap<Text, Labels>,
     pub nodes: Vec<NodeView>,
     pub pods: Vec<PendingPod>,
-    /// Pending pods that no node would help, and why.
-    pub refused: Vec<(NamespacedName, String)>,
+    pub refused: Vec<(NamespacedName, Refusal)>,
+    /// By the node's index.
+    pub movable: BTreeMap<usize, Movable>,
+}
+
+/// What a snapshot is taken for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// Launching. The pods of a node that a move has provided for are left to that move.
+    Provisioning,
+    /// Nominating the pods that are pending now.
+    Steering,
+    /// Trying out the removal of these nodes.
+    Disruption(&'a BTreeSet<NodeName>),
+}
+
+/// How long a move's drain has before its remaining pods are planned like those of any deleted node.
+const MOVE_PATIENCE: Duration = Duration::from_secs(30);
+
+fn is_provided_for(Claim { metadata, .. }: &Claim, now: Timestamp) -> bool {
+    metadata.annotations.contains(keys::MOVE) && metadata.deleted().is_none_or(|at| now < after(at, MOVE_PATIENCE))
+}
+
+/// Whether the node's pods will go even if they are protected.
+pub fn is_doomed(claim: &Claim) -> bool {
+    let reason = claim.status.conditions.get(DISRUPTION_REASON);
+    reason.is_some_and(|it| [INTERRUPTED, UNHEALTHY].contains(&it.reason.as_str()))
 }
 
 impl Index {
-    pub fn snapshot(&self, policy: &Policy, now: Timestamp) -> Snapshot {
-        let (pools, unusable_pools) = self.pool_views();
-        let mut snapshot = Snapshot {
-            policy: policy.clone(),
-            pools,
-            unusable_pools,
-            overlays: self.offers.overlays.clone(),
-            unavailable: self.offers.unavailable.clone(),
-            daemons: self.daemons.iter().map(|(key, daemon)| self.as_running(key, daemon)).collect(),
-            namespaces: self.namespaces.clone(),
-            nodes: self.node_views(now),
-            ..Snapshot::default()
-        };
-        for claim in self.claims.values() {
-            let size = claim.metadata.labels.get(keys::INSTANCE_TYPE).cloned();
-            if let Some(key) = claim.metadata.annotations.get(keys::RESERVATION).cloned().zip(size) {
-                *snapshot.reserved.entry(key).or_default() += 1;
-            }
-        }
+    pub fn snapshot(&self, policy: &Policy, purpose: Purpose, now: Timestamp) -> Snapshot {
+        let mut snapshot = Snapshot { nodes: self.node_views(now), ..self.bare_snapshot(policy) };
+        (snapshot.pools, snapshot.unusable_pools) = self.pool_views();
 
         // Both are in name order, so one walk joins them.
         let mut all = self.pods.iter();
-        let mut wanted: Vec<_> = self.pending.iter().filter_map(|key| all.find(|(held, _)| *held == key)).collect();
-        for view in snapshot.nodes.iter_mut().filter(|view| view.is_leaving) {
+        let pending = self.pending.iter().filter_map(|key| all.find(|(held, _)| *held == key));
+        let mut wanted: Vec<_> = pending.filter(|(_, pod)| !self.awaits_preemption(pod)).collect();
+        let mut movable = Vec::new();
+        for (at, view) in snapshot.nodes.iter_mut().enumerate() {
+            let claim = view.claim.as_ref().and_then(|claim| self.claims.get(claim));
+            let is_replacement = claim.is_some_and(|claim| claim.metadata.annotations.contains(keys::REPLACES));
+            view.is_reserved = is_replacement && !view.is_initialized && !matches!(purpose, Purpose::Disruption(_));
             let Some(node) = &view.node else { continue };
-            let (moving, staying): (Vec<_>, Vec<_>) = self.pods_on(node).partition(|(_, pod)| self.will_move(pod, now));
-            view.tenancy = Arc::new(Tenancy::of(staying.into_iter().map(|(_, pod)| pod)));
-            wanted.extend(moving);
+            match purpose {
+                Purpose::Disruption(nodes) if nodes.contains(node) => movable.push(at),
+                _ if !view.is_leaving => {}
+                Purpose::Steering => {}
+                Purpose::Provisioning if claim.is_some_and(|it| is_provided_for(it, now) && !is_doomed(it)) => {}
+                _ => {
+                    let is_doomed = claim.is_some_and(|claim| is_doomed(claim));
+                    let moves = |pod: &PodRow| pod.is_reschedulable() && (is_doomed || self.can_be_evicted(pod, now));
+                    let (moving, staying): (Vec<_>, Vec<_>) = self.pods_on(node).partition(|(_, pod)| moves(pod));
+                    view.tenancy = Arc::new(Tenancy::of(staying.into_iter().map(|(_, pod)| pod)));
+                    wanted.extend(moving);
+                }
+            }
         }
 
-        let staying = snapshot.nodes.iter().filter(|view| !view.is_leaving);
-        let hostnames: BTreeSet<_> = staying.filter_map(|view| view.labels.value(keys::HOSTNAME)).collect();
+        // A pod whose local volume is on a movable node must not look as if it could leave.
+        let staying = snapshot.nodes.iter().enumerate().filter(|(at, view)| !view.is_leaving || movable.contains(at));
+        let hostnames: BTreeSet<_> = staying.filter_map(|(_, view)| view.labels.value(keys::HOSTNAME)).collect();
         let mut shapes = Interner::default();
-        for (name, pod) in wanted {
-            let volumes = match &*pod.volume_claims {
-                _ if pod.shape.uses_resource_claims => {
-                    Err("it has dynamic resource claims (spec.resourceClaims), which are not planned for".into())
-                }
-                [] => Ok(None),
-                claims => {
-                    let volumes = self.storage.resolve(name.namespace(), claims, &|host| hostnames.contains(host));
-                    volumes.map(|volumes| Some(Box::new(volumes)))
-                }
-            };
+        let mut add = |pods: &mut Vec<PendingPod>, (name, pod): (&NamespacedName, &PodRow), role| {
+            let volumes = self.volumes_of(name, pod, &hostnames).map_err(|refusal| (name.clone(), refusal))?;
             let shape =
                 self.with_default_spreads(pod, policy).map_or_else(|| pod.shape.clone(), |it| shapes.share(it.into()));
-            match volumes {
-                Ok(volumes) => snapshot.pods.push(PendingPod {
-                    name: name.clone(),
-                    identity: pod.identity.clone(),
-                    shape,
-                    volumes,
-                }),
-                Err(why) => snapshot.refused.push((name.clone(), why)),
-            }
+            pods.push(PendingPod { name: name.clone(), identity: pod.identity.clone(), shape, volumes, role });
+            Ok(())
+        };
+        snapshot.refused =
+            wanted.into_iter().filter_map(|pod| add(&mut snapshot.pods, pod, Role::Waiting).err()).collect();
+        if !matches!(purpose, Purpose::Steering) {
+            snapshot.pods.extend(self.placeholders());
+        }
+        for at in movable {
+            let first = snapshot.pods.len();
+            let pods = self.pods_on(snapshot.nodes[at].name()).filter(|(_, pod)| pod.is_reschedulable());
+            let stuck = pods.filter_map(|pod| add(&mut snapshot.pods, pod, Role::Movable).err()).last();
+            snapshot.movable.insert(at, Movable { pods: first..snapshot.pods.len(), stuck });
         }
         snapshot
     }
 
+    /// Without pools, nodes or pods.
+    pub fn bare_snapshot(&self, policy: &Policy) -> Snapshot {
+        let mut reserved = BTreeMap::new();
+        for claim in self.claims.values() {
+            let size = claim.metadata.labels.get(keys::INSTANCE_TYPE).cloned();
+            if let Some(key) = claim.metadata.annotations.get(keys::RESERVATION).cloned().zip(size) {
+                *reserved.entry(key).or_default() += 1;
+            }
+        }
+        Snapshot {
+            policy: policy.clone(),
+            overlays: self.offers.overlays.clone(),
+            daemons: self.daemons.iter().map(|(key, daemon)| self.as_running(key, daemon)).collect(),
+            namespaces: self.namespaces.clone(),
+            reserved,
+            ..Snapshot::default()
+        }
+    }
+
+    fn volumes_of(
+        &self,
+        name: &NamespacedName,
+        pod: &PodRow,
+        hostnames: &BTreeSet<&str>,
+    ) -> Result<Option<Box<Volumes>>, Refusal> {
+        match &*pod.volume_claims {
+            _ if pod.shape.uses_resource_claims => Err(Refusal::ResourceClaims),
+            [] => Ok(None),
+            claims => {
+                let volumes = self.storage.resolve(name.namespace(), claims, &|host| hostnames.contains(host));
+                volumes.map(|volumes| Some(Box::new(volumes))).map_err(Refusal::Volume)
+            }
+        }
+    }
+
+    /// We nominate only our own nodes, and never evict for a pod. Any other nomination is a scheduler's.
+    pub fn awaits_preemption(&self, pod: &PodRow) -> bool {
+        let Stage::Nominated(node) = &pod.stage else { return false };
+        let is_victim = |other: &Resident| other.is_terminating && other.shape.priority < pod.shape.priority;
+        let claim = self.nodes.get(node).and_then(|node| self.claim_of(node));
+        claim.is_none_or(|claim| !claim.spec.node_class_ref.is_ours())
+            || self.tenancy(node).residents.iter().any(is_victim)
+    }
+
     /// Whether a drain can be expected to move the pod.
-    fn will_move(&self, pod: &PodRow, now: Timestamp) -> bool {
+    fn can_be_evicted(&self, pod: &PodRow, now: Timestamp) -> bool {
         let guards: Vec<_> = self.guards_of(pod).collect();
-        pod.is_reschedulable()
-            && !pod.is_protected(now)
-            && guards.len() < 2
-            && !guards.iter().any(|(_, it)| it.never_allows)
+        !pod.is_protected(now) && guards.len() < 2 && !guards.iter().any(|(_, it)| it.never_allows)
     }
 
     /// Admission may have changed what the template asks for, so a live pod's demand counts.
@@ -251,64 +334,4 @@ impl Index {
         });
         (!selector.is_empty()).then(|| Shape { spreads: spreads.collect(), ..Shape::clone(&pod.shape) })
     }
-
-    fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
-        let mut views: Vec<_> =
-            self.nodes.values().map(|node| self.view(Some(node), self.claim_of(node).map(|it| &**it), now)).collect();
-        let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
-        let coming = self.claims.iter().filter(|(name, claim)| {
-            !arrived.contains(*name) && !claim.metadata.is_deleting() && !claim.status.conditions.is_true(REGISTERED)
-        });
-        views.extend(coming.map(|(_, claim)| self.view(None, Some(claim), now)));
-        views.sort_by_key(|view| !view.is_initialized);
-        views
-    }
-
-    fn view(&self, node: Option<&NodeRow>, claim: Option<&Claim>, now: Timestamp) -> NodeView {
-        let mut view = NodeView { is_initialized: true, ..NodeView::default() };
-        if let Some(node) = node {
-            let name = &node.metadata.name;
-            view.node = Some(name.into());
-            view.labels = node.metadata.labels.clone();
-            view.taints = node.taints.clone();
-            if node.is_cordoned {
-                taint::merge(&mut view.taints, [&Taint::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)]);
-            }
-            view.allocatable = node.allocatable.clone();
-            view.volume_limits = self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();
-            view.tenancy = self.tenancy(name);
-            view.attachments =
-                view.tenancy.volume_claims.iter().filter_map(|it| self.storage.attachment(it.clone())).collect();
-            view.is_leaving =
-                node.metadata.is_deleting() || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
-        }
-        let Some(claim) = claim else { return view };
-        view.claim = Some((&claim.metadata.name).into());
-        view.is_leaving |= claim.metadata.is_deleting();
-        view.is_initialized = claim.status.conditions.is_true(INITIALIZED);
-        if claim.status.conditions.true_since(INITIALIZED).is_none_or(|since| now < after(since, PLAN_LIFETIME)) {
-            view.planned = still_awaited(claim, &view.tenancy);
-        }
-        if view.is_initialized {
-            return view;
-        }
-        view.labels.underlay(&claim.metadata.labels);
-        taint::merge(&mut view.taints, &claim.spec.taints);
-        let is_startup = |taint: &Taint| claim.spec.startup_taints.iter().any(|startup| startup.collides_with(taint));
-        view.taints.retain(|taint| !taint.is_transient() && !is_startup(taint));
-        view.allocatable.retain(|_, amount| *amount > Amount::ZERO);
-        view.allocatable.underlay(&self.expected(claim).1);
-        if let Some(choice) = self.choice(claim) {
-            view.volume_limits.underlay(&choice.node_type.volume_limits);
-        }
-        view
-    }
-}
-
-fn still_awaited(claim: &Claim, tenancy: &Tenancy) -> Vec<(ShapeKey, u32)> {
-    let mut planned = ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default());
-    for arrived in tenancy.residents.iter().map(|resident| ShapeKey::of(&resident.identity, &resident.shape)) {
-        planned.iter_mut().filter(|(key, _)| *key == arrived).for_each(|(_, count)| *count = count.saturating_sub(1));
-    }
-    planned
 }

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
 #[cfg(feature = "demo")]
+mod days;
+#[cfg(feature = "demo")]
 mod live;
 mod model;
 mod offline;

@@ -29,13 +29,25 @@ use crate::{
 /// Load balancers and schedulers get this long to notice the taint, even on an empty node.
 const SHORTEST_DRAIN: Duration = Duration::from_secs(5);
 
+/// Few evictions of one node are under way at once, so that successors reach the scheduler in the order of leaving.
+const MOST_UNANSWERED: usize = 2;
+
 /// A pod that its node's drain wants gone now.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Eviction {
     uid: Uid,
     node: NodeName,
-    /// Set once it is to be deleted outright: the node's deadline.
-    forced_by: Option<Timestamp>,
+    manner: Manner,
+    is_answered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Manner {
+    Evict,
+    /// Outright, to end by the node's deadline.
+    DeleteBy(Timestamp),
+    /// Without waiting for a kubelet, since the VM is gone.
+    Erase,
 }
 
 /// When a pod must be deleted for it to have its whole grace period before the deadline.
@@ -48,13 +60,38 @@ fn outlives(pod: &PodRow, deadline: Timestamp, now: Timestamp) -> bool {
     pod.deleted.is_none_or(|end| end > after(deadline.max(now), Duration::from_secs(1)))
 }
 
+fn is_erased(pod: &PodRow, now: Timestamp) -> bool {
+    pod.belongs_to_node() || pod.deleted.is_some_and(|end| end <= now)
+}
+
 impl Pass<'_> {
+    /// Returns whether the server has answered the request, one way or the other.
+    fn dislodge(&mut self, key: &NamespacedName, pod: &PodRow, manner: Manner) -> bool {
+        if let Some(asked) = self.engine.evictions.get(key).filter(|it| it.uid == pod.uid && it.manner == manner) {
+            return asked.is_answered;
+        }
+        let node = pod.node().cloned().unwrap_or_default();
+        self.engine.evictions.insert(key.clone(), Eviction { uid: pod.uid.clone(), node, manner, is_answered: false });
+        self.engine.agenda.mark(Subject::Eviction(key.clone()));
+        false
+    }
+
+    /// Deletes the pods of a node whose VM is gone, so that their successors need not wait for the Node's.
+    pub(super) fn clear_out(&mut self, node: &NodeRow) -> Step {
+        let pods =
+            self.engine.index.pods_on(&node.metadata.name).filter(|(_, pod)| !is_erased(pod, self.engine.now.wall));
+        let pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
+        let unanswered = pods.iter().filter(|(key, pod)| !self.dislodge(key, pod, Manner::Erase)).count();
+        if unanswered > 0 { Err(Halt::Wait) } else { Ok(()) }
+    }
+
     pub(super) fn drain(&mut self, node: &NodeRow, deadline: Option<Timestamp>) -> Step {
         let now = self.engine.now.wall;
         let pods = self.engine.index.pods_on(&node.metadata.name).filter(|(_, pod)| pod.is_drainable(now));
-        let pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
+        let mut pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
+        pods.sort_by_cached_key(|(_, pod)| pod.shape.leaving_order());
         let wave = pods.iter().map(|(_, pod)| pod.drain_wave()).min();
-        let mut protected = Vec::new();
+        let (mut protected, mut unanswered) = (Vec::new(), 0);
         for (key, pod) in &pods {
             let forced_by = deadline
                 .filter(|deadline| self.has_reached(last_call(pod, *deadline)) && outlives(pod, *deadline, now));
@@ -76,12 +113,11 @@ impl Pass<'_> {
                 }
                 _ => {}
             }
-            if forced_by.is_some() || Some(pod.drain_wave()) == wave && pod.deleted.is_none() && !pod.is_protected(now)
-            {
-                let eviction = Eviction { uid: pod.uid.clone(), node: (&node.metadata.name).into(), forced_by };
-                if self.engine.evictions.insert(key.clone(), eviction.clone()) != Some(eviction) {
-                    self.engine.agenda.mark(Subject::Eviction(key.clone()));
-                }
+            let is_its_turn = Some(pod.drain_wave()) == wave && pod.deleted.is_none() && !pod.is_protected(now);
+            if let Some(deadline) = forced_by {
+                self.dislodge(key, pod, Manner::DeleteBy(deadline));
+            } else if is_its_turn && unanswered < MOST_UNANSWERED {
+                unanswered += usize::from(!self.dislodge(key, pod, Manner::Evict));
             }
         }
         if !protected.is_empty() {
@@ -136,12 +172,17 @@ impl Engine {
                 && claim.is_some_and(|claim| claim.metadata.is_deleting())
                 && self.active_cluster().is_ok()
         });
-        let action = wanted.and_then(|(eviction, pod)| match eviction.forced_by {
-            Some(deadline) => outlives(pod, deadline, now).then(|| {
+        let action = wanted.and_then(|(eviction, pod)| match eviction.manner {
+            Manner::Erase => (!is_erased(pod, now)).then(|| Action::Delete {
+                uid: pod.uid.clone(),
+                version: None,
+                grace_seconds: Some(0),
+            }),
+            Manner::DeleteBy(deadline) => outlives(pod, deadline, now).then(|| {
                 let left = deadline.duration_since(now).as_secs().max(1).unsigned_abs();
                 Action::Delete { uid: pod.uid.clone(), version: None, grace_seconds: Some(left) }
             }),
-            None => (pod.is_drainable(now) && pod.deleted.is_none() && !pod.is_protected(now))
+            Manner::Evict => (pod.is_drainable(now) && pod.deleted.is_none() && !pod.is_protected(now))
                 .then(|| Action::Evict(pod.uid.clone())),
         });
         let Some(action) = action else {
@@ -157,7 +198,14 @@ impl Engine {
         call: &Call,
         outcome: &Result<Reply, Failure>,
     ) {
-        let Some(Eviction { uid, node, .. }) = self.evictions.get(key).cloned() else { return };
+        let Some(eviction) = self.evictions.get_mut(key) else { return };
+        let (is_first_answer, Eviction { uid, node, manner, .. }) =
+            (!std::mem::replace(&mut eviction.is_answered, true), eviction.clone());
+        if let Some(claim) =
+            self.index.nodes.get(&node).and_then(|node| self.index.claim_of(node)).filter(|_| is_first_answer)
+        {
+            self.agenda.mark(Subject::Claim((&claim.metadata.name).into()));
+        }
         let event = match (outcome, &call.action) {
             (Ok(_), Action::Evict(_)) => Event::on_pod(
                 key,
@@ -165,6 +213,13 @@ impl Engine {
                 Severity::Normal,
                 "Evicted",
                 format!("Evicted from node {node}, which is being removed"),
+            ),
+            (Ok(_), _) if manner == Manner::Erase => Event::on_pod(
+                key,
+                &uid,
+                Severity::Normal,
+                "Disrupted",
+                format!("Deleted: the VM of node {node} is gone"),
             ),
             (Ok(_), _) => Event::on_pod(
                 key,

@@ -1,15 +1,12 @@
 //! From a claim to a Machine, its infrastructure machine and, last, its bootstrap config, which commits the launch.
 
-use std::sync::Arc;
-
 use serde_json::json;
 
-use super::Pass;
+use super::{Cause, Pass};
 use crate::{
     api::{
         condition::{LAUNCHED, Verdict},
         kind::{Kind, Source},
-        node_class::Timeouts,
         requirement,
     },
     capi::{
@@ -22,29 +19,16 @@ use crate::{
     engine::{
         Halt, Step,
         protocol::{Action, Call, Severity},
-        provision::recorded_choice,
     },
-    model::{
-        keys, labels,
-        names::{NamespacedName, machine_name},
-        pod::Shape,
-        quantity::{Amount, PODS},
-        requirement::Requirements,
-        taint::{Toleration, TolerationOperator},
-    },
-    plan,
+    model::{keys, labels, names::machine_name, requirement::Requirements},
+    plan::{cheapest_nodes, draft::recorded_choice},
     state::{
         pools::{Choice, PoolView},
-        snapshot::{PendingPod, Snapshot},
+        snapshot::Snapshot,
     },
 };
 
 impl Pass<'_> {
-    pub(super) fn timeouts(&self) -> Timeouts {
-        let class = self.engine.index.classes.get(&self.claim.spec.node_class_ref.name);
-        class.map(|class| class.spec.timeouts.clone()).unwrap_or_default()
-    }
-
     /// Says why the launch stands still, on the claim and, at the next round, on its pods.
     fn stall<T>(&mut self, reason: &str, message: &str) -> Step<T> {
         self.set(LAUNCHED, Verdict::pending(reason, message));
@@ -73,7 +57,7 @@ impl Pass<'_> {
             return Err(Halt::Wait);
         }
         if self.memo().name_is_taken {
-            return self.delete("name_taken", "another object has the name of its Machine");
+            return self.delete(Cause::NameTaken, "another object has the name of its Machine");
         }
         self.check_overdue()?;
         let failure = self.memo().failure.clone();
@@ -90,17 +74,17 @@ impl Pass<'_> {
     fn check_overdue(&mut self) -> Step {
         let created = self.machine.as_ref().map_or(self.claim.metadata.created(), |machine| machine.metadata.created());
         let (started, timeout) =
-            (created.max(self.engine.active_since.unwrap_or(created)), self.timeouts().for_launch());
+            (created.max(self.engine.active_since.unwrap_or(created)), self.engine.timeouts(&self.claim).for_launch());
         if !self.has_reached(self.engine.launches.deadline(started, timeout)) {
             return Ok(());
         }
         let last = self.claim.status.conditions.get(LAUNCHED).map_or("", |condition| &condition.message);
         let why = format!("no machine came within {}s: {last}", timeout.as_secs());
-        self.time_out("launch_timeout", &why)
+        self.time_out(Cause::LaunchTimeout, &why)
     }
 
-    pub(super) fn time_out(&mut self, reason: &'static str, why: &str) -> Step {
-        let (is_news, deletion) = self.condemn(reason, why);
+    pub(super) fn time_out(&mut self, cause: Cause, why: &str) -> Step {
+        let (is_news, deletion) = self.condemn(cause, why);
         if is_news {
             self.tell(Severity::Warning, "StartTimedOut", why);
             self.engine.note_start(&self.claim, Some(why.into()));
@@ -129,7 +113,7 @@ impl Pass<'_> {
             }
         }
         self.tell(Severity::Warning, "InsufficientCapacityError", &message);
-        self.delete("insufficient_capacity", "the provider refused its machine")
+        self.delete(Cause::InsufficientCapacity, &format!("the provider refused its machine: {message}"))
     }
 
     /// Before any child exists, the claim must say where to look for them.
@@ -138,9 +122,8 @@ impl Pass<'_> {
             return Ok(());
         }
         let kind = machine.infrastructure_kind.as_ref().map(ToString::to_string);
-        let annotations = json!({keys::MACHINE: machine.metadata.name, keys::INFRASTRUCTURE_KIND: kind});
-        Err(Call::patch(Kind::NodeClaim, &self.claim.metadata, json!({"metadata": {"annotations": annotations}}))
-            .into())
+        let annotations = json!({keys::MACHINE: machine.metadata.name, keys::INFRASTRUCTURE_KIND: kind, keys::LINEAGE: machine.metadata.annotations.get(keys::LINEAGE)});
+        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, annotations).into())
     }
 
     fn with_launch<T>(&self, use_it: impl FnOnce(&Launch) -> T) -> Result<T, Obstacle> {
@@ -179,10 +162,10 @@ impl Pass<'_> {
         }
         let class = match self.engine.index.ready_class(&spec.node_class_ref) {
             Ok(class) => class.clone(),
-            Err(obstacle) if self.engine.pool_of(&self.claim).is_none() => {
+            Err(obstacle) if self.engine.index.pool_of(&self.claim).is_none() => {
                 return self.stall(obstacle.reason, &obstacle.message);
             }
-            Err(obstacle) => return self.delete("nodeclass_not_ready", &obstacle.message),
+            Err(obstacle) => return self.delete(Cause::ClassNotReady, &obstacle.message),
         };
         if Choice::of(&self.claim, &class).is_none() || !self.claim.metadata.labels.contains(keys::NODE_CLASS) {
             return self.choose_offering(&class);
@@ -205,37 +188,23 @@ impl Pass<'_> {
         let mut labels = self.claim.metadata.labels.clone();
         labels.set(keys::NODE_CLASS, &*spec.node_class_ref.name);
         let requirements = requirement::combine(&spec.requirements).and(&Requirements::of_labels(&labels));
-        let mut shape = Shape { requests: spec.resources.requests.clone(), ..Shape::default() };
-        shape.requests.underlay(&[(PODS, Amount::units(1))].into_iter().collect());
-        shape.tolerations.push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
-        let plan = plan::plan(&Snapshot {
-            pools: vec![PoolView {
-                name: (&*self.name).into(),
-                labels,
-                requirements,
-                menus: class.menus.clone(),
-                ..PoolView::default()
-            }],
-            pods: vec![PendingPod {
-                name: NamespacedName::new("", &self.name),
-                identity: Arc::default(),
-                shape: shape.into(),
-                volumes: None,
-            }],
-            overlays: self.engine.index.offers.overlays.clone(),
-            unavailable: self.engine.launches.unavailable(self.engine.now.uptime),
-            ..Snapshot::default()
-        });
-        let Some(planned) = plan.claims.first() else {
-            let why = plan
-                .unplaced
-                .first()
-                .map(|(_, why)| why.to_string().replace("NodePool", "NodeClaim"))
-                .unwrap_or_default();
-            self.tell(Severity::Warning, "InsufficientCapacityError", &why);
-            return self.delete("insufficient_capacity", &why);
+        let pool = PoolView {
+            name: (&*self.name).into(),
+            labels,
+            requirements,
+            menus: class.menus.clone(),
+            ..PoolView::default()
         };
-        let patch = json!({"metadata": {"labels": planned.labels, "annotations": recorded_choice(planned)}});
+        let snapshot = Snapshot { pools: vec![pool], daemons: Vec::new(), ..self.engine.bare_snapshot() };
+        let planned = match cheapest_nodes(snapshot, &self.claim.spec.resources.requests, 1).map(|mut all| all.pop()) {
+            Ok(Some(planned)) => planned,
+            unmet => {
+                let why = format!("NodeClaim {}: {}", self.name, unmet.err().unwrap_or_default());
+                self.tell(Severity::Warning, "InsufficientCapacityError", &why);
+                return self.delete(Cause::InsufficientCapacity, &why);
+            }
+        };
+        let patch = json!({"metadata": {"labels": planned.labels, "annotations": recorded_choice(&planned)}});
         Err(Call::patch(Kind::NodeClaim, &self.claim.metadata, patch).into())
     }
 
@@ -246,12 +215,9 @@ impl Pass<'_> {
             // Unpausing a Cluster does not wake its pending Machines, but any change to one does.
             let unpaused = self.engine.active_since.map(|since| since.as_second().to_string()).unwrap_or_default();
             if machine.metadata.annotations.value(keys::WOKEN) != Some(&unpaused) {
-                return Err(Call::patch(
-                    Source::machines(),
-                    &machine.metadata,
-                    json!({"metadata": {"annotations": {keys::WOKEN: unpaused}}}),
-                )
-                .into());
+                return Err(
+                    Call::annotate(Source::machines(), &machine.metadata, json!({keys::WOKEN: unpaused})).into()
+                );
             }
         }
         if !machine.metadata.has_finalizer(machine::FINALIZER) {
@@ -269,10 +235,7 @@ impl Pass<'_> {
         let infrastructure = self.engine.index.infrastructure.get(name).cloned();
         let is_committed = machine.has_bootstrap_data || self.memo().is_committed;
         let child = match &infrastructure {
-            None if is_committed => {
-                self.engine.confirm_absent(&self.subject, source, name)?;
-                return self.delete("garbage_collected", "its infrastructure machine was deleted");
-            }
+            None if is_committed => return Err(Halt::Wait),
             None => self.with_launch(|launch| Call::new(source, name, Action::Create(launch.infrastructure(uid)))),
             Some(infrastructure) if !is_committed => self.with_launch(|launch| {
                 let config = launch.bootstrap(uid, CloudConfig::of_infrastructure(&infrastructure.metadata));
@@ -294,7 +257,7 @@ impl Pass<'_> {
         match child {
             Ok(call) => Err(call.into()),
             Err(obstacle) if obstacle.reason == "OfferingNotFound" => {
-                self.delete("insufficient_capacity", &obstacle.message)
+                self.delete(Cause::InsufficientCapacity, &obstacle.message)
             }
             Err(Obstacle { reason, message }) => self.stall(reason, &message),
         }

@@ -1,5 +1,7 @@
 //! The life of one NodeClaim.
 
+mod assess;
+mod cause;
 mod drain;
 mod history;
 mod launch;
@@ -9,6 +11,7 @@ mod terminate;
 
 use std::{sync::Arc, time::Duration};
 
+pub use cause::Cause;
 pub use drain::Eviction;
 pub use history::LaunchHistory;
 use jiff::Timestamp;
@@ -16,8 +19,10 @@ use serde_json::json;
 
 use super::{
     Engine, Halt, Step,
+    disruption::{Backoff, MoveId},
     ingest::is_routine,
     make,
+    notices::Said,
     protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
 };
 use crate::{
@@ -26,16 +31,14 @@ use crate::{
         kind::{Kind, Source},
         meta::Meta,
         node_claim::NodeClaimStatus,
+        node_class::Timeouts,
     },
     capi::machine::Machine,
     model::{
         keys,
         names::{ClaimName, NamespacedName},
     },
-    state::{
-        fact::{Claim, NodeRow, Row},
-        pod::PodRow,
-    },
+    state::fact::{Claim, NodeRow, Row},
 };
 
 /// Long enough for a round to tell the pods why their claim cannot be created. Then they are planned afresh.
@@ -48,7 +51,18 @@ pub struct Memo {
     pub trouble: Option<String>,
     pub shielded_until: Duration,
     pub last_pod_event: Option<Timestamp>,
-    pub removal: Option<retire::Removal>,
+    pub empty_since: Option<Duration>,
+    /// The epoch of the cluster in which a trial of its removal last came to nothing.
+    pub tried_in: u64,
+    pub rest: Backoff,
+    pub said: Said,
+    pub move_id: Option<MoveId>,
+    /// Since its move was cleared, a live list has shown no other pods than those checked.
+    pub has_listed_pods: bool,
+    /// Its deleted pool's budget has made room for it.
+    pub has_turn: bool,
+    /// It is to be deleted, and why.
+    pub doom: Option<(Cause, &'static str)>,
     /// Its latest call's failure.
     failure: Option<String>,
     /// Its bootstrap config exists.
@@ -56,8 +70,7 @@ pub struct Memo {
     /// An object that it needs to create is someone else's.
     name_is_taken: bool,
     /// Why we are deleting it.
-    verdict: Option<&'static str>,
-    empty_since: Option<Duration>,
+    verdict: Option<Cause>,
     drafted_at: Option<Duration>,
     has_registered: bool,
     has_read_pool: bool,
@@ -91,6 +104,7 @@ impl Engine {
     pub(super) fn attend_claim(&mut self, name: &ClaimName) -> Step {
         let Some(claim) = self.index.claims.get(name).filter(|claim| claim.spec.node_class_ref.is_ours()).cloned()
         else {
+            self.steering.forget(name);
             if self.claims.remove(name).is_some() {
                 tracing::info!(nodeclaim = %name, "the claim is gone");
             }
@@ -126,12 +140,17 @@ impl Engine {
         let memo = self.claims.entry(name.clone()).or_default();
         let give_up_at = *memo.drafted_at.get_or_insert(self.now.uptime) + DRAFT_PATIENCE;
         let has_failed = memo.failure.is_some() && self.now.uptime >= give_up_at;
-        if has_failed || self.pool_of(claim).is_none_or(|pool| pool.metadata.is_deleting()) {
+        if has_failed || self.index.pool_of(claim).is_none_or(|pool| pool.metadata.is_deleting()) {
             // Should the create have landed after all, the watch brings the claim back.
             self.change(&Kind::NodeClaim.into(), NamespacedName::new("", name), None);
             return Ok(());
         }
         Err(creation(claim).into())
+    }
+
+    pub(super) fn timeouts(&self, claim: &Claim) -> Timeouts {
+        let class = self.index.classes.get(&claim.spec.node_class_ref.name);
+        class.map(|class| class.spec.timeouts.clone()).unwrap_or_default()
     }
 
     pub(super) fn claim_heard(&mut self, name: &ClaimName, call: &Call, outcome: &Result<Reply, Failure>) {
@@ -162,12 +181,7 @@ impl Engine {
                 memo.is_committed |= matches!(call.source, Source::Confidential(_));
             }
             (Action::Get, _) => memo.has_read_pool |= call.source == Kind::NodePool.into(),
-            (Action::ListOnNode, Reply::Objects(pods)) => {
-                let is_idle = |pod: &PodRow| !pod.is_reschedulable() && !pod.is_protected(self.now.wall);
-                let is_empty = pods.iter().all(|fact| matches!(&fact.row, Row::Pod(pod) if is_idle(pod)));
-                memo.removal = memo.removal.and(is_empty.then_some(retire::Removal::Verified));
-                memo.empty_since = memo.empty_since.filter(|_| is_empty);
-            }
+            (Action::ListOnNode, Reply::Objects(pods)) => self.pods_listed(name, pods),
             _ => {}
         }
     }
@@ -208,18 +222,19 @@ impl Pass<'_> {
     }
 
     /// Deletes the claim, unless it has changed since it was judged. Returns whether this is news.
-    fn condemn(&mut self, reason: &'static str, why: &str) -> (bool, Halt) {
-        let is_news = self.memo().verdict.replace(reason) != Some(reason);
+    fn condemn(&mut self, cause: Cause, why: &str) -> (bool, Halt) {
+        let is_news = self.memo().verdict.replace(cause) != Some(cause);
         if is_news {
-            tracing::info!(nodeclaim = %self.name, reason, "deleting the claim: {why}");
+            tracing::info!(nodeclaim = %self.name, reason = cause.as_str(), "deleting the claim: {why}");
+            self.engine.note_lost_replacement(&self.name, cause, why);
         }
         let Meta { uid, resource_version, .. } = &self.claim.metadata;
         let delete = Action::Delete { uid: uid.clone(), version: Some(*resource_version), grace_seconds: None };
         (is_news, Call::new(Kind::NodeClaim, &self.name, delete).into())
     }
 
-    fn delete<T>(&mut self, reason: &'static str, why: &str) -> Step<T> {
-        Err(self.condemn(reason, why).1)
+    fn delete<T>(&mut self, cause: Cause, why: &str) -> Step<T> {
+        Err(self.condemn(cause, why).1)
     }
 
     fn live(&mut self) -> Step {
@@ -230,21 +245,30 @@ impl Pass<'_> {
             (self.status.capacity, self.status.allocatable) = self.engine.index.expected(&self.claim);
         }
         if self.node.as_ref().is_some_and(|node| node.metadata.is_deleting()) {
-            return self.delete("node_deleted", "its Node was deleted");
+            return self.delete(Cause::NodeDeleted, "its Node was deleted");
         }
         if self.engine.active_cluster().is_ok() {
             self.check_still_there()?;
             self.follow_deleted_pool()?;
+            if let Some((cause, why)) = self.memo().doom {
+                return self.delete(cause, why);
+            }
         }
         self.launch()?;
+        let records = self.note_drift();
         self.register()?;
+        self.remove_if_failed()?;
+        self.open()?;
         self.initialize()?;
-        self.remove_if_empty()
+        self.note_quiet();
+        self.follow_move()?;
+        make((!records.is_empty()).then(|| Call::annotate(Kind::NodeClaim, &self.claim.metadata, records)))
     }
 
     /// The infrastructure machine that a Machine had, and that the watch no longer shows. The VM went with it.
     fn vanished_infrastructure(&self) -> Option<(Source, &str)> {
-        let machine = self.machine.as_ref().filter(|machine| machine.has_bootstrap_data)?;
+        let is_committed = self.engine.claims.get(&self.name).is_some_and(|memo| memo.is_committed);
+        let machine = self.machine.as_ref().filter(|machine| machine.has_bootstrap_data || is_committed)?;
         let (source, name) =
             (Source::Infrastructure(machine.infrastructure_kind.clone()?), machine.metadata.name.as_str());
         (self.engine.feeds.current(&source).is_ok() && !self.engine.index.infrastructure.contains_key(name))
@@ -255,21 +279,21 @@ impl Pass<'_> {
         let is_ready = self.node.as_ref().is_some_and(|node| node.is_ready);
         match (&self.machine, self.claim.metadata.annotations.get(keys::MACHINE)) {
             (Some(machine), _) if machine.metadata.is_deleting() => {
-                return self.delete("machine_deleted", "its Machine was deleted");
+                return self.delete(Cause::MachineDeleted, "its Machine was deleted");
             }
             (None, Some(machine)) if !is_ready => {
                 self.engine.confirm_absent(&self.subject, Source::machines(), machine)?;
-                return self.delete("garbage_collected", "its Machine is gone");
+                return self.delete(Cause::GarbageCollected, "its Machine is gone");
             }
             _ => {}
         }
         if let Some((source, name)) = self.vanished_infrastructure() {
             self.engine.confirm_absent(&self.subject, source, name)?;
-            return self.delete("garbage_collected", "its infrastructure machine was deleted");
+            return self.delete(Cause::GarbageCollected, "its infrastructure machine was deleted");
         }
         if let (None, Some(node)) = (&self.node, &self.claim.status.node_name) {
             self.engine.confirm_absent(&self.subject, Kind::Node, node)?;
-            return self.delete("garbage_collected", "its Node is gone");
+            return self.delete(Cause::GarbageCollected, "its Node is gone");
         }
         Ok(())
     }

@@ -4,23 +4,31 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 
-use super::Pass;
+use super::{Cause, Pass, retire::untainting};
 use crate::{
     api::{
-        condition::{CONSISTENT_STATE_FOUND, INITIALIZED, LAUNCHED, REGISTERED, Verdict},
+        condition::{CONSISTENT_STATE_FOUND, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, Verdict},
         kind::Kind,
         meta::Owner,
     },
     engine::{
-        Halt, Step,
+        Halt, Step, make,
         protocol::{Call, Severity},
     },
-    model::{Text, brief_list, duration::after, keys, quantity::Amount, taint},
+    model::{
+        Text, brief_list,
+        duration::after,
+        keys,
+        quantity::Amount,
+        taint::{self, Effect, Taint},
+    },
     state::fact::NodeRow,
 };
 
 /// The kubelet and the cloud controller know these better than we do.
 const REPORTED: [&str; 5] = [keys::ARCH, keys::OS, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
+/// A network plugin that does not tolerate the holding taint could not make its node Ready. It gets its chance then.
+const UNREADY_HOLD: Duration = Duration::from_secs(90);
 /// A stage that takes longer than this is reported on the claim's pods.
 const SLOW: Duration = Duration::from_secs(5 * 60);
 
@@ -32,7 +40,7 @@ impl Pass<'_> {
         verdict: Verdict,
         previous: &str,
         timeout: Option<Duration>,
-        reason: &'static str,
+        cause: Cause,
     ) -> Step {
         let message = verdict.message.clone();
         self.set(stage, verdict);
@@ -40,7 +48,7 @@ impl Pass<'_> {
         let began = self.status.conditions.true_since(previous).unwrap_or(self.engine.now.wall).max(active_since);
         if let Some(timeout) = timeout.filter(|timeout| self.has_reached(after(began, *timeout))) {
             return self
-                .time_out(reason, &format!("not {} within {}s: {message}", stage.to_lowercase(), timeout.as_secs()));
+                .time_out(cause, &format!("not {} within {}s: {message}", stage.to_lowercase(), timeout.as_secs()));
         }
         self.memo().trouble = self.has_reached(after(began, SLOW)).then_some(message);
         Err(Halt::Wait)
@@ -50,13 +58,13 @@ impl Pass<'_> {
         if self.claim.status.conditions.is_true(REGISTERED) {
             return Ok(());
         }
-        let timeout = Some(self.timeouts().for_registration());
+        let timeout = Some(self.engine.timeouts(&self.claim).for_registration());
         let id = self.claim.status.provider_id.clone().unwrap_or_default();
         let node = match self.engine.index.nodes_of(&self.claim).as_slice() {
             [only] => only.clone(),
             [] => {
                 let verdict = Verdict::pending("NodeNotFound", format!("no Node has joined with providerID {id}"));
-                return self.await_stage(REGISTERED, verdict, LAUNCHED, timeout, "registration_timeout");
+                return self.await_stage(REGISTERED, verdict, LAUNCHED, timeout, Cause::RegistrationTimeout);
             }
             several => {
                 let names = brief_list(several.iter().map(|node| &node.metadata.name));
@@ -64,7 +72,7 @@ impl Pass<'_> {
                     "MultipleNodesFound",
                     format!("Nodes {names} all have providerID {id}; delete the stale ones"),
                 );
-                return self.await_stage(REGISTERED, verdict, LAUNCHED, None, "registration_timeout");
+                return self.await_stage(REGISTERED, verdict, LAUNCHED, None, Cause::RegistrationTimeout);
             }
         };
         if !node.metadata.owner_references.iter().any(|owner| owner.uid == self.claim.metadata.uid) {
@@ -122,6 +130,9 @@ impl Pass<'_> {
                 claim.spec.taints.iter().chain(claim.spec.startup_taints.iter().filter(|_| !is_as_configured)),
             );
         }
+        if was_closed && self.engine.wants_steering() && !claim.metadata.annotations.contains(keys::REPLACES) {
+            taints.push(Taint::new(keys::HOLD_TAINT, Effect::NoSchedule));
+        }
         if !was_closed {
             let message = format!(
                 "Node {} joined without the taint {}, so pods may have come early",
@@ -134,6 +145,27 @@ impl Pass<'_> {
         patch["metadata"]["annotations"] = json!(annotations);
         patch["spec"] = json!({"taints": taints});
         Call::patch(Kind::Node, &node.metadata, patch)
+    }
+
+    /// Lifts the taint that holds a new node closed, once steering has had its time.
+    pub(super) fn open(&mut self) -> Step {
+        let Some(node) = self.node.clone().filter(|node| node.has_taint(keys::HOLD_TAINT)) else {
+            self.engine.steering.forget(&self.name);
+            return Ok(());
+        };
+        let now = self.engine.now;
+        let registered = self.status.conditions.true_since(REGISTERED).unwrap_or(now.wall);
+        let may_open = if node.is_ready {
+            let ready = node.condition("Ready").and_then(|it| it.last_transition_time.as_ref()).map(|time| time.0);
+            let waited = Duration::try_from(now.wall.duration_since(ready.unwrap_or(registered).max(registered)));
+            // A hold that began before this process did is over.
+            now.uptime
+                .checked_sub(waited.unwrap_or_default())
+                .is_none_or(|since| self.engine.steering.hold(&self.name, since))
+        } else {
+            self.has_reached(after(registered, UNREADY_HOLD))
+        };
+        make(untainting(&node, keys::HOLD_TAINT).filter(|_| may_open))
     }
 
     fn uninitialized(&self, node: &NodeRow) -> Option<Verdict> {
@@ -173,8 +205,8 @@ impl Pass<'_> {
         if !self.claim.status.conditions.is_true(INITIALIZED) {
             if !node.metadata.labels.contains(keys::INITIALIZED) {
                 if let Some(verdict) = self.uninitialized(&node) {
-                    let timeout = self.timeouts().for_initialization();
-                    return self.await_stage(INITIALIZED, verdict, REGISTERED, timeout, "initialization_timeout");
+                    let timeout = self.engine.timeouts(&self.claim).for_initialization();
+                    return self.await_stage(INITIALIZED, verdict, REGISTERED, timeout, Cause::InitializationTimeout);
                 }
                 tracing::info!(nodeclaim = %self.name, node = %node.metadata.name, "node is ready for pods");
                 return Err(Call::patch(
@@ -185,6 +217,11 @@ impl Pass<'_> {
                 .into());
             }
             self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            if let Some(pool) =
+                self.claim.metadata.labels.value(keys::NODE_POOL).filter(|_| !self.status.conditions.is_true(DRIFTED))
+            {
+                self.engine.disruption.setbacks.forgive(pool);
+            }
             self.memo().trouble = None;
         }
         let promised =

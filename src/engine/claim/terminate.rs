@@ -6,16 +6,16 @@ use serde_json::json;
 use super::{Pass, retire::tainting};
 use crate::{
     api::{
-        condition::{DISRUPTION_REASON, DRAINED, INSTANCE_TERMINATING, Verdict, stored_time},
+        condition::{DISRUPTION_REASON, DRAINED, INSTANCE_TERMINATING, UNHEALTHY, Verdict, stored_time},
         kind::{GroupKind, Kind, Source},
     },
     capi::machine::SKIP_DRAIN,
+    disrupt::health::Failure,
     engine::{
         Halt, Step, make,
         protocol::{Action, Call, Severity},
     },
     model::{
-        budget::DisruptionReason,
         duration::{Period, after},
         keys,
         labels::Labels,
@@ -26,7 +26,6 @@ use crate::{
 impl Pass<'_> {
     pub(super) fn terminate(&mut self) -> Step {
         if !self.claim.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
-            self.status = self.claim.status.clone();
             return Ok(());
         }
         // Children are made only after the claim names its Machine. Without that there is no VM, and a Machine
@@ -56,11 +55,15 @@ impl Pass<'_> {
 
     fn vacate(&mut self, node: &NodeRow) -> Step {
         // With the VM gone, no kubelet is left to confirm an eviction.
-        match self.vanished_infrastructure() {
-            _ if node.is_ready => {}
-            Some((source, name)) => return self.engine.confirm_absent(&self.subject, source, name),
-            None if self.machine.is_none() => return self.confirm_machine_gone(),
-            None => {}
+        let is_vm_gone = match self.vanished_infrastructure() {
+            _ if node.is_ready => false,
+            Some((source, name)) => self.engine.confirm_absent(&self.subject, source, name).map(|()| true)?,
+            None if self.machine.is_none() => self.confirm_machine_gone().map(|()| true)?,
+            None => false,
+        };
+        if is_vm_gone || matches!(self.examine(), Some((Failure::VmLost, _))) {
+            make(tainting(node, json!({})))?;
+            return self.clear_out(node);
         }
         let has_waited = self.await_turn()?;
         let deadline = self.deadline(has_waited)?;
@@ -81,12 +84,17 @@ impl Pass<'_> {
             return Err(Call::new(Kind::NodePool, &pool, Action::Get).into());
         }
         let Some(pool) = self.deleted_pool() else { return Ok(false) };
-        self.await_budget(&pool, DisruptionReason::Drifted).map(|()| true)
+        self.await_budget(&pool).map(|()| true)
     }
 
-    /// The grace period runs from the deletion or, for a claim that waited its turn, from now.
+    /// The grace period runs from the deletion or, for a claim that waited its turn, from now. A broken node has none.
     fn deadline(&mut self, has_waited: bool) -> Step<Option<Timestamp>> {
-        if let Some(stored) = self.claim.metadata.annotations.value(keys::TERMINATION_TIMESTAMP) {
+        let (now, stored) = (self.engine.now.wall, self.claim.metadata.annotations.value(keys::TERMINATION_TIMESTAMP));
+        let is_broken = self.status.conditions.get(DISRUPTION_REASON).is_some_and(|it| it.reason == UNHEALTHY);
+        if is_broken && !stored.is_some_and(|stored| stored.parse().is_ok_and(|deadline: Timestamp| deadline <= now)) {
+            return self.store_deadline(now);
+        }
+        if let Some(stored) = stored {
             let deadline = stored.parse().ok();
             match deadline {
                 Some(_) => self.tell_node(
@@ -108,9 +116,12 @@ impl Pass<'_> {
             return Ok(None);
         };
         let start = self.claim.metadata.deleted().filter(|_| !has_waited).unwrap_or(self.engine.now.wall);
-        let annotations = json!({keys::TERMINATION_TIMESTAMP: stored_time(after(start, grace)).0.to_string()});
-        Err(Call::patch(Kind::NodeClaim, &self.claim.metadata, json!({"metadata": {"annotations": annotations}}))
-            .into())
+        self.store_deadline(after(start, grace))
+    }
+
+    fn store_deadline<T>(&self, deadline: Timestamp) -> Step<T> {
+        let annotations = json!({keys::TERMINATION_TIMESTAMP: stored_time(deadline).0.to_string()});
+        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, annotations).into())
     }
 
     fn delete_machine(&mut self) -> Step {
@@ -118,12 +129,7 @@ impl Pass<'_> {
         let Some(machine) = self.machine.clone() else { return self.confirm_machine_gone() };
         if !SKIP_DRAIN.iter().all(|key| machine.metadata.annotations.contains(key)) {
             let annotations: Labels = SKIP_DRAIN.into_iter().map(|key| (key, "".into())).collect();
-            return Err(Call::patch(
-                Source::machines(),
-                &machine.metadata,
-                json!({"metadata": {"annotations": annotations}}),
-            )
-            .into());
+            return Err(Call::annotate(Source::machines(), &machine.metadata, annotations).into());
         }
         make((!machine.metadata.is_deleting()).then(|| Call::delete(Source::machines(), &machine.metadata)))?;
         Err(Halt::Wait)

@@ -5,8 +5,22 @@ use rand::RngExt;
 use super::{Load, greedy::Packer};
 use crate::model::price::Price;
 
-/// In candidate lots looked at.
-const EFFORT: f64 = 6e6;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// For one of many trials.
+    Quick,
+    Thorough,
+}
+
+impl Effort {
+    /// In candidate lots looked at.
+    fn most(self) -> f64 {
+        match self {
+            Self::Quick => 1e5,
+            Self::Thorough => 6e6,
+        }
+    }
+}
 /// The effort spent grows from none to all as the price exceeds the estimate by these factors.
 const WORTHWHILE: std::ops::Range<f64> = 1.007..1.04;
 /// Tries in a row that may gain nothing, per node.
@@ -14,7 +28,7 @@ const PATIENCE: usize = 150;
 /// How far above the best plan the search may wander, as a share of the nodes that it took apart.
 const LEEWAY: f64 = 0.01;
 
-pub fn improve(packer: &mut Packer, mut loads: Vec<Load>) -> Vec<Load> {
+pub fn improve(packer: &mut Packer, mut loads: Vec<Load>, effort: Effort) -> Vec<Load> {
     let problem = packer.problem;
     let price = |loads: &[Load]| loads.iter().map(|load| problem.price(load.offer)).sum::<Price>();
     let pods =
@@ -22,7 +36,8 @@ pub fn improve(packer: &mut Packer, mut loads: Vec<Load>) -> Vec<Load> {
     let contents = |loads: &[Load]| loads.iter().flat_map(|load| load.lots.iter().copied()).collect::<Vec<_>>();
     let estimate = packer.estimate(&contents(&loads));
     let budget = |price: Price| {
-        EFFORT * ((price.per_hour() / estimate - WORTHWHILE.start) / (WORTHWHILE.end - WORTHWHILE.start)).min(1.0)
+        effort.most()
+            * ((price.per_hour() / estimate - WORTHWHILE.start) / (WORTHWHILE.end - WORTHWHILE.start)).min(1.0)
     };
     let (mut best, mut best_price, mut fruitless) = (loads.clone(), price(&loads), 0);
     packer.effort = 0;

@@ -8,6 +8,7 @@ mod lp;
 mod market;
 
 pub use frontier::Frontiers;
+pub use improve::Effort;
 use indexmap::IndexSet;
 
 use self::frontier::Frontier;
@@ -16,6 +17,7 @@ use super::{
     problem::{
         Problem,
         places::{Mask, Place},
+        rooms::Vector,
         topology::{TallyId, Test},
     },
 };
@@ -25,6 +27,7 @@ pub struct Lot {
     pub pod: Pod,
     pub count: u32,
     pub offers: Mask,
+    pub demand: Vector,
 }
 
 /// One node, and how many pods of each lot it holds.
@@ -62,7 +65,7 @@ struct Item<'p> {
     most_per_node: Option<u32>,
 }
 
-fn item<'p>(problem: &'p Problem, pod: Pod, class: usize) -> Item<'p> {
+fn item<'p>(problem: &Problem, Lot { pod, demand, .. }: &'p Lot, class: usize) -> Item<'p> {
     let (group, topology) = (&problem.groups[pod.group], &problem.topology);
     let marks: Vec<_> = group.marks.iter().copied().filter(|tally| topology.is_per_host(*tally)).collect();
     let caps: Vec<_> = (group.stances[pod.stance].rules.iter().filter(|rule| topology.is_per_host(rule.tally)))
@@ -73,10 +76,17 @@ fn item<'p>(problem: &'p Problem, pod: Pod, class: usize) -> Item<'p> {
         })
         .collect();
     let most_per_node = caps.iter().filter(|cap| cap.counts_itself).map(|cap| cap.most).min();
-    Item { demand: &group.demand, class, order: 0, marks, caps, most_per_node }
+    Item { demand, class, order: 0, marks, caps, most_per_node }
 }
 
-pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers) -> Vec<Load> {
+/// A price that no packing of `demand` onto `offers` can beat: fractions of nodes, and no rules.
+pub fn floor(problem: &Problem, offers: &Mask, demand: &[i64]) -> f64 {
+    let mut frontiers = Frontiers::new(problem, problem.quotas.unlimited());
+    let demand = demand.iter().map(|amount| *amount as f64).chain([0.0]).collect();
+    market::Market::new(0, frontiers.of(offers), demand).mix.price
+}
+
+pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers, effort: Effort) -> Vec<Load> {
     let mut masks: IndexSet<_> = lots.iter().map(|lot| &lot.offers).collect();
     masks.sort_by_cached_key(|mask| mask.bits().count_ones(..));
     let mut families = IndexSet::new();
@@ -87,7 +97,7 @@ pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers) -> Vec<L
     };
     let classes: Vec<_> = masks.iter().map(class).collect();
     let mut items: Vec<_> =
-        lots.iter().map(|lot| item(problem, lot.pod, masks.get_index_of(&lot.offers).unwrap_or(0))).collect();
+        lots.iter().map(|lot| item(problem, lot, masks.get_index_of(&lot.offers).unwrap_or(0))).collect();
 
     let size = |item: &Item| {
         let kinds = &classes[item.class].kinds;
@@ -101,5 +111,5 @@ pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers) -> Vec<L
 
     let mut packer = greedy::Packer::new(problem, &items, &classes, frontiers.balance.clone());
     let loads = packer.pack(&lots.iter().map(|lot| lot.count).enumerate().collect::<Vec<_>>());
-    improve::improve(&mut packer, loads)
+    improve::improve(&mut packer, loads, effort)
 }

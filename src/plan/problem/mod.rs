@@ -74,7 +74,7 @@ pub struct Problem<'a> {
     /// Sets of one pool's offers that no rule can tell apart, so that a planned node may change within one.
     pub sites: Vec<Mask>,
     site_of: Vec<usize>,
-    /// For each bound pod that some rule counts: its node's place, and a tally that it adds to.
+    /// For each bound pod that some rule counts: its node's place, and a tally that it adds to. In order of place.
     pub resident_marks: Vec<(Place, TallyId)>,
     open_spreads: Vec<OpenSpread>,
 }
@@ -112,7 +112,9 @@ fn attachments(pod: &PendingPod) -> &[Attachment] {
 fn group<'a>(snapshot: &'a Snapshot, rooms: &Rooms, queries: &Queries) -> Vec<Group<'a>> {
     let mut mounts = HashMap::<&Attachment, usize>::new();
     snapshot.pods.iter().flat_map(attachments).for_each(|volume| *mounts.entry(volume).or_default() += 1);
-    for volume in snapshot.nodes.iter().filter(|node| !node.is_leaving).flat_map(|node| &node.attachments) {
+    let staying =
+        snapshot.nodes.iter().enumerate().filter(|(at, it)| !it.is_leaving && !snapshot.movable.contains_key(at));
+    for volume in staying.flat_map(|(_, node)| &node.attachments) {
         mounts.entry(volume).and_modify(|count| *count += 1);
     }
     type Key<'a> = (*const Shape, &'a Text, Vec<QueryId>, &'a [Vec<Requirements>], Vector, Vec<SharedVolume<'a>>);
@@ -194,7 +196,9 @@ impl<'a> Problem<'a> {
 
         let mut groups = group(snapshot, &rooms, &topology.queries);
         let usable = places.mask_where(|place| match (places.node_at(place), places.offers.get(place)) {
-            (Some(node), _) => !node.is_leaving && node.tenancy.used.exceeding(&node.allocatable).is_none(),
+            (Some(node), _) => {
+                !node.is_leaving && !node.is_reserved && node.tenancy.used.exceeding(&node.allocatable).is_none()
+            }
             (None, offer) => offer.is_some_and(|it| {
                 snapshot.unavailable.is_empty()
                     || !snapshot.unavailable.contains_key(&OfferingId::of(it.node_type, it.offering))
@@ -243,6 +247,13 @@ impl<'a> Problem<'a> {
         };
         let launched: BTreeSet<_> = launched.collect();
         launched.into_iter().filter(|offer| self.open_spreads.iter().any(|spread| adds(offer, spread))).collect()
+    }
+
+    /// Each pool's offers.
+    pub fn pool_masks(&self) -> Vec<Mask> {
+        let offers = &self.places.offers;
+        let of_pool = |pool: usize| self.places.mask_of((0..offers.len()).filter(|offer| offers[*offer].pool == pool));
+        (0..self.snapshot.pools.len()).map(of_pool).collect()
     }
 
     pub fn price(&self, offer: Place) -> Price {

@@ -184,7 +184,7 @@ pub fn enumerate<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> (Vec<Varia
             variant.menu.node_types.iter().filter(|it| meets(&on_size, &it.labels) && is_opted_into(pool, it))
         {
             for offering in node_type.offerings.iter().filter(|offering| meets(&on_offering, &offering.labels)) {
-                if snapshot.policy.ignores_reservations && offering.capacity_type == CapacityType::Reserved {
+                if !snapshot.policy.gates.reserved_capacity && offering.capacity_type == CapacityType::Reserved {
                     continue;
                 }
                 let (change, added) =

@@ -182,6 +182,10 @@ impl Quotas {
         short.map(|(quota, _)| &self.all[*quota])
     }
 
+    pub fn unlimited(&self) -> Balance {
+        Balance(vec![i64::MAX; self.all.len()])
+    }
+
     pub fn affords(&self, balance: &Balance, offer: Place) -> bool {
         self.blocking(balance, offer, None).is_none()
     }
@@ -192,6 +196,18 @@ impl Quotas {
 
     pub fn refund(&self, balance: &mut Balance, offer: Place) {
         self.charges[offer].iter().for_each(|(quota, amount)| balance.0[*quota] += amount);
+    }
+
+    /// Gives a pool's limits back what a node of this capacity holds of them.
+    pub fn credit(&self, balance: &mut Balance, owner: usize, capacity: &Resources) {
+        for (quota, left) in self.all.iter().zip(&mut balance.0) {
+            if let Quota::Limit { pool, resource } = quota
+                && *pool == owner
+            {
+                let held = if resource == NODES { Amount::units(1) } else { capacity.amount(resource) };
+                *left = left.saturating_add(held.0);
+            }
+        }
     }
 
     /// Whether `offer` draws no more on any quota than `other` does.

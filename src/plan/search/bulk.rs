@@ -4,10 +4,13 @@ use std::{cmp::Reverse, rc::Rc};
 
 use rustc_hash::FxHashMap;
 
-use super::relaxing;
+use super::{
+    blend::{Seats, blend},
+    relaxing,
+};
 use crate::plan::{
     ledger::{BinId, Ledger, Pod},
-    pack::{self, Frontiers, Lot},
+    pack::{self, Effort, Frontiers, Lot},
     problem::{
         GroupId, Problem,
         places::{Mask, Place},
@@ -55,7 +58,7 @@ struct Draft<'p, 'a> {
 }
 
 /// Returns whether any pod was placed.
-pub fn place(ledger: &mut Ledger, groups: &[GroupId]) -> bool {
+pub fn place(ledger: &mut Ledger, groups: &[GroupId], effort: Effort) -> bool {
     let groups: Vec<_> = groups.iter().copied().filter(|group| ledger.left[*group] > 0).collect();
     if groups.is_empty() {
         return false;
@@ -63,22 +66,19 @@ pub fn place(ledger: &mut Ledger, groups: &[GroupId]) -> bool {
     let mut draft = Draft::new(ledger, &groups);
     relaxing(&mut ledger.clone(), &groups, |scratch, pod| draft.take_turn(scratch, pod));
 
-    let mut seats = vec![Vec::new(); draft.lots.len()];
-    for load in pack::pack(ledger.problem, &draft.lots, &mut draft.frontiers) {
+    let (lots, into) = blend(ledger.problem, &draft.lots);
+    let mut seats = vec![Seats::default(); lots.len()];
+    draft.lots.iter().zip(&into).for_each(|(part, lot)| seats[*lot].is_blend |= part.count < lots[*lot].count);
+    for load in pack::pack(ledger.problem, &lots, &mut draft.frontiers, effort) {
         let bin = ledger.open(load.offer);
-        load.lots.into_iter().for_each(|(lot, count)| seats[lot].push((bin, count)));
+        load.lots.into_iter().for_each(|(lot, count)| seats[lot].add(bin, count));
     }
     let before = ledger.entries.len();
     for (pod, destination) in draft.steps {
-        let bin = match destination {
-            Destination::Bin(bin) => bin,
-            Destination::Lot(lot) => {
-                let Some((bin, count)) = seats[lot].pop() else { continue };
-                seats[lot].extend((count > 1).then_some((bin, count - 1)));
-                bin
-            }
-        };
-        ledger.try_seat(pod, bin);
+        match destination {
+            Destination::Bin(bin) => _ = ledger.try_seat(pod, bin),
+            Destination::Lot(lot) => seats[into[lot]].seat(ledger, pod),
+        }
     }
     ledger.entries.len() > before
 }
@@ -97,7 +97,12 @@ impl<'p, 'a> Draft<'p, 'a> {
             let (bin, room) = (ledger.bin(*bin), problem.rooms.at(ledger.bin(*bin).place));
             bin.load.iter().zip(&least).zip(room).all(|((load, least), room)| *least <= room - load)
         };
-        let roomy = ledger.existing_bins().chain(ledger.new_bins()).filter(has_room).collect();
+        let roomy = ledger
+            .existing_bins()
+            .chain(ledger.new_bins())
+            .filter(|bin| !ledger.is_closed(*bin))
+            .filter(has_room)
+            .collect();
         let (splits, cells, pods_in_cell, lots, steps) = Default::default();
         Self {
             problem,
@@ -128,13 +133,7 @@ impl<'p, 'a> Draft<'p, 'a> {
         problem.tiers.iter().enumerate().find_map(|(tier, weighted)| {
             let mut offers = self.frontiers.supplying(&problem.places.and(cell, weighted), demand);
             if problem.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty()) {
-                let too_narrow =
-                    |site: &&Mask| site.bits().minimum().is_some_and(|any| !ledger.keeps_minimums(pod, None, any));
-                offers = problem
-                    .sites
-                    .iter()
-                    .filter(too_narrow)
-                    .fold(offers, |rest, site| problem.places.without(&rest, site));
+                offers = ledger.keeping_minimums(pod, offers);
             }
             let frontier = self.frontiers.of(&offers);
             let fitting = frontier.iter().filter(|kind| fits(demand, problem.rooms.at(kind.offer)));
@@ -194,7 +193,12 @@ impl<'p, 'a> Draft<'p, 'a> {
             }
             let Some(Cell { mask, launch: Some(launch), .. }) = growing.map(|at| &mut cells[at]) else { break };
             let lot = *launch.lot.get_or_insert_with(|| {
-                self.lots.push(Lot { pod, count: 0, offers: launch.offers.clone() });
+                self.lots.push(Lot {
+                    pod,
+                    count: 0,
+                    offers: launch.offers.clone(),
+                    demand: self.problem.groups[pod.group].demand.clone(),
+                });
                 self.lots.len() - 1
             });
             self.lots[lot].count += 1;

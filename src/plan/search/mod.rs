@@ -1,8 +1,10 @@
 //! The order in which placements are tried.
 
+mod blend;
 mod bulk;
 mod careful;
 mod exact;
+pub mod rehearsal;
 
 use std::cmp::Reverse;
 
@@ -10,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     ledger::{BinId, Ledger, Pod},
+    pack::Effort,
     problem::{
         GroupId, Problem,
         places::Place,
@@ -19,13 +22,13 @@ use super::{
 };
 use crate::model::{keys, pod::ShapeKey};
 
-pub fn solve<'p, 'a>(problem: &'p Problem<'a>) -> Ledger<'p, 'a> {
-    let groups = hardest_first(problem);
-    let mut start = Ledger::new(problem);
+pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
+    let problem = start.problem;
+    let groups = hardest_first(&start);
     seat_as_planned(&mut start);
 
     let mut ledger = start.clone();
-    place_all(&mut ledger, &groups);
+    place_all(&mut ledger, &groups, effort);
     let lowest_placed = ledger.entries.iter().map(|entry| problem.groups[entry.pod.group].priority()).min();
     let was_crowded_out = |group: &GroupId| {
         ledger.left[*group] > 0
@@ -38,10 +41,12 @@ pub fn solve<'p, 'a>(problem: &'p Problem<'a>) -> Ledger<'p, 'a> {
         for level in groups.chunk_by(|a, b| problem.groups[*a].priority() == problem.groups[*b].priority()) {
             // Earlier levels are tried again, as one of their pods may have waited for a lower one to follow.
             served += level.len();
-            place_all(&mut ledger, &groups[..served]);
+            place_all(&mut ledger, &groups[..served], effort);
         }
     }
-    let mut ledger = exact::improve(start, ledger);
+    if effort == Effort::Thorough {
+        ledger = exact::improve(start, ledger);
+    }
     // Moving a node to another zone, or shrinking one, can make room for a pod that was left over.
     loop {
         balance_zones(&mut ledger);
@@ -52,14 +57,14 @@ pub fn solve<'p, 'a>(problem: &'p Problem<'a>) -> Ledger<'p, 'a> {
 }
 
 /// By priority; then those that only an existing node can take; then the most confined; then the largest.
-fn hardest_first(problem: &Problem) -> Vec<GroupId> {
-    let places = &problem.places;
+fn hardest_first(ledger: &Ledger) -> Vec<GroupId> {
+    let (problem, places) = (ledger.problem, &ledger.problem.places);
     let mut largest = problem.rooms.vector(&Default::default());
     for place in 0..places.len() {
         largest.iter_mut().zip(problem.rooms.at(place)).for_each(|(most, room)| *most = (*most).max(*room));
     }
     let mut breadths = FxHashMap::default();
-    let mut groups: Vec<_> = (0..problem.groups.len()).collect();
+    let mut groups: Vec<_> = (0..problem.groups.len()).filter(|group| ledger.left[*group] > 0).collect();
     groups.sort_by_cached_key(|group| {
         let group = &problem.groups[*group];
         let mask = &group.stances[group.loosest()].mask;
@@ -79,7 +84,7 @@ fn seat_as_planned(ledger: &mut Ledger) {
         return;
     }
     let mut by_key = FxHashMap::<_, Vec<_>>::default();
-    for (id, group) in problem.groups.iter().enumerate() {
+    for (id, group) in problem.groups.iter().enumerate().filter(|(id, _)| ledger.left[*id] > 0) {
         by_key.entry(ShapeKey::of(&group.sample.identity, &group.sample.shape)).or_default().push(id);
     }
     // A spread lets its pods in a few at a time, zone by zone.
@@ -99,7 +104,7 @@ fn seat_as_planned(ledger: &mut Ledger) {
     }
 }
 
-fn place_all(ledger: &mut Ledger, groups: &[GroupId]) {
+fn place_all(ledger: &mut Ledger, groups: &[GroupId], effort: Effort) {
     let problem = ledger.problem;
     let joins_host = |rule: &&super::problem::topology::Rule| {
         matches!(rule.test, Test::Some { .. }) && problem.topology.is_per_host(rule.tally)
@@ -116,7 +121,7 @@ fn place_all(ledger: &mut Ledger, groups: &[GroupId]) {
     careful::place(ledger, &entangled);
     // A round ends early when a pool's limit runs out. The next then turns to another pool.
     for _ in 0..=problem.snapshot.pools.len() {
-        if !bulk::place(ledger, &plain) {
+        if !bulk::place(ledger, &plain, effort) {
             break;
         }
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Move, World, holds, is_deleting, kubelet, patch, patch_status, toggle_finalizer};
 use crate::{
+    api::catalog::InstanceType,
     capi::inventory::text,
     sim::{admin::name, stage::cloud_config_secret},
 };
@@ -27,12 +28,25 @@ pub struct Conditions {
     pub node_lead: Duration,
     pub sold_out: BTreeSet<String>,
     pub nodes_join: bool,
+    pub region: String,
+    /// Sizes that are as a catalog says. Any other is as the built-in facts have it.
+    pub sizes: Vec<InstanceType>,
+    pub seed: u64,
 }
 
 impl Default for Conditions {
     fn default() -> Self {
         let boot_time = Duration::from_millis(300)..Duration::from_millis(1500);
-        Self { concurrency: 10, boot_time, node_lead: Duration::ZERO, sold_out: BTreeSet::new(), nodes_join: true }
+        Self {
+            concurrency: 10,
+            boot_time,
+            node_lead: Duration::ZERO,
+            sold_out: BTreeSet::new(),
+            nodes_join: true,
+            region: "westeurope".into(),
+            sizes: Vec::new(),
+            seed: 0,
+        }
     }
 }
 
@@ -52,7 +66,12 @@ pub struct Cloud {
 
 impl Cloud {
     pub(super) fn new(conditions: Conditions) -> Self {
-        Self { conditions, started: Vec::new(), vms: BTreeMap::new(), random: ChaCha8Rng::seed_from_u64(0) }
+        Self {
+            random: ChaCha8Rng::seed_from_u64(conditions.seed),
+            conditions,
+            started: Vec::new(),
+            vms: BTreeMap::new(),
+        }
     }
 
     pub fn running(&self) -> usize {
@@ -107,7 +126,8 @@ impl Cloud {
         );
         vm.has_joined |= world.nodes.contains_key(name);
         if !vm.has_joined && self.conditions.nodes_join && now + self.conditions.node_lead >= vm.ready_at {
-            let (workload, node) = (world.workload, kubelet::node(machine, azure_machine, config, &id)?);
+            let (workload, node) =
+                (world.workload, kubelet::node(machine, azure_machine, config, &id, &self.conditions)?);
             return Some(Box::pin(async move { workload.create(&node).await }));
         }
         match (azure_machine["spec"]["providerID"].is_null(), azure_machine["status"]["ready"] == true) {

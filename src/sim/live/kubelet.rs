@@ -2,8 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{Move, World, cluster_api::UNINITIALIZED, delete, is_deleting, patch, patch_status, without_taint};
+use super::{
+    Conditions, Move, World, cluster_api::UNINITIALIZED, delete, is_deleting, patch, patch_status, without_taint,
+};
 use crate::{
+    api::condition::stored_time,
     capi::inventory::{items, text},
     catalog::azure::Size,
     model::{
@@ -13,20 +16,30 @@ use crate::{
     sim::admin::{has_condition, name},
 };
 
-/// The simulated cloud has one region.
-const REGION: &str = "westeurope";
-
-pub fn node(machine: &Value, azure_machine: &Value, config: &Value, provider_id: &str) -> Option<Value> {
+pub fn node(
+    machine: &Value,
+    azure_machine: &Value,
+    config: &Value,
+    provider_id: &str,
+    cloud: &Conditions,
+) -> Option<Value> {
     let registration = &config["spec"]["joinConfiguration"]["nodeRegistration"];
     let argument = |wanted: &str| {
         let listed = items(&registration["kubeletExtraArgs"]).iter().find(|argument| argument["name"] == wanted);
         text(listed.map_or(&registration["kubeletExtraArgs"][wanted], |argument| &argument["value"]))
     };
-    let size = Size::named(text(&azure_machine["spec"]["vmSize"])?)?;
-    let zone = text(&machine["spec"]["failureDomain"]).map_or("0".into(), |zone| format!("{REGION}-{zone}"));
+    let (vm_size, region) = (text(&azure_machine["spec"]["vmSize"])?, &cloud.region);
+    let size = cloud
+        .sizes
+        .iter()
+        .find(|size| size.name == vm_size)
+        .cloned()
+        .or_else(|| Some(Size::named(vm_size)?.instance_type()))?;
+    let arch = size.labels.value(keys::ARCH).or_else(|| Some(Size::named(vm_size)?.arch)).unwrap_or("amd64");
+    let zone = text(&machine["spec"]["failureDomain"]).map_or("0".into(), |zone| format!("{region}-{zone}"));
     let mut labels = json!({
-        keys::HOSTNAME: name(machine), keys::OS: "linux", keys::ARCH: size.arch,
-        keys::INSTANCE_TYPE: size.name, keys::REGION: REGION, keys::ZONE: zone,
+        keys::HOSTNAME: name(machine), keys::OS: "linux", keys::ARCH: arch,
+        keys::INSTANCE_TYPE: size.name, keys::REGION: region, keys::ZONE: zone,
     });
     for (key, value) in argument("node-labels").unwrap_or_default().split(',').filter_map(|pair| pair.split_once('=')) {
         labels[key] = value.into();
@@ -34,36 +47,51 @@ pub fn node(machine: &Value, azure_machine: &Value, config: &Value, provider_id:
     let mut taints = items(&registration["taints"]).to_vec();
     taints.push(json!({"key": UNINITIALIZED, "effect": "NoSchedule"}));
 
-    let mut capacity = size.instance_type().capacity;
-    capacity.insert(PODS, argument("max-pods").unwrap_or("110").parse().ok()?);
+    let mut capacity = size.capacity.clone();
+    let most_pods = argument("max-pods").and_then(|pods| pods.parse().ok()).or(capacity.get(PODS).copied());
+    capacity.insert(PODS, most_pods.unwrap_or(Amount::units(110)));
     capacity.insert(
         EPHEMERAL_STORAGE,
         Amount::mebibytes(azure_machine["spec"]["osDisk"]["diskSizeGB"].as_i64().unwrap_or(30) * 990),
     );
     let mut allocatable = capacity.clone();
-    allocatable.insert(MEMORY, capacity.amount(MEMORY).minus(Amount::mebibytes(100)));
+    let mut overhead = size.overhead.clone();
+    overhead.underlay(&[(MEMORY, Amount::mebibytes(100))].into_iter().collect());
+    allocatable.deduct(&overhead);
+    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": stored_time(jiff::Timestamp::now())});
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name(machine), "labels": labels},
         "spec": {"providerID": provider_id, "taints": taints},
-        "status": {"capacity": capacity, "allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
+        "status": {"capacity": capacity, "allocatable": allocatable, "conditions": [ready]},
     }))
 }
 
-pub fn moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
+pub(super) fn node_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
     let workload = world.workload;
     let opened = world.nodes.values().filter(|node| has_condition(node, "Ready")).filter_map(|node| {
         let taints = without_taint(node, "node.kubernetes.io/not-ready")?;
         Some(patch(workload, "Node", node, json!({"spec": {"taints": taints}})))
     });
-    let pods = world.pods.values().filter(|pod| pod["spec"]["nodeName"].is_string()).filter_map(|pod| {
-        if is_deleting(pod) {
-            return Some(delete(workload, "Pod", pod));
-        }
-        let conditions = ["PodScheduled", "Ready"].map(|aspect| json!({"type": aspect, "status": "True"}));
-        (pod["status"]["phase"] == "Pending")
-            .then(|| patch_status(workload, "Pod", pod, json!({"phase": "Running", "conditions": conditions})))
-    });
-    opened.chain(pods).collect()
+    opened.collect()
+}
+
+pub(super) fn pod_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
+    let workload = world.workload;
+    let dead = world.nodes.iter().filter(|(_, node)| !has_condition(node, "Ready"));
+    let dead: std::collections::BTreeSet<_> = dead.map(|(name, _)| name.as_str()).collect();
+    let pods = world
+        .pods
+        .values()
+        .filter(|pod| text(&pod["spec"]["nodeName"]).is_some_and(|node| !dead.contains(node)))
+        .filter_map(|pod| {
+            if is_deleting(pod) {
+                return Some(delete(workload, "Pod", pod));
+            }
+            let conditions = ["PodScheduled", "Ready"].map(|aspect| json!({"type": aspect, "status": "True"}));
+            (pod["status"]["phase"] == "Pending")
+                .then(|| patch_status(workload, "Pod", pod, json!({"phase": "Running", "conditions": conditions})))
+        });
+    pods.collect()
 }

@@ -2,7 +2,7 @@
 
 mod cloud;
 mod cluster_api;
-mod kubelet;
+pub(super) mod kubelet;
 mod mirror;
 
 use std::{
@@ -16,7 +16,8 @@ use futures::{StreamExt, future::BoxFuture};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use self::mirror::{Mirror, Objects};
+pub use self::mirror::Mirror;
+use self::mirror::Objects;
 use super::admin::{Admin, name};
 use crate::capi::inventory::items;
 
@@ -48,6 +49,17 @@ struct World<'a> {
     pods: Objects,
 }
 
+impl<'a> World<'a> {
+    const KINDS: [&'static str; 7] = ["Cluster", "Machine", "AzureMachine", "KubeadmConfig", "Secret", "Node", "Pod"];
+
+    /// `mirrors` are in the order of [`Self::KINDS`].
+    fn of(management: &'a Admin, workload: &'a Admin, mirrors: &[Mirror]) -> Self {
+        let [clusters, machines, azure_machines, configs, secrets, nodes, pods] =
+            std::array::from_fn(|at| mirrors[at].objects());
+        Self { management, workload, clusters, machines, azure_machines, configs, secrets, nodes, pods }
+    }
+}
+
 /// One write. It may fail on a stale view; the next tick then tries again.
 type Move<'a> = BoxFuture<'a, Result<Value>>;
 
@@ -60,36 +72,39 @@ impl Simulator {
     ) -> Result<Self> {
         let mut tasks = JoinSet::new();
         let mut mirrors = Vec::new();
-        for kind in ["Cluster", "Machine", "AzureMachine", "KubeadmConfig", "Secret", "Node", "Pod"] {
+        for kind in World::KINDS {
             mirrors.push(
                 Mirror::start(if ["Node", "Pod"].contains(&kind) { workload } else { management }, kind, &mut tasks)
                     .await?,
             );
         }
         let cloud = Arc::new(Mutex::new(Cloud::new(conditions)));
-        let (management, workload, shared) = (management.clone(), workload.clone(), cloud.clone());
-        tasks.spawn(async move {
-            loop {
-                let [clusters, machines, azure_machines, configs, secrets, nodes, pods] =
-                    std::array::from_fn(|at| mirrors[at].objects());
-                let world = World {
-                    management: &management,
-                    workload: &workload,
-                    clusters,
-                    machines,
-                    azure_machines,
-                    configs,
-                    secrets,
-                    nodes,
-                    pods,
-                };
-                let mut moves = shared.lock().unwrap_or_else(PoisonError::into_inner).moves(&world);
-                moves.extend(kubelet::moves(&world));
-                moves.extend(if managers == Managers::Simulated { cluster_api::moves(&world) } else { Vec::new() });
-                futures::stream::iter(moves).for_each_concurrent(8, |write| async { _ = write.await }).await;
-                tokio::time::sleep(TICK).await;
-            }
-        });
+        let mirrors: Arc<[Mirror]> = mirrors.into();
+        // Two loops, so that thousands of pods starting do not hold up the next VM.
+        for plays_pods in [false, true] {
+            let (management, workload, cloud, mirrors) =
+                (management.clone(), workload.clone(), cloud.clone(), mirrors.clone());
+            tasks.spawn(async move {
+                loop {
+                    let world = World::of(&management, &workload, &mirrors);
+                    let mut moves = if plays_pods { kubelet::pod_moves(&world) } else { kubelet::node_moves(&world) };
+                    if !plays_pods {
+                        moves.extend(cloud.lock().unwrap_or_else(PoisonError::into_inner).moves(&world));
+                        moves.extend(if managers == Managers::Simulated {
+                            cluster_api::moves(&world)
+                        } else {
+                            Vec::new()
+                        });
+                    }
+                    // A large cluster is looked over less often, as that takes time from the servers.
+                    let pause =
+                        TICK + TICK * u32::try_from(world.pods.len() / 400).unwrap_or(0) * u32::from(plays_pods);
+                    drop(world);
+                    futures::stream::iter(moves).for_each_concurrent(8, |write| async { _ = write.await }).await;
+                    tokio::time::sleep(pause).await;
+                }
+            });
+        }
         Ok(Self { cloud, _tasks: tasks })
     }
 

@@ -74,13 +74,15 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<ControllerKey, u32> {
     let mut counts = BTreeMap::new();
     let is_live =
         |pod: &&Pod| !pod.metadata.is_deleting() && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str());
-    for pod in manifests.pods.values().filter(is_live) {
-        let Some(owner) = owner_of(&pod.metadata) else { continue };
+    let running = manifests.index.pods.iter().filter(|(_, pod)| pod.deleted.is_none() && pod.stage != Stage::Finished);
+    let of_running =
+        running.map(|(key, pod)| (pod.owner_kind.name().into(), NamespacedName::new(key.namespace(), &pod.owner)));
+    for owner in manifests.pods.values().filter(is_live).filter_map(|pod| owner_of(&pod.metadata)).chain(of_running) {
         let recorded = manifests.controllers.get(&owner).and_then(|controller| owner_of(&controller.metadata));
         // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash.
         let by_name = || {
             let (deployment, _) = owner.1.name().rsplit_once('-').filter(|_| owner.0 == "ReplicaSet")?;
-            Some(("Deployment".into(), NamespacedName::new(&pod.metadata.namespace, deployment)))
+            Some(("Deployment".into(), NamespacedName::new(owner.1.namespace(), deployment)))
         };
         for key in recorded.or_else(by_name).into_iter().chain([owner.clone()]) {
             *counts.entry(key).or_default() += 1;

@@ -69,6 +69,13 @@ pub struct Loaded {
 }
 
 impl Manifests {
+    /// Files that are read next replace a live cluster's objects of the same name.
+    pub fn over(mut index: Index) -> Self {
+        let documents =
+            std::mem::take(&mut index.inventory.documents).into_values().flat_map(BTreeMap::into_values).collect();
+        Self { index, documents, ..Self::default() }
+    }
+
     pub fn read(&mut self, file: &str, bytes: &[u8], selection: Selection) -> Result<(), InputError> {
         let mut is_empty = true;
         let mut visit = |position: &str, object: Value| {
@@ -143,6 +150,11 @@ impl Manifests {
         match role {
             Role::Controller => {
                 let controller = Controller::read(place.clone(), &group_kind.kind, &object)?;
+                if let Some(kind) =
+                    known.filter(|kind| matches!(kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet))
+                {
+                    self.index.put(key.clone(), Fact::read_strictly(&Source::PodModel(kind), &object)?.row);
+                }
                 self.controllers.insert((group_kind.kind, key), controller);
             }
             Role::Pod => drop(self.pods.insert(key, typed(&object)?)),
@@ -209,6 +221,9 @@ impl Manifests {
         index.offers.classes = classes;
         index.offers.substitute = substitute.map(Arc::new);
         index.settle_overlays();
+        let unresolved =
+            index.buffers.iter().filter_map(|(key, buffer)| Some((key, index.resolve_buffer(buffer).err()?)));
+        warnings.extend(unresolved.map(|(key, why)| format!("CapacityBuffer {key} is ignored: {why}")));
         for (dropped, winner) in &index.offers.overlays.conflicts {
             warnings.push(format!(
                 "NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same weight"
@@ -241,7 +256,7 @@ impl Manifests {
             inventory.insert(document);
         }
         let secrets = self.secrets.iter().filter(|secret| secret.namespace() == name.namespace());
-        inventory.secrets = secrets.map(|secret| (secret.name().into(), Presence::Present)).collect();
+        inventory.secrets.extend(secrets.map(|secret| (secret.name().into(), Presence::Present)));
         Ok(Some(name.name().into()))
     }
 }

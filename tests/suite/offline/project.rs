@@ -20,8 +20,8 @@ fn crds_match_the_rust_types() {
     );
 }
 
-const LAYERS: [&str; 11] =
-    ["model", "api", "catalog", "capi", "state", "plan", "engine", "report", "runtime", "sim", "cli"];
+const LAYERS: [&str; 12] =
+    ["model", "api", "catalog", "capi", "state", "plan", "disrupt", "engine", "report", "runtime", "sim", "cli"];
 
 /// The top-level modules that a file names through `crate::`, alone or in braces.
 fn modules_named(source: &str) -> Vec<String> {
@@ -49,7 +49,7 @@ fn dependencies_point_one_way_and_decisions_touch_nothing() {
     for (at, layer) in LAYERS.iter().enumerate() {
         for file in files_in(project(&format!("src/{layer}")), "rs") {
             let source = read(&file);
-            let may_simulate = *layer == "sim" || file.ends_with(Path::new("cli/demo.rs"));
+            let may_simulate = *layer == "sim" || file.parent().unwrap().ends_with(Path::new("cli/demo"));
             for module in modules_named(&source) {
                 let is_above = LAYERS[at + 1..].contains(&module.as_str());
                 assert!(!is_above && (module != "sim" || may_simulate), "{} uses {module}", file.display());

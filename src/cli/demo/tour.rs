@@ -1,109 +1,58 @@
-//! `karpenter-capi demo`.
+//! The example workload, scaled up and down.
 
-use std::{
-    process::ExitCode,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use clap::Args;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::print;
+use crate::cli::print;
 use crate::{
     model::{keys, price::Price},
-    runtime,
     sim::{
         admin::{Admin, documents, has_condition, name, until},
         live::{Conditions, Managers, Simulator},
         plane::Plane,
         process::Process,
-        stage::{self, Contract},
+        stage::{self, price_of},
     },
 };
 
 const PATIENCE: Duration = Duration::from_secs(240);
-
-#[derive(Args)]
-pub struct Arguments {
-    /// Afterwards, leave everything running until Ctrl-C, and print the kubeconfig.
-    #[arg(long)]
-    keep: bool,
-}
 
 fn say(line: &str) -> Result<()> {
     print(|out| writeln!(out, "{line}"))
 }
 
 /// Fields end in this order: the controller before the servers that it talks to.
-struct Demo {
+pub struct Tour {
     controller: Process,
     simulator: Simulator,
     admin: Admin,
-    plane: Plane,
+    pub plane: Plane,
     started: Instant,
     last_line: String,
 }
 
-pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    runtime::block_on(async {
-        let mut stop = std::pin::pin!(runtime::stop_signal()?);
-        let play = async {
-            let mut demo = Demo::start().await?;
-            demo.play().await.map(|()| demo)
-        };
-        let demo = tokio::select! {
-            biased;
-            () = &mut stop => return Ok(ExitCode::from(130)),
-            demo = play => demo?,
-        };
-        if arguments.keep {
-            let (kubeconfig, log) = (demo.plane.kubeconfig(), demo.plane.file("karpenter-capi.log"));
-            say(&format!(
-                "\nThe cluster stays up until Ctrl-C. In another terminal:\n\n  export KUBECONFIG={}",
-                kubeconfig.display()
-            ))?;
-            say(&format!(
-                "  kubectl scale deployment worker --replicas 50\n  kubectl get nodeclaims --watch\n  tail -f {}",
-                log.display()
-            ))?;
-            stop.await;
-        }
-        Ok(ExitCode::SUCCESS)
-    })
-}
-
-fn price_of(claim: &Value) -> Price {
-    claim["metadata"]["annotations"][keys::PRICE].as_str().and_then(|price| price.parse().ok()).unwrap_or_default()
-}
-
-impl Demo {
-    async fn start() -> Result<Self> {
+impl Tour {
+    pub async fn start(flags: &[String]) -> Result<Self> {
         say("Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback.")?;
         say("Cluster API, Azure and the kubelets are simulated; prices are list prices for westeurope.")?;
-        let mut plane = Plane::start().await?;
+        let plane = stage::example_cluster().await?;
         let admin = plane.admin.clone();
-        admin.install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat()).await?;
-        plane.start_controllers().await?;
-        plane.start_scheduler().await?;
-        admin.apply_yaml(include_str!("../../examples/cluster.yaml")).await?;
-        stage::bring_up(&admin, &admin, "demo").await?;
-        admin.apply_yaml(include_str!("../../examples/nodepool.yaml")).await?;
-        for mut workload in documents(include_str!("../../examples/workload.yaml"))? {
+        admin.apply_yaml(include_str!("../../../examples/nodepool.yaml")).await?;
+        for mut workload in documents(include_str!("../../../examples/workload.yaml"))? {
             workload.pointer_mut("/spec/replicas").into_iter().for_each(|replicas| *replicas = 0.into());
             admin.apply(&workload).await?;
         }
         let conditions =
             Conditions { boot_time: Duration::from_secs(1)..Duration::from_secs(3), ..Conditions::default() };
         let simulator = Simulator::start(&admin, &admin, conditions, Managers::Simulated).await?;
-        let kubeconfig = format!("--kubeconfig={}", plane.kubeconfig().display());
-        let arguments = ["run", &kubeconfig, "--health-probe-port=0", "--metrics-port=0"];
         let program = std::env::current_exe().context("cannot find this program's own file")?;
-        let controller = Process::start(&program, arguments, plane.file("karpenter-capi.log"))?;
+        let controller = plane.start_autoscaler(&program, flags)?;
         Ok(Self { controller, simulator, admin, plane, started: Instant::now(), last_line: String::new() })
     }
 
-    async fn play(&mut self) -> Result<()> {
+    pub async fn play(&mut self) -> Result<()> {
         self.scale("12 web pods, spread over three zones", &[("web", 12)], 12).await?;
         self.scale("20 workers that need 10 GiB each", &[("worker", 20)], 32).await?;
         self.show_nodes().await?;

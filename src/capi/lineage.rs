@@ -1,0 +1,181 @@
+//! What a node was cloned from, by content. Claims store it, so that a later change shows as drift.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{azure::MachineSpec, inventory::Document, kubeadm::ConfigSpec};
+use crate::{
+    api::{catalog::CapacityType, node_class::Kubelet},
+    model::{
+        Text,
+        names::digest,
+        traits::{Change, Traits},
+    },
+};
+
+/// Raise it with any change to how traits are taken. Records of another format are then written afresh, not compared.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lineage {
+    format: u32,
+    pub version: String,
+    infrastructure: Template,
+    bootstrap: Template,
+    kubelet: Traits,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Template {
+    /// Stands for one generation of one object. `None` for a file that no server has seen.
+    edition: Option<Text>,
+    fields: Traits,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Difference<'a> {
+    Version(Change<'a>),
+    Kubelet(Change<'a>),
+    Infrastructure(Change<'a>),
+    Bootstrap(Change<'a>),
+}
+
+impl Template {
+    fn new(Document { metadata, .. }: &Document, fields: Traits) -> Self {
+        let edition = digest(format!("{}/{}", metadata.uid, metadata.generation).as_bytes());
+        Self { edition: (!metadata.uid.is_empty()).then(|| format!("{edition:x}").into()), fields }
+    }
+
+    /// If nobody has written the object, what differs is a new API version or default that came with an upgrade.
+    fn changes_to<'a>(&'a self, new: &'a Self, defaulted: &'a [&str]) -> impl Iterator<Item = Change<'a>> {
+        let is_rewritten = new.edition.is_none() || new.edition != self.edition;
+        let awaits_default = move |change: &Change| {
+            new.edition.is_none() && change.new.is_none() && defaulted.iter().any(|end| change.field.ends_with(end))
+        };
+        self.fields.changes_to(&new.fields).filter(move |change| is_rewritten && !awaits_default(change))
+    }
+}
+
+impl Lineage {
+    pub fn new(version: &str, infrastructure: &Document, bootstrap: &Document, overrides: &Kubelet) -> Self {
+        let mut kubelet = Traits::default();
+        kubelet.show("spec.kubelet", &json!(overrides));
+        Self {
+            format: FORMAT,
+            version: version.into(),
+            infrastructure: Template::new(infrastructure, MachineSpec(infrastructure.template_spec()).traits()),
+            bootstrap: Template::new(bootstrap, ConfigSpec(bootstrap.template_spec()).traits()),
+            kubelet,
+        }
+    }
+
+    pub fn read(stored: &str) -> Option<Self> {
+        serde_json::from_str(stored).ok().filter(|lineage: &Self| lineage.format == FORMAT)
+    }
+
+    pub fn stored(&self) -> Text {
+        json!(self).to_string().into()
+    }
+
+    /// The first thing that a node of this capacity type would get differently from `new`.
+    pub fn difference<'a>(&'a self, new: &'a Self, capacity_type: CapacityType) -> Option<Difference<'a>> {
+        let version = Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
+        let applies = |change: &Change| capacity_type == CapacityType::Spot || !MachineSpec::is_spot_only(change.field);
+        let mut infrastructure = self.infrastructure.changes_to(&new.infrastructure, MachineSpec::DEFAULTED);
+        ((version.old != version.new).then_some(Difference::Version(version)))
+            .or_else(|| self.kubelet.changes_to(&new.kubelet).next().map(Difference::Kubelet))
+            .or_else(|| infrastructure.find(applies).map(Difference::Infrastructure))
+            .or_else(|| {
+                self.bootstrap.changes_to(&new.bootstrap, ConfigSpec::DEFAULTED).next().map(Difference::Bootstrap)
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::{Engine, prelude::BASE64_STANDARD};
+    use serde_json::Value;
+
+    use super::*;
+
+    fn lineage(uid: &str, [machine, config]: [&Value; 2]) -> Lineage {
+        let [machine, config] = [machine, config].map(|spec| {
+            serde_json::from_value(json!({"metadata": {"uid": uid}, "spec": {"template": {"spec": spec}}})).unwrap()
+        });
+        Lineage::read(&Lineage::new("v1.34.3", &machine, &config, &Kubelet::default()).stored()).unwrap()
+    }
+
+    fn changed_field(old: [&Value; 2], new: [&Value; 2], uid: &str, capacity_type: CapacityType) -> Option<String> {
+        match lineage("old", old).difference(&lineage(uid, new), capacity_type)? {
+            Difference::Infrastructure(change) | Difference::Bootstrap(change) => Some(change.field.into()),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn only_what_reaches_the_node_counts() {
+        let key = |letter: &str, comment| {
+            let text = format!("ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ{}{comment}\n", letter.repeat(342));
+            json!({"sshPublicKey": BASE64_STANDARD.encode(text)})
+        };
+        let spot = |price| json!({"spotVMOptions": {"maxPrice": price}});
+        let machines = [
+            (json!({"vmSize": "a", "failureDomain": "1"}), json!({"vmSize": "b"}), None),
+            (json!({"osDisk": {"diskSizeGB": 30}}), json!({"osDisk": {"diskSizeGB": 64}}), Some("osDisk.diskSizeGB")),
+            (key("a", ""), key("b", ""), None),
+            (key("a", " me@work"), key("b", " me@work"), Some("sshPublicKey")),
+            (
+                json!({"systemAssignedIdentityRole": {"name": "a"}}),
+                json!({"systemAssignedIdentityRole": {"name": "b"}}),
+                None,
+            ),
+            (json!({}), json!({"unheardOf": {"a": 1}}), Some("unheardOf")),
+            (spot("1"), spot("2"), None),
+        ];
+        let none = json!({});
+        for (old, new, field) in machines {
+            assert_eq!(changed_field([&old, &none], [&new, &none], "new", CapacityType::OnDemand).as_deref(), field);
+        }
+        assert!(changed_field([&spot("1"), &none], [&spot("2"), &none], "new", CapacityType::Spot).is_some());
+
+        let arguments = |arguments| json!({"joinConfiguration": {"nodeRegistration": {"kubeletExtraArgs": arguments}}});
+        let file = |secret| json!({"files": [{"path": "/a", "contentFrom": {"secret": {"name": secret, "key": "k"}}}]});
+        let verbosity = Some("joinConfiguration.nodeRegistration.kubeletExtraArgs.v");
+        let configs = [
+            (arguments(json!({"v": "2"})), arguments(json!([{"name": "v", "value": "2"}])), None),
+            (arguments(json!({"v": "2"})), arguments(json!([{"name": "v", "value": "4"}])), verbosity),
+            (file("old-azure-json"), file("new-azure-json"), None),
+            (file("old"), file("new"), Some("files[/a]")),
+            (
+                json!({"preKubeadmCommands": ["a", "b"]}),
+                json!({"preKubeadmCommands": ["b", "a"]}),
+                Some("preKubeadmCommands"),
+            ),
+        ];
+        for (old, new, field) in configs {
+            assert_eq!(changed_field([&none, &old], [&none, &new], "new", CapacityType::OnDemand).as_deref(), field);
+        }
+    }
+
+    #[test]
+    fn a_servers_defaults_are_no_change() {
+        let (bare, defaulted, none) = (json!({}), json!({"osDisk": {"cachingType": "None"}}), json!({}));
+        assert_eq!(changed_field([&bare, &none], [&defaulted, &none], "old", CapacityType::Spot), None);
+        assert_eq!(changed_field([&defaulted, &none], [&bare, &none], "", CapacityType::Spot), None);
+        assert!(changed_field([&defaulted, &none], [&bare, &none], "new", CapacityType::Spot).is_some());
+    }
+
+    #[test]
+    fn nothing_that_may_be_secret_is_stored() {
+        let machine = json!({"vmExtensions": [{"protectedSettings": {"a": "hunter2"}}], "unheardOf": "hunter2"});
+        let config = json!({
+            "files": [{"path": "/a", "content": "hunter2"}], "users": [{"passwd": "hunter2"}], "mounts": [["hunter2"]],
+            "preKubeadmCommands": ["hunter2"],
+            "joinConfiguration": {
+                "discovery": {"bootstrapToken": {"token": "hunter2"}},
+                "nodeRegistration": {"kubeletExtraArgs": {"manifest-url-header": "hunter2", "some-token": "hunter2"}},
+            },
+        });
+        assert!(!lineage("a", [&machine, &config]).stored().contains("hunter2"));
+    }
+}

@@ -1,0 +1,108 @@
+//! How many more of each pool's nodes its budgets let us disrupt.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::Horizon;
+use crate::{
+    api::condition::{DISRUPTION_REASON, DRAINED, INITIALIZED, INSTANCE_TERMINATING},
+    model::{
+        budget::{self, DisruptionReason},
+        names::PoolName,
+    },
+    state::{
+        fact::{Claim, Pool},
+        index::Index,
+    },
+};
+
+/// How far a node is on its way out.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Serving,
+    /// Chosen and closed, but its pods still run.
+    Promised,
+    Going,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Headcount {
+    /// By reason.
+    allowed: [usize; 3],
+    promised: usize,
+    going: usize,
+}
+
+/// Claims without a pool count as one pool, of which one node goes at a time.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allowances(BTreeMap<PoolName, Headcount>);
+
+fn key(pool: Option<&Pool>) -> &str {
+    pool.map_or("", |pool| &pool.metadata.name)
+}
+
+fn stored_standing(index: &Index, claim: &Claim, pool: Option<&Pool>) -> Standing {
+    let conditions = &claim.status.conditions;
+    // Deleting a pool in the foreground deletes all its claims at once. They then wait their turn.
+    let is_deleted = claim.metadata.is_deleting() && pool.is_none_or(|pool| !pool.metadata.is_deleting());
+    if is_deleted || conditions.get(DRAINED).is_some() || !index.nodes_of(claim).iter().any(|node| node.is_ready) {
+        Standing::Going
+    } else if conditions.get(DISRUPTION_REASON).is_some() {
+        Standing::Promised
+    } else {
+        Standing::Serving
+    }
+}
+
+impl Allowances {
+    /// `remembered` adds what has been decided and is not stored yet.
+    pub fn count(index: &Index, horizon: Horizon, now: Timestamp, remembered: impl Fn(&Claim) -> Standing) -> Self {
+        let mut counts = BTreeMap::<_, (Option<&Pool>, usize, Headcount)>::new();
+        for claim in index.our_claims() {
+            let (conditions, pool) = (&claim.status.conditions, index.pool_of(claim).map(|pool| &**pool));
+            if conditions.is_true(INITIALIZED) && !conditions.is_true(INSTANCE_TERMINATING) {
+                let (_, nodes, count) = counts.entry(key(pool)).or_insert_with(|| (pool, 0, Headcount::default()));
+                let standing = stored_standing(index, claim, pool).max(remembered(claim));
+                *nodes += 1;
+                count.promised += usize::from(standing == Standing::Promised);
+                count.going += usize::from(standing == Standing::Going);
+            }
+        }
+        let allowed = |pool: Option<&Pool>, nodes| match pool.map(|pool| pool.spec.budgets()) {
+            Some(Ok(mut budgets)) => {
+                budgets.retain(|budget| horizon == Horizon::Now || budget.window.is_none());
+                DisruptionReason::ALL.map(|reason| budget::allowed(&budgets, reason, nodes, now))
+            }
+            Some(Err(_)) => [0; 3],
+            None => [1; 3],
+        };
+        let counts = counts.into_iter();
+        Self(
+            counts
+                .map(|(name, (pool, nodes, it))| (name.into(), Headcount { allowed: allowed(pool, nodes), ..it }))
+                .collect(),
+        )
+    }
+
+    pub fn allowed(&self, pool: Option<&Pool>, reason: DisruptionReason) -> usize {
+        self.0.get(key(pool)).map_or(0, |count| count.allowed[reason as usize])
+    }
+
+    pub fn left(&self, pool: Option<&Pool>, reason: DisruptionReason) -> usize {
+        let used = self.0.get(key(pool)).map_or(0, |count| count.promised + count.going);
+        self.allowed(pool, reason).saturating_sub(used)
+    }
+
+    pub fn take(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
+        let is_granted = self.left(pool, reason) > 0;
+        self.0.get_mut(key(pool)).into_iter().for_each(|count| count.promised += usize::from(is_granted));
+        is_granted
+    }
+
+    /// Whether a promised node may start to drain. The budget may have shrunk since the promise.
+    pub fn let_go(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
+        let count = self.0.get_mut(key(pool)).filter(|count| count.going < count.allowed[reason as usize]);
+        count.map(|count| (count.promised, count.going) = (count.promised.saturating_sub(1), count.going + 1)).is_some()
+    }
+}

@@ -1,0 +1,190 @@
+//! The nodes that qualify for removal by what is stored of them, and on what grounds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{
+    Horizon, Reason,
+    drift::{self, Finding},
+    thresholds::{MinimumSaving, Thresholds},
+};
+use crate::{
+    api::{
+        condition::{CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED},
+        node_pool::ConsolidationPolicy,
+    },
+    model::{
+        duration::after,
+        keys,
+        names::{ClaimName, PoolName},
+        price::Price,
+        quantity::{CPU, MEMORY},
+    },
+    state::{
+        fact::{Claim, NodeRow, Pool},
+        index::Index,
+        pools::price_at_launch,
+        snapshot::Gates,
+        tenancy::Tenancy,
+    },
+};
+
+#[derive(Clone)]
+pub struct Renewal {
+    pub reason: Reason,
+    pub since: Timestamp,
+}
+
+#[derive(Clone)]
+pub struct Candidate {
+    pub claim: Arc<Claim>,
+    pub node: Arc<NodeRow>,
+    pub pool: Option<Arc<Pool>>,
+    pub tenancy: Arc<Tenancy>,
+    pub price: Price,
+    pub is_empty: bool,
+    pub renewal: Option<Renewal>,
+    /// Set if it may be consolidated.
+    pub minimum_saving: Option<MinimumSaving>,
+    /// Lower for those that have waited longer for a trial.
+    pub last_tried: u64,
+}
+
+impl Candidate {
+    /// Without any grounds yet.
+    pub fn of(index: &Index, claim: &Arc<Claim>) -> Option<Self> {
+        let [node] = <[_; 1]>::try_from(index.nodes_of(claim)).ok()?;
+        Some(Self {
+            claim: claim.clone(),
+            pool: index.pool_of(claim).cloned(),
+            tenancy: index.tenancy(&node.metadata.name),
+            price: price_at_launch(claim),
+            node,
+            is_empty: false,
+            renewal: None,
+            minimum_saving: None,
+            last_tried: 0,
+        })
+    }
+
+    pub fn name(&self) -> ClaimName {
+        (&self.claim.metadata.name).into()
+    }
+
+    pub fn pool(&self) -> Option<&Pool> {
+        self.pool.as_deref()
+    }
+
+    pub fn pool_name(&self) -> PoolName {
+        self.pool().map(|pool| (&pool.metadata.name).into()).unwrap_or_default()
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.pool().is_some_and(|pool| pool.spec.replicas.is_some())
+    }
+
+    pub fn has_grounds(&self) -> bool {
+        self.is_empty || self.renewal.is_some() || self.minimum_saving.is_some()
+    }
+
+    pub fn disruption_cost(&self) -> f64 {
+        1.0 + self.tenancy.eviction_cost
+    }
+
+    /// Roughly what its unused CPU and memory cost, per pod that would have to move.
+    pub fn promise(&self) -> f64 {
+        let used = |it| self.tenancy.used.amount(it).0 as f64 / self.node.allocatable.amount(it).0.max(1) as f64;
+        self.price.per_hour() * (1.0 - (used(CPU) + used(MEMORY)) / 2.0) / self.disruption_cost()
+    }
+}
+
+/// What the policy `Balanced` measures a move against.
+#[derive(Clone, Copy, Default)]
+pub struct PoolTotal {
+    pub price: Price,
+    pub disruption_cost: f64,
+}
+
+#[derive(Default)]
+pub struct Census {
+    pub candidates: Vec<Candidate>,
+    pub totals: BTreeMap<PoolName, PoolTotal>,
+    /// Nodes inside their `consolidateAfter`, which consolidation leaves in peace.
+    pub restless: BTreeSet<ClaimName>,
+    /// Nodes that are to be renewed themselves, and so are no lasting home.
+    pub outdated: BTreeSet<ClaimName>,
+    /// When the next node comes of age or expires.
+    pub ripens_at: Option<Timestamp>,
+}
+
+impl Census {
+    pub fn take(index: &Index, gates: Gates, horizon: Horizon, now: Timestamp) -> Self {
+        let mut census = Self::default();
+        let initialized = index.our_claims().filter(|claim| claim.status.conditions.is_true(INITIALIZED));
+        for mut candidate in initialized.filter_map(|claim| Candidate::of(index, claim)) {
+            let Candidate { claim, node, .. } = &candidate;
+            if claim.metadata.is_deleting() || node.metadata.is_deleting() {
+                continue;
+            }
+            let total = census.totals.entry(candidate.pool_name()).or_default();
+            total.price = total.price + candidate.price;
+            total.disruption_cost += candidate.disruption_cost();
+
+            let is_usable =
+                |pool: &Pool| !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours();
+            let is_chosen =
+                claim.status.conditions.get(DISRUPTION_REASON).is_some() || node.has_taint(keys::DISRUPTED_TAINT);
+            if !is_chosen && candidate.pool().is_none_or(is_usable) && (gates.static_capacity || !candidate.is_static())
+            {
+                census.weigh_renewal(index, &mut candidate, horizon, now);
+                census.weigh_consolidation(&mut candidate, horizon, now);
+                census.candidates.extend(candidate.has_grounds().then_some(candidate));
+            }
+        }
+        census
+    }
+
+    fn has_come(&mut self, moment: Timestamp, now: Timestamp) -> bool {
+        if now < moment {
+            self.ripens_at = Some(self.ripens_at.map_or(moment, |earlier| earlier.min(moment)));
+        }
+        moment <= now
+    }
+
+    fn weigh_renewal(&mut self, index: &Index, candidate: &mut Candidate, horizon: Horizon, now: Timestamp) {
+        let claim = &candidate.claim;
+        let drifted = claim.status.conditions.true_since(DRIFTED).or((horizon == Horizon::Eventually).then_some(now));
+        // The condition outlasts a spell in which nothing can be judged. Acting on it does not.
+        let drifted = drifted.filter(|_| matches!(drift::judge(index, claim, now), Finding::Drifted(_)));
+        let created = claim.metadata.creation_timestamp.as_ref().map(|time| time.0);
+        let expiry = created.zip(claim.spec.expire_after.length()).map(|(created, life)| after(created, life));
+        let expired = expiry.filter(|end| self.has_come(*end, now));
+        let renewal = |reason| move |since| Renewal { reason, since };
+        let due = drifted.map(renewal(Reason::Drifted)).or(expired.map(renewal(Reason::Expired)));
+        self.outdated.extend(due.is_some().then(|| candidate.name()));
+        candidate.renewal = due.filter(|_| candidate.node.is_ready);
+    }
+
+    fn weigh_consolidation(&mut self, candidate: &mut Candidate, horizon: Horizon, now: Timestamp) {
+        let Some(pool) = candidate.pool.clone().filter(|_| !candidate.is_static()) else { return };
+        let (conditions, disruption) = (&candidate.claim.status.conditions, &pool.spec.disruption);
+        if disruption.consolidate_after.length().is_none() {
+            return;
+        }
+        if horizon == Horizon::Now && !conditions.is_true(CONSOLIDATABLE) {
+            self.restless.insert(candidate.name());
+            return;
+        }
+        candidate.is_empty = candidate.tenancy.eviction_cost == 0.0;
+        let is_open = candidate.node.is_ready && disruption.consolidation_policy != ConsolidationPolicy::WhenEmpty;
+        if let (true, Ok(thresholds)) = (is_open, Thresholds::of(&pool)) {
+            let of_age = after(conditions.true_since(INITIALIZED).unwrap_or(now), thresholds.node_age);
+            candidate.minimum_saving =
+                (horizon == Horizon::Eventually || self.has_come(of_age, now)).then_some(thresholds.saving);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! What keeps a node from being removed of our own accord.
+
+use jiff::Timestamp;
+
+use super::Reason;
+use crate::{
+    model::{brief_list, keys::DO_NOT_DISRUPT},
+    state::{
+        fact::{Claim, NodeRow},
+        index::Index,
+    },
+};
+
+/// With a deadline for its drain, a node is renewed whatever its pods say.
+pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
+    reason.renews() && claim.spec.termination_grace_period.is_some()
+}
+
+pub fn by_annotation(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<String> {
+    if [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(DO_NOT_DISRUPT) == Some("true")) {
+        return Some(format!("it has the annotation {DO_NOT_DISRUPT}"));
+    }
+    let mut pods = index.pods_on(&node.metadata.name).filter(|_| !overrides_pods(claim, reason));
+    pods.find(|(_, pod)| pod.is_protected(now)).map(|(key, _)| format!("pod {key} has the annotation {DO_NOT_DISRUPT}"))
+}
+
+fn by_budget(index: &Index, node: &NodeRow, now: Timestamp) -> Option<String> {
+    let mut evictable =
+        index.pods_on(&node.metadata.name).filter(|(_, pod)| pod.is_drainable(now) && pod.deleted.is_none());
+    evictable.find_map(|(key, pod)| match index.guards_of(pod).collect::<Vec<_>>().as_slice() {
+        [] => None,
+        [(name, guard)] => (!guard.allows_now && (pod.is_ready || !guard.lets_unhealthy_go))
+            .then(|| format!("PodDisruptionBudget {name} allows no eviction of pod {key}")),
+        several => {
+            let names = brief_list(several.iter().map(|(name, _)| name));
+            Some(format!("pod {key} cannot be evicted, as it is under several PodDisruptionBudgets: {names}"))
+        }
+    })
+}
+
+pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<String> {
+    let heeds_budgets = !overrides_pods(claim, reason) && !index.guards.is_empty();
+    by_annotation(index, claim, node, reason, now).or_else(|| heeds_budgets.then(|| by_budget(index, node, now))?)
+}

@@ -1,0 +1,98 @@
+//! Removing nodes of our own accord: looking for moves, validating them, and seeing them through.
+
+mod look;
+mod moves;
+mod setbacks;
+mod verify;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use moves::{Fault, MoveId, Phase, Underway};
+pub use setbacks::Backoff;
+
+use super::Engine;
+use crate::{
+    api::kind::Kind,
+    capi::Obstacle,
+    disrupt::{
+        Horizon,
+        allowance::{Allowances, Standing},
+        census::Census,
+        docket::Docket,
+    },
+    model::names::ClaimName,
+    state::fact::Claim,
+};
+
+#[derive(Default)]
+pub struct Disruption {
+    moves: BTreeMap<MoveId, Underway>,
+    has_resumed: bool,
+    look: look::Look,
+    /// The moves that a job is checking.
+    verifying: Option<Vec<MoveId>>,
+    pub(super) setbacks: setbacks::Setbacks,
+}
+
+/// How often a move that is under way is looked at.
+const TICK: Duration = Duration::from_millis(500);
+
+impl Disruption {
+    pub fn next_alarm(&self, uptime: Duration) -> Option<Duration> {
+        let ticks = self.moves.values().any(|underway| underway.phase != Phase::Draining);
+        [ticks.then_some(uptime + TICK), self.look.next_alarm().map(|at| if at <= uptime { uptime + TICK } else { at })]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}
+
+impl Engine {
+    pub(super) fn disrupt(&mut self) {
+        if !std::mem::replace(&mut self.disruption.has_resumed, true) {
+            self.resume_moves();
+            self.resume_halts();
+        }
+        if self.sees_all_protections().is_err() || self.resolving.is_due {
+            return self.postpone_look();
+        }
+        self.advance_moves();
+        self.verify_moves();
+        self.look_for_moves();
+    }
+
+    /// Fails while something that could speak against a removal is out of sight.
+    pub(super) fn sees_all_protections(&self) -> Result<(), Obstacle> {
+        self.active_cluster()?;
+        let kinds = [Kind::PodDisruptionBudget, Kind::DaemonSet];
+        kinds.into_iter().try_for_each(|kind| self.feeds.current(&kind.into())).and_then(|()| self.sees_buffers())
+    }
+
+    pub(super) fn move_of(&self, claim: &str) -> Option<&Underway> {
+        self.disruption.moves.get(self.claims.get(claim)?.move_id.as_ref()?)
+    }
+
+    fn remembered_standing(&self, claim: &Claim) -> Standing {
+        let name = claim.metadata.name.as_str();
+        match self.move_of(name).map(|underway| &underway.phase) {
+            _ if self.claims.get(name).is_some_and(|memo| memo.has_turn || memo.doom.is_some()) => Standing::Going,
+            Some(Phase::Cleared { .. } | Phase::Draining) => Standing::Going,
+            Some(_) => Standing::Promised,
+            None => Standing::Serving,
+        }
+    }
+
+    pub(super) fn allowances(&self) -> Allowances {
+        Allowances::count(&self.index, Horizon::Now, self.now.wall, |claim| self.remembered_standing(claim))
+    }
+
+    fn docket(&mut self, census: Census, allowances: Allowances) -> Docket {
+        let mut docket = Docket::new(census, allowances, &self.index, &self.settings.policy, self.now.wall);
+        docket.snapshot.unavailable = self.launches.unavailable(self.now.uptime);
+        docket
+    }
+
+    fn mark_claims<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimName>) {
+        claims.into_iter().for_each(|claim| self.agenda.mark(super::protocol::Subject::Claim(claim.clone())));
+    }
+}

@@ -1,0 +1,125 @@
+//! The last look before a drain: the reason still holds, the budgets allow it, and every pod has somewhere to go.
+
+use std::time::Duration;
+
+use super::{Fault, MoveId, Phase};
+use crate::{
+    api::{condition::DRIFTED, node_pool::ConsolidationPolicy},
+    disrupt::{
+        Reason,
+        allowance::Allowances,
+        census::{Candidate, Census},
+        docket::Docket,
+        protection,
+    },
+    engine::{Engine, job::Job},
+    plan::{Plan, Stranded},
+};
+
+/// How long a verdict may be acted on.
+const CLEARANCE: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_secs(3);
+/// How long a move waits for what is likely to pass, such as a PodDisruptionBudget that another drain is using.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn is_still_due(Candidate { claim, pool, tenancy, .. }: &Candidate, reason: Reason) -> bool {
+    let disruption =
+        pool.as_ref().map(|pool| &pool.spec.disruption).filter(|it| it.consolidate_after.length().is_some());
+    match reason {
+        Reason::Empty => disruption.is_some() && tenancy.eviction_cost == 0.0,
+        Reason::Underutilized => disruption.is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty),
+        Reason::Drifted => claim.status.conditions.is_true(DRIFTED),
+        Reason::Expired => true,
+    }
+}
+
+impl Engine {
+    fn nodes_of_move(&self, id: &MoveId) -> Vec<Candidate> {
+        let claims = self.disruption.moves.get(id).into_iter().flat_map(|underway| self.live_claims(underway));
+        claims.filter_map(|claim| Candidate::of(&self.index, claim)).collect()
+    }
+
+    pub(super) fn verify_moves(&mut self) {
+        let (uptime, moves) = (self.now.uptime, &self.disruption.moves);
+        // Until its claims are deleted, a cleared move's pods would not be counted.
+        if self.disruption.verifying.is_some() || moves.values().any(|it| matches!(it.phase, Phase::Cleared { .. })) {
+            return;
+        }
+        let is_ripe = |it: &super::Underway| {
+            matches!(it.phase, Phase::Waiting(at) if at <= uptime) && self.awaited_replacements(it).next().is_none()
+        };
+        let ripe: Vec<_> = moves.iter().filter(|(_, underway)| is_ripe(underway)).map(|(id, _)| id.clone()).collect();
+        if ripe.is_empty() {
+            return;
+        }
+        // The other moves' nodes are on the docket too, so that their pods take no room yet.
+        let census =
+            Census { candidates: moves.keys().flat_map(|id| self.nodes_of_move(id)).collect(), ..Census::default() };
+        let sets = ripe.iter().map(|id| self.nodes_of_move(id).iter().map(Candidate::name).collect()).collect();
+        ripe.iter().for_each(|id| self.set_phase(id, Phase::Verifying));
+        self.disruption.verifying = Some(ripe);
+        let docket = self.docket(census, Allowances::default());
+        self.start(Job::Verify(docket, sets));
+    }
+
+    pub(in crate::engine) fn verified(&mut self, docket: &Docket, outcomes: Vec<Result<Plan, Stranded>>) {
+        let mut allowances = self.allowances();
+        for (id, outcome) in self.disruption.verifying.take().into_iter().flatten().zip(outcomes) {
+            if self.disruption.moves.get(&id).is_some_and(|underway| underway.phase == Phase::Verifying) {
+                self.rule_on(&id, docket, outcome, &mut allowances);
+            }
+        }
+    }
+
+    fn rule_on(&mut self, id: &MoveId, docket: &Docket, outcome: Result<Plan, Stranded>, allowances: &mut Allowances) {
+        let (nodes, Some(underway)) = (self.nodes_of_move(id), self.disruption.moves.get(id)) else { return };
+        let (order, claims) = (underway.order.clone(), underway.claims.clone());
+        let (reason, ground) = (order.reason, order.reason.for_budgets());
+        if let Some(node) = nodes.iter().find(|node| !is_still_due(node, reason)) {
+            return self.call_off(id, Fault::Nobody, &format!("node {} no longer qualifies", node.node.metadata.name));
+        }
+        if let Some(node) = nodes.iter().find(|node| allowances.allowed(node.pool(), ground) == 0) {
+            return self.call_off(
+                id,
+                Fault::Nobody,
+                &format!("the budgets of NodePool {} now allow none", node.pool_name()),
+            );
+        }
+        if let Some(why) =
+            nodes.iter().find_map(|it| protection::any(&self.index, &it.claim, &it.node, reason, self.now.wall))
+        {
+            return self.hold_back(id, &why);
+        }
+        let plan = match outcome {
+            Ok(plan) => plan,
+            Err(stranded) => return self.hold_back(id, &stranded.to_string()),
+        };
+        if !plan.claims.is_empty() && reason.renews() {
+            return self.amend_move(order, claims, &plan, &docket.snapshot);
+        }
+        if !plan.claims.is_empty() {
+            return self.call_off(id, Fault::Move, "the room that it counted on has been taken");
+        }
+        let mut remaining = allowances.clone();
+        if !nodes.iter().all(|node| !node.node.is_ready || remaining.let_go(node.pool(), ground)) {
+            return self.hold_back(id, "other nodes that are leaving or not Ready use up the budget");
+        }
+        *allowances = remaining;
+        let checked = docket.tenants(&claims);
+        let on_nodes = nodes.iter().flat_map(|node| self.index.pods_on(&node.node.metadata.name));
+        let pods = on_nodes.filter(|(key, _)| checked.contains(key)).map(|(_, pod)| pod.uid.clone()).collect();
+        self.set_phase(id, Phase::Cleared { until: self.now.uptime + CLEARANCE, pods });
+        claims
+            .iter()
+            .for_each(|name| self.claims.get_mut(name).into_iter().for_each(|memo| memo.has_listed_pods = false));
+        self.mark_claims(&claims);
+    }
+
+    fn hold_back(&mut self, id: &MoveId, why: &str) {
+        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get_mut(id)) else { return };
+        underway.phase = Phase::Waiting(uptime + RETRY);
+        if uptime >= *underway.blocked_since.get_or_insert(uptime) + PATIENCE {
+            self.call_off(id, Fault::Move, why);
+        }
+    }
+}

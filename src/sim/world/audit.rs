@@ -1,0 +1,213 @@
+//! The promises, checked against the world's own facts at each write that could break one.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{
+    World, kind_of,
+    machines::Fate,
+    pods::Host,
+    script::{App, HOUR, SETTLING, Weather},
+    store::is_deleting,
+};
+use crate::{
+    capi::{
+        cluster::condition,
+        inventory::{items, text},
+    },
+    engine::protocol::{Action, Call},
+    model::keys,
+    sim::admin::{has_condition, name},
+};
+
+/// The engine acts on what it has seen, so it is not blamed for what changed this shortly before.
+const NEWS: Duration = Duration::from_secs(2);
+const SEARCH_EFFORT: u32 = 20_000;
+
+fn require(holds: bool, broken: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(broken()) }
+}
+
+/// False only if it is proven that the pods do not fit.
+fn may_fit(pods: &[(usize, &App)], hosts: &mut [Host], effort: &mut u32) -> bool {
+    let Some(((id, app), rest)) = pods.split_first() else { return true };
+    *effort += 1;
+    *effort > SEARCH_EFFORT
+        || (0..hosts.len()).any(|at| {
+            hosts[at].has_room(*id, app) && {
+                let before = hosts[at].clone();
+                hosts[at].take(*id, app);
+                let fits = may_fit(rest, hosts, effort);
+                hosts[at] = before;
+                fits
+            }
+        })
+}
+
+fn node_of(claim: &Value) -> &str {
+    text(&claim["status"]["nodeName"]).unwrap_or_default()
+}
+
+fn pool_of(claim: &Value) -> &Value {
+    &claim["metadata"]["labels"][keys::NODE_POOL]
+}
+
+impl World {
+    fn fate_of(&self, node: &str) -> Fate {
+        self.cloud.vms.get(node).map_or(Fate::Gone, |vm| vm.fate)
+    }
+
+    fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (usize, &'a App)> {
+        let own =
+            self.workloads.pods.values().filter(move |pod| pod.node.as_deref() == Some(node) && pod.ends_at.is_none());
+        own.map(|pod| (pod.app, &self.script.apps[pod.app]))
+    }
+
+    fn claim_on(&self, node: &str) -> Option<&Value> {
+        self.store.all("NodeClaim").find(|claim| node_of(claim) == node).map(|claim| &**claim)
+    }
+
+    pub(super) fn audit_call(&mut self, Call { source, key, action }: &Call) -> Result<(), String> {
+        let object = key.name();
+        match (kind_of(source), action) {
+            ("NodeClaim", Action::Delete { version, .. }) => {
+                let claim = self.store.find("NodeClaim", "", object).filter(|claim| !is_deleting(claim));
+                let claim = claim.filter(|it| {
+                    version.is_none_or(|version| it["metadata"]["resourceVersion"] == version.0.to_string())
+                });
+                claim.map_or(Ok(()), |claim| {
+                    self.audit_removal(&claim).map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))
+                })
+            }
+            ("Machine", Action::Delete { .. }) => {
+                let is_drained = self.pods_on(object).next().is_none() || self.fate_of(object) == Fate::Gone;
+                require(is_drained, || format!("Machine {object} was deleted with pods on it"))
+            }
+            ("Pod", Action::Evict(_) | Action::Delete { .. }) => {
+                let Some((pod, node)) = self.workloads.pods.get(object).and_then(|it| Some((it, it.node.as_ref()?)))
+                else {
+                    return Ok(());
+                };
+                let claim = self
+                    .claim_on(node)
+                    .filter(|claim| is_deleting(claim))
+                    .ok_or(format!("pod {object} was taken from a node that stays"))?;
+                let may_force = matches!(self.fate_of(node), Fate::Broken | Fate::Gone)
+                    || claim["spec"]["terminationGracePeriod"].is_string();
+                let is_gentle = matches!(action, Action::Evict(_)) && !self.script.apps[pod.app].is_protected;
+                require(is_gentle || may_force && !matches!(action, Action::Evict(_)), || {
+                    format!("a protection of pod {object} was passed over")
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn audit_removal(&mut self, claim: &Value) -> Result<(), String> {
+        let (node, reason) =
+            (node_of(claim), text(&condition(&claim["status"]["conditions"], "DisruptionReason")["reason"]));
+        let vm = self.cloud.vms.get(node).map(|vm| (vm.fate, self.clock - vm.since));
+        let (Some(reason @ ("Empty" | "Underutilized" | "Drifted" | "Expired")), Some((Fate::Running, _))) =
+            (reason, vm)
+        else {
+            let excuse = match vm {
+                Some((Fate::Running, _)) if pool_of(claim) == "static" => "scaled down",
+                Some((Fate::Running, _)) => {
+                    require(!has_condition(claim, "Initialized"), || "nothing was wrong with it".into())
+                        .map(|()| "never ready")?
+                }
+                Some((Fate::Broken, lasted)) if reason == Some("Unhealthy") => {
+                    require(lasted >= Duration::from_secs(598), || "it was repaired too early".into())
+                        .map(|()| "repaired")?
+                }
+                Some((Fate::Doomed, _)) => "interrupted",
+                Some(_) => "lost",
+                None => "never ready",
+            };
+            self.count(&format!("removed: {excuse}"));
+            return Ok(());
+        };
+        self.count(&format!("removed: {reason}"));
+        if self.clock < self.stirred_at + NEWS {
+            return Ok(());
+        }
+        self.audit_budget(claim, if reason == "Expired" { "Drifted" } else { reason })?;
+        let annotations =
+            self.store.find("Node", "", node).map(|node| node["metadata"]["annotations"].clone()).unwrap_or_default();
+        require(annotations[keys::DO_NOT_DISRUPT].is_null(), || "its Node has a protection".into())?;
+        let overrides_pods =
+            ["Drifted", "Expired"].contains(&reason) && claim["spec"]["terminationGracePeriod"].is_string();
+        let is_protected = self.pods_on(node).any(|(_, app)| app.is_protected || app.most_unavailable == Some(0));
+        require(overrides_pods || !is_protected, || "one of its pods has a protection".into())?;
+        self.audit_room(claim)
+    }
+
+    fn audit_budget(&self, claim: &Value, reason: &str) -> Result<(), String> {
+        let is_counted = |it: &&std::rc::Rc<Value>| {
+            pool_of(it) == pool_of(claim)
+                && has_condition(it, "Initialized")
+                && !has_condition(it, "InstanceTerminating")
+        };
+        let nodes: Vec<_> = self.store.all("NodeClaim").filter(is_counted).collect();
+        let is_out = |it: &Value| is_deleting(it) || matches!(self.fate_of(node_of(it)), Fate::Broken | Fate::Gone);
+        let out = nodes.iter().filter(|it| name(it) == name(claim) || is_out(it)).count();
+        for budget in self.script.budgets.iter().filter(|budget| budget.reason.is_none_or(|only| only == reason)) {
+            let is_active = |at: Duration| {
+                budget.from_hour.is_none_or(|from| (from..from + 3).contains(&(at.as_secs() / HOUR.as_secs() % 24)))
+            };
+            let figure: usize = budget.nodes.trim_end_matches('%').parse().unwrap_or_default();
+            let allowed = if budget.nodes.ends_with('%') { (nodes.len() * figure).div_ceil(100) } else { figure };
+            let is_kept = out <= allowed || !is_active(self.clock) || !is_active(self.clock.saturating_sub(NEWS));
+            require(is_kept, || {
+                format!("that makes {out} of {} nodes, and a budget allows {}", nodes.len(), budget.nodes)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Its pods, and those still on the other nodes of its move, must fit on nodes that are open now.
+    fn audit_room(&self, claim: &Value) -> Result<(), String> {
+        let order = |claim: &Value| claim["metadata"]["annotations"][keys::MOVE].clone();
+        let together = self.store.all("NodeClaim").filter(|other| order(other) == order(claim));
+        let mut pods: Vec<_> = together.flat_map(|other| self.pods_on(node_of(other))).collect();
+        pods.sort_by_key(|(id, app)| (std::cmp::Reverse(app.demand), *id));
+        require(may_fit(&pods, &mut self.hosts(), &mut 0), || "its pods have nowhere to go".into())
+    }
+
+    pub(super) fn audit_end(&self) -> Result<(), String> {
+        let (claims, (written_at, write)) = (self.store.all("NodeClaim").collect::<Vec<_>>(), &self.last_write);
+        let pending = self.workloads.pods.iter().find(|(_, pod)| pod.node.is_none());
+        pending.map_or(Ok(()), |(name, _)| Err(format!("pod {name} is still pending; the last write was {write}")))?;
+        let leaked = self
+            .cloud
+            .vms
+            .keys()
+            .find(|vm| !claims.iter().any(|claim| claim["metadata"]["annotations"][keys::MACHINE] == **vm));
+        leaked.map_or(Ok(()), |vm| Err(format!("VM {vm} has no claim")))?;
+        if self.script.weather == Weather::Steady {
+            return require(*written_at < SETTLING, || {
+                format!("a steady cluster got a write at {}s: {write}", written_at.as_secs())
+            });
+        }
+        // An expiry may be under way at any time.
+        if self.clock < *written_at + Duration::from_secs(600)
+            && claims.iter().any(|claim| claim["spec"]["expireAfter"] != "720h")
+        {
+            return Ok(());
+        }
+        for claim in &claims {
+            let taints = self.store.find("Node", "", node_of(claim)).map(|node| items(&node["spec"]["taints"]).len());
+            let is_settled = has_condition(claim, "Ready")
+                && !is_deleting(claim)
+                && !has_condition(claim, "Drifted")
+                && taints == Some(0);
+            require(is_settled, || {
+                format!("NodeClaim {} is still not current and open; the last write was {write}", name(claim))
+            })?;
+        }
+        let replicas = self.store.find("NodePool", "", "static").and_then(|pool| pool["spec"]["replicas"].as_u64());
+        let own = claims.iter().filter(|claim| pool_of(claim) == "static").count();
+        require(replicas.unwrap_or(0) == own as u64, || format!("the static pool has {own} nodes, not {replicas:?}"))
+    }
+}

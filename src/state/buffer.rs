@@ -1,0 +1,86 @@
+//! The pods that CapacityBuffers keep room for.
+
+use std::sync::Arc;
+
+use super::{
+    fact::{Buffer, Daemon},
+    index::Index,
+    snapshot::{PendingPod, Role},
+};
+use crate::{
+    api::{kind::Kind, pod::PodTemplate},
+    capi::Obstacle,
+    model::{
+        names::NamespacedName,
+        pod::{Shape, ShapeKey},
+    },
+};
+
+/// Keeps a typing error from taking the controller's memory.
+const MOST_PLACEHOLDERS: i64 = 100_000;
+
+/// A PodTemplate or workload that a buffer refers to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodModel {
+    pod: Daemon,
+    pub(super) key: ShapeKey,
+    replicas: u32,
+    pub generation: i64,
+}
+
+impl PodModel {
+    pub fn new(namespace: &str, template: PodTemplate, replicas: u32, generation: i64) -> Self {
+        let Daemon { identity, shape } = Daemon::of(namespace, template);
+        let shape = Arc::new(Shape { priority: i32::MIN, uses_resource_claims: false, ..Shape::clone(&shape) });
+        Self { key: ShapeKey::of(&identity, &shape), pod: Daemon { identity, shape }, replicas, generation }
+    }
+}
+
+/// No pod can have such a name.
+fn placeholder_name(buffer: &NamespacedName) -> NamespacedName {
+    NamespacedName::new(buffer.namespace(), &format!("buffer:{}", buffer.name()))
+}
+
+pub fn buffer_of(placeholder: &NamespacedName) -> Option<NamespacedName> {
+    let (name, _) = placeholder.name().strip_prefix("buffer:")?.rsplit_once('-')?;
+    Some(NamespacedName::new(placeholder.namespace(), name))
+}
+
+impl Index {
+    /// A buffer's model, and how many pods it stands for.
+    pub fn resolve_buffer(&self, Buffer { metadata, spec, .. }: &Buffer) -> Result<(&PodModel, i32), Obstacle> {
+        let (kind, name) = spec.model().map_err(|error| Obstacle::new("ResolutionFailed", error))?;
+        let key = NamespacedName::new(&metadata.namespace, name);
+        let model = self.pod_models.get(&(kind, key.clone())).ok_or_else(|| {
+            let reason = if kind == Kind::PodTemplate { "PodTemplateNotFound" } else { "ScalableRefNotFound" };
+            Obstacle::new(reason, format!("{} {key} does not exist; create it, or correct the name", kind.name()))
+        })?;
+        let share = spec.percentage.map(|percent| (i64::from(percent) * i64::from(model.replicas) + 99) / 100);
+        let wanted = spec.replicas.map(i64::from).max(share);
+        let requests = &model.pod.shape.requests;
+        let fitting =
+            spec.limits.iter().filter_map(|(resource, limit)| limit.0.checked_div(requests.amount(resource).0));
+        match wanted.into_iter().chain(fitting).min().unwrap_or(0).max(0) {
+            count @ ..=MOST_PLACEHOLDERS => Ok((model, count as i32)),
+            count => {
+                let message = format!("spec asks for {count} pods; lower it to at most {MOST_PLACEHOLDERS}");
+                Err(Obstacle::new("ResolutionFailed", message))
+            }
+        }
+    }
+
+    pub(super) fn placeholders(&self) -> impl Iterator<Item = PendingPod> {
+        let live = self.buffers.iter().filter(|(_, buffer)| !buffer.metadata.is_deleting());
+        let resolved =
+            live.filter_map(|(key, buffer)| Some((placeholder_name(key), self.resolve_buffer(buffer).ok()?)));
+        resolved.flat_map(|(name, (model, count))| {
+            (0..count.unsigned_abs()).map(move |at| PendingPod {
+                name: name.indexed(at.into()),
+                identity: model.pod.identity.clone(),
+                shape: model.pod.shape.clone(),
+                volumes: None,
+                role: Role::Placeholder,
+            })
+        })
+    }
+}

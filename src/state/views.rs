@@ -1,0 +1,95 @@
+//! Nodes as the planner sees them: from their Node, their claim, or both.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{
+    fact::{Claim, NodeRow},
+    index::Index,
+    snapshot::NodeView,
+    tenancy::Tenancy,
+};
+use crate::{
+    api::condition::{INITIALIZED, REGISTERED},
+    model::{
+        duration::after,
+        keys,
+        pod::ShapeKey,
+        quantity::Amount,
+        taint::{self, Effect, Taint},
+    },
+};
+
+/// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this often.
+const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
+
+impl Index {
+    pub(super) fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
+        let mut views: Vec<_> =
+            self.nodes.values().map(|node| self.view(Some(node), self.claim_of(node).map(|it| &**it), now)).collect();
+        let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
+        let coming = self.claims.iter().filter(|(name, claim)| {
+            !arrived.contains(*name) && !claim.metadata.is_deleting() && !claim.status.conditions.is_true(REGISTERED)
+        });
+        views.extend(coming.map(|(_, claim)| self.view(None, Some(claim), now)));
+        views.sort_by_key(|view| !view.is_initialized);
+        views
+    }
+
+    fn view(&self, node: Option<&NodeRow>, claim: Option<&Claim>, now: Timestamp) -> NodeView {
+        let mut view = NodeView { is_initialized: true, ..NodeView::default() };
+        if let Some(node) = node {
+            let name = &node.metadata.name;
+            view.node = Some(name.into());
+            view.labels = node.metadata.labels.clone();
+            view.taints = node.taints.clone();
+            view.is_ready = node.is_ready;
+            if node.is_cordoned {
+                taint::merge(&mut view.taints, [&Taint::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)]);
+            }
+            view.allocatable = node.allocatable.clone();
+            view.volume_limits = self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();
+            view.tenancy = self.tenancy(name);
+            view.attachments =
+                view.tenancy.volume_claims.iter().filter_map(|it| self.storage.attachment(it.clone())).collect();
+            view.is_leaving = node.metadata.is_deleting() || node.has_taint(keys::DISRUPTED_TAINT);
+        }
+        let Some(claim) = claim else { return view };
+        view.claim = Some((&claim.metadata.name).into());
+        view.is_leaving |= claim.metadata.is_deleting();
+        view.is_initialized = claim.status.conditions.is_true(INITIALIZED);
+        if claim.status.conditions.true_since(INITIALIZED).is_none_or(|since| now < after(since, PLAN_LIFETIME)) {
+            view.planned = still_awaited(claim, &view.tenancy);
+        } else if !self.buffers.is_empty() {
+            // A buffer's pods never come, so they are awaited for life.
+            view.planned = planned_pods(claim);
+            view.planned.retain(|(key, _)| self.pod_models.values().any(|model| model.key == *key));
+        }
+        if view.is_initialized {
+            return view;
+        }
+        view.labels.underlay(&claim.metadata.labels);
+        taint::merge(&mut view.taints, &claim.spec.taints);
+        let is_startup = |taint: &Taint| claim.spec.startup_taints.iter().any(|startup| startup.collides_with(taint));
+        view.taints.retain(|taint| !taint.is_transient() && !is_startup(taint));
+        view.allocatable.retain(|_, amount| *amount > Amount::ZERO);
+        view.allocatable.underlay(&self.expected(claim).1);
+        if let Some(choice) = self.choice(claim) {
+            view.volume_limits.underlay(&choice.node_type.volume_limits);
+        }
+        view
+    }
+}
+
+fn planned_pods(claim: &Claim) -> Vec<(ShapeKey, u32)> {
+    ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default())
+}
+
+fn still_awaited(claim: &Claim, tenancy: &Tenancy) -> Vec<(ShapeKey, u32)> {
+    let mut planned = planned_pods(claim);
+    for arrived in tenancy.residents.iter().map(|resident| ShapeKey::of(&resident.identity, &resident.shape)) {
+        planned.iter_mut().filter(|(key, _)| *key == arrived).for_each(|(_, count)| *count = count.saturating_sub(1));
+    }
+    planned
+}

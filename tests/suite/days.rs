@@ -1,0 +1,50 @@
+//! Simulated days, with the production engine in virtual time.
+
+use karpenter_capi::testkit::sim::world::{Sabotage, Tally, Weather, play};
+
+use crate::support::scale;
+
+fn play_all(weather: Weather, days: u64) -> Tally {
+    let (first, mut total, mut broken) = (scale("FIRST_DAY", 0), Tally::new(), Vec::new());
+    for seed in first..first + scale("DAYS", days) {
+        match play(seed, weather, None) {
+            Ok(tally) => tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count),
+            Err(promise) => broken.push(promise),
+        }
+    }
+    println!("{total:#?}");
+    assert!(broken.is_empty(), "{broken:#?}");
+    total
+}
+
+#[test]
+fn changing_days_break_no_promise_and_end_settled() {
+    let total = play_all(Weather::Changing, 40);
+    let removals = ["Empty", "Underutilized", "Drifted", "Expired", "repaired", "interrupted", "lost", "scaled down"];
+    for removal in removals.iter().filter(|_| scale("DAYS", 40) >= 40) {
+        assert!(total.contains_key(&format!("removed: {removal}")), "no day had a node {removal}");
+    }
+}
+
+#[test]
+fn a_steady_day_gets_no_write_and_no_event() {
+    assert!(play_all(Weather::Steady, 10).contains_key("VMs"));
+}
+
+#[test]
+fn the_audit_notices_each_kind_of_broken_promise() {
+    let lies = [
+        (Sabotage::HideBudgets, "a budget allows"),
+        (Sabotage::HideProtections, "protection"),
+        (Sabotage::InflateNodes, "nowhere to go"),
+    ];
+    for (lie, finding) in lies {
+        let is_noticed = |seed| play(seed, Weather::Changing, Some(lie)).is_err_and(|broken| broken.contains(finding));
+        assert!((0..30).any(is_noticed), "{lie:?} went unnoticed");
+    }
+}
+
+#[test]
+fn a_seed_always_plays_the_same() {
+    assert_eq!(play(3, Weather::Changing, None), play(3, Weather::Changing, None));
+}
