@@ -1,5 +1,7 @@
 //! For this crate's own tests, benchmarks and fuzz targets. It is no API, and changes without notice.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 #[cfg(feature = "demo")]
@@ -8,6 +10,12 @@ pub mod sim {
 }
 
 use crate::{
+    disrupt::{
+        Horizon, Move,
+        allowance::{Allowances, Standing},
+        census::Census,
+        docket::{Docket, shortlist},
+    },
     model::{
         duration::{Period, parse_go},
         quantity::Amount,
@@ -15,16 +23,38 @@ use crate::{
     plan::Target,
     report::Report,
     state::{
-        manifest::{Manifests, Selection, Setting},
+        manifest::{Loaded, Manifests, Selection, Setting},
         snapshot::{Policy, Purpose},
     },
 };
 
+fn load(manifests: &[u8]) -> Result<Loaded, String> {
+    let mut read = Manifests::default();
+    read.read("input", manifests, Selection::Named)
+        .and_then(|()| read.load(&Setting::default()))
+        .map_err(|error| error.0)
+}
+
+/// How long each of several decisions takes on one cluster, from its index to a ruling, and what they find.
+pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, String), String> {
+    let (index, now, mut found) = (load(manifests)?.index, jiff::Timestamp::UNIX_EPOCH, String::new());
+    let policy = Policy { leaves_slack: true, ..Policy::default() };
+    let times = (0..runs).map(|_| {
+        let started = std::time::Instant::now();
+        let mut census = Census::take(&index, policy.gates, Horizon::Eventually, now);
+        census.candidates.retain(|node| !node.is_empty);
+        let allowances = Allowances::count(&index, Horizon::Eventually, now, |_| Standing::Serving);
+        shortlist(&mut census, &allowances, &index, now);
+        let ruling = Docket::new(census, allowances, &index, &policy, now).survey();
+        found = ruling.moves.first().map_or("no move".into(), Move::summary);
+        started.elapsed()
+    });
+    Ok((times.collect(), found))
+}
+
 /// What `plan -o json` prints, and under `order` each placement as `[pod, node name or claim index]`.
 pub fn plan(manifests: &[u8]) -> Result<Value, String> {
-    let mut read = Manifests::default();
-    read.read("input", manifests, Selection::Named).map_err(|error| error.0)?;
-    let loaded = read.load(&Setting::default()).map_err(|error| error.0)?;
+    let loaded = load(manifests)?;
     let snapshot = loaded.index.snapshot(&Policy::default(), Purpose::Provisioning, jiff::Timestamp::UNIX_EPOCH);
     let plan = crate::plan::plan(&snapshot);
     let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
@@ -47,7 +77,7 @@ pub fn quantity(text: &str) -> Option<(i64, String)> {
 }
 
 /// As Go's syntax has it, and as Karpenter's API does.
-pub fn durations(text: &str) -> [Option<std::time::Duration>; 2] {
+pub fn durations(text: &str) -> [Option<Duration>; 2] {
     [parse_go(text), text.parse::<Period>().ok().and_then(|period| period.length())]
 }
 

@@ -103,7 +103,7 @@ spec:
   limits:
     cpu: 256 # the most vCPUs of all this pool's nodes together
   disruption:
-    consolidateAfter: 1m # how long a node stays once it is empty
+    consolidateAfter: 1m # how long after its last pod came or left a node may be consolidated
 "
     )
 }

@@ -142,6 +142,13 @@ impl Census {
             {
                 census.weigh_renewal(index, &mut candidate, horizon, now);
                 census.weigh_consolidation(&mut candidate, horizon, now);
+                // Should a pod be left over, nothing could be launched for it.
+                if candidate
+                    .pool()
+                    .is_some_and(|pool| index.ready_class(&pool.spec.template.spec.node_class_ref).is_err())
+                {
+                    (candidate.renewal, candidate.minimum_saving) = (None, None);
+                }
                 census.candidates.extend(candidate.has_grounds().then_some(candidate));
             }
         }

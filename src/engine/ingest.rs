@@ -209,7 +209,7 @@ impl Engine {
     fn weigh_pod(&mut self, key: &NamespacedName, new: Option<&PodRow>) {
         let old = self.index.pods.get(key);
         if new.is_some_and(PodRow::wants_capacity) && !old.is_some_and(PodRow::wants_capacity) {
-            self.batch.trigger(self.now.uptime);
+            self.batch.note_pending(self.now.uptime);
         }
         if old.is_some_and(PodRow::wants_capacity) && new.and_then(PodRow::node).is_some() {
             self.batch.note_binding(self.now.uptime);

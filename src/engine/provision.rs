@@ -31,14 +31,16 @@ use crate::{
 /// How often pods that are still pending are planned again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// While the scheduler fills nodes that have just opened, a round would launch for pods that are about to fit.
-const SCHEDULER_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_DEFERRAL: Duration = Duration::from_secs(30);
+const SCHEDULER_PAUSE: Duration = Duration::from_secs(3);
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(120);
+/// For a pod that those nodes were not planned for.
+const NEWCOMERS_DEFERRAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Batch {
     /// When it opened, and when it was last prolonged.
     window: Option<(Duration, Duration)>,
-    /// When rounds began to wait for the scheduler, and when it last showed signs of work.
+    /// Until when at most rounds wait for the scheduler, and when it last showed signs of work.
     deferral: Option<(Duration, Duration)>,
     retry_at: Option<Duration>,
     is_hurried: bool,
@@ -57,7 +59,16 @@ impl Batch {
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
-        self.deferral.get_or_insert((uptime, uptime)).1 = uptime;
+        self.deferral.get_or_insert((uptime + LONGEST_DEFERRAL, uptime)).1 = uptime;
+        self.trigger(uptime);
+    }
+
+    pub fn awaits_scheduler(&self) -> bool {
+        self.deferral.is_some()
+    }
+
+    pub fn note_pending(&mut self, uptime: Duration) {
+        self.deferral.iter_mut().for_each(|(end, _)| *end = (*end).min(uptime + NEWCOMERS_DEFERRAL));
         self.trigger(uptime);
     }
 
@@ -69,7 +80,7 @@ impl Batch {
         let closes = self.window.map(|(opened, last)| {
             opened.saturating_add(settings.batch_max).min(last.saturating_add(settings.batch_idle))
         });
-        let deferred = self.deferral.map(|(first, last)| (first + LONGEST_DEFERRAL).min(last + SCHEDULER_PAUSE));
+        let deferred = self.deferral.map(|(end, last)| end.min(last + SCHEDULER_PAUSE));
         let due = closes.or(self.retry_at).map(|due| due.max(deferred.unwrap_or_default()));
         (if self.is_hurried { Some(Duration::ZERO) } else { due }).filter(|_| !self.is_planning)
     }

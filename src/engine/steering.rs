@@ -40,6 +40,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// So that other calls do not queue behind thousands of nominations.
 const MOST_IN_FLIGHT: usize = 24;
 
+/// A scheduler that keeps retrying a pod keeps dropping its nomination.
+const MOST_PASSES: u32 = 3;
+
 struct Nomination {
     uid: Uid,
     /// `None` takes it back.
@@ -58,6 +61,8 @@ pub struct Steering {
     nominations: BTreeMap<NamespacedName, Nomination>,
     queue: VecDeque<NamespacedName>,
     in_flight: BTreeSet<NamespacedName>,
+    /// Plans made since the last node came.
+    passes: u32,
     was_busy: bool,
     next_tick: Duration,
 }
@@ -71,7 +76,7 @@ impl Steering {
     pub fn hold(&mut self, claim: &ClaimName, since: Duration) -> bool {
         if !self.released.contains(claim) && !self.held.contains_key(claim) {
             self.held.insert(claim.clone(), since);
-            self.is_stale = true;
+            (self.is_stale, self.passes) = (true, 0);
         }
         self.released.contains(claim)
     }
@@ -146,14 +151,15 @@ impl Engine {
     fn tend_held_nodes(&mut self, waited: Duration) {
         let is_complete = waited >= GATHER_FOR || !self.expects_more_nodes();
         let is_pointless = !self.wants_steering();
-        let Steering { is_planning, queue, in_flight, is_stale, was_busy, .. } = &mut self.steering;
+        let Steering { is_planning, queue, in_flight, is_stale, was_busy, passes, .. } = &mut self.steering;
+        *is_stale &= *passes < MOST_PASSES;
         let is_busy = *is_planning || !queue.is_empty() || !in_flight.is_empty();
         let is_quiet = !std::mem::replace(was_busy, is_busy) && !is_busy;
         if is_pointless || waited >= LONGEST_HOLD || is_complete && is_quiet && !*is_stale {
             return self.open_held_nodes();
         }
         if *is_stale && !is_busy && (is_complete || waited >= NOMINATE_AFTER) {
-            (*is_stale, *is_planning) = (false, true);
+            (*is_stale, *is_planning, *passes) = (false, true, *passes + 1);
             let snapshot = self.snapshot(Purpose::Steering);
             self.start(Job::Steer(snapshot));
         }

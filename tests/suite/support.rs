@@ -92,3 +92,13 @@ pub fn items(value: &Value) -> &[Value] {
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
+
+/// Lays `patch` over `object`, as a merge patch would.
+pub fn merged(mut object: Value, patch: Value) -> Value {
+    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else { return patch };
+    for (field, change) in changes {
+        let old = fields.remove(field).unwrap_or_default();
+        fields.extend((!change.is_null()).then(|| (field.clone(), merged(old, change.clone()))));
+    }
+    object
+}

@@ -1,6 +1,6 @@
 //! What a running node's state says of its future: broken, drifted, or quiet enough to consolidate.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Cause, Pass};
 use crate::{
@@ -8,14 +8,17 @@ use crate::{
         CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, INTERRUPTED, Truth, UNHEALTHY, Verdict, stored_time,
     },
     disrupt::{
+        Reason,
         drift::{self, Drift, Finding},
         health::{self, Failure, Health},
     },
     engine::{Step, protocol::Severity},
     model::{duration::after, labels::Labels},
+    state::fact::NodeRow,
 };
 
 const POD_EVENT_INTERVAL: Duration = Duration::from_secs(10);
+const SHORTEST_START: Duration = Duration::from_secs(60 * 60);
 const BRAKE_POLL: Duration = Duration::from_secs(30);
 
 impl Pass<'_> {
@@ -59,6 +62,18 @@ impl Pass<'_> {
             &format!("Replacing the node: {why}"),
         );
         self.delete(if failure == Failure::Interrupted { Cause::Interrupted } else { Cause::Unhealthy }, &why)
+    }
+
+    /// A node that never initialized is no part of any move, and would otherwise never expire.
+    pub(super) fn expire_if_stillborn(&mut self) -> Step {
+        let life = self.claim.spec.expire_after.length().filter(|_| !self.claim.status.conditions.is_true(INITIALIZED));
+        let is_unused = |node: &Arc<NodeRow>| self.engine.index.tenancy(&node.metadata.name).reschedulable == 0;
+        let life = life.filter(|_| self.node.as_ref().is_some_and(is_unused) && self.engine.active_cluster().is_ok());
+        match life.is_some_and(|life| self.has_reached(after(self.claim.metadata.created(), life.max(SHORTEST_START))))
+        {
+            true => self.delete(Cause::Voluntary(Reason::Expired), "it has expired without ever being initialized"),
+            false => Ok(()),
+        }
     }
 
     /// Sets `Drifted`. Returns the annotations that would bring the claim's records up to date.

@@ -206,6 +206,9 @@ impl Engine {
         {
             self.agenda.mark(Subject::Claim((&claim.metadata.name).into()));
         }
+        if outcome.is_ok() {
+            self.note_pods_in_transit();
+        }
         let event = match (outcome, &call.action) {
             (Ok(_), Action::Evict(_)) => Event::on_pod(
                 key,

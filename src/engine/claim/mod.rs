@@ -258,6 +258,7 @@ impl Pass<'_> {
         let records = self.note_drift();
         self.register()?;
         self.remove_if_failed()?;
+        self.expire_if_stillborn()?;
         self.open()?;
         self.initialize()?;
         self.note_quiet();

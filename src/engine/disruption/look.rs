@@ -115,7 +115,12 @@ impl Engine {
         look.epoch += u64::from(std::mem::replace(&mut look.seen, seen.clone()) != seen);
         look.epoch_tried = look.epoch;
         census.candidates.retain(|node| node.last_tried < look.epoch);
-        census.candidates.iter_mut().filter(|_| is_validating).for_each(|node| node.minimum_saving = None);
+        // While the scheduler fills new nodes, their room is not spare.
+        let is_unsettled = is_validating || self.batch.awaits_scheduler();
+        if is_unsettled {
+            self.look_soon();
+        }
+        census.candidates.iter_mut().filter(|_| is_unsettled).for_each(|node| node.minimum_saving = None);
         let hindrances = shortlist(&mut census, &allowances, &self.index, self.now.wall);
         self.report(hindrances);
         if !census.candidates.is_empty() {

@@ -31,6 +31,7 @@ pub struct Disruption {
     look: look::Look,
     /// The moves that a job is checking.
     verifying: Option<Vec<MoveId>>,
+    transit_ends: Duration,
     pub(super) setbacks: setbacks::Setbacks,
 }
 

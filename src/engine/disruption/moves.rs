@@ -283,6 +283,9 @@ impl Engine {
             Phase::Cleared { until, .. } if until <= uptime => self.set_phase(id, Phase::Waiting(uptime)),
             _ => {
                 self.check_replacements(underway)?;
+                if matches!(underway.phase, Phase::Waiting(_)) && self.awaited_replacements(underway).next().is_some() {
+                    self.set_phase(id, Phase::Waiting(uptime + SETTLING));
+                }
                 self.check_deadline(id)?;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Fault, MoveId, Phase};
+use super::{Fault, MoveId, Phase, Underway};
 use crate::{
     api::{condition::DRIFTED, node_pool::ConsolidationPolicy},
     disrupt::{
@@ -18,6 +18,10 @@ use crate::{
 
 /// How long a verdict may be acted on.
 const CLEARANCE: Duration = Duration::from_secs(5);
+/// From an eviction until the pod's successor is bound.
+const TRANSIT: Duration = Duration::from_secs(2);
+/// For a cluster in which something is always being drained.
+const LONGEST_TURN: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(3);
 /// How long a move waits for what is likely to pass, such as a PodDisruptionBudget that another drain is using.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -39,16 +43,34 @@ impl Engine {
         claims.filter_map(|claim| Candidate::of(&self.index, claim)).collect()
     }
 
+    /// Notes that pods are on their way to other nodes.
+    pub(in crate::engine) fn note_pods_in_transit(&mut self) {
+        self.disruption.transit_ends = self.now.uptime + TRANSIT;
+    }
+
+    /// Pods of one drain may land in the room that another counts on. So of the moves that have pods, one goes at a
+    /// time, once the last drain's pods have landed.
+    fn ripe_moves(&self) -> Vec<MoveId> {
+        let (uptime, transit_ends, mut has_pods) = (self.now.uptime, self.disruption.transit_ends, false);
+        let ripe = self.disruption.moves.iter().filter(|(id, underway)| {
+            let Phase::Waiting(since) = underway.phase else { return false };
+            if uptime < since || self.awaited_replacements(underway).next().is_some() {
+                return false;
+            }
+            let is_its_turn = transit_ends.min(since + LONGEST_TURN) <= uptime;
+            self.nodes_of_move(id).iter().all(|node| node.tenancy.reschedulable == 0)
+                || is_its_turn && !std::mem::replace(&mut has_pods, true)
+        });
+        ripe.map(|(id, _)| id.clone()).collect()
+    }
+
     pub(super) fn verify_moves(&mut self) {
-        let (uptime, moves) = (self.now.uptime, &self.disruption.moves);
+        let is_cleared = |underway: &Underway| matches!(underway.phase, Phase::Cleared { .. });
         // Until its claims are deleted, a cleared move's pods would not be counted.
-        if self.disruption.verifying.is_some() || moves.values().any(|it| matches!(it.phase, Phase::Cleared { .. })) {
+        if self.disruption.verifying.is_some() || self.disruption.moves.values().any(is_cleared) {
             return;
         }
-        let is_ripe = |it: &super::Underway| {
-            matches!(it.phase, Phase::Waiting(at) if at <= uptime) && self.awaited_replacements(it).next().is_none()
-        };
-        let ripe: Vec<_> = moves.iter().filter(|(_, underway)| is_ripe(underway)).map(|(id, _)| id.clone()).collect();
+        let (ripe, moves) = (self.ripe_moves(), &self.disruption.moves);
         if ripe.is_empty() {
             return;
         }
@@ -105,6 +127,9 @@ impl Engine {
             return self.hold_back(id, "other nodes that are leaving or not Ready use up the budget");
         }
         *allowances = remaining;
+        if nodes.iter().any(|node| node.tenancy.reschedulable > 0) {
+            self.note_pods_in_transit();
+        }
         let checked = docket.tenants(&claims);
         let on_nodes = nodes.iter().flat_map(|node| self.index.pods_on(&node.node.metadata.name));
         let pods = on_nodes.filter(|(key, _)| checked.contains(key)).map(|(_, pod)| pod.uid.clone()).collect();

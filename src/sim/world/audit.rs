@@ -172,7 +172,15 @@ impl World {
         let together = self.store.all("NodeClaim").filter(|other| order(other) == order(claim));
         let mut pods: Vec<_> = together.flat_map(|other| self.pods_on(node_of(other))).collect();
         pods.sort_by_key(|(id, app)| (std::cmp::Reverse(app.demand), *id));
-        require(may_fit(&pods, &mut self.hosts(), &mut 0), || "its pods have nowhere to go".into())
+        require(may_fit(&pods, &mut self.hosts(), &mut 0), || {
+            let hosts: Vec<_> =
+                self.hosts().into_iter().map(|host| (host.name, host.is_open, host.free, host.apps)).collect();
+            format!(
+                "its pods have nowhere to go: {:?} on {hosts:?}; {}",
+                pods.iter().map(|(id, app)| (id, app.demand)).collect::<Vec<_>>(),
+                order(claim)
+            )
+        })
     }
 
     pub(super) fn audit_end(&self) -> Result<(), String> {

@@ -9,7 +9,7 @@ use karpenter_capi::testkit::sim::install;
 use serde_json::json;
 
 use super::rig::*;
-use crate::support::{PROGRAM, items, run};
+use crate::support::{PROGRAM, items, project, read, run};
 
 #[tokio::test]
 async fn init_and_plan_read_a_live_cluster_and_write_nothing() {
@@ -35,12 +35,37 @@ async fn init_and_plan_read_a_live_cluster_and_write_nothing() {
     run(&["plan", "--live"], "").assert_exits(1, &["--kubeconfig"]);
 }
 
-#[test]
-fn the_demo_plays_through_and_an_interrupt_leaves_nothing_behind() {
+fn command_with_servers() -> Command {
     let programs = ["etcd", "kube-apiserver"].map(|name| install::program(name).unwrap().parent().unwrap().to_owned());
     let mut command = Command::new(PROGRAM);
-    command.args(["demo", "--keep"]).env_clear().env("PATH", std::env::join_paths(programs).unwrap());
-    let mut demo = command.stdout(Stdio::piped()).spawn().unwrap();
+    command.env_clear().env("PATH", std::env::join_paths(programs).unwrap());
+    command
+}
+
+#[test]
+fn the_demo_measures_a_workload() {
+    let file = format!("{}/measured.yaml", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(
+        &file,
+        ["nodepool", "workload"].map(|name| read(project(&format!("examples/{name}.yaml")))).join("\n---\n"),
+    )
+    .unwrap();
+    let output = command_with_servers()
+        .args(["demo", "--workload", &file, "--boot-time=1s..2s", "-o", "json"])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let figures: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let [first, settled] = [&figures["allRunning"], &figures["settled"]];
+    assert!(first["pricePerHour"].as_f64() > Some(0.0) && first["nodes"].as_u64() > Some(0), "{figures}");
+    assert!(first["launched"] == first["nodes"] && first["evicted"] == 0, "{figures}");
+    assert!(settled["seconds"].as_f64() >= first["seconds"].as_f64(), "{figures}");
+    run(&["demo", "--workload", &project("examples/workload.yaml")], "").assert_exits(2, &["no NodePool"]);
+}
+
+#[test]
+fn the_demo_plays_through_and_an_interrupt_leaves_nothing_behind() {
+    let mut demo = command_with_servers().args(["demo", "--keep"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines().map(Result::unwrap);
     let told: Vec<_> = lines.by_ref().take_while(|line| !line.contains("stays up")).collect();
     let kubeconfig = lines.find_map(|line| Some(line.split_once("KUBECONFIG=")?.1.to_string()));

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use http::Method;
 use karpenter_capi::testkit::sim::{admin::documents, live::Conditions, stage::is_running};
 use serde_json::{Value, json};
 
 use super::{proxy::Proxy, rig::*};
-use crate::support::{project, read, text};
+use crate::support::{project, read};
 
 const CLASS: &str = "ClusterAPINodeClass";
 
@@ -65,17 +64,10 @@ async fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
         }
         access
     };
+    let kubeconfig = rig.as_service_account().await;
     rig.apply(without("azuremachinetemplates", "list")).await;
-    let path = format!("{}/token", rig.workload.path("ServiceAccount", "kube-system/karpenter-capi").await.unwrap());
-    let token = rig.workload.send(Method::POST, &path, &json!({"spec": {}})).await.unwrap();
-    let kubeconfig =
-        rig.planes[0].kubeconfig_for("limited", &rig.planes[0].url, text(&token["status"]["token"])).unwrap();
     rig.apply([class(json!({})), pool("default", json!({})), deployment("web", 1, json!({}))]).await;
-    rig.run(&[
-        &format!("--kubeconfig={}", kubeconfig.display()),
-        "--disable-leader-election=false",
-        "--leader-election-namespace=kube-system",
-    ]);
+    rig.run(&[&kubeconfig, "--disable-leader-election=false", "--leader-election-namespace=kube-system"]);
     assert!(rig.await_reason(CLASS, "default", "Ready", "Forbidden").await.contains("cannot list resource"));
 
     rig.apply(without("kubeadmconfigs", "create")).await;

@@ -1,12 +1,17 @@
 //! The real program against a real control plane. Cluster API, the cloud and the kubelets are simulated.
 
 mod commands;
+mod consolidating;
 mod failures;
+mod lanes;
 mod launching;
 mod proxy;
 mod real_managers;
 mod removing;
+mod renewing;
+mod repairing;
 mod rig;
 mod scheduler;
 mod schemas;
+mod steering;
 mod upstream;

@@ -6,19 +6,6 @@ use serde_json::{Value, json};
 use super::rig::*;
 use crate::support::{items, text};
 
-fn is_deleting(object: &Value) -> bool {
-    object["metadata"]["deletionTimestamp"].is_string()
-}
-
-fn guard(app: &str) -> Value {
-    let spec = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": app}}});
-    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app}, "spec": spec})
-}
-
-fn protected() -> Value {
-    json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
-}
-
 /// The one claim's name, and its Node's, which is also its Machine's.
 async fn only_node(rig: &Rig) -> (String, String) {
     let claim = rig.await_ready_claims(1).await.remove(0);

@@ -11,6 +11,7 @@ use karpenter_capi::testkit::sim::{
 };
 use serde_json::{Value, json};
 
+pub use crate::support::merged;
 use crate::support::{PROGRAM, files_in, items, project, read, text};
 
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -74,16 +75,6 @@ pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> 
     admin::until(what, PATIENCE, async || Ok(check().await)).await.unwrap()
 }
 
-/// Lays `patch` over `object`, as a merge patch would.
-pub fn merged(mut object: Value, patch: Value) -> Value {
-    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else { return patch };
-    for (field, change) in changes {
-        let old = fields.remove(field).unwrap_or_default();
-        fields.extend((!change.is_null()).then(|| (field.clone(), merged(old, change.clone()))));
-    }
-    object
-}
-
 pub fn example(file: &str, kind: &str) -> Value {
     documents(&read(project(&format!("examples/{file}.yaml"))))
         .unwrap()
@@ -112,6 +103,19 @@ pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
 /// A pod template for pods that each need a node of their own.
 pub fn solitary() -> Value {
     json!({"spec": {"containers": [{"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]}]}})
+}
+
+pub fn is_deleting(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+pub fn guard(app: &str) -> Value {
+    let spec = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": app}}});
+    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app}, "spec": spec})
+}
+
+pub fn protected() -> Value {
+    json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
 }
 
 impl Rig {
@@ -143,6 +147,24 @@ impl Rig {
         rig.apply([class(json!({})), pool("default", json!({}))]).await;
         rig.run(&[]);
         rig
+    }
+
+    /// With the controller running, and only the example's NodeClass.
+    pub async fn without_pools() -> Self {
+        let mut rig = Self::prepare(Setup::default()).await;
+        rig.apply([class(json!({}))]).await;
+        rig.run(&[]);
+        rig
+    }
+
+    /// Applies the shipped permissions, and returns the flag that makes the controller use them.
+    pub async fn as_service_account(&self) -> String {
+        self.apply(documents(&read(project("config/rbac.yaml"))).unwrap()).await;
+        let path =
+            format!("{}/token", self.workload.path("ServiceAccount", "kube-system/karpenter-capi").await.unwrap());
+        let token = self.workload.send(http::Method::POST, &path, &json!({"spec": {}})).await.unwrap();
+        let kubeconfig = self.planes[0].kubeconfig_for("limited", &self.planes[0].url, text(&token["status"]["token"]));
+        format!("--kubeconfig={}", kubeconfig.unwrap().display())
     }
 
     /// Starts the controller, after killing any that runs. `flags` replace the usual ones of the same name.

@@ -22,7 +22,7 @@ fn only(version: &str, mut crd: Value) -> Value {
 
 fn setup(reference: &str, version: &str, cluster: Vec<Value>) -> Setup {
     let crds = |folder: &str| crds_in(format!("{reference}/upstream/crds/{folder}"));
-    let ours = crds_in(project("crds")).into_iter().filter(|crd| crd["spec"]["group"] != "karpenter.sh");
+    let ours = crds_in(project("crds")).into_iter().filter(|crd| crd["spec"]["group"] == "karpenter.cluster.x-k8s.io");
     let provider_crds =
         [crds("cluster-api"), crds("cluster-api-provider-azure")].concat().into_iter().map(|crd| only(version, crd));
     Setup {

@@ -1,5 +1,6 @@
 //! Tests that need no server.
 
+mod disruption;
 mod inputs;
 mod planning;
 mod project;

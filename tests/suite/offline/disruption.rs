@@ -1,0 +1,323 @@
+//! What becomes of the nodes that a cluster already has, one case per rule, through `plan`'s preview.
+
+use serde_json::{Value, json};
+
+use crate::support::{items, merged, run, text};
+
+const SIZES: [(&str, u32, u32, f64); 5] = [
+    ("small", 2, 8, 0.1),
+    ("medium", 4, 16, 0.2),
+    ("roomy", 2, 32, 0.22),
+    ("large", 8, 32, 0.38),
+    ("huge", 16, 64, 1.0),
+];
+
+#[derive(Clone)]
+struct Dump {
+    pool: Value,
+    objects: Vec<Value>,
+    flags: Vec<&'static str>,
+}
+
+fn class_ref() -> Value {
+    json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "c"})
+}
+
+fn requiring(key: &str, values: &[&str]) -> Value {
+    json!({"spec": {"template": {"spec": {"requirements": [{"key": key, "operator": "In", "values": values}]}}}})
+}
+
+fn pod(cpu: &str, memory: &str) -> Value {
+    json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {"cpu": cpu, "memory": memory}}}]}})
+}
+
+fn cores(count: usize) -> Vec<Value> {
+    vec![pod("1", "1Gi"); count]
+}
+
+impl Dump {
+    fn new() -> Self {
+        let spec = json!({"template": {"spec": {"nodeClassRef": class_ref()}}, "disruption": {"budgets": [{"nodes": "100%"}]}});
+        let pool =
+            json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "p"}, "spec": spec});
+        Self {
+            pool: merged(pool, requiring("karpenter.sh/capacity-type", &["on-demand"])),
+            objects: Vec::new(),
+            flags: Vec::new(),
+        }
+    }
+
+    fn pool(self, patch: Value) -> Self {
+        Self { pool: merged(self.pool, patch), ..self }
+    }
+
+    fn with(mut self, object: Value) -> Self {
+        self.objects.push(object);
+        self
+    }
+
+    /// Lays `patch` over every object of a kind.
+    fn edit(mut self, kind: &str, patch: Value) -> Self {
+        self.objects.iter_mut().filter(|it| it["kind"] == kind).for_each(|it| *it = merged(it.take(), patch.clone()));
+        self
+    }
+
+    /// With a claim that has only what the first release stored.
+    fn node(mut self, name: &str, size: &str, pods: Vec<Value>) -> Self {
+        let (_, cpus, memory, _) = SIZES.into_iter().find(|known| known.0 == size).unwrap();
+        let labels = json!({
+            "karpenter.sh/nodepool": "p", "karpenter.cluster.x-k8s.io/clusterapinodeclass": "c", "kubernetes.io/hostname": name,
+            "node.kubernetes.io/instance-type": size, "topology.kubernetes.io/zone": "z-1", "karpenter.sh/capacity-type": "on-demand",
+        });
+        let metadata = json!({"name": name, "labels": labels, "creationTimestamp": "2020-01-01T00:00:00Z"});
+        let capacity = json!({"cpu": cpus, "memory": format!("{memory}Gi"), "pods": 110});
+        let holding = |aspects: &[&str]| {
+            json!(aspects.iter().map(|it| json!({"type": it, "status": "True"})).collect::<Vec<_>>())
+        };
+        let spec = json!({"nodeClassRef": class_ref(), "requirements": [], "expireAfter": "Never"});
+        let status = json!({"providerID": name, "nodeName": name, "conditions": holding(&["Launched", "Registered", "Initialized"])});
+        self.objects.push(json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec, "status": status}));
+        let status = json!({"capacity": capacity, "conditions": holding(&["Ready"])});
+        self.objects.push(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"providerID": name}, "status": status}));
+        self.objects.extend(pods.into_iter().enumerate().map(|(at, pod)| {
+            let metadata = json!({"name": format!("{name}-{at}"), "labels": {"app": "a"}});
+            merged(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"nodeName": name}, "status": {"conditions": holding(&["Ready"])}}), pod)
+        }));
+        self
+    }
+
+    fn changes(&self) -> Value {
+        let sizes = SIZES.map(|(name, cpus, memory, price)| {
+            let offerings = [("on-demand", price), ("spot", price / 2.0)]
+                .map(|(it, price)| json!({"capacityType": it, "zones": ["z-1"], "price": price}));
+            json!({"name": name, "capacity": {"cpu": cpus, "memory": format!("{memory}Gi")}, "offerings": offerings})
+        });
+        let ours = |kind, spec| json!({"apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1", "kind": kind, "metadata": {"name": "c"}, "spec": spec});
+        let given = [
+            ours("InstanceCatalog", json!({"instanceTypes": sizes})),
+            ours("ClusterAPINodeClass", json!({"catalogRef": {"name": "c"}})),
+            self.pool.clone(),
+        ];
+        let objects = [&given[..], &self.objects].concat();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        let changes =
+            run(&[&["plan", "-f", "-", "-o", "json"], &self.flags[..]].concat(), list.to_string()).json()["changes"]
+                .take();
+        assert_eq!(changes["complete"], true, "{changes:#}");
+        changes
+    }
+
+    /// Each as `REASON: REMOVED -> ADDED`.
+    fn moves(&self) -> Vec<String> {
+        let sorted = |names: Vec<&str>| {
+            names.into_iter().collect::<std::collections::BinaryHeap<_>>().into_sorted_vec().join(" ")
+        };
+        let line = |it: &Value| {
+            let added = sorted(items(&it["added"]).iter().map(|node| text(&node["instanceType"])).collect());
+            format!("{}: {} -> {added}", text(&it["reason"]), sorted(items(&it["removed"]).iter().map(text).collect()))
+                .trim()
+                .to_string()
+        };
+        items(&self.changes()["moves"]).iter().map(line).collect()
+    }
+
+    #[track_caller]
+    fn assert_blocked(&self, part: &str) {
+        let changes = self.changes();
+        assert!(
+            items(&changes["moves"]).is_empty() && text(&changes["blocked"][0]["message"]).contains(part),
+            "{changes:#}"
+        );
+    }
+}
+
+const NONE: [&str; 0] = [];
+
+fn policy(name: &str) -> Value {
+    json!({"spec": {"disruption": {"consolidationPolicy": name}}})
+}
+
+fn saving(least: &str) -> Value {
+    json!({"metadata": {"annotations": {"karpenter.cluster.x-k8s.io/minimum-saving": least}}})
+}
+
+fn protected() -> Value {
+    json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
+}
+
+fn guard(name: &str, allowed: u32) -> Value {
+    let spec = json!({"selector": {"matchLabels": {"app": "a"}}});
+    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": spec, "status": {"disruptionsAllowed": allowed}})
+}
+
+#[test]
+fn n_nodes_become_m() {
+    assert_eq!(Dump::new().node("a", "small", vec![]).moves(), ["Empty: a ->"]);
+    assert_eq!(Dump::new().node("a", "medium", cores(3)).node("b", "small", cores(1)).moves(), ["Underutilized: b ->"]);
+    assert_eq!(Dump::new().node("a", "large", cores(2)).moves(), ["Underutilized: a -> small"]);
+    let ill_shaped = Dump::new().node("a", "huge", [cores(8), vec![pod("1", "30Gi")]].concat());
+    // Not straight to large and roomy: kube-scheduler would give the large one the pod that only needs memory.
+    assert_eq!(ill_shaped.moves(), ["Underutilized: a -> large medium medium", "Underutilized: (new 1) -> roomy"]);
+    let thirds = || vec![pod("2500m", "1Gi")];
+    let three = Dump::new().node("a", "medium", thirds()).node("b", "medium", thirds()).node("c", "medium", thirds());
+    assert_eq!(three.moves(), ["Underutilized: a b c -> large"]);
+    assert_eq!(three.clone().pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "2"}]}}})).moves(), NONE);
+    let changes = three.changes();
+    assert_eq!(
+        [&changes["pricePerHourBefore"], &changes["pricePerHourAfter"], &changes["moves"][0]["savingPerHour"]],
+        [0.6, 0.38, 0.22]
+    );
+}
+
+#[test]
+fn the_move_that_saves_most_per_evicted_pod_comes_first() {
+    let apart = |count| {
+        vec![merged(pod("100m", "1Gi"), json!({"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}})); count]
+    };
+    let dump = Dump::new().node("crowded", "huge", apart(7)).node("sparse", "large", apart(1));
+    let one_at_a_time = dump.pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "1"}]}}}));
+    assert_eq!(one_at_a_time.moves()[0], "Underutilized: sparse -> small");
+}
+
+#[test]
+fn policies_and_thresholds_hold_moves_back() {
+    let oversized = Dump::new().node("a", "large", cores(2));
+    assert_eq!(oversized.clone().pool(policy("WhenEmpty")).moves(), NONE);
+    assert_eq!(oversized.clone().pool(policy("Balanced")).moves().len(), 1);
+    assert_eq!(oversized.clone().pool(json!({"spec": {"disruption": {"consolidateAfter": "Never"}}})).moves(), NONE);
+    for (least, moves) in [("73%", 1), ("74%", 0), ("0.28", 1), ("0.29", 0), ("a lot", 0)] {
+        assert_eq!(oversized.clone().pool(saving(least)).moves().len(), moves, "{least}");
+    }
+    let slightly = Dump::new().node("a", "large", cores(6));
+    assert_eq!(slightly.moves(), ["Underutilized: a -> medium small"]);
+    assert_eq!(slightly.pool(policy("Balanced")).moves(), NONE);
+    let barely = Dump::new().node("a", "roomy", vec![pod("1", "12Gi")]);
+    assert_eq!((barely.moves().len(), barely.pool(saving("5%")).moves().len()), (0, 1));
+}
+
+#[test]
+fn a_pool_close_to_its_floor_is_left_in_peace_unless_a_minimum_is_set() {
+    let full = (0..9).fold(Dump::new(), |dump, at| dump.node(&format!("full{at}"), "large", cores(8)));
+    let dump = full.node("a", "large", cores(6));
+    assert_eq!(dump.moves(), NONE);
+    assert_eq!(dump.pool(saving("10%")).moves(), ["Underutilized: a -> medium small"]);
+}
+
+#[test]
+fn spot_gives_way_to_spot_only_behind_its_gate_and_with_sizes_to_spare() {
+    let any = Dump::new().pool(requiring("karpenter.sh/capacity-type", &["on-demand", "spot"]));
+    assert_eq!(any.clone().node("a", "small", cores(2)).moves(), ["Underutilized: a -> small"]);
+    let spot = |dump: Dump, flags: &[&'static str]| {
+        let labels = json!({"metadata": {"labels": {"karpenter.sh/capacity-type": "spot"}}});
+        Dump { flags: flags.into(), ..dump.edit("Node", labels.clone()).edit("NodeClaim", labels) }.moves()
+    };
+    let (gate, third) = (["--feature-gates=SpotToSpotConsolidation=true"], || vec![pod("2500m", "1Gi")]);
+    let three = any.clone().node("a", "medium", third()).node("b", "medium", third()).node("c", "medium", third());
+    assert_eq!((spot(three.clone(), &[]).len(), spot(three, &gate).len()), (0, 1));
+    assert_eq!(spot(any.clone().node("a", "huge", cores(1)), &gate), NONE);
+    assert_eq!(spot(any.node("a", "medium", cores(3)).node("b", "small", cores(1)), &[]), ["Underutilized: b ->"]);
+}
+
+#[test]
+fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
+    let expired = Dump::new().node("a", "large", cores(2)).edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
+    assert_eq!(expired.moves(), ["Expired: a -> small"]);
+    assert_eq!(expired.clone().with(guard("g", 1)).moves().len(), 1);
+    let by_pods = [
+        (expired.clone().edit("Pod", protected()), "pod default/a-0 has the annotation"),
+        (expired.clone().with(guard("g", 0)), "PodDisruptionBudget default/g allows no eviction of pod default/a-0"),
+        (expired.clone().with(guard("g", 1)).with(guard("h", 1)), "several PodDisruptionBudgets"),
+    ];
+    let deadline = json!({"spec": {"terminationGracePeriod": "1h"}});
+    for (dump, why) in by_pods {
+        dump.assert_blocked(why);
+        assert_eq!(dump.edit("NodeClaim", deadline.clone()).moves(), ["Expired: a -> small"]);
+    }
+    expired.clone().edit("NodeClaim", deadline).edit("Node", protected()).assert_blocked("it has the annotation");
+    expired.clone().pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}})).assert_blocked("budgets");
+    let unhealthy = expired.with(merged(guard("g", 0), json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}})));
+    assert_eq!(unhealthy.edit("Pod", json!({"status": null})).moves().len(), 1);
+}
+
+#[test]
+fn a_node_stays_while_one_of_its_pods_has_nowhere_to_go() {
+    let expired =
+        |pod| Dump::new().node("a", "large", vec![pod]).edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
+    let pinned = merged(pod("1", "1Gi"), json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}}));
+    expired(pinned).assert_blocked("pod default/a-0 would have nowhere to go");
+    let on_disk = merged(
+        pod("1", "1Gi"),
+        json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]}}),
+    );
+    expired(on_disk.clone()).assert_blocked("PersistentVolumeClaim v does not exist");
+    let here = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]}]}]}});
+    let volume = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "v"}, "spec": spec});
+    let local = expired(on_disk).with(volume("PersistentVolumeClaim", json!({"volumeName": "v"})));
+    local
+        .with(volume("PersistentVolume", json!({"local": {"path": "/"}, "nodeAffinity": here})))
+        .assert_blocked("a particular node");
+    let at_limit = expired(pod("7", "1Gi")).pool(json!({"spec": {"limits": {"cpu": 8}}}));
+    assert_eq!(at_limit.moves(), ["Expired: a -> large"]);
+    at_limit.pool(json!({"spec": {"limits": {"cpu": 7}}})).assert_blocked("limit on cpu");
+}
+
+#[test]
+fn drift_names_its_cause_and_a_hash_of_another_release_is_none() {
+    let full = Dump::new().node("a", "small", cores(2));
+    let drift = |dump: &Dump| {
+        items(&dump.changes()["drifted"])
+            .iter()
+            .map(|it| format!("{}: {}", text(&it["reason"]), text(&it["message"])))
+            .collect::<String>()
+    };
+    assert_eq!(drift(&full), "");
+    let narrowed = full.clone().pool(requiring("node.kubernetes.io/instance-type", &["medium"]));
+    assert!(
+        drift(&narrowed).ends_with("requires node.kubernetes.io/instance-type In [medium], and the node has \"small\"")
+    );
+    assert_eq!(narrowed.moves(), ["Drifted: a -> medium"]);
+    let hashed = |version| json!({"metadata": {"annotations": {"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": version}}});
+    assert!(drift(&full.clone().edit("NodeClaim", hashed("capi-1"))).starts_with("NodePoolDrifted"));
+    assert_eq!(drift(&full.clone().edit("NodeClaim", hashed("v3"))), "");
+    let elsewhere = full.edit("NodeClaim", json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "z-2"}}}));
+    assert_eq!(drift(&elsewhere), "InstanceTypeNotFound: InstanceCatalog c no longer offers small as on-demand in z-2");
+}
+
+#[test]
+fn a_static_pool_gives_up_what_costs_least_and_is_never_consolidated() {
+    let scaled = |replicas: u32| {
+        let dump = Dump::new()
+            .node("a", "large", vec![merged(pod("1", "1Gi"), protected())])
+            .node("b", "large", cores(3))
+            .node("c", "large", cores(2));
+        dump.node("d", "large", vec![]).pool(json!({"spec": {"replicas": replicas, "limits": {"nodes": 6}}})).moves()
+    };
+    let expected = [
+        (4, NONE.to_vec()),
+        (3, vec!["Scaling: d ->"]),
+        (2, vec!["Scaling: c d ->"]),
+        (1, vec!["Scaling: b c d ->"]),
+        (9, vec!["Scaling:  -> small small"]),
+    ];
+    expected.into_iter().for_each(|(replicas, moves)| assert_eq!(scaled(replicas), moves));
+    let expired = Dump::new()
+        .node("a", "small", cores(1))
+        .edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}))
+        .pool(json!({"spec": {"replicas": 1}}));
+    assert_eq!(expired.moves(), ["Expired: a -> small"]);
+    expired.pool(json!({"spec": {"limits": {"nodes": 1}}})).assert_blocked("spec.limits.nodes");
+}
+
+#[test]
+fn a_buffer_keeps_its_room() {
+    let buffered = |spec: Value| {
+        let spec = merged(json!({"scalableRef": {"kind": "Deployment", "name": "web"}}), spec);
+        let buffer = json!({"apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer", "metadata": {"name": "b"}, "spec": spec});
+        let web = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": {"replicas": 3, "template": pod("1", "1Gi")}});
+        Dump::new().node("a", "large", vec![]).with(buffer).with(web).moves()
+    };
+    assert_eq!(buffered(json!({"replicas": 5})), NONE);
+    assert_eq!(buffered(json!({"replicas": 1, "percentage": 134})), NONE);
+    assert_eq!(buffered(json!({"limits": {"cpu": 7}})), ["Scaling:  -> small"]);
+    assert_eq!(buffered(json!({"replicas": 5, "limits": {"cpu": "1500m"}})), ["Underutilized: a -> medium"]);
+}
