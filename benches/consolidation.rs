@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 const NODES: usize = 5_000;
 const RUNS: usize = 5;
 
+/// Whether an app still runs.
+type Keeps = fn(usize) -> bool;
+
 fn class_ref() -> Value {
     json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "c"})
 }
@@ -53,7 +56,7 @@ fn list(items: Vec<Value>) -> Vec<u8> {
 }
 
 /// A planned node as it would run, with the pods of the apps that `keeps`.
-fn running(id: usize, planned: &Value, apps: &[Value], keeps: fn(usize) -> bool) -> Vec<Value> {
+fn running(id: usize, planned: &Value, apps: &[Value], keeps: Keeps) -> Vec<Value> {
     let (name, holding) = (format!("node-{id}"), |aspect| json!([{"type": aspect, "status": "True"}]));
     let annotations = json!({"karpenter.cluster.x-k8s.io/price-per-hour": planned["pricePerHour"].to_string()});
     let metadata = json!({"name": name, "labels": planned["labels"], "annotations": annotations});
@@ -80,7 +83,7 @@ fn main() -> Result<()> {
     let plan = testkit::plan(&list([&pool(16)[..], &apps].concat())).map_err(|error| anyhow!(error))?;
     let nodes =
         plan["nodeClaims"].as_array().and_then(|nodes| nodes.get(..NODES)).context("the workload is too small")?;
-    let loads: [(_, fn(usize) -> bool); 3] =
+    let loads: [(_, Keeps); 3] =
         [("full", |_| true), ("a seventh gone", |app| app % 7 > 0), ("half gone", |app| app % 14 < 7)];
     for (title, keeps) in loads {
         let objects: Vec<_> = nodes

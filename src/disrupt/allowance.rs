@@ -69,12 +69,13 @@ impl Allowances {
                 count.going += usize::from(standing == Standing::Going);
             }
         }
-        let allowed = |pool: Option<&Pool>, nodes| match pool.map(|pool| pool.spec.budgets()) {
-            Some(Ok(mut budgets)) => {
-                budgets.retain(|budget| horizon == Horizon::Now || budget.window.is_none());
-                DisruptionReason::ALL.map(|reason| budget::allowed(&budgets, reason, nodes, now))
+        let allowed = |pool: Option<&Pool>, nodes| match pool.map(|pool| index.budgets.get(pool.metadata.name.as_str()))
+        {
+            Some(Some(budgets)) => {
+                let heeded = budgets.iter().filter(|budget| horizon == Horizon::Now || budget.window.is_none());
+                DisruptionReason::ALL.map(|reason| budget::allowed(heeded.clone(), reason, nodes, now))
             }
-            Some(Err(_)) => [0; 3],
+            Some(None) => [0; 3],
             None => [1; 3],
         };
         let counts = counts.into_iter();

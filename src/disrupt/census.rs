@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        condition::{CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED},
+        condition::{CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, REGISTERED},
         node_pool::ConsolidationPolicy,
     },
     model::{
@@ -152,7 +152,29 @@ impl Census {
                 census.candidates.extend(candidate.has_grounds().then_some(candidate));
             }
         }
+        if horizon == Horizon::Now {
+            census.spare_growing_pools(index);
+        }
         census
+    }
+
+    /// Until most of a scale-up has arrived, room that looks spare is about to be used.
+    fn spare_growing_pools(&mut self, index: &Index) {
+        let mut counts = BTreeMap::<_, (usize, usize)>::new();
+        for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
+            let (starting, all) = counts.entry(claim.metadata.labels.value(keys::NODE_POOL)).or_default();
+            let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
+            *starting += usize::from(is_for_pods && !claim.status.conditions.is_true(REGISTERED));
+            *all += 1;
+        }
+        for node in &mut self.candidates {
+            if counts
+                .get(&node.claim.metadata.labels.value(keys::NODE_POOL))
+                .is_some_and(|(starting, all)| starting * 10 > *all)
+            {
+                node.minimum_saving = None;
+            }
+        }
     }
 
     fn has_come(&mut self, moment: Timestamp, now: Timestamp) -> bool {

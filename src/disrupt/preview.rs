@@ -207,17 +207,21 @@ impl Play<'_> {
         }
     }
 
-    fn carry_out(&mut self, Move { reason, nodes, plan }: Move, snapshot: &Snapshot) -> Result<(), Refusal> {
+    /// Returns why a static node could not be replaced.
+    fn carry_out(&mut self, Move { reason, nodes, plan }: Move, snapshot: &Snapshot) -> Option<Refusal> {
         let (motive, removed) = (Motive::Disruption(reason), nodes.iter().map(|node| &*node.claim).collect::<Vec<_>>());
         match nodes.first().filter(|node| node.is_static()).and_then(|node| Some((node, node.pool()?))) {
             Some((node, pool)) => {
-                let spare = self.spares(pool, |_| 1).map_err(|why| Refusal { node: node.clone(), reason, why })?;
+                let spare = match self.spares(pool, |_| 1) {
+                    Ok(spare) => spare,
+                    Err(why) => return Some(Refusal { node: node.clone(), reason, why }),
+                };
                 self.apply(motive, &removed, &spare, snapshot);
                 self.provision();
             }
             None => self.apply(motive, &removed, &plan, snapshot),
         }
-        Ok(())
+        None
     }
 
     fn disrupt(&mut self) {
@@ -244,11 +248,7 @@ impl Play<'_> {
             let docket = Docket::new(census, allowances, &self.index, self.policy, self.now);
             let (mut ruling, steps) = (docket.survey(), self.preview.steps.len());
             ruling.refusals.extend(
-                ruling
-                    .moves
-                    .into_iter()
-                    .filter_map(|it| self.carry_out(it, &docket.snapshot).err())
-                    .collect::<Vec<_>>(),
+                ruling.moves.into_iter().filter_map(|it| self.carry_out(it, &docket.snapshot)).collect::<Vec<_>>(),
             );
             tried.extend(ruling.refusals.iter().map(|refusal| (refusal.node.name(), epoch)));
             ruling.refusals.retain(|refusal| self.index.claims.contains_key(&refusal.node.name()));

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -36,6 +37,9 @@ const LONGEST_DEFERRAL: Duration = Duration::from_secs(120);
 /// For a pod that those nodes were not planned for.
 const NEWCOMERS_DEFERRAL: Duration = Duration::from_secs(10);
 
+/// CAPZ creates this many VMs at a time.
+const PROVIDER_CONCURRENCY: usize = 10;
+
 #[derive(Default)]
 pub struct Batch {
     /// When it opened, and when it was last prolonged.
@@ -44,23 +48,30 @@ pub struct Batch {
     deferral: Option<(Duration, Duration)>,
     retry_at: Option<Duration>,
     is_hurried: bool,
+    /// Whether more than time has passed, and more than nodes have opened, since the last round.
+    has_news: bool,
     is_planning: bool,
     pub unschedulable: usize,
 }
 
 impl Batch {
     pub fn trigger(&mut self, uptime: Duration) {
+        self.has_news = true;
+        self.prolong(uptime);
+    }
+
+    fn prolong(&mut self, uptime: Duration) {
         self.window = Some((self.window.map_or(uptime, |(opened, _)| opened), uptime));
     }
 
     /// Closes at once, for pods whose node is about to be lost.
     pub fn hurry(&mut self) {
-        self.is_hurried = true;
+        (self.is_hurried, self.has_news) = (true, true);
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
         self.deferral.get_or_insert((uptime + LONGEST_DEFERRAL, uptime)).1 = uptime;
-        self.trigger(uptime);
+        self.prolong(uptime);
     }
 
     pub fn awaits_scheduler(&self) -> bool {
@@ -92,7 +103,11 @@ impl Engine {
         if self.batch.next_alarm(&self.settings).is_none_or(|closes| uptime < closes) {
             return;
         }
-        self.batch = Batch::default();
+        let Batch { has_news, unschedulable, .. } = std::mem::take(&mut self.batch);
+        if !has_news && self.is_queue_full() {
+            (self.batch.retry_at, self.batch.unschedulable) = (Some(uptime + RETRY_INTERVAL), unschedulable);
+            return;
+        }
         let is_draining = self.index.claims.values().any(|claim| claim.metadata.is_deleting())
             || self.index.nodes.values().any(|node| node.metadata.is_deleting());
         let has_pods = !self.index.pending.is_empty() || is_draining;
@@ -123,6 +138,18 @@ impl Engine {
             self.batch.is_planning = true;
             self.start(Job::Provision(snapshot));
         }
+    }
+
+    /// Nodes that open one by one get other pods than were planned, which leaves a few over each time. While a new
+    /// machine would only queue, those are left to add up, so that a few fitting nodes come rather than many small ones.
+    fn is_queue_full(&self) -> bool {
+        let is_queued = |(_, claim): &(&ClaimName, &Arc<Claim>)| {
+            claim.status.provider_id.is_none() && !claim.metadata.is_deleting() && claim.spec.node_class_ref.is_ours()
+        };
+        let mut queued = self.index.claims.iter().filter(is_queued);
+        let has_trouble = |name: &ClaimName| self.claims.get(name).is_some_and(|memo| memo.trouble.is_some());
+        // A round is also how pods hear of a claim's trouble.
+        queued.clone().count() >= PROVIDER_CONCURRENCY && !queued.any(|(name, _)| has_trouble(name))
     }
 
     fn tell_pod(&mut self, key: &NamespacedName, severity: Severity, reason: &'static str, message: String) {

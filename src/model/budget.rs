@@ -73,9 +73,14 @@ pub struct Budget {
 }
 
 /// How many of `nodes` may be disrupted at once for `reason`.
-pub fn allowed(budgets: &[Budget], reason: DisruptionReason, nodes: usize, now: Timestamp) -> usize {
+pub fn allowed<'a>(
+    budgets: impl IntoIterator<Item = &'a Budget>,
+    reason: DisruptionReason,
+    nodes: usize,
+    now: Timestamp,
+) -> usize {
     budgets
-        .iter()
+        .into_iter()
         .filter(|budget| budget.reasons.is_empty() || budget.reasons.contains(&reason))
         .filter(|budget| budget.window.as_ref().is_none_or(|window| window.is_open(now)))
         .map(|budget| match budget.allowance {

@@ -22,7 +22,9 @@ use crate::{
         machine::{InfrastructureMachine, Machine},
     },
     model::{
-        Text, keys,
+        Text,
+        budget::Budget,
+        keys,
         labels::{Labels, Selector},
         names::{ClaimName, ClassName, MachineName, NamespacedName, NodeName, PoolName, ProviderId},
         pod::{Identity, Shape},
@@ -66,6 +68,8 @@ struct Occupancy {
 #[derive(Default)]
 pub struct Index {
     pub pools: BTreeMap<PoolName, Arc<Pool>>,
+    /// Parsed once, as a schedule is slow to parse. A pool with an invalid budget has no entry.
+    pub budgets: BTreeMap<PoolName, Vec<Budget>>,
     pub claims: BTreeMap<ClaimName, Arc<Claim>>,
     pub classes: BTreeMap<ClassName, Class>,
     pub catalogs: BTreeMap<Text, Catalog>,
@@ -108,7 +112,11 @@ impl Index {
     pub fn put(&mut self, key: NamespacedName, row: Row) {
         let name = key.name();
         match row {
-            Row::Pool(pool) => drop(self.pools.insert(name.into(), pool.into())),
+            Row::Pool(pool) => {
+                self.budgets.remove(name);
+                self.budgets.extend(pool.spec.budgets().map(|budgets| (name.into(), budgets)));
+                self.pools.insert(name.into(), pool.into());
+            }
             Row::Buffer(buffer) => drop(self.buffers.insert(key, *buffer)),
             Row::PodModel(kind, model) => drop(self.pod_models.insert((kind, key), model)),
             Row::Class(class) => drop(self.classes.insert(name.into(), *class)),
@@ -162,7 +170,7 @@ impl Index {
             }
         };
         match kind {
-            Kind::NodePool => drop(self.pools.remove(name)),
+            Kind::NodePool => drop((self.pools.remove(name), self.budgets.remove(name))),
             Kind::NodeClaim => self.remove_claim(name),
             Kind::NodeOverlay => drop(self.overlays.remove(name)),
             Kind::ClusterAPINodeClass => drop(self.classes.remove(name)),

@@ -95,7 +95,7 @@ impl Engine {
 
     fn rule_on(&mut self, id: &MoveId, docket: &Docket, outcome: Result<Plan, Stranded>, allowances: &mut Allowances) {
         let (nodes, Some(underway)) = (self.nodes_of_move(id), self.disruption.moves.get(id)) else { return };
-        let (order, claims) = (underway.order.clone(), underway.claims.clone());
+        let (mut order, claims) = (underway.order.clone(), underway.claims.clone());
         let (reason, ground) = (order.reason, order.reason.for_budgets());
         if let Some(node) = nodes.iter().find(|node| !is_still_due(node, reason)) {
             return self.call_off(id, Fault::Nobody, &format!("node {} no longer qualifies", node.node.metadata.name));
@@ -116,7 +116,14 @@ impl Engine {
             Ok(plan) => plan,
             Err(stranded) => return self.hold_back(id, &stranded.to_string()),
         };
-        if !plan.claims.is_empty() && reason.renews() {
+        let is_still_worth_it = reason == Reason::Underutilized && plan.price().0 < order.saving_per_hour.0 / 2;
+        if !plan.claims.is_empty() && (reason.renews() || is_still_worth_it) {
+            order.saving_per_hour.0 = (order.saving_per_hour.0 - plan.price().0).max(0);
+            order.summary += &format!(
+                "; {} more for {:.3} per hour, as room was taken meanwhile",
+                plan.claims.len(),
+                plan.price().per_hour()
+            );
             return self.amend_move(order, claims, &plan, &docket.snapshot);
         }
         if !plan.claims.is_empty() {

@@ -13,6 +13,14 @@ pub enum Effort {
 }
 
 impl Effort {
+    /// Tries in a row that may gain nothing, per node.
+    fn patience(self) -> usize {
+        match self {
+            Self::Quick => 10,
+            Self::Thorough => 150,
+        }
+    }
+
     /// In candidate lots looked at.
     fn most(self) -> f64 {
         match self {
@@ -23,8 +31,6 @@ impl Effort {
 }
 /// The effort spent grows from none to all as the price exceeds the estimate by these factors.
 const WORTHWHILE: std::ops::Range<f64> = 1.007..1.04;
-/// Tries in a row that may gain nothing, per node.
-const PATIENCE: usize = 150;
 /// How far above the best plan the search may wander, as a share of the nodes that it took apart.
 const LEEWAY: f64 = 0.01;
 
@@ -41,7 +47,7 @@ pub fn improve(packer: &mut Packer, mut loads: Vec<Load>, effort: Effort) -> Vec
     };
     let (mut best, mut best_price, mut fruitless) = (loads.clone(), price(&loads), 0);
     packer.effort = 0;
-    while (packer.effort as f64) < budget(best_price) && fruitless < PATIENCE * loads.len() {
+    while (packer.effort as f64) < budget(best_price) && fruitless < effort.patience() * loads.len() {
         let ruined = ruin(packer, &mut loads);
         let balance = packer.balance.clone();
         ruined.iter().for_each(|load| problem.quotas.refund(&mut packer.balance, load.offer));

@@ -79,7 +79,9 @@ impl Cloud {
     }
 
     pub(super) fn moves<'a>(&mut self, world: &World<'a>) -> Vec<Move<'a>> {
-        world.azure_machines.values().filter_map(|azure_machine| self.next_move(world, azure_machine)).collect()
+        let mut queue: Vec<_> = world.azure_machines.values().collect();
+        queue.sort_by_key(|azure_machine| text(&azure_machine["metadata"]["creationTimestamp"]));
+        queue.into_iter().filter_map(|azure_machine| self.next_move(world, azure_machine)).collect()
     }
 
     fn next_move<'a>(&mut self, world: &World<'a>, azure_machine: &Value) -> Option<Move<'a>> {

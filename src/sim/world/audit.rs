@@ -74,7 +74,7 @@ impl World {
             ("NodeClaim", Action::Delete { version, .. }) => {
                 let claim = self.store.find("NodeClaim", "", object).filter(|claim| !is_deleting(claim));
                 let claim = claim.filter(|it| {
-                    version.is_none_or(|version| it["metadata"]["resourceVersion"] == version.0.to_string())
+                    version.is_none_or(|version| it["metadata"]["resourceVersion"] == serde_json::json!(version))
                 });
                 claim.map_or(Ok(()), |claim| {
                     self.audit_removal(&claim).map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))
