@@ -32,7 +32,9 @@ use crate::{
     },
 };
 
-const MOST_DECISIONS: u64 = 300;
+const MOST_DECISIONS: usize = 300;
+/// Decisions times nodes: a large cluster gets fewer, as each takes longer.
+const EFFORT: usize = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Motive {
@@ -227,7 +229,7 @@ impl Play<'_> {
     fn disrupt(&mut self) {
         // A node is tried again once a move has changed the cluster.
         let (mut tried, mut epoch) = (BTreeMap::<ClaimName, u64>::new(), 1);
-        for _ in 0..MOST_DECISIONS {
+        for _ in 0..MOST_DECISIONS.min(EFFORT / self.index.nodes.len().max(1)) {
             let mut census = Census::take(&self.index, self.policy.gates, Horizon::Eventually, self.now);
             let allowances = Allowances::count(&self.index, Horizon::Eventually, self.now, |_| Standing::Serving);
             census

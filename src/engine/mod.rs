@@ -15,6 +15,7 @@ mod orphans;
 mod pools;
 pub mod protocol;
 mod provision;
+mod ripples;
 mod statics;
 mod steering;
 

@@ -189,6 +189,10 @@ impl Engine {
             self.evictions.remove(key);
             return Ok(());
         };
+        if matches!(action, Action::Evict(_)) && self.is_checking_room() {
+            self.wake_in(&Subject::Eviction(key.clone()), Duration::from_millis(200));
+            return Err(Halt::Wait);
+        }
         Err(Call { source: Kind::Pod.into(), key: key.clone(), action }.into())
     }
 

@@ -31,7 +31,9 @@ pub struct Disruption {
     look: look::Look,
     /// The moves that a job is checking.
     verifying: Option<Vec<MoveId>>,
+    /// When the pods that were last evicted will have landed, and whether they had when the check began.
     transit_ends: Duration,
+    was_calm: bool,
     pub(super) setbacks: setbacks::Setbacks,
 }
 

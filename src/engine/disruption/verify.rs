@@ -48,6 +48,17 @@ impl Engine {
         self.disruption.transit_ends = self.now.uptime + TRANSIT;
     }
 
+    /// Other drains pause from a move's check until its claims are deleted, or the check would be out of date.
+    pub(in crate::engine) fn is_checking_room(&self) -> bool {
+        let is_checked = |underway: &&Underway| matches!(underway.phase, Phase::Verifying | Phase::Cleared { .. });
+        let mut claims =
+            self.disruption.moves.values().filter(is_checked).flat_map(|underway| self.live_claims(underway));
+        self.sees_all_protections().is_ok()
+            && claims.any(|claim| {
+                claim.status.node_name.as_ref().is_some_and(|node| self.index.tenancy(node).reschedulable > 0)
+            })
+    }
+
     /// Pods of one drain may land in the room that another counts on. So of the moves that have pods, one goes at a
     /// time, once the last drain's pods have landed.
     fn ripe_moves(&self) -> Vec<MoveId> {
@@ -80,15 +91,21 @@ impl Engine {
         let sets = ripe.iter().map(|id| self.nodes_of_move(id).iter().map(Candidate::name).collect()).collect();
         ripe.iter().for_each(|id| self.set_phase(id, Phase::Verifying));
         self.disruption.verifying = Some(ripe);
+        self.disruption.was_calm = self.disruption.transit_ends <= self.now.uptime;
         let docket = self.docket(census, Allowances::default());
         self.start(Job::Verify(docket, sets));
     }
 
     pub(in crate::engine) fn verified(&mut self, docket: &Docket, outcomes: Vec<Result<Plan, Stranded>>) {
+        // An eviction was already on its way.
+        let is_outdated = self.disruption.was_calm && self.now.uptime < self.disruption.transit_ends;
         let mut allowances = self.allowances();
         for (id, outcome) in self.disruption.verifying.take().into_iter().flatten().zip(outcomes) {
             if self.disruption.moves.get(&id).is_some_and(|underway| underway.phase == Phase::Verifying) {
-                self.rule_on(&id, docket, outcome, &mut allowances);
+                match is_outdated {
+                    true => self.set_phase(&id, Phase::Waiting(self.now.uptime)),
+                    false => self.rule_on(&id, docket, outcome, &mut allowances),
+                }
             }
         }
     }

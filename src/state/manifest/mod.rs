@@ -252,8 +252,21 @@ impl Manifests {
             }
         };
         inventory.namespace = name.namespace().into();
-        for document in self.documents.drain(..).filter(|document| document.metadata.namespace == name.namespace()) {
-            inventory.insert(document);
+        let (own, strays): (Vec<_>, Vec<_>) =
+            self.documents.drain(..).partition(|it| it.metadata.namespace == name.namespace());
+        own.into_iter().for_each(|document| inventory.insert(document));
+        // A change that lacks its namespace would otherwise look like no change at all.
+        for stray in strays.iter().filter(|stray| stray.metadata.uid.is_empty()) {
+            if inventory
+                .all(&stray.group_kind())
+                .any(|it| it.metadata.name == stray.metadata.name && !it.metadata.uid.is_empty())
+            {
+                self.warnings.push(format!(
+                    "{} is ignored: set its metadata.namespace to the Cluster's, {}",
+                    stray.title(),
+                    name.namespace()
+                ));
+            }
         }
         let secrets = self.secrets.iter().filter(|secret| secret.namespace() == name.namespace());
         inventory.secrets.extend(secrets.map(|secret| (secret.name().into(), Presence::Present)));

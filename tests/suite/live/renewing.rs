@@ -101,6 +101,9 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
         [0, 0, 2, 2],
         "{proposed:#}"
     );
+    let stray = merged(machine_template("renamed", larger.clone()), json!({"metadata": {"namespace": "other"}}));
+    run(&["plan", "--live", &kubeconfig, "-f", "-"], stray.to_string())
+        .assert_exits(0, &["AzureMachineTemplate/renamed is ignored"]);
     assert_eq!(proposed["pricePerHourBefore"], proposed["pricePerHourAfter"]);
 
     rig.cloud().conditions.boot_time = Duration::from_secs(4)..Duration::from_secs(5);
