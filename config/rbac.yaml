@@ -75,11 +75,27 @@ metadata: {name: karpenter-capi-management, namespace: default}
 rules:
   - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machinedeployments, machinesets], verbs: [list, watch]}
-  - {apiGroups: [controlplane.cluster.x-k8s.io], resources: [kubeadmcontrolplanes], verbs: [list, watch]}
-  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [azuremachines], verbs: [get, list, watch, create]}
-  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [azureclusters, azuremachinetemplates], verbs: [list, watch]}
-  - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigs], verbs: [get, create]}
-  - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigtemplates], verbs: [list, watch]}
+  # Keep the kinds of your own providers, and add those of any other.
+  - apiGroups: [controlplane.cluster.x-k8s.io]
+    resources: [kubeadmcontrolplanes, rke2controlplanes, kthreescontrolplanes, taloscontrolplanes, awsmanagedcontrolplanes]
+    verbs: [list, watch]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [azuremachines, awsmachines, gcpmachines, openstackmachines, hcloudmachines, vspheremachines]
+    verbs: [get, list, watch, create]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [azureclusters, awsclusters, awsmanagedclusters, gcpclusters, openstackclusters, hetznerclusters,
+      vsphereclusters, azuremachinetemplates, awsmachinetemplates, gcpmachinetemplates, openstackmachinetemplates,
+      hcloudmachinetemplates, vspheremachinetemplates]
+    verbs: [list, watch]
+  - apiGroups: [bootstrap.cluster.x-k8s.io]
+    resources: [kubeadmconfigs, rke2configs, kthreesconfigs, talosconfigs, eksconfigs, nodeadmconfigs]
+    verbs: [get, create]
+  - apiGroups: [bootstrap.cluster.x-k8s.io]
+    resources: [kubeadmconfigtemplates, rke2configtemplates, kthreesconfigtemplates, talosconfigtemplates,
+      eksconfigtemplates, nodeadmconfigtemplates]
+    verbs: [list, watch]
+  # For the cloud's error where only an Event has it. Launches work without.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   # Only metadata is asked for, to see that a Secret exists. Add resourceNames to narrow this to those that your
   # bootstrap templates name.
   - {apiGroups: [""], resources: [secrets], verbs: [get]}

@@ -42,6 +42,115 @@ spec:
             default: {}
             description: The templates that nodes are cloned from, and the sizes that they may have.
             properties:
+              bootstrapProfile:
+                description: >-
+                  Where labels, taints and kubelet arguments go in a bootstrap kind. It, too,
+                  takes a built-in one's place.
+                nullable: true
+                properties:
+                  kind:
+                    description: The kind of the clone, such as RKE2Config.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                  kubeletArguments:
+                    description: Where kubelet arguments go.
+                    nullable: true
+                    properties:
+                      field:
+                        description: Where the entries go.
+                        maxLength: 256
+                        pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                        type: string
+                      form:
+                        description: |-
+                          Map: by name. Strings: name=value, and key=value:Effect for taints. Flags: the same after two dashes.
+                          Objects: with name and value, and Taint objects for taints.
+                        enum:
+                        - Map
+                        - Strings
+                        - Flags
+                        - Objects
+                        type: string
+                    required:
+                    - field
+                    - form
+                    type: object
+                  kubeletConfigField:
+                    description: A KubeletConfiguration, which is read for its reservations.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  labels:
+                    description: Where node labels go. Unset, in the kubelet argument node-labels.
+                    nullable: true
+                    properties:
+                      field:
+                        description: Where the entries go.
+                        maxLength: 256
+                        pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                        type: string
+                      form:
+                        description: |-
+                          Map: by name. Strings: name=value, and key=value:Effect for taints. Flags: the same after two dashes.
+                          Objects: with name and value, and Taint objects for taints.
+                        enum:
+                        - Map
+                        - Strings
+                        - Flags
+                        - Objects
+                        type: string
+                    required:
+                    - field
+                    - form
+                    type: object
+                  patchesField:
+                    description: >-
+                      A list of YAML patches. If it is set, the other paths are inside those, and one
+                      patch is added.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  publicFields:
+                    description: Fields whose values a Drifted condition may show.
+                    items:
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                      type: string
+                    type: array
+                  taints:
+                    description: Where taints go. Unset, in the kubelet argument register-with-taints.
+                    nullable: true
+                    properties:
+                      field:
+                        description: Where the entries go.
+                        maxLength: 256
+                        pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                        type: string
+                      form:
+                        description: |-
+                          Map: by name. Strings: name=value, and key=value:Effect for taints. Flags: the same after two dashes.
+                          Objects: with name and value, and Taint objects for taints.
+                        enum:
+                        - Map
+                        - Strings
+                        - Flags
+                        - Objects
+                        type: string
+                    required:
+                    - field
+                    - form
+                    type: object
+                  versions:
+                    description: The API versions that it describes. Unset, all.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - kind
+                type: object
               bootstrapTemplateRef:
                 description: >-
                   A bootstrap config template in the Cluster's namespace, used in place of a
@@ -72,10 +181,41 @@ spec:
                 - kind
                 - name
                 type: object
-              catalogRef:
+              capacityReservations:
                 description: >-
-                  The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in
-                  one.
+                  Capacity that is already paid for. It is offered with the capacity type
+                  reserved, and used first.
+                items:
+                  properties:
+                    count:
+                      description: How many machines it holds for this cluster.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    id:
+                      description: The provider's identifier; on Azure, that of the capacity reservation group.
+                      minLength: 1
+                      type: string
+                    instanceType:
+                      description: The size that is reserved.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    zone:
+                      description: The zone as Nodes are labelled. Unset, it is outside every zone.
+                      nullable: true
+                      type: string
+                  required:
+                  - count
+                  - id
+                  - instanceType
+                  type: object
+                maxItems: 200
+                type: array
+              catalogRef:
+                description: |-
+                  The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in one, and elsewhere each blueprint
+                  is one size.
                 nullable: true
                 properties:
                   name:
@@ -85,6 +225,224 @@ spec:
                     type: string
                 required:
                 - name
+                type: object
+              images:
+                description: >-
+                  Images by architecture, and what they can boot on. Unset, sizes must boot as
+                  the template's own does.
+                items:
+                  properties:
+                    architecture:
+                      description: As in the label kubernetes.io/arch, such as arm64.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    diskControllers:
+                      description: "On Azure: the disk controllers that the image supports, of which a size needs one."
+                      items:
+                        enum:
+                        - SCSI
+                        - NVMe
+                        type: string
+                      type: array
+                    hyperVGenerations:
+                      description: "On Azure: the Hyper-V generations, of which a size needs one."
+                      items:
+                        format: uint8
+                        maximum: 2.0
+                        minimum: 1.0
+                        type: integer
+                      type: array
+                    image:
+                      description: >-
+                        The value of the template's image field for such sizes. Unset, the template's
+                        stays.
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - architecture
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - architecture
+                x-kubernetes-list-type: map
+              infrastructureProfile:
+                description: >-
+                  Where size and spot go in an infrastructure kind. It takes the place of any
+                  built-in profile of that kind.
+                nullable: true
+                properties:
+                  cpuField:
+                    description: Where the number of CPUs goes, for machines whose size has no name.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  diskGiBField:
+                    description: The size of the root disk, in GiB.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  droppedFields:
+                    description: Fields that only one machine may have, besides providerID and failureDomain.
+                    items:
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                      type: string
+                    type: array
+                  failedStates:
+                    description: >-
+                      Values of status.vmState or status.instanceState that mean that the machine
+                      will not work.
+                    items:
+                      type: string
+                    type: array
+                  failures:
+                    description: The errors that waiting does not mend. The first that matches counts.
+                    items:
+                      properties:
+                        allCapacityTypes:
+                          description: Whether it holds for the other capacity types too.
+                          type: boolean
+                        backoff:
+                          description: For how long, the first time; 10m if unset.
+                          nullable: true
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        code:
+                          description: An error code, matched as a whole word.
+                          nullable: true
+                          type: string
+                        rulesOut:
+                          description: |-
+                            Size: with the larger ones of its quota family. SizeFromTemplate: from this blueprint only. FamilyQuota and
+                            TotalQuota: more vCPUs than the quota has left. Subnet: every size in it.
+                          enum:
+                          - Size
+                          - SizeFromTemplate
+                          - FamilyQuota
+                          - TotalQuota
+                          - Subnet
+                          type: string
+                        says:
+                          description: Texts that the error must all contain, in any case.
+                          items:
+                            type: string
+                          type: array
+                        spotBackoff:
+                          description: The same for spot, where it differs.
+                          nullable: true
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        thisZoneOnly:
+                          description: Whether that holds in the launch's zone only.
+                          type: boolean
+                      required:
+                      - rulesOut
+                      type: object
+                    maxItems: 50
+                    type: array
+                  imageField:
+                    description: Where an image of spec.images goes.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  kind:
+                    description: The kind of the clone, such as AWSMachine.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                  lostStates:
+                    description: Those that mean that it no longer exists.
+                    items:
+                      type: string
+                    type: array
+                  memoryMiBField:
+                    description: Where the memory goes, in MiB, for machines whose size has no name.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  publicFields:
+                    description: Fields whose values a Drifted condition may show.
+                    items:
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                      type: string
+                    type: array
+                  replacedFields:
+                    description: Further fields that would contradict a size from a catalog.
+                    items:
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                      type: string
+                    type: array
+                  reportsInEvents:
+                    description: Whether the provider reports launch errors only as Events.
+                    type: boolean
+                  reservationField:
+                    description: Where a capacity reservation's identifier goes.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  sizeField:
+                    description: Where the name of the size goes.
+                    maxLength: 256
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                    type: string
+                  spot:
+                    description: >-
+                      The ways to ask for spot. The first is written; the others are only recognised,
+                      and removed.
+                    items:
+                      properties:
+                        field:
+                          description: Where the value goes.
+                          maxLength: 256
+                          pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                          type: string
+                        value:
+                          description: An object is merged into the template's.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - field
+                      - value
+                      type: object
+                    type: array
+                  subnetFields:
+                    description: The fields that can name the subnet.
+                    items:
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$
+                      type: string
+                    type: array
+                  versions:
+                    description: The API versions that it describes. Unset, all.
+                    items:
+                      type: string
+                    type: array
+                  zonalSubnets:
+                    description: >-
+                      Whether a subnet lies in one zone, so that a template that names one cannot be
+                      launched in another.
+                    type: boolean
+                  zoneNaming:
+                    description: >-
+                      How a Node's zone label follows from the Machine's failureDomain. Unset, they
+                      are the same.
+                    enum:
+                    - Same
+                    - RegionAndDomain
+                    - DomainAndSuffix
+                    - null
+                    nullable: true
+                    type: string
+                required:
+                - kind
                 type: object
               infrastructureTemplateRef:
                 description: >-
@@ -321,6 +679,11 @@ spec:
                       description: The Kubernetes version of new nodes.
                       nullable: true
                       type: string
+                    warnings:
+                      description: What does not stop a launch, but should be known.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - name
                   type: object
@@ -334,7 +697,9 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Ready says whether nodes can be launched, and if not, what is missing.
+                description: >-
+                  Ready says whether nodes can be launched, and if not, what is missing.
+                  NodesJoin says whether they come up.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -376,6 +741,195 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              learned:
+                description: >-
+                  What launches have shown. The annotation
+                  karpenter.cluster.x-k8s.io/forget-before clears it.
+                properties:
+                  failingBlueprints:
+                    description: Blueprints whose latest nodes failed to join.
+                    items:
+                      properties:
+                        edition:
+                          description: >-
+                            A digest of the templates, the version and the NodeClass. A change may be the
+                            fix, so it ends the stop.
+                          type: string
+                        failures:
+                          description: How many nodes have failed since one last came up.
+                          format: int32
+                          type: integer
+                        message:
+                          description: What the provider said, or why the node was given up.
+                          type: string
+                        name:
+                          description: The blueprint.
+                          type: string
+                        since:
+                          description: When it last began.
+                          format: date-time
+                          type: string
+                        strikes:
+                          description: How often it has happened. Each time doubles the wait.
+                          format: int32
+                          type: integer
+                        until:
+                          description: When the next try may be made.
+                          format: date-time
+                          type: string
+                      required:
+                      - edition
+                      - failures
+                      - message
+                      - name
+                      - since
+                      - strikes
+                      - until
+                      type: object
+                    type: array
+                  measurements:
+                    description: What real Nodes have reported, where that differs from the estimate.
+                    items:
+                      properties:
+                        allocatable:
+                          additionalProperties:
+                            pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: The least allocatable that such a Node has had.
+                          type: object
+                        capacity:
+                          additionalProperties:
+                            pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: The least capacity that such a Node has had.
+                          type: object
+                        instanceType:
+                          description: The size.
+                          type: string
+                        recipe:
+                          description: A digest of the templates and kubelet settings that it holds for.
+                          type: string
+                        since:
+                          description: When the first was seen.
+                          format: date-time
+                          type: string
+                      required:
+                      - allocatable
+                      - capacity
+                      - instanceType
+                      - recipe
+                      - since
+                      type: object
+                    type: array
+                  quotas:
+                    description: Quotas that launches have run into.
+                    items:
+                      properties:
+                        capacityType:
+                          description: The machines that draw on it.
+                          enum:
+                          - reserved
+                          - on-demand
+                          - spot
+                          type: string
+                        cpus:
+                          description: How many vCPUs our nodes may have of it.
+                          format: int64
+                          type: integer
+                        family:
+                          description: Unset, all families together.
+                          nullable: true
+                          type: string
+                        message:
+                          description: What the provider said, or why the node was given up.
+                          type: string
+                        since:
+                          description: When it last began.
+                          format: date-time
+                          type: string
+                        strikes:
+                          description: How often it has happened. Each time doubles the wait.
+                          format: int32
+                          type: integer
+                        until:
+                          description: When the next try may be made.
+                          format: date-time
+                          type: string
+                      required:
+                      - capacityType
+                      - cpus
+                      - message
+                      - since
+                      - strikes
+                      - until
+                      type: object
+                    type: array
+                  shortages:
+                    description: What the provider has refused.
+                    items:
+                      properties:
+                        message:
+                          description: What the provider said, or why the node was given up.
+                          type: string
+                        scope:
+                          description: "The offerings that are ruled out: those that match every field that is set."
+                          properties:
+                            blueprint:
+                              description: The blueprint.
+                              nullable: true
+                              type: string
+                            capacityType:
+                              description: The capacity type.
+                              enum:
+                              - reserved
+                              - on-demand
+                              - spot
+                              - null
+                              nullable: true
+                              type: string
+                            instanceType:
+                              description: The size.
+                              nullable: true
+                              type: string
+                            minCPUs:
+                              description: See quotaFamily.
+                              format: int64
+                              nullable: true
+                              type: integer
+                            quotaFamily:
+                              description: Sizes of this quota family that have at least minCPUs count as that size.
+                              nullable: true
+                              type: string
+                            subnet:
+                              description: The subnet as the template names it. Empty stands for the cluster's default one.
+                              nullable: true
+                              type: string
+                            zone:
+                              description: The zone.
+                              nullable: true
+                              type: string
+                          type: object
+                        since:
+                          description: When it last began.
+                          format: date-time
+                          type: string
+                        strikes:
+                          description: How often it has happened. Each time doubles the wait.
+                          format: int32
+                          type: integer
+                        until:
+                          description: When the next try may be made.
+                          format: date-time
+                          type: string
+                      required:
+                      - message
+                      - scope
+                      - since
+                      - strikes
+                      - until
+                      type: object
+                    type: array
+                type: object
               zones:
                 description: The zones in which nodes can be launched.
                 items:

@@ -31,6 +31,136 @@ spec:
           spec:
             description: Sizes and their prices.
             properties:
+              azure:
+                description: >-
+                  Further sizes, over the built-in Azure facts. `karpenter-capi catalog import`
+                  writes it.
+                nullable: true
+                properties:
+                  region:
+                    description: The region, such as westeurope.
+                    pattern: ^[a-z0-9]{1,50}$
+                    type: string
+                  sizes:
+                    description: >-
+                      The sizes that the subscription can use there. Facts that an entry leaves out
+                      are the built-in ones.
+                    items:
+                      properties:
+                        cpus:
+                          description: The vCPUs that the guest gets.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        dataDisks:
+                          description: How many data disks it takes.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        family:
+                          description: The quota family.
+                          nullable: true
+                          type: string
+                        gpus:
+                          description: The GPUs that the guest sees.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        has:
+                          description: Features that it has, against the built-in facts.
+                          items:
+                            enum:
+                            - Arm64
+                            - PremiumStorage
+                            - AcceleratedNetworking
+                            - EphemeralOSDisk
+                            - EncryptionAtHost
+                            - TrustedLaunch
+                            - Generation1
+                            - Generation2
+                            - SCSI
+                            - NVMe
+                            - SNP
+                            - TDX
+                            type: string
+                          type: array
+                        lacks:
+                          description: Features that it lacks, against the built-in facts.
+                          items:
+                            enum:
+                            - Arm64
+                            - PremiumStorage
+                            - AcceleratedNetworking
+                            - EphemeralOSDisk
+                            - EncryptionAtHost
+                            - TrustedLaunch
+                            - Generation1
+                            - Generation2
+                            - SCSI
+                            - NVMe
+                            - SNP
+                            - TDX
+                            type: string
+                          type: array
+                        memoryMiB:
+                          description: The nominal memory.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        name:
+                          description: The size, such as Standard_D4s_v5.
+                          maxLength: 63
+                          minLength: 1
+                          type: string
+                        onDemand:
+                          description: The price per hour. Unset, it is not offered on demand.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
+                        osDiskGiB:
+                          description: The largest ephemeral OS disk.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        quotaCPUs:
+                          description: The vCPUs that count against quota.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        spot:
+                          description: The price per hour. Unset, it is not offered as spot.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
+                        ultra:
+                          description: >-
+                            The zones in which it takes ultra disks. Unset, all, if it takes premium
+                            storage.
+                          items:
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                          nullable: true
+                          type: array
+                        zones:
+                          description: The numbers of its zones. Unset, it runs outside every zone.
+                          items:
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                          type: array
+                      required:
+                      - name
+                      type: object
+                    maxItems: 5000
+                    type: array
+                    x-kubernetes-list-type: atomic
+                required:
+                - region
+                - sizes
+                type: object
               instanceTypes:
                 description: The sizes, each named once.
                 items:
@@ -108,6 +238,10 @@ spec:
                         The part of it that pods cannot have. Unset, it follows from the kubelet's
                         settings.
                       type: object
+                    quotaFamily:
+                      description: The family whose quota it draws on. It is known for Azure's sizes.
+                      nullable: true
+                      type: string
                     volumeLimits:
                       additionalProperties:
                         pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
@@ -122,8 +256,38 @@ spec:
                 maxItems: 5000
                 type: array
                 x-kubernetes-list-type: atomic
-            required:
-            - instanceTypes
+              quotas:
+                description: vCPU quotas that launches stay within.
+                items:
+                  properties:
+                    capacityType:
+                      description: The machines that draw on it.
+                      enum:
+                      - reserved
+                      - on-demand
+                      - spot
+                      type: string
+                    family:
+                      description: Unset, all families together.
+                      nullable: true
+                      type: string
+                    limit:
+                      description: In vCPUs.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    used:
+                      description: How many were in use when it was read, by this cluster and any other.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - capacityType
+                  - limit
+                  type: object
+                maxItems: 1000
+                type: array
+                x-kubernetes-list-type: atomic
             type: object
           status:
             description: Whether the catalog can be used.
@@ -177,6 +341,47 @@ spec:
                 description: How many sizes it holds.
                 format: int64
                 type: integer
+              quotaShares:
+                description: "For each quota that was partly used: how much of that was ours."
+                items:
+                  properties:
+                    own:
+                      description: The vCPUs that our nodes had of it then.
+                      format: int64
+                      type: integer
+                    quota:
+                      description: The quota as it was when it was first seen.
+                      properties:
+                        capacityType:
+                          description: The machines that draw on it.
+                          enum:
+                          - reserved
+                          - on-demand
+                          - spot
+                          type: string
+                        family:
+                          description: Unset, all families together.
+                          nullable: true
+                          type: string
+                        limit:
+                          description: In vCPUs.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        used:
+                          description: How many were in use when it was read, by this cluster and any other.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - capacityType
+                      - limit
+                      type: object
+                  required:
+                  - own
+                  - quota
+                  type: object
+                type: array
             type: object
         required:
         - spec

@@ -13,12 +13,10 @@ const SOURCES: &str = "\
 # Written by examples/generate_catalog.rs.
 ";
 
-const COLUMNS: [&str; 13] = [
+const COLUMNS: [&str; 10] = [
     "name",
-    "family",
-    "series",
-    "version",
-    "arch",
+    "quota_family",
+    "quota_vcpus",
     "vcpus",
     "memory_mib",
     "gpu_count",
@@ -26,15 +24,17 @@ const COLUMNS: [&str; 13] = [
     "gpu_manufacturer",
     "max_data_disks",
     "ephemeral_os_disk_max_gib",
-    "hyperv_generations",
 ];
 
-const FEATURES: [(&str, char); 5] = [
-    ("premium_io", 'p'),
-    ("accelerated_networking", 'a'),
-    ("ephemeral_os_disk", 'e'),
-    ("encryption_at_host", 'h'),
-    ("confidential", 'c'),
+/// A size gets the letter if the column has the word.
+const FEATURES: [(&str, &str, char); 7] = [
+    ("arch", "arm64", 'r'),
+    ("premium_io", "true", 'p'),
+    ("accelerated_networking", "true", 'a'),
+    ("ephemeral_os_disk", "true", 'e'),
+    ("encryption_at_host", "true", 'h'),
+    ("hyperv_generations", "1", '1'),
+    ("hyperv_generations", "2", '2'),
 ];
 
 fn read(folder: &Path, file: &str) -> Result<Vec<Row>> {
@@ -50,12 +50,12 @@ fn size_table(sizes: &[Row]) -> Result<String> {
     let mut table = format!("{SOURCES}# {} features\n", COLUMNS.join(" "));
     for size in sizes {
         for column in COLUMNS {
-            let value = cell(size, column)?.replace(' ', ",");
+            let value = cell(size, column)?.replace(' ', "");
             write!(table, "{} ", if value.is_empty() { "-" } else { &value })?;
         }
         table.push('+');
-        for (column, letter) in FEATURES {
-            table.extend((cell(size, column)? == "true").then_some(letter));
+        for (column, word, letter) in FEATURES {
+            table.extend(cell(size, column)?.contains(word).then_some(letter));
         }
         table.push('\n');
     }

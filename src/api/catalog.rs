@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::condition::Conditions;
+use super::{azure_catalog::AzureSizes, condition::Conditions};
 use crate::model::{
     FieldError, Text,
     labels::{self, Labels},
@@ -26,8 +26,47 @@ use crate::model::{
 #[serde(rename_all = "camelCase")]
 pub struct CatalogSpec {
     /// The sizes, each named once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 5000), extend("x-kubernetes-list-type" = "atomic"))]
     pub instance_types: Vec<InstanceType>,
+    /// Further sizes, over the built-in Azure facts. `karpenter-capi catalog import` writes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub azure: Option<AzureSizes>,
+    /// vCPU quotas that launches stay within.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "atomic"))]
+    pub quotas: Vec<Quota>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Quota {
+    /// The machines that draw on it.
+    pub capacity_type: CapacityType,
+    /// Unset, all families together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub family: Option<Text>,
+    /// In vCPUs.
+    #[schemars(range(min = 0))]
+    pub limit: i64,
+    /// How many were in use when it was read, by this cluster and any other.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    #[schemars(range(min = 0))]
+    pub used: i64,
+}
+
+fn is_zero(count: &i64) -> bool {
+    *count == 0
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct QuotaShare {
+    /// The quota as it was when it was first seen.
+    pub quota: Quota,
+    /// The vCPUs that our nodes had of it then.
+    pub own: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -47,6 +86,10 @@ pub struct InstanceType {
     /// How many volumes can be attached, by CSI driver.
     #[serde(default, skip_serializing_if = "Resources::is_empty")]
     pub volume_limits: Resources,
+    /// The family whose quota it draws on. It is known for Azure's sizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub quota_family: Option<Text>,
     /// Where and how the size can be had.
     #[schemars(extend("x-kubernetes-list-type" = "atomic"))]
     pub offerings: Vec<OfferingSpec>,
@@ -118,13 +161,31 @@ pub struct CatalogStatus {
     /// How many sizes it holds.
     #[serde(default)]
     pub instance_types: i64,
+    /// For each quota that was partly used: how much of that was ours.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub quota_shares: Vec<QuotaShare>,
     /// Ready is False when an entry is invalid.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
 }
 
 impl CatalogSpec {
+    pub fn len(&self) -> usize {
+        self.instance_types.len() + self.azure.as_ref().map_or(0, |azure| azure.sizes.len())
+    }
+
     pub fn validate(&self) -> Result<(), FieldError> {
+        if let Some(at) = self.quotas.iter().position(|quota| quota.limit < 0 || quota.used < 0) {
+            return Err(FieldError::new(format!("spec.quotas[{at}]"), "limit and used must be 0 or more"));
+        }
+        let mut names = BTreeSet::new();
+        for (index, size) in self.azure.iter().flat_map(|azure| &azure.sizes).enumerate() {
+            let error = |problem| FieldError::new(format!("spec.azure.sizes[{index}].name"), problem);
+            labels::check_value(&size.name).map_err(error)?;
+            if !names.insert(&size.name) {
+                return Err(error(format!("{:?} is repeated; name each size once", size.name)));
+            }
+        }
         let mut names = BTreeSet::new();
         for (index, size) in self.instance_types.iter().enumerate() {
             let error =

@@ -41,6 +41,10 @@ impl GroupKind {
         Self::new("", "Secret")
     }
 
+    pub fn event() -> Self {
+        Self::new("", "Event")
+    }
+
     pub fn machine_set() -> Self {
         Self::new(CAPI_GROUP, "MachineSet")
     }
@@ -50,7 +54,7 @@ impl GroupKind {
     }
 
     pub fn is_infrastructure_machine(&self) -> bool {
-        self.group == INFRASTRUCTURE_GROUP
+        self.group.split('.').any(|part| part == "infrastructure")
             && self.kind.ends_with("Machine")
             && self.kind.bytes().all(|b| b.is_ascii_alphanumeric())
     }

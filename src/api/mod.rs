@@ -1,8 +1,10 @@
 //! Wire types: our custom resources, and slim views of the Kubernetes objects that we read.
 
+pub mod azure_catalog;
 pub mod buffer;
 pub mod catalog;
 pub mod condition;
+pub mod experience;
 pub mod kind;
 pub mod meta;
 pub mod node;
@@ -12,6 +14,7 @@ pub mod node_health;
 pub mod node_pool;
 pub mod overlay;
 pub mod pod;
+pub mod profile;
 pub mod requirement;
 mod schema;
 pub mod storage;

@@ -8,14 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     condition::Conditions,
+    experience::Experience,
     kind::GroupKind,
     node_health::{Interruption, Repair},
-    schema::FINITE_PERIOD,
+    profile::{BootstrapProfile, InfrastructureProfile},
+    schema::{FINITE_PERIOD, anything},
 };
 use crate::model::{
     FieldError, Text,
     duration::Period,
-    labels::{Labels, Selector},
+    labels::{self, Labels, Selector},
     names::is_dns_subdomain,
     quantity::{Amount, Resources},
 };
@@ -52,9 +54,24 @@ pub struct NodeClassSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]*)?$"))]
     pub version: Option<String>,
-    /// The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in one.
+    /// The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in one, and elsewhere each blueprint
+    /// is one size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catalog_ref: Option<CatalogRef>,
+    /// Images by architecture, and what they can boot on. Unset, sizes must boot as the template's own does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["architecture"]))]
+    pub images: Vec<Image>,
+    /// Capacity that is already paid for. It is offered with the capacity type reserved, and used first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200))]
+    pub capacity_reservations: Vec<CapacityReservation>,
+    /// Where size and spot go in an infrastructure kind. It takes the place of any built-in profile of that kind.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub infrastructure_profile: Option<InfrastructureProfile>,
+    /// Where labels, taints and kubelet arguments go in a bootstrap kind. It, too, takes a built-in one's place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bootstrap_profile: Option<BootstrapProfile>,
     /// Kubelet settings. They override the bootstrap template's, and planning counts on them.
     #[serde(default, skip_serializing_if = "Kubelet::is_empty")]
     pub kubelet: Kubelet,
@@ -71,6 +88,51 @@ pub struct NodeClassSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "set"))]
     pub skip_preflight_checks: Vec<PreflightCheck>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    /// As in the label kubernetes.io/arch, such as arm64.
+    #[schemars(with = "String", length(min = 1, max = 63))]
+    pub architecture: Text,
+    /// The value of the template's image field for such sizes. Unset, the template's stays.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    #[schemars(schema_with = "anything")]
+    pub image: serde_json::Value,
+    /// On Azure: the Hyper-V generations, of which a size needs one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(range(min = 1, max = 2)))]
+    pub hyper_v_generations: Vec<u8>,
+    /// On Azure: the disk controllers that the image supports, of which a size needs one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disk_controllers: Vec<DiskController>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum DiskController {
+    #[serde(rename = "SCSI")]
+    Scsi,
+    #[serde(rename = "NVMe")]
+    Nvme,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CapacityReservation {
+    /// The provider's identifier; on Azure, that of the capacity reservation group.
+    #[schemars(with = "String", length(min = 1))]
+    pub id: Text,
+    /// The size that is reserved.
+    #[schemars(with = "String", length(min = 1, max = 63))]
+    pub instance_type: Text,
+    /// The zone as Nodes are labelled. Unset, it is outside every zone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub zone: Option<Text>,
+    /// How many machines it holds for this cluster.
+    #[schemars(range(min = 0))]
+    pub count: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -133,7 +195,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 }
@@ -205,7 +267,10 @@ pub struct NodeClassStatus {
     /// The sets of templates that were found.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blueprints: Vec<BlueprintStatus>,
-    /// Ready says whether nodes can be launched, and if not, what is missing.
+    /// What launches have shown. The annotation karpenter.cluster.x-k8s.io/forget-before clears it.
+    #[serde(default, skip_serializing_if = "Experience::is_empty")]
+    pub learned: Experience,
+    /// Ready says whether nodes can be launched, and if not, what is missing. NodesJoin says whether they come up.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
 }
@@ -230,12 +295,38 @@ pub struct BlueprintStatus {
     /// How many sizes cannot, for each reason.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
+    /// What does not stop a launch, but should be known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// Why nothing can be launched from these templates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
 
 impl NodeClassSpec {
+    pub fn image_for(&self, architecture: &str) -> Option<&Image> {
+        self.images.iter().find(|image| image.architecture == architecture)
+    }
+
+    fn validate_offers(&self) -> Result<(), FieldError> {
+        if let Some(at) = self.images.iter().position(|it| it.hyper_v_generations.iter().any(|n| !(1..=2).contains(n)))
+        {
+            return Err(FieldError::new(format!("spec.images[{at}].hyperVGenerations"), "use 1, 2 or both"));
+        }
+        for (at, reservation) in self.capacity_reservations.iter().enumerate() {
+            labels::check_value(reservation.zone.as_deref().unwrap_or_default())
+                .map_err(|problem| FieldError::new(format!("spec.capacityReservations[{at}].zone"), problem))?;
+        }
+        let mut rules = self.infrastructure_profile.iter().flat_map(|profile| &profile.failures);
+        match rules.position(|rule| rule.code.iter().chain(&rule.says).all(String::is_empty)) {
+            Some(at) => Err(FieldError::new(
+                format!("spec.infrastructureProfile.failures[{at}]"),
+                "would match every error; set code or says",
+            )),
+            None => Ok(()),
+        }
+    }
+
     pub fn validate(&self) -> Result<(), FieldError> {
         const RESERVABLE: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pid"];
         const SIGNALS: [&str; 6] = [
@@ -286,6 +377,6 @@ impl NodeClassSpec {
             let field = format!("spec.kubelet.evictionHard[{signal}]");
             threshold.parse::<Threshold>().map_err(|problem| FieldError::new(field, problem))?;
         }
-        Ok(())
+        self.validate_offers()
     }
 }

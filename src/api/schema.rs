@@ -8,6 +8,7 @@ use crate::model::{
     duration::Period,
     labels::Selector,
     map::SortedMap,
+    path::FieldPath,
     price::Price,
     quantity::Amount,
     taint::{Effect, Taint},
@@ -37,6 +38,13 @@ macro_rules! schema_of {
 }
 
 schema_of!(Period, |_| {"type": "string", "pattern": r"^(Never|([0-9]+[smh])+)$"});
+
+schema_of!(FieldPath, |_| {"type": "string", "maxLength": 256, "pattern": r"^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$"});
+
+/// For a value that only a provider's own schema describes.
+pub fn anything(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+}
 
 schema_of!(Price, |_| {"type": "string", "pattern": r"^[0-9]+(\.[0-9]+)?$"});
 

@@ -1,104 +1,43 @@
 //! One set of templates from which nodes are cloned.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
     Obstacle,
-    azure::{self, MachineSpec},
+    azure::{self, Boot},
+    bootstrap::{self, ConfigSpec},
     cluster::Cluster,
-    inventory::{Document, Origin, Presence, Reference, items, text},
-    kubeadm::{self, ConfigSpec},
-    lineage::Lineage,
-    preflight,
-    sizing::{Location, Sizing},
+    infrastructure::{MachineSpec, Sizes},
+    inventory::{Document, Origin, Presence, items, text},
+    lineage::{Difference, Lineage},
+    location::{Home, Location},
+    preflight, profile,
+    single_size::Description,
+    sizing::{Sizing, Template, arch_of},
+    sources::Sources,
 };
 use crate::{
     api::{
-        catalog::InstanceType,
-        kind::{BOOTSTRAP_GROUP, GroupKind, INFRASTRUCTURE_GROUP},
+        catalog::CapacityType,
+        kind::GroupKind,
         node_class::{Kubelet, NodeClassSpec},
+        profile::ZoneNaming,
     },
-    catalog::Menu,
+    catalog::{
+        Menu,
+        azure::Size,
+        listing::{Listed, Listing},
+    },
     model::{
         Text, keys,
         labels::{self, Labels},
+        names::NameForm,
         taint::{self, Taint},
     },
 };
-
-/// Where a blueprint's templates are.
-pub struct Sources<'a> {
-    pub name: Text,
-    pub deployment: Option<&'a Document>,
-    pub infrastructure: Option<Reference>,
-    pub bootstrap: Option<Reference>,
-}
-
-impl<'a> Sources<'a> {
-    pub fn of_class(class: &NodeClassSpec, cluster: Cluster<'a>) -> Vec<Self> {
-        if let (Some(infrastructure), Some(bootstrap)) =
-            (&class.infrastructure_template_ref, &class.bootstrap_template_ref)
-        {
-            let reference = |kind, name: &str| Some(Reference { kind, name: name.into() });
-            return vec![Self {
-                name: infrastructure.name.as_str().into(),
-                deployment: None,
-                infrastructure: reference(infrastructure.group_kind(INFRASTRUCTURE_GROUP), &infrastructure.name),
-                bootstrap: reference(bootstrap.group_kind(BOOTSTRAP_GROUP), &bootstrap.name),
-            }];
-        }
-        let mut deployments: Vec<_> =
-            cluster.members(&GroupKind::machine_deployment()).filter(|it| !it.metadata.is_deleting()).collect();
-        let is_member = |deployment: &&Document| deployment.metadata.labels.contains(keys::KARPENTER_MEMBER);
-        if class.scalable_resource_selector.is_empty() && deployments.iter().any(is_member) {
-            deployments.retain(is_member);
-        }
-        deployments.retain(|deployment| {
-            // These two labels always match, so that a MachineDeployment can be picked without editing it.
-            let mut labels = deployment.metadata.labels.clone();
-            labels.set(keys::DEPLOYMENT_NAME, &deployment.metadata.name);
-            labels.set(keys::CLUSTER_NAME, cluster.name());
-            class.scalable_resource_selector.matches(&labels)
-        });
-        deployments.into_iter().map(Self::of_deployment).collect()
-    }
-
-    pub fn of_deployment(deployment: &'a Document) -> Self {
-        let machine = deployment.template_spec();
-        Self {
-            name: deployment.metadata.name.clone(),
-            deployment: Some(deployment),
-            infrastructure: Reference::read(&machine["infrastructureRef"]),
-            bootstrap: Reference::read(&machine["bootstrap"]["configRef"]),
-        }
-    }
-
-    pub fn is_supported(&self) -> bool {
-        let is = |reference: &Option<Reference>, kind| reference.as_ref().is_some_and(|it| it.kind.kind == kind);
-        is(&self.infrastructure, azure::TEMPLATE_KIND) && is(&self.bootstrap, kubeadm::TEMPLATE_KIND)
-    }
-
-    /// The infrastructure and the bootstrap template.
-    fn templates(&self, cluster: Cluster<'a>) -> Result<(&'a Document, &'a Document), Obstacle> {
-        let (Some(infrastructure), Some(bootstrap), true) =
-            (&self.infrastructure, &self.bootstrap, self.is_supported())
-        else {
-            let (name, machine, config) = (&self.name, azure::TEMPLATE_KIND, kubeadm::TEMPLATE_KIND);
-            let message = format!("{name} must refer to an {machine} and a {config}; other kinds are not supported");
-            return Err(Obstacle::new("UnsupportedTemplate", message));
-        };
-        let find = |reference| cluster.inventory.get(reference, "TemplateNotFound");
-        Ok((find(infrastructure)?, find(bootstrap)?))
-    }
-
-    pub fn secrets(&self, cluster: Cluster<'a>) -> Vec<Text> {
-        let secrets = |(_, bootstrap): (_, &Document)| ConfigSpec(bootstrap.template_spec()).secrets().collect();
-        self.templates(cluster).map(secrets).unwrap_or_default()
-    }
-}
 
 #[derive(Debug)]
 pub struct Blueprint {
@@ -106,69 +45,207 @@ pub struct Blueprint {
     pub(super) deployment: Option<Document>,
     pub infrastructure: Document,
     pub bootstrap: Document,
+    pub(super) class: NodeClassSpec,
+    pub(super) sizes: Sizes,
+    pub(super) location: Location,
     pub version: String,
     pub lineage: Lineage,
     pub stored_lineage: Text,
     /// The version check that holds its launches back.
     pub hold: Option<Obstacle>,
-    pub(super) kubelet_overrides: Kubelet,
     /// The Secret with `azure.json` that the bootstrap template names, and whether it exists.
     pub(super) cloud_config: Option<(Text, Presence)>,
+    /// As estimated. The resolution's menus are corrected by real Nodes.
     pub menu: Arc<Menu>,
-    pub left_out: BTreeMap<Text, &'static str>,
+}
+
+fn machine_spec<'a>(template: &'a Document, class: &'a NodeClassSpec) -> MachineSpec<'a> {
+    let profile = profile::infrastructure(class, &template.group_kind().of_clone(), &template.api_version);
+    MachineSpec { spec: template.template_spec(), profile }
+}
+
+fn config_spec<'a>(template: &'a Document, class: &'a NodeClassSpec) -> ConfigSpec<'a> {
+    let profile = profile::bootstrap(class, &template.group_kind().of_clone(), &template.api_version);
+    ConfigSpec::new(template.template_spec(), profile)
+}
+
+/// What a blueprint is resolved from.
+struct Parts<'a> {
+    sources: &'a Sources<'a>,
+    class: &'a NodeClassSpec,
+    cluster: Cluster<'a>,
+    listing: Option<&'a Listing>,
+    infrastructure: &'a Document,
+    machine: MachineSpec<'a>,
+    config: ConfigSpec<'a>,
+}
+
+impl<'a> Parts<'a> {
+    fn is_on_azure(&self) -> bool {
+        self.infrastructure.kind == azure::TEMPLATE_KIND
+    }
+
+    fn deployed(&self) -> &'a Value {
+        self.sources.deployment.map_or(&Value::Null, Document::template_spec)
+    }
+
+    fn description(&self) -> Description<'a> {
+        Description { deployment: self.sources.deployment, template: self.infrastructure }
+    }
+
+    fn check(&self, bootstrap: &Document) -> Result<(), Obstacle> {
+        let (class, kind) = (self.class, &self.infrastructure.kind);
+        let lacking = [
+            (
+                self.listing.is_some() && !self.machine.can_be_sized(),
+                "catalogRef",
+                kind,
+                "infrastructureProfile.sizeField",
+            ),
+            (
+                class.images.iter().any(|it| !it.image.is_null()) && self.machine.profile.image_field.is_none(),
+                "images",
+                kind,
+                "infrastructureProfile.imageField",
+            ),
+            (
+                !class.kubelet.is_empty() && !self.config.takes_arguments(),
+                "kubelet",
+                &bootstrap.kind,
+                "bootstrapProfile.kubeletArguments",
+            ),
+        ];
+        if let Some((_, field, kind, fix)) = lacking.into_iter().find(|(applies, ..)| *applies) {
+            let message = format!("it is unknown where spec.{field} goes in a {kind}; remove it, or set spec.{fix}");
+            return Err(Obstacle::new("ProfileNotFound", message));
+        }
+        if self.is_on_azure() { azure::check(self.machine, self.infrastructure, self.cluster) } else { Ok(()) }
+    }
+
+    fn version(&self) -> Result<String, Obstacle> {
+        let version = self.class.version.as_deref().or_else(|| text(&self.deployed()["version"]));
+        let version = version.or_else(|| self.cluster.version()).ok_or_else(|| {
+            Obstacle::new("VersionUnknown", "no Kubernetes version was found; set spec.version in the NodeClass")
+        })?;
+        Ok(format!("v{}", version.trim_start_matches('v')))
+    }
+
+    fn location(&self) -> Result<Location, Obstacle> {
+        let (cluster, profile, domains) = (self.cluster, self.machine.profile, self.cluster.failure_domains());
+        if self.is_on_azure() {
+            // Only a server's empty list means a region without zones.
+            let is_known = !domains.is_empty() || cluster.inventory.origin == Origin::Server;
+            return Ok(Location::on_azure(azure::region(cluster)?, is_known.then_some(domains)));
+        }
+        let mut location = Location {
+            region: cluster.region().map(Into::into),
+            failure_domains: (!domains.is_empty()).then_some(domains),
+            naming: profile.zone_naming.unwrap_or(ZoneNaming::Same),
+            home: Home::default(),
+            is_pinned: profile.zonal_subnets && !self.machine.subnet().is_empty(),
+        };
+        let failure_domain =
+            text(&self.deployed()["failureDomain"]).or(text(&self.machine.spec["failureDomain"])).map(Text::from);
+        let annotated = self.description().labels()?.remove(keys::ZONE);
+        let zone = annotated.or(failure_domain.as_ref().map(|it| location.zone_of(it)));
+        location.home = Home { zone: zone.filter(|it| labels::check_value(it).is_ok()), failure_domain };
+        Ok(location)
+    }
+
+    fn template(&self, listed: &'a [Listed], sizes: Sizes, described: &'a Labels) -> Template<'a> {
+        let (machine, own) = (self.machine, listed.iter().find(|it| self.machine.size() == Some(&it.size.name)));
+        let facts = own.and_then(|own| own.facts.as_deref()).or_else(|| Size::named(machine.size()?));
+        let boot = self.is_on_azure().then(|| Boot { spec: machine.spec, disk_gib: machine.disk_gib(), own: facts });
+        let arch = boot.map(Boot::arch).or(described.value(keys::ARCH)).or(own.map(arch_of)).unwrap_or("amd64");
+        let mut labels = described.clone();
+        labels.retain(|key, _| key == keys::OS || key == keys::WINDOWS_BUILD);
+        if self.is_on_azure() {
+            labels.set(keys::OS, "linux");
+            labels.overlay(&azure::windows_labels(self.infrastructure));
+        }
+        Template { machine, sizes, boot, arch, labels }
+    }
+
+    fn menu(&self, location: &Location, sizes: Sizes) -> Result<Menu, Obstacle> {
+        let description = self.description();
+        let described = if self.is_on_azure() { Labels::default() } else { description.labels()? };
+        let single =
+            self.listing.is_none().then(|| description.size(self.machine, location)).transpose()?.map(Listed::from);
+        let listed = self.listing.map_or(single.as_slice(), |listing| &listing.sizes);
+        let template = self.template(listed, sizes, &described);
+        let mut kubelet = self.config.kubelet().overridden_by(&self.class.kubelet);
+        if template.labels.value(keys::OS) == Some("windows") {
+            kubelet = Kubelet::on_windows().overridden_by(&kubelet);
+        }
+        let mut menu = Sizing { class: self.class, location, kubelet: &kubelet, template: Some(template) }.menu(listed);
+        (menu.blueprint, menu.subnet) = (self.sources.name.clone(), self.machine.subnet());
+
+        (menu.labels, menu.taints) = (self.config.labels(), self.config.taints());
+        if let Some(deployment) = self.sources.deployment {
+            let mut synced = deployment.template_metadata("labels");
+            synced.retain(|key, _| keys::is_synced_from_machine(key));
+            menu.labels.overlay(&synced);
+        }
+        taint::merge(
+            &mut menu.taints,
+            &items(&self.deployed()["taints"]).iter().flat_map(Taint::deserialize).collect::<Vec<_>>(),
+        );
+        if sizes == Sizes::AsInTemplate {
+            menu.labels.overlay(&described);
+            taint::merge(&mut menu.taints, &description.taints()?);
+            menu.most_machines = description.most_machines()?;
+        }
+        // A value such as a cloud-init variable is unknown until the machine boots.
+        menu.labels.retain(|key, value| !keys::describes_machine(key) && labels::check_value(value).is_ok());
+        menu.taints.retain(|taint| !taint.is_transient());
+        Ok(menu)
+    }
 }
 
 impl Blueprint {
+    /// Without a `listing`, it has one size: the template's.
     pub(super) fn resolve(
         sources: &Sources,
         class: &NodeClassSpec,
         cluster: Cluster,
-        catalog: &[InstanceType],
-        location: &Location,
+        listing: Option<&Listing>,
     ) -> Result<Self, Obstacle> {
         let (infrastructure, bootstrap) = sources.templates(cluster)?;
-        let (machine, config) = (MachineSpec(infrastructure.template_spec()), ConfigSpec(bootstrap.template_spec()));
-        machine.check_subnet(infrastructure, cluster.infrastructure()?)?;
-        let deployed = sources.deployment.map_or(&Value::Null, Document::template_spec);
-        let version = class.version.as_deref().or_else(|| text(&deployed["version"])).or_else(|| cluster.version());
-        let version = version.ok_or_else(|| {
-            Obstacle::new("VersionUnknown", "no Kubernetes version was found; set spec.version in the NodeClass")
-        })?;
-
-        let version = format!("v{}", version.trim_start_matches('v'));
-        let lineage = Lineage::new(&version, infrastructure, bootstrap, &class.kubelet);
-
-        let mut labels = config.labels();
-        if let Some(deployment) = sources.deployment {
-            let mut synced = deployment.template_metadata("labels");
-            synced.retain(|key, _| keys::is_synced_from_machine(key));
-            labels.overlay(&synced);
-        }
-        // A value such as a cloud-init variable is unknown until the machine boots.
-        labels.retain(|key, value| !keys::describes_machine(key) && labels::check_value(value).is_ok());
-        let mut taints = config.taints();
-        taint::merge(&mut taints, &items(&deployed["taints"]).iter().flat_map(Taint::deserialize).collect::<Vec<_>>());
-        taints.retain(|taint| !taint.is_transient());
-
-        let sizing = Sizing::new(catalog, location, Some(machine), &config.kubelet().overridden_by(&class.kubelet));
+        let (machine, config) = (machine_spec(infrastructure, class), config_spec(bootstrap, class));
+        let parts = Parts { sources, class, cluster, listing, infrastructure, machine, config };
+        parts.check(bootstrap)?;
+        let (version, location) = (parts.version()?, parts.location()?);
+        let sizes = if listing.is_some() { Sizes::FromCatalog } else { Sizes::AsInTemplate };
+        let traits =
+            [(infrastructure, machine.traits(sizes, azure::drop_throwaway_key)), (bootstrap, parts.config.traits())];
+        let lineage = Lineage::new(&version, traits, class);
         Ok(Self {
             cluster: cluster.document.clone(),
             deployment: sources.deployment.cloned(),
             infrastructure: infrastructure.clone(),
             bootstrap: bootstrap.clone(),
-            hold: preflight::check(&version, cluster, class, sources.deployment).err(),
+            class: class.clone(),
+            sizes,
+            hold: preflight::check(&version, cluster, class, sources).err(),
             version,
             stored_lineage: lineage.stored(),
             lineage,
-            kubelet_overrides: class.kubelet.clone(),
             cloud_config: check_secrets(sources, cluster, bootstrap)?,
-            menu: Arc::new(Menu { blueprint: sources.name.clone(), labels, taints, node_types: sizing.node_types }),
-            left_out: sizing.left_out,
+            menu: parts.menu(&location, sizes)?.into(),
+            location,
         })
     }
 
     pub fn name(&self) -> &Text {
         &self.menu.blueprint
+    }
+
+    pub(super) fn machine_spec(&self) -> MachineSpec<'_> {
+        machine_spec(&self.infrastructure, &self.class)
+    }
+
+    pub(super) fn config_spec(&self) -> ConfigSpec<'_> {
+        config_spec(&self.bootstrap, &self.class)
     }
 
     pub fn infrastructure_kind(&self) -> GroupKind {
@@ -179,8 +256,42 @@ impl Blueprint {
         self.bootstrap.group_kind().of_clone()
     }
 
-    pub fn image(&self) -> Option<String> {
-        MachineSpec(self.infrastructure.template_spec()).image()
+    pub fn own_size(&self) -> Option<&str> {
+        match (self.sizes, self.menu.node_types.first()) {
+            (Sizes::AsInTemplate, Some(only)) => Some(&only.name),
+            _ => self.machine_spec().size(),
+        }
+    }
+
+    pub fn name_form(&self) -> NameForm {
+        let is_windows = self.menu.node_types.first().is_some_and(|it| it.labels.value(keys::OS) == Some("windows"));
+        if is_windows { NameForm::WindowsHost } else { NameForm::DnsLabel }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        (!self.config_spec().takes_taints()).then(|| {
+            format!(
+                "it is unknown where labels and taints go in a {}, so a node gets them only when it is registered, and \
+                 any pod can land on it before that; set spec.bootstrapProfile, or have the template add the taint {}",
+                self.bootstrap_kind().kind,
+                Taint::unregistered()
+            )
+        })
+    }
+
+    /// The first thing that a node of this capacity type and architecture would now get differently.
+    pub fn difference<'a>(
+        &'a self,
+        old: &'a Lineage,
+        capacity_type: CapacityType,
+        arch: &str,
+    ) -> Option<Difference<'a>> {
+        let profile = self.machine_spec().profile;
+        let unused = profile.spot.iter().map(|it| &it.field);
+        let unused = unused.filter(|_| capacity_type != CapacityType::Spot && self.sizes == Sizes::FromCatalog);
+        let has_own_image = self.class.image_for(arch).is_some_and(|it| !it.image.is_null());
+        let unused: Vec<_> = unused.chain(profile.image_field.iter().filter(|_| has_own_image)).collect();
+        old.difference(&self.lineage, arch, &unused)
     }
 
     pub(super) fn deployment_metadata(&self, part: &str) -> Labels {
@@ -192,11 +303,11 @@ impl Blueprint {
 fn check_secrets(
     sources: &Sources,
     cluster: Cluster,
-    bootstrap: &Document,
+    template: &Document,
 ) -> Result<Option<(Text, Presence)>, Obstacle> {
     let inventory = cluster.inventory;
     let mut cloud_config = None;
-    for name in ConfigSpec(bootstrap.template_spec()).secrets() {
+    for name in bootstrap::secrets(template.template_spec()) {
         let is_cloud_config = name.ends_with(azure::CLOUD_CONFIG_SUFFIX);
         let presence = inventory.secrets.get(&name).cloned().unwrap_or_else(|| match inventory.origin {
             Origin::Server => Presence::Unknown("it has not been looked up yet".into()),
@@ -204,7 +315,7 @@ fn check_secrets(
             Origin::Files if is_cloud_config && sources.deployment.is_none() => Presence::Absent,
             Origin::Files => Presence::Present,
         });
-        let secret = format!("Secret {}/{name}, which {} reads,", inventory.namespace, bootstrap.title());
+        let secret = format!("Secret {}/{name}, which {} reads,", inventory.namespace, template.title());
         match (presence, is_cloud_config) {
             (Presence::Unknown(why), true) => {
                 return Err(Obstacle::new("SecretUnreadable", format!("{secret} cannot be checked: {why}")));

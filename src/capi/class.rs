@@ -1,36 +1,37 @@
 //! Resolving a NodeClass against a Cluster.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use super::{
     Obstacle, azure,
-    blueprint::{Blueprint, Sources},
+    blueprint::Blueprint,
     cluster::Cluster,
-    inventory::{Origin, Reference, text},
-    sizing::{Location, Sizing},
+    inventory::{Origin, Reference},
+    location::Location,
+    sizing::Sizing,
+    sources::Sources,
 };
 use crate::{
     api::{
-        catalog::InstanceType,
+        catalog::CatalogSpec,
         kind::GroupKind,
         node_class::{BlueprintStatus, NodeClassSpec, NodeClassStatus},
     },
-    catalog::{self, Menu},
-    model::{Text, brief_list},
+    catalog::{self, Menu, listing::Listing},
+    model::brief_list,
 };
 
 /// Looks up an InstanceCatalog by name.
-pub type Catalogs<'a> = &'a dyn Fn(&str) -> Result<&'a [InstanceType], Obstacle>;
+pub type Catalogs<'a> = &'a dyn Fn(&str) -> Result<&'a CatalogSpec, Obstacle>;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Resolution {
     pub blueprints: Vec<Arc<Blueprint>>,
     pub menus: Vec<Arc<Menu>>,
-    /// Without conditions.
+    /// Without conditions, and without what has been learned.
     pub status: NodeClassStatus,
     /// Why nothing can be launched.
     pub obstacle: Option<Obstacle>,
@@ -42,43 +43,57 @@ impl From<Obstacle> for Resolution {
     }
 }
 
-/// The sizes, and where they come from.
-fn choose_catalog<'a>(
+/// The sizes, and where they come from. `region` is `None` outside Azure.
+fn choose_catalog(
     class: &NodeClassSpec,
-    region: &str,
-    catalogs: Catalogs<'a>,
-) -> Result<(Cow<'a, [InstanceType]>, String), Obstacle> {
+    region: Option<&str>,
+    catalogs: Catalogs,
+) -> Result<(Option<Listing>, String), Obstacle> {
     if let Some(reference) = &class.catalog_ref {
-        return Ok((catalogs(&reference.name)?.into(), format!("InstanceCatalog/{}", reference.name)));
+        let name = &reference.name;
+        let invalid = |error| Obstacle::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"));
+        return Ok((Some(Listing::of(catalogs(name)?).map_err(invalid)?), format!("InstanceCatalog/{name}")));
     }
-    let sizes = catalog::azure::instance_types(region).ok_or_else(|| {
+    let Some(region) = region else { return Ok((None, "one size per blueprint".into())) };
+    let listing = Listing::built_in(region).ok_or_else(|| {
         let message =
             format!("the built-in catalog has no region {region:?}; name an InstanceCatalog in spec.catalogRef");
         Obstacle::new("UnknownRegion", message)
     })?;
-    Ok((sizes.into(), format!("built-in, {region}, prices of {}", catalog::azure::date())))
+    Ok((Some(listing), format!("built-in, {region}, prices of {}", catalog::azure::date())))
 }
 
-fn location(cluster: Cluster) -> Result<Location, Obstacle> {
-    if let Some(Reference { kind, .. }) = cluster.infrastructure_ref().filter(|it| it.kind.kind != azure::CLUSTER_KIND)
-    {
-        let message = format!(
-            "Cluster {} stands on a {}; AzureMachines need an {}",
-            cluster.title(),
-            kind.kind,
-            azure::CLUSTER_KIND
-        );
-        return Err(Obstacle::new("UnsupportedCluster", message));
-    }
-    let region = text(&cluster.infrastructure()?.spec["location"]).map(catalog::azure::region_name);
-    let known = |domains: &Vec<Text>| !domains.is_empty() || cluster.inventory.origin == Origin::Server;
-    Ok(Location { region, failure_domains: Some(cluster.failure_domains()).filter(known) })
+fn no_blueprint(class: &NodeClassSpec, cluster: Cluster) -> Obstacle {
+    let is_generated = cluster.inventory.origin == Origin::Files
+        && cluster.topology_deployments().next().is_some()
+        && cluster.members(&GroupKind::machine_deployment()).next().is_none();
+    let fix = match is_generated {
+        true => {
+            "Cluster API generates them and their templates from the ClusterClass, so add those from `kubectl get -o yaml`"
+        }
+        false => "change it, or set infrastructureTemplateRef and bootstrapTemplateRef",
+    };
+    let (title, selector) = (cluster.title(), &class.scalable_resource_selector);
+    let message =
+        format!("no MachineDeployment of Cluster {title} matches spec.scalableResourceSelector ({selector}); {fix}");
+    Obstacle::new("BlueprintNotFound", message)
 }
 
-fn describe(sources: &Sources, outcome: &Result<Blueprint, Obstacle>) -> BlueprintStatus {
+/// Reservations that no blueprint can use are still paid for.
+fn idle_reservations<'a>(class: &'a NodeClassSpec, menu: &'a Menu) -> impl Iterator<Item = String> + 'a {
+    class.capacity_reservations.iter().enumerate().filter_map(|(at, reservation)| {
+        let sizes = menu.node_types.iter().filter(|size| size.name == reservation.instance_type);
+        let mut held = sizes.flat_map(|size| &size.offerings).filter_map(|offering| offering.reservation.as_ref());
+        let why = menu.left_out.get(&reservation.instance_type).unwrap_or(&"check its instanceType and zone");
+        let is_used = held.any(|it| it.id == reservation.id && (it.zone == reservation.zone || it.zone.is_none()));
+        (!is_used).then(|| format!("spec.capacityReservations[{at}] is not offered: {why}"))
+    })
+}
+
+fn describe(sources: &Sources, class: &NodeClassSpec, outcome: &Result<Blueprint, Obstacle>) -> BlueprintStatus {
     let title = |reference: &Option<Reference>| reference.as_ref().map(|it| format!("{}/{}", it.kind.kind, it.name));
     let mut counts = BTreeMap::<_, usize>::new();
-    for reason in outcome.iter().flat_map(|blueprint| blueprint.left_out.values()) {
+    for reason in outcome.iter().flat_map(|blueprint| blueprint.menu.left_out.values()) {
         *counts.entry(reason).or_default() += 1;
     }
     BlueprintStatus {
@@ -88,6 +103,10 @@ fn describe(sources: &Sources, outcome: &Result<Blueprint, Obstacle>) -> Bluepri
         bootstrap_template: title(&sources.bootstrap),
         instance_types: outcome.as_ref().map_or(0, |blueprint| blueprint.menu.node_types.len() as i64),
         left_out: counts.into_iter().map(|(reason, count)| format!("{count}: {reason}")).collect(),
+        warnings: outcome
+            .iter()
+            .flat_map(|it| it.warning().into_iter().chain(idle_reservations(class, &it.menu)))
+            .collect(),
         problem: outcome.as_ref().map_or_else(Some, |blueprint| blueprint.hold.as_ref()).map(ToString::to_string),
     }
 }
@@ -104,29 +123,30 @@ impl Resolution {
 
     fn attempt(class: &NodeClassSpec, cluster: Cluster, catalogs: Catalogs) -> Result<Self, Obstacle> {
         class.validate().map_err(|error| Obstacle::new("InvalidSpec", error))?;
-        let location = location(cluster)?;
-        let (sizes, catalog) = choose_catalog(class, location.region.as_deref().unwrap_or_default(), catalogs)?;
+        let region = azure::region(cluster)?;
+        let (listing, catalog) = choose_catalog(class, region.as_deref(), catalogs)?;
+        if let Some(other) = listing.as_ref().and_then(|it| it.region.as_ref()).filter(|it| region.as_ref() != Some(it))
+        {
+            let message = format!(
+                "{catalog} is for the Azure region {other}, and the Cluster is not there; import it for the Cluster's"
+            );
+            return Err(Obstacle::new("CatalogInvalid", message));
+        }
         // Without the MachineSets there is no telling whether one would adopt our Machines.
         cluster.inventory.readable(&GroupKind::machine_set())?;
         let all_sources = Sources::of_class(class, cluster);
         if all_sources.is_empty() {
             cluster.inventory.readable(&GroupKind::machine_deployment())?;
-            let message = format!(
-                "no MachineDeployment of Cluster {} matches spec.scalableResourceSelector ({}); \
-                 change it, or set infrastructureTemplateRef and bootstrapTemplateRef",
-                cluster.title(),
-                class.scalable_resource_selector
-            );
-            return Err(Obstacle::new("BlueprintNotFound", message));
+            return Err(no_blueprint(class, cluster));
         }
 
         let (mut resolution, mut first_obstacle) = (Self::default(), None);
         for sources in &all_sources {
-            let outcome = Blueprint::resolve(sources, class, cluster, &sizes, &location);
-            resolution.status.blueprints.push(describe(sources, &outcome));
+            let outcome = Blueprint::resolve(sources, class, cluster, listing.as_ref());
+            resolution.status.blueprints.push(describe(sources, class, &outcome));
             match outcome {
                 Ok(blueprint) if blueprint.menu.node_types.is_empty() => {
-                    let reasons = brief_list(blueprint.left_out.values().collect::<BTreeSet<_>>());
+                    let reasons = brief_list(blueprint.menu.left_out.values().collect::<BTreeSet<_>>());
                     let message = format!("no size in the catalog can be launched from {}: {reasons}", sources.name);
                     first_obstacle = first_obstacle.or(Some(Obstacle::new("NoInstanceTypes", message)));
                 }
@@ -149,43 +169,13 @@ impl Resolution {
 
     /// For planning where there is no Cluster: every size of the catalog, on a plain kubeadm node.
     pub fn without_templates(class: &NodeClassSpec, region: &str, catalogs: Catalogs) -> Self {
-        let (sizes, _) = match choose_catalog(class, region, catalogs) {
-            Ok(chosen) => chosen,
+        let (listing, catalog) = match choose_catalog(class, Some(region), catalogs) {
+            Ok((listing, catalog)) => (listing.unwrap_or_default(), catalog),
             Err(obstacle) => return obstacle.into(),
         };
-        let location = Location { region: class.catalog_ref.is_none().then(|| region.into()), failure_domains: None };
-        let node_types = Sizing::new(&sizes, &location, None, &class.kubelet).node_types;
-        Self { menus: vec![Arc::new(Menu { node_types, ..Menu::default() })], ..Self::default() }
-    }
-}
-
-/// What must be watched or looked up to resolve some NodeClasses, as far as the inventory shows so far.
-#[derive(Debug, Default, PartialEq)]
-pub struct Needs {
-    pub kinds: BTreeSet<GroupKind>,
-    pub infrastructure_machines: BTreeSet<GroupKind>,
-    pub secrets: BTreeSet<Text>,
-}
-
-impl Needs {
-    pub fn of<'a>(classes: impl Iterator<Item = &'a NodeClassSpec>, cluster: Option<Cluster>) -> Self {
-        let kinds = [GroupKind::cluster(), GroupKind::machine_deployment(), GroupKind::machine_set()].into();
-        let mut needs = Self { kinds, ..Self::default() };
-        let Some(cluster) = cluster else { return needs };
-        needs.kinds.extend(
-            [cluster.infrastructure_ref(), cluster.control_plane_ref()].into_iter().flatten().map(|it| it.kind),
-        );
-        let valid = classes.filter(|class| class.validate().is_ok());
-        let mut all: Vec<_> = valid.flat_map(|class| Sources::of_class(class, cluster)).collect();
-        if all.is_empty() {
-            // What a first NodeClass would pick from, so that `init` can check it.
-            all.extend(cluster.members(&GroupKind::machine_deployment()).map(Sources::of_deployment));
-        }
-        for sources in all.into_iter().filter(Sources::is_supported) {
-            needs.secrets.extend(sources.secrets(cluster));
-            needs.infrastructure_machines.extend(sources.infrastructure.as_ref().map(|it| it.kind.of_clone()));
-            needs.kinds.extend([sources.infrastructure, sources.bootstrap].into_iter().flatten().map(|it| it.kind));
-        }
-        needs
+        let location = Location::on_azure(listing.region, None);
+        let menu = Sizing { class, location: &location, kubelet: &class.kubelet, template: None }.menu(&listing.sizes);
+        let status = NodeClassStatus { catalog: Some(catalog), ..NodeClassStatus::default() };
+        Self { menus: vec![menu.into()], status, ..Self::default() }
     }
 }

@@ -99,6 +99,11 @@ impl<'a> Cluster<'a> {
             .or_else(|| text(&self.document.spec["topology"]["version"]))
     }
 
+    /// Where the provider's cluster, or its managed control plane, has such a field.
+    pub fn region(&self) -> Option<&'a str> {
+        [self.infrastructure().ok(), self.control_plane()].into_iter().flatten().find_map(|it| text(&it.spec["region"]))
+    }
+
     pub fn failure_domains(&self) -> Vec<Text> {
         let infrastructure = self.infrastructure().ok();
         let sources =

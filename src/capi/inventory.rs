@@ -38,8 +38,16 @@ impl Document {
     pub fn with_steady_status(mut self) -> Self {
         if let Value::Object(status) = &mut self.status {
             status.retain(|field, _| {
-                ["initialization", "controlPlaneReady", "conditions", "failureDomains", "version"]
-                    .contains(&field.as_str())
+                [
+                    "initialization",
+                    "controlPlaneReady",
+                    "conditions",
+                    "failureDomains",
+                    "version",
+                    "capacity",
+                    "nodeInfo",
+                ]
+                .contains(&field.as_str())
             });
             if let Some(Value::Array(conditions)) = status.get_mut("conditions") {
                 conditions.retain(|condition| condition["type"] == "ControlPlaneInitialized");
@@ -87,7 +95,8 @@ impl Reference {
     pub fn read(value: &Value) -> Option<Self> {
         let kind = text(&value["kind"])?;
         let kind = match text(&value["apiGroup"]) {
-            Some(group) => GroupKind::new(group, kind),
+            // Some providers' templates write a version here too.
+            Some(group) => GroupKind::new(group.split('/').next()?, kind),
             None => GroupKind::from_api_version(text(&value["apiVersion"])?, kind),
         };
         Some(Self { kind, name: text(&value["name"])?.into() })

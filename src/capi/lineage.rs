@@ -3,18 +3,22 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{azure::MachineSpec, inventory::Document, kubeadm::ConfigSpec};
+use super::inventory::Document;
 use crate::{
-    api::{catalog::CapacityType, node_class::Kubelet},
+    api::node_class::NodeClassSpec,
     model::{
         Text,
         names::digest,
+        path::FieldPath,
         traits::{Change, Traits},
     },
 };
 
 /// Raise it with any change to how traits are taken. Records of another format are then written afresh, not compared.
 const FORMAT: u32 = 1;
+/// The ends of the paths that CAPZ and Cluster API fill in when a template is applied.
+const DEFAULTED: [&str; 7] =
+    ["identity", ".cachingType", ".lun", ".privateIPConfigs", "diagnostics", "format", ".imagePullPolicy"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lineage {
@@ -23,6 +27,8 @@ pub struct Lineage {
     infrastructure: Template,
     bootstrap: Template,
     kubelet: Traits,
+    #[serde(default, skip_serializing_if = "Traits::is_empty")]
+    images: Traits,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,38 +41,41 @@ struct Template {
 #[derive(Debug, PartialEq)]
 pub enum Difference<'a> {
     Version(Change<'a>),
-    Kubelet(Change<'a>),
+    Class(Change<'a>),
     Infrastructure(Change<'a>),
     Bootstrap(Change<'a>),
 }
 
 impl Template {
-    fn new(Document { metadata, .. }: &Document, fields: Traits) -> Self {
+    fn new((Document { metadata, .. }, fields): (&Document, Traits)) -> Self {
         let edition = digest(format!("{}/{}", metadata.uid, metadata.generation).as_bytes());
         Self { edition: (!metadata.uid.is_empty()).then(|| format!("{edition:x}").into()), fields }
     }
 
     /// If nobody has written the object, what differs is a new API version or default that came with an upgrade.
-    fn changes_to<'a>(&'a self, new: &'a Self, defaulted: &'a [&str]) -> impl Iterator<Item = Change<'a>> {
+    fn changes_to<'a>(&'a self, new: &'a Self) -> impl Iterator<Item = Change<'a>> {
         let is_rewritten = new.edition.is_none() || new.edition != self.edition;
         let awaits_default = move |change: &Change| {
-            new.edition.is_none() && change.new.is_none() && defaulted.iter().any(|end| change.field.ends_with(end))
+            new.edition.is_none() && change.new.is_none() && DEFAULTED.iter().any(|end| change.field.ends_with(end))
         };
         self.fields.changes_to(&new.fields).filter(move |change| is_rewritten && !awaits_default(change))
     }
 }
 
 impl Lineage {
-    pub fn new(version: &str, infrastructure: &Document, bootstrap: &Document, overrides: &Kubelet) -> Self {
-        let mut kubelet = Traits::default();
-        kubelet.show("spec.kubelet", &json!(overrides));
-        Self {
-            format: FORMAT,
-            version: version.into(),
-            infrastructure: Template::new(infrastructure, MachineSpec(infrastructure.template_spec()).traits()),
-            bootstrap: Template::new(bootstrap, ConfigSpec(bootstrap.template_spec()).traits()),
-            kubelet,
-        }
+    /// `templates` are the infrastructure and the bootstrap one.
+    pub fn new(version: &str, templates: [(&Document, Traits); 2], class: &NodeClassSpec) -> Self {
+        let ([infrastructure, bootstrap], mut kubelet, mut images) =
+            (templates.map(Template::new), Traits::default(), Traits::default());
+        kubelet.show("spec.kubelet", &json!(class.kubelet));
+        class.images.iter().for_each(|it| images.show(&format!("spec.images[{}].image", it.architecture), &it.image));
+        Self { format: FORMAT, version: version.into(), infrastructure, bootstrap, kubelet, images }
+    }
+
+    /// The same for all nodes that are made alike, whatever the templates' names and the version.
+    pub fn recipe(&self) -> Text {
+        let content = json!([self.infrastructure.fields, self.bootstrap.fields, self.kubelet, self.images]);
+        format!("{:08x}", digest(content.to_string().as_bytes()) >> 32).into()
     }
 
     pub fn read(stored: &str) -> Option<Self> {
@@ -77,17 +86,18 @@ impl Lineage {
         json!(self).to_string().into()
     }
 
-    /// The first thing that a node of this capacity type would get differently from `new`.
-    pub fn difference<'a>(&'a self, new: &'a Self, capacity_type: CapacityType) -> Option<Difference<'a>> {
+    /// `unused` are the infrastructure template's fields that do not reach the node.
+    pub(super) fn difference<'a>(&'a self, new: &'a Self, arch: &str, unused: &[&FieldPath]) -> Option<Difference<'a>> {
         let version = Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
-        let applies = |change: &Change| capacity_type == CapacityType::Spot || !MachineSpec::is_spot_only(change.field);
-        let mut infrastructure = self.infrastructure.changes_to(&new.infrastructure, MachineSpec::DEFAULTED);
+        let own_image = format!("spec.images[{arch}]");
+        let images = self.images.changes_to(&new.images).filter(|change| change.field.starts_with(&own_image));
+        let applies = |change: &Change| !unused.iter().any(|field| field.holds(change.field));
         ((version.old != version.new).then_some(Difference::Version(version)))
-            .or_else(|| self.kubelet.changes_to(&new.kubelet).next().map(Difference::Kubelet))
-            .or_else(|| infrastructure.find(applies).map(Difference::Infrastructure))
+            .or_else(|| self.kubelet.changes_to(&new.kubelet).chain(images).next().map(Difference::Class))
             .or_else(|| {
-                self.bootstrap.changes_to(&new.bootstrap, ConfigSpec::DEFAULTED).next().map(Difference::Bootstrap)
+                self.infrastructure.changes_to(&new.infrastructure).find(applies).map(Difference::Infrastructure)
             })
+            .or_else(|| self.bootstrap.changes_to(&new.bootstrap).next().map(Difference::Bootstrap))
     }
 }
 
@@ -97,16 +107,31 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+    use crate::{
+        api::catalog::CapacityType,
+        capi::{
+            azure::drop_throwaway_key,
+            bootstrap::ConfigSpec,
+            infrastructure::{MachineSpec, Sizes},
+            profile::tests::{of_config, of_machine},
+        },
+    };
 
     fn lineage(uid: &str, [machine, config]: [&Value; 2]) -> Lineage {
-        let [machine, config] = [machine, config].map(|spec| {
-            serde_json::from_value(json!({"metadata": {"uid": uid}, "spec": {"template": {"spec": spec}}})).unwrap()
-        });
-        Lineage::read(&Lineage::new("v1.34.3", &machine, &config, &Kubelet::default()).stored()).unwrap()
+        let object: Document = serde_json::from_value(json!({"metadata": {"uid": uid}})).unwrap();
+        let machine = MachineSpec { spec: machine, profile: of_machine("AzureMachine") };
+        let traits = [
+            machine.traits(Sizes::FromCatalog, drop_throwaway_key),
+            ConfigSpec::new(config, of_config("KubeadmConfig")).traits(),
+        ];
+        Lineage::read(&Lineage::new("v1.34.3", traits.map(|it| (&object, it)), &NodeClassSpec::default()).stored())
+            .unwrap()
     }
 
     fn changed_field(old: [&Value; 2], new: [&Value; 2], uid: &str, capacity_type: CapacityType) -> Option<String> {
-        match lineage("old", old).difference(&lineage(uid, new), capacity_type)? {
+        let spot = FieldPath::from("spotVMOptions");
+        let unused = Vec::from_iter((capacity_type != CapacityType::Spot).then_some(&spot));
+        match lineage("old", old).difference(&lineage(uid, new), "amd64", &unused)? {
             Difference::Infrastructure(change) | Difference::Bootstrap(change) => Some(change.field.into()),
             other => panic!("{other:?}"),
         }

@@ -1,8 +1,8 @@
 //! What we keep of our Machines and their infrastructure machines.
 
-pub use super::azure::Trouble;
 use super::{
     cluster::condition,
+    failure::Report,
     inventory::{Document, Reference, text},
 };
 use crate::{
@@ -65,13 +65,14 @@ impl From<Document> for Machine {
 #[derive(Clone, Debug, PartialEq)]
 pub struct InfrastructureMachine {
     pub metadata: Meta,
-    pub trouble: Option<Trouble>,
-    pub has_lost_vm: bool,
+    pub api_version: Text,
+    pub kind: GroupKind,
+    pub report: Report,
 }
 
 impl From<Document> for InfrastructureMachine {
     fn from(document: Document) -> Self {
-        let has_lost_vm = super::azure::has_lost_vm(&document.status);
-        Self { trouble: Trouble::read(&document.status), has_lost_vm, metadata: document.metadata }
+        let (kind, report) = (document.group_kind(), Report::read(&document.status));
+        Self { kind, report, api_version: document.api_version, metadata: document.metadata }
     }
 }

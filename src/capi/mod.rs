@@ -1,16 +1,23 @@
 //! Cluster API: reading a Cluster and its templates, and writing the objects that make one node.
 
-mod azure;
+pub mod azure;
 pub mod blueprint;
+mod bootstrap;
 pub mod class;
 pub mod cluster;
+pub mod failure;
+mod infrastructure;
 pub mod inventory;
-mod kubeadm;
 pub mod lineage;
+mod location;
 pub mod machine;
+pub mod needs;
 mod preflight;
+pub mod profile;
 pub mod render;
+mod single_size;
 mod sizing;
+pub mod sources;
 
 use crate::api::condition::Verdict;
 

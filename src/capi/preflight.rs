@@ -1,6 +1,6 @@
 //! The version checks that a MachineSet makes before it adds a Machine. Nothing else makes them for ours.
 
-use super::{Obstacle, cluster::Cluster, inventory::Document};
+use super::{Obstacle, cluster::Cluster, sources::Sources};
 use crate::api::node_class::{NodeClassSpec, PreflightCheck};
 
 const SKIP_ANNOTATION: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
@@ -46,17 +46,16 @@ fn failures(worker: &str, wanted: &str, running: Option<&str>) -> Vec<(Preflight
     failures
 }
 
-pub fn check(
-    worker: &str,
-    cluster: Cluster,
-    class: &NodeClassSpec,
-    deployment: Option<&Document>,
-) -> Result<(), Obstacle> {
+pub fn check(worker: &str, cluster: Cluster, class: &NodeClassSpec, sources: &Sources) -> Result<(), Obstacle> {
     let Some((wanted, running)) = cluster.control_plane_versions() else { return Ok(()) };
-    let annotated = deployment.and_then(|it| it.metadata.annotations.value(SKIP_ANNOTATION)).unwrap_or_default();
+    let is_kubeadm = sources.bootstrap.as_ref().is_some_and(|it| it.kind.kind == "KubeadmConfigTemplate");
+    let annotated =
+        sources.deployment.and_then(|it| it.metadata.annotations.value(SKIP_ANNOTATION)).unwrap_or_default();
     let is_skipped = |check: PreflightCheck| {
         let names = |name: &str| name == "All" || name == format!("{check:?}");
-        class.skip_preflight_checks.contains(&check) || annotated.split(',').map(str::trim).any(names)
+        check == PreflightCheck::KubeadmVersionSkew && !is_kubeadm
+            || class.skip_preflight_checks.contains(&check)
+            || annotated.split(',').map(str::trim).any(names)
     };
     let failure = failures(worker, wanted, running).into_iter().find(|(check, _)| !is_skipped(*check));
     failure.map_or(Ok(()), |(_, obstacle)| Err(obstacle))

@@ -6,16 +6,16 @@ use serde_json::{Map, Value, json};
 use super::{
     Obstacle, azure,
     blueprint::Blueprint,
+    bootstrap,
     cluster::Cluster,
-    inventory::{Document, Presence},
-    kubeadm::{self, ArgumentForm},
+    inventory::{Document, Presence, text},
 };
 use crate::{
     api::{
         kind::GroupKind,
         meta::{Meta, Owner},
     },
-    catalog::Offering,
+    catalog::{NodeType, Offering},
     model::{
         keys,
         labels::{Labels, Selector},
@@ -33,7 +33,7 @@ pub struct Launch<'a> {
     pub name: MachineName,
     pub claim: ClaimName,
     pub claim_uid: Uid,
-    pub instance_type: &'a str,
+    pub node_type: &'a NodeType,
     pub offering: &'a Offering,
     /// The node's.
     pub labels: Labels,
@@ -139,8 +139,8 @@ impl Launch<'_> {
         spec["version"] = version.as_str().into();
         spec["bootstrap"] = json!({"configRef": self.reference_to(bootstrap)});
         spec["infrastructureRef"] = self.reference_to(infrastructure);
-        if let Some(zone) = &self.offering.zone {
-            spec["failureDomain"] = azure::failure_domain(zone).into();
+        if let Some(domain) = self.blueprint.location.failure_domain(self.offering.zone.as_ref()) {
+            spec["failureDomain"] = domain.into();
         }
         // Not a controller owner: with one, the Cluster's deletion would wait for ever.
         let owner = Owner::new(&cluster.api_version, "Cluster", &cluster.metadata);
@@ -162,27 +162,39 @@ impl Launch<'_> {
         json!({"apiVersion": template.api_version, "kind": kind, "metadata": metadata, "spec": spec})
     }
 
+    /// The NodeClass's for the size's architecture, or null.
+    fn own_image(&self) -> &Value {
+        let image = self.node_type.labels.value(keys::ARCH).and_then(|arch| self.blueprint.class.image_for(arch));
+        image.map_or(&Value::Null, |it| &it.image)
+    }
+
+    pub fn image_id(&self) -> Option<String> {
+        let machine = self.blueprint.machine_spec();
+        let image =
+            Some(self.own_image()).filter(|it| !it.is_null()).unwrap_or(machine.field(&machine.profile.image_field));
+        text(image).or(text(&image["id"])).map(Into::into).or_else(|| azure::image_id(image))
+    }
+
     pub fn infrastructure(&self, machine: &Uid) -> Value {
-        let template = &self.blueprint.infrastructure;
-        let mut spec = spec_of(template);
-        let reservation = self.offering.reservation.as_ref().map(|reservation| reservation.id.as_str());
-        azure::specialize(&mut spec, self.instance_type, self.offering.capacity_type, reservation);
+        let Blueprint { infrastructure: template, menu, sizes, .. } = self.blueprint;
+        // What is asked for is the catalog's size, not what Nodes have reported of it.
+        let size = menu.node_types.iter().find(|it| it.name == self.node_type.name).unwrap_or(self.node_type);
+        let spec = self.blueprint.machine_spec().specialize(*sizes, size, self.offering, self.own_image());
         let mut annotations = self.object_annotations(Some(template));
         if self.cloud_config() == CloudConfig::PerMachine {
             annotations.remove(CLONED_FROM_KIND);
         }
-        self.child(template, &annotations, machine, spec.into())
+        self.child(template, &annotations, machine, spec)
     }
 
     pub fn bootstrap(&self, machine: &Uid, cloud_config: CloudConfig) -> Value {
-        let Blueprint { bootstrap: template, kubelet_overrides, .. } = self.blueprint;
-        let form = if template.is_v1beta1() { ArgumentForm::Map } else { ArgumentForm::List };
+        let Blueprint { bootstrap: template, class, .. } = self.blueprint;
         let mut labels = self.labels.clone();
         labels.set(keys::NODE_CLAIM, &*self.claim);
-        let mut spec = kubeadm::specialize(spec_of(template), form, &labels, &self.taints, kubelet_overrides);
+        let mut spec = self.blueprint.config_spec().specialize(&labels, &self.taints, &class.kubelet);
         if let (Some((named, _)), CloudConfig::PerMachine) = (&self.blueprint.cloud_config, cloud_config) {
             let own = format!("{}{}", self.name, azure::CLOUD_CONFIG_SUFFIX);
-            kubeadm::redirect_secret(&mut spec, named, &own, azure::CLOUD_CONFIG_KEY);
+            bootstrap::redirect_secret(&mut spec, named, &own, azure::CLOUD_CONFIG_KEY);
         }
         self.child(template, &self.object_annotations(Some(template)), machine, spec)
     }

@@ -2,106 +2,171 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::azure::{self, MachineSpec};
+use super::{
+    azure::{self, Boot},
+    infrastructure::{MachineSpec, Sizes},
+    inventory::items,
+    location::Location,
+};
 use crate::{
-    api::{catalog::InstanceType, node_class::Kubelet},
+    api::{
+        catalog::{self as listed, CapacityType, OfferingSpec},
+        node_class::{Kubelet, NodeClassSpec},
+    },
     catalog::{
-        NodeType, Offering,
+        Menu, NodeType, Offering, QuotaDraw, Reservation,
         azure::{DISK_DRIVER, Size},
+        listing::Listed,
+        quota_family,
     },
     model::{
         Text, keys,
-        quantity::{Amount, Resources},
+        labels::Labels,
+        price::Price,
+        quantity::{Amount, CPU, Resources},
     },
 };
 
-/// Where a cluster can put machines.
-#[derive(Clone, Debug, Default)]
-pub struct Location {
-    pub region: Option<Text>,
-    /// `None` is wherever the catalog says. An empty list is outside every zone.
-    pub failure_domains: Option<Vec<Text>>,
+pub struct Sizing<'a> {
+    pub class: &'a NodeClassSpec,
+    pub location: &'a Location,
+    pub kubelet: &'a Kubelet,
+    /// Without one, every size is taken to boot on Azure, from a 128 GiB disk.
+    pub template: Option<Template<'a>>,
 }
 
-impl Location {
-    fn zones(&self, offered: &[Text]) -> Vec<Option<Text>> {
-        if offered.is_empty() || self.failure_domains.as_ref().is_some_and(Vec::is_empty) {
-            return vec![None];
+pub struct Template<'a> {
+    pub machine: MachineSpec<'a>,
+    pub sizes: Sizes,
+    pub boot: Option<Boot<'a>>,
+    /// That of its image.
+    pub arch: &'a str,
+    /// What the image decides, such as the operating system.
+    pub labels: Labels,
+}
+
+/// Offerings share them.
+type LabelSets = BTreeMap<(Option<Text>, CapacityType), Arc<Labels>>;
+
+pub fn arch_of(Listed { size, facts, .. }: &Listed) -> &str {
+    size.labels.value(keys::ARCH).or(facts.as_deref().map(Size::arch)).unwrap_or("amd64")
+}
+
+impl Sizing<'_> {
+    pub fn menu(&self, sizes: &[Listed]) -> Menu {
+        let (mut menu, mut label_sets) = (Menu::default(), LabelSets::new());
+        for listed in sizes {
+            let offerings = self.refusal(listed).map_or_else(|| self.offerings(listed, &mut label_sets), Err);
+            match offerings {
+                Ok(offerings) => menu.node_types.push(self.node_type(listed, offerings)),
+                Err(reason) => drop(menu.left_out.insert(listed.size.name.clone(), reason)),
+            }
         }
-        let is_ours = |zone: &&Text| match (&self.failure_domains, &self.region) {
-            (Some(domains), Some(region)) => domains.iter().any(|domain| **zone == format!("{region}-{domain}")),
+        menu
+    }
+
+    fn boot(&self) -> Option<Boot<'_>> {
+        self.template.as_ref()?.boot
+    }
+
+    fn is_on_azure(&self) -> bool {
+        self.template.as_ref().is_none_or(|template| template.boot.is_some())
+    }
+
+    fn refusal(&self, listed: &Listed) -> Option<&'static str> {
+        let (arch, facts) = (arch_of(listed), listed.facts.as_deref().filter(|_| self.is_on_azure()));
+        let image = self.class.image_for(arch);
+        // Other providers may pick an image by the size themselves.
+        let has_image = image.is_some_and(|it| !it.image.is_null() || !self.is_on_azure());
+        if self.template.as_ref().is_some_and(|template| template.arch != arch && !has_image) {
+            return Some(
+                "another architecture than the template's image (spec.images of the NodeClass can add one, such as arm64)",
+            );
+        }
+        if listed.is_retired {
+            return Some("retired by Azure");
+        }
+        if facts?.is_below_capz_minimum() {
+            return Some("below CAPZ's minimum of 2 vCPUs and 2 GiB");
+        }
+        self.boot()?.refuses(facts?, image)
+    }
+
+    fn reserved(&self, size: &str) -> impl Iterator<Item = OfferingSpec> {
+        self.class.capacity_reservations.iter().filter(move |it| it.instance_type == size).map(|it| OfferingSpec {
+            capacity_type: CapacityType::Reserved,
+            zones: it.zone.iter().cloned().collect(),
+            price: Price(0),
+            reservation: Some(listed::Reservation { id: it.id.clone(), count: it.count }),
+        })
+    }
+
+    fn offerings(
+        &self,
+        Listed { size, facts, .. }: &Listed,
+        sets: &mut LabelSets,
+    ) -> Result<Vec<Offering>, &'static str> {
+        let template = self.template.as_ref();
+        let is_resized = template.is_none_or(|it| it.sizes == Sizes::FromCatalog);
+        let reserved: Vec<_> = self.reserved(&size.name).filter(|_| is_resized).collect();
+        let can_be =
+            |it: &&OfferingSpec| !is_resized || template.is_none_or(|own| own.machine.can_be(it.capacity_type));
+        let boots_in = |zone: &Option<Text>| match (self.boot(), facts, zone) {
+            (Some(boot), Some(facts), Some(zone)) => boot.boots_in(facts, self.location.domain_of(zone)),
             _ => true,
         };
-        offered.iter().filter(is_ours).cloned().map(Some).collect()
-    }
-}
-
-#[derive(Default)]
-pub struct Sizing {
-    pub node_types: Vec<NodeType>,
-    /// Why each of the catalog's other sizes is missing.
-    pub left_out: BTreeMap<Text, &'static str>,
-}
-
-impl Sizing {
-    /// Without a template, every size is taken to boot, from a 128 GiB disk.
-    pub fn new(
-        catalog: &[InstanceType],
-        location: &Location,
-        template: Option<MachineSpec>,
-        kubelet: &Kubelet,
-    ) -> Self {
-        let mut sizing = Self::default();
-        let mut label_sets = BTreeMap::new();
-        let mut zone_lists = BTreeMap::new();
-        for size in catalog {
-            let facts = Size::named(&size.name);
-            let arch = size.labels.value(keys::ARCH).or(facts.map(|facts| facts.arch)).unwrap_or("amd64");
-            let mut offerings = Vec::new();
-            for offered in &size.offerings {
-                let capacity_type = offered.capacity_type;
-                for zone in &*zone_lists.entry(&offered.zones).or_insert_with(|| location.zones(&offered.zones)) {
-                    let labels = (label_sets.entry((zone.clone(), capacity_type)))
-                        .or_insert_with(|| Arc::new(azure::offering_labels(zone.as_ref(), capacity_type)));
-                    offerings.push(Offering {
-                        zone: zone.clone(),
-                        capacity_type,
-                        price: offered.price,
-                        reservation: offered.reservation.clone(),
-                        labels: labels.clone(),
-                    });
-                }
+        let (mut offerings, mut why_none) =
+            (Vec::new(), "not offered with a capacity type that the template's kind can have");
+        for offered in size.offerings.iter().chain(&reserved).filter(can_be) {
+            let capacity_type = offered.capacity_type;
+            why_none = "not offered in the cluster's zones";
+            for zone in self.location.zones(&offered.zones).into_iter().filter(boots_in) {
+                let labels = sets.entry((zone.clone(), capacity_type)).or_insert_with(|| {
+                    let mut labels =
+                        if self.is_on_azure() { azure::offering_labels(capacity_type) } else { Labels::default() };
+                    labels.set(keys::CAPACITY_TYPE, capacity_type.as_str());
+                    zone.iter().for_each(|zone| labels.set(keys::ZONE, zone));
+                    Arc::new(labels)
+                });
+                let reservation = offered.reservation.as_ref().map(|listed::Reservation { id, count }| {
+                    let zone = zone.clone().filter(|_| offered.zones.len() == 1);
+                    Box::new(Reservation { id: id.clone(), zone, count: *count })
+                });
+                offerings.push(Offering {
+                    zone,
+                    capacity_type,
+                    price: offered.price,
+                    reservation,
+                    labels: labels.clone(),
+                });
             }
-            let refusal = match template {
-                Some(template) if template.arch() != arch => Some(
-                    "another architecture than the template's image (arm64 needs an explicit image and an arm64 vmSize)",
-                ),
-                Some(template) => facts.and_then(|facts| template.refuses(facts)),
-                None => facts.and_then(|facts| MachineSpec(&serde_json::Value::Null).refuses(facts)),
-            };
-            if let Some(reason) = refusal.or(offerings.is_empty().then_some("not offered in the cluster's zones")) {
-                sizing.left_out.insert(size.name.clone(), reason);
-                continue;
-            }
-
-            let mut labels = size.labels.clone();
-            labels.set(keys::INSTANCE_TYPE, &size.name);
-            labels.set(keys::ARCH, arch);
-            labels.set(keys::OS, template.map(MachineSpec::os).or(size.labels.value(keys::OS)).unwrap_or("linux"));
-            let zone_prefix = || Some(offerings.first()?.zone.as_ref()?.rsplit_once('-')?.0);
-            if let Some(region) = location.region.as_deref().or_else(zone_prefix) {
-                labels.set(keys::REGION, region);
-            }
-            let mut volume_limits = size.volume_limits.clone();
-            volume_limits.underlay(&facts.map(Size::volume_limits).unwrap_or_default());
-            if let Some(template) = template.filter(|_| volume_limits.contains(DISK_DRIVER)) {
-                volume_limits.deduct(&Resources::from_iter([(DISK_DRIVER, Amount::units(template.data_disks()))]));
-            }
-            let capacity = kubelet.capacity(size, template.map_or(Amount::mebibytes(128 << 10), MachineSpec::os_disk));
-            let allocatable = kubelet.allocatable(&capacity, &size.overhead);
-            let name = size.name.clone();
-            sizing.node_types.push(NodeType { name, labels, capacity, allocatable, volume_limits, offerings });
         }
-        sizing
+        if offerings.is_empty() { Err(why_none) } else { Ok(offerings) }
+    }
+
+    fn node_type(&self, listed: &Listed, offerings: Vec<Offering>) -> NodeType {
+        let (size, facts, template) = (&listed.size, listed.facts.as_deref(), self.template.as_ref());
+        let mut labels = size.labels.clone();
+        labels.set(keys::INSTANCE_TYPE, &size.name);
+        labels.set(keys::ARCH, arch_of(listed));
+        labels.underlay(&Labels::from_iter([(keys::OS, "linux".into())]));
+        template.iter().for_each(|template| labels.overlay(&template.labels));
+        let zone_prefix = || Some(offerings.first()?.zone.as_ref().filter(|_| self.is_on_azure())?.rsplit_once('-')?.0);
+        if let Some(region) = self.location.region.as_deref().or_else(zone_prefix) {
+            labels.set(keys::REGION, region);
+        }
+        let mut volume_limits = size.volume_limits.clone();
+        volume_limits.underlay(&facts.map(Size::volume_limits).unwrap_or_default());
+        if let Some(boot) = self.boot().filter(|_| volume_limits.contains(DISK_DRIVER)) {
+            let taken = Amount::units(items(&boot.spec["dataDisks"]).len() as i64);
+            volume_limits.deduct(&Resources::from_iter([(DISK_DRIVER, taken)]));
+        }
+        let disk = Amount::mebibytes(template.map_or(128, |it| it.machine.disk_gib()).saturating_mul(1024));
+        let capacity = self.kubelet.capacity(size, disk);
+        let allocatable = self.kubelet.allocatable(&capacity, &size.overhead);
+        let known =
+            facts.map_or_else(|| QuotaDraw { family: None, cpus: capacity.amount(CPU).whole_units() }, Size::quota);
+        let quota = QuotaDraw { family: size.quota_family.as_deref().map(quota_family).or(known.family), ..known };
+        NodeType { name: size.name.clone(), labels, capacity, allocatable, volume_limits, quota, offerings }
     }
 }

@@ -11,6 +11,11 @@ use crate::{
 const DEFAULT_MAX_PODS: i64 = 110;
 
 impl Kubelet {
+    /// The one default that differs there.
+    pub fn on_windows() -> Self {
+        Self { eviction_hard: [("memory.available", "500Mi".into())].into_iter().collect(), ..Self::default() }
+    }
+
     /// These settings, with what `over` sets laid on top.
     pub fn overridden_by(&self, over: &Self) -> Self {
         let mut merged = self.clone();

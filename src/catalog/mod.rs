@@ -2,23 +2,30 @@
 
 pub mod azure;
 pub mod kubelet;
+pub mod listing;
 pub mod overlay;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    api::catalog::{CapacityType, Reservation},
+    api::catalog::CapacityType,
     model::{Text, labels::Labels, price::Price, quantity::Resources, taint::Taint},
 };
 
 /// The nodes that one set of templates can make.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Menu {
     pub blueprint: Text,
     /// What the templates themselves put on every node.
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub node_types: Vec<NodeType>,
+    /// Why each of the catalog's other sizes is missing.
+    pub left_out: BTreeMap<Text, &'static str>,
+    /// Empty for the cluster's default one.
+    pub subnet: Text,
+    /// What its MachineDeployment's max-size annotation leaves for us.
+    pub most_machines: Option<i64>,
 }
 
 /// A size, as one set of templates would launch it.
@@ -30,7 +37,29 @@ pub struct NodeType {
     pub allocatable: Resources,
     /// By CSI driver.
     pub volume_limits: Resources,
+    pub quota: QuotaDraw,
     pub offerings: Vec<Offering>,
+}
+
+/// What one machine takes of the provider's quotas.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QuotaDraw {
+    /// From [`quota_family`].
+    pub family: Option<Text>,
+    pub cpus: i64,
+}
+
+/// The form to compare by. Azure's exports disagree about case and spaces.
+pub fn quota_family(name: &str) -> Text {
+    name.replace(' ', "").to_ascii_lowercase().into()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reservation {
+    pub id: Text,
+    /// `None` if its machines may be in any of several zones.
+    pub zone: Option<Text>,
+    pub count: i64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +68,7 @@ pub struct Offering {
     pub zone: Option<Text>,
     pub capacity_type: CapacityType,
     pub price: Price,
-    pub reservation: Option<Reservation>,
+    pub reservation: Option<Box<Reservation>>,
     /// The labels that follow from zone and capacity type.
     pub labels: Arc<Labels>,
 }

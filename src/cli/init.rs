@@ -7,7 +7,7 @@ use clap::Args;
 use super::{connection::ConnectionFlags, files, print, tell};
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
-    capi::{class::Resolution, cluster::Cluster},
+    capi::{azure, class::Resolution, cluster::Cluster},
     model::{
         brief_list, keys,
         labels::{Labels, Selector},
@@ -66,8 +66,27 @@ impl Candidate {
     }
 }
 
-fn manifest(Candidate { key, value, .. }: &Candidate) -> String {
+const ON_AZURE: &str = "
+        - key: karpenter.sh/capacity-type
+          operator: In
+          values: [on-demand] # add spot for workloads that can be interrupted
+        - key: karpenter.azure.com/sku-family
+          operator: In
+          values: [D, E, F]
+        - key: karpenter.azure.com/sku-cpu
+          operator: Lt
+          values: [\"65\"]";
+const ELSEWHERE: &str = " [] # each MachineDeployment is one size; a catalogRef in the NodeClass gives more";
+
+/// A Cluster that is still to be made from its ClusterClass has no AzureCluster yet.
+fn is_on_azure(cluster: Cluster) -> bool {
+    let has_template = || cluster.inventory.documents.keys().any(|it| it.kind == azure::TEMPLATE_KIND);
+    cluster.infrastructure_ref().map_or_else(has_template, |it| it.kind.kind.starts_with("Azure"))
+}
+
+fn manifest(Candidate { key, value, .. }: &Candidate, cluster: Cluster) -> String {
     let value = serde_json::Value::from(value.as_str());
+    let requirements = if is_on_azure(cluster) { ON_AZURE } else { ELSEWHERE };
     format!(
         "apiVersion: karpenter.cluster.x-k8s.io/v1alpha1
 kind: ClusterAPINodeClass
@@ -90,16 +109,7 @@ spec:
         group: karpenter.cluster.x-k8s.io
         kind: ClusterAPINodeClass
         name: default
-      requirements:
-        - key: karpenter.sh/capacity-type
-          operator: In
-          values: [on-demand] # add spot for workloads that can be interrupted
-        - key: karpenter.azure.com/sku-family
-          operator: In
-          values: [D, E, F]
-        - key: karpenter.azure.com/sku-cpu
-          operator: Lt
-          values: [\"65\"]
+      requirements:{requirements}
   limits:
     cpu: 256 # the most vCPUs of all this pool's nodes together
   disruption:
@@ -121,6 +131,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (loaded.index, loaded.cluster.ok_or_else(missing)?)
     };
     let (index, cluster) = (&index, Cluster::find(&index.inventory, &name)?);
+    if let Some(obstacle) = azure::region(cluster).err().filter(|it| it.reason.starts_with("Unsupported")) {
+        return Err(InputError(obstacle.message).into());
+    }
     let candidates = Candidate::all(cluster);
     let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
     let wanted =
@@ -147,9 +160,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         Some(obstacle) => tell("warning", &format!("no node can be launched yet: {obstacle}")),
         None => {}
     }
+    class.status.blueprints.iter().flat_map(|it| &it.warnings).for_each(|warning| tell("warning", warning));
     if arguments.from.is_none() && candidates.len() > 1 {
         tell("note", &format!("cloning {}; --from picks another of {names}", chosen.name));
     }
-    print(|out| out.write_all(manifest(chosen).as_bytes()))?;
+    print(|out| out.write_all(manifest(chosen, cluster).as_bytes()))?;
     Ok(ExitCode::SUCCESS)
 }

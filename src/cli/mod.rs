@@ -1,5 +1,6 @@
 //! The command line. Exit codes: 0 done, 1 failed, 2 bad input.
 
+mod catalog;
 mod connection;
 #[cfg(feature = "demo")]
 mod demo;
@@ -16,7 +17,7 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::{report::printable, state::manifest::InputError};
 
@@ -39,8 +40,11 @@ enum Command {
     Init(init::Arguments),
     /// Show which nodes some workloads need, and what they would cost.
     Plan(plan::Arguments),
-    /// Print the Machine, AzureMachine and bootstrap config that one launch would create.
+    /// Print the Machine, infrastructure machine and bootstrap config that one launch would create.
     Render(render::Arguments),
+    /// Look at sizes and prices, or import your subscription's.
+    #[command(subcommand)]
+    Catalog(catalog::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -51,6 +55,7 @@ pub fn main() -> ExitCode {
         Command::Init(arguments) => init::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Render(arguments) => render::run(&arguments),
+        Command::Catalog(command) => catalog::run(&command),
     };
     outcome.unwrap_or_else(|error| {
         tell("error", &format!("{error:#}"));
@@ -61,6 +66,20 @@ pub fn main() -> ExitCode {
 fn tell(level: &str, message: &str) {
     // There is nowhere left to report a failure to write here.
     _ = writeln!(std::io::stderr(), "{level}: {}", printable(message));
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ManifestFormat {
+    Yaml,
+    Json,
+}
+
+fn print_manifest(manifest: &impl serde::Serialize, format: ManifestFormat) -> anyhow::Result<()> {
+    let text = match format {
+        ManifestFormat::Yaml => serde_saphyr::to_string(manifest)?,
+        ManifestFormat::Json => serde_json::to_string_pretty(manifest)? + "\n",
+    };
+    print(|out| out.write_all(text.as_bytes()))
 }
 
 /// A reader that stops early, as `head` does, is no failure.

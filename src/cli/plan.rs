@@ -46,7 +46,7 @@ pub struct Arguments {
     connection: ConnectionFlags,
 }
 
-fn known_region(text: &str) -> Result<Text, String> {
+pub fn known_region(text: &str) -> Result<Text, String> {
     let region = azure::region_name(text);
     let known = azure::regions().any(|known| known == region);
     known

@@ -3,10 +3,10 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, anyhow, bail};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde_json::json;
 
-use super::{files, print, tell};
+use super::{ManifestFormat, files, print_manifest, tell};
 use crate::{
     api::catalog::CapacityType,
     capi::{blueprint::Blueprint, cluster::Cluster, render::Launch},
@@ -14,6 +14,7 @@ use crate::{
     model::{
         brief_list,
         names::{NamespacedName, Uid, machine_name, suffixed},
+        taint,
     },
     state::{
         manifest::{InputError, Loaded, Setting},
@@ -24,26 +25,20 @@ use crate::{
 /// Only a server can give the real ones.
 const PLACEHOLDER_UID: &str = "00000000-0000-0000-0000-000000000000";
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Yaml,
-    Json,
-}
-
 #[derive(Args)]
 pub struct Arguments {
     /// The cluster's templates, a NodeClass and a NodePool: files, folders, or - for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required = true)]
     files: Vec<PathBuf>,
-    /// The size, such as Standard_D8s_v5.
+    /// The size, such as Standard_D8s_v5 [default: the template's own].
     #[arg(long, value_name = "SIZE")]
-    instance_type: String,
+    instance_type: Option<String>,
     /// The zone as Nodes are labelled, such as westeurope-2 [default: the size's first].
     #[arg(long)]
     zone: Option<String>,
-    /// on-demand, spot or reserved.
-    #[arg(long, value_name = "TYPE", default_value = "on-demand")]
-    capacity_type: CapacityType,
+    /// on-demand, spot or reserved [default: on-demand, unless the size has only one].
+    #[arg(long, value_name = "TYPE")]
+    capacity_type: Option<CapacityType>,
     /// The NodePool to launch from [default: the first in the files].
     #[arg(long, value_name = "NAME")]
     node_pool: Option<String>,
@@ -51,23 +46,34 @@ pub struct Arguments {
     #[arg(long, value_name = "NAMESPACE/NAME")]
     cluster: Option<NamespacedName>,
     #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
-    output: Format,
+    output: ManifestFormat,
 }
 
 impl Arguments {
     fn find_in<'a>(&self, blueprint: &'a Blueprint) -> anyhow::Result<(&'a Blueprint, &'a NodeType, &'a Offering)> {
-        let (size, capacity_type) = (self.instance_type.as_str(), self.capacity_type);
-        if let Some(reason) = blueprint.left_out.get(size) {
+        let size =
+            self.instance_type.as_deref().or(blueprint.own_size()).context("name a size with --instance-type")?;
+        if let Some(reason) = blueprint.menu.left_out.get(size) {
             bail!("{size} cannot boot {}: {reason}", blueprint.infrastructure.title());
         }
         let node_types = &blueprint.menu.node_types;
         let node_type = node_types.iter().find(|it| it.name == size).ok_or_else(|| {
             let similar = node_types.iter().find(|it| it.name.eq_ignore_ascii_case(size));
-            anyhow!(
-                "the catalog has no size {size} in this region{}",
-                similar.map_or(String::new(), |it| format!("; write {}", it.name))
-            )
+            match (similar, node_types.as_slice()) {
+                (None, [only]) => anyhow!(
+                    "{} has only the size {}; a NodeClass with a catalogRef has more",
+                    blueprint.name(),
+                    only.name
+                ),
+                _ => anyhow!(
+                    "the catalog has no size {size} in this region{}",
+                    similar.map_or(String::new(), |it| format!("; write {}", it.name))
+                ),
+            }
         })?;
+        let mut types = node_type.offerings.iter().map(|offering| offering.capacity_type);
+        let only = types.next().filter(|first| types.all(|other| other == *first));
+        let capacity_type = self.capacity_type.or(only).unwrap_or(CapacityType::OnDemand);
         let offered = || node_type.offerings.iter().filter(|offering| offering.capacity_type == capacity_type);
         offered().next().with_context(|| format!("{size} is not offered as {capacity_type} in this region"))?;
         let offering =
@@ -112,15 +118,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let uid = Uid::from(PLACEHOLDER_UID);
     let mut launch = Launch {
         blueprint,
-        name: machine_name(&cluster, name, &uid),
+        name: machine_name(&cluster, name, &uid, blueprint.name_form()),
         claim: suffixed(name, 0).as_str().into(),
         claim_uid: uid.clone(),
-        instance_type: &node_type.name,
+        node_type,
         offering,
         labels: Prospect { given: &given, node_type, offering }.labels(),
         taints: view.taints,
     };
     launch.taints.extend(view.startup_taints);
+    taint::merge(&mut launch.taints, &blueprint.menu.taints);
     launch.check_not_adoptable(Cluster::find(&index.inventory, &cluster)?)?;
     let mut machine = launch.machine();
     if machine["metadata"]["ownerReferences"][0]["uid"] == "" {
@@ -128,10 +135,6 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     }
     let items = [machine, launch.infrastructure(&uid), launch.bootstrap(&uid, launch.cloud_config())];
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
-    let text = match arguments.output {
-        Format::Yaml => serde_saphyr::to_string(&list)?,
-        Format::Json => serde_json::to_string_pretty(&list)? + "\n",
-    };
-    print(|out| out.write_all(text.as_bytes()))?;
+    print_manifest(&list, arguments.output)?;
     Ok(ExitCode::SUCCESS)
 }

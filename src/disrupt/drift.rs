@@ -95,7 +95,7 @@ fn describe(difference: &Difference, claim: &Claim, blueprint: &Blueprint) -> Re
     let (infrastructure, bootstrap) = (blueprint.infrastructure.title(), blueprint.bootstrap.title());
     match difference {
         Difference::Version(change) => drifted("KubernetesVersionDrifted", format!("The Kubernetes {change}")),
-        Difference::Kubelet(change) => drifted(
+        Difference::Class(change) => drifted(
             "NodeClassDrifted",
             format!("{} {}: {change}", keys::NODE_CLASS_KIND, claim.spec.node_class_ref.name),
         ),
@@ -129,7 +129,8 @@ fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Resu
             version.into_iter().for_each(|version| assumed.version = version.to_string());
             assumed
         });
-        match lineage.difference(&blueprint.lineage, capacity_type(claim)) {
+        let arch = claim.metadata.labels.value(keys::ARCH).unwrap_or_default();
+        match blueprint.difference(&lineage, capacity_type(claim), arch) {
             Some(difference) => first_drift = first_drift.or_else(|| Some(describe(&difference, claim, blueprint))),
             None if recorded.is_none() && own.is_none() && class.blueprints.len() > 1 => return Ok(()),
             None => {
@@ -142,13 +143,30 @@ fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Resu
     first_drift.unwrap_or(Ok(()))
 }
 
-/// Only the user's own catalog counts. The built-in one changes with our releases, which must replace no node.
+/// Only a catalog that the user wrote counts. The built-in one changes with our releases and an imported one with
+/// every export, and neither must replace a node.
 fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), Finding> {
-    let catalog = index.classes.get(&claim.spec.node_class_ref.name).and_then(|class| class.spec.catalog_ref.as_ref());
-    let Some(catalog) = catalog.and_then(|reference| index.catalogs.get(&reference.name)) else { return Ok(()) };
-    let [Some(size), Some(zone)] = [keys::INSTANCE_TYPE, keys::ZONE].map(|key| claim.metadata.labels.get(key)) else {
+    let (Some(class), Some(size)) =
+        (index.classes.get(&claim.spec.node_class_ref.name), claim.metadata.labels.get(keys::INSTANCE_TYPE))
+    else {
         return Ok(());
     };
+    let catalog = class.spec.catalog_ref.as_ref().and_then(|reference| index.catalogs.get(&reference.name));
+    let reservation = claim.metadata.annotations.get(keys::RESERVATION);
+    if class.spec.capacity_reservations.iter().any(|it| Some(&it.id) == reservation && it.instance_type == *size) {
+        return Ok(());
+    }
+    let Some(catalog) =
+        catalog.filter(|it| it.spec.azure.is_none() || it.spec.instance_types.iter().any(|it| it.name == *size))
+    else {
+        let Some(id) = reservation else { return Ok(()) };
+        let (kind, name) = (keys::NODE_CLASS_KIND, &class.metadata.name);
+        return drifted(
+            "NodeClassDrifted",
+            format!("{kind} {name}: spec.capacityReservations no longer has {size} in {id}"),
+        );
+    };
+    let Some(zone) = claim.metadata.labels.get(keys::ZONE) else { return Ok(()) };
     let capacity_type = capacity_type(claim);
     let offerings = catalog.spec.instance_types.iter().filter(|it| it.name == *size).flat_map(|it| &it.offerings);
     let mut zone_lists = offerings.filter(|it| it.capacity_type == capacity_type).map(|it| &it.zones);

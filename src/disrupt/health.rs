@@ -82,14 +82,17 @@ fn repair(index: &Index, claim: &Claim, node: &NodeRow, class: &NodeClassSpec, n
 pub fn examine(index: &Index, claim: &Claim, node: &NodeRow, gates: Gates, now: Timestamp) -> Health {
     let (default, machine) = (NodeClassSpec::default(), index.machine_of(claim));
     let class = index.classes.get(&claim.spec.node_class_ref.name).map_or(&default, |class| &class.spec);
-    let infrastructure = machine.and_then(|machine| index.infrastructure.get(machine.metadata.name.as_str()));
     let (is_spot, verdict) =
         (capacity_type(claim) == CapacityType::Spot, machine.and_then(|it| it.health_verdict.as_ref()));
     let condemned =
         |failure| verdict.map(|why| Health::Failed(failure, format!("a MachineHealthCheck failed it: {why}")));
     if !node.is_ready {
         let signs = [
-            (infrastructure.is_some_and(|it| it.has_lost_vm), Failure::VmLost, "its VM was deleted"),
+            (
+                index.infrastructure_of(claim).is_some_and(|(it, profile)| it.report.is_lost(profile)),
+                Failure::VmLost,
+                "its VM was deleted",
+            ),
             (node.has_taint(SHUTDOWN_TAINT), Failure::VmLost, "its VM was stopped or deallocated"),
             // The cloud controller deletes the Node of a VM that is gone, minutes before CAPZ notices.
             (is_spot && node.metadata.is_deleting(), Failure::Broken, "its spot VM no longer answers"),

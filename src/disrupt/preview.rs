@@ -168,7 +168,7 @@ impl Play<'_> {
 
     fn spares(&self, pool: &Pool, count: impl Fn(&Roster) -> usize) -> Result<Plan, String> {
         let roster = Roster::of(&self.index, pool, |_| false).ok_or("its pool is not usable")?;
-        let claims = roster.new_nodes(self.index.bare_snapshot(self.policy), count(&roster))?;
+        let claims = roster.new_nodes(self.index.bare_snapshot(self.policy, self.now), count(&roster))?;
         Ok(Plan { claims, ..Plan::default() })
     }
 

@@ -8,22 +8,18 @@ use std::{
 
 use super::{
     Engine, Halt, Step, make,
-    protocol::{Action, Call, Failure, Reply, Subject},
+    protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
 };
 use crate::{
     api::{
         catalog::CatalogStatus,
-        condition::{READY, VALIDATION_SUCCEEDED, Verdict, WATCHES_HEALTHY},
+        condition::{NODES_JOIN, READY, VALIDATION_SUCCEEDED, Verdict, WATCHES_HEALTHY},
         kind::{GroupKind, Kind, Source},
         node_class::NodeClassStatus,
     },
-    capi::{
-        Obstacle,
-        class::{Needs, Resolution},
-        inventory::Presence,
-    },
+    capi::{Obstacle, class::Resolution, inventory::Presence, needs::Needs},
     model::{Text, keys, names::ClassName},
-    state::index::Index,
+    state::{index::Index, restraints::Holdings},
 };
 
 const SECRET_POLL: Duration = Duration::from_secs(10);
@@ -48,6 +44,7 @@ impl Engine {
         if std::mem::take(&mut self.resolving.pools_changed) {
             self.index.settle_overlays();
             self.index.overlays.keys().for_each(|name| self.agenda.mark(Subject::Overlay(name.clone())));
+            self.index.catalogs.keys().for_each(|name| self.agenda.mark(Subject::Catalog(name.clone())));
             self.mark_everything();
         }
     }
@@ -109,7 +106,7 @@ impl Engine {
         let mut needed = machines.chain([Source::machines(), Kind::DaemonSet.into()]);
         let blind = self.sees_workload().and_then(|()| needed.try_for_each(|source| self.feeds.current(&source)));
         resolution.obstacle = resolution.obstacle.take().or(blind.err());
-        resolution
+        self.index.experience(name).into_iter().fold(resolution, Resolution::corrected_by)
     }
 
     pub(super) fn attend_secret(&mut self, name: &Text) -> Step {
@@ -143,6 +140,7 @@ impl Engine {
     }
 
     pub(super) fn attend_class(&mut self, name: &ClassName) -> Step {
+        self.prune_lessons(name);
         let (Some(class), Some(resolution)) = (self.index.classes.get(name), self.index.offers.classes.get(name))
         else {
             return Ok(());
@@ -151,7 +149,13 @@ impl Engine {
             return Err(Halt::Wait);
         }
         let (generation, now) = (class.metadata.generation, self.now.wall);
-        let mut status = NodeClassStatus { conditions: class.status.conditions.clone(), ..resolution.status.clone() };
+        let learned = self.index.experience(name).cloned().unwrap_or_default();
+        let mut status =
+            NodeClassStatus { conditions: class.status.conditions.clone(), learned, ..resolution.status.clone() };
+        let stopped = self.index.stopped_blueprints(name).next();
+        let joining =
+            stopped.map_or(Verdict::holds(NODES_JOIN), |it| Verdict::fails("LaunchesStopped", it.explanation()));
+        status.conditions.set(NODES_JOIN, joining, generation, now);
         status.conditions.set(
             READY,
             resolution.obstacle.as_ref().map_or(Verdict::holds(READY), Obstacle::verdict),
@@ -165,13 +169,26 @@ impl Engine {
             generation,
             now,
         );
-        make(Call::status(Kind::ClusterAPINodeClass, &class.metadata, &class.status, &status))
+        let call = Call::status(Kind::ClusterAPINodeClass, &class.metadata, &class.status, &status);
+        let known: Vec<_> = class.status.blueprints.iter().flat_map(|it| &it.warnings).collect();
+        let news = status.blueprints.iter().flat_map(|it| &it.warnings).filter(|it| !known.contains(it));
+        let warn = |warning| {
+            Event::on(Kind::ClusterAPINodeClass, &class.metadata, Severity::Warning, "BlueprintWarning", warning)
+        };
+        news.map(warn).collect::<Vec<_>>().into_iter().for_each(|event| self.tell(event));
+        make(call)
     }
 
     pub(super) fn attend_catalog(&mut self, name: &Text) -> Step {
         let Some(catalog) = self.index.catalogs.get(name) else { return Ok(()) };
+        self.sees_workload()?;
+        if self.resolving.is_due {
+            return Err(Halt::Wait);
+        }
+        let (holdings, used) = (Holdings::of(&self.index), catalog.spec.quotas.iter().filter(|quota| quota.used > 0));
+        let quota_shares = used.map(|quota| holdings.share(quota, &catalog.status.quota_shares)).collect();
         let mut status =
-            CatalogStatus { instance_types: catalog.spec.instance_types.len() as i64, ..catalog.status.clone() };
+            CatalogStatus { instance_types: catalog.spec.len() as i64, quota_shares, ..catalog.status.clone() };
         let verdict = self.index.catalog(name).map_or_else(|obstacle| obstacle.verdict(), |_| Verdict::holds(READY));
         status.conditions.set(READY, verdict, catalog.metadata.generation, self.now.wall);
         make(Call::status(Kind::InstanceCatalog, &catalog.metadata, &catalog.status, &status))

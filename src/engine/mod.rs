@@ -9,7 +9,9 @@ mod classes;
 mod disruption;
 mod freshness;
 mod ingest;
+mod inherited;
 pub mod job;
+mod learning;
 mod notices;
 mod orphans;
 mod pools;
@@ -267,16 +269,12 @@ impl Engine {
         self.effects.push(Effect::Job(Box::new(job)));
     }
 
-    fn snapshot(&mut self, purpose: Purpose) -> Snapshot {
-        let unavailable = self.launches.unavailable(self.now.uptime);
-        Snapshot { unavailable, ..self.index.snapshot(&self.settings.policy, purpose, self.now.wall) }
+    fn snapshot(&self, purpose: Purpose) -> Snapshot {
+        self.index.snapshot(&self.settings.policy, purpose, self.now.wall)
     }
 
-    fn bare_snapshot(&mut self) -> Snapshot {
-        Snapshot {
-            unavailable: self.launches.unavailable(self.now.uptime),
-            ..self.index.bare_snapshot(&self.settings.policy)
-        }
+    fn bare_snapshot(&self) -> Snapshot {
+        self.index.bare_snapshot(&self.settings.policy, self.now.wall)
     }
 
     fn watch(&mut self, source: Source) {

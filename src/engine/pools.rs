@@ -66,7 +66,7 @@ impl Engine {
         if metadata.is_deleting() {
             self.sees_workload()?;
             if metadata.has_finalizer(keys::POOL_FINALIZER)
-                && !self.index.claims.values().any(|claim| is_owned_by(claim, &pool))
+                && !self.index.our_claims().any(|claim| is_owned_by(claim, &pool))
             {
                 return Err(Call::remove_finalizer(Kind::NodePool, metadata, keys::POOL_FINALIZER).into());
             }

@@ -83,6 +83,8 @@ pub enum Action {
     Get,
     /// The pods that are bound to the named node.
     ListOnNode,
+    /// The Warning events of the object that has this UID.
+    ListWarnings(Uid),
 }
 
 #[derive(Clone, PartialEq)]
@@ -103,6 +105,7 @@ impl fmt::Display for Call {
             Action::Delete { .. } => "delete",
             Action::Evict(_) => "evict",
             Action::Get => "get",
+            Action::ListWarnings(_) => return write!(f, "list the events of {}", self.key.name()),
             Action::ListOnNode => return write!(f, "list the pods of Node {}", self.key.name()),
         };
         write!(f, "{verb} {} {}", self.source, self.key.to_string().trim_start_matches('/'))

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
@@ -51,6 +50,8 @@ pub struct Batch {
     /// Whether more than time has passed, and more than nodes have opened, since the last round.
     has_news: bool,
     is_planning: bool,
+    /// Whether the plan that is being made rests on something that has since proved wrong.
+    is_outdated: bool,
     pub unschedulable: usize,
 }
 
@@ -67,6 +68,10 @@ impl Batch {
     /// Closes at once, for pods whose node is about to be lost.
     pub fn hurry(&mut self) {
         (self.is_hurried, self.has_news) = (true, true);
+    }
+
+    pub fn discard_plan(&mut self) {
+        self.is_outdated = self.is_planning;
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
@@ -143,16 +148,14 @@ impl Engine {
     /// Nodes that open one by one get other pods than were planned, which leaves a few over each time. While a new
     /// machine would only queue, those are left to add up, so that a few fitting nodes come rather than many small ones.
     fn is_queue_full(&self) -> bool {
-        let is_queued = |(_, claim): &(&ClaimName, &Arc<Claim>)| {
-            claim.status.provider_id.is_none() && !claim.metadata.is_deleting() && claim.spec.node_class_ref.is_ours()
-        };
-        let mut queued = self.index.claims.iter().filter(is_queued);
-        let has_trouble = |name: &ClaimName| self.claims.get(name).is_some_and(|memo| memo.trouble.is_some());
+        let queued =
+            || self.index.our_claims().filter(|it| it.status.provider_id.is_none() && !it.metadata.is_deleting());
+        let has_trouble = |name: &str| self.claims.get(name).is_some_and(|memo| memo.trouble.is_some());
         // A round is also how pods hear of a claim's trouble.
-        queued.clone().count() >= PROVIDER_CONCURRENCY && !queued.any(|(name, _)| has_trouble(name))
+        queued().count() >= PROVIDER_CONCURRENCY && !queued().any(|claim| has_trouble(&claim.metadata.name))
     }
 
-    fn tell_pod(&mut self, key: &NamespacedName, severity: Severity, reason: &'static str, message: String) {
+    pub(super) fn tell_pod(&mut self, key: &NamespacedName, severity: Severity, reason: &'static str, message: String) {
         if let Some(pod) = self.index.pods.get(key) {
             self.tell(Event::on_pod(key, &pod.uid, severity, reason, message));
         }
@@ -161,6 +164,9 @@ impl Engine {
     pub(super) fn carry_out(&mut self, snapshot: &Snapshot, plan: &Plan) {
         let unplaced = plan.unplaced.iter().filter(|(pod, _)| self.index.pods.contains_key(pod));
         (self.batch.is_planning, self.batch.unschedulable) = (false, unplaced.count());
+        if std::mem::take(&mut self.batch.is_outdated) {
+            return self.batch.hurry();
+        }
         if !self.note_buffer_room(snapshot, plan) {
             self.batch.retry_at.get_or_insert(self.now.uptime + RETRY_INTERVAL);
         }
@@ -185,13 +191,14 @@ impl Engine {
             let memo = claim
                 .filter(|claim| self.index.claims.contains_key(*claim))
                 .map(|claim| self.claims.entry(claim.clone()).or_default());
+            let pod = &snapshot.pods[*pod].name;
             let trouble = memo.and_then(|memo| {
                 memo.shielded_until = shield;
+                memo.awaited_by.extend(node.is_none().then(|| pod.clone()));
                 memo.trouble.clone()
             });
             let places = [claim.map(|claim| format!("nodeclaim/{claim}")), node.map(|node| format!("node/{node}"))];
             let places = places.into_iter().flatten().collect::<Vec<_>>().join(", ");
-            let pod = &snapshot.pods[*pod].name;
             match trouble {
                 Some(trouble) => self.tell_pod(
                     pod,

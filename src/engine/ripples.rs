@@ -86,7 +86,7 @@ impl Engine {
                     .get(name)
                     .is_some_and(|old| old.metadata.is_deleting() != new.metadata.is_deleting()) =>
             {
-                if is_doomed(new) {
+                if is_doomed(new) || self.is_last_refused(name) {
                     self.batch.hurry()
                 } else {
                     self.batch.trigger(uptime)

@@ -5,6 +5,7 @@ pub const NODE_CLASS_KIND: &str = "ClusterAPINodeClass";
 
 pub const ARCH: &str = "kubernetes.io/arch";
 pub const OS: &str = "kubernetes.io/os";
+pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 pub const REGION: &str = "topology.kubernetes.io/region";
@@ -45,6 +46,8 @@ pub const MOVE: &str = "karpenter.cluster.x-k8s.io/move";
 pub const REPLACES: &str = "karpenter.cluster.x-k8s.io/replaces";
 pub const MINIMUM_SAVING: &str = "karpenter.cluster.x-k8s.io/minimum-saving";
 pub const MINIMUM_NODE_AGE: &str = "karpenter.cluster.x-k8s.io/minimum-node-age";
+pub const FORGET_BEFORE: &str = "karpenter.cluster.x-k8s.io/forget-before";
+pub const INHERITED: &str = "karpenter.cluster.x-k8s.io/inherited";
 pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
 
@@ -61,6 +64,8 @@ pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
 pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";
+/// The Go provider's link from a NodeClaim to a MachineSet's Machine.
+pub const GO_PROVIDER_MACHINE: &str = "cluster.x-k8s.io/machine";
 pub const CAPI_UNINITIALIZED_TAINT: &str = "node.cluster.x-k8s.io/uninitialized";
 
 /// The labels of a claim that its Machine has too, and from which a lost claim is rebuilt.

@@ -6,6 +6,7 @@ pub mod keys;
 pub mod labels;
 pub mod map;
 pub mod names;
+pub mod path;
 pub mod pod;
 pub mod price;
 pub mod quantity;

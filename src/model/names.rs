@@ -112,23 +112,36 @@ pub fn is_dns_subdomain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_label)
 }
 
-/// A DNS label that starts with `prefix` and ends in five characters drawn from `entropy`.
-pub fn suffixed(prefix: &str, mut entropy: u64) -> String {
+/// How long a name may be, and how many of its characters are random.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NameForm {
+    DnsLabel,
+    /// CAPZ would cut a longer name down to five distinct characters, and take over any VM that has those.
+    WindowsHost,
+}
+
+fn shaped(prefix: &str, mut entropy: u64, form: NameForm) -> String {
     // No vowels, so that no suffix spells a word.
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+    let (kept, random) = if form == NameForm::WindowsHost { (5, 9) } else { (57, 5) };
     let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    let stem: String = prefix.chars().map(plain).take(57).collect();
+    let stem: String = prefix.chars().map(plain).take(kept).collect();
     let mut name = format!("{}-", stem.trim_matches('-'));
-    for _ in 0..5 {
+    for _ in 0..random {
         name.push(ALPHABET[(entropy % ALPHABET.len() as u64) as usize] as char);
         entropy /= ALPHABET.len() as u64;
     }
     name
 }
 
+/// A DNS label that starts with `prefix` and ends in five characters drawn from `entropy`.
+pub fn suffixed(prefix: &str, entropy: u64) -> String {
+    shaped(prefix, entropy, NameForm::DnsLabel)
+}
+
 /// The same for one claim every time, so that a launch that is repeated after a crash meets its own objects.
-pub fn machine_name(cluster: &str, pool: &str, claim: &Uid) -> MachineName {
-    suffixed(&format!("{cluster}-{pool}"), digest(claim.as_bytes())).as_str().into()
+pub fn machine_name(cluster: &str, pool: &str, claim: &Uid, form: NameForm) -> MachineName {
+    shaped(&format!("{cluster}-{pool}"), digest(claim.as_bytes()), form).as_str().into()
 }
 
 /// A hash that is the same in every release.

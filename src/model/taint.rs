@@ -76,6 +76,17 @@ pub fn merge<'a>(into: &mut Vec<Taint>, taints: impl IntoIterator<Item = &'a Tai
     }
 }
 
+impl std::str::FromStr for Taint {
+    type Err = serde_json::Error;
+
+    /// Reads `key=value:Effect`, as kubelets take it.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (pair, effect) = text.trim().rsplit_once(':').unwrap_or((text, ""));
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        Ok(Self { value: value.into(), ..Self::new(key, Effect::deserialize(serde_json::Value::from(effect))?) })
+    }
+}
+
 impl fmt::Display for Taint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let equals = if self.value.is_empty() { "" } else { "=" };

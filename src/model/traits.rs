@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Text, labels::Labels, names::digest};
+use super::{Text, labels::Labels, names::digest, path::FieldPath};
 
 /// Starts a value that stands for another.
 const CONCEALED: char = '#';
@@ -40,6 +40,30 @@ fn stand_in(text: &str) -> Text {
 }
 
 impl Traits {
+    /// Shows the `public` fields of an object. Any other may hold a secret.
+    pub fn of(object: &Value, public: &[FieldPath]) -> Self {
+        let mut traits = Self::default();
+        traits.sort_out("", object, public);
+        traits
+    }
+
+    fn sort_out(&mut self, prefix: &str, object: &Value, public: &[FieldPath]) {
+        for (name, value) in object.as_object().into_iter().flatten() {
+            let (path, inside) = (format!("{prefix}{name}"), format!("{prefix}{name}."));
+            if public.iter().any(|it| it.holds(&path)) {
+                self.show(&path, value);
+            } else if value.is_object() && public.iter().any(|it| it.as_str().starts_with(&inside)) {
+                self.sort_out(&inside, value, public);
+            } else {
+                self.conceal(&path, value);
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn read(stored: &str) -> Option<Self> {
         serde_json::from_str(stored).ok()
     }

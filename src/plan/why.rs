@@ -14,7 +14,7 @@ use super::{
     },
 };
 use crate::{
-    catalog::{OfferingId, Prospect},
+    catalog::Prospect,
     model::{
         Text, brief_list, keys,
         names::PoolName,
@@ -105,8 +105,8 @@ impl Inquiry<'_, '_, '_> {
         }
         self.keep(&stance.mask, |this| {
             let mut offers = this.each().map(|offer| &places.offers[offer]);
-            let failure = offers.find_map(|it| snapshot.unavailable.get(&OfferingId::of(it.node_type, it.offering)));
-            format!("every size that fits failed to launch lately: {}", failure.map_or("", String::as_str))
+            let failure = offers.find_map(|it| places.shortage(snapshot, it));
+            format!("every size that fits failed to launch lately: {}", failure.unwrap_or_default())
         })?;
         let load = self.ledger.load_with(self.pod.group, None);
         self.keep(&self.ledger.keeping_minimums(self.pod, self.offers.clone()), |this| {
@@ -161,6 +161,10 @@ impl Inquiry<'_, '_, '_> {
                 "a particular node ({}), which no new one can be",
                 wanted.replace("field:", "matchFields ")
             );
+        }
+        let mut left_out = self.pool.menus.iter().flat_map(|menu| &menu.left_out);
+        if let Some((size, why)) = left_out.find(|(size, _)| names_size(key, requirement, size)) {
+            return format!("{wanted}, but {size} is left out: {why}");
         }
         let column = self.problem.places.column(key);
         let values: BTreeSet<_> =
@@ -219,9 +223,15 @@ impl Inquiry<'_, '_, '_> {
                 )
             }
             Some(Quota::Reservation { id, .. }) => format!("its capacity reservation {id} is used up"),
+            Some(Quota::Ration(at)) => self.problem.snapshot.restraints.rations[*at].why.clone(),
             None => String::new(),
         }
     }
+}
+
+fn names_size(key: &str, requirement: &Requirement, size: &Text) -> bool {
+    [keys::INSTANCE_TYPE, keys::SKU_NAME].contains(&key)
+        && requirement.listed().is_some_and(|sizes| sizes.contains(size))
 }
 
 fn describe(rule: &Rule) -> String {
@@ -261,7 +271,10 @@ pub fn why_empty(pool: &PoolView) -> String {
         let values: BTreeSet<_> = left.iter().filter_map(|(_, node)| node.label(key)).collect();
         left.retain(|(_, node)| admits(node));
         if left.is_empty() {
-            let offered = if values.is_empty() {
+            let mut left_out = pool.menus.iter().flat_map(|menu| &menu.left_out);
+            let offered = if let Some((size, why)) = left_out.find(|(size, _)| names_size(key, requirement, size)) {
+                format!("{size} is left out: {why}")
+            } else if values.is_empty() {
                 "none has that label".into()
             } else {
                 format!("they have {}", brief_list(values))

@@ -2,6 +2,7 @@
 
 pub mod html;
 pub mod preview;
+pub mod sizes;
 pub mod table;
 
 use serde::{Serialize, Serializer};

@@ -49,6 +49,10 @@ async fn attempt(servers: &Servers, tenure: Option<&Tenure>, call: &Call, action
         Action::ListOnNode => {
             (Method::GET, format!("{collection}?fieldSelector=spec.nodeName%3D{}", escaped(name)), None)
         }
+        Action::ListWarnings(uid) => {
+            let selector = escaped(&format!("type=Warning,involvedObject.uid={uid}"));
+            (Method::GET, format!("{collection}?fieldSelector={selector}"), None)
+        }
         Action::Create(body) => {
             (Method::POST, format!("{collection}?{write}&fieldValidation={validation}"), Some(body.clone()))
         }
@@ -83,7 +87,7 @@ async fn attempt(servers: &Servers, tenure: Option<&Tenure>, call: &Call, action
         Action::Delete { .. } | Action::Evict(_) => Reply::Done,
         // The engine keeps no record of deleted pods, so a late reply must not carry one.
         Action::PatchStatus(_) if call.source == Kind::Pod.into() => Reply::Done,
-        Action::ListOnNode => {
+        Action::ListOnNode | Action::ListWarnings(_) => {
             Reply::Objects(serde_json::from_str::<Page>(&text).map_err(unreadable)?.facts(&call.source)?)
         }
         _ => {

@@ -18,16 +18,14 @@ use super::{
     stage,
 };
 use crate::{
-    api::catalog::CatalogSpec,
     capi::inventory::{items, text},
-    model::price::Price,
+    catalog::listing::Listing,
+    model::{keys, path::merge, price::Price},
     state::fact::typed,
 };
 
 /// How long all pods must run, with no node coming or going, for the cluster to count as settled.
 const QUIET: Duration = Duration::from_secs(120);
-/// Its Hyper-V generation and disks rule out no current size.
-const TEMPLATE_SIZE: &str = "Standard_D4s_v6";
 
 /// Its JSON form is a released format.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -86,7 +84,7 @@ impl Bench {
     /// Applies the objects, waits until every pod has been refused by the scheduler, and starts the controller.
     pub async fn start(mut objects: Vec<Value>, mut cloud: Conditions, flags: &[String]) -> Result<Self> {
         for catalog in objects.iter().filter(|object| object["kind"] == "InstanceCatalog") {
-            cloud.sizes.extend(typed::<CatalogSpec>(&catalog["spec"])?.instance_types);
+            cloud.sizes.extend(Listing::of(&typed(&catalog["spec"])?)?.sizes.into_iter().map(|listed| listed.size));
         }
         let zone = cloud.sizes.iter().flat_map(|size| &size.offerings).flat_map(|offering| &offering.zones).next();
         cloud.region =
@@ -94,13 +92,13 @@ impl Bench {
         let plane = stage::example_cluster().await?;
         let (admin, mut watches) = (&plane.admin, JoinSet::new());
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
-        admin
-            .patch(
-                "AzureMachineTemplate",
-                "demo-workers",
-                json!({"spec": {"template": {"spec": {"vmSize": TEMPLATE_SIZE}}}}),
-            )
-            .await?;
+        // The simulated image boots on every size of its architecture.
+        let image = json!({"architecture": "amd64", "hyperVGenerations": [1, 2], "diskControllers": ["SCSI", "NVMe"]});
+        for class in
+            objects.iter_mut().filter(|it| it["kind"] == keys::NODE_CLASS_KIND && it["spec"]["images"].is_null())
+        {
+            merge(class, &json!({"spec": {"images": [image]}}));
+        }
         objects.sort_by_key(|object| (object["kind"] != "Namespace", replicas(object) > 0));
         for object in &objects {
             admin.apply(object).await.with_context(|| format!("cannot apply {} {}", object["kind"], name(object)))?;

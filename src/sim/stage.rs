@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     admin::{Admin, name},
+    live::Kinds,
     plane::Plane,
 };
 use crate::{
@@ -31,22 +32,28 @@ pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
         ("controlplane.cluster.x-k8s.io", core, &["KubeadmControlPlane"]),
         ("infrastructure.cluster.x-k8s.io", "v1beta1", &["AzureCluster", "AzureMachine", "AzureMachineTemplate"]),
     ];
-    let crd = |group: &str, version: &str, kind: &str| {
-        let plural = format!("{}s", kind.to_lowercase());
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        json!({
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {"name": format!("{plural}.{group}"), "labels": {format!("cluster.x-k8s.io/{version}"): version}},
-            "spec": {
-                "group": group,
-                "scope": "Namespaced",
-                "names": {"kind": kind, "plural": plural},
-                "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
-            },
-        })
-    };
-    groups.iter().flat_map(|(group, version, kinds)| kinds.iter().map(|kind| crd(group, version, kind))).collect()
+    groups
+        .iter()
+        .flat_map(|(group, version, kinds)| kinds.iter().map(|kind| stand_in_crd(group, version, kind)))
+        .collect()
+}
+
+pub fn stand_in_crd(group: &str, version: &str, kind: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    // Providers are still on the older contract, whatever their own version.
+    let contract = if group.starts_with("infrastructure.") { "v1beta1" } else { version };
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}"), "labels": {format!("cluster.x-k8s.io/{contract}"): version}},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
+        },
+    })
 }
 
 /// A control plane that manages itself, with every CRD and the Cluster of `examples/cluster.yaml`.
@@ -93,14 +100,14 @@ pub fn cloud_config_secret(owner: &str) -> Value {
 }
 
 /// The objects that launches have made and that still exist, as `KIND/NAME`.
-pub async fn leftovers(management: &Admin, workload: &Admin) -> Result<Vec<String>> {
+pub async fn leftovers(management: &Admin, workload: &Admin, Kinds { machine, config }: Kinds) -> Result<Vec<String>> {
     let mut left = Vec::new();
     let kinds = [
         (workload, "NodeClaim"),
         (workload, "Node"),
         (management, "Machine"),
-        (management, "AzureMachine"),
-        (management, "KubeadmConfig"),
+        (management, machine),
+        (management, config),
     ];
     for (server, kind) in kinds {
         let selector = if kind == "NodeClaim" { "" } else { keys::NODE_CLAIM };

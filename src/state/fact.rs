@@ -30,7 +30,7 @@ use crate::{
         machine::{InfrastructureMachine, Machine},
     },
     model::{
-        FieldError, keys,
+        FieldError, Text, keys,
         labels::{Labels, Selector},
         names::{NamespacedName, ProviderId},
         pod::{Identity, Shape},
@@ -147,6 +147,8 @@ pub enum Row {
     Machine(Box<Machine>),
     Infrastructure(Box<InfrastructureMachine>),
     Metadata(Box<Meta>),
+    /// An Event's time and message.
+    Warning(Text, String),
     /// An object that exists but cannot be understood. Whatever was known of it stays.
     Malformed(Box<Meta>, FieldError),
 }
@@ -191,6 +193,9 @@ impl Fact {
             Source::Management(kind) if *kind == GroupKind::machine() => {
                 return Ok(row!(|it: Document| Row::Machine(Box::new(it.into()))));
             }
+            Source::Management(kind) if *kind == GroupKind::event() => {
+                return Ok(row!(|it: Warning| Row::Warning(it.last_timestamp.unwrap_or_default(), it.message)));
+            }
             Source::Management(_) => return Ok(row!(|it: Document| Row::Document(Box::new(it.with_steady_status())))),
             Source::Confidential(_) => return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata)))),
         };
@@ -225,6 +230,14 @@ impl Fact {
             }
         })
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Warning {
+    metadata: Meta,
+    last_timestamp: Option<Text>,
+    message: String,
 }
 
 fn pod_model(PodMaker { metadata, spec, template }: PodMaker) -> PodModel {

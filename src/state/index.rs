@@ -3,7 +3,7 @@
 use std::{
     cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use super::{
@@ -16,10 +16,17 @@ use super::{
     volumes::Storage,
 };
 use crate::{
-    api::kind::{GroupKind, Kind, Source},
+    api::{
+        experience::Experience,
+        kind::{GroupKind, Kind, Source},
+        meta::Meta,
+        node_class::NodeClassSpec,
+        profile::InfrastructureProfile,
+    },
     capi::{
-        inventory::Inventory,
+        inventory::{Inventory, Origin},
         machine::{InfrastructureMachine, Machine},
+        profile,
     },
     model::{
         Text,
@@ -88,6 +95,8 @@ pub struct Index {
     pub infrastructure: BTreeMap<MachineName, InfrastructureMachine>,
     /// What the NodeClasses and overlays currently resolve to.
     pub offers: Offers,
+    /// What this process has learned, which a NodeClass's status may not have yet.
+    pub learned: BTreeMap<ClassName, Experience>,
 
     pub pending: BTreeSet<NamespacedName>,
     pub nodes_by_provider_id: Lookup<ProviderId, NodeName>,
@@ -153,7 +162,7 @@ impl Index {
                 self.machines_by_claim.link(claim_label(&machine.metadata.labels), name.into());
                 self.machines.insert(name.into(), machine.into());
             }
-            Row::Metadata(_) | Row::Malformed(..) => {}
+            Row::Metadata(_) | Row::Warning(..) | Row::Malformed(..) => {}
         }
     }
 
@@ -173,7 +182,7 @@ impl Index {
             Kind::NodePool => drop((self.pools.remove(name), self.budgets.remove(name))),
             Kind::NodeClaim => self.remove_claim(name),
             Kind::NodeOverlay => drop(self.overlays.remove(name)),
-            Kind::ClusterAPINodeClass => drop(self.classes.remove(name)),
+            Kind::ClusterAPINodeClass => drop((self.classes.remove(name), self.learned.remove(name))),
             Kind::InstanceCatalog => drop(self.catalogs.remove(name)),
             Kind::CapacityBuffer => drop(self.buffers.remove(key)),
             Kind::Deployment | Kind::PodTemplate => {}
@@ -297,7 +306,27 @@ impl Index {
     }
 
     pub fn our_claims(&self) -> impl Iterator<Item = &Arc<Claim>> {
-        self.claims.values().filter(|claim| claim.spec.node_class_ref.is_ours())
+        self.claims.values().filter(|claim| claim.spec.node_class_ref.is_ours() && !self.is_inherited(claim))
+    }
+
+    /// Whether the Go provider, whose NodeClass has the same kind, made the claim for a MachineSet's Machine.
+    pub fn is_inherited(&self, claim: &Claim) -> bool {
+        let Meta { labels, annotations, uid, .. } = &claim.metadata;
+        if annotations.contains(keys::MACHINE) || !claim.spec.node_class_ref.is_ours() {
+            return false;
+        }
+        // Ours name their Machine before they get a providerID, though a claim in a file may be abridged.
+        let is_whole = self.inventory.origin == Origin::Server && !uid.is_empty() || labels.contains(keys::INHERITED);
+        annotations.contains(keys::GO_PROVIDER_MACHINE)
+            || claim.status.provider_id.is_some() && is_whole && self.machine_of(claim).is_none()
+    }
+
+    /// A claim's infrastructure machine, and the profile by which its status is read.
+    pub fn infrastructure_of(&self, claim: &Claim) -> Option<(&InfrastructureMachine, &InfrastructureProfile)> {
+        static PLAIN: LazyLock<NodeClassSpec> = LazyLock::new(Default::default);
+        let machine = self.infrastructure.get(self.machine_of(claim)?.metadata.name.as_str())?;
+        let class = self.classes.get(&claim.spec.node_class_ref.name).map_or(&*PLAIN, |class| &class.spec);
+        Some((machine, profile::infrastructure(class, &machine.kind, &machine.api_version)))
     }
 }
 

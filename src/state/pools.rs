@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{
-        catalog::{CapacityType, InstanceType},
+        catalog::{CapacityType, CatalogSpec},
         condition::INITIALIZED,
         node_claim::NodeClassRef,
         requirement,
@@ -20,6 +20,7 @@ use crate::{
     catalog::{
         Menu, NodeType, Offering, Prospect,
         kubelet::without_huge_pages,
+        listing,
         overlay::{Overlay, Overlays},
     },
     model::{
@@ -82,6 +83,7 @@ impl PoolView {
 /// The size and offering that a claim's labels record.
 pub struct Choice<'a> {
     pub blueprint: usize,
+    pub menu: &'a Menu,
     pub node_type: &'a NodeType,
     pub offering: &'a Offering,
 }
@@ -91,13 +93,13 @@ impl<'a> Choice<'a> {
         let (labels, annotations) = (&claim.metadata.labels, &claim.metadata.annotations);
         let named = |menu: &Arc<Menu>| annotations.get(keys::BLUEPRINT).is_none_or(|name| *name == menu.blueprint);
         let blueprint = resolution.menus.iter().position(named)?;
-        let node_types = &resolution.menus[blueprint].node_types;
-        let node_type = node_types.iter().find(|size| labels.get(keys::INSTANCE_TYPE) == Some(&size.name))?;
+        let menu = &resolution.menus[blueprint];
+        let node_type = menu.node_types.iter().find(|size| labels.get(keys::INSTANCE_TYPE) == Some(&size.name))?;
         let offering = node_type.offerings.iter().find(|offering| {
             [keys::ZONE, keys::CAPACITY_TYPE].iter().all(|key| offering.labels.get(key) == labels.get(key))
                 && offering.reservation.as_ref().map(|it| &it.id) == annotations.get(keys::RESERVATION)
         })?;
-        Some(Self { blueprint, node_type, offering })
+        Some(Self { blueprint, menu, node_type, offering })
     }
 }
 
@@ -110,12 +112,13 @@ pub fn capacity_type(claim: &Claim) -> CapacityType {
 }
 
 impl Index {
-    pub fn catalog(&self, name: &str) -> Result<&[InstanceType], Obstacle> {
+    pub fn catalog(&self, name: &str) -> Result<&CatalogSpec, Obstacle> {
         let missing =
             || Obstacle::new("CatalogNotFound", format!("InstanceCatalog {name} of spec.catalogRef does not exist"));
         let spec = &self.catalogs.get(name).ok_or_else(missing)?.spec;
-        spec.validate().map_err(|error| Obstacle::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}")))?;
-        Ok(&spec.instance_types)
+        listing::check(spec)
+            .map_err(|error| Obstacle::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}")))?;
+        Ok(spec)
     }
 
     pub fn resolution(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, Obstacle> {
@@ -214,7 +217,7 @@ impl Index {
             }
         };
         let mut claimed = BTreeSet::new();
-        for claim in self.claims.values() {
+        for claim in self.claims.values().filter(|claim| !self.is_inherited(claim)) {
             let nodes = self.nodes_of(claim);
             claimed.extend(nodes.iter().map(|node| node.metadata.name.clone()));
             if claim.metadata.is_deleting() || nodes.iter().any(|node| node.metadata.is_deleting()) {
@@ -227,7 +230,7 @@ impl Index {
             count(&claim.metadata.labels, &capacity);
         }
         for node in self.nodes.values().filter(|node| !node.metadata.is_deleting()) {
-            if !claimed.contains(&node.metadata.name) && self.claim_of(node).is_none() {
+            if !claimed.contains(&node.metadata.name) && self.claim_of(node).is_none_or(|it| self.is_inherited(it)) {
                 count(&node.metadata.labels, &node.capacity);
             }
         }

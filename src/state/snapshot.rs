@@ -16,6 +16,7 @@ use super::{
     intern::Interner,
     pod::{OwnerKind, PodRow, Stage},
     pools::PoolView,
+    restraints::Restraints,
     shape,
     tenancy::{Resident, Tenancy},
 };
@@ -25,7 +26,7 @@ use crate::{
         kind::Kind,
         pod::SpreadConstraint,
     },
-    catalog::{OfferingId, overlay::Overlays},
+    catalog::overlay::Overlays,
     model::{
         Text,
         duration::after,
@@ -155,10 +156,9 @@ pub struct Snapshot {
     pub pools: Vec<PoolView>,
     pub unusable_pools: Vec<(PoolName, String)>,
     pub overlays: Arc<Overlays>,
-    /// Offerings that failed to launch lately, and why.
-    pub unavailable: BTreeMap<OfferingId, String>,
-    /// Nodes that draw on each reservation, by its identifier and their size.
-    pub reserved: BTreeMap<(Text, Text), i64>,
+    pub restraints: Restraints,
+    /// The zones of the nodes that draw on each reservation, by its identifier and their size.
+    pub reserved: BTreeMap<(Text, Text), Vec<Option<Text>>>,
     pub daemons: Vec<Daemon>,
     pub namespaces: BTreeMap<Text, Labels>,
     pub nodes: Vec<NodeView>,
@@ -194,7 +194,7 @@ pub fn is_doomed(claim: &Claim) -> bool {
 
 impl Index {
     pub fn snapshot(&self, policy: &Policy, purpose: Purpose, now: Timestamp) -> Snapshot {
-        let mut snapshot = Snapshot { nodes: self.node_views(now), ..self.bare_snapshot(policy) };
+        let mut snapshot = Snapshot { nodes: self.node_views(now), ..self.bare_snapshot(policy, now) };
         (snapshot.pools, snapshot.unusable_pools) = self.pool_views();
 
         // Both are in name order, so one walk joins them.
@@ -248,12 +248,12 @@ impl Index {
     }
 
     /// Without pools, nodes or pods.
-    pub fn bare_snapshot(&self, policy: &Policy) -> Snapshot {
-        let mut reserved = BTreeMap::new();
+    pub fn bare_snapshot(&self, policy: &Policy, now: Timestamp) -> Snapshot {
+        let mut reserved = BTreeMap::<_, Vec<_>>::new();
         for claim in self.claims.values() {
             let size = claim.metadata.labels.get(keys::INSTANCE_TYPE).cloned();
             if let Some(key) = claim.metadata.annotations.get(keys::RESERVATION).cloned().zip(size) {
-                *reserved.entry(key).or_default() += 1;
+                reserved.entry(key).or_default().push(claim.metadata.labels.get(keys::ZONE).cloned());
             }
         }
         Snapshot {
@@ -262,6 +262,7 @@ impl Index {
             daemons: self.daemons.iter().map(|(key, daemon)| self.as_running(key, daemon)).collect(),
             namespaces: self.namespaces.clone(),
             reserved,
+            restraints: self.restraints(now),
             ..Snapshot::default()
         }
     }

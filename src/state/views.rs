@@ -26,11 +26,15 @@ const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
 
 impl Index {
     pub(super) fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
-        let mut views: Vec<_> =
-            self.nodes.values().map(|node| self.view(Some(node), self.claim_of(node).map(|it| &**it), now)).collect();
+        // Nothing would finish the launch of an inherited claim, so only its Node counts, as it is.
+        let claim_of = |node| self.claim_of(node).map(|it| &**it).filter(|it| !self.is_inherited(it));
+        let mut views: Vec<_> = self.nodes.values().map(|node| self.view(Some(node), claim_of(node), now)).collect();
         let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
         let coming = self.claims.iter().filter(|(name, claim)| {
-            !arrived.contains(*name) && !claim.metadata.is_deleting() && !claim.status.conditions.is_true(REGISTERED)
+            !arrived.contains(*name)
+                && !claim.metadata.is_deleting()
+                && !claim.status.conditions.is_true(REGISTERED)
+                && !self.is_inherited(claim)
         });
         views.extend(coming.map(|(_, claim)| self.view(None, Some(claim), now)));
         views.sort_by_key(|view| !view.is_initialized);

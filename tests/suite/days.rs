@@ -27,6 +27,11 @@ fn changing_days_break_no_promise_and_end_settled() {
 }
 
 #[test]
+fn a_static_node_whose_move_gains_a_replacement_is_not_taken_for_surplus() {
+    play(53, Weather::Changing, None).unwrap();
+}
+
+#[test]
 fn a_steady_day_gets_no_write_and_no_event() {
     assert!(play_all(Weather::Steady, 10).contains_key("VMs"));
 }

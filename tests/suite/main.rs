@@ -4,6 +4,7 @@
 
 #[cfg(feature = "demo")]
 mod days;
+mod fixtures;
 #[cfg(feature = "demo")]
 mod live;
 mod model;

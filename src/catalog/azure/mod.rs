@@ -1,11 +1,13 @@
 //! The built-in catalog of Azure's sizes and list prices.
 
+pub mod import;
+mod name;
 mod size;
 
-pub use size::{Feature, Size, SizeClass};
+pub use size::{Size, SizeClass};
 
 use crate::{
-    api::catalog::{CapacityType, InstanceType, OfferingSpec},
+    api::azure_catalog::{AzureSize, AzureSizes},
     model::Text,
 };
 
@@ -34,24 +36,23 @@ pub fn region_name(location: &str) -> Text {
 }
 
 /// Every size that `region` offers, or `None` for a region that the catalog lacks.
-pub fn instance_types(region: &str) -> Option<Vec<InstanceType>> {
+pub fn built_in(region: &str) -> Option<AzureSizes> {
     let mut cells = price_lines().find_map(|line| line.strip_prefix(region)?.strip_prefix(' '))?.split(' ');
-    let zones: Vec<Text> = (1..=cells.next()?.parse().ok()?).map(|n: u8| format!("{region}-{n}").into()).collect();
+    let zones: Vec<u8> = (1..=cells.next()?.parse().ok()?).collect();
     let priced = Size::all().iter().zip(cells).filter_map(|(size, prices)| {
-        let offering = |(price, capacity_type): (&str, _)| {
-            Some(OfferingSpec { capacity_type, zones: zones.clone(), price: price.parse().ok()?, reservation: None })
-        };
-        let offerings: Vec<_> =
-            prices.split('/').zip([CapacityType::OnDemand, CapacityType::Spot]).filter_map(offering).collect();
-        (!offerings.is_empty()).then(|| InstanceType { offerings, ..size.instance_type() })
+        let mut prices = prices.split('/').map(|price| price.parse().ok());
+        let (on_demand, spot) = (prices.next().flatten(), prices.next().flatten());
+        let entry =
+            || AzureSize { name: size.name.clone(), zones: zones.clone(), on_demand, spot, ..AzureSize::default() };
+        on_demand.or(spot).map(|_| entry())
     });
-    Some(priced.collect())
+    Some(AzureSizes { region: region.into(), sizes: priced.collect() })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::catalog::CatalogSpec;
+    use crate::{api::catalog::CatalogSpec, catalog::listing::Listing};
 
     #[test]
     fn every_line_of_the_data_is_read() {
@@ -59,16 +60,17 @@ mod tests {
         for line in price_lines().skip(1) {
             let cells: Vec<_> = line.split(' ').collect();
             assert_eq!(cells.len(), Size::all().len() + 2, "{}", cells[0]);
-            let catalog = CatalogSpec { instance_types: instance_types(cells[0]).unwrap() };
-            assert_eq!(catalog.instance_types.len(), cells[2..].iter().filter(|cell| **cell != "-").count());
+            let instance_types = Listing::built_in(cells[0]).unwrap().sizes.into_iter().map(|it| it.size).collect();
+            let catalog = CatalogSpec { instance_types, ..CatalogSpec::default() };
+            assert_eq!(catalog.len(), cells[2..].iter().filter(|cell| **cell != "-").count());
             assert_eq!(catalog.validate(), Ok(()));
         }
     }
 
     #[test]
     fn regions_are_matched_whole() {
-        assert!(instance_types("east").is_none());
-        let zones = |region| instance_types(region).unwrap()[0].offerings[0].zones.clone();
+        assert!(built_in("east").is_none());
+        let zones = |region| Listing::built_in(region).unwrap().sizes[0].size.offerings[0].zones.clone();
         assert_eq!(zones("eastus2"), ["eastus2-1", "eastus2-2", "eastus2-3"]);
         assert!(zones("australiacentral").is_empty());
     }

@@ -10,7 +10,7 @@ use crate::{
     model::{keys, price::Price},
     sim::{
         admin::{Admin, documents, has_condition, name, until},
-        live::{Conditions, Managers, Simulator},
+        live::{Conditions, Kinds, Managers, Simulator},
         plane::Plane,
         process::Process,
         stage::{self, price_of},
@@ -65,7 +65,7 @@ impl Tour {
         let admin = self.admin.clone();
         until("every node to be removed", PATIENCE, async || {
             self.observe().await?;
-            Ok(stage::leftovers(&admin, &admin).await?.is_empty().then_some(()))
+            Ok(stage::leftovers(&admin, &admin, Kinds::AZURE).await?.is_empty().then_some(()))
         })
         .await?;
         self.observe().await?;

@@ -1,19 +1,17 @@
-//! What recent launches have shown: how the provider's queue moves, and what it refused.
+//! How the provider's queue moves.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 
-use crate::{catalog::OfferingId, model::duration::after};
+use crate::model::duration::after;
 
-const RULED_OUT_FOR: Duration = Duration::from_secs(10 * 60);
 const PROGRESS_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub struct LaunchHistory {
     /// By when a Machine was created: when one of that age last moved on.
     progress: BTreeMap<Timestamp, Timestamp>,
-    ruled_out: BTreeMap<OfferingId, (Duration, String)>,
 }
 
 impl LaunchHistory {
@@ -29,15 +27,6 @@ impl LaunchHistory {
     pub fn deadline(&self, started: Timestamp, timeout: Duration) -> Timestamp {
         let moved = self.progress.range(..=after(started, timeout)).map(|(_, moved)| *moved);
         after(moved.fold(started, Timestamp::max), timeout)
-    }
-
-    pub fn rule_out(&mut self, offering: OfferingId, why: &str, uptime: Duration) {
-        self.ruled_out.insert(offering, (uptime + RULED_OUT_FOR, why.into()));
-    }
-
-    pub fn unavailable(&mut self, uptime: Duration) -> BTreeMap<OfferingId, String> {
-        self.ruled_out.retain(|_, (until, _)| uptime < *until);
-        self.ruled_out.iter().map(|(offering, (_, why))| (offering.clone(), why.clone())).collect()
     }
 }
 

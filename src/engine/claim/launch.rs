@@ -12,10 +12,10 @@ use crate::{
     capi::{
         Obstacle,
         class::Resolution,
-        machine::{self, Machine, Trouble},
+        failure::Trouble,
+        machine::{self, Machine},
         render::{CloudConfig, Launch},
     },
-    catalog::OfferingId,
     engine::{
         Halt, Step,
         protocol::{Action, Call, Severity},
@@ -50,7 +50,7 @@ impl Pass<'_> {
         }
         if provider_id.is_some() {
             self.status.provider_id = provider_id;
-            self.status.image_id = self.with_launch(|launch| launch.blueprint.image()).ok().flatten();
+            self.status.image_id = self.with_launch(|launch| launch.image_id()).ok().flatten();
             self.set(LAUNCHED, Verdict::holds(LAUNCHED));
             self.memo().trouble = None;
             tracing::debug!(nodeclaim = %self.name, "launched");
@@ -92,30 +92,6 @@ impl Pass<'_> {
         Err(deletion)
     }
 
-    /// CAPZ retries a refused VM for ever, and may even call it ready. Once there is a Node, the VM is real.
-    fn check_refusal(&mut self) -> Step {
-        let infrastructure =
-            self.machine.as_ref().and_then(|it| self.engine.index.infrastructure.get(it.metadata.name.as_str()));
-        let Some(Trouble::Refused(message)) = infrastructure.and_then(|machine| machine.trouble.clone()) else {
-            return Ok(());
-        };
-        if self.node.is_some() || self.claim.status.node_name.is_some() || self.engine.active_cluster().is_err() {
-            return Ok(());
-        }
-        if let Some(Choice { node_type, offering, .. }) = self.engine.index.choice(&self.claim) {
-            let is_zonal = message.contains("Zonal");
-            let alike = node_type
-                .offerings
-                .iter()
-                .filter(|it| it.capacity_type == offering.capacity_type && (!is_zonal || it.zone == offering.zone));
-            for id in alike.map(|offering| OfferingId::of(node_type, offering)).collect::<Vec<_>>() {
-                self.engine.launches.rule_out(id, &message, self.engine.now.uptime);
-            }
-        }
-        self.tell(Severity::Warning, "InsufficientCapacityError", &message);
-        self.delete(Cause::InsufficientCapacity, &format!("the provider refused its machine: {message}"))
-    }
-
     /// Before any child exists, the claim must say where to look for them.
     fn record(&mut self, machine: &Machine) -> Step {
         if self.claim.metadata.annotations.get(keys::MACHINE) == Some(&machine.metadata.name) {
@@ -130,15 +106,17 @@ impl Pass<'_> {
         let (claim, cluster) = (&*self.claim, self.engine.cluster()?);
         let class = self.engine.index.ready_class(&claim.spec.node_class_ref)?;
         let gone = || Obstacle::new("OfferingNotFound", "its size, zone or blueprint is no longer on offer");
-        let Choice { blueprint, node_type, offering } = Choice::of(claim, class).ok_or_else(gone)?;
+        let Choice { blueprint, node_type, offering, .. } = Choice::of(claim, class).ok_or_else(gone)?;
         let pool = claim.metadata.labels.value(keys::NODE_POOL).unwrap_or(&self.name);
         let own_name = self.machine.as_ref().map(|machine| (&machine.metadata.name).into());
+        let blueprint = &class.blueprints[blueprint];
         Ok(use_it(&Launch {
-            blueprint: &class.blueprints[blueprint],
-            name: own_name.unwrap_or_else(|| machine_name(cluster.name(), pool, &claim.metadata.uid)),
+            blueprint,
+            name: own_name
+                .unwrap_or_else(|| machine_name(cluster.name(), pool, &claim.metadata.uid, blueprint.name_form())),
             claim: self.name.clone(),
             claim_uid: claim.metadata.uid.clone(),
-            instance_type: &node_type.name,
+            node_type,
             offering,
             labels: claim.metadata.labels.clone(),
             taints: claim.spec.taints.iter().chain(&claim.spec.startup_taints).cloned().collect(),
@@ -241,9 +219,9 @@ impl Pass<'_> {
                 let config = launch.bootstrap(uid, CloudConfig::of_infrastructure(&infrastructure.metadata));
                 Call::new(Source::Confidential(launch.blueprint.bootstrap_kind()), name, Action::Create(config))
             }),
-            Some(infrastructure) => {
-                if let Some(Trouble::Retrying(message) | Trouble::Refused(message)) = &infrastructure.trouble {
-                    return self.stall("ProviderRetrying", message);
+            Some(_) => {
+                if let Some(Trouble::Retrying(message)) = self.provider_trouble() {
+                    return self.stall("ProviderRetrying", &message);
                 }
                 self.memo().trouble = None;
                 let awaited = if machine.has_bootstrap_data { "its VM" } else { "its bootstrap data" };

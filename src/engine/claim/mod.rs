@@ -5,11 +5,12 @@ mod cause;
 mod drain;
 mod history;
 mod launch;
+mod refusal;
 mod register;
 mod retire;
 mod terminate;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub use cause::Cause;
 pub use drain::Eviction;
@@ -63,6 +64,13 @@ pub struct Memo {
     pub has_turn: bool,
     /// It is to be deleted, and why.
     pub doom: Option<(Cause, &'static str)>,
+    /// The pending pods that were planned for it, until it has a Node.
+    pub awaited_by: BTreeSet<NamespacedName>,
+    /// Another launch was refused with these words, which hold for this one too.
+    pub refusal: Option<String>,
+    /// Its infrastructure machine's Warning events, newest first, and when they were read.
+    warnings: Option<(Vec<String>, Duration)>,
+    is_measured: bool,
     /// Its latest call's failure.
     failure: Option<String>,
     /// Its bootstrap config exists.
@@ -70,7 +78,7 @@ pub struct Memo {
     /// An object that it needs to create is someone else's.
     name_is_taken: bool,
     /// Why we are deleting it.
-    verdict: Option<Cause>,
+    pub verdict: Option<Cause>,
     drafted_at: Option<Duration>,
     has_registered: bool,
     has_read_pool: bool,
@@ -111,6 +119,9 @@ impl Engine {
             return Ok(());
         };
         self.sees_workload()?;
+        if self.index.is_inherited(&claim) {
+            return self.attend_inherited(&claim);
+        }
         if claim.metadata.uid.is_empty() {
             return self.create_draft(name, &claim);
         }
@@ -156,6 +167,10 @@ impl Engine {
     pub(super) fn claim_heard(&mut self, name: &ClaimName, call: &Call, outcome: &Result<Reply, Failure>) {
         let Some(claim) = self.index.claims.get(name) else { return };
         let memo = self.claims.entry(name.clone()).or_default();
+        if let Action::ListWarnings(_) = call.action {
+            // They only add detail, so a launch goes on without them.
+            return memo.warnings = Some((refusal::newest_first(outcome), self.now.uptime));
+        }
         let reply = match outcome {
             Ok(reply) => reply,
             Err(failure) if is_routine(call, failure.code) => {
@@ -227,6 +242,9 @@ impl Pass<'_> {
         if is_news {
             tracing::info!(nodeclaim = %self.name, reason = cause.as_str(), "deleting the claim: {why}");
             self.engine.note_lost_replacement(&self.name, cause, why);
+            if cause.blames_templates() && !self.claim.status.conditions.is_true(INITIALIZED) {
+                self.engine.note_failed_start(&self.claim, why);
+            }
         }
         let Meta { uid, resource_version, .. } = &self.claim.metadata;
         let delete = Action::Delete { uid: uid.clone(), version: Some(*resource_version), grace_seconds: None };
@@ -247,6 +265,7 @@ impl Pass<'_> {
         if self.node.as_ref().is_some_and(|node| node.metadata.is_deleting()) {
             return self.delete(Cause::NodeDeleted, "its Node was deleted");
         }
+        self.measure();
         if self.engine.active_cluster().is_ok() {
             self.check_still_there()?;
             self.follow_deleted_pool()?;
@@ -264,6 +283,16 @@ impl Pass<'_> {
         self.note_quiet();
         self.follow_move()?;
         make((!records.is_empty()).then(|| Call::annotate(Kind::NodeClaim, &self.claim.metadata, records)))
+    }
+
+    /// From the Node's first sight, before a round can plan another like it, until it is initialized.
+    fn measure(&mut self) {
+        let Some(node) = self.node.clone() else { return };
+        self.memo().awaited_by.clear();
+        if !self.memo().is_measured && !self.engine.resolving.is_due {
+            self.engine.measure(&self.claim, &node);
+            self.memo().is_measured = self.claim.status.conditions.is_true(INITIALIZED);
+        }
     }
 
     /// The infrastructure machine that a Machine had, and that the watch no longer shows. The VM went with it.

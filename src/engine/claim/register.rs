@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// The kubelet and the cloud controller know these better than we do.
-const REPORTED: [&str; 5] = [keys::ARCH, keys::OS, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
+const REPORTED: [&str; 6] = [keys::ARCH, keys::OS, keys::WINDOWS_BUILD, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
 /// A network plugin that does not tolerate the holding taint could not make its node Ready. It gets its chance then.
 const UNREADY_HOLD: Duration = Duration::from_secs(90);
 /// A stage that takes longer than this is reported on the claim's pods.
@@ -217,6 +217,7 @@ impl Pass<'_> {
                 .into());
             }
             self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            self.engine.note_good_start(&self.claim);
             if let Some(pool) =
                 self.claim.metadata.labels.value(keys::NODE_POOL).filter(|_| !self.status.conditions.is_true(DRIFTED))
             {

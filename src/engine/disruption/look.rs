@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::Phase;
 use crate::{
-    catalog::OfferingId,
     disrupt::{
         Horizon, Move, Reason,
         allowance::Allowances,
@@ -13,6 +12,7 @@ use crate::{
     },
     engine::{Engine, job::Job, pools, protocol::Severity},
     model::names::ClaimName,
+    state::restraints::Restraints,
 };
 
 /// How long a node must stay removable before it is removed.
@@ -29,7 +29,7 @@ pub struct Look {
     epoch: u64,
     /// The epoch that the latest look saw.
     epoch_tried: u64,
-    seen: (Allowances, BTreeSet<OfferingId>),
+    seen: (Allowances, Restraints),
     last_at: Duration,
     due_at: Duration,
     is_thinking: bool,
@@ -110,8 +110,7 @@ impl Engine {
             self.disruption.look.epoch_tried = self.disruption.look.epoch;
             return self.validate(&claims, census, allowances);
         }
-        let (look, seen) =
-            (&mut self.disruption.look, (allowances.clone(), self.launches.unavailable(uptime).into_keys().collect()));
+        let (look, seen) = (&mut self.disruption.look, (allowances.clone(), self.index.restraints(self.now.wall)));
         look.epoch += u64::from(std::mem::replace(&mut look.seen, seen.clone()) != seen);
         look.epoch_tried = look.epoch;
         census.candidates.retain(|node| node.last_tried < look.epoch);

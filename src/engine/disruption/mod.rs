@@ -89,10 +89,8 @@ impl Engine {
         Allowances::count(&self.index, Horizon::Now, self.now.wall, |claim| self.remembered_standing(claim))
     }
 
-    fn docket(&mut self, census: Census, allowances: Allowances) -> Docket {
-        let mut docket = Docket::new(census, allowances, &self.index, &self.settings.policy, self.now.wall);
-        docket.snapshot.unavailable = self.launches.unavailable(self.now.uptime);
-        docket
+    fn docket(&self, census: Census, allowances: Allowances) -> Docket {
+        Docket::new(census, allowances, &self.index, &self.settings.policy, self.now.wall)
     }
 
     fn mark_claims<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimName>) {

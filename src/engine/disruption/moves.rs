@@ -94,7 +94,7 @@ impl Underway {
         Self { order, stored, phase: Phase::Recording, claims, drafts: Vec::new(), loss: None, blocked_since: None }
     }
 
-    pub fn has_launched(&self) -> bool {
+    fn has_launched(&self) -> bool {
         self.drafts.is_empty()
     }
 }
@@ -179,9 +179,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether its replacement is counted in its place.
+    /// Whether its replacement is counted in its place. That stays so while further ones are being added.
     pub(in crate::engine) fn is_replaced(&self, claim: &Claim) -> bool {
-        self.move_of(&claim.metadata.name).is_some_and(Underway::has_launched)
+        self.move_of(&claim.metadata.name).is_some_and(|it| it.drafts.len() < it.order.replacements.len())
     }
 
     fn begin_move(&mut self, decided: &Move, snapshot: &Snapshot) {

@@ -24,7 +24,6 @@ use self::{
     topology::{Counted, Scope, TallyId, Topology},
 };
 use crate::{
-    catalog::OfferingId,
     model::{
         Text, keys,
         pod::{Identity, Shape},
@@ -199,10 +198,7 @@ impl<'a> Problem<'a> {
             (Some(node), _) => {
                 !node.is_leaving && !node.is_reserved && node.tenancy.used.exceeding(&node.allocatable).is_none()
             }
-            (None, offer) => offer.is_some_and(|it| {
-                snapshot.unavailable.is_empty()
-                    || !snapshot.unavailable.contains_key(&OfferingId::of(it.node_type, it.offering))
-            }),
+            (None, offer) => offer.is_some_and(|it| places.shortage(snapshot, it).is_none()),
         });
         let open_spreads = Vec::new();
         let mut maker = StanceMaker {

@@ -196,10 +196,11 @@ pub fn enumerate<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> (Vec<Varia
             size += 1;
         }
     }
-    // At one price: what is already paid for, then what cannot be taken away, then the newest generation.
+    // At one price: what is already paid for, then what cannot be taken away, then Linux, then the newest generation.
     let newest = |offer: &Offer| {
         std::cmp::Reverse(offer.node_type.name.rsplit_once("_v").and_then(|(_, n)| n.parse::<u8>().ok()))
     };
-    offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, newest(offer)));
+    let is_windows = |offer: &Offer| offer.node_type.labels.value(keys::OS) == Some("windows");
+    offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, is_windows(offer), newest(offer)));
     (variants, offers)
 }

@@ -19,7 +19,7 @@ use crate::{
         requirement::{Requirement, Requirements},
         taint::{Effect, Taint, Toleration},
     },
-    state::snapshot::NodeView,
+    state::snapshot::{NodeView, Snapshot},
 };
 
 /// An offer or, numbered after the offers, a node that exists or is on its way.
@@ -141,6 +141,10 @@ impl<'a> Places<'a> {
     pub fn prospect(&self, offer: Place) -> Prospect<'_> {
         let Offer { variant, node_type, offering, .. } = self.offers[offer];
         Prospect { given: &self.variants[variant].labels, node_type, offering }
+    }
+
+    pub fn shortage(&self, snapshot: &'a Snapshot, offer: &Offer) -> Option<&'a str> {
+        snapshot.restraints.shortage(self.variants[offer.variant].menu, offer.node_type, offer.offering)
     }
 
     /// Cheapest first.

@@ -8,10 +8,10 @@ use smallvec::SmallVec;
 use super::places::{Mask, Place, Places, SoftTaints};
 use crate::{
     model::{
-        Text,
+        Text, keys,
         quantity::{Amount, CPU, MEMORY, NODES, PODS, Resources},
     },
-    state::{fact::Daemon, snapshot::Snapshot},
+    state::{fact::Daemon, restraints::Drawer, snapshot::Snapshot},
 };
 
 /// One amount, in thousandths, per dimension.
@@ -126,11 +126,20 @@ fn where_it_runs(Daemon { shape, .. }: &Daemon, places: &Places) -> Mask {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Quota {
-    Limit { pool: usize, resource: Text },
-    Reservation { id: Text, size: Text },
+    Limit {
+        pool: usize,
+        resource: Text,
+    },
+    Reservation {
+        id: Text,
+        size: Text,
+        zone: Option<Text>,
+    },
+    /// An index into the snapshot's rations.
+    Ration(usize),
 }
 
-/// Pools' limits and capacity reservations: everything that launching a node uses up.
+/// Pools' limits, capacity reservations and rations: everything that launching a node uses up.
 pub struct Quotas {
     pub all: Vec<Quota>,
     pub initial: Balance,
@@ -162,8 +171,19 @@ impl Quotas {
             }
             if let Some(reservation) = &offer.offering.reservation {
                 let (id, size) = (reservation.id.clone(), offer.node_type.name.clone());
-                let taken = snapshot.reserved.get(&(id.clone(), size.clone())).copied().unwrap_or(0);
-                charges.push((number(Quota::Reservation { id, size }, reservation.count.saturating_sub(taken)), 1));
+                let zones = snapshot.reserved.get(&(id.clone(), size.clone())).into_iter().flatten();
+                let taken = zones.filter(|zone| reservation.zone.is_none() || **zone == reservation.zone).count();
+                let quota = Quota::Reservation { id, size, zone: reservation.zone.clone() };
+                charges.push((number(quota, reservation.count.saturating_sub(taken as i64)), 1));
+            }
+            for (at, ration) in snapshot.restraints.rations.iter().enumerate() {
+                let charge = ration.pot.charge(Drawer {
+                    class: pool.labels.value(keys::NODE_CLASS).unwrap_or_default(),
+                    blueprint: &places.variants[offer.variant].menu.blueprint,
+                    capacity_type: offer.offering.capacity_type,
+                    draw: &offer.node_type.quota,
+                });
+                charges.extend((charge > 0).then(|| (number(Quota::Ration(at), ration.left), charge)));
             }
             charges
         });

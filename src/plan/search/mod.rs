@@ -5,6 +5,7 @@ mod bulk;
 mod careful;
 mod exact;
 pub mod rehearsal;
+mod spot;
 
 use std::cmp::Reverse;
 
@@ -51,6 +52,7 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
     loop {
         balance_zones(&mut ledger);
         if !place_leftovers(&mut ledger, &groups) {
+            spot::diversify(&mut ledger);
             return ledger;
         }
     }

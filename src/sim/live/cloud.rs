@@ -1,7 +1,7 @@
 //! CAPZ and the cloud behind it: a queue of VMs that boot, or are refused.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ops::Range,
     time::{Duration, Instant},
 };
@@ -10,7 +10,9 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use super::{Move, World, holds, is_deleting, kubelet, patch, patch_status, toggle_finalizer};
+use super::{
+    Denial, Move, Order, Shortfall, World, holds, is_deleting, kubelet, patch, patch_status, toggle_finalizer,
+};
 use crate::{
     api::catalog::InstanceType,
     capi::inventory::text,
@@ -19,19 +21,75 @@ use crate::{
 
 const FINALIZER: &str = "azuremachine.infrastructure.cluster.x-k8s.io";
 
+/// The kinds of a Machine's two children.
+#[derive(Clone, Copy)]
+pub struct Kinds {
+    pub machine: &'static str,
+    pub config: &'static str,
+}
+
+impl Kinds {
+    pub const AZURE: Self = Self { machine: "AzureMachine", config: "KubeadmConfig" };
+}
+
 #[derive(Clone)]
 pub struct Conditions {
+    pub kinds: Kinds,
     /// How many VMs are being created at once.
     pub concurrency: usize,
     pub boot_time: Range<Duration>,
     /// How long before its providerID is reported a VM's Node registers.
     pub node_lead: Duration,
-    pub sold_out: BTreeSet<String>,
+    pub shortfalls: Vec<Shortfall>,
     pub nodes_join: bool,
     pub region: String,
     /// Sizes that are as a catalog says. Any other is as the built-in facts have it.
     pub sizes: Vec<InstanceType>,
     pub seed: u64,
+}
+
+impl Conditions {
+    pub fn denial<'a>(&self, order: &Order, running: impl Iterator<Item = &'a Order> + Clone) -> Option<Denial> {
+        self.shortfalls.iter().find_map(|shortfall| shortfall.denies(order, running.clone(), &self.region))
+    }
+}
+
+impl Order {
+    pub fn of(machine: &Value, infrastructure: &Value) -> Self {
+        let (zone, is_spot) =
+            (text(&machine["spec"]["failureDomain"]), infrastructure["spec"]["spotVMOptions"].is_object());
+        Self { size: kubelet::size_of(infrastructure).into(), zone: zone.map(Into::into), is_spot }
+    }
+}
+
+fn vm_condition(aspect: &str, reason: &str, message: &str) -> Value {
+    let since = crate::api::condition::stored_time(jiff::Timestamp::now());
+    json!({"conditions": [{"type": aspect, "status": "False", "reason": reason, "message": message, "lastTransitionTime": since}]})
+}
+
+fn provider_id(name: &str) -> String {
+    format!("azure:///subscriptions/0/resourceGroups/simulated/providers/Microsoft.Compute/virtualMachines/{name}")
+}
+
+fn report<'a>(world: &World<'a>, azure_machine: &Value, Denial { condition, error }: Denial) -> Move<'a> {
+    let (management, kind) = (world.management, world.kinds.machine);
+    if let Some(aspect) = condition {
+        return patch_status(management, kind, azure_machine, vm_condition(aspect, "Failed", &error));
+    }
+    let metadata = &azure_machine["metadata"];
+    let subject =
+        json!({"kind": kind, "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
+    let event = json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "capz-"},
+        "involvedObject": subject, "type": "Warning", "reason": "ReconcileError", "message": error,
+    });
+    let id = json!({"spec": {"providerID": provider_id(name(azure_machine))}});
+    let (name, status) = (name(azure_machine).to_string(), json!({"ready": true, "vmState": "Failed"}));
+    Box::pin(async move {
+        management.create(&event).await?;
+        management.patch(kind, &name, id).await?;
+        management.patch_status(kind, &name, status).await
+    })
 }
 
 impl Default for Conditions {
@@ -41,7 +99,8 @@ impl Default for Conditions {
             concurrency: 10,
             boot_time,
             node_lead: Duration::ZERO,
-            sold_out: BTreeSet::new(),
+            shortfalls: Vec::new(),
+            kinds: Kinds::AZURE,
             nodes_join: true,
             region: "westeurope".into(),
             sizes: Vec::new(),
@@ -51,6 +110,7 @@ impl Default for Conditions {
 }
 
 struct Vm {
+    order: Order,
     ready_at: Instant,
     /// A kubelet registers once: a Node that was deleted does not come back.
     has_joined: bool,
@@ -60,6 +120,8 @@ pub struct Cloud {
     pub conditions: Conditions,
     /// Every VM that was ever started.
     pub started: Vec<String>,
+    /// Every order that was refused, by its machine's name.
+    pub refused: BTreeMap<String, Order>,
     vms: BTreeMap<String, Vm>,
     random: ChaCha8Rng,
 }
@@ -70,6 +132,7 @@ impl Cloud {
             random: ChaCha8Rng::seed_from_u64(conditions.seed),
             conditions,
             started: Vec::new(),
+            refused: BTreeMap::new(),
             vms: BTreeMap::new(),
         }
     }
@@ -79,22 +142,23 @@ impl Cloud {
     }
 
     pub(super) fn moves<'a>(&mut self, world: &World<'a>) -> Vec<Move<'a>> {
-        let mut queue: Vec<_> = world.azure_machines.values().collect();
+        let mut queue: Vec<_> = world.infrastructure.values().collect();
         queue.sort_by_key(|azure_machine| text(&azure_machine["metadata"]["creationTimestamp"]));
         queue.into_iter().filter_map(|azure_machine| self.next_move(world, azure_machine)).collect()
     }
 
     fn next_move<'a>(&mut self, world: &World<'a>, azure_machine: &Value) -> Option<Move<'a>> {
-        let (management, name, now) = (world.management, name(azure_machine), Instant::now());
+        let (management, kind, name, now) =
+            (world.management, world.kinds.machine, name(azure_machine), Instant::now());
         // Like CAPZ, it does nothing for an AzureMachine without its Machine, not even delete the VM.
         let machine = world.machines.get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
         if is_deleting(azure_machine) {
             self.vms.remove(name);
             return holds(azure_machine, FINALIZER)
-                .then(|| toggle_finalizer(management, "AzureMachine", azure_machine, FINALIZER));
+                .then(|| toggle_finalizer(management, kind, azure_machine, FINALIZER));
         }
         if !holds(azure_machine, FINALIZER) {
-            return Some(toggle_finalizer(management, "AzureMachine", azure_machine, FINALIZER));
+            return Some(toggle_finalizer(management, kind, azure_machine, FINALIZER));
         }
         let is_clone = azure_machine["metadata"]["annotations"]["cluster.x-k8s.io/cloned-from-groupkind"].is_string();
         if !is_clone && !world.secrets.contains_key(&format!("{name}-azure-json")) {
@@ -105,27 +169,23 @@ impl Cloud {
         let config = world.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
 
         if !self.vms.contains_key(name) {
-            let size = text(&azure_machine["spec"]["vmSize"])?;
-            if self.conditions.sold_out.contains(size) {
-                let message =
-                    format!("virtualmachine failed to create or update. err: ERROR CODE: SkuNotAvailable ({size})");
-                let since = crate::api::condition::stored_time(jiff::Timestamp::now());
-                let failed = json!({"type": "VMRunning", "status": "False", "reason": "Failed", "message": message, "lastTransitionTime": since});
-                let is_news = azure_machine["status"]["conditions"].is_null();
-                return is_news
-                    .then(|| patch_status(management, "AzureMachine", azure_machine, json!({"conditions": [failed]})));
-            }
-            if self.vms.values().filter(|vm| now < vm.ready_at).count() >= self.conditions.concurrency {
+            if self.refused.contains_key(name)
+                || self.vms.values().filter(|vm| now < vm.ready_at).count() >= self.conditions.concurrency
+            {
                 return None;
             }
+            let order = Order::of(machine, azure_machine);
+            if let Some(denial) = self.conditions.denial(&order, self.vms.values().map(|vm| &vm.order)) {
+                self.refused.insert(name.into(), order);
+                return Some(report(world, azure_machine, denial));
+            }
             let ready_at = now + self.random.random_range(self.conditions.boot_time.clone());
-            self.vms.insert(name.into(), Vm { ready_at, has_joined: false });
+            self.vms.insert(name.into(), Vm { order, ready_at, has_joined: false });
             self.started.push(name.into());
+            return Some(patch_status(management, kind, azure_machine, vm_condition("VMRunning", "Creating", "")));
         }
         let vm = self.vms.get_mut(name)?;
-        let id = format!(
-            "azure:///subscriptions/0/resourceGroups/simulated/providers/Microsoft.Compute/virtualMachines/{name}"
-        );
+        let id = provider_id(name);
         vm.has_joined |= world.nodes.contains_key(name);
         if !vm.has_joined && self.conditions.nodes_join && now + self.conditions.node_lead >= vm.ready_at {
             let (workload, node) =
@@ -134,12 +194,12 @@ impl Cloud {
         }
         match (azure_machine["spec"]["providerID"].is_null(), azure_machine["status"]["ready"] == true) {
             _ if now < vm.ready_at => None,
-            (true, _) => Some(patch(management, "AzureMachine", azure_machine, json!({"spec": {"providerID": id}}))),
+            (true, _) => Some(patch(management, kind, azure_machine, json!({"spec": {"providerID": id}}))),
             (false, false) => Some(patch_status(
                 management,
-                "AzureMachine",
+                kind,
                 azure_machine,
-                json!({"ready": true, "vmState": "Succeeded"}),
+                json!({"ready": true, "vmState": "Succeeded", "conditions": null}),
             )),
             (false, true) => None,
         }

@@ -19,16 +19,16 @@ fn next_move<'a>(world: &World<'a>, machine: &Value) -> Option<Move<'a>> {
     let (management, spec) = (world.management, &machine["spec"]);
     let cluster =
         world.clusters.get(text(&spec["clusterName"])?).filter(|cluster| cluster["spec"]["paused"] != true)?;
-    let azure_machine = world.azure_machines.get(text(&spec["infrastructureRef"]["name"])?);
+    let infrastructure = world.infrastructure.get(text(&spec["infrastructureRef"]["name"])?);
     let config = text(&spec["bootstrap"]["configRef"]["name"]).and_then(|name| world.configs.get(name));
     let node =
         text(&spec["providerID"]).and_then(|id| world.nodes.values().find(|node| node["spec"]["providerID"] == id));
 
     if is_deleting(machine) {
-        return match (azure_machine, config, node.filter(|node| !is_deleting(node))) {
+        return match (infrastructure, config, node.filter(|node| !is_deleting(node))) {
             _ if !holds(machine, FINALIZER) => None,
-            (Some(child), ..) => (!is_deleting(child)).then(|| delete(management, "AzureMachine", child)),
-            (None, Some(child), _) => Some(delete(management, "KubeadmConfig", child)),
+            (Some(child), ..) => (!is_deleting(child)).then(|| delete(management, world.kinds.machine, child)),
+            (None, Some(child), _) => Some(delete(management, world.kinds.config, child)),
             (None, None, Some(node)) => Some(delete(world.workload, "Node", node)),
             (None, None, None) => Some(toggle_finalizer(management, "Machine", machine, FINALIZER)),
         };
@@ -45,7 +45,7 @@ fn next_move<'a>(world: &World<'a>, machine: &Value) -> Option<Move<'a>> {
         });
     }
     if spec["providerID"].is_null() {
-        let id = &azure_machine.filter(|child| child["status"]["ready"] == true)?["spec"]["providerID"];
+        let id = &infrastructure.filter(|child| child["status"]["ready"] == true)?["spec"]["providerID"];
         return Some(patch(management, "Machine", machine, json!({"spec": {"providerID": id}})));
     }
     let node = node?;

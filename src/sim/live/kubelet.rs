@@ -16,9 +16,14 @@ use crate::{
     sim::admin::{has_condition, name},
 };
 
+/// A machine that names no size is the cloud's size `default`.
+pub fn size_of(infrastructure: &Value) -> &str {
+    ["vmSize", "instanceType"].into_iter().find_map(|field| text(&infrastructure["spec"][field])).unwrap_or("default")
+}
+
 pub fn node(
     machine: &Value,
-    azure_machine: &Value,
+    infrastructure: &Value,
     config: &Value,
     provider_id: &str,
     cloud: &Conditions,
@@ -28,15 +33,17 @@ pub fn node(
         let listed = items(&registration["kubeletExtraArgs"]).iter().find(|argument| argument["name"] == wanted);
         text(listed.map_or(&registration["kubeletExtraArgs"][wanted], |argument| &argument["value"]))
     };
-    let (vm_size, region) = (text(&azure_machine["spec"]["vmSize"])?, &cloud.region);
+    let (vm_size, region) = (size_of(infrastructure), &cloud.region);
     let size = cloud
         .sizes
         .iter()
         .find(|size| size.name == vm_size)
         .cloned()
         .or_else(|| Some(Size::named(vm_size)?.instance_type()))?;
-    let arch = size.labels.value(keys::ARCH).or_else(|| Some(Size::named(vm_size)?.arch)).unwrap_or("amd64");
-    let zone = text(&machine["spec"]["failureDomain"]).map_or("0".into(), |zone| format!("{region}-{zone}"));
+    let arch = size.labels.value(keys::ARCH).or_else(|| Some(Size::named(vm_size)?.arch())).unwrap_or("amd64");
+    let is_numbered = |zone: &str| zone.parse::<u8>().is_ok();
+    let zone = text(&machine["spec"]["failureDomain"])
+        .map_or("0".into(), |it| if is_numbered(it) { format!("{region}-{it}") } else { it.into() });
     let mut labels = json!({
         keys::HOSTNAME: name(machine), keys::OS: "linux", keys::ARCH: arch,
         keys::INSTANCE_TYPE: size.name, keys::REGION: region, keys::ZONE: zone,
@@ -52,7 +59,7 @@ pub fn node(
     capacity.insert(PODS, most_pods.unwrap_or(Amount::units(110)));
     capacity.insert(
         EPHEMERAL_STORAGE,
-        Amount::mebibytes(azure_machine["spec"]["osDisk"]["diskSizeGB"].as_i64().unwrap_or(30) * 990),
+        Amount::mebibytes(infrastructure["spec"]["osDisk"]["diskSizeGB"].as_i64().unwrap_or(30) * 990),
     );
     let mut allocatable = capacity.clone();
     let mut overhead = size.overhead.clone();

@@ -4,6 +4,7 @@ mod cloud;
 mod cluster_api;
 pub(super) mod kubelet;
 mod mirror;
+mod shortfall;
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
@@ -11,9 +12,10 @@ use std::{
 };
 
 use anyhow::Result;
-pub use cloud::{Cloud, Conditions};
+pub use cloud::{Cloud, Conditions, Kinds};
 use futures::{StreamExt, future::BoxFuture};
 use serde_json::{Value, json};
+pub use shortfall::{Denial, Order, Shortfall};
 use tokio::task::JoinSet;
 
 pub use self::mirror::Mirror;
@@ -40,9 +42,10 @@ pub struct Simulator {
 struct World<'a> {
     management: &'a Admin,
     workload: &'a Admin,
+    kinds: Kinds,
     clusters: Objects,
     machines: Objects,
-    azure_machines: Objects,
+    infrastructure: Objects,
     configs: Objects,
     secrets: Objects,
     nodes: Objects,
@@ -50,13 +53,15 @@ struct World<'a> {
 }
 
 impl<'a> World<'a> {
-    const KINDS: [&'static str; 7] = ["Cluster", "Machine", "AzureMachine", "KubeadmConfig", "Secret", "Node", "Pod"];
+    fn all_kinds(Kinds { machine, config }: Kinds) -> [&'static str; 7] {
+        ["Cluster", "Machine", machine, config, "Secret", "Node", "Pod"]
+    }
 
-    /// `mirrors` are in the order of [`Self::KINDS`].
-    fn of(management: &'a Admin, workload: &'a Admin, mirrors: &[Mirror]) -> Self {
-        let [clusters, machines, azure_machines, configs, secrets, nodes, pods] =
+    /// `mirrors` are in the order of [`Self::all_kinds`].
+    fn of(management: &'a Admin, workload: &'a Admin, kinds: Kinds, mirrors: &[Mirror]) -> Self {
+        let [clusters, machines, infrastructure, configs, secrets, nodes, pods] =
             std::array::from_fn(|at| mirrors[at].objects());
-        Self { management, workload, clusters, machines, azure_machines, configs, secrets, nodes, pods }
+        Self { management, workload, kinds, clusters, machines, infrastructure, configs, secrets, nodes, pods }
     }
 }
 
@@ -72,7 +77,8 @@ impl Simulator {
     ) -> Result<Self> {
         let mut tasks = JoinSet::new();
         let mut mirrors = Vec::new();
-        for kind in World::KINDS {
+        let kinds = conditions.kinds;
+        for kind in World::all_kinds(kinds) {
             mirrors.push(
                 Mirror::start(if ["Node", "Pod"].contains(&kind) { workload } else { management }, kind, &mut tasks)
                     .await?,
@@ -86,7 +92,7 @@ impl Simulator {
                 (management.clone(), workload.clone(), cloud.clone(), mirrors.clone());
             tasks.spawn(async move {
                 loop {
-                    let world = World::of(&management, &workload, &mirrors);
+                    let world = World::of(&management, &workload, kinds, &mirrors);
                     let mut moves = if plays_pods { kubelet::pod_moves(&world) } else { kubelet::node_moves(&world) };
                     if !plays_pods {
                         moves.extend(cloud.lock().unwrap_or_else(PoisonError::into_inner).moves(&world));

@@ -8,14 +8,11 @@ use serde_json::{Value, json};
 use super::{Due, World, store::is_deleting};
 use crate::{
     api::condition::stored_time,
-    capi::{
-        inventory::{items, text},
-        machine::FINALIZER,
-    },
+    capi::{inventory::items, machine::FINALIZER},
     model::keys,
     sim::{
         admin::name,
-        live::{Conditions, kubelet},
+        live::{Conditions, Order, kubelet},
     },
 };
 
@@ -30,6 +27,7 @@ pub enum Fate {
 }
 
 pub struct Vm {
+    order: Order,
     ready_at: Duration,
     has_booted: bool,
     pub fate: Fate,
@@ -73,14 +71,20 @@ impl World {
         let [Some(azure_machine), Some(config)] = self.children(machine) else { return None };
         let Some(vm) = self.cloud.vms.get_mut(name(machine)) else {
             self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
-            if self.cloud.conditions.sold_out.contains(text(&azure_machine["spec"]["vmSize"])?) {
+            let order = Order::of(machine, &azure_machine);
+            if let Some(denial) = self.cloud.conditions.denial(&order, self.cloud.vms.values().map(|vm| &vm.order)) {
                 let failed =
-                    json!({"type": "VMRunning", "status": "False", "reason": "Failed", "message": "SkuNotAvailable"});
+                    json!({"type": denial.condition, "status": "False", "reason": "Failed", "message": denial.error});
                 self.store.edit(&azure_machine, json!({"status": {"conditions": [failed]}}));
             } else if azure_machine["status"].is_null() {
                 let boot_time = self.random.random_range(self.cloud.conditions.boot_time.clone());
-                let vm =
-                    Vm { ready_at: self.clock + boot_time, has_booted: false, fate: Fate::Running, since: self.clock };
+                let vm = Vm {
+                    order,
+                    ready_at: self.clock + boot_time,
+                    has_booted: false,
+                    fate: Fate::Running,
+                    since: self.clock,
+                };
                 self.cloud.vms.insert(name(machine).into(), vm);
                 self.count("VMs");
                 self.schedule(boot_time, Due::Reaction);

@@ -230,7 +230,7 @@ impl World {
                 self.watched.push(source);
             }
             Effect::Call(subject, call) => {
-                if !matches!(call.action, Action::Get | Action::ListOnNode) {
+                if !matches!(call.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_)) {
                     self.last_write = (self.clock, call.to_string());
                 }
                 let delay = self.latency();
@@ -256,6 +256,7 @@ impl World {
                 let pods = self.store.all(kind).filter(|pod| pod["spec"]["nodeName"] == key.name());
                 return pods.map(|pod| self.fact(source, pod)).collect::<Result<_, _>>().map(Reply::Objects);
             }
+            Action::ListWarnings(_) => return Ok(Reply::Objects(Vec::new())),
             Action::Evict(_) => return self.evict(key.name()).map(|()| Reply::Done),
             Action::Delete { grace_seconds, .. } if is_pod => {
                 return self.delete_pod(key.name(), *grace_seconds).map(|()| Reply::Done);

@@ -7,6 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use super::{Due, World, machines::Fate, store::is_deleting};
+use crate::sim::live::Shortfall;
 use crate::{
     api::catalog::CatalogSpec,
     model::{keys, quantity::Amount},
@@ -294,8 +295,17 @@ impl World {
                 });
             }
             Happening::SellOut => {
-                let sizes = self.cloud.conditions.sizes.sample(&mut self.random, 3);
-                self.cloud.conditions.sold_out = sizes.map(|size| size.name.to_string()).collect();
+                let sizes = self.cloud.conditions.sizes.sample(&mut self.random, 3).map(|size| size.name.to_string());
+                let mut shortfalls: Vec<_> = sizes.map(Shortfall::Sku).collect();
+                let (size, limit) = (self.cloud.conditions.sizes[0].name.to_string(), self.random.random_range(0..48));
+                shortfalls.push(match self.random.random_range(0..5) {
+                    0 => Shortfall::RegionalQuota(limit),
+                    1 => Shortfall::SpotQuota(limit),
+                    2 => Shortfall::FamilyQuota { family: "standardDSv5Family".into(), limit },
+                    3 => Shortfall::Subnet(limit as usize / 4),
+                    _ => Shortfall::Allocation { size, zone: Some("1".into()) },
+                });
+                self.cloud.conditions.shortfalls = shortfalls;
             }
             Happening::Joining(joins) => {
                 self.cloud.conditions.nodes_join = joins;
@@ -312,7 +322,9 @@ impl World {
     }
 
     fn calm(&mut self) {
-        self.cloud.conditions.sold_out.clear();
+        self.cloud.conditions.shortfalls.clear();
+        let forgetting = json!({"metadata": {"annotations": {keys::FORGET_BEFORE: self.wall().to_string()}}});
+        self.edit(keys::NODE_CLASS_KIND, &forgetting, |_| true);
         self.edit("Node", &json!({"metadata": {"annotations": {keys::DO_NOT_DISRUPT: null}}}), |_| true);
         // What the repair brake holds back, an operator has to remove.
         let broken = self.cloud.vms.iter().filter(|(_, vm)| vm.fate == Fate::Broken).map(|(name, _)| name.clone());

@@ -20,7 +20,7 @@ impl InputError {
     }
 }
 
-fn as_text(bytes: &[u8]) -> Cow<'_, str> {
+pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
         [1..=255, 0, ..] => (UTF_16LE, 0),
         [0, 1..=255, ..] => (UTF_16BE, 0),

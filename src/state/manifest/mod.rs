@@ -7,7 +7,7 @@ mod fields;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use decode::{MAX_FILE_BYTES, read_documents};
+pub use decode::{MAX_FILE_BYTES, as_text, read_documents};
 use serde_json::Value;
 
 use self::{admission::Admission, expand::Controller};
@@ -26,7 +26,7 @@ use crate::{
         cluster::Cluster,
         inventory::{Document, Origin, Presence, text},
     },
-    catalog::azure,
+    catalog::{azure, listing},
     model::{FieldError, Text, brief_list, keys, names::NamespacedName},
 };
 
@@ -125,6 +125,7 @@ impl Manifests {
                 Role::Admission
             }
             (group, _) if group.ends_with(CAPI_GROUP) && !is_ours => Role::Template,
+            (group, _) if group.starts_with("infrastructure.") || group.starts_with("bootstrap.") => Role::Template,
             _ => match known {
                 Some(kind) => Role::Row(kind),
                 None => {
@@ -195,6 +196,15 @@ impl Manifests {
                 Some(cluster) => Resolution::of(&class.spec, cluster, &catalogs),
                 None => Resolution::without_templates(&class.spec, region, &catalogs),
             };
+            let resolution = resolution.corrected_by(&class.status.learned);
+            for blueprint in &resolution.status.blueprints {
+                warnings.extend(
+                    blueprint
+                        .warnings
+                        .iter()
+                        .map(|it| format!("{} {name}: {}: {it}", keys::NODE_CLASS_KIND, blueprint.name)),
+                );
+            }
             if found.is_none() && class.spec.catalog_ref.is_none() {
                 warnings.push(format!("{} {name}: the files hold no Cluster, so {built_in}", keys::NODE_CLASS_KIND));
             }
@@ -300,7 +310,7 @@ fn validate(row: &Row) -> Result<(), FieldError> {
     match row {
         Row::Pool(pool) => pool.spec.validate().and(pool.spec.budgets().map(drop)),
         Row::Class(class) => class.spec.validate(),
-        Row::Catalog(catalog) => catalog.spec.validate(),
+        Row::Catalog(catalog) => listing::check(&catalog.spec),
         Row::Overlay(overlay) => overlay.spec.validate(),
         _ => Ok(()),
     }

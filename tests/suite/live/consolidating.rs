@@ -1,5 +1,6 @@
 //! Consolidation, and what holds it back.
 
+use karpenter_capi::testkit::sim::live::Shortfall;
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};
@@ -39,7 +40,7 @@ async fn three_nodes_become_one_when_the_budget_allows(rig: &Rig) {
 
 async fn a_replacement_that_is_sold_out_calls_the_move_off(rig: &Rig) {
     let sizes = ["Standard_E2s_v5", "Standard_E8s_v5"];
-    rig.cloud().conditions.sold_out.insert(sizes[0].into());
+    rig.cloud().conditions.shortfalls.push(Shortfall::Sku(sizes[0].into()));
     let lane = Lane::open(rig, "scarce", sized(&sizes[1..], "on-demand"), 1, json!({})).await;
     let (old, pods) = (lane.settled(1).await, rig.pods("scarce").await);
     lane.edit_pool(sized(&sizes, "on-demand")).await;

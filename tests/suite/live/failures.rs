@@ -1,9 +1,7 @@
 //! Whatever is missing or broken is said, and stops only what depends on it.
 
-use std::collections::BTreeSet;
-
 use karpenter_capi::testkit::sim::{admin::documents, live::Conditions, stage::is_running};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{proxy::Proxy, rig::*};
 use crate::support::{project, read};
@@ -115,36 +113,13 @@ async fn nothing_is_launched_or_removed_while_cluster_api_is_unreachable_or_paus
 }
 
 #[tokio::test]
-async fn a_sold_out_size_gives_way_to_the_next_and_its_error_reaches_the_pod() {
-    let cloud = Conditions { sold_out: BTreeSet::from(["Standard_D2s_v5".into()]), ..Conditions::default() };
-    let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
-    let sizes = |sizes: Value| {
-        let requirements = json!([
-            {"key": "node.kubernetes.io/instance-type", "operator": "In", "values": sizes},
-            {"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]},
-        ]);
-        pool("default", json!({"template": {"spec": {"requirements": requirements}}}))
-    };
-    rig.apply([class(json!({})), sizes(json!(["Standard_D2s_v5"])), deployment("web", 1, json!({}))]).await;
-    rig.run(&[]);
-    rig.await_event("web", "FailedScheduling", "SkuNotAvailable").await;
-    rig.await_nothing_left().await;
-    rig.apply([sizes(json!(["Standard_D2s_v5", "Standard_D4s_v5"]))]).await;
-    rig.await_running("web", 1).await;
-    assert_eq!(
-        rig.await_ready_claims(1).await[0]["metadata"]["labels"]["node.kubernetes.io/instance-type"],
-        "Standard_D4s_v5"
-    );
-}
-
-#[tokio::test]
-async fn machines_that_never_come_or_never_join_are_given_up() {
+async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_tried() {
     let cloud = Conditions { concurrency: 0, nodes_join: false, ..Conditions::default() };
     let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
     rig.apply([
         class(json!({"timeouts": {"launch": "5s", "registration": "3s"}})),
         pool("default", json!({})),
-        deployment("web", 1, json!({})),
+        deployment("web", 2, solitary()),
     ])
     .await;
     rig.run(&[]);
@@ -152,11 +127,27 @@ async fn machines_that_never_come_or_never_join_are_given_up() {
     rig.cloud().conditions.concurrency = 10;
     rig.await_event("default-", "StartTimedOut", "not registered within 3s").await;
     rig.await_reason("NodePool", "default", "NodeRegistrationHealthy", "RegistrationFailed").await;
-    rig.apply([class(json!({}))]).await;
+    assert!(rig.await_reason(CLASS, "default", "NodesJoin", "LaunchesStopped").await.contains("demo-workers"));
+    rig.await_event("web", "FailedScheduling", "one at a time is tried").await;
+    until("a probe to fail", async || {
+        let failing = rig.get(CLASS, "default").await["status"]["learned"]["failingBlueprints"].take();
+        (failing[0]["strikes"] == 1).then_some(())
+    })
+    .await;
+    rig.await_nothing_left().await;
+
+    // The stop outlasts a restart, and ends with a change.
+    let started = rig.cloud().started.len();
+    rig.run(&[]);
+    rig.apply([deployment("late", 1, json!({}))]).await;
+    rig.await_event("late", "FailedScheduling", "launches from demo-workers are stopped").await;
+    assert_eq!((rig.list("NodeClaim").await.len(), rig.cloud().started.len()), (0, started));
     rig.cloud().conditions.nodes_join = true;
-    rig.await_running("web", 1).await;
-    rig.await_ready_claims(1).await;
-    assert_eq!((rig.list("Machine").await.len(), rig.cloud().running()), (1, 1));
+    rig.apply([class(json!({}))]).await;
+    rig.await_running("web", 2).await;
+    rig.await_reason(CLASS, "default", "NodesJoin", "NodesJoin").await;
+    rig.await_ready_claims(2).await;
+    assert_eq!((rig.list("Machine").await.len(), rig.cloud().running()), (2, 2));
 }
 
 #[tokio::test]

@@ -1,74 +1,22 @@
-//! The main job against the real Cluster API core and kubeadm bootstrap managers. See `docs/testing.md`.
+//! Against the real Cluster API managers and CAPZ's real webhooks. See `docs/testing.md`.
 
-use std::path::Path;
-
-use base64::{Engine, prelude::BASE64_STANDARD};
 use karpenter_capi::testkit::sim::{
     admin::documents,
-    live::{Conditions, Managers, Simulator},
-    plane::Plane,
-    process::{Process, free_ports},
-    stage::cloud_config_secret,
+    live::{Conditions, Kinds},
+    stage::{cloud_config_secret, stand_in_crd},
 };
 use serde_json::{Value, json};
 
-use super::{rig::*, upstream::capz};
-use crate::support::{items, read, reference_data, skip, text};
+use super::{lanes::Lane, peers::Peers, rig::*, upstream::capz};
+use crate::support::{files_in, items, project, read, run, text};
 
 const CLUSTER: &str = "capz-default";
-
-async fn start_manager(plane: &Plane, folder: &str, program: &str, config: &str) -> Process {
-    let [webhook, health] = free_ports().unwrap();
-    let client = |path: &str| json!({"url": format!("https://127.0.0.1:{webhook}{path}"), "caBundle": BASE64_STANDARD.encode(&plane.certificate_authority)});
-    for crd in crds_in(format!("{folder}/source/{config}/crd/bases")) {
-        let conversion = json!({"strategy": "Webhook", "webhook": {"clientConfig": client("/convert"), "conversionReviewVersions": ["v1"]}});
-        let labels = json!({"cluster.x-k8s.io/v1beta1": "v1beta1", "cluster.x-k8s.io/v1beta2": "v1beta2"});
-        plane
-            .admin
-            .apply(&merged(crd, json!({"metadata": {"labels": labels}, "spec": {"conversion": conversion}})))
-            .await
-            .unwrap();
-    }
-    for mut configuration in documents(&read(format!("{folder}/source/{config}/webhook/manifests.yaml"))).unwrap() {
-        configuration["metadata"] = json!({"name": program});
-        for hook in configuration["webhooks"].as_array_mut().unwrap() {
-            hook["clientConfig"] = client(text(&hook["clientConfig"]["service"]["path"]));
-        }
-        plane.admin.apply(&configuration).await.unwrap();
-    }
-    let arguments = [
-        format!("--kubeconfig={}", plane.kubeconfig().display()),
-        format!("--webhook-port={webhook}"),
-        format!("--webhook-cert-dir={}", plane.file("").display()),
-        format!("--health-addr=127.0.0.1:{health}"),
-        "--diagnostics-address=0".into(),
-        "--skip-crd-migration-phases=StorageVersionMigration,CleanupManagedFields".into(),
-    ];
-    let mut manager =
-        Process::start(Path::new(&format!("{folder}/{program}")), arguments, plane.file(&format!("{program}.log")))
-            .unwrap();
-    until(program, async || {
-        manager.check_running().unwrap();
-        std::net::TcpStream::connect(("127.0.0.1", webhook)).ok()
-    })
-    .await;
-    manager
-}
+const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
 
 /// A control plane that Cluster API takes for initialized, without a control plane provider.
 async fn seed(rig: &Rig, cluster: Vec<Value>) {
-    let (plane, labels) = (&rig.planes[0], json!({"cluster.x-k8s.io/cluster-name": CLUSTER}));
-    let secret = |suffix: &str, data: Value| {
-        let metadata = json!({"name": format!("{CLUSTER}-{suffix}"), "labels": labels});
-        json!({"apiVersion": "v1", "kind": "Secret", "type": "cluster.x-k8s.io/secret", "metadata": metadata, "stringData": data})
-    };
-    let authority = json!({"tls.crt": plane.certificate_authority, "tls.key": read(plane.file("tls.key"))});
-    rig.apply([
-        secret("kubeconfig", json!({"value": read(plane.kubeconfig())})),
-        secret("ca", authority),
-        cloud_config_secret("capz-default-md-0"),
-    ])
-    .await;
+    let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER});
+    rig.apply([cloud_config_secret("capz-default-md-0")]).await;
     for object in cluster {
         let change = match text(&object["kind"]) {
             "KubeadmControlPlane" => continue,
@@ -139,35 +87,17 @@ async fn observe(rig: &Rig) -> Value {
 
 #[tokio::test]
 async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
-    let Ok(folder) = std::env::var("CAPI_MANAGERS") else {
-        return skip("CAPI_MANAGERS is not set; see docs/testing.md");
-    };
-    let Some(reference) = reference_data() else { return };
-    let interfaces = read("/proc/net/route").lines().count() - 1;
-    assert_eq!(interfaces, 0, "the managers listen on every interface; run this in a network namespace of its own");
-
-    let (setup, pool) = capz(&reference, "default");
-    let mut plane = Plane::start().await.unwrap();
-    let admin = plane.admin.clone();
-    let of_azure = setup.provider_crds.iter().filter(|crd| crd["spec"]["group"] == "infrastructure.cluster.x-k8s.io");
-    admin.install_crds(&setup.own_crds.iter().chain(of_azure).cloned().collect::<Vec<_>>()).await.unwrap();
-    let _core = start_manager(&plane, &folder, "core", "config").await;
-    let _kubeadm = start_manager(&plane, &folder, "kubeadm", "bootstrap/kubeadm/config").await;
-    plane.start_controllers().await.unwrap();
-    plane.start_scheduler().await.unwrap();
-    let simulator = Simulator::start(&admin, &admin, Conditions::default(), Managers::Real).await.ok();
-    let mut real = Rig {
-        controller: None,
-        simulator,
-        workload: admin.clone(),
-        management: admin,
-        health_port: 0,
-        planes: vec![plane],
-    };
-    seed(&real, setup.cluster.clone()).await;
+    let Some(mut peers) = Peers::start().await else { return };
+    let (setup, pool) = capz(&peers.reference, "default");
+    let of_azure: Vec<_> =
+        setup.provider_crds.iter().filter(|crd| crd["spec"]["group"] == INFRASTRUCTURE).cloned().collect();
+    peers.start_cloud(&of_azure, Conditions::default()).await;
+    peers.give_credentials(CLUSTER).await;
+    let real = &mut peers.rig;
+    seed(real, setup.cluster.clone()).await;
     real.workload.apply_yaml(&pool).await.unwrap();
     real.run(&[]);
-    let observed = observe(&real).await;
+    let observed = observe(real).await;
     real.scale_up_and_down().await;
     assert!(!real.get("Machine", "control-plane").await.is_null());
 
@@ -175,4 +105,179 @@ async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
     simulated.workload.apply_yaml(&pool).await.unwrap();
     simulated.run(&[]);
     assert_eq!(observe(&simulated).await, observed);
+}
+
+/// Brings up one of upstream's ClusterClass clusters, runs a pod, and changes the class's worker template.
+async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: &str) {
+    let Some(mut peers) = Peers::start().await else { return };
+    let path = format!("{}/upstream/clusters/{file}.yaml", peers.reference);
+    let mut objects = documents(&read(&path)).unwrap();
+    objects.sort_by_key(|object| (object["kind"] == "Cluster", object["kind"] == "ClusterClass"));
+    let foreign = objects.iter().filter(|it| {
+        ["infrastructure.", "controlplane."].iter().any(|group| text(&it["apiVersion"]).starts_with(group))
+    });
+    let crds = foreign.flat_map(|object| {
+        let ((group, version), kind) = (text(&object["apiVersion"]).split_once('/').unwrap(), text(&object["kind"]));
+        [kind, kind.trim_end_matches("Template")].map(|kind| stand_in_crd(group, version, kind))
+    });
+    let size = json!({"name": "default", "capacity": {"cpu": 4, "memory": "8Gi"}, "offerings": []});
+    let cloud = Conditions { kinds, sizes: vec![serde_json::from_value(size).unwrap()], ..Conditions::default() };
+    peers.start_cloud(&crds.collect::<Vec<_>>(), cloud).await;
+    peers.give_credentials(file).await;
+    let rig = &mut peers.rig;
+    for group in
+        objects.last_mut().unwrap()["spec"]["topology"]["workers"]["machineDeployments"].as_array_mut().unwrap()
+    {
+        let annotations = json!({"capacity.cluster-autoscaler.kubernetes.io/cpu": "4", "capacity.cluster-autoscaler.kubernetes.io/memory": "8Gi"});
+        *group = merged(group.take(), json!({"replicas": 0, "metadata": {"annotations": annotations}}));
+    }
+    for object in &objects {
+        until(&format!("{} to be accepted", object["kind"]), async || {
+            rig.management.apply(object).await.inspect_err(|it| eprintln!("{it:#}")).ok()
+        })
+        .await;
+    }
+
+    let (infrastructure, version) =
+        (format!("{provider}Cluster"), &objects.last().unwrap()["spec"]["topology"]["version"]);
+    let made = async |kind: &str| name(&until(kind, async || rig.list(kind).await.pop()).await);
+    let (cluster, control_plane) = (made(&infrastructure).await, made("KubeadmControlPlane").await);
+    rig.patch(
+        &infrastructure,
+        &cluster,
+        json!({"spec": {"controlPlaneEndpoint": {"host": "example.com", "port": 6443}}}),
+    )
+    .await;
+    rig.management
+        .patch_status(&infrastructure, &cluster, json!({"ready": true, "failureDomains": {"1": {}}}))
+        .await
+        .unwrap();
+    let replicas = rig.get("KubeadmControlPlane", &control_plane).await["spec"]["replicas"].take();
+    let mut status = json!({"initialized": true, "ready": true, "initialization": {"controlPlaneInitialized": true}, "version": version, "externalManagedControlPlane": true});
+    ["replicas", "readyReplicas", "updatedReplicas", "upToDateReplicas", "availableReplicas"]
+        .iter()
+        .for_each(|it| status[it] = replicas.clone());
+    rig.management.patch_status("KubeadmControlPlane", &control_plane, status).await.unwrap();
+
+    rig.workload
+        .apply_yaml(&run(&["init", "-f", &path], "").stdout.replace("consolidateAfter: 1m", "consolidateAfter: 0s"))
+        .await
+        .unwrap();
+    rig.run(&[]);
+    rig.apply([deployment("web", 1, json!({}))]).await;
+    let lane = Lane { rig, name: "default" };
+    let old = lane.settled(1).await;
+    rig.await_running("web", 1).await;
+
+    let template_of =
+        async || rig.list("MachineDeployment").await[0]["spec"]["template"]["spec"]["infrastructureRef"]["name"].take();
+    let (before, mut class) =
+        (template_of().await, objects.iter().find(|it| it["kind"] == "ClusterClass").unwrap().clone());
+    let worker = &mut class["spec"]["workers"]["machineDeployments"][0];
+    let pointer = ["/infrastructure/templateRef/name", "/template/infrastructure/ref/name"]
+        .into_iter()
+        .find(|it| worker.pointer(it).is_some());
+    let used = std::mem::replace(worker.pointer_mut(pointer.unwrap()).unwrap(), "changed".into());
+    let template =
+        objects.iter().find(|it| it["kind"] == format!("{}Template", kinds.machine) && it["metadata"]["name"] == used);
+    rig.apply([
+        merged(
+            template.unwrap().clone(),
+            json!({"metadata": {"name": "changed"}, "spec": {"template": {"spec": change}}}),
+        ),
+        class,
+    ])
+    .await;
+    let why = rig.await_reason("NodeClaim", &name(&old[0]), "Drifted", "TemplateDrifted").await;
+    assert!(why.contains(field) && template_of().await != before, "{why}");
+    let new = lane.await_replaced_first(1, &old).await;
+    let machine = text(&new[0]["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/machine"]);
+    let spec = rig.get(kinds.machine, machine).await["spec"].take();
+    assert_eq!((merged(spec.clone(), change), rig.cloud().started.len()), (spec, 2));
+    rig.await_running("web", 1).await;
+    rig.scale("web", 0).await;
+    rig.await_nothing_left().await;
+}
+
+#[tokio::test]
+async fn capzs_cluster_class_is_followed_through_a_rotation() {
+    rotate("capz-topology", "Azure", Kinds::AZURE, json!({"osDisk": {"diskSizeGB": 77}}), "osDisk.diskSizeGB").await;
+}
+
+#[tokio::test]
+async fn dockers_cluster_class_is_followed_through_a_rotation() {
+    let kinds = Kinds { machine: "DevMachine", ..Kinds::AZURE };
+    rotate("capd-topology", "Dev", kinds, json!({"backend": {"docker": {"bootstrapTimeout": "9m"}}}), "backend").await;
+}
+
+#[tokio::test]
+async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
+    let Some(mut peers) = Peers::start().await else { return };
+    peers.start_capz_webhooks().await;
+    let server = &peers.rig.management;
+    let control_planes = [("v1beta1", "KubeadmControlPlane"), ("v1beta2", "KThreesControlPlane")];
+    server
+        .install_crds(
+            &control_planes.map(|(version, kind)| stand_in_crd("controlplane.cluster.x-k8s.io", version, kind)),
+        )
+        .await
+        .unwrap();
+    let admit = async |object: &Value| {
+        let version = format!("/{}/", text(&object["apiVersion"]).rsplit('/').next().unwrap());
+        let path = server.path(text(&object["kind"]), "").await.unwrap().replace("/v1beta2/", &version);
+        server
+            .send(http::Method::POST, &format!("{path}?dryRun=All&fieldValidation=Strict"), object)
+            .await
+            .map_err(|it| format!("{it:#}"))
+    };
+    let group = "/subscriptions/00000000-0000-0000-0000-000000000001/resourceGroups/a/providers/Microsoft.Compute/capacityReservationGroups/b";
+    let reserved = json!([{"id": group, "instanceType": "Standard_D8ds_v5", "zone": "westeurope-1", "count": 1}]);
+    let mut admitted = 0;
+    for file in files_in(format!("{}/upstream/clusters", peers.reference), "yaml") {
+        let (flavor, mut objects) = (file.file_stem().unwrap().to_str().unwrap(), documents(&read(&file)).unwrap());
+        if !objects.iter().any(|object| object["kind"] == "AzureCluster") {
+            continue;
+        }
+        // Templates are cloned as they are stored, with what the webhooks have filled in.
+        for object in objects
+            .iter_mut()
+            .filter(|it| ["Cluster", "AzureCluster", "AzureMachineTemplate"].contains(&text(&it["kind"])))
+        {
+            *object = server.apply(object).await.unwrap();
+        }
+        let cluster = json!(objects).to_string();
+        let pair = read(project("examples/providers/azure.yaml")).replace("my-cluster", flavor);
+        let pair = pair.replace("  images:", &format!("  capacityReservations: {reserved}\n  images:"));
+        let launches = [
+            ("D8ds_v5", "on-demand"),
+            ("D8ds_v5", "spot"),
+            ("D8ds_v5", "reserved"),
+            ("D8pds_v5", "spot"),
+            ("D8ds_v6", "on-demand"),
+        ];
+        let windows = cluster.replace("\"Linux\"", "\"Windows\"");
+        for (cluster, (size, capacity_type)) in
+            launches.map(|launch| (&cluster, launch)).into_iter().chain([(&windows, launches[0])])
+        {
+            let flags = [
+                "render",
+                "-f",
+                "-",
+                "-o",
+                "json",
+                "--instance-type",
+                &format!("Standard_{size}"),
+                "--capacity-type",
+                capacity_type,
+            ];
+            let list = run(&flags, format!("---\n{cluster}\n---\n{pair}")).json();
+            for object in items(&list["items"]).iter().filter(|it| it["kind"] != "KThreesConfig") {
+                admit(object).await.unwrap_or_else(|error| panic!("{flavor}, {size}, {capacity_type}: {error}"));
+            }
+            let broken = merged(list["items"][1].clone(), json!({"spec": {"osDisk": {"diskSizeGB": 99999}}}));
+            assert!(admit(&broken).await.unwrap_err().contains("admission webhook"));
+            admitted += 1;
+        }
+    }
+    assert_eq!(admitted, 8 * 6);
 }

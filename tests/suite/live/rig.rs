@@ -174,6 +174,11 @@ impl Rig {
     }
 
     pub fn spawn(&mut self, log: &str, flags: &[&str]) -> Process {
+        self.spawn_under(&[], log, flags)
+    }
+
+    /// `wrapper` is a program and its arguments, which go before the controller's.
+    pub fn spawn_under(&mut self, wrapper: &[&str], log: &str, flags: &[&str]) -> Process {
         [self.health_port] = free_ports().unwrap();
         let mut usual = vec![
             format!("--kubeconfig={}", self.planes[0].kubeconfig().display()),
@@ -191,8 +196,9 @@ impl Rig {
                 .map(|it| format!("--cluster-api-kubeconfig={}", it.kubeconfig().display())),
         );
         usual.retain(|usual| !flags.iter().any(|flag| flag.split('=').next() == usual.split('=').next()));
-        let arguments = ["run"].into_iter().chain(usual.iter().map(String::as_str)).chain(flags.iter().copied());
-        Process::start(Path::new(PROGRAM), arguments, self.planes[0].file(&format!("{log}.log"))).unwrap()
+        let command = wrapper.iter().copied().chain([PROGRAM, "run"]);
+        let mut command = command.chain(usual.iter().map(String::as_str)).chain(flags.iter().copied());
+        Process::start(Path::new(command.next().unwrap()), command, self.planes[0].file(&format!("{log}.log"))).unwrap()
     }
 
     pub fn log(&self) -> String {
@@ -285,8 +291,9 @@ impl Rig {
     }
 
     pub async fn await_nothing_left(&self) {
+        let kinds = self.cloud().conditions.kinds;
         until("nothing to be left", async || {
-            stage::leftovers(&self.management, &self.workload).await.unwrap().is_empty().then_some(())
+            stage::leftovers(&self.management, &self.workload, kinds).await.unwrap().is_empty().then_some(())
         })
         .await;
         assert_eq!(self.cloud().running(), 0, "a VM leaked");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Outcome, files_in, project, read, reference_data, run};
+use crate::support::{Outcome, project, read, run};
 
 fn render(cluster: &str, flags: &str) -> Outcome {
     let pool = run(&["init", "-f", "-"], cluster);
@@ -85,27 +85,4 @@ fn init_is_safe_as_it_stands() {
     assert!(claims.iter().all(|claim| claim["capacityType"] == "on-demand"));
     run(&["init", "-f", "-", "--from", "typo"], example()).assert_exits(2, &["typo", "demo-workers"]);
     run(&["init", "-f", &project("examples/workload.yaml")], "").assert_exits(2, &["no Cluster"]);
-}
-
-#[test]
-fn capz_templates_render_and_other_providers_are_refused_by_name() {
-    let Some(reference) = reference_data() else { return };
-    for file in files_in(format!("{reference}/upstream/clusters"), "yaml") {
-        let (name, cluster) = (file.file_stem().unwrap().to_str().unwrap(), read(&file));
-        match name {
-            "capz-topology" | "capd-topology" => {
-                assert!(run(&["init", "-f", "-"], &cluster).stdout.contains("topology.cluster.x-k8s.io"))
-            }
-            _ if name.starts_with("capz") && name != "capz-aks-byo" => {
-                let list = render(&cluster, "--instance-type Standard_D8ds_v5").json();
-                let spec = &list["items"][1]["spec"];
-                assert_eq!(
-                    (&spec["vmSize"], &spec["spotVMOptions"]),
-                    (&json!("Standard_D8ds_v5"), &Value::Null),
-                    "{name}"
-                );
-            }
-            _ => run(&["init", "-f", "-"], &cluster).assert_exits(2, &["error: "]),
-        }
-    }
 }

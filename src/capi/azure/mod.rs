@@ -1,0 +1,105 @@
+//! What is particular to the Azure provider, CAPZ, beyond its profile.
+
+mod boot;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+pub(super) use boot::Boot;
+use serde_json::Value;
+
+use super::{
+    Obstacle,
+    cluster::Cluster,
+    infrastructure::MachineSpec,
+    inventory::{Document, items, text},
+};
+use crate::{
+    api::catalog::CapacityType,
+    catalog::azure::region_name,
+    model::{Text, keys, labels::Labels},
+};
+
+const CLUSTER_KIND: &str = "AzureCluster";
+pub const TEMPLATE_KIND: &str = "AzureMachineTemplate";
+pub(super) const CLOUD_CONFIG_SUFFIX: &str = "-azure-json";
+pub(super) const CLOUD_CONFIG_KEY: &str = "worker-node-azure.json";
+/// The zone label of a standalone VM outside every zone: its fault domain.
+const NO_ZONE: &str = "0";
+
+/// `None` for a Cluster that is not on Azure.
+pub fn region(cluster: Cluster) -> Result<Option<Text>, Obstacle> {
+    match cluster.infrastructure_ref().as_ref().map(|it| it.kind.kind.as_str()) {
+        Some(CLUSTER_KIND) => {
+            Ok(Some(region_name(text(&cluster.infrastructure()?.spec["location"]).unwrap_or_default())))
+        }
+        Some(kind @ ("AzureManagedCluster" | "AzureASOManagedCluster")) => {
+            let message = format!(
+                "Cluster {} is managed by AKS ({kind}), and CAPZ makes AzureMachines only in an {CLUSTER_KIND}, whose \
+                 network and credentials they use; on AKS, use its node auto-provisioning",
+                cluster.title()
+            );
+            Err(Obstacle::new("UnsupportedCluster", message))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Fails where CAPZ would retry for ever, without a condition.
+pub(super) fn check(machine: MachineSpec, template: &Document, cluster: Cluster) -> Result<(), Obstacle> {
+    let infrastructure = cluster.infrastructure()?;
+    if infrastructure.kind != CLUSTER_KIND {
+        let (title, kind) = (cluster.title(), &infrastructure.kind);
+        let message = format!("Cluster {title} stands on a {kind}; AzureMachines need an {CLUSTER_KIND}");
+        return Err(Obstacle::new("UnsupportedCluster", message));
+    }
+    let subnets = items(&infrastructure.spec["networkSpec"]["subnets"]);
+    if machine.subnet().is_empty() && subnets.iter().filter(|subnet| subnet["role"] == "node").count() > 1 {
+        let message = format!(
+            "{} has several node subnets; name one in spec.template.spec.networkInterfaces[0].subnetName of {}",
+            infrastructure.title(),
+            template.title()
+        );
+        return Err(Obstacle::new("AmbiguousSubnet", message));
+    }
+    Ok(())
+}
+
+/// CAPZ's webhook fills an empty `sshPublicKey` with a new 2048-bit RSA key, which has no comment.
+pub(super) fn drop_throwaway_key(spec: &mut Value) {
+    let key = text(&spec["sshPublicKey"]).and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()).unwrap_or_default();
+    if key.len() == 381 && key.starts_with(b"ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ") && key.ends_with(b"\n") {
+        spec["sshPublicKey"].take();
+    }
+}
+
+/// What a Windows node reports. The build is known only for CAPZ's own image.
+pub(super) fn windows_labels(template: &Document) -> Labels {
+    let (spec, mut labels) = (template.template_spec(), Labels::default());
+    if spec["osDisk"]["osType"] == "Windows" {
+        labels.set(keys::OS, "windows");
+        let build = match template.template_metadata("annotations").value("windowsServerVersion") {
+            _ if spec["image"].is_object() => None,
+            Some("windows-2019") => Some("10.0.17763"),
+            Some("windows-2022") | None => Some("10.0.20348"),
+            Some("windows-2025") => Some("10.0.26100"),
+            Some(_) => None,
+        };
+        build.into_iter().for_each(|build| labels.set(keys::WINDOWS_BUILD, build));
+    }
+    labels
+}
+
+pub(super) fn image_id(image: &Value) -> Option<String> {
+    let path = |source: &str, fields: &[&str]| {
+        let parts: Option<Vec<_>> = fields.iter().map(|field| text(&image[source][field])).collect();
+        Some(parts?.join("/"))
+    };
+    (path("computeGallery", &["gallery", "name", "version"]))
+        .or_else(|| path("sharedGallery", &["gallery", "name", "version"]))
+        .or_else(|| path("marketplace", &["publisher", "offer", "sku", "version"]))
+}
+
+pub(super) fn offering_labels(capacity_type: CapacityType) -> Labels {
+    let priority = if capacity_type == CapacityType::Spot { "spot" } else { "regular" };
+    let labels = [(keys::ZONE, NO_ZONE), (keys::AZURE_PRIORITY, priority), (keys::AZURE_SCALE_SET_PRIORITY, priority)];
+    labels.into_iter().map(|(key, value)| (key, value.into())).collect()
+}

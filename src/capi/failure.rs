@@ -1,0 +1,186 @@
+//! What an infrastructure machine's status says has gone wrong, and what that rules out.
+
+use serde_json::Value;
+
+use super::inventory::{items, text};
+use crate::{
+    api::profile::{FailureRule, InfrastructureProfile},
+    model::Text,
+};
+
+const LONGEST_KEPT: usize = 4096;
+const LONGEST_SHOWN: usize = 700;
+
+/// A status, as far as it reads alike for every provider.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    /// The most specific first.
+    errors: Vec<String>,
+    /// The provider has given up.
+    is_final: bool,
+    state: Option<Text>,
+    /// The cloud has taken the request, and so has granted its quota.
+    pub is_underway: bool,
+}
+
+/// As Azure words a quota error.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QuotaFigures {
+    pub limit: i64,
+    pub used: i64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub message: String,
+    /// `None` for a cause that the profile does not know.
+    pub rule: Option<FailureRule>,
+    pub figures: Option<QuotaFigures>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trouble {
+    /// Waiting will not produce a working machine.
+    Refused(Refusal),
+    /// The provider is retrying, and may succeed.
+    Retrying(String),
+}
+
+fn on_one_line(message: &str) -> String {
+    let words = message.split_whitespace().filter(|word| !word.starts_with("-----"));
+    let mut line = words.collect::<Vec<_>>().join(" ");
+    line.truncate(line.floor_char_boundary(LONGEST_KEPT));
+    line
+}
+
+/// The Azure SDK's errors quote the request and the whole response. Code and message are what matters.
+fn gist(error: &str) -> String {
+    let code = error.split_once("ERROR CODE: ").and_then(|(_, rest)| rest.split(' ').next());
+    let quoted = error
+        .split_once("\"message\":")
+        .map(|(_, rest)| serde_json::Deserializer::from_str(rest).into_iter::<String>());
+    let mut gist = match code.zip(quoted.and_then(|mut strings| strings.next()?.ok())) {
+        Some((code, message)) => on_one_line(&format!("{code}: {message}")),
+        None => error.into(),
+    };
+    gist.truncate(gist.floor_char_boundary(LONGEST_SHOWN));
+    gist
+}
+
+fn figure(error: &str, label: &str) -> Option<i64> {
+    error.split_once(label)?.1.trim_start().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+fn matches(rule: &FailureRule, error: &str) -> bool {
+    let has_word = |code: &String| error.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == code);
+    let lower = error.to_lowercase();
+    rule.code.as_ref().is_none_or(has_word) && rule.says.iter().all(|part| lower.contains(&part.to_lowercase()))
+}
+
+impl Report {
+    pub fn read(status: &Value) -> Self {
+        let (newer, older) = (&status["v1beta2"], &status["deprecated"]["v1beta1"]);
+        let conditions = || [status, newer, older].into_iter().flat_map(|part| items(&part["conditions"]));
+        let is_error = |condition: &&Value| {
+            let reason = text(&condition["reason"]).unwrap_or_default();
+            condition["status"] == "False"
+                && (condition["severity"] == "Error" || reason.contains("Failed") || reason.contains("Error"))
+        };
+        let mut failed: Vec<_> = conditions().filter(is_error).collect();
+        failed.sort_by_key(|condition| condition["type"] == "Ready");
+        let worded = failed.into_iter().filter_map(|condition| {
+            match (text(&condition["reason"]), text(&condition["message"])?) {
+                (None | Some("Failed"), message) => Some(message.into()),
+                (Some(reason), message) => Some(format!("{reason}: {message}")),
+            }
+        });
+        let last_words = [status, older].into_iter().filter_map(|part| text(&part["failureMessage"])).map(String::from);
+        let state = text(&status["vmState"]).or_else(|| text(&status["instanceState"])).map(Text::from);
+        Self {
+            errors: worded.chain(last_words).map(|error| on_one_line(&error)).collect(),
+            is_final: [status, older].iter().any(|part| text(&part["failureReason"]).is_some()),
+            is_underway: state.is_some()
+                || conditions().any(|it| it["type"] == "VMRunning" && it["reason"] == "Creating"),
+            state,
+        }
+    }
+
+    fn is_in(&self, states: &[String]) -> bool {
+        self.state.as_ref().is_some_and(|own| states.iter().any(|state| state == own))
+    }
+
+    pub fn is_lost(&self, profile: &InfrastructureProfile) -> bool {
+        self.is_in(&profile.lost_states)
+    }
+
+    /// CAPZ clears its error when it finds the VM that failed, and calls that ready. Only an Event has it then.
+    pub fn has_failed_silently(&self, profile: &InfrastructureProfile) -> bool {
+        self.errors.is_empty() && self.is_in(&profile.failed_states)
+    }
+
+    /// `warnings` are the machine's Events, newest first.
+    pub fn trouble(&self, profile: &InfrastructureProfile, warnings: &[String]) -> Option<Trouble> {
+        let errors: Vec<_> = self.errors.iter().cloned().chain(warnings.iter().map(|it| on_one_line(it))).collect();
+        let known =
+            errors.iter().find_map(|error| Some((error, profile.failures.iter().find(|it| matches(it, error))?)));
+        if let Some((error, rule)) = known {
+            let figures = figure(error, "Current Limit:").zip(figure(error, "Current Usage:"));
+            let figures = figures.map(|(limit, used)| QuotaFigures { limit, used });
+            return Some(Trouble::Refused(Refusal { message: gist(error), rule: Some(rule.clone()), figures }));
+        }
+        let message = errors.first().map(|error| gist(error));
+        if !self.is_final && !self.is_in(&profile.failed_states) && !self.is_lost(profile) {
+            return message.map(Trouble::Retrying);
+        }
+        let message =
+            message.unwrap_or_else(|| format!("the machine's state is {}", self.state.as_deref().unwrap_or("failed")));
+        Some(Trouble::Refused(Refusal { message, rule: None, figures: None }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{api::profile::FailureScope, capi::profile::tests::of_machine};
+
+    fn trouble(kind: &str, status: Value) -> Option<Trouble> {
+        Report::read(&status).trouble(of_machine(kind), &[])
+    }
+
+    #[test]
+    fn only_known_and_final_errors_are_refusals() {
+        let failing = |reason, message| json!({"conditions": [{"type": "A", "status": "False", "reason": reason, "message": message}]});
+        let cases = [
+            (
+                "AzureMachine",
+                failing("Failed", "ERROR CODE: ZonalAllocationFailed"),
+                Some(Some((FailureScope::Size, true))),
+            ),
+            ("AzureMachine", failing("Failed", "Code=\"AllocationFailed\""), Some(Some((FailureScope::Size, false)))),
+            ("AzureMachine", failing("Failed", "OperationNotAllowed: a disk is being updated"), None),
+            ("AzureMachine", failing("Failed", "NotAnAllocationFailed"), None),
+            ("AzureMachine", json!({"ready": true, "vmState": "Failed"}), Some(None)),
+            (
+                "AWSMachine",
+                failing("InstanceProvisionFailed", "api error InsufficientInstanceCapacity: no"),
+                Some(Some((FailureScope::Size, true))),
+            ),
+            (
+                "HCloudMachine",
+                failing("ServerCreateFailed", "limit reached (resource_limit_exceeded)"),
+                Some(Some((FailureScope::TotalQuota, false))),
+            ),
+            ("OpenStackMachine", json!({"deprecated": {"v1beta1": {"failureReason": "CreateError"}}}), Some(None)),
+        ];
+        for (kind, status, expected) in cases {
+            let refusal = match trouble(kind, status.clone()).unwrap() {
+                Trouble::Refused(refusal) => Some(refusal.rule.map(|rule| (rule.rules_out, rule.this_zone_only))),
+                Trouble::Retrying(_) => None,
+            };
+            assert_eq!(refusal, expected, "{status}");
+        }
+        assert_eq!(trouble("AzureMachine", failing("Creating", "virtualmachine creating or updating")), None);
+    }
+}

@@ -1,0 +1,92 @@
+//! Fields of objects whose shape only a profile knows.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Text;
+
+/// Field names with dots between. When reading, a number picks an item of a list.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct FieldPath(Text);
+
+impl FieldPath {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn get<'a>(&self, object: &'a Value) -> &'a Value {
+        self.0.split('.').fold(object, |value, step| match (value, step.parse::<usize>()) {
+            (Value::Array(_), Ok(at)) => &value[at],
+            _ => &value[step],
+        })
+    }
+
+    /// Makes the objects on the way.
+    pub fn slot<'a>(&self, object: &'a mut Value) -> &'a mut Value {
+        self.0.split('.').fold(object, |value, step| {
+            if !value.is_object() {
+                *value = Map::new().into();
+            }
+            &mut value[step]
+        })
+    }
+
+    pub fn take(&self, object: &mut Value) -> Option<Value> {
+        let mut steps = self.0.split('.');
+        let last = steps.next_back()?;
+        steps.try_fold(object, |value, step| value.get_mut(step))?.as_object_mut()?.remove(last)
+    }
+
+    /// Whether `path` is this field, or inside it.
+    pub fn holds(&self, path: &str) -> bool {
+        path.strip_prefix(self.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+    }
+}
+
+impl From<&str> for FieldPath {
+    fn from(path: &str) -> Self {
+        Self(path.into())
+    }
+}
+
+impl fmt::Display for FieldPath {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// As a JSON merge patch does.
+pub fn merge(into: &mut Value, patch: &Value) {
+    let (Value::Object(fields), Value::Object(changes)) = (&mut *into, patch) else { return into.clone_from(patch) };
+    for (name, change) in changes {
+        match change {
+            Value::Null => drop(fields.remove(name)),
+            _ => merge(fields.entry(name).or_insert(Value::Null), change),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_path_reads_writes_and_removes_whatever_is_on_the_way() {
+        let mut object = json!({"a": [{"b": 1}], "c": "text"});
+        assert_eq!(
+            [FieldPath::from("a.0.b").get(&object), FieldPath::from("c.d.7").get(&object)],
+            [&json!(1), &Value::Null]
+        );
+        *FieldPath::from("c.d").slot(&mut object) = 2.into();
+        assert_eq!(
+            [FieldPath::from("c.d").take(&mut object), FieldPath::from("a.x.y").take(&mut object)],
+            [Some(2.into()), None]
+        );
+        assert_eq!(["a", "a.b", "a[0]", "ab"].map(|it| FieldPath::from("a").holds(it)), [true, true, true, false]);
+    }
+}
