@@ -319,6 +319,15 @@ impl<'p, 'a> Ledger<'p, 'a> {
         self.close(bin);
     }
 
+    /// Takes back one pod that an earlier plan gave the bin, so that it needs a place again.
+    pub fn lift(&mut self, bin: BinId, group: GroupId) {
+        let (lifted, place) = (&self.problem.groups[group], self.bins[bin].place);
+        self.bins[bin].pods -= 1;
+        self.bins[bin].load.iter_mut().zip(&lifted.demand).for_each(|(load, demand)| *load -= demand);
+        lifted.marks.iter().for_each(|tally| self.count(*tally, Some(bin), place, -1));
+        self.left[group] += 1;
+    }
+
     /// For drafts: counts a pod in the domains of `place`, on some node that is not chosen yet.
     pub fn pencil_in(&mut self, group: GroupId, place: Place) {
         self.problem.groups[group].marks.iter().for_each(|tally| self.count(*tally, None, place, 1));

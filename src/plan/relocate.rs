@@ -92,7 +92,27 @@ impl<'p, 'a> Relocator<'p, 'a> {
     pub fn avoid(&mut self, is_avoided: impl Fn(&NodeView) -> bool) {
         let nodes = self.snapshot().nodes.iter().enumerate();
         nodes.filter(|(_, node)| node.is_leaving || is_avoided(node)).for_each(|(bin, _)| self.base.close(bin));
-        self.emptiest = rehearsal::emptiest(&self.base);
+        let mut as_scheduled = self.base.clone();
+        self.lift_placeholders(&mut as_scheduled);
+        self.emptiest = rehearsal::emptiest(&as_scheduled);
+    }
+
+    fn is_placeholder(&self, pod: usize) -> bool {
+        self.snapshot().pods[pod].role == Role::Placeholder
+    }
+
+    /// kube-scheduler does not see them, so an evicted pod may take their room. Returns those that were lifted.
+    fn lift_placeholders(&self, ledger: &mut Ledger) -> Vec<usize> {
+        let mut lifted = Vec::new();
+        for (bin, guests) in self.guests.range(ledger.existing_bins()) {
+            for pod in guests.iter().filter(|pod| self.is_placeholder(**pod)) {
+                if !ledger.is_closed(*bin) {
+                    ledger.lift(*bin, self.group_of[*pod]);
+                    lifted.push(*pod);
+                }
+            }
+        }
+        lifted
     }
 
     /// The least that a pool's present pods could cost. `None` if the pool can launch nothing.
@@ -133,6 +153,10 @@ impl<'p, 'a> Relocator<'p, 'a> {
 
     /// Makes later trials start from this one's outcome.
     pub fn accept(&mut self, Relocation { ledger, mut members }: Relocation<'p, 'a>) {
+        let pods = &self.snapshot().pods;
+        for (_, guests) in self.guests.range_mut(ledger.existing_bins()).filter(|(bin, _)| !ledger.is_closed(**bin)) {
+            guests.retain(|pod| pods[*pod].role != Role::Placeholder);
+        }
         self.base = ledger;
         self.settle(|group| members.get_mut(&group)?.pop());
     }
@@ -153,6 +177,9 @@ impl<'p, 'a> Relocator<'p, 'a> {
             if let Some(pool) = snapshot.pools.iter().position(|pool| Some(&*pool.name) == own) {
                 ledger.problem.quotas.credit(&mut ledger.balance, pool, capacity);
             }
+        }
+        for pod in self.lift_placeholders(&mut ledger) {
+            members.entry(self.group_of[pod]).or_default().push(pod);
         }
         Ok(Relocation { ledger, members })
     }
@@ -185,7 +212,9 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let mut ledger = search::solve(start.clone(), effort);
         self.check(&ledger, &members)?;
         if ledger.price() < ceiling {
-            ledger = rehearsal::rehearse(&start, ledger, &self.emptiest);
+            let placeholders = members.values().flatten().filter(|pod| self.is_placeholder(**pod));
+            let unseen: Vec<_> = placeholders.map(|pod| self.group_of[*pod]).collect();
+            ledger = rehearsal::rehearse(&start, ledger, &self.emptiest, &unseen);
             self.check(&ledger, &members)?;
         }
         Ok(Relocation { ledger, members })

@@ -58,8 +58,14 @@ pub fn schedule(ledger: &mut Ledger, bins: &[BinId]) {
     }
 }
 
-/// The new nodes of `planned`, grown until kube-scheduler's way of filling them leaves no pod over.
-pub fn rehearse<'p, 'a>(start: &Ledger<'p, 'a>, mut planned: Ledger<'p, 'a>, emptiest: &[BinId]) -> Ledger<'p, 'a> {
+/// The new nodes of `planned`, grown until kube-scheduler's way of filling them leaves no pod over. `unseen` has the
+/// group of each pod that kube-scheduler knows nothing of, and that gets only the room that is left.
+pub fn rehearse<'p, 'a>(
+    start: &Ledger<'p, 'a>,
+    mut planned: Ledger<'p, 'a>,
+    emptiest: &[BinId],
+    unseen: &[GroupId],
+) -> Ledger<'p, 'a> {
     for _ in 0..MOST_ROUNDS {
         let mut ledger = start.clone();
         let used = planned.entries.iter().map(|entry| entry.bin).filter(|bin| start.existing_bins().contains(bin));
@@ -67,7 +73,9 @@ pub fn rehearse<'p, 'a>(start: &Ledger<'p, 'a>, mut planned: Ledger<'p, 'a>, emp
         bins.extend(planned.new_bins().map(|bin| ledger.open(planned.bin(bin).place)));
         bins.sort_unstable();
         bins.dedup();
+        unseen.iter().for_each(|group| ledger.left[*group] -= 1);
         schedule(&mut ledger, &bins);
+        unseen.iter().for_each(|group| ledger.left[*group] += 1);
         let (left_over, price) = (waiting(&ledger), ledger.price());
         careful::place(&mut ledger, &left_over);
         if !waiting(&ledger).is_empty() {
