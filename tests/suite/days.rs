@@ -5,6 +5,14 @@ use karpenter_capi::testkit::sim::world::{Sabotage, Tally, Weather, play};
 use crate::support::scale;
 
 fn play_all(weather: Weather, days: u64) -> Tally {
+    if scale("STORY", 0) > 0 {
+        _ = tracing_subscriber::fmt()
+            .without_time()
+            .with_ansi(false)
+            .with_target(false)
+            .with_max_level(tracing::Level::DEBUG)
+            .try_init();
+    }
     let (first, mut total, mut broken) = (scale("FIRST_DAY", 0), Tally::new(), Vec::new());
     for seed in first..first + scale("DAYS", days) {
         match play(seed, weather, None) {

@@ -128,6 +128,11 @@ impl World {
         *self.tally.entry(what.into()).or_default() += 1;
     }
 
+    fn note_write(&mut self, what: String) {
+        tracing::debug!(second = self.clock.as_secs(), "{what}");
+        self.last_write = (self.clock, what);
+    }
+
     fn schedule(&mut self, delay: Duration, due: Due) {
         self.serial += 1;
         self.queue.insert((self.clock + delay, self.serial), due);
@@ -231,7 +236,7 @@ impl World {
             }
             Effect::Call(subject, call) => {
                 if !matches!(call.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_)) {
-                    self.last_write = (self.clock, call.to_string());
+                    self.note_write(call.to_string());
                 }
                 let delay = self.latency();
                 self.schedule(delay, Due::Call(subject, call));
@@ -242,7 +247,7 @@ impl World {
             }
             Effect::Event(event) => {
                 self.count(&format!("event {}", event.reason));
-                self.last_write = (self.clock, format!("event {}: {}", event.reason, event.message));
+                self.note_write(format!("event {} on {}: {}", event.reason, event.key.name(), event.message));
             }
         }
     }

@@ -45,7 +45,7 @@ impl Peers {
         let mut peers = Self { managers: Vec::new(), rig, folder, reference };
         let flags = [
             "--skip-crd-migration-phases=StorageVersionMigration,CleanupManagedFields",
-            "--feature-gates=ClusterTopology=true",
+            "--feature-gates=ClusterTopology=true,KubeadmBootstrapFormatIgnition=true",
         ];
         peers.start_manager("core", "source/config", &flags).await;
         peers.start_manager("kubeadm", "source/bootstrap/kubeadm/config", &flags).await;
