@@ -318,7 +318,7 @@ fn check_secrets(
         let secret = format!("Secret {}/{name}, which {} reads,", inventory.namespace, template.title());
         match (presence, is_cloud_config) {
             (Presence::Unknown(why), true) => {
-                return Err(Obstacle::new("SecretUnreadable", format!("{secret} cannot be checked: {why}")));
+                return Err(Obstacle::new(Obstacle::SECRET_UNREADABLE, format!("{secret} cannot be checked: {why}")));
             }
             (presence, true) => cloud_config = Some((name, presence)),
             (Presence::Absent, false) => {

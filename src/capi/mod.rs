@@ -30,8 +30,19 @@ pub struct Obstacle {
 }
 
 impl Obstacle {
+    // The reasons that callers tell apart.
+    pub const OFFERING_NOT_FOUND: &str = "OfferingNotFound";
+    pub const SECRET_UNREADABLE: &str = "SecretUnreadable";
+    pub const UNSUPPORTED_CLUSTER: &str = "UnsupportedCluster";
+    pub const UNSUPPORTED_TEMPLATE: &str = "UnsupportedTemplate";
+
     pub fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
+    }
+
+    /// No setting of a NodeClass can remove it.
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self.reason, Self::UNSUPPORTED_CLUSTER | Self::UNSUPPORTED_TEMPLATE)
     }
 
     pub fn verdict(&self) -> Verdict {

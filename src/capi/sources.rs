@@ -74,7 +74,7 @@ impl<'a> Sources<'a> {
             let name = &self.name;
             let message =
                 format!("{name} must refer to an infrastructure machine template and a bootstrap config template");
-            return Err(Obstacle::new("UnsupportedTemplate", message));
+            return Err(Obstacle::new(Obstacle::UNSUPPORTED_TEMPLATE, message));
         };
         let find = |reference| cluster.inventory.get(reference, "TemplateNotFound");
         Ok((find(infrastructure)?, find(bootstrap)?))

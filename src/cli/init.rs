@@ -7,7 +7,7 @@ use clap::Args;
 use super::{connection::ConnectionFlags, files, print, tell};
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
-    capi::{azure, class::Resolution, cluster::Cluster},
+    capi::{Obstacle, azure, class::Resolution, cluster::Cluster},
     model::{
         brief_list, keys,
         labels::{Labels, Selector},
@@ -131,7 +131,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (loaded.index, loaded.cluster.ok_or_else(missing)?)
     };
     let (index, cluster) = (&index, Cluster::find(&index.inventory, &name)?);
-    if let Some(obstacle) = azure::region(cluster).err().filter(|it| it.reason.starts_with("Unsupported")) {
+    if let Some(obstacle) = azure::region(cluster).err().filter(Obstacle::is_unsupported) {
         return Err(InputError(obstacle.message).into());
     }
     let candidates = Candidate::all(cluster);
@@ -152,11 +152,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         )),
     })?;
     match class.obstacle {
-        Some(obstacle) if obstacle.reason.starts_with("Unsupported") => return Err(InputError(obstacle.message).into()),
+        Some(obstacle) if obstacle.is_unsupported() => return Err(InputError(obstacle.message).into()),
         // Its MachineDeployments and AzureCluster come into being only on a server.
         _ if cluster.members(&GroupKind::machine_deployment()).next().is_none() => {}
         // Only the Secrets of existing NodeClasses have been looked up.
-        Some(obstacle) if obstacle.reason == "SecretUnreadable" => {}
+        Some(obstacle) if obstacle.reason == Obstacle::SECRET_UNREADABLE => {}
         Some(obstacle) => tell("warning", &format!("no node can be launched yet: {obstacle}")),
         None => {}
     }

@@ -37,7 +37,7 @@ pub fn region(cluster: Cluster) -> Result<Option<Text>, Obstacle> {
                  network and credentials they use; on AKS, use its node auto-provisioning",
                 cluster.title()
             );
-            Err(Obstacle::new("UnsupportedCluster", message))
+            Err(Obstacle::new(Obstacle::UNSUPPORTED_CLUSTER, message))
         }
         _ => Ok(None),
     }
@@ -49,7 +49,7 @@ pub(super) fn check(machine: MachineSpec, template: &Document, cluster: Cluster)
     if infrastructure.kind != CLUSTER_KIND {
         let (title, kind) = (cluster.title(), &infrastructure.kind);
         let message = format!("Cluster {title} stands on a {kind}; AzureMachines need an {CLUSTER_KIND}");
-        return Err(Obstacle::new("UnsupportedCluster", message));
+        return Err(Obstacle::new(Obstacle::UNSUPPORTED_CLUSTER, message));
     }
     let subnets = items(&infrastructure.spec["networkSpec"]["subnets"]);
     if machine.subnet().is_empty() && subnets.iter().filter(|subnet| subnet["role"] == "node").count() > 1 {

@@ -105,7 +105,7 @@ impl Pass<'_> {
     fn with_launch<T>(&self, use_it: impl FnOnce(&Launch) -> T) -> Result<T, Obstacle> {
         let (claim, cluster) = (&*self.claim, self.engine.cluster()?);
         let class = self.engine.index.ready_class(&claim.spec.node_class_ref)?;
-        let gone = || Obstacle::new("OfferingNotFound", "its size, zone or blueprint is no longer on offer");
+        let gone = || Obstacle::new(Obstacle::OFFERING_NOT_FOUND, "its size, zone or blueprint is no longer on offer");
         let Choice { blueprint, node_type, offering, .. } = Choice::of(claim, class).ok_or_else(gone)?;
         let pool = claim.metadata.labels.value(keys::NODE_POOL).unwrap_or(&self.name);
         let own_name = self.machine.as_ref().map(|machine| (&machine.metadata.name).into());
@@ -234,7 +234,7 @@ impl Pass<'_> {
         };
         match child {
             Ok(call) => Err(call.into()),
-            Err(obstacle) if obstacle.reason == "OfferingNotFound" => {
+            Err(obstacle) if obstacle.reason == Obstacle::OFFERING_NOT_FOUND => {
                 self.delete(Cause::InsufficientCapacity, &obstacle.message)
             }
             Err(Obstacle { reason, message }) => self.stall(reason, &message),
