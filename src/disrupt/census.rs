@@ -105,6 +105,7 @@ impl Candidate {
 /// What the policy `Balanced` measures a move against.
 #[derive(Clone, Copy, Default)]
 pub struct PoolTotal {
+    pub nodes: usize,
     pub price: Price,
     pub disruption_cost: f64,
 }
@@ -131,6 +132,7 @@ impl Census {
                 continue;
             }
             let total = census.totals.entry(candidate.pool_name()).or_default();
+            total.nodes += 1;
             total.price = total.price + candidate.price;
             total.disruption_cost += candidate.disruption_cost();
 

@@ -40,6 +40,11 @@ fn a_static_node_whose_move_gains_a_replacement_is_not_taken_for_surplus() {
 }
 
 #[test]
+fn a_move_that_was_undone_is_not_repeated_while_nothing_changes() {
+    play(146, Weather::Steady, None).unwrap();
+}
+
+#[test]
 fn a_steady_day_gets_no_write_and_no_event() {
     assert!(play_all(Weather::Steady, 10).contains_key("VMs"));
 }

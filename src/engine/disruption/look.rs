@@ -1,6 +1,9 @@
 //! When to look for moves, which nodes to try, and what to say of those that stay.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::Phase;
 use crate::{
@@ -11,7 +14,7 @@ use crate::{
         docket::{Docket, Hindrances, Refusal, Ruling, shortlist},
     },
     engine::{Engine, job::Job, pools, protocol::Severity},
-    model::names::ClaimName,
+    model::{keys, names::ClaimName},
     state::restraints::Restraints,
 };
 
@@ -22,6 +25,8 @@ const PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_PER_CLAIM: Duration = Duration::from_millis(2);
 /// For what only time changes, such as a budget's schedule.
 const IDLE_PAUSE: Duration = Duration::from_secs(30);
+/// Enough for the largest moves to use up the default budget.
+const NODES_PER_WAITING_MOVE: usize = 320;
 
 #[derive(Default)]
 pub struct Look {
@@ -92,7 +97,24 @@ impl Engine {
             ready_at <= uptime && !is_taken && self.index.machine_of(&node.claim).is_some()
         });
         self.heed_setbacks(&mut census.candidates);
+        self.spare_busy_pools(&mut census);
         census
+    }
+
+    /// Evicted pods go to the emptiest nodes, so one move's pods would fill the new nodes of another that still waits.
+    fn spare_busy_pools(&self, census: &mut Census) {
+        let mut waiting = BTreeMap::<_, usize>::new();
+        for underway in self.disruption.moves.values().filter(|underway| !underway.order.replacements.is_empty()) {
+            let pools = self.live_claims(underway).filter_map(|claim| claim.metadata.labels.value(keys::NODE_POOL));
+            pools.collect::<BTreeSet<_>>().into_iter().for_each(|pool| *waiting.entry(pool).or_default() += 1);
+        }
+        for node in &mut census.candidates {
+            let pool = node.pool_name();
+            let nodes = census.totals.get(&pool).map_or(0, |total| total.nodes);
+            if waiting.get(&*pool).is_some_and(|moves| *moves > nodes / NODES_PER_WAITING_MOVE) {
+                node.minimum_saving = None;
+            }
+        }
     }
 
     pub(super) fn look_for_moves(&mut self) {

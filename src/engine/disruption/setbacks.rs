@@ -24,6 +24,7 @@ use crate::{
     },
     state::{
         fact::{Claim, Pool},
+        index::Index,
         tenancy::Resident,
     },
 };
@@ -64,6 +65,25 @@ struct OnProbation {
     left: Price,
     pools: BTreeSet<PoolName>,
     pods: BTreeSet<ShapeKey>,
+    circumstances: Circumstances,
+}
+
+/// A digest of how many pods run, and of the objects that set sizes and prices.
+#[derive(Clone, Copy, PartialEq)]
+struct Circumstances(u64);
+
+/// Pods that were moved for nothing.
+#[derive(Default)]
+struct Undone {
+    retry: Backoff,
+    /// While these last, the same move would end the same way.
+    futile_in: Option<Circumstances>,
+}
+
+impl Undone {
+    fn holds(&self, uptime: Duration) -> bool {
+        uptime < self.retry.until || self.futile_in.is_some()
+    }
 }
 
 struct Halt {
@@ -76,15 +96,14 @@ struct Halt {
 #[derive(Default)]
 pub struct Setbacks {
     probation: Vec<OnProbation>,
-    /// The kinds of pod that were moved for nothing.
-    undone: BTreeMap<ShapeKey, Backoff>,
+    undone: BTreeMap<ShapeKey, Undone>,
     halts: BTreeMap<PoolName, Halt>,
 }
 
 impl Setbacks {
     pub fn prune(&mut self, uptime: Duration) {
         self.probation.retain(|it| uptime < it.until);
-        self.undone.retain(|_, backoff| !backoff.is_forgotten(uptime));
+        self.undone.retain(|_, it| it.holds(uptime) || !it.retry.is_forgotten(uptime));
     }
 
     /// A node that comes up shows that the pool's templates work.
@@ -104,8 +123,12 @@ impl Setbacks {
         self.probation[at].left.0 -= price.0;
         if self.probation[at].left.0 <= 0 {
             tracing::info!(nodepool = %pool, "a consolidation was undone: backing off from moving its pods again");
-            let undone = self.probation.remove(at).pods.into_iter();
-            undone.for_each(|kind| self.undone.entry(kind).or_default().strike(AFTER_UNDOING, uptime));
+            let OnProbation { pods, circumstances, .. } = self.probation.remove(at);
+            for kind in pods {
+                let undone = self.undone.entry(kind).or_default();
+                undone.retry.strike(AFTER_UNDOING, uptime);
+                undone.futile_in = Some(circumstances);
+            }
         }
     }
 }
@@ -115,6 +138,29 @@ impl Engine {
         let class = self.index.ready_class(&pool.spec.template.spec.node_class_ref).ok()?;
         let lineages = class.blueprints.iter().map(|blueprint| &blueprint.stored_lineage).collect::<Vec<_>>();
         Some(digest(serde_json::json!([pool.spec.template, lineages]).to_string().as_bytes()))
+    }
+
+    fn circumstances(&self) -> Circumstances {
+        let Index { nodes, pools, classes, catalogs, overlays, .. } = &self.index;
+        let pods: usize = nodes.keys().map(|node| self.index.tenancy(node).reschedulable).sum();
+        let settings = (pools.values().map(|it| &it.metadata))
+            .chain(classes.values().map(|it| &it.metadata))
+            .chain(catalogs.values().map(|it| &it.metadata))
+            .chain(overlays.values().map(|it| &it.metadata));
+        let editions: Vec<_> = settings.map(|it| (&it.uid, it.generation)).collect();
+        Circumstances(digest(serde_json::json!([pods, editions]).to_string().as_bytes()))
+    }
+
+    /// Only after the wait, as pods are in transit during it.
+    fn lift_outdated_futility(&mut self) {
+        let uptime = self.now.uptime;
+        let has_waited = |it: &Undone| it.futile_in.is_some() && it.retry.until <= uptime;
+        if self.disruption.setbacks.undone.values().any(has_waited) {
+            let present = self.circumstances();
+            for undone in self.disruption.setbacks.undone.values_mut().filter(|it| has_waited(it)) {
+                undone.futile_in.take_if(|then| *then != present);
+            }
+        }
     }
 
     pub(super) fn resume_halts(&mut self) {
@@ -132,10 +178,18 @@ impl Engine {
     pub(in crate::engine) fn put_on_probation(&mut self, id: &MoveId, claim: &Claim, node: &str) {
         let order = self.disruption.moves.get(id).map(|underway| &underway.order);
         let Some(order) = order.filter(|order| order.reason == Reason::Underutilized) else { return };
+        let circumstances = self.circumstances();
         let probation = &mut self.disruption.setbacks.probation;
         let at = probation.iter().position(|it| it.id == *id).unwrap_or_else(|| {
             let (until, pools, pods) = (self.now.uptime + PROBATION, BTreeSet::new(), BTreeSet::new());
-            probation.push(OnProbation { id: id.clone(), until, left: order.saving_per_hour, pools, pods });
+            probation.push(OnProbation {
+                id: id.clone(),
+                until,
+                left: order.saving_per_hour,
+                pools,
+                pods,
+                circumstances,
+            });
             probation.len() - 1
         });
         probation[at].pools.extend(self.index.pool_of(claim).map(|pool| PoolName::from(&pool.metadata.name)));
@@ -182,13 +236,14 @@ impl Engine {
     /// Takes from each candidate the grounds that are being backed off from.
     pub(super) fn heed_setbacks(&mut self, candidates: &mut [Candidate]) {
         self.lift_outdated_halts();
+        self.lift_outdated_futility();
         let (uptime, Setbacks { undone, halts, .. }) = (self.now.uptime, &self.disruption.setbacks);
         let renewing =
             self.disruption.moves.values().filter(|it| it.order.reason.renews()).flat_map(|it| self.live_claims(it));
         let mut probing: BTreeSet<_> =
             renewing.filter_map(|claim| Some(PoolName::from(&self.index.pool_of(claim)?.metadata.name))).collect();
         let (has_undone, mut verdicts, mut refusals) =
-            (undone.values().any(|it| uptime < it.until), HashMap::new(), Vec::new());
+            (undone.values().any(|it| it.holds(uptime)), HashMap::new(), Vec::new());
         for node in candidates {
             if let Some(halt) = halts.get(&node.pool_name()).filter(|_| node.renewal.is_some()) {
                 if uptime < halt.retry.until || !probing.insert(node.pool_name()) {
@@ -199,13 +254,12 @@ impl Engine {
             }
             let mut is_resting = |pod: &Resident| {
                 let verdict =
-                    || undone.get(&ShapeKey::of(&pod.identity, &pod.shape)).is_some_and(|it| uptime < it.until);
+                    || undone.get(&ShapeKey::of(&pod.identity, &pod.shape)).is_some_and(|it| it.holds(uptime));
                 *verdicts.entry((Arc::as_ptr(&pod.identity), Arc::as_ptr(&pod.shape))).or_insert_with(verdict)
             };
             if has_undone && node.minimum_saving.is_some() && node.tenancy.residents.iter().any(&mut is_resting) {
                 node.minimum_saving = None;
-                let why =
-                    "the last move of pods like its own was undone by new nodes, so they are left in peace for a while";
+                let why = "the last move of pods like its own was undone by new nodes, so they are left in peace for a while, and until the pods or prices change";
                 refusals.push(Refusal { node: node.clone(), reason: Reason::Underutilized, why: why.into() });
             }
         }

@@ -53,6 +53,11 @@ fn pool_of(claim: &Value) -> &Value {
     &claim["metadata"]["labels"][keys::NODE_POOL]
 }
 
+fn order_of(claim: &Value) -> Value {
+    let stored = text(&claim["metadata"]["annotations"][keys::MOVE]);
+    stored.and_then(|order| serde_json::from_str(order).ok()).unwrap_or_default()
+}
+
 impl World {
     fn fate_of(&self, node: &str) -> Fate {
         self.cloud.vms.get(node).map_or(Fate::Gone, |vm| vm.fate)
@@ -68,6 +73,15 @@ impl World {
         self.store.all("NodeClaim").find(|claim| node_of(claim) == node).map(|claim| &**claim)
     }
 
+    fn awaits_replacements(&self, pool: &Value) -> bool {
+        let is_booting = |replacement: &Value| {
+            let claim = self.store.find("NodeClaim", "", text(replacement).unwrap_or_default());
+            claim.is_some_and(|it| has_condition(&it, "Launched") && !has_condition(&it, "Ready") && !is_deleting(&it))
+        };
+        let mut claims = self.store.all("NodeClaim").filter(|claim| pool_of(claim) == pool && !is_deleting(claim));
+        claims.any(|claim| items(&order_of(claim)["replacements"]).iter().any(is_booting))
+    }
+
     pub(super) fn audit_call(&mut self, Call { source, key, action }: &Call) -> Result<(), String> {
         let object = key.name();
         match (kind_of(source), action) {
@@ -78,6 +92,14 @@ impl World {
                 });
                 claim.map_or(Ok(()), |claim| {
                     self.audit_removal(&claim).map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))
+                })
+            }
+            ("NodeClaim", Action::Patch(patch)) => {
+                let claim = self.store.find("NodeClaim", "", object).filter(|claim| order_of(claim).is_null());
+                claim.filter(|_| order_of(patch)["reason"] == "Underutilized").map_or(Ok(()), |claim| {
+                    require(!self.awaits_replacements(pool_of(&claim)), || {
+                        format!("NodeClaim {object} is consolidated while another move waits for its new nodes")
+                    })
                 })
             }
             ("Machine", Action::Delete { .. }) => {
@@ -168,8 +190,7 @@ impl World {
 
     /// Its pods, and those still on the other nodes of its move, must fit on nodes that are open now.
     fn audit_room(&self, claim: &Value) -> Result<(), String> {
-        let order = |claim: &Value| claim["metadata"]["annotations"][keys::MOVE].clone();
-        let together = self.store.all("NodeClaim").filter(|other| order(other) == order(claim));
+        let together = self.store.all("NodeClaim").filter(|other| order_of(other) == order_of(claim));
         let mut pods: Vec<_> = together.flat_map(|other| self.pods_on(node_of(other))).collect();
         pods.sort_by_key(|(id, app)| (std::cmp::Reverse(app.demand), *id));
         require(may_fit(&pods, &mut self.hosts(), &mut 0), || {
@@ -178,7 +199,7 @@ impl World {
             format!(
                 "its pods have nowhere to go: {:?} on {hosts:?}; {}",
                 pods.iter().map(|(id, app)| (id, app.demand)).collect::<Vec<_>>(),
-                order(claim)
+                order_of(claim)
             )
         })
     }
