@@ -17,4 +17,5 @@ mod rig;
 mod scheduler;
 mod schemas;
 mod steering;
+mod upgrading;
 mod upstream;

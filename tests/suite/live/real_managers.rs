@@ -215,13 +215,12 @@ async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
     let Some(mut peers) = Peers::start().await else { return };
     peers.start_capz_webhooks().await;
     let server = &peers.rig.management;
-    let control_planes = [("v1beta1", "KubeadmControlPlane"), ("v1beta2", "KThreesControlPlane")];
-    server
-        .install_crds(
-            &control_planes.map(|(version, kind)| stand_in_crd("controlplane.cluster.x-k8s.io", version, kind)),
-        )
-        .await
-        .unwrap();
+    let stand_ins = [
+        stand_in_crd("controlplane.cluster.x-k8s.io", "v1beta1", "KubeadmControlPlane"),
+        stand_in_crd("controlplane.cluster.x-k8s.io", "v1beta2", "KThreesControlPlane"),
+        stand_in_crd("bootstrap.cluster.x-k8s.io", "v1beta2", "KThreesConfig"),
+    ];
+    server.install_crds(&stand_ins).await.unwrap();
     let admit = async |object: &Value| {
         let version = format!("/{}/", text(&object["apiVersion"]).rsplit('/').next().unwrap());
         let path = server.path(text(&object["kind"]), "").await.unwrap().replace("/v1beta2/", &version);
