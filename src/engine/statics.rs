@@ -1,6 +1,6 @@
 //! Keeping a static pool at its `replicas`.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Engine,
@@ -8,9 +8,16 @@ use super::{
     protocol::{Event, Severity, Subject},
 };
 use crate::{
-    api::kind::Kind,
+    api::{
+        condition::{DRIFTED, INITIALIZED},
+        kind::Kind,
+    },
     disrupt::statics::Roster,
-    model::names::PoolName,
+    model::{
+        duration::after,
+        keys,
+        names::{ClaimName, PoolName},
+    },
     plan::draft,
     state::fact::{Claim, Pool},
 };
@@ -18,6 +25,23 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(30);
 
 impl Engine {
+    /// The outdated claims that already have a replacement in the pool, each with whether that is initialized. It
+    /// outlasts a move that is called off, or the old node would go as surplus, past budgets and protections.
+    pub(super) fn stand_ins(&self, pool: &Pool) -> BTreeMap<ClaimName, bool> {
+        let is_outdated = |claim: &&Arc<Claim>| {
+            let has_run_out = |life| after(claim.metadata.created(), life) <= self.now.wall;
+            claim.status.conditions.is_true(DRIFTED) || claim.spec.expire_after.length().is_some_and(has_run_out)
+        };
+        let own = self.index.our_claims().filter(|claim| {
+            !claim.metadata.is_deleting() && claim.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
+        });
+        own.filter_map(|new| {
+            let old = self.index.claims.get(new.metadata.annotations.value(keys::REPLACES)?).filter(is_outdated)?;
+            Some(((&old.metadata.name).into(), new.status.conditions.is_true(INITIALIZED)))
+        })
+        .collect()
+    }
+
     pub(super) fn scale_static_pool(&mut self, name: &PoolName, pool: &Pool) {
         if pool.spec.replicas.is_none() || !self.settings.policy.gates.static_capacity || self.active_cluster().is_err()
         {
@@ -26,9 +50,11 @@ impl Engine {
         let bare = self.bare_snapshot();
         let is_doomed =
             |claim: &Claim| self.claims.get(claim.metadata.name.as_str()).is_some_and(|memo| memo.doom.is_some());
-        let Some(roster) = Roster::of(&self.index, pool, |claim| self.is_replaced(claim) || is_doomed(claim)) else {
-            return;
+        let stand_ins = self.stand_ins(pool);
+        let is_written_off = |claim: &Claim| {
+            self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str()) || is_doomed(claim)
         };
+        let Some(roster) = Roster::of(&self.index, pool, is_written_off) else { return };
         let (missing, surplus) = (roster.missing(), roster.surplus(self.now.wall));
         let new_nodes = if missing > 0 { roster.new_nodes(bare, missing) } else { Ok(Vec::new()) };
         for claim in surplus {

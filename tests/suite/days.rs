@@ -35,8 +35,10 @@ fn changing_days_break_no_promise_and_end_settled() {
 }
 
 #[test]
-fn a_static_node_whose_move_gains_a_replacement_is_not_taken_for_surplus() {
-    play(53, Weather::Changing, None).unwrap();
+fn a_static_node_whose_move_is_amended_or_called_off_is_not_taken_for_surplus() {
+    for seed in [53, 175, 1411] {
+        play(seed, Weather::Changing, None).unwrap();
+    }
 }
 
 #[test]

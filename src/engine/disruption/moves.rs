@@ -166,9 +166,15 @@ impl Engine {
         else {
             return Ok(());
         };
+        let stand_ins = self.stand_ins(&pool);
+        if let Some(is_initialized) = decided.nodes.first().and_then(|node| stand_ins.get(&node.name())) {
+            decided.plan.claims.clear();
+            return is_initialized.then_some(()).ok_or_else(|| "its replacement is still starting".into());
+        }
         let bare = self.bare_snapshot();
-        let mut roster =
-            Roster::of(&self.index, &pool, |claim| self.is_replaced(claim)).ok_or("its pool is invalid")?;
+        let is_replaced =
+            |claim: &Claim| self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str());
+        let mut roster = Roster::of(&self.index, &pool, is_replaced).ok_or("its pool is invalid")?;
         if roster.is_above_replicas() {
             return Err("its pool has more nodes than spec.replicas".into());
         }
