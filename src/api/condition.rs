@@ -26,10 +26,18 @@ pub const DRAINED: &str = "Drained";
 pub const VOLUMES_DETACHED: &str = "VolumesDetached";
 pub const INSTANCE_TERMINATING: &str = "InstanceTerminating";
 pub const CONSISTENT_STATE_FOUND: &str = "ConsistentStateFound";
+pub const REPAIR_DEFERRED: &str = "RepairDeferred";
+pub const GRACE_PERIOD_PAUSED: &str = "GracePeriodPaused";
 
 /// The reasons of `DisruptionReason` for a node that is going whatever protects its pods.
 pub const INTERRUPTED: &str = "Interrupted";
 pub const UNHEALTHY: &str = "Unhealthy";
+/// The reasons of `DisruptionReason` for a node that its pool no longer wants.
+pub const POOL_DELETED: &str = "NodePoolDeleted";
+pub const SCALED_DOWN: &str = "ScaledDown";
+/// The reasons for which `RolloutHealthy` is False.
+pub const REPLACEMENT_FAILED: &str = "ReplacementFailed";
+pub const PODS_NOT_BACK: &str = "EvictedPodsNotBack";
 
 const LONGEST_MESSAGE: usize = 4096;
 
@@ -122,6 +130,10 @@ impl Conditions {
 
     pub fn is_true(&self, aspect: &str) -> bool {
         self.get(aspect).is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    pub fn has_reason(&self, aspect: &str, reason: &str) -> bool {
+        self.get(aspect).is_some_and(|condition| condition.reason == reason)
     }
 
     pub fn changed_at(&self, aspect: &str) -> Option<Timestamp> {

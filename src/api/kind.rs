@@ -125,11 +125,20 @@ workload_kinds! {
     ReplicaSet: "apps", "v1", "replicasets";
     StatefulSet: "apps", "v1", "statefulsets";
     ReplicationController: "", "v1", "replicationcontrollers";
+    Job: "batch", "v1", "jobs";
     Deployment: "apps", "v1", "deployments";
     PodTemplate: "", "v1", "podtemplates";
 }
 
 impl Kind {
+    /// The kinds that make a successor for a pod that is evicted.
+    pub const POD_CONTROLLERS: [Self; 4] =
+        [Self::ReplicaSet, Self::StatefulSet, Self::ReplicationController, Self::Job];
+
+    pub fn crd_name(self) -> String {
+        format!("{}.{}", self.plural(), self.group())
+    }
+
     pub fn find(wanted: &GroupKind) -> Option<Self> {
         Self::ALL.iter().copied().find(|kind| kind.name() == wanted.kind && kind.group() == wanted.group)
     }
@@ -140,8 +149,8 @@ impl Kind {
 
     pub fn is_namespaced(self) -> bool {
         matches!(self, Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
-            || self == Self::CapacityBuffer
-            || self.only_serves_default_spreads()
+            || matches!(self, Self::CapacityBuffer | Self::Service)
+            || Self::POD_CONTROLLERS.contains(&self)
             || self.only_serves_buffers()
     }
 
@@ -153,10 +162,6 @@ impl Kind {
     pub fn only_serves_buffers(self) -> bool {
         matches!(self, Self::Deployment | Self::PodTemplate)
     }
-
-    pub fn only_serves_default_spreads(self) -> bool {
-        matches!(self, Self::Service | Self::ReplicaSet | Self::StatefulSet | Self::ReplicationController)
-    }
 }
 
 /// Something that can be listed, watched or written.
@@ -165,6 +170,8 @@ pub enum Source {
     Workload(Kind),
     /// A workload kind that is read one object at a time, for the pods that it describes.
     PodModel(Kind),
+    /// The workload cluster's CustomResourceDefinitions. Only the metadata of our own is read.
+    Crds,
     /// A kind in the Cluster's namespace on the management server.
     Management(GroupKind),
     /// Infrastructure machines of ours. They are many, so they are reduced to rows and not kept whole.
@@ -175,7 +182,7 @@ pub enum Source {
 
 impl Source {
     pub fn is_in_workload_cluster(&self) -> bool {
-        matches!(self, Self::Workload(_) | Self::PodModel(_))
+        matches!(self, Self::Workload(_) | Self::PodModel(_) | Self::Crds)
     }
 
     pub fn clusters() -> Self {
@@ -197,6 +204,7 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Workload(kind) | Self::PodModel(kind) => f.write_str(kind.name()),
+            Self::Crds => f.write_str("CustomResourceDefinition"),
             Self::Management(kind) | Self::Infrastructure(kind) | Self::Confidential(kind) => f.write_str(&kind.kind),
         }
     }

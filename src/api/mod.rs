@@ -4,6 +4,7 @@ pub mod azure_catalog;
 pub mod buffer;
 pub mod catalog;
 pub mod condition;
+pub mod controller;
 pub mod experience;
 pub mod kind;
 pub mod meta;

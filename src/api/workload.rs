@@ -75,6 +75,7 @@ pub struct BudgetSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct BudgetStatus {
     pub disruptions_allowed: i32,
+    pub desired_healthy: i32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -33,6 +33,8 @@ pub struct Obstacle {
 
 impl Obstacle {
     // The reasons that callers tell apart.
+    pub const CRD_NOT_FOUND: &str = "CRDNotFound";
+    pub const FORBIDDEN: &str = "Forbidden";
     pub const OFFERING_NOT_FOUND: &str = "OfferingNotFound";
     pub const SECRET_UNREADABLE: &str = "SecretUnreadable";
     pub const UNSUPPORTED_CLUSTER: &str = "UnsupportedCluster";

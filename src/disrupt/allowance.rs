@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::Horizon;
 use crate::{
-    api::condition::{DISRUPTION_REASON, DRAINED, INITIALIZED, INSTANCE_TERMINATING},
+    api::condition::{DISRUPTION_REASON, DRAINED, INITIALIZED, INSTANCE_TERMINATING, POOL_DELETED},
     model::{
         budget::{self, DisruptionReason},
         keys,
@@ -43,14 +43,32 @@ fn key(pool: Option<&Pool>) -> &str {
     pool.map_or("", |pool| &pool.metadata.name)
 }
 
+pub fn is_deleted_in_foreground(pool: &Pool) -> bool {
+    pool.metadata.is_deleting() && pool.metadata.has_finalizer("foregroundDeletion")
+}
+
+pub fn has_begun_draining(claim: &Claim) -> bool {
+    let Claim { metadata, status, .. } = claim;
+    metadata.is_deleting()
+        && (metadata.annotations.contains(keys::DISPLACED)
+            || status.conditions.get(DRAINED).is_some()
+            || status.conditions.is_true(INSTANCE_TERMINATING))
+}
+
+/// Whether the claim is among the nodes that a budget's percentage is taken of.
+pub fn is_counted(claim: &Claim) -> bool {
+    claim.status.conditions.is_true(INITIALIZED) && !claim.status.conditions.is_true(INSTANCE_TERMINATING)
+}
+
 fn stored_standing(index: &Index, claim: &Claim, pool: Option<&Pool>) -> Standing {
     let conditions = &claim.status.conditions;
     // Deleting a pool in the foreground deletes all its claims at once. They then wait their turn.
-    let is_deleted = claim.metadata.is_deleting() && pool.is_none_or(|pool| !pool.metadata.is_deleting());
+    let is_deleted = claim.metadata.is_deleting() && !pool.is_some_and(is_deleted_in_foreground);
     let nodes = index.nodes_of(claim);
     // A crash can come between closing the Node and saying so on the claim.
-    let is_draining = conditions.get(DRAINED).is_some()
-        || claim.metadata.is_deleting() && nodes.iter().any(|node| node.has_taint(keys::DISRUPTED_TAINT));
+    let is_closed = nodes.iter().any(|node| node.has_taint(keys::DISRUPTED_TAINT));
+    let is_draining = has_begun_draining(claim)
+        || claim.metadata.is_deleting() && is_closed && !conditions.has_reason(DISRUPTION_REASON, POOL_DELETED);
     if is_deleted || is_draining || !nodes.iter().any(|node| node.is_ready) {
         Standing::Going
     } else if conditions.get(DISRUPTION_REASON).is_some() {
@@ -65,8 +83,8 @@ impl Allowances {
     pub fn count(index: &Index, horizon: Horizon, now: Timestamp, remembered: impl Fn(&Claim) -> Standing) -> Self {
         let mut counts = BTreeMap::<_, (Option<&Pool>, usize, Headcount)>::new();
         for claim in index.our_claims() {
-            let (conditions, pool) = (&claim.status.conditions, index.pool_of(claim).map(|pool| &**pool));
-            if conditions.is_true(INITIALIZED) && !conditions.is_true(INSTANCE_TERMINATING) {
+            let pool = index.pool_of(claim).map(|pool| &**pool);
+            if is_counted(claim) {
                 let (_, nodes, count) = counts.entry(key(pool)).or_insert_with(|| (pool, 0, Headcount::default()));
                 let standing = stored_standing(index, claim, pool).max(remembered(claim));
                 *nodes += 1;
@@ -101,6 +119,18 @@ impl Allowances {
 
     pub fn left(&self, pool: Option<&Pool>, reason: DisruptionReason) -> usize {
         self.allowed(pool, reason).saturating_sub(self.used(pool))
+    }
+
+    /// Whether more nodes are going or not Ready than the budget allows.
+    pub fn is_overdrawn(&self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
+        self.0.get(key(pool)).is_none_or(|count| count.going > count.allowed[reason as usize])
+    }
+
+    /// A node that is gone keeps its place in the budget until its pods are back.
+    pub fn withhold(&mut self, pool: &PoolName) {
+        if let Some(count) = self.0.get_mut(pool) {
+            count.going += 1;
+        }
     }
 
     pub fn take(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {

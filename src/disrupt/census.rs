@@ -14,7 +14,9 @@ use super::{
 };
 use crate::{
     api::{
-        condition::{CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, REGISTERED},
+        condition::{
+            CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, PODS_NOT_BACK, REGISTERED, ROLLOUT_HEALTHY,
+        },
         node_pool::ConsolidationPolicy,
     },
     capi::Obstacle,
@@ -60,10 +62,16 @@ pub fn expiry(claim: &Claim) -> Option<Timestamp> {
     Some(after(claim.metadata.creation_timestamp.as_ref()?.0, claim.spec.expire_after.length()?))
 }
 
+/// Why a pool's disruption has stopped, if pods that were evicted from it are not back.
+pub fn stop_of(pool: &Pool) -> Option<&str> {
+    let condition = pool.status.conditions.get(ROLLOUT_HEALTHY)?;
+    (condition.reason == PODS_NOT_BACK).then_some(&condition.message)
+}
+
 impl Candidate {
     /// Without any grounds yet.
     pub fn of(index: &Index, claim: &Arc<Claim>) -> Option<Self> {
-        let [node] = <[_; 1]>::try_from(index.nodes_of(claim)).ok()?;
+        let node = index.nodes_of(claim).into_iter().next()?;
         Some(Self {
             claim: claim.clone(),
             pool: index.pool_of(claim).cloned(),
@@ -99,6 +107,20 @@ impl Candidate {
         [empty, renewal, self.minimum_saving.map(|_| Reason::Underutilized)].into_iter().flatten()
     }
 
+    /// Whether the reason for which it was chosen still holds.
+    pub fn is_still_due(&self, reason: Reason) -> bool {
+        let disruption = self.pool().map(|it| &it.spec.disruption).filter(|it| it.consolidate_after.length().is_some());
+        match reason {
+            _ if self.pool().is_some_and(|pool| pool.metadata.is_deleting()) => false,
+            Reason::Empty => disruption.is_some() && self.tenancy.eviction_cost == 0.0,
+            Reason::Underutilized => {
+                disruption.is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty)
+            }
+            Reason::Drifted => self.claim.status.conditions.is_true(DRIFTED),
+            Reason::Expired => true,
+        }
+    }
+
     pub fn has_grounds(&self) -> bool {
         self.grounds().next().is_some()
     }
@@ -125,6 +147,8 @@ pub struct PoolTotal {
 /// Why a node is no candidate on some ground.
 pub enum Exemption {
     PoolUnusable,
+    /// With the message of its pool's condition.
+    PoolStopped(String),
     NoPool,
     Static,
     Never,
@@ -170,6 +194,8 @@ impl Census {
                 claim.status.conditions.get(DISRUPTION_REASON).is_some() || node.has_taint(keys::DISRUPTED_TAINT);
             if !candidate.pool().is_none_or(is_usable) || candidate.is_static() && !gates.static_capacity {
                 census.exemptions.push((candidate.name(), Exemption::PoolUnusable));
+            } else if let Some(why) = candidate.pool().and_then(stop_of).filter(|_| horizon == Horizon::Now) {
+                census.exemptions.push((candidate.name(), Exemption::PoolStopped(why.into())));
             } else if !is_chosen {
                 census.weigh_renewal(index, &mut candidate, horizon, now);
                 let exemption = census.weigh_consolidation(&mut candidate, horizon, now).err();

@@ -8,7 +8,8 @@ use super::{
     Move, Reason,
     allowance::Allowances,
     census::{Candidate, Census},
-    consolidate, protection,
+    consolidate,
+    protection::{self, RetriesUsed},
 };
 use crate::{
     model::{
@@ -67,6 +68,7 @@ pub fn take_budget(allowances: &mut Allowances, node: &Candidate, reason: Reason
 /// Narrows the census to the candidates that budgets and protections allow, and of those to the most promising.
 pub fn shortlist(census: &mut Census, allowances: &Allowances, index: &Index, now: Timestamp) -> Hindrances {
     let (mut hindrances, all) = (Hindrances::default(), &mut census.candidates);
+    let mut retries = RetriesUsed::default();
     let mut admits = |node: &Candidate, reason: Reason| {
         let ground = reason.for_budgets();
         if allowances.allowed(node.pool(), ground) == 0 {
@@ -76,8 +78,13 @@ pub fn shortlist(census: &mut Census, allowances: &Allowances, index: &Index, no
         if node.node.is_ready && allowances.left(node.pool(), ground) == 0 {
             return false;
         }
-        let protection = protection::any(index, &node.claim, &node.node, reason, now);
-        protection.map(|why| hindrances.protected.push(Refusal { node: node.clone(), reason, why })).is_none()
+        let mut protection = protection::any(index, &node.claim, &node.node, reason, now);
+        if protection.is_none() && !protection::overrides_pods(&node.claim, reason) {
+            protection = retries.take(index, &node.node).err();
+        }
+        let Some(protection) = protection else { return true };
+        hindrances.protected.push(Refusal { node: node.clone(), reason, why: protection.to_string() });
+        false
     };
     for node in all.iter_mut().filter(|node| node.is_empty) {
         node.is_empty = admits(node, Reason::Empty);

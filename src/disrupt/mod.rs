@@ -5,6 +5,7 @@
 pub mod allowance;
 pub mod census;
 pub mod consolidate;
+pub mod displaced;
 pub mod docket;
 pub mod drift;
 pub mod health;

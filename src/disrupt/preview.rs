@@ -10,6 +10,7 @@ use super::{
     census::{Candidate, Census},
     docket::{Docket, Refusal, shortlist},
     drift::{self, Drift, Finding},
+    protection,
     statics::Roster,
 };
 use crate::{
@@ -177,7 +178,11 @@ impl Play<'_> {
             let Some(surplus) = Roster::of(&self.index, &pool, |_| false).map(|it| it.surplus(self.now)) else {
                 continue;
             };
-            let surplus: Vec<_> = surplus.iter().filter_map(|name| self.index.claims.get(name).cloned()).collect();
+            let mut surplus: Vec<_> = surplus.iter().filter_map(|name| self.index.claims.get(name).cloned()).collect();
+            surplus.retain(|claim| {
+                let Some(node) = self.index.node_of(claim) else { return true };
+                protection::lasting(&self.index, claim, &node, Reason::Drifted, self.now).is_none()
+            });
             self.apply(
                 Motive::Scaling,
                 &surplus.iter().map(|it| &**it).collect::<Vec<_>>(),

@@ -1,51 +1,214 @@
 //! What keeps a node from being removed of our own accord.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::Reason;
 use crate::{
     api::condition::{DRAINED, Truth, VOLUMES_DETACHED},
-    model::{brief_list, keys::DO_NOT_DISRUPT},
+    capi::inventory::Origin,
+    model::{
+        Text, brief_list,
+        keys::{self, DO_NOT_DISRUPT, SAFE_TO_EVICT, SCALE_DOWN_DISABLED},
+        names::NamespacedName,
+    },
     state::{
-        fact::{Claim, NodeRow},
+        controller::{Retries, Workload},
+        fact::{Claim, Guard, NodeRow},
         index::Index,
+        pod::{Control, OwnerKind, PodRow, SafeToEvict},
     },
 };
+
+/// Each says how it is lifted.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Protection {
+    #[error("it has the annotation {0}; remove that to let it go")]
+    NodeAnnotation(&'static str),
+    #[error("pod {0} has the annotation {DO_NOT_DISRUPT}; remove that to let it go")]
+    DoNotDisrupt(NamespacedName),
+    #[error("pod {0} has the annotation {SAFE_TO_EVICT}: \"false\"; remove that, or set it to \"true\", to let it go")]
+    NotSafeToEvict(NamespacedName),
+    #[error(
+        "pod {0} has the annotation {SAFE_TO_EVICT}: on-completion; let it finish, or set that to \"true\" to let it go"
+    )]
+    UntilCompletion(NamespacedName),
+    #[error("pod {0} has no controller to make it again; annotate it {SAFE_TO_EVICT}: \"true\" to let it go")]
+    NoController(NamespacedName),
+    #[error(
+        "evicting pod {pod} would fail {job}; let it finish, or annotate it {SAFE_TO_EVICT}: \"true\" to let it go"
+    )]
+    WouldFailJob { pod: NamespacedName, job: Workload },
+    #[error("PodDisruptionBudget {pdb} allows no eviction of pod {pod}")]
+    Pdb { pdb: NamespacedName, pod: NamespacedName },
+    #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
+    SeveralPdbs { pod: NamespacedName, pdbs: String },
+    #[error(
+        "{pods} of its pods tolerate every taint and so must leave together, but PodDisruptionBudget {pdb} allows \
+         {allowed}; narrow their tolerations, or move one away"
+    )]
+    PdbOfTolerantPods { pdb: NamespacedName, pods: usize, allowed: usize },
+}
 
 /// With a deadline for its drain, a node is renewed whatever its pods say.
 pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
     reason.renews() && claim.spec.termination_grace_period.is_some()
 }
 
-pub fn by_annotation(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<String> {
-    if [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(DO_NOT_DISRUPT) == Some("true")) {
-        return Some(format!("it has the annotation {DO_NOT_DISRUPT}"));
+fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
+    let is_set = |key| [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(key) == Some("true"));
+    [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED].into_iter().find(|key| is_set(key)).map(Protection::NodeAnnotation)
+}
+
+/// The Job whose retries the pod's eviction would use.
+fn job_at_stake(pod: &PodRow) -> Option<Workload> {
+    let is_counted = pod.owner_kind == OwnerKind::Job && pod.safe_to_evict != SafeToEvict::True;
+    if is_counted { Workload::of(pod).filter(|workload| workload.kind == OwnerKind::Job) } else { None }
+}
+
+fn retries_of(index: &Index, job: &Workload) -> Retries {
+    match index.controller(job) {
+        Some(controller) => controller.retries,
+        None if index.inventory.origin == Origin::Files => Retries::default(),
+        // Its watch is behind that of the pods.
+        None => Retries { left: Some(0), per_index: None },
     }
-    by_pod(index, node, now).filter(|_| !overrides_pods(claim, reason))
 }
 
-fn by_pod(index: &Index, node: &NodeRow, now: Timestamp) -> Option<String> {
-    let mut pods = index.pods_on(&node.metadata.name);
-    pods.find(|(_, pod)| pod.is_protected(now)).map(|(key, _)| format!("pod {key} has the annotation {DO_NOT_DISRUPT}"))
+fn pods_of_job(index: &Index, job: &Workload, node: &str) -> usize {
+    let is_its = |pod: &PodRow| pod.owner == job.name && pod.identity.namespace == job.namespace;
+    index.pods_on(node).filter(|(_, pod)| pod.owner_kind == OwnerKind::Job && is_its(pod)).count()
 }
 
-fn by_budget(index: &Index, node: &NodeRow, now: Timestamp) -> Option<String> {
-    let mut evictable =
-        index.pods_on(&node.metadata.name).filter(|(_, pod)| pod.is_drainable(now) && pod.deleted.is_none());
-    evictable.find_map(|(key, pod)| match index.guards_of(pod).collect::<Vec<_>>().as_slice() {
-        [] => None,
-        [(name, guard)] => (!guard.allows_now && (pod.is_ready || !guard.lets_unhealthy_go))
-            .then(|| format!("PodDisruptionBudget {name} allows no eviction of pod {key}")),
-        several => {
-            let names = brief_list(several.iter().map(|(name, _)| name));
-            Some(format!("pod {key} cannot be evicted, as it is under several PodDisruptionBudgets: {names}"))
+/// The Job's pods on other nodes that go before this one. Of two that are both closed, the first by name does.
+fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
+    let place_in_line = |node: &NodeRow| {
+        let is_draining = index.claim_of(node).is_some_and(|claim| claim.metadata.is_deleting());
+        (!node.has_taint(keys::DISRUPTED_TAINT), !is_draining, node.metadata.name.clone())
+    };
+    let Some(own_place) = index.nodes.get(node).map(|node| place_in_line(node)) else { return 0 };
+    let closed = index.nodes.values().filter(|other| other.has_taint(keys::DISRUPTED_TAINT));
+    let earlier = closed.filter(|other| place_in_line(other) < own_place);
+    earlier.map(|other| pods_of_job(index, job, &other.metadata.name)).sum()
+}
+
+fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
+    let Retries { left, per_index } = retries_of(index, job);
+    if per_index.is_some_and(|limit| u32::from(pod.index_failures) >= limit) {
+        return true;
+    }
+    let (Some(left), Some(node)) = (left, pod.node()) else { return false };
+    let here = pods_of_job(index, job, node);
+    here > left as usize || here + pods_leaving_earlier(index, job, node) > left as usize
+}
+
+/// What speaks against evicting a pod of our own accord, PodDisruptionBudgets apart.
+pub fn of_pod(index: &Index, key: &NamespacedName, pod: &PodRow, now: Timestamp) -> Option<Protection> {
+    if pod.has_do_not_disrupt(now) {
+        return Some(Protection::DoNotDisrupt(key.clone()));
+    }
+    if !pod.is_placed() || pod.belongs_to_node() {
+        return None;
+    }
+    match pod.safe_to_evict {
+        SafeToEvict::True => None,
+        SafeToEvict::False => Some(Protection::NotSafeToEvict(key.clone())),
+        SafeToEvict::OnCompletion => Some(Protection::UntilCompletion(key.clone())),
+        SafeToEvict::Unset if pod.control == Control::None => Some(Protection::NoController(key.clone())),
+        SafeToEvict::Unset => {
+            let job = job_at_stake(pod).filter(|job| would_fail(index, job, pod))?;
+            Some(Protection::WouldFailJob { pod: key.clone(), job })
         }
+    }
+}
+
+pub fn of_pods(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
+    index.pods_on(node).find_map(|(key, pod)| of_pod(index, key, pod, now))
+}
+
+/// What its PodDisruptionBudget allows, less any eviction that its status does not show yet.
+fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Guard) -> usize {
+    let is_healthy = |pod: &PodRow| {
+        pod.is_ready
+            && pod.is_placed()
+            && pod.node().is_some_and(|node| index.nodes.contains_key(node))
+            && pdb.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels))
+    };
+    let healthy = index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count();
+    pdb.disruptions_allowed.min(healthy.saturating_sub(pdb.desired_healthy))
+}
+
+/// The first PodDisruptionBudget that would refuse to let a node's pods go.
+pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
+    let mut tolerant = BTreeMap::<&NamespacedName, (&Guard, usize)>::new();
+    for (key, pod) in index.pods_on(node).filter(|(_, pod)| pod.is_drainable(now) && pod.is_placed()) {
+        match index.guards_of(pod).collect::<Vec<_>>()[..] {
+            [] => {}
+            [(_, pdb)] if !pod.is_ready && pdb.lets_unhealthy_go => {}
+            [(name, pdb)] if pdb.disruptions_allowed == 0 => {
+                return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
+            }
+            [(name, pdb)] if pod.tolerates_closed_node() => tolerant.entry(name).or_insert((pdb, 0)).1 += 1,
+            [_] => {}
+            ref several => {
+                let pdbs = brief_list(several.iter().map(|(name, _)| name));
+                return Some(Protection::SeveralPdbs { pod: key.clone(), pdbs });
+            }
+        }
+    }
+    // These pods are evicted only once their Node is gone, when the eviction API can no longer hold them back.
+    tolerant.into_iter().find_map(|(name, (pdb, pods))| {
+        let allowed = disruptions_left(index, name, pdb);
+        (pods > allowed).then(|| Protection::PdbOfTolerantPods { pdb: name.clone(), pods, allowed })
     })
 }
 
-pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<String> {
-    let heeds_budgets = !overrides_pods(claim, reason) && !index.guards.is_empty();
-    by_annotation(index, claim, node, reason, now).or_else(|| heeds_budgets.then(|| by_budget(index, node, now))?)
+/// All but PodDisruptionBudgets, which another drain may be using up for a moment.
+pub fn lasting(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+    if overrides_pods(claim, reason) {
+        return of_node(claim, node);
+    }
+    of_node(claim, node).or_else(|| of_pods(index, &node.metadata.name, now))
+}
+
+pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+    let protection = lasting(index, claim, node, reason, now);
+    if protection.is_some() || overrides_pods(claim, reason) || index.guards.is_empty() {
+        return protection;
+    }
+    of_pdbs(index, &node.metadata.name, now)
+}
+
+/// The retries of Jobs that nodes would use up if they all went, though each could go alone.
+#[derive(Default)]
+pub struct RetriesUsed {
+    by_job: BTreeMap<Workload, usize>,
+    nodes: Vec<Text>,
+}
+
+impl RetriesUsed {
+    pub fn take(&mut self, index: &Index, node: &NodeRow) -> Result<(), Protection> {
+        let name = &node.metadata.name;
+        if self.nodes.contains(name) {
+            return Ok(());
+        }
+        let mut used = self.by_job.clone();
+        for (key, pod) in index.pods_on(name) {
+            let Some(job) = job_at_stake(pod) else { continue };
+            let Some(left) = retries_of(index, &job).left else { continue };
+            let count = used.entry(job.clone()).or_insert_with(|| pods_leaving_earlier(index, &job, name));
+            *count += 1;
+            if *count > left as usize {
+                return Err(Protection::WouldFailJob { pod: key.clone(), job });
+            }
+        }
+        if used != self.by_job {
+            self.by_job = used;
+            self.nodes.push(name.clone());
+        }
+        Ok(())
+    }
 }
 
 /// What a claim's deletion waits for.
@@ -57,11 +220,11 @@ pub fn hindrance(index: &Index, claim: &Claim, now: Timestamp) -> String {
             format!("Machine {name} is held by {finalizers}; its conditions say why")
         }
         (_, Some(unmet)) => {
-            let nodes = index.nodes_of(claim);
-            let pod = nodes.iter().find_map(|node| by_pod(index, node, now).or_else(|| by_budget(index, node, now)));
-            format!("{}: {}", unmet.reason, pod.as_ref().unwrap_or(&unmet.message))
+            let node = claim.status.node_name.as_deref().unwrap_or_default();
+            let protection = of_pods(index, node, now).or_else(|| of_pdbs(index, node, now));
+            format!("{}: {}", unmet.reason, protection.map_or_else(|| unmet.message.clone(), |it| it.to_string()))
         }
-        (Some(_), None) => "it waits for its NodePool's disruption budgets".into(),
+        (Some(_), None) => "it waits for its NodePool's disruption budgets, or for room for its pods".into(),
         (None, None) => "its Machine is gone, but its infrastructure machine or Node is not".into(),
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::{Reason, protection};
 use crate::{
-    api::condition::LAUNCHED,
     model::{
         keys,
         names::ClaimName,
@@ -16,7 +16,7 @@ use crate::{
         fact::{Claim, Pool},
         index::Index,
         pools::PoolView,
-        snapshot::{NodeView, Snapshot},
+        snapshot::{NodeView, Snapshot, is_retired},
     },
 };
 
@@ -35,10 +35,13 @@ pub struct Roster<'a> {
 }
 
 impl<'a> Roster<'a> {
-    /// `None` for a pool that is not static, or not usable.
+    /// `None` for a pool that is not static or not usable, and while one of its Machines waits for its claim.
     pub fn of(index: &'a Index, pool: &'a Pool, is_leaving: impl Fn(&Claim) -> bool) -> Option<Self> {
         let is_usable = !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours();
         let replicas = pool.spec.replicas.filter(|_| is_usable && pool.spec.validate().is_ok())?.try_into().ok()?;
+        if index.has_unclaimed_machine(pool) {
+            return None;
+        }
         let own =
             index.our_claims().filter(|claim| claim.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name));
         let mut standing: Vec<_> = own.collect();
@@ -56,21 +59,24 @@ impl<'a> Roster<'a> {
         self.standing.len() > self.replicas
     }
 
-    /// The claims to delete: those that cost least to lose.
+    /// The claims to delete: those that have been chosen already, and then those that cost least to lose.
     pub fn surplus(&self, now: Timestamp) -> Vec<ClaimName> {
         let mut ranked = if self.is_above_replicas() { self.standing.clone() } else { Vec::new() };
         ranked.sort_by_cached_key(|claim| {
-            let node = claim.status.node_name.as_deref().unwrap_or_default();
-            let (tenancy, age) = (self.index.tenancy(node), now.duration_since(claim.metadata.created()).as_secs_f64());
-            let life_left = claim
-                .spec
-                .expire_after
-                .length()
-                .map_or(1.0, |life| (1.0 - age / life.as_secs_f64().max(1.0)).clamp(0.0, 1.0));
-            let is_protected = self.index.pods_on(node).any(|(_, pod)| pod.is_protected(now));
+            // A claim that has just been rebuilt has no status, so its Machine and its Node speak for it.
+            let (index, node) = (self.index, self.index.node_of(claim));
+            let tenancy = node.as_ref().map(|node| index.tenancy(&node.metadata.name)).unwrap_or_default();
+            let age = now.duration_since(claim.metadata.created()).as_secs_f64();
+            let life = claim.spec.expire_after.length();
+            let life_left = life.map_or(1.0, |life| (1.0 - age / life.as_secs_f64().max(1.0)).clamp(0.0, 1.0));
+            let is_protected =
+                node.as_ref().is_some_and(|node| protection::any(index, claim, node, Reason::Empty, now).is_some());
             (
-                claim.status.conditions.is_true(LAUNCHED),
+                !is_retired(claim),
+                index.machine_of(claim).is_some_and(|machine| machine.provider_id.is_some()),
+                node.is_some(),
                 is_protected,
+                node.is_some_and(|node| node.is_ready),
                 tenancy.reschedulable > 0,
                 (tenancy.eviction_cost * life_left).to_bits(),
             )

@@ -115,7 +115,6 @@ impl Target {
         match (self.side, self.resource.as_str()) {
             (Side::Workload, "pods/status") => Some("steering pods, which --pod-steering=false turns off"),
             (Side::Management, "events") => Some("reading the cloud's errors"),
-            (Side::Management, "leases") => Some("keeping a second controller off the Cluster"),
             _ => None,
         }
     }
@@ -136,10 +135,8 @@ impl Usage<'_> {
         match Kind::ALL.iter().find(is_it) {
             Some(Kind::NodeOverlay) => self.policy.gates.node_overlay,
             Some(Kind::CapacityBuffer) => self.policy.gates.capacity_buffer,
-            Some(kind) if kind.only_serves_default_spreads() && verb != "get" => {
-                !self.policy.default_spreads.is_empty()
-            }
-            Some(kind) if kind.only_serves_default_spreads() || kind.only_serves_buffers() => {
+            Some(Kind::Service) => !self.policy.default_spreads.is_empty(),
+            Some(kind) if Kind::POD_CONTROLLERS.contains(kind) && verb == "get" || kind.only_serves_buffers() => {
                 self.case.is_some_and(|case| !case.index().buffers.is_empty())
             }
             _ => true,

@@ -34,7 +34,7 @@ enum Lane {
 const LANES: [Lane; 2] = [Lane::Work, Lane::Status];
 
 fn backoff(call: &Call, repeats: u32) -> Duration {
-    let (first, longest) = if matches!(call.action, Action::Evict(_)) { (100, 10_000) } else { (250, 60_000) };
+    let (first, longest) = if matches!(call.action, Action::Evict(..)) { (100, 10_000) } else { (250, 60_000) };
     Duration::from_millis((first << repeats.min(16)).min(longest))
 }
 

@@ -10,7 +10,7 @@ use super::{
     Engine, Halt, Step,
     freshness::Feed,
     make,
-    protocol::{Action, Call, Effect, Event, Failure, Reply, Severity, Subject},
+    protocol::{Action, Call, Effect, Event, Failure, LeaseState, Reply, Severity, Subject},
 };
 use crate::{
     api::{
@@ -29,6 +29,9 @@ use crate::{
 };
 
 const SECRET_POLL: Duration = Duration::from_secs(10);
+const CRD_READ_AGE: Duration = Duration::from_secs(5);
+/// How often a controller without the Lease may say so on a NodeClass, which another may be reporting on.
+const LEASELESS_REPORT_INTERVAL: Duration = Duration::from_secs(30);
 const MOST_WATCHES: usize = 64;
 
 #[derive(Default)]
@@ -41,6 +44,7 @@ pub struct Resolving {
     /// The classes whose status this process has written, and those on which another Cluster's then replaced it.
     reported_on: BTreeSet<Uid>,
     contested: BTreeSet<Uid>,
+    reported_without_lease: BTreeMap<ClassName, Duration>,
     secrets_checked_at: BTreeMap<Text, Duration>,
 }
 
@@ -119,6 +123,7 @@ impl Engine {
         let exists = |uid: &Uid| self.index.classes.values().any(|class| class.metadata.uid == *uid);
         self.resolving.reported_on.retain(exists);
         self.resolving.contested.retain(exists);
+        self.resolving.reported_without_lease.retain(|name, _| self.index.classes.contains_key(name));
     }
 
     fn resolve(&self, name: &ClassName) -> Resolution {
@@ -212,8 +217,17 @@ impl Engine {
         if is_contested && self.resolving.contested.insert(metadata.uid.clone()) {
             tracing::error!(nodeclass = %name, "another controller reports on it, for another Cluster; check which kubeconfig is used for each");
         }
+        let is_leaseless = matches!(self.lease, LeaseState::Denied(_));
+        let next_report = self.resolving.reported_without_lease.get(name).map(|at| *at + LEASELESS_REPORT_INTERVAL);
+        if let Some(due) = next_report.filter(|due| is_leaseless && is_stale && self.now.uptime < *due) {
+            self.agenda.wake(&Subject::Class(name.clone()), due);
+            return Err(Halt::Wait);
+        }
         let reported = !is_contested && call.is_some_and(|call| self.send(&Subject::Class(name.clone()), call));
         if reported {
+            if is_leaseless {
+                self.resolving.reported_without_lease.insert(name.clone(), self.now.uptime);
+            }
             self.resolving.reported_on.insert(metadata.uid.clone());
             return Err(Halt::Wait);
         }
@@ -227,15 +241,19 @@ impl Engine {
         if !class.is_deleting() {
             return make((!is_held).then(|| Call::add_finalizer(kind, class, keys::CLASS_FINALIZER)));
         }
-        self.sees_workload()?;
-        let users = self.index.our_claims().filter(|claim| *claim.spec.node_class_ref.name == *class.name);
-        let users = brief_list(users.map(|claim| &claim.metadata.name));
-        if users.is_empty() {
-            return make(is_held.then(|| Call::remove_finalizer(kind, class, keys::CLASS_FINALIZER)));
+        let release = || make(is_held.then(|| Call::remove_finalizer(kind, class, keys::CLASS_FINALIZER)));
+        if self.sees_workload().is_ok() {
+            let users = self.index.our_claims().filter(|claim| *claim.spec.node_class_ref.name == *class.name);
+            let users = brief_list(users.map(|claim| &claim.metadata.name));
+            if users.is_empty() {
+                return release();
+            }
+            let message = format!("It stays until NodeClaim {users} is gone; delete their NodePools to retire them");
+            self.tell(Event::on(kind, class, Severity::Normal, "WaitingOnNodeClaimTermination", message));
         }
-        let message = format!("It stays until NodeClaim {users} is gone; delete their NodePools to retire them");
-        self.tell(Event::on(kind, class, Severity::Normal, "WaitingOnNodeClaimTermination", message));
-        Ok(())
+        // Without its CRD it cannot stay, and its nodes are not touched.
+        let (subject, since) = (Subject::Class((&class.name).into()), self.now.uptime.saturating_sub(CRD_READ_AGE));
+        if self.is_crd_deleted(&subject, (kind, class), kind, since)? { release() } else { Ok(()) }
     }
 
     pub(super) fn attend_catalog(&mut self, name: &Text) -> Step {

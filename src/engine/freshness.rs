@@ -118,6 +118,14 @@ impl Feeds {
         }
     }
 
+    /// As [`Self::current`], for a kind that may have no CRD and so no objects.
+    pub fn current_or_uninstalled(&self, kind: Kind) -> Result<(), Obstacle> {
+        match self.current(&kind.into()) {
+            Err(obstacle) if obstacle.reason == Obstacle::CRD_NOT_FOUND => Ok(()),
+            other => other,
+        }
+    }
+
     pub fn objects(&self) -> usize {
         self.0.values().map(|feed| feed.stamps.len()).sum()
     }

@@ -16,6 +16,10 @@ impl Engine {
     pub(super) fn take_in(&mut self, input: Input) {
         match input {
             Input::Leading => self.is_leading = true,
+            Input::Lease(lease) => {
+                self.resolving.is_due |= lease != self.lease;
+                self.lease = lease;
+            }
             Input::Cluster(found) => {
                 if let Ok(cluster) = &found {
                     self.index.inventory.namespace = cluster.namespace().into();
@@ -94,7 +98,9 @@ impl Engine {
             return;
         }
         self.count_change(source, &key, row.as_ref());
+        self.forget_namesake(key.name(), row.as_ref());
         self.weigh(source, &key, row.as_ref());
+        self.note_for_returns(source, &key, row.as_ref());
         if self.is_stirring(source, &key, row.as_ref()) {
             self.stir();
         }
@@ -111,6 +117,9 @@ impl Engine {
         let Some((call, took)) = self.agenda.finish(subject, outcome.is_ok(), self.now.uptime) else { return };
         self.count_call(subject, &call, &outcome, took);
         let code = outcome.as_ref().err().and_then(|failure| failure.code);
+        if call.source == Source::Crds {
+            self.crds.note_reply(call.key.name(), &outcome, self.now.uptime.saturating_sub(took));
+        }
         let is_foreign = matches!(&outcome, Ok(Reply::Object(fact)) if !self.may_be_ours(&fact.row));
         let is_confirmed =
             if call.source == Source::clusters() { outcome.is_ok() } else { code == Some(404) || is_foreign };
@@ -127,7 +136,7 @@ impl Engine {
         }
         match subject {
             Subject::Claim(name) => self.claim_heard(name, &call, &outcome),
-            Subject::Eviction(pod) => self.eviction_heard(pod, &call, &outcome),
+            Subject::Eviction(pod) => self.eviction_heard(pod, &outcome),
             Subject::Secret(name) => self.secret_heard(name, &outcome),
             Subject::Nomination(pod) => self.nomination_heard(pod, &outcome),
             Subject::Buffer(key) => self.buffer_heard(key, &call, &outcome),
@@ -153,7 +162,7 @@ impl Engine {
 pub(super) fn is_routine(call: &Call, code: Option<u16>) -> bool {
     match call.action {
         Action::Create(_) => false,
-        Action::Evict(_) => matches!(code, Some(404 | 409 | 429)),
+        Action::Evict(..) => matches!(code, Some(404 | 409 | 429)),
         _ => matches!(code, Some(404 | 409)),
     }
 }

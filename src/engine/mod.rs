@@ -7,8 +7,12 @@ mod buffers;
 mod claim;
 mod classes;
 mod clock;
+mod crds;
 mod disruption;
+mod facts;
 mod freshness;
+pub mod gate;
+mod identity;
 mod ingest;
 mod inherited;
 pub mod job;
@@ -21,7 +25,9 @@ mod pools;
 pub mod protocol;
 mod provision;
 mod rehearsal;
+mod returns;
 mod ripples;
+mod rooms;
 mod sight;
 mod statics;
 mod steering;
@@ -44,7 +50,7 @@ use self::{
     job::Job,
     notices::Notices,
     overdue::Deletion,
-    protocol::{Call, Effect, Event, Input, Now, Severity, Subject},
+    protocol::{Call, Effect, Event, Input, LeaseState, Now, Severity, Subject},
 };
 use crate::{
     api::kind::{Kind, Source},
@@ -117,11 +123,23 @@ fn make(call: Option<Call>) -> Step {
 #[derive(Clone, Debug, Default)]
 pub struct Vitals {
     pub is_synced: bool,
+    pub pairing: Pairing,
     pub nodes: usize,
     pub unschedulable_pods: usize,
     /// Of all kinds, from both servers.
     pub objects: usize,
     pub deletions: Arc<[Deletion]>,
+}
+
+/// Whether the workload cluster and the Cluster belong together.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Pairing {
+    /// Not every watch has been tried yet.
+    #[default]
+    Unknown,
+    Wrong(Obstacle),
+    /// Nothing speaks against it. The UID is that of `kube-system`, which tells one workload cluster from another.
+    Right(Option<Uid>),
 }
 
 /// A cluster as it was read once, for commands that only look.
@@ -145,22 +163,31 @@ pub struct Engine {
     feeds: Feeds,
     agenda: Agenda,
     notices: Notices,
-    /// The other Cluster that the Nodes say they belong to.
-    mistaken_for: Option<Text>,
+    /// What shows that the workload cluster is not the Cluster's.
+    mismatch: Option<Obstacle>,
+    lease: LeaseState,
+    crds: crds::Crds,
     /// What live reads have shown, by the subject that asked: that an object is absent, or that the Cluster is there.
     confirmed: BTreeMap<Subject, BTreeSet<(Source, NamespacedName)>>,
     /// Since when Cluster API has been reachable and unpaused. No timeout runs from earlier.
     active_since: Option<Timestamp>,
     active_uid: Option<Uid>,
+    is_interrupted: bool,
+    /// When the last pause or outage that this process has seen ended.
+    resumed_at: Option<Timestamp>,
     next_housekeeping: Duration,
 
     resolving: classes::Resolving,
     batch: provision::Batch,
     claims: BTreeMap<ClaimName, claim::Memo>,
     evictions: BTreeMap<NamespacedName, claim::Eviction>,
+    /// The claim whose Node was last removed ahead of pods that have a PodDisruptionBudget.
+    early_removal: Option<ClaimName>,
     launches: claim::LaunchHistory,
     pools: BTreeMap<PoolName, pools::Memo>,
-    tallies: pools::Tallies,
+    tallies: facts::Tallies,
+    returns: returns::Returns,
+    rooms: rooms::Rooms,
     disruption: disruption::Disruption,
     steering: steering::Steering,
     buffers: BTreeMap<NamespacedName, buffers::Memo>,
@@ -177,8 +204,8 @@ impl Engine {
         let wanted = |kind: &&Kind| match kind {
             Kind::NodeOverlay => settings.policy.gates.node_overlay,
             Kind::CapacityBuffer => settings.policy.gates.capacity_buffer,
-            kind if kind.only_serves_buffers() => false,
-            kind => !kind.only_serves_default_spreads() || !settings.policy.default_spreads.is_empty(),
+            Kind::Service => !settings.policy.default_spreads.is_empty(),
+            kind => !kind.only_serves_buffers(),
         };
         let kinds: Vec<_> = Kind::ALL.iter().filter(wanted).collect();
         let mut engine = Self {
@@ -193,18 +220,25 @@ impl Engine {
             feeds: Feeds::default(),
             agenda: Agenda::default(),
             notices: Notices::default(),
-            mistaken_for: None,
+            mismatch: None,
+            lease: LeaseState::Held,
+            crds: crds::Crds::default(),
             confirmed: BTreeMap::new(),
             active_since: None,
             active_uid: None,
+            is_interrupted: false,
+            resumed_at: None,
             next_housekeeping: Duration::ZERO,
             resolving: classes::Resolving::default(),
             batch: provision::Batch::default(),
             claims: BTreeMap::new(),
             evictions: BTreeMap::new(),
+            early_removal: None,
             launches: claim::LaunchHistory::default(),
             pools: BTreeMap::new(),
-            tallies: pools::Tallies::default(),
+            tallies: facts::Tallies::default(),
+            returns: returns::Returns::default(),
+            rooms: rooms::Rooms::default(),
             disruption: disruption::Disruption::default(),
             steering: steering::Steering::default(),
             buffers: BTreeMap::new(),
@@ -224,7 +258,10 @@ impl Engine {
         self.now.uptime = now.uptime;
         match self.clock.read(now) {
             Reading::Steady(wall) => self.now.wall = wall,
-            Reading::Jumped(wall) => (self.now.wall, self.active_since) = (wall, None),
+            Reading::Jumped(wall) => {
+                self.note_interruption();
+                (self.now.wall, self.active_since) = (wall, None);
+            }
         }
         inputs.into_iter().for_each(|input| self.take_in(input));
         if now.uptime >= self.next_housekeeping {
@@ -239,9 +276,10 @@ impl Engine {
         self.resolve_classes();
         if self.is_acting() {
             self.note_activity();
+            self.review_returns();
             self.disrupt();
             self.steer();
-            self.tallies = pools::Tallies::default();
+            self.tallies = facts::Tallies::default();
             for subject in self.agenda.take_due(now.uptime) {
                 self.attend(&subject);
             }
@@ -262,14 +300,23 @@ impl Engine {
             self.batch.next_alarm(&self.settings),
             self.disruption.next_alarm(self.now.uptime).filter(|_| self.is_acting()),
             self.steering.next_alarm().filter(|_| self.is_acting()),
+            self.returns.next_alarm().filter(|_| self.is_acting()),
         ];
         alarms.into_iter().flatten().filter(|_| self.is_deciding()).fold(self.next_housekeeping, Duration::min)
     }
 
     pub fn vitals(&self) -> Vitals {
         let is_synced = self.resolving.has_finished_once && self.sees_workload().is_ok();
+        let pairing = match &self.mismatch {
+            Some(mismatch) => Pairing::Wrong(mismatch.clone()),
+            None if self.resolving.has_finished_once => {
+                Pairing::Right(self.index.lasting_owner.as_ref().map(|namespace| namespace.uid.clone()))
+            }
+            None => Pairing::Unknown,
+        };
         Vitals {
             is_synced,
+            pairing,
             nodes: self.index.nodes.len(),
             unschedulable_pods: self.batch.unschedulable,
             objects: self.feeds.objects(),
@@ -287,12 +334,7 @@ impl Engine {
         })
     }
 
-    /// `None` until every watch has listed its objects or failed to.
-    pub fn whole_index(&self) -> Option<Result<&Index, Obstacle>> {
-        self.resolving.has_finished_once.then(|| self.active_cluster().map(|_| &self.index))
-    }
-
-    /// Likewise, with whatever keeps a controller from acting.
+    /// `None` until every watch has listed its objects or failed to. It comes with whatever keeps a controller from acting.
     pub fn outlook(&self) -> Option<(&Index, Option<Obstacle>)> {
         self.resolving.has_finished_once.then(|| (&self.index, self.active_cluster().err()))
     }
@@ -329,9 +371,14 @@ impl Engine {
         }
     }
 
-    /// Returns false while the call is backing off.
+    /// Returns false while the call is backing off, or needs the Lease.
     fn send(&mut self, subject: &Subject, call: Call) -> bool {
-        let may_go = self.agenda.begin(subject, &call, self.now.uptime);
+        let is_allowed = match self.lease {
+            LeaseState::Held => true,
+            LeaseState::OutOfReach(_) => !call.is_write() || call.is_report(),
+            LeaseState::Denied(_) => !call.is_write() || call.is_report() && matches!(subject, Subject::Class(_)),
+        };
+        let may_go = is_allowed && self.agenda.begin(subject, &call, self.now.uptime);
         self.effects.extend(may_go.then(|| Effect::Call(subject.clone(), call)));
         may_go
     }
@@ -382,6 +429,11 @@ impl Engine {
 
     fn wake_in(&mut self, subject: &Subject, delay: Duration) {
         self.agenda.wake(subject, self.now.uptime.saturating_add(delay));
+    }
+
+    /// Subjects that poll are woken together, so that what they all need is worked out once.
+    fn poll(&mut self, subject: &Subject, seconds: u64) {
+        self.agenda.wake(subject, Duration::from_secs((self.now.uptime.as_secs() / seconds + 1) * seconds));
     }
 
     /// Whether `moment` has come. If not, the subject is woken then.

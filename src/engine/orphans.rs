@@ -1,10 +1,13 @@
 //! Machines and Nodes of ours that have lost their NodeClaim.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
+
+use serde_json::json;
 
 use super::{
     Engine, Halt, Step,
     claim::{creation, record_of},
+    gate::Request,
     protocol::{Call, Subject},
 };
 use crate::{
@@ -17,19 +20,29 @@ use crate::{
     catalog::Prospect,
     model::{
         keys,
-        names::{ClaimName, MachineName, NodeName},
+        names::{ClaimName, MachineName, NodeName, digest, suffixed},
         requirement::Expression,
     },
     plan::draft,
     state::{
-        fact::{Claim, NodeRow},
-        index::{claim_label, is_machine_of},
+        fact::{Claim, NodeRow, Pool},
+        index::{claim_label, is_machine_of, is_retiring},
         pools::Choice,
     },
 };
 
-/// Time for a Node to register, or for a backup's claims to be restored.
+/// Time for a Node to register, or for claims and pools to be restored or installed again.
 const GRACE: Duration = Duration::from_secs(60);
+
+/// The next patch that frees a Machine from a claim's name that another has taken, so that it can get its own.
+fn renaming(taken: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Call {
+    let name = suffixed(taken, digest(machine.metadata.name.as_bytes()));
+    let patch = json!({"metadata": {"labels": {keys::NODE_CLAIM: name}}});
+    match node.filter(|node| node.metadata.labels.value(keys::NODE_CLAIM) != Some(&name)) {
+        Some(node) => Call::patch(Kind::Node, &node.metadata, patch),
+        None => Call::patch(Source::machines(), &machine.metadata, patch),
+    }
+}
 
 impl Engine {
     pub(super) fn attend_machine(&mut self, name: &MachineName) -> Step {
@@ -43,42 +56,38 @@ impl Engine {
             self.orphaned_since.remove(name);
             return Ok(());
         };
-        let (is_name_free, node) = (!self.index.claims.contains_key(&claim), self.node_of_machine(&machine));
+        let (is_name_free, node) = (!self.index.claims.contains_key(&claim), self.index.node_of_machine(&machine));
+        let pool = machine.metadata.labels.value(keys::NODE_POOL);
+        let lacks_pool = pool.is_some_and(|pool| !self.index.pools.contains_key(pool));
         let due = *self.orphaned_since.entry(name.clone()).or_insert(self.now.uptime) + GRACE;
-        if self.now.uptime < due && (node.is_none() || !is_name_free) {
+        if self.now.uptime < due && (node.is_none() || !is_name_free || lacks_pool) {
             self.confirmed.remove(&subject);
             self.agenda.wake(&subject, due);
             return Err(Halt::Wait);
         }
-        if is_name_free {
-            self.confirm_absent(&subject, Kind::NodeClaim, &claim)?;
-            // Whether it still works is then judged as for any node, by the timeouts and by repair.
-            if node.is_some() || machine.is_committed() {
-                tracing::info!(machine = %name, nodeclaim = %claim, "rebuilding a lost NodeClaim");
-                return Err(creation(&self.rebuilt_claim(&claim, &machine, node.as_deref())).into());
-            }
-        } else if node.is_some_and(|node| node.is_ready) {
-            tracing::warn!(machine = %name, nodeclaim = %claim, "left alone: its Node is Ready, but its NodeClaim's name is taken");
-            return Ok(());
+        if node.is_none() && !machine.is_committed() {
+            let deletion = self.authorize(Request::OrphanedMachine(&machine))?;
+            tracing::info!(machine = %name, "collecting a Machine that has no NodeClaim and no VM");
+            return Err(deletion.into());
         }
-        self.confirm_not_moving(&subject)?;
-        // Without our annotations, Cluster API drains whatever is left.
-        tracing::info!(machine = %name, "collecting a Machine that has no NodeClaim and runs nothing");
-        Err(Call::delete(Source::machines(), &machine.metadata).into())
-    }
-
-    fn node_of_machine(&self, machine: &Machine) -> Option<Arc<NodeRow>> {
-        let by_id = machine.provider_id.iter().flat_map(|id| self.index.nodes_by_provider_id.get(&id.normalized()));
-        let claim = claim_label(&machine.metadata.labels).filter(|_| machine.provider_id.is_none());
-        let by_label = claim.iter().flat_map(|claim| self.index.nodes_by_claim_label.get(claim));
-        by_id.chain(&machine.node).chain(by_label).find_map(|name| self.index.nodes.get(name)).cloned()
+        if !is_name_free {
+            return Err(renaming(&claim, &machine, node.as_deref()).into());
+        }
+        // Whether it still works is then judged as for any node, by the timeouts and by repair.
+        self.confirm_absent(&subject, Kind::NodeClaim, &claim)?;
+        tracing::info!(machine = %name, nodeclaim = %claim, "rebuilding a lost NodeClaim");
+        Err(creation(&self.rebuilt_claim(&claim, &machine, node.as_deref())).into())
     }
 
     fn rebuilt_claim(&self, name: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Claim {
         let recorded = &machine.metadata.labels;
         let class = NodeClassRef::ours(recorded.value(keys::NODE_CLASS).unwrap_or("default"));
         let pool = recorded.value(keys::NODE_POOL).and_then(|pool| self.index.pools.get(pool));
-        let pool = pool.filter(|pool| !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours());
+        // A deleted pool waits for the claim, and then retires it.
+        let is_claimable = |pool: &Pool| {
+            !pool.metadata.is_deleting() || is_retiring(pool) && pool.metadata.has_finalizer(keys::POOL_FINALIZER)
+        };
+        let pool = pool.filter(|pool| is_claimable(pool) && pool.spec.template.spec.node_class_ref.is_ours());
         let mut claim = pool.map(|pool| draft::bare(pool, name)).unwrap_or_else(|| Claim {
             metadata: Meta {
                 name: name.into(),
@@ -117,16 +126,11 @@ impl Engine {
 
     /// Lets a deleted Node go once nothing of ours is left behind it.
     pub(super) fn attend_node(&mut self, name: &NodeName) -> Step {
-        let Some(node) = self.index.nodes.get(name) else { return Ok(()) };
-        let Meta { labels, .. } = &node.metadata;
+        let Some(node) = self.index.nodes.get(name).cloned() else { return Ok(()) };
         let is_held = node.metadata.is_deleting() && node.metadata.has_finalizer(keys::TERMINATION_FINALIZER);
-        let Some(claim) = claim_label(labels).filter(|_| is_held && labels.contains(keys::NODE_CLASS)) else {
-            return Ok(());
-        };
-        self.active_cluster()?;
-        if self.index.claim_of(node).is_some() || !self.index.machines_by_claim.get(&claim).is_empty() {
+        if !is_held || !node.metadata.labels.contains(keys::NODE_CLASS) {
             return Ok(());
         }
-        Err(Call::remove_finalizer(Kind::Node, &node.metadata, keys::TERMINATION_FINALIZER).into())
+        Err(self.authorize(Request::AbandonedNode(&node))?.into())
     }
 }

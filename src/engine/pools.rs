@@ -9,44 +9,44 @@ use serde_json::json;
 
 use super::{
     Engine, Halt, Step, make,
-    protocol::{Call, Event, Severity},
+    protocol::{Call, Event, Severity, Subject},
 };
 use crate::{
     api::{
-        condition::{NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY, ROLLOUT_HEALTHY, VALIDATION_SUCCEEDED, Verdict},
+        condition::{
+            NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY, PODS_NOT_BACK, ROLLOUT_HEALTHY, VALIDATION_SUCCEEDED, Verdict,
+        },
         kind::Kind,
         node_pool::{HASH_VERSION, NodePoolStatus},
     },
-    disrupt::{allowance::Allowances, thresholds::Thresholds},
+    capi::Obstacle,
+    disrupt::{census::stop_of, thresholds::Thresholds},
     model::{
         budget::DisruptionReason,
         keys,
-        names::PoolName,
-        quantity::{Amount, CPU, EPHEMERAL_STORAGE, MEMORY, NODES, PODS, Resources},
+        names::{PoolName, Uid},
+        quantity::{Amount, CPU, EPHEMERAL_STORAGE, MEMORY, NODES, PODS},
     },
-    state::fact::{Claim, Pool},
+    state::{
+        fact::{Claim, Pool},
+        index::{is_owned_by, is_retiring},
+    },
 };
 
 pub const STATUS_DELAY: Duration = Duration::from_secs(1);
 const OUTCOMES_KEPT: usize = 4;
+/// How long a deleted pool is left alone. Whatever deleted it may be about to apply its successor, or to delete our
+/// CRDs too.
+const RETIREMENT_DELAY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Memo {
+    /// The UID under which it was first seen to be deleted, and when.
+    deleted: Option<(Uid, Duration)>,
     /// The latest starts: `None` for a success, else why it timed out.
     outcomes: VecDeque<Option<String>>,
     /// The reasons for which a budget of none has been reported, with the pool's generation then.
     pub said_unbudgeted: BTreeSet<(i64, DisruptionReason)>,
-}
-
-/// Sums over all claims, worked out at most once per pass.
-#[derive(Default)]
-pub struct Tallies {
-    usage: Option<BTreeMap<PoolName, Resources>>,
-    allowances: Option<Allowances>,
-}
-
-pub fn is_owned_by(claim: &Claim, pool: &Pool) -> bool {
-    claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid)
 }
 
 pub fn unbudgeted(pool: &Pool, reason: DisruptionReason) -> Event {
@@ -62,29 +62,85 @@ impl Engine {
             self.pools.remove(name);
             return Ok(());
         };
-        let metadata = &pool.metadata;
-        if metadata.is_deleting() {
-            self.sees_workload()?;
-            if metadata.has_finalizer(keys::POOL_FINALIZER)
-                && !self.index.our_claims().any(|claim| is_owned_by(claim, &pool))
-            {
-                return Err(Call::remove_finalizer(Kind::NodePool, metadata, keys::POOL_FINALIZER).into());
-            }
-        } else if !metadata.has_finalizer(keys::POOL_FINALIZER) {
-            return Err(Call::add_finalizer(Kind::NodePool, metadata, keys::POOL_FINALIZER).into());
-        }
-        let hash = pool.spec.template_hash();
-        let annotated = [keys::POOL_HASH, keys::POOL_HASH_VERSION].map(|key| metadata.annotations.value(key));
-        if annotated != [Some(hash.as_str()), Some(HASH_VERSION)] {
-            let annotations = json!({keys::POOL_HASH: hash, keys::POOL_HASH_VERSION: HASH_VERSION});
-            return Err(Call::annotate(Kind::NodePool, metadata, annotations).into());
+        let subject = Subject::Pool(name.clone());
+        let work = self.tend_pool(&subject, &pool);
+        // Work goes before reports of it, unless the work is backing off.
+        if let Err(Halt::Call(call)) = &work
+            && self.send(&subject, Call::clone(call))
+        {
+            return Err(Halt::Wait);
         }
         if self.resolving.is_due {
             return Err(Halt::Wait);
         }
         self.scale_static_pool(name, &pool);
         let status = self.pool_status(name, &pool);
-        make(Call::status(Kind::NodePool, metadata, &pool.status, &status))
+        make(Call::status(Kind::NodePool, &pool.metadata, &pool.status, &status)).and(work.map_err(|_| Halt::Wait))
+    }
+
+    fn tend_pool(&mut self, subject: &Subject, pool: &Pool) -> Step {
+        let metadata = &pool.metadata;
+        if !metadata.is_deleting() && !metadata.has_finalizer(keys::POOL_FINALIZER) {
+            return Err(Call::add_finalizer(Kind::NodePool, metadata, keys::POOL_FINALIZER).into());
+        }
+        let wanted = [
+            (keys::POOL_HASH, Some(pool.spec.template_hash().to_string())),
+            (keys::POOL_HASH_VERSION, Some(HASH_VERSION.to_string())),
+            (keys::DISPLACED, self.returns.record_for(&self.index, &metadata.name)),
+        ];
+        if wanted.iter().any(|(key, value)| metadata.annotations.value(key) != value.as_deref()) {
+            return Err(Call::annotate(Kind::NodePool, metadata, BTreeMap::from(wanted)).into());
+        }
+        if metadata.is_deleting() { self.tend_deleted_pool(subject, pool) } else { Ok(()) }
+    }
+
+    fn tend_deleted_pool(&mut self, subject: &Subject, pool: &Pool) -> Step {
+        let (metadata, uptime) = (&pool.metadata, self.now.uptime);
+        let memo = self.pools.entry((&metadata.name).into()).or_default();
+        memo.deleted.take_if(|(uid, _)| *uid != metadata.uid);
+        let seen_at = memo.deleted.get_or_insert((metadata.uid.clone(), uptime)).1;
+        let release = || {
+            let is_held = metadata.has_finalizer(keys::POOL_FINALIZER);
+            make(is_held.then(|| Call::remove_finalizer(Kind::NodePool, metadata, keys::POOL_FINALIZER)))
+        };
+        if self.sees_workload().is_ok() && !self.has_nodes(pool) {
+            return release();
+        }
+        let since = if uptime < seen_at + RETIREMENT_DELAY { seen_at } else { seen_at + RETIREMENT_DELAY };
+        if uptime < seen_at + RETIREMENT_DELAY {
+            self.agenda.wake(subject, seen_at + RETIREMENT_DELAY);
+        }
+        let is_uninstalled = self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodePool, since)?
+            || self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodeClaim, since)?;
+        if !is_uninstalled {
+            return Ok(());
+        }
+        // Its claims stay, so the garbage collector must not take them along.
+        self.feeds.current_or_uninstalled(Kind::NodeClaim)?;
+        if let Some(claim) = self.index.our_claims().find(|it| is_owned_by(it, pool) && !it.metadata.is_deleting()) {
+            let owners: Vec<_> = claim.metadata.owner_references.iter().filter(|it| it.uid != metadata.uid).collect();
+            return Err(Call::patch(
+                Kind::NodeClaim,
+                &claim.metadata,
+                json!({"metadata": {"ownerReferences": owners}}),
+            )
+            .into());
+        }
+        release()
+    }
+
+    /// A Machine whose claim was lost is about to get another.
+    fn has_nodes(&self, pool: &Pool) -> bool {
+        self.index.our_claims().any(|claim| is_owned_by(claim, pool))
+            || is_retiring(pool) && self.index.has_unclaimed_machine(pool)
+    }
+
+    /// Whether a pool was deleted for its own sake, and not because our CRDs were.
+    pub(super) fn is_deletion_meant(&self, pool: &Pool) -> bool {
+        let deleted = self.pools.get(pool.metadata.name.as_str()).and_then(|memo| memo.deleted.as_ref());
+        let Some((_, seen_at)) = deleted.filter(|(uid, _)| *uid == pool.metadata.uid) else { return false };
+        let is_installed = |kind| self.crds.is_deleted(kind, *seen_at + RETIREMENT_DELAY) == Some(false);
+        is_installed(Kind::NodePool) && is_installed(Kind::NodeClaim)
     }
 
     fn pool_status(&mut self, name: &PoolName, pool: &Pool) -> NodePoolStatus {
@@ -128,7 +184,17 @@ impl Engine {
             .for_each(|verdict| status.conditions.set(NODE_REGISTRATION_HEALTHY, verdict, generation, now));
         status.node_class_observed_generation = class_generation;
 
-        match self.disruption.setbacks.rollout(name) {
+        let stop = self.returns.stop_of_pool(pool);
+        if let Some(why) = stop.as_ref().filter(|why| stop_of(pool) != Some(why)) {
+            self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Warning, "DisruptionBlocked", why));
+        }
+        if let Err(obstacle) = self.active_cluster().map_or(Ok(()), |_| self.sees_all_protections())
+            && obstacle.reason == Obstacle::FORBIDDEN
+        {
+            let message = format!("No node is disrupted, as it cannot be seen what that would do to pods: {obstacle}");
+            self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Warning, "DisruptionBlocked", message));
+        }
+        match stop.map(|why| Verdict::fails(PODS_NOT_BACK, why)).or_else(|| self.disruption.setbacks.rollout(name)) {
             Some(verdict) => status.conditions.set(ROLLOUT_HEALTHY, verdict, generation, now),
             None => status.conditions.remove(ROLLOUT_HEALTHY),
         }
@@ -150,17 +216,5 @@ impl Engine {
             outcomes.push_back(failure);
             outcomes.drain(..outcomes.len().saturating_sub(OUTCOMES_KEPT));
         }
-    }
-
-    /// Takes one node of a deleted pool out of its allowance, if any is left.
-    pub(super) fn take_from_budget(&mut self, pool: &Pool) -> bool {
-        let (mut allowances, reason) =
-            (self.tallies.allowances.take().unwrap_or_else(|| self.allowances()), DisruptionReason::Drifted);
-        if allowances.allowed(Some(pool), reason) == 0 {
-            self.tell(unbudgeted(pool, reason));
-        }
-        let is_granted = allowances.take(Some(pool), reason);
-        self.tallies.allowances = Some(allowances);
-        is_granted
     }
 }

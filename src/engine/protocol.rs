@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::job::{Finished, Job};
+use super::{
+    gate::Permit,
+    job::{Finished, Job},
+};
 use crate::{
     api::{
         kind::{Kind, Source},
@@ -31,9 +34,20 @@ pub enum Input {
     Cluster(Result<NamespacedName, Obstacle>),
     /// From now on this is the only controller that writes.
     Leading,
+    Lease(LeaseState),
     Watch(Source, Sight),
     Reply(Subject, Result<Reply, Failure>),
     Finished(Box<Finished>),
+}
+
+/// Whether this controller holds the Cluster's Lease. Without it, it only says why it does nothing.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum LeaseState {
+    #[default]
+    Held,
+    /// Its server does not answer, so that nobody else is likely to hold it.
+    OutOfReach(Obstacle),
+    Denied(Obstacle),
 }
 
 pub enum Sight {
@@ -79,8 +93,9 @@ pub enum Action {
         uid: Uid,
         version: Option<Version>,
         grace_seconds: Option<u64>,
+        permit: Permit,
     },
-    Evict(Uid),
+    Evict(Uid, Permit),
     Get,
     /// The pods that are bound to the named node.
     ListOnNode,
@@ -104,7 +119,7 @@ impl fmt::Display for Call {
             Action::Patch(_) => "patch",
             Action::PatchStatus(_) => "patch the status of",
             Action::Delete { .. } => "delete",
-            Action::Evict(_) => "evict",
+            Action::Evict(..) => "evict",
             Action::Get => "get",
             Action::ListWarnings(_) => return write!(f, "list the events of {}", self.key.name()),
             Action::ListOnNode => return write!(f, "list the pods of Node {}", self.key.name()),
@@ -129,8 +144,13 @@ impl Call {
         Self::patch(source, object, json!({"metadata": {"annotations": annotations}}))
     }
 
-    pub fn delete(source: impl Into<Source>, object: &Meta) -> Self {
-        Self::new(source, &object.name, Action::Delete { uid: object.uid.clone(), version: None, grace_seconds: None })
+    pub fn is_write(&self) -> bool {
+        !matches!(self.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_))
+    }
+
+    /// Whether it only updates the status of one of our own objects.
+    pub fn is_report(&self) -> bool {
+        matches!(self.action, Action::PatchStatus(_)) && self.source != Kind::Pod.into()
     }
 
     pub fn add_finalizer(kind: Kind, object: &Meta, finalizer: &str) -> Self {

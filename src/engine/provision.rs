@@ -11,6 +11,7 @@ use super::{
     Engine, Settings,
     job::Job,
     protocol::{Event, Severity},
+    rooms::Rooms,
 };
 use crate::{
     api::kind::Kind,
@@ -24,7 +25,7 @@ use crate::{
         fact::{Claim, Row},
         pod::PodRow,
         pools::{PoolView, price_at_launch},
-        snapshot::{Purpose, Refusal, Role, Snapshot},
+        snapshot::{Purpose, Refusal, Role, Snapshot, is_retired},
     },
 };
 
@@ -117,7 +118,7 @@ impl Engine {
             (self.batch.retry_at, self.batch.unschedulable) = (Some(uptime + RETRY_INTERVAL), unschedulable);
             return;
         }
-        let is_draining = self.index.claims.values().any(|claim| claim.metadata.is_deleting())
+        let is_draining = self.index.claims.values().any(|claim| claim.metadata.is_deleting() || is_retired(claim))
             || self.index.nodes.values().any(|node| node.metadata.is_deleting());
         let has_pods = !self.index.pending.is_empty() || is_draining;
         if !has_pods && self.index.buffers.is_empty() {
@@ -171,6 +172,7 @@ impl Engine {
         if std::mem::take(&mut self.batch.is_outdated) {
             return self.batch.hurry();
         }
+        self.note_rooms(snapshot, plan);
         if !self.note_buffer_room(snapshot, plan) {
             self.batch.retry_at.get_or_insert(self.now.uptime + RETRY_INTERVAL);
         }
@@ -233,6 +235,18 @@ impl Engine {
                     why,
                 ));
             }
+        }
+    }
+
+    fn note_rooms(&mut self, snapshot: &Snapshot, plan: &Plan) {
+        let is_asked_for = self.returns.is_watching() || self.index.claims.values().any(|claim| is_retired(claim));
+        // With a kind out of sight, every pool looks unable to take a pod.
+        let can_see = self.sees_all_protections().is_ok() && !self.resolving.is_due;
+        self.rooms =
+            if is_asked_for && can_see { Rooms::of(snapshot, plan, self.now.uptime) } else { Rooms::default() };
+        if is_asked_for {
+            self.returns.is_stale = true;
+            self.mark_retired_claims();
         }
     }
 

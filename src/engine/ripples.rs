@@ -7,6 +7,7 @@ use crate::{
         kind::{GroupKind, Kind, Source},
         meta::Meta,
     },
+    disrupt::census::stop_of,
     model::{
         keys,
         names::{ClassName, NamespacedName},
@@ -28,13 +29,15 @@ impl Engine {
             (
                 claim.metadata.is_deleting(),
                 aspects.map(|aspect| claim.status.conditions.is_true(aspect)),
-                claim.metadata.annotations.get(keys::DO_NOT_DISRUPT).cloned(),
+                [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED]
+                    .map(|key| claim.metadata.annotations.get(key).cloned()),
             )
         };
         match new {
             Some(Row::Pod(new)) => index.pods.get(key).is_none_or(|old| {
-                (old.node(), old.deleted, old.protection, &old.shape, &old.identity)
-                    != (new.node(), new.deleted, new.protection, &new.shape, &new.identity)
+                let protections = |pod: &PodRow| (pod.do_not_disrupt, pod.safe_to_evict, pod.control);
+                (old.node(), old.deleted, protections(old), &old.shape, &old.identity)
+                    != (new.node(), new.deleted, protections(new), &new.shape, &new.identity)
             }),
             Some(Row::Node(new)) => index.nodes.get(name).is_none_or(|old| {
                 (
@@ -54,15 +57,43 @@ impl Engine {
                 )
             }),
             Some(Row::Claim(new)) => index.claims.get(name).is_none_or(|old| marks(old) != marks(new)),
-            Some(Row::Pool(new)) => {
-                index.pools.get(name).is_none_or(|old| old.metadata.annotations != new.metadata.annotations)
-            }
+            Some(Row::Pool(new)) => index.pools.get(name).is_none_or(|old| {
+                (&old.metadata.annotations, stop_of(old)) != (&new.metadata.annotations, stop_of(new))
+            }),
+            Some(Row::Controller(kind, new)) => index
+                .controllers
+                .get(&(*kind, key.clone()))
+                .is_some_and(|old| (old.retries, &old.requests) != (new.retries, &new.requests)),
             Some(Row::Buffer(new)) => index.buffers.get(key).is_none_or(|old| old.spec != new.spec),
             Some(Row::Guard(new)) => index.guards.get(key) != Some(new),
             Some(Row::Daemon(new)) => index.daemons.get(key) != Some(new),
             Some(Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::VolumeLimits(_)) => true,
             Some(_) => false,
             None => source.is_in_workload_cluster(),
+        }
+    }
+
+    pub(super) fn note_for_returns(&mut self, source: &Source, key: &NamespacedName, new: Option<&Row>) {
+        let has_record = |object: &Meta| object.annotations.contains(keys::DISPLACED);
+        match new {
+            Some(Row::Pod(pod)) => self.returns.note_pod(pod),
+            Some(Row::Claim(claim)) if has_record(&claim.metadata) => self.returns.is_stale = true,
+            _ => {}
+        }
+        match source {
+            Source::Workload(Kind::Pod) => {
+                if let Some(old) = self.index.pods.get(key) {
+                    self.returns.note_pod(old);
+                }
+            }
+            Source::Workload(Kind::NodePool) => self.returns.is_stale = true,
+            Source::Workload(Kind::NodeClaim) => {
+                self.returns.is_stale |= self.index.claims.get(key.name()).is_some_and(|old| has_record(&old.metadata));
+            }
+            Source::Workload(kind) if Kind::POD_CONTROLLERS.contains(kind) => {
+                self.returns.is_stale |= self.returns.is_watching();
+            }
+            _ => {}
         }
     }
 
@@ -189,7 +220,12 @@ impl Engine {
             ),
             Source::Management(kind) if *kind == GroupKind::machine() => {
                 linked.extend([Subject::Machine(name.into())].into_iter().chain(claim_of_machine()));
-                let claim = index.machines.get(name).and_then(|machine| claim_label(&machine.metadata.labels));
+                // A static pool, and one that is deleted, wait for the Machines that have no claim.
+                let machine = index.machines.get(name);
+                if let Some(pool) = machine.and_then(|machine| machine.metadata.labels.get(keys::NODE_POOL)) {
+                    self.agenda.wake(&Subject::Pool(pool.into()), self.now.uptime + super::pools::STATUS_DELAY);
+                }
+                let claim = machine.and_then(|machine| claim_label(&machine.metadata.labels));
                 linked.extend(
                     claim.iter().flat_map(|claim| index.nodes_by_claim_label.get(claim)).cloned().map(Subject::Node),
                 );

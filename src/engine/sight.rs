@@ -1,22 +1,26 @@
 //! Whether what the engine sees is enough to act on.
 
 use super::{
-    Engine, Step, make,
-    protocol::{Action, Call, Subject},
+    Engine, Step, identity, make,
+    protocol::{Action, Call, LeaseState, Subject},
 };
 use crate::{
     api::kind::{Kind, Source},
     capi::{Obstacle, cluster::Cluster},
-    model::{Text, keys},
+    model::names::NamespacedName,
+    state::index::Index,
 };
+
+const ESSENTIAL: [Kind; 5] = [Kind::NodePool, Kind::NodeClaim, Kind::ClusterAPINodeClass, Kind::Pod, Kind::Node];
 
 impl Engine {
     /// Goes on only once a live read has been made for the subject, and has shown what `confirmed` records.
     pub(super) fn confirm(&self, subject: &Subject, source: Source, name: &str) -> Step {
-        let call = Call::new(source, name, Action::Get);
-        let is_confirmed =
-            self.confirmed.get(subject).is_some_and(|all| all.contains(&(call.source.clone(), call.key.clone())));
-        make((!is_confirmed).then_some(call))
+        make((!self.is_confirmed(subject, source.clone(), name)).then(|| Call::new(source, name, Action::Get)))
+    }
+
+    pub(super) fn is_confirmed(&self, subject: &Subject, source: Source, name: &str) -> bool {
+        self.confirmed.get(subject).is_some_and(|all| all.contains(&(source, NamespacedName::new("", name))))
     }
 
     /// Absence from a cache proves nothing.
@@ -33,8 +37,7 @@ impl Engine {
     }
 
     pub(super) fn sees_workload(&self) -> Result<(), Obstacle> {
-        let essential = [Kind::NodePool, Kind::NodeClaim, Kind::ClusterAPINodeClass, Kind::Pod, Kind::Node];
-        essential.into_iter().try_for_each(|kind| self.feeds.current(&kind.into()))
+        ESSENTIAL.into_iter().try_for_each(|kind| self.feeds.current(&kind.into()))
     }
 
     pub(super) fn cluster(&self) -> Result<Cluster<'_>, Obstacle> {
@@ -42,12 +45,25 @@ impl Engine {
             self.cluster.as_ref().ok_or_else(|| Obstacle::new("Syncing", "the Cluster has not been found yet"))?;
         self.feeds.current(&Source::clusters()).or_else(|unread| name.clone().and(Err(unread)))?;
         let cluster = Cluster::find(&self.index.inventory, name.as_ref().map_err(Clone::clone)?)?;
-        let Some(other) = &self.mistaken_for else { return Ok(cluster) };
-        let message = format!(
-            "these Nodes belong to Cluster {other}, not to {}; check which kubeconfig is used for it",
-            cluster.title()
-        );
-        Err(Obstacle::new("WrongCluster", message))
+        match (&self.mismatch, &self.lease) {
+            (Some(obstacle), _) | (_, LeaseState::OutOfReach(obstacle) | LeaseState::Denied(obstacle)) => {
+                Err(obstacle.clone())
+            }
+            (None, LeaseState::Held) => Ok(cluster),
+        }
+    }
+
+    /// For `uninstall`, which must also work once some of our CRDs are gone. `None` until every watch has been tried.
+    pub fn remains(&self) -> Option<Result<(&Index, &str), Obstacle>> {
+        let look = || {
+            for kind in ESSENTIAL {
+                self.feeds.current_or_uninstalled(kind)?;
+            }
+            let cluster = self.cluster()?;
+            self.feeds.current(&Source::machines())?;
+            cluster.active().map(|()| (&self.index, cluster.name().as_str()))
+        };
+        self.resolving.has_finished_once.then(look)
     }
 
     /// Fails while either cluster is out of sight, or the Cluster is paused or moving. Then nothing may be removed.
@@ -58,19 +74,39 @@ impl Engine {
         cluster.active().map(|()| cluster)
     }
 
-    /// With the wrong workload cluster, every Machine and every claim would look abandoned.
     pub(super) fn check_identity(&mut self) {
-        let Some(Ok(ours)) = &self.cluster else { return };
-        let owners = || self.index.nodes.values().filter_map(|node| node.metadata.annotations.get(keys::CLUSTER_NAME));
-        let other: Option<Text> = owners().next().filter(|_| owners().all(|owner| owner != ours)).cloned();
-        self.resolving.is_due |= other != self.mistaken_for;
-        self.mistaken_for = other;
+        let Some(Ok(name)) = &self.cluster else { return };
+        if !self.feeds.are_settled() || self.feeds.current(&Kind::Node.into()).is_err() {
+            return;
+        }
+        let mismatch = identity::check(&self.index, name).err();
+        if mismatch != self.mismatch {
+            if let Some(mismatch) = &mismatch {
+                tracing::error!(reason = mismatch.reason, "nothing is launched or removed: {mismatch}");
+            }
+            (self.mismatch, self.resolving.is_due) = (mismatch, true);
+        }
+    }
+
+    /// No grace period or toleration runs from now until the engine is active again.
+    pub(super) fn note_interruption(&mut self) {
+        self.is_interrupted = true;
+        for (name, claim) in self.index.claims.iter().filter(|(_, claim)| claim.metadata.is_deleting()) {
+            self.claims.entry(name.clone()).or_default().grace.pause(claim, self.now.wall);
+        }
     }
 
     pub(super) fn note_activity(&mut self) {
         // A move gives the Cluster a new UID, and its pause may have passed unseen.
         let active = self.active_cluster().ok().map(|cluster| cluster.document.metadata.uid.clone());
-        if active != self.active_uid || active.is_some() != self.active_since.is_some() {
+        let has_changed = active != self.active_uid || active.is_some() != self.active_since.is_some();
+        if !self.is_interrupted && (active.is_none() || has_changed && self.active_uid.is_some()) {
+            self.note_interruption();
+        }
+        if active.is_some() && std::mem::take(&mut self.is_interrupted) {
+            self.resumed_at = Some(self.now.wall);
+        }
+        if has_changed {
             (self.active_since, self.active_uid) = (active.is_some().then_some(self.now.wall), active);
             self.confirmed.clear();
             self.mark_everything();

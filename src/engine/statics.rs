@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Engine,
-    claim::Cause,
     protocol::{Event, Severity, Subject},
 };
 use crate::{
@@ -40,24 +39,42 @@ impl Engine {
         .collect()
     }
 
-    pub(super) fn scale_static_pool(&mut self, name: &PoolName, pool: &Pool) {
+    /// `None` unless the pool is static and may be scaled now.
+    fn roster<'a>(&'a self, pool: &'a Pool) -> Option<Roster<'a>> {
         if pool.spec.replicas.is_none() || !self.settings.policy.gates.static_capacity || self.active_cluster().is_err()
         {
-            return;
+            return None;
         }
-        let bare = self.bare_snapshot();
-        let is_doomed =
-            |claim: &Claim| self.claims.get(claim.metadata.name.as_str()).is_some_and(|memo| memo.doom.is_some());
         let stand_ins = self.stand_ins(pool);
-        let is_written_off = |claim: &Claim| {
-            self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str()) || is_doomed(claim)
-        };
-        let Some(roster) = Roster::of(&self.index, pool, is_written_off) else { return };
+        Roster::of(&self.index, pool, |claim| {
+            let name = claim.metadata.name.as_str();
+            let is_overdue = self.claims.get(name).is_some_and(|memo| memo.is_overdue);
+            self.is_replaced(claim)
+                || stand_ins.contains_key(name)
+                || is_overdue && !claim.status.conditions.is_true(INITIALIZED)
+        })
+    }
+
+    /// It is judged afresh in every pass, so a node is surplus only for as long as the facts say so.
+    pub(super) fn is_surplus(&mut self, claim: &Claim) -> bool {
+        let Some(pool) = self.index.pool_of(claim).filter(|pool| pool.spec.replicas.is_some()) else { return false };
+        let name = PoolName::from(&pool.metadata.name);
+        if !self.tallies.surplus.contains_key(&name) {
+            let surplus = self.roster(pool).map(|roster| roster.surplus(self.now.wall)).unwrap_or_default();
+            self.tallies.surplus.insert(name.clone(), surplus.into_iter().collect());
+        }
+        self.tallies.surplus.get(&name).is_some_and(|surplus| surplus.contains(claim.metadata.name.as_str()))
+    }
+
+    pub(super) fn scale_static_pool(&mut self, name: &PoolName, pool: &Pool) {
+        let Some(roster) = self.roster(pool) else { return };
         let (missing, surplus) = (roster.missing(), roster.surplus(self.now.wall));
-        let new_nodes = if missing > 0 { roster.new_nodes(bare, missing) } else { Ok(Vec::new()) };
+        let new_nodes = if missing > 0 { roster.new_nodes(self.bare_snapshot(), missing) } else { Ok(Vec::new()) };
+        if !surplus.is_empty() {
+            // Which nodes cost least to lose changes with their pods.
+            self.wake_in(&Subject::Pool(name.clone()), RETRY);
+        }
         for claim in surplus {
-            self.claims.entry(claim.clone()).or_default().doom =
-                Some((Cause::ScaledDown, "its pool has more nodes than spec.replicas"));
             self.agenda.mark(Subject::Claim(claim));
         }
         for planned in new_nodes.iter().flatten() {

@@ -22,6 +22,7 @@ fn because(exemption: &Exemption) -> String {
         Exemption::PoolUnusable => {
             "Its NodePool is being deleted, or is no longer one that this controller scales.".into()
         }
+        Exemption::PoolStopped(why) => format!("{why}."),
         Exemption::NoPool => "It has no NodePool, so it is never consolidated.".into(),
         Exemption::Static => "Its NodePool is static (spec.replicas), so it is never consolidated.".into(),
         Exemption::Never => "Its NodePool has consolidateAfter: Never.".into(),

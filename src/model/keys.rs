@@ -45,6 +45,8 @@ pub const POOL_FIELDS: &str = "karpenter.cluster.x-k8s.io/nodepool-fields";
 pub const LINEAGE: &str = "karpenter.cluster.x-k8s.io/lineage";
 pub const MOVE: &str = "karpenter.cluster.x-k8s.io/move";
 pub const REPLACES: &str = "karpenter.cluster.x-k8s.io/replaces";
+pub const DISPLACED: &str = "karpenter.cluster.x-k8s.io/displaced";
+pub const WORKLOAD_CLUSTER: &str = "karpenter.cluster.x-k8s.io/workload-cluster-uid";
 pub const MINIMUM_SAVING: &str = "karpenter.cluster.x-k8s.io/minimum-saving";
 pub const MINIMUM_NODE_AGE: &str = "karpenter.cluster.x-k8s.io/minimum-node-age";
 pub const FORGET_BEFORE: &str = "karpenter.cluster.x-k8s.io/forget-before";
@@ -60,6 +62,10 @@ pub const LENT_TO: &str = "karpenter.cluster.x-k8s.io/cluster";
 pub const CLASS_FINALIZER: &str = "karpenter.cluster.x-k8s.io/in-use";
 pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
+
+pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub const DAEMONSET_POD: &str = "cluster-autoscaler.kubernetes.io/daemonset-pod";
+pub const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
 pub const SKU_NAME: &str = "karpenter.azure.com/sku-name";
 pub const SKU_FAMILY: &str = "karpenter.azure.com/sku-family";

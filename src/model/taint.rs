@@ -35,6 +35,11 @@ impl Taint {
         Self::new(keys::DISRUPTED_TAINT, Effect::NoSchedule)
     }
 
+    /// What `spec.unschedulable` comes to for kube-scheduler.
+    pub fn cordoned() -> Self {
+        Self::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)
+    }
+
     pub fn unregistered() -> Self {
         Self::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)
     }

@@ -18,7 +18,7 @@ pub use pack::Effort;
 pub use relocate::{Floor, Relocation, Relocator, Stranded, with_relocator};
 pub use spare::cheapest_nodes;
 
-pub use why::funnel::Funnel;
+pub use why::{Why, funnel::Funnel};
 
 use self::{ledger::Ledger, problem::Problem};
 use crate::{

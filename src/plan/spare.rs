@@ -30,7 +30,7 @@ pub fn cheapest_nodes(mut snapshot: Snapshot, requests: &Resources, count: usize
     snapshot.pods = vec![stand_in; count];
     let plan = plan(&snapshot);
     match plan.unplaced.first().map(|(_, why)| &**why) {
-        Some(Why::Pools(pools)) if plan.claims.is_empty() => {
+        Some(Why::Pools(pools) | Why::Shortage(pools)) if plan.claims.is_empty() => {
             Err(pools.first().map(|(_, why)| why.clone()).unwrap_or_default())
         }
         _ => Ok(plan.claims.into_iter().map(|claim| PlannedClaim { pods: Vec::new(), ..claim }).collect()),

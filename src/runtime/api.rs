@@ -177,6 +177,7 @@ impl Server {
             Source::Workload(kind) | Source::PodModel(kind) => {
                 return Ok(path(kind.group(), kind.version(), namespace, kind.plural()));
             }
+            Source::Crds => return Ok(CRDS.into()),
             Source::Management(kind) | Source::Infrastructure(kind) | Source::Confidential(kind) => kind,
         };
         let (group, plural) = (escaped(&kind.group).replace("%2E", "."), plural(&kind.kind));

@@ -54,5 +54,5 @@ async fn write(server: &Server, tenure: &Tenure, event: &Event) -> Result<String
     });
     let path =
         format!("/api/v1/namespaces/{}/events", escaped(if namespace.is_empty() { "default" } else { namespace }));
-    server.send_if(request(Method::POST, &path, Some(&body))?, || tenure.grants(Right::Amend)).await
+    server.send_if(request(Method::POST, &path, Some(&body))?, || tenure.grants(Right::Report)).await
 }

@@ -61,7 +61,7 @@ async fn attempt(servers: &Servers, tenure: &Tenure, call: &Call, action: &Actio
         }
         Action::Patch(patch) => (Method::PATCH, format!("{object}?{write}"), Some(patch.clone())),
         Action::PatchStatus(patch) => (Method::PATCH, format!("{object}/status?{write}"), Some(patch.clone())),
-        Action::Delete { uid, version, grace_seconds } => {
+        Action::Delete { uid, version, grace_seconds, .. } => {
             // In the foreground, the garbage collector would delete the VM before its node is drained.
             let options = json!({
                 "propagationPolicy": "Background",
@@ -70,7 +70,7 @@ async fn attempt(servers: &Servers, tenure: &Tenure, call: &Call, action: &Actio
             });
             (Method::DELETE, object, Some(options))
         }
-        Action::Evict(uid) => {
+        Action::Evict(uid, _) => {
             let metadata = json!({"name": name, "namespace": call.key.namespace()});
             let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": {"preconditions": {"uid": uid}}});
             (Method::POST, format!("{object}/eviction"), Some(eviction))
@@ -78,19 +78,17 @@ async fn attempt(servers: &Servers, tenure: &Tenure, call: &Call, action: &Actio
     };
     let may_send = || match action {
         _ if method == Method::GET => Ok(()),
-        Action::Patch(_) | Action::PatchStatus(_) if call.source.is_in_workload_cluster() => {
-            tenure.grants(Right::Amend)
-        }
+        Action::PatchStatus(_) if call.is_report() => tenure.grants(Right::Report),
         _ => tenure.grants(Right::Act),
     };
     let mut request = request(method.clone(), &path, body.as_ref())?;
-    if matches!(call.source, Source::Confidential(_)) {
+    if matches!(call.source, Source::Confidential(_) | Source::Crds) {
         request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
     }
     let text = servers.of(&call.source).send_if(request, may_send).await?;
     let unreadable = |_| Failure::unanswered("the server's answer is not JSON");
     Ok(match action {
-        Action::Delete { .. } | Action::Evict(_) => Reply::Done,
+        Action::Delete { .. } | Action::Evict(..) => Reply::Done,
         // The engine keeps no record of deleted pods, so a late reply must not carry one.
         Action::PatchStatus(_) if call.source == Kind::Pod.into() => Reply::Done,
         Action::ListOnNode | Action::ListWarnings(_) => {

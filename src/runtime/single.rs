@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use serde_json::json;
 use tokio::{
-    sync::mpsc::Sender,
+    sync::{mpsc, watch},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
@@ -20,16 +20,15 @@ use super::{
     tenure::{Right, Tenure},
 };
 use crate::{
+    capi::Obstacle,
     engine::{
-        Settings,
-        protocol::{Failure, Input},
+        Pairing, Settings,
+        protocol::{Failure, Input, LeaseState},
     },
     model::names::NamespacedName,
     state::fact::Row,
 };
 
-/// A leader that cannot find its Cluster in this time starts without, so as to say why.
-const DISCOVERY: Duration = Duration::from_secs(2);
 const FOR_GOOD: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The Lease of a Cluster that may not be found yet, or may be made anew.
@@ -64,62 +63,91 @@ impl ClusterLease {
         }
     }
 
-    /// Lets the engine lead unless another controller is known to serve the Cluster. Returns once one has taken over.
-    async fn guard(&mut self, tenure: &Tenure, inputs: &Sender<Input>) {
-        let (started, mut is_leading, mut last) = (Instant::now(), false, None);
-        while self.servers.cluster.get().is_none() && started.elapsed() < DISCOVERY {
-            sleep(Duration::from_millis(20)).await;
+    /// What the engine is to know of an attempt that failed. A term that is still running outlasts one.
+    fn after_failure(failure: &Failure, tenure: &Tenure) -> LeaseState {
+        let message = format!("the Cluster's Lease cannot be taken: {}", failure.message);
+        match failure.code {
+            _ if tenure.grants(Right::Act).is_ok() => LeaseState::Held,
+            Some(403) => {
+                LeaseState::Denied(Obstacle::new("LeaseNotHeld", format!("{message}; apply config/rbac.yaml")))
+            }
+            _ => LeaseState::OutOfReach(Obstacle::new("LeaseNotHeld", message)),
         }
+    }
+
+    /// Lets the engine lead unless another controller is known to serve the Cluster. Returns once one has taken over.
+    async fn guard(&mut self, tenure: &Tenure, link: &mut Link) {
+        let (mut is_leading, mut last_state, mut last_holder) = (false, None, None);
+        let group = self.identity.clone();
         loop {
-            let outcome = self.claim().await;
-            let is_news = last.as_ref() != Some(&outcome);
-            match &outcome {
-                Ok(Standing::OursUntil(end)) => tenure.set(Right::Act, Some(*end)),
-                Ok(Standing::HeldBy(holder)) if is_leading => {
-                    return tracing::warn!(holder, "lost the Cluster's lease");
+            let Ok(pairing) = link.pairing.wait_for(|it| *it != Pairing::Unknown).await.map(|it| it.clone()) else {
+                return;
+            };
+            // Replicas hold the Lease under one name, so a new leader does not wait for it a second time. Those of
+            // another workload cluster must have another.
+            if let (Pairing::Right(uid), None) = (&pairing, &self.lease) {
+                self.identity =
+                    format!("{group}/{}", uid.as_ref().map_or_else(lease::own_identity, ToString::to_string));
+            }
+            let state = match pairing {
+                // Holding it would keep the Cluster's own controller out.
+                Pairing::Wrong(mismatch) => {
+                    tenure.set(Right::Act, None);
+                    self.release().await;
+                    LeaseState::Denied(mismatch)
                 }
-                Ok(Standing::HeldBy(holder)) if is_news => {
-                    tracing::warn!(holder, "waiting: another controller serves this Cluster; stop one of the two");
-                }
-                // Roles that were written for a release without fleets keep working.
-                Err(Failure { code: Some(403), message, .. }) if self.lease.is_some() => {
-                    tenure.set(Right::Act, Some(Instant::now() + lease::TERM));
-                    if is_news {
-                        tracing::warn!(
-                            "nothing keeps a fleet from serving this Cluster too: {message}; apply config/rbac.yaml"
-                        );
+                _ => match self.claim().await {
+                    Ok(Standing::OursUntil(end)) => {
+                        tenure.set(Right::Act, Some(end));
+                        LeaseState::Held
                     }
+                    Ok(Standing::HeldBy(holder)) if is_leading => {
+                        return tracing::warn!(holder, "lost the Cluster's lease");
+                    }
+                    Ok(Standing::HeldBy(holder)) => {
+                        if last_holder.replace(holder.clone()).as_ref() != Some(&holder) {
+                            tracing::warn!(
+                                holder,
+                                "waiting: another controller serves this Cluster; stop one of the two"
+                            );
+                        }
+                        sleep(lease::POLL).await;
+                        continue;
+                    }
+                    Err(failure) => Self::after_failure(&failure, tenure),
+                },
+            };
+            if last_state.replace(state.clone()).as_ref() != Some(&state) {
+                if let LeaseState::Denied(why) | LeaseState::OutOfReach(why) = &state {
+                    tracing::warn!("without the Cluster's lease nothing is launched or removed: {why}");
                 }
-                Err(why) if is_news => {
-                    tracing::warn!(
-                        "cannot take the Cluster's lease, so nothing is launched or removed: {}",
-                        why.message
-                    );
-                }
-                _ => {}
+                _ = link.news.send(Input::Lease(state.clone()));
             }
-            if !is_leading && !matches!(outcome, Ok(Standing::HeldBy(_))) {
-                is_leading = true;
+            if !std::mem::replace(&mut is_leading, true) {
                 tracing::info!("became the leader");
-                // Not awaited: an engine that is busy listing must not delay a renewal.
-                let inputs = inputs.clone();
-                tokio::spawn(async move { inputs.send(Input::Leading).await.is_ok() });
+                _ = link.news.send(Input::Leading);
             }
-            sleep(if matches!(outcome, Ok(Standing::OursUntil(_))) { lease::RENEWAL } else { lease::POLL }).await;
-            last = Some(outcome);
+            sleep(if state == LeaseState::Held { lease::RENEWAL } else { lease::POLL }).await;
         }
     }
 }
 
-async fn lead(election: &mut Option<Lease>, cluster: &mut ClusterLease, tenure: &Tenure, inputs: Sender<Input>) {
+/// Between the Leases and the engine.
+struct Link {
+    pairing: watch::Receiver<Pairing>,
+    /// Unbounded, since an engine that is busy listing must not delay a renewal.
+    news: mpsc::UnboundedSender<Input>,
+}
+
+async fn lead(election: &mut Option<Lease>, cluster: &mut ClusterLease, tenure: &Tenure, mut link: Link) {
     let Some(election) = election else {
-        tenure.set(Right::Amend, Instant::now().checked_add(FOR_GOOD));
-        return cluster.guard(tenure, &inputs).await;
+        tenure.set(Right::Report, Instant::now().checked_add(FOR_GOOD));
+        return cluster.guard(tenure, &mut link).await;
     };
-    tenure.set(Right::Amend, Some(election.acquire().await));
+    tenure.set(Right::Report, Some(election.acquire().await));
     tokio::select! {
-        () = election.keep(|end| tenure.set(Right::Amend, end)) => cluster.lease = None,
-        () = cluster.guard(tenure, &inputs) => {}
+        () = election.keep(|end| tenure.set(Right::Report, end)) => cluster.lease = None,
+        () = cluster.guard(tenure, &mut link) => {}
     }
 }
 
@@ -132,19 +160,26 @@ pub async fn run(connection: Connection, settings: Settings, serving: Serving) -
         let mut driver = Driver::new(connection.clone(), settings.clone(), tenure.clone(), None);
         let key =
             serving.election.as_ref().map(|it| NamespacedName::new(&it.namespace_on(&connection.workload), &it.name));
-        // Replicas hold the Cluster's Lease under one name, so a new leader does not wait for it a second time.
         let group = key.as_ref().map_or("single/unelected".into(), |key| format!("single/{key}"));
         let mut cluster = ClusterLease::new(&driver.servers, group);
         let mut election = key.map(|key| Lease::new(&driver.servers.workload, key, &lease::own_identity(), json!({})));
         let (inputs, probe, ended) = (driver.inputs(), driver.probe(), CancellationToken::new());
-        let is_dry_run = settings.is_dry_run;
+        let (pairing_sender, pairing) = watch::channel(Pairing::Unknown);
+        let (news, mut unsent) = mpsc::unbounded_channel();
+        driver.spawn(async move {
+            while let Some(input) = unsent.recv().await {
+                _ = inputs.send(input).await;
+            }
+            Ok(())
+        });
+        let (link, is_dry_run) = (Link { pairing, news }, settings.is_dry_run);
         let leading = tokio::spawn({
             let ended = ended.clone();
             async move {
                 // Without a Lease the tenure grants no write, whatever the engine asks for.
                 match is_dry_run {
                     true => ended.cancelled().await,
-                    false => drop(ended.run_until_cancelled(lead(&mut election, &mut cluster, &tenure, inputs)).await),
+                    false => drop(ended.run_until_cancelled(lead(&mut election, &mut cluster, &tenure, link)).await),
                 }
                 tenure.set_all(None);
                 ended.cancel();
@@ -154,6 +189,7 @@ pub async fn run(connection: Connection, settings: Settings, serving: Serving) -
         let drive = driver.drive(|engine| {
             let (vitals, mut board) = (engine.vitals(), board.edit());
             board.is_ready = vitals.is_synced;
+            pairing_sender.send_replace(vitals.pairing.clone());
             board.post(None, vitals, Some(&probe));
             None
         });

@@ -8,9 +8,9 @@ use crate::engine::protocol::Failure;
 
 #[derive(Clone, Copy)]
 pub enum Right {
-    /// Events and patches in the workload cluster, which must go on to say that the management cluster is out of reach.
-    Amend,
-    /// Creating, deleting, evicting, and any write to the management cluster.
+    /// Events and the status of our own objects, which must go on to say why the Cluster's Lease is not held.
+    Report,
+    /// Every other write.
     Act,
 }
 
@@ -25,7 +25,7 @@ impl Tenure {
     }
 
     pub fn set_all(&self, until: Option<Instant>) {
-        [Right::Amend, Right::Act].into_iter().for_each(|right| self.set(right, until));
+        [Right::Report, Right::Act].into_iter().for_each(|right| self.set(right, until));
     }
 
     /// Each right needs the lesser ones too.

@@ -14,13 +14,14 @@ use super::{
     tenure::Tenure,
 };
 use crate::{
+    api::kind::{Kind, Source},
     engine::{
         Settings,
-        protocol::{Call, Failure},
-        uninstall::{keeping_nodes, removing_nodes},
+        protocol::{Action, Call, Failure, Reply},
+        uninstall::{ClaimCrd, keeping_nodes, removing_nodes},
     },
     model::brief_list,
-    state::{index::Index, snapshot::Policy},
+    state::{fact::Row, index::Index, snapshot::Policy},
 };
 
 /// So few that their writes end within one term of the Lease.
@@ -43,9 +44,9 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
     }
 
     /// Once the watches have had time to show what was last written.
-    async fn look<T>(&mut self, judge: impl Fn(&Index) -> T) -> Result<T> {
+    async fn look<T>(&mut self, judge: impl Fn(&Index, &str) -> T) -> Result<T> {
         timeout(lease::POLL, self.driver.drive(|_| None::<()>)).await.unwrap_or(Ok(()))?;
-        Ok(self.driver.drive(|engine| Some(engine.whole_index()?.map(&judge))).await??)
+        Ok(self.driver.drive(|engine| Some(engine.remains()?.map(|(index, cluster)| judge(index, cluster)))).await??)
     }
 
     async fn make(&mut self, calls: &[Call]) -> Result<()> {
@@ -61,9 +62,21 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
         Ok(())
     }
 
+    async fn next_calls_to_keep_nodes(&mut self) -> Result<Vec<Call>> {
+        let read = Call::new(Source::Crds, &Kind::NodeClaim.crd_name(), Action::Get);
+        let crd = match execute(&self.driver.servers, &self.tenure, &read).await {
+            Ok(Reply::Object(fact)) if matches!(&fact.row, Row::Metadata(crd) if crd.is_deleting()) => {
+                ClaimCrd::Deleted
+            }
+            Err(Failure { code: Some(404), .. }) => ClaimCrd::Deleted,
+            _ => ClaimCrd::Installed,
+        };
+        self.look(|index, cluster| keeping_nodes(index, cluster, crd)).await?.map_err(|why| anyhow!(why))
+    }
+
     /// Holding the Cluster's Lease shows that no controller would take the nodes back.
     pub async fn keep_nodes(mut self) -> Result<()> {
-        self.look(keeping_nodes).await?.map_err(|why| anyhow!(why))?;
+        self.next_calls_to_keep_nodes().await?;
         let mut lease = ClusterLease::new(&self.driver.servers, format!("uninstall/{}", lease::own_identity()));
         let outcome = self.let_go(&mut lease).await;
         lease.release().await;
@@ -85,7 +98,7 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
                     )
                 }
             }
-            match self.look(keeping_nodes).await?.map_err(|why| anyhow!(why))? {
+            match self.next_calls_to_keep_nodes().await? {
                 calls if calls.is_empty() => return Ok(()),
                 calls => self.make(&calls).await?,
             }

@@ -63,17 +63,18 @@ pub fn obstacle(source: &Source, failure: &Failure) -> Obstacle {
         Some(401) => {
             Obstacle::new("Unauthorized", format!("the {server} API server refuses our credentials; renew them"))
         }
-        Some(403) => {
-            Obstacle::new("Forbidden", format!("cannot read {source} objects: {message}; grant that permission"))
-        }
+        Some(403) => Obstacle::new(
+            Obstacle::FORBIDDEN,
+            format!("cannot read {source} objects: {message}; grant that permission"),
+        ),
         Some(404) if is_workload => Obstacle::new(
-            "CRDNotFound",
+            Obstacle::CRD_NOT_FOUND,
             format!(
                 "the {source} CRD is not installed; apply the files in crds/, or run the fleet with --install-crds"
             ),
         ),
         Some(404) => Obstacle::new(
-            "CRDNotFound",
+            Obstacle::CRD_NOT_FOUND,
             format!(
                 "the management cluster has no {source} CRD; install its provider, or point --cluster-api-kubeconfig at the cluster that has it"
             ),

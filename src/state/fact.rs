@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
 use super::{
     buffer::PodModel,
+    controller::Controller,
     pod::PodRow,
     volumes::{ClassRow, VolumeClaimRow, VolumeRow},
 };
@@ -14,6 +16,7 @@ use crate::{
         buffer::{BufferSpec, BufferStatus},
         catalog::{CatalogSpec, CatalogStatus},
         condition::Truth,
+        controller::{Job, Replicated},
         kind::{GroupKind, Kind, Source},
         meta::{Lenient, Meta, MetaOnly, Object, Version},
         node::{Node, NodeCondition},
@@ -62,7 +65,9 @@ pub struct NodeRow {
 
 impl From<Node> for NodeRow {
     fn from(Node { mut metadata, spec, status }: Node) -> Self {
-        metadata.annotations.retain(|key, _| keys::in_domain(key, "karpenter.sh") || keys::in_domain(key, "x-k8s.io"));
+        metadata.annotations.retain(|key, _| {
+            keys::in_domain(key, "karpenter.sh") || keys::in_domain(key, "x-k8s.io") || key == keys::SCALE_DOWN_DISABLED
+        });
         Self {
             metadata,
             provider_id: Some(spec.provider_id.normalized()).filter(|id| !id.is_empty()),
@@ -85,6 +90,11 @@ impl NodeRow {
     pub fn condition(&self, aspect: &str) -> Option<&NodeCondition> {
         self.conditions.iter().find(|condition| condition.aspect == aspect)
     }
+
+    /// When it last became Ready, or ceased to be.
+    pub fn readiness_changed_at(&self) -> Option<Timestamp> {
+        Some(self.condition("Ready")?.last_transition_time.as_ref()?.0)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -106,7 +116,8 @@ impl Daemon {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Guard {
     pub selector: Option<Selector>,
-    pub allows_now: bool,
+    pub disruptions_allowed: usize,
+    pub desired_healthy: usize,
     pub never_allows: bool,
     pub lets_unhealthy_go: bool,
 }
@@ -115,7 +126,8 @@ impl From<&DisruptionBudget> for Guard {
     fn from(DisruptionBudget { spec, status, .. }: &DisruptionBudget) -> Self {
         Self {
             selector: spec.selector.clone(),
-            allows_now: status.disruptions_allowed > 0,
+            disruptions_allowed: status.disruptions_allowed.try_into().unwrap_or(0),
+            desired_healthy: status.desired_healthy.try_into().unwrap_or(0),
             never_allows: spec.max_unavailable.as_ref().is_some_and(|most| *most == 0 || *most == "0%")
                 || spec.min_available.as_ref().is_some_and(|least| *least == "100%"),
             lets_unhealthy_go: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
@@ -142,7 +154,9 @@ pub enum Row {
     StorageClass(ClassRow),
     VolumeLimits(Resources),
     Attachment(AttachmentSpec),
-    Selector(Kind, Option<Selector>),
+    /// A Service's selector.
+    Service(Selector),
+    Controller(Kind, Box<Controller>),
     Document(Arc<Document>),
     Machine(Box<Machine>),
     Infrastructure(Box<InfrastructureMachine>),
@@ -197,7 +211,9 @@ impl Fact {
                 return Ok(row!(|it: Warning| Row::Warning(it.last_timestamp.unwrap_or_default(), it.message)));
             }
             Source::Management(_) => return Ok(row!(|it: Document| Row::Document(Arc::new(it.with_steady_status())))),
-            Source::Confidential(_) => return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata)))),
+            Source::Confidential(_) | Source::Crds => {
+                return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata))));
+            }
         };
         Ok(match kind {
             Kind::NodePool => row!(|it: Pool| Row::Pool(Box::new(it))),
@@ -222,12 +238,18 @@ impl Fact {
             Kind::StorageClass => row!(|it: storage::StorageClass| Row::StorageClass(it.into())),
             Kind::CSINode => row!(|it: storage::CsiNode| Row::VolumeLimits(volume_limits(it))),
             Kind::VolumeAttachment => row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec)),
-            Kind::Service | Kind::ReplicationController => {
-                row!(|it: Lenient<Selecting<Labels>>| Row::Selector(kind, it.spec.selector.map(Selector::of)))
+            Kind::Service => {
+                row!(|it: Lenient<Selecting<Labels>>| Row::Service(
+                    it.spec.selector.map(Selector::of).unwrap_or_default()
+                ))
+            }
+            Kind::ReplicationController => {
+                row!(|it: Replicated<Labels>| Row::Controller(kind, Controller::of_replicas(it, Selector::of).into()))
             }
             Kind::ReplicaSet | Kind::StatefulSet => {
-                row!(|it: Lenient<Selecting<Selector>>| Row::Selector(kind, it.spec.selector))
+                row!(|it: Replicated<Selector>| Row::Controller(kind, Controller::of_replicas(it, |it| it).into()))
             }
+            Kind::Job => row!(|it: Job| Row::Controller(kind, Controller::of_job(it).into())),
         })
     }
 }

@@ -2,12 +2,14 @@
 
 use std::{
     cell::OnceCell,
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
 };
 
 use super::{
     buffer::PodModel,
+    controller::Controller,
     fact::{Buffer, Catalog, Claim, Class, Daemon, Guard, NodeRow, OverlayRow, Pool, Row},
     pod::{OwnerKind, PodRow},
     pools::Offers,
@@ -90,6 +92,12 @@ impl Pods {
     pub fn iter(&self) -> impl Iterator<Item = (&NamespacedName, &PodRow)> {
         self.0.iter().map(|(key, pod)| (key, &**pod))
     }
+
+    pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = (&NamespacedName, &PodRow)> + use<'_> {
+        let from_first = self.0.range(NamespacedName::new(namespace, "")..);
+        let namespace = Text::from(namespace);
+        from_first.take_while(move |(key, _)| key.namespace() == namespace).map(|(key, pod)| (key, &**pod))
+    }
 }
 
 #[derive(Default)]
@@ -117,7 +125,8 @@ pub struct Index {
     pub lasting_owner: Option<Owner>,
     pub daemons: BTreeMap<NamespacedName, Daemon>,
     pub guards: BTreeMap<NamespacedName, Guard>,
-    pub selectors: BTreeMap<(Kind, NamespacedName), Selector>,
+    pub services: BTreeMap<NamespacedName, Selector>,
+    pub controllers: BTreeMap<(Kind, NamespacedName), Controller>,
     pub storage: Storage,
     pub inventory: Inventory,
     pub machines: BTreeMap<MachineName, Arc<Machine>>,
@@ -128,6 +137,8 @@ pub struct Index {
     pub learned: BTreeMap<ClassName, Experience>,
 
     pub pending: BTreeSet<NamespacedName>,
+    /// The pods that kube-scheduler has not tried yet.
+    pub(super) untried: BTreeSet<NamespacedName>,
     pub nodes_by_provider_id: Lookup<ProviderId, NodeName>,
     pub nodes_by_claim_label: Lookup<ClaimName, NodeName>,
     pub claims_by_provider_id: Lookup<ProviderId, ClaimName>,
@@ -174,7 +185,12 @@ impl Index {
             Row::StorageClass(class) => drop(self.storage.classes.insert(name.into(), class)),
             Row::VolumeLimits(limits) => drop(self.storage.limits.insert(name.into(), limits)),
             Row::Attachment(attachment) => drop(self.storage.attachments.insert(name.into(), attachment)),
-            Row::Selector(kind, selector) => drop(self.selectors.insert((kind, key), selector.unwrap_or_default())),
+            Row::Service(selector) => drop(self.services.insert(key, selector)),
+            // Most ReplicaSets are a Deployment's history.
+            Row::Controller(Kind::ReplicaSet, controller) if controller.wanted == 0 => {
+                self.controllers.remove(&(Kind::ReplicaSet, key));
+            }
+            Row::Controller(kind, controller) => drop(self.controllers.insert((kind, key), *controller)),
             Row::Infrastructure(machine) => drop(self.infrastructure.insert(name.into(), *machine)),
             Row::Document(document) => self.inventory.insert(document),
             Row::Pod(pod) => {
@@ -205,7 +221,7 @@ impl Index {
         let name = key.name();
         let kind = match source {
             Source::Workload(kind) => *kind,
-            Source::Confidential(_) => return,
+            Source::Confidential(_) | Source::Crds => return,
             Source::PodModel(kind) => return drop(self.pod_models.remove(&(*kind, key.clone()))),
             Source::Infrastructure(_) => return drop(self.infrastructure.remove(name)),
             Source::Management(kind) if *kind == GroupKind::machine() => return self.remove_machine(name),
@@ -231,8 +247,9 @@ impl Index {
             Kind::StorageClass => drop(self.storage.classes.remove(name)),
             Kind::CSINode => drop(self.storage.limits.remove(name)),
             Kind::VolumeAttachment => drop(self.storage.attachments.remove(name)),
-            Kind::Service | Kind::ReplicaSet | Kind::StatefulSet | Kind::ReplicationController => {
-                self.selectors.remove(&(kind, key.clone()));
+            Kind::Service => drop(self.services.remove(key)),
+            Kind::ReplicaSet | Kind::StatefulSet | Kind::ReplicationController | Kind::Job => {
+                self.controllers.remove(&(kind, key.clone()));
             }
         }
     }
@@ -246,6 +263,8 @@ impl Index {
         self.remove_pod(&key);
         if pod.wants_capacity() {
             self.pending.insert(key.clone());
+        } else if pod.is_untried && !pod.belongs_to_node() {
+            self.untried.insert(key.clone());
         }
         if let Some(node) = pod.node() {
             let occupancy = self.occupancy.entry(node.clone()).or_default();
@@ -265,6 +284,7 @@ impl Index {
     fn remove_pod(&mut self, key: &NamespacedName) {
         let Some(pod) = self.pods.0.remove(key) else { return };
         self.pending.remove(key);
+        self.untried.remove(key);
         if let Some((node, mut occupancy)) = pod.node().and_then(|node| self.occupancy.remove_entry(node)) {
             occupancy.pods.remove(key);
             occupancy.tenancy.take();
@@ -317,10 +337,52 @@ impl Index {
             .filter(|(_, guard)| guard.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels)))
     }
 
-    /// The Nodes that carry a claim's providerID. There should be one at most.
+    /// The Nodes that carry a providerID, the live one first. A VM that was renamed leaves a stale Node behind.
+    pub fn nodes_with(&self, id: &ProviderId) -> Vec<Arc<NodeRow>> {
+        let names = self.nodes_by_provider_id.get(&id.normalized());
+        let mut nodes: Vec<_> = names.iter().filter_map(|name| self.nodes.get(name)).cloned().collect();
+        nodes.sort_by_key(|node| Reverse((node.is_ready, node.readiness_changed_at())));
+        nodes
+    }
+
+    /// The Nodes that carry a claim's providerID, the live one first.
     pub fn nodes_of(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
-        let names = provider_id(claim).map_or(&[][..], |id| self.nodes_by_provider_id.get(&id));
-        names.iter().filter_map(|name| self.nodes.get(name)).cloned().collect()
+        claim.status.provider_id.as_ref().map(|id| self.nodes_with(id)).unwrap_or_default()
+    }
+
+    /// A claim's status can name any Node, such as a control plane's. Only its kubelet or its Machine makes it ours.
+    pub fn own_nodes(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
+        let id = self.machine_of(claim).and_then(|it| it.provider_id.as_ref()).map(ProviderId::normalized);
+        let mut nodes = self.nodes_of(claim);
+        nodes.retain(|it| {
+            it.provider_id == id || it.metadata.labels.get(keys::NODE_CLAIM) == Some(&claim.metadata.name)
+        });
+        nodes
+    }
+
+    /// The live Node of a claim, also of one whose status does not have its providerID yet.
+    pub fn node_of(&self, claim: &Claim) -> Option<Arc<NodeRow>> {
+        self.own_nodes(claim).into_iter().next().or_else(|| match self.machine_of(claim) {
+            Some(machine) => self.node_of_machine(machine),
+            None => self.early_node(&claim.metadata.name, claim.metadata.annotations.value(keys::MACHINE)?),
+        })
+    }
+
+    /// Until there is a providerID, only the kubelet's label links a Node to its claim. One that has been registered
+    /// under that label belongs to an earlier claim of the same name.
+    fn early_node(&self, claim: &str, machine: &str) -> Option<Arc<NodeRow>> {
+        let labelled = self.nodes_by_claim_label.get(&claim.into()).iter().filter_map(|name| self.nodes.get(name));
+        let is_early =
+            |node: &Arc<NodeRow>| node.metadata.name == machine || !node.metadata.labels.contains(keys::REGISTERED);
+        labelled.cloned().find(is_early)
+    }
+
+    pub fn node_of_machine(&self, machine: &Machine) -> Option<Arc<NodeRow>> {
+        if let Some(node) = machine.provider_id.as_ref().and_then(|id| self.nodes_with(id).into_iter().next()) {
+            return Some(node);
+        }
+        let early = self.early_node(machine.metadata.labels.value(keys::NODE_CLAIM)?, &machine.metadata.name);
+        early.filter(|node| machine.provider_id.is_none() || node.provider_id.is_none())
     }
 
     /// A Node's claim. Until Cluster API reports the providerID, only the kubelet's label links them.
@@ -328,7 +390,11 @@ impl Index {
         let by_id = node.provider_id.as_ref().and_then(|id| self.claims_by_provider_id.get(id).first());
         by_id.and_then(|name| self.claims.get(name)).or_else(|| {
             let labelled = self.claims.get(node.metadata.labels.value(keys::NODE_CLAIM)?);
-            labelled.filter(|claim| claim.status.provider_id.is_none() || node.provider_id.is_none())
+            let is_its = |claim: &Claim| self.node_of(claim).is_some_and(|own| own.metadata.name == node.metadata.name);
+            labelled.filter(|claim| match node.metadata.labels.contains(keys::REGISTERED) {
+                true if self.inventory.origin == Origin::Server => is_its(claim),
+                _ => claim.status.provider_id.is_none() || node.provider_id.is_none(),
+            })
         })
     }
 
@@ -340,6 +406,21 @@ impl Index {
 
     pub fn pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
         self.pools.get(claim.metadata.labels.value(keys::NODE_POOL)?)
+    }
+
+    /// Whether one of a pool's Machines waits for its lost claim to be rebuilt.
+    pub fn has_unclaimed_machine(&self, pool: &Pool) -> bool {
+        self.machines.values().any(|machine| {
+            let claim = || claim_label(&machine.metadata.labels).and_then(|name| self.claims.get(&name));
+            machine.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
+                && !machine.metadata.is_deleting()
+                && claim().is_none_or(|claim| !is_machine_of(machine, claim))
+        })
+    }
+
+    /// A claim's pool, if that is being deleted and is meant to take its nodes along.
+    pub fn deleted_pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
+        self.pool_of(claim).filter(|pool| is_owned_by(claim, pool) && is_retiring(pool))
     }
 
     pub fn our_pools(&self) -> impl Iterator<Item = (&PoolName, &Arc<Pool>)> {
@@ -372,6 +453,15 @@ impl Index {
         let class = self.classes.get(&claim.spec.node_class_ref.name).map_or(&*PLAIN, |class| &class.spec);
         Some((machine, profile::infrastructure(class, &machine.kind, &machine.api_version)))
     }
+}
+
+pub fn is_owned_by(claim: &Claim, pool: &Pool) -> bool {
+    claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid)
+}
+
+/// Whether a pool is being deleted with its nodes, as it is without `--cascade=orphan`.
+pub fn is_retiring(pool: &Pool) -> bool {
+    pool.metadata.is_deleting() && !pool.metadata.has_finalizer("orphan")
 }
 
 /// A restored or rebuilt claim has a new UID, so its record of the Machine's name counts too.

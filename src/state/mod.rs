@@ -2,6 +2,7 @@
 
 pub mod buffer;
 mod caps;
+pub mod controller;
 pub mod fact;
 pub mod index;
 pub mod lessons;

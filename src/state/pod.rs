@@ -3,11 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::shape::{limits, shape};
 use crate::{
     api::{
         condition::Truth,
+        kind::GroupKind,
+        meta::Owner,
         pod::{Pod, truth_of},
     },
     model::{
@@ -21,7 +24,8 @@ use crate::{
     },
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The names are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OwnerKind {
     DaemonSet,
     Node,
@@ -36,6 +40,24 @@ impl OwnerKind {
     pub fn name(self) -> String {
         format!("{self:?}")
     }
+}
+
+/// What would make the pod again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    None,
+    /// One of Kubernetes' own kinds, which `OwnerKind` names.
+    BuiltIn,
+    Custom,
+}
+
+/// cluster-autoscaler's annotation `safe-to-evict`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SafeToEvict {
+    Unset,
+    True,
+    False,
+    OnCompletion,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,7 +99,7 @@ impl Phase {
 
 /// The annotation `karpenter.sh/do-not-disrupt`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Protection {
+pub enum DoNotDisrupt {
     None,
     Until(Timestamp),
     Invalid,
@@ -99,7 +121,15 @@ pub struct PodRow {
     pub created: Timestamp,
     pub deleted: Option<Timestamp>,
     pub grace_seconds: u32,
-    pub protection: Protection,
+    pub control: Control,
+    pub do_not_disrupt: DoNotDisrupt,
+    pub safe_to_evict: SafeToEvict,
+    /// How often its index of an indexed Job has failed before.
+    pub index_failures: u16,
+    /// Whether the Vertical Pod Autoscaler set its requests, as it will its successor's.
+    pub is_sized_on_admission: bool,
+    /// Whether kube-scheduler is about to try it for the first time.
+    pub is_untried: bool,
     pub is_critical: bool,
     pub is_ready: bool,
     /// Whether kube-scheduler both follows a nomination for it and drops one that fails.
@@ -108,12 +138,35 @@ pub struct PodRow {
     pub eviction_cost: f32,
 }
 
-fn protection(pod: &Pod) -> Protection {
-    let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else { return Protection::None };
+fn safe_to_evict(Pod { metadata, .. }: &Pod) -> SafeToEvict {
+    match metadata.annotations.value(keys::SAFE_TO_EVICT) {
+        _ if metadata.annotations.value(keys::DAEMONSET_POD) == Some("true") => SafeToEvict::True,
+        Some("true") => SafeToEvict::True,
+        Some("false") => SafeToEvict::False,
+        Some("on-completion") => SafeToEvict::OnCompletion,
+        _ => SafeToEvict::Unset,
+    }
+}
+
+/// Other groups have kinds of the same names, such as Volcano's Job and OpenKruise's StatefulSet.
+fn control(owner: Option<&Owner>, kind: OwnerKind) -> Control {
+    let Some(owner) = owner else { return Control::None };
+    let group = GroupKind::from_api_version(&owner.api_version, &owner.kind).group;
+    if kind != OwnerKind::Other && ["", "apps", "batch"].contains(&group.as_str()) {
+        Control::BuiltIn
+    } else if owner.controller == Some(true) {
+        Control::Custom
+    } else {
+        Control::None
+    }
+}
+
+fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
+    let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else { return DoNotDisrupt::None };
     match (parse_go(value).filter(|span| !span.is_zero()), &pod.status.start_time) {
-        (None, _) if value != "true" => Protection::Invalid,
-        (Some(span), Some(start)) => Protection::Until(after(start.0, span)),
-        _ => Protection::Until(Timestamp::MAX),
+        (None, _) if value != "true" => DoNotDisrupt::Invalid,
+        (Some(span), Some(start)) => DoNotDisrupt::Until(after(start.0, span)),
+        _ => DoNotDisrupt::Until(Timestamp::MAX),
     }
 }
 
@@ -165,12 +218,19 @@ impl From<&Pod> for PodRow {
             Some(source) => Some(source.claim_name.clone()),
             None => volume.ephemeral.as_ref().map(|_| format!("{}-{}", metadata.name, volume.name).into()),
         });
+        let stage = stage(pod);
+        let has_default_scheduler = ["", "default-scheduler"].contains(&spec.scheduler_name.as_str());
+        let index_failures = metadata.annotations.value("batch.kubernetes.io/job-index-failure-count");
         Self {
+            is_untried: stage == Stage::Waiting
+                && has_default_scheduler
+                && spec.scheduling_gates.is_empty()
+                && !metadata.is_deleting(),
             uid: metadata.uid.clone(),
             identity: Arc::new(identity),
             shape: Arc::new(shape),
             limits: Arc::new(limits(spec)),
-            stage: stage(pod),
+            stage,
             phase: Phase::of(&status.phase),
             owner_kind,
             owner: owner.map(|owner| owner.name.clone()).unwrap_or_default(),
@@ -178,9 +238,12 @@ impl From<&Pod> for PodRow {
             created: metadata.created(),
             deleted: metadata.deleted(),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, u32::MAX.into()) as u32,
-            protection: protection(pod),
-            follows_nomination: ["", "default-scheduler"].contains(&spec.scheduler_name.as_str())
-                && spec.preemption_policy != "Never",
+            control: control(owner, owner_kind),
+            do_not_disrupt: do_not_disrupt(pod),
+            safe_to_evict: safe_to_evict(pod),
+            index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
+            is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
+            follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
             eviction_cost: eviction_cost(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),
@@ -213,18 +276,33 @@ impl PodRow {
             && (self.deleted.is_none() || self.owner_kind == OwnerKind::StatefulSet)
     }
 
-    pub fn is_protected(&self, now: Timestamp) -> bool {
-        self.node().is_some()
-            && self.deleted.is_none()
-            && matches!(self.protection, Protection::Until(end) if now < end)
+    /// Whether it is bound, and nobody has asked it to end.
+    pub fn is_placed(&self) -> bool {
+        self.node().is_some() && self.deleted.is_none()
     }
 
-    /// Whether a drain waits for it.
+    pub fn has_do_not_disrupt(&self, now: Timestamp) -> bool {
+        self.is_placed() && matches!(self.do_not_disrupt, DoNotDisrupt::Until(end) if now < end)
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        taint.is_tolerated(&self.shape.tolerations)
+    }
+
+    /// Whether its successor could land on the same node, however that is closed, for as long as the Node exists.
+    pub fn tolerates_closed_node(&self) -> bool {
+        !self.belongs_to_node() && self.tolerates(&Taint::disrupted()) && self.tolerates(&Taint::cordoned())
+    }
+
+    /// Whether a drain waits for it. A DaemonSet whose pod tolerates our taint would only put it back.
     pub fn is_drainable(&self, now: Timestamp) -> bool {
-        self.node().is_some()
-            && self.owner_kind != OwnerKind::Node
-            && !Taint::disrupted().is_tolerated(&self.shape.tolerations)
-            && self.deleted.is_none_or(|deleted| now <= after(deleted, Duration::from_secs(60)))
+        let stays = match self.owner_kind {
+            OwnerKind::Node => true,
+            OwnerKind::DaemonSet => self.tolerates(&Taint::disrupted()),
+            _ => false,
+        };
+        let is_given_up = self.deleted.is_some_and(|deleted| after(deleted, Duration::from_secs(60)) < now);
+        self.node().is_some() && !stays && !is_given_up
     }
 
     /// Earlier waves leave first.

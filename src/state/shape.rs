@@ -53,7 +53,7 @@ pub fn limits(spec: &PodSpec) -> Resources {
     limits
 }
 
-fn requests(spec: &PodSpec, status: &PodStatus) -> Resources {
+pub fn requests(spec: &PodSpec, status: &PodStatus) -> Resources {
     let mut requests = containers_requests(spec, status);
     let mut pod_level = spec.resources.requests.clone();
     pod_level.retain(|resource, _| resource == CPU || resource == MEMORY || resource.starts_with(HUGE_PAGES_PREFIX));

@@ -11,9 +11,10 @@ use jiff::Timestamp;
 
 pub use super::volumes::{Attachment, Volumes};
 use super::{
+    controller::Workload,
     fact::{Claim, Daemon},
     index::Index,
-    pod::{OwnerKind, PodRow, Stage},
+    pod::{Control, PodRow, Stage},
     pools::PoolView,
     restraints::Restraints,
     shape,
@@ -21,8 +22,7 @@ use super::{
 };
 use crate::{
     api::{
-        condition::{DISRUPTION_REASON, INTERRUPTED, UNHEALTHY},
-        kind::Kind,
+        condition::{DISRUPTION_REASON, INTERRUPTED, POOL_DELETED, SCALED_DOWN, UNHEALTHY},
         pod::SpreadConstraint,
     },
     catalog::overlay::Overlays,
@@ -33,7 +33,7 @@ use crate::{
         keys,
         labels::{Labels, Selector},
         names::{ClaimName, NamespacedName, NodeName, PoolName},
-        pod::{Identity, Shape, ShapeKey},
+        pod::{Identity, Shape, ShapeKey, Spread},
         quantity::Resources,
         taint::Taint,
     },
@@ -192,6 +192,11 @@ pub fn is_doomed(claim: &Claim) -> bool {
     reason.is_some_and(|it| [INTERRUPTED, UNHEALTHY].contains(&it.reason.as_str()))
 }
 
+/// Whether the node has been chosen to go because its pool is deleted or scaled down.
+pub fn is_retired(claim: &Claim) -> bool {
+    [POOL_DELETED, SCALED_DOWN].iter().any(|reason| claim.status.conditions.has_reason(DISRUPTION_REASON, reason))
+}
+
 impl Index {
     pub fn snapshot(&self, policy: &Policy, purpose: Purpose, now: Timestamp) -> Snapshot {
         let mut snapshot = Snapshot { nodes: self.node_views(now), ..self.bare_snapshot(policy, now) };
@@ -201,6 +206,10 @@ impl Index {
         let mut all = self.pods.iter();
         let pending = self.pending.iter().filter_map(|key| all.find(|(held, _)| *held == key));
         let mut wanted: Vec<_> = pending.filter(|(_, pod)| !self.awaits_preemption(pod)).collect();
+        if matches!(purpose, Purpose::Disruption(_)) {
+            // They get no node yet, but the room that they are about to take is not spare.
+            wanted.extend(self.untried.iter().filter_map(|key| self.pods.get_key_value(key)));
+        }
         let mut movable = Vec::new();
         for (at, view) in snapshot.nodes.iter_mut().enumerate() {
             let claim = view.claim.as_ref().and_then(|claim| self.claims.get(claim));
@@ -213,8 +222,7 @@ impl Index {
                 Purpose::Steering => {}
                 Purpose::Provisioning if claim.is_some_and(|it| is_provided_for(it, now) && !is_doomed(it)) => {}
                 _ => {
-                    let is_doomed = claim.is_some_and(|claim| is_doomed(claim));
-                    let moves = |pod: &PodRow| pod.is_reschedulable() && (is_doomed || self.can_be_evicted(pod, now));
+                    let moves = |pod: &PodRow| self.needs_room_elsewhere(claim.map(Arc::as_ref), pod, now);
                     let (moving, staying): (Vec<_>, Vec<_>) = self.pods_on(node).partition(|(_, pod)| moves(pod));
                     view.tenancy = Arc::new(Tenancy::of(staying.into_iter().map(|(_, pod)| pod)));
                     wanted.extend(moving);
@@ -228,8 +236,13 @@ impl Index {
         let mut shapes = Interner::default();
         let mut add = |pods: &mut Vec<PendingPod>, (name, pod): (&NamespacedName, &PodRow), role| {
             let volumes = self.volumes_of(name, pod, &hostnames).map_err(|refusal| (name.clone(), refusal))?;
-            let shape =
-                self.with_default_spreads(pod, policy).map_or_else(|| pod.shape.clone(), |it| shapes.share(it.into()));
+            let mut shape = if pod.node().is_some() { self.successor_shape(pod) } else { pod.shape.clone() };
+            if let Some(spreads) = self.default_spreads(pod, policy) {
+                shape = Arc::new(Shape { spreads, ..Shape::clone(&shape) });
+            }
+            if !Arc::ptr_eq(&shape, &pod.shape) {
+                shape = shapes.share(shape);
+            }
             pods.push(PendingPod { name: name.clone(), identity: pod.identity.clone(), shape, volumes, role });
             Ok(())
         };
@@ -293,10 +306,17 @@ impl Index {
             || self.tenancy(node).residents.iter().any(is_victim)
     }
 
-    /// Whether a drain can be expected to move the pod.
-    fn can_be_evicted(&self, pod: &PodRow, now: Timestamp) -> bool {
+    /// Whether a pod on a node that is leaving can be expected to go, and to have a successor.
+    pub fn needs_room_elsewhere(&self, claim: Option<&Claim>, pod: &PodRow, now: Timestamp) -> bool {
+        if !pod.is_reschedulable() || pod.control == Control::None {
+            return false;
+        }
+        let gets_deadline = |claim: &Claim| is_retired(claim) && claim.spec.termination_grace_period.is_some();
+        if claim.is_some_and(|claim| is_doomed(claim) || gets_deadline(claim)) {
+            return true;
+        }
         let guards: Vec<_> = self.guards_of(pod).collect();
-        !pod.is_protected(now) && guards.len() < 2 && !guards.iter().any(|(_, it)| it.never_allows)
+        !pod.has_do_not_disrupt(now) && guards.len() < 2 && !guards.iter().any(|(_, it)| it.never_allows)
     }
 
     /// Admission may have changed what the template asks for, so a live pod's demand counts.
@@ -308,21 +328,15 @@ impl Index {
         Daemon { identity: daemon.identity.clone(), shape: Arc::new(shape) }
     }
 
-    fn with_default_spreads(&self, pod: &PodRow, policy: &Policy) -> Option<Shape> {
+    fn default_spreads(&self, pod: &PodRow, policy: &Policy) -> Option<Vec<Spread>> {
         if policy.default_spreads.is_empty() || !pod.shape.spreads.is_empty() {
             return None;
         }
         let Identity { namespace, labels } = &*pod.identity;
-        let services = (self.selectors.range((Kind::Service, NamespacedName::new(namespace, ""))..))
-            .take_while(|((kind, key), _)| *kind == Kind::Service && key.namespace() == namespace)
+        let services = (self.services.range(NamespacedName::new(namespace, "")..))
+            .take_while(|(key, _)| key.namespace() == namespace)
             .map(|(_, selector)| selector);
-        let owner = match pod.owner_kind {
-            OwnerKind::ReplicaSet => Some(Kind::ReplicaSet),
-            OwnerKind::StatefulSet => Some(Kind::StatefulSet),
-            OwnerKind::ReplicationController => Some(Kind::ReplicationController),
-            _ => None,
-        };
-        let owner = owner.and_then(|kind| self.selectors.get(&(kind, NamespacedName::new(namespace, &pod.owner))));
+        let owner = Workload::of(pod).and_then(|workload| self.controller(&workload)).map(|it| &it.selector);
         let mut selector = Selector::default();
         for part in services.filter(|service| service.matches(labels)).chain(owner) {
             selector.match_labels.overlay(&part.match_labels);
@@ -334,6 +348,6 @@ impl Index {
                 &pod.identity,
             )
         });
-        (!selector.is_empty()).then(|| Shape { spreads: spreads.collect(), ..Shape::clone(&pod.shape) })
+        (!selector.is_empty()).then(|| spreads.collect())
     }
 }

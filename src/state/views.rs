@@ -17,7 +17,7 @@ use crate::{
         keys,
         pod::ShapeKey,
         quantity::Amount,
-        taint::{self, Effect, Taint},
+        taint::{self, Taint},
     },
 };
 
@@ -50,7 +50,7 @@ impl Index {
             view.taints = node.taints.clone();
             view.is_ready = node.is_ready;
             if node.is_cordoned {
-                taint::merge(&mut view.taints, [&Taint::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)]);
+                taint::merge(&mut view.taints, [&Taint::cordoned()]);
             }
             view.allocatable = node.allocatable.clone();
             view.volume_limits = self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();

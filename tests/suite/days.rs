@@ -44,22 +44,10 @@ fn play_days(weather: Weather, days: u64) -> Tally {
 #[test]
 fn changing_days_break_no_promise_and_end_settled() {
     let total = play_days(Weather::Changing, 40);
-    let removals = ["Empty", "Underutilized", "Drifted", "Expired", "repaired", "interrupted", "lost", "scaled down"];
+    let removals = ["Empty", "Underutilized", "Drifted", "Expired", "Unhealthy", "Interrupted", "Lost", "ScaledDown"];
     for removal in removals.iter().filter(|_| scale("DAYS", 40) >= 40) {
         assert!(total.contains_key(&format!("removed: {removal}")), "no day had a node {removal}");
     }
-}
-
-#[test]
-fn a_static_node_whose_move_is_amended_or_called_off_is_not_taken_for_surplus() {
-    for seed in [53, 175, 1411] {
-        play(seed, Weather::Changing, None).unwrap();
-    }
-}
-
-#[test]
-fn a_move_that_was_undone_is_not_repeated_while_nothing_changes() {
-    play(146, Weather::Steady, None).unwrap();
 }
 
 #[test]

@@ -26,19 +26,9 @@ fn storms_leak_nothing_double_nothing_keep_the_budgets_and_end_settled() {
     let total = play_all(&(first..first + count).map(|seed| (seed, storm(seed))).collect::<Vec<_>>());
     let faults = ["LostRequest", "LostReply", "LateLanding", "Conflict", "Throttled", "ServerError"];
     let faults = faults.into_iter().chain(["crash", "expired watch", "clock jump", "two leaders"]);
-    let removals = ["Empty", "Underutilized", "Drifted", "with its pool", "repaired", "lost", "scaled down"];
+    let removals = ["Empty", "Underutilized", "Drifted", "NodePoolDeleted", "Unhealthy", "Lost", "ScaledDown"];
     let expected = faults.map(|it| format!("fault: {it}")).chain(removals.map(|it| format!("removed: {it}")));
     expected.filter(|_| count >= 280).for_each(|what| assert!(total.contains_key(&what), "no storm had: {what}"));
-}
-
-#[test]
-fn races_that_few_storms_have_are_survived() {
-    // Budgets of two reasons; a move that one watch shows late; children of a lost claim; a stale pool after a restore;
-    // a pool that is deleted during a move; a restore while a Machine is being created; a nomination that outlives its
-    // Node; a Cluster that is deleted during a move; a scale-down just after a move is called off; a restore between a
-    // crash and the landing of its last write.
-    let seeds = [202, 446, 656, 1535, 2363, 5212, 6657, 515, 809, 4491, 16080, 26905, 55993, 60619, 90054, 90591];
-    play_all(&seeds.map(|seed| (seed, storm(seed))));
 }
 
 #[test]

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use super::{Cause, Pass};
 use crate::{
     api::condition::{
-        CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, INTERRUPTED, Truth, UNHEALTHY, Verdict, stored_time,
+        CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, INTERRUPTED, REPAIR_DEFERRED, Truth, UNHEALTHY,
+        Verdict, stored_time,
     },
     disrupt::{
-        Reason,
         drift::{self, Drift, Finding},
-        health::{self, Failure, Health},
+        health::{self, Failure, Health, Loss},
     },
     engine::{Step, protocol::Severity},
     model::{duration::after, labels::Labels},
@@ -19,49 +19,85 @@ use crate::{
 
 const POD_EVENT_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_START: Duration = Duration::from_secs(60 * 60);
-const BRAKE_POLL: Duration = Duration::from_secs(30);
+const BRAKE_POLL_SECONDS: u64 = 5;
 
 impl Pass<'_> {
-    /// Records a failure in `DisruptionReason`, which tells the planner and the drain how to treat the node's pods.
+    /// Notes that the node's tolerations start again once this is over. It is stored, so as to outlast a restart.
+    fn defer_repair(&mut self, reason: &str, message: &str) {
+        self.memo().repair_deferred_at = Some(self.engine.now.wall);
+        self.set(REPAIR_DEFERRED, Verdict::new(Truth::True, reason, message));
+    }
+
+    /// Returns why the node has to go whatever the budgets say, if it has.
     pub(super) fn examine(&mut self) -> Option<(Failure, String)> {
-        let (node, gates) = (self.node.as_ref()?, self.engine.settings.policy.gates);
-        match health::examine(&self.engine.index, &self.claim, node, gates, self.engine.now.wall) {
-            Health::Fine => {}
-            Health::AilingUntil(due) => _ = self.has_reached(due),
-            Health::Withheld(why) => {
-                self.engine.tell_of(
-                    &self.name,
-                    Severity::Warning,
-                    "NodeRepairBlocked",
-                    &format!("Not repaired: {why}"),
-                );
-                self.engine.wake_in(&self.subject, BRAKE_POLL);
-            }
-            Health::Failed(failure, why) => {
-                let reason = match failure {
-                    Failure::VmLost | Failure::Broken => UNHEALTHY,
-                    Failure::Interrupted => INTERRUPTED,
-                    Failure::Condemned => "HealthCheckFailed",
-                };
-                self.set(DISRUPTION_REASON, Verdict::new(Truth::True, reason, &why));
-                return Some((failure, why));
-            }
+        let now = self.engine.now.wall;
+        let health = self.engine.with_facts_of(&self.claim, |facts| facts.health(&self.claim));
+        if health == Health::Fine {
+            (self.memo().failing_since, self.memo().repair_deferred_at) = (None, None);
+            self.status.conditions.remove(REPAIR_DEFERRED);
+            return None;
         }
-        None
+        self.memo().failing_since.get_or_insert(now);
+        if let Err(obstacle) = self.engine.active_cluster() {
+            self.defer_repair(obstacle.reason, &obstacle.message);
+            return None;
+        }
+        // The brake goes by other nodes, whose changes do not wake this claim.
+        self.engine.poll(&self.subject, BRAKE_POLL_SECONDS);
+        if let Health::Withheld { why } = &health {
+            self.defer_repair("TooManyUnhealthy", "too many nodes are unhealthy for the fault to be theirs");
+            if let Some(why) = why {
+                let message = format!("Not repaired: {why}. If it is really lost, delete its NodeClaim");
+                self.engine.tell_of(&self.name, Severity::Warning, "NodeRepairBlocked", &message);
+            }
+            return None;
+        }
+        if self.status.conditions.is_true(REPAIR_DEFERRED) {
+            self.set(REPAIR_DEFERRED, Verdict::fails("Resumed", "its toleration has started again"));
+        }
+        match health {
+            Health::Failed(failure, why) => Some((failure, why)),
+            Health::AilingUntil(due) => {
+                self.has_reached(due);
+                None
+            }
+            Health::Fine | Health::Withheld { .. } => None,
+        }
+    }
+
+    /// `DisruptionReason` tells the planner and the drain how to treat the node's pods.
+    pub(super) fn record_failure(&mut self, failure: Failure, why: &str) {
+        let reason = match failure {
+            Failure::VmLost | Failure::Broken => UNHEALTHY,
+            Failure::Interrupted => INTERRUPTED,
+            Failure::Condemned if self.machine.as_ref().is_some_and(|it| it.health_verdict.is_some()) => {
+                "HealthCheckFailed"
+            }
+            Failure::Condemned => return,
+        };
+        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, reason, why));
     }
 
     pub(super) fn remove_if_failed(&mut self) -> Step {
-        let Some((failure, why)) = self.engine.active_cluster().is_ok().then(|| self.examine()).flatten() else {
+        if !self.has_had_node() {
             return Ok(());
+        }
+        let Some((failure, why)) = self.examine() else { return Ok(()) };
+        let cause = match health::loss(&self.engine.index, &self.claim, self.node.as_deref()) {
+            Some(Loss::NodeGone | Loss::MachineGone | Loss::InfrastructureGone) => Cause::GarbageCollected,
+            Some(Loss::NodeDeleted) => Cause::NodeDeleted,
+            Some(Loss::NoticeServed) => Cause::Interrupted,
+            _ if failure == Failure::Interrupted => Cause::Interrupted,
+            _ => Cause::Unhealthy,
         };
+        let (is_news, deletion) = self.condemn(cause, &why)?;
+        if is_news {
+            let message = format!("Replacing the node: {why}");
+            self.engine.tell_of(&self.name, Severity::Normal, "DisruptionTerminating", &message);
+        }
+        self.record_failure(failure, &why);
         self.write_status()?;
-        self.engine.tell_of(
-            &self.name,
-            Severity::Normal,
-            "DisruptionTerminating",
-            &format!("Replacing the node: {why}"),
-        );
-        self.delete(if failure == Failure::Interrupted { Cause::Interrupted } else { Cause::Unhealthy }, &why)
+        Err(deletion.into())
     }
 
     /// A node that never initialized is no part of any move, and would otherwise never expire.
@@ -71,7 +107,7 @@ impl Pass<'_> {
         let life = life.filter(|_| self.node.as_ref().is_some_and(is_unused) && self.engine.active_cluster().is_ok());
         match life.is_some_and(|life| self.has_reached(after(self.claim.metadata.created(), life.max(SHORTEST_START))))
         {
-            true => self.delete(Cause::Voluntary(Reason::Expired), "it has expired without ever being initialized"),
+            true => self.try_to_delete(Cause::ExpiredUnused, "it has expired without ever being initialized"),
             false => Ok(()),
         }
     }

@@ -18,6 +18,8 @@ pub enum Cause {
     LaunchTimeout,
     RegistrationTimeout,
     InitializationTimeout,
+    /// It has expired without ever being initialized.
+    ExpiredUnused,
 }
 
 impl Cause {
@@ -27,7 +29,7 @@ impl Cause {
             Self::Voluntary(Reason::Empty) => "empty",
             Self::Voluntary(Reason::Underutilized) => "underutilized",
             Self::Voluntary(Reason::Drifted) => "drifted",
-            Self::Voluntary(Reason::Expired) => "expired",
+            Self::Voluntary(Reason::Expired) | Self::ExpiredUnused => "expired",
             Self::Unhealthy => "unhealthy",
             Self::Interrupted => "spot_interrupted",
             Self::ScaledDown => "scaled_down",

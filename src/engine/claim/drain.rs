@@ -10,19 +10,17 @@ use crate::{
         condition::{DRAINED, VOLUMES_DETACHED, Verdict},
         kind::Kind,
     },
+    disrupt::allowance::is_counted,
     engine::{
-        Engine, Halt, Step,
-        protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
+        Halt, Step,
+        gate::{self, Denial, Manner, Request, last_call, outlives},
+        protocol::{Action, Call, Severity},
     },
-    model::{
-        brief_list,
-        duration::after,
-        keys,
-        names::{NamespacedName, NodeName, Uid},
-    },
+    model::{brief_list, duration::after, names::NamespacedName},
     state::{
-        fact::NodeRow,
-        pod::{PodRow, Protection},
+        fact::{Fact, NodeRow, Row},
+        index::Index,
+        pod::{DoNotDisrupt, PodRow},
     },
 };
 
@@ -31,99 +29,152 @@ const SHORTEST_DRAIN: Duration = Duration::from_secs(5);
 
 /// Few evictions of one node are under way at once, so that successors reach the scheduler in the order of leaving.
 const MOST_UNANSWERED: usize = 2;
+/// For what changes without a change to the node's pods, such as a Job's retries or a PodDisruptionBudget.
+const HELD_POLL_SECONDS: u64 = 5;
 
-/// A pod that its node's drain wants gone now.
-#[derive(Clone)]
-pub struct Eviction {
-    uid: Uid,
-    pub node: NodeName,
-    manner: Manner,
-    is_answered: bool,
-}
+type Pods = Vec<(NamespacedName, PodRow)>;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Manner {
-    Evict,
-    /// Outright, to end by the node's deadline.
-    DeleteBy(Timestamp),
-    /// Without waiting for a kubelet, since the VM is gone.
-    Erase,
-}
-
-/// When a pod must be deleted for it to have its whole grace period before the deadline.
-fn last_call(pod: &PodRow, deadline: Timestamp) -> Timestamp {
-    deadline.checked_sub(Duration::from_secs(pod.grace_seconds.into())).unwrap_or(Timestamp::MIN)
-}
-
-/// One second's allowance, since a grace period is whole seconds and never less than one.
-fn outlives(pod: &PodRow, deadline: Timestamp, now: Timestamp) -> bool {
-    pod.deleted.is_none_or(|end| end > after(deadline.max(now), Duration::from_secs(1)))
-}
-
-fn is_erased(pod: &PodRow, now: Timestamp) -> bool {
-    pod.belongs_to_node() || pod.deleted.is_some_and(|end| end <= now)
+/// Whether a live list shows nothing to evict, apart from known pods that can leave only once the Node is gone.
+pub(super) fn is_as_drained(index: &Index, live: &[Fact], now: Timestamp) -> bool {
+    let pods =
+        || live.iter().filter_map(|fact| if let Row::Pod(pod) = &fact.row { Some((&fact.key, pod)) } else { None });
+    let has_tolerant = pods().any(|(_, pod)| pod.is_drainable(now) && pod.tolerates_closed_node());
+    let may_stay = |(key, pod): (&NamespacedName, &PodRow)| {
+        let is_known = || index.pods.get(key).is_some_and(|known| known.uid == pod.uid);
+        !pod.is_drainable(now) || has_tolerant && (pod.belongs_to_node() || pod.tolerates_closed_node() && is_known())
+    };
+    pods().count() == live.len() && pods().all(may_stay)
 }
 
 impl Pass<'_> {
-    /// Returns whether the server has answered the request, one way or the other.
-    fn dislodge(&mut self, key: &NamespacedName, pod: &PodRow, manner: Manner) -> bool {
-        if let Some(asked) = self.engine.evictions.get(key).filter(|it| it.uid == pod.uid && it.manner == manner) {
-            return asked.is_answered;
-        }
-        let node = pod.node().cloned().unwrap_or_default();
-        self.engine.evictions.insert(key.clone(), Eviction { uid: pod.uid.clone(), node, manner, is_answered: false });
-        self.engine.agenda.mark(Subject::Eviction(key.clone()));
-        false
+    fn pods_on(&self, node: &str, is_meant: impl Fn(&PodRow) -> bool) -> Pods {
+        let pods = self.engine.index.pods_on(node).filter(|(_, pod)| is_meant(pod));
+        pods.map(|(key, pod)| (key.clone(), pod.clone())).collect()
     }
 
     /// Deletes the pods of a node whose VM is gone, so that their successors need not wait for the Node's.
     pub(super) fn clear_out(&mut self, node: &NodeRow) -> Step {
-        let pods =
-            self.engine.index.pods_on(&node.metadata.name).filter(|(_, pod)| !is_erased(pod, self.engine.now.wall));
-        let pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
+        let (now, deleted) = (self.engine.now.wall, self.claim.metadata.deleted());
+        let pods = self.pods_on(&node.metadata.name, |pod| {
+            // Deleting a successor that has landed here again would only make another.
+            let has_come_back = pod.tolerates_closed_node() && Some(pod.created) >= deleted;
+            !pod.belongs_to_node() && pod.deleted.is_none_or(|end| now < end) && !has_come_back
+        });
         let unanswered = pods.iter().filter(|(key, pod)| !self.dislodge(key, pod, Manner::Erase)).count();
         if unanswered > 0 { Err(Halt::Wait) } else { Ok(()) }
     }
 
-    pub(super) fn drain(&mut self, node: &NodeRow, deadline: Option<Timestamp>) -> Step {
+    /// Asks for the first wave of `pods` to be evicted, and for those to be deleted whose time is up.
+    fn evict(&mut self, mut pods: Pods, deadline: Option<Timestamp>) {
         let now = self.engine.now.wall;
-        let pods = self.engine.index.pods_on(&node.metadata.name).filter(|(_, pod)| pod.is_drainable(now));
-        let mut pods: Vec<_> = pods.map(|(key, pod)| (key.clone(), pod.clone())).collect();
         pods.sort_by_cached_key(|(_, pod)| pod.shape.leaving_order());
         let wave = pods.iter().map(|(_, pod)| pod.drain_wave()).min();
-        let (mut protected, mut unanswered) = (Vec::new(), 0);
+        let (mut first_protection, mut unanswered) = (None, 0);
         for (key, pod) in &pods {
-            let forced_by = deadline
-                .filter(|deadline| self.has_reached(last_call(pod, *deadline)) && outlives(pod, *deadline, now));
-            match (pod.protection, pod.deleted) {
+            let is_forced = deadline
+                .is_some_and(|deadline| self.has_reached(last_call(pod, deadline)) && outlives(pod, deadline, now));
+            match (pod.do_not_disrupt, pod.deleted) {
                 (_, Some(deleted)) => _ = self.has_reached(after(deleted, Duration::from_secs(61))),
-                (Protection::Until(end), _) if !self.has_reached(end) => protected.push(key),
+                (DoNotDisrupt::Until(end), _) => _ = self.has_reached(end),
                 _ => {}
             }
             self.engine.tell_of_protection(key);
-            let is_its_turn = Some(pod.drain_wave()) == wave && pod.deleted.is_none() && !pod.is_protected(now);
-            if let Some(deadline) = forced_by {
-                self.dislodge(key, pod, Manner::DeleteBy(deadline));
+            let protection = gate::holding_drain(&self.engine.index, &self.claim, key, now);
+            let is_its_turn = Some(pod.drain_wave()) == wave && pod.deleted.is_none() && protection.is_none();
+            if is_forced {
+                self.dislodge(key, pod, Manner::Delete);
             } else if is_its_turn && unanswered < MOST_UNANSWERED {
                 unanswered += usize::from(!self.dislodge(key, pod, Manner::Evict));
             }
+            first_protection = first_protection.or(protection);
         }
-        if !protected.is_empty() {
-            let message = format!("The drain waits for {}, annotated {}", brief_list(&protected), keys::DO_NOT_DISRUPT);
-            self.tell_node(Severity::Warning, "FailedDraining", message);
+        if let Some(protection) = first_protection {
+            self.say_held(protection);
         }
-        let began = self.claim.status.conditions.changed_at(DRAINED).unwrap_or(now);
-        let is_over = self.claim.status.conditions.is_true(DRAINED) || self.has_reached(after(began, SHORTEST_DRAIN));
-        let is_forced = deadline.is_some_and(|deadline| deadline <= now);
-        if pods.is_empty() && is_over {
-            // The watch may not have shown a pod that came just before the taint.
-            if !self.claim.status.conditions.is_true(DRAINED) && !self.memo().was_listed_empty && !is_forced {
-                return Err(Call::new(Kind::Pod, &node.metadata.name, Action::ListOnNode).into());
+    }
+
+    fn say_held(&mut self, why: impl std::fmt::Display) {
+        self.tell_node(Severity::Warning, "FailedDraining", format!("The drain waits, as {why}"));
+        self.engine.poll(&self.subject, HELD_POLL_SECONDS);
+    }
+
+    pub(super) fn drain(&mut self, node: &NodeRow, deadline: Option<Timestamp>) -> Step {
+        let now = self.engine.now.wall;
+        let pods = self.pods_on(&node.metadata.name, |pod| pod.is_drainable(now));
+        let (tolerant, mut others): (Pods, Pods) = pods.into_iter().partition(|(_, pod)| pod.tolerates_closed_node());
+        if !tolerant.is_empty() {
+            // They may need the node's agents for as long as they run.
+            others.retain(|(_, pod)| !pod.belongs_to_node());
+        }
+        let is_empty = others.is_empty();
+        self.evict(others, deadline);
+        let conditions = &self.claim.status.conditions;
+        let (was_drained, began) = (conditions.is_true(DRAINED), conditions.changed_at(DRAINED).unwrap_or(now));
+        let is_over = is_empty && (was_drained || self.has_reached(after(began, SHORTEST_DRAIN)));
+        if !is_over || !tolerant.is_empty() {
+            self.set(DRAINED, Verdict::pending("Draining", "waiting for the node's pods to leave"));
+        }
+        if !is_over {
+            self.memo().was_listed_empty = false;
+            return Err(Halt::Wait);
+        }
+        // The watch may not have shown a pod that came just before the taint.
+        let needs_list = !tolerant.is_empty() || !was_drained && deadline.is_none_or(|deadline| now < deadline);
+        if needs_list && !self.memo().was_listed_empty {
+            return Err(Call::new(Kind::Pod, &node.metadata.name, Action::ListOnNode).into());
+        }
+        if !tolerant.is_empty() {
+            return self.remove_node_early(node, &tolerant, deadline);
+        }
+        self.set(DRAINED, Verdict::holds(DRAINED));
+        Ok(())
+    }
+
+    /// Only the absence of its Node keeps a pod that tolerates every taint from landing on the node again.
+    fn remove_node_early(&mut self, node: &NodeRow, tolerant: &Pods, deadline: Option<Timestamp>) -> Step {
+        self.await_volumes(node, deadline)?;
+        for (_, pod) in tolerant {
+            if let Some(deadline) = deadline {
+                self.has_reached(last_call(pod, deadline));
             }
-            self.set(DRAINED, Verdict::holds(DRAINED));
+        }
+        let claim = self.claim.clone();
+        // Their PodDisruptionBudgets can be judged only for one node at a time.
+        let has_pdb = tolerant.iter().any(|(_, pod)| self.engine.index.guards_of(pod).next().is_some());
+        let is_anothers_turn = self.engine.early_removal.as_ref().is_some_and(|other| {
+            *other != self.name && self.engine.index.claims.get(other).is_some_and(|it| is_counted(it))
+        });
+        if has_pdb && is_anothers_turn {
+            self.engine.poll(&self.subject, HELD_POLL_SECONDS);
+            return Err(Halt::Wait);
+        }
+        match self.engine.authorize(Request::Node(&claim, node)) {
+            Ok(_) if has_pdb => self.engine.early_removal = Some(self.name.clone()),
+            Err(denial @ (Denial::Protected(_) | Denial::OutOfSight(_))) => {
+                self.engine.early_removal.take_if(|own| *own == self.name);
+                self.say_held(denial);
+            }
+            _ => {}
+        }
+        self.remove_node(node)
+    }
+
+    /// Kubernetes deletes the pods of a missing Node within a minute. Those for which we removed it are evicted first.
+    pub(super) fn evict_from_removed_node(&mut self) -> Step {
+        let Some(name) = gate::node_name(&self.engine.index, &self.claim) else { return Ok(()) };
+        self.engine.confirm_absent(&self.subject, Kind::Node, &name)?;
+        let now = self.engine.now.wall;
+        let pods = self.pods_on(&name, |pod| pod.is_drainable(now) && pod.tolerates_closed_node());
+        if pods.is_empty() {
+            if self.status.conditions.get(DRAINED).is_some() {
+                self.set(DRAINED, Verdict::holds(DRAINED));
+            }
             return Ok(());
         }
-        self.set(DRAINED, Verdict::pending("Draining", "waiting for the node's pods to leave"));
+        self.keep_deadline()?;
+        self.evict(pods, self.engine.deadline_of(&self.claim));
+        // Without a Node, a change to these pods does not wake the claim.
+        self.engine.poll(&self.subject, 1);
         Err(Halt::Wait)
     }
 
@@ -153,119 +204,5 @@ impl Pass<'_> {
         self.tell_node(Severity::Normal, "AwaitingVolumeDetachment", &obstacle);
         self.set(VOLUMES_DETACHED, Verdict::pending("AwaitingVolumeDetachment", obstacle));
         Err(Halt::Wait)
-    }
-}
-
-impl Engine {
-    /// Tells a pod, on a node that is to go, what its `do-not-disrupt` annotation comes to, unless that is plain.
-    pub(in crate::engine) fn tell_of_protection(&mut self, key: &NamespacedName) {
-        let Some(pod) = self.index.pods.get(key).filter(|pod| pod.deleted.is_none()) else { return };
-        let (severity, reason, says) = match pod.protection {
-            Protection::None => return,
-            Protection::Until(end) if end == Timestamp::MAX => return,
-            Protection::Until(end) if self.now.wall < end => {
-                (Severity::Normal, "DoNotDisruptUntil", format!("protects the pod until {end}"))
-            }
-            Protection::Until(end) => {
-                (Severity::Normal, "DoNotDisruptGracePeriodElapsed", format!("stopped protecting the pod at {end}"))
-            }
-            Protection::Invalid => {
-                let says = "must be \"true\" or a duration such as 30m; it protects nothing";
-                (Severity::Warning, "InvalidDoNotDisruptAnnotation", says.into())
-            }
-        };
-        self.tell_pod(key, severity, reason, format!("{} {says}", keys::DO_NOT_DISRUPT));
-    }
-
-    pub(in crate::engine) fn attend_eviction(&mut self, key: &NamespacedName) -> Step {
-        let now = self.now.wall;
-        let wanted = self.evictions.get(key).zip(self.index.pods.get(key)).filter(|(eviction, pod)| {
-            let claim = self.index.nodes.get(&eviction.node).and_then(|node| self.index.claim_of(node));
-            pod.uid == eviction.uid
-                && claim.is_some_and(|claim| claim.metadata.is_deleting())
-                && self.active_cluster().is_ok()
-        });
-        let action = wanted.and_then(|(eviction, pod)| match eviction.manner {
-            Manner::Erase => (!is_erased(pod, now)).then(|| Action::Delete {
-                uid: pod.uid.clone(),
-                version: None,
-                grace_seconds: Some(0),
-            }),
-            Manner::DeleteBy(deadline) => outlives(pod, deadline, now).then(|| {
-                let left = deadline.duration_since(now).as_secs().max(1).unsigned_abs();
-                Action::Delete { uid: pod.uid.clone(), version: None, grace_seconds: Some(left) }
-            }),
-            Manner::Evict => (pod.is_drainable(now) && pod.deleted.is_none() && !pod.is_protected(now))
-                .then(|| Action::Evict(pod.uid.clone())),
-        });
-        let Some(action) = action else {
-            self.evictions.remove(key);
-            return Ok(());
-        };
-        if matches!(action, Action::Evict(_)) && self.is_checking_room() {
-            self.wake_in(&Subject::Eviction(key.clone()), Duration::from_millis(200));
-            return Err(Halt::Wait);
-        }
-        Err(Call { source: Kind::Pod.into(), key: key.clone(), action }.into())
-    }
-
-    pub(in crate::engine) fn eviction_heard(
-        &mut self,
-        key: &NamespacedName,
-        call: &Call,
-        outcome: &Result<Reply, Failure>,
-    ) {
-        let Some(eviction) = self.evictions.get_mut(key) else { return };
-        let (is_first_answer, Eviction { uid, node, manner, .. }) =
-            (!std::mem::replace(&mut eviction.is_answered, true), eviction.clone());
-        if let Some(claim) =
-            self.index.nodes.get(&node).and_then(|node| self.index.claim_of(node)).filter(|_| is_first_answer)
-        {
-            self.agenda.mark(Subject::Claim((&claim.metadata.name).into()));
-        }
-        if outcome.is_ok() {
-            self.note_pods_in_transit();
-        }
-        let event = match (outcome, &call.action) {
-            (Ok(_), Action::Evict(_)) => Event::on_pod(
-                key,
-                &uid,
-                Severity::Normal,
-                "Evicted",
-                format!("Evicted from node {node}, which is being removed"),
-            ),
-            (Ok(_), _) if manner == Manner::Erase => Event::on_pod(
-                key,
-                &uid,
-                Severity::Normal,
-                "Disrupted",
-                format!("Deleted: the VM of node {node} is gone"),
-            ),
-            (Ok(_), _) => Event::on_pod(
-                key,
-                &uid,
-                Severity::Normal,
-                "Disrupted",
-                format!("Deleted: the terminationGracePeriod of node {node} is ending"),
-            ),
-            (Err(Failure { code: Some(404 | 409), .. }), _) => return,
-            (Err(failure), _) => {
-                let Some(node) = self.index.nodes.get(&node) else { return };
-                // One message per node, or pods that take turns at failing would defeat the muting.
-                let first =
-                    self.evictions.iter().find(|(_, other)| *other.node == *node.metadata.name).map(|(first, _)| first);
-                if first != Some(key) {
-                    return;
-                }
-                Event::on(
-                    Kind::Node,
-                    &node.metadata,
-                    Severity::Warning,
-                    "FailedDraining",
-                    format!("Cannot evict pod {key}: {}", failure.message),
-                )
-            }
-        };
-        self.tell(event);
     }
 }

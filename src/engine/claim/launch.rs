@@ -21,7 +21,6 @@ use crate::{
     },
     engine::{
         Engine, Halt, Step, make,
-        pools::is_owned_by,
         protocol::{Action, Call, Severity},
     },
     model::{keys, labels, names::machine_name, requirement::Requirements},
@@ -30,6 +29,7 @@ use crate::{
         draft::{self, recorded_choice},
     },
     state::{
+        index::is_owned_by,
         pools::{Choice, PoolView},
         snapshot::Snapshot,
     },
@@ -97,12 +97,12 @@ impl Pass<'_> {
     }
 
     pub(super) fn time_out(&mut self, cause: Cause, why: &str) -> Step {
-        let (is_news, deletion) = self.condemn(cause, why);
+        let (is_news, deletion) = self.condemn(cause, why)?;
         if is_news {
             self.tell(Severity::Warning, "StartTimedOut", why);
             self.engine.note_start(&self.claim, Some(why.into()));
         }
-        Err(deletion)
+        Err(deletion.into())
     }
 
     /// Before any child exists, the claim must say where to look for them.
@@ -199,7 +199,11 @@ impl Pass<'_> {
         }
         let cluster = self.engine.cluster()?;
         let order = |launch: &Launch| {
-            let create = Call::new(Source::machines(), &launch.name, Action::Create(launch.machine()));
+            let mut machine = launch.machine();
+            if let Some(namespace) = &self.engine.index.lasting_owner {
+                machine["metadata"]["annotations"][keys::WORKLOAD_CLUSTER] = json!(namespace.uid);
+            }
+            let create = Call::new(Source::machines(), &launch.name, Action::Create(machine));
             let children = [
                 Source::Infrastructure(launch.blueprint.infrastructure_kind()),
                 Source::Confidential(launch.blueprint.bootstrap_kind()),

@@ -3,8 +3,12 @@
 mod assess;
 mod cause;
 mod drain;
+mod eviction;
+mod grace;
 mod history;
+mod keep;
 mod launch;
+mod moving;
 mod refusal;
 mod register;
 mod retire;
@@ -13,14 +17,17 @@ mod terminate;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub use cause::Cause;
-pub use drain::Eviction;
+pub use eviction::Eviction;
 pub use history::LaunchHistory;
 use jiff::Timestamp;
+pub use keep::freeing;
+pub use retire::Turn;
 use serde_json::json;
 
 use super::{
     Engine, Halt, Step,
-    disruption::{Backoff, MoveId},
+    disruption::{Backoff, Fault, MoveId},
+    gate::{Denial, Request},
     ingest::is_routine,
     make,
     notices::Said,
@@ -35,10 +42,11 @@ use crate::{
         node_class::Timeouts,
     },
     capi::machine::Machine,
+    disrupt::health::was_deleted_on_purpose,
     model::{
         keys,
         labels::Labels,
-        names::{ClaimName, NamespacedName},
+        names::{ClaimName, NamespacedName, Uid},
     },
     state::fact::{Claim, NodeRow, Row},
 };
@@ -46,9 +54,14 @@ use crate::{
 /// Long enough for a round to tell the pods why their claim cannot be created. Then they are planned afresh.
 const DRAFT_PATIENCE: Duration = Duration::from_secs(30);
 
+/// How soon a deletion that the gate has refused is asked for again.
+const DENIAL_POLL_SECONDS: u64 = 5;
+
 /// What is remembered of a claim between calls. After a restart it is learnt again.
 #[derive(Default)]
 pub struct Memo {
+    /// Whose it is. A claim that is made anew under the same name starts afresh.
+    uid: Uid,
     /// Why its pods have to wait.
     pub trouble: Option<String>,
     pub shielded_until: Duration,
@@ -62,11 +75,20 @@ pub struct Memo {
     /// Since its move was cleared, a live list has shown no other pods than those checked.
     pub has_listed_pods: bool,
     /// Since its drain began, a live list has shown no pod that is waited for.
-    was_listed_empty: bool,
-    /// Its deleted pool's budget has made room for it.
-    pub has_turn: bool,
-    /// It is to be deleted, and why.
-    pub doom: Option<(Cause, &'static str)>,
+    pub was_listed_empty: bool,
+    /// How far its deleted pool's budget has made room for it.
+    pub turn: Turn,
+    /// It is the replacement in a move that has timed out.
+    pub is_overdue: bool,
+    /// When its deletion was first seen.
+    deleted_at: Option<Duration>,
+    /// Its deletion is known to be meant, and its turn has come.
+    pub may_drain: bool,
+    pub grace: grace::Pause,
+    /// When its node was first seen to be failing.
+    pub failing_since: Option<Timestamp>,
+    /// When the brake last held its repair back.
+    pub repair_deferred_at: Option<Timestamp>,
     /// The pending pods that were planned for it, until it has a Node.
     pub awaited_by: BTreeSet<NamespacedName>,
     /// Another launch was refused with these words, which hold for this one too.
@@ -127,14 +149,23 @@ pub fn record_of(machine: &Machine) -> Labels {
 }
 
 impl Engine {
-    /// A claim's status can name any Node, such as a control plane's. Only its kubelet or its Machine makes it ours.
-    fn own_nodes(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
-        let id = self.index.machine_of(claim).and_then(|it| it.provider_id.as_ref()).map(|id| id.normalized());
-        let mut nodes = self.index.nodes_of(claim);
-        nodes.retain(|it| {
-            it.provider_id == id || it.metadata.labels.get(keys::NODE_CLAIM) == Some(&claim.metadata.name)
-        });
-        nodes
+    /// Call it before the index changes.
+    pub(super) fn forget_namesake(&mut self, name: &str, new: Option<&Row>) {
+        let Some(Row::Claim(new)) = new else { return };
+        let (name, uid) = (ClaimName::from(name), new.metadata.uid.clone());
+        let memo = self.claims.entry(name.clone()).or_default();
+        if memo.uid.is_empty() || memo.uid == uid {
+            memo.uid = uid;
+            return;
+        }
+        // A Machine that was ordered for the old claim may yet turn up, and is then the new one's.
+        let old = std::mem::take(memo);
+        *memo = Memo { uid, ordered_as: old.ordered_as, ..Memo::default() };
+        self.confirmed.remove(&Subject::Claim(name.clone()));
+        self.steering.forget(&name);
+        if let Some(id) = old.move_id {
+            self.call_off(&id, Fault::Nobody, &format!("NodeClaim {name} was made anew"));
+        }
     }
 
     pub(super) fn attend_claim(&mut self, name: &ClaimName) -> Step {
@@ -146,20 +177,21 @@ impl Engine {
             }
             return Ok(());
         };
-        self.sees_workload()?;
+        if let Err(obstacle) = self.sees_workload() {
+            self.keep_node_if_crd_is_deleted(&claim)?;
+            return Err(obstacle.into());
+        }
         if self.index.is_inherited(&claim) {
             return self.attend_inherited(&claim);
         }
         if claim.metadata.uid.is_empty() {
             return self.create_draft(name, &claim);
         }
-        let early = self.index.nodes_by_claim_label.get(name).iter().filter_map(|node| self.index.nodes.get(node));
-        let early = early.filter(|node| self.index.claim_of(node).is_some_and(|own| Arc::ptr_eq(own, &claim))).cloned();
         let mut pass = Pass {
             name: name.clone(),
             subject: Subject::Claim(name.clone()),
             machine: self.index.machine_of(&claim).cloned(),
-            node: self.own_nodes(&claim).into_iter().chain(early).next(),
+            node: self.index.node_of(&claim),
             status: claim.status.clone(),
             claim,
             engine: self,
@@ -183,6 +215,14 @@ impl Engine {
             // Should the create have landed after all, the watch brings the claim back.
             self.change(&Kind::NodeClaim.into(), NamespacedName::new("", name), None);
             return Ok(());
+        }
+        // Without our finalizer the pool could vanish at once, and its nodes would be taken for lost and kept.
+        if self.index.pool_of(claim).is_some_and(|pool| !pool.metadata.has_finalizer(keys::POOL_FINALIZER)) {
+            if self.now.uptime >= give_up_at {
+                memo.trouble = Some("its NodePool cannot be given our finalizer; the controller's log says why".into());
+            }
+            self.wake_in(&Subject::Claim(name.clone()), Duration::from_millis(100));
+            return Err(Halt::Wait);
         }
         Err(creation(claim).into())
     }
@@ -233,8 +273,7 @@ impl Engine {
             }
             (Action::Get, _) => memo.has_read_pool |= call.source == Kind::NodePool.into(),
             (Action::ListOnNode, Reply::Objects(pods)) if claim.metadata.is_deleting() => {
-                let may_stay = |row: &Row| matches!(row, Row::Pod(pod) if !pod.is_drainable(self.now.wall));
-                memo.was_listed_empty = pods.iter().all(|fact| may_stay(&fact.row));
+                memo.was_listed_empty = drain::is_as_drained(&self.index, pods, self.now.wall);
             }
             (Action::ListOnNode, Reply::Objects(pods)) => self.pods_listed(name, pods),
             _ => {}
@@ -276,8 +315,15 @@ impl Pass<'_> {
         make(Call::status(Kind::NodeClaim, &self.claim.metadata, &self.claim.status, &self.status))
     }
 
-    /// Deletes the claim, unless it has changed since it was judged. Returns whether this is news.
-    fn condemn(&mut self, cause: Cause, why: &str) -> (bool, Halt) {
+    /// Has the gate judge the claim's deletion. Returns the call, and whether the decision is news.
+    fn condemn(&mut self, cause: Cause, why: &str) -> Result<(bool, Call), Denial> {
+        let claim = self.claim.clone();
+        let deletion = self.engine.authorize(Request::Claim(&claim, cause)).inspect_err(|denial| {
+            tracing::debug!(nodeclaim = %self.name, reason = cause.as_str(), "not deleting the claim: {denial}");
+            if !matches!(denial, Denial::Unconfirmed(..)) {
+                self.engine.poll(&self.subject, DENIAL_POLL_SECONDS);
+            }
+        })?;
         let is_news = self.memo().verdict.replace(cause) != Some(cause);
         if is_news {
             tracing::info!(nodeclaim = %self.name, reason = cause.as_str(), "deleting the claim: {why}");
@@ -287,13 +333,23 @@ impl Pass<'_> {
                 self.engine.note_failed_start(&self.claim, why);
             }
         }
-        let Meta { uid, resource_version, .. } = &self.claim.metadata;
-        let delete = Action::Delete { uid: uid.clone(), version: Some(*resource_version), grace_seconds: None };
-        (is_news, Call::new(Kind::NodeClaim, &self.name, delete).into())
+        Ok((is_news, deletion))
     }
 
     fn delete<T>(&mut self, cause: Cause, why: &str) -> Step<T> {
-        Err(self.condemn(cause, why).1)
+        Err(self.condemn(cause, why)?.1.into())
+    }
+
+    /// As [`Self::delete`], but the claim's life goes on if the gate refuses.
+    fn try_to_delete(&mut self, cause: Cause, why: &str) -> Step {
+        match self.delete(cause, why) {
+            Err(Halt::Wait) => Ok(()),
+            call => call,
+        }
+    }
+
+    fn has_had_node(&self) -> bool {
+        self.node.is_some() || self.claim.status.node_name.is_some()
     }
 
     fn live(&mut self) -> Step {
@@ -303,26 +359,29 @@ impl Pass<'_> {
         if self.status.capacity.is_empty() {
             (self.status.capacity, self.status.allocatable) = self.engine.index.expected(&self.claim);
         }
-        if self.node.as_ref().is_some_and(|node| node.metadata.is_deleting()) {
-            return self.delete(Cause::NodeDeleted, "its Node was deleted");
-        }
         self.measure();
-        if self.engine.active_cluster().is_ok() {
+        let is_active = self.engine.active_cluster().is_ok();
+        if is_active {
             self.check_still_there()?;
-            self.follow_deleted_pool()?;
-            if let Some((cause, why)) = self.memo().doom {
-                return self.delete(cause, why);
+        }
+        self.remove_if_failed()?;
+        if is_active {
+            self.retire()?;
+            if self.memo().is_overdue && !self.claim.status.conditions.is_true(INITIALIZED) {
+                self.try_to_delete(Cause::InitializationTimeout, "the move that it was for has timed out")?;
             }
         }
         self.launch()?;
         let records = self.note_drift();
         self.register()?;
-        self.remove_if_failed()?;
         self.expire_if_stillborn()?;
         self.open()?;
         self.initialize()?;
         self.note_quiet();
         self.follow_move()?;
+        // A deletion that was decided on has not landed, and is wanted no more.
+        self.memo().verdict = None;
+        self.join_new_pool()?;
         make((!records.is_empty()).then(|| Call::annotate(Kind::NodeClaim, &self.claim.metadata, records)))
     }
 
@@ -346,31 +405,29 @@ impl Pass<'_> {
             .then_some((source, name))
     }
 
+    /// Follows a deletion that someone has asked for, and gives up a launch whose objects are gone.
     fn check_still_there(&mut self) -> Step {
-        let is_ready = self.node.as_ref().is_some_and(|node| node.is_ready);
-        match (&self.machine, self.claim.metadata.annotations.get(keys::MACHINE)) {
-            (Some(machine), _) if machine.metadata.is_deleting() => {
-                self.engine.confirm_not_moving(&self.subject)?;
-                // A late watch may still show the original of a Machine that has moved with its Cluster.
-                let cluster = &self.engine.active_cluster()?.document.metadata.uid;
-                if machine.metadata.owner_references.iter().any(|it| it.kind == "Cluster" && it.uid != *cluster) {
-                    return Err(Halt::Wait);
-                }
-                return self.delete(Cause::MachineDeleted, "its Machine was deleted");
+        if self.node.as_ref().is_some_and(|node| was_deleted_on_purpose(&self.claim, node)) {
+            return self.delete(Cause::NodeDeleted, "its Node was deleted");
+        }
+        if let Some(machine) = self.machine.as_ref().filter(|machine| machine.metadata.is_deleting()) {
+            self.engine.confirm_not_moving(&self.subject)?;
+            // A late watch may still show the original of a Machine that has moved with its Cluster.
+            let cluster = &self.engine.active_cluster()?.document.metadata.uid;
+            if machine.metadata.owner_references.iter().any(|it| it.kind == "Cluster" && it.uid != *cluster) {
+                return Err(Halt::Wait);
             }
-            (None, Some(machine)) if !is_ready => {
-                self.engine.confirm_absent(&self.subject, Source::machines(), machine)?;
-                return self.delete(Cause::GarbageCollected, "its Machine is gone");
-            }
-            _ => {}
+            return self.delete(Cause::MachineDeleted, "its Machine was deleted");
+        }
+        if self.has_had_node() {
+            return Ok(());
+        }
+        if self.machine.is_none() && self.claim.metadata.annotations.contains(keys::MACHINE) {
+            return self.delete(Cause::GarbageCollected, "its Machine is gone");
         }
         if let Some((source, name)) = self.vanished_infrastructure() {
             self.engine.confirm_absent(&self.subject, source, name)?;
             return self.delete(Cause::GarbageCollected, "its infrastructure machine was deleted");
-        }
-        if let (None, Some(node)) = (&self.node, &self.claim.status.node_name) {
-            self.engine.confirm_absent(&self.subject, Kind::Node, node)?;
-            return self.delete(Cause::GarbageCollected, "its Node is gone");
         }
         Ok(())
     }

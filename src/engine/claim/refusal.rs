@@ -55,7 +55,7 @@ impl Pass<'_> {
 
     /// CAPZ retries a refused VM for ever, and may even call it ready. Once there is a Node, the VM is real.
     pub(super) fn check_refusal(&mut self) -> Step {
-        if self.node.is_some() || self.claim.status.node_name.is_some() || self.engine.active_cluster().is_err() {
+        if self.has_had_node() || self.engine.active_cluster().is_err() {
             return Ok(());
         }
         self.read_warnings()?;
@@ -73,7 +73,7 @@ impl Pass<'_> {
         let place = zone.map(|zone| format!(" in zone {zone}")).unwrap_or_default();
         let message =
             format!("{} {}{place} cannot be had: {why}", capacity_type.unwrap_or_default(), size.unwrap_or_default());
-        let (is_news, deletion) = self.condemn(Cause::InsufficientCapacity, &message);
+        let (is_news, deletion) = self.condemn(Cause::InsufficientCapacity, &message)?;
         if is_news {
             self.memo().error_code = own.and_then(|refusal| refusal.rule.as_ref()?.code.clone());
             own.into_iter().for_each(|refusal| self.engine.note_refusal(&self.claim, refusal));
@@ -89,6 +89,6 @@ impl Pass<'_> {
                 }
             }
         }
-        Err(deletion)
+        Err(deletion.into())
     }
 }

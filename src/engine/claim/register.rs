@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 
-use super::{Cause, Pass, retire::untainting};
+use super::{Cause, Pass, moving::untainting};
 use crate::{
     api::{
         condition::{CONSISTENT_STATE_FOUND, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, Verdict},
@@ -56,12 +56,15 @@ impl Pass<'_> {
 
     pub(super) fn register(&mut self) -> Step {
         if self.claim.status.conditions.is_true(REGISTERED) {
-            return self.node.clone().map_or(Ok(()), |node| self.own(&node));
+            let Some(node) = self.node.clone() else { return Ok(()) };
+            self.status.node_name = Some((&node.metadata.name).into());
+            return self.own(&node);
         }
         let timeout = Some(self.engine.timeouts(&self.claim).for_registration());
         let id = self.claim.status.provider_id.clone().unwrap_or_default();
-        let node = match self.engine.own_nodes(&self.claim).as_slice() {
+        let node = match self.engine.index.own_nodes(&self.claim).as_slice() {
             [only] => only.clone(),
+            [live, stale, ..] if live.is_ready && !stale.is_ready => live.clone(),
             [] => {
                 let verdict = Verdict::pending("NodeNotFound", format!("no Node has joined with providerID {id}"));
                 return self.await_stage(REGISTERED, verdict, LAUNCHED, timeout, Cause::RegistrationTimeout);
@@ -90,8 +93,9 @@ impl Pass<'_> {
     fn own(&mut self, node: &Arc<NodeRow>) -> Step {
         let lasting = self.engine.index.lasting_owner.as_ref().map(|owner| &owner.uid);
         let owns = |uid| node.metadata.owner_references.iter().any(|owner| &owner.uid == uid);
-        let is_owned = owns(&self.claim.metadata.uid) && lasting.is_none_or(owns);
-        make((!is_owned).then(|| self.adopt(node)))
+        let is_owned = node.metadata.has_finalizer(keys::TERMINATION_FINALIZER)
+            && lasting.is_none_or(|lasting| owns(lasting) && owns(&self.claim.metadata.uid));
+        make((!is_owned && !node.metadata.is_deleting()).then(|| self.adopt(node)))
     }
 
     /// One write gives the Node everything, so that it is never open to pods without its labels and taints.
@@ -104,12 +108,10 @@ impl Pass<'_> {
         );
         let mut owners = node.metadata.owner_references.clone();
         owners.retain(|owner| !keys::NODE_OWNERS.contains(&owner.kind.as_str()));
-        owners.push(Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", &claim.metadata));
-        // With a second owner, losing the claim does not make the garbage collector delete a working Node.
-        let class = self.engine.index.classes.get(&claim.spec.node_class_ref.name);
-        let class =
-            class.map(|it| Owner::new(&Kind::ClusterAPINodeClass.api_version(), keys::NODE_CLASS_KIND, &it.metadata));
-        owners.extend(self.engine.index.lasting_owner.clone().or(class));
+        // Only beside an owner that cannot go, or losing the claim would make the garbage collector delete the Node.
+        if let Some(lasting) = self.engine.index.lasting_owner.clone() {
+            owners.extend([Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", &claim.metadata), lasting]);
+        }
         let mut patch = json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners}});
         if node.metadata.labels.contains(keys::REGISTERED) {
             return Call::patch(Kind::Node, &node.metadata, patch);

@@ -1,146 +1,181 @@
-//! A claim's part in being removed of our own accord: by a move, or with its pool.
+//! Retiring a node that its pool no longer wants, because the pool is deleted or scaled down.
+//!
+//! The node is closed first, so that the provisioner makes room for its pods in whatever pool can take them. Its
+//! claim is deleted once that room is Ready.
 
-use std::{sync::Arc, time::Duration};
-
-use serde_json::json;
-
-use super::{Cause, Pass};
+use super::{Cause, Pass, moving::tainting};
 use crate::{
-    api::{
-        condition::{DISRUPTION_REASON, INITIALIZED, Truth, Verdict},
-        kind::Kind,
-    },
-    disrupt::protection,
+    api::condition::{DISRUPTION_REASON, INITIALIZED, POOL_DELETED, SCALED_DOWN, Truth, Verdict},
+    disrupt::{Reason, protection},
     engine::{
-        Engine, Halt, Step,
-        disruption::{Fault, Phase},
+        Halt, Step,
+        disruption::Fault,
         make,
-        pools::is_owned_by,
-        protocol::{Action, Call, Severity},
+        pools::unbudgeted,
+        protocol::{Call, Severity},
+        rooms::RoomAwaited,
     },
-    model::{keys, names::ClaimName, taint::Taint},
-    state::fact::{Fact, NodeRow, Pool, Row},
+    model::{budget::DisruptionReason, keys},
+    state::{fact::NodeRow, snapshot::is_retired},
 };
 
 const BUDGET_POLL_SECONDS: u64 = 2;
+const BLOCKED_POLL_SECONDS: u64 = 10;
+
+/// A node's place in its deleted pool's budget, for as long as that is not stored.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub enum Turn {
+    #[default]
+    Waiting,
+    /// It is closed, and room is being made for its pods.
+    Promised,
+    Going,
+}
 
 impl Pass<'_> {
-    /// Waits until the deleted pool's budget has room for this node.
-    pub(super) fn await_budget(&mut self, pool: &Pool) -> Step {
-        let is_counted = self.claim.status.conditions.get(DISRUPTION_REASON).is_some() || self.memo().move_id.is_some();
-        if !is_counted && !self.memo().has_turn {
-            if !self.engine.take_from_budget(pool) {
-                // Claims that wait are woken together, so that the pool is counted once for all.
-                let next = (self.engine.now.uptime.as_secs() / BUDGET_POLL_SECONDS + 1) * BUDGET_POLL_SECONDS;
-                self.engine.agenda.wake(&self.subject, Duration::from_secs(next));
-                return Err(Halt::Wait);
+    pub(super) fn retire(&mut self) -> Step {
+        make(self.retirement()?)
+    }
+
+    /// The claim's deletion, once the gate allows it.
+    pub(super) fn retirement(&mut self) -> Step<Option<Call>> {
+        let (cause, reason, why) = if let Some(pool) = self.engine.index.deleted_pool_of(&self.claim) {
+            if !self.engine.is_deletion_meant(pool) {
+                self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
+                return Ok(None);
             }
-            self.memo().has_turn = true;
-        }
-        Ok(())
-    }
-
-    /// Its pool, if that is being deleted and is meant to take its nodes along.
-    pub(super) fn deleted_pool(&self) -> Option<Arc<Pool>> {
-        let pool = self.engine.index.pool_of(&self.claim).filter(|pool| is_owned_by(&self.claim, pool));
-        pool.filter(|pool| pool.metadata.is_deleting() && !pool.metadata.has_finalizer("orphan")).cloned()
-    }
-
-    /// A node that serves no pods costs the budget nothing to lose.
-    pub(super) fn is_serving(&self) -> bool {
-        self.claim.status.conditions.is_true(INITIALIZED) && self.node.as_ref().is_some_and(|node| node.is_ready)
-    }
-
-    pub(super) fn follow_deleted_pool(&mut self) -> Step {
-        let Some(pool) = self.deleted_pool() else { return Ok(()) };
-        if self.is_serving() {
-            self.await_budget(&pool)?;
-        }
-        self.delete(Cause::PoolDeleted, "its NodePool is being deleted")
-    }
-
-    pub(super) fn follow_move(&mut self) -> Step {
-        let Some(node) = self.node.clone() else { return Ok(()) };
-        let Some(underway) = self.engine.move_of(&self.name) else { return self.keep(&node) };
-        let (order, stored) = (underway.order.clone(), underway.stored.clone());
-        let is_cleared = matches!(underway.phase, Phase::Cleared { until, .. } if self.engine.now.uptime < until);
-        if let Some(why) =
-            protection::by_annotation(&self.engine.index, &self.claim, &node, order.reason, self.engine.now.wall)
+            (Cause::PoolDeleted, POOL_DELETED, "its NodePool is being deleted")
+        } else if self.engine.is_surplus(&self.claim.clone()) {
+            (Cause::ScaledDown, SCALED_DOWN, "its pool has more nodes than spec.replicas")
+        } else {
+            return self.step_back();
+        };
+        if let Some(node) = self.node.clone()
+            && !(self.close_for(cause, reason, why, &node)? && self.has_room() && self.may_go(cause, &node))
         {
-            self.engine.call_off(&order.id, Fault::Nobody, &why);
-            return self.keep(&node);
+            return Ok(None);
         }
-        if self.claim.metadata.annotations.get(keys::MOVE) != Some(&stored) {
-            return Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, json!({keys::MOVE: stored})).into());
+        match self.condemn(cause, why) {
+            Ok((is_news, deletion)) => {
+                if is_news && self.node.is_some() {
+                    let message = format!("Retiring the node: {why}");
+                    self.engine.tell_of(&self.name, Severity::Normal, "DisruptionTerminating", &message);
+                }
+                Ok(Some(deletion))
+            }
+            Err(denial) => {
+                if self.memo().turn == Turn::Going {
+                    self.memo().turn = Turn::Promised;
+                }
+                match Halt::from(denial) {
+                    Halt::Wait => Ok(None),
+                    read => Err(read),
+                }
+            }
         }
-        let reason = format!("{:?}", order.reason);
-        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, &reason, &order.summary));
+    }
+
+    fn step_back(&mut self) -> Step<Option<Call>> {
+        self.memo().turn = Turn::Waiting;
+        if is_retired(&self.claim) {
+            match self.node.clone() {
+                Some(node) => self.reopen(&node)?,
+                None => self.status.conditions.remove(DISRUPTION_REASON),
+            }
+            self.write_status()?;
+        }
+        Ok(None)
+    }
+
+    fn say_blocked(&mut self, why: impl std::fmt::Display) {
+        let message = format!("Not retired yet: {why}");
+        if self.memo().said.is_news("DisruptionBlocked", Reason::Drifted, &message) {
+            self.engine.tell_of(&self.name, Severity::Normal, "DisruptionBlocked", &message);
+        }
+        self.engine.poll(&self.subject, BLOCKED_POLL_SECONDS);
+    }
+
+    /// Returns whether the node is closed.
+    fn close_for(&mut self, cause: Cause, reason: &str, why: &str, node: &NodeRow) -> Step<bool> {
+        if let Some(id) = self.engine.move_of(&self.name).map(|underway| underway.order.id.clone()) {
+            self.engine.call_off(&id, Fault::Nobody, why);
+        }
+        if self.claim.metadata.annotations.contains(keys::MOVE) {
+            self.reopen(node)?;
+        }
+        if self.engine.sees_all_protections().is_err() {
+            self.engine.poll(&self.subject, BLOCKED_POLL_SECONDS);
+            return Ok(false);
+        }
+        let (index, now) = (&self.engine.index, self.engine.now.wall);
+        // Once it is closed, a PodDisruptionBudget that another drain is using up is no reason to start again.
+        let check = if is_retired(&self.claim) { protection::lasting } else { protection::any };
+        let protection = check(index, &self.claim, node, Reason::Drifted, now).map(|it| it.to_string());
+        if let Some(why) = protection.or_else(|| self.engine.returns.stop(index, &self.claim)) {
+            self.say_blocked(why);
+            return self.step_back().map(|_| false);
+        }
+        if cause == Cause::PoolDeleted && !self.take_turn(node) {
+            return Ok(false);
+        }
+        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, reason, why));
         self.write_status()?;
-        make(tainting(&node, json!({})))?;
-        if !is_cleared {
-            return Ok(());
-        }
-        self.engine.sees_all_protections()?;
-        if !self.memo().has_listed_pods {
-            return Err(Call::new(Kind::Pod, &node.metadata.name, Action::ListOnNode).into());
-        }
-        self.engine.put_on_probation(&order.id, &self.claim, &node.metadata.name);
-        self.engine.tell_of(
-            &self.name,
-            Severity::Normal,
-            "DisruptionTerminating",
-            &format!("{reason}: {}", order.summary),
-        );
-        self.delete(Cause::Voluntary(order.reason), &order.summary)
+        make(tainting(node)).map(|()| true)
     }
 
-    /// Undoes a removal that was called off, in the opposite order.
-    fn keep(&mut self, node: &NodeRow) -> Step {
-        make(untainting(node, keys::DISRUPTED_TAINT))?;
-        self.status.conditions.remove(DISRUPTION_REASON);
-        let metadata = &self.claim.metadata;
-        make(
-            metadata
-                .annotations
-                .contains(keys::MOVE)
-                .then(|| Call::annotate(Kind::NodeClaim, metadata, json!({keys::MOVE: null}))),
-        )
+    /// A node that is not in service costs the budget nothing to lose.
+    fn needs_budget(&self, node: &NodeRow) -> bool {
+        node.is_ready && self.claim.status.conditions.is_true(INITIALIZED)
     }
-}
 
-impl Engine {
-    /// The watch may lag, so a node's pods are read live before it is given up.
-    pub(super) fn pods_listed(&mut self, name: &ClaimName, live: &[Fact]) {
-        let (Some(underway), Some(claim)) = (self.move_of(name), self.index.claims.get(name)) else { return };
-        let Phase::Cleared { pods, .. } = &underway.phase else { return };
-        let heeds_pods = !protection::overrides_pods(claim, underway.order.reason);
-        let is_as_checked = live.iter().all(|fact| match &fact.row {
-            Row::Pod(pod) => {
-                (!pod.is_reschedulable() || pods.contains(&pod.uid)) && !(heeds_pods && pod.is_protected(self.now.wall))
+    fn take_turn(&mut self, node: &NodeRow) -> bool {
+        let Some(pool) = self.engine.index.pool_of(&self.claim).cloned() else { return false };
+        // A claim that has just been rebuilt does not know yet that its node is in service.
+        if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
+            return !node.is_ready || self.claim.metadata.is_deleting();
+        }
+        if !self.needs_budget(node) || is_retired(&self.claim) || self.memo().turn != Turn::Waiting {
+            return true;
+        }
+        let allowances = self.engine.tallied_allowances();
+        let allows_none = allowances.allowed(Some(&pool), DisruptionReason::Drifted) == 0;
+        if allowances.take(Some(&pool), DisruptionReason::Drifted) {
+            self.memo().turn = Turn::Promised;
+            return true;
+        }
+        if allows_none {
+            self.engine.tell(unbudgeted(&pool, DisruptionReason::Drifted));
+        }
+        self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
+        false
+    }
+
+    fn has_room(&mut self) -> bool {
+        let Err(awaited) = self.engine.rooms.await_for(&self.engine.index, &self.claim, self.engine.now) else {
+            return true;
+        };
+        match awaited {
+            RoomAwaited::Plan => self.engine.batch.trigger(self.engine.now.uptime),
+            RoomAwaited::Node(_) => {
+                let message = format!("Waiting to retire the node: {awaited}");
+                self.engine.tell_of(&self.name, Severity::Normal, "DisruptionWaitingReadiness", &message);
             }
-            _ => false,
-        });
-        match is_as_checked {
-            true => self.claims.entry(name.clone()).or_default().has_listed_pods = true,
-            false => {
-                self.set_phase(&underway.order.id.clone(), Phase::Waiting(self.now.uptime + Duration::from_secs(1)))
-            }
+            RoomAwaited::Pool(..) => self.say_blocked(awaited),
         }
+        false
     }
-}
 
-pub(super) fn untainting(node: &NodeRow, key: &str) -> Option<Call> {
-    let taints: Vec<_> = node.taints.iter().filter(|taint| taint.key != key).collect();
-    node.has_taint(key).then(|| Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
-}
-
-/// The patch that closes a node to new pods and gives it `labels`, unless that is done.
-pub(super) fn tainting(node: &NodeRow, labels: serde_json::Value) -> Option<Call> {
-    let mut taints = node.taints.clone();
-    crate::model::taint::merge(&mut taints, [&Taint::disrupted()]);
-    let is_labelled =
-        labels.as_object().is_none_or(|labels| labels.keys().all(|key| node.metadata.labels.contains(key)));
-    (taints != node.taints || !is_labelled).then(|| {
-        Call::patch(Kind::Node, &node.metadata, json!({"metadata": {"labels": labels}, "spec": {"taints": taints}}))
-    })
+    /// The budget may have shrunk since the node was promised a place in it.
+    fn may_go(&mut self, cause: Cause, node: &NodeRow) -> bool {
+        if cause != Cause::PoolDeleted || !self.needs_budget(node) || self.memo().turn == Turn::Going {
+            return true;
+        }
+        let pool = self.engine.index.pool_of(&self.claim).cloned();
+        if self.engine.tallied_allowances().let_go(pool.as_deref(), DisruptionReason::Drifted) {
+            self.memo().turn = Turn::Going;
+            return true;
+        }
+        self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
+        false
+    }
 }

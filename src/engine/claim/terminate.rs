@@ -1,28 +1,34 @@
 //! From a deleted claim to nothing left: drain, volumes, Machine, Node, and our finalizer last.
 
-use jiff::Timestamp;
+use std::time::Duration;
+
 use serde_json::json;
 
-use super::{Pass, retire::tainting};
+use super::{
+    Pass,
+    moving::{DRAINING, closed_taints},
+};
 use crate::{
     api::{
-        condition::{DISRUPTION_REASON, DRAINED, INSTANCE_TERMINATING, LAUNCHED, UNHEALTHY, Verdict, stored_time},
+        condition::{DRAINED, INSTANCE_TERMINATING, Verdict},
         kind::{GroupKind, Kind, Source},
     },
     capi::machine::SKIP_DRAIN,
-    disrupt::health::Failure,
+    disrupt::{
+        allowance::{has_begun_draining, is_deleted_in_foreground},
+        displaced::{Displacement, baselines},
+    },
     engine::{
-        Halt, Step, make,
-        pools::is_owned_by,
-        protocol::{Action, Call, Severity},
+        Halt, Step,
+        gate::{self, Force, Request},
+        make,
+        protocol::{Call, Severity},
     },
-    model::{
-        duration::{Period, after},
-        keys,
-        labels::Labels,
-    },
-    state::fact::NodeRow,
+    model::{duration::after, keys, labels::Labels, taint::Taint},
+    state::{fact::NodeRow, snapshot::is_retired},
 };
+
+const LINGERING: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
     pub(super) fn terminate(&mut self) -> Step {
@@ -31,128 +37,136 @@ impl Pass<'_> {
         }
         // Children are made only after the claim names its Machine. Without that there is no VM, and a Machine
         // that turns up later is collected.
-        let has_machine = self.machine.is_some() || self.claim.metadata.annotations.contains(keys::MACHINE);
-        if has_machine && !self.is_collected_by_mistake()? {
-            if let Err(obstacle) = self.engine.active_cluster() {
-                self.tell(Severity::Warning, "FailedTermination", format!("The deletion waits: {obstacle}"));
-                return Err(Halt::Wait);
-            }
-            if let Some(failure) = self.memo().failure.clone() {
-                self.tell(Severity::Warning, "FailedTermination", failure);
-            }
-            let registered = self.node.clone().filter(|node| node.metadata.has_finalizer(keys::TERMINATION_FINALIZER));
-            if let Some(node) = registered.filter(|_| !self.claim.status.conditions.is_true(INSTANCE_TERMINATING)) {
-                self.vacate(&node)?;
-            }
-            self.delete_machine()?;
-            if let Some(node) = self.node.clone() {
-                make((!node.metadata.is_deleting()).then(|| Call::delete(Kind::Node, &node.metadata)))?;
-                let is_held = node.metadata.has_finalizer(keys::TERMINATION_FINALIZER);
-                make(is_held.then(|| Call::remove_finalizer(Kind::Node, &node.metadata, keys::TERMINATION_FINALIZER)))?;
-                return Err(Halt::Wait);
-            }
+        if self.machine.is_some() || self.claim.metadata.annotations.contains(keys::MACHINE) {
+            self.remove_everything()?;
         }
         Err(Call::remove_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into())
     }
 
-    /// A claim that is restored with its old pool as its owner goes to the garbage collector at once. Its node stays,
-    /// and gets a new claim.
-    fn is_collected_by_mistake(&mut self) -> Step<bool> {
-        let (claim, has_read_pool) = (self.claim.clone(), self.memo().has_read_pool);
-        let uid = self.machine.as_ref().and_then(|machine| machine.metadata.labels.value(keys::NODE_CLAIM_UID));
-        let is_restored = uid.is_some_and(|uid| uid != &*claim.metadata.uid);
-        let has_begun = self.node.as_ref().is_some_and(|node| node.metadata.is_deleting())
-            || claim.status.conditions.is_true(INSTANCE_TERMINATING);
-        let owner = claim.metadata.owner_references.iter().find(|owner| owner.kind == "NodePool");
-        let Some(owner) = owner.filter(|_| is_restored && !has_begun && self.memo().verdict.is_none()) else {
-            return Ok(false);
-        };
-        // The watch may still show the pool from before the restore.
-        make((!has_read_pool).then(|| Call::new(Kind::NodePool, &owner.name, Action::Get)))?;
-        let pool = self.engine.index.pool_of(&claim);
-        Ok(pool.map_or(!claim.status.conditions.is_true(LAUNCHED), |pool| !is_owned_by(&claim, pool)))
-    }
-
-    fn vacate(&mut self, node: &NodeRow) -> Step {
-        // With the VM gone, no kubelet is left to confirm an eviction.
-        let is_vm_gone = match self.vanished_infrastructure() {
-            _ if node.is_ready => false,
-            Some((source, name)) => self.engine.confirm_absent(&self.subject, source, name).map(|()| true)?,
-            None if self.machine.is_none() => self.confirm_machine_gone().map(|()| true)?,
-            None => false,
-        };
-        if is_vm_gone || matches!(self.examine(), Some((Failure::VmLost, _))) {
-            make(tainting(node, json!({})))?;
-            return self.clear_out(node);
+    fn remove_everything(&mut self) -> Step {
+        let claim = self.claim.clone();
+        let is_meant = self.memo().verdict.is_some() || self.memo().may_drain || has_begun_draining(&claim);
+        if !is_meant {
+            self.engine.keep_node_if_crd_is_deleted(&claim)?;
         }
-        let has_waited = self.await_turn()?;
-        let deadline = self.deadline(has_waited)?;
-        make(tainting(node, json!({keys::EXCLUDE_FROM_LOAD_BALANCERS: "karpenter"})))?;
-        make((!node.metadata.is_deleting()).then(|| Call::delete(Kind::Node, &node.metadata)))?;
-        self.drain(node, deadline)?;
-        self.await_volumes(node, deadline)
-    }
-
-    /// The garbage collector deletes all claims of a pool at once. They still drain within its budgets.
-    fn await_turn(&mut self) -> Step<bool> {
-        let conditions = &self.claim.status.conditions;
-        let has_begun = [DRAINED, DISRUPTION_REASON].iter().any(|aspect| conditions.get(aspect).is_some())
-            || self.node.as_ref().is_some_and(|node| node.has_taint(keys::DISRUPTED_TAINT));
-        let pool = self.claim.metadata.labels.get(keys::NODE_POOL).cloned();
-        let Some(pool) = pool.filter(|_| !has_begun && self.is_serving()) else { return Ok(false) };
-        if self.deleted_pool().is_none() && !self.memo().has_read_pool {
-            // The claim's deletion may have been seen before the pool's.
-            return Err(Call::new(Kind::NodePool, &pool, Action::Get).into());
+        let failure = if self.node.is_some() { self.examine() } else { None };
+        if let Err(obstacle) = self.engine.active_cluster() {
+            self.pause_grace_period(&obstacle);
+            self.tell(Severity::Warning, "FailedTermination", format!("The deletion waits: {obstacle}"));
+            return Err(Halt::Wait);
         }
-        let Some(pool) = self.deleted_pool() else { return Ok(false) };
-        self.await_budget(&pool).map(|()| true)
-    }
-
-    /// The grace period runs from the deletion or, for a claim that waited its turn, from now. A broken node has none.
-    fn deadline(&mut self, has_waited: bool) -> Step<Option<Timestamp>> {
-        let (now, stored) = (self.engine.now.wall, self.claim.metadata.annotations.value(keys::TERMINATION_TIMESTAMP));
-        let is_broken = self.status.conditions.get(DISRUPTION_REASON).is_some_and(|it| it.reason == UNHEALTHY);
-        if is_broken && !stored.is_some_and(|stored| stored.parse().is_ok_and(|deadline: Timestamp| deadline <= now)) {
-            return self.store_deadline(now);
+        if let Some(failure) = self.memo().failure.clone() {
+            self.tell(Severity::Warning, "FailedTermination", failure);
         }
-        if let Some(stored) = stored {
-            let deadline = stored.parse().ok();
-            match deadline {
-                Some(_) => self.tell_node(
-                    Severity::Warning,
-                    "TerminationGracePeriodExpiring",
-                    format!("All pods will be deleted by {stored}"),
-                ),
-                None => {
-                    let message = format!(
-                        "annotation {} is not an RFC 3339 time, so the drain has no deadline",
-                        keys::TERMINATION_TIMESTAMP
-                    );
-                    self.tell(Severity::Warning, "FailedTermination", message);
-                }
+        if !is_meant {
+            self.keep_node_if_pool_is_lost()?;
+            // The garbage collector deletes all claims of such a pool at once. They still go one by one.
+            let waits_for_turn =
+                self.engine.index.deleted_pool_of(&claim).is_some_and(|it| is_deleted_in_foreground(it));
+            if waits_for_turn && failure.is_none() && self.retirement()?.is_none() {
+                return Err(Halt::Wait);
             }
-            return Ok(deadline);
         }
-        let Some(grace) = self.claim.spec.termination_grace_period.as_ref().and_then(Period::length) else {
-            return Ok(None);
-        };
-        let start = self.claim.metadata.deleted().filter(|_| !has_waited).unwrap_or(self.engine.now.wall);
-        self.store_deadline(after(start, grace))
+        self.memo().may_drain = true;
+        let is_past_draining = claim.status.conditions.is_true(INSTANCE_TERMINATING)
+            && self.machine.as_ref().is_none_or(|machine| machine.metadata.is_deleting());
+        if !is_past_draining {
+            if let Some((failure, why)) = failure {
+                self.record_failure(failure, &why);
+            }
+            self.vacate()?;
+        }
+        self.delete_machine()?;
+        if let Some(node) = self.node.clone() {
+            self.write_status()?;
+            return self.remove_node(&node);
+        }
+        if self.engine.returns.can_do_without(&self.engine.index, &claim) { Ok(()) } else { Err(Halt::Wait) }
     }
 
-    fn store_deadline<T>(&self, deadline: Timestamp) -> Step<T> {
-        let annotations = json!({keys::TERMINATION_TIMESTAMP: stored_time(deadline).0.to_string()});
-        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, annotations).into())
+    /// The Node object stays until the VM is gone, since Kubernetes deletes the pods of a Node that is missing.
+    fn vacate(&mut self) -> Step {
+        let claim = self.claim.clone();
+        let Some(node) = self.node.clone() else { return self.evict_from_removed_node() };
+        let force = self.engine.with_facts_of(&claim, |facts| facts.force(&claim))?;
+        make(self.closing(&node))?;
+        if force == Force::Erase {
+            return self.clear_out(&node);
+        }
+        self.record_displacement(&node)?;
+        self.keep_deadline()?;
+        let force = self.engine.with_facts_of(&claim, |facts| facts.force(&claim))?;
+        let deadline = if let Force::DeleteBy(deadline) = force { Some(deadline) } else { None };
+        self.drain(&node, deadline)?;
+        self.await_volumes(&node, deadline)
+    }
+
+    /// The patch that takes a node out of load balancers and closes it to its pods' successors, unless that is done.
+    fn closing(&self, node: &NodeRow) -> Option<Call> {
+        let mut pods = self.engine.index.pods_on(&node.metadata.name);
+        let needs_cordon = !node.is_cordoned
+            && pods.any(|(_, pod)| {
+                !pod.belongs_to_node() && pod.tolerates(&Taint::disrupted()) && !pod.tolerates(&Taint::cordoned())
+            });
+        let taints = closed_taints(node);
+        if taints == node.taints && node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS) && !needs_cordon {
+            return None;
+        }
+        let labels = json!({keys::EXCLUDE_FROM_LOAD_BALANCERS: DRAINING});
+        let mut patch = json!({"metadata": {"labels": labels}, "spec": {"taints": taints}});
+        if needs_cordon {
+            patch["spec"]["unschedulable"] = true.into();
+        }
+        Some(Call::patch(Kind::Node, &node.metadata, patch))
+    }
+
+    /// Before a voluntary drain evicts anything, it stores what it has to give back.
+    fn record_displacement(&mut self, node: &NodeRow) -> Step {
+        if !gate::is_voluntary(&self.claim) || has_begun_draining(&self.claim) {
+            return Ok(());
+        }
+        let (engine, name) = (&*self.engine, &node.metadata.name);
+        let (index, is_retirement) = (&engine.index, is_retired(&self.claim));
+        let pool = index.pool_of(&self.claim).map(|pool| &**pool);
+        let workloads = baselines(index, name, |pod| !is_retirement || !engine.rooms.has_none_for(index, pod, pool));
+        if workloads.is_empty() {
+            return Ok(());
+        }
+        let room = match engine.move_of(&self.name) {
+            Some(underway) => underway.order.replacements.clone(),
+            None => engine.rooms.claims_for(index, name),
+        };
+        let record = json!(Displacement { node: name.into(), workloads, room, is_retirement }).to_string();
+        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, json!({keys::DISPLACED: record})).into())
+    }
+
+    /// It never returns `Ok`: the claim goes on once the watch shows the Node gone.
+    pub(super) fn remove_node(&mut self, node: &NodeRow) -> Step {
+        if node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
+            return Err(Halt::Wait);
+        }
+        let claim = self.claim.clone();
+        Err(self.engine.authorize(Request::Node(&claim, node))?.into())
     }
 
     fn delete_machine(&mut self) -> Step {
-        self.set(INSTANCE_TERMINATING, Verdict::holds(INSTANCE_TERMINATING));
-        let Some(machine) = self.machine.clone() else { return self.confirm_machine_gone() };
-        if !SKIP_DRAIN.iter().all(|key| machine.metadata.annotations.contains(key)) {
+        let (claim, terminating) = (self.claim.clone(), Verdict::holds(INSTANCE_TERMINATING));
+        let Some(machine) = self.machine.clone() else {
+            self.set(INSTANCE_TERMINATING, terminating);
+            return self.confirm_machine_gone();
+        };
+        let deletion = self.engine.authorize(Request::Machine(&claim, &machine));
+        if !machine.metadata.is_deleting() {
+            deletion.clone()?;
+        }
+        self.set(INSTANCE_TERMINATING, terminating);
+        // Cluster API is told to skip its own drain only where ours has taken place.
+        let has_drained = self.node.is_some() || self.status.conditions.get(DRAINED).is_some();
+        if has_drained && !SKIP_DRAIN.iter().all(|key| machine.metadata.annotations.contains(key)) {
             let annotations: Labels = SKIP_DRAIN.into_iter().map(|key| (key, "".into())).collect();
             return Err(Call::annotate(Source::machines(), &machine.metadata, annotations).into());
         }
-        make((!machine.metadata.is_deleting()).then(|| Call::delete(Source::machines(), &machine.metadata)))?;
+        make(deletion.ok().filter(|_| !machine.metadata.is_deleting()))?;
         Err(Halt::Wait)
     }
 
@@ -173,5 +187,3 @@ impl Pass<'_> {
         self.engine.confirm_absent(&self.subject, Source::Infrastructure(kind), name)
     }
 }
-
-const LINGERING: std::time::Duration = std::time::Duration::from_secs(60);

@@ -10,7 +10,7 @@ use crate::{
     disrupt::{
         Horizon, Move, Reason,
         allowance::Allowances,
-        census::{Candidate, Census},
+        census::{Candidate, Census, Exemption},
         docket::{Docket, Hindrances, Refusal, Ruling, shortlist},
     },
     engine::{
@@ -87,6 +87,7 @@ impl Engine {
         }
         let replacements = self.disruption.moves.values().flat_map(|underway| &underway.order.replacements);
         let replacements: BTreeSet<_> = replacements.cloned().collect();
+        self.heed_stops(&mut census);
         census.candidates.retain_mut(|node| {
             let name = node.name();
             let memo = self.claims.entry(name.clone()).or_default();
@@ -96,7 +97,7 @@ impl Engine {
                 [memo.empty_since.map(|since| since + VALIDATION), Some(memo.shielded_until), Some(memo.rest.until)];
             let ready_at =
                 waits[..if node.is_empty { 2 } else { 3 }].iter().flatten().max().copied().unwrap_or_default();
-            let is_taken = memo.move_id.is_some() || memo.doom.is_some() || replacements.contains(&name);
+            let is_taken = memo.move_id.is_some() || replacements.contains(&name);
             if uptime < ready_at {
                 self.look_at(ready_at);
             }
@@ -105,6 +106,28 @@ impl Engine {
         self.heed_setbacks(&mut census.candidates);
         self.spare_busy_pools(&mut census);
         census
+    }
+
+    /// Takes out the nodes that must stay while evicted pods are not back.
+    fn heed_stops(&mut self, census: &mut Census) {
+        let mut stopped: Vec<_> = (census.exemptions.iter())
+            .filter(|(_, exemption)| matches!(exemption, Exemption::PoolStopped(_)))
+            .map(|(name, _)| name.clone())
+            .collect();
+        for node in std::mem::take(&mut census.candidates) {
+            let Some((why, reason)) = self.returns.stop(&self.index, &node.claim).zip(node.grounds().next()) else {
+                census.candidates.push(node);
+                continue;
+            };
+            stopped.push(node.name());
+            self.explain(&Refusal { node, reason, why }, "DisruptionBlocked");
+        }
+        // Room that was kept is waited for afresh, so that a rollout that resumes can use it first.
+        for name in &stopped {
+            if let Some(memo) = self.claims.get_mut(name) {
+                memo.empty_since = None;
+            }
+        }
     }
 
     /// Evicted pods go to the emptiest nodes, so one move's pods would fill the new nodes of another that still waits.

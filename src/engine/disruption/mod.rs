@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, time::Duration};
 pub use moves::{Fault, MoveId, Phase, Underway};
 pub use setbacks::Backoff;
 
-use super::Engine;
+use super::{Engine, claim::Turn, protocol::Subject};
 use crate::{
     api::kind::Kind,
     capi::Obstacle,
@@ -21,7 +21,7 @@ use crate::{
         docket::Docket,
     },
     model::names::ClaimName,
-    state::fact::Claim,
+    state::{fact::Claim, snapshot::is_retired},
 };
 
 #[derive(Default)]
@@ -68,7 +68,30 @@ impl Engine {
     pub(super) fn sees_all_protections(&self) -> Result<(), Obstacle> {
         self.active_cluster()?;
         let kinds = [Kind::PodDisruptionBudget, Kind::DaemonSet];
-        kinds.into_iter().try_for_each(|kind| self.feeds.current(&kind.into())).and_then(|()| self.sees_buffers())
+        for kind in kinds.into_iter().chain(Kind::POD_CONTROLLERS) {
+            self.feeds.current(&kind.into())?;
+        }
+        self.sees_buffers()
+    }
+
+    pub(super) fn review_returns(&mut self) {
+        let can_see = self.sees_all_protections().is_ok();
+        let changed = self.returns.review(&self.index, &self.rooms, self.now.uptime, can_see);
+        if changed.is_empty() {
+            return;
+        }
+        for (claim, pool) in changed {
+            self.agenda.mark(Subject::Claim(claim));
+            self.agenda.mark(Subject::Pool(pool));
+        }
+        self.mark_retired_claims();
+        self.look_soon();
+    }
+
+    pub(super) fn mark_retired_claims(&mut self) {
+        for (name, _) in self.index.claims.iter().filter(|(_, claim)| is_retired(claim)) {
+            self.agenda.mark(Subject::Claim(name.clone()));
+        }
     }
 
     pub(super) fn move_of(&self, claim: &str) -> Option<&Underway> {
@@ -77,16 +100,22 @@ impl Engine {
 
     fn remembered_standing(&self, claim: &Claim) -> Standing {
         let name = claim.metadata.name.as_str();
+        let memo = self.claims.get(name);
+        let turn = memo.map(|memo| memo.turn).unwrap_or_default();
         match self.move_of(name).map(|underway| &underway.phase) {
-            _ if self.claims.get(name).is_some_and(|memo| memo.has_turn || memo.doom.is_some()) => Standing::Going,
+            _ if turn == Turn::Going || memo.is_some_and(|memo| memo.may_drain) => Standing::Going,
             Some(Phase::Cleared { .. } | Phase::Draining) => Standing::Going,
             Some(_) => Standing::Promised,
+            None if turn == Turn::Promised => Standing::Promised,
             None => Standing::Serving,
         }
     }
 
     pub(super) fn allowances(&self) -> Allowances {
-        Allowances::count(&self.index, Horizon::Now, self.now.wall, |claim| self.remembered_standing(claim))
+        let mut allowances =
+            Allowances::count(&self.index, Horizon::Now, self.now.wall, |claim| self.remembered_standing(claim));
+        self.returns.withhold_from(&mut allowances, &self.index);
+        allowances
     }
 
     fn docket(&self, census: Census, allowances: Allowances) -> Docket {
@@ -94,6 +123,6 @@ impl Engine {
     }
 
     fn mark_claims<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimName>) {
-        claims.into_iter().for_each(|claim| self.agenda.mark(super::protocol::Subject::Claim(claim.clone())));
+        claims.into_iter().for_each(|claim| self.agenda.mark(Subject::Claim(claim.clone())));
     }
 }

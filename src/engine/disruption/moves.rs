@@ -39,6 +39,9 @@ const SETTLING: Duration = Duration::from_millis(500);
 /// What a replacement gets to initialize, unless its NodeClass says otherwise, and a move after an outage.
 const PATIENCE: Duration = Duration::from_secs(10 * 60);
 
+/// How long a move keeps its nodes closed while its pool's disruption has stopped.
+const LONGEST_STOP: Duration = Duration::from_secs(5 * 60);
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct MoveId(Text);
@@ -81,6 +84,8 @@ pub struct Underway {
     /// Why one of its replacements was deleted.
     loss: Option<(Cause, String)>,
     pub(super) blocked_since: Option<Duration>,
+    /// Since when evicted pods that are overdue have kept it waiting.
+    stopped_since: Option<Duration>,
 }
 
 /// Whose fault it is that a move is called off.
@@ -96,7 +101,16 @@ pub enum Fault {
 impl Underway {
     fn new(order: Order, claims: BTreeSet<ClaimName>) -> Self {
         let stored = serde_json::json!(order).to_string().into();
-        Self { order, stored, phase: Phase::Recording, claims, drafts: Vec::new(), loss: None, blocked_since: None }
+        Self {
+            order,
+            stored,
+            phase: Phase::Recording,
+            claims,
+            drafts: Vec::new(),
+            loss: None,
+            blocked_since: None,
+            stopped_since: None,
+        }
     }
 
     fn has_launched(&self) -> bool {
@@ -179,7 +193,7 @@ impl Engine {
         let bare = self.bare_snapshot();
         let is_replaced =
             |claim: &Claim| self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str());
-        let mut roster = Roster::of(&self.index, &pool, is_replaced).ok_or("its pool is invalid")?;
+        let mut roster = Roster::of(&self.index, &pool, is_replaced).ok_or("its pool cannot be scaled now")?;
         if roster.is_above_replicas() {
             return Err("its pool has more nodes than spec.replicas".into());
         }
@@ -305,9 +319,12 @@ impl Engine {
             }
             return Ok(());
         }
+        let stop = self.live_claims(underway).find_map(|claim| self.returns.stop(&self.index, claim));
+        self.check_not_stopped(id, stop)?;
+        let Some(underway) = self.disruption.moves.get(id) else { return Ok(()) };
         let is_stored = |claim: &std::sync::Arc<Claim>| {
             claim.metadata.annotations.get(keys::MOVE) == Some(&underway.stored)
-                && self.index.nodes_of(claim).iter().all(|node| node.has_taint(keys::DISRUPTED_TAINT))
+                && self.index.node_of(claim).is_none_or(|node| node.has_taint(keys::DISRUPTED_TAINT))
         };
         match underway.phase {
             Phase::Recording if self.live_claims(underway).all(is_stored) => self.launch_replacements(id),
@@ -328,6 +345,18 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// Pods that start slowly stop a pool for a while, and that is no reason to give up the room that is ready.
+    fn check_not_stopped(&mut self, id: &MoveId, stop: Option<String>) -> Result<(), (Fault, String)> {
+        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get_mut(id)) else { return Ok(()) };
+        let Some(why) = stop else {
+            underway.stopped_since = None;
+            return Ok(());
+        };
+        let since = *underway.stopped_since.get_or_insert(uptime);
+        let has_room_to_lose = underway.has_launched() && !underway.order.replacements.is_empty();
+        if has_room_to_lose && uptime < since + LONGEST_STOP { Ok(()) } else { Err((Fault::Nobody, why)) }
     }
 
     fn launch_replacements(&mut self, id: &MoveId) {
@@ -374,8 +403,7 @@ impl Engine {
         }
         // Nothing else would ever remove a node that never initializes and that no pod waits for.
         for name in &late {
-            self.claims.entry(name.clone()).or_default().doom =
-                Some((Cause::InitializationTimeout, "the move that it was for has timed out"));
+            self.claims.entry(name.clone()).or_default().is_overdue = true;
         }
         self.mark_claims(&late);
         Err((Fault::Replacement, format!("its replacement {} was not initialized in time", brief_list(&late))))

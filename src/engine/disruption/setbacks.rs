@@ -9,7 +9,7 @@ use std::{
 use super::{Fault, MoveId};
 use crate::{
     api::{
-        condition::{ROLLOUT_HEALTHY, Verdict},
+        condition::{REPLACEMENT_FAILED, ROLLOUT_HEALTHY, Verdict},
         kind::Kind,
     },
     disrupt::{Reason, census::Candidate, docket::Refusal},
@@ -112,7 +112,7 @@ impl Setbacks {
     }
 
     pub fn rollout(&self, pool: &str) -> Option<Verdict> {
-        self.halts.get(pool).map(|halt| Verdict::fails("ReplacementFailed", &halt.why))
+        self.halts.get(pool).map(|halt| Verdict::fails(REPLACEMENT_FAILED, &halt.why))
     }
 
     /// A node is launched for pending pods. If that uses up a recent saving, the move was for nothing.
@@ -165,7 +165,9 @@ impl Engine {
 
     pub(super) fn resume_halts(&mut self) {
         for (name, pool) in &self.index.pools {
-            if let Some(condition) = pool.status.conditions.get(ROLLOUT_HEALTHY) {
+            if let Some(condition) =
+                pool.status.conditions.get(ROLLOUT_HEALTHY).filter(|it| it.reason == REPLACEMENT_FAILED)
+            {
                 let mut halt =
                     Halt { why: condition.message.clone(), retry: Backoff::default(), recipe: self.recipe(pool) };
                 halt.retry.strike(AFTER_HALT, self.now.uptime);

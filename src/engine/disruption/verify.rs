@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::{Fault, MoveId, Phase, Underway};
 use crate::{
-    api::{condition::DRIFTED, node_pool::ConsolidationPolicy},
     disrupt::{
         Reason,
         allowance::Allowances,
@@ -18,24 +17,13 @@ use crate::{
 
 /// How long a verdict may be acted on.
 const CLEARANCE: Duration = Duration::from_secs(5);
-/// From an eviction until the pod's successor is bound.
+/// From an eviction until the watch shows it. From then on, `Returns` waits for the pod's successor.
 const TRANSIT: Duration = Duration::from_secs(2);
 /// For a cluster in which something is always being drained.
 const LONGEST_TURN: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(3);
 /// How long a move waits for what is likely to pass, such as a PodDisruptionBudget that another drain is using.
 const PATIENCE: Duration = Duration::from_secs(60);
-
-fn is_still_due(Candidate { claim, pool, tenancy, .. }: &Candidate, reason: Reason) -> bool {
-    let disruption =
-        pool.as_ref().map(|pool| &pool.spec.disruption).filter(|it| it.consolidate_after.length().is_some());
-    match reason {
-        Reason::Empty => disruption.is_some() && tenancy.eviction_cost == 0.0,
-        Reason::Underutilized => disruption.is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty),
-        Reason::Drifted => claim.status.conditions.is_true(DRIFTED),
-        Reason::Expired => true,
-    }
-}
 
 impl Engine {
     fn nodes_of_move(&self, id: &MoveId) -> Vec<Candidate> {
@@ -66,6 +54,9 @@ impl Engine {
         let ripe = self.disruption.moves.iter().filter(|(id, underway)| {
             let Phase::Waiting(since) = underway.phase else { return false };
             if uptime < since || self.awaited_replacements(underway).next().is_some() {
+                return false;
+            }
+            if self.live_claims(underway).any(|claim| self.returns.objection(&self.index, claim).is_some()) {
                 return false;
             }
             let is_its_turn = transit_ends.min(since + LONGEST_TURN) <= uptime;
@@ -114,7 +105,7 @@ impl Engine {
         let (nodes, Some(underway)) = (self.nodes_of_move(id), self.disruption.moves.get(id)) else { return };
         let (mut order, claims) = (underway.order.clone(), underway.claims.clone());
         let (reason, ground) = (order.reason, order.reason.for_budgets());
-        if let Some(node) = nodes.iter().find(|node| !is_still_due(node, reason)) {
+        if let Some(node) = nodes.iter().find(|node| !node.is_still_due(reason)) {
             return self.call_off(id, Fault::Nobody, &format!("node {} no longer qualifies", node.node.metadata.name));
         }
         if let Some(node) = nodes.iter().find(|node| allowances.allowed(node.pool(), ground) == 0) {
@@ -127,7 +118,7 @@ impl Engine {
         if let Some(why) =
             nodes.iter().find_map(|it| protection::any(&self.index, &it.claim, &it.node, reason, self.now.wall))
         {
-            return self.hold_back(id, &why);
+            return self.hold_back(id, &why.to_string());
         }
         let plan = match outcome {
             Ok(plan) => plan,

@@ -139,14 +139,16 @@ impl Engine {
         }
     }
 
-    fn count_gone_node(&mut self, NodeRow { metadata, .. }: &NodeRow) {
+    fn count_gone_node(&mut self, node @ NodeRow { metadata, .. }: &NodeRow) {
         if metadata.labels.contains(keys::NODE_CLASS) {
+            // A drain begins with the claim's deletion, and the Node's comes last.
+            let began = self.index.claim_of(node).and_then(|claim| claim.metadata.deleted()).or(metadata.deleted());
             let (meter, values) =
                 (&mut self.metrics.meter, [keys::NODE_POOL, keys::ZONE].map(|key| label(&metadata.labels, key)));
             let since = |start| seconds_between(start, self.now.wall);
             meter.count(Metric::NodesTerminated, &values);
             meter.add(Metric::NodeLifetime, &values[..1], since(metadata.created()));
-            meter.add(Metric::NodeTermination, &values[..1], metadata.deleted().map_or(0.0, since));
+            meter.add(Metric::NodeTermination, &values[..1], began.map_or(0.0, since));
         }
     }
 
@@ -192,18 +194,17 @@ impl Engine {
     ) {
         let (meter, code) =
             (&mut self.metrics.meter, outcome.as_ref().map_or_else(|failure| failure.code, |_| Some(200)));
-        if let Action::Evict(_) = call.action {
+        if let Action::Evict(..) = call.action {
             meter.count(Metric::Evictions, &[&code.unwrap_or(0).to_string()]);
         }
         if let (Subject::Eviction(pod), true) = (subject, outcome.is_ok()) {
-            let node = self.evictions.get(pod).and_then(|eviction| self.index.nodes.get(&eviction.node));
-            let memo = node.and_then(|node| self.claims.get(self.index.claim_of(node)?.metadata.name.as_str()));
+            let memo = self.evictions.get(pod).and_then(|eviction| self.claims.get(&eviction.claim));
             meter.count(Metric::PodsDrained, &[memo.and_then(|memo| memo.verdict).map_or("deleted", Cause::as_str)]);
         }
         if !call.source.is_in_workload_cluster() {
             let method = match call.action {
                 Action::Create(_) => "Create",
-                Action::Delete { .. } | Action::Evict(_) => "Delete",
+                Action::Delete { .. } | Action::Evict(..) => "Delete",
                 Action::Patch(_) | Action::PatchStatus(_) => "Patch",
                 Action::Get | Action::ListOnNode | Action::ListWarnings(_) => "Get",
             };

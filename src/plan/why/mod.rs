@@ -33,6 +33,8 @@ pub enum Why {
     Refused(Refusal),
     /// What stands in the way in each pool. There may be no pools.
     Pools(Vec<(PoolName, String)>),
+    /// Likewise, where one of the pools would take the pod but for a shortage or a quota of the cloud's.
+    Shortage(Vec<(PoolName, String)>),
 }
 
 impl fmt::Display for Why {
@@ -42,7 +44,7 @@ impl fmt::Display for Why {
             Self::Pools(pools) if pools.is_empty() => {
                 f.write_str("there is no NodePool; create one, for example with `karpenter-capi init`")
             }
-            Self::Pools(pools) => {
+            Self::Pools(pools) | Self::Shortage(pools) => {
                 let parts: Vec<_> =
                     pools.iter().map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
                 f.write_str(&parts.join("; "))
@@ -53,11 +55,16 @@ impl fmt::Display for Why {
 
 pub fn explain(ledger: &Ledger, group: GroupId, pool_masks: &[Mask]) -> Why {
     let snapshot = ledger.problem.snapshot;
-    let usable = snapshot.pools.iter().zip(pool_masks).map(|(pool, offers)| {
-        let obstacle = Inquiry::new(ledger, group, pool, offers).run().err();
-        (pool.name.clone(), obstacle.unwrap_or_else(|| "it has room, which the next round will use".into()))
-    });
-    Why::Pools(usable.chain(snapshot.unusable_pools.iter().cloned()).collect())
+    let (mut obstacles, mut is_shortage) = (Vec::new(), false);
+    for (pool, offers) in snapshot.pools.iter().zip(pool_masks) {
+        let mut inquiry = Inquiry::new(ledger, group, pool, offers);
+        let obstacle = inquiry.run().err();
+        is_shortage |= obstacle.is_none() || inquiry.ended_in_shortage();
+        obstacles
+            .push((pool.name.clone(), obstacle.unwrap_or_else(|| "it has room, which the next round will use".into())));
+    }
+    obstacles.extend_from_slice(&snapshot.unusable_pools);
+    if is_shortage { Why::Shortage(obstacles) } else { Why::Pools(obstacles) }
 }
 
 const OPT_IN: &str = "burstable, fractional-GPU and confidential sizes are left out unless the pool requires them \
@@ -254,9 +261,20 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
         )
     }
 
+    fn ended_in_shortage(&self) -> bool {
+        match self.trail.last() {
+            Some((Constraint::Shortages, _)) => true,
+            Some((Constraint::Quotas, _)) => matches!(self.blocking_quota(), Some(Quota::Ration(_))),
+            _ => false,
+        }
+    }
+
+    fn blocking_quota(&self) -> Option<&'p Quota> {
+        self.each().find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None))
+    }
+
     fn describe_quota(&self) -> String {
-        let quota = self.each().find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None));
-        match quota {
+        match self.blocking_quota() {
             Some(Quota::Limit { resource, .. }) => {
                 format!(
                     "another node would exceed its limit on {resource} (spec.limits: {})",

@@ -1,51 +1,37 @@
-//! The promises, checked against the world's own facts at each write that could break one.
+//! The promises to the user, checked against the world's own facts at each write that could break one.
+//!
+//! The engine acts on what it has seen, so it is not blamed for a change to the very object at stake that came too
+//! late for it to see. Nothing else is excused.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
 use serde_json::Value;
 
 use super::{
     World,
-    faults::LONGEST_DELAY,
+    apps::{App, GRACE_SECONDS, Owner, TEAM, Tolerance},
     kind_of,
-    machines::Fate,
-    pods::Host,
-    scenario::Scenario,
-    script::{App, HOUR, Weather},
+    machines::{Fate, Vm},
+    pods::Pod,
     store::is_deleting,
+    witness::{Debt, Excuse, Taking},
 };
 use crate::{
-    capi::{
-        cluster::condition,
-        inventory::{items, text},
-    },
+    capi::{cluster::condition, inventory::text},
     engine::protocol::{Action, Call},
-    model::keys,
-    sim::admin::{has_condition, name},
+    model::{duration::parse_go, keys},
+    sim::admin::name,
 };
 
-/// The engine acts on what it has seen, so it is not blamed for what changed this shortly before.
-const NEWS: Duration = Duration::from_secs(2);
-const SEARCH_EFFORT: u32 = 20_000;
+/// As the manual has them.
+const TOLERATION: Duration = Duration::from_secs(600);
+const RECOVERY: Duration = Duration::from_secs(90);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(600);
+/// Times are stored in whole seconds.
+const ROUNDING: Duration = Duration::from_secs(2);
 
 pub fn require(holds: bool, broken: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(broken()) }
-}
-
-/// False only if it is proven that the pods do not fit.
-fn may_fit(pods: &[(usize, &App)], hosts: &mut [Host], effort: &mut u32) -> bool {
-    let Some(((id, app), rest)) = pods.split_first() else { return true };
-    *effort += 1;
-    *effort > SEARCH_EFFORT
-        || (0..hosts.len()).any(|at| {
-            hosts[at].has_room(*id, app) && {
-                let before = hosts[at].clone();
-                hosts[at].take(*id, app);
-                let fits = may_fit(rest, hosts, effort);
-                hosts[at] = before;
-                fits
-            }
-        })
 }
 
 /// A Machine, its VM and its Node have one name.
@@ -53,216 +39,332 @@ pub fn node_of(claim: &Value) -> &str {
     text(&claim["metadata"]["annotations"][keys::MACHINE]).unwrap_or_default()
 }
 
-pub fn pool_of(claim: &Value) -> &Value {
-    &claim["metadata"]["labels"][keys::NODE_POOL]
-}
-
-fn order_of(claim: &Value) -> Value {
-    let stored = text(&claim["metadata"]["annotations"][keys::MOVE]);
-    stored.and_then(|order| serde_json::from_str(order).ok()).unwrap_or_default()
-}
-
 impl World {
-    /// In a storm a watch can be late, expire and be late again, and the write that follows can land late.
-    pub(super) fn news(&self) -> Duration {
-        NEWS + if matches!(self.script.weather, Weather::Storm(_)) { LONGEST_DELAY * 4 } else { Duration::ZERO }
+    pub(super) fn is_news(&self, moment: Option<&Duration>) -> bool {
+        moment.is_some_and(|moment| self.clock < *moment + self.news)
     }
 
     /// Neither knows what the other has decided until it is stored, so each may use a budget, or the same room.
-    fn has_two_leaders(&self) -> bool {
+    pub(super) fn has_two_leaders(&self) -> bool {
         self.clock < self.rivalry_ends
     }
 
-    fn is_pruned(&self, claim: &Value) -> bool {
-        self.store.find("NodePool", "", text(pool_of(claim)).unwrap_or_default()).is_none_or(|pool| is_deleting(&pool))
+    pub(super) fn claim_on(&self, node: &str) -> Option<&Rc<Value>> {
+        self.store.all("NodeClaim").find(|claim| node_of(claim) == node)
     }
 
-    fn fate_of(&self, node: &str) -> Fate {
-        self.cloud.vms.get(node).map_or(Fate::Gone, |vm| vm.fate)
+    pub(super) fn has_served(&self, node: &str) -> bool {
+        self.store.find("Node", "", node).is_some_and(|it| it["metadata"]["labels"][keys::INITIALIZED] == "true")
     }
 
-    fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (usize, &'a App)> {
-        let own =
-            self.workloads.pods.values().filter(move |pod| pod.node.as_deref() == Some(node) && pod.ends_at.is_none());
-        own.map(|pod| (pod.app, &self.script.apps[pod.app]))
+    pub(super) fn is_retired(&self, pool: &str) -> bool {
+        let pool = self.store.find("NodePool", "", pool);
+        pool.is_some_and(|pool| {
+            text(&pool["metadata"]["uid"]).is_some_and(|it| self.witness.deleted_pools.contains(it))
+        })
     }
 
-    fn claim_on(&self, node: &str) -> Option<&Value> {
-        self.store.all("NodeClaim").find(|claim| node_of(claim) == node).map(|claim| &**claim)
-    }
-
-    fn awaits_replacements(&self, pool: &Value) -> bool {
-        let is_booting = |replacement: &Value| {
-            let claim = self.store.find("NodeClaim", "", text(replacement).unwrap_or_default());
-            claim.is_some_and(|it| has_condition(&it, "Launched") && !has_condition(&it, "Ready") && !is_deleting(&it))
+    /// Whether some pool could launch a node for the app's pods.
+    pub(super) fn has_pool_for(&self, app: &App) -> bool {
+        let is_live =
+            |kind, namespace, name| self.store.find(kind, namespace, name).is_some_and(|it| !is_deleting(&it));
+        let takes_it = |pool: &Rc<Value>| {
+            let team = text(&pool["spec"]["template"]["metadata"]["labels"][TEAM]);
+            !is_deleting(pool)
+                && pool["spec"]["replicas"].is_null()
+                && (app.team.is_none() || app.team.as_deref() == team)
         };
-        let mut claims = self.store.all("NodeClaim").filter(|claim| pool_of(claim) == pool && !is_deleting(claim));
-        claims.any(|claim| items(&order_of(claim)["replacements"]).iter().any(is_booting))
+        is_live(keys::NODE_CLASS_KIND, "", "default") && self.store.all("NodePool").any(takes_it)
+    }
+
+    /// Keeps the witness's memory up to date, after the cluster has reacted to something.
+    pub(super) fn observe(&mut self) {
+        let cluster = self.store.find("Cluster", "default", "demo");
+        self.witness.pauses.note(cluster.is_none_or(|it| it["spec"]["paused"] == true), self.clock);
+        let is_sick = |(name, vm): &(&String, &Vm)| {
+            !vm.fate.answers() && self.has_served(name) && !self.witness.takings.contains_key(*name)
+        };
+        let (sick, all) = (self.cloud.vms.iter().filter(is_sick).count(), self.cloud.vms.len() + 1);
+        self.witness.mass_failures.note(sick > all.div_ceil(5), self.clock);
+        for app in 0..self.workloads.all.len() {
+            let owed = self.witness.debts.iter().filter(|debt| debt.app == app).count();
+            if owed > 0 {
+                let workload = &self.workloads.all[app];
+                let wanted = if self.has_pool_for(&workload.app) { workload.wanted() } else { 0 };
+                for _ in wanted.saturating_sub(self.workloads.ready(app))..owed {
+                    self.witness.note_ready(app);
+                }
+            }
+        }
+        let taken = self
+            .witness
+            .takings
+            .iter()
+            .filter(|(node, it)| it.undone_at.is_none() && self.cloud.vms.contains_key(*node));
+        let spared = taken.filter(|(node, _)| self.claim_on(node).is_none_or(|claim| !is_deleting(claim)));
+        for node in spared.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
+            self.witness.takings.entry(node).and_modify(|taking| taking.undone_at = Some(self.clock));
+        }
     }
 
     pub(super) fn audit_call(&mut self, Call { source, key, action }: &Call) -> Result<(), String> {
-        let object = key.name();
-        match (kind_of(source), action) {
-            ("NodeClaim", Action::Delete { version, .. }) => {
-                let claim = self.store.find("NodeClaim", "", object).filter(|claim| !is_deleting(claim));
-                let claim = claim.filter(|it| {
-                    version.is_none_or(|version| it["metadata"]["resourceVersion"] == serde_json::json!(version))
+        let (kind, object) = (kind_of(source), key.name());
+        match (kind, action) {
+            ("NodeClaim", Action::Delete { uid, version, .. }) => {
+                let claim = self.store.find(kind, "", object).filter(|claim| {
+                    let metadata = &claim["metadata"];
+                    !is_deleting(claim)
+                        && metadata["uid"] == **uid
+                        && version.is_none_or(|version| metadata["resourceVersion"] == serde_json::json!(version))
                 });
-                claim.map_or(Ok(()), |claim| {
-                    self.audit_removal(&claim).map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))
-                })
+                let Some(claim) = claim else { return Ok(()) };
+                self.witness.takings.remove(node_of(&claim));
+                self.audit_taking(node_of(&claim))
+                    .map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))?;
+                self.count_removal(&claim);
+                Ok(())
             }
-            ("NodeClaim", Action::Patch(patch)) => {
-                let claim = self.store.find("NodeClaim", "", object).filter(|claim| order_of(claim).is_null());
-                let is_consolidation = order_of(patch)["reason"] == "Underutilized" && self.scenario().is_none();
-                claim.filter(|_| is_consolidation).map_or(Ok(()), |claim| {
-                    require(!self.awaits_replacements(pool_of(&claim)), || {
-                        format!("NodeClaim {object} is consolidated while another move waits for its new nodes")
-                    })
-                })
-            }
-            ("Machine", Action::Create(new)) => {
-                let claim = &new["metadata"]["labels"][keys::NODE_CLAIM];
-                let mut others = self.store.all("Machine").filter(|other| name(other) != name(new));
-                let twin = others.find(|other| other["metadata"]["labels"][keys::NODE_CLAIM] == *claim);
-                twin.map_or(Ok(()), |twin| Err(format!("Machine {} is doubled by {}", name(twin), name(new))))
-            }
-            ("Machine", Action::Delete { .. }) if self.fate_of(object) != Fate::Gone => {
-                require(self.pods_on(object).next().is_none(), || {
-                    format!("Machine {object} was deleted with pods on it")
-                })?;
-                require(self.claim_on(object).is_some_and(is_deleting), || {
-                    format!("Machine {object} was deleted by mistake")
-                })
-            }
-            // A deleted pool's claims may all be deleted at once. A node's turn comes with its own deletion.
-            ("Node", Action::Delete { .. }) if self.fate_of(object) == Fate::Running => {
-                let claim = self.claim_on(object).filter(|claim| is_deleting(claim));
-                let claim = claim.ok_or(format!("Node {object} was deleted by mistake"))?;
-                let is_budgeted = self.is_pruned(claim) && has_condition(claim, "Initialized");
-                if is_budgeted { self.audit_budget(claim, "Drifted") } else { Ok(()) }
-            }
-            ("Pod", Action::Evict(_) | Action::Delete { .. }) => {
-                let Some((pod, node)) = self.workloads.pods.get(object).and_then(|it| Some((it, it.node.as_ref()?)))
-                else {
+            ("Node", Action::Patch(patch))
+                if patch["metadata"]["labels"][keys::EXCLUDE_FROM_LOAD_BALANCERS].is_string() =>
+            {
+                let node = self.store.find(kind, "", object);
+                if node.is_none_or(|node| node["metadata"]["resourceVersion"] != patch["metadata"]["resourceVersion"]) {
                     return Ok(());
-                };
-                let claim = self
-                    .claim_on(node)
-                    .filter(|claim| is_deleting(claim))
-                    .ok_or(format!("pod {object} was taken from a node that stays"))?;
-                let may_force = matches!(self.fate_of(node), Fate::Broken | Fate::Gone)
-                    || claim["spec"]["terminationGracePeriod"].is_string();
-                let is_gentle = matches!(action, Action::Evict(_)) && !self.script.apps[pod.app].is_protected;
-                require(is_gentle || may_force && !matches!(action, Action::Evict(_)), || {
-                    format!("a protection of pod {object} was passed over")
-                })
+                }
+                self.audit_drain(object).map(drop).map_err(|why| format!("node {object} is drained, but {why}"))
+            }
+            ("Machine", Action::Create(new)) => self.audit_launch(new),
+            ("Machine" | "Node", Action::Delete { uid, .. }) => {
+                let namespace = if kind == "Node" { "" } else { "default" };
+                if self.store.find(kind, namespace, object).is_none_or(|it| it["metadata"]["uid"] != **uid) {
+                    return Ok(());
+                }
+                self.audit_end_of_node(kind, object).map_err(|why| format!("{kind} {object} was deleted, but {why}"))
+            }
+            ("Pod", Action::Evict(uid, _) | Action::Delete { uid, .. }) => {
+                let Some(pod) = self.pod_with_uid(object, uid).cloned() else { return Ok(()) };
+                let is_forced = matches!(action, Action::Delete { .. });
+                self.audit_pod(&pod, is_forced).map_err(|why| format!("pod {object} was taken, but {why}"))
             }
             _ => Ok(()),
         }
     }
 
-    fn audit_removal(&mut self, claim: &Value) -> Result<(), String> {
-        let (node, reason) =
-            (node_of(claim), text(&condition(&claim["status"]["conditions"], "DisruptionReason")["reason"]));
-        let vm = self.cloud.vms.get(node).map(|vm| (vm.fate, self.clock - vm.since));
-        // A Cluster takes its Machines along, whatever a move had meant for them.
-        let is_cluster_deleted = self.scenario() == Some(Scenario::DeletedCluster) && self.script.leaves_pods_pending;
-        let has_machine = self.store.find("Machine", "default", node).is_some_and(|it| !is_deleting(&it));
-        // The reason of a move that was called off stays for one write longer than the move.
-        let is_moved = !order_of(claim).is_null() && (has_machine || !is_cluster_deleted);
-        let (Some(reason @ ("Empty" | "Underutilized" | "Drifted" | "Expired")), Some((Fate::Running, _))) =
-            (reason.filter(|_| is_moved), vm)
-        else {
-            let excuse = match vm {
-                Some((Fate::Running, _)) if pool_of(claim) == "static" => "scaled down",
-                Some(_) if is_cluster_deleted => "with its Cluster",
-                Some((Fate::Running, _)) if self.is_pruned(claim) => "with its pool",
-                Some((Fate::Running, lasted)) => {
-                    // A spot VM that is taken back at once counts as a shortage, and its likes are given up too.
-                    let is_short =
-                        !self.cloud.conditions.shortfalls.is_empty() || self.scenario() == Some(Scenario::SpotEviction);
-                    let is_slow = lasted >= Duration::from_secs(600) || is_short;
-                    let has_served = self
-                        .store
-                        .find("Node", "", node)
-                        .is_some_and(|it| it["metadata"]["labels"][keys::INITIALIZED] == "true");
-                    let is_excused = !has_served && (is_slow || self.scenario().is_none());
-                    require(is_excused, || "nothing was wrong with it".into()).map(|()| "never ready")?
-                }
-                Some((Fate::Broken, lasted)) if reason == Some("Unhealthy") => {
-                    require(lasted >= Duration::from_secs(598), || "it was repaired too early".into())
-                        .map(|()| "repaired")?
-                }
-                Some((Fate::Doomed, _)) => "interrupted",
-                Some(_) => "lost",
-                None => "never ready",
-            };
-            self.count(&format!("removed: {excuse}"));
-            return Ok(());
+    /// Only so that tests can see what a run has covered.
+    fn count_removal(&mut self, claim: &Value) {
+        let reason = text(&condition(&claim["status"]["conditions"], "DisruptionReason")["reason"]);
+        let reason = match self.cloud.vms.get(node_of(claim)).map(|vm| vm.fate) {
+            Some(Fate::Gone(_)) => "Lost",
+            _ => reason.unwrap_or("otherwise"),
         };
         self.count(&format!("removed: {reason}"));
-        if self.stirred_at > Duration::ZERO && self.clock < self.stirred_at + self.news() {
-            return Ok(());
-        }
-        self.audit_budget(claim, if reason == "Expired" { "Drifted" } else { reason })?;
-        // A deleted pool takes its nodes along, whatever a move had meant for them. Their drains are audited.
-        if self.is_pruned(claim) {
-            return Ok(());
-        }
-        let annotations =
-            self.store.find("Node", "", node).map(|node| node["metadata"]["annotations"].clone()).unwrap_or_default();
-        require(annotations[keys::DO_NOT_DISRUPT].is_null(), || "its Node has a protection".into())?;
-        let overrides_pods =
-            ["Drifted", "Expired"].contains(&reason) && claim["spec"]["terminationGracePeriod"].is_string();
-        let is_protected = self.pods_on(node).any(|(_, app)| app.is_protected || app.most_unavailable == Some(0));
-        require(overrides_pods || !is_protected, || "one of its pods has a protection".into())?;
-        // A late watch hides the successors of evicted pods, and so the room that they have taken.
-        if self.has_two_leaders() || self.clock < self.pods_are_late_until { Ok(()) } else { self.audit_room(claim) }
     }
 
-    fn audit_budget(&self, claim: &Value, reason: &str) -> Result<(), String> {
-        let is_counted = |it: &&std::rc::Rc<Value>| {
-            pool_of(it) == pool_of(claim)
-                && has_condition(it, "Initialized")
-                && !has_condition(it, "InstanceTerminating")
+    fn audit_launch(&self, machine: &Value) -> Result<(), String> {
+        let labels = &machine["metadata"]["labels"];
+        if self.store.find("Machine", "default", name(machine)).is_some() {
+            return Ok(());
+        }
+        let mut others = self.store.all("Machine");
+        if let Some(twin) =
+            others.find(|other| other["metadata"]["labels"][keys::NODE_CLAIM] == labels[keys::NODE_CLAIM])
+        {
+            return Err(format!("Machine {} is doubled by {}", name(twin), name(machine)));
+        }
+        let pool = text(&labels[keys::NODE_POOL]).unwrap_or_default();
+        let Some(replicas) = self.store.find("NodePool", "", pool).and_then(|it| it["spec"]["replicas"].as_u64())
+        else {
+            return Ok(());
         };
-        let nodes: Vec<_> = self.store.all("NodeClaim").filter(is_counted).collect();
-        let is_draining = |it: &Value| match self.is_pruned(it) {
-            true => self.store.find("Node", "", node_of(it)).is_some_and(|node| is_deleting(&node)),
-            false => is_deleting(it),
+        // An outdated node may have its replacement beside it, and a launch may have been decided before a scale-down.
+        let is_current = |(name, vm): &(&String, &Vm)| {
+            vm.pool == pool && vm.fate == Fate::Running && !self.is_outdated(name) && !self.is_leaving(name)
         };
-        let is_out = |it: &Value| is_draining(it) || matches!(self.fate_of(node_of(it)), Fate::Broken | Fate::Gone);
-        let out = nodes.iter().filter(|it| name(it) == name(claim) || is_out(it)).count();
-        for budget in self.script.budgets.iter().filter(|budget| budget.reason.is_none_or(|only| only == reason)) {
-            let is_active = |at: Duration| {
-                budget.from_hour.is_none_or(|from| (from..from + 3).contains(&(at.as_secs() / HOUR.as_secs() % 24)))
+        let current = self.cloud.vms.iter().filter(is_current).count();
+        require(
+            (current as u64) < replicas || self.witness.has_scaled_down || self.rivalry_ends > Duration::ZERO,
+            || format!("a Machine was made for a static pool that has {current} of its {replicas} nodes"),
+        )
+    }
+
+    pub(super) fn is_leaving(&self, node: &str) -> bool {
+        self.witness.ordered.contains_key(node)
+            || self.witness.takings.get(node).is_some_and(|it| it.undone_at.is_none())
+    }
+
+    pub(super) fn is_outdated(&self, node: &str) -> bool {
+        let Some(vm) = self.cloud.vms.get(node) else { return false };
+        let life = self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["expireAfter"])?));
+        // A claim is older than its VM, and may have been planned from templates that were seen late.
+        let planned = vm.created.saturating_sub(Duration::from_secs(60) + self.news * 4);
+        self.witness.edited_at.is_some_and(|edited| planned <= edited)
+            || life.is_some_and(|life| planned + life <= self.clock)
+    }
+
+    /// Whether the node has been silent for its whole toleration, in which neither a pause nor the brake held.
+    fn has_failed(&self, node: &str) -> Result<bool, String> {
+        let Some((spell, fate)) = self.witness.outages.get(node) else { return Ok(false) };
+        if spell.end.saturating_add(self.news) <= self.clock {
+            return Ok(false);
+        }
+        let (wait, first_wait) = match fate {
+            Fate::Gone(_) => return Ok(true),
+            Fate::Stopped => (RECOVERY, Duration::ZERO),
+            _ => (TOLERATION, TOLERATION),
+        };
+        if self.clock + ROUNDING < spell.start + first_wait {
+            return Ok(false);
+        }
+        // The brake is looked at every few seconds. A hold that began after the wait ended came too late for it.
+        let (seen_after, slack) = (self.news + Duration::from_secs(6), self.news + Duration::from_secs(6));
+        let holds = self
+            .witness
+            .pauses
+            .seen(self.clock, seen_after)
+            .chain(self.witness.mass_failures.seen(self.clock, seen_after));
+        let last = holds.filter(|hold| spell.start + seen_after < hold.end).map(|hold| hold.end).max();
+        match last {
+            Some(end) if end == self.clock => Err("many nodes are failing at once, or the Cluster is paused".into()),
+            Some(end) if self.clock + slack < end + wait => Err("its toleration did not start again".into()),
+            _ => Ok(true),
+        }
+    }
+
+    fn excuse_for(&self, node: &str, vm: &Vm) -> Result<Excuse, String> {
+        let is_cluster_deleted = self.store.find("Cluster", "default", "demo").is_some_and(|it| is_deleting(&it));
+        if self.witness.ordered.contains_key(node) || is_cluster_deleted {
+            return Ok(Excuse::Ordered);
+        }
+        let is_wanted = !self.is_retired(&vm.pool) && !self.may_be_surplus(&vm.pool);
+        if vm.fate == Fate::Doomed || matches!(vm.fate, Fate::Gone(_)) {
+            return Ok(Excuse::Failed);
+        }
+        if self.has_served(node) || self.workloads.on(node).any(|(_, pod)| pod.is_ready) && !is_wanted {
+            let has_pods = self.workloads.on(node).next().is_some();
+            return match self.has_failed(node) {
+                Ok(true) => Ok(Excuse::Failed),
+                Err(why) if is_wanted && (has_pods || !self.consolidates(&vm.pool)) => Err(why),
+                _ => Ok(Excuse::Voluntary),
             };
-            let figure: usize = budget.nodes.trim_end_matches('%').parse().unwrap_or_default();
-            let allowed = if budget.nodes.ends_with('%') { (nodes.len() * figure).div_ceil(100) } else { figure };
-            let is_kept = out <= allowed << u8::from(self.has_two_leaders())
-                || !is_active(self.clock)
-                || !is_active(self.clock.saturating_sub(NEWS));
-            require(is_kept, || {
-                format!("that makes {out} of {} nodes, and a budget allows {}", nodes.len(), budget.nodes)
-            })?;
+        }
+        // The cloud's answer to this launch may not have been seen yet when another like it was refused.
+        let is_given_up = self
+            .witness
+            .refused_at
+            .is_some_and(|at| self.clock < at + self.news * 2 && self.clock < vm.ready_at + self.news);
+        let has_timed_out = vm.created + SHORTEST_TIMEOUT <= self.clock + self.news;
+        let has_lost_node = vm.unregistered_at.is_some()
+            && self.store.find("Machine", "default", node).is_some_and(|it| it["status"]["nodeRef"].is_object());
+        require(!is_wanted || is_given_up || has_timed_out || has_lost_node, || "nothing was wrong with it".into())?;
+        Ok(Excuse::Failed)
+    }
+
+    /// The engine's first act against a node.
+    fn audit_taking(&mut self, node: &str) -> Result<Excuse, String> {
+        let Some(vm) = self.cloud.vms.get(node) else { return Ok(Excuse::Failed) };
+        let excuse = self.excuse_for(node, vm)?;
+        if excuse == Excuse::Voluntary {
+            self.audit_voluntary(node, &vm.pool)?;
+        }
+        self.witness.takings.insert(node.into(), Taking { excuse, at: self.clock, undone_at: None });
+        Ok(excuse)
+    }
+
+    /// Any step of a drain.
+    fn audit_drain(&mut self, node: &str) -> Result<Excuse, String> {
+        let Some(vm) = self.cloud.vms.get(node) else { return Ok(Excuse::Failed) };
+        match self.witness.takings.get(node) {
+            Some(taking) if taking.undone_at.is_none() || self.is_news(taking.undone_at.as_ref()) => {
+                return Ok(taking.excuse);
+            }
+            _ => {}
+        }
+        require(self.claim_on(node).is_some_and(|claim| is_deleting(claim)), || "its claim stays".into())?;
+        // The claim was deleted by somebody else. That is no order unless the user meant this node or its pool.
+        let is_meant = self.excuse_for(node, vm)? != Excuse::Voluntary || self.is_retired(&vm.pool);
+        require(is_meant, || "nobody meant it to go".into())?;
+        self.audit_taking(node)
+    }
+
+    /// Whether the pool's `terminationGracePeriod` has run out for a pod, not counting pauses.
+    fn is_past_deadline(&self, node: &str) -> bool {
+        let grace = self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["terminationGracePeriod"])?));
+        let Some((grace, taking)) = grace.zip(self.witness.takings.get(node)) else { return false };
+        let pauses = self.witness.pauses.seen(self.clock, self.news);
+        let paused: Duration = pauses.map(|it| it.end.saturating_sub(it.start.max(taking.at) + self.news)).sum();
+        taking.at + grace + paused <= self.clock + Duration::from_secs(GRACE_SECONDS) + ROUNDING + self.news
+    }
+
+    /// Whether the user has said that the pod must not be evicted of our own accord, or it could not come back.
+    pub(super) fn is_protected(&self, pod: &Pod, together: usize) -> bool {
+        let workload = &self.workloads.all[pod.app];
+        match (workload.app.annotation, workload.app.owner) {
+            (Some((keys::DO_NOT_DISRUPT, _) | (keys::SAFE_TO_EVICT, "false" | "on-completion")), _) => true,
+            (Some((keys::SAFE_TO_EVICT, "true")), _) => false,
+            (_, Owner::Nobody) => true,
+            (_, Owner::Job { backoff_limit }) => workload.failed + together as u32 > backoff_limit,
+            _ => false,
+        }
+    }
+
+    /// Whether a protection is too new for the engine to have seen.
+    pub(super) fn is_newly_protected(&self, pod: &Pod) -> bool {
+        let workload = &self.workloads.all[pod.app];
+        let is_job = matches!(workload.app.owner, Owner::Job { backoff_limit } if backoff_limit > 0);
+        self.is_news(workload.edited_at.as_ref()) || is_job && self.is_news(workload.failed_elsewhere_at.as_ref())
+    }
+
+    fn audit_pod(&mut self, pod: &Pod, is_forced: bool) -> Result<(), String> {
+        let Some((node, vm)) = pod.node.as_ref().and_then(|node| self.cloud.vms.get_key_value(node)) else {
+            return Ok(());
+        };
+        let (node, pool, fate) = (node.clone(), vm.pool.clone(), vm.fate);
+        let excuse = self.audit_drain(&node)?;
+        if is_forced {
+            let is_lost = matches!(fate, Fate::Gone(_)) || self.is_past_deadline(&node) || self.has_failed(&node)?;
+            return require(is_lost, || "its VM may still run, and no deadline has come".into());
+        }
+        if pod.ends_at.is_some() || !self.may_evict(pod) {
+            return Ok(());
+        }
+        let app = self.workloads.app_of(pod);
+        let is_voluntary =
+            excuse == Excuse::Voluntary && fate == Fate::Running && !self.witness.ordered.contains_key(&node);
+        let is_held = app.has_annotation(keys::DO_NOT_DISRUPT) || is_voluntary && self.is_protected(pod, 1);
+        require(!is_held || self.is_newly_protected(pod), || "it has a protection".into())?;
+        let workload = &self.workloads.all[pod.app];
+        let is_unseen = self.clock < self.pods_are_late_until && self.is_news(Some(&workload.changed_at));
+        let comes_back = !matches!(app.owner, Owner::Nobody | Owner::DaemonSet);
+        // A drain answers for the pods that were Ready when it began.
+        let was_ready =
+            pod.is_ready && self.witness.takings.get(&node).is_some_and(|it| pod.ready_at + self.news < it.at);
+        if is_voluntary && was_ready && comes_back && !is_unseen {
+            self.witness.debts.push(Debt { app: pod.app, node, pool });
         }
         Ok(())
     }
 
-    /// Its pods, and those still on the other nodes of its move, must fit on nodes that are open now.
-    fn audit_room(&self, claim: &Value) -> Result<(), String> {
-        let together = self.store.all("NodeClaim").filter(|other| order_of(other) == order_of(claim));
-        let mut pods: Vec<_> = together.flat_map(|other| self.pods_on(node_of(other))).collect();
-        pods.sort_by_key(|(id, app)| (std::cmp::Reverse(app.demand), *id));
-        require(may_fit(&pods, &mut self.hosts(), &mut 0), || {
-            let hosts: Vec<_> =
-                self.hosts().into_iter().map(|host| (host.name, host.is_open, host.free, host.apps)).collect();
-            format!(
-                "its pods have nowhere to go: {:?} on {hosts:?}; {}",
-                pods.iter().map(|(id, app)| (id, app.demand)).collect::<Vec<_>>(),
-                order_of(claim)
-            )
-        })
+    fn audit_end_of_node(&mut self, kind: &str, node: &str) -> Result<(), String> {
+        let Some(vm) = self.cloud.vms.get(node).filter(|vm| !matches!(vm.fate, Fate::Gone(_))) else { return Ok(()) };
+        let unregistered_at = vm.unregistered_at;
+        self.audit_drain(node)?;
+        if self.has_failed(node).unwrap_or(false) || self.is_past_deadline(node) {
+            return Ok(());
+        }
+        for (name, pod) in self.workloads.on(node) {
+            let app = self.workloads.app_of(pod);
+            let is_tolerant = app.tolerance == Tolerance::Everything;
+            // Nothing can keep such a pod from landing at the last moment, and none outlives its Node.
+            if is_tolerant && self.is_news(Some(&pod.bound_at)) || !is_tolerant && unregistered_at.is_some() {
+                continue;
+            }
+            require(is_tolerant && kind == "Node", || format!("pod {name} was still on it"))?;
+            let together = self.workloads.on(node).filter(|(_, other)| other.app == pod.app && other.is_ready).count();
+            let is_allowed = self.workloads.disruptions_allowed(pod.app).is_none_or(|allowed| together <= allowed)
+                || app.most_unavailable != Some(0) && self.is_news(Some(&self.workloads.all[pod.app].changed_at));
+            let is_held = app.has_annotation(keys::DO_NOT_DISRUPT) && !self.is_newly_protected(pod);
+            require(is_allowed && !is_held, || format!("pod {name} has a protection"))?;
+        }
+        Ok(())
     }
 }

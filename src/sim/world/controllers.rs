@@ -10,8 +10,8 @@ use super::{
     Due, Sabotage, World,
     faults::{LONGEST_DELAY, Mishap},
     kind_of,
-    script::Happening,
-    store::refusal,
+    script::{furnish, pool},
+    store::{Store, refusal},
 };
 use crate::{
     api::{
@@ -33,8 +33,8 @@ use crate::{
 
 const REACTION: Duration = Duration::from_millis(200);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
-/// Over ten times what a scenario takes.
-const MOST_WRITES: u64 = 3000;
+/// Over ten times what a scenario takes for each node, and for a few more.
+const MOST_WRITES_PER_NODE: u64 = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ControllerId(u64);
@@ -53,7 +53,9 @@ pub struct Controller {
     streams: BTreeMap<Source, Stream>,
     pub inputs: Vec<Input>,
     /// How wrong its machine's clock is.
-    pub skew: SignedDuration,
+    skew: SignedDuration,
+    /// It serves another workload cluster.
+    is_stranger: bool,
 }
 
 impl Controller {
@@ -62,12 +64,61 @@ impl Controller {
     }
 }
 
-pub fn is_write(call: &Call) -> bool {
-    !matches!(call.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_))
-}
-
 impl World {
-    pub(super) fn start_controller(&mut self) {
+    pub fn start_controller(&mut self) {
+        self.started_at = self.clock;
+        self.start_engine(false);
+    }
+
+    pub fn restart_controller(&mut self) {
+        self.kill_controller();
+        self.start_controller();
+    }
+
+    /// The controller of another workload cluster, whose Nodes may say which namespace their Cluster `demo` is in.
+    pub fn start_stranger(&mut self, namespace: Option<&str>) {
+        let sizes = self.store.find("InstanceCatalog", "", "own").map(|it| it["spec"].clone()).unwrap_or_default();
+        self.other_cluster = Store::default();
+        // No two clusters give out the same UIDs.
+        (self.other_cluster.version, self.other_cluster.now) = (1 << 40, self.store.now);
+        furnish(&mut self.other_cluster, &sizes, namespace);
+        self.other_cluster.create(pool("default"));
+        self.start_engine(true);
+    }
+
+    pub(super) fn end_stranger(&mut self) {
+        self.controllers.retain(|_, controller| !controller.is_stranger);
+    }
+
+    fn is_stranger(&self, id: ControllerId) -> bool {
+        self.controllers.get(&id).is_some_and(|controller| controller.is_stranger)
+    }
+
+    fn is_elsewhere(&self, id: ControllerId, source: &Source) -> bool {
+        source.is_in_workload_cluster() && self.is_stranger(id)
+    }
+
+    pub(super) fn start_second_leader(&mut self) {
+        self.count("fault: two leaders");
+        self.rivalry_ends = Duration::MAX;
+        self.start_controller();
+    }
+
+    pub(super) fn end_first_leader(&mut self) {
+        self.rivalry_ends = self.clock + self.news;
+        if self.controllers.values().filter(|controller| !controller.is_stranger).count() < 2 {
+            self.rivalry_ends = Duration::MAX;
+            return self.after(Duration::from_secs(1), Self::end_first_leader);
+        }
+        self.kill_controller();
+    }
+
+    pub(super) fn set_clock(&mut self, skew: SignedDuration) {
+        self.count("fault: clock jump");
+        self.controllers.values_mut().for_each(|controller| controller.skew = skew);
+    }
+
+    fn start_engine(&mut self, is_stranger: bool) {
         let gates = Gates { spot_to_spot_consolidation: self.script.chases_spot, ..Gates::default() };
         let settings = Settings::new(Policy { gates, leaves_slack: true, ..Policy::default() });
         let controller = Controller {
@@ -76,14 +127,16 @@ impl World {
             streams: BTreeMap::new(),
             inputs: vec![Input::Cluster(Ok(NamespacedName::new("default", "demo"))), Input::Leading],
             skew: SignedDuration::ZERO,
+            is_stranger,
         };
         self.serial += 1;
         self.controllers.insert(ControllerId(self.serial), controller);
     }
 
     /// The oldest. Some of the calls that it has sent still land.
-    pub(super) fn kill_controller(&mut self) {
-        let Some((dead, _)) = self.controllers.pop_first() else { return };
+    pub fn kill_controller(&mut self) {
+        let Some(dead) = self.controllers.iter().find(|(_, it)| !it.is_stranger).map(|(id, _)| *id) else { return };
+        self.controllers.remove(&dead);
         let random = &mut self.faults.random;
         self.queue.retain(|_, due| !matches!(due, Due::Call(id, ..) if *id == dead) || random.random_bool(0.5));
     }
@@ -127,13 +180,13 @@ impl World {
 
     /// Returns how long it takes to arrive.
     fn show(&mut self, id: ControllerId, source: &Source, sight: Sight) -> Duration {
-        let (clock, lag) = (self.clock, self.faults.lag());
+        let (clock, lag) = (self.clock, self.faults.lag(kind_of(source)));
         let Some(stream) = self.stream(id, source) else { return lag };
         stream.busy_until = stream.busy_until.max(clock + lag);
         let delay = stream.busy_until - clock;
         let is_late = delay > REACTION || matches!(sight, Sight::ListStarted) && stream.has_listed;
         stream.has_listed |= matches!(sight, Sight::ListFinished(_));
-        if is_late && *source == Kind::Pod.into() {
+        if is_late && *source == Kind::Pod.into() && !self.is_stranger(id) {
             self.pods_are_late_until = self.pods_are_late_until.max(clock + delay + LONGEST_DELAY * 2);
         }
         self.schedule(delay, Due::Input(id, Input::Watch(source.clone(), sight)));
@@ -145,9 +198,35 @@ impl World {
         self.schedule(delay + pause, Due::List(id, source));
     }
 
-    pub(super) fn list(&mut self, id: ControllerId, source: &Source) {
-        let facts = self.store.all(kind_of(source)).flat_map(|object| self.fact(source, object)).collect();
-        for sight in [Sight::Listed(facts), Sight::ListFinished(Version(self.store.version))] {
+    /// As when a CRD goes.
+    pub(super) fn end_watches(&mut self, kind: &str, pause: Duration) {
+        for (id, source) in self.open_streams(kind) {
+            self.stream(id, &source).into_iter().for_each(|stream| stream.is_open = false);
+            self.start_list(id, source, pause);
+        }
+    }
+
+    fn open_streams(&self, kind: &str) -> Vec<(ControllerId, Source)> {
+        let streams = self.controllers.iter().flat_map(|(id, it)| it.streams.iter().map(move |stream| (*id, stream)));
+        let open = streams.filter(|(id, (source, stream))| {
+            kind_of(source) == kind && stream.is_open && !self.is_elsewhere(*id, source)
+        });
+        open.map(|(id, (source, _))| (id, source.clone())).collect()
+    }
+
+    pub(super) fn list_for(&mut self, id: ControllerId, source: &Source) {
+        let is_elsewhere = self.is_elsewhere(id, source);
+        if !is_elsewhere && !self.has_crd(kind_of(source)) && self.controllers.contains_key(&id) {
+            self.show(
+                id,
+                source,
+                Sight::Unreadable(Obstacle::new(Obstacle::CRD_NOT_FOUND, "its CRD is not installed")),
+            );
+            return self.start_list(id, source.clone(), Duration::from_secs(10));
+        }
+        let store = if is_elsewhere { &self.other_cluster } else { &self.store };
+        let facts = store.all(kind_of(source)).flat_map(|object| self.fact(source, object)).collect();
+        for sight in [Sight::Listed(facts), Sight::ListFinished(Version(store.version))] {
             self.show(id, source, sight);
         }
         self.stream(id, source).into_iter().for_each(|stream| stream.is_open = true);
@@ -160,10 +239,7 @@ impl World {
                 self.reacts_at = Some(self.clock + REACTION);
                 self.schedule(REACTION, Due::Reaction);
             }
-            let streams =
-                self.controllers.iter().flat_map(|(id, it)| it.streams.iter().map(move |stream| (*id, stream)));
-            let open = streams.filter(|(_, (source, stream))| stream.is_open && kind_of(source) == kind);
-            for (id, source) in open.map(|(id, (source, _))| (id, source.clone())).collect::<Vec<_>>() {
+            for (id, source) in self.open_streams(&kind) {
                 if let Some(pause) = self.faults.expiry() {
                     self.count("fault: expired watch");
                     self.stream(id, &source).into_iter().for_each(|stream| stream.is_open = false);
@@ -195,6 +271,7 @@ impl World {
             Effect::Unwatch(source) => {
                 self.controllers.get_mut(&id).into_iter().for_each(|it| _ = it.streams.remove(&source))
             }
+            Effect::Call(subject, call) if self.is_stranger(id) => self.answer_stranger(id, subject, &call),
             Effect::Call(subject, call) => self.dispatch(id, subject, call),
             Effect::Job(job) => {
                 let delay = self.latency() * 5;
@@ -207,11 +284,33 @@ impl World {
         }
     }
 
+    /// It may write to its own cluster, as long as it takes up none of our Machines.
+    fn answer_stranger(&mut self, id: ControllerId, subject: Subject, call: &Call) {
+        let (kind, is_elsewhere) = (kind_of(&call.source), call.source.is_in_workload_cluster());
+        if call.is_write() && (!is_elsewhere || kind == "NodeClaim") {
+            self.broken_promise = Some(format!("another cluster's controller tried to {call}"));
+        }
+        if is_elsewhere {
+            std::mem::swap(&mut self.store, &mut self.other_cluster);
+        }
+        let outcome = self.execute(call);
+        if is_elsewhere {
+            std::mem::swap(&mut self.store, &mut self.other_cluster);
+        }
+        self.schedule(REACTION, Due::Input(id, Input::Reply(subject, outcome)));
+    }
+
     fn dispatch(&mut self, id: ControllerId, subject: Subject, call: Call) {
-        if is_write(&call) {
+        if call.is_write() {
             self.note_write(call.to_string());
         }
         let delay = self.latency();
+        if let Some(snag) = self.take_snag(&call) {
+            if snag.crashes {
+                self.restart_controller();
+            }
+            return self.schedule(snag.delay, Due::Call(id, Some(subject), call));
+        }
         let Some(mishap) = self.faults.mishap() else {
             return self.schedule(delay, Due::Call(id, Some(subject), call));
         };
@@ -244,9 +343,10 @@ impl World {
             .into_iter()
             .zip([outcome])
             .for_each(|(it, outcome)| self.schedule(delay, Due::Input(id, Input::Reply(it, outcome))));
-        if is_write(&call) {
+        if call.is_write() {
             self.count("writes");
-            if self.scenario().is_some() && self.tally["writes"] > MOST_WRITES {
+            let nodes = self.workloads.pods.len() as u64 + 5;
+            if !self.script.scenarios.is_empty() && self.tally["writes"] > MOST_WRITES_PER_NODE * nodes {
                 return Err(format!("it never settles: {call}"));
             }
             if self.controllers.contains_key(&id) && self.faults.crashes_after(self.tally["writes"]) {
@@ -254,7 +354,7 @@ impl World {
                 tracing::debug!(second = self.clock.as_secs(), "crash after {call}");
                 self.kill_controller();
                 let downtime = self.faults.delay();
-                self.schedule(downtime, Due::Happening(Happening::Start));
+                self.after(downtime, Self::start_controller);
             }
         }
         Ok(())
@@ -285,10 +385,13 @@ impl World {
                 return pods.map(|pod| self.fact(source, pod)).collect::<Result<_, _>>().map(Reply::Objects);
             }
             Action::ListWarnings(_) => return Ok(Reply::Objects(Vec::new())),
-            Action::Evict(_) => return self.evict(key.name()).map(|()| Reply::Done),
-            Action::Delete { grace_seconds, .. } if is_pod => {
-                return self.delete_pod(key.name(), *grace_seconds).map(|()| Reply::Done);
+            Action::Evict(uid, _) => return self.evict(key.name(), uid).map(|()| Reply::Done),
+            Action::Delete { uid, grace_seconds, .. } if is_pod => {
+                self.pod_with_uid(key.name(), uid).ok_or_else(|| refusal(404, "not found"))?;
+                self.delete_pod(key.name(), *grace_seconds);
+                return Ok(Reply::Done);
             }
+            Action::Create(_) if self.is_crd_deleted(kind) => return Err(refusal(405, "its CRD is being deleted")),
             Action::Delete { uid, version, .. } => {
                 return self.store.delete(kind, &key, Some(uid), *version).map(|()| Reply::Done);
             }

@@ -1,9 +1,11 @@
 //! What goes wrong between an engine and its servers. Each seed has its own mix, so that one fault hides no other.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
+
+use super::scripted::Snag;
 
 const WATCH_LAG: Duration = Duration::from_millis(30);
 /// The most that a call, a watch or a restart is held up at once.
@@ -31,6 +33,9 @@ pub struct Faults {
     expiry_rate: f64,
     crash_rate: f64,
     pub crash_at_write: Option<u64>,
+    /// Those that a script has asked for.
+    pub watch_lags: BTreeMap<String, Duration>,
+    pub snag: Option<Snag>,
 }
 
 impl Faults {
@@ -44,6 +49,8 @@ impl Faults {
             expiry_rate: 0.0,
             crash_rate: 0.0,
             crash_at_write: None,
+            watch_lags: BTreeMap::new(),
+            snag: None,
         }
     }
 
@@ -54,7 +61,7 @@ impl Faults {
         mishaps.retain(|_| random.random_bool(0.6));
         let [mishap_rate, lag_rate, expiry_rate, crash_rate] = [0.3, 0.3, 0.05, 0.05]
             .map(|most| if random.random_bool(0.7) { random.random_range(0.0..most) } else { 0.0 });
-        Self { random, mishaps, mishap_rate, lag_rate, expiry_rate, crash_rate, crash_at_write: None }
+        Self { random, mishaps, mishap_rate, lag_rate, expiry_rate, crash_rate, ..Self::none(seed) }
     }
 
     pub fn cease(&mut self) {
@@ -66,8 +73,14 @@ impl Faults {
         LONGEST_DELAY.mul_f64(self.random.random::<f64>().powi(3))
     }
 
-    pub fn lag(&mut self) -> Duration {
-        WATCH_LAG + if self.random.random_bool(self.lag_rate) { self.delay() } else { Duration::ZERO }
+    /// Whether a watch can be late or a call can land late at all.
+    pub fn has_delays(&self) -> bool {
+        self.mishap_rate + self.lag_rate + self.expiry_rate + self.crash_rate > 0.0
+    }
+
+    pub fn lag(&mut self, kind: &str) -> Duration {
+        self.watch_lags.get(kind).copied().unwrap_or(WATCH_LAG)
+            + if self.random.random_bool(self.lag_rate) { self.delay() } else { Duration::ZERO }
     }
 
     /// How long a watch that ends here takes to list again.

@@ -3,41 +3,55 @@
 //! It shows what no real-time test can: that rare orders of events break no promise. What the servers really do is
 //! the business of the live tests.
 
+mod acts;
+mod apps;
 mod audit;
 mod controllers;
 mod faults;
+mod install;
 mod machines;
 mod pods;
 mod scenario;
+mod scheduler;
 mod script;
+mod scripted;
 mod settled;
 mod store;
+mod voluntary;
+mod witness;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
+pub use self::{
+    acts::{Propagation, Restore},
+    apps::{App, Owner, Placement, TEAM, Tolerance, Trouble},
+    machines::{Fate, Sign},
+    scenario::Scenario,
+    script::{Weather, pool},
+    scripted::Snag,
+};
 use self::{
     controllers::{Controller, ControllerId},
-    faults::Faults,
+    faults::{Faults, LONGEST_DELAY},
     machines::Cloud,
     pods::Workloads,
-    script::{Happening, Script},
+    script::Script,
     store::Store,
+    witness::Witness,
 };
-pub use self::{scenario::Scenario, script::Weather};
 use crate::{
     api::kind::Source,
     engine::protocol::{Call, Input, Subject},
     model::duration::after,
 };
 
+/// How long a controller takes to see a change and act on it, where nothing is late.
+const NEWS: Duration = Duration::from_secs(2);
 /// 2026-01-01, at midnight.
 const START: Timestamp = Timestamp::constant(1_767_225_600, 0);
 
@@ -81,11 +95,11 @@ enum Due {
     Input(ControllerId, Input),
     Call(ControllerId, Option<Subject>, Call),
     List(ControllerId, Source),
-    Happening(Happening),
+    Happening(Box<dyn FnOnce(&mut World)>),
     Reaction,
 }
 
-struct World {
+pub struct World {
     clock: Duration,
     random: ChaCha8Rng,
     script: Script,
@@ -98,12 +112,19 @@ struct World {
     cloud: Cloud,
     workloads: Workloads,
     controllers: BTreeMap<ControllerId, Controller>,
-    /// When the script last changed something that speaks against a removal.
-    stirred_at: Duration,
+    /// The workload cluster of a controller that has been given the wrong Cluster.
+    other_cluster: Store,
+    /// When the latest controller started.
+    started_at: Duration,
+    witness: Witness,
+    /// How long a change may take to reach a controller, and its next write to land.
+    news: Duration,
+    broken_promise: Option<String>,
     /// Until when two leaders' writes may be landing.
     rivalry_ends: Duration,
     pods_are_late_until: Duration,
-    must_survive: BTreeSet<String>,
+    /// If they are wanted: every write and event.
+    trace: Option<Vec<String>>,
     last_write: (Duration, String),
     tally: Tally,
     /// If they are wanted: `/metrics` at each moment, every few seconds.
@@ -114,9 +135,9 @@ struct World {
 pub fn play(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Result<Tally, String> {
     let mut world = World::new(seed, weather, sabotage);
     let outcome = world.run().and_then(|()| world.audit_end());
-    outcome
-        .map(|()| world.tally.clone())
-        .map_err(|broken| format!("seed {seed}, {weather:?}, at {}s: {broken}", world.clock.as_secs()))
+    outcome.map(|()| world.tally.clone()).map_err(|broken| {
+        format!("seed {seed}, {weather:?} of {:?}, at {}s: {broken}", world.script.scenarios, world.clock.as_secs())
+    })
 }
 
 /// Likewise, with what Prometheus would have scraped.
@@ -129,24 +150,27 @@ pub fn play_scraped(seed: u64, weather: Weather) -> Result<(Tally, Vec<String>),
 
 /// Replaces the pods of a settled cluster, `pods` times in all, and calls `look` after each tenth of them.
 pub fn churn(pods: u64, mut look: impl FnMut()) -> Result<(), String> {
-    let mut world = World::new(0, Weather::Crash(Scenario::LostClaims, None), None);
-    world.script.length = Duration::ZERO;
+    let mut world = World::new(0, Weather::Scripted, None);
+    world.create(pool("default"));
+    world.deploy(App::apart("web", 3));
     for tenth in 1..=10 {
         while world.workloads.born < pods * tenth / 10 {
-            world.script.length += Duration::from_secs(5);
-            world.run()?;
+            world.run_for(Duration::from_secs(5))?;
             world.churn_pods();
-            // The bound on writes is for one disturbance, and each round is another.
-            world.tally.remove("writes");
         }
         look();
     }
     Ok(())
 }
 
+fn wall_at(clock: Duration) -> Timestamp {
+    after(START, clock)
+}
+
 fn kind_of(source: &Source) -> &str {
     match source {
         Source::Workload(kind) | Source::PodModel(kind) => kind.name(),
+        Source::Crds => install::CRD,
         Source::Management(kind) | Source::Infrastructure(kind) | Source::Confidential(kind) => &kind.kind,
     }
 }
@@ -158,6 +182,8 @@ impl World {
         if let Weather::Crash(_, write) = weather {
             faults.crash_at_write = write;
         }
+        // A watch can be late, expire and be late again, and the write that follows can land late.
+        let news = NEWS + if faults.has_delays() { LONGEST_DELAY * 4 } else { Duration::ZERO };
         let mut world = Self {
             clock: Duration::ZERO,
             script: Script::new(&mut random, weather),
@@ -171,10 +197,14 @@ impl World {
             cloud: Cloud::default(),
             workloads: Workloads::default(),
             controllers: BTreeMap::new(),
-            stirred_at: Duration::ZERO,
+            other_cluster: Store::default(),
+            started_at: Duration::ZERO,
+            witness: Witness::default(),
+            news,
+            broken_promise: None,
             rivalry_ends: Duration::ZERO,
             pods_are_late_until: Duration::ZERO,
-            must_survive: BTreeSet::new(),
+            trace: None,
             last_write: Default::default(),
             tally: Tally::new(),
             scrapes: None,
@@ -186,7 +216,7 @@ impl World {
     }
 
     fn wall(&self) -> Timestamp {
-        after(START, self.clock)
+        wall_at(self.clock)
     }
 
     fn count(&mut self, what: &str) {
@@ -195,7 +225,14 @@ impl World {
 
     fn note_write(&mut self, what: String) {
         tracing::debug!(second = self.clock.as_secs(), "{what}");
+        if let Some(trace) = &mut self.trace {
+            trace.push(what.clone());
+        }
         self.last_write = (self.clock, what);
+    }
+
+    fn after(&mut self, delay: Duration, happening: impl FnOnce(&mut Self) + 'static) {
+        self.schedule(delay, Due::Happening(Box::new(happening)));
     }
 
     fn schedule(&mut self, delay: Duration, due: Due) {
@@ -219,11 +256,15 @@ impl World {
                 match entry.remove() {
                     Due::Input(id, input) => _ = self.controllers.get_mut(&id).map(|it| it.inputs.push(input)),
                     Due::Call(id, subject, call) => self.land(id, subject, call)?,
-                    Due::List(id, source) => self.list(id, &source),
-                    Due::Happening(happening) => self.happen(happening),
+                    Due::List(id, source) => self.list_for(id, &source),
+                    Due::Happening(happening) => {
+                        happening(self);
+                        self.schedule(Duration::ZERO, Due::Reaction);
+                    }
                     Due::Reaction => self.react(),
                 }
                 self.publish();
+                self.broken_promise.take().map_or(Ok(()), Err)?;
             }
             self.run_controllers();
         }
@@ -232,8 +273,10 @@ impl World {
 
     fn react(&mut self) {
         self.reacts_at.take_if(|at| *at <= self.clock);
+        self.tend_crds();
         self.store.collect_garbage();
         self.tend_machines();
         self.tend_pods();
+        self.observe();
     }
 }

@@ -1,4 +1,4 @@
-//! ReplicaSets, PodDisruptionBudgets, a scheduler and the kubelets' pods. It shares no code with the planner.
+//! The controllers of pods, PodDisruptionBudgets, the eviction API, and what kubelets do with pods.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,104 +6,189 @@ use serde_json::{Value, json};
 
 use super::{
     Due, World,
-    machines::Fate,
-    script::{App, Placement},
+    apps::{App, GRACE_SECONDS, Owner, Tolerance, Trouble},
     store::refusal,
+    wall_at,
+    witness::Excuse,
 };
 use crate::{
     api::condition::stored_time,
     capi::inventory::{items, text},
     engine::protocol::Failure,
-    model::{duration::after, keys, quantity::Amount},
-    sim::admin::{has_condition, name},
+    model::{keys, quantity::Amount},
+    sim::admin::name,
 };
 
-const GRACE_SECONDS: u64 = 10;
+/// How long Kubernetes leaves the pods of a Node that is missing, and of one that is not Ready.
+const POD_GC: Duration = Duration::from_secs(40);
+const TAINT_EVICTION: Duration = Duration::from_secs(300);
+/// A pod's requests and a controller's are told apart by the annotation of the Vertical Pod Autoscaler.
+pub const SIZED_ON_ADMISSION: &str = "vpaUpdates";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Pod {
     pub app: usize,
     pub node: Option<String>,
-    nominated: Option<String>,
-    was_refused: bool,
+    pub demand: [i64; 2],
+    pub created: Duration,
+    pub bound_at: Duration,
+    pub is_ready: bool,
+    pub ready_at: Duration,
+    pub nominated: Option<String>,
+    pub was_tried: bool,
     /// Set once it is terminating.
     pub ends_at: Option<Duration>,
 }
 
+impl Pod {
+    pub fn is_on(&self, node: &str) -> bool {
+        self.node.as_deref() == Some(node) && self.ends_at.is_none()
+    }
+}
+
+pub struct Workload {
+    pub app: App,
+    /// How many pods it has ever made, and how many of a Job's have failed.
+    made: usize,
+    pub failed: u32,
+    /// When one of them last failed other than by an eviction.
+    pub failed_elsewhere_at: Option<Duration>,
+    /// What was last written of its controller and of its PodDisruptionBudget.
+    published: (Option<(usize, u32, bool)>, Option<(usize, usize)>),
+    /// When its owner last changed it, and when one of its pods last came, went or changed its readiness.
+    pub edited_at: Option<Duration>,
+    pub changed_at: Duration,
+}
+
+impl Workload {
+    pub fn wanted(&self) -> usize {
+        match self.app.owner {
+            _ if self.app.is_deleted => 0,
+            Owner::Job { backoff_limit } if self.failed > backoff_limit => 0,
+            _ => self.app.replicas,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Workloads {
+    pub all: Vec<Workload>,
     pub pods: BTreeMap<String, Pod>,
     pub born: u64,
-    /// Each PodDisruptionBudget's `disruptionsAllowed` as last written, by app.
-    published: BTreeMap<usize, usize>,
+    /// By the name of the StatefulSet's pod that it belongs to.
+    pub disk_zones: BTreeMap<String, String>,
+    pub is_scheduler_stalled: bool,
 }
 
-#[derive(Clone)]
-pub struct Host {
-    pub name: String,
-    zone: String,
-    pub is_open: bool,
-    size: [i64; 2],
-    /// CPU and memory, in thousandths.
-    pub free: [i64; 2],
-    /// Of its pods that are not terminating.
-    pub apps: Vec<usize>,
-}
-
-impl Host {
-    pub fn has_room(&self, id: usize, app: &App) -> bool {
-        self.is_open
-            && app.demand[0] <= self.free[0]
-            && app.demand[1] <= self.free[1]
-            && !(app.placement == Placement::Apart && self.apps.contains(&id))
+impl Workloads {
+    pub fn app_of(&self, pod: &Pod) -> &App {
+        &self.all[pod.app].app
     }
 
-    pub fn take(&mut self, id: usize, app: &App) {
-        self.free = [self.free[0] - app.demand[0], self.free[1] - app.demand[1]];
-        self.apps.push(id);
+    /// Without those that are terminating, or a DaemonSet's.
+    pub fn on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (&'a String, &'a Pod)> {
+        self.pods.iter().filter(move |(_, pod)| pod.is_on(node) && self.app_of(pod).owner != Owner::DaemonSet)
+    }
+
+    pub fn ready(&self, app: usize) -> usize {
+        self.pods.values().filter(|pod| pod.app == app && pod.is_ready && pod.ends_at.is_none()).count()
+    }
+
+    pub fn disruptions_allowed(&self, app: usize) -> Option<usize> {
+        let most = self.all[app].app.most_unavailable?;
+        Some((self.ready(app) + most).saturating_sub(self.all[app].wanted()))
     }
 }
 
-fn keeps_spread(hosts: &[Host], host: &Host, app: usize) -> bool {
-    let count =
-        |zone: &str| hosts.iter().filter(|it| it.zone == zone).flat_map(|it| &it.apps).filter(|it| **it == app).count();
-    hosts.iter().all(|other| count(&host.zone) <= count(&other.zone))
+fn time(clock: Duration) -> Value {
+    json!(stored_time(wall_at(clock)))
 }
 
 impl World {
-    fn write_pod(&mut self, name: &str, pod: Pod) {
-        let mut object = self.script.apps[pod.app].template(pod.app);
-        let owner =
-            json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": pod.app.to_string(), "controller": true});
-        let ends = pod.ends_at.map(|end| stored_time(after(super::START, end)));
-        for (field, value) in [
-            ("name", json!(name)),
-            ("uid", json!(name)),
-            ("ownerReferences", json!([owner])),
-            ("finalizers", json!(["kubelet"])),
-        ] {
-            object["metadata"][field] = value;
+    pub(super) fn add_app(&mut self, app: App) {
+        let published = (None, None);
+        self.workloads.all.push(Workload {
+            app,
+            made: 0,
+            failed: 0,
+            failed_elsewhere_at: None,
+            published,
+            edited_at: None,
+            changed_at: self.clock,
+        });
+        self.schedule(Duration::ZERO, Due::Reaction);
+    }
+
+    pub(super) fn edit_app(&mut self, id: usize, edit: impl FnOnce(&mut App)) {
+        let workload = &mut self.workloads.all[id];
+        let before = workload.app.annotation;
+        edit(&mut workload.app);
+        workload.edited_at = Some(self.clock);
+        if workload.app.annotation != before {
+            let own: Vec<_> = self.workloads.pods.clone().into_iter().filter(|(_, pod)| pod.app == id).collect();
+            for (name, pod) in own {
+                self.write_pod(&name, pod);
+            }
         }
-        ends.into_iter().for_each(|ends| object["metadata"]["deletionTimestamp"] = json!(ends));
+        self.schedule(Duration::ZERO, Due::Reaction);
+    }
+
+    pub(super) fn write_pod(&mut self, name: &str, pod: Pod) {
+        let app = self.workloads.app_of(&pod);
+        let mut object = app.template(pod.demand);
+        let metadata = &mut object["metadata"];
+        metadata["name"] = name.into();
+        metadata["uid"] = format!("{name}@{}", pod.created.as_millis()).into();
+        metadata["creationTimestamp"] = time(pod.created);
+        metadata["finalizers"] = json!(["kubelet"]);
+        if let Some((api_version, kind)) = app.controller() {
+            metadata["ownerReferences"] =
+                json!([{"apiVersion": api_version, "kind": kind, "name": app.name, "controller": true}]);
+        }
+        if let Some(end) = pod.ends_at {
+            metadata["deletionTimestamp"] = time(end);
+        }
+        if app.owner == Owner::StatefulSet {
+            object["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
+        }
         object["spec"]["nodeName"] = pod.node.clone().unwrap_or_default().into();
-        let condition = match (&pod.node, pod.was_refused) {
+        let condition = match (&pod.node, pod.was_tried) {
             (None, true) => json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}),
-            (node, _) => json!({"type": "Ready", "status": if node.is_some() { "True" } else { "False" }}),
+            _ => json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }}),
         };
         object["status"] =
             json!({"conditions": [condition], "nominatedNodeName": pod.nominated.clone().unwrap_or_default()});
         self.store.put(object);
+        self.workloads.all[pod.app].changed_at = self.clock;
         self.workloads.pods.insert(name.into(), pod);
     }
 
     fn remove_pod(&mut self, name: &str) {
-        self.workloads.pods.remove(name);
-        self.store.find("Pod", "default", name).iter().for_each(|object| self.store.erase(object));
+        let Some(pod) = self.workloads.pods.remove(name) else { return };
+        self.note_end(&pod);
+        for (kind, namespace) in [("Pod", "default"), ("VolumeAttachment", "")] {
+            if let Some(object) = self.store.find(kind, namespace, name) {
+                self.store.erase(&object);
+            }
+        }
+    }
+
+    /// A Job counts a pod as failed as soon as it is deleted.
+    fn note_end(&mut self, pod: &Pod) {
+        let workload = &mut self.workloads.all[pod.app];
+        workload.changed_at = self.clock;
+        if pod.ends_at.is_none() && pod.node.is_some() && workload.wanted() > 0 {
+            workload.failed += u32::from(matches!(workload.app.owner, Owner::Job { .. }));
+            let taking = pod.node.as_ref().and_then(|node| self.witness.takings.get(node));
+            if taking.is_none_or(|taking| taking.excuse != Excuse::Voluntary) {
+                workload.failed_elsewhere_at = Some(self.clock);
+            }
+        }
     }
 
     /// A hundred pods come, each with labels and requests of its own, and go again: finished, or never scheduled.
     pub(super) fn churn_pods(&mut self) {
-        let nodes: Vec<_> = self.store.all("Node").map(|node| name(node).to_string()).collect();
+        let nodes: Vec<_> = self.cloud.vms.keys().cloned().collect();
         let passing = self.store.all("Pod").filter(|pod| name(pod).starts_with("job-")).cloned().collect::<Vec<_>>();
         passing.iter().for_each(|pod| self.store.erase(pod));
         for node in nodes.iter().map(Some).chain([None]).cycle().take(100) {
@@ -121,135 +206,212 @@ impl World {
         self.publish();
     }
 
-    pub(super) fn delete_pod(&mut self, name: &str, grace_seconds: Option<u64>) -> Result<(), Failure> {
-        let pod = self.workloads.pods.get(name).cloned().ok_or_else(|| refusal(404, "not found"))?;
+    /// `None` if the pod of that name is gone, or is another.
+    pub(super) fn pod_with_uid(&self, name: &str, uid: &str) -> Option<&Pod> {
+        self.workloads.pods.get(name).filter(|pod| uid == format!("{name}@{}", pod.created.as_millis()))
+    }
+
+    pub(super) fn delete_pod(&mut self, name: &str, grace_seconds: Option<u64>) {
+        let Some(pod) = self.workloads.pods.get(name).cloned() else { return };
         let grace = Duration::from_secs(grace_seconds.unwrap_or(GRACE_SECONDS));
         if grace.is_zero() || pod.node.is_none() {
             self.remove_pod(name);
         } else if pod.ends_at.is_none_or(|end| self.clock + grace < end) {
+            self.note_end(&pod);
             self.write_pod(name, Pod { ends_at: Some(self.clock + grace), ..pod });
             self.schedule(grace, Due::Reaction);
         }
-        Ok(())
     }
 
-    fn is_alive(&self, node: &str) -> bool {
-        self.cloud.vms.get(node).is_some_and(|vm| matches!(vm.fate, Fate::Running | Fate::Doomed))
+    /// Whether the eviction API would let the pod go.
+    pub(super) fn may_evict(&self, pod: &Pod) -> bool {
+        let workload = &self.workloads.all[pod.app];
+        let Some(most) = workload.app.most_unavailable.filter(|_| pod.ends_at.is_none()) else { return true };
+        self.workloads.ready(pod.app) + most >= workload.wanted() + usize::from(pod.is_ready)
     }
 
-    fn disruptions_allowed(&self, id: usize) -> Option<usize> {
-        let app = &self.script.apps[id];
-        let own = self.workloads.pods.values().filter(|pod| pod.app == id && pod.ends_at.is_none());
-        let healthy = own.filter(|pod| pod.node.as_ref().is_some_and(|node| self.is_alive(node))).count();
-        app.most_unavailable.map(|most| (healthy + most).saturating_sub(app.replicas))
-    }
-
-    pub(super) fn evict(&mut self, name: &str) -> Result<(), Failure> {
-        let pod = self.workloads.pods.get(name).ok_or_else(|| refusal(404, "not found"))?;
-        if pod.ends_at.is_none() && self.disruptions_allowed(pod.app) == Some(0) {
+    pub(super) fn evict(&mut self, name: &str, uid: &str) -> Result<(), Failure> {
+        let pod = self.pod_with_uid(name, uid).ok_or_else(|| refusal(404, "not found"))?;
+        if !self.may_evict(pod) {
             return Err(refusal(429, "it would violate the pod's disruption budget"));
         }
         self.count("evictions");
-        self.delete_pod(name, None)
+        self.delete_pod(name, None);
+        Ok(())
     }
 
     pub(super) fn note_nomination(&mut self, name: &str, object: &Value) {
         self.count("nominations");
-        self.workloads
-            .pods
-            .get_mut(name)
-            .into_iter()
-            .for_each(|pod| pod.nominated = text(&object["status"]["nominatedNodeName"]).map(Into::into));
-    }
-
-    pub(super) fn hosts(&self) -> Vec<Host> {
-        let host = |node: &Value| {
-            let amount = |resource| {
-                text(&node["status"]["allocatable"][resource])
-                    .and_then(|it| it.parse().ok())
-                    .map_or(0, |it: Amount| it.0)
-            };
-            let (zone, size) = (
-                text(&node["metadata"]["labels"][keys::ZONE]).unwrap_or_default().into(),
-                ["cpu", "memory"].map(amount),
-            );
-            let is_open = items(&node["spec"]["taints"]).is_empty() && has_condition(node, "Ready");
-            let mut host = Host { name: name(node).into(), zone, is_open, size, free: size, apps: Vec::new() };
-            for pod in self.workloads.pods.values().filter(|pod| pod.node.as_deref() == Some(name(node))) {
-                host.take(pod.app, &self.script.apps[pod.app]);
-                host.apps.truncate(host.apps.len() - usize::from(pod.ends_at.is_some()));
-            }
-            host
-        };
-        self.store.all("Node").map(|node| host(node)).collect()
+        if let Some(pod) = self.workloads.pods.get_mut(name) {
+            pod.nominated = text(&object["status"]["nominatedNodeName"]).map(Into::into);
+        }
     }
 
     pub(super) fn tend_pods(&mut self) {
-        let is_over = |pod: &Pod| {
-            pod.node.as_ref().is_some_and(|node| match self.is_alive(node) {
-                true => pod.ends_at.is_some_and(|end| end <= self.clock),
-                false => self.store.find("Node", "", node).is_none(),
-            })
-        };
-        let over: Vec<_> =
-            self.workloads.pods.iter().filter(|(_, pod)| is_over(pod)).map(|(name, _)| name.clone()).collect();
-        over.iter().for_each(|name| self.remove_pod(name));
-        (0..self.script.apps.len()).for_each(|app| self.keep_replicas(app));
+        let bound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_some());
+        let changes: Vec<_> = bound.filter_map(|(name, pod)| Some((name.clone(), self.next_change(pod)?))).collect();
+        for (name, change) in changes {
+            match change {
+                Change::Remove => self.remove_pod(&name),
+                Change::Delete => self.delete_pod(&name, None),
+                Change::Write(pod) => {
+                    if pod.is_ready {
+                        self.witness.note_ready(pod.app);
+                    }
+                    self.write_pod(&name, pod);
+                }
+            }
+        }
+        for app in 0..self.workloads.all.len() {
+            self.keep_replicas(app);
+        }
         self.bind_pods();
-        (0..self.script.apps.len()).for_each(|app| self.publish_budget(app));
-    }
-
-    fn keep_replicas(&mut self, app: usize) {
-        let own = self.workloads.pods.iter().filter(|(_, pod)| pod.app == app && pod.ends_at.is_none());
-        let (count, wanted) = (own.clone().count(), self.script.apps[app].replicas);
-        for surplus in own.skip(wanted).map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            _ = self.delete_pod(&surplus, None);
-        }
-        for _ in count..wanted {
-            self.workloads.born += 1;
-            self.write_pod(&format!("pod-{:06}", self.workloads.born), Pod { app, ..Pod::default() });
+        for app in 0..self.workloads.all.len() {
+            self.publish_controller(app);
+            self.publish_budget(app);
         }
     }
 
-    fn publish_budget(&mut self, app: usize) {
-        let allowed = self.disruptions_allowed(app);
-        if self.workloads.published.get(&app).copied() == allowed {
+    /// What its kubelet does next or, without one, the control plane.
+    fn next_change(&self, pod: &Pod) -> Option<Change> {
+        let (app, node) = (self.workloads.app_of(pod), pod.node.as_deref()?);
+        let Some(vm) = self.cloud.vms.get(node) else { return Some(Change::Remove) };
+        if vm.unregistered_at.is_some_and(|since| since + POD_GC <= self.clock) {
+            return Some(Change::Remove);
+        }
+        if !vm.fate.answers() {
+            let outstays = app.tolerance == Tolerance::Everything || app.owner == Owner::DaemonSet;
+            return match pod.is_ready {
+                true => Some(Change::Write(Pod { is_ready: false, ..pod.clone() })),
+                false if outstays || pod.ends_at.is_some() || self.clock < vm.since + TAINT_EVICTION => None,
+                false => Some(Change::Delete),
+            };
+        }
+        if let Some(end) = pod.ends_at {
+            return (end <= self.clock).then_some(Change::Remove);
+        }
+        let may_start =
+            app.trouble != Some(Trouble::Crashing) || self.workloads.all[pod.app].edited_at > Some(pod.bound_at);
+        (!pod.is_ready && may_start && pod.bound_at + app.start_time <= self.clock).then(|| {
+            let demand = [app.shrinks_to.unwrap_or(pod.demand[0]), pod.demand[1]];
+            Change::Write(Pod { is_ready: true, ready_at: self.clock, demand, ..pod.clone() })
+        })
+    }
+
+    /// Wakes the world for what Kubernetes does to the pods of a Node that is lost.
+    pub(super) fn await_pod_clean_up(&mut self) {
+        self.schedule(POD_GC, Due::Reaction);
+        self.schedule(TAINT_EVICTION, Due::Reaction);
+    }
+
+    fn create_pod(&mut self, id: usize, name: Option<String>, node: Option<String>) {
+        self.workloads.born += 1;
+        self.workloads.all[id].made += 1;
+        let app = &self.workloads.all[id].app;
+        let name = name.unwrap_or_else(|| format!("{}-{:05}", app.name, self.workloads.born));
+        let pod =
+            Pod { app: id, demand: app.demand, created: self.clock, bound_at: self.clock, node, ..Pod::default() };
+        if app.owner == Owner::StatefulSet {
+            let metadata = json!({"namespace": "default", "name": name});
+            let spec = json!({"storageClassName": "disk"});
+            self.store.create(json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}));
+        }
+        self.write_pod(&name, pod);
+    }
+
+    fn keep_replicas(&mut self, id: usize) {
+        let workload = &self.workloads.all[id];
+        let (app, wanted, made) = (&workload.app, workload.wanted(), workload.made);
+        let may_create = app.trouble != Some(Trouble::Refused);
+        let own = self.workloads.pods.iter().filter(|(_, pod)| pod.app == id && pod.ends_at.is_none());
+        let (surplus, missing): (Vec<String>, Vec<(Option<String>, Option<String>)>) = match app.owner {
+            Owner::DaemonSet => {
+                let has_pod = |node: &str| {
+                    self.workloads.pods.values().any(|pod| pod.app == id && pod.node.as_deref() == Some(node))
+                };
+                let bare = self.cloud.vms.keys().filter(|node| !has_pod(node) && self.admits_daemons(node, app));
+                (Vec::new(), bare.map(|node| (None, Some(node.clone()))).collect())
+            }
+            Owner::StatefulSet => {
+                let names: Vec<_> = (0..wanted).map(|ordinal| format!("{}-{ordinal}", app.name)).collect();
+                let surplus = own.map(|(name, _)| name.clone()).filter(|name| !names.contains(name)).collect();
+                let missing = names.into_iter().filter(|name| !self.workloads.pods.contains_key(name));
+                (surplus, missing.map(|name| (Some(name), None)).collect())
+            }
+            _ => {
+                let mut own: Vec<_> = own.collect();
+                own.sort_by_key(|(_, pod)| !pod.is_ready);
+                let count = if app.owner == Owner::Nobody { made } else { own.len() };
+                let surplus = own.into_iter().skip(wanted).map(|(name, _)| name.clone()).collect();
+                (surplus, vec![(None, None); wanted.saturating_sub(count)])
+            }
+        };
+        let failed = workload.failed;
+        for name in surplus {
+            self.delete_pod(&name, None);
+        }
+        self.workloads.all[id].failed = failed;
+        for (name, node) in missing.into_iter().filter(|_| may_create) {
+            self.create_pod(id, name, node);
+        }
+    }
+
+    fn admits_daemons(&self, node: &str, app: &App) -> bool {
+        self.store.find("Node", "", node).is_some_and(|node| {
+            let mut taints = items(&node["spec"]["taints"]).iter();
+            app.tolerance != Tolerance::None || !taints.any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
+        })
+    }
+
+    fn publish_controller(&mut self, id: usize) {
+        let workload = &mut self.workloads.all[id];
+        let (app, wanted) = (&workload.app, workload.wanted());
+        let Some((_, kind)) = app.controller() else { return };
+        let is_refused = app.trouble == Some(Trouble::Refused);
+        let state = (!app.is_deleted).then_some((wanted, workload.failed, is_refused));
+        if std::mem::replace(&mut workload.published.0, state) == state {
             return;
         }
-        self.workloads.published.remove(&app);
-        self.workloads.published.extend(allowed.map(|allowed| (app, allowed)));
-        let spec = json!({"maxUnavailable": self.script.apps[app].most_unavailable, "selector": {"matchLabels": {"app": app.to_string()}}});
-        let metadata = json!({"namespace": "default", "name": app.to_string()});
-        let budget = self.store.put(json!({"kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec, "status": {"disruptionsAllowed": allowed.unwrap_or(0)}}));
-        if allowed.is_none() {
+        let mut spec = json!({"selector": app.selector(), "template": app.template(app.demand), "replicas": wanted});
+        let mut status = json!({"failed": workload.failed});
+        if let Owner::Job { backoff_limit } = app.owner {
+            spec["backoffLimit"] = backoff_limit.into();
+            spec["parallelism"] = wanted.into();
+        }
+        if is_refused {
+            let message = "pods are forbidden: exceeded quota: tight, requested: pods=1";
+            status["conditions"] = json!([{"type": "ReplicaFailure", "status": "True", "message": message}]);
+        }
+        let metadata = json!({"namespace": "default", "name": app.name});
+        let object = self.store.put(json!({"kind": kind, "metadata": metadata, "spec": spec, "status": status}));
+        if state.is_none() {
+            self.store.remove(&object);
+        }
+    }
+
+    fn publish_budget(&mut self, id: usize) {
+        let allowed = self.workloads.disruptions_allowed(id);
+        let workload = &mut self.workloads.all[id];
+        let (app, wanted) = (&workload.app, workload.wanted());
+        let state = allowed.zip(app.most_unavailable.map(|most| wanted.saturating_sub(most)));
+        if std::mem::replace(&mut workload.published.1, state) == state {
+            return;
+        }
+        let (allowed, desired) = state.unwrap_or_default();
+        let budget = self.store.put(json!({
+            "kind": "PodDisruptionBudget",
+            "metadata": {"namespace": "default", "name": app.name},
+            "spec": {"maxUnavailable": app.most_unavailable, "selector": app.selector()},
+            "status": {"disruptionsAllowed": allowed, "desiredHealthy": desired},
+        }));
+        if state.is_none() {
             self.store.remove(&budget);
         }
     }
+}
 
-    /// A nominated pod goes first, to its node. Any other goes to the emptiest.
-    fn bind_pods(&mut self) {
-        let unbound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_none());
-        let mut unbound: Vec<_> = unbound.map(|(name, pod)| (name.clone(), pod.clone())).collect();
-        unbound.sort_by_key(|(_, pod)| pod.nominated.is_none());
-        let mut hosts = if unbound.is_empty() { Vec::new() } else { self.hosts() };
-        for (name, old) in unbound {
-            let app = &self.script.apps[old.app];
-            let admits = |host: &Host| {
-                host.has_room(old.app, app)
-                    && (app.placement != Placement::Spread || keeps_spread(&hosts, host, old.app))
-            };
-            let score = |host: &Host| {
-                (
-                    old.nominated.as_ref() == Some(&host.name),
-                    [0, 1].map(|at| (host.free[at] - app.demand[at]) * 100 / host.size[at]).iter().sum::<i64>(),
-                )
-            };
-            let best = (0..hosts.len()).filter(|at| admits(&hosts[*at])).max_by_key(|at| score(&hosts[*at]));
-            best.into_iter().for_each(|at| hosts[at].take(old.app, app));
-            let new = Pod { node: best.map(|at| hosts[at].name.clone()), was_refused: true, ..old.clone() };
-            if new != old {
-                self.write_pod(&name, new);
-            }
-        }
-    }
+enum Change {
+    Remove,
+    Delete,
+    Write(Pod),
 }

@@ -1,4 +1,4 @@
-//! A seed's cluster, and what its users and the cloud do to it.
+//! A seed's cluster.
 
 use std::time::Duration;
 
@@ -7,160 +7,117 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use super::{
-    Due, World,
-    machines::Fate,
-    scenario::{CALM, Scenario, Twist},
-    store::is_deleting,
+    World,
+    apps::{App, Owner, Placement, TEAM, Tolerance},
+    machines::cluster_annotations,
+    scenario::Scenario,
+    scheduler::DISK_DRIVER,
+    store::Store,
 };
 use crate::{
     api::catalog::CatalogSpec,
     model::{keys, quantity::Amount},
-    sim::{
-        admin::{documents, has_condition, name},
-        live::Shortfall,
-    },
+    sim::admin::{documents, name},
     state::fact::typed,
 };
 
 pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
-/// After a day of changes, the time that the cluster gets to recover. Every back-off ends within it.
-const AFTERMATH: Duration = Duration::from_secs(10 * 3600);
+/// The time that the cluster gets to recover. Every back-off, and everything that is learned of the cloud, ends within it.
+pub const AFTERMATH: Duration = Duration::from_secs(34 * 3600);
 /// The time that a steady load gets to settle before its day begins.
 pub const SETTLING: Duration = Duration::from_secs(3 * 3600);
+pub const SLOW_BOOT: std::ops::Range<Duration> = Duration::from_secs(120)..Duration::from_secs(360);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weather {
     Steady,
     Changing,
-    /// The controller dies just after this write has landed, and nothing else goes wrong.
+    /// In a small cluster the controller dies just after this write has landed, and nothing else goes wrong.
     Crash(Scenario, Option<u64>),
-    /// With every kind of fault.
+    /// With every kind of fault, and mostly with a second scenario.
     Storm(Scenario),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Placement {
-    Anywhere,
-    Spread,
-    Apart,
-}
-
-pub struct App {
-    /// CPU and memory, in thousandths.
-    pub demand: [i64; 2],
-    pub placement: Placement,
-    pub replicas: usize,
-    pub most_unavailable: Option<usize>,
-    pub is_protected: bool,
-}
-
-pub struct Budget {
-    pub nodes: &'static str,
-    pub reason: Option<&'static str>,
-    /// The hour at which it becomes active, for three hours.
-    pub from_hour: Option<u64>,
-}
-
-#[derive(Clone)]
-pub enum Happening {
-    Scale,
-    EditTemplate,
-    Upgrade,
-    LoseSpotNode,
-    Evict(String),
-    BreakNode,
-    ProtectNode,
-    SellOut,
-    /// New nodes fail to join, or join again.
-    Joining(bool),
-    ScaleStaticPool,
-    Restart,
-    /// After a crash.
-    Start,
-    Twist(Twist),
-    /// Lifts every protection and fault, so that everything can be brought up to date.
-    Calm,
+    /// A test says what happens.
+    Scripted,
 }
 
 pub struct Script {
     pub weather: Weather,
     pub length: Duration,
-    pub apps: Vec<App>,
-    pub budgets: Vec<Budget>,
+    pub scenarios: Vec<Scenario>,
     pub chases_spot: bool,
-    /// Its pool or its Cluster has been deleted.
-    pub leaves_pods_pending: bool,
+    pub is_cluster_deleted: bool,
+    /// When the users lifted their protections, after which everything must come to rest.
+    pub lifted_at: Option<Duration>,
 }
 
-fn pick<T: Copy + Default>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
-    choices.choose(random).copied().unwrap_or_default()
-}
-
-impl App {
-    fn new(random: &mut ChaCha8Rng) -> Self {
-        let placement = [Placement::Anywhere, Placement::Spread, Placement::Apart][pick(random, &[0, 0, 0, 1, 2])];
-        Self {
-            demand: [
-                pick(random, &[250, 500, 1000, 1500, 3000]),
-                Amount::mebibytes(pick(random, &[256, 1024, 3000, 7000])).0,
-            ],
-            replicas: random.random_range(0..if placement == Placement::Apart { 6 } else { 12 }),
-            placement,
-            most_unavailable: pick(random, &[None, None, None, None, None, None, Some(1), Some(1), Some(2), Some(0)]),
-            is_protected: random.random_bool(0.1),
-        }
-    }
-
-    pub fn template(&self, id: usize) -> Value {
-        let (labels, requests) =
-            (json!({"app": id.to_string()}), json!({"cpu": Amount(self.demand[0]), "memory": Amount(self.demand[1])}));
-        let mut spec =
-            json!({"containers": [{"resources": {"requests": requests}}], "terminationGracePeriodSeconds": 10});
-        let selector = json!({"matchLabels": labels});
-        match self.placement {
-            Placement::Anywhere => {}
-            Placement::Spread => {
-                spec["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}])
-            }
-            Placement::Apart => {
-                spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
-                    json!([{"topologyKey": keys::HOSTNAME, "labelSelector": selector}])
-            }
-        }
-        let annotations = if self.is_protected { json!({keys::DO_NOT_DISRUPT: "true"}) } else { json!({}) };
-        json!({"kind": "Pod", "metadata": {"namespace": "default", "labels": labels, "annotations": annotations}, "spec": spec})
-    }
+pub fn pick<T: Copy, const N: usize>(random: &mut ChaCha8Rng, choices: [T; N]) -> T {
+    choices[random.random_range(0..N)]
 }
 
 impl Script {
     pub fn new(random: &mut ChaCha8Rng, weather: Weather) -> Self {
-        let mut budgets = vec![Budget {
-            nodes: pick(random, &["10%", "10%", "1", "2", "34%", "100%"]),
-            reason: None,
-            from_hour: None,
-        }];
-        let reason = pick(random, &[None, Some("Drifted"), Some("Underutilized"), Some("Empty")]);
-        let is_frozen_daily = weather == Weather::Changing && random.random_bool(0.5);
-        budgets.extend(is_frozen_daily.then(|| Budget {
-            nodes: "0",
-            reason,
-            from_hour: Some(random.random_range(11..21)),
-        }));
-        budgets.extend(random.random_bool(0.2).then_some(Budget { nodes: "1", reason, from_hour: None }));
-        let (length, apps) = match weather {
-            Weather::Steady => (DAY + SETTLING, random.random_range(3..7)),
-            Weather::Changing => (DAY + AFTERMATH, random.random_range(3..7)),
-            Weather::Crash(..) | Weather::Storm(_) => (CALM + AFTERMATH, 2),
+        let (length, scenarios) = match weather {
+            Weather::Steady => (DAY + SETTLING, Vec::new()),
+            Weather::Changing => (DAY + AFTERMATH, Vec::new()),
+            Weather::Scripted => (Duration::ZERO, Vec::new()),
+            Weather::Crash(scenario, _) => (AFTERMATH, vec![scenario]),
+            Weather::Storm(first) => {
+                let second = Scenario::ALL.choose(random).copied().filter(|second| second.can_join(first));
+                (AFTERMATH, [first].into_iter().chain(second.filter(|_| random.random_bool(0.7))).collect())
+            }
         };
-        let mut apps: Vec<_> = (0..apps).map(|_| App::new(random)).collect();
-        if let [first, second] = &mut apps[..] {
-            // At least two nodes, and few writes.
-            (first.replicas, second.replicas) = (first.replicas % 3 + 1, second.replicas % 2 + 2);
-            (first.demand[0], second.placement) = (3000, Placement::Apart);
+        Self {
+            weather,
+            length,
+            scenarios,
+            chases_spot: random.random_bool(0.5),
+            is_cluster_deleted: false,
+            lifted_at: None,
         }
-        Self { weather, length, apps, budgets, chases_spot: random.random_bool(0.5), leaves_pods_pending: false }
     }
+
+    pub fn has(&self, scenario: Scenario) -> bool {
+        self.scenarios.contains(&scenario)
+    }
+}
+
+fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &[String]) -> App {
+    use Owner::*;
+    let job = Job { backoff_limit: pick(random, [0, 1, 6]) };
+    let owner =
+        pick(random, [ReplicaSet, ReplicaSet, ReplicaSet, ReplicaSet, ReplicaSet, StatefulSet, job, Custom, Nobody]);
+    let spread = if owner == StatefulSet { Placement::Anywhere } else { Placement::Spread };
+    let annotation = pick(
+        random,
+        [
+            (keys::DO_NOT_DISRUPT, "true"),
+            (keys::DO_NOT_DISRUPT, "true"),
+            (keys::SAFE_TO_EVICT, "false"),
+            (keys::SAFE_TO_EVICT, "on-completion"),
+            (keys::SAFE_TO_EVICT, "true"),
+        ],
+    );
+    let mut app = App {
+        owner,
+        demand: [
+            pick(random, [250, 500, 1000, 1500, 3000]),
+            Amount::mebibytes(pick(random, [256, 1024, 3000, 7000])).0,
+        ],
+        shrinks_to: (owner == ReplicaSet && random.random_bool(0.1)).then_some(100),
+        placement: pick(random, [Placement::Anywhere, Placement::Anywhere, spread, Placement::Apart]),
+        team: teams.choose(random).cloned().filter(|_| random.random_bool(0.8)),
+        annotation: random.random_bool(0.2).then_some(annotation),
+        start_time: Duration::from_secs(pick(random, [0, 0, 0, 5, 20, 100])),
+        ..App::new(&format!("app{id}"), random.random_range(1..=most_replicas))
+    };
+    if random.random_bool(0.15) {
+        app.tolerance = pick(random, [Tolerance::OurTaint, Tolerance::Everything, Tolerance::Everything]);
+    }
+    if matches!(owner, ReplicaSet | StatefulSet) {
+        app.most_unavailable = pick(random, [None, None, None, None, None, Some(1), Some(1), Some(2), Some(0)]);
+    }
+    app
 }
 
 fn catalog(random: &mut ChaCha8Rng) -> Value {
@@ -175,35 +132,63 @@ fn catalog(random: &mut ChaCha8Rng) -> Value {
     json!({"instanceTypes": sizes.collect::<Vec<_>>()})
 }
 
+/// A NodePool of on-demand nodes with the defaults of its CRD.
+pub fn pool(name: &str) -> Value {
+    let spec = json!({
+        "disruption": {"consolidationPolicy": "WhenEmptyOrUnderutilized", "consolidateAfter": "0s", "budgets": [{"nodes": "10%"}]},
+        "template": {"spec": {
+            "nodeClassRef": {"group": keys::GROUP, "kind": keys::NODE_CLASS_KIND, "name": "default"},
+            "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": ["on-demand"]}],
+            "expireAfter": "720h",
+        }},
+    });
+    json!({"kind": "NodePool", "metadata": {"name": name}, "spec": spec})
+}
+
+/// What every workload cluster has. Its control plane's Node may say which Cluster's namespace it belongs to.
+pub fn furnish(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
+    store.create(json!({"kind": "Namespace", "metadata": {"name": "kube-system"}}));
+    let metadata = json!({"name": "control-plane", "annotations": namespace.map_or(json!({}), cluster_annotations)});
+    let taint = json!({"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"});
+    let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    store.create(json!({"kind": "Node", "metadata": metadata, "spec": {"taints": [taint]}, "status": status}));
+    let metadata = json!({"name": "disk"});
+    store.create(json!({"kind": "StorageClass", "metadata": metadata, "provisioner": DISK_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}));
+    store.create(json!({"kind": "InstanceCatalog", "metadata": {"name": "own"}, "spec": sizes}));
+    store.create(json!({"kind": keys::NODE_CLASS_KIND, "metadata": {"name": "default"}, "spec": {"catalogRef": {"name": "own"}}}));
+}
+
 impl World {
-    fn add_pool(&mut self, name: &str, capacity_types: &[&str], replicas: Option<u32>) {
-        let keeps_nodes = self.scenario().is_some_and(Scenario::keeps_nodes);
-        let (random, is_steady) = (&mut self.random, self.script.weather != Weather::Changing);
-        let budgets = self.script.budgets.iter().map(|Budget { nodes, reason, from_hour }| {
-            json!({"nodes": nodes, "reasons": Vec::from_iter(reason), "schedule": from_hour.map(|hour| format!("0 {hour} * * *")), "duration": from_hour.map(|_| "3h")})
-        });
-        let policy = pick(
-            random,
-            &[
-                "WhenEmptyOrUnderutilized",
-                "WhenEmptyOrUnderutilized",
-                "WhenEmptyOrUnderutilized",
-                "Balanced",
-                "WhenEmpty",
-            ],
-        );
-        let wait = if keeps_nodes { "Never" } else { pick(random, &["0s", "0s", "30s", "5m"]) };
-        let spec = json!({
-            "replicas": replicas,
-            "disruption": {"consolidationPolicy": policy, "consolidateAfter": wait, "budgets": budgets.collect::<Vec<_>>()},
-            "template": {"spec": {
-                "nodeClassRef": {"group": keys::GROUP, "kind": keys::NODE_CLASS_KIND, "name": "default"},
-                "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": capacity_types}],
-                "expireAfter": if is_steady { "720h" } else { pick(random, &["720h", "720h", "14h"]) },
-                "terminationGracePeriod": pick(random, &[None, None, Some("10m")]),
-            }},
-        });
-        self.store.create(json!({"kind": "NodePool", "metadata": {"name": name}, "spec": spec}));
+    fn random_pool(&mut self, name: &str, may_have_spot: bool) -> Value {
+        let (random, is_day) = (&mut self.random, self.script.weather == Weather::Changing);
+        let mut budgets = vec![json!({"nodes": pick(random, ["10%", "10%", "1", "2", "34%", "100%"])})];
+        let reasons = Vec::from_iter(pick(random, [None, Some("Drifted"), Some("Underutilized"), Some("Empty")]));
+        if is_day && random.random_bool(0.5) {
+            let schedule = format!("0 {} * * *", random.random_range(11..21));
+            budgets.push(json!({"nodes": "0", "reasons": reasons, "schedule": schedule, "duration": "3h"}));
+        }
+        if random.random_bool(0.2) {
+            budgets.push(json!({"nodes": "1", "reasons": reasons}));
+        }
+        let usual = "WhenEmptyOrUnderutilized";
+        let policy = pick(random, [usual, usual, usual, "Balanced", "WhenEmpty"]);
+        // Where nothing is consolidated, every node that goes without a cause stands out.
+        let keeps_nodes =
+            self.script.scenarios.iter().any(|scenario| scenario.keeps_nodes()) && random.random_bool(0.7);
+        let wait = if keeps_nodes { "Never" } else { pick(random, ["0s", "0s", "30s", "5m"]) };
+        let mut pool = pool(name);
+        pool["spec"]["disruption"] =
+            json!({"consolidationPolicy": policy, "consolidateAfter": wait, "budgets": budgets});
+        let template = &mut pool["spec"]["template"]["spec"];
+        let needs_spot = self.script.has(Scenario::SpotEviction) || self.script.has(Scenario::SpotWave);
+        if may_have_spot && (needs_spot || random.random_bool(0.5)) {
+            template["requirements"][0]["values"] = json!(["on-demand", "spot"]);
+        }
+        if is_day {
+            template["expireAfter"] = pick(random, ["720h", "720h", "14h"]).into();
+        }
+        template["terminationGracePeriod"] = json!(pick(random, [None, None, Some("10m")]));
+        pool
     }
 
     pub(super) fn set_up(&mut self) {
@@ -212,164 +197,89 @@ impl World {
             object.pointer_mut("/spec/template/spec/files").map(Value::take);
             self.store.create(object);
         }
-        let (sizes, is_slow) = (catalog(&mut self.random), self.random.random_bool(0.5) && self.scenario().is_none());
+        let sizes = catalog(&mut self.random);
         self.cloud.conditions.sizes = typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
-        self.cloud.conditions.boot_time = if is_slow {
-            Duration::from_secs(120)..Duration::from_secs(360)
-        } else {
-            Duration::from_secs(5)..Duration::from_secs(25)
+        self.cloud.conditions.boot_time = Duration::from_secs(5)..Duration::from_secs(25);
+        self.install_crds();
+        furnish(&mut self.store, &sizes, self.random.random_bool(0.7).then_some("default"));
+        match self.script.weather {
+            Weather::Scripted => return,
+            Weather::Crash(..) => self.set_up_small(),
+            Weather::Storm(_) => self.set_up_storm(),
+            Weather::Steady | Weather::Changing => self.set_up_day(),
+        }
+        let has_static = self.script.has(Scenario::StaticPool)
+            || !matches!(self.script.weather, Weather::Crash(..)) && self.random.random_bool(0.25);
+        if has_static {
+            let mut pool = self.random_pool("static", false);
+            pool["spec"]["replicas"] = self.random.random_range(2..4).into();
+            self.store.create(pool);
+        }
+        self.plan();
+    }
+
+    /// At least two nodes, and few writes.
+    fn set_up_small(&mut self) {
+        let pool = self.random_pool("default", true);
+        self.store.create(pool);
+        let most_unavailable = pick(&mut self.random, [None, Some(1)]);
+        self.add_app(App { demand: [3000, Amount::mebibytes(1024).0], ..App::new("app0", 1) });
+        self.add_app(App { most_unavailable, ..App::apart("app1", 2) });
+    }
+
+    fn set_up_storm(&mut self) {
+        // Most races need only a few nodes, and a large cluster takes a hundred times as long.
+        let (apps, most_replicas, nodes) = match self.random.random_range(0..100) {
+            0 => (5, 8, self.random.random_range(15..42)),
+            1..10 => (3, 5, self.random.random_range(5..12)),
+            _ => (self.random.random_range(1..3), 3, self.random.random_range(2..4)),
         };
-        self.store.create(json!({"kind": "Namespace", "metadata": {"name": "kube-system"}}));
-        self.store.create(json!({"kind": "InstanceCatalog", "metadata": {"name": "own"}, "spec": sizes}));
-        self.store.create(json!({"kind": keys::NODE_CLASS_KIND, "metadata": {"name": "default"}, "spec": {"catalogRef": {"name": "own"}}}));
-        let has_spot = self.random.random_bool(0.6) || self.scenario() == Some(Scenario::SpotEviction);
-        let capacity_types = if has_spot { &["on-demand", "spot"][..] } else { &["on-demand"] };
-        self.add_pool("default", capacity_types, None);
-        if let Some(scenario) = self.scenario() {
-            (scenario == Scenario::StaticPool).then(|| self.add_pool("static", &["on-demand"], Some(2)));
-            return self.plan_scenario(scenario, matches!(self.script.weather, Weather::Storm(_)));
+        let pools = pick(&mut self.random, [1, 1, 1, 2, 3]);
+        self.set_up_mixed(pools, apps, most_replicas);
+        let most_unavailable = pick(&mut self.random, [None, None, None, Some(1)]);
+        self.add_app(App { most_unavailable, ..App::apart("wide", nodes) });
+        if self.random.random_bool(0.2) {
+            self.cloud.conditions.boot_time = SLOW_BOOT;
+        }
+    }
+
+    fn set_up_day(&mut self) {
+        let (pools, apps) = (pick(&mut self.random, [1, 1, 2]), self.random.random_range(3..7));
+        self.set_up_mixed(pools, apps, 8);
+        if self.random.random_bool(0.5) {
+            self.cloud.conditions.boot_time = SLOW_BOOT;
         }
         if self.random.random_bool(0.25) {
-            self.add_pool("static", &["on-demand"], Some(2));
-        }
-        if self.random.random_bool(0.25) {
-            let metadata = json!({"namespace": "default", "name": "spare"});
-            self.store.create(json!({"kind": "PodTemplate", "metadata": metadata, "template": App::new(&mut self.random).template(99)}));
+            let (metadata, model) =
+                (json!({"namespace": "default", "name": "spare"}), random_app(&mut self.random, 99, 1, &[]));
+            self.store
+                .create(json!({"kind": "PodTemplate", "metadata": metadata, "template": model.template(model.demand)}));
             self.store.create(json!({"kind": "CapacityBuffer", "metadata": metadata, "spec": {"podTemplateRef": {"name": "spare"}, "replicas": 3}}));
         }
-        if self.script.weather == Weather::Changing {
-            self.plan_day();
-        }
     }
 
-    fn plan_day(&mut self) {
-        use Happening::*;
-        let menu = [
-            Scale,
-            Scale,
-            Scale,
-            Scale,
-            Scale,
-            Scale,
-            EditTemplate,
-            Upgrade,
-            LoseSpotNode,
-            LoseSpotNode,
-            BreakNode,
-            ProtectNode,
-            SellOut,
-            Joining(false),
-            ScaleStaticPool,
-            Restart,
-            Restart,
-        ];
-        for _ in 0..5 {
-            // In bursts, so that one thing happens while another is being dealt with.
-            let mut at = self.random.random_range(Duration::ZERO..DAY - HOUR * 2);
-            for happening in (0..self.random.random_range(1..6))
-                .filter_map(|_| menu.choose(&mut self.random).cloned())
-                .collect::<Vec<_>>()
-            {
-                at += Duration::from_millis(
-                    pick(&mut self.random, &[500, 20_000, 60_000, 400_000]) + self.random.random_range(0..10_000),
-                );
-                self.schedule(at, Due::Happening(happening));
+    fn set_up_mixed(&mut self, pools: usize, apps: usize, most_replicas: usize) {
+        let teams: Vec<_> = (1..pools).map(|team| format!("team{team}")).collect();
+        for name in ["default"].into_iter().chain(teams.iter().map(String::as_str)) {
+            let mut pool = self.random_pool(name, true);
+            if name != "default" {
+                pool["spec"]["template"]["metadata"]["labels"][TEAM] = name.into();
             }
+            self.store.create(pool);
         }
-        self.schedule(DAY, Due::Happening(Calm));
-    }
-
-    fn some_node(&mut self, only_spot: bool) -> Option<String> {
-        let is_fit = |node: &&std::rc::Rc<Value>| {
-            has_condition(node, "Ready")
-                && !is_deleting(node)
-                && (!only_spot || node["metadata"]["labels"][keys::CAPACITY_TYPE] == "spot")
-        };
-        self.store.all("Node").filter(is_fit).collect::<Vec<_>>().choose(&mut self.random).map(|node| name(node).into())
+        for id in 0..apps {
+            let app = random_app(&mut self.random, id, most_replicas, &teams);
+            self.add_app(app);
+        }
+        if self.random.random_bool(0.25) {
+            let tolerance = pick(&mut self.random, [Tolerance::None, Tolerance::Everything]);
+            let demand = [100, Amount::mebibytes(64).0];
+            self.add_app(App { owner: Owner::DaemonSet, demand, tolerance, ..App::new("agent", 0) });
+        }
     }
 
     pub(super) fn edit(&mut self, kind: &str, patch: &Value, is_meant: impl Fn(&str) -> bool) {
         let objects: Vec<_> = self.store.all(kind).filter(|object| is_meant(name(object))).cloned().collect();
         objects.iter().for_each(|object| self.store.edit(object, patch.clone()));
-    }
-
-    pub(super) fn happen(&mut self, happening: Happening) {
-        if !matches!(happening, Happening::EditTemplate | Happening::Upgrade | Happening::Start | Happening::Twist(_)) {
-            self.stirred_at = self.clock;
-        }
-        let (serial, templated) = (self.serial, |spec: Value| json!({"spec": {"template": {"spec": spec}}}));
-        match happening {
-            Happening::Scale => {
-                let (app, replicas) =
-                    (self.random.random_range(0..self.script.apps.len()), App::new(&mut self.random).replicas);
-                self.script.apps[app].replicas = replicas;
-            }
-            Happening::EditTemplate => self.edit(
-                "KubeadmConfigTemplate",
-                &templated(json!({"preKubeadmCommands": [serial.to_string()]})),
-                |_| true,
-            ),
-            Happening::Upgrade => {
-                self.edit("MachineDeployment", &templated(json!({"version": format!("v1.34.{serial}")})), |_| true)
-            }
-            Happening::LoseSpotNode => {
-                let (Some(node), notice) = (self.some_node(true), pick(&mut self.random, &[0, 30])) else { return };
-                (notice > 0).then(|| self.seal_fate(&node, Fate::Doomed));
-                self.schedule(Duration::from_secs(notice), Due::Happening(Happening::Evict(node)));
-            }
-            Happening::Evict(node) => _ = self.seal_fate(&node, Fate::Gone),
-            Happening::BreakNode => _ = self.some_node(false).and_then(|node| self.seal_fate(&node, Fate::Broken)),
-            Happening::ProtectNode => {
-                let node = self.some_node(false).unwrap_or_default();
-                self.edit("Node", &json!({"metadata": {"annotations": {keys::DO_NOT_DISRUPT: "true"}}}), |name| {
-                    name == node
-                });
-            }
-            Happening::SellOut => {
-                let sizes = self.cloud.conditions.sizes.sample(&mut self.random, 3).map(|size| size.name.to_string());
-                let mut shortfalls: Vec<_> = sizes.map(Shortfall::Sku).collect();
-                let (size, limit) = (self.cloud.conditions.sizes[0].name.to_string(), self.random.random_range(0..48));
-                shortfalls.push(match self.random.random_range(0..5) {
-                    0 => Shortfall::RegionalQuota(limit),
-                    1 => Shortfall::SpotQuota(limit),
-                    2 => Shortfall::FamilyQuota { family: "standardDSv5Family".into(), limit },
-                    3 => Shortfall::Subnet(limit as usize / 4),
-                    _ => Shortfall::Allocation { size, zone: Some("1".into()) },
-                });
-                self.cloud.conditions.shortfalls = shortfalls;
-            }
-            Happening::Joining(joins) => {
-                self.cloud.conditions.nodes_join = joins;
-                (!joins).then(|| self.schedule(HOUR, Due::Happening(Happening::Joining(true))));
-            }
-            Happening::ScaleStaticPool => {
-                let replicas = self.random.random_range(0..4);
-                self.edit("NodePool", &json!({"spec": {"replicas": replicas}}), |name| name == "static");
-            }
-            Happening::Restart => {
-                self.kill_controller();
-                self.start_controller();
-            }
-            Happening::Start => self.start_controller(),
-            Happening::Twist(twist) => self.twist(twist),
-            Happening::Calm => self.calm(),
-        }
-        self.schedule(Duration::ZERO, Due::Reaction);
-    }
-
-    fn calm(&mut self) {
-        self.faults.cease();
-        self.cloud.conditions.shortfalls.clear();
-        let forgetting = json!({"metadata": {"annotations": {keys::FORGET_BEFORE: self.wall().to_string()}}});
-        self.edit(keys::NODE_CLASS_KIND, &forgetting, |_| true);
-        self.edit("Node", &json!({"metadata": {"annotations": {keys::DO_NOT_DISRUPT: null}}}), |_| true);
-        // What the repair brake holds back, an operator has to remove.
-        let broken = self.cloud.vms.iter().filter(|(_, vm)| vm.fate == Fate::Broken).map(|(name, _)| name.clone());
-        for node in broken.collect::<Vec<_>>() {
-            self.edit("AzureMachine", &json!({"status": {"vmState": "Deleted"}}), |name| name == node);
-            self.cloud.vms.entry(node).and_modify(|vm| vm.fate = Fate::Gone);
-        }
-        self.script.apps.iter_mut().for_each(|app| (app.is_protected, app.most_unavailable) = (false, None));
-        self.edit("Pod", &json!({"metadata": {"annotations": null}}), |_| true);
     }
 }

@@ -17,9 +17,10 @@ use crate::{
     catalog::azure::DISK_DRIVER,
     model::{FieldError, Text, labels::Selector, names::NamespacedName},
     state::{
+        controller,
         fact::{Daemon, Row, typed},
         index::Index,
-        pod::{OwnerKind, PodRow, Stage},
+        pod::{Control, OwnerKind, PodRow, Stage},
     },
 };
 
@@ -34,6 +35,7 @@ pub struct Controller {
     replicas: u32,
     first_ordinal: u32,
     claim_templates: Vec<Lenient<ClaimSpec>>,
+    retries: controller::Retries,
 }
 
 impl Controller {
@@ -60,7 +62,9 @@ impl Controller {
             _ => spec.replicas.unwrap_or(1),
         };
         let (first_ordinal, claim_templates) = (spec.ordinals.start, spec.volume_claim_templates);
-        Ok(Self { place, metadata, template, replicas, first_ordinal, claim_templates })
+        let retries =
+            if kind == "Job" { controller::Controller::of_job(typed(object)?).retries } else { Default::default() };
+        Ok(Self { place, metadata, template, replicas, first_ordinal, claim_templates, retries })
     }
 }
 
@@ -186,7 +190,7 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
         index.put(key, Row::Pod(PodRow { volume_claims, ..row_of(&pod) }));
     }
     for (((kind, key), controller), count) in std::mem::take(controllers).into_iter().zip(counts) {
-        let Controller { mut template, first_ordinal, claim_templates, .. } = controller;
+        let Controller { mut template, first_ordinal, claim_templates, replicas, retries, .. } = controller;
         let namespace = key.namespace();
         admission.admit(namespace, &mut template.spec);
         if kind == "DaemonSet" {
@@ -197,10 +201,19 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
         let metadata = Meta { namespace: namespace.into(), ..template.metadata };
         let pod = Pod { metadata, spec: template.spec, ..Pod::default() };
         let mut row = index.share(row_of(&pod));
-        if !["Job", "CronJob"].contains(&kind.as_str()) {
-            (row.owner_kind, row.owner) = (OwnerKind::ReplicaSet, key.name().into());
-            index.put(key.clone(), Row::Selector(Kind::ReplicaSet, Some(Selector::of(pod.metadata.labels.clone()))));
-        }
+        let (watched_kind, owner_kind) = match kind.as_str() {
+            "Job" | "CronJob" => (Kind::Job, OwnerKind::Job),
+            "StatefulSet" => (Kind::StatefulSet, OwnerKind::StatefulSet),
+            "ReplicationController" => (Kind::ReplicationController, OwnerKind::ReplicationController),
+            _ => (Kind::ReplicaSet, OwnerKind::ReplicaSet),
+        };
+        (row.control, row.owner_kind, row.owner) = (Control::BuiltIn, owner_kind, key.name().into());
+        // kube-scheduler gives a Job's pods no default spreads.
+        let selector =
+            if owner_kind == OwnerKind::Job { Selector::default() } else { Selector::of(pod.metadata.labels.clone()) };
+        let requests = row.shape.requests.clone();
+        let described = controller::Controller { selector, wanted: replicas, requests, retries, create_failure: None };
+        index.put(key.clone(), Row::Controller(watched_kind, described.into()));
         let mut names = (u64::from(first_ordinal)..).map(|n| NamespacedName::indexed(&key, n));
         for _ in 0..count {
             let Some(name) = names.find(|name| !index.pods.contains_key(name)) else { break };
