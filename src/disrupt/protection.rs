@@ -83,14 +83,16 @@ fn pods_of_job(index: &Index, job: &Workload, node: &str) -> usize {
 
 /// The Job's pods on other nodes that go before this one. Of two that are both closed, the first by name does.
 fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
-    let place_in_line = |node: &NodeRow| {
-        let is_draining = index.claim_of(node).is_some_and(|claim| claim.metadata.is_deleting());
-        (!node.has_taint(keys::DISRUPTED_TAINT), !is_draining, node.metadata.name.clone())
-    };
-    let Some(own_place) = index.nodes.get(node).map(|node| place_in_line(node)) else { return 0 };
-    let closed = index.nodes.values().filter(|other| other.has_taint(keys::DISRUPTED_TAINT));
-    let earlier = closed.filter(|other| place_in_line(other) < own_place);
-    earlier.map(|other| pods_of_job(index, job, &other.metadata.name)).sum()
+    let mut line = Vec::new();
+    for claim in index.claims.values() {
+        let Some(name) = claim.status.node_name.as_deref() else { continue };
+        let row = index.nodes.get(name);
+        if claim.metadata.is_deleting() || row.is_some_and(|row| row.has_taint(keys::DISRUPTED_TAINT)) {
+            line.push((row.is_some(), !claim.metadata.is_deleting(), name));
+        }
+    }
+    line.sort_unstable();
+    line.iter().take_while(|(.., name)| *name != node).map(|(.., name)| pods_of_job(index, job, name)).sum()
 }
 
 fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
@@ -99,6 +101,10 @@ fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
         return true;
     }
     let (Some(left), Some(node)) = (left, pod.node()) else { return false };
+    if index.controller(job).is_some_and(|controller| controller.wanted.saturating_mul(2) <= left) {
+        // It could lose every pod, and as many that are still ending.
+        return false;
+    }
     let here = pods_of_job(index, job, node);
     here > left as usize || here + pods_leaving_earlier(index, job, node) > left as usize
 }

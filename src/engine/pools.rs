@@ -110,10 +110,9 @@ impl Engine {
         if uptime < seen_at + RETIREMENT_DELAY {
             self.agenda.wake(subject, seen_at + RETIREMENT_DELAY);
         }
-        let is_uninstalled = self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodePool, since)?
-            || self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodeClaim, since)?;
-        if !is_uninstalled {
-            return Ok(());
+        if !self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodePool, since)? {
+            // Its claims look at both answers.
+            return self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodeClaim, since).map(drop);
         }
         // Its claims stay, so the garbage collector must not take them along.
         self.feeds.current_or_uninstalled(Kind::NodeClaim)?;

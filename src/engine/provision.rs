@@ -145,6 +145,12 @@ impl Engine {
                 .for_each(|(_, why)| *why = Refusal::Volume(format!("its volumes cannot be checked: {obstacle}")));
         }
         if !snapshot.pods.is_empty() || !snapshot.refused.is_empty() {
+            let wants_rooms = self.returns.is_watching() || self.index.claims.values().any(|claim| is_retired(claim));
+            // With a kind out of sight, every pool looks unable to take a pod.
+            let sees_storage = storage.into_iter().all(|kind| self.feeds.current(&kind.into()).is_ok());
+            if wants_rooms && sees_storage && self.sees_all_protections().is_ok() && !self.resolving.is_due {
+                self.rooms.expect_plan(&self.index);
+            }
             self.batch.is_planning = true;
             self.start(Job::Provision(snapshot));
         }
@@ -170,9 +176,13 @@ impl Engine {
         let unplaced = plan.unplaced.iter().filter(|(pod, _)| self.index.pods.contains_key(pod));
         self.batch.finish(unplaced.count());
         if std::mem::take(&mut self.batch.is_outdated) {
+            self.rooms = Rooms::default();
             return self.batch.hurry();
         }
-        self.note_rooms(snapshot, plan);
+        if self.rooms.take_plan(snapshot, plan, self.now.uptime) {
+            self.returns.is_stale = true;
+            self.mark_retired_claims();
+        }
         if !self.note_buffer_room(snapshot, plan) {
             self.batch.retry_at.get_or_insert(self.now.uptime + RETRY_INTERVAL);
         }
@@ -235,18 +245,6 @@ impl Engine {
                     why,
                 ));
             }
-        }
-    }
-
-    fn note_rooms(&mut self, snapshot: &Snapshot, plan: &Plan) {
-        let is_asked_for = self.returns.is_watching() || self.index.claims.values().any(|claim| is_retired(claim));
-        // With a kind out of sight, every pool looks unable to take a pod.
-        let can_see = self.sees_all_protections().is_ok() && !self.resolving.is_due;
-        self.rooms =
-            if is_asked_for && can_see { Rooms::of(snapshot, plan, self.now.uptime) } else { Rooms::default() };
-        if is_asked_for {
-            self.returns.is_stale = true;
-            self.mark_retired_claims();
         }
     }
 

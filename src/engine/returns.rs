@@ -102,7 +102,7 @@ impl Drain {
             shortfall.is_overdue |=
                 last.is_some_and(|last| last.is_overdue) || uptime >= shortfall.since + shortfall.timeout();
             let is_written_off = match &shortfall.cause {
-                Lack::Unschedulable(pod) => may_strand && rooms.has_none_for(index, pod, pool),
+                Lack::Unschedulable(pod) => may_strand && rooms.has_none_for(index, pod),
                 Lack::NotCreated if before.workload.watched_kind().is_none() => {
                     let has_pods = members.has_running_pods(&before.workload);
                     uptime >= shortfall.since + if has_pods { CUSTOM_TIMEOUT_WITH_PODS } else { CUSTOM_TIMEOUT }

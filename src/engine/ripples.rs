@@ -126,6 +126,13 @@ impl Engine {
                     self.batch.trigger(uptime)
                 }
             }
+            (_, Some(Row::Node(new)))
+                if new.has_taint(keys::DISRUPTED_TAINT)
+                    && index.nodes.get(name).is_some_and(|old| !old.has_taint(keys::DISRUPTED_TAINT))
+                    && index.claim_of(new).is_some_and(|claim| claim.metadata.is_deleting()) =>
+            {
+                self.batch.trigger(uptime);
+            }
             (_, Some(Row::Document(new))) => {
                 *is_due |= index.inventory.documents.get(&new.group_kind()).and_then(|all| all.get(name)) != Some(new);
             }

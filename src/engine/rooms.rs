@@ -7,7 +7,7 @@ use crate::{
     api::condition::INITIALIZED,
     model::{
         keys,
-        names::{ClaimName, NamespacedName},
+        names::{ClaimName, NamespacedName, Uid},
     },
     plan::{Plan, Target, Why},
     state::{
@@ -40,31 +40,53 @@ pub enum RoomAwaited {
     Pool(NamespacedName, String),
 }
 
+/// What decides whether some pool can take a pod.
+#[derive(Clone, Default, PartialEq)]
+struct Pools {
+    editions: Vec<(Uid, i64)>,
+    /// Why a pool that might take a pod cannot be asked yet. A renamed pool looks like this at first.
+    unready: Option<String>,
+}
+
+impl Pools {
+    fn of(index: &Index) -> Self {
+        let live = || index.our_pools().filter(|(_, pool)| !pool.metadata.is_deleting());
+        Self {
+            editions: live().map(|(_, pool)| (pool.metadata.uid.clone(), pool.metadata.generation)).collect(),
+            unready: live().find_map(|(name, pool)| {
+                Some(format!("NodePool {name} might take it, but {}", why_unready(index, pool)?))
+            }),
+        }
+    }
+}
+
+fn why_unready(index: &Index, pool: &Pool) -> Option<String> {
+    let Some(replicas) = pool.spec.replicas else { return index.class_of_pool(pool).err() };
+    let members = index.our_claims().filter(|it| it.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name));
+    let ready = members.filter(|claim| claim.status.conditions.is_true(INITIALIZED)).count();
+    let is_short = i64::try_from(ready).is_ok_and(|ready| ready < i64::from(replicas));
+    is_short.then(|| format!("it has only {ready} of its {replicas} nodes"))
+}
+
 #[derive(Default)]
 pub struct Rooms {
     planned_at: Duration,
     by_pod: BTreeMap<NamespacedName, Room>,
-}
-
-/// Why another pool, which might take a pod, cannot be asked yet. A renamed pool looks like this at first.
-fn unready_pool(index: &Index, own: Option<&Pool>) -> Option<String> {
-    let is_other = |pool: &Pool| own.is_none_or(|own| own.metadata.name != pool.metadata.name);
-    for (name, pool) in index.our_pools().filter(|(_, pool)| is_other(pool) && !pool.metadata.is_deleting()) {
-        if let Err(why) = index.class_of_pool(pool) {
-            return Some(format!("NodePool {name} might take it, but {why}"));
-        }
-        let Some(replicas) = pool.spec.replicas else { continue };
-        let members = index.our_claims().filter(|it| it.metadata.labels.value(keys::NODE_POOL) == Some(name));
-        let ready = members.filter(|it| it.status.conditions.is_true(INITIALIZED)).count();
-        if i64::try_from(ready).is_ok_and(|ready| ready < i64::from(replicas)) {
-            return Some(format!("NodePool {name} might take it, but has only {ready} of its {replicas} nodes"));
-        }
-    }
-    None
+    /// As they were for that plan.
+    pools: Pools,
+    /// As they were for the plan that is being made, if its rooms are wanted.
+    next_pools: Option<Pools>,
 }
 
 impl Rooms {
-    pub fn of(snapshot: &Snapshot, plan: &Plan, uptime: Duration) -> Self {
+    /// Call it when a plan is begun whose rooms are wanted.
+    pub fn expect_plan(&mut self, index: &Index) {
+        self.next_pools = Some(Pools::of(index));
+    }
+
+    /// Returns whether the plan's rooms were wanted.
+    pub fn take_plan(&mut self, snapshot: &Snapshot, plan: &Plan, uptime: Duration) -> bool {
+        let Some(pools) = std::mem::take(self).next_pools else { return false };
         let mut by_pod = BTreeMap::new();
         for (pod, target) in &plan.placements {
             let room = match target {
@@ -79,12 +101,15 @@ impl Rooms {
             let room = if matches!(**why, Why::Shortage(_)) { Room::Later(why.to_string()) } else { Room::Nowhere };
             by_pod.insert(pod.clone(), room);
         }
-        Self { planned_at: uptime, by_pod }
+        *self = Self { planned_at: uptime, by_pod, pools, next_pools: None };
+        true
     }
 
     /// Whether no pool can take the pod, now or once it is ready.
-    pub fn has_none_for(&self, index: &Index, pod: &NamespacedName, own: Option<&Pool>) -> bool {
-        matches!(self.by_pod.get(pod), Some(Room::Nowhere)) && unready_pool(index, own).is_none()
+    pub fn has_none_for(&self, index: &Index, pod: &NamespacedName) -> bool {
+        matches!(self.by_pod.get(pod), Some(Room::Nowhere))
+            && self.pools.unready.is_none()
+            && self.pools == Pools::of(index)
     }
 
     /// The claims that are to take a node's pods.
@@ -110,11 +135,11 @@ impl Rooms {
                 Room::Ready(_) => {}
                 Room::Coming => return Err(RoomAwaited::Node(key.clone())),
                 Room::Later(why) => return Err(RoomAwaited::Pool(key.clone(), why.clone())),
-                Room::Nowhere => {
-                    if let Some(why) = unready_pool(index, index.pool_of(claim).map(|pool| &**pool)) {
-                        return Err(RoomAwaited::Pool(key.clone(), why));
-                    }
-                }
+                Room::Nowhere => match &self.pools.unready {
+                    Some(why) => return Err(RoomAwaited::Pool(key.clone(), why.clone())),
+                    None if self.has_none_for(index, key) => {}
+                    None => return Err(RoomAwaited::Plan),
+                },
             }
             is_stale = now.uptime > self.planned_at + FRESHNESS;
         }

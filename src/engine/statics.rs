@@ -45,6 +45,16 @@ impl Engine {
         {
             return None;
         }
+        let is_in_doubt = |claim: &Arc<Claim>| {
+            claim.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
+                && claim.metadata.is_deleting()
+                && self.index.machine_of(claim).is_some()
+                && !self.is_meant_to_go(claim)
+        };
+        // If the claim was deleted by mistake, its node stays.
+        if self.index.our_claims().any(is_in_doubt) {
+            return None;
+        }
         let stand_ins = self.stand_ins(pool);
         Roster::of(&self.index, pool, |claim| {
             let name = claim.metadata.name.as_str();

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 pub use super::volumes::{Attachment, Volumes};
 use super::{
     controller::Workload,
-    fact::{Claim, Daemon},
+    fact::{Claim, Daemon, NodeRow},
     index::Index,
     pod::{Control, PodRow, Stage},
     pools::PoolView,
@@ -25,6 +25,7 @@ use crate::{
         condition::{DISRUPTION_REASON, INTERRUPTED, POOL_DELETED, SCALED_DOWN, UNHEALTHY},
         pod::SpreadConstraint,
     },
+    capi::inventory::Origin,
     catalog::overlay::Overlays,
     model::{
         Text,
@@ -220,6 +221,7 @@ impl Index {
                 Purpose::Disruption(nodes) if nodes.contains(node) => movable.push(at),
                 _ if !view.is_leaving => {}
                 Purpose::Steering => {}
+                _ if claim.is_some_and(|claim| self.may_be_deleted_by_mistake(claim)) => {}
                 Purpose::Provisioning if claim.is_some_and(|it| is_provided_for(it, now) && !is_doomed(it)) => {}
                 _ => {
                     let moves = |pod: &PodRow| self.needs_room_elsewhere(claim.map(Arc::as_ref), pod, now);
@@ -304,6 +306,16 @@ impl Index {
         let Some(row) = self.nodes.get(node) else { return false };
         self.claim_of(row).is_none_or(|claim| !claim.spec.node_class_ref.is_ours())
             || self.tenancy(node).residents.iter().any(is_victim)
+    }
+
+    /// A claim is also deleted when our CRDs or its pool are lost, and its node then stays. Closing the node shows that
+    /// the controller has ruled that out.
+    pub fn may_be_deleted_by_mistake(&self, claim: &Claim) -> bool {
+        let is_open = |node: Arc<NodeRow>| !node.has_taint(keys::DISRUPTED_TAINT) && !node.metadata.is_deleting();
+        self.inventory.origin == Origin::Server
+            && claim.metadata.is_deleting()
+            && !is_doomed(claim)
+            && self.node_of(claim).is_some_and(is_open)
     }
 
     /// Whether a pod on a node that is leaving can be expected to go, and to have a successor.

@@ -6,8 +6,8 @@ use karpenter_capi::testkit::sim::world::{Sabotage, Tally, Weather, play};
 
 use crate::support::scale;
 
-/// On every core.
-pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
+/// Prints every write if `STORY=1`.
+pub fn tell_story() {
     if scale("STORY", 0) > 0 {
         _ = tracing_subscriber::fmt()
             .without_time()
@@ -16,6 +16,11 @@ pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
             .with_max_level(tracing::Level::DEBUG)
             .try_init();
     }
+}
+
+/// On every core.
+pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
+    tell_story();
     let (left, outcome) = (Mutex::new(runs.iter()), Mutex::new((Tally::new(), Vec::new())));
     let work = || {
         for (seed, weather) in std::iter::from_fn(|| left.lock().unwrap().next()) {

@@ -12,5 +12,7 @@ mod metrics;
 mod model;
 mod offline;
 #[cfg(feature = "demo")]
+mod scenarios;
+#[cfg(feature = "demo")]
 mod storms;
 mod support;

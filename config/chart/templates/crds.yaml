@@ -4,7 +4,7 @@
 {{- if not $files -}}
   {{- fail "the chart's link to crds/ is lost, as in a Flux GitRepository; apply crds/ yourself and set installCRDs=false" -}}
 {{- end -}}
-{{- /* Deleting the NodeClaim CRD would remove every node. */ -}}
+{{- /* Deleting a CRD deletes the user's pools and NodeClasses with it. */ -}}
 {{- $kept := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" -}}
 {{- range $path, $_ := $files }}
 {{- $crd := $.Files.Get $path | fromYaml }}

@@ -52,8 +52,15 @@ impl Pass<'_> {
             }
             return None;
         }
-        if self.status.conditions.is_true(REPAIR_DEFERRED) {
-            self.set(REPAIR_DEFERRED, Verdict::fails("Resumed", "its toleration has started again"));
+        let began = self.node.as_ref().and_then(|node| node.readiness_changed_at());
+        // An outage may have kept us from storing the hold while it lasted.
+        let held = self.engine.resumed_at.max(self.memo().repair_deferred_at).map(|at| stored_time(at).0);
+        let conditions = &mut self.status.conditions;
+        if conditions.is_true(REPAIR_DEFERRED) || held > conditions.changed_at(REPAIR_DEFERRED).max(began) {
+            let resumed = if conditions.is_true(REPAIR_DEFERRED) { now } else { held.unwrap_or(now) };
+            conditions.remove(REPAIR_DEFERRED);
+            let verdict = Verdict::fails("Resumed", "its toleration has started again");
+            conditions.set(REPAIR_DEFERRED, verdict, self.claim.metadata.generation, resumed);
         }
         match health {
             Health::Failed(failure, why) => Some((failure, why)),

@@ -100,8 +100,11 @@ impl Pass<'_> {
         if let Some(id) = self.engine.move_of(&self.name).map(|underway| underway.order.id.clone()) {
             self.engine.call_off(&id, Fault::Nobody, why);
         }
-        if self.claim.metadata.annotations.contains(keys::MOVE) {
+        let has_other_reason =
+            self.claim.status.conditions.get(DISRUPTION_REASON).is_some() && !is_retired(&self.claim);
+        if self.claim.metadata.annotations.contains(keys::MOVE) || has_other_reason {
             self.reopen(node)?;
+            self.write_status()?;
         }
         if self.engine.sees_all_protections().is_err() {
             self.engine.poll(&self.subject, BLOCKED_POLL_SECONDS);

@@ -19,16 +19,27 @@ use crate::{
         displaced::{Displacement, baselines},
     },
     engine::{
-        Halt, Step,
+        Engine, Halt, Step,
         gate::{self, Force, Request},
         make,
         protocol::{Call, Severity},
     },
     model::{duration::after, keys, labels::Labels, taint::Taint},
-    state::{fact::NodeRow, snapshot::is_retired},
+    state::{
+        fact::{Claim, NodeRow},
+        snapshot::is_retired,
+    },
 };
 
 const LINGERING: Duration = Duration::from_secs(60);
+
+impl Engine {
+    /// Whether we have deleted the claim ourselves, or have found that whoever did meant its node to go now.
+    pub(in crate::engine) fn is_meant_to_go(&self, claim: &Claim) -> bool {
+        let memo = self.claims.get(claim.metadata.name.as_str());
+        has_begun_draining(claim) || memo.is_some_and(|memo| memo.verdict.is_some() || memo.may_drain)
+    }
+}
 
 impl Pass<'_> {
     pub(super) fn terminate(&mut self) -> Step {
@@ -45,7 +56,7 @@ impl Pass<'_> {
 
     fn remove_everything(&mut self) -> Step {
         let claim = self.claim.clone();
-        let is_meant = self.memo().verdict.is_some() || self.memo().may_drain || has_begun_draining(&claim);
+        let is_meant = self.engine.is_meant_to_go(&claim);
         if !is_meant {
             self.engine.keep_node_if_crd_is_deleted(&claim)?;
         }
@@ -127,8 +138,7 @@ impl Pass<'_> {
         }
         let (engine, name) = (&*self.engine, &node.metadata.name);
         let (index, is_retirement) = (&engine.index, is_retired(&self.claim));
-        let pool = index.pool_of(&self.claim).map(|pool| &**pool);
-        let workloads = baselines(index, name, |pod| !is_retirement || !engine.rooms.has_none_for(index, pod, pool));
+        let workloads = baselines(index, name, |pod| !is_retirement || !engine.rooms.has_none_for(index, pod));
         if workloads.is_empty() {
             return Ok(());
         }

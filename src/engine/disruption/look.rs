@@ -40,7 +40,8 @@ pub struct Look {
     epoch: u64,
     /// The epoch that the latest look saw.
     epoch_tried: u64,
-    seen: (Allowances, Restraints),
+    /// The budgets, the shortages and the outdated nodes of the latest look. Time alone changes these.
+    seen: (Allowances, Restraints, BTreeSet<ClaimName>),
     last_at: Duration,
     due_at: Duration,
     is_thinking: bool,
@@ -161,7 +162,10 @@ impl Engine {
             self.disruption.look.epoch_tried = self.disruption.look.epoch;
             return self.validate(&claims, census, allowances);
         }
-        let (look, seen) = (&mut self.disruption.look, (allowances.clone(), self.index.restraints(self.now.wall)));
+        let (look, seen) = (
+            &mut self.disruption.look,
+            (allowances.clone(), self.index.restraints(self.now.wall), census.outdated.clone()),
+        );
         look.epoch += u64::from(std::mem::replace(&mut look.seen, seen.clone()) != seen);
         look.epoch_tried = look.epoch;
         census.candidates.retain(|node| node.last_tried < look.epoch);

@@ -11,7 +11,7 @@ use super::{
     machines::Fate,
     store::is_deleting,
 };
-use crate::{api::kind::Kind, capi::inventory::text, model::keys, sim::admin::name};
+use crate::{capi::inventory::text, model::keys, sim::admin::name};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Propagation {
@@ -170,11 +170,13 @@ impl World {
     }
 
     /// Once they are gone and `delay` has passed, they are installed again with the NodeClass and the pools.
-    pub fn delete_crds_for(&mut self, kinds: &[Kind], delay: Duration) {
+    pub fn delete_crds_for(&mut self, kinds: &[&str], delay: Duration) {
         let own = [keys::NODE_CLASS_KIND, "NodePool"].into_iter().flat_map(|kind| self.store.all(kind));
         let in_git: Vec<_> = own.filter(|object| !is_deleting(object)).map(|object| as_in_git(object)).collect();
         self.note_lost_claims();
-        kinds.iter().for_each(|kind| self.delete_crd(*kind));
+        for kind in OWN_KINDS.into_iter().filter(|kind| kinds.contains(&kind.name())) {
+            self.delete_crd(kind);
+        }
         self.after(delay, |world| world.install_again(in_git));
     }
 

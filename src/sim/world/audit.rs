@@ -223,9 +223,13 @@ impl World {
             .seen(self.clock, seen_after)
             .chain(self.witness.mass_failures.seen(self.clock, seen_after));
         let last = holds.filter(|hold| spell.start + seen_after < hold.end).map(|hold| hold.end).max();
+        // That a hold has been is recorded on the claim.
+        let is_forgotten = self.witness.claims_lost_at.is_some_and(|lost| spell.start < lost);
         match last {
             Some(end) if end == self.clock => Err("many nodes are failing at once, or the Cluster is paused".into()),
-            Some(end) if self.clock + slack < end + wait => Err("its toleration did not start again".into()),
+            Some(end) if self.clock + slack < end + wait && !is_forgotten => {
+                Err("its toleration did not start again".into())
+            }
             _ => Ok(true),
         }
     }
@@ -243,9 +247,12 @@ impl World {
             let has_pods = self.workloads.on(node).next().is_some();
             return match self.has_failed(node) {
                 Ok(true) => Ok(Excuse::Failed),
-                Err(why) if is_wanted && (has_pods || !self.consolidates(&vm.pool)) => Err(why),
+                Err(why) if is_wanted && !vm.fate.answers() && (has_pods || !self.consolidates(&vm.pool)) => Err(why),
                 _ => Ok(Excuse::Voluntary),
             };
+        }
+        if self.has_failed(node).unwrap_or(true) {
+            return Ok(Excuse::Failed);
         }
         // The cloud's answer to this launch may not have been seen yet when another like it was refused.
         let is_given_up = self

@@ -16,6 +16,7 @@ use super::{
     store::is_deleting,
 };
 use crate::{
+    capi::inventory::text,
     model::keys,
     sim::{admin::name, live::Shortfall},
 };
@@ -225,8 +226,8 @@ impl World {
                 self.restore(Restore::Anew { keeps_owners });
             }
             Scenario::DeletedCrds => {
-                let only = pick(&mut self.random, OWN_KINDS);
-                let kinds = if self.random.random_bool(0.5) { OWN_KINDS.to_vec() } else { vec![only] };
+                let all = OWN_KINDS.map(|kind| kind.name());
+                let kinds = if self.random.random_bool(0.5) { all.to_vec() } else { vec![pick(&mut self.random, all)] };
                 let delay = self.some_seconds(1..400);
                 self.delete_crds_for(&kinds, delay);
             }
@@ -437,6 +438,26 @@ impl World {
         self.script.lifted_at = Some(self.clock);
     }
 
+    /// The users delete the static pools that have nothing to launch from, and the nodes whose pool they have given up.
+    fn delete_leftovers(&mut self) {
+        if OWN_KINDS.iter().any(|kind| self.is_crd_deleted(kind.name())) {
+            return;
+        }
+        let has_class = self.get(keys::NODE_CLASS_KIND, "default").is_some_and(|class| !is_deleting(&class));
+        for pool in self.list("NodePool").iter().filter(|pool| !is_deleting(pool)) {
+            if self.script.is_cluster_deleted || !has_class {
+                self.delete("NodePool", name(pool));
+            }
+        }
+        for claim in self.list("NodeClaim").iter().filter(|claim| !is_deleting(claim)) {
+            let pool = text(&claim["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default();
+            // Nodes that were kept through a loss of our objects say so in an event.
+            if !self.store.has("NodePool", pool) && self.witness.claims_lost_at.is_some() {
+                self.delete("NodeClaim", name(claim));
+            }
+        }
+    }
+
     /// The operator deletes a node that is really lost where the manual says that the brake keeps it.
     fn inspect(&mut self) {
         let lost = self.cloud.vms.iter().filter(|(_, vm)| {
@@ -448,6 +469,9 @@ impl World {
         for claim in claims {
             self.count("brake: left to the operator");
             self.delete("NodeClaim", &claim);
+        }
+        if self.script.lifted_at.is_some() {
+            self.delete_leftovers();
         }
         if let Err(broken) = self.audit_idleness() {
             self.broken_promise = Some(broken);

@@ -64,6 +64,11 @@ impl World {
         self.store.all(kind).cloned().collect()
     }
 
+    /// In the workload cluster of the controller that [`Self::start_stranger`] has started.
+    pub fn get_elsewhere(&self, kind: &str, name: &str) -> Option<Rc<Value>> {
+        self.other_cluster.find(kind, "", name)
+    }
+
     /// Past every finalizer, as when it is lost.
     pub fn erase(&mut self, kind: &str, name: &str) {
         if let Some(object) = self.get(kind, name) {

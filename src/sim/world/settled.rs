@@ -129,7 +129,7 @@ impl World {
         }
         for pool in self.store.all("NodePool") {
             let own = self.cloud.vms.values().filter(|vm| vm.pool == name(pool)).count() as u64;
-            let replicas = pool["spec"]["replicas"].as_u64().filter(|_| !self.script.is_cluster_deleted).unwrap_or(own);
+            let replicas = pool["spec"]["replicas"].as_u64().unwrap_or(own);
             require(replicas == own, || format!("the static pool has {own} nodes, not {replicas}"))?;
             require(pool["metadata"]["annotations"][keys::DISPLACED].is_null(), || {
                 format!("NodePool {} still waits for evicted pods", name(pool))

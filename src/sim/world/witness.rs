@@ -79,9 +79,12 @@ impl Spells {
 }
 
 impl Witness {
+    /// Replicas are alike, so the pod that is back is taken to be the one that settles a node, if there is one.
     pub fn note_ready(&mut self, app: usize) {
-        if let Some(oldest) = self.debts.iter().position(|debt| debt.app == app) {
-            self.debts.remove(oldest);
+        let owed_by = |node: &str| self.debts.iter().filter(|debt| debt.node == node).count();
+        let own = (0..self.debts.len()).filter(|at| self.debts[*at].app == app);
+        if let Some(paid) = own.min_by_key(|at| owed_by(&self.debts[*at].node)) {
+            self.debts.remove(paid);
         }
     }
 

@@ -1,0 +1,176 @@
+//! Orders of events that few storms have. Each asserts that its race took place.
+
+use super::*;
+
+fn snag(world: &mut World, words: &str, delay: u64, crashes: bool) {
+    world.snag(Snag { words: words.into(), delay: seconds(delay), crashes });
+}
+
+fn await_move(world: &mut World) {
+    world
+        .run_until(minutes(2), |world| moving_claims(world) > 0 && world.vms().len() > world.pods("web").len())
+        .unwrap();
+}
+
+#[test]
+fn moves_of_two_reasons_keep_to_the_tighter_budget() {
+    let budgets = json!([{"nodes": "100%"}, {"nodes": "1", "reasons": ["Drifted"]}]);
+    let mut world = running(json!({"disruption": {"budgets": budgets}}), [App::apart("web", 4)]);
+    world.set_boot_time(seconds(14));
+    relabel(&mut world, "default");
+    world.change_app("web", |app| app.replicas = 2);
+    let has_both = |world: &World| {
+        let orders: Vec<_> =
+            world.list("NodeClaim").iter().map(|it| it["metadata"]["annotations"][MOVE].to_string()).collect();
+        ["Drifted", "Empty"].iter().all(|reason| orders.iter().any(|order| order.contains(reason)))
+    };
+    world.run_until(minutes(2), has_both).unwrap();
+    world.settle().unwrap();
+    assert_eq!(world.vms().len(), 2);
+}
+
+#[test]
+fn a_move_of_the_cluster_that_one_watch_shows_late_loses_no_node() {
+    for late in ["Cluster", "Machine", "AzureMachine"] {
+        let mut world = running(json!({}), [App::apart("web", 2)]);
+        let (vms, uid) = (world.vms(), world.get("Cluster", "demo").unwrap()["metadata"]["uid"].clone());
+        world.delay_watch(late, minutes(4));
+        world.move_cluster();
+        world.settle().unwrap();
+        assert_ne!(world.get("Cluster", "demo").unwrap()["metadata"]["uid"], uid);
+        assert_eq!(world.vms(), vms, "{late}");
+    }
+}
+
+#[test]
+fn the_children_of_a_lost_claim_are_the_rebuilt_claims() {
+    let mut world = World::scripted();
+    world.create(pool("default"));
+    world.deploy(App::new("web", 1));
+    world.set_boot_time(minutes(3));
+    snag(&mut world, "create KubeadmConfig", 5, true);
+    world.run_until(minutes(1), World::is_snagged).unwrap();
+    world.restore(Restore::WithoutClaims);
+    assert_eq!((world.list("AzureMachine").len(), world.list("KubeadmConfig").len()), (1, 0));
+    let machine = text(&world.list("Machine")[0]["metadata"]["name"]).to_string();
+    world.run_for(seconds(200)).unwrap();
+    assert!(world.claim_of(&machine).is_some());
+    world.settle().unwrap();
+}
+
+#[test]
+fn a_pool_that_the_watch_shows_from_before_a_restore_costs_no_node() {
+    let mut world = running(json!({}), [App::apart("web", 2)]);
+    let vms = world.vms();
+    world.delay_watch("NodePool", minutes(1));
+    world.restore(Restore::Anew { keeps_owners: true });
+    world.run_until(seconds(1), |world| deleting_claims(world) == 2).unwrap();
+    world.settle().unwrap();
+    assert_eq!((world.vms(), world.tally("VMs")), (vms, 2));
+}
+
+#[test]
+fn a_pool_that_is_deleted_during_a_move_retires_by_its_budget() {
+    for propagation in [Propagation::Background, Propagation::Foreground] {
+        let mut world = running(budget("2"), [App::apart("web", 4)]);
+        relabel(&mut world, "default");
+        await_move(&mut world);
+        world.patch("NodePool", "default", &json!({"spec": budget("1")}));
+        world.delete_pool("default", propagation);
+        world.run_until(minutes(10), |world| world.get("NodePool", "default").is_none()).unwrap();
+        assert_eq!(world.vms(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_restore_while_a_machine_is_being_created_doubles_nothing() {
+    for crashes in [false, true] {
+        let mut world = World::scripted();
+        world.create(pool("default"));
+        world.deploy(App::new("web", 1));
+        snag(&mut world, "create Machine", 10, crashes);
+        world.run_until(minutes(1), World::is_snagged).unwrap();
+        world.restore(Restore::Anew { keeps_owners: false });
+        assert_eq!((world.list("NodeClaim").len(), world.list("Machine").len()), (1, 0));
+        world.settle().unwrap();
+        assert_eq!((world.tally("VMs"), world.ready_pods("web")), (1, 1));
+    }
+}
+
+#[test]
+fn a_pod_whose_nomination_outlives_its_node_gets_another() {
+    let mut world = World::scripted();
+    world.create(pool("default"));
+    world.deploy(App::new("web", 1));
+    world.deploy(App { demand: [1000, 1000], ..App::new("other", 1) });
+    world.run_for(seconds(1)).unwrap();
+    let nominated = |world: &World| text(&world.list("Pod")[0]["status"]["nominatedNodeName"]).to_string();
+    world.run_until(minutes(1), |world| !nominated(world).is_empty()).unwrap();
+    let node = nominated(&world);
+    world.stall_scheduler(true);
+    world.kill_controller();
+    world.delete("Machine", &node);
+    world.run_for(seconds(5)).unwrap();
+    world.start_controller();
+    world.run_until(minutes(2), |world| world.get("Node", &node).is_none()).unwrap();
+    assert_eq!(nominated(&world), node);
+    world.stall_scheduler(false);
+    world.settle().unwrap();
+    assert_eq!([world.ready_pods("web"), world.ready_pods("other")], [1, 1]);
+}
+
+#[test]
+fn a_cluster_that_is_deleted_during_a_move_leaves_no_claim() {
+    let mut world = running(json!({}), [App::apart("web", 2)]);
+    relabel(&mut world, "default");
+    await_move(&mut world);
+    world.delete_cluster();
+    world.run_until(minutes(5), |world| world.list("NodeClaim").is_empty()).unwrap();
+    assert_eq!((world.vms().len(), world.list("Node").len()), (0, 1));
+}
+
+#[test]
+fn a_static_node_whose_move_is_called_off_is_not_taken_for_surplus() {
+    for scales_down in [false, true] {
+        let mut world = running(json!({"replicas": 2}), [App::apart("web", 2)]);
+        let pods = world.pods("web");
+        relabel(&mut world, "default");
+        await_move(&mut world);
+        world.change_app("web", |app| app.annotation = Some(DO_NOT_DISRUPT));
+        world.run_until(seconds(10), |world| !world.writes(&["is called off"]).is_empty()).unwrap();
+        if scales_down {
+            world.patch("NodePool", "default", &json!({"spec": {"replicas": 1}}));
+        }
+        world.run_for(minutes(60)).unwrap();
+        assert_eq!(world.pods("web"), pods);
+        world.change_app("web", |app| (app.annotation, app.replicas) = (None, 1));
+        world.settle().unwrap();
+    }
+}
+
+#[test]
+fn a_static_node_whose_move_needs_more_room_is_not_taken_for_surplus() {
+    let mut world = running(json!({"replicas": 2}), [App::apart("web", 2)]);
+    world.create(pool("elastic"));
+    relabel(&mut world, "default");
+    await_move(&mut world);
+    // The newcomer takes the replacement as soon as it opens.
+    world.patch("NodePool", "elastic", &json!({"spec": {"limits": {"nodes": "0"}}}));
+    world.change_app("web", |app| app.replicas = 3);
+    world.run_until(minutes(1), |world| world.ready_pods("web") == 3).unwrap();
+    world.patch("NodePool", "elastic", &json!({"spec": {"limits": null}}));
+    world.settle().unwrap();
+    assert_said(&world, &["as room was taken meanwhile"]);
+    assert_eq!(world.writes(&["Retiring the node"]), [""; 0]);
+}
+
+#[test]
+fn a_move_that_was_undone_is_not_repeated_while_nothing_changes() {
+    // Admission makes each successor larger than the pod that it follows, which no move can know.
+    let app =
+        App { demand: [6000, 1000], shrinks_to: Some(200), annotation: Some(("vpaUpdates", "")), ..App::new("jvm", 1) };
+    let mut world = running(json!({}), [app]);
+    world.run_for(minutes(24 * 60)).unwrap();
+    assert_said(&world, &["was undone by new nodes"]);
+    assert_eq!((world.tally("evictions"), world.ready_pods("jvm")), (1, 1));
+}

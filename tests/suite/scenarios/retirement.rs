@@ -1,0 +1,95 @@
+//! The nodes of a pool that is deleted, renamed or scaled down go only once their pods have somewhere to go.
+
+use super::*;
+
+const BOTH: [Propagation; 2] = [Propagation::Background, Propagation::Foreground];
+
+/// Fails if the app's pods ever wait for a node.
+fn run_without_a_gap(world: &mut World, app: &str, old: &[String]) {
+    let (replicas, mut short_for) = (world.ready_pods(app), 0);
+    for _ in 0..1800 {
+        world.run_for(seconds(1)).unwrap();
+        short_for = if world.ready_pods(app) < replicas { short_for + 1 } else { 0 };
+        assert!(short_for < 5, "{app} is short of pods at {:?}", world.now());
+    }
+    assert_eq!(survivors(world, old), 0);
+}
+
+#[test]
+fn a_renamed_pool_is_replaced_first() {
+    for propagation in BOTH {
+        for (spec, gap) in [(json!({}), 0), (json!({}), 10), (json!({"replicas": 3}), 0)] {
+            let mut world = running(spec, [App::apart("web", 3)]);
+            let old = world.vms();
+            world.set_boot_time(minutes(3));
+            world.rename_pool("default", "renamed", propagation, seconds(gap));
+            run_without_a_gap(&mut world, "web", &old);
+            assert_eq!((world.get("NodePool", "default"), world.tally("VMs")), (None, 6));
+        }
+    }
+}
+
+#[test]
+fn a_static_pool_that_shrinks_is_replaced_first_where_another_pool_can_take_its_pods() {
+    let mut world = running(json!({"replicas": 3}), [App::apart("web", 3)]);
+    let old = world.vms();
+    world.create(pool("elastic"));
+    world.set_boot_time(minutes(3));
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 0}}));
+    run_without_a_gap(&mut world, "web", &old);
+}
+
+#[test]
+fn a_scale_down_that_is_taken_back_in_time_opens_its_node_again() {
+    let mut world = running(json!({"replicas": 1}), [App::new("web", 1)]);
+    let pods = world.pods("web");
+    world.create(pool("elastic"));
+    world.set_boot_time(minutes(3));
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 0}}));
+    world.run_until(minutes(1), |world| world.tally("VMs") == 2).unwrap();
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 1}}));
+    world.settle().unwrap();
+    assert_eq!((world.pods("web"), world.vms().len()), (pods, 1));
+}
+
+#[test]
+fn a_pool_that_nothing_can_replace_retires_within_its_budget() {
+    for (propagation, has_other_pool) in BOTH.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let team = json!({"template": {"metadata": {"labels": {TEAM: "a"}}}});
+        let mut world = running(team, [App { team: Some("a".into()), ..App::apart("web", 4) }]);
+        if has_other_pool {
+            world.create(pool("other"));
+        }
+        world.delete_pool("default", propagation);
+        world.run_until(minutes(5), |world| world.get("NodePool", "default").is_none()).unwrap();
+        assert_eq!((world.vms().len(), world.tally("evictions"), world.tally("VMs")), (0, 4, 4));
+    }
+}
+
+#[test]
+fn a_pool_waits_for_a_successor_that_is_not_ready_yet() {
+    let mut world = running(json!({}), [App::new("web", 1)]);
+    let old = world.vms();
+    world.create(pool_with("renamed", json!({"template": {"spec": {"nodeClassRef": {"name": "typo"}}}})));
+    world.delete_pool("default", Propagation::Background);
+    world.run_for(minutes(60)).unwrap();
+    assert_eq!(world.tally("evictions"), 0);
+    assert_said(&world, &["event DisruptionBlocked", "NodePool renamed might take it", "typo"]);
+    world.patch("NodePool", "renamed", &json!({"spec": {"template": {"spec": {"nodeClassRef": {"name": "default"}}}}}));
+    run_without_a_gap(&mut world, "web", &old);
+}
+
+#[test]
+fn a_renamed_pool_stops_while_evicted_pods_are_not_back_and_heeds_protections() {
+    for propagation in BOTH {
+        let mut world = running(json!({}), [App::apart("web", 4), App { owner: Owner::Nobody, ..App::new("bare", 1) }]);
+        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        world.rename_pool("default", "renamed", propagation, seconds(0));
+        world.run_for(minutes(60)).unwrap();
+        assert_eq!((world.ready_pods("web"), world.vms().len()), (3, 4));
+        world.change_app("web", |app| app.trouble = None);
+        world.run_for(minutes(60)).unwrap();
+        assert_eq!((world.ready_pods("web"), world.ready_pods("bare"), world.tally("evictions")), (4, 1, 3));
+        assert_said(&world, &["event DisruptionBlocked", "Not retired yet", "has no controller"]);
+    }
+}
