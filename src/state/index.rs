@@ -354,6 +354,10 @@ impl Index {
     pub fn own_nodes(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
         let id = self.machine_of(claim).and_then(|it| it.provider_id.as_ref()).map(ProviderId::normalized);
         let mut nodes = self.nodes_of(claim);
+        // A dump may leave out the Machines, and nothing is done to its Nodes.
+        if self.inventory.origin == Origin::Files {
+            return nodes;
+        }
         nodes.retain(|it| {
             it.provider_id == id || it.metadata.labels.get(keys::NODE_CLAIM) == Some(&claim.metadata.name)
         });

@@ -89,12 +89,11 @@ async fn a_health_checks_verdict_is_carried_out_unless_it_is_skipped(rig: &Rig) 
 #[tokio::test]
 async fn broken_and_lost_nodes_are_replaced_whatever_the_budgets_say() {
     let rig = Rig::without_pools().await;
-    let repair = json!({"conditions": [{"type": "KernelDeadlock", "status": "True", "toleration": "1h"}]});
+    let repair = json!({"conditions": [{"type": "KernelDeadlock", "status": "True", "toleration": "20s"}]});
     rig.apply([class(json!({"repair": repair, "interruption": {"taints": ["example.com/evicting"]}}))]).await;
-    tokio::join!(
-        a_notice_starts_a_replacement_even_for_a_protected_pod(&rig),
-        a_deallocated_vm_is_cleaned_up_and_replaced(&rig),
-        repair_waits_while_too_many_nodes_are_sick(&rig),
-        a_health_checks_verdict_is_carried_out_unless_it_is_skipped(&rig),
-    );
+    // One at a time, or the brake would take them for one failure of the whole cluster.
+    a_notice_starts_a_replacement_even_for_a_protected_pod(&rig).await;
+    a_deallocated_vm_is_cleaned_up_and_replaced(&rig).await;
+    a_health_checks_verdict_is_carried_out_unless_it_is_skipped(&rig).await;
+    repair_waits_while_too_many_nodes_are_sick(&rig).await;
 }

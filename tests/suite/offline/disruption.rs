@@ -145,6 +145,33 @@ fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
 }
 
 #[test]
+fn what_cannot_come_back_keeps_its_node_until_it_is_said_to_be_safe_to_evict() {
+    let wasteful = Dump::new().node("a", "large", cores(1));
+    let safe = |value| json!({"metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": value}}});
+    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "j", "controller": true});
+    let job = |retries| {
+        let spec = json!({"backoffLimit": retries, "parallelism": 0, "template": pod("1", "1Gi")});
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j", "uid": "j"}, "spec": spec});
+        wasteful.clone().with(job).edit("Pod", json!({"metadata": {"ownerReferences": [owner]}}))
+    };
+    assert_eq!(job(1).moves(), ["Underutilized: a -> small"]);
+    let cases = [
+        (wasteful.clone().edit("Pod", json!({"metadata": {"ownerReferences": null}})), "has no controller"),
+        (job(0), "would fail Job default/j"),
+        (wasteful.clone().edit("Pod", safe("false")), "safe-to-evict: \"false\""),
+        (wasteful.clone().edit("Pod", safe("on-completion")), "on-completion"),
+    ];
+    for (dump, why) in cases {
+        assert_eq!(dump.moves(), NONE);
+        dump.clone().edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}})).assert_blocked(why);
+        assert_eq!(dump.edit("Pod", safe("true")).moves(), ["Underutilized: a -> small"]);
+    }
+    let tolerant = wasteful.edit("Pod", json!({"spec": {"tolerations": [{"operator": "Exists"}]}}));
+    assert_eq!(tolerant.moves(), ["Underutilized: a -> small"]);
+    assert_eq!(tolerant.with(guard("g", 0)).moves(), NONE);
+}
+
+#[test]
 fn a_node_stays_while_one_of_its_pods_has_nowhere_to_go() {
     let expired =
         |pod| Dump::new().node("a", "large", vec![pod]).edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));

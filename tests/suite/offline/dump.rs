@@ -80,7 +80,8 @@ impl Dump {
         let status = json!({"capacity": capacity, "conditions": holding(&["Ready"])});
         self.objects.push(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"providerID": name}, "status": status}));
         self.objects.extend(pods.into_iter().enumerate().map(|(at, pod)| {
-            let metadata = json!({"name": format!("{name}-{at}"), "labels": {"app": "a"}});
+            let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "a", "uid": "a", "controller": true});
+            let metadata = json!({"name": format!("{name}-{at}"), "labels": {"app": "a"}, "ownerReferences": [owner]});
             merged(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"nodeName": name}, "status": {"conditions": holding(&["Ready"])}}), pod)
         }));
         self
