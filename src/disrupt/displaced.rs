@@ -28,6 +28,8 @@ pub struct Baseline {
     pub unready: usize,
     /// When its newest pod was created. Any later one is a successor.
     pub newest: Timestamp,
+    /// How many of its pods were created in that second. Times are no finer, so any further one is a successor too.
+    pub as_new: usize,
 }
 
 /// The annotation `displaced`: what a drain has to give back. Its form is stored.
@@ -106,11 +108,13 @@ impl<'a> Members<'a> {
 
     fn baseline(&self, workload: &Workload, node: &str) -> Baseline {
         let placed = self.pods(workload).map(|(_, pod)| pod).filter(|pod| pod.is_placed());
+        let newest = self.pods(workload).map(|(_, pod)| pod.created).max().unwrap_or_default();
         Baseline {
             workload: workload.clone(),
             ready: placed.clone().filter(|pod| pod.is_ready).count(),
             unready: placed.filter(|pod| !pod.is_ready && !is_on(pod, node)).count(),
-            newest: self.pods(workload).map(|(_, pod)| pod.created).max().unwrap_or_default(),
+            newest,
+            as_new: self.pods(workload).filter(|(_, pod)| pod.created == newest).count(),
         }
     }
 
@@ -126,7 +130,9 @@ impl<'a> Members<'a> {
         let succeeded = count(&|pod| pod.phase == Phase::Succeeded && pod.deleted.is_none() && is_successor(pod));
         let ready = count(&|pod| pod.is_placed() && pod.is_ready) + succeeded;
         // A pod that we did not touch and that has failed since is none of the drain's doing.
-        let bystanders = count(&|pod| pod.is_placed() && !pod.is_ready && !is_successor(pod));
+        let early_successors = count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
+        let bystanders =
+            count(&|pod| pod.is_placed() && !pod.is_ready && !is_successor(pod)).saturating_sub(early_successors);
         let (due_ready, due_placed) =
             (before.ready.min(wanted), before.ready.saturating_add(before.unready).min(wanted));
         if ready >= due_ready || ready + bystanders >= due_placed {

@@ -13,7 +13,7 @@ use crate::{
     },
     plan::{PlannedClaim, cheapest_nodes},
     state::{
-        fact::{Claim, Pool},
+        fact::{Claim, NodeRow, Pool},
         index::Index,
         pools::PoolView,
         snapshot::{NodeView, Snapshot, is_retired},
@@ -52,7 +52,20 @@ impl<'a> Roster<'a> {
     }
 
     pub fn missing(&self) -> usize {
-        self.replicas.saturating_sub(self.standing.len())
+        self.replicas.saturating_sub(self.standing.len() + self.unclaimed_nodes())
+    }
+
+    /// The pool's working Nodes whose claim is lost, and whose Machine the watch may not show yet.
+    pub fn unclaimed_nodes(&self) -> usize {
+        let is_unclaimed = |node: &&Arc<NodeRow>| {
+            let labels = &node.metadata.labels;
+            labels.get(keys::NODE_POOL) == Some(&self.pool.metadata.name)
+                && labels.contains(keys::NODE_CLAIM)
+                && node.is_ready
+                && !node.metadata.is_deleting()
+                && self.index.claim_of(node).is_none()
+        };
+        self.index.nodes.values().filter(is_unclaimed).count()
     }
 
     pub fn is_above_replicas(&self) -> bool {

@@ -33,6 +33,9 @@ use crate::{
 
 /// Time for a Node to register, or for claims and pools to be restored or installed again.
 const GRACE: Duration = Duration::from_secs(60);
+/// A claim's labels go back onto its Node if that registers again, and these must not.
+const NODES_OWN_LABELS: [&str; 5] =
+    [keys::HOSTNAME, keys::REGISTERED, keys::INITIALIZED, keys::NODE_CLAIM, keys::EXCLUDE_FROM_LOAD_BALANCERS];
 
 /// The next patch that frees a Machine from a claim's name that another has taken, so that it can get its own.
 fn renaming(taken: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Call {
@@ -100,7 +103,7 @@ impl Engine {
         claim.spec.node_class_ref = class;
         let Meta { labels, annotations, .. } = &mut claim.metadata;
         *labels = node.map(|node| node.metadata.labels.clone()).unwrap_or_default();
-        labels.retain(|key, _| ![keys::HOSTNAME, keys::REGISTERED, keys::INITIALIZED, keys::NODE_CLAIM].contains(&key));
+        labels.retain(|key, _| !NODES_OWN_LABELS.contains(&key));
         for key in keys::RECORDED_ON_MACHINE {
             let Some(value) = recorded.value(key) else { continue };
             labels.set(key, value);

@@ -19,6 +19,8 @@ use crate::{
 
 /// How long a plan may be acted on.
 const FRESHNESS: Duration = Duration::from_secs(5);
+/// How long a plan is believed that says to wait.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 enum Room {
     /// On a node that is Ready, with its claim if it is ours.
@@ -103,6 +105,10 @@ impl Rooms {
         }
         *self = Self { planned_at: uptime, by_pod, pools, next_pools: None };
         true
+    }
+
+    pub fn is_outdated(&self, now: Now) -> bool {
+        now.uptime > self.planned_at + PATIENCE
     }
 
     /// Whether no pool can take the pod, now or once it is ready.

@@ -32,11 +32,17 @@ impl Engine {
         let own = self.index.our_claims().filter(|claim| {
             !claim.metadata.is_deleting() && claim.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
         });
-        own.filter_map(|new| {
-            let old = self.index.claims.get(new.metadata.annotations.value(keys::REPLACES)?).filter(is_outdated)?;
-            Some(((&old.metadata.name).into(), new.status.conditions.is_true(INITIALIZED)))
+        own.flat_map(|new| {
+            let outdated = self.replaced_by(new).filter(is_outdated);
+            outdated.map(|old| ((&old.metadata.name).into(), new.status.conditions.is_true(INITIALIZED)))
         })
         .collect()
+    }
+
+    /// Those of the claims that it was launched to replace that are still there.
+    pub(super) fn replaced_by<'a>(&'a self, new: &'a Claim) -> impl Iterator<Item = &'a Arc<Claim>> {
+        let names = new.metadata.annotations.value(keys::REPLACES).unwrap_or_default();
+        names.split(", ").filter_map(|name| self.index.claims.get(name))
     }
 
     /// `None` unless the pool is static and may be scaled now.
@@ -80,8 +86,8 @@ impl Engine {
         let Some(roster) = self.roster(pool) else { return };
         let (missing, surplus) = (roster.missing(), roster.surplus(self.now.wall));
         let new_nodes = if missing > 0 { roster.new_nodes(self.bare_snapshot(), missing) } else { Ok(Vec::new()) };
-        if !surplus.is_empty() {
-            // Which nodes cost least to lose changes with their pods.
+        if !surplus.is_empty() || roster.unclaimed_nodes() > 0 {
+            // Which nodes cost least to lose changes with their pods, and a Node without a claim wakes no pool.
             self.wake_in(&Subject::Pool(name.clone()), RETRY);
         }
         for claim in surplus {

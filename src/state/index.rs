@@ -11,7 +11,7 @@ use super::{
     buffer::PodModel,
     controller::Controller,
     fact::{Buffer, Catalog, Claim, Class, Daemon, Guard, NodeRow, OverlayRow, Pool, Row},
-    pod::{OwnerKind, PodRow},
+    pod::{OwnerKind, PodRow, Stage},
     pools::Offers,
     tenancy::Tenancy,
     volumes::Storage,
@@ -263,7 +263,7 @@ impl Index {
         self.remove_pod(&key);
         if pod.wants_capacity() {
             self.pending.insert(key.clone());
-        } else if pod.is_untried && !pod.belongs_to_node() {
+        } else if pod.is_untried && pod.stage == Stage::Waiting && !pod.belongs_to_node() {
             self.untried.insert(key.clone());
         }
         if let Some(node) = pod.node() {

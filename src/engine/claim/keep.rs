@@ -57,15 +57,15 @@ impl Engine {
     }
 
     /// It needs no other kind than claims and Nodes, since our other CRDs may be gone already.
-    pub(super) fn keep_node_if_crd_is_deleted(&mut self, claim: &Claim) -> Step {
+    pub(super) fn keep_node_if_crd_is_deleted(&mut self, claim: &Claim, kind: Kind) -> Step {
         if !claim.metadata.is_deleting() || !claim.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
             return Ok(());
         }
         self.feeds.current(&Kind::NodeClaim.into())?;
         let name = ClaimName::from(&claim.metadata.name);
         let since = *self.claims.entry(name.clone()).or_default().deleted_at.get_or_insert(self.now.uptime);
-        if self.is_crd_deleted(&Subject::Claim(name), (Kind::NodeClaim, &claim.metadata), Kind::NodeClaim, since)? {
-            return self.keep_node(claim, "the NodeClaim CRD is deleted");
+        if self.is_crd_deleted(&Subject::Claim(name), (Kind::NodeClaim, &claim.metadata), kind, since)? {
+            return self.keep_node(claim, &format!("the {} CRD is deleted", kind.name()));
         }
         Ok(())
     }

@@ -178,7 +178,7 @@ impl Engine {
             return Ok(());
         };
         if let Err(obstacle) = self.sees_workload() {
-            self.keep_node_if_crd_is_deleted(&claim)?;
+            self.keep_node_if_crd_is_deleted(&claim, Kind::NodeClaim)?;
             return Err(obstacle.into());
         }
         if self.index.is_inherited(&claim) {
@@ -355,6 +355,12 @@ impl Pass<'_> {
     fn live(&mut self) -> Step {
         if !self.claim.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
             return Err(Call::add_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into());
+        }
+        // A claim that was restored from the middle of a drain must not bring its deadline into the next one.
+        if [keys::TERMINATION_TIMESTAMP, keys::DISPLACED].iter().any(|it| self.claim.metadata.annotations.contains(it))
+        {
+            let none = serde_json::json!({keys::TERMINATION_TIMESTAMP: null, keys::DISPLACED: null});
+            return Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, none).into());
         }
         if self.status.capacity.is_empty() {
             (self.status.capacity, self.status.allocatable) = self.engine.index.expected(&self.claim);

@@ -15,7 +15,7 @@ use crate::{
         protocol::{Call, Severity},
         rooms::RoomAwaited,
     },
-    model::{budget::DisruptionReason, keys},
+    model::{budget::DisruptionReason, duration::after, keys},
     state::{fact::NodeRow, snapshot::is_retired},
 };
 
@@ -50,6 +50,9 @@ impl Pass<'_> {
         } else {
             return self.step_back();
         };
+        if self.node.is_none() && self.may_register_again() {
+            return Ok(None);
+        }
         if let Some(node) = self.node.clone()
             && !(self.close_for(cause, reason, why, &node)? && self.has_room() && self.may_go(cause, &node))
         {
@@ -73,6 +76,13 @@ impl Pass<'_> {
                 }
             }
         }
+    }
+
+    /// Its Node may be missing only because of a restore, so it gets as long as any lost node does.
+    fn may_register_again(&mut self) -> bool {
+        let due = after(self.claim.metadata.created(), self.engine.timeouts(&self.claim).for_registration());
+        let was_rebuilt = self.machine.as_ref().is_some_and(|machine| machine.node.is_some());
+        self.has_had_node() || was_rebuilt && !self.has_reached(due)
     }
 
     fn step_back(&mut self) -> Step<Option<Call>> {
@@ -135,7 +145,11 @@ impl Pass<'_> {
         let Some(pool) = self.engine.index.pool_of(&self.claim).cloned() else { return false };
         // A claim that has just been rebuilt does not know yet that its node is in service.
         if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
-            return !node.is_ready || self.claim.metadata.is_deleting();
+            if self.claim.metadata.is_deleting() {
+                // It would never find out, and so never count against the budget.
+                self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            }
+            return !node.is_ready;
         }
         if !self.needs_budget(node) || is_retired(&self.claim) || self.memo().turn != Turn::Waiting {
             return true;
@@ -157,6 +171,11 @@ impl Pass<'_> {
         let Err(awaited) = self.engine.rooms.await_for(&self.engine.index, &self.claim, self.engine.now) else {
             return true;
         };
+        // What the plan was waiting for may have come while it was being made.
+        self.engine.poll(&self.subject, BLOCKED_POLL_SECONDS);
+        if self.engine.rooms.is_outdated(self.engine.now) {
+            self.engine.batch.trigger(self.engine.now.uptime);
+        }
         match awaited {
             RoomAwaited::Plan => self.engine.batch.trigger(self.engine.now.uptime),
             RoomAwaited::Node(_) => {

@@ -58,9 +58,9 @@ impl Pass<'_> {
         let claim = self.claim.clone();
         let is_meant = self.engine.is_meant_to_go(&claim);
         if !is_meant {
-            self.engine.keep_node_if_crd_is_deleted(&claim)?;
+            self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodeClaim)?;
         }
-        let failure = if self.node.is_some() { self.examine() } else { None };
+        let failure = if self.node.is_some() || !is_meant && self.has_had_node() { self.examine() } else { None };
         if let Err(obstacle) = self.engine.active_cluster() {
             self.pause_grace_period(&obstacle);
             self.tell(Severity::Warning, "FailedTermination", format!("The deletion waits: {obstacle}"));
@@ -74,8 +74,9 @@ impl Pass<'_> {
             // The garbage collector deletes all claims of such a pool at once. They still go one by one.
             let waits_for_turn =
                 self.engine.index.deleted_pool_of(&claim).is_some_and(|it| is_deleted_in_foreground(it));
-            if waits_for_turn && failure.is_none() && self.retirement()?.is_none() {
-                return Err(Halt::Wait);
+            if waits_for_turn && failure.is_none() {
+                self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodePool)?;
+                self.retirement()?.ok_or(Halt::Wait)?;
             }
         }
         self.memo().may_drain = true;

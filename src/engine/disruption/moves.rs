@@ -238,7 +238,11 @@ impl Engine {
             order.replacements.push(name.clone());
             let Some(pool) = self.index.pools.get(&planned.pool) else { continue };
             let mut claim = draft::planned(pool, &name, planned, snapshot);
-            claim.metadata.annotations.set(keys::REPLACES, brief_list(&claims));
+            // In a static pool, the replacement of a stand-in stands in for the same node.
+            let leaving = claims.iter().filter_map(|it| self.index.claims.get(it));
+            let originals = leaving.filter(|_| pool.spec.replicas.is_some()).flat_map(|it| self.replaced_by(it));
+            let replaced = claims.iter().map(|it| &**it).chain(originals.map(|it| it.metadata.name.as_str()));
+            claim.metadata.annotations.set(keys::REPLACES, brief_list(replaced));
             let timeouts = self.timeouts(&claim);
             let stages =
                 [timeouts.for_launch(), timeouts.for_registration(), timeouts.for_initialization().unwrap_or(PATIENCE)];

@@ -268,10 +268,13 @@ impl World {
 
     /// The engine's first act against a node.
     fn audit_taking(&mut self, node: &str) -> Result<Excuse, String> {
-        let Some(vm) = self.cloud.vms.get(node) else { return Ok(Excuse::Failed) };
-        let excuse = self.excuse_for(node, vm)?;
-        if excuse == Excuse::Voluntary {
-            self.audit_voluntary(node, &vm.pool)?;
+        // A claim may be given up while the request for its VM is on its way.
+        let mut excuse = Excuse::Failed;
+        if let Some(vm) = self.cloud.vms.get(node) {
+            excuse = self.excuse_for(node, vm)?;
+            if excuse == Excuse::Voluntary {
+                self.audit_voluntary(node, &vm.pool)?;
+            }
         }
         self.witness.takings.insert(node.into(), Taking { excuse, at: self.clock, undone_at: None });
         Ok(excuse)

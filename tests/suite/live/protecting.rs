@@ -18,7 +18,8 @@ fn relabelled() -> Value {
 async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     rig.apply([json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "rationed"}, "value": 0})]).await;
     let template = merged(solitary(), json!({"spec": {"priorityClassName": "rationed"}}));
-    let lane = Lane::open(rig, "rollout", sized(&[SMALL], "on-demand"), 3, template).await;
+    let spec = merged(sized(&[SMALL], "on-demand"), json!({"disruption": {"budgets": [{"nodes": "10%"}]}}));
+    let lane = Lane::open(rig, "rollout", spec, 3, template).await;
     let old = lane.settled(3).await;
     let scope = json!({"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["rationed"]}]});
     let spec = json!({"hard": {"pods": "0"}, "scopeSelector": scope});
