@@ -24,6 +24,7 @@ pub struct Baseline {
     #[serde(flatten)]
     pub workload: Workload,
     pub ready: usize,
+    pub ready_elsewhere: usize,
     /// Its pods on other nodes that were not Ready.
     pub unready: usize,
     /// When its newest pod was created. Any later one is a successor.
@@ -112,6 +113,7 @@ impl<'a> Members<'a> {
         Baseline {
             workload: workload.clone(),
             ready: placed.clone().filter(|pod| pod.is_ready).count(),
+            ready_elsewhere: placed.clone().filter(|pod| pod.is_ready && !is_on(pod, node)).count(),
             unready: placed.filter(|pod| !pod.is_ready && !is_on(pod, node)).count(),
             newest,
             as_new: self.pods(workload).filter(|(_, pod)| pod.created == newest).count(),
@@ -133,8 +135,11 @@ impl<'a> Members<'a> {
         let early_successors = count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
         let bystanders =
             count(&|pod| pod.is_placed() && !pod.is_ready && !is_successor(pod)).saturating_sub(early_successors);
-        let (due_ready, due_placed) =
-            (before.ready.min(wanted), before.ready.saturating_add(before.unready).min(wanted));
+        // Nor does one that was still starting, and is Ready now, make up for a pod that we took.
+        let recovered = count(&|pod| pod.is_placed() && pod.is_ready && !is_successor(pod) && !is_on(pod, node))
+            .saturating_sub(before.ready_elsewhere.saturating_add(early_successors));
+        let due_ready = before.ready.saturating_add(recovered).min(wanted);
+        let due_placed = before.ready.saturating_add(before.unready).min(wanted).max(due_ready);
         if ready >= due_ready || ready + bystanders >= due_placed {
             let has_more = pods.clone().any(|(_, pod)| pod.is_placed() && is_on(pod, node));
             return if has_more { Comeback::SoFar } else { Comeback::Complete };

@@ -45,8 +45,8 @@ pub enum Protection {
     #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
     SeveralPdbs { pod: NamespacedName, pdbs: String },
     #[error(
-        "{pods} of its pods tolerate every taint and so must leave together, but PodDisruptionBudget {pdb} allows \
-         {allowed}; narrow their tolerations, or move one away"
+        "pods that tolerate every taint must leave together, and PodDisruptionBudget {pdb} allows {allowed} of the \
+         {pods} here to go; narrow their tolerations, or move one away"
     )]
     PdbOfTolerantPods { pdb: NamespacedName, pods: usize, allowed: usize },
 }

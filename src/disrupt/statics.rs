@@ -86,7 +86,7 @@ impl<'a> Roster<'a> {
                 node.as_ref().is_some_and(|node| protection::any(index, claim, node, Reason::Empty, now).is_some());
             (
                 !is_retired(claim),
-                index.machine_of(claim).is_some_and(|machine| machine.provider_id.is_some()),
+                index.machine_of(claim).map(|machine| machine.provider_id.is_some()),
                 node.is_some(),
                 is_protected,
                 node.is_some_and(|node| node.is_ready),

@@ -35,7 +35,7 @@ fn storms_leak_nothing_double_nothing_keep_the_budgets_and_end_settled() {
 fn planted_faults_are_caught() {
     let planted = [
         (Sabotage::GenerateNames, Scenario::UpAndDown, "is doubled"),
-        (Sabotage::StripFinalizers, Scenario::UpAndDown, "has leaked"),
+        (Sabotage::StripFinalizers, Scenario::UpAndDown, "has served nobody"),
         (Sabotage::HidePause, Scenario::Move, "nothing was wrong with it"),
         (Sabotage::HideBudgets, Scenario::PrunedPool, "a budget allows"),
         (Sabotage::ForgetTemplates, Scenario::Consolidation, "never settles"),

@@ -289,7 +289,8 @@ impl World {
             }
             _ => {}
         }
-        require(self.claim_on(node).is_some_and(|claim| is_deleting(claim)), || "its claim stays".into())?;
+        let was_just_lost = self.is_news(self.witness.claims_lost_at.as_ref());
+        require(was_just_lost || self.claim_on(node).is_some_and(|it| is_deleting(it)), || "its claim stays".into())?;
         // The claim was deleted by somebody else. That is no order unless the user meant this node or its pool.
         let is_meant = self.excuse_for(node, vm)? != Excuse::Voluntary || self.is_retired(&vm.pool);
         require(is_meant, || "nobody meant it to go".into())?;

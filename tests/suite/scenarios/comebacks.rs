@@ -141,3 +141,19 @@ fn room_that_untried_pods_are_about_to_take_is_not_spare() {
     world.settle().unwrap();
     assert_eq!((world.ready_pods("next"), world.tally("VMs")), (2, 2));
 }
+
+#[test]
+fn a_stop_that_format_2_stored_holds() {
+    let mut world = running(json!({}), [App::apart("web", 3)]);
+    let old = world.vms();
+    world.change_app("web", |app| (app.replicas, app.trouble) = (4, Some(Trouble::Refused)));
+    // It is as that format has it. Never edit it.
+    let stored = r#"{"default-gone":{"node":"gone","room":[],"isRetirement":false,"workloads":[{"namespace":"default",
+        "name":"web","kind":"ReplicaSet","ready":4,"readyElsewhere":3,"unready":0,"newest":"2026-01-01T00:00:00Z","asNew":4}]}}"#;
+    let annotations = json!({"karpenter.cluster.x-k8s.io/displaced": stored});
+    world.patch("NodePool", "default", &json!({"metadata": {"annotations": annotations}}));
+    relabel(&mut world, "default");
+    world.run_for(minutes(30)).unwrap();
+    assert!(stop(&world).contains("since node gone was drained"), "{}", stop(&world));
+    assert_eq!(survivors(&world, &old), 3);
+}

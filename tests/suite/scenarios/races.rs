@@ -174,3 +174,31 @@ fn a_move_that_was_undone_is_not_repeated_while_nothing_changes() {
     assert_said(&world, &["was undone by new nodes"]);
     assert_eq!((world.tally("evictions"), world.ready_pods("jvm")), (1, 1));
 }
+
+#[test]
+fn a_stand_in_that_is_renewed_in_its_turn_leaves_no_surplus() {
+    let mut world = running(json!({"replicas": 1}), [App::new("web", 1)]);
+    relabel(&mut world, "default");
+    await_move(&mut world);
+    world.change_app("web", |app| app.annotation = Some(DO_NOT_DISRUPT));
+    world.run_for(minutes(10)).unwrap();
+    relabel(&mut world, "default");
+    world.run_for(minutes(30)).unwrap();
+    assert_eq!((world.tally("VMs"), world.vms().len(), world.tally("removed: ScaledDown")), (3, 2, 0));
+}
+
+#[test]
+fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_closed_node() {
+    let mut world = running(grace_period("10m"), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let (pods, node) = (world.pods("web"), node_of(&world, "web"));
+    for restore in [Restore::Anew { keeps_owners: false }, Restore::WithoutClaims] {
+        delete_claim_of(&mut world, &node);
+        world.run_for(minutes(2)).unwrap();
+        assert_eq!((deleting_claims(&world), &world.pods("web")), (1, &pods));
+        world.restore(restore);
+        world.run_for(minutes(20)).unwrap();
+    }
+    let claim = world.get("NodeClaim", &world.claim_of(&node).unwrap()).unwrap();
+    assert!(claim["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"].is_null());
+    assert_eq!((deleting_claims(&world), world.pods("web")), (0, pods));
+}

@@ -93,3 +93,26 @@ fn a_renamed_pool_stops_while_evicted_pods_are_not_back_and_heeds_protections() 
         assert_said(&world, &["event DisruptionBlocked", "Not retired yet", "has no controller"]);
     }
 }
+
+#[test]
+fn a_pool_that_is_deleted_in_the_foreground_lets_its_crd_go_and_keeps_its_nodes() {
+    let mut world = running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let pods = world.pods("web");
+    world.delete_pool("default", Propagation::Foreground);
+    world.run_for(minutes(1)).unwrap();
+    assert_eq!(deleting_claims(&world), 1);
+    world.delete_crds_for(&["NodePool"], minutes(1));
+    world.run_for(minutes(10)).unwrap();
+    assert_eq!((world.get("NodePool", "default"), world.pods("web")), (None, pods));
+}
+
+#[test]
+fn a_deleted_pool_waits_for_nodes_that_a_restore_has_lost() {
+    let mut world = running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let vms = world.vms();
+    world.delete_pool("default", Propagation::Background);
+    world.run_for(minutes(1)).unwrap();
+    world.restore(Restore::WithoutNodes { register_after: minutes(5) });
+    world.run_for(minutes(4)).unwrap();
+    assert_eq!((world.list("NodeClaim").len(), world.vms()), (1, vms));
+}
