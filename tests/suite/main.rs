@@ -16,3 +16,7 @@ mod scenarios;
 #[cfg(feature = "demo")]
 mod storms;
 mod support;
+
+// The program's own. Simulated runs spend much of their time allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
