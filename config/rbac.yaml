@@ -38,7 +38,7 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   # To see whether an evicted pod can come back, and whether it has.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   # To tell the deletion of a NodeClaim or NodePool from that of its CRD, which removes no node.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}

@@ -1,4 +1,4 @@
-//! The fields of a ReplicaSet, StatefulSet, ReplicationController or Job that say what becomes of an evicted pod.
+//! The fields of a Deployment, ReplicaSet, StatefulSet, ReplicationController or Job that say what becomes of an evicted pod.
 
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -10,11 +10,27 @@ pub type Replicated<Selector> = Lenient<ReplicatedSpec<Selector>, ControllerStat
 pub type Job = Lenient<JobSpec, ControllerStatus>;
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ReplicatedSpec<Selector> {
     pub selector: Option<Selector>,
     pub replicas: Option<u32>,
     pub template: PodTemplate,
+    pub min_ready_seconds: u32,
+    pub pod_management_policy: Option<PodManagementPolicy>,
+    pub ordinals: Ordinals,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum PodManagementPolicy {
+    OrderedReady,
+    #[serde(other)]
+    Parallel,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Ordinals {
+    pub start: u32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -75,6 +91,7 @@ pub enum ExitCodeOperator {
 #[serde(default, rename_all = "camelCase")]
 pub struct ControllerStatus {
     pub conditions: Vec<ControllerCondition>,
+    pub ready_replicas: u32,
     pub succeeded: u32,
     pub failed: u32,
     pub uncounted_terminated_pods: UncountedPods,

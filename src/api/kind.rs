@@ -132,8 +132,8 @@ workload_kinds! {
 
 impl Kind {
     /// The kinds that make a successor for a pod that is evicted.
-    pub const POD_CONTROLLERS: [Self; 4] =
-        [Self::ReplicaSet, Self::StatefulSet, Self::ReplicationController, Self::Job];
+    pub const POD_CONTROLLERS: [Self; 5] =
+        [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::ReplicationController, Self::Job];
 
     pub fn crd_name(self) -> String {
         format!("{}.{}", self.plural(), self.group())
@@ -160,7 +160,7 @@ impl Kind {
     }
 
     pub fn only_serves_buffers(self) -> bool {
-        matches!(self, Self::Deployment | Self::PodTemplate)
+        self == Self::PodTemplate
     }
 }
 

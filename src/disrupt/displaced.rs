@@ -25,7 +25,7 @@ pub struct Baseline {
     pub workload: Workload,
     pub ready: usize,
     pub ready_elsewhere: usize,
-    /// Its pods on other nodes that were not Ready.
+    /// Its pods that were not Ready, on other nodes or on none.
     pub unready: usize,
     /// When its newest pod was created. Any later one is a successor.
     pub newest: Timestamp,
@@ -91,7 +91,7 @@ impl<'a> Members<'a> {
         namespaces.dedup();
         for namespace in namespaces {
             for (key, pod) in index.pods.in_namespace(&namespace) {
-                if let Some(members) = Workload::of(pod).and_then(|workload| pods.get_mut(&workload)) {
+                if let Some(members) = index.workload_of(pod).and_then(|workload| pods.get_mut(&workload)) {
                     members.push((key, pod));
                 }
             }
@@ -107,14 +107,27 @@ impl<'a> Members<'a> {
         self.pods(workload).any(|(_, pod)| pod.is_placed())
     }
 
+    pub fn newest(&self, workload: &Workload) -> Timestamp {
+        self.pods(workload).map(|(_, pod)| pod.created).max().unwrap_or_default()
+    }
+
+    /// Whether a successor that was created by `latest` is not Ready, though its node is.
+    pub fn has_failing_successor(&self, before: &Baseline, latest: Timestamp) -> bool {
+        let has_working_node =
+            |pod: &PodRow| pod.node().and_then(|it| self.index.nodes.get(it)).is_some_and(|it| it.is_ready);
+        let mut successors =
+            self.pods(&before.workload).filter(|(_, pod)| before.newest < pod.created && pod.created <= latest);
+        successors.any(|(_, pod)| pod.is_placed() && !pod.is_ready && has_working_node(pod))
+    }
+
     fn baseline(&self, workload: &Workload, node: &str) -> Baseline {
         let placed = self.pods(workload).map(|(_, pod)| pod).filter(|pod| pod.is_placed());
-        let newest = self.pods(workload).map(|(_, pod)| pod.created).max().unwrap_or_default();
+        let newest = self.newest(workload);
         Baseline {
             workload: workload.clone(),
             ready: placed.clone().filter(|pod| pod.is_ready).count(),
-            ready_elsewhere: placed.clone().filter(|pod| pod.is_ready && !is_on(pod, node)).count(),
-            unready: placed.filter(|pod| !pod.is_ready && !is_on(pod, node)).count(),
+            ready_elsewhere: placed.filter(|pod| pod.is_ready && !is_on(pod, node)).count(),
+            unready: self.pods(workload).filter(|(_, pod)| is_unready(pod) && !is_on(pod, node)).count(),
             newest,
             as_new: self.pods(workload).filter(|(_, pod)| pod.created == newest).count(),
         }
@@ -133,8 +146,7 @@ impl<'a> Members<'a> {
         let ready = count(&|pod| pod.is_placed() && pod.is_ready) + succeeded;
         // A pod that we did not touch and that has failed since is none of the drain's doing.
         let early_successors = count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
-        let bystanders =
-            count(&|pod| pod.is_placed() && !pod.is_ready && !is_successor(pod)).saturating_sub(early_successors);
+        let bystanders = count(&|pod| is_unready(pod) && !is_successor(pod)).saturating_sub(early_successors);
         // Nor does one that was still starting, and is Ready now, make up for a pod that we took.
         let recovered = count(&|pod| pod.is_placed() && pod.is_ready && !is_successor(pod) && !is_on(pod, node))
             .saturating_sub(before.ready_elsewhere.saturating_add(early_successors));
@@ -144,8 +156,12 @@ impl<'a> Members<'a> {
             let has_more = pods.clone().any(|(_, pod)| pod.is_placed() && is_on(pod, node));
             return if has_more { Comeback::SoFar } else { Comeback::Complete };
         }
-        let find = |is_it: &dyn Fn(&PodRow) -> bool| pods.clone().find(|(_, pod)| is_it(pod)).map(|it| it.0.clone());
-        let are_all_placed = count(&PodRow::is_placed) + succeeded >= due_placed;
+        // The newest is the likeliest to be a successor.
+        let find = |is_it: &dyn Fn(&PodRow) -> bool| {
+            pods.clone().filter(|(_, pod)| is_it(pod)).max_by_key(|(_, pod)| pod.created).map(|it| it.0.clone())
+        };
+        let waiting_bystanders = count(&|pod| is_waiting(pod) && !is_successor(pod)).saturating_sub(early_successors);
+        let are_all_placed = count(&PodRow::is_placed) + succeeded + waiting_bystanders >= due_placed;
         let cause = if let Some(pod) = find(&|pod| are_all_placed && pod.is_placed() && !pod.is_ready) {
             Lack::NotReady(pod)
         } else if let Some(pod) = find(&PodRow::wants_capacity) {
@@ -165,6 +181,14 @@ impl<'a> Members<'a> {
     }
 }
 
+fn is_waiting(pod: &PodRow) -> bool {
+    pod.deleted.is_none() && !matches!(pod.stage, Stage::Bound(_) | Stage::Finished)
+}
+
+fn is_unready(pod: &PodRow) -> bool {
+    is_waiting(pod) || pod.is_placed() && !pod.is_ready
+}
+
 fn is_on(pod: &PodRow, node: &str) -> bool {
     pod.node().is_some_and(|own| **own == *node)
 }
@@ -172,6 +196,6 @@ fn is_on(pod: &PodRow, node: &str) -> bool {
 /// Of the workloads that have a Ready pod on the node. One that is already broken cannot be expected back.
 pub fn baselines(index: &Index, node: &str, is_expected: impl Fn(&NamespacedName) -> bool) -> Vec<Baseline> {
     let working = index.pods_on(node).filter(|(key, pod)| pod.is_placed() && pod.is_ready && is_expected(key));
-    let members = Members::of(index, working.filter_map(|(_, pod)| Workload::of(pod)));
+    let members = Members::of(index, working.filter_map(|(_, pod)| index.workload_of(pod)));
     members.pods.keys().map(|workload| members.baseline(workload, node)).collect()
 }

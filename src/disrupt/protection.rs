@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::Reason;
+use super::{Reason, census::stop_of};
 use crate::{
     api::condition::{DRAINED, Truth, VOLUMES_DETACHED},
     capi::inventory::Origin,
@@ -40,6 +40,10 @@ pub enum Protection {
         "evicting pod {pod} would fail {job}; let it finish, or annotate it {SAFE_TO_EVICT}: \"true\" to let it go"
     )]
     WouldFailJob { pod: NamespacedName, job: Workload },
+    #[error(
+        "pod {pod} would not be made again while {earlier} of its StatefulSet is not Ready; mend that pod to let it go"
+    )]
+    WaitsForPredecessor { pod: NamespacedName, earlier: NamespacedName },
     #[error("PodDisruptionBudget {pdb} allows no eviction of pod {pod}")]
     Pdb { pdb: NamespacedName, pod: NamespacedName },
     #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
@@ -49,6 +53,19 @@ pub enum Protection {
          {pods} here to go; narrow their tolerations, or move one away"
     )]
     PdbOfTolerantPods { pdb: NamespacedName, pods: usize, allowed: usize },
+}
+
+impl Protection {
+    /// Whether it may be the doing of another drain, and end when that drain's pods are back.
+    pub fn may_pass(&self, index: &Index) -> bool {
+        match self {
+            Self::WaitsForPredecessor { .. } => true,
+            Self::Pdb { pdb, .. } | Self::PdbOfTolerantPods { pdb, .. } => {
+                index.guards.get(pdb).is_some_and(|pdb| !pdb.never_allows)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// With a deadline for its drain, a node is renewed whatever its pods say.
@@ -170,7 +187,13 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
     })
 }
 
-/// All but PodDisruptionBudgets, which another drain may be using up for a moment.
+fn of_stateful_sets(index: &Index, node: &str) -> Option<Protection> {
+    index.pods_on(node).filter(|(_, pod)| pod.is_placed() && pod.is_ready).find_map(|(key, pod)| {
+        Some(Protection::WaitsForPredecessor { earlier: index.awaited_predecessor(key, pod)?, pod: key.clone() })
+    })
+}
+
+/// All but those that another drain may cause for a moment.
 pub fn lasting(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
     if overrides_pods(claim, reason) {
         return of_node(claim, node);
@@ -180,10 +203,12 @@ pub fn lasting(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now
 
 pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
     let protection = lasting(index, claim, node, reason, now);
-    if protection.is_some() || overrides_pods(claim, reason) || index.guards.is_empty() {
+    if protection.is_some() || overrides_pods(claim, reason) {
         return protection;
     }
-    of_pdbs(index, &node.metadata.name, now)
+    let name = &node.metadata.name;
+    let of_pdbs = if index.guards.is_empty() { None } else { of_pdbs(index, name, now) };
+    of_pdbs.or_else(|| of_stateful_sets(index, name))
 }
 
 /// The retries of Jobs that nodes would use up if they all went, though each could go alone.
@@ -230,7 +255,12 @@ pub fn hindrance(index: &Index, claim: &Claim, now: Timestamp) -> String {
             let protection = of_pods(index, node, now).or_else(|| of_pdbs(index, node, now));
             format!("{}: {}", unmet.reason, protection.map_or_else(|| unmet.message.clone(), |it| it.to_string()))
         }
-        (Some(_), None) => "it waits for its NodePool's disruption budgets, or for room for its pods".into(),
+        (Some(_), None) => {
+            let protection = index.node_of(claim).and_then(|node| any(index, claim, &node, Reason::Drifted, now));
+            let stop = || index.pool_of(claim).and_then(|pool| stop_of(pool)).map(String::from);
+            let cause = protection.map(|it| it.to_string()).or_else(stop);
+            cause.unwrap_or_else(|| "it waits for its NodePool's disruption budgets, or for room for its pods".into())
+        }
         (None, None) => "its Machine is gone, but its infrastructure machine or Node is not".into(),
     }
 }

@@ -24,6 +24,10 @@ impl Said {
         self.0.push((key, digest(&words)));
         is_news
     }
+
+    pub fn forget(&mut self, event: &str) {
+        self.0.retain(|((said, _), _)| *said != event);
+    }
 }
 
 #[derive(Default)]

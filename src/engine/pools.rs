@@ -111,7 +111,8 @@ impl Engine {
             self.agenda.wake(subject, seen_at + RETIREMENT_DELAY);
         }
         if !self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodePool, since)? {
-            // Its claims look at both answers.
+            // Its claims and its drains look at both answers.
+            self.returns.is_stale |= self.returns.is_watching();
             return self.is_crd_deleted(subject, (Kind::NodePool, metadata), Kind::NodeClaim, since).map(drop);
         }
         // Its claims stay, so the garbage collector must not take them along.

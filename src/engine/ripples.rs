@@ -60,10 +60,9 @@ impl Engine {
             Some(Row::Pool(new)) => index.pools.get(name).is_none_or(|old| {
                 (&old.metadata.annotations, stop_of(old)) != (&new.metadata.annotations, stop_of(new))
             }),
-            Some(Row::Controller(kind, new)) => index
-                .controllers
-                .get(&(*kind, key.clone()))
-                .is_some_and(|old| (old.retries, &old.requests) != (new.retries, &new.requests)),
+            Some(Row::Controller(kind, new)) => index.controllers.get(&(*kind, key.clone())).is_some_and(|old| {
+                (old.retries, &old.requests, old.waits_from) != (new.retries, &new.requests, new.waits_from)
+            }),
             Some(Row::Buffer(new)) => index.buffers.get(key).is_none_or(|old| old.spec != new.spec),
             Some(Row::Guard(new)) => index.guards.get(key) != Some(new),
             Some(Row::Daemon(new)) => index.daemons.get(key) != Some(new),

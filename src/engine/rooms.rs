@@ -78,17 +78,25 @@ pub struct Rooms {
     pools: Pools,
     /// As they were for the plan that is being made, if its rooms are wanted.
     next_pools: Option<Pools>,
+    /// Whether an evicted pod's successor has taken room since the latest plan was begun, and since the next was.
+    is_overtaken: bool,
+    is_next_overtaken: bool,
 }
 
 impl Rooms {
     /// Call it when a plan is begun whose rooms are wanted.
     pub fn expect_plan(&mut self, index: &Index) {
-        self.next_pools = Some(Pools::of(index));
+        (self.next_pools, self.is_next_overtaken) = (Some(Pools::of(index)), false);
+    }
+
+    /// No plan knows of a successor that was not there yet.
+    pub fn overtake(&mut self) {
+        (self.is_overtaken, self.is_next_overtaken) = (true, true);
     }
 
     /// Returns whether the plan's rooms were wanted.
     pub fn take_plan(&mut self, snapshot: &Snapshot, plan: &Plan, uptime: Duration) -> bool {
-        let Some(pools) = std::mem::take(self).next_pools else { return false };
+        let Self { next_pools: Some(pools), is_next_overtaken, .. } = std::mem::take(self) else { return false };
         let mut by_pod = BTreeMap::new();
         for (pod, target) in &plan.placements {
             let room = match target {
@@ -103,7 +111,7 @@ impl Rooms {
             let room = if matches!(**why, Why::Shortage(_)) { Room::Later(why.to_string()) } else { Room::Nowhere };
             by_pod.insert(pod.clone(), room);
         }
-        *self = Self { planned_at: uptime, by_pod, pools, next_pools: None };
+        *self = Self { planned_at: uptime, by_pod, pools, is_overtaken: is_next_overtaken, ..Self::default() };
         true
     }
 
@@ -147,7 +155,7 @@ impl Rooms {
                     None => return Err(RoomAwaited::Plan),
                 },
             }
-            is_stale = now.uptime > self.planned_at + FRESHNESS;
+            is_stale = self.is_overtaken || now.uptime > self.planned_at + FRESHNESS;
         }
         if is_stale { Err(RoomAwaited::Plan) } else { Ok(()) }
     }

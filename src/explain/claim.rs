@@ -58,12 +58,12 @@ fn amounts(resources: &Resources) -> String {
 impl Asking<'_> {
     pub(super) fn node(self, name: &str) -> Result<Explanation, NotFound> {
         let node = self.index.nodes.get(name).ok_or_else(|| NotFound::among("Node", name, self.index.nodes.keys()))?;
-        let foreign = || Explanation {
-            summary:
-                "It has no NodeClaim: karpenter-capi did not launch it, and never removes it. Pods may move to it."
-                    .into(),
-            ..Explanation::default()
+        let summary = if node.metadata.labels.contains(keys::NODE_CLAIM) {
+            "karpenter-capi launched it, but its NodeClaim is lost. A running controller makes that again from its Machine."
+        } else {
+            "It has no NodeClaim: karpenter-capi did not launch it, and never removes it. Pods may move to it."
         };
+        let foreign = || Explanation { summary: summary.into(), ..Explanation::default() };
         let answer = self.index.claim_of(node).map_or_else(foreign, |claim| self.life_of(claim));
         Ok(Explanation { kind: "Node", name: name.into(), ..answer })
     }

@@ -7,6 +7,7 @@ use crate::{
     disrupt::{
         Horizon,
         allowance::{Allowances, Standing},
+        census::stop_of,
     },
     model::{brief_list, budget::DisruptionReason, quantity::Resources},
     plan::{Funnel, cheapest_nodes, offers_of},
@@ -65,6 +66,9 @@ impl Asking<'_> {
     }
 
     fn budgets(self, pool: &Pool) -> Option<String> {
+        if let Some(why) = stop_of(pool) {
+            return Some(format!("{why}."));
+        }
         if let Err(error) = pool.spec.budgets() {
             return Some(format!("None of its nodes is removed until its budgets are valid: {error}."));
         }

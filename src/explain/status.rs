@@ -11,7 +11,7 @@ use crate::{
         condition::{DISRUPTION_REASON, DRIFTED},
         experience::Scope,
     },
-    disrupt::protection,
+    disrupt::{census::stop_of, protection},
     model::{
         Text, keys,
         price::Price,
@@ -132,7 +132,7 @@ impl Asking<'_> {
                 index.our_claims().filter(|it| it.metadata.labels.value(keys::NODE_POOL) == Some(name)).collect();
             PoolStatus {
                 name: pool.metadata.name.clone(),
-                problem: index.class_of_pool(pool).err(),
+                problem: index.class_of_pool(pool).err().or_else(|| stop_of(pool).map(Into::into)),
                 nodes: own.len(),
                 fullness: self.fullness(&own),
                 price_per_hour: own.iter().map(|claim| index.price(claim)).sum::<Price>().per_hour(),

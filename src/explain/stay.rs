@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Asking, age};
 use crate::{
-    api::condition::{DISRUPTION_REASON, DRIFTED},
+    api::condition::{DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
     capi::inventory::Origin,
     disrupt::{
         Horizon, Reason,
@@ -45,6 +45,8 @@ impl Asking<'_> {
         let conditions = &claim.status.conditions;
         let drift = conditions.get(DRIFTED).filter(|_| conditions.is_true(DRIFTED));
         let mut reasons: Vec<_> = drift.map(|it| format!("It has drifted: {}.", it.message)).into_iter().collect();
+        let deferral = conditions.get(REPAIR_DEFERRED).filter(|_| conditions.is_true(REPAIR_DEFERRED));
+        reasons.extend(deferral.map(|it| format!("Its repair waits: {}.", it.message)));
         match (claim.metadata.deleted(), conditions.get(DISRUPTION_REASON)) {
             (Some(since), _) => {
                 reasons.push(format!(

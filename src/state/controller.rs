@@ -1,6 +1,6 @@
 //! What is kept of the controllers of pods: how many pods they want, and what an eviction does to them.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     api::{
-        controller::{ControllerStatus, ExitCodeOperator, ExitCodes, FailureAction, FailureRule, Job, Replicated},
+        controller::{
+            ControllerStatus, ExitCodeOperator, ExitCodes, FailureAction, FailureRule, Job, PodManagementPolicy,
+            Replicated,
+        },
         kind::Kind,
         pod::PodTemplate,
     },
@@ -46,6 +49,7 @@ impl Workload {
     /// `None` for a custom resource, which we cannot read.
     pub fn watched_kind(&self) -> Option<Kind> {
         match self.kind {
+            OwnerKind::Deployment => Some(Kind::Deployment),
             OwnerKind::ReplicaSet => Some(Kind::ReplicaSet),
             OwnerKind::StatefulSet => Some(Kind::StatefulSet),
             OwnerKind::ReplicationController => Some(Kind::ReplicationController),
@@ -87,6 +91,12 @@ pub struct Controller {
     pub requests: Resources,
     pub retries: Retries,
     pub create_failure: Option<CreateFailure>,
+    /// Of a ReplicaSet.
+    pub deployment: Option<Text>,
+    /// How long a pod must have been Ready to count as available.
+    pub min_ready: Duration,
+    /// The first ordinal of a StatefulSet that makes its pods in order, while they are not all Ready.
+    pub waits_from: Option<u32>,
 }
 
 fn template_requests(mut template: PodTemplate) -> Resources {
@@ -136,12 +146,17 @@ fn retries(Job { spec, status, .. }: &Job) -> Retries {
 impl Controller {
     pub fn of_replicas<S: Default>(object: Replicated<S>, selector: impl FnOnce(S) -> Selector) -> Self {
         let Replicated { metadata, spec, status } = object;
+        let wanted = if metadata.is_deleting() { 0 } else { spec.replicas.unwrap_or(1) };
+        let is_ordered = spec.pod_management_policy == Some(PodManagementPolicy::OrderedReady);
         Self {
             selector: spec.selector.map(selector).unwrap_or_default(),
-            wanted: if metadata.is_deleting() { 0 } else { spec.replicas.unwrap_or(1) },
+            wanted,
             requests: template_requests(spec.template),
             retries: Retries::default(),
             create_failure: create_failure(&status),
+            deployment: metadata.controller().filter(|it| it.kind == "Deployment").map(|it| it.name.clone()),
+            min_ready: Duration::from_secs(spec.min_ready_seconds.into()),
+            waits_from: (is_ordered && status.ready_replicas < wanted).then_some(spec.ordinals.start),
         }
     }
 
@@ -178,6 +193,25 @@ impl Index {
             let may_lack_it = kind == Kind::ReplicaSet && self.inventory.origin == Origin::Files;
             if may_lack_it { find(kind, deployment) } else { None }
         })
+    }
+
+    /// Whoever says how many pods like this one are wanted. A Deployment moves that number between its ReplicaSets.
+    pub fn workload_of(&self, pod: &PodRow) -> Option<Workload> {
+        let own = Workload::of(pod)?;
+        Some(match self.controller(&own).and_then(|controller| controller.deployment.clone()) {
+            Some(name) => Workload { name, kind: OwnerKind::Deployment, ..own },
+            None => own,
+        })
+    }
+
+    /// The earlier pod of its StatefulSet that must be Ready before this one would be made again.
+    pub fn awaited_predecessor(&self, key: &NamespacedName, pod: &PodRow) -> Option<NamespacedName> {
+        let workload = Workload::of(pod).filter(|_| pod.owner_kind == OwnerKind::StatefulSet)?;
+        let first = self.controller(&workload)?.waits_from?;
+        let own: u32 = key.name().rsplit_once('-')?.1.parse().ok()?;
+        let set = NamespacedName::new(&workload.namespace, &workload.name);
+        let mut earlier = (first..own).map(|ordinal| NamespacedName::indexed(&set, ordinal.into()));
+        earlier.find(|key| !self.pods.get(key).is_some_and(|pod| pod.is_placed() && pod.is_ready))
     }
 
     /// The pod that would take this one's place. It is made from the template, whatever this one was resized to.

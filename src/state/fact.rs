@@ -222,7 +222,7 @@ impl Fact {
             Kind::ClusterAPINodeClass => row!(|it: Class| Row::Class(Box::new(it))),
             Kind::InstanceCatalog => row!(|it: Catalog| Row::Catalog(Box::new(it))),
             Kind::CapacityBuffer => row!(|it: Buffer| Row::Buffer(Box::new(it))),
-            Kind::Deployment | Kind::PodTemplate => row!(|it: PodMaker| Row::PodModel(kind, pod_model(it))),
+            Kind::PodTemplate => row!(|it: PodMaker| Row::PodModel(kind, pod_model(it))),
             Kind::Pod => row!(|it: Pod| Row::Pod((&it).into())),
             Kind::Node => row!(|it: Node| Row::Node(Box::new(it.into()))),
             Kind::Namespace => row!(|it: MetaOnly| Row::Namespace(Box::new(it.metadata))),
@@ -246,7 +246,7 @@ impl Fact {
             Kind::ReplicationController => {
                 row!(|it: Replicated<Labels>| Row::Controller(kind, Controller::of_replicas(it, Selector::of).into()))
             }
-            Kind::ReplicaSet | Kind::StatefulSet => {
+            Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet => {
                 row!(|it: Replicated<Selector>| Row::Controller(kind, Controller::of_replicas(it, |it| it).into()))
             }
             Kind::Job => row!(|it: Job| Row::Controller(kind, Controller::of_job(it).into())),

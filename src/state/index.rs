@@ -236,7 +236,7 @@ impl Index {
             Kind::ClusterAPINodeClass => drop((self.classes.remove(name), self.learned.remove(name))),
             Kind::InstanceCatalog => drop(self.catalogs.remove(name)),
             Kind::CapacityBuffer => drop(self.buffers.remove(key)),
-            Kind::Deployment | Kind::PodTemplate => {}
+            Kind::PodTemplate => {}
             Kind::Pod => self.remove_pod(key),
             Kind::Node => self.remove_node(name),
             Kind::Namespace => drop(self.namespaces.remove(name)),
@@ -248,7 +248,7 @@ impl Index {
             Kind::CSINode => drop(self.storage.limits.remove(name)),
             Kind::VolumeAttachment => drop(self.storage.attachments.remove(name)),
             Kind::Service => drop(self.services.remove(key)),
-            Kind::ReplicaSet | Kind::StatefulSet | Kind::ReplicationController | Kind::Job => {
+            Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet | Kind::ReplicationController | Kind::Job => {
                 self.controllers.remove(&(kind, key.clone()));
             }
         }

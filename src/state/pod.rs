@@ -30,6 +30,8 @@ pub enum OwnerKind {
     DaemonSet,
     Node,
     StatefulSet,
+    /// Never a pod's own owner, but that of its ReplicaSet.
+    Deployment,
     ReplicaSet,
     ReplicationController,
     Job,

@@ -9,6 +9,7 @@ use crate::{
         Verdict, stored_time,
     },
     disrupt::{
+        Reason,
         drift::{self, Drift, Finding},
         health::{self, Failure, Health, Loss},
     },
@@ -34,6 +35,7 @@ impl Pass<'_> {
         let health = self.engine.with_facts_of(&self.claim, |facts| facts.health(&self.claim));
         if health == Health::Fine {
             (self.memo().failing_since, self.memo().repair_deferred_at) = (None, None);
+            self.memo().said.forget("NodeRepairBlocked");
             self.status.conditions.remove(REPAIR_DEFERRED);
             return None;
         }
@@ -48,7 +50,9 @@ impl Pass<'_> {
             self.defer_repair("TooManyUnhealthy", "too many nodes are unhealthy for the fault to be theirs");
             if let Some(why) = why {
                 let message = format!("Not repaired: {why}. If it is really lost, delete its NodeClaim");
-                self.engine.tell_of(&self.name, Severity::Warning, "NodeRepairBlocked", &message);
+                if self.memo().said.is_news("NodeRepairBlocked", Reason::Drifted, &message) {
+                    self.engine.tell_of(&self.name, Severity::Warning, "NodeRepairBlocked", &message);
+                }
             }
             return None;
         }

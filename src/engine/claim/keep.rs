@@ -83,7 +83,11 @@ impl Pass<'_> {
         make((!self.memo().has_read_pool).then(|| Call::new(Kind::NodePool, &owner.name, Action::Get)))?;
         let is_absent = self.engine.is_confirmed(&self.subject, Kind::NodePool.into(), &owner.name);
         let is_there = !is_absent && self.engine.index.pool_of(&claim).is_some_and(|pool| is_owned_by(&claim, pool));
-        let may_have_vm = self.machine.as_ref().is_some_and(|machine| !machine.metadata.is_deleting());
+        let may_have_vm = match &self.machine {
+            Some(machine) => !machine.metadata.is_deleting(),
+            // The watch of Machines may be behind.
+            None => self.node.as_ref().is_some_and(|node| node.is_ready),
+        };
         if is_there || !may_have_vm {
             return Ok(());
         }

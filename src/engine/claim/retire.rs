@@ -121,10 +121,18 @@ impl Pass<'_> {
             return Ok(false);
         }
         let (index, now) = (&self.engine.index, self.engine.now.wall);
-        // Once it is closed, a PodDisruptionBudget that another drain is using up is no reason to start again.
-        let check = if is_retired(&self.claim) { protection::lasting } else { protection::any };
-        let protection = check(index, &self.claim, node, Reason::Drifted, now).map(|it| it.to_string());
-        if let Some(why) = protection.or_else(|| self.engine.returns.stop(index, &self.claim)) {
+        let protection = protection::any(index, &self.claim, node, Reason::Drifted, now);
+        let stop = self.engine.returns.stop(index, &self.claim);
+        // Once it is closed, what another drain causes for a moment is no reason to start again.
+        if let Some(passing) = protection.as_ref().filter(|it| it.may_pass(index))
+            && is_retired(&self.claim)
+            && stop.is_none()
+        {
+            self.say_blocked(passing);
+            self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
+            return Ok(false);
+        }
+        if let Some(why) = protection.map(|it| it.to_string()).or(stop) {
             self.say_blocked(why);
             return self.step_back().map(|_| false);
         }
@@ -148,6 +156,8 @@ impl Pass<'_> {
             if self.claim.metadata.is_deleting() {
                 // It would never find out, and so never count against the budget.
                 self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+                self.status.provider_id = Some(node.provider_id_as_written.clone());
+                self.status.node_name = Some((&node.metadata.name).into());
             }
             return !node.is_ready;
         }

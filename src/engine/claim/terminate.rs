@@ -74,7 +74,7 @@ impl Pass<'_> {
             // The garbage collector deletes all claims of such a pool at once. They still go one by one.
             let waits_for_turn =
                 self.engine.index.deleted_pool_of(&claim).is_some_and(|it| is_deleted_in_foreground(it));
-            if waits_for_turn && failure.is_none() {
+            if waits_for_turn && failure.is_none() && !self.has_lost_machine()? {
                 self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodePool)?;
                 self.retirement()?.ok_or(Halt::Wait)?;
             }
@@ -94,6 +94,13 @@ impl Pass<'_> {
             return self.remove_node(&node);
         }
         if self.engine.returns.can_do_without(&self.engine.index, &claim) { Ok(()) } else { Err(Halt::Wait) }
+    }
+
+    fn has_lost_machine(&mut self) -> Step<bool> {
+        let name = self.claim.metadata.annotations.value(keys::MACHINE).filter(|_| self.machine.is_none());
+        let Some(name) = name else { return Ok(false) };
+        self.engine.confirm_absent(&self.subject, Source::machines(), name)?;
+        self.engine.confirm_not_moving(&self.subject).map(|()| true)
     }
 
     /// The Node object stays until the VM is gone, since Kubernetes deletes the pods of a Node that is missing.

@@ -191,7 +191,9 @@ impl Engine {
         if census.candidates.iter().filter(|node| node.minimum_saving.is_some()).count() < claims.len() {
             let why =
                 hindrances.protected.first().map_or("its pods, its pool or the budget have changed", |it| &it.why);
-            return self.reject(claims, why);
+            self.reject(claims, why);
+            // They have not been tried as they are now. One may have become empty.
+            return self.stir();
         }
         self.disruption.look.is_thinking = true;
         let docket = self.docket(census, allowances);

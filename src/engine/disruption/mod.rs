@@ -76,7 +76,9 @@ impl Engine {
 
     pub(super) fn review_returns(&mut self) {
         let can_see = self.sees_all_protections().is_ok();
-        let changed = self.returns.review(&self.index, &self.rooms, self.now.uptime, can_see);
+        let retiring = self.index.pools.iter().filter(|(_, pool)| self.is_deletion_meant(pool));
+        let retiring = retiring.map(|(name, _)| name.clone()).collect();
+        let changed = self.returns.review(&self.index, &mut self.rooms, &retiring, self.now.uptime, can_see);
         if changed.is_empty() {
             return;
         }

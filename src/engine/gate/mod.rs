@@ -334,7 +334,7 @@ impl Facts<'_> {
 
     fn check_retirement(&self, claim: &Claim, node: &NodeRow) -> Result<(), Denial> {
         self.check_voluntary(claim, node)?;
-        unprotected(protection::lasting(self.index, claim, node, Reason::Drifted, self.now()))
+        unprotected(protection::any(self.index, claim, node, Reason::Drifted, self.now()))
     }
 
     /// The node counts as going already. One that is not in service takes nothing from the budget.

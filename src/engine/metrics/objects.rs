@@ -105,7 +105,7 @@ impl Pod {
             OwnerKind::Other => return self.owner.to_string(),
             OwnerKind::Job => "batch/v1",
             OwnerKind::Node | OwnerKind::ReplicationController => "v1",
-            OwnerKind::DaemonSet | OwnerKind::StatefulSet | OwnerKind::ReplicaSet => "apps/v1",
+            OwnerKind::DaemonSet | OwnerKind::StatefulSet | OwnerKind::Deployment | OwnerKind::ReplicaSet => "apps/v1",
         };
         format!(
             "/apis/{group}/namespaces/{}/{}s/{}",

@@ -44,6 +44,8 @@ pub enum Tolerance {
 pub enum Trouble {
     Refused,
     Crashing,
+    /// They have no probe, and so are Ready for the first three seconds of every forty.
+    Looping,
 }
 
 #[derive(Clone, Debug)]

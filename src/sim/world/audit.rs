@@ -131,6 +131,11 @@ impl World {
                 if node.is_none_or(|node| node["metadata"]["resourceVersion"] != patch["metadata"]["resourceVersion"]) {
                     return Ok(());
                 }
+                // Its claim was being deleted until a moment ago. Closing a node takes no pod, and is undone.
+                let is_claim_deleted = self.claim_on(object).is_some_and(|claim| is_deleting(claim));
+                if !is_claim_deleted && self.is_news(self.witness.claims_lost_at.as_ref()) {
+                    return Ok(());
+                }
                 self.audit_drain(object).map(drop).map_err(|why| format!("node {object} is drained, but {why}"))
             }
             ("Machine", Action::Create(new)) => self.audit_launch(new),
@@ -245,8 +250,12 @@ impl World {
         }
         if self.has_served(node) || self.workloads.on(node).any(|(_, pod)| pod.is_ready) && !is_wanted {
             let has_pods = self.workloads.on(node).next().is_some();
+            // Its replacement may have been launched before it broke.
+            let is_renewed = self.is_outdated(node)
+                && self.claim_on(node).is_some_and(|it| it["metadata"]["annotations"][keys::MOVE].is_string());
             return match self.has_failed(node) {
                 Ok(true) => Ok(Excuse::Failed),
+                _ if is_renewed => Ok(Excuse::Voluntary),
                 Err(why) if is_wanted && !vm.fate.answers() && (has_pods || !self.consolidates(&vm.pool)) => Err(why),
                 _ => Ok(Excuse::Voluntary),
             };
@@ -289,8 +298,7 @@ impl World {
             }
             _ => {}
         }
-        let was_just_lost = self.is_news(self.witness.claims_lost_at.as_ref());
-        require(was_just_lost || self.claim_on(node).is_some_and(|it| is_deleting(it)), || "its claim stays".into())?;
+        require(self.claim_on(node).is_some_and(|claim| is_deleting(claim)), || "its claim stays".into())?;
         // The claim was deleted by somebody else. That is no order unless the user meant this node or its pool.
         let is_meant = self.excuse_for(node, vm)? != Excuse::Voluntary || self.is_retired(&vm.pool);
         require(is_meant, || "nobody meant it to go".into())?;

@@ -290,8 +290,14 @@ impl World {
         if let Some(end) = pod.ends_at {
             return (end <= self.clock).then_some(Change::Remove);
         }
-        let may_start =
-            app.trouble != Some(Trouble::Crashing) || self.workloads.all[pod.app].edited_at > Some(pod.bound_at);
+        let may_start = match app.trouble.filter(|_| self.workloads.all[pod.app].edited_at <= Some(pod.bound_at)) {
+            Some(Trouble::Crashing) => false,
+            Some(Trouble::Looping) => (self.clock - pod.bound_at).as_secs() % 40 < 3,
+            _ => true,
+        };
+        if pod.is_ready && !may_start && app.trouble == Some(Trouble::Looping) {
+            return Some(Change::Write(Pod { is_ready: false, ..pod.clone() }));
+        }
         (!pod.is_ready && may_start && pod.bound_at + app.start_time <= self.clock).then(|| {
             let demand = [app.shrinks_to.unwrap_or(pod.demand[0]), pod.demand[1]];
             Change::Write(Pod { is_ready: true, ready_at: self.clock, demand, ..pod.clone() })

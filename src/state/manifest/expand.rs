@@ -212,7 +212,7 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
         let selector =
             if owner_kind == OwnerKind::Job { Selector::default() } else { Selector::of(pod.metadata.labels.clone()) };
         let requests = row.shape.requests.clone();
-        let described = controller::Controller { selector, wanted: replicas, requests, retries, create_failure: None };
+        let described = controller::Controller { selector, wanted: replicas, requests, retries, ..Default::default() };
         index.put(key.clone(), Row::Controller(watched_kind, described.into()));
         let mut names = (u64::from(first_ordinal)..).map(|n| NamespacedName::indexed(&key, n));
         for _ in 0..count {

@@ -32,10 +32,27 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
         .unwrap();
     lane.edit_pool(relabelled()).await;
     let why = rig.await_reason("NodePool", "rollout", "RolloutHealthy", "EvictedPodsNotBack").await;
-    assert!(why.contains("ReplicaSet default/rollout-") && why.contains("ResourceQuota tight"), "{why}");
+    assert!(why.contains("Deployment default/rollout") && why.contains("ResourceQuota tight"), "{why}");
     rig.await_event("rollout", "DisruptionBlocked", "ResourceQuota tight").await;
     rig.await_running("rollout", 2).await;
     lane.settled(3).await;
+
+    // Its ReplicaSet now wants fewer pods, but the Deployment does not.
+    let strategy = json!({"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}});
+    let template = json!({"metadata": {"annotations": {"release": "2"}}});
+    rig.patch("Deployment", "rollout", json!({"spec": {"strategy": strategy, "template": template}})).await;
+    until("the update to begin", async || {
+        let sets = rig.workload.list("ReplicaSet", "app=rollout").await.unwrap();
+        (sets.len() == 2 && sets.iter().any(|set| set["spec"]["replicas"] == 1)).then_some(())
+    })
+    .await;
+    rig.patch("NodePool", "rollout", json!({"spec": {"weight": 2}})).await;
+    let judged = until("the pool to be judged again", async || {
+        let pool = rig.get("NodePool", "rollout").await;
+        let judged = condition(&pool, "RolloutHealthy").clone();
+        (judged["observedGeneration"] == pool["metadata"]["generation"]).then_some(judged)
+    });
+    assert_eq!(judged.await["reason"], "EvictedPodsNotBack");
 
     rig.delete("ResourceQuota", "tight").await;
     lane.await_claims(3, &old, |_| {}).await;
@@ -81,6 +98,33 @@ async fn what_cannot_come_back_stays(rig: &Rig) {
         async { assert_held_until_annotated(rig, tempted(rig, "job", job).await, "would fail Job default/job").await },
         async { assert_held_until_annotated(rig, tempted(rig, "unsafe", unsafe_to_evict).await, "\"false\"").await },
     );
+}
+
+async fn an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(rig: &Rig) {
+    let lane = Lane { rig, name: "ordered" };
+    let placement = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": "ordered"}}});
+    let set = merged(deployment("ordered", 2, merged(solitary(), placement)), json!({"kind": "StatefulSet"}));
+    rig.apply([pool("ordered", sized(&[SMALL], "on-demand")), set]).await;
+    rig.await_running("ordered", 2).await;
+    lane.settled(2).await;
+    let (first, second) = (rig.get("Pod", "ordered-0").await, rig.get("Pod", "ordered-1").await);
+    let kept = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
+    rig.patch("Node", text(&first["spec"]["nodeName"]), kept).await;
+    let set_ready = async |status| {
+        let conditions = json!({"conditions": [{"type": "Ready", "status": status}]});
+        rig.workload.patch_status("Pod", "ordered-0", conditions).await.unwrap();
+    };
+    set_ready("False").await;
+    until("the set to notice", async || {
+        (rig.get("StatefulSet", "ordered").await["status"]["readyReplicas"] == 1).then_some(())
+    })
+    .await;
+    lane.edit_pool(relabelled()).await;
+    let node = text(&second["spec"]["nodeName"]);
+    rig.await_event(node, "DisruptionBlocked", "while default/ordered-0 of its StatefulSet is not Ready").await;
+    assert_eq!(rig.get("Pod", "ordered-1").await["metadata"]["uid"], second["metadata"]["uid"]);
+    set_ready("True").await;
+    rig.await_gone("Machine", node).await;
 }
 
 async fn a_budget_protects_a_pod_that_tolerates_everything(rig: &Rig) {
@@ -154,6 +198,7 @@ async fn a_voluntary_removal_loses_no_workload() {
     tokio::join!(
         a_rollout_stops_while_a_quota_refuses_the_successors(&rig),
         what_cannot_come_back_stays(&rig),
+        an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(&rig),
         a_budget_protects_a_pod_that_tolerates_everything(&rig),
         a_pod_that_was_shrunk_in_place_gets_room_for_its_successor(&rig),
         a_renamed_pool_is_replaced_first(&rig),

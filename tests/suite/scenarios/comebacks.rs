@@ -157,3 +157,42 @@ fn a_stop_that_format_2_stored_holds() {
     assert!(stop(&world).contains("since node gone was drained"), "{}", stop(&world));
     assert_eq!(survivors(&world, &old), 3);
 }
+
+#[test]
+fn successors_that_are_ready_only_between_their_crashes_stop_a_rollout() {
+    let mut world = running(json!({}), [App::apart("web", 4)]);
+    let old = world.vms();
+    world.change_app("web", |app| app.trouble = Some(Trouble::Looping));
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
+    for _ in 0..1200 {
+        world.run_for(seconds(1)).unwrap();
+        assert!(survivors(&world, &old) == 3 && stop(&world).contains("is not Ready"), "at {:?}", world.now());
+    }
+    world.change_app("web", |app| app.trouble = None);
+    world.settle().unwrap();
+    assert_eq!(survivors(&world, &old), 0);
+}
+
+#[test]
+fn a_stop_outlasts_the_deletion_of_our_crds() {
+    for spec in [json!({}), json!({"replicas": 3})] {
+        let mut world = running(spec, [App::apart("web", 3)]);
+        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        relabel(&mut world, "default");
+        world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
+        world.delete_crds_for(&["NodePool", "NodeClaim", "ClusterAPINodeClass"], minutes(1));
+        world.run_for(minutes(30)).unwrap();
+        assert!(world.ready_pods("web") == 2 && !stop(&world).is_empty());
+    }
+}
+
+#[test]
+fn a_custom_controller_whose_other_pods_go_too_holds_nothing_up() {
+    let mut world = running(json!({}), [App { owner: Owner::Custom, ..App::apart("db", 3) }]);
+    world.change_app("db", |app| app.trouble = Some(Trouble::Refused));
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
+    world.change_app("db", |app| app.is_deleted = true);
+    world.run_until(minutes(1), |world| stop(world).is_empty()).unwrap();
+}

@@ -3,17 +3,23 @@
 //! A drain's record is stored on its claim before the first eviction. If pods are still missing when the claim has
 //! to go, the record passes to its pool. So a restart forgets nothing.
 
-use std::{collections::BTreeMap, time::Duration};
+mod drain;
 
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use self::drain::{Drain, Scene, Shortfall};
 use super::rooms::Rooms;
 use crate::{
     disrupt::{
         allowance::{Allowances, is_counted},
         census::stop_of,
-        displaced::{Comeback, Displacement, Lack, Members},
+        displaced::{Displacement, Members},
     },
     model::{
-        brief_list, counted, keys,
+        brief_list, keys,
         names::{ClaimName, PoolName},
     },
     state::{
@@ -23,43 +29,6 @@ use crate::{
         pod::PodRow,
     },
 };
-
-/// How long a successor gets to be placed, and then to become Ready, before the pool stops and says so.
-const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
-const START_TIMEOUT: Duration = Duration::from_secs(60);
-/// We cannot read whether a custom controller still wants a pod. One that makes no successor is taken not to after
-/// this long, or after the longer time if it has other pods to lose.
-const CUSTOM_TIMEOUT: Duration = Duration::from_secs(10 * 60);
-const CUSTOM_TIMEOUT_WITH_PODS: Duration = Duration::from_secs(60 * 60);
-
-#[derive(Clone, PartialEq)]
-struct Shortfall {
-    pods: usize,
-    cause: Lack,
-    /// When a pod last came back, or the last one was placed.
-    since: Duration,
-    is_overdue: bool,
-}
-
-impl Shortfall {
-    fn is_placed(&self) -> bool {
-        matches!(self.cause, Lack::NotReady(_))
-    }
-
-    fn timeout(&self) -> Duration {
-        if matches!(self.cause, Lack::NotReady(_) | Lack::Ending(_)) { START_TIMEOUT } else { PLACEMENT_TIMEOUT }
-    }
-}
-
-#[derive(Clone, PartialEq)]
-struct Drain {
-    pool: PoolName,
-    /// With only the workloads that are not back yet.
-    awaited: Displacement,
-    shortfalls: BTreeMap<Workload, Shortfall>,
-    /// It was read from a pool that had stopped, and has not been judged since.
-    was_stopped: bool,
-}
 
 #[derive(Default)]
 pub struct Returns {
@@ -74,58 +43,13 @@ fn stored_on(pool: &Pool) -> BTreeMap<ClaimName, Displacement> {
     stored.and_then(|stored| serde_json::from_str(stored).ok()).unwrap_or_default()
 }
 
-fn describe(drain: &Drain, workload: &Workload, Shortfall { pods, cause, .. }: &Shortfall) -> String {
-    format!("{workload} lacks {} since node {} was drained: {cause}", counted(*pods, "Ready pod"), drain.awaited.node)
-}
-
-impl Drain {
-    fn judge(&mut self, index: &Index, members: &Members, rooms: &Rooms, uptime: Duration) {
-        let pool = index.pools.get(&self.pool).map(|pool| &**pool);
-        let is_pool_deleted = pool.is_some_and(|pool| pool.metadata.is_deleting());
-        if is_pool_deleted && index.our_pools().all(|(_, other)| other.metadata.is_deleting()) {
-            self.awaited.workloads.clear();
-        }
-        let may_strand = is_pool_deleted || self.awaited.is_retirement;
-        let (earlier, was_stopped) = (std::mem::take(&mut self.shortfalls), std::mem::take(&mut self.was_stopped));
-        self.awaited.workloads.retain(|before| {
-            let (pods, cause) = match members.comeback(before, &self.awaited.node) {
-                Comeback::Complete => return false,
-                Comeback::SoFar => return true,
-                Comeback::Lacking { pods, cause } => (pods, cause),
-            };
-            let mut shortfall = Shortfall { pods, cause, since: uptime, is_overdue: was_stopped };
-            let last = earlier.get(&before.workload);
-            if let Some(last) = last.filter(|last| last.pods <= pods && (last.is_placed() || !shortfall.is_placed())) {
-                shortfall.since = last.since;
-            }
-            // Only a pod that is back resumes a pool, or one whose successors crash would stop and start by turns.
-            shortfall.is_overdue |=
-                last.is_some_and(|last| last.is_overdue) || uptime >= shortfall.since + shortfall.timeout();
-            let is_written_off = match &shortfall.cause {
-                Lack::Unschedulable(pod) => may_strand && rooms.has_none_for(index, pod),
-                Lack::NotCreated if before.workload.watched_kind().is_none() => {
-                    let has_pods = members.has_running_pods(&before.workload);
-                    uptime >= shortfall.since + if has_pods { CUSTOM_TIMEOUT_WITH_PODS } else { CUSTOM_TIMEOUT }
-                }
-                _ => false,
-            };
-            if !is_written_off {
-                self.shortfalls.insert(before.workload.clone(), shortfall);
-            }
-            !is_written_off
-        });
-    }
-}
-
 impl Returns {
     pub fn is_watching(&self) -> bool {
         self.drains.values().any(|drain| !drain.awaited.workloads.is_empty())
     }
 
     pub fn note_pod(&mut self, pod: &PodRow) {
-        let is_its = |workload: &Workload| workload.name == pod.owner && workload.namespace == pod.identity.namespace;
-        let mut baselines = self.drains.values().flat_map(|drain| &drain.awaited.workloads);
-        self.is_stale = self.is_stale || baselines.any(|before| is_its(&before.workload));
+        self.is_stale = self.is_stale || self.drains.values().any(|drain| drain.may_concern(pod));
     }
 
     pub fn next_alarm(&self) -> Option<Duration> {
@@ -144,22 +68,19 @@ impl Returns {
         for (_, pool) in index.our_pools() {
             stored.extend(stored_on(pool).into_iter().map(|(claim, record)| (claim, (Some(pool), record))));
         }
-        self.drains.retain(|claim, drain| stored.contains_key(claim) || !drain.awaited.workloads.is_empty());
+        self.drains.retain(|claim, drain| stored.contains_key(claim) || drain.baselines().next().is_some());
         for (claim, (pool, awaited)) in stored {
-            self.drains.entry(claim).or_insert_with(|| Drain {
-                pool: pool.map(|pool| (&pool.metadata.name).into()).unwrap_or_default(),
-                awaited,
-                shortfalls: BTreeMap::new(),
-                was_stopped: pool.is_some_and(|pool| stop_of(pool).is_some()),
-            });
+            self.drains.entry(claim).or_insert_with(|| Drain::new(pool.map(|pool| &**pool), awaited));
         }
     }
 
     /// Returns the claims and pools of the drains that have changed. Nothing is judged while `can_see` is false.
+    /// `retiring` are the pools that were deleted on purpose.
     pub fn review(
         &mut self,
         index: &Index,
-        rooms: &Rooms,
+        rooms: &mut Rooms,
+        retiring: &BTreeSet<PoolName>,
         uptime: Duration,
         can_see: bool,
     ) -> Vec<(ClaimName, PoolName)> {
@@ -173,15 +94,20 @@ impl Returns {
             self.is_stale = !self.drains.is_empty();
             return Vec::new();
         }
-        let baselines = self.drains.values().flat_map(|drain| &drain.awaited.workloads);
+        let baselines = self.drains.values().flat_map(Drain::baselines);
         let members = Members::of(index, baselines.map(|before| before.workload.clone()));
-        for drain in self.drains.values_mut() {
-            drain.judge(index, &members, rooms, uptime);
+        let mut takers = BTreeMap::<Workload, usize>::new();
+        for baseline in self.drains.values().flat_map(|drain| &drain.awaited.workloads) {
+            *takers.entry(baseline.workload.clone()).or_default() += 1;
         }
-        let shortfalls = self.drains.values().flat_map(|drain| drain.shortfalls.values());
-        let moments = shortfalls
-            .flat_map(|it| [it.timeout(), CUSTOM_TIMEOUT, CUSTOM_TIMEOUT_WITH_PODS].map(|wait| it.since + wait));
-        self.next_review = moments.filter(|moment| uptime < *moment).min();
+        let scene = Scene { index, members: &members, rooms, retiring, takers: &takers, uptime };
+        self.drains.values_mut().for_each(|drain| drain.judge(&scene));
+        self.next_review = self.drains.values().flat_map(Drain::moments).filter(|moment| uptime < *moment).min();
+        let has_landed =
+            |(claim, drain): (&ClaimName, &Drain)| before.get(claim).is_some_and(|it| it.unplaced() > drain.unplaced());
+        if self.drains.iter().any(has_landed) {
+            rooms.overtake();
+        }
         let changed = self.drains.iter().filter(|(claim, drain)| before.get(*claim) != Some(drain));
         changed.map(|(claim, drain)| (claim.clone(), drain.pool.clone())).collect()
     }
@@ -192,8 +118,8 @@ impl Returns {
         for drain in self.drains.values() {
             let is_bound = *drain.pool == *pool || drain.awaited.room.iter().any(|room| **room == *claim.metadata.name);
             for (workload, shortfall) in drain.shortfalls.iter().filter(|(_, shortfall)| counts(shortfall)) {
-                if is_bound || index.pods_on(node).any(|(_, pod)| Workload::of(pod).as_ref() == Some(workload)) {
-                    return Some(describe(drain, workload, shortfall));
+                if is_bound || index.pods_on(node).any(|(_, pod)| index.workload_of(pod).as_ref() == Some(workload)) {
+                    return Some(drain.describe(workload, shortfall));
                 }
             }
         }
@@ -220,7 +146,7 @@ impl Returns {
         let mut overdue = BTreeMap::new();
         for drain in own() {
             for (workload, shortfall) in drain.shortfalls.iter().filter(|(_, shortfall)| shortfall.is_overdue) {
-                overdue.entry(workload).or_insert_with(|| describe(drain, workload, shortfall));
+                overdue.entry(workload).or_insert_with(|| drain.describe(workload, shortfall));
             }
         }
         let causes = brief_list(overdue.values());
