@@ -147,7 +147,8 @@ fn unprotected(protection: Option<Protection>) -> Result<(), Denial> {
 
 /// Whether we are draining the node of our own accord, so that every protection holds.
 pub fn is_voluntary(claim: &Claim) -> bool {
-    (claim.metadata.annotations.contains(keys::MOVE) || is_retired(claim)) && !is_doomed(claim)
+    let is_marked = [keys::MOVE, keys::DISPLACED].iter().any(|key| claim.metadata.annotations.contains(key));
+    (is_marked || is_retired(claim)) && !is_doomed(claim)
 }
 
 /// When a pod must be deleted for it to have its whole grace period before the deadline.
