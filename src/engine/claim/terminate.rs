@@ -77,7 +77,10 @@ impl Pass<'_> {
             if waits_for_turn && failure.is_none() && !self.has_lost_machine()? {
                 self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodePool)?;
                 self.retirement()?.ok_or(Halt::Wait)?;
-            } else if self.node.is_some() && self.engine.index.deleted_pool_of(&claim).is_some() {
+            } else if self.engine.index.deleted_pool_of(&claim).is_some()
+                && self.node.is_some()
+                && !gate::is_voluntary(&claim)
+            {
                 // The watch may still show a claim that was waiting its turn when a restore took it. This write fails then.
                 self.set(DRAINED, Verdict::pending("Draining", "waiting for the node's pods to leave"));
                 self.write_status()?;
