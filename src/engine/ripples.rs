@@ -68,7 +68,8 @@ impl Engine {
             Some(Row::Daemon(new)) => index.daemons.get(key) != Some(new),
             Some(Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::VolumeLimits(_)) => true,
             Some(_) => false,
-            None => source.is_in_workload_cluster(),
+            // A static pool waits for a Machine that has no claim.
+            None => source.is_in_workload_cluster() || *source == Source::machines(),
         }
     }
 

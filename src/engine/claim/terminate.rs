@@ -78,7 +78,7 @@ impl Pass<'_> {
                 self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodePool)?;
                 self.retirement()?.ok_or(Halt::Wait)?;
             } else if self.engine.index.deleted_pool_of(&claim).is_some()
-                && self.node.is_some()
+                && self.has_had_node()
                 && !gate::is_voluntary(&claim)
             {
                 // The watch may still show a claim that was waiting its turn when a restore took it. This write fails then.
