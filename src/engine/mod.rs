@@ -175,6 +175,9 @@ pub struct Engine {
     is_interrupted: bool,
     /// When the last pause or outage that this process has seen ended.
     resumed_at: Option<Timestamp>,
+    /// The last UID of the Cluster, and the uptime at which it was found to have a new one.
+    last_uid: Option<Uid>,
+    moved_at: Option<Duration>,
     next_housekeeping: Duration,
 
     resolving: classes::Resolving,
@@ -228,6 +231,8 @@ impl Engine {
             active_uid: None,
             is_interrupted: false,
             resumed_at: None,
+            last_uid: None,
+            moved_at: None,
             next_housekeeping: Duration::ZERO,
             resolving: classes::Resolving::default(),
             batch: provision::Batch::default(),

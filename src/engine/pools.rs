@@ -117,7 +117,8 @@ impl Engine {
         }
         // Its claims stay, so the garbage collector must not take them along.
         self.feeds.current_or_uninstalled(Kind::NodeClaim)?;
-        if let Some(claim) = self.index.our_claims().find(|it| is_owned_by(it, pool) && !it.metadata.is_deleting()) {
+        let is_stored = |claim: &Claim| !claim.metadata.uid.is_empty() && !claim.metadata.is_deleting();
+        if let Some(claim) = self.index.our_claims().find(|it| is_owned_by(it, pool) && is_stored(it)) {
             let owners: Vec<_> = claim.metadata.owner_references.iter().filter(|it| it.uid != metadata.uid).collect();
             return Err(Call::patch(
                 Kind::NodeClaim,

@@ -106,6 +106,11 @@ impl Engine {
         if active.is_some() && std::mem::take(&mut self.is_interrupted) {
             self.resumed_at = Some(self.now.wall);
         }
+        if let Some(uid) = &active
+            && self.last_uid.replace(uid.clone()).is_some_and(|last| last != *uid)
+        {
+            self.moved_at = Some(self.now.uptime);
+        }
         if has_changed {
             (self.active_since, self.active_uid) = (active.is_some().then_some(self.now.wall), active);
             self.confirmed.clear();

@@ -21,6 +21,8 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(30);
+/// After `clusterctl move`, the watch may show the Cluster well before the Machines that came with it.
+const AFTER_MOVE: Duration = Duration::from_secs(60);
 
 impl Engine {
     /// The outdated claims that already have a replacement in the pool, each with whether that is initialized. It
@@ -85,6 +87,9 @@ impl Engine {
     pub(super) fn scale_static_pool(&mut self, name: &PoolName, pool: &Pool) {
         let Some(roster) = self.roster(pool) else { return };
         let (missing, surplus) = (roster.missing(), roster.surplus(self.now.wall));
+        if let Some(due) = self.moved_at.map(|at| at + AFTER_MOVE).filter(|due| missing > 0 && self.now.uptime < *due) {
+            return self.agenda.wake(&Subject::Pool(name.clone()), due);
+        }
         let new_nodes = if missing > 0 { roster.new_nodes(self.bare_snapshot(), missing) } else { Ok(Vec::new()) };
         if !surplus.is_empty() || roster.unclaimed_nodes() > 0 {
             // Which nodes cost least to lose changes with their pods, and a Node without a claim wakes no pool.

@@ -153,12 +153,6 @@ impl Pass<'_> {
         let Some(pool) = self.engine.index.pool_of(&self.claim).cloned() else { return false };
         // A claim that has just been rebuilt does not know yet that its node is in service.
         if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
-            if self.claim.metadata.is_deleting() {
-                // It would never find out, and so never count against the budget.
-                self.set(INITIALIZED, Verdict::holds(INITIALIZED));
-                self.status.provider_id = Some(node.provider_id_as_written.clone());
-                self.status.node_name = Some((&node.metadata.name).into());
-            }
             return !node.is_ready;
         }
         if !self.needs_budget(node) || is_retired(&self.claim) || self.memo().turn != Turn::Waiting {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     api::{
-        condition::{DRAINED, INSTANCE_TERMINATING, Verdict},
+        condition::{DRAINED, INITIALIZED, INSTANCE_TERMINATING, Verdict},
         kind::{GroupKind, Kind, Source},
     },
     capi::machine::SKIP_DRAIN,
@@ -56,6 +56,7 @@ impl Pass<'_> {
 
     fn remove_everything(&mut self) -> Step {
         let claim = self.claim.clone();
+        self.note_service();
         let is_meant = self.engine.is_meant_to_go(&claim);
         if !is_meant {
             self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodeClaim)?;
@@ -74,6 +75,9 @@ impl Pass<'_> {
             // The garbage collector deletes all claims of such a pool at once. They still go one by one.
             let waits_for_turn =
                 self.engine.index.deleted_pool_of(&claim).is_some_and(|it| is_deleted_in_foreground(it));
+            if waits_for_turn && failure.is_some() {
+                self.engine.with_facts_of(&claim, |facts| facts.failure(&claim))?;
+            }
             if waits_for_turn && failure.is_none() && !self.has_lost_machine()? {
                 self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodePool)?;
                 self.retirement()?.ok_or(Halt::Wait)?;
@@ -91,6 +95,8 @@ impl Pass<'_> {
             && self.machine.as_ref().is_none_or(|machine| machine.metadata.is_deleting());
         if !is_past_draining {
             if let Some((failure, why)) = failure {
+                // A late watch can make a healthy node look lost, and what is recorded here lifts protections.
+                self.engine.with_facts_of(&claim, |facts| facts.failure(&claim))?;
                 self.record_failure(failure, &why);
             }
             self.vacate()?;
@@ -101,6 +107,16 @@ impl Pass<'_> {
             return self.remove_node(&node);
         }
         if self.engine.returns.can_do_without(&self.engine.index, &claim) { Ok(()) } else { Err(Halt::Wait) }
+    }
+
+    /// A claim that is deleted before it has stored that its node is in service would never count against the budget.
+    fn note_service(&mut self) {
+        let Some(node) = self.node.clone() else { return };
+        if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
+            self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            self.status.provider_id = Some(node.provider_id_as_written.clone());
+            self.status.node_name = Some((&node.metadata.name).into());
+        }
     }
 
     fn has_lost_machine(&mut self) -> Step<bool> {

@@ -256,7 +256,8 @@ impl Facts<'_> {
         Examination { index, claim, node: node.as_deref(), gates, timing, brake }.health()
     }
 
-    fn failure(&self, claim: &Claim) -> Result<Option<Failure>, Denial> {
+    /// Fails until live reads have confirmed what the watches show to be missing.
+    pub fn failure(&self, claim: &Claim) -> Result<Option<Failure>, Denial> {
         let Health::Failed(failure, _) = self.health(claim) else { return Ok(None) };
         self.confirm_loss(claim, health::loss(self.index, claim, self.index.node_of(claim).as_deref()))?;
         Ok(Some(failure))

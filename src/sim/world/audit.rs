@@ -176,6 +176,12 @@ impl World {
         {
             return Err(format!("Machine {} is doubled by {}", name(twin), name(machine)));
         }
+        // A create that was given up can land after its claim is deleted. Such a Machine adds no node, and the audit at
+        // the end requires it to be gone.
+        let claim = self.store.find("NodeClaim", "", text(&labels[keys::NODE_CLAIM]).unwrap_or_default());
+        if claim.is_none_or(|claim| is_deleting(&claim)) {
+            return Ok(());
+        }
         let pool = text(&labels[keys::NODE_POOL]).unwrap_or_default();
         let Some(replicas) = self.store.find("NodePool", "", pool).and_then(|it| it["spec"]["replicas"].as_u64())
         else {
@@ -200,8 +206,8 @@ impl World {
     pub(super) fn is_outdated(&self, node: &str) -> bool {
         let Some(vm) = self.cloud.vms.get(node) else { return false };
         let life = self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["expireAfter"])?));
-        // A claim is older than its VM, and may have been planned from templates that were seen late.
-        let planned = vm.created.saturating_sub(Duration::from_secs(60) + self.news * 4);
+        // A claim is older than its Machine, and may have been planned from templates that were seen late.
+        let planned = vm.machine_created.saturating_sub(Duration::from_secs(60) + self.news * 4);
         self.witness.edited_at.is_some_and(|edited| planned <= edited)
             || life.is_some_and(|life| planned + life <= self.clock)
     }
@@ -298,7 +304,12 @@ impl World {
             }
             _ => {}
         }
-        require(self.claim_on(node).is_some_and(|claim| is_deleting(claim)), || "its claim stays".into())?;
+        let was_deleted = match self.claim_on(node) {
+            Some(claim) => is_deleting(claim),
+            // A restore has just taken the claim, whose pool the user had deleted.
+            None => self.is_news(self.witness.claims_lost_at.as_ref()) && self.is_retired(&vm.pool),
+        };
+        require(was_deleted, || "its claim stays".into())?;
         // The claim was deleted by somebody else. That is no order unless the user meant this node or its pool.
         let is_meant = self.excuse_for(node, vm)? != Excuse::Voluntary || self.is_retired(&vm.pool);
         require(is_meant, || "nobody meant it to go".into())?;

@@ -54,6 +54,8 @@ pub struct Vm {
     pub order: Order,
     pub pool: String,
     pub created: Duration,
+    /// A pause can keep a Machine waiting for its VM.
+    pub machine_created: Duration,
     pub ready_at: Duration,
     pub has_booted: bool,
     /// Its allocatable CPU and memory, in thousandths.
@@ -164,6 +166,7 @@ impl World {
             order,
             pool: text(&machine["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default().into(),
             created: self.clock,
+            machine_created: super::clock_at(&machine["metadata"]["creationTimestamp"]).unwrap_or(self.clock),
             ready_at: self.clock + boot_time,
             has_booted: false,
             size: [0; 2],

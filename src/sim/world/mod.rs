@@ -167,6 +167,10 @@ fn wall_at(clock: Duration) -> Timestamp {
     after(START, clock)
 }
 
+fn clock_at(stored_time: &Value) -> Option<Duration> {
+    stored_time.as_str()?.parse::<Timestamp>().ok()?.duration_since(START).try_into().ok()
+}
+
 fn kind_of(source: &Source) -> &str {
     match source {
         Source::Workload(kind) | Source::PodModel(kind) => kind.name(),

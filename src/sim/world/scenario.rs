@@ -465,7 +465,8 @@ impl World {
                 && vm.since + HOUR < self.clock
                 && self.is_held_by_brake(&vm.pool)
         });
-        let claims: Vec<_> = lost.filter_map(|(node, _)| Some(name(self.claim_on(node)?).to_string())).collect();
+        let lost = lost.map(|(node, _)| node.clone()).chain(self.nodes_held_without_vm());
+        let claims: Vec<_> = lost.filter_map(|node| Some(name(self.claim_on(&node)?).to_string())).collect();
         for claim in claims {
             self.count("brake: left to the operator");
             self.delete("NodeClaim", &claim);

@@ -86,6 +86,17 @@ impl World {
             || steady_sick > (steady.count() + 1).div_ceil(5)
     }
 
+    /// A restore can bring back the claims of VMs that are gone. If their Nodes are many, the brake keeps them.
+    pub(super) fn nodes_held_without_vm(&self) -> Vec<String> {
+        let unready: Vec<_> = self.store.all("Node").filter(|node| !has_condition(node, "Ready")).collect();
+        let has_waited = self.witness.claims_lost_at.is_some_and(|lost| lost + HOUR < self.clock);
+        if !has_waited || unready.len() <= self.store.all("Node").count().div_ceil(5) {
+            return Vec::new();
+        }
+        let names = unready.into_iter().map(|node| name(node).to_string());
+        names.filter(|node| !self.cloud.vms.contains_key(node)).collect()
+    }
+
     fn audit_leaks(&self) -> Result<(), String> {
         let kinds = ["Machine", "AzureMachine", "KubeadmConfig", "Node"];
         let objects = kinds.into_iter().flat_map(|kind| self.store.all(kind).map(move |object| (kind, name(object))));

@@ -202,3 +202,66 @@ fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_clo
     assert!(claim["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"].is_null());
     assert_eq!((deleting_claims(&world), world.pods("web")), (0, pods));
 }
+
+#[test]
+fn a_machine_that_lands_after_its_claim_is_gone_gets_no_vm() {
+    let mut world = World::scripted();
+    snag(&mut world, "create Machine", 20, true);
+    world.create(pool_with("default", json!({"replicas": 1})));
+    world.run_until(minutes(1), World::is_snagged).unwrap();
+    let claim = text(&world.list("NodeClaim")[0]["metadata"]["name"]).to_string();
+    world.erase("NodeClaim", &claim);
+    world.run_until(minutes(1), |world| world.list("Machine").len() == 2).unwrap();
+    world.settle().unwrap();
+    assert_eq!((world.tally("VMs"), world.list("Machine").len()), (1, 1));
+}
+
+#[test]
+fn a_claim_that_was_never_created_does_not_hold_up_the_deletion_of_the_crds() {
+    let mut world = running(json!({}), [App::apart("web", 1)]);
+    world.change_app("web", |app| app.replicas = 2);
+    snag(&mut world, "create NodeClaim", 1, false);
+    world.run_until(minutes(1), World::is_snagged).unwrap();
+    world.delete_crds_for(&["ClusterAPINodeClass", "NodeClaim", "NodePool"], minutes(60));
+    world.run_for(minutes(5)).unwrap();
+    assert_eq!(world.list("CustomResourceDefinition").len(), 0);
+    assert_eq!(world.ready_pods("web"), 1);
+}
+
+#[test]
+fn a_claim_that_is_deleted_before_it_says_initialized_counts_against_the_budget() {
+    let guarded = App { most_unavailable: Some(0), ..App::apart("db", 1) };
+    let mut world = running(budget("1"), [App { demand: [1500, 1000], ..guarded }]);
+    let node = node_of(&world, "db");
+    let claim = world.claim_of(&node).unwrap();
+    world.kill_controller();
+    let mut conditions = items(&world.get("NodeClaim", &claim).unwrap()["status"]["conditions"]).to_vec();
+    conditions.retain(|condition| condition["type"] != "Initialized");
+    world.patch("NodeClaim", &claim, &json!({"status": {"conditions": conditions}}));
+    delete_claim_of(&mut world, &node);
+    world.start_controller();
+    world.run_for(minutes(1)).unwrap();
+    assert_eq!(condition(&world, "NodeClaim", &claim, "Initialized")["status"], "True");
+}
+
+#[test]
+fn a_pool_that_is_deleted_during_a_move_of_the_cluster_takes_no_late_watch_for_lost_vms() {
+    let mut world = running(budget("1"), [App::apart("web", 3)]);
+    world.delay_watch("AzureMachine", seconds(40));
+    world.move_cluster();
+    world.run_for(seconds(1)).unwrap();
+    world.rename_pool("default", "new", Propagation::Foreground, Duration::ZERO);
+    world.settle().unwrap();
+    assert_eq!((world.ready_pods("web"), world.tally("evictions")), (3, 3));
+}
+
+#[test]
+fn a_static_pool_waits_for_the_machines_that_moved_with_its_cluster() {
+    let mut world = running(json!({"replicas": 2}), []);
+    world.move_cluster();
+    world.run_until(minutes(5), |world| world.get("Cluster", "demo").is_none()).unwrap();
+    world.delay_watch("Machine", seconds(40));
+    world.restore(Restore::WithoutNodes { register_after: minutes(10) });
+    world.settle().unwrap();
+    assert_eq!(world.tally("VMs"), 2);
+}
