@@ -3,7 +3,8 @@ FROM rust:1.95-alpine AS build
 RUN apk add --no-cache ca-certificates musl-dev
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --bin karpenter-capi
+# Without the demo, so that the controller carries no downloader and starts no servers.
+RUN cargo build --release --locked --no-default-features --bin karpenter-capi
 
 # For `docker build --target program --output FOLDER .`
 FROM scratch AS program

@@ -6,11 +6,12 @@ use std::{
 };
 
 use anyhow::Result;
-use karpenter_capi::testkit::sim::{
-    admin::{name, until},
-    live::{Conditions, Managers, Mirror, Simulator},
+use karpenter_capi::demo::{
+    admin::until,
+    live::{Managers, Mirror, Simulator},
     stage,
 };
+use karpenter_capi_simulator::{Conditions, objects::name};
 use serde_json::{Value, json};
 
 const RUNS: usize = 3;

@@ -4,10 +4,8 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use karpenter_capi::testkit::sim::{
-    admin::{documents, until},
-    stage,
-};
+use karpenter_capi::demo::{admin::until, stage};
+use karpenter_capi_simulator::objects::documents;
 use serde_json::Value;
 
 const RUNS: usize = 3;

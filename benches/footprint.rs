@@ -12,13 +12,16 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
-use karpenter_capi::testkit::sim::{
-    admin::{Admin, documents, name, until},
-    live::{Conditions, Kinds, Managers, Simulator},
+use karpenter_capi::demo::{
+    admin::{Admin, until},
+    live::{Managers, Simulator},
     plane::Plane,
     process::{Process, fetch, free_ports, mebibytes},
     stage::{self, Contract},
-    world,
+};
+use karpenter_capi_simulator::{
+    Conditions, Kinds,
+    objects::{documents, name},
 };
 use serde_json::{Value, json};
 
@@ -199,7 +202,8 @@ async fn cycle(nodes: usize) -> Result<()> {
 
 fn churn(pods: u64) -> Result<()> {
     let mut sizes = Vec::new();
-    world::churn(pods, || sizes.extend(mebibytes(std::process::id(), "VmRSS"))).map_err(anyhow::Error::msg)?;
+    karpenter_capi_simulator::churn(pods, || sizes.extend(mebibytes(std::process::id(), "VmRSS")))
+        .map_err(anyhow::Error::msg)?;
     println!("MiB after each tenth of {pods} pods: {sizes:.1?}");
     ensure!(sizes.len() == 10 && sizes[9] < sizes[1] * 1.1, "memory grows");
     Ok(())

@@ -2,36 +2,34 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
-
-#[cfg(feature = "demo")]
-pub mod sim {
-    pub use crate::sim::{admin, install, live, plane, process, stage, world};
-}
-
-pub use crate::cli::command;
-use crate::{
+use karpenter_capi_core::{
+    model::{
+        duration::{Period, parse_go},
+        quantity::Amount,
+    },
+    state::{
+        manifest::{Loaded, Manifests, Selection, Setting},
+        snapshot::{Policy, Purpose},
+    },
+};
+use karpenter_capi_engine::metrics::{Metric, Per};
+use karpenter_capi_planner::{
     disrupt::{
         Horizon, Move,
         allowance::{Allowances, Standing},
         census::Census,
         docket::{Docket, shortlist},
     },
-    engine::metrics::{Metric, Per},
-    model::{
-        duration::{Period, parse_go},
-        quantity::Amount,
-    },
     plan::Target,
-    report::Report,
-    state::{
-        manifest::{Loaded, Manifests, Selection, Setting},
-        snapshot::{Policy, Purpose},
-    },
 };
+use serde_json::{Value, json};
+
+use crate::report::Report;
+
+pub use crate::cli::command;
 
 pub fn crds() -> Vec<Value> {
-    crate::api::crds().iter().map(|crd| json!(crd)).collect()
+    karpenter_capi_core::api::crds().iter().map(|crd| json!(crd)).collect()
 }
 
 /// Each metric's name without its prefix, its type, its labels as Markdown, and its help.
@@ -40,13 +38,14 @@ pub fn metric_table() -> Vec<[String; 4]> {
         let definition = metric.definition();
         let shared: Vec<_> = match definition.per {
             Per::Cluster => Vec::new(),
-            Per::Node => {
-                ["node_name", "managed"].into_iter().chain(crate::engine::metrics::NODE_LABELS.map(|it| it.0)).collect()
-            }
+            Per::Node => ["node_name", "managed"]
+                .into_iter()
+                .chain(karpenter_capi_engine::metrics::NODE_LABELS.map(|it| it.0))
+                .collect(),
             Per::Pod | Per::WaitingPod => vec!["name", "namespace"],
         };
         let labels: Vec<_> = shared.iter().chain(definition.labels).map(|label| format!("`{label}`")).collect();
-        let form = crate::report::metrics::type_of(definition.form);
+        let form = karpenter_capi_engine::metrics::type_of(definition.form);
         [definition.name.into(), form.into(), labels.join(", "), definition.help.into()]
     };
     Metric::ALL.iter().map(row).collect()
@@ -80,7 +79,7 @@ pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, S
 pub fn plan(manifests: &[u8]) -> Result<Value, String> {
     let loaded = load(manifests)?;
     let snapshot = loaded.index.snapshot(&Policy::default(), Purpose::Provisioning, jiff::Timestamp::UNIX_EPOCH);
-    let plan = crate::plan::plan(&snapshot);
+    let plan = karpenter_capi_planner::plan::plan(&snapshot);
     let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {
         Target::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
@@ -114,5 +113,5 @@ pub fn crd_files() -> Result<Vec<(String, String)>, String> {
         let header = "# Generated from src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
         Ok((format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()), format!("{header}{yaml}")))
     };
-    crate::api::crds().iter().map(file).collect()
+    karpenter_capi_core::api::crds().iter().map(file).collect()
 }

@@ -4,15 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{ArgAction, Args};
+use karpenter_capi_core::{model::names::NamespacedName, state::snapshot::Policy};
+use karpenter_capi_engine::{Settings, Survey};
 
-use crate::{
-    engine::{Settings, Survey},
-    model::names::NamespacedName,
-    runtime::{
-        self, Rate,
-        access::endpoints::{Endpoints, Management},
-    },
-    state::snapshot::Policy,
+use crate::runtime::{
+    self, Rate,
+    access::endpoints::{Endpoints, Management},
 };
 
 #[derive(Args)]

@@ -9,6 +9,10 @@ use std::{
 
 use anstyle::{AnsiColor, Style};
 use clap::Args;
+use karpenter_capi_core::{
+    model::{Text, duration::parse_go},
+    state::manifest::Setting,
+};
 
 use super::{
     Format, connection::ConnectionFlags, election::ElectionFlags, files, plan::known_region, policy::PolicyFlags,
@@ -16,10 +20,8 @@ use super::{
 };
 use crate::{
     doctor::{Diagnosis, Entry, case::Case, finding::Verdict},
-    model::{Text, duration::parse_go},
     report::{counted, printable},
     runtime::{self, inspect::Inquiry},
-    state::manifest::Setting,
 };
 
 const EXAMPLES: &str = "\

@@ -3,16 +3,18 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Args, ValueEnum};
-
-use super::{Format, connection::ConnectionFlags, files, policy::PolicyFlags, print, print_json, tell};
-use crate::{
-    explain::{Asking, Question},
+use karpenter_capi_core::{
     model::names::NamespacedName,
-    report,
     state::{
         manifest::{InputError, Setting},
         snapshot::Policy,
     },
+};
+
+use super::{Format, connection::ConnectionFlags, files, policy::PolicyFlags, print, print_json, tell};
+use crate::{
+    explain::{Asking, Question},
+    report,
 };
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::state::manifest::{InputError, MAX_FILE_BYTES, Manifests, Selection};
+use karpenter_capi_core::state::manifest::{InputError, MAX_FILE_BYTES, Manifests, Selection};
 
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> InputError {
     move |error| InputError(format!("{}: cannot be read: {error}", path.display()))

@@ -1,13 +1,13 @@
 //! The flags that select a fleet's Clusters.
 
 use clap::{ArgAction, Args};
-
-use super::connection::{ConnectionFlags, given};
-use crate::{
+use karpenter_capi_core::{
     model::{keys, names::is_dns_subdomain},
-    runtime::fleet,
     state::manifest::InputError,
 };
+
+use super::connection::{ConnectionFlags, given};
+use crate::runtime::fleet;
 
 #[derive(Args)]
 #[command(next_help_heading = "Fleet")]

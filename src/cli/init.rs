@@ -3,9 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Args;
-
-use super::{connection::ConnectionFlags, files, print_data, tell};
-use crate::{
+use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{Obstacle, azure, class::Resolution, cluster::Cluster},
     model::{
@@ -17,6 +15,8 @@ use crate::{
         manifest::{InputError, Setting},
     },
 };
+
+use super::{connection::ConnectionFlags, files, print_data, tell};
 
 #[derive(Args)]
 #[command(after_help = "Examples:

@@ -25,8 +25,9 @@ use std::{
 };
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use karpenter_capi_core::state::manifest::InputError;
 
-use crate::{report::printable, state::manifest::InputError};
+use crate::report::printable;
 
 /// Karpenter for Cluster API clusters, Azure first.
 #[derive(Parser)]

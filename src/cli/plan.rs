@@ -3,19 +3,18 @@
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use clap::{Args, ValueEnum};
-
-use super::{connection::ConnectionFlags, files, policy::PolicyFlags, print, print_data, print_json, tell};
-use crate::{
+use karpenter_capi_core::{
     catalog::azure,
-    disrupt::preview::preview,
     model::{Text, names::NamespacedName},
-    plan,
-    report::{self, Report},
     state::{
         manifest::{Manifests, Setting},
         snapshot::{Policy, Purpose},
     },
 };
+use karpenter_capi_planner::{disrupt::preview::preview, plan};
+
+use super::{connection::ConnectionFlags, files, policy::PolicyFlags, print, print_data, print_json, tell};
+use crate::report::{self, Report};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {

@@ -3,10 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, ValueEnum};
-use serde::Deserialize;
-
-use super::files;
-use crate::{
+use karpenter_capi_core::{
     api::pod::SpreadConstraint,
     state::{
         fact::typed,
@@ -14,6 +11,9 @@ use crate::{
         snapshot::{Gates, MinValuesPolicy, Policy, PreferencePolicy},
     },
 };
+use serde::Deserialize;
+
+use super::files;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "PascalCase")]

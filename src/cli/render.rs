@@ -4,10 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, anyhow, bail};
 use clap::Args;
-use serde_json::json;
-
-use super::{ManifestFormat, files, print_manifest, tell};
-use crate::{
+use karpenter_capi_core::{
     api::catalog::CapacityType,
     capi::{blueprint::Blueprint, cluster::Cluster, render::Launch},
     catalog::{NodeType, Offering, Prospect},
@@ -21,6 +18,9 @@ use crate::{
         pools::PoolView,
     },
 };
+use serde_json::json;
+
+use super::{ManifestFormat, files, print_manifest, tell};
 
 /// Only a server can give the real ones.
 const PLACEHOLDER_UID: &str = "00000000-0000-0000-0000-000000000000";

@@ -7,17 +7,17 @@ use std::{
 };
 
 use clap::{ArgAction, Args};
+use karpenter_capi_core::{
+    capi::terms::Trust,
+    model::duration::parse_go,
+    state::{manifest::InputError, snapshot::Policy},
+};
+use karpenter_capi_engine::Settings;
 
 use super::{
     connection::ConnectionFlags, election::ElectionFlags, fleet::FleetFlags, logging::LogFlags, policy::PolicyFlags,
 };
-use crate::{
-    capi::terms::Trust,
-    engine::Settings,
-    model::duration::parse_go,
-    runtime::{self, Rate, Serving, fleet},
-    state::{manifest::InputError, snapshot::Policy},
-};
+use crate::runtime::{self, Rate, Serving, fleet};
 
 #[derive(Args)]
 #[command(after_help = "Examples:

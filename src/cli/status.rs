@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
+use karpenter_capi_core::capi::terms::Trust;
+use karpenter_capi_engine::Settings;
 use serde::Serialize;
 
 use super::{Format, connection::ConnectionFlags, fleet::FleetFlags, print, print_json};
 use crate::{
-    capi::terms::Trust,
-    engine::Settings,
     report::status::{render, render_fleet},
     runtime::{self, Rate, follow},
 };

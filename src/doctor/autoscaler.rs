@@ -1,15 +1,15 @@
 //! Whether cluster-autoscaler would launch nodes for the same pods.
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
-
-use super::{Reading, case::Case, finding::Finding, pools};
-use crate::{
+use karpenter_capi_core::{
     api::kind::GroupKind,
     capi::inventory::text,
     model::brief_list,
     state::pod::{PodRow, Stage},
 };
+use serde_json::Value;
+
+use super::{Reading, case::Case, finding::Finding, pools};
 
 const NAME: &str = "cluster-autoscaler";
 const NODE_GROUP: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group";

@@ -1,12 +1,6 @@
 //! Whether each NodeClass's templates would give a node: their Secrets, subnet and version too.
 
-use super::{
-    Reading,
-    case::{Candidate, Case, Class},
-    catalog, cluster,
-    finding::Finding,
-};
-use crate::{
+use karpenter_capi_core::{
     api::node_class::BlueprintStatus,
     capi::{
         Obstacle,
@@ -15,6 +9,13 @@ use crate::{
         preflight,
     },
     model::{Text, brief_list},
+};
+
+use super::{
+    Reading,
+    case::{Candidate, Case, Class},
+    catalog, cluster,
+    finding::Finding,
 };
 
 impl Candidate<'_> {

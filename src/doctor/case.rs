@@ -6,9 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-
-use super::{Reading, Side, cloud_provider};
-use crate::{
+use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{
         Obstacle,
@@ -20,7 +18,6 @@ use crate::{
         sources::Sources,
         terms::Trust,
     },
-    engine::Survey,
     model::{
         Text, keys,
         names::{ClassName, NamespacedName},
@@ -31,6 +28,9 @@ use crate::{
         snapshot::Policy,
     },
 };
+use karpenter_capi_engine::Survey;
+
+use super::{Reading, Side, cloud_provider};
 
 pub struct Case {
     pub survey: Survey,
@@ -223,7 +223,9 @@ impl Case {
     pub(super) fn example(more: &str, now: &str) -> Self {
         let files = [include_str!("../../examples/cluster.yaml"), include_str!("../../examples/nodepool.yaml"), more];
         let mut manifests = Manifests::default();
-        manifests.read("example", files.join("\n---\n").as_bytes(), crate::state::manifest::Selection::Named).unwrap();
+        manifests
+            .read("example", files.join("\n---\n").as_bytes(), karpenter_capi_core::state::manifest::Selection::Named)
+            .unwrap();
         let mut case =
             Self::of_files(manifests, &Setting::default(), Policy::default(), now.parse().unwrap()).unwrap().0;
         case.survey.index.inventory.origin = Origin::Server;

@@ -1,18 +1,18 @@
 //! Whether each NodeClass has a catalog, and how old that is.
 
 use jiff::Timestamp;
-use serde_json::Value;
-
-use super::{
-    case::{Case, Class},
-    finding::Finding,
-};
-use crate::{
+use karpenter_capi_core::{
     capi::{
         Obstacle,
         inventory::{items, text},
     },
     catalog::azure,
+};
+use serde_json::Value;
+
+use super::{
+    case::{Case, Class},
+    finding::Finding,
 };
 
 const MOST_DAYS: i64 = 180;

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::{Reading, Side, case::Case, finding::Finding};
-use crate::{
+use karpenter_capi_core::{
     capi::azure::{
         self,
         cloud_provider::{ConfigFile, Illegible, Settings, VmType},
     },
     model::names::NamespacedName,
 };
+
+use super::{Reading, Side, case::Case, finding::Finding};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Reader {

@@ -1,13 +1,14 @@
 //! Whether the Cluster takes Machines, and lets them be.
 
-use super::{case::Case, finding::Finding};
-use crate::{
+use karpenter_capi_core::{
     api::kind::GroupKind,
     capi::{Obstacle, azure, blueprint::Blueprint, cluster::Cluster, render::Launch},
     catalog::Prospect,
     model::labels::Labels,
     state::pools::PoolView,
 };
+
+use super::{case::Case, finding::Finding};
 
 /// What stands in the way of every NodeClass.
 pub(super) fn obstacles(case: &Case, cluster: Cluster) -> Vec<Obstacle> {

@@ -1,7 +1,8 @@
 //! Whether a controller serves the Cluster.
 
+use karpenter_capi_core::model::names::NamespacedName;
+
 use super::{Reading, finding::Finding};
-use crate::model::names::NamespacedName;
 
 pub enum Tenancy {
     Renewed(String),

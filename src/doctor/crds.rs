@@ -1,9 +1,6 @@
 //! Whether our CRDs and Cluster API's are installed, at versions that work together.
 
-use serde_json::{Value, json};
-
-use super::{Reading, case::Case, finding::Finding};
-use crate::{
+use karpenter_capi_core::{
     api::{
         self,
         kind::{CAPI_GROUP, GroupKind, Kind},
@@ -11,6 +8,9 @@ use crate::{
     capi::inventory::{items, text},
     model::{Text, brief_list, keys},
 };
+use serde_json::{Value, json};
+
+use super::{Reading, case::Case, finding::Finding};
 
 /// Of Cluster API's own kinds, and of its contract with providers. The newest is first.
 const SUPPORTED: [&str; 2] = ["v1beta2", "v1beta1"];
@@ -139,7 +139,8 @@ pub fn check_files(case: &Case) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{doctor::finding::Verdict, model::path::merge};
+    use crate::doctor::finding::Verdict;
+    use karpenter_capi_core::model::path::merge;
 
     fn judged(kind: GroupKind, crd: Value, version: &str) -> Finding {
         let found = Reading::Found(Served { crd, version: version.into(), plural: Text::default() });

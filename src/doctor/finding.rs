@@ -1,8 +1,7 @@
 //! One thing that a check has to say.
 
+use karpenter_capi_core::capi::Obstacle;
 use serde::Serialize;
-
-use crate::capi::Obstacle;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "status", rename_all = "camelCase")]

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::{case::Case, finding::Finding, pools};
-use crate::{
+use karpenter_capi_core::{
     model::{
         Text, brief_list, keys,
         names::NamespacedName,
         pod::Identity,
         quantity::{Amount, Resources},
     },
-    plan::PlannedClaim,
     state::{fact::Daemon, pod::Stage, pools::PoolView},
 };
+use karpenter_capi_planner::plan::PlannedClaim;
+
+use super::{case::Case, finding::Finding, pools};
 
 const VENDORS: [&str; 3] = ["nvidia", "amd", "intel"];
 

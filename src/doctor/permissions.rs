@@ -2,6 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use karpenter_capi_core::{
+    api::{
+        kind::{CAPI_GROUP, Kind},
+        meta::Meta,
+    },
+    model::{Text, keys, names::NamespacedName},
+    state::{manifest::read_documents, snapshot::Policy},
+};
+use karpenter_capi_engine::protocol::Failure;
 use serde::Deserialize;
 
 use super::{
@@ -9,15 +18,6 @@ use super::{
     case::{Case, Part},
     crds::Definition,
     finding::Finding,
-};
-use crate::{
-    api::{
-        kind::{CAPI_GROUP, Kind},
-        meta::Meta,
-    },
-    engine::protocol::Failure,
-    model::{Text, keys, names::NamespacedName},
-    state::{manifest::read_documents, snapshot::Policy},
 };
 
 #[derive(Default, Deserialize)]
@@ -221,7 +221,8 @@ pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Fin
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{api::kind::GroupKind, doctor::crds::Served};
+    use crate::doctor::crds::Served;
+    use karpenter_capi_core::api::kind::GroupKind;
 
     #[test]
     fn the_shipped_roles_are_narrowed_to_this_cluster() {

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{case::Case, finding::Finding};
-use crate::{
+use karpenter_capi_core::{
     model::{brief_list, keys, quantity::Resources},
-    plan::{PlannedClaim, cheapest_nodes},
     state::{fact::Pool, pools::PoolView, restraints::Restraints, snapshot::Snapshot},
 };
+use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
+
+use super::{case::Case, finding::Finding};
 
 const INIT: &str = "apply what `karpenter-capi init` prints";
 

@@ -1,7 +1,8 @@
 //! Whether each API server answers, and accepts the credentials.
 
+use karpenter_capi_engine::protocol::Failure;
+
 use super::{Side, finding::Finding};
-use crate::engine::protocol::Failure;
 
 pub struct Greeting {
     pub version: String,

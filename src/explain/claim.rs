@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
-
-use super::{Asking, Explanation, NotFound};
-use crate::{
+use karpenter_capi_core::{
     api::{condition::Truth, requirement},
     capi::failure::Trouble,
     model::{
         Text, brief_list, counted, keys,
         quantity::{CPU, MEMORY, PODS, Resources},
     },
-    plan::cheapest_nodes,
     state::{fact::Claim, pools::PoolView, progress::Progress, snapshot::Snapshot},
 };
+use karpenter_capi_planner::plan::cheapest_nodes;
+use serde::Serialize;
+
+use super::{Asking, Explanation, NotFound};
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]

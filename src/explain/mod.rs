@@ -10,13 +10,12 @@ mod stay;
 
 pub use claim::{Launch, Size};
 use jiff::Timestamp;
-use serde::Serialize;
-
-use crate::{
+use karpenter_capi_core::{
     model::{brief_list, names::NamespacedName},
-    plan::Funnel,
     state::{index::Index, snapshot::Policy},
 };
+use karpenter_capi_planner::plan::Funnel;
+use serde::Serialize;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

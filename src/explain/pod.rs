@@ -1,16 +1,17 @@
 //! Why a pod waits.
 
-use super::{Asking, Explanation, NotFound, age};
-use crate::{
+use karpenter_capi_core::{
     capi::inventory::Origin,
     model::names::NamespacedName,
-    plan::{Finding, Target, inquire},
     state::{
         pod::{Phase, PodRow, Stage},
         progress::Progress,
         snapshot::{Purpose, Snapshot},
     },
 };
+use karpenter_capi_planner::plan::{Finding, Target, inquire};
+
+use super::{Asking, Explanation, NotFound, age};
 
 /// A running controller has planned a pod by then, even if it first waited for the scheduler.
 const PLANNED_WITHIN_SECONDS: u64 = 30;

@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::{Asking, Explanation, NotFound, status::ruled_out};
-use crate::{
+use karpenter_capi_core::{
+    model::{brief_list, budget::DisruptionReason, quantity::Resources},
+    state::{fact::Pool, pools::PoolView, snapshot::Snapshot},
+};
+use karpenter_capi_planner::{
     disrupt::{
         Horizon,
         allowance::{Allowances, Standing},
         census::stop_of,
     },
-    model::{brief_list, budget::DisruptionReason, quantity::Resources},
     plan::{Funnel, cheapest_nodes, offers_of},
-    state::{fact::Pool, pools::PoolView, snapshot::Snapshot},
 };
+
+use super::{Asking, Explanation, NotFound, status::ruled_out};
 
 impl Asking<'_> {
     pub(super) fn pool(self, name: &str) -> Result<Explanation, NotFound> {

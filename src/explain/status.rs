@@ -3,15 +3,11 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::Serialize;
-
-use super::{Asking, Launch, claim::offering_of};
-use crate::{
+use karpenter_capi_core::{
     api::{
         condition::{DISRUPTION_REASON, DRIFTED},
         experience::Scope,
     },
-    disrupt::{census::stop_of, protection},
     model::{
         Text, keys,
         price::Price,
@@ -19,6 +15,10 @@ use crate::{
     },
     state::{fact::Claim, index::Index, progress::Progress},
 };
+use karpenter_capi_planner::disrupt::{census::stop_of, protection};
+use serde::Serialize;
+
+use super::{Asking, Launch, claim::offering_of};
 
 #[derive(Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use super::{Asking, age};
-use crate::{
+use karpenter_capi_core::{
     api::condition::{DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
     capi::inventory::Origin,
-    disrupt::{
-        Horizon, Reason,
-        allowance::{Allowances, Standing},
-        census::{Census, Exemption},
-        docket::{Docket, Refusal, shortlist},
-        protection,
-    },
     model::keys,
     state::fact::Claim,
 };
+use karpenter_capi_planner::disrupt::{
+    Horizon, Reason,
+    allowance::{Allowances, Standing},
+    census::{Census, Exemption},
+    docket::{Docket, Refusal, shortlist},
+    protection,
+};
+
+use super::{Asking, age};
 
 fn because(exemption: &Exemption) -> String {
     match exemption {

@@ -1,17 +1,15 @@
 //! An explanation for the terminal.
 
 use jiff::Timestamp;
+use karpenter_capi_core::model::quantity::{CPU, MEMORY};
+use karpenter_capi_planner::plan::Funnel;
 
 use super::{
     printable,
     status::since,
     style::{BAD, GOOD, HEADING, styled},
 };
-use crate::{
-    explain::{Explanation, Launch, Size},
-    model::quantity::{CPU, MEMORY},
-    plan::Funnel,
-};
+use crate::explain::{Explanation, Launch, Size};
 
 fn section(heading: &str, lines: impl IntoIterator<Item = String>) -> String {
     let lines: String = lines.into_iter().map(|line| format!("  {line}\n")).collect();

@@ -1,12 +1,12 @@
 //! A plan as one page that needs no network and no script.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
-
-use super::{NewNode, Report, counted};
-use crate::model::{
+use karpenter_capi_core::model::{
     names::NamespacedName,
     quantity::{CPU, MEMORY, Resources},
 };
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{NewNode, Report, counted};
 
 const STYLE: &str = include_str!("plan.css");
 

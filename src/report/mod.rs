@@ -2,17 +2,13 @@
 
 pub mod explanation;
 pub mod html;
-pub mod metrics;
 pub mod preview;
 pub mod sizes;
 pub mod status;
 mod style;
 pub mod table;
 
-use serde::{Serialize, Serializer};
-
-pub use crate::model::counted;
-use crate::{
+use karpenter_capi_core::{
     api::catalog::CapacityType,
     model::{
         Text,
@@ -20,9 +16,12 @@ use crate::{
         price::Price,
         quantity::Resources,
     },
-    plan::{Plan, Target},
     state::snapshot::Snapshot,
 };
+use karpenter_capi_planner::plan::{Plan, Target};
+use serde::{Serialize, Serializer};
+
+pub use karpenter_capi_core::model::counted;
 
 /// Its JSON form is a released format: fields may be added, never changed.
 #[derive(Serialize)]
@@ -53,7 +52,7 @@ pub struct NewNode<'a> {
     pub pods: Vec<&'a NamespacedName>,
     pub requests: &'a Resources,
     pub allocatable: &'a Resources,
-    pub labels: &'a crate::model::labels::Labels,
+    pub labels: &'a karpenter_capi_core::model::labels::Labels,
     pub fallback_instance_types: &'a [Text],
     #[serde(skip)]
     pub pod_requests: Vec<&'a Resources>,

@@ -1,15 +1,13 @@
 //! What the controller would do to the nodes that a cluster already has.
 
+use karpenter_capi_core::model::{Text, brief_list, price::Price};
+use karpenter_capi_planner::disrupt::{
+    Reason,
+    preview::{Motive, Preview},
+};
 use serde::Serialize;
 
 use super::as_number;
-use crate::{
-    disrupt::{
-        Reason,
-        preview::{Motive, Preview},
-    },
-    model::{Text, brief_list, price::Price},
-};
 
 /// Part of the released JSON form of a report.
 #[derive(Serialize)]

@@ -3,10 +3,7 @@
 use std::collections::BTreeSet;
 
 use comfy_table::{Table, presets};
-use serde::Serialize;
-
-use super::printable;
-use crate::{
+use karpenter_capi_core::{
     api::catalog::CapacityType,
     catalog::{Menu, NodeType, Offering},
     model::{
@@ -16,6 +13,9 @@ use crate::{
         quantity::{Amount, CPU, MEMORY, Resources},
     },
 };
+use serde::Serialize;
+
+use super::printable;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

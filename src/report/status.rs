@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use karpenter_capi_core::model::{brief_list, names::NamespacedName};
 
 use super::{
     counted,
     style::{BAD, columns, styled},
 };
-use crate::{
-    explain::{age, status::Status},
-    model::{brief_list, names::NamespacedName},
-};
+use crate::explain::{age, status::Status};
 
 pub(super) fn since(start: Timestamp, end: Timestamp) -> String {
     age(end.duration_since(start).as_secs().max(0).unsigned_abs())

@@ -1,7 +1,8 @@
 //! A plan for the terminal.
 
+use karpenter_capi_core::model::quantity::{CPU, MEMORY};
+
 use super::{Report, counted, printable, style::columns};
-use crate::model::quantity::{CPU, MEMORY};
 
 pub fn render(report: &Report) -> String {
     let (mut table, mut lines) = (String::new(), Vec::new());

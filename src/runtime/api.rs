@@ -10,6 +10,12 @@ use std::{
 use http::{Method, Request, header};
 use http_body_util::BodyExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use karpenter_capi_core::{
+    api::kind::{GroupKind, Source},
+    model::names::NamespacedName,
+    state::fact::Fact,
+};
+use karpenter_capi_engine::protocol::Failure;
 use kube::{
     client::{AuthError, Body},
     core::Status,
@@ -21,12 +27,6 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{
     access::{Access, endpoints::Connection},
     watch::Page,
-};
-use crate::{
-    api::kind::{GroupKind, Source},
-    engine::protocol::Failure,
-    model::names::NamespacedName,
-    state::fact::Fact,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,35 +55,28 @@ pub fn escaped(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-impl Failure {
-    pub(super) fn unanswered(message: impl ToString) -> Self {
-        Self { code: None, message: message.to_string(), fields: Vec::new() }
-    }
+pub fn unanswered(message: impl ToString) -> Failure {
+    Failure { code: None, message: message.to_string(), fields: Vec::new() }
 }
 
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        let causes = status.details.into_iter().flat_map(|details| details.causes);
-        Self { code: Some(status.code), message: status.message, fields: causes.map(|cause| cause.field).collect() }
-    }
+pub fn failure_of_status(status: Status) -> Failure {
+    let causes = status.details.into_iter().flat_map(|details| details.causes);
+    Failure { code: Some(status.code), message: status.message, fields: causes.map(|cause| cause.field).collect() }
 }
 
-impl From<kube::Error> for Failure {
-    fn from(error: kube::Error) -> Self {
-        if let kube::Error::Api(status) = error {
-            return (*status).into();
+pub fn failure_of(error: kube::Error) -> Failure {
+    if let kube::Error::Api(status) = error {
+        return failure_of_status(*status);
+    }
+    let causes = || std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+    // What a credential plugin prints may be a token.
+    match causes().find_map(|cause| cause.downcast_ref()) {
+        Some(AuthError::AuthExecRun { cmd, out }) => {
+            unanswered(format!("the credential plugin {cmd} failed ({}); run it by hand to see why", out.status))
         }
-        let causes = || std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-        // What a credential plugin prints may be a token.
-        match causes().find_map(|cause| cause.downcast_ref()) {
-            Some(AuthError::AuthExecRun { cmd, out }) => Self::unanswered(format!(
-                "the credential plugin {cmd} failed ({}); run it by hand to see why",
-                out.status
-            )),
-            Some(AuthError::AuthExecParse(_)) => Self::unanswered("the credential plugin printed no ExecCredential"),
-            Some(plugin @ AuthError::AuthExecStart(_)) => Self::unanswered(plugin),
-            _ => Self::unanswered(causes().last().unwrap_or(&error)),
-        }
+        Some(AuthError::AuthExecParse(_)) => unanswered("the credential plugin printed no ExecCredential"),
+        Some(plugin @ AuthError::AuthExecStart(_)) => unanswered(plugin),
+        _ => unanswered(causes().last().unwrap_or(&error)),
     }
 }
 
@@ -100,12 +93,12 @@ pub struct Server {
 async fn read_whole(mut body: Body) -> Result<String, Failure> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        bytes.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
+        bytes.extend_from_slice(frame.map_err(failure_of)?.data_ref().map_or(&[], |data| data));
         if bytes.len() > LONGEST_ANSWER {
-            return Err(Failure::unanswered(TOO_LONG));
+            return Err(unanswered(TOO_LONG));
         }
     }
-    String::from_utf8(bytes).map_err(|_| Failure::unanswered("the server's answer is not text"))
+    String::from_utf8(bytes).map_err(|_| unanswered("the server's answer is not text"))
 }
 
 impl Server {
@@ -118,7 +111,7 @@ impl Server {
     pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Body, Failure> {
         self.access.keep_fresh();
         let answer = self.access.issued().client.send(request.map(Body::from)).await;
-        let (head, body) = answer.inspect_err(|_| self.access.note_failure(None))?.into_parts();
+        let (head, body) = answer.inspect_err(|_| self.access.note_failure(None)).map_err(failure_of)?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -127,14 +120,14 @@ impl Server {
         let status = serde_json::from_str::<Status>(&text).ok().filter(|status| !status.message.is_empty());
         let words = || format!("{} {}", head.status, text[..text.floor_char_boundary(1024)].trim());
         let status = status.unwrap_or_else(|| Status::failure(words().trim(), ""));
-        Err(status.with_code(code).into())
+        Err(failure_of_status(status.with_code(code)))
     }
 
     /// Past the rate limit, as a Lease's renewal must be.
     pub async fn send_at_once(&self, request: Request<Vec<u8>>, patience: Duration) -> Result<String, Failure> {
         tokio::time::timeout(patience, async { read_whole(self.open(request).await?).await }).await.map_err(|_| {
             self.access.note_failure(None);
-            Failure::unanswered(format!("no answer within {}s", patience.as_secs()))
+            unanswered(format!("no answer within {}s", patience.as_secs()))
         })?
     }
 
@@ -189,9 +182,9 @@ impl Server {
             Some(version) => version,
             None => {
                 let text = self.get(&format!("{CRDS}/{plural}.{group}")).await?;
-                let crd = serde_json::from_str(&text).map_err(Failure::unanswered)?;
+                let crd = serde_json::from_str(&text).map_err(unanswered)?;
                 let version = version_to_use(&crd)
-                    .ok_or_else(|| Failure::unanswered(format!("CRD {plural}.{group} serves no version")))?;
+                    .ok_or_else(|| unanswered(format!("CRD {plural}.{group} serves no version")))?;
                 self.versions().entry(kind.clone()).or_insert(version.into()).clone()
             }
         };
@@ -202,18 +195,15 @@ impl Server {
     pub async fn read_cluster(&self, cluster: &NamespacedName) -> Result<Fact, Failure> {
         let collection = self.collection(&Source::clusters(), cluster.namespace()).await?;
         let text = self.get(&format!("{collection}?fieldSelector=metadata.name%3D{}", escaped(cluster.name()))).await?;
-        let found = serde_json::from_str::<Page>(&text).map_err(Failure::unanswered)?.facts(&Source::clusters())?.pop();
-        found.ok_or_else(|| Failure {
-            code: Some(404),
-            ..Failure::unanswered(format!("Cluster {cluster} does not exist"))
-        })
+        let found = serde_json::from_str::<Page>(&text).map_err(unanswered)?.facts(&Source::clusters())?.pop();
+        found.ok_or_else(|| Failure { code: Some(404), ..unanswered(format!("Cluster {cluster} does not exist")) })
     }
 }
 
 pub fn request(method: Method, path: &str, body: Option<&Value>) -> Result<Request<Vec<u8>>, Failure> {
     let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
     let builder = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
-    builder.body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default()).map_err(Failure::unanswered)
+    builder.body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default()).map_err(unanswered)
 }
 
 /// Both servers, and the Cluster that links them.
@@ -255,7 +245,7 @@ impl Servers {
     }
 
     pub fn cluster(&self) -> Result<&NamespacedName, Failure> {
-        self.cluster.get().ok_or_else(|| Failure::unanswered("the Cluster has not been found yet"))
+        self.cluster.get().ok_or_else(|| unanswered("the Cluster has not been found yet"))
     }
 
     /// Management objects are always in the Cluster's namespace.

@@ -3,18 +3,18 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use karpenter_capi_core::{
+    api::{kind::Source, meta::MetaOnly},
+    capi::Obstacle,
+    model::{brief_list, keys, names::NamespacedName},
+};
+use karpenter_capi_engine::protocol::{Failure, Input};
 use serde::Deserialize;
 use tokio::sync::mpsc::Sender;
 
 use super::{
-    api::{Server, Servers},
+    api::{Server, Servers, unanswered},
     watch::obstacle,
-};
-use crate::{
-    api::{kind::Source, meta::MetaOnly},
-    capi::Obstacle,
-    engine::protocol::{Failure, Input},
-    model::{brief_list, keys, names::NamespacedName},
 };
 
 const RETRY: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ struct List {
 }
 
 fn read(text: Result<String, Failure>) -> Result<Vec<MetaOnly>, Failure> {
-    Ok(serde_json::from_str::<List>(&text?).map_err(Failure::unanswered)?.items)
+    Ok(serde_json::from_str::<List>(&text?).map_err(unanswered)?.items)
 }
 
 /// Cluster API writes each Node's Cluster on it.
@@ -44,8 +44,9 @@ async fn clusters_in(management: &Server, namespace: &str) -> Result<Vec<MetaOnl
 }
 
 async fn candidates(servers: &Servers) -> Result<BTreeSet<NamespacedName>, Obstacle> {
-    let named =
-        named_by_nodes(servers).await.map_err(|failure| obstacle(&crate::api::kind::Kind::Node.into(), &failure))?;
+    let named = named_by_nodes(servers)
+        .await
+        .map_err(|failure| obstacle(&karpenter_capi_core::api::kind::Kind::Node.into(), &failure))?;
     if named.len() == 1 {
         return Ok(named);
     }

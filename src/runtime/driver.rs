@@ -4,6 +4,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::FutureExt;
+use karpenter_capi_core::{api::kind::Source, model::keys};
+use karpenter_capi_engine::{
+    Engine, Settings,
+    metrics::Readings,
+    protocol::{Effect, Event, Input, Now},
+};
 use tokio::{
     sync::{
         Semaphore,
@@ -25,15 +31,6 @@ use super::{
     shared::SharedWatches,
     tenure::Tenure,
     watch::Watcher,
-};
-use crate::{
-    api::kind::Source,
-    engine::{
-        Engine, Settings,
-        metrics::Readings,
-        protocol::{Effect, Event, Input, Now},
-    },
-    model::keys,
 };
 
 /// An input can be a page of facts, so this also bounds the memory of a first list.

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use http::Method;
+use karpenter_capi_core::api::condition::stored_time;
+use karpenter_capi_engine::protocol::{Event, Failure};
 use serde_json::json;
 use tokio::sync::mpsc::{self, Sender};
 
@@ -11,10 +13,6 @@ use super::{
     api::{Server, escaped, request},
     execute::MANAGER,
     tenure::{Right, Tenure},
-};
-use crate::{
-    api::condition::stored_time,
-    engine::protocol::{Event, Failure},
 };
 
 const QUEUE: usize = 50_000;

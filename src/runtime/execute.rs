@@ -1,18 +1,18 @@
 //! Making the engine's calls. Apart from events, Leases and CRDs, nothing else writes.
 
 use http::{HeaderValue, Method, header};
+use karpenter_capi_core::{
+    api::kind::{Kind, Source},
+    model::brief_list,
+    state::fact::Fact,
+};
+use karpenter_capi_engine::protocol::{Action, Call, Failure, Reply};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    api::{METADATA_ONLY, Servers, escaped, request},
+    api::{METADATA_ONLY, Servers, escaped, request, unanswered},
     tenure::{Right, Tenure},
     watch::Page,
-};
-use crate::{
-    api::kind::{Kind, Source},
-    engine::protocol::{Action, Call, Failure, Reply},
-    model::brief_list,
-    state::fact::Fact,
 };
 
 pub const MANAGER: &str = "karpenter-capi";
@@ -86,7 +86,7 @@ async fn attempt(servers: &Servers, tenure: &Tenure, call: &Call, action: &Actio
         request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
     }
     let text = servers.of(&call.source).send_if(request, may_send).await?;
-    let unreadable = |_| Failure::unanswered("the server's answer is not JSON");
+    let unreadable = |_| unanswered("the server's answer is not JSON");
     Ok(match action {
         Action::Delete { .. } | Action::Evict(..) => Reply::Done,
         // The engine keeps no record of deleted pods, so a late reply must not carry one.
@@ -96,7 +96,7 @@ async fn attempt(servers: &Servers, tenure: &Tenure, call: &Call, action: &Actio
         }
         _ => {
             let object: &RawValue = serde_json::from_str(&text).map_err(unreadable)?;
-            Reply::Object(Box::new(Fact::read(&call.source, object).map_err(Failure::unanswered)?))
+            Reply::Object(Box::new(Fact::read(&call.source, object).map_err(unanswered)?))
         }
     })
 }

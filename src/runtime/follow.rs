@@ -3,6 +3,8 @@
 use std::{collections::BTreeMap, convert::Infallible, ops::ControlFlow, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use karpenter_capi_core::model::names::NamespacedName;
+use karpenter_capi_engine::{Engine, Settings};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -17,11 +19,7 @@ use super::{
     fleet::{self, Options},
     shared::SharedWatches,
 };
-use crate::{
-    engine::{Engine, Settings},
-    explain::{Asking, status::Status},
-    model::names::NamespacedName,
-};
+use crate::explain::{Asking, status::Status};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A cluster that is not read by then does not hold up the others.

@@ -11,18 +11,15 @@ use std::{
 use anyhow::{Context, Result};
 use axum::{Router, body::Body, extract::State, response::IntoResponse, routing::get};
 use http::{StatusCode, header};
+use karpenter_capi_core::model::names::NamespacedName;
+use karpenter_capi_engine::{
+    Vitals,
+    job::Task,
+    metrics::{Metric, Readings, Scrape},
+};
 use tokio::{net::TcpListener, sync::oneshot, time::Instant};
 
 use super::driver::Probe;
-use crate::{
-    engine::{
-        Vitals,
-        job::Task,
-        metrics::{Metric, Readings},
-    },
-    model::names::NamespacedName,
-    report::metrics::Scrape,
-};
 
 /// A cluster whose engine is busy for longer gives only its vitals. Prometheus waits for 10 s.
 const SCRAPE_PATIENCE: Duration = Duration::from_secs(5);

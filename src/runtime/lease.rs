@@ -4,22 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
-
-use super::{
-    api::{Server, escaped, request},
-    execute::MANAGER,
-};
-use crate::{
+use karpenter_capi_core::{
     api::meta::Owner,
     capi::inventory::{Document, text},
-    engine::protocol::Failure,
     model::{
         keys,
         names::{NamespacedName, suffixed},
         path::merge,
     },
+};
+use karpenter_capi_engine::protocol::Failure;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    api::{Server, escaped, request, unanswered},
+    execute::MANAGER,
 };
 
 pub const DURATION: Duration = Duration::from_secs(15);
@@ -88,7 +88,7 @@ impl Lease {
             path = format!("{path}/{}", escaped(self.key.name()));
         }
         let answer = self.server.send_at_once(request(method, &path, body)?, PATIENCE).await?;
-        serde_json::from_str(&answer).map_err(Failure::unanswered)
+        serde_json::from_str(&answer).map_err(unanswered)
     }
 
     async fn read(&self) -> Result<Value, Failure> {

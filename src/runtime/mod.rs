@@ -21,11 +21,12 @@ mod watch;
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
-pub use api::Rate;
+use karpenter_capi_engine::{Engine, Settings, Survey};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{access::endpoints::Connection, driver::Driver};
-use crate::engine::{Engine, Settings, Survey};
+
+pub use api::Rate;
 
 pub struct Serving {
     pub health: SocketAddr,

@@ -5,14 +5,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-use tokio::{
-    sync::{mpsc, watch},
-    time::Instant,
-};
-use tokio_util::task::AbortOnDropHandle;
-
-use super::{api::Server, watch::Watcher};
-use crate::{
+use karpenter_capi_core::{
     api::{
         kind::{CAPI_GROUP, Source},
         meta::Version,
@@ -21,10 +14,17 @@ use crate::{
         Obstacle,
         inventory::{Document, text},
     },
-    engine::protocol::{Input, Sight},
     model::names::NamespacedName,
     state::fact::{Fact, Row},
 };
+use karpenter_capi_engine::protocol::{Input, Sight};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{api::Server, watch::Watcher};
 
 #[derive(Clone)]
 pub struct Entry {

@@ -3,6 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use karpenter_capi_core::{capi::Obstacle, model::names::NamespacedName, state::fact::Row};
+use karpenter_capi_engine::{
+    Pairing, Settings,
+    protocol::{Failure, Input, LeaseState},
+};
 use serde_json::json;
 use tokio::{
     sync::{mpsc, watch},
@@ -13,20 +18,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Serving,
     access::endpoints::Connection,
-    api::Servers,
+    api::{Servers, unanswered},
     driver::Driver,
     http::{self, Board},
     lease::{self, Lease, Standing},
     tenure::{Right, Tenure},
-};
-use crate::{
-    capi::Obstacle,
-    engine::{
-        Pairing, Settings,
-        protocol::{Failure, Input, LeaseState},
-    },
-    model::names::NamespacedName,
-    state::fact::Row,
 };
 
 const FOR_GOOD: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -49,7 +45,7 @@ impl ClusterLease {
             none => {
                 let management = &self.servers.management;
                 let Row::Document(cluster) = management.read_cluster(self.servers.cluster()?).await?.row else {
-                    return Err(Failure::unanswered("the Cluster cannot be read"));
+                    return Err(unanswered("the Cluster cannot be read"));
                 };
                 none.insert(Lease::of_cluster(management, &cluster, &self.identity))
             }

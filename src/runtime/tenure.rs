@@ -2,9 +2,10 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use karpenter_capi_engine::protocol::Failure;
 use tokio::time::Instant;
 
-use crate::engine::protocol::Failure;
+use super::api::unanswered;
 
 #[derive(Clone, Copy)]
 pub enum Right {
@@ -32,6 +33,6 @@ impl Tenure {
     pub fn grants(&self, right: Right) -> Result<(), Failure> {
         let ends = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let is_held = ends[..=right as usize].iter().all(|end| end.is_some_and(|end| Instant::now() < end));
-        is_held.then_some(()).ok_or_else(|| Failure::unanswered("this controller could not renew its Lease"))
+        is_held.then_some(()).ok_or_else(|| unanswered("this controller could not renew its Lease"))
     }
 }

@@ -3,6 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
+use karpenter_capi_core::{
+    api::kind::{Kind, Source},
+    model::brief_list,
+    state::{fact::Row, index::Index, snapshot::Policy},
+};
+use karpenter_capi_engine::{
+    Settings,
+    protocol::{Action, Call, Failure, Reply},
+    uninstall::{ClaimCrd, keeping_nodes, removing_nodes},
+};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
@@ -12,16 +22,6 @@ use super::{
     lease::{self, Standing},
     single::ClusterLease,
     tenure::Tenure,
-};
-use crate::{
-    api::kind::{Kind, Source},
-    engine::{
-        Settings,
-        protocol::{Action, Call, Failure, Reply},
-        uninstall::{ClaimCrd, keeping_nodes, removing_nodes},
-    },
-    model::brief_list,
-    state::{fact::Row, index::Index, snapshot::Policy},
 };
 
 /// So few that their writes end within one term of the Lease.

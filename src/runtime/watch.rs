@@ -4,6 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, header};
 use http_body_util::BodyExt;
+use karpenter_capi_core::{
+    api::{
+        kind::Source,
+        meta::{MetaOnly, Version},
+    },
+    capi::Obstacle,
+    state::fact::Fact,
+};
+use karpenter_capi_engine::protocol::{Failure, Sight};
 use kube::client::Body;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -12,16 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::api::{LONGEST_ANSWER, Server, TOO_LONG, escaped, request};
-use crate::{
-    api::{
-        kind::Source,
-        meta::{MetaOnly, Version},
-    },
-    capi::Obstacle,
-    engine::protocol::{Failure, Sight},
-    state::fact::Fact,
-};
+use super::api::{LONGEST_ANSWER, Server, TOO_LONG, escaped, request, unanswered};
 
 const PAGE: usize = 500;
 /// Short, so that a connection that died quietly is noticed soon.
@@ -45,7 +45,7 @@ struct PageMeta {
 
 impl Page<'_> {
     pub fn facts(&self, source: &Source) -> Result<Vec<Fact>, Failure> {
-        self.items.iter().flatten().map(|item| Fact::read(source, *item).map_err(Failure::unanswered)).collect()
+        self.items.iter().flatten().map(|item| Fact::read(source, *item).map_err(unanswered)).collect()
     }
 }
 
@@ -129,7 +129,7 @@ impl<T> Watcher<T> {
         loop {
             let (facts, position) = {
                 let text = self.server.get(&format!("{path}&limit={page_size}&continue={}", escaped(&next))).await?;
-                let page: Page = serde_json::from_str(&text).map_err(Failure::unanswered)?;
+                let page: Page = serde_json::from_str(&text).map_err(unanswered)?;
                 (page.facts(&self.source)?, page.metadata)
             };
             self.report(Sight::Listed(facts)).await;
@@ -157,7 +157,7 @@ impl<T> Watcher<T> {
             watch.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             let deadline = Instant::now() + Duration::from_secs(WATCH_SECONDS + 15);
             let opened = timeout_at(deadline, self.server.open(watch)).await;
-            let body = opened.map_err(|_| Failure::unanswered("a watch got no answer"))??;
+            let body = opened.map_err(|_| unanswered("a watch got no answer"))??;
             // Not before the watch is open: a list that cannot be followed would go stale unnoticed.
             if let Some(listed) = listed.take() {
                 self.report(listed).await;

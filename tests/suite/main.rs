@@ -2,8 +2,6 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
-#[cfg(feature = "demo")]
-mod days;
 mod fixtures;
 #[cfg(feature = "demo")]
 mod live;
@@ -11,10 +9,6 @@ mod live;
 mod metrics;
 mod model;
 mod offline;
-#[cfg(feature = "demo")]
-mod scenarios;
-#[cfg(feature = "demo")]
-mod storms;
 mod support;
 
 // The program's own. Simulated runs spend much of their time allocating.

@@ -6,14 +6,8 @@ use std::{
     process::{Command, Stdio},
 };
 
-use karpenter_capi::testkit::{
-    metric_table,
-    sim::{
-        admin::documents,
-        install,
-        world::{Scenario, Weather, play_scraped},
-    },
-};
+use karpenter_capi::{demo::install, testkit::metric_table};
+use karpenter_capi_simulator::{Scenario, Weather, objects::documents, play_scraped};
 use serde_json::{Value, json};
 
 use crate::support::{items, project, read, skip, text};

@@ -3,18 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use serde_json::{Value, json};
-
-use crate::{
+use karpenter_capi_core::{
     api::kind::Kind,
     catalog::azure::{
         import::{Export, Exports, import},
         region_name,
     },
-    cli::{ManifestFormat, files, print_data, print_manifest, tell},
     model::{Text, names::is_dns_subdomain},
     state::manifest::{InputError, as_text},
 };
+use serde_json::{Value, json};
+
+use crate::cli::{ManifestFormat, files, print_data, print_manifest, tell};
 
 /// `kubectl apply` keeps a copy of the object in an annotation, and all annotations together may be this large.
 const LARGEST_APPLIED: usize = 256 << 10;

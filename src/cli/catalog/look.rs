@@ -4,23 +4,25 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{anyhow, bail};
 use clap::{Args, ValueEnum};
-
-use crate::{
+use karpenter_capi_core::{
     api::{
         catalog::CapacityType,
         node_class::{CatalogRef, NodeClassSpec},
     },
     capi::{class::Resolution, cluster::Cluster},
     catalog::{NodeType, Offering},
-    cli::{ManifestFormat, files, plan::known_region, print, print_manifest, tell},
     model::{
         Text, brief_list, keys,
         names::NamespacedName,
         price::Price,
         quantity::{Amount, CPU},
     },
-    report::sizes::{self, LeftOut, Size},
     state::manifest::{InputError, Loaded, Setting},
+};
+
+use crate::{
+    cli::{ManifestFormat, files, plan::known_region, print, print_manifest, tell},
+    report::sizes::{self, LeftOut, Size},
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -6,18 +6,20 @@ use std::{ops::Range, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use karpenter_capi_core::{
+    model::duration::parse_go,
+    state::manifest::{InputError, Manifests, Selection, read_documents},
+};
+use karpenter_capi_simulator::Conditions;
 
 use self::tour::Tour;
 use super::{files, print, tell};
 use crate::{
-    model::duration::parse_go,
-    runtime,
-    sim::{
+    demo::{
         bench::{Bench, Figures},
-        live::Conditions,
         plane::Plane,
     },
-    state::manifest::{InputError, Manifests, Selection, read_documents},
+    runtime,
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

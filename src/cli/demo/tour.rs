@@ -3,14 +3,18 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use karpenter_capi_core::model::{keys, price::Price};
+use karpenter_capi_simulator::{
+    Conditions, Kinds,
+    objects::{documents, has_condition, name},
+};
 use serde_json::json;
 
-use crate::cli::print;
 use crate::{
-    model::{keys, price::Price},
-    sim::{
-        admin::{Admin, documents, has_condition, name, until},
-        live::{Conditions, Kinds, Managers, Simulator},
+    cli::print,
+    demo::{
+        admin::{Admin, until},
+        live::{Managers, Simulator},
         plane::Plane,
         process::Process,
         stage::{self, price_of},

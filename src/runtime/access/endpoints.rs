@@ -4,11 +4,12 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use karpenter_capi_core::model::names::NamespacedName;
 use kube::Config;
 use serde_json::json;
 
 use super::{Access, Origin};
-use crate::{model::names::NamespacedName, runtime::api::Rate};
+use crate::runtime::api::Rate;
 
 #[derive(Default)]
 pub struct Endpoints {

@@ -12,7 +12,7 @@ use rustls_pki_types::{CertificateDer, pem::PemObject};
 use serde_json::json;
 
 use super::proxy;
-use crate::engine::protocol::Failure;
+use crate::runtime::api::failure_of;
 
 /// A parser's message quotes the file, credentials and all.
 pub fn without_contents(error: KubeconfigError) -> anyhow::Error {
@@ -81,7 +81,7 @@ pub async fn client(mut config: Config) -> Result<Client> {
     config.connect_timeout = Some(Duration::from_secs(10));
     // A credential plugin runs while the client is built.
     let built = tokio::task::spawn_blocking(|| proxy::with_socks_login(&config).unwrap_or_else(|| config.try_into()));
-    built.await?.map_err(|error| anyhow!("cannot set up a client: {}", Failure::from(error).message))
+    built.await?.map_err(|error| anyhow!("cannot set up a client: {}", failure_of(error).message))
 }
 
 #[cfg(test)]

@@ -15,16 +15,16 @@ use anyhow::{Context, Result, anyhow, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
 use jiff::Timestamp;
+use karpenter_capi_core::{
+    capi::inventory::text,
+    model::{duration::after, names::NamespacedName},
+};
 use kube::{Client, Config, config::Kubeconfig};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use self::kubeconfig::without_contents;
 use super::api::{Server, escaped};
-use crate::{
-    capi::inventory::text,
-    model::{duration::after, names::NamespacedName},
-};
 
 /// How often the kubeconfig is read again: ordinarily, and while requests fail.
 const REVIEW: Duration = Duration::from_secs(30);

@@ -6,11 +6,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{Request, Uri, header};
 use jiff::Timestamp;
+use karpenter_capi_core::{capi::inventory::text, model::duration::after};
+use karpenter_capi_engine::protocol::Failure;
 use kube::Config;
 use serde_json::Value;
 
 use super::{kubeconfig, proxy};
-use crate::{capi::inventory::text, engine::protocol::Failure, model::duration::after, runtime::api::escaped};
+use crate::runtime::api::{escaped, failure_of};
 
 /// A token that has less than this left is renewed.
 pub const MARGIN: Duration = Duration::from_secs(10);
@@ -46,7 +48,7 @@ impl Session {
         };
         let answer =
             kubeconfig::client(config).await?.request_text(request?).await.map_err(|error| {
-                match Failure::from(error) {
+                match failure_of(error) {
                     Failure { code: Some(code), .. } => anyhow!("the OIDC issuer answered {code}; log in again"),
                     Failure { message, .. } => anyhow!("the OIDC issuer is unreachable: {message}"),
                 }

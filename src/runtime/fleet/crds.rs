@@ -3,21 +3,21 @@
 use std::sync::LazyLock;
 
 use http::{HeaderValue, Method, header};
-use serde_json::{Value, json};
-
-use crate::{
+use karpenter_capi_core::{
     api::{
         self,
         meta::{Meta, MetaOnly},
     },
     capi::inventory::text,
-    engine::protocol::Failure,
     model::{keys, path::merge},
-    runtime::{
-        api::{CRDS, METADATA_ONLY, Server, request},
-        execute::MANAGER,
-        tenure::{Right, Tenure},
-    },
+};
+use karpenter_capi_engine::protocol::Failure;
+use serde_json::{Value, json};
+
+use crate::runtime::{
+    api::{CRDS, METADATA_ONLY, Server, request, unanswered},
+    execute::MANAGER,
+    tenure::{Right, Tenure},
 };
 
 /// As text, which takes a tenth of the memory.
@@ -44,12 +44,12 @@ async fn install_one(workload: &Server, tenure: &Tenure, name: &str, crd: &str) 
     read.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
     let version = match workload.send_if(read, || Ok(())).await {
         Err(Failure { code: Some(404), .. }) => None,
-        found => match serde_json::from_str(&found?).map_err(Failure::unanswered)? {
+        found => match serde_json::from_str(&found?).map_err(unanswered)? {
             MetaOnly { metadata } if is_due(&metadata) => Some(metadata.resource_version),
             _ => return Ok(()),
         },
     };
-    let mut crd: Value = serde_json::from_str(crd).map_err(Failure::unanswered)?;
+    let mut crd: Value = serde_json::from_str(crd).map_err(unanswered)?;
     merge(&mut crd["metadata"], &json!({"resourceVersion": version}));
     // Without force, the server refuses to change a field that someone else has set.
     let mut apply = request(Method::PATCH, &format!("{CRDS}/{name}?fieldManager={MANAGER}"), Some(&crd))?;

@@ -3,20 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
+use karpenter_capi_core::model::names::NamespacedName;
+use karpenter_capi_engine::{Engine, protocol::Input};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::Instrument;
 
 use super::{Common, connect, crds};
-use crate::{
-    engine::{Engine, protocol::Input},
-    model::names::NamespacedName,
-    runtime::{
-        access::endpoints::Connection,
-        driver::Driver,
-        lease::{Lease, Standing},
-        tenure::Tenure,
-    },
+use crate::runtime::{
+    access::endpoints::Connection,
+    driver::Driver,
+    lease::{Lease, Standing},
+    tenure::Tenure,
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);

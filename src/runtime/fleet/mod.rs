@@ -12,6 +12,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use karpenter_capi_core::{
+    api::kind::{GroupKind, Source},
+    capi::{Obstacle, inventory::Document},
+    model::{
+        keys,
+        names::{NamespacedName, Uid, digest},
+    },
+};
+use karpenter_capi_engine::{Settings, protocol::Failure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::{sync::Semaphore, task::JoinHandle, time::Instant};
@@ -27,15 +36,6 @@ use super::{
     http::{self, Board},
     lease::{self, Lease, Sighting},
     shared::{Mirror, SharedWatches},
-};
-use crate::{
-    api::kind::{GroupKind, Source},
-    capi::{Obstacle, inventory::Document},
-    engine::{Settings, protocol::Failure},
-    model::{
-        keys,
-        names::{NamespacedName, Uid, digest},
-    },
 };
 
 const TICK: Duration = Duration::from_millis(250);

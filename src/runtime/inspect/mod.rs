@@ -5,6 +5,12 @@ mod probe;
 use std::time::Duration;
 
 use futures::future::{OptionFuture, join_all};
+use karpenter_capi_core::{
+    api::kind::{GroupKind, Kind},
+    model::names::NamespacedName,
+    state::snapshot::Policy,
+};
+use karpenter_capi_engine::Settings;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -15,19 +21,13 @@ use super::{
     api::{METADATA_ONLY, escaped},
     lease,
 };
-use crate::{
-    api::kind::{GroupKind, Kind},
-    doctor::{
-        Inspection, Reading, Side,
-        case::Case,
-        controller::Leases,
-        crds::{self, Definition},
-        permissions::{Audit, Permission, Usage},
-        servers::{Contact, Contacts},
-    },
-    engine::Settings,
-    model::names::NamespacedName,
-    state::snapshot::Policy,
+use crate::doctor::{
+    Inspection, Reading, Side,
+    case::Case,
+    controller::Leases,
+    crds::{self, Definition},
+    permissions::{Audit, Permission, Usage},
+    servers::{Contact, Contacts},
 };
 
 /// Listing a large cluster takes many requests.

@@ -5,12 +5,16 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, Method, Request, header};
 use jiff::Timestamp;
+use karpenter_capi_core::{
+    api::kind::{GroupKind, Kind, Source},
+    capi::{azure::cloud_provider::Secret, inventory::text},
+    model::names::NamespacedName,
+};
+use karpenter_capi_engine::protocol::Failure;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    api::kind::{GroupKind, Kind, Source},
-    capi::{azure::cloud_provider::Secret, inventory::text},
     doctor::{
         Reading,
         controller::Tenancy,
@@ -18,12 +22,10 @@ use crate::{
         permissions::Permission,
         servers::{Contact, Greeting},
     },
-    engine::protocol::Failure,
-    model::names::NamespacedName,
     runtime::{
         Rate,
         access::Access,
-        api::{CRDS, Server, escaped, request},
+        api::{CRDS, Server, escaped, request, unanswered},
         lease,
     },
 };
@@ -67,8 +69,7 @@ impl Probe {
 
     async fn ask_who_we_are(&self) -> Result<Greeting, Failure> {
         let about = self.get("/version").await?;
-        let version =
-            text(&about["gitVersion"]).ok_or_else(|| Failure::unanswered("it is no Kubernetes API server"))?;
+        let version = text(&about["gitVersion"]).ok_or_else(|| unanswered("it is no Kubernetes API server"))?;
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
         let review = request(Method::POST, "/apis/authentication.k8s.io/v1/selfsubjectreviews", Some(&review))?;
         let user = match self.send(review).await {
@@ -84,7 +85,7 @@ impl Probe {
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<Value, Failure> {
         let answer = self.server.send_at_once(request, self.patience).await?;
-        serde_json::from_str(&answer).map_err(|_| Failure::unanswered("its answer is not JSON"))
+        serde_json::from_str(&answer).map_err(|_| unanswered("its answer is not JSON"))
     }
 
     async fn get(&self, path: &str) -> Result<Value, Failure> {
@@ -125,7 +126,7 @@ impl Probe {
         let read = async {
             // The path that the controller would use ends in the version and the plural.
             let path = timeout(self.patience, self.server.collection(&Source::Management(kind.clone()), "")).await;
-            let path = path.map_err(|_| Failure::unanswered("no answer"))??;
+            let path = path.map_err(|_| unanswered("no answer"))??;
             let mut segments = path.rsplit('/');
             let (plural, version) = (segments.next().unwrap_or_default(), segments.next().unwrap_or_default());
             self.served(&kind.group, version, plural).await
@@ -165,7 +166,7 @@ impl Probe {
             request(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", Some(&review))?;
         if let Some(user) = user {
             // The server then adds a ServiceAccount's groups itself.
-            let user = HeaderValue::from_bytes(user.as_bytes()).map_err(Failure::unanswered)?;
+            let user = HeaderValue::from_bytes(user.as_bytes()).map_err(unanswered)?;
             review.headers_mut().insert("impersonate-user", user);
         }
         Ok(self.send(review).await?["status"]["allowed"] == true)

@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use karpenter_capi::testkit::sim::install;
+use karpenter_capi::demo::install;
 use serde_json::json;
 
 use super::rig::*;

@@ -1,6 +1,6 @@
 //! Consolidation, and what holds it back.
 
-use karpenter_capi::testkit::sim::live::Shortfall;
+use karpenter_capi_simulator::Shortfall;
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};

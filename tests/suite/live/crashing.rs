@@ -9,7 +9,7 @@ use std::{
 };
 
 use http::StatusCode;
-use karpenter_capi::testkit::sim::admin::has_condition;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 

@@ -10,7 +10,7 @@ use base64::{
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use http::{StatusCode, header};
-use karpenter_capi::testkit::sim::{plane::Plane, process::Process, stage};
+use karpenter_capi::demo::{plane::Plane, process::Process, stage};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},

@@ -1,10 +1,10 @@
 //! `doctor` on one server, from empty to sound, and then broken in the ways that only a server can show.
 
-use karpenter_capi::testkit::sim::{
-    admin::documents,
+use karpenter_capi::demo::{
     plane::Plane,
     stage::{self, Contract},
 };
+use karpenter_capi_simulator::objects::documents;
 use serde_json::{Value, json};
 
 use super::rig::*;

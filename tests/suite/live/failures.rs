@@ -1,6 +1,7 @@
 //! Whatever is missing or broken is said, and stops only what depends on it.
 
-use karpenter_capi::testkit::sim::{admin::documents, live::Conditions, stage::is_running};
+use karpenter_capi::demo::stage::is_running;
+use karpenter_capi_simulator::{Conditions, objects::documents};
 use serde_json::json;
 
 use super::{proxy::Proxy, rig::*};

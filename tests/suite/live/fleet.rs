@@ -1,6 +1,6 @@
 //! One controller for several real workload clusters.
 
-use karpenter_capi::testkit::sim::{
+use karpenter_capi::demo::{
     plane::Plane,
     stage::{self, kubeconfig_secret},
 };

@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, header, request::Parts};
-use karpenter_capi::testkit::sim::plane::Plane;
+use karpenter_capi::demo::plane::Plane;
 use tokio::{net::TcpListener, sync::Notify, task::JoinSet};
 
 pub enum Fate {

@@ -1,6 +1,6 @@
 //! Several scenarios on one control plane, each with a pool and pods of its own.
 
-use karpenter_capi::testkit::sim::admin::has_condition;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::rig::*;

@@ -2,11 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use karpenter_capi::testkit::sim::{
-    admin::documents,
-    live::Conditions,
-    stage::{Contract, stand_in_crds},
-};
+use karpenter_capi::demo::stage::{Contract, stand_in_crds};
+use karpenter_capi_simulator::{Conditions, objects::documents};
 use serde_json::{Value, json};
 
 use super::rig::*;

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use karpenter_capi::testkit::sim::{
-    admin::documents,
+use karpenter_capi::demo::{
     plane::Plane,
     process::{Process, fetch, free_ports},
     stage::{Contract, stand_in_crds},
 };
+use karpenter_capi_simulator::objects::documents;
 
 use super::rig::until;
 use crate::support::{PROGRAM, project, read};

@@ -1,9 +1,7 @@
 //! Nodes outlive a move to another management cluster, a restore from backup, and an uninstall.
 
-use karpenter_capi::testkit::sim::{
-    admin::{Admin, has_condition},
-    stage,
-};
+use karpenter_capi::demo::{admin::Admin, stage};
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::{manager::Manager, rig::*};

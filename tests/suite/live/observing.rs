@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use karpenter_capi::testkit::sim::{
-    live::Shortfall,
+use karpenter_capi::demo::{
     process::{Process, fetch, free_ports},
     stage::kubeconfig_secret,
 };
+use karpenter_capi_simulator::Shortfall;
 use serde_json::{Value, json};
 
 use super::{

@@ -1,6 +1,7 @@
 //! Losing our own objects loses no node, and nothing is written for a Cluster that is not ours to serve.
 
-use karpenter_capi::testkit::sim::{admin::has_condition, plane::Plane};
+use karpenter_capi::demo::plane::Plane;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::{lanes::sized, rig::*};

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use karpenter_capi::testkit::sim::{
-    admin::documents,
-    live::{Conditions, Managers, Simulator},
+use karpenter_capi::demo::{
+    live::{Managers, Simulator},
     plane::Plane,
     process::{Process, free_ports},
 };
+use karpenter_capi_simulator::{Conditions, objects::documents};
 use serde_json::{Value, json};
 
 use super::rig::*;

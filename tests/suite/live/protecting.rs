@@ -1,7 +1,8 @@
 //! No workload is lost to a disruption, on a real eviction API, scheduler and controllers.
 
 use http::Method;
-use karpenter_capi::testkit::sim::{admin::has_condition, stage::is_running};
+use karpenter_capi::demo::stage::is_running;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};

@@ -1,9 +1,7 @@
 //! A cluster that comes from the Go provider: on AWS, sized by annotations, with a bootstrap kind that we do not know.
 
-use karpenter_capi::testkit::sim::{
-    live::{Conditions, Kinds},
-    stage::{self, Contract, is_running, stand_in_crd},
-};
+use karpenter_capi::demo::stage::{self, Contract, is_running, stand_in_crd};
+use karpenter_capi_simulator::{Conditions, Kinds};
 use serde_json::{Value, json};
 
 use super::rig::*;

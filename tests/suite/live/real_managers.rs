@@ -1,10 +1,7 @@
 //! Against the real Cluster API managers and CAPZ's real webhooks. See `docs/testing.md`.
 
-use karpenter_capi::testkit::sim::{
-    admin::documents,
-    live::{Conditions, Kinds},
-    stage::{cloud_config_secret, stand_in_crd},
-};
+use karpenter_capi::demo::stage::{cloud_config_secret, stand_in_crd};
+use karpenter_capi_simulator::{Conditions, Kinds, objects::documents};
 use serde_json::{Value, json};
 
 use super::{lanes::Lane, peers::Peers, rig::*, upstream::capz};

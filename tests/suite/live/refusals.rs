@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use karpenter_capi::testkit::sim::live::{Conditions, Shortfall};
+use karpenter_capi_simulator::{Conditions, Shortfall};
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};

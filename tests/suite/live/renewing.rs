@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use karpenter_capi::testkit::sim::admin::has_condition;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};

@@ -2,17 +2,22 @@
 
 use std::{path::Path, time::Duration};
 
-use karpenter_capi::testkit::sim::{
-    admin::{self, Admin, documents, has_condition},
-    live::{Conditions, Managers, Simulator},
+use karpenter_capi::demo::{
+    admin::{self, Admin},
+    live::{Managers, Simulator},
     plane::Plane,
     process::{Process, fetch, free_ports},
     stage::{self, Contract},
 };
+use karpenter_capi_simulator::{
+    Conditions,
+    objects::{documents, has_condition},
+};
 use serde_json::{Value, json};
 
-pub use crate::support::merged;
 use crate::support::{PROGRAM, files_in, items, project, read, text};
+
+pub use crate::support::merged;
 
 const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -64,7 +69,7 @@ impl Drop for Rig {
 }
 
 pub fn name(object: &Value) -> String {
-    admin::name(object).into()
+    karpenter_capi_simulator::objects::name(object).into()
 }
 
 pub fn condition<'a>(object: &'a Value, aspect: &str) -> &'a Value {
@@ -246,7 +251,7 @@ impl Rig {
         self.controller.as_ref().unwrap().log()
     }
 
-    pub fn cloud(&self) -> std::sync::MutexGuard<'_, karpenter_capi::testkit::sim::live::Cloud> {
+    pub fn cloud(&self) -> std::sync::MutexGuard<'_, karpenter_capi::demo::live::Cloud> {
         self.simulator.as_ref().unwrap().cloud()
     }
 

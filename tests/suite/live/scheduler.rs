@@ -1,6 +1,6 @@
 //! Planned placements, put to the real kube-scheduler one by one.
 
-use karpenter_capi::testkit::sim::{admin::Admin, plane::Plane};
+use karpenter_capi::demo::{admin::Admin, plane::Plane};
 use serde_json::{Value, json};
 
 use super::rig::{condition, merged, name};

@@ -1,6 +1,6 @@
 //! What a real API server makes of our CRDs.
 
-use karpenter_capi::testkit::sim::plane::Plane;
+use karpenter_capi::demo::plane::Plane;
 use serde_json::{Value, json};
 
 use super::rig::{class, crds_in, merged, pool};

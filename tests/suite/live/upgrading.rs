@@ -1,6 +1,6 @@
 //! An upgrade from an earlier release, with that release's own program and CRDs.
 
-use karpenter_capi::testkit::sim::admin::has_condition;
+use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
 use super::rig::*;

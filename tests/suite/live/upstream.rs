@@ -1,6 +1,6 @@
 //! With the real CRDs of Cluster API, CAPZ and Karpenter, and CAPZ's own cluster templates.
 
-use karpenter_capi::testkit::sim::admin::documents;
+use karpenter_capi_simulator::objects::documents;
 use serde_json::{Value, json};
 
 use super::rig::*;

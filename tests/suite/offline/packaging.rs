@@ -18,10 +18,13 @@ fn output_of(command: &mut Command) -> String {
     stdout
 }
 
-/// The sources and all that they embed, from the project's root.
-fn needed_to_build() -> BTreeSet<PathBuf> {
-    let mut needed = BTreeSet::from(["Cargo.toml", "Cargo.lock"].map(|file| PathBuf::from(project(file))));
-    for file in files_in(project("src"), "rs") {
+const PACKAGES: [&str; 5] = ["", "crates/core", "crates/planner", "crates/engine", "crates/simulator"];
+
+/// One package's sources and all that they embed, as paths from its folder.
+fn needed_to_build(package: &str) -> BTreeSet<PathBuf> {
+    let root = Path::new(&project(package)).canonicalize().unwrap();
+    let mut needed = BTreeSet::from([root.join("Cargo.toml")]);
+    for file in files_in(root.join("src"), "rs") {
         let source = read(&file);
         assert!(!source.contains("CARGO_MANIFEST_DIR"), "{} would not work outside the checkout", file.display());
         for rest in ["include_str!(", "include_bytes!("].iter().flat_map(|call| source.split(call).skip(1)) {
@@ -30,26 +33,31 @@ fn needed_to_build() -> BTreeSet<PathBuf> {
         }
         needed.insert(file);
     }
-    let root = Path::new(&project("")).canonicalize().unwrap();
-    let needed: BTreeSet<PathBuf> =
-        needed.iter().map(|file| file.canonicalize().unwrap().strip_prefix(&root).unwrap().into()).collect();
-    assert!(needed.contains(Path::new("examples/cluster.yaml")));
-    needed
+    // A file may be a link, which Cargo packs under the link's own name.
+    let plain = |file: &PathBuf| file.parent().unwrap().canonicalize().unwrap().join(file.file_name().unwrap());
+    needed.iter().map(|file| plain(file).strip_prefix(&root).unwrap().into()).collect()
 }
 
 #[test]
-fn the_crate_holds_all_that_the_program_embeds() {
-    let mut cargo = Command::new(env!("CARGO"));
-    let listed = output_of(cargo.args(["package", "--list", "--allow-dirty", "--offline"]).current_dir(project("")));
-    let packed: BTreeSet<_> = listed.lines().map(PathBuf::from).collect();
-    assert_eq!(needed_to_build().difference(&packed).next(), None);
+fn each_package_holds_all_that_it_embeds() {
+    assert!(needed_to_build("").contains(Path::new("examples/cluster.yaml")));
+    for package in PACKAGES {
+        let mut cargo = Command::new(env!("CARGO"));
+        let name = format!("karpenter-capi{}", package.replace("crates/", "-"));
+        cargo.args(["package", "--list", "--allow-dirty", "--offline", "--package", &name]);
+        let packed: BTreeSet<_> = output_of(cargo.current_dir(project(""))).lines().map(PathBuf::from).collect();
+        assert_eq!(needed_to_build(package).difference(&packed).next(), None);
+    }
 }
 
 #[test]
 fn the_image_is_built_from_all_that_the_program_embeds() {
     let rules = read(project(".dockerignore"));
     let allowed: Vec<_> = rules.lines().filter_map(|line| line.strip_prefix('!')).collect();
-    let needed = needed_to_build().into_iter().chain(["benches", "LICENSE"].map(PathBuf::from));
+    let mut needed = ["Cargo.lock", "benches", "LICENSE"].map(PathBuf::from).to_vec();
+    for package in PACKAGES {
+        needed.extend(needed_to_build(package).iter().map(|file| Path::new(package).join(file)));
+    }
     assert_eq!(needed.into_iter().find(|file| !allowed.iter().any(|path| file.starts_with(path))), None);
 
     let dockerfile = read(project("Dockerfile"));
@@ -66,7 +74,7 @@ fn the_charts_have_the_crates_version() {
 
 #[cfg(feature = "demo")]
 mod release {
-    use karpenter_capi::testkit::sim::install::program;
+    use karpenter_capi::demo::install::program;
 
     use super::*;
 

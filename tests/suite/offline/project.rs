@@ -1,7 +1,5 @@
 //! What must hold of the repository itself.
 
-use std::path::Path;
-
 use crate::support::{assert_generated, files_in, project, read};
 
 #[test]
@@ -19,13 +17,15 @@ fn a_change_to_the_crds_raises_their_revision() {
     use sha2::Digest;
     let all: String = karpenter_capi::testkit::crd_files().unwrap().into_iter().map(|(_, content)| content).collect();
     let digest: String = sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
-    let is_current = read(project("src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
+    let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
     assert_eq!((digest.as_str(), is_current), ("7dae5b9d", true), "raise CRD_REVISION, and then both values here");
 }
 
-const LAYERS: [&str; 14] = [
-    "model", "api", "catalog", "capi", "state", "plan", "disrupt", "engine", "doctor", "explain", "report", "runtime",
-    "sim", "cli",
+/// Cargo keeps the crates in order. Within a crate, a module may use only those that are listed before it.
+const LAYERS: [(&str, &[&str]); 3] = [
+    ("crates/core/src", &["model", "api", "catalog", "capi", "state"]),
+    ("crates/planner/src", &["plan", "disrupt"]),
+    ("src", &["doctor", "explain", "report", "runtime", "demo", "cli"]),
 ];
 
 /// The top-level modules that a file names through `crate::`, alone or in braces.
@@ -49,29 +49,27 @@ fn modules_named(source: &str) -> Vec<String> {
 }
 
 #[test]
-fn dependencies_point_one_way_and_decisions_touch_nothing() {
+fn modules_depend_on_each_other_in_one_direction() {
     assert_eq!(modules_named("use crate::{a::{x, y}, b::z}; crate::c::f(d, e)"), ["", "a", "b", "c"]);
-    for (at, layer) in LAYERS.iter().enumerate() {
-        for file in files_in(project(&format!("src/{layer}")), "rs") {
-            let source = read(&file);
-            let may_simulate = *layer == "sim" || file.parent().unwrap().ends_with(Path::new("cli/demo"));
-            for module in modules_named(&source) {
-                let is_above = LAYERS[at + 1..].contains(&module.as_str());
-                assert!(!is_above && (module != "sim" || may_simulate), "{} uses {module}", file.display());
+    for (folder, layers) in LAYERS {
+        for (at, layer) in layers.iter().enumerate() {
+            for file in files_in(project(&format!("{folder}/{layer}")), "rs") {
+                let modules = modules_named(&read(&file));
+                let above = modules.iter().find(|module| layers[at + 1..].contains(&module.as_str()));
+                assert_eq!(above, None, "{} uses a later module", file.display());
             }
-            let impure = [
-                "async ",
-                "tokio",
-                "kube::Client",
-                "::now()",
-                "Instant",
-                "std::fs",
-                "std::env",
-                "std::net",
-                "RandomState",
-            ];
-            let found = impure.iter().find(|sign| source.contains(*sign)).filter(|_| LAYERS[at..].contains(&"report"));
-            assert_eq!(found, None, "{} is not pure", file.display());
         }
+    }
+}
+
+#[test]
+fn decisions_read_no_clock_and_no_file() {
+    let pure =
+        ["crates/core/src", "crates/planner/src", "crates/engine/src", "src/doctor", "src/explain", "src/report"];
+    let impure = ["async ", "tokio", "kube::Client", "::now()", "Instant", "std::fs", "std::env", "std::net"];
+    for file in pure.iter().flat_map(|folder| files_in(project(folder), "rs")) {
+        let source = read(&file);
+        let found = impure.iter().find(|sign| source.contains(*sign));
+        assert_eq!(found, None, "{} is not pure", file.display());
     }
 }

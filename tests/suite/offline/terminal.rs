@@ -22,7 +22,7 @@ fn bash_completes_commands_and_flags() {
 fn it_is_a_kubectl_plugin() {
     let folder = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(PROGRAM, folder.path().join("kubectl-karpenter")).unwrap();
-    let mut kubectl = Command::new(karpenter_capi::testkit::sim::install::program("kubectl").unwrap());
+    let mut kubectl = Command::new(karpenter_capi::demo::install::program("kubectl").unwrap());
     let output =
         kubectl.env_clear().env("PATH", folder.path()).args(["karpenter", "explain", "--help"]).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("Usage: kubectl karpenter explain"), "{output:?}");

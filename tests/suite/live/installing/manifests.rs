@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use karpenter_capi::testkit::sim::admin::documents;
+use karpenter_capi_simulator::objects::documents;
 use serde_json::{Value, json};
 
 use super::{

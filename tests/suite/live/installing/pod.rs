@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use karpenter_capi::testkit::sim::{
+use karpenter_capi::demo::{
     plane::Plane,
     process::{Process, fetch, free_ports},
 };

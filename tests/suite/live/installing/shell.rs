@@ -2,7 +2,8 @@
 
 use std::{os::unix::fs::symlink, path::PathBuf, process::Stdio};
 
-use karpenter_capi::testkit::sim::{admin::documents, install};
+use karpenter_capi::demo::install;
+use karpenter_capi_simulator::objects::documents;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -1,0 +1,214 @@
+//! `karpenter.cluster.x-k8s.io/v1alpha1` InstanceCatalog.
+
+use std::{collections::BTreeSet, fmt, str::FromStr};
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{azure_catalog::AzureSizes, condition::Conditions};
+use crate::model::{
+    FieldError, Text,
+    labels::{self, Labels},
+    price::Price,
+    quantity::{Amount, CPU, MEMORY, Resources},
+};
+
+/// Sizes and their prices.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "karpenter.cluster.x-k8s.io", version = "v1alpha1", kind = "InstanceCatalog", category = "karpenter")]
+#[kube(status = "CatalogStatus", doc = "The machine sizes that a NodeClass may use, with their prices.")]
+#[kube(
+    printcolumn = r#"{"name":"Types","type":"integer","jsonPath":".status.instanceTypes"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct CatalogSpec {
+    /// The sizes, each named once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 5000), extend("x-kubernetes-list-type" = "atomic"))]
+    pub instance_types: Vec<InstanceType>,
+    /// Further sizes, over the built-in Azure facts. `karpenter-capi catalog import` writes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub azure: Option<AzureSizes>,
+    /// vCPU quotas that launches stay within.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "atomic"))]
+    pub quotas: Vec<Quota>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Quota {
+    /// The machines that draw on it.
+    pub capacity_type: CapacityType,
+    /// Unset, all families together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub family: Option<Text>,
+    /// In vCPUs.
+    #[schemars(range(min = 0))]
+    pub limit: i64,
+    /// How many were in use when it was read, by this cluster and any other.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    #[schemars(range(min = 0))]
+    pub used: i64,
+}
+
+fn is_zero(count: &i64) -> bool {
+    *count == 0
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct QuotaShare {
+    /// The quota as it was when it was first seen.
+    pub quota: Quota,
+    /// The vCPUs that our nodes had of it then.
+    pub own: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct InstanceType {
+    /// The size as the provider spells it. It becomes the label node.kubernetes.io/instance-type.
+    #[schemars(with = "String", length(min = 1, max = 63))]
+    pub name: Text,
+    /// Labels that nodes of this size get.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// What a Node of this size reports as its capacity. It needs cpu and memory; pods defaults to 110.
+    pub capacity: Resources,
+    /// The part of it that pods cannot have. Unset, it follows from the kubelet's settings.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub overhead: Resources,
+    /// How many volumes can be attached, by CSI driver.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub volume_limits: Resources,
+    /// The family whose quota it draws on. It is known for Azure's sizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub quota_family: Option<Text>,
+    /// Where and how the size can be had.
+    #[schemars(extend("x-kubernetes-list-type" = "atomic"))]
+    pub offerings: Vec<OfferingSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OfferingSpec {
+    /// How it is paid for.
+    pub capacity_type: CapacityType,
+    /// The zones as Nodes are labelled, such as westeurope-2. Unset, the size runs outside every zone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub zones: Vec<Text>,
+    /// The price per hour.
+    pub price: Price,
+    /// The reservation that a reserved offering draws on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<Reservation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Reservation {
+    /// The provider's identifier; on Azure, that of the capacity reservation group.
+    #[schemars(with = "String", length(min = 1))]
+    pub id: Text,
+    /// How many machines it holds for this cluster.
+    #[schemars(range(min = 0))]
+    pub count: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum CapacityType {
+    Reserved,
+    OnDemand,
+    Spot,
+}
+
+impl CapacityType {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Reserved => "reserved",
+            Self::OnDemand => "on-demand",
+            Self::Spot => "spot",
+        }
+    }
+}
+
+impl fmt::Display for CapacityType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl FromStr for CapacityType {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let known = [Self::Reserved, Self::OnDemand, Self::Spot].into_iter().find(|known| known.as_str() == text);
+        known.ok_or_else(|| format!("{text:?} is not a capacity type; use on-demand, spot or reserved"))
+    }
+}
+
+/// Whether the catalog can be used.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CatalogStatus {
+    /// How many sizes it holds.
+    #[serde(default)]
+    pub instance_types: i64,
+    /// For each quota that was partly used: how much of that was ours.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub quota_shares: Vec<QuotaShare>,
+    /// Ready is False when an entry is invalid.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+}
+
+impl CatalogSpec {
+    pub fn instance_type_count(&self) -> usize {
+        self.instance_types.len() + self.azure.as_ref().map_or(0, |azure| azure.sizes.len())
+    }
+
+    pub fn validate(&self) -> Result<(), FieldError> {
+        if let Some(at) = self.quotas.iter().position(|quota| quota.limit < 0 || quota.used < 0) {
+            return Err(FieldError::new(format!("spec.quotas[{at}]"), "limit and used must be 0 or more"));
+        }
+        let mut names = BTreeSet::new();
+        for (index, size) in self.azure.iter().flat_map(|azure| &azure.sizes).enumerate() {
+            let error = |problem| FieldError::new(format!("spec.azure.sizes[{index}].name"), problem);
+            labels::check_value(&size.name).map_err(error)?;
+            if !names.insert(&size.name) {
+                return Err(error(format!("{:?} is repeated; name each size once", size.name)));
+            }
+        }
+        let mut names = BTreeSet::new();
+        for (index, size) in self.instance_types.iter().enumerate() {
+            let error =
+                |part: &str, problem: String| FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem);
+            labels::check_value(&size.name).map_err(|problem| error("name", problem))?;
+            if size.name.is_empty() || !names.insert(&size.name) {
+                return Err(error("name", format!("{:?} is empty or repeated; name each size once", size.name)));
+            }
+            for (key, value) in size.labels.iter() {
+                labels::check_key(key).and_then(|()| labels::check_value(value)).map_err(|e| error("labels", e))?;
+            }
+            if let Some(missing) = [CPU, MEMORY].into_iter().find(|name| size.capacity.amount(name) == Amount::ZERO) {
+                return Err(error("capacity", format!("{} has no {missing}; add it", size.name)));
+            }
+            for (at, offering) in size.offerings.iter().enumerate() {
+                let zones = offering.zones.iter().try_for_each(|zone| labels::check_value(zone));
+                zones.map_err(|problem| error(&format!("offerings[{at}].zones"), problem))?;
+                if offering.reservation.is_some() != (offering.capacity_type == CapacityType::Reserved) {
+                    let problem = "capacityType reserved and reservation go together; set both or neither";
+                    return Err(error(&format!("offerings[{at}]"), problem.into()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! Metrics. Counts are kept as things happen. Gauges are read from the index at a scrape, so none outlives its object.
+
+mod counting;
+mod gauges;
+mod meter;
+mod names;
+mod objects;
+mod scrape;
+mod waits;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use karpenter_capi_core::model::names::NamespacedName;
+
+use super::job::Task;
+
+pub(super) use counting::move_labels;
+pub use meter::{Line, Meter};
+pub use names::{Definition, Form, Metric, Per};
+pub use objects::{NODE_LABELS, Objects};
+pub use scrape::{Scrape, type_of};
+
+#[derive(Default)]
+pub struct Metrics {
+    pub(super) meter: Meter,
+    waits: BTreeMap<NamespacedName, waits::Wait>,
+    /// When each job began, and how many pods it has.
+    running: BTreeMap<Task, (Duration, usize)>,
+    ignored_pods: usize,
+}
+
+/// One cluster at one scrape.
+#[derive(Default)]
+pub struct Readings {
+    pub meter: Meter,
+    pub objects: Objects,
+}
+
+fn seconds_between(start: jiff::Timestamp, end: jiff::Timestamp) -> f64 {
+    end.duration_since(start).as_secs_f64().max(0.0)
+}

@@ -1,0 +1,266 @@
+//! What keeps a node from being removed of our own accord.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use karpenter_capi_core::{
+    api::condition::{DRAINED, Truth, VOLUMES_DETACHED},
+    capi::inventory::Origin,
+    model::{
+        Text, brief_list,
+        keys::{self, DO_NOT_DISRUPT, SAFE_TO_EVICT, SCALE_DOWN_DISABLED},
+        names::NamespacedName,
+    },
+    state::{
+        controller::{Retries, Workload},
+        fact::{Claim, Guard, NodeRow},
+        index::Index,
+        pod::{Control, OwnerKind, PodRow, SafeToEvict},
+    },
+};
+
+use super::{Reason, census::stop_of};
+
+/// Each says how it is lifted.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Protection {
+    #[error("it has the annotation {0}; remove that to let it go")]
+    NodeAnnotation(&'static str),
+    #[error("pod {0} has the annotation {DO_NOT_DISRUPT}; remove that to let it go")]
+    DoNotDisrupt(NamespacedName),
+    #[error("pod {0} has the annotation {SAFE_TO_EVICT}: \"false\"; remove that, or set it to \"true\", to let it go")]
+    NotSafeToEvict(NamespacedName),
+    #[error(
+        "pod {0} has the annotation {SAFE_TO_EVICT}: on-completion; let it finish, or set that to \"true\" to let it go"
+    )]
+    UntilCompletion(NamespacedName),
+    #[error("pod {0} has no controller to make it again; annotate it {SAFE_TO_EVICT}: \"true\" to let it go")]
+    NoController(NamespacedName),
+    #[error(
+        "evicting pod {pod} would fail {job}; let it finish, or annotate it {SAFE_TO_EVICT}: \"true\" to let it go"
+    )]
+    WouldFailJob { pod: NamespacedName, job: Workload },
+    #[error(
+        "pod {pod} would not be made again while {earlier} of its StatefulSet is not Ready; mend that pod to let it go"
+    )]
+    WaitsForPredecessor { pod: NamespacedName, earlier: NamespacedName },
+    #[error("PodDisruptionBudget {pdb} allows no eviction of pod {pod}")]
+    Pdb { pdb: NamespacedName, pod: NamespacedName },
+    #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
+    SeveralPdbs { pod: NamespacedName, pdbs: String },
+    #[error(
+        "pods that tolerate every taint must leave together, and PodDisruptionBudget {pdb} allows {allowed} of the \
+         {pods} here to go; narrow their tolerations, or move one away"
+    )]
+    PdbOfTolerantPods { pdb: NamespacedName, pods: usize, allowed: usize },
+}
+
+impl Protection {
+    /// Whether it may be the doing of another drain, and end when that drain's pods are back.
+    pub fn may_pass(&self, index: &Index) -> bool {
+        match self {
+            Self::WaitsForPredecessor { .. } => true,
+            Self::Pdb { pdb, .. } | Self::PdbOfTolerantPods { pdb, .. } => {
+                index.guards.get(pdb).is_some_and(|pdb| !pdb.never_allows)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// With a deadline for its drain, a node is renewed whatever its pods say.
+pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
+    reason.renews() && claim.spec.termination_grace_period.is_some()
+}
+
+fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
+    let is_set = |key| [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(key) == Some("true"));
+    [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED].into_iter().find(|key| is_set(key)).map(Protection::NodeAnnotation)
+}
+
+/// The Job whose retries the pod's eviction would use.
+fn job_at_stake(pod: &PodRow) -> Option<Workload> {
+    let is_counted = pod.owner_kind == OwnerKind::Job && pod.safe_to_evict != SafeToEvict::True;
+    if is_counted { Workload::of(pod).filter(|workload| workload.kind == OwnerKind::Job) } else { None }
+}
+
+fn retries_of(index: &Index, job: &Workload) -> Retries {
+    match index.controller(job) {
+        Some(controller) => controller.retries,
+        None if index.inventory.origin == Origin::Files => Retries::default(),
+        // Its watch is behind that of the pods.
+        None => Retries { left: Some(0), per_index: None },
+    }
+}
+
+fn pods_of_job(index: &Index, job: &Workload, node: &str) -> usize {
+    let is_its = |pod: &PodRow| pod.owner == job.name && pod.identity.namespace == job.namespace;
+    index.pods_on(node).filter(|(_, pod)| pod.owner_kind == OwnerKind::Job && is_its(pod)).count()
+}
+
+/// The Job's pods on other nodes that go before this one. Of two that are both closed, the first by name does.
+fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
+    let mut line = Vec::new();
+    for claim in index.claims.values() {
+        let Some(name) = claim.status.node_name.as_deref() else { continue };
+        let row = index.nodes.get(name);
+        if claim.metadata.is_deleting() || row.is_some_and(|row| row.has_taint(keys::DISRUPTED_TAINT)) {
+            line.push((row.is_some(), !claim.metadata.is_deleting(), name));
+        }
+    }
+    line.sort_unstable();
+    line.iter().take_while(|(.., name)| *name != node).map(|(.., name)| pods_of_job(index, job, name)).sum()
+}
+
+fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
+    let Retries { left, per_index } = retries_of(index, job);
+    if per_index.is_some_and(|limit| u32::from(pod.index_failures) >= limit) {
+        return true;
+    }
+    let (Some(left), Some(node)) = (left, pod.node()) else { return false };
+    if index.controller(job).is_some_and(|controller| controller.wanted.saturating_mul(2) <= left) {
+        // It could lose every pod, and as many that are still ending.
+        return false;
+    }
+    let here = pods_of_job(index, job, node);
+    here > left as usize || here + pods_leaving_earlier(index, job, node) > left as usize
+}
+
+/// What speaks against evicting a pod of our own accord, PodDisruptionBudgets apart.
+pub fn of_pod(index: &Index, key: &NamespacedName, pod: &PodRow, now: Timestamp) -> Option<Protection> {
+    if pod.has_do_not_disrupt(now) {
+        return Some(Protection::DoNotDisrupt(key.clone()));
+    }
+    if !pod.is_placed() || pod.belongs_to_node() {
+        return None;
+    }
+    match pod.safe_to_evict {
+        SafeToEvict::True => None,
+        SafeToEvict::False => Some(Protection::NotSafeToEvict(key.clone())),
+        SafeToEvict::OnCompletion => Some(Protection::UntilCompletion(key.clone())),
+        SafeToEvict::Unset if pod.control == Control::None => Some(Protection::NoController(key.clone())),
+        SafeToEvict::Unset => {
+            let job = job_at_stake(pod).filter(|job| would_fail(index, job, pod))?;
+            Some(Protection::WouldFailJob { pod: key.clone(), job })
+        }
+    }
+}
+
+pub fn of_pods(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
+    index.pods_on(node).find_map(|(key, pod)| of_pod(index, key, pod, now))
+}
+
+/// What its PodDisruptionBudget allows, less any eviction that its status does not show yet.
+fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Guard) -> usize {
+    let is_healthy = |pod: &PodRow| {
+        pod.is_ready
+            && pod.is_placed()
+            && pod.node().is_some_and(|node| index.nodes.contains_key(node))
+            && pdb.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels))
+    };
+    let healthy = index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count();
+    pdb.disruptions_allowed.min(healthy.saturating_sub(pdb.desired_healthy))
+}
+
+/// The first PodDisruptionBudget that would refuse to let a node's pods go.
+pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
+    let mut tolerant = BTreeMap::<&NamespacedName, (&Guard, usize)>::new();
+    for (key, pod) in index.pods_on(node).filter(|(_, pod)| pod.is_drainable(now) && pod.is_placed()) {
+        match index.guards_of(pod).collect::<Vec<_>>()[..] {
+            [] => {}
+            [(_, pdb)] if !pod.is_ready && pdb.lets_unhealthy_go => {}
+            [(name, pdb)] if pdb.disruptions_allowed == 0 => {
+                return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
+            }
+            [(name, pdb)] if pod.tolerates_closed_node() => tolerant.entry(name).or_insert((pdb, 0)).1 += 1,
+            [_] => {}
+            ref several => {
+                let pdbs = brief_list(several.iter().map(|(name, _)| name));
+                return Some(Protection::SeveralPdbs { pod: key.clone(), pdbs });
+            }
+        }
+    }
+    // These pods are evicted only once their Node is gone, when the eviction API can no longer hold them back.
+    tolerant.into_iter().find_map(|(name, (pdb, pods))| {
+        let allowed = disruptions_left(index, name, pdb);
+        (pods > allowed).then(|| Protection::PdbOfTolerantPods { pdb: name.clone(), pods, allowed })
+    })
+}
+
+fn of_stateful_sets(index: &Index, node: &str) -> Option<Protection> {
+    index.pods_on(node).filter(|(_, pod)| pod.is_placed() && pod.is_ready).find_map(|(key, pod)| {
+        Some(Protection::WaitsForPredecessor { earlier: index.awaited_predecessor(key, pod)?, pod: key.clone() })
+    })
+}
+
+/// All but those that another drain may cause for a moment.
+pub fn lasting(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+    if overrides_pods(claim, reason) {
+        return of_node(claim, node);
+    }
+    of_node(claim, node).or_else(|| of_pods(index, &node.metadata.name, now))
+}
+
+pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+    let protection = lasting(index, claim, node, reason, now);
+    if protection.is_some() || overrides_pods(claim, reason) {
+        return protection;
+    }
+    let name = &node.metadata.name;
+    let of_pdbs = if index.guards.is_empty() { None } else { of_pdbs(index, name, now) };
+    of_pdbs.or_else(|| of_stateful_sets(index, name))
+}
+
+/// The retries of Jobs that nodes would use up if they all went, though each could go alone.
+#[derive(Default)]
+pub struct RetriesUsed {
+    by_job: BTreeMap<Workload, usize>,
+    nodes: Vec<Text>,
+}
+
+impl RetriesUsed {
+    pub fn take(&mut self, index: &Index, node: &NodeRow) -> Result<(), Protection> {
+        let name = &node.metadata.name;
+        if self.nodes.contains(name) {
+            return Ok(());
+        }
+        let mut used = self.by_job.clone();
+        for (key, pod) in index.pods_on(name) {
+            let Some(job) = job_at_stake(pod) else { continue };
+            let Some(left) = retries_of(index, &job).left else { continue };
+            let count = used.entry(job.clone()).or_insert_with(|| pods_leaving_earlier(index, &job, name));
+            *count += 1;
+            if *count > left as usize {
+                return Err(Protection::WouldFailJob { pod: key.clone(), job });
+            }
+        }
+        if used != self.by_job {
+            self.by_job = used;
+            self.nodes.push(name.clone());
+        }
+        Ok(())
+    }
+}
+
+/// What a claim's deletion waits for.
+pub fn hindrance(index: &Index, claim: &Claim, now: Timestamp) -> String {
+    let mut stages = [DRAINED, VOLUMES_DETACHED].into_iter().filter_map(|aspect| claim.status.conditions.get(aspect));
+    match (index.machine_of(claim), stages.find(|condition| condition.status == Truth::Unknown)) {
+        (Some(machine), _) if machine.metadata.is_deleting() => {
+            let (name, finalizers) = (&machine.metadata.name, brief_list(&machine.metadata.finalizers));
+            format!("Machine {name} is held by {finalizers}; its conditions say why")
+        }
+        (_, Some(unmet)) => {
+            let node = claim.status.node_name.as_deref().unwrap_or_default();
+            let protection = of_pods(index, node, now).or_else(|| of_pdbs(index, node, now));
+            format!("{}: {}", unmet.reason, protection.map_or_else(|| unmet.message.clone(), |it| it.to_string()))
+        }
+        (Some(_), None) => {
+            let protection = index.node_of(claim).and_then(|node| any(index, claim, &node, Reason::Drifted, now));
+            let stop = || index.pool_of(claim).and_then(|pool| stop_of(pool)).map(String::from);
+            let cause = protection.map(|it| it.to_string()).or_else(stop);
+            cause.unwrap_or_else(|| "it waits for its NodePool's disruption budgets, or for room for its pods".into())
+        }
+        (None, None) => "its Machine is gone, but its infrastructure machine or Node is not".into(),
+    }
+}

@@ -1,0 +1,121 @@
+//! From a planned node to the NodeClaim that asks for it.
+
+use std::collections::BTreeMap;
+
+use karpenter_capi_core::{
+    api::{
+        kind::Kind,
+        meta::{Meta, Owner},
+        node_claim::{ClaimResources, NodeClaimSpec},
+        node_pool::HASH_VERSION,
+        requirement::NodeRequirement,
+    },
+    model::{
+        keys,
+        labels::Labels,
+        pod::{NODE_NAME_FIELD, ShapeKey},
+        requirement::{Expression, Operator},
+        taint,
+    },
+    state::{
+        fact::{Claim, Pool},
+        pools::PoolView,
+        snapshot::Snapshot,
+    },
+};
+
+use super::PlannedClaim;
+
+const MOST_REQUIREMENTS: usize = 100;
+
+/// What a claim records of the offering that was chosen for it.
+pub fn recorded_choice(planned: &PlannedClaim) -> Labels {
+    let mut annotations = Labels::default();
+    annotations.set(keys::BLUEPRINT, &planned.blueprint);
+    annotations.set(keys::PRICE, planned.price.to_string());
+    annotations.set(keys::MIN_VALUES_RELAXED, planned.misses_min_values.to_string());
+    planned.reservation.iter().for_each(|id| annotations.set(keys::RESERVATION, id));
+    let overlaid = [
+        (keys::PRICE_OVERLAY_APPLIED, planned.is_price_overlaid),
+        (keys::CAPACITY_OVERLAY_APPLIED, planned.is_capacity_overlaid),
+    ];
+    overlaid.into_iter().filter(|(_, applies)| *applies).for_each(|(key, _)| annotations.set(key, "true"));
+    annotations
+}
+
+fn requirements(view: &PoolView, planned: &PlannedClaim, snapshot: &Snapshot) -> Vec<NodeRequirement> {
+    let mut all = view.requirements.clone();
+    let shapes: BTreeMap<_, _> =
+        planned.pods.iter().map(|pod| &snapshot.pods[*pod].shape).map(|it| (std::sync::Arc::as_ptr(it), it)).collect();
+    for shape in shapes.values() {
+        let met = shape.alternatives().into_iter().find(|alternative| alternative.admit(&planned.labels));
+        all = all.and(&met.unwrap_or_default());
+    }
+    all.retain(|key, _| key != NODE_NAME_FIELD && (key == keys::NODE_POOL || !keys::is_restricted(key)));
+    let fallbacks = &planned.fallbacks;
+    all.require(&Expression::among(keys::INSTANCE_TYPE, fallbacks.instance_types.iter().cloned()));
+    all.require(&Expression::among(keys::CAPACITY_TYPE, fallbacks.capacity_types.iter().map(|it| it.as_str())));
+    if !fallbacks.zones.is_empty() {
+        all.require(&Expression::among(keys::ZONE, fallbacks.zones.iter().cloned()));
+    }
+    let mut written: Vec<NodeRequirement> = all.expressions().map(Into::into).collect();
+    for requirement in &mut written {
+        let wanted = view.min_values.iter().filter(|(key, _)| *key == requirement.key).map(|(_, wanted)| *wanted).max();
+        let most = if requirement.operator == Operator::In { requirement.values.len() } else { usize::MAX };
+        requirement.min_values = wanted.map(|wanted| wanted.min(most));
+    }
+    if written.len() > MOST_REQUIREMENTS {
+        // The claim's labels say the rest.
+        written.sort_by_key(|requirement| !keys::describes_machine(&requirement.key));
+        written.truncate(MOST_REQUIREMENTS);
+    }
+    written
+}
+
+/// A claim with what every claim of the pool has.
+pub fn bare(pool: &Pool, name: &str) -> Claim {
+    let template = &pool.spec.template;
+    let mut annotations = template.metadata.annotations.clone();
+    annotations.set(keys::POOL_HASH, pool.spec.template_hash());
+    annotations.set(keys::POOL_HASH_VERSION, HASH_VERSION);
+    annotations.set(keys::POOL_FIELDS, pool.spec.traits().stored());
+    let owner = Owner {
+        block_owner_deletion: Some(true),
+        ..Owner::new(&Kind::NodePool.api_version(), "NodePool", &pool.metadata)
+    };
+    let finalizers = vec![keys::TERMINATION_FINALIZER.into()];
+    Claim {
+        metadata: Meta { name: name.into(), annotations, finalizers, owner_references: vec![owner], ..Meta::default() },
+        spec: NodeClaimSpec {
+            taints: template.spec.taints.clone(),
+            startup_taints: template.spec.startup_taints.clone(),
+            expire_after: template.spec.expire_after.clone(),
+            termination_grace_period: template.spec.termination_grace_period.clone(),
+            ..NodeClaimSpec::new(template.spec.node_class_ref.clone())
+        },
+        status: Default::default(),
+    }
+}
+
+/// A claim for a node that no pod asked for. It keeps the pool's own requirements.
+pub fn spare(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
+    let mut claim = bare(pool, name);
+    claim.metadata.labels = planned.labels.clone();
+    claim.metadata.annotations.overlay(&recorded_choice(planned));
+    claim.spec.requirements = pool.spec.template.spec.requirements.clone();
+    taint::merge(&mut claim.spec.taints, &planned.taints);
+    claim
+}
+
+pub fn planned(pool: &Pool, name: &str, planned: &PlannedClaim, snapshot: &Snapshot) -> Claim {
+    let (mut claim, mut counts) = (spare(pool, name, planned), BTreeMap::new());
+    if let Some(view) = snapshot.pools.iter().find(|view| view.name == planned.pool) {
+        for pod in planned.pods.iter().map(|pod| &snapshot.pods[*pod]) {
+            *counts.entry(ShapeKey::of(&pod.identity, &pod.shape)).or_default() += 1;
+        }
+        claim.metadata.annotations.set(keys::PLANNED_PODS, ShapeKey::write_counts(counts));
+        claim.spec.requirements = requirements(view, planned, snapshot);
+        claim.spec.resources = ClaimResources { requests: planned.requests.clone() };
+    }
+    claim
+}

@@ -1,0 +1,69 @@
+//! How the simulated cloud behaves: which VMs it refuses, and how long the others take to boot.
+
+use std::{ops::Range, time::Duration};
+
+use karpenter_capi_core::{api::catalog::InstanceType, capi::inventory::text};
+use serde_json::Value;
+
+use crate::{Denial, Order, Shortfall, kubelet};
+
+/// The kinds of a Machine's two children.
+#[derive(Clone, Copy)]
+pub struct Kinds {
+    pub machine: &'static str,
+    pub config: &'static str,
+}
+
+impl Kinds {
+    pub const AZURE: Self = Self { machine: "AzureMachine", config: "KubeadmConfig" };
+}
+
+#[derive(Clone)]
+pub struct Conditions {
+    pub kinds: Kinds,
+    /// Whose Machines are played, where the management cluster has several Clusters.
+    pub cluster: Option<String>,
+    /// How many VMs are being created at once.
+    pub concurrency: usize,
+    pub boot_time: Range<Duration>,
+    /// How long before its providerID is reported a VM's Node registers.
+    pub node_lead: Duration,
+    pub shortfalls: Vec<Shortfall>,
+    pub nodes_join: bool,
+    pub region: String,
+    /// Sizes that are as a catalog says. Any other is as the built-in facts have it.
+    pub sizes: Vec<InstanceType>,
+    pub seed: u64,
+}
+
+impl Conditions {
+    pub fn denial<'a>(&self, order: &Order, running: impl Iterator<Item = &'a Order> + Clone) -> Option<Denial> {
+        self.shortfalls.iter().find_map(|shortfall| shortfall.denies(order, running.clone(), &self.region))
+    }
+}
+
+impl Order {
+    pub fn of(machine: &Value, infrastructure: &Value) -> Self {
+        let (zone, is_spot) =
+            (text(&machine["spec"]["failureDomain"]), infrastructure["spec"]["spotVMOptions"].is_object());
+        Self { size: kubelet::size_of(infrastructure).into(), zone: zone.map(Into::into), is_spot }
+    }
+}
+
+impl Default for Conditions {
+    fn default() -> Self {
+        let boot_time = Duration::from_millis(300)..Duration::from_millis(1500);
+        Self {
+            concurrency: 10,
+            boot_time,
+            node_lead: Duration::ZERO,
+            shortfalls: Vec::new(),
+            kinds: Kinds::AZURE,
+            cluster: None,
+            nodes_join: true,
+            region: "westeurope".into(),
+            sizes: Vec::new(),
+            seed: 0,
+        }
+    }
+}

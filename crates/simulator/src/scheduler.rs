@@ -1,0 +1,162 @@
+//! A scheduler, and the disks that follow its pods. It shares no code with the planner.
+
+use std::time::Duration;
+
+use karpenter_capi_core::{
+    capi::inventory::{items, text},
+    model::keys,
+};
+use serde_json::json;
+
+use super::{
+    Due, World,
+    apps::{App, Owner, Placement, TEAM, Tolerance},
+    pods::Pod,
+};
+
+pub const DISK_DRIVER: &str = "disk.csi.azure.com";
+
+/// Whose pods a node's taints let in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    Open,
+    /// It has only our taint `disrupted`.
+    Disrupted,
+    Closed,
+}
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    zone: String,
+    team: Option<String>,
+    pub access: Access,
+    size: [i64; 2],
+    /// CPU and memory, in thousandths.
+    free: [i64; 2],
+    /// Of its pods that are not terminating.
+    apps: Vec<usize>,
+}
+
+/// A pod that looks for a node.
+#[derive(Debug)]
+pub struct Guest<'a> {
+    pub id: usize,
+    pub app: &'a App,
+    pub demand: [i64; 2],
+    pub disk_zone: Option<&'a String>,
+}
+
+impl Host {
+    pub fn has_room(&self, Guest { id, app, demand, disk_zone }: &Guest) -> bool {
+        let is_let_in = match app.tolerance {
+            Tolerance::None => self.access == Access::Open,
+            Tolerance::OurTaint => self.access != Access::Closed,
+            Tolerance::Everything => true,
+        };
+        is_let_in
+            && demand[0] <= self.free[0]
+            && demand[1] <= self.free[1]
+            && (app.team.is_none() || app.team == self.team)
+            && disk_zone.is_none_or(|zone| *zone == self.zone)
+            && !(app.placement == Placement::Apart && self.apps.contains(id))
+    }
+
+    pub fn take(&mut self, id: usize, demand: [i64; 2]) {
+        self.free = [self.free[0] - demand[0], self.free[1] - demand[1]];
+        self.apps.push(id);
+    }
+}
+
+fn keeps_spread(hosts: &[Host], host: &Host, Guest { id, app, .. }: &Guest) -> bool {
+    let eligible = || hosts.iter().filter(|other| app.team.is_none() || app.team == other.team);
+    let count =
+        |zone: &str| eligible().filter(|it| it.zone == zone).flat_map(|it| &it.apps).filter(|it| *it == id).count();
+    let own = count(&host.zone);
+    eligible().all(|other| other.zone == host.zone || own <= count(&other.zone))
+}
+
+impl World {
+    pub(super) fn hosts(&self) -> Vec<Host> {
+        let mut hosts = Vec::new();
+        for (name, vm) in &self.cloud.vms {
+            let Some(node) = self.store.find("Node", "", name) else { continue };
+            let access = match items(&node["spec"]["taints"]) {
+                _ if node["spec"]["unschedulable"] == true => Access::Closed,
+                [] => Access::Open,
+                [only] if only["key"] == keys::DISRUPTED_TAINT => Access::Disrupted,
+                _ => Access::Closed,
+            };
+            let label = |key| text(&node["metadata"]["labels"][key]).map(String::from);
+            let (zone, team) = (label(keys::ZONE).unwrap_or_default(), label(TEAM));
+            hosts.push(Host { name: name.clone(), zone, team, access, size: vm.size, free: vm.size, apps: Vec::new() });
+        }
+        for pod in self.workloads.pods.values() {
+            let Some(at) = pod.node.as_ref().and_then(|node| hosts.binary_search_by(|it| it.name.cmp(node)).ok())
+            else {
+                continue;
+            };
+            hosts[at].take(pod.app, pod.demand);
+            if pod.ends_at.is_some() {
+                hosts[at].apps.pop();
+            }
+        }
+        hosts
+    }
+
+    pub(super) fn guest<'a>(&'a self, name: &str, pod: &Pod, demand: [i64; 2]) -> Guest<'a> {
+        Guest { id: pod.app, app: self.workloads.app_of(pod), demand, disk_zone: self.workloads.disk_zones.get(name) }
+    }
+
+    /// A nominated pod goes first, to its node. Any other goes to the emptiest.
+    pub(super) fn bind_pods(&mut self) {
+        let unbound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_none());
+        let mut unbound: Vec<_> = unbound.map(|(name, pod)| (name.clone(), pod.clone())).collect();
+        if unbound.is_empty() || self.workloads.is_scheduler_stalled {
+            return;
+        }
+        unbound.sort_by_key(|(_, pod)| (pod.nominated.is_none(), pod.created));
+        let mut hosts = self.hosts();
+        for (name, old) in unbound {
+            let guest = self.guest(&name, &old, old.demand);
+            let admits = |host: &Host| {
+                host.has_room(&guest)
+                    && (guest.app.placement != Placement::Spread || keeps_spread(&hosts, host, &guest))
+            };
+            let score = |host: &Host| {
+                let spare = [0, 1].map(|at| (host.free[at] - old.demand[at]) * 100 / host.size[at]);
+                (old.nominated.as_ref() == Some(&host.name), spare[0] + spare[1])
+            };
+            let best = (0..hosts.len()).filter(|at| admits(&hosts[*at])).max_by_key(|at| score(&hosts[*at]));
+            let (has_disk, start_time) = (guest.app.owner == Owner::StatefulSet, guest.app.start_time);
+            match best {
+                Some(at) => {
+                    hosts[at].take(old.app, old.demand);
+                    if has_disk {
+                        self.attach_disk(&name, &hosts[at]);
+                    }
+                    self.write_pod(&name, Pod { node: Some(hosts[at].name.clone()), bound_at: self.clock, ..old });
+                    if start_time > Duration::ZERO {
+                        self.schedule(start_time, Due::Reaction);
+                    }
+                }
+                None if old.was_tried => {}
+                None => self.write_pod(&name, Pod { was_tried: true, ..old }),
+            }
+        }
+    }
+
+    /// The pod, its claim, its volume and their attachment have one name.
+    fn attach_disk(&mut self, name: &str, host: &Host) {
+        if self.workloads.disk_zones.insert(name.into(), host.zone.clone()).is_none() {
+            let term = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [host.zone]}]});
+            let spec =
+                json!({"csi": {"driver": DISK_DRIVER}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+            self.store.create(json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
+            let bound = json!({"spec": {"volumeName": name}, "status": {"phase": "Bound"}});
+            self.edit("PersistentVolumeClaim", &bound, |own| own == name);
+        }
+        let spec = json!({"nodeName": host.name, "source": {"persistentVolumeName": name}});
+        self.store.create(json!({"kind": "VolumeAttachment", "metadata": {"name": name}, "spec": spec}));
+    }
+}

@@ -1,0 +1,147 @@
+//! The world as a test drives it: apply objects, break something, run, assert. The audit watches all the while.
+
+use std::{rc::Rc, time::Duration};
+
+use karpenter_capi_engine::protocol::Call;
+use serde_json::Value;
+
+use super::{App, Due, Weather, World};
+use crate::objects::name;
+
+const STEP: Duration = Duration::from_millis(100);
+
+/// Makes the next call whose description contains `words` land late, and its sender crash if `crashes`.
+pub struct Snag {
+    pub words: String,
+    pub delay: Duration,
+    pub crashes: bool,
+}
+
+impl World {
+    /// A Cluster, a NodeClass named `default` and a running controller, with no pool and no fault.
+    pub fn scripted() -> Self {
+        Self { trace: Some(Vec::new()), ..Self::new(0, Weather::Scripted, None) }
+    }
+
+    /// The error is the first promise that was broken.
+    pub fn run_for(&mut self, span: Duration) -> Result<(), String> {
+        self.publish();
+        self.script.length = self.clock + span;
+        self.schedule(span, Due::Reaction);
+        self.run().map_err(|broken| format!("at {}s: {broken}", self.clock.as_secs()))
+    }
+
+    /// Fails if `holds` has not come true within `patience`.
+    pub fn run_until(&mut self, patience: Duration, holds: impl Fn(&Self) -> bool) -> Result<(), String> {
+        let end = self.clock + patience;
+        while !holds(self) {
+            if self.clock >= end {
+                return Err(format!(
+                    "at {}s: it has not happened; the last write was {}",
+                    end.as_secs(),
+                    self.last_write.1
+                ));
+            }
+            self.run_for(STEP)?;
+        }
+        Ok(())
+    }
+
+    /// Runs until nothing has been written for an hour, and checks that all is in order then.
+    pub fn settle(&mut self) -> Result<(), String> {
+        self.publish();
+        self.script.lifted_at = Some(self.clock);
+        self.script.length = self.clock + super::script::AFTERMATH;
+        let outcome = self.run().and_then(|()| self.audit_end());
+        self.script.lifted_at = None;
+        outcome
+    }
+
+    pub fn now(&self) -> Duration {
+        self.clock
+    }
+
+    pub fn list(&self, kind: &str) -> Vec<Rc<Value>> {
+        self.store.all(kind).cloned().collect()
+    }
+
+    /// In the workload cluster of the controller that [`Self::start_stranger`] has started.
+    pub fn get_elsewhere(&self, kind: &str, name: &str) -> Option<Rc<Value>> {
+        self.other_cluster.find(kind, "", name)
+    }
+
+    /// Past every finalizer, as when it is lost.
+    pub fn erase(&mut self, kind: &str, name: &str) {
+        if let Some(object) = self.get(kind, name) {
+            self.store.erase(&object);
+        }
+    }
+
+    pub fn deploy(&mut self, app: App) {
+        self.add_app(app);
+    }
+
+    fn app_named(&self, name: &str) -> Option<usize> {
+        self.workloads.all.iter().position(|workload| workload.app.name == name)
+    }
+
+    pub fn change_app(&mut self, name: &str, change: impl FnOnce(&mut App)) {
+        if let Some(id) = self.app_named(name) {
+            self.edit_app(id, change);
+        }
+    }
+
+    pub fn ready_pods(&self, app: &str) -> usize {
+        self.app_named(app).map_or(0, |id| self.workloads.ready(id))
+    }
+
+    /// The names of an app's pods that are bound and not terminating, each with its node.
+    pub fn pods(&self, app: &str) -> Vec<(String, String)> {
+        let own =
+            self.workloads.pods.iter().filter(|(_, pod)| Some(pod.app) == self.app_named(app) && pod.ends_at.is_none());
+        own.filter_map(|(name, pod)| Some((name.clone(), pod.node.clone()?))).collect()
+    }
+
+    /// Their names are those of their Machines and Nodes.
+    pub fn vms(&self) -> Vec<String> {
+        self.cloud.vms.keys().cloned().collect()
+    }
+
+    pub fn claim_of(&self, node: &str) -> Option<String> {
+        self.claim_on(node).map(|claim| name(claim).into())
+    }
+
+    /// How often something has happened, such as `evictions` or `VMs`.
+    pub fn tally(&self, what: &str) -> u64 {
+        self.tally.get(what).copied().unwrap_or(0)
+    }
+
+    /// The controllers' writes and events that contain all of `parts`.
+    pub fn writes(&self, parts: &[&str]) -> Vec<String> {
+        self.trace.iter().flatten().filter(|line| parts.iter().all(|part| line.contains(part))).cloned().collect()
+    }
+
+    pub fn set_boot_time(&mut self, boot_time: Duration) {
+        self.cloud.conditions.boot_time = boot_time..boot_time + STEP;
+    }
+
+    /// From now on, changes to this kind reach the controllers that much later.
+    pub fn delay_watch(&mut self, kind: &str, lag: Duration) {
+        self.faults.watch_lags.insert(kind.into(), lag);
+        self.news = self.news.max(lag + STEP * 20);
+    }
+
+    pub fn snag(&mut self, snag: Snag) {
+        self.news = self.news.max(snag.delay + STEP * 20);
+        self.faults.snag = Some(snag);
+    }
+
+    /// Whether the call that [`Self::snag`] waits for has been made.
+    pub fn is_snagged(&self) -> bool {
+        self.faults.snag.is_none()
+    }
+
+    pub(super) fn take_snag(&mut self, call: &Call) -> Option<Snag> {
+        self.faults.snag.take_if(|snag| call.to_string().contains(&snag.words))
+    }
+}

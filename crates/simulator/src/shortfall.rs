@@ -1,0 +1,235 @@
+//! The ways in which Azure refuses a VM, as CAPZ words them.
+
+use karpenter_capi_core::catalog::{azure::Size, quota_family};
+use serde_json::json;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub size: String,
+    pub zone: Option<String>,
+    pub is_spot: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Shortfall {
+    /// This size is not sold to the subscription.
+    Sku(String),
+    /// In this zone, or in all.
+    Allocation {
+        size: String,
+        zone: Option<String>,
+    },
+    /// For spot only.
+    Overconstrained {
+        size: String,
+        zone: Option<String>,
+    },
+    FamilyQuota {
+        family: String,
+        limit: i64,
+    },
+    RegionalQuota(i64),
+    SpotQuota(i64),
+    /// Addresses, one per VM.
+    Subnet(usize),
+    /// An allocation fails, Azure keeps the VM, and CAPZ's next pass calls it ready.
+    KeptVm(String),
+}
+
+pub struct Denial {
+    /// The AzureMachine's condition that gets the error. `None` if only an Event does.
+    pub condition: Option<&'static str>,
+    pub error: String,
+}
+
+/// The Azure SDK's error inside CAPZ's.
+fn worded(service: &str, code: &str, message: &str) -> String {
+    let (rule, body) = ("-".repeat(80), json!({"error": {"code": code, "message": message}}));
+    format!(
+        "{service} failed to create or update. err: failed to create or update resource simulated/vm (service: {service}): \
+         PUT https://example.com/vm\n{rule}\nRESPONSE 409: 409 Conflict\nERROR CODE: {code}\n{rule}\n{body:#}\n{rule}\n"
+    )
+}
+
+fn over_quota<'a>(
+    name: &str,
+    limit: i64,
+    order: &Order,
+    others: impl Iterator<Item = &'a Order>,
+    region: &str,
+) -> Option<String> {
+    let cpus = |order: &Order| Size::named(&order.size).map_or(0, |size| size.quota().cpus);
+    let (used, asked) = (others.filter(|it| it.is_spot == order.is_spot).map(cpus).sum::<i64>(), cpus(order));
+    (used + asked > limit).then(|| {
+        format!(
+            "Operation could not be completed as it results in exceeding approved {name} quota. Additional details - Deployment \
+             Model: Resource Manager, Location: {region}, Current Limit: {limit}, Current Usage: {used}, Additional Required: {asked}"
+        )
+    })
+}
+
+impl Shortfall {
+    /// `running` are the VMs that exist.
+    pub fn denies<'a>(&self, order: &Order, running: impl Iterator<Item = &'a Order>, region: &str) -> Option<Denial> {
+        const QUOTA: &str = "OperationNotAllowed";
+        let names =
+            |size: &String, zone: &Option<String>| *size == order.size && (zone.is_none() || *zone == order.zone);
+        let no_capacity = |place| {
+            format!("Allocation failed. We do not have sufficient capacity for the requested VM size in this {place}.")
+        };
+        let (code, message) = match self {
+            Self::Sku(size) if *size == order.size => (
+                "SkuNotAvailable",
+                format!(
+                    "Following SKUs have failed for Capacity Restrictions: {size}' is currently not available in location '{region}'."
+                ),
+            ),
+            Self::Allocation { size, zone: zone @ Some(_) } if names(size, zone) => {
+                ("ZonalAllocationFailed", no_capacity("zone"))
+            }
+            Self::Allocation { size, zone: None } | Self::KeptVm(size) if *size == order.size => {
+                ("AllocationFailed", no_capacity("region"))
+            }
+            Self::Overconstrained { size, zone } if names(size, zone) && order.is_spot => {
+                let code = if zone.is_some() {
+                    "OverconstrainedZonalAllocationRequest"
+                } else {
+                    "OverconstrainedAllocationRequest"
+                };
+                (code, "Allocation failed. Constraints applied are:\n  - Low Priority VMs\n  - VM Size\n".into())
+            }
+            Self::FamilyQuota { family, limit } if !order.is_spot => {
+                let is_kin = |it: &&Order| {
+                    Size::named(&it.size).and_then(|size| size.quota().family) == Some(quota_family(family))
+                };
+                Some(order).filter(is_kin)?;
+                (QUOTA, over_quota(&format!("{family} Cores"), *limit, order, running.filter(is_kin), region)?)
+            }
+            Self::RegionalQuota(limit) if !order.is_spot => {
+                (QUOTA, over_quota("Total Regional Cores", *limit, order, running, region)?)
+            }
+            Self::SpotQuota(limit) if order.is_spot => {
+                (QUOTA, over_quota("LowPriorityCores", *limit, order, running, region)?)
+            }
+            Self::Subnet(addresses) => {
+                let error = worded(
+                    "interfaces",
+                    "SubnetIsFull",
+                    "Subnet node-subnet does not have enough capacity for 1 IP addresses.",
+                );
+                return (running.count() >= *addresses)
+                    .then_some(Denial { condition: Some("NetworkInterfacesReady"), error });
+            }
+            _ => return None,
+        };
+        let condition = (!matches!(self, Self::KeptVm(_))).then_some("VMRunning");
+        Some(Denial { condition, error: worded("virtualmachine", code, &message) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use karpenter_capi_core::{
+        api::{catalog::CapacityType, experience::Experience, kind::GroupKind, node_class::NodeClassSpec},
+        capi::{
+            class::Resolution,
+            failure::{Report, Trouble},
+            profile,
+        },
+        state::{
+            lessons::Holding,
+            pools::Choice,
+            restraints::{Drawer, Pot},
+        },
+    };
+
+    /// Launches a D8s_v5 in zone 1. Returns the minutes of back-off, and which of some other launches it rules out.
+    fn lesson(shortfall: &Shortfall, capacity_type: CapacityType) -> (i64, String) {
+        let (class, now) = (NodeClassSpec::default(), Timestamp::UNIX_EPOCH);
+        let resolution = Resolution::without_templates(&class, "westeurope", &|_| unreachable!());
+        let choice = |size: &str, zone: &str, capacity_type| {
+            let menu = &resolution.menus[0];
+            let node_type = menu.node_types.iter().find(|it| it.name == format!("Standard_{size}")).unwrap();
+            let mut offerings = node_type.offerings.iter().filter(|it| it.capacity_type == capacity_type);
+            Choice {
+                blueprint: 0,
+                menu,
+                node_type,
+                offering: offerings.find(|it| it.zone.as_ref().unwrap().ends_with(zone)).unwrap(),
+            }
+        };
+        let order = Order {
+            size: "Standard_D8s_v5".into(),
+            zone: Some("1".into()),
+            is_spot: capacity_type == CapacityType::Spot,
+        };
+        let Denial { condition, error } = shortfall.denies(&order, [].iter(), "westeurope").unwrap();
+        let failed =
+            json!({"conditions": [{"type": condition, "status": "False", "reason": "Failed", "message": error}]});
+        let report =
+            Report::read(&if condition.is_some() { failed } else { json!({"ready": true, "vmState": "Failed"}) });
+        let profile = profile::infrastructure(
+            &class,
+            &GroupKind::parse("AzureMachine.infrastructure.cluster.x-k8s.io"),
+            "v1beta1",
+        );
+        let Some(Trouble::Refused(refusal)) =
+            report.trouble(profile, Vec::from_iter(condition.is_none().then_some(error)).as_slice())
+        else {
+            panic!("{shortfall:?} is no refusal")
+        };
+        assert!(!refusal.message.contains("example.com") && refusal.message.contains(": "), "{}", refusal.message);
+
+        let mut learned = Experience::default();
+        learned.note_refusal(&refusal, &choice("D8s_v5", "1", capacity_type), |_| Holding { granted: 0, all: 0 }, now);
+        let other_type = if capacity_type == CapacityType::Spot { CapacityType::OnDemand } else { CapacityType::Spot };
+        let others = [
+            ("itself", choice("D8s_v5", "1", capacity_type)),
+            ("zone", choice("D8s_v5", "2", capacity_type)),
+            ("type", choice("D8s_v5", "1", other_type)),
+            ("larger", choice("D16s_v5", "1", capacity_type)),
+            ("smaller", choice("D4s_v5", "1", capacity_type)),
+            ("family", choice("E8s_v5", "1", capacity_type)),
+        ];
+        let is_ruled_out = |Choice { menu, node_type, offering, .. }: &Choice| {
+            let machine =
+                Drawer { class: "", blueprint: "", capacity_type: offering.capacity_type, draw: &node_type.quota };
+            let mut quotas = learned.quotas.iter();
+            learned.shortages.iter().any(|it| it.scope.covers(menu, node_type, offering))
+                || quotas.any(|it| {
+                    Pot::Cpus { capacity_type: it.capacity_type, family: it.family.clone() }.charge(machine) > it.cpus
+                })
+        };
+        let setback =
+            learned.shortages.iter().map(|it| &it.setback).chain(learned.quotas.iter().map(|it| &it.setback)).next();
+        let names: Vec<_> = others.iter().filter(|(_, it)| is_ruled_out(it)).map(|(name, _)| *name).collect();
+        (setback.unwrap().until.0.as_second() / 60, names.join(" "))
+    }
+
+    #[test]
+    fn each_refusal_rules_out_its_own_scope_for_its_own_time() {
+        use {CapacityType::*, Shortfall::*};
+        let (size, zone) = (|| String::from("Standard_D8s_v5"), || Some(String::from("1")));
+        let family = |limit| FamilyQuota { family: "standardDSv5Family".into(), limit };
+        let cases = [
+            (Sku(size()), OnDemand, 23 * 60, "itself zone larger"),
+            (Sku(size()), Spot, 60, "itself zone larger"),
+            (Allocation { size: size(), zone: zone() }, OnDemand, 60, "itself type larger"),
+            (Allocation { size: size(), zone: None }, Spot, 60, "itself zone type larger"),
+            (KeptVm(size()), OnDemand, 60, "itself zone type larger"),
+            (Overconstrained { size: size(), zone: zone() }, Spot, 60, "itself larger"),
+            (Overconstrained { size: size(), zone: None }, Spot, 60, "itself zone larger"),
+            (family(6), OnDemand, 10, "itself zone larger"),
+            (family(0), OnDemand, 60, "itself zone larger smaller"),
+            (SpotQuota(3), Spot, 60, "itself zone larger smaller family"),
+            (RegionalQuota(4), OnDemand, 10, "itself zone larger family"),
+            (Subnet(0), OnDemand, 5, "itself zone type larger smaller family"),
+        ];
+        for (shortfall, capacity_type, minutes, ruled_out) in cases {
+            assert_eq!(lesson(&shortfall, capacity_type), (minutes, ruled_out.into()), "{shortfall:?}");
+        }
+    }
+}
