@@ -59,6 +59,8 @@ impl World {
             !is_deleting(claim)
                 || self.is_news(self.witness.ordered.get(node))
                 || self.is_news(self.witness.touched.get(node))
+                // The garbage collector deletes restored claims by mistake, and their nodes still count.
+                || self.is_news(self.witness.claims_lost_at.as_ref())
         };
         replicas.is_some_and(|replicas| {
             claims.filter(is_standing).count() as u64 > replicas || self.is_news(self.witness.touched.get(pool))

@@ -8,7 +8,7 @@ use karpenter_capi_core::{
         kind::{GroupKind, Kind, Source},
     },
     capi::machine::SKIP_DRAIN,
-    model::{duration::after, keys, labels::Labels, taint::Taint},
+    model::{duration::after, keys, labels::Labels},
     state::{
         fact::{Claim, NodeRow},
         snapshot::is_retired,
@@ -143,22 +143,16 @@ impl Pass<'_> {
         self.await_volumes(&node, deadline)
     }
 
-    /// The patch that takes a node out of load balancers and closes it to its pods' successors, unless that is done.
+    /// The patch that takes a node out of load balancers and closes it to new pods, unless that is done. Our taint alone
+    /// would let a pod that tolerates it land here after the drain.
     fn closing(&self, node: &NodeRow) -> Option<Call> {
-        let mut pods = self.engine.index.pods_on(&node.metadata.name);
-        let needs_cordon = !node.is_cordoned
-            && pods.any(|(_, pod)| {
-                !pod.belongs_to_node() && pod.tolerates(&Taint::disrupted()) && !pod.tolerates(&Taint::cordoned())
-            });
         let taints = closed_taints(node);
-        if taints == node.taints && node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS) && !needs_cordon {
+        if taints == node.taints && node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS) && node.is_cordoned
+        {
             return None;
         }
         let labels = json!({keys::EXCLUDE_FROM_LOAD_BALANCERS: DRAINING});
-        let mut patch = json!({"metadata": {"labels": labels}, "spec": {"taints": taints}});
-        if needs_cordon {
-            patch["spec"]["unschedulable"] = true.into();
-        }
+        let patch = json!({"metadata": {"labels": labels}, "spec": {"taints": taints, "unschedulable": true}});
         Some(Call::patch(Kind::Node, &node.metadata, patch))
     }
 

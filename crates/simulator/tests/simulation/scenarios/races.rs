@@ -265,3 +265,16 @@ fn a_static_pool_waits_for_the_machines_that_moved_with_its_cluster() {
     world.settle().unwrap();
     assert_eq!(world.tally("VMs"), 2);
 }
+
+#[test]
+fn a_pod_that_tolerates_our_taint_does_not_land_on_a_node_that_is_drained() {
+    let mut world = running(json!({}), [App::new("web", 1)]);
+    let node = node_of(&world, "web");
+    snag(&mut world, "delete Machine", 10, false);
+    delete_claim_of(&mut world, &node);
+    world.run_until(minutes(2), World::is_snagged).unwrap();
+    world.deploy(App { tolerance: Tolerance::Disrupted, placement: Placement::Apart, ..App::new("late", 2) });
+    world.run_for(seconds(5)).unwrap();
+    assert!(world.pods("late").iter().all(|(_, own)| *own != node));
+    world.settle().unwrap();
+}
