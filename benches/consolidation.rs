@@ -23,7 +23,8 @@ fn pool(most_cpus: u32) -> [Value; 2] {
         json!({"key": "karpenter.azure.com/sku-family", "operator": "In", "values": ["D", "E", "F"]}),
         json!({"key": "karpenter.azure.com/sku-cpu", "operator": "Lte", "values": [most_cpus.to_string()]}),
     ];
-    let spec = json!({"template": {"spec": {"nodeClassRef": class_ref(), "requirements": requirements}}});
+    let spec =
+        json!({"template": {"spec": {"nodeClassRef": class_ref(), "requirements": requirements}}});
     [
         json!({"apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1", "kind": "ClusterAPINodeClass", "metadata": {"name": "c"}}),
         json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "p"}, "spec": spec}),
@@ -33,8 +34,10 @@ fn pool(most_cpus: u32) -> [Value; 2] {
 /// Three in ten spread over zones, and one in ten keeps to one pod a node.
 fn deployment(id: usize, random: &mut ChaCha8Rng) -> Value {
     let requests = json!({"cpu": format!("{}m", random.random_range(1..10) * 100), "memory": format!("{}Mi", 128 << random.random_range(0..6))});
-    let (labels, mut spec) =
-        (json!({"app": id.to_string()}), json!({"containers": [{"name": "c", "resources": {"requests": requests}}]}));
+    let (labels, mut spec) = (
+        json!({"app": id.to_string()}),
+        json!({"containers": [{"name": "c", "resources": {"requests": requests}}]}),
+    );
     let selector = json!({"matchLabels": labels});
     match id % 10 {
         0..3 => {
@@ -46,8 +49,7 @@ fn deployment(id: usize, random: &mut ChaCha8Rng) -> Value {
         }
         _ => {}
     }
-    let spec =
-        json!({"replicas": random.random_range(1..200), "template": {"metadata": {"labels": labels}, "spec": spec}});
+    let spec = json!({"replicas": random.random_range(1..200), "template": {"metadata": {"labels": labels}, "spec": spec}});
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": format!("{id}")}, "spec": spec})
 }
 
@@ -57,8 +59,10 @@ fn list(items: Vec<Value>) -> Vec<u8> {
 
 /// A planned node as it would run, with the pods of the apps that `keeps`.
 fn running(id: usize, planned: &Value, apps: &[Value], keeps: Keeps) -> Vec<Value> {
-    let (name, holding) = (format!("node-{id}"), |aspect| json!([{"type": aspect, "status": "True"}]));
-    let annotations = json!({"karpenter.cluster.x-k8s.io/price-per-hour": planned["pricePerHour"].to_string()});
+    let (name, holding) =
+        (format!("node-{id}"), |type_| json!([{"type": type_, "status": "True"}]));
+    let annotations =
+        json!({"karpenter.cluster.x-k8s.io/price-per-hour": planned["pricePerHour"].to_string()});
     let metadata = json!({"name": name, "labels": planned["labels"], "annotations": annotations});
     let (spec, status) = (
         json!({"nodeClassRef": class_ref(), "requirements": []}),
@@ -69,7 +73,9 @@ fn running(id: usize, planned: &Value, apps: &[Value], keeps: Keeps) -> Vec<Valu
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"providerID": name}, "status": status});
     let pods = planned["pods"].as_array().into_iter().flatten().filter_map(|pod| {
         let own = pod.as_str()?.trim_start_matches("default/");
-        let mut pod = apps[own.split('-').next()?.parse().ok().filter(|app| keeps(*app))?]["spec"]["template"].clone();
+        let mut pod = apps[own.split('-').next()?.parse().ok().filter(|app| keeps(*app))?]["spec"]
+            ["template"]
+            .clone();
         (pod["apiVersion"], pod["kind"], pod["metadata"]["name"], pod["spec"]["nodeName"]) =
             ("v1".into(), "Pod".into(), own.into(), name.as_str().into());
         Some(pod)
@@ -78,13 +84,20 @@ fn running(id: usize, planned: &Value, apps: &[Value], keeps: Keeps) -> Vec<Valu
 }
 
 fn main() -> Result<()> {
-    let mut random = ChaCha8Rng::seed_from_u64(std::env::args().find_map(|it| it.parse().ok()).unwrap_or(1));
+    let mut random =
+        ChaCha8Rng::seed_from_u64(std::env::args().find_map(|it| it.parse().ok()).unwrap_or(1));
     let apps: Vec<_> = (0..1_800).map(|id| deployment(id, &mut random)).collect();
-    let plan = testkit::plan(&list([&pool(16)[..], &apps].concat())).map_err(|error| anyhow!(error))?;
-    let nodes =
-        plan["nodeClaims"].as_array().and_then(|nodes| nodes.get(..NODES)).context("the workload is too small")?;
-    let loads: [(_, Keeps); 3] =
-        [("full", |_| true), ("a seventh gone", |app| app % 7 > 0), ("half gone", |app| app % 14 < 7)];
+    let plan =
+        testkit::plan(&list([&pool(16)[..], &apps].concat())).map_err(|error| anyhow!(error))?;
+    let nodes = plan["nodeClaims"]
+        .as_array()
+        .and_then(|nodes| nodes.get(..NODES))
+        .context("the workload is too small")?;
+    let loads: [(_, Keeps); 3] = [
+        ("full", |_| true),
+        ("a seventh gone", |app| app % 7 > 0),
+        ("half gone", |app| app % 14 < 7),
+    ];
     for (title, keeps) in loads {
         let objects: Vec<_> = nodes
             .iter()
@@ -93,7 +106,8 @@ fn main() -> Result<()> {
             .chain(pool(999))
             .collect();
         let pods = objects.len() - 2 * NODES - 2;
-        let (mut times, found) = testkit::time_decisions(&list(objects), RUNS).map_err(|error| anyhow!(error))?;
+        let (mut times, found) =
+            testkit::time_decisions(&list(objects), RUNS).map_err(|error| anyhow!(error))?;
         times.sort();
         println!(
             "{title}: {NODES} nodes, {pods} pods: median {:.0?}, worst {:.0?}; {found}",

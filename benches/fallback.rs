@@ -22,28 +22,35 @@ async fn measure(nodes: usize) -> Result<[u128; 2]> {
     let (plane, mut watches) = (stage::example_cluster().await?, tokio::task::JoinSet::new());
     let admin = &plane.admin;
     // The cloud takes no order, so every launch is still waiting when the first is refused.
-    let _cloud =
-        Simulator::start(admin, admin, Conditions { concurrency: 0, ..Conditions::default() }, Managers::Simulated)
-            .await?;
+    let _cloud = Simulator::start(
+        admin,
+        admin,
+        Conditions { concurrency: 0, ..Conditions::default() },
+        Managers::Simulated,
+    )
+    .await?;
     let machines = Mirror::start(admin, "Machine", &mut watches).await?;
     admin.apply_yaml(include_str!("../examples/nodepool.yaml")).await?;
-    let container =
-        json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
-    let template = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
+    let container = json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
+    let template =
+        json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
     let spec = json!({"replicas": nodes, "selector": {"matchLabels": {"app": "web"}}, "template": template});
     admin
         .apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
         .await?;
-    let _controller = plane.start_autoscaler(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), &[])?;
-    let has_data = |machine: &&std::sync::Arc<Value>| machine["spec"]["bootstrap"]["dataSecretName"].is_string();
+    let _controller =
+        plane.start_autoscaler(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), &[])?;
+    let has_data = |machine: &&std::sync::Arc<Value>| {
+        machine["spec"]["bootstrap"]["dataSecretName"].is_string()
+    };
     let old = until("the Machines", PATIENCE, async || {
         Ok(Some(machines.objects()).filter(|all| all.values().filter(has_data).count() == nodes))
     })
     .await?;
 
-    let failed =
-        json!({"type": "VMRunning", "status": "False", "reason": "Failed", "message": "ERROR CODE: AllocationFailed"});
-    let (refused, started) = (old.values().next().map(|it| name(it)).unwrap_or_default(), Instant::now());
+    let failed = json!({"type": "VMRunning", "status": "False", "reason": "Failed", "message": "ERROR CODE: AllocationFailed"});
+    let (refused, started) =
+        (old.values().next().map(|it| name(it)).unwrap_or_default(), Instant::now());
     admin.patch_status("AzureMachine", refused, json!({"conditions": [failed]})).await?;
     let mut millis = [0; 2];
     for (wanted, elapsed) in [1, nodes].into_iter().zip(&mut millis) {
@@ -63,7 +70,9 @@ async fn main() -> Result<()> {
         for _ in 0..RUNS {
             millis.push(measure(nodes).await?);
         }
-        println!("{nodes:2} launches: the first and the last fallback Machine existed {millis:?} ms after the error");
+        println!(
+            "{nodes:2} launches: the first and the last fallback Machine existed {millis:?} ms after the error"
+        );
     }
     Ok(())
 }

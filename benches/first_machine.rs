@@ -22,18 +22,28 @@ fn first(log: &str, start: &str) -> Option<Timestamp> {
 async fn measure(pods: usize) -> Result<i128> {
     let plane = stage::example_cluster().await?;
     let admin = &plane.admin;
-    admin.apply_yaml(&include_str!("../examples/nodepool.yaml").replace("cpu: 1000", "cpu: 100000")).await?;
-    let controller =
-        plane.start_autoscaler(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), &["--log-level=debug".into()])?;
-    let logged =
-        async |start| until(start, Duration::from_secs(120), async || Ok(first(&controller.log(), start))).await;
+    admin
+        .apply_yaml(&include_str!("../examples/nodepool.yaml").replace("cpu: 1000", "cpu: 100000"))
+        .await?;
+    let controller = plane.start_autoscaler(
+        Path::new(env!("CARGO_BIN_EXE_karpenter-capi")),
+        &["--log-level=debug".into()],
+    )?;
+    let logged = async |start| {
+        until(start, Duration::from_secs(120), async || Ok(first(&controller.log(), start))).await
+    };
     logged("did patch the status of NodePool").await?;
 
-    let mut workers =
-        documents(include_str!("../examples/workload.yaml"))?.into_iter().nth(1).context("no worker Deployment")?;
+    let mut workers = documents(include_str!("../examples/workload.yaml"))?
+        .into_iter()
+        .nth(1)
+        .context("no worker Deployment")?;
     workers["spec"]["replicas"] = pods.into();
     admin.apply(&workers).await?;
-    Ok(logged("did create Machine").await?.duration_since(logged("closed a batch").await?).as_millis())
+    Ok(logged("did create Machine")
+        .await?
+        .duration_since(logged("closed a batch").await?)
+        .as_millis())
 }
 
 #[tokio::main]

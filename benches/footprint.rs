@@ -37,20 +37,32 @@ struct Controller {
 impl Controller {
     fn start(plane: &Plane, kubeconfig: &Path, flags: &[&str]) -> Result<Self> {
         let [port] = free_ports()?;
-        let own = [format!("--kubeconfig={}", kubeconfig.display()), format!("--metrics-port={port}")];
-        let arguments = ["run", "--health-probe-port=0", &own[0], &own[1]].into_iter().chain(flags.iter().copied());
+        let own =
+            [format!("--kubeconfig={}", kubeconfig.display()), format!("--metrics-port={port}")];
+        let arguments = ["run", "--health-probe-port=0", &own[0], &own[1]]
+            .into_iter()
+            .chain(flags.iter().copied());
         let program = Path::new(env!("CARGO_BIN_EXE_karpenter-capi"));
-        Ok(Self { process: Process::start(program, arguments, plane.file(&format!("{port}.log")))?, port })
+        Ok(Self {
+            process: Process::start(program, arguments, plane.file(&format!("{port}.log")))?,
+            port,
+        })
     }
 
     async fn await_synced(&self, clusters: usize) -> Result<()> {
-        let is_synced = |line: &&str| line.starts_with("karpenter_cluster_state_synced") && line.ends_with(" 1");
+        let is_synced = |line: &&str| {
+            line.starts_with("karpenter_cluster_state_synced") && line.ends_with(" 1")
+        };
         let count = async || fetch(self.port, "/metrics").await.lines().filter(is_synced).count();
-        until("the watches to sync", PATIENCE, async || Ok((count().await == clusters).then_some(()))).await
+        until("the watches to sync", PATIENCE, async || {
+            Ok((count().await == clusters).then_some(()))
+        })
+        .await
     }
 
     fn report(&self, when: &str) -> Result<()> {
-        let [now, peak] = [mebibytes(self.process.id(), "VmRSS")?, mebibytes(self.process.id(), "VmHWM")?];
+        let [now, peak] =
+            [mebibytes(self.process.id(), "VmRSS")?, mebibytes(self.process.id(), "VmHWM")?];
         println!("{when}: {now:.1} MiB, peak {peak:.1} MiB");
         Ok(())
     }
@@ -67,11 +79,13 @@ impl Controller {
 
 fn settled_cluster(nodes: usize) -> impl Iterator<Item = Value> {
     let ready = json!([{"type": "Ready", "status": "True"}]);
-    let status = json!({"capacity": {"cpu": 16, "memory": "64Gi", "pods": 110}, "conditions": ready});
+    let status =
+        json!({"capacity": {"cpu": 16, "memory": "64Gi", "pods": 110}, "conditions": ready});
     let node = move |at| json!({"kind": "Node", "metadata": {"name": format!("node-{at}")}, "status": status});
     let pod = move |at| {
         let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "250m"}}});
-        let metadata = json!({"name": format!("pod-{at}"), "labels": {"app": format!("app-{}", at / 50)}});
+        let metadata =
+            json!({"name": format!("pod-{at}"), "labels": {"app": format!("app-{}", at / 50)}});
         let spec = json!({"nodeName": format!("node-{}", at % nodes), "containers": [container]});
         json!({"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": "Running", "conditions": ready}})
     };
@@ -90,7 +104,10 @@ async fn fill(admin: &Admin, objects: impl Iterator<Item = Value>) -> Result<()>
 /// Without the scheduler and the controller manager, which would only take time from the server.
 async fn bare_cluster() -> Result<Plane> {
     let plane = Plane::start().await?;
-    plane.admin.install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat()).await?;
+    plane
+        .admin
+        .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
+        .await?;
     plane.admin.apply_yaml(POOL).await.map(|()| plane)
 }
 
@@ -101,15 +118,23 @@ async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
         Some(lines) => fill(&plane.admin, lines.lines().flat_map(serde_json::from_str)).await?,
         None => fill(&plane.admin, settled_cluster(nodes)).await?,
     }
-    let (started, controller) = (Instant::now(), Controller::start(&plane, &plane.kubeconfig(), &[])?);
+    let (started, controller) =
+        (Instant::now(), Controller::start(&plane, &plane.kubeconfig(), &[])?);
     controller.await_synced(1).await?;
     let counted = format!("karpenter_cluster_state_node_count {nodes}\n");
-    ensure!(fetch(controller.port, "/metrics").await.contains(&counted), "it does not see {nodes} nodes");
+    ensure!(
+        fetch(controller.port, "/metrics").await.contains(&counted),
+        "it does not see {nodes} nodes"
+    );
     controller.report(&format!("synced after {:.1?}", started.elapsed()))?;
     controller.report_idle().await?;
     plane.restart_api_server().await?;
-    let has_relisted = |line: &str| line.contains("can read again") && line.contains(r#""kind":"Pod""#);
-    until("a relist", PATIENCE, async || Ok(controller.process.log().lines().any(has_relisted).then_some(()))).await?;
+    let has_relisted =
+        |line: &str| line.contains("can read again") && line.contains(r#""kind":"Pod""#);
+    until("a relist", PATIENCE, async || {
+        Ok(controller.process.log().lines().any(has_relisted).then_some(()))
+    })
+    .await?;
     controller.await_synced(1).await?;
     controller.report("after a relist")
 }
@@ -121,7 +146,8 @@ async fn fleet(clusters: usize) -> Result<()> {
     for at in 0..clusters {
         stage::add_to_fleet(&management.admin, &format!("cluster-{at}"), &kubeconfig).await?;
     }
-    let (started, first) = (Instant::now(), Controller::start(&management, &management.kubeconfig(), &["--fleet"])?);
+    let (started, first) =
+        (Instant::now(), Controller::start(&management, &management.kubeconfig(), &["--fleet"])?);
     first.await_synced(clusters).await?;
     first.report(&format!("{clusters} clusters synced after {:.1?}", started.elapsed()))?;
     first.report_idle().await?;
@@ -131,7 +157,8 @@ async fn fleet(clusters: usize) -> Result<()> {
     let second = Controller::start(&management, &management.kubeconfig(), &["--fleet"])?;
     tokio::try_join!(first.await_synced(clusters.div_ceil(2)), second.await_synced(clusters / 2))?;
     drop(first);
-    let (killed, taken) = (Instant::now(), || second.process.log().matches("took the Cluster's lease").count());
+    let (killed, taken) =
+        (Instant::now(), || second.process.log().matches("took the Cluster's lease").count());
     until("a takeover", PATIENCE, async || Ok((taken() >= clusters).then_some(()))).await?;
     let held = killed.elapsed();
     second.await_synced(clusters).await?;
@@ -147,8 +174,8 @@ fn writes(log: &Path) -> Result<std::collections::BTreeMap<String, usize>> {
     let mut all = std::collections::BTreeMap::new();
     for entry in std::fs::read_to_string(log)?.lines().flat_map(serde_json::from_str::<Value>) {
         let (object, code) = (&entry["objectRef"], &entry["responseStatus"]["code"]);
-        let parts =
-            [&entry["verb"], &object["resource"], &object["subresource"]].map(|it| it.as_str().unwrap_or_default());
+        let parts = [&entry["verb"], &object["resource"], &object["subresource"]]
+            .map(|it| it.as_str().unwrap_or_default());
         if !["pods", "events", "leases"].contains(&parts[1]) {
             *all.entry(format!("{} {code}", parts.join(" "))).or_default() += 1;
         }
@@ -160,37 +187,53 @@ async fn cycle(nodes: usize) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (policy, log) = (folder.path().join("policy"), folder.path().join("log"));
     let rule = json!({"level": "Metadata", "users": ["system:serviceaccount:kube-system:karpenter-capi"], "verbs": ["create", "update", "patch", "delete"]});
-    let rules =
-        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
+    let rules = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
     std::fs::write(&policy, rules.to_string())?;
-    let auditing = [format!("--audit-policy-file={}", policy.display()), format!("--audit-log-path={}", log.display())];
+    let auditing = [
+        format!("--audit-policy-file={}", policy.display()),
+        format!("--audit-log-path={}", log.display()),
+    ];
     let plane = stage::set_up_example(Plane::start_with(&auditing).await?).await?;
     let admin = &plane.admin;
     admin.apply_yaml(POOL).await?;
     let disruption = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]});
-    admin.patch("NodePool", "default", json!({"spec": {"limits": null, "disruption": disruption}})).await?;
-    let account = plane.as_service_account(&documents(include_str!("../config/rbac.yaml"))?).await?;
+    admin
+        .patch("NodePool", "default", json!({"spec": {"limits": null, "disruption": disruption}}))
+        .await?;
+    let account =
+        plane.as_service_account(&documents(include_str!("../config/rbac.yaml"))?).await?;
     let cloud = Conditions { concurrency: 100, ..Conditions::default() };
     let simulator = Simulator::start(admin, admin, cloud, Managers::Simulated).await?;
-    let controller = Controller::start(&plane, &account, &["--leader-election-namespace=kube-system"])?;
+    let controller =
+        Controller::start(&plane, &account, &["--leader-election-namespace=kube-system"])?;
     controller.await_synced(1).await?;
     controller.report("at the start")?;
 
-    let container =
-        json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
-    let template = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
+    let container = json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
+    let template =
+        json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
     let spec = json!({"replicas": nodes, "selector": {"matchLabels": {"app": "web"}}, "template": template});
     let started = Instant::now();
     admin
         .apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
         .await?;
-    let all_run =
-        async || Ok(admin.get("Deployment", "web").await?.filter(|it| it["status"]["readyReplicas"] == nodes));
+    let all_run = async || {
+        Ok(admin
+            .get("Deployment", "web")
+            .await?
+            .filter(|it| it["status"]["readyReplicas"] == nodes))
+    };
     until("all pods to run", PATIENCE, all_run).await?;
-    controller.report(&format!("{} nodes up after {:.0?}", simulator.cloud().running(), started.elapsed()))?;
+    controller.report(&format!(
+        "{} nodes up after {:.0?}",
+        simulator.cloud().running(),
+        started.elapsed()
+    ))?;
     admin.patch("Deployment", "web", json!({"spec": {"replicas": 0}})).await?;
-    until("the VMs to go", PATIENCE, async || Ok((simulator.cloud().running() == 0).then_some(()))).await?;
-    let nothing_left = async || Ok(stage::leftovers(admin, admin, Kinds::AZURE).await?.is_empty().then_some(()));
+    until("the VMs to go", PATIENCE, async || Ok((simulator.cloud().running() == 0).then_some(())))
+        .await?;
+    let nothing_left =
+        async || Ok(stage::leftovers(admin, admin, Kinds::AZURE).await?.is_empty().then_some(()));
     until("nothing to be left", PATIENCE, nothing_left).await?;
     controller.report(&format!("nothing left after {:.0?}", started.elapsed()))?;
     let (writes, launched) = (writes(&log)?, simulator.cloud().started.len());

@@ -33,16 +33,32 @@ const WORKLOADS: [(&str, u32, u32, &[App]); 6] = [
     ("small", 200, 20, &[App::Service, App::Service, App::ZoneSpread, App::OnePerHost]),
     ("batch", 5_000, 300, &[App::Batch]),
     ("unique", 5_000, 1, &[App::Unique]),
-    ("topology", 10_000, 100, &[App::Service, App::ZoneSpread, App::HostSpread, App::OnePerHost, App::OneZone]),
-    ("mixed", 20_000, 200, &[App::Service, App::Service, App::ZoneSpread, App::Batch, App::OnePerHost]),
-    ("huge", 200_000, 200, &[App::Service, App::Service, App::ZoneSpread, App::Batch, App::OnePerHost]),
+    (
+        "topology",
+        10_000,
+        100,
+        &[App::Service, App::ZoneSpread, App::HostSpread, App::OnePerHost, App::OneZone],
+    ),
+    (
+        "mixed",
+        20_000,
+        200,
+        &[App::Service, App::Service, App::ZoneSpread, App::Batch, App::OnePerHost],
+    ),
+    (
+        "huge",
+        200_000,
+        200,
+        &[App::Service, App::Service, App::ZoneSpread, App::Batch, App::OnePerHost],
+    ),
 ];
 
 /// Each size's room for pods, and its price: three shapes, in generations that differ only in price.
 fn sizes() -> Vec<(Amounts, f64)> {
     let shapes = [(2048.0, 0.040), (4096.0, 0.046), (8192.0, 0.060)];
-    let all =
-        (0..24).flat_map(|age| [2, 4, 8, 16, 32, 48, 64, 96, 128].map(|cores| (f64::from(age), f64::from(cores))));
+    let all = (0..24).flat_map(|age| {
+        [2, 4, 8, 16, 32, 48, 64, 96, 128].map(|cores| (f64::from(age), f64::from(cores)))
+    });
     let size = |(age, cores): (f64, f64), (memory, rate): (f64, f64)| {
         (
             [cores * 990.0 - 350.0, (cores * memory * 0.92 - 1500.0).floor()],
@@ -55,12 +71,17 @@ fn sizes() -> Vec<(Amounts, f64)> {
 /// The cheapest fractional mix of sizes with room for `demand`. In two dimensions, it takes at most two sizes.
 fn lower_bound(sizes: &[(Amounts, f64)], [cpu, memory]: Amounts) -> f64 {
     let alone = sizes.iter().map(|(room, price)| price * f64::max(cpu / room[0], memory / room[1]));
-    let pairs =
-        sizes.iter().flat_map(|a| sizes.iter().map(move |b| (a, b))).filter_map(|((a, a_price), (b, b_price))| {
+    let pairs = sizes.iter().flat_map(|a| sizes.iter().map(move |b| (a, b))).filter_map(
+        |((a, a_price), (b, b_price))| {
             let determinant = a[0] * b[1] - a[1] * b[0];
-            let (of_a, of_b) = ((cpu * b[1] - memory * b[0]) / determinant, (memory * a[0] - cpu * a[1]) / determinant);
-            (determinant > 0.0 && of_a >= 0.0 && of_b >= 0.0).then_some(of_a * a_price + of_b * b_price)
-        });
+            let (of_a, of_b) = (
+                (cpu * b[1] - memory * b[0]) / determinant,
+                (memory * a[0] - cpu * a[1]) / determinant,
+            );
+            (determinant > 0.0 && of_a >= 0.0 && of_b >= 0.0)
+                .then_some(of_a * a_price + of_b * b_price)
+        },
+    );
     alone.chain(pairs).fold(f64::MAX, f64::min)
 }
 
@@ -90,7 +111,9 @@ fn deployment(app: App, name: &str, replicas: u32, random: &mut ChaCha8Rng) -> (
             let cpu = pick(&[500.0, 1000.0, 2000.0, 4000.0]);
             [cpu, cpu * pick(&[1.0, 2.0, 6.0, 10.0])]
         }
-        App::Unique => [random.random_range(50..3000), random.random_range(64..12_000)].map(f64::from),
+        App::Unique => {
+            [random.random_range(50..3000), random.random_range(64..12_000)].map(f64::from)
+        }
         _ => [pick(&[200.0, 300.0, 600.0, 1200.0]), pick(&[256.0, 768.0, 1536.0, 4096.0])],
     };
     let selector = json!({"matchLabels": {"app": name}});
@@ -105,36 +128,48 @@ fn deployment(app: App, name: &str, replicas: u32, random: &mut ChaCha8Rng) -> (
     };
     spec["containers"] = json!([{"name": "main", "resources": {"requests": quantities(demand)}}]);
     let spec = json!({"replicas": replicas, "template": {"metadata": {"labels": {"app": name}}, "spec": spec}});
-    (json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}), demand)
+    (
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}),
+        demand,
+    )
 }
 
 /// The plan, and the process's peak memory in MiB where the system tells it.
 fn plan(input: &str) -> Result<(Value, Option<u64>)> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_karpenter-capi"));
-    let mut child =
-        command.args(["plan", "-f", "-", "-o", "json"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut child = command
+        .args(["plan", "-f", "-", "-o", "json"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
     child.stdin.take().context("no input")?.write_all(input.as_bytes())?;
     let mut output = BufReader::new(child.stdout.take().context("no output")?);
     // At its first byte the plan is complete, and a large one keeps the process alive until it is read.
     output.fill_buf()?;
-    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+    let peak = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok()
+    });
     let plan = serde_json::from_reader(output)?;
     ensure!(child.wait()?.success());
     Ok((plan, peak.map(|kib| kib / 1024)))
 }
 
 fn main() -> Result<()> {
-    let (seed, sizes) = (std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1), sizes());
+    let (seed, sizes) =
+        (std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1), sizes());
     println!("workload      pods  nodes  price/bound  median ms  peak MiB");
     for (name, pods, most, apps) in WORKLOADS {
         let (mut random, mut objects, mut total, mut left) =
             (ChaCha8Rng::seed_from_u64(seed), pool(&sizes), [0.0; 2], pods);
         while left > 0 {
             let app = apps[random.random_range(0..apps.len())];
-            let replicas = random.random_range(1..=if matches!(app, App::OnePerHost) { 5 } else { most }).min(left);
-            let (object, demand) = deployment(app, &format!("app{}", objects.len()), replicas, &mut random);
+            let replicas = random
+                .random_range(1..=if matches!(app, App::OnePerHost) { 5 } else { most })
+                .min(left);
+            let (object, demand) =
+                deployment(app, &format!("app{}", objects.len()), replicas, &mut random);
             objects.push(object);
             total = [0, 1].map(|at| total[at] + demand[at] * f64::from(replicas));
             left -= replicas;
@@ -146,9 +181,14 @@ fn main() -> Result<()> {
         let (plan, peak) = &runs[RUNS / 2];
         ensure!(plan["unschedulable"] == json!([]), "{name} left pods over");
         let ratio = plan["pricePerHour"].as_f64().unwrap_or(f64::NAN) / lower_bound(&sizes, total);
-        let (nodes, peak) =
-            (plan["nodeClaims"].as_array().map_or(0, Vec::len), peak.map_or("-".into(), |mib| mib.to_string()));
-        println!("{name:10} {pods:7} {nodes:6} {ratio:12.3} {:10.0} {peak:>9}", seconds(plan) * 1000.0);
+        let (nodes, peak) = (
+            plan["nodeClaims"].as_array().map_or(0, Vec::len),
+            peak.map_or("-".into(), |mib| mib.to_string()),
+        );
+        println!(
+            "{name:10} {pods:7} {nodes:6} {ratio:12.3} {:10.0} {peak:>9}",
+            seconds(plan) * 1000.0
+        );
     }
     Ok(())
 }

@@ -38,7 +38,8 @@ const FEATURES: [(&str, &str, char); 7] = [
 ];
 
 fn read(folder: &Path, file: &str) -> Result<Vec<Row>> {
-    let rows = csv::Reader::from_path(folder.join(file)).and_then(|reader| reader.into_deserialize().collect());
+    let rows = csv::Reader::from_path(folder.join(file))
+        .and_then(|reader| reader.into_deserialize().collect());
     rows.with_context(|| format!("cannot read {file}"))
 }
 
@@ -94,7 +95,8 @@ fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String>
 }
 
 fn main() -> Result<()> {
-    let folder = std::env::args_os().nth(1).context("usage: generate_catalog FOLDER_WITH_CSV_FILES")?;
+    let folder =
+        std::env::args_os().nth(1).context("usage: generate_catalog FOLDER_WITH_CSV_FILES")?;
     let folder = Path::new(&folder);
     let (sizes, regions, prices) =
         (read(folder, "sizes.csv")?, read(folder, "regions.csv")?, read(folder, "prices.csv")?);

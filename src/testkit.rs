@@ -16,9 +16,9 @@ use karpenter_capi_engine::metrics::{Metric, Per};
 use karpenter_capi_planner::{
     disrupt::{
         Horizon, Move,
-        allowance::{Allowances, Standing},
-        census::Census,
-        docket::{Docket, shortlist},
+        budgets::{DisruptionBudgets, DisruptionState},
+        candidates::Candidates,
+        simulation::{DisruptionSimulation, shortlist},
     },
     plan::Target,
 };
@@ -44,7 +44,8 @@ pub fn metric_table() -> Vec<[String; 4]> {
                 .collect(),
             Per::Pod | Per::WaitingPod => vec!["name", "namespace"],
         };
-        let labels: Vec<_> = shared.iter().chain(definition.labels).map(|label| format!("`{label}`")).collect();
+        let labels: Vec<_> =
+            shared.iter().chain(definition.labels).map(|label| format!("`{label}`")).collect();
         let form = karpenter_capi_engine::metrics::type_of(definition.form);
         [definition.name.into(), form.into(), labels.join(", "), definition.help.into()]
     };
@@ -60,16 +61,19 @@ fn load(manifests: &[u8]) -> Result<Loaded, String> {
 
 /// How long each of several decisions takes on one cluster, from its index to a ruling, and what they find.
 pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, String), String> {
-    let (index, now, mut found) = (load(manifests)?.index, jiff::Timestamp::UNIX_EPOCH, String::new());
+    let (index, now, mut found) =
+        (load(manifests)?.index, jiff::Timestamp::UNIX_EPOCH, String::new());
     let policy = Policy { leaves_slack: true, ..Policy::default() };
     let times = (0..runs).map(|_| {
         let started = std::time::Instant::now();
-        let mut census = Census::take(&index, policy.gates, Horizon::Eventually, now);
+        let mut census = Candidates::take(&index, policy.gates, Horizon::Eventually, now);
         census.candidates.retain(|node| !node.is_empty);
-        let allowances = Allowances::count(&index, Horizon::Eventually, now, |_| Standing::Serving);
+        let allowances = DisruptionBudgets::count(&index, Horizon::Eventually, now, |_| {
+            DisruptionState::Serving
+        });
         shortlist(&mut census, &allowances, &index, now);
-        let ruling = Docket::new(census, allowances, &index, &policy, now).survey();
-        found = ruling.moves.first().map_or("no move".into(), Move::summary);
+        let result = DisruptionSimulation::new(census, allowances, &index, &policy, now).survey();
+        found = result.moves.first().map_or("no move".into(), Move::summary);
         started.elapsed()
     });
     Ok((times.collect(), found))
@@ -78,7 +82,11 @@ pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, S
 /// What `plan -o json` prints, and under `order` each placement as `[pod, node name or claim index]`.
 pub fn plan(manifests: &[u8]) -> Result<Value, String> {
     let loaded = load(manifests)?;
-    let snapshot = loaded.index.snapshot(&Policy::default(), Purpose::Provisioning, jiff::Timestamp::UNIX_EPOCH);
+    let snapshot = loaded.index.snapshot(
+        &Policy::default(),
+        Purpose::Provisioning,
+        jiff::Timestamp::UNIX_EPOCH,
+    );
     let plan = karpenter_capi_planner::plan::plan(&snapshot);
     let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {
@@ -108,10 +116,14 @@ pub fn durations(text: &str) -> [Option<Duration>; 2] {
 pub fn crd_files() -> Result<Vec<(String, String)>, String> {
     let file = |crd: &_| {
         let crd: Value = json!(crd);
-        let (group, plural) = (crd["spec"]["group"].as_str(), crd["spec"]["names"]["plural"].as_str());
+        let (group, plural) =
+            (crd["spec"]["group"].as_str(), crd["spec"]["names"]["plural"].as_str());
         let yaml = serde_saphyr::to_string(&crd).map_err(|error| error.to_string())?;
         let header = "# Generated from src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
-        Ok((format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()), format!("{header}{yaml}")))
+        Ok((
+            format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()),
+            format!("{header}{yaml}"),
+        ))
     };
     karpenter_capi_core::api::crds().iter().map(file).collect()
 }

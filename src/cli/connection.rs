@@ -57,7 +57,9 @@ impl ConnectionFlags {
 
     pub fn survey(&self, policy: Policy) -> anyhow::Result<Survey> {
         let settings = Settings::new(policy);
-        let read = async { runtime::survey(self.endpoints().connect(Rate::default()).await?, settings).await };
+        let read = async {
+            runtime::survey(self.endpoints().connect(Rate::default()).await?, settings).await
+        };
         runtime::block_on(read).context("cannot read the live cluster")
     }
 }

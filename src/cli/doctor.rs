@@ -15,8 +15,8 @@ use karpenter_capi_core::{
 };
 
 use super::{
-    Format, connection::ConnectionFlags, election::ElectionFlags, files, plan::known_region, policy::PolicyFlags,
-    print, print_json, tell,
+    Format, connection::ConnectionFlags, election::ElectionFlags, files, plan::known_region,
+    policy::PolicyFlags, print, print_json, tell,
 };
 use crate::{
     doctor::{Diagnosis, Entry, case::Case, finding::Verdict},
@@ -68,15 +68,23 @@ fn user(text: &str) -> Result<String, &'static str> {
 }
 
 fn patience(text: &str) -> Result<Duration, &'static str> {
-    parse_go(text).filter(|span| (1..=3600).contains(&span.as_secs())).ok_or("write from 1s to 1h, such as 30s")
+    parse_go(text)
+        .filter(|span| (1..=3600).contains(&span.as_secs()))
+        .ok_or("write from 1s to 1h, such as 30s")
 }
 
 impl Arguments {
     fn diagnose(&self) -> anyhow::Result<Diagnosis> {
         let policy = self.policy.policy()?;
         if !self.files.is_empty() {
-            let setting = Setting { cluster: self.connection.cluster.clone(), region: self.region.clone() };
-            let (case, warnings) = Case::of_files(files::read(&self.files)?, &setting, policy, jiff::Timestamp::now())?;
+            let setting =
+                Setting { cluster: self.connection.cluster.clone(), region: self.region.clone() };
+            let (case, warnings) = Case::of_files(
+                files::read(&self.files)?,
+                &setting,
+                policy,
+                jiff::Timestamp::now(),
+            )?;
             warnings.iter().for_each(|warning| tell("warning", warning));
             return Ok(Diagnosis::of_files(&case));
         }
@@ -105,14 +113,26 @@ fn write_text(out: &mut dyn Write, diagnosis: &Diagnosis) -> io::Result<()> {
             Verdict::Warning { .. } => ("warning", AnsiColor::Yellow.on_default()),
             Verdict::Failed { .. } => ("FAILED", AnsiColor::Red.on_default().bold()),
         };
-        writeln!(out, "{style}{status:STATUS_WIDTH$}{style:#}  {check:width$}  {}", shown(&finding.message))?;
+        writeln!(
+            out,
+            "{style}{status:STATUS_WIDTH$}{style:#}  {check:width$}  {}",
+            shown(&finding.message)
+        )?;
         // Findings in a row that one change fixes get it once.
-        let next = findings.get(at + 1).filter(|next| next.check == *check).and_then(|next| next.finding.fix());
+        let next = findings
+            .get(at + 1)
+            .filter(|next| next.check == *check)
+            .and_then(|next| next.finding.fix());
         if let Some(fix) = finding.fix().filter(|fix| Some(*fix) != next) {
             writeln!(out, "{margin}{bold}fix:{bold:#} {}", shown(fix))?;
         }
     }
-    writeln!(out, "\n{}, {}, {not_checked} not checked", counted(*failures, "failure"), counted(*warnings, "warning"))
+    writeln!(
+        out,
+        "\n{}, {}, {not_checked} not checked",
+        counted(*failures, "failure"),
+        counted(*warnings, "warning")
+    )
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {

@@ -21,7 +21,8 @@ pub struct ElectionFlags {
 
 impl ElectionFlags {
     pub fn election(&self) -> Option<Election> {
-        let (name, namespace) = (self.leader_election_name.clone(), given(&self.leader_election_namespace));
+        let (name, namespace) =
+            (self.leader_election_name.clone(), given(&self.leader_election_namespace));
         (!self.disable_leader_election).then_some(Election { name, namespace })
     }
 }

@@ -11,7 +11,9 @@ use karpenter_capi_core::{
     },
 };
 
-use super::{Format, connection::ConnectionFlags, files, policy::PolicyFlags, print, print_json, tell};
+use super::{
+    Format, connection::ConnectionFlags, files, policy::PolicyFlags, print, print_json, tell,
+};
 use crate::{
     explain::{Asking, Question},
     report,
@@ -80,10 +82,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         Kind::Nodeclaim => Question::Claim(name),
         Kind::Nodepool => Question::Pool(name),
     };
-    let answer =
-        Asking { index: &index, policy: &policy, now }.explain(question).map_err(|it| InputError(it.to_string()))?;
+    let answer = Asking { index: &index, policy: &policy, now }
+        .explain(question)
+        .map_err(|it| InputError(it.to_string()))?;
     match arguments.output {
-        Format::Text => print(|out| out.write_all(report::explanation::render(&answer, now).as_bytes()))?,
+        Format::Text => {
+            print(|out| out.write_all(report::explanation::render(&answer, now).as_bytes()))?
+        }
         Format::Json => print_json(&answer)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -25,8 +25,12 @@ pub struct FleetFlags {
 
 impl FleetFlags {
     /// `None` for a single cluster.
-    pub fn options(&self, connection: &ConnectionFlags) -> Result<Option<fleet::Options>, InputError> {
-        let (selector, namespaces) = (given(&self.cluster_selector), self.namespace.iter().filter(|it| !it.is_empty()));
+    pub fn options(
+        &self,
+        connection: &ConnectionFlags,
+    ) -> Result<Option<fleet::Options>, InputError> {
+        let (selector, namespaces) =
+            (given(&self.cluster_selector), self.namespace.iter().filter(|it| !it.is_empty()));
         let refuse = |problem: &str| Err(InputError(problem.into()));
         if let Some(bad) = namespaces.clone().find(|namespace| !is_dns_subdomain(namespace)) {
             return refuse(&format!("--namespace {bad:?} is not the name of a namespace"));
@@ -36,7 +40,9 @@ impl FleetFlags {
                 refuse("--cluster-selector and --namespace need --fleet")
             }
             (false, _) => Ok(None),
-            (true, Some(_)) => refuse("--fleet excludes --cluster; narrow it with --cluster-selector or --namespace"),
+            (true, Some(_)) => refuse(
+                "--fleet excludes --cluster; narrow it with --cluster-selector or --namespace",
+            ),
             (true, None) => Ok(Some(fleet::Options {
                 selector: selector.unwrap_or_else(|| format!("{}=true", keys::ENABLED)),
                 namespaces: namespaces.cloned().collect(),

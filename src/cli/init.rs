@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use clap::Args;
 use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
-    capi::{Obstacle, azure, class::Resolution, cluster::Cluster},
+    capi::{NotReady, azure, class::Resolution, cluster::Cluster},
     model::{
         brief_list, keys,
         labels::{Labels, Selector},
@@ -46,7 +46,9 @@ impl Candidate {
             let name = deployment.metadata.name.to_string();
             // Under a ClusterClass the name is generated, and the label is what lasts.
             match deployment.metadata.labels.value(keys::TOPOLOGY_DEPLOYMENT_NAME) {
-                Some(value) => Self { name, key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: value.into() },
+                Some(value) => {
+                    Self { name, key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: value.into() }
+                }
                 None => Self { key: keys::DEPLOYMENT_NAME, value: name.clone(), name },
             }
         });
@@ -64,7 +66,8 @@ impl Candidate {
 
     fn resolve(&self, cluster: Cluster, index: &Index) -> Resolution {
         let selector = Selector::of(Labels::from_iter([(self.key, self.value.as_str().into())]));
-        let class = NodeClassSpec { scalable_resource_selector: selector, ..NodeClassSpec::default() };
+        let class =
+            NodeClassSpec { scalable_resource_selector: selector, ..NodeClassSpec::default() };
         Resolution::of(&class, cluster, &|name| index.catalog(name))
     }
 }
@@ -79,11 +82,13 @@ const ON_AZURE: &str = "
         - key: karpenter.azure.com/sku-cpu
           operator: Lt
           values: [\"65\"]";
-const ELSEWHERE: &str = " [] # each MachineDeployment is one size; a catalogRef in the NodeClass gives more";
+const ELSEWHERE: &str =
+    " [] # each MachineDeployment is one size; a catalogRef in the NodeClass gives more";
 
 /// A Cluster that is still to be made from its ClusterClass has no AzureCluster yet.
 fn is_on_azure(cluster: Cluster) -> bool {
-    let has_template = || cluster.inventory.documents.keys().any(|it| it.kind == azure::TEMPLATE_KIND);
+    let has_template =
+        || cluster.inventory.documents.keys().any(|it| it.kind == azure::TEMPLATE_KIND);
     cluster.infrastructure_ref().map_or_else(has_template, |it| it.kind.kind.starts_with("Azure"))
 }
 
@@ -130,22 +135,24 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     } else {
         let loaded = files::read(&arguments.files)?
             .load(&Setting { cluster: arguments.connection.cluster.clone(), region: None })?;
-        let missing = || InputError("the files hold no Cluster; pass the cluster's manifest with -f".into());
+        let missing =
+            || InputError("the files hold no Cluster; pass the cluster's manifest with -f".into());
         (loaded.index, loaded.cluster.ok_or_else(missing)?)
     };
     let (index, cluster) = (&index, Cluster::find(&index.inventory, &name)?);
-    if let Some(obstacle) = azure::region(cluster).err().filter(Obstacle::is_unsupported) {
-        return Err(InputError(obstacle.message).into());
+    if let Some(not_ready) = azure::region(cluster).err().filter(NotReady::is_unsupported) {
+        return Err(InputError(not_ready.message).into());
     }
     let candidates = Candidate::all(cluster);
     let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
-    let wanted =
-        candidates.iter().filter(|it| arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from)));
+    let wanted = candidates.iter().filter(|it| {
+        arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from))
+    });
     let runs_linux = |class: &Resolution| {
         class
             .menus
             .iter()
-            .flat_map(|menu| menu.node_types.iter())
+            .flat_map(|menu| menu.instance_types.iter())
             .any(|size| size.labels.value(keys::OS) == Some("linux"))
     };
     let chosen = wanted
@@ -158,16 +165,23 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             cluster.title()
         )),
     })?;
-    match class.obstacle {
-        Some(obstacle) if obstacle.is_unsupported() => return Err(InputError(obstacle.message).into()),
+    match class.not_ready {
+        Some(not_ready) if not_ready.is_unsupported() => {
+            return Err(InputError(not_ready.message).into());
+        }
         // Its MachineDeployments and AzureCluster come into being only on a server.
         _ if cluster.members(&GroupKind::machine_deployment()).next().is_none() => {}
         // Only the Secrets of existing NodeClasses have been looked up.
-        Some(obstacle) if obstacle.reason == Obstacle::SECRET_UNREADABLE => {}
-        Some(obstacle) => tell("warning", &format!("no node can be launched yet: {obstacle}")),
+        Some(not_ready) if not_ready.reason == NotReady::SECRET_UNREADABLE => {}
+        Some(not_ready) => tell("warning", &format!("no node can be launched yet: {not_ready}")),
         None => {}
     }
-    class.status.blueprints.iter().flat_map(|it| &it.warnings).for_each(|warning| tell("warning", warning));
+    class
+        .status
+        .blueprints
+        .iter()
+        .flat_map(|it| &it.warnings)
+        .for_each(|warning| tell("warning", warning));
     if arguments.from.is_none() && candidates.len() > 1 {
         tell("note", &format!("cloning {}; --from picks another of {names}", chosen.name));
     }

@@ -57,7 +57,12 @@ impl LogFlags {
         };
         // Only our own lines: the Kubernetes client logs servers' answers, which can quote secrets.
         let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-        let lines = layer().json().flatten_event(true).with_span_list(false).with_target(false).with_writer(all);
+        let lines = layer()
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .with_target(false)
+            .with_writer(all);
         Ok(tracing_subscriber::registry().with(lines).with(ours).try_init()?)
     }
 }

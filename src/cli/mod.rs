@@ -86,8 +86,9 @@ pub fn command() -> clap::Command {
 fn parse() -> Cli {
     let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let plugin = program.file_name().and_then(|name| name.to_str()?.strip_prefix("kubectl-"));
-    let command =
-        plugin.into_iter().fold(command(), |it, name| it.bin_name(format!("kubectl {}", name.replace('_', "-"))));
+    let command = plugin
+        .into_iter()
+        .fold(command(), |it, name| it.bin_name(format!("kubectl {}", name.replace('_', "-"))));
     Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
@@ -96,7 +97,8 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command(), env!("CARGO_PKG_NAME"), &mut script);
     // For bash it spells the hyphen in our name in two ways, so that no command's flags would be found.
-    let script = String::from_utf8_lossy(&script).replace("karpenter__subcmd__capi", "karpenter__capi");
+    let script =
+        String::from_utf8_lossy(&script).replace("karpenter__subcmd__capi", "karpenter__capi");
     print_data(|out| out.write_all(script.as_bytes())).map(|()| ExitCode::SUCCESS)
 }
 
@@ -147,7 +149,11 @@ enum Format {
 }
 
 fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
-    print_data(|out| serde_json::to_writer_pretty(&mut *out, value).map_err(Into::into).and_then(|()| writeln!(out)))
+    print_data(|out| {
+        serde_json::to_writer_pretty(&mut *out, value)
+            .map_err(Into::into)
+            .and_then(|()| writeln!(out))
+    })
 }
 
 /// Colour reaches only a terminal that wants it.
@@ -161,7 +167,10 @@ fn print_data(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyh
 }
 
 /// A reader that stops early, as `head` does, is no failure.
-fn print_to(out: impl Write, write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
+fn print_to(
+    out: impl Write,
+    write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
+) -> anyhow::Result<()> {
     let mut out = std::io::BufWriter::new(out);
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {

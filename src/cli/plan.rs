@@ -13,7 +13,9 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{disrupt::preview::preview, plan};
 
-use super::{connection::ConnectionFlags, files, policy::PolicyFlags, print, print_data, print_json, tell};
+use super::{
+    connection::ConnectionFlags, files, policy::PolicyFlags, print, print_data, print_json, tell,
+};
 use crate::report::{self, Report};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -53,14 +55,15 @@ pub struct Arguments {
 pub fn known_region(text: &str) -> Result<Text, String> {
     let region = azure::region_name(text);
     let known = azure::regions().any(|known| known == region);
-    known
-        .then_some(region)
-        .ok_or_else(|| format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", ")))
+    known.then_some(region).ok_or_else(|| {
+        format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", "))
+    })
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let policy = Policy { leaves_slack: arguments.live, ..arguments.policy.policy()? };
-    let mut setting = Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() };
+    let mut setting =
+        Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() };
     let (started, index, warnings) = if arguments.live {
         let survey = arguments.connection.survey(policy.clone())?;
         survey.workload?;
@@ -68,9 +71,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         if arguments.files.is_empty() {
             (Instant::now(), survey.index, unreadable)
         } else {
-            setting.cluster = Some(NamespacedName::new(&survey.index.inventory.namespace, &survey.cluster?));
-            let (manifests, started) =
-                (files::read_into(Manifests::over(survey.index), &arguments.files)?, Instant::now());
+            setting.cluster =
+                Some(NamespacedName::new(&survey.index.inventory.namespace, &survey.cluster?));
+            let (manifests, started) = (
+                files::read_into(Manifests::over(survey.index), &arguments.files)?,
+                Instant::now(),
+            );
             let loaded = manifests.load(&setting)?;
             (started, loaded.index, [unreadable, loaded.warnings].concat())
         }
@@ -92,5 +98,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         Format::Html => print_data(|out| out.write_all(report::html::render(&report).as_bytes()))?,
         Format::Json => print_json(&report)?,
     }
-    Ok(ExitCode::from(u8::from(arguments.fail_on_unschedulable && !report.unschedulable.is_empty())))
+    Ok(ExitCode::from(u8::from(
+        arguments.fail_on_unschedulable && !report.unschedulable.is_empty(),
+    )))
 }

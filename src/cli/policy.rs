@@ -55,8 +55,11 @@ pub struct PolicyFlags {
 fn gates(text: &str) -> Result<Gates, String> {
     let mut gates = Gates::default();
     for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
-        let parsed = entry.split_once('=').and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
-        let (name, is_on) = parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))?;
+        let parsed = entry
+            .split_once('=')
+            .and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
+        let (name, is_on) =
+            parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))?;
         match name {
             "ReservedCapacity" => gates.reserved_capacity = is_on,
             "NodeOverlay" => gates.node_overlay = is_on,
@@ -92,7 +95,11 @@ fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
         "nodeTaintsPolicy",
         "matchLabelKeys",
     ];
-    let bytes = if Path::new(config).is_file() { files::read_bytes(&PathBuf::from(config))? } else { config.into() };
+    let bytes = if Path::new(config).is_file() {
+        files::read_bytes(&PathBuf::from(config))?
+    } else {
+        config.into()
+    };
     let fault = |problem: String| InputError(format!("--scheduler-config: {problem}"));
     let mut spreads = Vec::new();
     read_documents("--scheduler-config", &bytes, &mut |_, document| {
@@ -100,7 +107,10 @@ fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
         for (at, constraint) in config.pod_topology_spread.default_constraints.iter().enumerate() {
             let place = format!("podTopologySpread.defaultConstraints[{at}]");
             if let Some(field) = constraint.keys().find(|field| !FIELDS.contains(&field.as_str())) {
-                return Err(fault(format!("{place}.{field}: unknown field; use {}", FIELDS.join(", "))));
+                return Err(fault(format!(
+                    "{place}.{field}: unknown field; use {}",
+                    FIELDS.join(", ")
+                )));
             }
             spreads.push(typed(constraint).map_err(|error| fault(format!("{place}: {error}")))?);
         }
@@ -112,7 +122,9 @@ fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
 impl PolicyFlags {
     pub fn policy(&self) -> Result<Policy, InputError> {
         if !self.ignore_dra_requests {
-            return Err(InputError("--ignore-dra-requests=false is not supported; remove it".into()));
+            return Err(InputError(
+                "--ignore-dra-requests=false is not supported; remove it".into(),
+            ));
         }
         Ok(Policy {
             preferences: match self.preference_policy {
@@ -123,7 +135,12 @@ impl PolicyFlags {
                 MinValues::Strict => MinValuesPolicy::Strict,
                 MinValues::BestEffort => MinValuesPolicy::BestEffort,
             },
-            default_spreads: self.scheduler_config.as_deref().map(default_spreads).transpose()?.unwrap_or_default(),
+            default_spreads: self
+                .scheduler_config
+                .as_deref()
+                .map(default_spreads)
+                .transpose()?
+                .unwrap_or_default(),
             gates: self.feature_gates,
             leaves_slack: false,
         })

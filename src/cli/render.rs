@@ -7,7 +7,7 @@ use clap::Args;
 use karpenter_capi_core::{
     api::catalog::CapacityType,
     capi::{blueprint::Blueprint, cluster::Cluster, render::Launch},
-    catalog::{NodeType, Offering, Prospect},
+    catalog::{InstanceType, Offering, ProspectiveNode},
     model::{
         brief_list,
         names::{NamespacedName, Uid, machine_name, suffixed},
@@ -53,16 +53,22 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn find_in<'a>(&self, blueprint: &'a Blueprint) -> anyhow::Result<(&'a Blueprint, &'a NodeType, &'a Offering)> {
-        let size =
-            self.instance_type.as_deref().or(blueprint.own_size()).context("name a size with --instance-type")?;
+    fn find_in<'a>(
+        &self,
+        blueprint: &'a Blueprint,
+    ) -> anyhow::Result<(&'a Blueprint, &'a InstanceType, &'a Offering)> {
+        let size = self
+            .instance_type
+            .as_deref()
+            .or(blueprint.own_size())
+            .context("name a size with --instance-type")?;
         if let Some(reason) = blueprint.menu.left_out.get(size) {
             bail!("{size} cannot boot {}: {reason}", blueprint.infrastructure.title());
         }
-        let node_types = &blueprint.menu.node_types;
-        let node_type = node_types.iter().find(|it| it.name == size).ok_or_else(|| {
-            let similar = node_types.iter().find(|it| it.name.eq_ignore_ascii_case(size));
-            match (similar, node_types.as_slice()) {
+        let instance_types = &blueprint.menu.instance_types;
+        let instance_type = instance_types.iter().find(|it| it.name == size).ok_or_else(|| {
+            let similar = instance_types.iter().find(|it| it.name.eq_ignore_ascii_case(size));
+            match (similar, instance_types.as_slice()) {
                 (None, [only]) => anyhow!(
                     "{} has only the size {}; a NodeClass with a catalogRef has more",
                     blueprint.name(),
@@ -74,22 +80,33 @@ impl Arguments {
                 ),
             }
         })?;
-        let mut types = node_type.offerings.iter().map(|offering| offering.capacity_type);
+        let mut types = instance_type.offerings.iter().map(|offering| offering.capacity_type);
         let only = types.next().filter(|first| types.all(|other| other == *first));
         let capacity_type = self.capacity_type.or(only).unwrap_or(CapacityType::OnDemand);
-        let offered = || node_type.offerings.iter().filter(|offering| offering.capacity_type == capacity_type);
-        offered().next().with_context(|| format!("{size} is not offered as {capacity_type} in this region"))?;
-        let offering =
-            offered().find(|offering| self.zone.is_none() || offering.zone.as_deref() == self.zone.as_deref());
-        let offering =
-            offering.with_context(|| match brief_list(offered().filter_map(|offering| offering.zone.as_ref())) {
-                zones if zones.is_empty() => format!("{size} runs outside every zone in this region; leave out --zone"),
+        let offered = || {
+            instance_type
+                .offerings
+                .iter()
+                .filter(|offering| offering.capacity_type == capacity_type)
+        };
+        offered()
+            .next()
+            .with_context(|| format!("{size} is not offered as {capacity_type} in this region"))?;
+        let offering = offered().find(|offering| {
+            self.zone.is_none() || offering.zone.as_deref() == self.zone.as_deref()
+        });
+        let offering = offering.with_context(|| {
+            match brief_list(offered().filter_map(|offering| offering.zone.as_ref())) {
+                zones if zones.is_empty() => {
+                    format!("{size} runs outside every zone in this region; leave out --zone")
+                }
                 zones => format!(
                     "{size} is not offered in zone {}; choose from {zones}",
                     self.zone.as_deref().unwrap_or_default()
                 ),
-            })?;
-        Ok((blueprint, node_type, offering))
+            }
+        })?;
+        Ok((blueprint, instance_type, offering))
     }
 }
 
@@ -114,7 +131,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         .iter()
         .map(|blueprint| arguments.find_in(blueprint))
         .reduce(|first, next| first.or_else(|error| next.or(Err(error))));
-    let (blueprint, node_type, offering) = found.context("the NodeClass has no blueprint")??;
+    let (blueprint, instance_type, offering) =
+        found.context("the NodeClass has no blueprint")??;
     let view = PoolView::of(pool, &[], Default::default());
     let mut given = blueprint.menu.labels.clone();
     given.overlay(&view.labels);
@@ -124,9 +142,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         name: machine_name(&cluster, name, &uid, blueprint.name_form()),
         claim: suffixed(name, 0).as_str().into(),
         claim_uid: uid.clone(),
-        node_type,
+        instance_type,
         offering,
-        labels: Prospect { given: &given, node_type, offering }.labels(),
+        labels: ProspectiveNode { given: &given, instance_type, offering }.labels(),
         taints: view.taints,
     };
     launch.taints.extend(view.startup_taints);
@@ -136,7 +154,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     if machine["metadata"]["ownerReferences"][0]["uid"] == "" {
         machine["metadata"]["ownerReferences"][0]["uid"] = PLACEHOLDER_UID.into();
     }
-    let items = [machine, launch.infrastructure(&uid), launch.bootstrap(&uid, launch.cloud_config())];
+    let items =
+        [machine, launch.infrastructure(&uid), launch.bootstrap(&uid, launch.cloud_config())];
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
     print_manifest(&list, arguments.output)?;
     Ok(ExitCode::SUCCESS)

@@ -15,7 +15,8 @@ use karpenter_capi_core::{
 use karpenter_capi_engine::Settings;
 
 use super::{
-    connection::ConnectionFlags, election::ElectionFlags, fleet::FleetFlags, logging::LogFlags, policy::PolicyFlags,
+    connection::ConnectionFlags, election::ElectionFlags, fleet::FleetFlags, logging::LogFlags,
+    policy::PolicyFlags,
 };
 use crate::runtime::{self, Rate, Serving, fleet};
 
@@ -118,8 +119,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     arguments.logging.start()?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), dry_run = arguments.dry_run, "starting");
     let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    let address =
-        arguments.bind_address.unwrap_or(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into());
+    let address = arguments
+        .bind_address
+        .unwrap_or(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into());
     let serving = Serving {
         health: (address, arguments.health_probe_port).into(),
         metrics: (address, arguments.metrics_port).into(),
@@ -129,7 +131,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     runtime::block_on(async {
         let endpoints = arguments.connection.endpoints();
         match fleet {
-            Some(options) => fleet::run(endpoints.management().await?, rate, settings, serving, options).await,
+            Some(options) => {
+                fleet::run(endpoints.management().await?, rate, settings, serving, options).await
+            }
             None => runtime::single::run(endpoints.connect(rate).await?, settings, serving).await,
         }
     })?;

@@ -38,8 +38,12 @@ pub struct Arguments {
 
 impl Arguments {
     /// Shows each state that differs from the last. Breaks off once nobody wants more.
-    fn screen<T: Serialize + PartialEq>(&self, text: impl Fn(&T) -> String) -> impl FnMut(T) -> ControlFlow<Result<T>> {
-        let (mut last, is_redrawn) = (None, self.output == Format::Text && std::io::stdout().is_terminal());
+    fn screen<T: Serialize + PartialEq>(
+        &self,
+        text: impl Fn(&T) -> String,
+    ) -> impl FnMut(T) -> ControlFlow<Result<T>> {
+        let (mut last, is_redrawn) =
+            (None, self.output == Format::Text && std::io::stdout().is_terminal());
         move |state| {
             if !self.watch {
                 let shown = match self.output {
@@ -54,7 +58,8 @@ impl Arguments {
                     Format::Text => text(&state),
                     Format::Json => serde_json::json!(state).to_string(),
                 };
-                let clear = std::io::stdout().write_all(if is_redrawn { b"\x1b[H\x1b[2J" } else { b"" });
+                let clear =
+                    std::io::stdout().write_all(if is_redrawn { b"\x1b[H\x1b[2J" } else { b"" });
                 if clear.and_then(|()| writeln!(anstream::stdout(), "{page}")).is_err() {
                     return ControlFlow::Break(Ok(state));
                 }
@@ -66,14 +71,16 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let (fleet, endpoints) = (arguments.fleet.options(&arguments.connection)?, arguments.connection.endpoints());
+    let (fleet, endpoints) =
+        (arguments.fleet.options(&arguments.connection)?, arguments.connection.endpoints());
     let settings = Settings::new(Default::default());
     let has_problem = runtime::block_on(async {
         match fleet {
             Some(options) => {
                 let (settings, screen) =
                     (Settings { trust: Trust::Tenant, ..settings }, arguments.screen(render_fleet));
-                let all = follow::fleet(endpoints.management().await?, settings, options, screen).await??;
+                let all = follow::fleet(endpoints.management().await?, settings, options, screen)
+                    .await??;
                 Ok(all.values().any(|status| status.problem.is_some()))
             }
             None => {

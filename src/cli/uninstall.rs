@@ -29,8 +29,13 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let say = |line: &str| _ = print(|out| writeln!(out, "{}", printable(line)));
     runtime::block_on(async {
-        let uninstall = Uninstall::new(arguments.connection.endpoints().connect(Rate::default()).await?, say);
-        if arguments.keep_nodes { uninstall.keep_nodes().await } else { uninstall.remove_nodes().await }
+        let uninstall =
+            Uninstall::new(arguments.connection.endpoints().connect(Rate::default()).await?, say);
+        if arguments.keep_nodes {
+            uninstall.keep_nodes().await
+        } else {
+            uninstall.remove_nodes().await
+        }
     })?;
     say(match arguments.keep_nodes {
         true => "Done. The nodes keep running, and the NodePools and the CRDs can be deleted.",

@@ -27,7 +27,11 @@ pub struct Admin {
 }
 
 /// Polls until `check` gives a value.
-pub async fn until<T>(what: &str, patience: Duration, mut check: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
+pub async fn until<T>(
+    what: &str,
+    patience: Duration,
+    mut check: impl AsyncFnMut() -> Result<Option<T>>,
+) -> Result<T> {
     let deadline = tokio::time::Instant::now() + patience;
     while tokio::time::Instant::now() < deadline {
         if let Some(value) = check().await? {
@@ -40,17 +44,24 @@ pub async fn until<T>(what: &str, patience: Duration, mut check: impl AsyncFnMut
 
 impl Admin {
     pub async fn connect(kubeconfig: &Path) -> Result<Self> {
-        Ok(Self { client: Access::open(Origin::File(kubeconfig.into())).await?.issued().client, kinds: Arc::default() })
+        Ok(Self {
+            client: Access::open(Origin::File(kubeconfig.into())).await?.issued().client,
+            kinds: Arc::default(),
+        })
     }
 
     /// By its kind alone, at the version that the server prefers.
     async fn resource(&self, kind: &str) -> Result<(ApiResource, Scope)> {
         let known = || self.kinds.lock().unwrap_or_else(PoisonError::into_inner);
         if !known().contains_key(kind) {
-            let found =
-                discovery::Discovery::new(self.client.clone()).exclude(&["events.k8s.io"]).run_aggregated().await?;
+            let found = discovery::Discovery::new(self.client.clone())
+                .exclude(&["events.k8s.io"])
+                .run_aggregated()
+                .await?;
             let all = found.groups().flat_map(|group| group.resources_by_stability());
-            known().extend(all.map(|(resource, capabilities)| (resource.kind.clone(), (resource, capabilities.scope))));
+            known().extend(all.map(|(resource, capabilities)| {
+                (resource.kind.clone(), (resource, capabilities.scope))
+            }));
         }
         known().get(kind).cloned().with_context(|| format!("the server has no kind {kind}"))
     }
@@ -63,8 +74,10 @@ impl Admin {
     pub async fn path(&self, kind: &str, name: &str) -> Result<String> {
         let (resource, scope) = self.resource(kind).await?;
         let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
-        let collection =
-            <DynamicObject as kube::Resource>::url_path(&resource, (scope == Scope::Namespaced).then_some(namespace));
+        let collection = <DynamicObject as kube::Resource>::url_path(
+            &resource,
+            (scope == Scope::Namespaced).then_some(namespace),
+        );
         Ok(format!("{collection}/{name}").trim_end_matches('/').into())
     }
 
@@ -78,7 +91,8 @@ impl Admin {
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let request = Request::builder().method(&method).uri(path).header(header::CONTENT_TYPE, content_type);
+        let request =
+            Request::builder().method(&method).uri(path).header(header::CONTENT_TYPE, content_type);
         self.client
             .request(request.body(body.to_string().into_bytes())?)
             .await
@@ -86,7 +100,11 @@ impl Admin {
     }
 
     pub async fn get(&self, kind: &str, name: &str) -> Result<Option<Value>> {
-        match self.client.request(Request::get(self.path(kind, name).await?).body(Vec::new())?).await {
+        match self
+            .client
+            .request(Request::get(self.path(kind, name).await?).body(Vec::new())?)
+            .await
+        {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             found => Ok(Some(found?)),
         }
@@ -95,14 +113,16 @@ impl Admin {
     /// In every namespace.
     pub async fn list(&self, kind: &str, selector: &str) -> Result<Vec<Value>> {
         let path = <DynamicObject as kube::Resource>::url_path(&self.resource(kind).await?.0, None);
-        let mut list: Value =
-            serde_json::from_str(&self.text(&format!("{path}?labelSelector={}", selector.replace('=', "%3D"))).await?)?;
+        let mut list: Value = serde_json::from_str(
+            &self.text(&format!("{path}?labelSelector={}", selector.replace('=', "%3D"))).await?,
+        )?;
         Ok(list["items"].as_array_mut().map(std::mem::take).unwrap_or_default())
     }
 
     pub async fn create(&self, object: &Value) -> Result<Value> {
         let namespace = text(&object["metadata"]["namespace"]).unwrap_or("default");
-        let path = self.path(text(&object["kind"]).unwrap_or_default(), &format!("{namespace}/")).await?;
+        let path =
+            self.path(text(&object["kind"]).unwrap_or_default(), &format!("{namespace}/")).await?;
         self.send(Method::POST, &path, object).await
     }
 
@@ -111,7 +131,12 @@ impl Admin {
     }
 
     pub async fn patch_status(&self, kind: &str, name: &str, status: Value) -> Result<Value> {
-        self.send(Method::PATCH, &format!("{}/status", self.path(kind, name).await?), &json!({"status": status})).await
+        self.send(
+            Method::PATCH,
+            &format!("{}/status", self.path(kind, name).await?),
+            &json!({"status": status}),
+        )
+        .await
     }
 
     pub async fn delete(&self, kind: &str, name: &str, options: Value) -> Result<Value> {
@@ -120,12 +145,22 @@ impl Admin {
 
     /// Server-side and strictly, at the object's own API version.
     pub async fn apply(&self, object: &Value) -> Result<Value> {
-        let (kind, namespace) =
-            (text(&object["kind"]).unwrap_or_default(), text(&object["metadata"]["namespace"]).unwrap_or("default"));
+        let (kind, namespace) = (
+            text(&object["kind"]).unwrap_or_default(),
+            text(&object["metadata"]["namespace"]).unwrap_or("default"),
+        );
         let preferred = format!("/{}/", self.resource(kind).await?.0.api_version);
         let own = format!("/{}/", text(&object["apiVersion"]).unwrap_or_default());
-        let path = self.path(kind, &format!("{namespace}/{}", name(object))).await?.replacen(&preferred, &own, 1);
-        self.send(Method::PATCH, &format!("{path}?fieldManager=admin&force=true&fieldValidation=Strict"), object).await
+        let path = self
+            .path(kind, &format!("{namespace}/{}", name(object)))
+            .await?
+            .replacen(&preferred, &own, 1);
+        self.send(
+            Method::PATCH,
+            &format!("{path}?fieldManager=admin&force=true&fieldValidation=Strict"),
+            object,
+        )
+        .await
     }
 
     pub async fn apply_yaml(&self, yaml: &str) -> Result<()> {
@@ -142,7 +177,8 @@ impl Admin {
         }
         for crd in crds {
             let kind = text(&crd["spec"]["names"]["kind"]).unwrap_or_default();
-            until(name(crd), Duration::from_secs(60), async || Ok(self.list(kind, "").await.ok())).await?;
+            until(name(crd), Duration::from_secs(60), async || Ok(self.list(kind, "").await.ok()))
+                .await?;
         }
         Ok(())
     }

@@ -65,7 +65,9 @@ pub struct Bench {
 
 fn replicas(object: &Value) -> usize {
     match text(&object["kind"]) {
-        Some("Deployment" | "StatefulSet" | "ReplicaSet") => object["spec"]["replicas"].as_u64().unwrap_or(1) as usize,
+        Some("Deployment" | "StatefulSet" | "ReplicaSet") => {
+            object["spec"]["replicas"].as_u64().unwrap_or(1) as usize
+        }
         kind => usize::from(kind == Some("Pod")),
     }
 }
@@ -78,46 +80,79 @@ fn is_daemon(pod: &Value) -> bool {
 async fn created(admin: &Admin) -> Result<[u64; 2]> {
     let metrics = admin.text("/metrics").await?;
     Ok([r#"resource="nodeclaims""#, r#"subresource="eviction""#].map(|label| {
-        let is_counted =
-            |line: &&str| line.starts_with(r#"apiserver_request_total{code="201""#) && line.contains(label);
-        metrics.lines().filter(is_counted).filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+        let is_counted = |line: &&str| {
+            line.starts_with(r#"apiserver_request_total{code="201""#) && line.contains(label)
+        };
+        metrics
+            .lines()
+            .filter(is_counted)
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
+            .sum()
     }))
 }
 
 impl Bench {
     /// Applies the objects, waits until every pod has been refused by the scheduler, and starts the controller.
-    pub async fn start(mut objects: Vec<Value>, mut cloud: Conditions, flags: &[String]) -> Result<Self> {
+    pub async fn start(
+        mut objects: Vec<Value>,
+        mut cloud: Conditions,
+        flags: &[String],
+    ) -> Result<Self> {
         for catalog in objects.iter().filter(|object| object["kind"] == "InstanceCatalog") {
-            cloud.sizes.extend(Listing::of(&typed(&catalog["spec"])?)?.sizes.into_iter().map(|listed| listed.size));
+            cloud.sizes.extend(
+                Listing::of(&typed(&catalog["spec"])?)?.sizes.into_iter().map(|listed| listed.size),
+            );
         }
-        let zone = cloud.sizes.iter().flat_map(|size| &size.offerings).flat_map(|offering| &offering.zones).next();
-        cloud.region =
-            zone.and_then(|zone| zone.rsplit_once('-')).map_or(cloud.region.clone(), |(region, _)| region.into());
+        let zone = cloud
+            .sizes
+            .iter()
+            .flat_map(|size| &size.offerings)
+            .flat_map(|offering| &offering.zones)
+            .next();
+        cloud.region = zone
+            .and_then(|zone| zone.rsplit_once('-'))
+            .map_or(cloud.region.clone(), |(region, _)| region.into());
         let plane = stage::example_cluster().await?;
         let (admin, mut watches) = (&plane.admin, JoinSet::new());
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
         // The simulated image boots on every size of its architecture.
         let image = json!({"architecture": "amd64", "hyperVGenerations": [1, 2], "diskControllers": ["SCSI", "NVMe"]});
-        for class in
-            objects.iter_mut().filter(|it| it["kind"] == keys::NODE_CLASS_KIND && it["spec"]["images"].is_null())
+        for class in objects
+            .iter_mut()
+            .filter(|it| it["kind"] == keys::NODE_CLASS_KIND && it["spec"]["images"].is_null())
         {
             merge(class, &json!({"spec": {"images": [image]}}));
         }
         objects.sort_by_key(|object| (object["kind"] != "Namespace", replicas(object) > 0));
         for object in &objects {
-            admin.apply(object).await.with_context(|| format!("cannot apply {} {}", object["kind"], name(object)))?;
+            admin
+                .apply(object)
+                .await
+                .with_context(|| format!("cannot apply {} {}", object["kind"], name(object)))?;
         }
         objects.retain(|object| replicas(object) > 0);
-        let (pods, claims) =
-            (Mirror::start(admin, "Pod", &mut watches).await?, Mirror::start(admin, "NodeClaim", &mut watches).await?);
+        let (pods, claims) = (
+            Mirror::start(admin, "Pod", &mut watches).await?,
+            Mirror::start(admin, "NodeClaim", &mut watches).await?,
+        );
         let wanted: usize = objects.iter().map(replicas).sum();
-        let was_tried =
-            |pod: &&std::sync::Arc<Value>| !is_daemon(pod) && !items(&pod["status"]["conditions"]).is_empty();
-        let all_tried = async || Ok((pods.objects().values().filter(was_tried).count() >= wanted).then_some(()));
-        until(&format!("{wanted} pods to be created"), Duration::from_secs(60 + wanted as u64 / 10), all_tried).await?;
+        let was_tried = |pod: &&std::sync::Arc<Value>| {
+            !is_daemon(pod) && !items(&pod["status"]["conditions"]).is_empty()
+        };
+        let all_tried = async || {
+            Ok((pods.objects().values().filter(was_tried).count() >= wanted).then_some(()))
+        };
+        until(
+            &format!("{wanted} pods to be created"),
+            Duration::from_secs(60 + wanted as u64 / 10),
+            all_tried,
+        )
+        .await?;
         let simulator = Simulator::start(admin, admin, cloud, Managers::Simulated).await?;
-        let controller =
-            plane.start_autoscaler(&std::env::current_exe().context("cannot find this program's own file")?, flags)?;
+        let controller = plane.start_autoscaler(
+            &std::env::current_exe().context("cannot find this program's own file")?,
+            flags,
+        )?;
         Ok(Self {
             controller,
             _simulator: simulator,
@@ -131,29 +166,43 @@ impl Bench {
     }
 
     async fn checkpoint(&self) -> Result<Checkpoint> {
-        let (claims, seconds) = (self.claims.objects(), (self.started.elapsed().as_secs_f64() * 10.0).round() / 10.0);
+        let (claims, seconds) =
+            (self.claims.objects(), (self.started.elapsed().as_secs_f64() * 10.0).round() / 10.0);
         let price: Price = claims.values().map(|claim| stage::price_of(claim)).sum();
         let [launched, evicted] = created(&self.plane.admin).await?;
-        Ok(Checkpoint { seconds, price_per_hour: price.per_hour(), nodes: claims.len(), launched, evicted })
+        Ok(Checkpoint {
+            seconds,
+            price_per_hour: price.per_hour(),
+            nodes: claims.len(),
+            launched,
+            evicted,
+        })
     }
 
     /// When all pods first ran, and when the quiet began. `progress` hears of each change.
-    async fn settle(&mut self, progress: &mut impl FnMut(&str)) -> Result<(Checkpoint, Checkpoint)> {
+    async fn settle(
+        &mut self,
+        progress: &mut impl FnMut(&str),
+    ) -> Result<(Checkpoint, Checkpoint)> {
         let wanted: usize = self.workloads.iter().map(replicas).sum();
         let (mut first, mut quiet) = (None, None);
         let (mut last, mut changed_at) = ((BTreeSet::new(), String::new()), Instant::now());
         loop {
             self.plane.check_running().and_then(|()| self.controller.check_running())?;
             let (pods, claims) = (self.pods.objects(), self.claims.objects());
-            let own = || pods.values().filter(|pod| !is_daemon(pod) && pod["status"]["phase"] != "Succeeded");
-            let (running, all) = (own().filter(|pod| stage::is_running(pod)).count(), own().count());
+            let own = || {
+                pods.values().filter(|pod| !is_daemon(pod) && pod["status"]["phase"] != "Succeeded")
+            };
+            let (running, all) =
+                (own().filter(|pod| stage::is_running(pod)).count(), own().count());
             let is_at_rest = |claim: &Value| {
                 has_condition(claim, "Ready")
                     && !has_condition(claim, "DisruptionReason")
                     && claim["metadata"]["deletionTimestamp"].is_null()
             };
             let moving = claims.values().filter(|claim| !is_at_rest(claim)).count();
-            let price = claims.values().map(|claim| stage::price_of(claim)).sum::<Price>().per_hour();
+            let price =
+                claims.values().map(|claim| stage::price_of(claim)).sum::<Price>().per_hour();
             let line = format!(
                 "{running} of {wanted} pods run on {} nodes, {moving} coming or going, {price:.3} per hour",
                 claims.len()
@@ -171,7 +220,11 @@ impl Bench {
             match first.zip(quiet) {
                 Some(checkpoints) if changed_at.elapsed() >= QUIET => return Ok(checkpoints),
                 None if moving == 0 && changed_at.elapsed() >= QUIET => {
-                    bail!("{}, and nothing is being launched{}", last.1, self.last_complaint().await?)
+                    bail!(
+                        "{}, and nothing is being launched{}",
+                        last.1,
+                        self.last_complaint().await?
+                    )
                 }
                 _ => tokio::time::sleep(Duration::from_millis(500)).await,
             }
@@ -180,13 +233,21 @@ impl Bench {
 
     async fn last_complaint(&self) -> Result<String> {
         let events = self.plane.admin.list("Event", "").await?;
-        let ours = events
-            .iter()
-            .rfind(|event| event["reason"] == "FailedScheduling" && event["source"]["component"] == "karpenter-capi");
-        Ok(ours.and_then(|event| text(&event["message"])).map(|message| format!(": {message}")).unwrap_or_default())
+        let ours = events.iter().rfind(|event| {
+            event["reason"] == "FailedScheduling"
+                && event["source"]["component"] == "karpenter-capi"
+        });
+        Ok(ours
+            .and_then(|event| text(&event["message"]))
+            .map(|message| format!(": {message}"))
+            .unwrap_or_default())
     }
 
-    pub async fn measure(&mut self, halves: bool, mut progress: impl FnMut(&str)) -> Result<Figures> {
+    pub async fn measure(
+        &mut self,
+        halves: bool,
+        mut progress: impl FnMut(&str),
+    ) -> Result<Figures> {
         let (all_running, settled) = self.settle(&mut progress).await?;
         if !halves {
             return Ok(Figures { all_running, settled, halved: None });
@@ -196,7 +257,10 @@ impl Bench {
             deployments += usize::from(object["kind"] == "Deployment");
             if object["kind"] == "Deployment" && deployments % 2 == 0 {
                 let namespace = text(&object["metadata"]["namespace"]).unwrap_or("default");
-                self.plane.admin.delete("Deployment", &format!("{namespace}/{}", name(&object)), json!({})).await?;
+                self.plane
+                    .admin
+                    .delete("Deployment", &format!("{namespace}/{}", name(&object)), json!({}))
+                    .await?;
             } else {
                 kept.push(object);
             }

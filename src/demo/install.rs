@@ -77,7 +77,8 @@ const TOOLS: [Package; 7] = [
 pub fn program(name: &str) -> Result<PathBuf> {
     let can_install = (env::consts::OS, env::consts::ARCH) == ("linux", "x86_64");
     let holds_it = |package: &&Package| package.programs.contains(&name);
-    let (server, tool) = (SERVERS.iter().find(holds_it), TOOLS.iter().find(holds_it).filter(|_| can_install));
+    let (server, tool) =
+        (SERVERS.iter().find(holds_it), TOOLS.iter().find(holds_it).filter(|_| can_install));
     let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
     let path = env::var_os("PATH").filter(|_| tool.is_none());
     let folders = assets.into_iter().chain(path.iter().flat_map(env::split_paths));
@@ -92,13 +93,19 @@ pub fn program(name: &str) -> Result<PathBuf> {
         (_, Some(tool)) => (tool, "put it in KUBEBUILDER_ASSETS"),
         _ => bail!("{name} was not found; put it on PATH"),
     };
-    ensure!(can_install, "{name} was not found, and can be installed only on Linux x86-64; {advice}");
-    let folder = package.install().with_context(|| format!("cannot install {name}; check the network, or {advice}"))?;
+    ensure!(
+        can_install,
+        "{name} was not found, and can be installed only on Linux x86-64; {advice}"
+    );
+    let folder = package
+        .install()
+        .with_context(|| format!("cannot install {name}; check the network, or {advice}"))?;
     Ok(folder.join(name))
 }
 
 fn cache() -> Result<PathBuf> {
-    let configured = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let configured =
+        env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let root = configured
         .or_else(|| Some(env::home_dir()?.join(".cache")))
         .context("there is no home folder; set XDG_CACHE_HOME")?;
@@ -121,8 +128,11 @@ fn unpack(package: &Path, folder: &Path) -> Result<()> {
 
 /// Programs are in `bin`, and plugins deeper down.
 fn find(folder: &Path, name: &str) -> Option<PathBuf> {
-    let near = [folder.join("bin").join(name), folder.join(name)].into_iter().find(|path| path.is_file());
-    near.or_else(|| fs::read_dir(folder).ok()?.flatten().find_map(|entry| find(&entry.path(), name)))
+    let near =
+        [folder.join("bin").join(name), folder.join(name)].into_iter().find(|path| path.is_file());
+    near.or_else(|| {
+        fs::read_dir(folder).ok()?.flatten().find_map(|entry| find(&entry.path(), name))
+    })
 }
 
 impl Package {
@@ -136,15 +146,23 @@ impl Package {
         }
         // Whatever an interrupted install left.
         _ = (fs::remove_dir_all(&scratch), fs::remove_dir_all(&folder));
-        let (archive, unpacked, kept) = (scratch.join(self.file), scratch.join("unpacked"), scratch.join("kept"));
+        let (archive, unpacked, kept) =
+            (scratch.join(self.file), scratch.join("unpacked"), scratch.join("kept"));
         fs::create_dir_all(&kept)?;
-        _ = writeln!(io::stderr(), "Installing {} from conda-forge into {}", self.programs.join(", "), cache.display());
+        _ = writeln!(
+            io::stderr(),
+            "Installing {} from conda-forge into {}",
+            self.programs.join(", "),
+            cache.display()
+        );
         self.download(&archive)?;
-        let digest: String = Sha256::digest(fs::read(&archive)?).iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest: String =
+            Sha256::digest(fs::read(&archive)?).iter().map(|byte| format!("{byte:02x}")).collect();
         ensure!(digest == self.sha256, "{} has SHA-256 {digest}, not {}", self.file, self.sha256);
         unpack(&archive, &unpacked)?;
         for program in self.programs {
-            let found = find(&unpacked, program).with_context(|| format!("{} holds no {program}", self.file))?;
+            let found = find(&unpacked, program)
+                .with_context(|| format!("{} holds no {program}", self.file))?;
             fs::rename(found, kept.join(program))?;
         }
         fs::rename(&kept, &folder)?;
@@ -153,17 +171,22 @@ impl Package {
     }
 
     fn download(&self, target: &Path) -> Result<()> {
-        let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(env::temp_dir()));
+        let channel = Channel::from_name(
+            "conda-forge",
+            &ChannelConfig::default_with_root_dir(env::temp_dir()),
+        );
         let url = channel.platform_url(Subdir::Linux64).join(self.file)?;
         #[allow(
             deprecated,
             reason = "the Kubernetes client uses ring, and a second provider would have to be chosen between"
         )]
         let provider = std::sync::Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-        let config =
-            ureq::Agent::config_builder().tls_config(tls.build()).timeout_connect(Some(Duration::from_secs(30)));
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(provider);
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .timeout_connect(Some(Duration::from_secs(30)));
         let body = config
             .timeout_global(Some(Duration::from_secs(1800)))
             .build()

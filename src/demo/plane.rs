@@ -19,7 +19,8 @@ use super::{
     process::{Process, free_ports},
 };
 
-const CONTROLLERS: &str = "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
+const CONTROLLERS: &str =
+    "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
 const STARTUP: Duration = Duration::from_secs(120);
 
 pub struct Plane {
@@ -61,7 +62,9 @@ impl Plane {
     pub async fn start_with(arguments: &[String]) -> Result<Self> {
         // Another program can take a port between our finding it free and using it.
         match Self::try_start(arguments).await {
-            Err(error) if format!("{error:#}").contains("address already in use") => Self::try_start(arguments).await,
+            Err(error) if format!("{error:#}").contains("address already in use") => {
+                Self::try_start(arguments).await
+            }
             outcome => outcome,
         }
     }
@@ -69,7 +72,8 @@ impl Plane {
     async fn try_start(arguments: &[String]) -> Result<Self> {
         // Only its owner may read the folder, and so the credentials in it.
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let folder = tempfile::Builder::new().prefix("karpenter-capi-").permissions(private).tempdir()?;
+        let folder =
+            tempfile::Builder::new().prefix("karpenter-capi-").permissions(private).tempdir()?;
         let file = |name: &str| folder.path().join(name).display().to_string();
         let [client, peer, secure] = free_ports()?.map(|port| format!("127.0.0.1:{port}"));
         let (signer, server) = (
@@ -111,9 +115,18 @@ impl Plane {
             "--disable-admission-plugins=ServiceAccount".into(),
             "--service-cluster-ip-range=10.96.0.0/16".into(),
         ];
-        let commands = vec![("etcd", etcd.to_vec()), ("kube-apiserver", [&api_server, arguments].concat())];
+        let commands =
+            vec![("etcd", etcd.to_vec()), ("kube-apiserver", [&api_server, arguments].concat())];
         let admin = Admin::connect(&folder.path().join("kubeconfig")).await?;
-        let mut plane = Self { processes: Vec::new(), folder, commands, url, token, certificate_authority, admin };
+        let mut plane = Self {
+            processes: Vec::new(),
+            folder,
+            commands,
+            url,
+            token,
+            certificate_authority,
+            admin,
+        };
         plane.start_missing().await.map(|()| plane)
     }
 
@@ -143,7 +156,8 @@ impl Plane {
     /// Kills it and starts another on the same etcd.
     pub async fn restart_api_server(&mut self) -> Result<()> {
         drop(self.processes.remove(1));
-        self.processes.insert(1, launch("kube-apiserver", self.folder.path(), &self.commands[1].1).await?);
+        self.processes
+            .insert(1, launch("kube-apiserver", self.folder.path(), &self.commands[1].1).await?);
         self.await_ready().await
     }
 
@@ -159,23 +173,33 @@ impl Plane {
     async fn copy_data(&mut self, from: &str, to: &str) -> Result<()> {
         std::iter::from_fn(|| self.processes.pop()).for_each(drop);
         _ = fs::remove_dir_all(self.file(to));
-        let copied =
-            tokio::process::Command::new("cp").arg("-R").args([self.file(from), self.file(to)]).status().await?;
+        let copied = tokio::process::Command::new("cp")
+            .arg("-R")
+            .args([self.file(from), self.file(to)])
+            .status()
+            .await?;
         anyhow::ensure!(copied.success(), "cannot copy etcd's data");
         self.start_missing().await
     }
 
     async fn start_client(&mut self, name: &'static str, own: &[String]) -> Result<()> {
-        let common = ["--secure-port=0", "--leader-elect=false", "--kube-api-qps=1000", "--kube-api-burst=1000"]
-            .map(String::from);
-        let arguments = [&[format!("--kubeconfig={}", self.kubeconfig().display())], own, &common].concat();
+        let common = [
+            "--secure-port=0",
+            "--leader-elect=false",
+            "--kube-api-qps=1000",
+            "--kube-api-burst=1000",
+        ]
+        .map(String::from);
+        let arguments =
+            [&[format!("--kubeconfig={}", self.kubeconfig().display())], own, &common].concat();
         self.commands.push((name, arguments));
         self.start_missing().await
     }
 
     /// Install CRDs first: the garbage collector looks for new kinds only twice a minute.
     pub async fn start_controllers(&mut self) -> Result<()> {
-        self.start_client("kube-controller-manager", &[format!("--controllers={CONTROLLERS}")]).await
+        self.start_client("kube-controller-manager", &[format!("--controllers={CONTROLLERS}")])
+            .await
     }
 
     pub async fn start_scheduler(&mut self) -> Result<()> {
@@ -210,8 +234,15 @@ impl Plane {
         for object in objects {
             self.admin.apply(object).await?;
         }
-        let account = objects.iter().find(|it| it["kind"] == "ServiceAccount").context("there is no ServiceAccount")?;
-        let name = format!("{}/{}", text(&account["metadata"]["namespace"]).unwrap_or("default"), name(account));
+        let account = objects
+            .iter()
+            .find(|it| it["kind"] == "ServiceAccount")
+            .context("there is no ServiceAccount")?;
+        let name = format!(
+            "{}/{}",
+            text(&account["metadata"]["namespace"]).unwrap_or("default"),
+            name(account)
+        );
         self.kubeconfig_for("limited", &self.url, &self.token_of(&name).await?)
     }
 
@@ -224,6 +255,7 @@ impl Plane {
 
     /// A kubeconfig for someone other than the administrator, or for a way in other than the front door.
     pub fn kubeconfig_for(&self, name: &str, url: &str, token: &str) -> Result<PathBuf> {
-        write_kubeconfig(&self.file(name), url, &self.certificate_authority, token).map(|()| self.file(name))
+        write_kubeconfig(&self.file(name), url, &self.certificate_authority, token)
+            .map(|()| self.file(name))
     }
 }

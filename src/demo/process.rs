@@ -18,13 +18,22 @@ pub struct Process {
 
 impl Process {
     /// It inherits no environment, so that no ambient kubeconfig, proxy or setting reaches it.
-    pub fn start(program: &Path, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>, log: PathBuf) -> Result<Self> {
+    pub fn start(
+        program: &Path,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        log: PathBuf,
+    ) -> Result<Self> {
         let file = File::options().create(true).append(true).open(&log)?;
         let mut command = Command::new(program);
         // Go's servers spend about a fifth less CPU when they collect garbage less often.
         command.args(arguments).env_clear().env("GOGC", "400");
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        Ok(Self { child: command.spawn().with_context(|| format!("cannot start {}", program.display()))?, log })
+        Ok(Self {
+            child: command
+                .spawn()
+                .with_context(|| format!("cannot start {}", program.display()))?,
+            log,
+        })
     }
 
     pub fn id(&self) -> u32 {
@@ -50,7 +59,11 @@ impl Process {
         let Some(status) = self.exit_status() else { return Ok(()) };
         let log = self.log();
         let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(8)).collect();
-        bail!("{} ended ({status}):\n{}", self.log.file_stem().unwrap_or_default().display(), last.join("\n"))
+        bail!(
+            "{} ended ({status}):\n{}",
+            self.log.file_stem().unwrap_or_default().display(),
+            last.join("\n")
+        )
     }
 }
 

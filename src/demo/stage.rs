@@ -27,11 +27,17 @@ pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
         ("cluster.x-k8s.io", core, &["Cluster", "Machine", "MachineSet", "MachineDeployment"][..]),
         ("bootstrap.cluster.x-k8s.io", core, &["KubeadmConfig", "KubeadmConfigTemplate"]),
         ("controlplane.cluster.x-k8s.io", core, &["KubeadmControlPlane"]),
-        ("infrastructure.cluster.x-k8s.io", "v1beta1", &["AzureCluster", "AzureMachine", "AzureMachineTemplate"]),
+        (
+            "infrastructure.cluster.x-k8s.io",
+            "v1beta1",
+            &["AzureCluster", "AzureMachine", "AzureMachineTemplate"],
+        ),
     ];
     groups
         .iter()
-        .flat_map(|(group, version, kinds)| kinds.iter().map(|kind| stand_in_crd(group, version, kind)))
+        .flat_map(|(group, version, kinds)| {
+            kinds.iter().map(|kind| stand_in_crd(group, version, kind))
+        })
         .collect()
 }
 
@@ -71,7 +77,8 @@ pub async fn set_up_example(mut plane: Plane) -> Result<Plane> {
 pub async fn bring_up(management: &Admin, workload: &Admin, cluster: &str) -> Result<()> {
     initialize(management, cluster).await?;
     for deployment in management.list("MachineDeployment", "").await? {
-        let template = text(&deployment["spec"]["template"]["spec"]["infrastructureRef"]["name"]).unwrap_or_default();
+        let template = text(&deployment["spec"]["template"]["spec"]["infrastructureRef"]["name"])
+            .unwrap_or_default();
         management.apply(&cloud_config_secret(template)).await?;
     }
     let node = json!({
@@ -92,11 +99,16 @@ pub fn kubeconfig_secret(cluster: &str, kubeconfig: &str) -> Value {
 
 /// The Cluster of `examples/cluster.yaml` under another name, labelled for a fleet.
 pub async fn add_to_fleet(management: &Admin, cluster: &str, kubeconfig: &str) -> Result<()> {
-    management.apply_yaml(&include_str!("../../examples/cluster.yaml").replace("demo", cluster)).await?;
+    management
+        .apply_yaml(&include_str!("../../examples/cluster.yaml").replace("demo", cluster))
+        .await?;
     management.apply(&cloud_config_secret(&format!("{cluster}-workers"))).await?;
     management.apply(&kubeconfig_secret(cluster, kubeconfig)).await?;
     initialize(management, cluster).await?;
-    management.patch("Cluster", cluster, json!({"metadata": {"labels": {keys::ENABLED: "true"}}})).await.map(drop)
+    management
+        .patch("Cluster", cluster, json!({"metadata": {"labels": {keys::ENABLED: "true"}}}))
+        .await
+        .map(drop)
 }
 
 /// Gives a Cluster the status that it has once its control plane is up.
@@ -108,7 +120,8 @@ pub async fn initialize(management: &Admin, cluster: &str) -> Result<()> {
             zones.into_iter().map(|zone| (zone.into(), json!({"controlPlane": true}))).collect();
         json!({"controlPlaneReady": true, "infrastructureReady": true, "failureDomains": domains})
     } else {
-        let initialization = json!({"controlPlaneInitialized": true, "infrastructureProvisioned": true});
+        let initialization =
+            json!({"controlPlaneInitialized": true, "infrastructureProvisioned": true});
         json!({"initialization": initialization, "failureDomains": zones.map(|zone| json!({"name": zone}))})
     };
     management.patch_status("Cluster", cluster, status).await.map(drop)
@@ -120,7 +133,11 @@ pub fn cloud_config_secret(owner: &str) -> Value {
 }
 
 /// The objects that launches have made and that still exist, as `KIND/NAME`.
-pub async fn leftovers(management: &Admin, workload: &Admin, Kinds { machine, config }: Kinds) -> Result<Vec<String>> {
+pub async fn leftovers(
+    management: &Admin,
+    workload: &Admin,
+    Kinds { machine, config }: Kinds,
+) -> Result<Vec<String>> {
     let mut left = Vec::new();
     let kinds = [
         (workload, "NodeClaim"),
@@ -131,13 +148,21 @@ pub async fn leftovers(management: &Admin, workload: &Admin, Kinds { machine, co
     ];
     for (server, kind) in kinds {
         let selector = if kind == "NodeClaim" { "" } else { keys::NODE_CLAIM };
-        left.extend(server.list(kind, selector).await?.iter().map(|object| format!("{kind}/{}", name(object))));
+        left.extend(
+            server
+                .list(kind, selector)
+                .await?
+                .iter()
+                .map(|object| format!("{kind}/{}", name(object))),
+        );
     }
     Ok(left)
 }
 
 pub fn price_of(claim: &Value) -> Price {
-    text(&claim["metadata"]["annotations"][keys::PRICE]).and_then(|price| price.parse().ok()).unwrap_or_default()
+    text(&claim["metadata"]["annotations"][keys::PRICE])
+        .and_then(|price| price.parse().ok())
+        .unwrap_or_default()
 }
 
 pub fn is_running(pod: &Value) -> bool {

@@ -18,13 +18,16 @@ const SILENCE: SignedDuration = SignedDuration::from_mins(5);
 
 /// The annotation is written like `2026-09-15 04:05:52.35 +0000 UTC`.
 fn last_updated(metadata: &Value) -> Option<Timestamp> {
-    let mut parts = text(&metadata["annotations"]["cluster-autoscaler.kubernetes.io/last-updated"])?.split(' ');
+    let mut parts =
+        text(&metadata["annotations"]["cluster-autoscaler.kubernetes.io/last-updated"])?.split(' ');
     format!("{}T{}{}", parts.next()?, parts.next()?, parts.next()?).parse().ok()
 }
 
 fn is_autoscaler(pod: &PodRow) -> bool {
-    let labels = ["app", "k8s-app", "app.kubernetes.io/name"].map(|key| pod.identity.labels.value(key));
-    let is_named = labels.into_iter().flatten().chain([pod.owner.as_str()]).any(|name| name.ends_with(NAME));
+    let labels =
+        ["app", "k8s-app", "app.kubernetes.io/name"].map(|key| pod.identity.labels.value(key));
+    let is_named =
+        labels.into_iter().flatten().chain([pod.owner.as_str()]).any(|name| name.ends_with(NAME));
     is_named && pod.stage != Stage::Finished && pod.deleted.is_none()
 }
 
@@ -35,39 +38,58 @@ fn sign_of_life(case: &Case) -> Option<String> {
     {
         return Some(format!("ConfigMap kube-system/{NAME}-status is fresh"));
     }
-    case.index().pods.iter().find(|(_, pod)| is_autoscaler(pod)).map(|(key, _)| format!("pod {key}"))
+    case.index()
+        .pods
+        .iter()
+        .find(|(_, pod)| is_autoscaler(pod))
+        .map(|(key, _)| format!("pod {key}"))
 }
 
 /// What it is told to scale.
 fn node_groups(case: &Case) -> Vec<String> {
     let Some(cluster) = case.cluster() else { return Vec::new() };
-    let members = [GroupKind::machine_deployment(), GroupKind::machine_set()].map(|kind| cluster.members(&kind));
+    let members = [GroupKind::machine_deployment(), GroupKind::machine_set()]
+        .map(|kind| cluster.members(&kind));
     let groups = members.into_iter().flatten().filter(|it| {
         // A MachineSet inherits its MachineDeployment's annotations.
         it.metadata.controller().is_none_or(|owner| owner.kind != "MachineDeployment")
-            && ["min", "max"].iter().all(|end| it.metadata.annotations.contains(&format!("{NODE_GROUP}-{end}-size")))
+            && ["min", "max"]
+                .iter()
+                .all(|end| it.metadata.annotations.contains(&format!("{NODE_GROUP}-{end}-size")))
     });
     groups.map(|group| group.title()).collect()
 }
 
 pub fn check(case: &Case) -> Vec<Finding> {
     let groups = brief_list(node_groups(case));
-    let fix = format!("stop it, or remove the annotation {NODE_GROUP}-min-size; `run --dry-run` can run beside it");
+    let fix = format!(
+        "stop it, or remove the annotation {NODE_GROUP}-min-size; `run --dry-run` can run beside it"
+    );
     vec![match (sign_of_life(case), &case.autoscaler_status) {
         (Some(sign), _) if groups.is_empty() => Finding::warning(
-            format!("it runs ({sign}), and if it scales any nodes of this cluster, both launch for the same pods"),
+            format!(
+                "it runs ({sign}), and if it scales any nodes of this cluster, both launch for the same pods"
+            ),
             "stop it, unless it serves another cluster, or only pods that no NodePool takes",
         ),
         (Some(sign), _) => Finding::failed(
             format!("it runs ({sign}) and scales {groups}, so both launch nodes for the same pods"),
             fix,
         ),
-        (None, None) if groups.is_empty() => Finding::not_checked("it is not in the files, but may run all the same"),
-        (None, None | Some(Reading::Unknown(_))) if !groups.is_empty() => {
-            Finding::warning(format!("if it runs, it scales {groups}, and both launch nodes for the same pods"), fix)
+        (None, None) if groups.is_empty() => {
+            Finding::not_checked("it is not in the files, but may run all the same")
         }
-        (None, Some(Reading::Unknown(why))) => Finding::not_checked(format!("cannot read its status: {why}")),
-        (None, _) => return pools::unseen(case).unwrap_or_else(|| vec![Finding::passed("there is no sign of it")]),
+        (None, None | Some(Reading::Unknown(_))) if !groups.is_empty() => Finding::warning(
+            format!("if it runs, it scales {groups}, and both launch nodes for the same pods"),
+            fix,
+        ),
+        (None, Some(Reading::Unknown(why))) => {
+            Finding::not_checked(format!("cannot read its status: {why}"))
+        }
+        (None, _) => {
+            return pools::unseen(case)
+                .unwrap_or_else(|| vec![Finding::passed("there is no sign of it")]);
+        }
     }]
 }
 
@@ -80,8 +102,11 @@ mod tests {
     #[test]
     fn a_status_counts_only_while_it_is_fresh() {
         let mut case = Case::example("", "2026-09-15T04:10:00Z");
-        let cases =
-            [("04:05:52.354884346 +0000 UTC", true), ("06:09:00 +0200 CEST", true), ("04:04:00 +0000 UTC", false)];
+        let cases = [
+            ("04:05:52.354884346 +0000 UTC", true),
+            ("06:09:00 +0200 CEST", true),
+            ("04:04:00 +0000 UTC", false),
+        ];
         for (time, is_alive) in cases {
             let annotations = json!({"cluster-autoscaler.kubernetes.io/last-updated": format!("2026-09-15 {time}")});
             case.autoscaler_status = Some(Reading::Found(json!({"annotations": annotations})));

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{
-        Obstacle,
+        NotReady,
         azure::cloud_provider::Secret,
         class::Resolution,
         cluster::Cluster,
@@ -76,7 +76,9 @@ pub enum Part {
 
 impl Class {
     pub fn title(&self) -> String {
-        self.name.as_ref().map_or("a NodeClass with no settings".into(), |name| format!("NodeClass {name}"))
+        self.name
+            .as_ref()
+            .map_or("a NodeClass with no settings".into(), |name| format!("NodeClass {name}"))
     }
 
     /// Whether any of its blueprints can be launched, so that another's trouble stops nothing.
@@ -94,7 +96,8 @@ impl Candidate<'_> {
 impl Case {
     pub fn new(mut survey: Survey, policy: Policy, now: Timestamp) -> Self {
         let (index, name) = (&mut survey.index, survey.cluster.clone().unwrap_or_default());
-        let is_enrolled = |it: Cluster| it.document.metadata.labels.value(keys::ENABLED) == Some("true");
+        let is_enrolled =
+            |it: Cluster| it.document.metadata.labels.value(keys::ENABLED) == Some("true");
         if Cluster::find(&index.inventory, &name).is_ok_and(is_enrolled) {
             index.inventory.trust = Trust::Tenant;
         }
@@ -104,7 +107,8 @@ impl Case {
         };
         let named = index.classes.iter().filter_map(|(name, class)| {
             // They were resolved on an operator's terms.
-            let of_tenant = (index.inventory.trust == Trust::Tenant).then(|| resolve(&class.spec)).flatten();
+            let of_tenant =
+                (index.inventory.trust == Trust::Tenant).then(|| resolve(&class.spec)).flatten();
             let resolution = of_tenant.or_else(|| index.offers.classes.get(name).cloned())?;
             Some(Class { name: Some(name.clone()), spec: class.spec.clone(), resolution })
         });
@@ -133,11 +137,18 @@ impl Case {
         policy: Policy,
         now: Timestamp,
     ) -> Result<(Self, Vec<String>), InputError> {
-        let secrets = manifests.secrets.iter().map(|(key, it)| (key.clone(), Reading::Found(it.clone()))).collect();
+        let secrets = manifests
+            .secrets
+            .iter()
+            .map(|(key, it)| (key.clone(), Reading::Found(it.clone())))
+            .collect();
         let loaded = manifests.load(setting)?;
         let is_region_assumed = loaded.cluster.is_none() && setting.region.is_none();
-        let cluster = loaded.cluster.ok_or_else(|| Obstacle::new("ClusterNotFound", "the files hold no Cluster"));
-        let survey = Survey { index: loaded.index, workload: Ok(()), cluster, unreadable: Vec::new() };
+        let cluster = loaded
+            .cluster
+            .ok_or_else(|| NotReady::new("ClusterNotFound", "the files hold no Cluster"));
+        let survey =
+            Survey { index: loaded.index, workload: Ok(()), cluster, unreadable: Vec::new() };
         Ok((Self { secrets, is_region_assumed, ..Self::new(survey, policy, now) }, loaded.warnings))
     }
 
@@ -171,7 +182,9 @@ impl Case {
         match self.cluster() {
             None if self.is_live() => "the Cluster could not be read",
             None => "the files hold no Cluster",
-            Some(_) if self.awaits_topology() => "only a live cluster holds what is generated from a ClusterClass",
+            Some(_) if self.awaits_topology() => {
+                "only a live cluster holds what is generated from a ClusterClass"
+            }
             Some(_) => "there is no usable blueprint",
         }
     }
@@ -179,8 +192,9 @@ impl Case {
     pub(super) fn candidates(&self) -> Vec<Candidate<'_>> {
         let Some(cluster) = self.cluster() else { return Vec::new() };
         let valid = self.classes.iter().filter(|class| class.spec.validate().is_ok());
-        let all =
-            valid.flat_map(|class| Sources::of_class(&class.spec, cluster).into_iter().map(move |it| (class, it)));
+        let all = valid.flat_map(|class| {
+            Sources::of_class(&class.spec, cluster).into_iter().map(move |it| (class, it))
+        });
         all.map(|(class, sources)| Candidate {
             class,
             cluster,
@@ -198,11 +212,16 @@ impl Case {
             (Part::ControlPlane, kind(cluster.control_plane_ref())),
             (Part::InfrastructureCluster, kind(cluster.infrastructure_ref())),
         ];
-        for sources in self.candidates().into_iter().map(|it| it.sources).filter(Sources::is_supported) {
+        for sources in
+            self.candidates().into_iter().map(|it| it.sources).filter(Sources::is_supported)
+        {
             let (machine, config) = (kind(sources.infrastructure), kind(sources.bootstrap));
             all.push((Part::InfrastructureMachine, machine.as_ref().map(GroupKind::of_clone)));
             all.push((Part::BootstrapConfig, config.as_ref().map(GroupKind::of_clone)));
-            all.extend([(Part::InfrastructureTemplate, machine), (Part::BootstrapTemplate, config)]);
+            all.extend([
+                (Part::InfrastructureTemplate, machine),
+                (Part::BootstrapTemplate, config),
+            ]);
         }
         all.into_iter().filter_map(|(part, kind)| Some((part, kind?))).collect()
     }
@@ -221,13 +240,23 @@ impl Case {
 impl Case {
     /// The example's Cluster and pool, and then `more`, as if a server had given them.
     pub(super) fn example(more: &str, now: &str) -> Self {
-        let files = [include_str!("../../examples/cluster.yaml"), include_str!("../../examples/nodepool.yaml"), more];
+        let files = [
+            include_str!("../../examples/cluster.yaml"),
+            include_str!("../../examples/nodepool.yaml"),
+            more,
+        ];
         let mut manifests = Manifests::default();
         manifests
-            .read("example", files.join("\n---\n").as_bytes(), karpenter_capi_core::state::manifest::Selection::Named)
+            .read(
+                "example",
+                files.join("\n---\n").as_bytes(),
+                karpenter_capi_core::state::manifest::Selection::Named,
+            )
             .unwrap();
         let mut case =
-            Self::of_files(manifests, &Setting::default(), Policy::default(), now.parse().unwrap()).unwrap().0;
+            Self::of_files(manifests, &Setting::default(), Policy::default(), now.parse().unwrap())
+                .unwrap()
+                .0;
         case.survey.index.inventory.origin = Origin::Server;
         case
     }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use karpenter_capi_core::{
     capi::{
-        Obstacle,
+        NotReady,
         inventory::{items, text},
     },
     catalog::azure,
@@ -15,15 +15,17 @@ use super::{
     finding::Finding,
 };
 
-const MOST_DAYS: i64 = 180;
+const MAX_DAYS: i64 = 180;
 
-pub(super) fn is_concerned(obstacle: &Obstacle) -> bool {
-    ["CatalogNotFound", "CatalogInvalid", "UnknownRegion"].contains(&obstacle.reason)
+pub(super) fn is_concerned(not_ready: &NotReady) -> bool {
+    ["CatalogNotFound", "CatalogInvalid", "UnknownRegion"].contains(&not_ready.reason)
 }
 
 /// When anyone last changed more than its status.
 fn last_change(metadata: &Value) -> Option<Timestamp> {
-    let writes = items(&metadata["managedFields"]).iter().filter(|entry| entry["fieldsV1"]["f:spec"].is_object());
+    let writes = items(&metadata["managedFields"])
+        .iter()
+        .filter(|entry| entry["fieldsV1"]["f:spec"].is_object());
     let times = writes.map(|entry| &entry["time"]).chain([&metadata["creationTimestamp"]]);
     times.filter_map(|time| text(time)?.parse().ok()).max()
 }
@@ -31,19 +33,23 @@ fn last_change(metadata: &Value) -> Option<Timestamp> {
 fn judge_age(case: &Case, catalog: &str, date: Timestamp, fix: &str) -> Finding {
     let days = (case.now.duration_since(date).as_hours() / 24).max(0);
     let message = format!("{catalog} is from {}, {days} days ago", date.strftime("%F"));
-    if days > MOST_DAYS {
+    if days > MAX_DAYS {
         return Finding::warning(format!("{message}, so sizes are chosen by old prices"), fix);
     }
     Finding::passed(message)
 }
 
 fn judge(case: &Case, class: &Class) -> Option<Finding> {
-    if let Some(obstacle) = class.resolution.obstacle.as_ref().filter(|obstacle| is_concerned(obstacle)) {
-        return Some(Finding::from(obstacle).about(&class.title()));
+    if let Some(not_ready) =
+        class.resolution.not_ready.as_ref().filter(|not_ready| is_concerned(not_ready))
+    {
+        return Some(Finding::from(not_ready).about(&class.title()));
     }
     let Some(name) = class.spec.catalog_ref.as_ref().map(|reference| &reference.name) else {
         if !class.resolution.status.catalog.as_ref()?.starts_with("built-in") {
-            return Some(Finding::passed("none is used: each blueprint is one size").about(&class.title()));
+            return Some(
+                Finding::passed("none is used: each blueprint is one size").about(&class.title()),
+            );
         }
         let fix = "upgrade karpenter-capi, or name the output of `karpenter-capi catalog import` in spec.catalogRef";
         return Some(judge_age(
@@ -58,8 +64,15 @@ fn judge(case: &Case, class: &Class) -> Option<Finding> {
         return Some(Finding::passed(format!("{title} is valid")));
     }
     Some(match case.catalog_metadata.get(name.as_str()).and_then(last_change) {
-        Some(date) => judge_age(case, &title, date, "run `karpenter-capi catalog import` on new exports, and apply it"),
-        None => Finding::not_checked(format!("{title} is valid, but only a live cluster knows its age")),
+        Some(date) => judge_age(
+            case,
+            &title,
+            date,
+            "run `karpenter-capi catalog import` on new exports, and apply it",
+        ),
+        None => {
+            Finding::not_checked(format!("{title} is valid, but only a live cluster knows its age"))
+        }
     })
 }
 
@@ -77,7 +90,7 @@ mod tests {
     #[test]
     fn the_built_in_catalog_is_old_after_half_a_year() {
         let mut case = Case::example("", &format!("{}T12:00:00Z", azure::date()));
-        case.now += SignedDuration::from_hours(24 * MOST_DAYS);
+        case.now += SignedDuration::from_hours(24 * MAX_DAYS);
         assert_eq!(check(&case)[0].fix(), None);
         case.now += SignedDuration::from_hours(24);
         assert!(check(&case)[0].fix().is_some() && check(&case)[0].message.contains("181 days"));
@@ -93,9 +106,15 @@ mod tests {
         let mut case = Case::example(objects, "2027-01-01T00:00:00Z");
         for (part, is_old) in [("f:spec", false), ("f:status", true)] {
             let write = json!({"time": "2026-12-01T00:00:00Z", "fieldsV1": {part: {}}});
-            let metadata = json!({"creationTimestamp": "2026-01-01T00:00:00Z", "managedFields": [write]});
+            let metadata =
+                json!({"creationTimestamp": "2026-01-01T00:00:00Z", "managedFields": [write]});
             case.catalog_metadata.insert("ours".into(), metadata);
-            assert_eq!(check(&case)[0].message.contains("365 days ago, so"), is_old, "{:?}", check(&case));
+            assert_eq!(
+                check(&case)[0].message.contains("365 days ago, so"),
+                is_old,
+                "{:?}",
+                check(&case)
+            );
         }
     }
 }

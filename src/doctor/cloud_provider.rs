@@ -22,9 +22,12 @@ enum Reader {
 }
 
 fn files(case: &Case) -> Vec<(Reader, ConfigFile)> {
-    let of_plane = case.cluster().and_then(|it| it.control_plane()).map(ConfigFile::of_control_plane);
-    let of_workers = case.candidates().into_iter().filter_map(|it| it.review).flat_map(|it| it.cloud_configs);
-    let in_cluster = ConfigFile::InSecret { name: "azure-cloud-provider".into(), key: "cloud-config".into() };
+    let of_plane =
+        case.cluster().and_then(|it| it.control_plane()).map(ConfigFile::of_control_plane);
+    let of_workers =
+        case.candidates().into_iter().filter_map(|it| it.review).flat_map(|it| it.cloud_configs);
+    let in_cluster =
+        ConfigFile::InSecret { name: "azure-cloud-provider".into(), key: "cloud-config".into() };
     (of_plane.into_iter().flatten().map(|file| (Reader::Manager, file)))
         .chain([(Reader::ManagerIfPresent, in_cluster)])
         .chain(of_workers.map(|file| (Reader::Workers, file)))
@@ -39,7 +42,8 @@ fn locate(case: &Case, reader: Reader, secret: &str) -> (Side, NamespacedName) {
 }
 
 fn is_elsewhere(case: &Case) -> bool {
-    case.cluster().is_some_and(|cluster| azure::region(cluster) == Ok(None)) && !case.awaits_topology()
+    case.cluster().is_some_and(|cluster| azure::region(cluster) == Ok(None))
+        && !case.awaits_topology()
 }
 
 pub(super) fn secrets(case: &Case) -> BTreeSet<(Side, NamespacedName)> {
@@ -52,10 +56,15 @@ pub(super) fn secrets(case: &Case) -> BTreeSet<(Side, NamespacedName)> {
 
 fn judge(settings: Settings) -> Vec<Finding> {
     let fault = |problem: &str, change: &str| {
-        Finding::failed(problem, format!("{change}, and restart cloud-controller-manager once it has the new file"))
+        Finding::failed(
+            problem,
+            format!("{change}, and restart cloud-controller-manager once it has the new file"),
+        )
     };
     let of_type = match settings.vm_type {
-        VmType::ScaleSet if settings.disables_availability_set_nodes && !settings.enables_flexible_nodes => {
+        VmType::ScaleSet
+            if settings.disables_availability_set_nodes && !settings.enables_flexible_nodes =>
+        {
             Some(fault(
                 "with vmType vmss and disableAvailabilitySetNodes, every node is taken for a scale set's, so a \
              LoadBalancer Service leaves ours out, or fails with \"can not extract scale set name from \
@@ -80,19 +89,26 @@ fn judge(settings: Settings) -> Vec<Finding> {
         )
     });
     let mut findings: Vec<_> = of_type.into_iter().chain(of_balancer).collect();
-    findings.extend(findings.is_empty().then(|| Finding::passed("standalone VMs join load balancers")));
+    findings
+        .extend(findings.is_empty().then(|| Finding::passed("standalone VMs join load balancers")));
     findings
 }
 
 /// Where a file is and what it says, or else what there is to tell of it.
-fn read(case: &Case, reader: Reader, file: ConfigFile) -> Result<(String, Settings), Option<Finding>> {
+fn read(
+    case: &Case,
+    reader: Reader,
+    file: ConfigFile,
+) -> Result<(String, Settings), Option<Finding>> {
     let (place, settings) = match file {
         ConfigFile::Inline(owner, settings) => (format!("azure.json of {owner}"), settings),
         ConfigFile::InSecret { name, key } => {
             let (_, secret) = locate(case, reader, &name);
             let unread = |why: &str| Some(Finding::not_checked(format!("Secret {secret} {why}")));
             let found = match case.secrets.get(&secret) {
-                Some(Reading::Found(found)) => found.settings(&key).ok_or_else(|| unread(&format!("has no key {key}"))),
+                Some(Reading::Found(found)) => {
+                    found.settings(&key).ok_or_else(|| unread(&format!("has no key {key}")))
+                }
                 Some(Reading::Unknown(why)) => Err(unread(&format!("cannot be read: {why}"))),
                 _ if reader == Reader::ManagerIfPresent => Err(None),
                 Some(Reading::Absent) => Err(unread("does not exist")),
@@ -107,7 +123,9 @@ fn read(case: &Case, reader: Reader, file: ConfigFile) -> Result<(String, Settin
             format!("{place} is no JSON or YAML object, or one of its settings has the wrong type"),
             "correct it; the parser's words are withheld, as they may quote credentials",
         ))),
-        Err(Illegible) => Err(Some(Finding::not_checked(format!("{place} is encrypted or malformed")))),
+        Err(Illegible) => {
+            Err(Some(Finding::not_checked(format!("{place} is encrypted or malformed"))))
+        }
     }
 }
 
@@ -115,22 +133,24 @@ pub fn check(case: &Case) -> Vec<Finding> {
     if is_elsewhere(case) {
         return vec![Finding::not_checked("only Azure's is known")];
     }
-    let all: Vec<_> = files(case).into_iter().map(|(reader, file)| (reader, read(case, reader, file))).collect();
-    let knows_managers = all.iter().any(|(reader, read)| *reader != Reader::Workers && read.is_ok());
+    let all: Vec<_> =
+        files(case).into_iter().map(|(reader, file)| (reader, read(case, reader, file))).collect();
+    let knows_managers =
+        all.iter().any(|(reader, read)| *reader != Reader::Workers && read.is_ok());
     let mut findings = Vec::new();
     for (reader, read) in all {
         match read {
             // The workers' file only hints at the one that counts.
-            Ok((place, settings)) => findings.extend(
-                judge(settings)
-                    .into_iter()
-                    .map(|it| it.about(&place).softened_if(reader == Reader::Workers && knows_managers)),
-            ),
+            Ok((place, settings)) => findings.extend(judge(settings).into_iter().map(|it| {
+                it.about(&place).softened_if(reader == Reader::Workers && knows_managers)
+            })),
             Err(finding) => findings.extend(finding),
         }
     }
     let has_templates = case.candidates().iter().any(|candidate| candidate.review.is_some());
-    findings
-        .extend((findings.is_empty() && has_templates).then(|| Finding::not_checked("no template has an azure.json")));
+    findings.extend(
+        (findings.is_empty() && has_templates)
+            .then(|| Finding::not_checked("no template has an azure.json")),
+    );
     findings
 }

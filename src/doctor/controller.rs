@@ -31,7 +31,9 @@ pub fn check(Leases { of_cluster, of_election }: &Leases) -> Finding {
             format!("no controller is running: {holder} has stopped renewing the Lease {key}"),
             "see in its log why it crashed or cannot reach the management cluster, and start it again",
         ),
-        (Some((key, Reading::Unknown(why))), _) => Finding::not_checked(format!("cannot read the Lease {key}: {why}")),
+        (Some((key, Reading::Unknown(why))), _) => {
+            Finding::not_checked(format!("cannot read the Lease {key}: {why}"))
+        }
         (Some((key, _)), _) => Finding::warning(
             format!("no controller is running: nobody holds the Lease {key}"),
             "start `karpenter-capi run`, or label the Cluster for a fleet; until then no node is launched or removed",

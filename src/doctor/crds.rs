@@ -28,16 +28,24 @@ pub struct Definition {
 }
 
 pub fn own_kinds() -> Vec<Kind> {
-    let kinds = api::crds().into_iter().map(|crd| GroupKind::new(&crd.spec.group, &crd.spec.names.kind));
+    let kinds =
+        api::crds().into_iter().map(|crd| GroupKind::new(&crd.spec.group, &crd.spec.names.kind));
     kinds.filter_map(|kind| Kind::find(&kind)).collect()
 }
 
 pub fn core_kinds() -> [GroupKind; 4] {
-    [GroupKind::cluster(), GroupKind::machine(), GroupKind::machine_deployment(), GroupKind::machine_set()]
+    [
+        GroupKind::cluster(),
+        GroupKind::machine(),
+        GroupKind::machine_deployment(),
+        GroupKind::machine_set(),
+    ]
 }
 
 fn schema<'a>(crd: &'a Value, version: &str) -> Option<&'a Value> {
-    let served = items(&crd["spec"]["versions"]).iter().find(|it| it["name"] == version && it["served"] == true);
+    let served = items(&crd["spec"]["versions"])
+        .iter()
+        .find(|it| it["name"] == version && it["served"] == true);
     served.map(|version| &version["schema"]["openAPIV3Schema"])
 }
 
@@ -46,20 +54,26 @@ fn dropped_fields(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
     if ours["items"].is_object() {
         return dropped_fields(&format!("{path}[]"), &ours["items"], &theirs["items"]);
     }
-    let is_open = theirs["x-kubernetes-preserve-unknown-fields"] == true || !theirs["additionalProperties"].is_null();
+    let is_open = theirs["x-kubernetes-preserve-unknown-fields"] == true
+        || !theirs["additionalProperties"].is_null();
     let fields = ours["properties"].as_object().into_iter().flatten().filter(|_| !is_open);
     let dropped = fields.flat_map(|(field, own)| {
         let path = if path.is_empty() { field.clone() } else { format!("{path}.{field}") };
-        theirs["properties"].get(field).map_or_else(|| vec![path.clone()], |theirs| dropped_fields(&path, own, theirs))
+        theirs["properties"]
+            .get(field)
+            .map_or_else(|| vec![path.clone()], |theirs| dropped_fields(&path, own, theirs))
     });
     dropped.collect()
 }
 
 fn judge_own(kind: Kind, served: Option<&Served>) -> Option<Finding> {
-    const APPLY: &str = "in the workload cluster, run `kubectl apply --server-side --force-conflicts -f crds/`";
+    const APPLY: &str =
+        "in the workload cluster, run `kubectl apply --server-side --force-conflicts -f crds/`";
     let (name, version) = (kind.name(), kind.version());
     let fault = |problem: String| Finding::failed(format!("the {name} CRD {problem}"), APPLY);
-    let Some(served) = served else { return Some(fault("is not installed".into()).softened_if(kind.is_optional())) };
+    let Some(served) = served else {
+        return Some(fault("is not installed".into()).softened_if(kind.is_optional()));
+    };
     let Some(theirs) = schema(&served.crd, version) else {
         return Some(fault(format!("does not serve {version}")).softened_if(kind.is_optional()));
     };
@@ -74,7 +88,10 @@ fn judge_own(kind: Kind, served: Option<&Served>) -> Option<Finding> {
 
 fn unsupported(what: &str, version: &str) -> Finding {
     let problem = format!("{what} is at {version}, and only {} work", SUPPORTED.join(" and "));
-    Finding::failed(problem, "use a release of Cluster API that has one of those; `clusterctl upgrade plan` lists them")
+    Finding::failed(
+        problem,
+        "use a release of Cluster API that has one of those; `clusterctl upgrade plan` lists them",
+    )
 }
 
 fn judge_managed(kind: &GroupKind, served: Option<&Served>) -> Option<Finding> {
@@ -88,7 +105,9 @@ fn judge_managed(kind: &GroupKind, served: Option<&Served>) -> Option<Finding> {
         return (!SUPPORTED.contains(&version.as_str()))
             .then(|| unsupported(&format!("the {} CRD", kind.kind), version));
     }
-    let declared = SUPPORTED.iter().find_map(|it| text(&crd["metadata"]["labels"][format!("{CAPI_GROUP}/{it}")]));
+    let declared = SUPPORTED
+        .iter()
+        .find_map(|it| text(&crd["metadata"]["labels"][format!("{CAPI_GROUP}/{it}")]));
     (!declared.is_some_and(|all| all.split('_').any(|it| it == version))).then(|| {
         let labels = SUPPORTED.map(|contract| format!("{CAPI_GROUP}/{contract}")).join(" or ");
         Finding::failed(
@@ -109,7 +128,9 @@ pub fn check(definitions: &[Definition]) -> Vec<Finding> {
                 continue;
             }
         };
-        match Kind::find(kind).map_or_else(|| judge_managed(kind, served), |own| judge_own(own, served)) {
+        match Kind::find(kind)
+            .map_or_else(|| judge_managed(kind, served), |own| judge_own(own, served))
+        {
             Some(finding) => findings.push(finding),
             None => sound.extend(served.map(|served| (kind, &served.version))),
         }
@@ -120,8 +141,13 @@ pub fn check(definitions: &[Definition]) -> Vec<Finding> {
     }
     if !sound.is_empty() {
         let core = sound.iter().find(|(kind, _)| **kind == GroupKind::machine());
-        let core = core.map(|(_, version)| format!(", with Cluster API at {version}")).unwrap_or_default();
-        findings.push(Finding::passed(format!("{} of {} CRDs are as needed{core}", sound.len(), definitions.len())));
+        let core =
+            core.map(|(_, version)| format!(", with Cluster API at {version}")).unwrap_or_default();
+        findings.push(Finding::passed(format!(
+            "{} of {} CRDs are as needed{core}",
+            sound.len(),
+            definitions.len()
+        )));
     }
     findings
 }
@@ -143,7 +169,8 @@ mod tests {
     use karpenter_capi_core::model::path::merge;
 
     fn judged(kind: GroupKind, crd: Value, version: &str) -> Finding {
-        let found = Reading::Found(Served { crd, version: version.into(), plural: Text::default() });
+        let found =
+            Reading::Found(Served { crd, version: version.into(), plural: Text::default() });
         check(&[Definition { kind, found }]).remove(0)
     }
 
@@ -158,10 +185,14 @@ mod tests {
             (Kind::ClusterAPINodeClass, without("catalogRef"), "drops spec.catalogRef", true),
         ];
         for (kind, change, message, is_failure) in cases {
-            let mut crd = json!(api::crds().into_iter().find(|crd| crd.spec.names.kind == kind.name()));
+            let mut crd =
+                json!(api::crds().into_iter().find(|crd| crd.spec.names.kind == kind.name()));
             merge(&mut crd["spec"]["versions"][0], &change);
             let finding = judged(GroupKind::new(kind.group(), kind.name()), crd, kind.version());
-            assert!(finding.message.contains(message) && finding.is_failure() == is_failure, "{finding:?}");
+            assert!(
+                finding.message.contains(message) && finding.is_failure() == is_failure,
+                "{finding:?}"
+            );
         }
     }
 
@@ -177,7 +208,11 @@ mod tests {
         ];
         for (kind, labels, version, passes) in cases {
             let finding = judged(kind, json!({"metadata": {"labels": labels}}), version);
-            assert_eq!((finding.verdict == Verdict::Passed, finding.is_failure()), (passes, !passes), "{finding:?}");
+            assert_eq!(
+                (finding.verdict == Verdict::Passed, finding.is_failure()),
+                (passes, !passes),
+                "{finding:?}"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One thing that a check has to say.
 
-use karpenter_capi_core::capi::Obstacle;
+use karpenter_capi_core::capi::NotReady;
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -39,7 +39,8 @@ impl Finding {
     /// A failure from one of the controller's messages, which end in their fix after a semicolon.
     pub fn stating(message: impl ToString) -> Self {
         let message = message.to_string();
-        let (problem, fix) = message.rsplit_once("; ").unwrap_or((&message, "correct the object that it names"));
+        let (problem, fix) =
+            message.rsplit_once("; ").unwrap_or((&message, "correct the object that it names"));
         Self::failed(problem, fix)
     }
 
@@ -67,24 +68,32 @@ impl Finding {
     }
 }
 
-impl From<&Obstacle> for Finding {
-    fn from(obstacle: &Obstacle) -> Self {
-        let fix = match obstacle.reason {
-            "ControlPlaneUpgrading" => return Self::warning(obstacle, "wait until the upgrade has finished"),
-            "ControlPlaneNotInitialized" => "wait for it; `clusterctl describe cluster` shows how far it is",
+impl From<&NotReady> for Finding {
+    fn from(not_ready: &NotReady) -> Self {
+        let fix = match not_ready.reason {
+            "ControlPlaneUpgrading" => {
+                return Self::warning(not_ready, "wait until the upgrade has finished");
+            }
+            "ControlPlaneNotInitialized" => {
+                "wait for it; `clusterctl describe cluster` shows how far it is"
+            }
             "ClusterPaused" => {
-                let problem = Self::stating(obstacle).message;
+                let problem = Self::stating(not_ready).message;
                 return Self::failed(
                     format!("{problem}, so no node is launched or removed"),
                     "set its spec.paused to false, and remove any annotation cluster.x-k8s.io/paused",
                 );
             }
-            "ClusterDeleting" => "name another Cluster with --cluster; this one takes no more Machines",
-            "CatalogNotFound" => "apply it, or correct spec.catalogRef; `karpenter-capi catalog import` prints one",
+            "ClusterDeleting" => {
+                "name another Cluster with --cluster; this one takes no more Machines"
+            }
+            "CatalogNotFound" => {
+                "apply it, or correct spec.catalogRef; `karpenter-capi catalog import` prints one"
+            }
             "Unreachable" => "check the server's health and the way to it",
-            Obstacle::SECRET_UNREADABLE => "grant get on that Secret, as config/rbac.yaml does",
-            _ => return Self::stating(obstacle),
+            NotReady::SECRET_UNREADABLE => "grant get on that Secret, as config/rbac.yaml does",
+            _ => return Self::stating(not_ready),
         };
-        Self::failed(obstacle, fix)
+        Self::failed(not_ready, fix)
     }
 }

@@ -111,7 +111,9 @@ impl Diagnosis {
     }
 
     fn examine(&mut self, case: &Case) {
-        OF_OBJECTS.iter().for_each(|(check, examine)| self.record(check, examine(case), case.lack()));
+        OF_OBJECTS
+            .iter()
+            .for_each(|(check, examine)| self.record(check, examine(case), case.lack()));
     }
 
     pub fn of_files(case: &Case) -> Self {
@@ -125,7 +127,9 @@ impl Diagnosis {
         diagnosis
     }
 
-    pub fn of_servers(Inspection { contacts, definitions, audits, case, leases }: &Inspection) -> Self {
+    pub fn of_servers(
+        Inspection { contacts, definitions, audits, case, leases }: &Inspection,
+    ) -> Self {
         const UNREAD: &str = "the cluster could not be read";
         let read = case.iter().flatten().next();
         let of_servers = [
@@ -139,15 +143,23 @@ impl Diagnosis {
             // A kind that could not be listed is news only if the check has no failure to explain it.
             if !findings.iter().any(Finding::is_failure) {
                 let unreadable = read.iter().flat_map(|case| &case.survey.unreadable);
-                findings.extend(unreadable.filter(|it| reasons.contains(&it.reason)).map(Finding::from));
+                findings.extend(
+                    unreadable.filter(|it| reasons.contains(&it.reason)).map(Finding::from),
+                );
             }
             diagnosis.record(check, findings, UNREAD);
         }
         match case {
             Some(Ok(case)) => diagnosis.examine(case),
             unread => {
-                let mut why: Vec<_> = unread.iter().filter_map(|it| it.as_ref().err()).map(Finding::stating).collect();
-                OF_OBJECTS.iter().for_each(|(check, _)| diagnosis.record(check, std::mem::take(&mut why), UNREAD));
+                let mut why: Vec<_> = unread
+                    .iter()
+                    .filter_map(|it| it.as_ref().err())
+                    .map(Finding::stating)
+                    .collect();
+                OF_OBJECTS.iter().for_each(|(check, _)| {
+                    diagnosis.record(check, std::mem::take(&mut why), UNREAD)
+                });
             }
         }
         diagnosis

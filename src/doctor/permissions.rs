@@ -10,7 +10,7 @@ use karpenter_capi_core::{
     model::{Text, keys, names::NamespacedName},
     state::{manifest::read_documents, snapshot::Policy},
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde::Deserialize;
 
 use super::{
@@ -68,7 +68,7 @@ pub struct Audit {
     pub side: Side,
     pub user: String,
     pub asked: usize,
-    pub denied: Result<Vec<Permission>, Failure>,
+    pub denied: Result<Vec<Permission>, ApiError>,
     /// Whether the Cluster's namespace was unknown, so that nothing in it was asked about.
     pub is_partial: bool,
 }
@@ -76,18 +76,33 @@ pub struct Audit {
 fn shipped() -> Vec<Permission> {
     let mut all = Vec::new();
     // A test holds that the file can be read.
-    _ = read_documents("rbac.yaml", include_bytes!("../../config/rbac.yaml"), &mut |_, document| {
-        let Role { metadata, rules } = Role::deserialize(document).unwrap_or_default();
-        let side = if metadata.name.ends_with("-management") { Side::Management } else { Side::Workload };
-        for Rule { api_groups, resources, verbs } in rules {
-            for (group, resource) in api_groups.iter().flat_map(|group| resources.iter().map(move |it| (group, it))) {
-                let (group, resource, namespace) = (group.clone(), resource.clone(), metadata.namespace.clone());
-                let target = Target { side, group, resource, namespace, name: Text::default() };
-                all.extend(verbs.iter().map(|verb| Permission { target: target.clone(), verb: verb.clone() }));
+    _ = read_documents(
+        "rbac.yaml",
+        include_bytes!("../../config/rbac.yaml"),
+        &mut |_, document| {
+            let Role { metadata, rules } = Role::deserialize(document).unwrap_or_default();
+            let side = if metadata.name.ends_with("-management") {
+                Side::Management
+            } else {
+                Side::Workload
+            };
+            for Rule { api_groups, resources, verbs } in rules {
+                for (group, resource) in
+                    api_groups.iter().flat_map(|group| resources.iter().map(move |it| (group, it)))
+                {
+                    let (group, resource, namespace) =
+                        (group.clone(), resource.clone(), metadata.namespace.clone());
+                    let target = Target { side, group, resource, namespace, name: Text::default() };
+                    all.extend(
+                        verbs
+                            .iter()
+                            .map(|verb| Permission { target: target.clone(), verb: verb.clone() }),
+                    );
+                }
             }
-        }
-        Ok(())
-    });
+            Ok(())
+        },
+    );
     all
 }
 
@@ -113,7 +128,9 @@ impl Target {
     /// What is lost without it, if the controller works all the same.
     fn only_serves(&self) -> Option<&'static str> {
         match (self.side, self.resource.as_str()) {
-            (Side::Workload, "pods/status") => Some("steering pods, which --pod-steering=false turns off"),
+            (Side::Workload, "pods/status") => {
+                Some("steering pods, which --pod-steering=false turns off")
+            }
             (Side::Management, "events") => Some("reading the cloud's errors"),
             _ => None,
         }
@@ -121,8 +138,12 @@ impl Target {
 
     fn describe(&self) -> String {
         let (resource, subresource) = self.resource.split_once('/').unwrap_or((&self.resource, ""));
-        let parts =
-            [(".", self.group.as_str()), ("/", subresource), (" ", &self.name), (" in namespace ", &self.namespace)];
+        let parts = [
+            (".", self.group.as_str()),
+            ("/", subresource),
+            (" ", &self.name),
+            (" in namespace ", &self.namespace),
+        ];
         let present = parts.into_iter().filter(|(_, part)| !part.is_empty());
         present.fold(resource.into(), |text, (joint, part)| format!("{text}{joint}{part}"))
     }
@@ -130,13 +151,17 @@ impl Target {
 
 impl Usage<'_> {
     fn uses(&self, Permission { target, verb }: &Permission) -> bool {
-        let is_it =
-            |kind: &&Kind| kind.group() == target.group && target.resource.split('/').next() == Some(kind.plural());
+        let is_it = |kind: &&Kind| {
+            kind.group() == target.group && target.resource.split('/').next() == Some(kind.plural())
+        };
         match Kind::ALL.iter().find(is_it) {
             Some(Kind::NodeOverlay) => self.policy.gates.node_overlay,
             Some(Kind::CapacityBuffer) => self.policy.gates.capacity_buffer,
             Some(Kind::Service) => !self.policy.default_spreads.is_empty(),
-            Some(kind) if Kind::POD_CONTROLLERS.contains(kind) && verb == "get" || kind.only_serves_buffers() => {
+            Some(kind)
+                if Kind::POD_CONTROLLERS.contains(kind) && verb == "get"
+                    || kind.only_serves_buffers() =>
+            {
                 self.case.is_some_and(|case| !case.index().buffers.is_empty())
             }
             _ => true,
@@ -146,13 +171,19 @@ impl Usage<'_> {
     /// The Secrets that the controller asks for by name.
     fn secrets(&self) -> Vec<Text> {
         let Some(case) = self.case else { return Vec::new() };
-        let of_fleet =
-            case.cluster().filter(|_| case.is_in_fleet()).map(|it| format!("{}-kubeconfig", it.name()).into());
+        let of_fleet = case
+            .cluster()
+            .filter(|_| case.is_in_fleet())
+            .map(|it| format!("{}-kubeconfig", it.name()).into());
         case.index().inventory.secrets.keys().cloned().chain(of_fleet).collect()
     }
 
     /// What a shipped permission comes to in this cluster.
-    fn targets(&self, Permission { target, verb }: &Permission, kinds: &[(Part, &Text, &Text)]) -> Vec<Target> {
+    fn targets(
+        &self,
+        Permission { target, verb }: &Permission,
+        kinds: &[(Part, &Text, &Text)],
+    ) -> Vec<Target> {
         let lease = match target.side {
             _ if target.namespace.is_empty() => return vec![target.clone()],
             Side::Workload => self.election.filter(|_| !self.case.is_some_and(Case::is_in_fleet)),
@@ -162,10 +193,18 @@ impl Usage<'_> {
         let target = Target { namespace: lease.namespace().into(), ..target.clone() };
         match target.resource.as_str() {
             "leases" if verb != "create" => vec![Target { name: lease.name().into(), ..target }],
-            "secrets" => self.secrets().into_iter().map(|name| Target { name, ..target.clone() }).collect(),
-            resource if target.is_providers() => (kinds.iter().filter(|(part, ..)| part.exemplar() == resource))
-                .map(|&(_, group, plural)| Target { group: group.clone(), resource: plural.clone(), ..target.clone() })
-                .collect(),
+            "secrets" => {
+                self.secrets().into_iter().map(|name| Target { name, ..target.clone() }).collect()
+            }
+            resource if target.is_providers() => {
+                (kinds.iter().filter(|(part, ..)| part.exemplar() == resource))
+                    .map(|&(_, group, plural)| Target {
+                        group: group.clone(),
+                        resource: plural.clone(),
+                        ..target.clone()
+                    })
+                    .collect()
+            }
             _ => vec![target],
         }
     }
@@ -179,10 +218,14 @@ impl Usage<'_> {
             }
         });
         let kinds: Vec<_> = served.collect();
-        let narrowed = shipped().into_iter().filter(|permission| self.uses(permission)).flat_map(|permission| {
-            let targets = self.targets(&permission, &kinds);
-            targets.into_iter().map(move |target| Permission { target, verb: permission.verb.clone() })
-        });
+        let narrowed = shipped().into_iter().filter(|permission| self.uses(permission)).flat_map(
+            |permission| {
+                let targets = self.targets(&permission, &kinds);
+                targets
+                    .into_iter()
+                    .map(move |target| Permission { target, verb: permission.verb.clone() })
+            },
+        );
         narrowed.collect()
     }
 }
@@ -190,18 +233,26 @@ impl Usage<'_> {
 pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Finding> {
     let denied = match denied {
         Ok(denied) => denied,
-        Err(Failure { code, message, .. }) => {
+        Err(ApiError { code, message, .. }) => {
             let fix = match code {
-                Some(403) => "use credentials that may impersonate that user, or the user's own without --as",
+                Some(403) => {
+                    "use credentials that may impersonate that user, or the user's own without --as"
+                }
                 _ => "check the server's health and the way to it",
             };
-            return vec![Finding::failed(format!("cannot ask the {side} cluster what {user} may do: {message}"), fix)];
+            return vec![Finding::failed(
+                format!("cannot ask the {side} cluster what {user} may do: {message}"),
+                fix,
+            )];
         }
     };
     let mut verbs = BTreeMap::<_, Vec<_>>::new();
-    denied.iter().for_each(|permission| verbs.entry(&permission.target).or_default().push(permission.verb.as_str()));
-    let fix =
-        format!("apply config/rbac.yaml to the {side} cluster, with this user, namespace and provider in its roles");
+    denied.iter().for_each(|permission| {
+        verbs.entry(&permission.target).or_default().push(permission.verb.as_str())
+    });
+    let fix = format!(
+        "apply config/rbac.yaml to the {side} cluster, with this user, namespace and provider in its roles"
+    );
     let missing = verbs.into_iter().map(|(target, verbs)| {
         let problem = format!("{user} cannot {} {}", verbs.join(", "), target.describe());
         match target.only_serves() {
@@ -211,9 +262,13 @@ pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Fin
     });
     let mut findings: Vec<_> = missing.collect();
     if *is_partial {
-        findings.push(Finding::not_checked("those in the Cluster's namespace, which is unknown; pass --cluster"));
+        findings.push(Finding::not_checked(
+            "those in the Cluster's namespace, which is unknown; pass --cluster",
+        ));
     } else if findings.is_empty() {
-        findings.push(Finding::passed(format!("{user} has all {asked} that are needed in the {side} cluster")));
+        findings.push(Finding::passed(format!(
+            "{user} has all {asked} that are needed in the {side} cluster"
+        )));
     }
     findings
 }
@@ -231,7 +286,14 @@ mod tests {
         let case = Case::example(class, "2026-09-01T00:00:00Z");
         let define = |(_, kind): (_, GroupKind)| {
             let plural = format!("{}s", kind.kind.to_lowercase()).into();
-            Definition { kind, found: Reading::Found(Served { crd: Default::default(), version: "v1".into(), plural }) }
+            Definition {
+                kind,
+                found: Reading::Found(Served {
+                    crd: Default::default(),
+                    version: "v1".into(),
+                    plural,
+                }),
+            }
         };
         let usage = Usage {
             policy: &case.policy,
@@ -256,10 +318,17 @@ mod tests {
         ] {
             assert!(needed.iter().any(|it| it == expected), "{expected} is not in {needed:#?}");
         }
-        for unused in ["azuremachine", "aws", "controlplanes", "services", "deployments.apps", "secrets"] {
+        for unused in
+            ["azuremachine", "aws", "controlplanes", "services", "deployments.apps", "secrets"]
+        {
             assert_eq!(needed.iter().find(|it| it.contains(unused)), None);
         }
-        let exemplars = case.provider_kinds().into_iter().map(|(part, _)| part).chain([Part::ControlPlane]);
-        assert!(exemplars.into_iter().all(|part| shipped().iter().any(|it| it.target.resource == part.exemplar())));
+        let exemplars =
+            case.provider_kinds().into_iter().map(|(part, _)| part).chain([Part::ControlPlane]);
+        assert!(
+            exemplars
+                .into_iter()
+                .all(|part| shipped().iter().any(|it| it.target.resource == part.exemplar()))
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! Whether each API server answers, and accepts the credentials.
 
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 
 use super::{Side, finding::Finding};
 
@@ -15,7 +15,7 @@ pub enum Contact {
     Unconfigured(String),
     Tried {
         address: String,
-        answer: Result<Greeting, Failure>,
+        answer: Result<Greeting, ApiError>,
     },
 }
 
@@ -43,23 +43,27 @@ impl Contact {
         };
         let server = format!("the {side} API server {address}");
         match answer {
-            Ok(Greeting { version, user }) => {
-                Finding::passed(format!("{server} is {version}, and accepts {}", user.as_deref().unwrap_or("us")))
-            }
-            Err(Failure { code: Some(401), .. }) => {
-                Finding::failed(format!("{server} refuses our credentials"), format!("renew those in {flag}"))
-            }
-            Err(Failure { code: Some(403), message, .. }) => Finding::failed(
+            Ok(Greeting { version, user }) => Finding::passed(format!(
+                "{server} is {version}, and accepts {}",
+                user.as_deref().unwrap_or("us")
+            )),
+            Err(ApiError { code: Some(401), .. }) => Finding::failed(
+                format!("{server} refuses our credentials"),
+                format!("renew those in {flag}"),
+            ),
+            Err(ApiError { code: Some(403), message, .. }) => Finding::failed(
                 format!("{server} does not know who we are: {message}"),
                 format!("give the current context of {flag} a user with credentials"),
             ),
-            Err(Failure { message, .. }) if message.contains("certificate") => Finding::failed(
+            Err(ApiError { message, .. }) if message.contains("certificate") => Finding::failed(
                 format!("{server} is not trusted: {message}"),
                 format!("correct certificate-authority-data or tls-server-name in {flag}"),
             ),
-            Err(Failure { message, .. }) => Finding::failed(
+            Err(ApiError { message, .. }) => Finding::failed(
                 format!("{server} is unreachable: {message}"),
-                format!("check the address in {flag}; a private cluster needs a route or a proxy-url from here"),
+                format!(
+                    "check the address in {flag}; a private cluster needs a route or a proxy-url from here"
+                ),
             ),
         }
     }

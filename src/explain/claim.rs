@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use karpenter_capi_core::{
     api::{condition::Truth, requirement},
-    capi::failure::Trouble,
+    capi::failure::ProviderError,
     model::{
         Text, brief_list, counted, keys,
         quantity::{CPU, MEMORY, PODS, Resources},
@@ -51,13 +51,19 @@ pub(super) fn offering_of(claim: &Claim) -> String {
 
 /// Without `pods`, which every pod asks for.
 fn amounts(resources: &Resources) -> String {
-    let main = [CPU, MEMORY].into_iter().chain(resources.keys().map(Text::as_str).filter(|it| it.contains('/')));
+    let main = [CPU, MEMORY]
+        .into_iter()
+        .chain(resources.keys().map(Text::as_str).filter(|it| it.contains('/')));
     brief_list(main.map(|resource| format!("{} {resource}", resources.amount(resource))))
 }
 
 impl Asking<'_> {
     pub(super) fn node(self, name: &str) -> Result<Explanation, NotFound> {
-        let node = self.index.nodes.get(name).ok_or_else(|| NotFound::among("Node", name, self.index.nodes.keys()))?;
+        let node = self
+            .index
+            .nodes
+            .get(name)
+            .ok_or_else(|| NotFound::among("Node", name, self.index.nodes.keys()))?;
         let summary = if node.metadata.labels.contains(keys::NODE_CLAIM) {
             "karpenter-capi launched it, but its NodeClaim is lost. A running controller makes that again from its Machine."
         } else {
@@ -69,8 +75,11 @@ impl Asking<'_> {
     }
 
     pub(super) fn claim(self, name: &str) -> Result<Explanation, NotFound> {
-        let claim =
-            self.index.claims.get(name).ok_or_else(|| NotFound::among("NodeClaim", name, self.index.claims.keys()))?;
+        let claim = self
+            .index
+            .claims
+            .get(name)
+            .ok_or_else(|| NotFound::among("NodeClaim", name, self.index.claims.keys()))?;
         Ok(Explanation { kind: "NodeClaim", name: name.into(), ..self.life_of(claim) })
     }
 
@@ -82,7 +91,8 @@ impl Asking<'_> {
             );
             return Explanation { summary, ..Explanation::default() };
         }
-        let pool = claim.metadata.labels.value(keys::NODE_POOL).map(|pool| format!(" of NodePool {pool}"));
+        let pool =
+            claim.metadata.labels.value(keys::NODE_POOL).map(|pool| format!(" of NodePool {pool}"));
         let node = claim.status.node_name.as_ref().map(|node| format!(" as node {node}"));
         let is_starting = ![Progress::Running, Progress::Terminating].contains(&stage);
         Explanation {
@@ -102,8 +112,10 @@ impl Asking<'_> {
     pub(super) fn launch(self, claim: &Claim) -> Launch {
         let stage = Progress::of(claim);
         let awaited = stage.awaited(claim).filter(|it| it.status != Truth::True);
-        let trouble =
-            self.index.infrastructure_of(claim).and_then(|(machine, profile)| machine.report.trouble(profile, &[]));
+        let trouble = self
+            .index
+            .infrastructure_of(claim)
+            .and_then(|(machine, profile)| machine.report.trouble(profile, &[]));
         Launch {
             node_claim: claim.metadata.name.clone(),
             node_pool: claim.metadata.labels.get(keys::NODE_POOL).cloned().unwrap_or_default(),
@@ -111,10 +123,11 @@ impl Asking<'_> {
             stage,
             created_at: claim.metadata.created(),
             machine: self.index.machine_of(claim).map(|machine| machine.metadata.name.clone()),
-            waits_for: awaited.map_or("no controller has reported on it yet".into(), |it| it.message.clone()),
+            waits_for: awaited
+                .map_or("no controller has reported on it yet".into(), |it| it.message.clone()),
             cloud_error: trouble.map(|trouble| match trouble {
-                Trouble::Refused(refusal) => refusal.message,
-                Trouble::Retrying(message) => message,
+                ProviderError::Refused(refusal) => refusal.message,
+                ProviderError::Retrying(message) => message,
             }),
         }
     }
@@ -122,7 +135,10 @@ impl Asking<'_> {
     fn size(self, claim: &Claim) -> Size {
         let (node, requests) = (self.index.nodes_of(claim).pop(), &claim.spec.resources.requests);
         let origin = match self.index.pool_of(claim) {
-            None => "It belongs to no NodePool, and got the cheapest offering that meets its own spec.".into(),
+            None => {
+                "It belongs to no NodePool, and got the cheapest offering that meets its own spec."
+                    .into()
+            }
             Some(_) if requests.is_empty() => {
                 "It was not launched for pods, so it got its pool's cheapest offering.".into()
             }
@@ -132,26 +148,40 @@ impl Asking<'_> {
                 amounts(requests)
             ),
         };
-        let replaces =
-            claim.metadata.annotations.value(keys::REPLACES).map(|old| format!("It replaced NodeClaim {old}."));
+        let replaces = claim
+            .metadata
+            .annotations
+            .value(keys::REPLACES)
+            .map(|old| format!("It replaced NodeClaim {old}."));
         Size {
             offering: offering_of(claim),
             price_per_hour: self.index.price(claim).per_hour(),
-            requested: node.as_ref().map(|it| self.index.tenancy(&it.metadata.name).used.clone()).unwrap_or_default(),
-            allocatable: node.map_or_else(|| self.index.expected(claim).1, |node| node.allocatable.clone()),
-            reasons: [Some(origin), replaces, self.alternative(claim)].into_iter().flatten().collect(),
+            requested: node
+                .as_ref()
+                .map(|it| self.index.node_usage(&it.metadata.name).used.clone())
+                .unwrap_or_default(),
+            allocatable: node
+                .map_or_else(|| self.index.expected(claim).1, |node| node.allocatable.clone()),
+            reasons: [Some(origin), replaces, self.alternative(claim)]
+                .into_iter()
+                .flatten()
+                .collect(),
         }
     }
 
     /// How it compares with what the planner would choose for the same requests and requirements today.
     fn alternative(self, claim: &Claim) -> Option<String> {
         let pool = self.index.pool_of(claim)?;
-        let mut view = PoolView::of(pool, &self.index.class_of_pool(pool).ok()?.menus, Resources::default());
+        let mut view =
+            PoolView::of(pool, &self.index.class_of_pool(pool).ok()?.menus, Resources::default());
         view.requirements = view.requirements.and(&requirement::combine(&claim.spec.requirements));
         view.limits = Resources::default();
-        let mut snapshot =
-            Snapshot { pools: vec![view], daemons: Vec::new(), ..self.index.bare_snapshot(self.policy, self.now) };
-        snapshot.restraints.rations.clear();
+        let mut snapshot = Snapshot {
+            pools: vec![view],
+            daemons: Vec::new(),
+            ..self.index.bare_snapshot(self.policy, self.now)
+        };
+        snapshot.launch_limits.remaining_quotas.clear();
         let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
         Some(match best.price < self.index.price(claim) {
             true => format!(

@@ -45,11 +45,21 @@ pub struct NotFound {
 }
 
 impl NotFound {
-    fn among(kind: &'static str, name: impl ToString, all: impl Iterator<Item = impl ToString>) -> Self {
+    fn among(
+        kind: &'static str,
+        name: impl ToString,
+        all: impl Iterator<Item = impl ToString>,
+    ) -> Self {
         let name = name.to_string();
-        let is_close = |other: &String| other.contains(&name) || strsim::normalized_levenshtein(other, &name) > 0.6;
+        let is_close = |other: &String| {
+            other.contains(&name) || strsim::normalized_levenshtein(other, &name) > 0.6
+        };
         let close = brief_list(all.map(|other| other.to_string()).filter(is_close));
-        Self { kind, name, hint: if close.is_empty() { close } else { format!("; did you mean {close}?") } }
+        Self {
+            kind,
+            name,
+            hint: if close.is_empty() { close } else { format!("; did you mean {close}?") },
+        }
     }
 }
 

@@ -20,7 +20,8 @@ impl Asking<'_> {
     pub(super) fn pod(self, key: &NamespacedName) -> Result<Explanation, NotFound> {
         let all = self.index.pods.iter().map(|(key, _)| key);
         let pod = self.index.pods.get(key).ok_or_else(|| NotFound::among("pod", key, all))?;
-        let mut answer = Explanation { kind: "Pod", name: key.to_string(), ..Explanation::default() };
+        let mut answer =
+            Explanation { kind: "Pod", name: key.to_string(), ..Explanation::default() };
         answer.summary = match &pod.stage {
             Stage::Finished => "It has finished, and needs no node.".into(),
             Stage::Bound(node) if pod.phase == Phase::Pending => {
@@ -76,7 +77,11 @@ impl Asking<'_> {
         match view.claim.as_ref().and_then(|claim| self.index.claims.get(claim)) {
             Some(claim) if Progress::of(claim) != Progress::Running => {
                 answer.launch = Some(self.launch(claim));
-                format!("It waits for NodeClaim {}, which is {}.", claim.metadata.name, Progress::of(claim).as_str())
+                format!(
+                    "It waits for NodeClaim {}, which is {}.",
+                    claim.metadata.name,
+                    Progress::of(claim).as_str()
+                )
             }
             _ => format!(
                 "Node {} has room for it, so it gets no new one. If kube-scheduler does not bind it there, its \

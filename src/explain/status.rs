@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         condition::{DISRUPTION_REASON, DRIFTED},
-        experience::Scope,
+        learned::OfferingScope,
     },
     model::{
         Text, keys,
@@ -15,7 +15,7 @@ use karpenter_capi_core::{
     },
     state::{fact::Claim, index::Index, progress::Progress},
 };
-use karpenter_capi_planner::disrupt::{census::stop_of, protection};
+use karpenter_capi_planner::disrupt::{candidates::stop_of, protection};
 use serde::Serialize;
 
 use super::{Asking, Launch, claim::offering_of};
@@ -93,7 +93,7 @@ pub struct RuledOut {
     pub reason: String,
 }
 
-fn describe(scope: &Scope) -> String {
+fn describe(scope: &OfferingScope) -> String {
     let kin = scope.quota_family.as_ref().map(|_| "and larger sizes of its family".to_string());
     let size = scope.instance_type.as_deref().unwrap_or("any size");
     let parts = [
@@ -102,52 +102,76 @@ fn describe(scope: &Scope) -> String {
         kin,
         scope.zone.as_ref().map(|zone| format!("in zone {zone}")),
         scope.blueprint.as_ref().map(|name| format!("from {name}")),
-        scope
-            .subnet
-            .as_ref()
-            .map(|name| format!("in subnet {}", if name.is_empty() { "of the cluster" } else { name })),
+        scope.subnet.as_ref().map(|name| {
+            format!("in subnet {}", if name.is_empty() { "of the cluster" } else { name })
+        }),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 pub(super) fn ruled_out(index: &Index, now: Timestamp) -> Vec<RuledOut> {
-    let restraints = index.restraints(now);
-    let shortages = restraints.shortages.into_iter().map(|it| RuledOut {
+    let launch_limits = index.launch_limits(now);
+    let shortages = launch_limits.shortages.into_iter().map(|it| RuledOut {
         offerings: describe(&it.scope),
         until: Some(it.setback.until.0),
         reason: it.setback.message,
     });
-    let used_up = restraints.rations.into_iter().filter(|ration| ration.left <= 0);
-    shortages.chain(used_up.map(|it| RuledOut { offerings: it.pot.to_string(), until: None, reason: it.why })).collect()
+    let used_up = launch_limits
+        .remaining_quotas
+        .into_iter()
+        .filter(|remaining_quota| remaining_quota.left <= 0);
+    shortages
+        .chain(used_up.map(|it| RuledOut {
+            offerings: it.quota_key.to_string(),
+            until: None,
+            reason: it.why,
+        }))
+        .collect()
 }
 
 impl Asking<'_> {
     pub fn status(self) -> Status {
         let (index, mut usage) = (self.index, self.index.usage());
-        let is_starting =
-            |claim: &&Arc<Claim>| ![Progress::Running, Progress::Terminating].contains(&Progress::of(claim));
-        let nodes: Vec<_> = index.our_claims().filter_map(|claim| self.node_status(claim)).collect();
+        let is_starting = |claim: &&Arc<Claim>| {
+            ![Progress::Running, Progress::Terminating].contains(&Progress::of(claim))
+        };
+        let nodes: Vec<_> =
+            index.our_claims().filter_map(|claim| self.node_status(claim)).collect();
         let pools = index.our_pools().map(|(name, pool)| {
-            let own: Vec<_> =
-                index.our_claims().filter(|it| it.metadata.labels.value(keys::NODE_POOL) == Some(name)).collect();
+            let own: Vec<_> = index
+                .our_claims()
+                .filter(|it| it.metadata.labels.value(keys::NODE_POOL) == Some(name))
+                .collect();
             PoolStatus {
                 name: pool.metadata.name.clone(),
                 problem: index.class_of_pool(pool).err().or_else(|| stop_of(pool).map(Into::into)),
                 nodes: own.len(),
                 fullness: self.fullness(&own),
-                price_per_hour: own.iter().map(|claim| index.price(claim)).sum::<Price>().per_hour(),
+                price_per_hour: own
+                    .iter()
+                    .map(|claim| index.price(claim))
+                    .sum::<Price>()
+                    .per_hour(),
                 usage: usage.remove(name).unwrap_or_default(),
                 limits: pool.spec.limits.clone(),
             }
         });
         Status {
             problem: None,
-            price_per_hour: index.our_claims().map(|claim| index.price(claim)).sum::<Price>().per_hour(),
+            price_per_hour: index
+                .our_claims()
+                .map(|claim| index.price(claim))
+                .sum::<Price>()
+                .per_hour(),
             pending_pods: index.pending.len(),
             other_nodes: index.nodes.len().saturating_sub(nodes.len()),
             node_pools: pools.collect(),
             nodes,
-            launches: index.our_claims().filter(is_starting).map(|claim| self.launch(claim)).collect(),
+            launches: index
+                .our_claims()
+                .filter(is_starting)
+                .map(|claim| self.launch(claim))
+                .collect(),
             disruptions: index.our_claims().filter_map(|claim| self.disruption(claim)).collect(),
             ruled_out: ruled_out(index, self.now),
         }
@@ -157,15 +181,18 @@ impl Asking<'_> {
         let (mut room, mut used) = (Resources::default(), Resources::default());
         for node in claims.iter().flat_map(|claim| self.index.nodes_of(claim)) {
             room.add(&node.allocatable);
-            used.add(&self.index.tenancy(&node.metadata.name).used);
+            used.add(&self.index.node_usage(&node.metadata.name).used);
         }
-        let percent = |it| (100.0 * used.amount(it).0 as f64 / room.amount(it).0.max(1) as f64).round() as u32;
+        let percent = |it| {
+            (100.0 * used.amount(it).0 as f64 / room.amount(it).0.max(1) as f64).round() as u32
+        };
         Fullness { cpu_percent: percent(CPU), memory_percent: percent(MEMORY) }
     }
 
     fn node_status(self, claim: &Arc<Claim>) -> Option<NodeStatus> {
-        let (node, label) =
-            (self.index.nodes_of(claim).pop()?, |key| claim.metadata.labels.get(key).cloned().unwrap_or_default());
+        let (node, label) = (self.index.nodes_of(claim).pop()?, |key| {
+            claim.metadata.labels.get(key).cloned().unwrap_or_default()
+        });
         Some(NodeStatus {
             name: node.metadata.name.clone(),
             node_claim: claim.metadata.name.clone(),
@@ -175,7 +202,7 @@ impl Asking<'_> {
             capacity_type: label(keys::CAPACITY_TYPE),
             ready: node.is_ready,
             drifted: claim.status.conditions.is_true(DRIFTED),
-            pods: self.index.tenancy(&node.metadata.name).residents.len(),
+            pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),
             fullness: self.fullness(&[claim]),
             price_per_hour: self.index.price(claim).per_hour(),
             created_at: claim.metadata.created(),

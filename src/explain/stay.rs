@@ -10,34 +10,42 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::disrupt::{
     Horizon, Reason,
-    allowance::{Allowances, Standing},
-    census::{Census, Exemption},
-    docket::{Docket, Refusal, shortlist},
+    budgets::{DisruptionBudgets, DisruptionState},
+    candidates::{Candidates, Ineligible},
     protection,
+    simulation::{BlockedCandidate, DisruptionSimulation, shortlist},
 };
 
 use super::{Asking, age};
 
-fn because(exemption: &Exemption) -> String {
+fn because(exemption: &Ineligible) -> String {
     match exemption {
-        Exemption::PoolUnusable => {
+        Ineligible::PoolUnusable => {
             "Its NodePool is being deleted, or is no longer one that this controller scales.".into()
         }
-        Exemption::PoolStopped(why) => format!("{why}."),
-        Exemption::NoPool => "It has no NodePool, so it is never consolidated.".into(),
-        Exemption::Static => "Its NodePool is static (spec.replicas), so it is never consolidated.".into(),
-        Exemption::Never => "Its NodePool has consolidateAfter: Never.".into(),
-        Exemption::Restless => "A pod came or went within its NodePool's consolidateAfter.".into(),
-        Exemption::OnlyWhenEmpty => "Its NodePool's consolidationPolicy is WhenEmpty, and it has pods.".into(),
-        Exemption::NotReady => "It is not Ready, so it is left to repair.".into(),
-        Exemption::InvalidThresholds(error) => format!("Its NodePool is invalid: {error}."),
-        Exemption::TooYoung(until) => format!("It is not consolidated before {until} ({}).", keys::MINIMUM_NODE_AGE),
-        Exemption::ClassNotReady(why) => format!("Nothing could replace it, as {why}."),
-        Exemption::PoolGrowing => "Its NodePool is growing, and its room may be needed.".into(),
+        Ineligible::PoolStopped(why) => format!("{why}."),
+        Ineligible::NoPool => "It has no NodePool, so it is never consolidated.".into(),
+        Ineligible::Static => {
+            "Its NodePool is static (spec.replicas), so it is never consolidated.".into()
+        }
+        Ineligible::Never => "Its NodePool has consolidateAfter: Never.".into(),
+        Ineligible::WithinConsolidateAfter => {
+            "A pod came or went within its NodePool's consolidateAfter.".into()
+        }
+        Ineligible::OnlyWhenEmpty => {
+            "Its NodePool's consolidationPolicy is WhenEmpty, and it has pods.".into()
+        }
+        Ineligible::NotReady => "It is not Ready, so it is left to repair.".into(),
+        Ineligible::InvalidThresholds(error) => format!("Its NodePool is invalid: {error}."),
+        Ineligible::TooYoung(until) => {
+            format!("It is not consolidated before {until} ({}).", keys::MINIMUM_NODE_AGE)
+        }
+        Ineligible::ClassNotReady(why) => format!("Nothing could replace it, as {why}."),
+        Ineligible::PoolGrowing => "Its NodePool is growing, and its room may be needed.".into(),
     }
 }
 
-fn refused(Refusal { reason, why, .. }: Refusal) -> String {
+fn refused(BlockedCandidate { reason, why, .. }: BlockedCandidate) -> String {
     format!("Not removed as {reason:?}: {why}.")
 }
 
@@ -45,8 +53,10 @@ impl Asking<'_> {
     pub(super) fn stays(self, claim: &Arc<Claim>) -> Vec<String> {
         let conditions = &claim.status.conditions;
         let drift = conditions.get(DRIFTED).filter(|_| conditions.is_true(DRIFTED));
-        let mut reasons: Vec<_> = drift.map(|it| format!("It has drifted: {}.", it.message)).into_iter().collect();
-        let deferral = conditions.get(REPAIR_DEFERRED).filter(|_| conditions.is_true(REPAIR_DEFERRED));
+        let mut reasons: Vec<_> =
+            drift.map(|it| format!("It has drifted: {}.", it.message)).into_iter().collect();
+        let deferral =
+            conditions.get(REPAIR_DEFERRED).filter(|_| conditions.is_true(REPAIR_DEFERRED));
         reasons.extend(deferral.map(|it| format!("Its repair waits: {}.", it.message)));
         match (claim.metadata.deleted(), conditions.get(DISRUPTION_REASON)) {
             (Some(since), _) => {
@@ -68,32 +78,52 @@ impl Asking<'_> {
     fn trial(self, claim: &Claim) -> Vec<String> {
         let (index, name) = (self.index, claim.metadata.name.as_str());
         // In files, nobody has written the conditions that say that a wait is over.
-        let horizon = if index.inventory.origin == Origin::Server { Horizon::Now } else { Horizon::Eventually };
-        let mut census = Census::take(index, self.policy.gates, horizon, self.now);
-        let mut reasons: Vec<_> =
-            census.exemptions.iter().filter(|(it, _)| **it == *name).map(|(_, it)| because(it)).collect();
+        let horizon = if index.inventory.origin == Origin::Server {
+            Horizon::Now
+        } else {
+            Horizon::Eventually
+        };
+        let mut census = Candidates::take(index, self.policy.gates, horizon, self.now);
+        let mut reasons: Vec<_> = census
+            .ineligible
+            .iter()
+            .filter(|(it, _)| **it == *name)
+            .map(|(_, it)| because(it))
+            .collect();
         census.candidates.retain(|node| node.claim.metadata.name == name);
         let Some(node) = census.candidates.first().cloned() else {
-            reasons.extend(index.nodes_of(claim).is_empty().then(|| "Its Node cannot be found.".into()));
+            reasons.extend(
+                index.nodes_of(claim).is_empty().then(|| "Its Node cannot be found.".into()),
+            );
             return reasons;
         };
-        let allowances = Allowances::count(index, horizon, self.now, |_| Standing::Serving);
-        for reason in node.grounds().filter(|it| allowances.left(node.pool(), it.for_budgets()) == 0) {
-            let (allowed, used) = (allowances.allowed(node.pool(), reason.for_budgets()), allowances.used(node.pool()));
+        let allowances =
+            DisruptionBudgets::count(index, horizon, self.now, |_| DisruptionState::Serving);
+        for reason in
+            node.grounds().filter(|it| allowances.left(node.pool(), it.for_budgets()) == 0)
+        {
+            let (allowed, used) = (
+                allowances.allowed(node.pool(), reason.for_budgets()),
+                allowances.used(node.pool()),
+            );
             reasons.push(format!(
                 "Not removed as {reason:?}: spec.disruption.budgets of NodePool {} allows {allowed} at a time now, with {used} leaving or not Ready.",
                 node.pool_name()
             ));
         }
-        reasons.extend(shortlist(&mut census, &allowances, index, self.now).protected.into_iter().map(refused));
+        reasons.extend(
+            shortlist(&mut census, &allowances, index, self.now).protected.into_iter().map(refused),
+        );
         if !census.candidates.is_empty() {
-            let ruling = Docket::new(census, allowances, index, self.policy, self.now).survey();
-            let is_alone = ruling.refusals.iter().any(|it| it.reason == Reason::Underutilized);
-            reasons.extend(ruling.refusals.into_iter().map(refused));
-            reasons.extend(
-                is_alone.then(|| "It may still go together with other nodes; `plan --live` shows such moves.".into()),
-            );
-            reasons.extend(ruling.moves.iter().map(|it| {
+            let result =
+                DisruptionSimulation::new(census, allowances, index, self.policy, self.now)
+                    .survey();
+            let is_alone = result.refusals.iter().any(|it| it.reason == Reason::Underutilized);
+            reasons.extend(result.refusals.into_iter().map(refused));
+            reasons.extend(is_alone.then(|| {
+                "It may still go together with other nodes; `plan --live` shows such moves.".into()
+            }));
+            reasons.extend(result.moves.iter().map(|it| {
                 format!(
                     "It can go as {:?}: {}. If it stays, its events say what the controller waits for.",
                     it.reason,

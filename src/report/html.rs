@@ -13,13 +13,18 @@ const STYLE: &str = include_str!("plan.css");
 /// The replicas of one workload share a colour.
 fn hue(pod: &NamespacedName) -> u32 {
     let workload = pod.name().rsplit_once('-').map_or(pod.name(), |(workload, _)| workload);
-    workload.bytes().fold(7u32, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into())).wrapping_mul(137) % 360
+    workload
+        .bytes()
+        .fold(7u32, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()))
+        .wrapping_mul(137)
+        % 360
 }
 
 fn bar(node: &NewNode, resource: &str) -> Markup {
     let pods: f64 = node.pod_requests.iter().map(|requests| node.share(requests, resource)).sum();
     let total = node.share(node.requests, resource);
-    let title = |pod, requests: &Resources| format!("{pod}: {} {resource}", requests.amount(resource));
+    let title =
+        |pod, requests: &Resources| format!("{pod}: {} {resource}", requests.amount(resource));
     html! {
         .resource {
             span { (resource) }

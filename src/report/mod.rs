@@ -87,18 +87,28 @@ impl<'a> Report<'a> {
             allocatable: &claim.allocatable,
             labels: &claim.labels,
             fallback_instance_types: claim.fallbacks.instance_types.get(1..).unwrap_or_default(),
-            pod_requests: claim.pods.iter().map(|pod| &snapshot.pods[*pod].shape.requests).collect(),
+            pod_requests: claim
+                .pods
+                .iter()
+                .map(|pod| &snapshot.pods[*pod].shape.requests)
+                .collect(),
         });
-        let mut existing_nodes: Vec<_> =
-            snapshot.nodes.iter().map(|it| ExistingNode { name: it.name(), pods: Vec::new() }).collect();
+        let mut existing_nodes: Vec<_> = snapshot
+            .nodes
+            .iter()
+            .map(|it| ExistingNode { name: it.name(), pods: Vec::new() })
+            .collect();
         for (pod, target) in &plan.placements {
             if let Target::Existing(node) = target {
                 existing_nodes[*node].pods.push(&snapshot.pods[*pod].name);
             }
         }
         existing_nodes.retain(|node| !node.pods.is_empty());
-        warnings
-            .extend(plan.empty_pools.iter().map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")));
+        warnings.extend(
+            plan.empty_pools
+                .iter()
+                .map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")),
+        );
         Self {
             node_claims: node_claims.collect(),
             existing_nodes,
@@ -117,7 +127,8 @@ impl<'a> Report<'a> {
 
     pub fn summary(&self) -> String {
         let pods = self.node_claims.iter().map(|node| node.pods.len()).sum();
-        let (nodes, hourly, monthly) = (self.node_claims.len(), self.price_per_hour.per_hour(), self.price_per_month);
+        let (nodes, hourly, monthly) =
+            (self.node_claims.len(), self.price_per_hour.per_hour(), self.price_per_month);
         format!(
             "{} for {}: {hourly:.3} per hour, {monthly:.2} per month",
             counted(nodes, "new node"),
@@ -128,7 +139,11 @@ impl<'a> Report<'a> {
     pub fn pods_on_existing_nodes(&self) -> Option<String> {
         let pods = self.existing_nodes.iter().map(|node| node.pods.len()).sum();
         (pods > 0).then(|| {
-            format!("{} on {}", counted(pods, "more pod"), counted(self.existing_nodes.len(), "existing node"))
+            format!(
+                "{} on {}",
+                counted(pods, "more pod"),
+                counted(self.existing_nodes.len(), "existing node")
+            )
         })
     }
 
@@ -141,11 +156,14 @@ impl<'a> Report<'a> {
 impl NewNode<'_> {
     /// The percentage of a resource that `requests` take of this node.
     pub fn share(&self, requests: &Resources, resource: &str) -> f64 {
-        100.0 * requests.amount(resource).0 as f64 / self.allocatable.amount(resource).0.max(1) as f64
+        100.0 * requests.amount(resource).0 as f64
+            / self.allocatable.amount(resource).0.max(1) as f64
     }
 }
 
 /// Keeps text from a file from moving the cursor or recolouring a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
+    text.chars()
+        .map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c })
+        .collect()
 }

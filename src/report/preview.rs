@@ -56,9 +56,15 @@ impl From<Preview> for Changes {
     fn from(Preview { drifted, steps, blocked, before, after, is_complete }: Preview) -> Self {
         let word = |reason: Reason| format!("{reason:?}");
         let moves = steps.into_iter().map(|step| Move {
-            reason: if let Motive::Disruption(reason) = step.motive { word(reason) } else { "Scaling".into() },
-            saving_per_hour: Price(step.price_removed.0 - step.added.iter().map(|(_, it)| it.price).sum::<Price>().0)
-                .per_hour(),
+            reason: if let Motive::Disruption(reason) = step.motive {
+                word(reason)
+            } else {
+                "Scaling".into()
+            },
+            saving_per_hour: Price(
+                step.price_removed.0 - step.added.iter().map(|(_, it)| it.price).sum::<Price>().0,
+            )
+            .per_hour(),
             removed: step.removed,
             pods_moved: step.pods,
             added: (step.added.into_iter())
@@ -90,20 +96,26 @@ impl From<Preview> for Changes {
 impl Changes {
     /// Headings with their lines. Empty ones are left out.
     pub fn sections(&self) -> Vec<(&'static str, Vec<String>)> {
-        let explained =
-            |all: &[Explained]| all.iter().map(|it| format!("{} ({}): {}", it.node, it.reason, it.message)).collect();
-        let moves = self.moves.iter().map(|Move { reason, removed, added, pods_moved, saving_per_hour }| {
-            let added = brief_list(added.iter().map(|node| format!("{} {}", node.instance_type, node.name)));
-            let parts =
-                [("remove", brief_list(removed)), ("add", added)].into_iter().filter(|(_, list)| !list.is_empty());
-            let parts: Vec<_> = parts.map(|(verb, list)| format!("{verb} {list}")).collect();
-            format!(
-                "{reason}: {}; {:+.3} per hour, {} moved",
-                parts.join("; "),
-                -saving_per_hour,
-                super::counted(*pods_moved, "pod")
-            )
-        });
+        let explained = |all: &[Explained]| {
+            all.iter().map(|it| format!("{} ({}): {}", it.node, it.reason, it.message)).collect()
+        };
+        let moves = self.moves.iter().map(
+            |Move { reason, removed, added, pods_moved, saving_per_hour }| {
+                let added = brief_list(
+                    added.iter().map(|node| format!("{} {}", node.instance_type, node.name)),
+                );
+                let parts = [("remove", brief_list(removed)), ("add", added)]
+                    .into_iter()
+                    .filter(|(_, list)| !list.is_empty());
+                let parts: Vec<_> = parts.map(|(verb, list)| format!("{verb} {list}")).collect();
+                format!(
+                    "{reason}: {}; {:+.3} per hour, {} moved",
+                    parts.join("; "),
+                    -saving_per_hour,
+                    super::counted(*pods_moved, "pod")
+                )
+            },
+        );
         let all: [(_, Vec<_>); 3] = [
             ("Nodes that drift", explained(&self.drifted)),
             ("Moves, in order", moves.collect()),
@@ -113,8 +125,13 @@ impl Changes {
     }
 
     pub fn summary(&self) -> String {
-        let (before, after) = (self.price_per_hour_before.per_hour(), self.price_per_hour_after.per_hour());
-        let when = if self.complete { "once the cluster has settled" } else { "where this preview stopped" };
+        let (before, after) =
+            (self.price_per_hour_before.per_hour(), self.price_per_hour_after.per_hour());
+        let when = if self.complete {
+            "once the cluster has settled"
+        } else {
+            "where this preview stopped"
+        };
         format!("All nodes of ours: {before:.3} per hour now, {after:.3} {when}")
     }
 }

@@ -15,26 +15,39 @@ pub(super) fn since(start: Timestamp, end: Timestamp) -> String {
     age(end.duration_since(start).as_secs().max(0).unsigned_abs())
 }
 
-fn table<T, const N: usize>(headers: [&str; N], items: &[T], row: impl Fn(&T) -> [String; N]) -> Option<String> {
+fn table<T, const N: usize>(
+    headers: [&str; N],
+    items: &[T],
+    row: impl Fn(&T) -> [String; N],
+) -> Option<String> {
     (!items.is_empty()).then(|| columns(headers, items.iter().map(row)))
 }
 
 pub fn render(status: &Status, now: Timestamp) -> String {
     let (percent, price) = (|share: u32| format!("{share}%"), |price: f64| format!("{price:.3}"));
-    let pools =
-        table(["NODEPOOL", " NODES", " CPU", " MEMORY", " PRICE/H", "LIMITS", "STATE"], &status.node_pools, |pool| {
+    let pools = table(
+        ["NODEPOOL", " NODES", " CPU", " MEMORY", " PRICE/H", "LIMITS", "STATE"],
+        &status.node_pools,
+        |pool| {
             [
                 pool.name.to_string(),
                 pool.nodes.to_string(),
                 percent(pool.fullness.cpu_percent),
                 percent(pool.fullness.memory_percent),
                 price(pool.price_per_hour),
-                brief_list(pool.limits.iter().map(|(it, limit)| format!("{}/{limit} {it}", pool.usage.amount(it)))),
+                brief_list(
+                    pool.limits
+                        .iter()
+                        .map(|(it, limit)| format!("{}/{limit} {it}", pool.usage.amount(it))),
+                ),
                 pool.problem.clone().unwrap_or("Ready".into()),
             ]
-        });
-    let headers =
-        ["NODE", "NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H", " AGE", "STATE"];
+        },
+    );
+    let headers = [
+        "NODE", "NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H",
+        " AGE", "STATE",
+    ];
     let nodes = table(headers, &status.nodes, |node| {
         [
             node.name.to_string(),
@@ -47,23 +60,50 @@ pub fn render(status: &Status, now: Timestamp) -> String {
             percent(node.fullness.memory_percent),
             price(node.price_per_hour),
             since(node.created_at, now),
-            format!("{}{}", if node.ready { "Ready" } else { "NotReady" }, if node.drifted { ",Drifted" } else { "" }),
+            format!(
+                "{}{}",
+                if node.ready { "Ready" } else { "NotReady" },
+                if node.drifted { ",Drifted" } else { "" }
+            ),
         ]
     });
-    let launches = table(["LAUNCHING", "OFFERING", "STAGE", " AGE", "WAITS FOR"], &status.launches, |it| {
-        let awaited = it.cloud_error.as_ref().unwrap_or(&it.waits_for).clone();
-        [it.node_claim.to_string(), it.offering.clone(), it.stage.as_str().into(), since(it.created_at, now), awaited]
-    });
-    let disruptions = table(["LEAVING", "OFFERING", "REASON", " FOR", "DETAIL"], &status.disruptions, |it| {
-        let lasted = it.since.map(|start| since(start, now)).unwrap_or_default();
-        [it.node_claim.to_string(), it.offering.clone(), it.reason.to_string(), lasted, it.detail.clone()]
-    });
+    let launches =
+        table(["LAUNCHING", "OFFERING", "STAGE", " AGE", "WAITS FOR"], &status.launches, |it| {
+            let awaited = it.cloud_error.as_ref().unwrap_or(&it.waits_for).clone();
+            [
+                it.node_claim.to_string(),
+                it.offering.clone(),
+                it.stage.as_str().into(),
+                since(it.created_at, now),
+                awaited,
+            ]
+        });
+    let disruptions =
+        table(["LEAVING", "OFFERING", "REASON", " FOR", "DETAIL"], &status.disruptions, |it| {
+            let lasted = it.since.map(|start| since(start, now)).unwrap_or_default();
+            [
+                it.node_claim.to_string(),
+                it.offering.clone(),
+                it.reason.to_string(),
+                lasted,
+                it.detail.clone(),
+            ]
+        });
     let ruled_out = table(["RULED OUT", " NEXT TRY", "REASON"], &status.ruled_out, |it| {
-        [it.offerings.clone(), it.until.map(|end| since(now, end)).unwrap_or_default(), it.reason.clone()]
+        [
+            it.offerings.clone(),
+            it.until.map(|end| since(now, end)).unwrap_or_default(),
+            it.reason.clone(),
+        ]
     });
-    let problem = status.problem.as_ref().map(|why| styled(BAD, &format!("Nothing is launched or removed: {why}")));
-    let pools =
-        pools.or(status.problem.is_none().then(|| "There is no NodePool; `karpenter-capi init` prints one.".into()));
+    let problem = status
+        .problem
+        .as_ref()
+        .map(|why| styled(BAD, &format!("Nothing is launched or removed: {why}")));
+    let pools = pools.or(status
+        .problem
+        .is_none()
+        .then(|| "There is no NodePool; `karpenter-capi init` prints one.".into()));
     let summary = format!(
         "{} of ours at {} per hour, {}, {}",
         counted(status.nodes.len(), "node"),
@@ -76,11 +116,22 @@ pub fn render(status: &Status, now: Timestamp) -> String {
 }
 
 pub fn render_fleet(fleet: &BTreeMap<NamespacedName, Status>) -> String {
-    let headers =
-        ["CLUSTER", " POOLS", " NODES", " PRICE/H", " PENDING", " LAUNCHING", " LEAVING", " RULED OUT", "STATE"];
+    let headers = [
+        "CLUSTER",
+        " POOLS",
+        " NODES",
+        " PRICE/H",
+        " PENDING",
+        " LAUNCHING",
+        " LEAVING",
+        " RULED OUT",
+        "STATE",
+    ];
     let rows = fleet.iter().map(|(name, it)| {
         let of_pool = || {
-            it.node_pools.iter().find_map(|pool| Some(format!("NodePool {}: {}", pool.name, pool.problem.as_ref()?)))
+            it.node_pools.iter().find_map(|pool| {
+                Some(format!("NodePool {}: {}", pool.name, pool.problem.as_ref()?))
+            })
         };
         [
             name.to_string(),

@@ -14,14 +14,24 @@ pub fn styled(style: Style, text: &str) -> String {
 }
 
 /// A header that starts with a space is of a column of figures.
-pub fn columns<const N: usize>(headers: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn columns<const N: usize>(
+    headers: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table.set_header(headers.map(str::trim_start));
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(if cell.is_empty() { "-" } else { &cell }))));
+    table.add_rows(
+        rows.into_iter()
+            .map(|row| row.map(|cell| printable(if cell.is_empty() { "-" } else { &cell }))),
+    );
     for (column, header) in table.column_iter_mut().zip(headers) {
         column.set_padding((0, 2));
-        column.set_cell_alignment(if header.starts_with(' ') { CellAlignment::Right } else { CellAlignment::Left });
+        column.set_cell_alignment(if header.starts_with(' ') {
+            CellAlignment::Right
+        } else {
+            CellAlignment::Left
+        });
     }
     let text = table.trim_fmt();
     let (head, body) = text.split_once('\n').unwrap_or((&text, ""));

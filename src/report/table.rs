@@ -7,7 +7,8 @@ use super::{Report, counted, printable, style::columns};
 pub fn render(report: &Report) -> String {
     let (mut table, mut lines) = (String::new(), Vec::new());
     if !report.node_claims.is_empty() {
-        let headers = ["NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H"];
+        let headers =
+            ["NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H"];
         let rows = report.node_claims.iter().map(|node| {
             [
                 node.node_pool.to_string(),

@@ -35,7 +35,7 @@ use super::{
 
 /// An input can be a page of facts, so this also bounds the memory of a first list.
 const QUEUE: usize = 128;
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each pass takes a thread and some memory. No cluster takes more than one of these.
 static PASSES: Semaphore = Semaphore::const_new(4);
 /// Likewise for plans, of which no cluster has more than four under way.
@@ -67,7 +67,8 @@ impl Driver {
         tenure: Arc<Tenure>,
         shared: Option<Arc<SharedWatches>>,
     ) -> Self {
-        let (events, writer) = events::start(Server::new(&connection.workload, connection.rate), tenure.clone());
+        let (events, writer) =
+            events::start(Server::new(&connection.workload, connection.rate), tenure.clone());
         let mut driver = Self {
             engine: Engine::new(settings, super::entropy()),
             servers: Servers::new(&connection),
@@ -100,17 +101,24 @@ impl Driver {
     }
 
     /// It runs for as long as the driver exists.
-    pub fn spawn(&mut self, task: impl Future<Output = Result<()>> + Send + 'static) -> AbortHandle {
+    pub fn spawn(
+        &mut self,
+        task: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> AbortHandle {
         self.background.spawn(task.in_current_span())
     }
 
     /// Runs until `observe` returns something. It may be dropped and called again.
-    pub async fn drive<T>(&mut self, mut observe: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+    pub async fn drive<T>(
+        &mut self,
+        mut observe: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<T> {
         loop {
             let turn = PASSES.acquire().await;
             let now = self.now();
             // A large cluster's pass must not hold up the Leases, or the other clusters.
-            let effects = tokio::task::block_in_place(|| self.engine.handle(self.received.drain(..), now));
+            let effects =
+                tokio::task::block_in_place(|| self.engine.handle(self.received.drain(..), now));
             drop(turn);
             effects.into_iter().for_each(|effect| self.carry_out(effect));
             if let Some(result) = observe(&mut self.engine) {
@@ -137,14 +145,18 @@ impl Driver {
     }
 
     fn watch(&mut self, source: Source) -> AbortHandle {
-        let cluster = self.servers.cluster.get().filter(|_| !source.is_in_workload_cluster()).cloned();
+        let cluster =
+            self.servers.cluster.get().filter(|_| !source.is_in_workload_cluster()).cloned();
         let is_many = source == Source::machines() || matches!(source, Source::Infrastructure(_));
-        if let (Some(shared), Some(cluster), false) = (self.shared.clone(), cluster.clone(), is_many) {
+        if let (Some(shared), Some(cluster), false) =
+            (self.shared.clone(), cluster.clone(), is_many)
+        {
             return self.spawn(shared.relay(source, cluster, self.inputs()).map(Ok));
         }
         // Of Machines and infrastructure machines, only this Cluster's and only ours.
         let own = cluster.as_ref().filter(|_| is_many);
-        let selector = own.map(|it| format!("{},{}={}", keys::NODE_CLAIM_UID, keys::CLUSTER_NAME, it.name()));
+        let selector =
+            own.map(|it| format!("{},{}={}", keys::NODE_CLAIM_UID, keys::CLUSTER_NAME, it.name()));
         let watcher = Watcher {
             server: self.servers.of(&source).clone(),
             source,
@@ -163,7 +175,9 @@ impl Driver {
                 let task = self.watch(source.clone());
                 self.watches.insert(source, task);
             }
-            Effect::Unwatch(source) => self.watches.remove(&source).iter().for_each(AbortHandle::abort),
+            Effect::Unwatch(source) => {
+                self.watches.remove(&source).iter().for_each(AbortHandle::abort)
+            }
             Effect::Call(subject, call) => {
                 let tenure = self.tenure.clone();
                 let make = async move {
@@ -172,13 +186,13 @@ impl Driver {
                 };
                 self.calls.spawn(make.in_current_span());
             }
-            Effect::Job(job) => {
+            Effect::PlannerTask(job) => {
                 self.spawn(async move {
                     let (turn, started) = (JOBS.acquire().await, Instant::now());
                     let finished = tokio::task::spawn_blocking(move || job.run()).await?;
                     drop(turn);
                     tracing::debug!(took = ?started.elapsed(), "{}", finished.task().done());
-                    _ = inputs.send(Input::Finished(Box::new(finished))).await;
+                    _ = inputs.send(Input::PlannerResult(Box::new(finished))).await;
                     Ok(())
                 });
             }
@@ -193,6 +207,9 @@ impl Driver {
     /// Lets calls in flight land, so that the next leader sees them.
     pub async fn finish(mut self) {
         self.inputs.1.close();
-        _ = tokio::time::timeout(SHUTDOWN_PATIENCE, async { while self.calls.join_next().await.is_some() {} }).await;
+        _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, async {
+            while self.calls.join_next().await.is_some() {}
+        })
+        .await;
     }
 }

@@ -1,6 +1,8 @@
 //! Reading clusters as they change, for `status`. Nothing is written.
 
-use std::{collections::BTreeMap, convert::Infallible, ops::ControlFlow, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, convert::Infallible, ops::ControlFlow, sync::Arc, time::Duration,
+};
 
 use anyhow::{Context, Result};
 use karpenter_capi_core::model::names::NamespacedName;
@@ -31,9 +33,9 @@ fn unread(why: String) -> Status {
 }
 
 fn status(engine: &Engine, settings: &Settings) -> Option<Status> {
-    let (index, obstacle) = engine.outlook()?;
+    let (index, not_ready) = engine.outlook()?;
     let status = Asking { index, policy: &settings.policy, now: jiff::Timestamp::now() }.status();
-    Some(Status { problem: obstacle.map(|it| it.message), ..status })
+    Some(Status { problem: not_ready.map(|it| it.message), ..status })
 }
 
 async fn follow<B>(
@@ -78,7 +80,12 @@ impl Followed {
             loop {
                 let attempt = async {
                     let connection = fleet::connect(&management, &cluster, Rate::default()).await?;
-                    let driver = Driver::new(connection, settings.clone(), Arc::default(), Some(watches.clone()));
+                    let driver = Driver::new(
+                        connection,
+                        settings.clone(),
+                        Arc::default(),
+                        Some(watches.clone()),
+                    );
                     let publish = |it| {
                         _ = publisher.send(Some(it));
                         ControlFlow::<Infallible>::Continue(())
@@ -107,22 +114,29 @@ pub async fn fleet<B>(
     mut show: impl FnMut(BTreeMap<NamespacedName, Status>) -> ControlFlow<B>,
 ) -> Result<B> {
     let server = Server::new(&management, Rate::default());
-    let (mirrors, watches) =
-        (options.select(&server).await?, SharedWatches::new(&server, options.namespaces.is_empty()));
+    let (mirrors, watches) = (
+        options.select(&server).await?,
+        SharedWatches::new(&server, options.namespaces.is_empty()),
+    );
     let (mut followed, mut has_shown) = (BTreeMap::new(), false);
     loop {
         sleep(INTERVAL).await;
         let clusters = match fleet::read(&mirrors) {
             Ok(Some(clusters)) => clusters,
-            Err(obstacle) if !has_shown => return Err(obstacle).context("cannot list the Clusters"),
+            Err(not_ready) if !has_shown => {
+                return Err(not_ready).context("cannot list the Clusters");
+            }
             _ => continue,
         };
         followed.retain(|key, _| clusters.contains_key(key));
         for key in clusters.into_keys() {
-            let start = || Followed::start(management.clone(), key.clone(), settings.clone(), watches.clone());
+            let start = || {
+                Followed::start(management.clone(), key.clone(), settings.clone(), watches.clone())
+            };
             followed.entry(key.clone()).or_insert_with(start);
         }
-        let all: Option<_> = followed.iter().map(|(key, it)| Some((key.clone(), it.latest()?))).collect();
+        let all: Option<_> =
+            followed.iter().map(|(key, it)| Some((key.clone(), it.latest()?))).collect();
         has_shown |= all.is_some();
         if let Some(ControlFlow::Break(outcome)) = all.map(&mut show) {
             return Ok(outcome);

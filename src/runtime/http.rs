@@ -13,8 +13,8 @@ use axum::{Router, body::Body, extract::State, response::IntoResponse, routing::
 use http::{StatusCode, header};
 use karpenter_capi_core::model::names::NamespacedName;
 use karpenter_capi_engine::{
-    Vitals,
-    job::Task,
+    EngineStatus,
+    job::PlannerTaskKind,
     metrics::{Metric, Readings, Scrape},
 };
 use tokio::{net::TcpListener, sync::oneshot, time::Instant};
@@ -22,11 +22,11 @@ use tokio::{net::TcpListener, sync::oneshot, time::Instant};
 use super::driver::Probe;
 
 /// A cluster whose engine is busy for longer gives only its vitals. Prometheus waits for 10 s.
-const SCRAPE_PATIENCE: Duration = Duration::from_secs(5);
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Posted {
-    vitals: Vitals,
+    status: EngineStatus,
     probe: Option<Probe>,
     unsynced_since: Option<Instant>,
 }
@@ -41,10 +41,15 @@ pub struct Published {
 }
 
 impl Published {
-    pub fn post(&mut self, cluster: Option<NamespacedName>, vitals: Vitals, probe: Option<&Probe>) {
+    pub fn post(
+        &mut self,
+        cluster: Option<NamespacedName>,
+        status: EngineStatus,
+        probe: Option<&Probe>,
+    ) {
         let before = self.clusters.get(&cluster).and_then(|posted| posted.unsynced_since);
-        let unsynced_since = (!vitals.is_synced).then(|| before.unwrap_or_else(Instant::now));
-        self.clusters.insert(cluster, Posted { vitals, probe: probe.cloned(), unsynced_since });
+        let unsynced_since = (!status.is_synced).then(|| before.unwrap_or_else(Instant::now));
+        self.clusters.insert(cluster, Posted { status, probe: probe.cloned(), unsynced_since });
     }
 }
 
@@ -60,25 +65,36 @@ impl Board {
 async fn ready(State(board): State<Board>) -> (StatusCode, &'static str) {
     match board.edit().is_ready {
         true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "the watches are not synced; the log says why\n"),
+        false => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the watches are not synced; the log says why\n")
+        }
     }
 }
 
 impl Posted {
     async fn read(self) -> Readings {
-        let Self { vitals, probe, unsynced_since } = self;
+        let Self { status, probe, unsynced_since } = self;
         let ask = async {
             let (asker, answer) = oneshot::channel();
             probe?.send(asker).await.ok()?;
             answer.await.ok()
         };
-        let mut readings = tokio::time::timeout(SCRAPE_PATIENCE, ask).await.ok().flatten().unwrap_or_default();
+        let mut readings =
+            tokio::time::timeout(SCRAPE_TIMEOUT, ask).await.ok().flatten().unwrap_or_default();
         let meter = &mut readings.meter;
-        meter.add(Metric::Synced, &[], vitals.is_synced.into());
-        meter.add(Metric::UnsyncedTime, &[], unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64()));
-        meter.add(Metric::NodeCount, &[], vitals.nodes as f64);
-        meter.add(Metric::UnschedulablePods, &[Task::Provision.controller()], vitals.unschedulable_pods as f64);
-        for deletion in vitals.deletions.iter() {
+        meter.add(Metric::Synced, &[], status.is_synced.into());
+        meter.add(
+            Metric::UnsyncedTime,
+            &[],
+            unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64()),
+        );
+        meter.add(Metric::NodeCount, &[], status.nodes as f64);
+        meter.add(
+            Metric::UnschedulablePods,
+            &[PlannerTaskKind::Provision.controller()],
+            status.unschedulable_pods as f64,
+        );
+        for deletion in status.deletions.iter() {
             let age = jiff::Timestamp::now().duration_since(deletion.since).as_secs();
             meter.add(Metric::DeletionAge, &[deletion.kind, &deletion.name], age as f64);
         }
@@ -87,8 +103,10 @@ impl Posted {
 }
 
 async fn metrics(State(board): State<Board>) -> impl IntoResponse {
-    let (Published { clusters, fleet_size, .. }, mut own) = (board.edit().clone(), Readings::default());
-    let architecture = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
+    let (Published { clusters, fleet_size, .. }, mut own) =
+        (board.edit().clone(), Readings::default());
+    let architecture =
+        std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
     own.meter.count(Metric::BuildInfo, &[env!("CARGO_PKG_VERSION"), &architecture]);
     fleet_size.into_iter().for_each(|size| own.meter.add(Metric::FleetClusters, &[], size as f64));
     let read = async |(name, posted): (Option<NamespacedName>, Posted)| {
@@ -97,7 +115,10 @@ async fn metrics(State(board): State<Board>) -> impl IntoResponse {
     let mut all = futures::future::join_all(clusters.into_iter().map(read)).await;
     all.push((String::new(), own));
     let pieces = futures::stream::iter(Scrape(all).into_pieces().map(Ok::<_, Infallible>));
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], Body::from_stream(pieces))
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        Body::from_stream(pieces),
+    )
 }
 
 pub async fn serve(health: SocketAddr, metrics_address: SocketAddr, board: &Board) -> Result<()> {

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
         path::merge,
     },
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
@@ -48,7 +48,8 @@ pub struct Sighting {
 impl Sighting {
     /// `None` once it has been released, or has expired.
     pub fn holder(&self) -> Option<&str> {
-        let duration = self.spec["leaseDurationSeconds"].as_u64().map_or(DURATION, Duration::from_secs);
+        let duration =
+            self.spec["leaseDurationSeconds"].as_u64().map_or(DURATION, Duration::from_secs);
         text(&self.spec["holderIdentity"]).filter(|_| self.since.elapsed() < duration)
     }
 }
@@ -72,7 +73,14 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(server: &Arc<Server>, key: NamespacedName, identity: &str, metadata: Value) -> Self {
-        Self { server: server.clone(), key, identity: identity.into(), metadata, rival: None, written: None }
+        Self {
+            server: server.clone(),
+            key,
+            identity: identity.into(),
+            metadata,
+            rival: None,
+            written: None,
+        }
     }
 
     /// The Cluster owns it, so that it goes with the Cluster.
@@ -82,8 +90,11 @@ impl Lease {
         Self::new(server, key_for(&cluster.metadata.namespaced_name()), identity, metadata)
     }
 
-    async fn send(&self, method: Method, body: Option<&Value>) -> Result<Value, Failure> {
-        let mut path = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", escaped(self.key.namespace()));
+    async fn send(&self, method: Method, body: Option<&Value>) -> Result<Value, ApiError> {
+        let mut path = format!(
+            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+            escaped(self.key.namespace())
+        );
         if method != Method::POST {
             path = format!("{path}/{}", escaped(self.key.name()));
         }
@@ -91,18 +102,20 @@ impl Lease {
         serde_json::from_str(&answer).map_err(unanswered)
     }
 
-    async fn read(&self) -> Result<Value, Failure> {
+    async fn read(&self) -> Result<Value, ApiError> {
         match self.send(Method::GET, None).await {
-            Err(Failure { code: Some(404), .. }) => Ok(Value::Null),
+            Err(ApiError { code: Some(404), .. }) => Ok(Value::Null),
             read => read,
         }
     }
 
-    async fn write(&mut self, mut lease: Value) -> Result<Standing, Failure> {
+    async fn write(&mut self, mut lease: Value) -> Result<Standing, ApiError> {
         let (asked, now) = (Instant::now(), MicroTime(jiff::Timestamp::now()));
         let method = if lease.is_null() { Method::POST } else { Method::PUT };
         if lease["spec"]["holderIdentity"] != self.identity {
-            let transitions = lease["spec"]["leaseTransitions"].as_i64().map_or(0, |count| count.saturating_add(1));
+            let transitions = lease["spec"]["leaseTransitions"]
+                .as_i64()
+                .map_or(0, |count| count.saturating_add(1));
             let spec = json!({"holderIdentity": self.identity, "acquireTime": now, "leaseTransitions": transitions});
             merge(&mut lease, &json!({"metadata": self.metadata, "spec": spec}));
         }
@@ -113,17 +126,19 @@ impl Lease {
     }
 
     /// Takes or renews it. If anyone has had it since we last did, or it was deleted, that is said once first.
-    pub async fn claim(&mut self) -> Result<Standing, Failure> {
+    pub async fn claim(&mut self) -> Result<Standing, ApiError> {
         if let Some(written) = self.written.clone() {
             match self.write(written).await {
-                Err(Failure { code: Some(404 | 409), .. }) => {}
+                Err(ApiError { code: Some(404 | 409), .. }) => {}
                 outcome => return outcome,
             }
         }
         let found = self.read().await?;
         if found["spec"]["holderIdentity"] != self.identity {
             // Deleting a Lease does not stop its holder at once.
-            if !found.is_null() && self.rival.as_ref().is_none_or(|rival| rival.spec != found["spec"]) {
+            if !found.is_null()
+                && self.rival.as_ref().is_none_or(|rival| rival.spec != found["spec"])
+            {
                 self.rival = Some(Sighting { spec: found["spec"].clone(), since: Instant::now() });
             }
             let holder = self.rival.as_ref().and_then(Sighting::holder);
@@ -132,7 +147,9 @@ impl Lease {
             }
         }
         match self.write(found).await {
-            Err(Failure { code: Some(409), .. }) if self.written.is_none() => Ok(Standing::HeldBy("another".into())),
+            Err(ApiError { code: Some(409), .. }) if self.written.is_none() => {
+                Ok(Standing::HeldBy("another".into()))
+            }
             outcome => outcome,
         }
     }
@@ -186,9 +203,11 @@ impl Lease {
                 found["spec"]["holderIdentity"].take();
                 lease.send(Method::PUT, Some(&found)).await?;
             }
-            Ok::<_, Failure>(())
+            Ok::<_, ApiError>(())
         };
-        if self.written.take().is_some() && give_up(self).await.is_err_and(|why| why.code != Some(404)) {
+        if self.written.take().is_some()
+            && give_up(self).await.is_err_and(|why| why.code != Some(404))
+        {
             tracing::warn!(lease = %self.key, "could not release the lease; it will expire");
         }
     }

@@ -50,7 +50,10 @@ impl Election {
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // The allocator keeps memory for each thread, and work goes round all that a burst has left.
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(2).thread_keep_alive(Duration::from_millis(20)).on_thread_park(memory::give_back);
+    builder
+        .worker_threads(2)
+        .thread_keep_alive(Duration::from_millis(20))
+        .on_thread_park(memory::give_back);
     let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A plan or a download that is still running is of no use now.
@@ -61,9 +64,15 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 /// Listens from now on, and ends at the first signal to stop.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    let mut signals =
-        kinds.into_iter().map(signal).collect::<Result<Vec<_>, _>>().context("cannot listen for signals")?;
-    Ok(async move { _ = futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await })
+    let mut signals = kinds
+        .into_iter()
+        .map(signal)
+        .collect::<Result<Vec<_>, _>>()
+        .context("cannot listen for signals")?;
+    Ok(async move {
+        _ = futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv())))
+            .await
+    })
 }
 
 pub fn entropy() -> u64 {

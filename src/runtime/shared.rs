@@ -11,13 +11,13 @@ use karpenter_capi_core::{
         meta::Version,
     },
     capi::{
-        Obstacle,
+        NotReady,
         inventory::{Document, text},
     },
     model::names::NamespacedName,
     state::fact::{Fact, Row},
 };
-use karpenter_capi_engine::protocol::{Input, Sight};
+use karpenter_capi_engine::protocol::{Input, WatchEvent};
 use tokio::{
     sync::{mpsc, watch},
     time::Instant,
@@ -38,7 +38,7 @@ pub struct Entry {
 pub struct Table {
     pub entries: BTreeMap<NamespacedName, Entry>,
     /// `None` until the first list has succeeded or failed.
-    pub state: Option<Result<Version, Obstacle>>,
+    pub state: Option<Result<Version, NotReady>>,
 }
 
 impl Table {
@@ -47,25 +47,35 @@ impl Table {
             Row::Document(document) => Some(Entry { document, version, since: Instant::now() }),
             _ => None,
         };
-        let old = self.entries.get(&key).filter(|old| new.as_ref().is_none_or(|new| new.document == old.document));
+        let old = self
+            .entries
+            .get(&key)
+            .filter(|old| new.as_ref().is_none_or(|new| new.document == old.document));
         Some((key.clone(), old.cloned().or(new)?))
     }
 
     /// Returns whether anything changed. A list is gathered in `listed`, and shown only once it is whole.
-    fn take(&mut self, sight: Sight, listed: &mut BTreeMap<NamespacedName, Entry>) -> bool {
+    fn take(&mut self, sight: WatchEvent, listed: &mut BTreeMap<NamespacedName, Entry>) -> bool {
         match sight {
-            Sight::ListStarted => listed.clear(),
-            Sight::Listed(facts) => listed.extend(facts.into_iter().filter_map(|fact| self.entry_for(fact))),
-            Sight::ListFinished(version) => {
+            WatchEvent::ListStarted => listed.clear(),
+            WatchEvent::Listed(facts) => {
+                listed.extend(facts.into_iter().filter_map(|fact| self.entry_for(fact)))
+            }
+            WatchEvent::ListFinished(version) => {
                 (self.entries, self.state) = (std::mem::take(listed), Some(Ok(version)));
                 return true;
             }
-            Sight::Changed(fact) => {
+            WatchEvent::Changed(fact) => {
                 let Some((key, new)) = self.entry_for(*fact) else { return false };
-                return self.entries.insert(key, new.clone()).is_none_or(|old| old.version != new.version);
+                return self
+                    .entries
+                    .insert(key, new.clone())
+                    .is_none_or(|old| old.version != new.version);
             }
-            Sight::Deleted(key, _) => return self.entries.remove(&key).is_some(),
-            Sight::Unreadable(obstacle) => return self.state.replace(Err(obstacle.clone())) != Some(Err(obstacle)),
+            WatchEvent::Deleted(key, _) => return self.entries.remove(&key).is_some(),
+            WatchEvent::Unreadable(not_ready) => {
+                return self.state.replace(Err(not_ready.clone())) != Some(Err(not_ready));
+            }
         }
         false
     }
@@ -79,16 +89,23 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn start(server: &Arc<Server>, source: Source, namespace: &str, selector: &str) -> Self {
-        let ((sights, mut received), (publisher, table)) = (mpsc::channel(4), watch::channel(Table::default()));
+        let ((sights, mut received), (publisher, table)) =
+            (mpsc::channel(4), watch::channel(Table::default()));
         let (server, namespace, selector) = (server.clone(), namespace.into(), selector.into());
-        let watcher = Watcher { source, server, namespace, selector, sights, wrap: |_, sight| sight };
+        let watcher =
+            Watcher { source, server, namespace, selector, sights, wrap: |_, sight| sight };
         let fill = async move {
             let mut listed = BTreeMap::new();
             while let Some(sight) = received.recv().await {
                 publisher.send_if_modified(|table| table.take(sight, &mut listed));
             }
         };
-        Self { table, _task: AbortOnDropHandle::new(tokio::spawn(async { _ = tokio::join!(watcher.run(), fill) })) }
+        Self {
+            table,
+            _task: AbortOnDropHandle::new(tokio::spawn(async {
+                _ = tokio::join!(watcher.run(), fill)
+            })),
+        }
     }
 }
 
@@ -117,14 +134,20 @@ impl SharedWatches {
         let mut mirrors = self.mirrors.lock().unwrap_or_else(PoisonError::into_inner);
         mirrors.retain(|_, mirror| mirror.strong_count() > 0);
         let known = mirrors.entry((source.clone(), namespace.into())).or_default();
-        let mirror =
-            known.upgrade().unwrap_or_else(|| Mirror::start(&self.server, source.clone(), namespace, "").into());
+        let mirror = known
+            .upgrade()
+            .unwrap_or_else(|| Mirror::start(&self.server, source.clone(), namespace, "").into());
         *known = Arc::downgrade(&mirror);
         mirror
     }
 
     /// Gives one cluster's engine its part of a kind, as a fresh list whenever that changes.
-    pub async fn relay(self: Arc<Self>, source: Source, cluster: NamespacedName, inputs: mpsc::Sender<Input>) {
+    pub async fn relay(
+        self: Arc<Self>,
+        source: Source,
+        cluster: NamespacedName,
+        inputs: mpsc::Sender<Input>,
+    ) {
         let mirror = self.mirror(&source, cluster.namespace());
         let (mut table, mut sent) = (mirror.table.clone(), None);
         loop {
@@ -140,10 +163,15 @@ impl SharedWatches {
                 };
                 (state.clone(), own.map(fact).collect::<Vec<_>>())
             };
-            let seen = Some((state.clone(), facts.iter().map(|fact| fact.version).collect::<Vec<_>>()));
+            let seen =
+                Some((state.clone(), facts.iter().map(|fact| fact.version).collect::<Vec<_>>()));
             let sights = match state.filter(|_| seen != sent) {
-                Some(Ok(version)) => vec![Sight::ListStarted, Sight::Listed(facts), Sight::ListFinished(version)],
-                Some(Err(obstacle)) => vec![Sight::Unreadable(obstacle)],
+                Some(Ok(version)) => vec![
+                    WatchEvent::ListStarted,
+                    WatchEvent::Listed(facts),
+                    WatchEvent::ListFinished(version),
+                ],
+                Some(Err(not_ready)) => vec![WatchEvent::Unreadable(not_ready)],
                 None => Vec::new(),
             };
             for sight in sights {

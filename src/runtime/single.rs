@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use karpenter_capi_core::{capi::Obstacle, model::names::NamespacedName, state::fact::Row};
+use karpenter_capi_core::{capi::NotReady, model::names::NamespacedName, state::fact::Row};
 use karpenter_capi_engine::{
-    Pairing, Settings,
-    protocol::{Failure, Input, LeaseState},
+    ClusterMatch, Settings,
+    protocol::{ApiError, Input, LeaseState},
 };
 use serde_json::json;
 use tokio::{
@@ -39,12 +39,14 @@ impl ClusterLease {
         Self { servers: servers.clone(), identity, lease: None }
     }
 
-    pub async fn claim(&mut self) -> Result<Standing, Failure> {
+    pub async fn claim(&mut self) -> Result<Standing, ApiError> {
         let lease = match &mut self.lease {
             Some(lease) => lease,
             none => {
                 let management = &self.servers.management;
-                let Row::Document(cluster) = management.read_cluster(self.servers.cluster()?).await?.row else {
+                let Row::Document(cluster) =
+                    management.read_cluster(self.servers.cluster()?).await?.row
+                else {
                     return Err(unanswered("the Cluster cannot be read"));
                 };
                 none.insert(Lease::of_cluster(management, &cluster, &self.identity))
@@ -60,14 +62,15 @@ impl ClusterLease {
     }
 
     /// What the engine is to know of an attempt that failed. A term that is still running outlasts one.
-    fn after_failure(failure: &Failure, tenure: &Tenure) -> LeaseState {
+    fn after_failure(failure: &ApiError, tenure: &Tenure) -> LeaseState {
         let message = format!("the Cluster's Lease cannot be taken: {}", failure.message);
         match failure.code {
             _ if tenure.grants(Right::Act).is_ok() => LeaseState::Held,
-            Some(403) => {
-                LeaseState::Denied(Obstacle::new("LeaseNotHeld", format!("{message}; apply config/rbac.yaml")))
-            }
-            _ => LeaseState::OutOfReach(Obstacle::new("LeaseNotHeld", message)),
+            Some(403) => LeaseState::Denied(NotReady::new(
+                "LeaseNotHeld",
+                format!("{message}; apply config/rbac.yaml"),
+            )),
+            _ => LeaseState::OutOfReach(NotReady::new("LeaseNotHeld", message)),
         }
     }
 
@@ -76,18 +79,25 @@ impl ClusterLease {
         let (mut is_leading, mut last_state, mut last_holder) = (false, None, None);
         let group = self.identity.clone();
         loop {
-            let Ok(pairing) = link.pairing.wait_for(|it| *it != Pairing::Unknown).await.map(|it| it.clone()) else {
+            let Ok(cluster_match) = link
+                .cluster_match
+                .wait_for(|it| *it != ClusterMatch::Unknown)
+                .await
+                .map(|it| it.clone())
+            else {
                 return;
             };
             // Replicas hold the Lease under one name, so a new leader does not wait for it a second time. Those of
             // another workload cluster must have another.
-            if let (Pairing::Right(uid), None) = (&pairing, &self.lease) {
-                self.identity =
-                    format!("{group}/{}", uid.as_ref().map_or_else(lease::own_identity, ToString::to_string));
+            if let (ClusterMatch::Right(uid), None) = (&cluster_match, &self.lease) {
+                self.identity = format!(
+                    "{group}/{}",
+                    uid.as_ref().map_or_else(lease::own_identity, ToString::to_string)
+                );
             }
-            let state = match pairing {
+            let state = match cluster_match {
                 // Holding it would keep the Cluster's own controller out.
-                Pairing::Wrong(mismatch) => {
+                ClusterMatch::Wrong(mismatch) => {
                     tenure.set(Right::Act, None);
                     self.release().await;
                     LeaseState::Denied(mismatch)
@@ -115,7 +125,9 @@ impl ClusterLease {
             };
             if last_state.replace(state.clone()).as_ref() != Some(&state) {
                 if let LeaseState::Denied(why) | LeaseState::OutOfReach(why) = &state {
-                    tracing::warn!("without the Cluster's lease nothing is launched or removed: {why}");
+                    tracing::warn!(
+                        "without the Cluster's lease nothing is launched or removed: {why}"
+                    );
                 }
                 _ = link.news.send(Input::Lease(state.clone()));
             }
@@ -130,12 +142,17 @@ impl ClusterLease {
 
 /// Between the Leases and the engine.
 struct Link {
-    pairing: watch::Receiver<Pairing>,
+    cluster_match: watch::Receiver<ClusterMatch>,
     /// Unbounded, since an engine that is busy listing must not delay a renewal.
     news: mpsc::UnboundedSender<Input>,
 }
 
-async fn lead(election: &mut Option<Lease>, cluster: &mut ClusterLease, tenure: &Tenure, mut link: Link) {
+async fn lead(
+    election: &mut Option<Lease>,
+    cluster: &mut ClusterLease,
+    tenure: &Tenure,
+    mut link: Link,
+) {
     let Some(election) = election else {
         tenure.set(Right::Report, Instant::now().checked_add(FOR_GOOD));
         return cluster.guard(tenure, &mut link).await;
@@ -154,13 +171,17 @@ pub async fn run(connection: Connection, settings: Settings, serving: Serving) -
     loop {
         let tenure = Arc::new(Tenure::default());
         let mut driver = Driver::new(connection.clone(), settings.clone(), tenure.clone(), None);
-        let key =
-            serving.election.as_ref().map(|it| NamespacedName::new(&it.namespace_on(&connection.workload), &it.name));
+        let key = serving
+            .election
+            .as_ref()
+            .map(|it| NamespacedName::new(&it.namespace_on(&connection.workload), &it.name));
         let group = key.as_ref().map_or("single/unelected".into(), |key| format!("single/{key}"));
         let mut cluster = ClusterLease::new(&driver.servers, group);
-        let mut election = key.map(|key| Lease::new(&driver.servers.workload, key, &lease::own_identity(), json!({})));
+        let mut election = key.map(|key| {
+            Lease::new(&driver.servers.workload, key, &lease::own_identity(), json!({}))
+        });
         let (inputs, probe, ended) = (driver.inputs(), driver.probe(), CancellationToken::new());
-        let (pairing_sender, pairing) = watch::channel(Pairing::Unknown);
+        let (pairing_sender, cluster_match) = watch::channel(ClusterMatch::Unknown);
         let (news, mut unsent) = mpsc::unbounded_channel();
         driver.spawn(async move {
             while let Some(input) = unsent.recv().await {
@@ -168,14 +189,18 @@ pub async fn run(connection: Connection, settings: Settings, serving: Serving) -
             }
             Ok(())
         });
-        let (link, is_dry_run) = (Link { pairing, news }, settings.is_dry_run);
+        let (link, is_dry_run) = (Link { cluster_match, news }, settings.is_dry_run);
         let leading = tokio::spawn({
             let ended = ended.clone();
             async move {
                 // Without a Lease the tenure grants no write, whatever the engine asks for.
                 match is_dry_run {
                     true => ended.cancelled().await,
-                    false => drop(ended.run_until_cancelled(lead(&mut election, &mut cluster, &tenure, link)).await),
+                    false => drop(
+                        ended
+                            .run_until_cancelled(lead(&mut election, &mut cluster, &tenure, link))
+                            .await,
+                    ),
                 }
                 tenure.set_all(None);
                 ended.cancel();
@@ -183,10 +208,10 @@ pub async fn run(connection: Connection, settings: Settings, serving: Serving) -
             }
         });
         let drive = driver.drive(|engine| {
-            let (vitals, mut board) = (engine.vitals(), board.edit());
-            board.is_ready = vitals.is_synced;
-            pairing_sender.send_replace(vitals.pairing.clone());
-            board.post(None, vitals, Some(&probe));
+            let (status, mut board) = (engine.status(), board.edit());
+            board.is_ready = status.is_synced;
+            pairing_sender.send_replace(status.cluster_match.clone());
+            board.post(None, status, Some(&probe));
             None
         });
         let outcome = tokio::select! {

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use tokio::time::Instant;
 
 use super::api::unanswered;
@@ -30,9 +30,10 @@ impl Tenure {
     }
 
     /// Each right needs the lesser ones too.
-    pub fn grants(&self, right: Right) -> Result<(), Failure> {
+    pub fn grants(&self, right: Right) -> Result<(), ApiError> {
         let ends = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_held = ends[..=right as usize].iter().all(|end| end.is_some_and(|end| Instant::now() < end));
+        let is_held =
+            ends[..=right as usize].iter().all(|end| end.is_some_and(|end| Instant::now() < end));
         is_held.then_some(()).ok_or_else(|| unanswered("this controller could not renew its Lease"))
     }
 }

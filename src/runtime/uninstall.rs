@@ -10,7 +10,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_engine::{
     Settings,
-    protocol::{Action, Call, Failure, Reply},
+    protocol::{Action, ApiError, Call, Reply},
     uninstall::{ClaimCrd, keeping_nodes, removing_nodes},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -46,7 +46,10 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
     /// Once the watches have had time to show what was last written.
     async fn look<T>(&mut self, judge: impl Fn(&Index, &str) -> T) -> Result<T> {
         timeout(lease::POLL, self.driver.drive(|_| None::<()>)).await.unwrap_or(Ok(()))?;
-        Ok(self.driver.drive(|engine| Some(engine.remains()?.map(|(index, cluster)| judge(index, cluster)))).await??)
+        Ok(self
+            .driver
+            .drive(|engine| Some(engine.remains()?.map(|(index, cluster)| judge(index, cluster))))
+            .await??)
     }
 
     async fn make(&mut self, calls: &[Call]) -> Result<()> {
@@ -55,8 +58,10 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
         for (call, outcome) in calls.iter().zip(futures::future::join_all(outcomes).await) {
             match outcome {
                 Ok(_) => (self.progress)(&format!("did {call}")),
-                Err(Failure { code: Some(404 | 409), .. }) => {}
-                Err(failure) => bail!("cannot {call}: {}; run this again to go on", failure.message),
+                Err(ApiError { code: Some(404 | 409), .. }) => {}
+                Err(failure) => {
+                    bail!("cannot {call}: {}; run this again to go on", failure.message)
+                }
             }
         }
         Ok(())
@@ -68,16 +73,19 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
             Ok(Reply::Object(fact)) if matches!(&fact.row, Row::Metadata(crd) if crd.is_deleting()) => {
                 ClaimCrd::Deleted
             }
-            Err(Failure { code: Some(404), .. }) => ClaimCrd::Deleted,
+            Err(ApiError { code: Some(404), .. }) => ClaimCrd::Deleted,
             _ => ClaimCrd::Installed,
         };
-        self.look(|index, cluster| keeping_nodes(index, cluster, crd)).await?.map_err(|why| anyhow!(why))
+        self.look(|index, cluster| keeping_nodes(index, cluster, crd))
+            .await?
+            .map_err(|why| anyhow!(why))
     }
 
     /// Holding the Cluster's Lease shows that no controller would take the nodes back.
     pub async fn keep_nodes(mut self) -> Result<()> {
         self.next_calls_to_keep_nodes().await?;
-        let mut lease = ClusterLease::new(&self.driver.servers, format!("uninstall/{}", lease::own_identity()));
+        let mut lease =
+            ClusterLease::new(&self.driver.servers, format!("uninstall/{}", lease::own_identity()));
         let outcome = self.let_go(&mut lease).await;
         lease.release().await;
         outcome
@@ -86,7 +94,11 @@ impl<Progress: FnMut(&str)> Uninstall<Progress> {
     async fn let_go(&mut self, lease: &mut ClusterLease) -> Result<()> {
         let give_up_at = Instant::now() + lease::DURATION + lease::RENEWAL;
         loop {
-            match lease.claim().await.map_err(|why| anyhow!("cannot take the Cluster's lease: {}", why.message))? {
+            match lease
+                .claim()
+                .await
+                .map_err(|why| anyhow!("cannot take the Cluster's lease: {}", why.message))?
+            {
                 Standing::OursUntil(end) => self.tenure.set_all(Some(end)),
                 Standing::HeldBy(_) if Instant::now() < give_up_at => {
                     sleep(lease::POLL).await;

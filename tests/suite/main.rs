@@ -1,6 +1,11 @@
 //! One binary for all tests that use the program from outside, since each binary links the whole crate.
 
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "a test fails by panicking"
+)]
 
 mod fixtures;
 #[cfg(feature = "demo")]

@@ -37,28 +37,43 @@ pub fn sum(scrape: &str, name: &str, labels: &[&str]) -> Option<f64> {
         line.strip_prefix("karpenter_").and_then(|rest| rest.split(['{', ' ']).next()) == Some(name)
             && labels.iter().all(|label| line.contains(label))
     };
-    scrape.lines().filter(is_wanted).map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).reduce(|a, b| a + b)
+    scrape
+        .lines()
+        .filter(is_wanted)
+        .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+        .reduce(|a, b| a + b)
 }
 
 /// Returns its exit code and all that it says. conda-forge does not have it, so only `.ci/run` installs it.
 pub fn promtool(arguments: &[&str], input: &str) -> Option<(i32, String)> {
-    let program = install::program("promtool").inspect_err(|error| skip(&error.to_string())).ok()?;
+    let program =
+        install::program("promtool").inspect_err(|error| skip(&error.to_string())).ok()?;
     let mut command = Command::new(program);
-    let mut child =
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
-    Some((output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap()))
+    Some((
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    ))
 }
 
 /// Of each series, with its labels.
 fn names_in(scrapes: &[String]) -> impl Iterator<Item = String> {
-    let lines = scrapes.iter().flat_map(|scrape| scrape.lines()).filter(|line| !line.starts_with('#'));
+    let lines =
+        scrapes.iter().flat_map(|scrape| scrape.lines()).filter(|line| !line.starts_with('#'));
     lines.map(|line| line.rsplit_once(' ').unwrap().0.to_string())
 }
 
 fn queries() -> Vec<String> {
-    let dashboard: Value = serde_json::from_str(&read(project("config/monitoring/dashboard.json"))).unwrap();
+    let dashboard: Value =
+        serde_json::from_str(&read(project("config/monitoring/dashboard.json"))).unwrap();
     let alerts = documents(&read(project("config/monitoring/alerts.yaml"))).unwrap().remove(0);
     let targets = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));
     targets.chain(items(&alerts["groups"][0]["rules"])).map(|it| text(&it["expr"]).into()).collect()
@@ -69,17 +84,39 @@ fn counts_match_the_world_and_every_series_is_exported() {
     let mut series = BTreeSet::new();
     for (seed, scenario) in (0..).zip(Scenario::ALL) {
         let (tally, scrapes) = play_scraped(seed, Weather::Crash(scenario, None)).unwrap();
-        let (last, world) = (scrapes.last().unwrap(), |what: &str| tally.get(what).map_or(0.0, |count| *count as f64));
+        let (last, world) = (scrapes.last().unwrap(), |what: &str| {
+            tally.get(what).map_or(0.0, |count| *count as f64)
+        });
         for reason in ["Empty", "Underutilized", "Drifted", "Expired"] {
-            let counted = sum(last, "nodeclaims_disrupted_total", &[&format!("reason=\"{}\"", reason.to_lowercase())]);
-            assert_eq!(counted.unwrap_or(0.0), world(&format!("removed: {reason}")), "{scenario:?}: {reason}");
+            let counted = sum(
+                last,
+                "nodeclaims_disrupted_total",
+                &[&format!("reason=\"{}\"", reason.to_lowercase())],
+            );
+            assert_eq!(
+                counted.unwrap_or(0.0),
+                world(&format!("removed: {reason}")),
+                "{scenario:?}: {reason}"
+            );
         }
         if scenario == Scenario::UpAndDown {
-            let counts =
-                ["nodeclaims_created", "nodes_created", "nodes_drained", "nodes_terminated", "nodeclaims_terminated"];
-            assert_eq!(counts.map(|it| sum(last, &format!("{it}_total"), &[])), [Some(world("VMs")); 5], "{last}");
+            let counts = [
+                "nodeclaims_created",
+                "nodes_created",
+                "nodes_drained",
+                "nodes_terminated",
+                "nodeclaims_terminated",
+            ];
             assert_eq!(
-                (sum(last, "nodepools_cost_total", &[]), sum(last, "nodes_allocatable", &["managed=\"true\""])),
+                counts.map(|it| sum(last, &format!("{it}_total"), &[])),
+                [Some(world("VMs")); 5],
+                "{last}"
+            );
+            assert_eq!(
+                (
+                    sum(last, "nodepools_cost_total", &[]),
+                    sum(last, "nodes_allocatable", &["managed=\"true\""])
+                ),
                 (Some(0.0), None)
             );
         }
@@ -101,12 +138,20 @@ fn counts_match_the_world_and_every_series_is_exported() {
 
     for query in queries() {
         let words: Vec<_> = query.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
-        let names: Vec<_> = words.iter().filter_map(|word| word.strip_prefix("karpenter_")).collect();
+        let names: Vec<_> =
+            words.iter().filter_map(|word| word.strip_prefix("karpenter_")).collect();
         assert!(!names.is_empty() && names.iter().all(|name| has(&series, name)), "{query}");
-        let own = metric_table().into_iter().filter(|[name, ..]| names.iter().any(|used| used.starts_with(name)));
+        let own = metric_table()
+            .into_iter()
+            .filter(|[name, ..]| names.iter().any(|used| used.starts_with(name)));
         let known = own.map(|[_, _, labels, _]| labels).collect::<String>() + "`cluster` `le`";
-        let grouped = query.split("by (").skip(1).flat_map(|rest| rest.split(')').next().unwrap().split(", "));
-        grouped.for_each(|label| assert!(known.contains(&format!("`{label}`")), "{query} has no label {label}"));
+        let grouped = query
+            .split("by (")
+            .skip(1)
+            .flat_map(|rest| rest.split(')').next().unwrap().split(", "));
+        grouped.for_each(|label| {
+            assert!(known.contains(&format!("`{label}`")), "{query} has no label {label}")
+        });
     }
 }
 
@@ -117,8 +162,10 @@ fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
         std::fs::write(folder.path().join(name), content.to_string()).unwrap();
         folder.path().join(name).display().to_string()
     };
-    let rules: Vec<_> =
-        (0..).zip(queries()).map(|(at, expr)| json!({"record": format!("query:{at}"), "expr": expr})).collect();
+    let rules: Vec<_> = (0..)
+        .zip(queries())
+        .map(|(at, expr)| json!({"record": format!("query:{at}"), "expr": expr}))
+        .collect();
     let queries = write("queries", json!({"groups": [{"name": "all", "rules": rules}]}));
     let Some(checked) = promtool(&["check", "rules", &queries], "") else { return };
     assert_eq!(checked.0, 0, "{}", checked.1);
@@ -140,8 +187,10 @@ fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
         let input = cases.map(|(alert, name, well, ill)| {
             json!({"series": format!("karpenter_{name}"), "values": if firing == Some(alert) && !ill.is_empty() { ill } else { well }})
         });
-        let expected: Vec<_> =
-            firing.iter().map(|alert| json!({"labels": format!("{{alertname='{alert}'}}"), "value": 1})).collect();
+        let expected: Vec<_> = firing
+            .iter()
+            .map(|alert| json!({"labels": format!("{{alertname='{alert}'}}"), "value": 1}))
+            .collect();
         let check = json!({"expr": "count by (alertname) (ALERTS{alertstate='firing'})", "eval_time": "55m", "exp_samples": expected});
         json!({"interval": "1m", "input_series": input, "promql_expr_test": [check]})
     };
@@ -149,7 +198,10 @@ fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
         (cases.iter().map(|case| case.0).collect(), project("config/monitoring/alerts.yaml"));
     assert_eq!(alerts.len(), read(&file).matches("- alert:").count());
     let tests: Vec<_> = alerts.into_iter().map(Some).chain([None]).map(test).collect();
-    let tested =
-        promtool(&["test", "rules", &write("tests", json!({"rule_files": [file], "tests": tests}))], "").unwrap();
+    let tested = promtool(
+        &["test", "rules", &write("tests", json!({"rule_files": [file], "tests": tests}))],
+        "",
+    )
+    .unwrap();
     assert_eq!(tested.0, 0, "{}", tested.1);
 }

@@ -15,7 +15,8 @@ pub fn project(path: &str) -> String {
 }
 
 pub fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+    std::fs::read_to_string(&path)
+        .unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
 }
 
 /// With `variable` set, the file is written instead.
@@ -23,7 +24,10 @@ pub fn assert_generated(file: &str, content: &str, variable: &str) {
     if std::env::var_os(variable).is_some() {
         std::fs::write(project(file), content).unwrap();
     }
-    assert!(read(project(file)) == content, "{file} is out of date; run this test with {variable}=1");
+    assert!(
+        read(project(file)) == content,
+        "{file} is out of date; run this test with {variable}=1"
+    );
 }
 
 pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
@@ -41,7 +45,11 @@ pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
 
 /// Says that a test is skipped, past the harness's capture of output.
 pub fn skip(why: &str) {
-    _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+    _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        std::thread::current().name().unwrap_or_default()
+    );
 }
 
 /// The folder of upstream CRDs, templates and samples, which are not part of this repository.
@@ -85,12 +93,21 @@ impl Outcome {
 pub fn run(arguments: &[&str], input: impl AsRef<[u8]>) -> Outcome {
     let mut command = Command::new(PROGRAM);
     command.args(arguments).env_clear().env("KUBECONFIG", "/nonexistent");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     // The program may refuse its arguments without reading.
     _ = child.stdin.take().unwrap().write_all(input.as_ref());
     let output = child.wait_with_output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Outcome {
+        code: output.status.code().unwrap(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 pub fn items(value: &Value) -> &[Value] {
@@ -103,7 +120,9 @@ pub fn text(value: &Value) -> &str {
 
 /// Lays `patch` over `object`, as a merge patch would.
 pub fn merged(mut object: Value, patch: Value) -> Value {
-    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else { return patch };
+    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else {
+        return patch;
+    };
     for (field, change) in changes {
         let old = fields.remove(field).unwrap_or_default();
         fields.extend((!change.is_null()).then(|| (field.clone(), merged(old, change.clone()))));

@@ -24,7 +24,9 @@ pub enum Reading {
 
 impl Clock {
     pub fn read(&mut self, now: Now) -> Reading {
-        let expected = self.believed.map_or(now.wall, |last| after(last.wall, now.uptime.saturating_sub(last.uptime)));
+        let expected = self
+            .believed
+            .map_or(now.wall, |last| after(last.wall, now.uptime.saturating_sub(last.uptime)));
         let has_jumped = now.wall.duration_since(expected).unsigned_abs() > LARGEST_DRIFT;
         if has_jumped && self.doubted_since.is_none() {
             tracing::warn!(from = %expected, to = %now.wall, "the clock jumped; going by the old one for 15 minutes");
@@ -44,14 +46,18 @@ mod tests {
     #[test]
     fn a_jump_is_believed_only_if_it_lasts() {
         let mut clock = Clock::default();
-        let mut read = |uptime, wall| match clock
-            .read(Now { uptime: Duration::from_secs(uptime), wall: Timestamp::from_second(wall).unwrap() })
-        {
+        let mut read = |uptime, wall| match clock.read(Now {
+            uptime: Duration::from_secs(uptime),
+            wall: Timestamp::from_second(wall).unwrap(),
+        }) {
             Reading::Steady(wall) => (wall.as_second(), false),
             Reading::Jumped(wall) => (wall.as_second(), true),
         };
         assert_eq!([read(0, 5000), read(30, 5033)], [(5000, false), (5033, false)]);
         assert_eq!([read(60, 9000), read(90, 5093)], [(5063, false), (5093, false)]);
-        assert_eq!([read(100, 100), read(999, 999), read(1000, 1000)], [(5103, false), (6002, false), (1000, true)]);
+        assert_eq!(
+            [read(100, 100), read(999, 999), read(1000, 1000)],
+            [(5103, false), (6002, false), (1000, true)]
+        );
     }
 }

@@ -12,7 +12,7 @@ use karpenter_capi_core::{
 
 use super::{
     Engine, Step,
-    protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
+    protocol::{Action, ApiError, Call, Event, ReconcileKey, Reply, Severity},
 };
 
 /// How often a CRD is read again while one of its objects is being deleted.
@@ -31,12 +31,17 @@ pub struct Crds {
 }
 
 impl Crds {
-    pub fn note_reply(&mut self, name: &str, outcome: &Result<Reply, Failure>, asked_at: Duration) {
+    pub fn note_reply(
+        &mut self,
+        name: &str,
+        outcome: &Result<Reply, ApiError>,
+        asked_at: Duration,
+    ) {
         let is_deleted = match outcome {
             Ok(Reply::Object(fact)) => matches!(&fact.row, Row::Metadata(crd) if crd.is_deleting()),
             Ok(_) => return,
-            Err(Failure { code: Some(404), .. }) => true,
-            Err(Failure { code: Some(401 | 403), message, .. }) => {
+            Err(ApiError { code: Some(404), .. }) => true,
+            Err(ApiError { code: Some(401 | 403), message, .. }) => {
                 self.failures.insert(name.into(), message.clone());
                 return;
             }
@@ -50,7 +55,10 @@ impl Crds {
 
     /// `None` unless it has been read since that uptime.
     pub fn is_deleted(&self, kind: Kind, since: Duration) -> Option<bool> {
-        self.readings.get(&kind.crd_name()).filter(|it| it.asked_at >= since).map(|it| it.is_deleted)
+        self.readings
+            .get(&kind.crd_name())
+            .filter(|it| it.asked_at >= since)
+            .map(|it| it.is_deleted)
     }
 }
 
@@ -59,12 +67,13 @@ impl Engine {
     /// deleted object is told if it cannot be read, and its subject is woken for the next read.
     pub(super) fn is_crd_deleted(
         &mut self,
-        subject: &Subject,
+        subject: &ReconcileKey,
         (own_kind, object): (Kind, &Meta),
         kind: Kind,
         since: Duration,
     ) -> Step<bool> {
-        let last_poll = Duration::from_secs(self.now.uptime.as_secs() / POLL_SECONDS * POLL_SECONDS);
+        let last_poll =
+            Duration::from_secs(self.now.uptime.as_secs() / POLL_SECONDS * POLL_SECONDS);
         self.agenda.wake(subject, last_poll + Duration::from_secs(POLL_SECONDS));
         if let Some(is_deleted) = self.crds.is_deleted(kind, since.max(last_poll)) {
             return Ok(is_deleted);

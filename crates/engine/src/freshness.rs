@@ -10,7 +10,7 @@ use karpenter_capi_core::{
         kind::{Kind, Source},
         meta::Version,
     },
-    capi::Obstacle,
+    capi::NotReady,
     model::names::NamespacedName,
 };
 
@@ -32,7 +32,7 @@ pub struct Feed {
     list: u32,
     /// The version of the last whole list.
     listed_at: Option<Version>,
-    pub problem: Option<Obstacle>,
+    pub problem: Option<NotReady>,
 }
 
 impl Feed {
@@ -42,9 +42,14 @@ impl Feed {
 
     /// A list overrules whatever was known before it started, so that a restored server is believed too.
     pub fn accept_listed(&mut self, key: &NamespacedName, version: Version) -> bool {
-        let newer = self.stamps.get(key).filter(|held| held.learnt_in == self.list && held.version > version).copied();
+        let newer = self
+            .stamps
+            .get(key)
+            .filter(|held| held.learnt_in == self.list && held.version > version)
+            .copied();
         let version = newer.map_or(version, |held| held.version);
-        self.stamps.insert(key.clone(), Stamp { version, learnt_in: self.list, listed_in: self.list });
+        self.stamps
+            .insert(key.clone(), Stamp { version, learnt_in: self.list, listed_in: self.list });
         self.tombstones.remove(key);
         newer.is_none()
     }
@@ -55,16 +60,21 @@ impl Feed {
         // The list's version now keeps late replies out, and a restored server's versions start lower.
         self.tombstones.clear();
         let list = self.list;
-        let is_gone = |stamp: &Stamp| stamp.listed_in != list && (stamp.learnt_in != list || stamp.version <= version);
-        let mut gone: Vec<_> = self.stamps.extract_if(|_, stamp| is_gone(stamp)).map(|(key, _)| key).collect();
+        let is_gone = |stamp: &Stamp| {
+            stamp.listed_in != list && (stamp.learnt_in != list || stamp.version <= version)
+        };
+        let mut gone: Vec<_> =
+            self.stamps.extract_if(|_, stamp| is_gone(stamp)).map(|(key, _)| key).collect();
         gone.sort();
         gone
     }
 
     pub fn accept(&mut self, key: &NamespacedName, version: Version) -> bool {
         let held = self.stamps.get(key).copied();
-        let floor =
-            held.map(|held| held.version).or(self.tombstones.get(key).map(|(version, _)| *version)).or(self.listed_at);
+        let floor = held
+            .map(|held| held.version)
+            .or(self.tombstones.get(key).map(|(version, _)| *version))
+            .or(self.listed_at);
         let is_news = floor.is_none_or(|floor| version > floor);
         if is_news {
             let listed_in = held.map_or(0, |held| held.listed_in);
@@ -110,18 +120,21 @@ impl Feeds {
     }
 
     /// Fails unless the index can be trusted about this kind.
-    pub fn current(&self, source: &Source) -> Result<(), Obstacle> {
+    pub fn current(&self, source: &Source) -> Result<(), NotReady> {
         match self.0.get(source) {
             Some(Feed { problem: Some(problem), .. }) => Err(problem.clone()),
             Some(feed) if feed.has_listed() => Ok(()),
-            _ => Err(Obstacle::new("Syncing", format!("the {source} objects have not been listed yet"))),
+            _ => Err(NotReady::new(
+                "Syncing",
+                format!("the {source} objects have not been listed yet"),
+            )),
         }
     }
 
     /// As [`Self::current`], for a kind that may have no CRD and so no objects.
-    pub fn current_or_uninstalled(&self, kind: Kind) -> Result<(), Obstacle> {
+    pub fn current_or_uninstalled(&self, kind: Kind) -> Result<(), NotReady> {
         match self.current(&kind.into()) {
-            Err(obstacle) if obstacle.reason == Obstacle::CRD_NOT_FOUND => Ok(()),
+            Err(not_ready) if not_ready.reason == NotReady::CRD_NOT_FOUND => Ok(()),
             other => other,
         }
     }
@@ -159,10 +172,19 @@ mod tests {
     #[test]
     fn a_relist_sweeps_what_is_gone_and_keeps_what_is_newer() {
         let mut feed = Feed::default();
-        assert!(feed.accept(&key("vanished"), Version(900)) && feed.accept(&key("restored"), Version(901)));
+        assert!(
+            feed.accept(&key("vanished"), Version(900))
+                && feed.accept(&key("restored"), Version(901))
+        );
         feed.start_list();
-        assert!(feed.accept(&key("created meanwhile"), Version(12)) && feed.accept(&key("patched"), Version(11)));
-        assert!(feed.accept_listed(&key("restored"), Version(3)) && !feed.accept_listed(&key("patched"), Version(4)));
+        assert!(
+            feed.accept(&key("created meanwhile"), Version(12))
+                && feed.accept(&key("patched"), Version(11))
+        );
+        assert!(
+            feed.accept_listed(&key("restored"), Version(3))
+                && !feed.accept_listed(&key("patched"), Version(4))
+        );
         assert_eq!(feed.finish_list(Version(10)), [key("vanished")]);
         assert!(!feed.accept(&key("deleted before the list"), Version(9)));
     }

@@ -9,8 +9,8 @@ use karpenter_capi_core::{
 
 use super::{
     Engine,
-    job::Finished,
-    protocol::{Action, Call, Event, Failure, Input, Reply, Severity, Sight, Subject},
+    job::PlannerResult,
+    protocol::{Action, ApiError, Call, Event, Input, ReconcileKey, Reply, Severity, WatchEvent},
 };
 
 impl Engine {
@@ -30,48 +30,54 @@ impl Engine {
             }
             Input::Watch(source, sight) => self.take_sight(&source, sight),
             Input::Reply(subject, outcome) => self.take_reply(&subject, outcome),
-            Input::Finished(job) => self.take_result(*job),
+            Input::PlannerResult(job) => self.take_result(*job),
         }
     }
 
-    fn take_result(&mut self, finished: Finished) {
+    fn take_result(&mut self, finished: PlannerResult) {
         self.count_finished(&finished);
         match finished {
-            Finished::Provision(_, plan) if self.settings.is_dry_run => self.rehearsed_plan(&plan),
-            Finished::Survey(_, ruling) if self.settings.is_dry_run => self.rehearsed_look(&ruling),
-            Finished::Provision(snapshot, plan) => self.carry_out(&snapshot, &plan),
-            Finished::Steer(snapshot, plan) => self.nominate(&snapshot, &plan),
-            Finished::Survey(docket, ruling) => self.surveyed(&docket, ruling),
-            Finished::Confirm(docket, outcome) => self.confirmed(&docket, outcome),
-            Finished::Verify(docket, outcomes) => self.verified(&docket, outcomes),
+            PlannerResult::Provision(_, plan) if self.settings.is_dry_run => {
+                self.rehearsed_plan(&plan)
+            }
+            PlannerResult::Survey(_, result) if self.settings.is_dry_run => {
+                self.rehearsed_look(&result)
+            }
+            PlannerResult::Provision(snapshot, plan) => self.carry_out(&snapshot, &plan),
+            PlannerResult::Steer(snapshot, plan) => self.nominate(&snapshot, &plan),
+            PlannerResult::Survey(simulation, result) => self.surveyed(&simulation, result),
+            PlannerResult::Confirm(simulation, outcome) => self.confirmed(&simulation, outcome),
+            PlannerResult::Verify(simulation, outcomes) => self.verified(&simulation, outcomes),
         }
     }
 
-    fn take_sight(&mut self, source: &Source, sight: Sight) {
+    fn take_sight(&mut self, source: &Source, sight: WatchEvent) {
         let Some(feed) = self.feeds.0.get_mut(source) else { return };
         match sight {
-            Sight::ListStarted => feed.start_list(),
-            Sight::Listed(mut facts) => {
+            WatchEvent::ListStarted => feed.start_list(),
+            WatchEvent::Listed(mut facts) => {
                 facts.retain(|fact| feed.accept_listed(&fact.key, fact.version));
                 facts.into_iter().for_each(|fact| self.change(source, fact.key, Some(fact.row)));
             }
-            Sight::ListFinished(version) => {
+            WatchEvent::ListFinished(version) => {
                 let has_recovered = feed.problem.is_some() || !feed.has_listed();
                 if feed.problem.is_some() {
                     tracing::info!(kind = %source, "can read again");
                 }
-                feed.finish_list(version).into_iter().for_each(|key| self.change(source, key, None));
+                feed.finish_list(version)
+                    .into_iter()
+                    .for_each(|key| self.change(source, key, None));
                 self.resolving.is_due |= has_recovered;
             }
-            Sight::Changed(fact) => self.learn(source, *fact),
-            Sight::Deleted(key, version) => {
+            WatchEvent::Changed(fact) => self.learn(source, *fact),
+            WatchEvent::Deleted(key, version) => {
                 if feed.accept_deletion(source, &key, version, self.now.uptime) {
                     self.change(source, key, None);
                 }
             }
-            Sight::Unreadable(obstacle) => {
-                if feed.problem.replace(obstacle.clone()).as_ref() != Some(&obstacle) {
-                    tracing::error!(kind = %source, reason = obstacle.reason, "{obstacle}");
+            WatchEvent::Unreadable(not_ready) => {
+                if feed.problem.replace(not_ready.clone()).as_ref() != Some(&not_ready) {
+                    tracing::error!(kind = %source, reason = not_ready.reason, "{not_ready}");
                     self.resolving.is_due = true;
                 }
             }
@@ -88,8 +94,10 @@ impl Engine {
     pub(super) fn change(&mut self, source: &Source, key: NamespacedName, row: Option<Row>) {
         let row = row.filter(|row| self.may_be_ours(row));
         if let Some(Row::Malformed(metadata, error)) = &row {
-            let message =
-                format!("{source} {} cannot be read, and is ignored until it is corrected: {error}", key.name());
+            let message = format!(
+                "{source} {} cannot be read, and is ignored until it is corrected: {error}",
+                key.name()
+            );
             match source {
                 Source::Workload(kind) if self.is_leading => {
                     self.tell(Event::on(*kind, metadata, Severity::Warning, "Unreadable", message));
@@ -114,16 +122,23 @@ impl Engine {
         self.mark_linked(source, &key);
     }
 
-    fn take_reply(&mut self, subject: &Subject, outcome: Result<Reply, Failure>) {
-        let Some((call, took)) = self.agenda.finish(subject, outcome.is_ok(), self.now.uptime) else { return };
+    fn take_reply(&mut self, subject: &ReconcileKey, outcome: Result<Reply, ApiError>) {
+        let Some((call, took)) = self.agenda.finish(subject, outcome.is_ok(), self.now.uptime)
+        else {
+            return;
+        };
         self.count_call(subject, &call, &outcome, took);
         let code = outcome.as_ref().err().and_then(|failure| failure.code);
         if call.source == Source::Crds {
             self.crds.note_reply(call.key.name(), &outcome, self.now.uptime.saturating_sub(took));
         }
-        let is_foreign = matches!(&outcome, Ok(Reply::Object(fact)) if !self.may_be_ours(&fact.row));
-        let is_confirmed =
-            if call.source == Source::clusters() { outcome.is_ok() } else { code == Some(404) || is_foreign };
+        let is_foreign =
+            matches!(&outcome, Ok(Reply::Object(fact)) if !self.may_be_ours(&fact.row));
+        let is_confirmed = if call.source == Source::clusters() {
+            outcome.is_ok()
+        } else {
+            code == Some(404) || is_foreign
+        };
         if call.action == Action::Get && is_confirmed {
             let confirmed = self.confirmed.entry(subject.clone()).or_default();
             // The Cluster is read last.
@@ -131,16 +146,18 @@ impl Engine {
             confirmed.insert((call.source.clone(), call.key.clone()));
         }
         match &outcome {
-            Err(failure) if !is_routine(&call, code) => tracing::warn!("cannot {call}: {}", failure.message),
+            Err(failure) if !is_routine(&call, code) => {
+                tracing::warn!("cannot {call}: {}", failure.message)
+            }
             Err(failure) => tracing::debug!("cannot {call}: {}", failure.message),
             Ok(_) => tracing::debug!("did {call}"),
         }
         match subject {
-            Subject::Claim(name) => self.claim_heard(name, &call, &outcome),
-            Subject::Eviction(pod) => self.eviction_heard(pod, &outcome),
-            Subject::Secret(name) => self.secret_heard(name, &outcome),
-            Subject::Nomination(pod) => self.nomination_heard(pod, &outcome),
-            Subject::Buffer(key) => self.buffer_heard(key, &call, &outcome),
+            ReconcileKey::Claim(name) => self.claim_heard(name, &call, &outcome),
+            ReconcileKey::Eviction(pod) => self.eviction_heard(pod, &outcome),
+            ReconcileKey::Secret(name) => self.secret_heard(name, &outcome),
+            ReconcileKey::Nomination(pod) => self.nomination_heard(pod, &outcome),
+            ReconcileKey::Buffer(key) => self.buffer_heard(key, &call, &outcome),
             _ => {}
         }
         if let (Ok(Reply::Object(fact)), false) = (outcome, is_foreign) {
@@ -150,7 +167,8 @@ impl Engine {
 
     /// A claim can name any Machine, so one of another cluster or of a control plane never enters the index.
     fn may_be_ours(&self, row: &Row) -> bool {
-        let cluster = self.cluster.as_ref().and_then(|found| found.as_deref().ok()).unwrap_or_default();
+        let cluster =
+            self.cluster.as_ref().and_then(|found| found.as_deref().ok()).unwrap_or_default();
         match row {
             Row::Machine(it) => machine::is_ours(&it.metadata, cluster),
             Row::Infrastructure(it) => machine::is_ours(&it.metadata, cluster),

@@ -4,30 +4,30 @@ use karpenter_capi_core::{model::names::ClaimName, state::snapshot::Snapshot};
 use karpenter_capi_planner::{
     disrupt::{
         Move,
-        docket::{Docket, Ruling},
+        simulation::{DisruptionSimulation, SimulationResult},
     },
     plan::{Plan, Stranded, plan},
 };
 
-pub enum Job {
+pub enum PlannerTask {
     Provision(Snapshot),
     Steer(Snapshot),
-    Survey(Docket),
-    Confirm(Docket),
-    Verify(Docket, Vec<Vec<ClaimName>>),
+    Survey(DisruptionSimulation),
+    Confirm(DisruptionSimulation),
+    Verify(DisruptionSimulation, Vec<Vec<ClaimName>>),
 }
 
-pub enum Finished {
+pub enum PlannerResult {
     Provision(Snapshot, Plan),
     Steer(Snapshot, Plan),
-    Survey(Docket, Ruling),
-    Confirm(Docket, Result<Move, String>),
-    Verify(Docket, Vec<Result<Plan, Stranded>>),
+    Survey(DisruptionSimulation, SimulationResult),
+    Confirm(DisruptionSimulation, Result<Move, String>),
+    Verify(DisruptionSimulation, Vec<Result<Plan, Stranded>>),
 }
 
 /// At most one job of each runs at a time.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Task {
+pub enum PlannerTaskKind {
     Provision,
     Steer,
     Survey,
@@ -35,7 +35,7 @@ pub enum Task {
     Verify,
 }
 
-impl Task {
+impl PlannerTaskKind {
     pub fn done(self) -> &'static str {
         match self {
             Self::Provision => "planned a batch",
@@ -56,40 +56,50 @@ impl Task {
     }
 }
 
-impl Finished {
-    pub fn task(&self) -> Task {
+impl PlannerResult {
+    pub fn task(&self) -> PlannerTaskKind {
         match self {
-            Self::Provision(..) => Task::Provision,
-            Self::Steer(..) => Task::Steer,
-            Self::Survey(..) => Task::Survey,
-            Self::Confirm(..) => Task::Confirm,
-            Self::Verify(..) => Task::Verify,
+            Self::Provision(..) => PlannerTaskKind::Provision,
+            Self::Steer(..) => PlannerTaskKind::Steer,
+            Self::Survey(..) => PlannerTaskKind::Survey,
+            Self::Confirm(..) => PlannerTaskKind::Confirm,
+            Self::Verify(..) => PlannerTaskKind::Verify,
         }
     }
 }
 
-impl Job {
-    pub fn task(&self) -> (Task, &Snapshot) {
+impl PlannerTask {
+    pub fn task(&self) -> (PlannerTaskKind, &Snapshot) {
         match self {
-            Self::Provision(snapshot) => (Task::Provision, snapshot),
-            Self::Steer(snapshot) => (Task::Steer, snapshot),
-            Self::Survey(docket) => (Task::Survey, &docket.snapshot),
-            Self::Confirm(docket) => (Task::Confirm, &docket.snapshot),
-            Self::Verify(docket, _) => (Task::Verify, &docket.snapshot),
+            Self::Provision(snapshot) => (PlannerTaskKind::Provision, snapshot),
+            Self::Steer(snapshot) => (PlannerTaskKind::Steer, snapshot),
+            Self::Survey(simulation) => (PlannerTaskKind::Survey, &simulation.snapshot),
+            Self::Confirm(simulation) => (PlannerTaskKind::Confirm, &simulation.snapshot),
+            Self::Verify(simulation, _) => (PlannerTaskKind::Verify, &simulation.snapshot),
         }
     }
 
-    pub fn run(self) -> Finished {
-        fn with<I, O>(input: I, work: impl FnOnce(&I) -> O, finished: fn(I, O) -> Finished) -> Finished {
+    pub fn run(self) -> PlannerResult {
+        fn with<I, O>(
+            input: I,
+            work: impl FnOnce(&I) -> O,
+            finished: fn(I, O) -> PlannerResult,
+        ) -> PlannerResult {
             let output = work(&input);
             finished(input, output)
         }
         match self {
-            Self::Provision(snapshot) => with(snapshot, plan, Finished::Provision),
-            Self::Steer(snapshot) => with(snapshot, plan, Finished::Steer),
-            Self::Survey(docket) => with(docket, Docket::survey, Finished::Survey),
-            Self::Confirm(docket) => with(docket, Docket::confirm, Finished::Confirm),
-            Self::Verify(docket, sets) => with(docket, |docket| docket.verify(&sets), Finished::Verify),
+            Self::Provision(snapshot) => with(snapshot, plan, PlannerResult::Provision),
+            Self::Steer(snapshot) => with(snapshot, plan, PlannerResult::Steer),
+            Self::Survey(simulation) => {
+                with(simulation, DisruptionSimulation::survey, PlannerResult::Survey)
+            }
+            Self::Confirm(simulation) => {
+                with(simulation, DisruptionSimulation::confirm, PlannerResult::Confirm)
+            }
+            Self::Verify(simulation, sets) => {
+                with(simulation, |simulation| simulation.verify(&sets), PlannerResult::Verify)
+            }
         }
     }
 }

@@ -42,7 +42,7 @@ use std::{
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::kind::{Kind, Source},
-    capi::{Obstacle, terms::Trust},
+    capi::{NotReady, terms::Trust},
     model::{
         Text,
         names::{ClaimName, MachineName, NamespacedName, PoolName, Uid},
@@ -59,10 +59,10 @@ use self::{
     agenda::Agenda,
     clock::{Clock, Reading},
     freshness::Feeds,
-    job::Job,
+    job::PlannerTask,
     notices::Notices,
     overdue::Deletion,
-    protocol::{Call, Effect, Event, Input, LeaseState, Now, Severity, Subject},
+    protocol::{Call, Effect, Event, Input, LeaseState, Now, ReconcileKey, Severity},
 };
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
@@ -107,9 +107,9 @@ impl From<Call> for Halt {
     }
 }
 
-impl From<Obstacle> for Halt {
+impl From<NotReady> for Halt {
     /// Every subject is looked at again when an obstacle lifts.
-    fn from(_: Obstacle) -> Self {
+    fn from(_: NotReady) -> Self {
         Self::Wait
     }
 }
@@ -121,9 +121,9 @@ fn make(call: Option<Call>) -> Step {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct EngineStatus {
     pub is_synced: bool,
-    pub pairing: Pairing,
+    pub cluster_match: ClusterMatch,
     pub nodes: usize,
     pub unschedulable_pods: usize,
     /// Of all kinds, from both servers.
@@ -133,11 +133,11 @@ pub struct Vitals {
 
 /// Whether the workload cluster and the Cluster belong together.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Pairing {
+pub enum ClusterMatch {
     /// Not every watch has been tried yet.
     #[default]
     Unknown,
-    Wrong(Obstacle),
+    Wrong(NotReady),
     /// Nothing speaks against it. The UID is that of `kube-system`, which tells one workload cluster from another.
     Right(Option<Uid>),
 }
@@ -145,9 +145,9 @@ pub enum Pairing {
 /// A cluster as it was read once, for commands that only look.
 pub struct Survey {
     pub index: Index,
-    pub workload: Result<(), Obstacle>,
-    pub cluster: Result<Text, Obstacle>,
-    pub unreadable: Vec<Obstacle>,
+    pub workload: Result<(), NotReady>,
+    pub cluster: Result<Text, NotReady>,
+    pub unreadable: Vec<NotReady>,
 }
 
 pub struct Engine {
@@ -159,16 +159,16 @@ pub struct Engine {
     random: ChaCha8Rng,
     is_leading: bool,
     /// `None` until discovery has had its first try.
-    cluster: Option<Result<Text, Obstacle>>,
+    cluster: Option<Result<Text, NotReady>>,
     feeds: Feeds,
     agenda: Agenda,
     notices: Notices,
     /// What shows that the workload cluster is not the Cluster's.
-    mismatch: Option<Obstacle>,
+    mismatch: Option<NotReady>,
     lease: LeaseState,
     crds: crds::Crds,
     /// What live reads have shown, by the subject that asked: that an object is absent, or that the Cluster is there.
-    confirmed: BTreeMap<Subject, BTreeSet<(Source, NamespacedName)>>,
+    confirmed: BTreeMap<ReconcileKey, BTreeSet<(Source, NamespacedName)>>,
     /// Since when Cluster API has been reachable and unpaused. No timeout runs from earlier.
     active_since: Option<Timestamp>,
     active_uid: Option<Uid>,
@@ -307,21 +307,25 @@ impl Engine {
             self.steering.next_alarm().filter(|_| self.is_acting()),
             self.returns.next_alarm().filter(|_| self.is_acting()),
         ];
-        alarms.into_iter().flatten().filter(|_| self.is_deciding()).fold(self.next_housekeeping, Duration::min)
+        alarms
+            .into_iter()
+            .flatten()
+            .filter(|_| self.is_deciding())
+            .fold(self.next_housekeeping, Duration::min)
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub fn status(&self) -> EngineStatus {
         let is_synced = self.resolving.has_finished_once && self.sees_workload().is_ok();
-        let pairing = match &self.mismatch {
-            Some(mismatch) => Pairing::Wrong(mismatch.clone()),
-            None if self.resolving.has_finished_once => {
-                Pairing::Right(self.index.lasting_owner.as_ref().map(|namespace| namespace.uid.clone()))
-            }
-            None => Pairing::Unknown,
+        let cluster_match = match &self.mismatch {
+            Some(mismatch) => ClusterMatch::Wrong(mismatch.clone()),
+            None if self.resolving.has_finished_once => ClusterMatch::Right(
+                self.index.lasting_owner.as_ref().map(|namespace| namespace.uid.clone()),
+            ),
+            None => ClusterMatch::Unknown,
         };
-        Vitals {
+        EngineStatus {
             is_synced,
-            pairing,
+            cluster_match,
             nodes: self.index.nodes.len(),
             unschedulable_pods: self.batch.unschedulable,
             objects: self.feeds.objects(),
@@ -340,7 +344,7 @@ impl Engine {
     }
 
     /// `None` until every watch has listed its objects or failed to. It comes with whatever keeps a controller from acting.
-    pub fn outlook(&self) -> Option<(&Index, Option<Obstacle>)> {
+    pub fn outlook(&self) -> Option<(&Index, Option<NotReady>)> {
         self.resolving.has_finished_once.then(|| (&self.index, self.active_cluster().err()))
     }
 
@@ -352,19 +356,19 @@ impl Engine {
         (self.is_leading || self.settings.is_dry_run) && self.resolving.has_finished_once
     }
 
-    fn attend(&mut self, subject: &Subject) {
+    fn attend(&mut self, subject: &ReconcileKey) {
         let step = match subject {
-            Subject::Claim(name) => self.attend_claim(name),
-            Subject::Eviction(pod) => self.attend_eviction(pod),
-            Subject::Nomination(pod) => self.attend_nomination(pod),
-            Subject::Buffer(key) => self.attend_buffer(key),
-            Subject::Pool(name) => self.attend_pool(name),
-            Subject::Class(name) => self.attend_class(name),
-            Subject::Catalog(name) => self.attend_catalog(name),
-            Subject::Overlay(name) => self.attend_overlay(name),
-            Subject::Secret(name) => self.attend_secret(name),
-            Subject::Machine(name) => self.attend_machine(name),
-            Subject::Node(name) => self.attend_node(name),
+            ReconcileKey::Claim(name) => self.attend_claim(name),
+            ReconcileKey::Eviction(pod) => self.attend_eviction(pod),
+            ReconcileKey::Nomination(pod) => self.attend_nomination(pod),
+            ReconcileKey::Buffer(key) => self.attend_buffer(key),
+            ReconcileKey::Pool(name) => self.attend_pool(name),
+            ReconcileKey::Class(name) => self.attend_class(name),
+            ReconcileKey::Catalog(name) => self.attend_catalog(name),
+            ReconcileKey::Overlay(name) => self.attend_overlay(name),
+            ReconcileKey::Secret(name) => self.attend_secret(name),
+            ReconcileKey::Machine(name) => self.attend_machine(name),
+            ReconcileKey::Node(name) => self.attend_node(name),
         };
         match step {
             Err(Halt::Call(call)) => _ = self.send(subject, *call),
@@ -377,20 +381,22 @@ impl Engine {
     }
 
     /// Returns false while the call is backing off, or needs the Lease.
-    fn send(&mut self, subject: &Subject, call: Call) -> bool {
+    fn send(&mut self, subject: &ReconcileKey, call: Call) -> bool {
         let is_allowed = match self.lease {
             LeaseState::Held => true,
             LeaseState::OutOfReach(_) => !call.is_write() || call.is_report(),
-            LeaseState::Denied(_) => !call.is_write() || call.is_report() && matches!(subject, Subject::Class(_)),
+            LeaseState::Denied(_) => {
+                !call.is_write() || call.is_report() && matches!(subject, ReconcileKey::Class(_))
+            }
         };
         let may_go = is_allowed && self.agenda.begin(subject, &call, self.now.uptime);
         self.effects.extend(may_go.then(|| Effect::Call(subject.clone(), call)));
         may_go
     }
 
-    fn start(&mut self, job: Job) {
+    fn start(&mut self, job: PlannerTask) {
         self.count_started(&job);
-        self.effects.push(Effect::Job(Box::new(job)));
+        self.effects.push(Effect::PlannerTask(Box::new(job)));
     }
 
     fn snapshot(&self, purpose: Purpose) -> Snapshot {
@@ -424,7 +430,13 @@ impl Engine {
     }
 
     /// On a claim and on its Node.
-    fn tell_of(&mut self, claim: &ClaimName, severity: Severity, reason: &'static str, message: &str) {
+    fn tell_of(
+        &mut self,
+        claim: &ClaimName,
+        severity: Severity,
+        reason: &'static str,
+        message: &str,
+    ) {
         let Some(claim) = self.index.claims.get(claim).cloned() else { return };
         self.tell(Event::on(Kind::NodeClaim, &claim.metadata, severity, reason, message));
         for node in self.index.nodes_of(&claim) {
@@ -432,18 +444,23 @@ impl Engine {
         }
     }
 
-    fn wake_in(&mut self, subject: &Subject, delay: Duration) {
+    fn wake_in(&mut self, subject: &ReconcileKey, delay: Duration) {
         self.agenda.wake(subject, self.now.uptime.saturating_add(delay));
     }
 
     /// Subjects that poll are woken together, so that what they all need is worked out once.
-    fn poll(&mut self, subject: &Subject, seconds: u64) {
-        self.agenda.wake(subject, Duration::from_secs((self.now.uptime.as_secs() / seconds + 1) * seconds));
+    fn poll(&mut self, subject: &ReconcileKey, seconds: u64) {
+        self.agenda.wake(
+            subject,
+            Duration::from_secs((self.now.uptime.as_secs() / seconds + 1) * seconds),
+        );
     }
 
     /// Whether `moment` has come. If not, the subject is woken then.
-    fn has_reached(&mut self, subject: &Subject, moment: Timestamp) -> bool {
-        let Ok(remaining) = Duration::try_from(moment.duration_since(self.now.wall)) else { return true };
+    fn has_reached(&mut self, subject: &ReconcileKey, moment: Timestamp) -> bool {
+        let Ok(remaining) = Duration::try_from(moment.duration_since(self.now.wall)) else {
+            return true;
+        };
         // The wall clock may be set meanwhile, so a long wait is taken in parts.
         self.wake_in(subject, remaining.clamp(Duration::from_millis(1), Duration::from_secs(600)));
         false
@@ -451,15 +468,15 @@ impl Engine {
 
     fn mark_everything(&mut self) {
         let Index { claims, pools, classes, machines, nodes, .. } = &self.index;
-        let subjects = (claims.keys().cloned().map(Subject::Claim))
-            .chain(pools.keys().cloned().map(Subject::Pool))
-            .chain(classes.keys().cloned().map(Subject::Class))
-            .chain(machines.keys().cloned().map(Subject::Machine))
+        let subjects = (claims.keys().cloned().map(ReconcileKey::Claim))
+            .chain(pools.keys().cloned().map(ReconcileKey::Pool))
+            .chain(classes.keys().cloned().map(ReconcileKey::Class))
+            .chain(machines.keys().cloned().map(ReconcileKey::Machine))
             .chain(
                 nodes
                     .iter()
                     .filter(|(_, node)| node.metadata.is_deleting())
-                    .map(|(name, _)| Subject::Node(name.clone())),
+                    .map(|(name, _)| ReconcileKey::Node(name.clone())),
             );
         subjects.for_each(|subject| self.agenda.mark(subject));
         self.batch.trigger(self.now.uptime);

@@ -17,7 +17,10 @@ pub struct Said(Vec<((&'static str, Reason), u64)>);
 impl Said {
     /// Figures shift with every pod, so they alone are no news.
     pub fn is_news(&mut self, event: &'static str, reason: Reason, message: &str) -> bool {
-        let (key, words) = ((event, reason), message.bytes().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>());
+        let (key, words) = (
+            (event, reason),
+            message.bytes().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>(),
+        );
         let is_news = !self.0.contains(&(key, digest(&words)));
         self.0.retain(|(said, _)| *said != key);
         self.0.push((key, digest(&words)));
@@ -46,7 +49,8 @@ impl Notices {
             if self.nominations_paid_until >= uptime + NOMINATION_INTERVAL * NOMINATION_BURST {
                 return false;
             }
-            self.nominations_paid_until = self.nominations_paid_until.max(uptime) + NOMINATION_INTERVAL;
+            self.nominations_paid_until =
+                self.nominations_paid_until.max(uptime) + NOMINATION_INTERVAL;
         }
         let minutes = match event.reason {
             "FailedScheduling" => 5,

@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         node_claim::{NodeClaimSpec, NodeClassRef},
     },
     capi::machine::Machine,
-    catalog::Prospect,
+    catalog::ProspectiveNode,
     model::{
         keys,
         names::{ClaimName, MachineName, NodeName, digest, suffixed},
@@ -18,7 +18,7 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, NodeRow, Pool},
         index::{claim_label, is_machine_of, is_retiring},
-        pools::Choice,
+        pools::ChosenOffering,
     },
 };
 use karpenter_capi_planner::plan::draft;
@@ -28,14 +28,19 @@ use super::{
     Engine, Halt, Step,
     claim::{creation, record_of},
     gate::Request,
-    protocol::{Call, Subject},
+    protocol::{Call, ReconcileKey},
 };
 
 /// Time for a Node to register, or for claims and pools to be restored or installed again.
 const GRACE: Duration = Duration::from_secs(60);
 /// A claim's labels go back onto its Node if that registers again, and these must not.
-const NODES_OWN_LABELS: [&str; 5] =
-    [keys::HOSTNAME, keys::REGISTERED, keys::INITIALIZED, keys::NODE_CLAIM, keys::EXCLUDE_FROM_LOAD_BALANCERS];
+const NODES_OWN_LABELS: [&str; 5] = [
+    keys::HOSTNAME,
+    keys::REGISTERED,
+    keys::INITIALIZED,
+    keys::NODE_CLAIM,
+    keys::EXCLUDE_FROM_LOAD_BALANCERS,
+];
 
 /// The next patch that frees a Machine from a claim's name that another has taken, so that it can get its own.
 fn renaming(taken: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Call {
@@ -49,9 +54,15 @@ fn renaming(taken: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Cal
 
 impl Engine {
     pub(super) fn attend_machine(&mut self, name: &MachineName) -> Step {
-        let subject = Subject::Machine(name.clone());
-        let machine = self.index.machines.get(name).filter(|machine| !machine.metadata.is_deleting()).cloned();
-        let orphan = machine.and_then(|machine| Some((claim_label(&machine.metadata.labels)?, machine)));
+        let subject = ReconcileKey::Machine(name.clone());
+        let machine = self
+            .index
+            .machines
+            .get(name)
+            .filter(|machine| !machine.metadata.is_deleting())
+            .cloned();
+        let orphan =
+            machine.and_then(|machine| Some((claim_label(&machine.metadata.labels)?, machine)));
         let orphan = orphan.filter(|(claim, machine)| {
             !self.index.claims.get(claim).is_some_and(|claim| is_machine_of(machine, claim))
         });
@@ -59,7 +70,8 @@ impl Engine {
             self.orphaned_since.remove(name);
             return Ok(());
         };
-        let (is_name_free, node) = (!self.index.claims.contains_key(&claim), self.index.node_of_machine(&machine));
+        let (is_name_free, node) =
+            (!self.index.claims.contains_key(&claim), self.index.node_of_machine(&machine));
         let pool = machine.metadata.labels.value(keys::NODE_POOL);
         let lacks_pool = pool.is_some_and(|pool| !self.index.pools.contains_key(pool));
         let due = *self.orphaned_since.entry(name.clone()).or_insert(self.now.uptime) + GRACE;
@@ -88,9 +100,11 @@ impl Engine {
         let pool = recorded.value(keys::NODE_POOL).and_then(|pool| self.index.pools.get(pool));
         // A deleted pool waits for the claim, and then retires it.
         let is_claimable = |pool: &Pool| {
-            !pool.metadata.is_deleting() || is_retiring(pool) && pool.metadata.has_finalizer(keys::POOL_FINALIZER)
+            !pool.metadata.is_deleting()
+                || is_retiring(pool) && pool.metadata.has_finalizer(keys::POOL_FINALIZER)
         };
-        let pool = pool.filter(|pool| is_claimable(pool) && pool.spec.template.spec.node_class_ref.is_ours());
+        let pool = pool
+            .filter(|pool| is_claimable(pool) && pool.spec.template.spec.node_class_ref.is_ours());
         let mut claim = pool.map(|pool| draft::bare(pool, name)).unwrap_or_else(|| Claim {
             metadata: Meta {
                 name: name.into(),
@@ -117,10 +131,13 @@ impl Engine {
         annotations.overlay(&record_of(machine));
         if node.is_none_or(|node| !node.metadata.labels.contains(keys::REGISTERED)) {
             // The Node is yet to be given its labels, so they are worked out as for a launch.
-            let mut given = pool.map(|pool| pool.spec.template.metadata.labels.clone()).unwrap_or_default();
-            if let Some(Choice { menu, node_type, offering, .. }) = self.index.choice(&claim) {
+            let mut given =
+                pool.map(|pool| pool.spec.template.metadata.labels.clone()).unwrap_or_default();
+            if let Some(ChosenOffering { menu, instance_type, offering, .. }) =
+                self.index.choice(&claim)
+            {
                 given.underlay(&menu.labels);
-                given = Prospect { given: &given, node_type, offering }.labels();
+                given = ProspectiveNode { given: &given, instance_type, offering }.labels();
             }
             claim.metadata.labels.underlay(&given);
         }
@@ -130,7 +147,8 @@ impl Engine {
     /// Lets a deleted Node go once nothing of ours is left behind it.
     pub(super) fn attend_node(&mut self, name: &NodeName) -> Step {
         let Some(node) = self.index.nodes.get(name).cloned() else { return Ok(()) };
-        let is_held = node.metadata.is_deleting() && node.metadata.has_finalizer(keys::TERMINATION_FINALIZER);
+        let is_held =
+            node.metadata.is_deleting() && node.metadata.has_finalizer(keys::TERMINATION_FINALIZER);
         if !is_held || !node.metadata.labels.contains(keys::NODE_CLASS) {
             return Ok(());
         }

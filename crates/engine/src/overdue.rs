@@ -27,19 +27,25 @@ pub struct Deletion {
 
 impl Engine {
     fn hindrance(&self, claim: &Claim) -> String {
-        let failure = self.claims.get(claim.metadata.name.as_str()).and_then(|memo| memo.failure.clone());
-        let obstacle = self.active_cluster().err().map(|obstacle| obstacle.message);
-        obstacle.or(failure).unwrap_or_else(|| protection::hindrance(&self.index, claim, self.now.wall))
+        let failure =
+            self.claims.get(claim.metadata.name.as_str()).and_then(|memo| memo.failure.clone());
+        let not_ready = self.active_cluster().err().map(|not_ready| not_ready.message);
+        not_ready
+            .or(failure)
+            .unwrap_or_else(|| protection::hindrance(&self.index, claim, self.now.wall))
     }
 
     pub(super) fn review_deletions(&mut self) {
         let index = &self.index;
         let claims = index.our_claims().map(|claim| ("NodeClaim", &claim.metadata));
         let machines = index.machines.values().map(|machine| ("Machine", &machine.metadata));
-        let unclaimed =
-            machines.filter(|(_, it)| claim_label(&it.labels).is_none_or(|claim| !index.claims.contains_key(&claim)));
+        let unclaimed = machines.filter(|(_, it)| {
+            claim_label(&it.labels).is_none_or(|claim| !index.claims.contains_key(&claim))
+        });
         let all = claims.chain(unclaimed);
-        let all = all.filter_map(|(kind, it)| Some(Deletion { kind, name: it.name.clone(), since: it.deleted()? }));
+        let all = all.filter_map(|(kind, it)| {
+            Some(Deletion { kind, name: it.name.clone(), since: it.deleted()? })
+        });
         self.deletions = all.collect();
         if !self.is_acting() {
             return;
@@ -55,7 +61,13 @@ impl Engine {
                 _ if !is_news => {}
                 Some(claim) => {
                     let message = format!("It {lasted}: {}", self.hindrance(&claim));
-                    self.tell(Event::on(Kind::NodeClaim, &claim.metadata, Severity::Warning, "DeletionStuck", message));
+                    self.tell(Event::on(
+                        Kind::NodeClaim,
+                        &claim.metadata,
+                        Severity::Warning,
+                        "DeletionStuck",
+                        message,
+                    ));
                 }
                 None => {
                     tracing::warn!(machine = %name, "a Machine without a NodeClaim {lasted}; its conditions say why")

@@ -8,7 +8,7 @@ use karpenter_capi_core::{
         kind::{Kind, Source},
         meta::{Meta, Version},
     },
-    capi::Obstacle,
+    capi::NotReady,
     model::{
         Text,
         names::{ClaimName, ClassName, MachineName, NamespacedName, NodeName, PoolName, Uid},
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::{
     gate::Permit,
-    job::{Finished, Job},
+    job::{PlannerResult, PlannerTask},
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,13 +33,13 @@ pub struct Now {
 
 pub enum Input {
     /// The Cluster to serve, or why it is not known yet.
-    Cluster(Result<NamespacedName, Obstacle>),
+    Cluster(Result<NamespacedName, NotReady>),
     /// From now on this is the only controller that writes.
     Leading,
     Lease(LeaseState),
-    Watch(Source, Sight),
-    Reply(Subject, Result<Reply, Failure>),
-    Finished(Box<Finished>),
+    Watch(Source, WatchEvent),
+    Reply(ReconcileKey, Result<Reply, ApiError>),
+    PlannerResult(Box<PlannerResult>),
 }
 
 /// Whether this controller holds the Cluster's Lease. Without it, it only says why it does nothing.
@@ -48,30 +48,30 @@ pub enum LeaseState {
     #[default]
     Held,
     /// Its server does not answer, so that nobody else is likely to hold it.
-    OutOfReach(Obstacle),
-    Denied(Obstacle),
+    OutOfReach(NotReady),
+    Denied(NotReady),
 }
 
-pub enum Sight {
+pub enum WatchEvent {
     ListStarted,
     Listed(Vec<Fact>),
     ListFinished(Version),
     Changed(Box<Fact>),
     Deleted(NamespacedName, Version),
-    Unreadable(Obstacle),
+    Unreadable(NotReady),
 }
 
 pub enum Effect {
     Watch(Source),
     Unwatch(Source),
-    Call(Subject, Call),
-    Job(Box<Job>),
+    Call(ReconcileKey, Call),
+    PlannerTask(Box<PlannerTask>),
     Event(Event),
 }
 
 /// What a call is made on behalf of. Each has at most one call in flight.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub enum ReconcileKey {
     Claim(ClaimName),
     Eviction(NamespacedName),
     Nomination(NamespacedName),
@@ -156,20 +156,32 @@ impl Call {
     }
 
     pub fn add_finalizer(kind: Kind, object: &Meta, finalizer: &str) -> Self {
-        let finalizers: Vec<_> = object.finalizers.iter().map(Text::as_str).chain([finalizer]).collect();
+        let finalizers: Vec<_> =
+            object.finalizers.iter().map(Text::as_str).chain([finalizer]).collect();
         Self::patch(kind, object, json!({"metadata": {"finalizers": finalizers}}))
     }
 
     pub fn remove_finalizer(kind: Kind, object: &Meta, finalizer: &str) -> Self {
-        let finalizers: Vec<_> = object.finalizers.iter().filter(|held| *held != finalizer).collect();
+        let finalizers: Vec<_> =
+            object.finalizers.iter().filter(|held| *held != finalizer).collect();
         Self::patch(kind, object, json!({"metadata": {"finalizers": finalizers}}))
     }
 
     /// `None` if the status is already as wanted.
-    pub fn status<S: Serialize + PartialEq>(kind: Kind, object: &Meta, old: &S, new: &S) -> Option<Self> {
+    pub fn status<S: Serialize + PartialEq>(
+        kind: Kind,
+        object: &Meta,
+        old: &S,
+        new: &S,
+    ) -> Option<Self> {
         let status = (old != new).then(|| replacing(&json!(old), json!(new)))?;
-        let patch = json!({"metadata": {"resourceVersion": object.resource_version}, "status": status});
-        Some(Self { source: kind.into(), key: object.namespaced_name(), action: Action::PatchStatus(patch) })
+        let patch =
+            json!({"metadata": {"resourceVersion": object.resource_version}, "status": status});
+        Some(Self {
+            source: kind.into(),
+            key: object.namespaced_name(),
+            action: Action::PatchStatus(patch),
+        })
     }
 }
 
@@ -191,7 +203,7 @@ pub enum Reply {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Failure {
+pub struct ApiError {
     /// `None` when the server did not answer, so that a write may or may not have landed.
     pub code: Option<u16>,
     pub message: String,
@@ -216,7 +228,13 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn on(kind: Kind, object: &Meta, severity: Severity, reason: &'static str, message: impl ToString) -> Self {
+    pub fn on(
+        kind: Kind,
+        object: &Meta,
+        severity: Severity,
+        reason: &'static str,
+        message: impl ToString,
+    ) -> Self {
         Self {
             kind,
             key: object.namespaced_name(),
@@ -234,6 +252,13 @@ impl Event {
         reason: &'static str,
         message: impl ToString,
     ) -> Self {
-        Self { kind: Kind::Pod, key: key.clone(), uid: uid.clone(), severity, reason, message: message.to_string() }
+        Self {
+            kind: Kind::Pod,
+            key: key.clone(),
+            uid: uid.clone(),
+            severity,
+            reason,
+            message: message.to_string(),
+        }
     }
 }

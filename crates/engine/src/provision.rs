@@ -16,7 +16,7 @@ use karpenter_capi_core::{
         fact::{Claim, Row},
         pod::PodRow,
         pools::{PoolView, price_at_launch},
-        snapshot::{Purpose, Refusal, Role, Snapshot, is_retired},
+        snapshot::{Purpose, Role, Snapshot, UnsupportedPod, is_retired},
     },
 };
 use karpenter_capi_planner::plan::{Plan, PlannedClaim, Target, draft};
@@ -24,7 +24,7 @@ use rand::RngExt;
 
 use super::{
     Engine, Settings,
-    job::Job,
+    job::PlannerTask,
     protocol::{Event, Severity},
     rooms::Rooms,
 };
@@ -33,7 +33,7 @@ use super::{
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// While the scheduler fills nodes that have just opened, a round would launch for pods that are about to fit.
 const SCHEDULER_PAUSE: Duration = Duration::from_secs(3);
-const LONGEST_DEFERRAL: Duration = Duration::from_secs(120);
+const MAX_DEFERRAL: Duration = Duration::from_secs(120);
 /// For a pod that those nodes were not planned for.
 const NEWCOMERS_DEFERRAL: Duration = Duration::from_secs(10);
 
@@ -80,7 +80,7 @@ impl Batch {
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
-        self.deferral.get_or_insert((uptime + LONGEST_DEFERRAL, uptime)).1 = uptime;
+        self.deferral.get_or_insert((uptime + MAX_DEFERRAL, uptime)).1 = uptime;
         self.prolong(uptime);
     }
 
@@ -89,7 +89,9 @@ impl Batch {
     }
 
     pub fn note_pending(&mut self, uptime: Duration) {
-        self.deferral.iter_mut().for_each(|(end, _)| *end = (*end).min(uptime + NEWCOMERS_DEFERRAL));
+        self.deferral
+            .iter_mut()
+            .for_each(|(end, _)| *end = (*end).min(uptime + NEWCOMERS_DEFERRAL));
         self.trigger(uptime);
     }
 
@@ -115,10 +117,15 @@ impl Engine {
         }
         let Batch { has_news, unschedulable, .. } = std::mem::take(&mut self.batch);
         if !has_news && self.is_queue_full() {
-            (self.batch.retry_at, self.batch.unschedulable) = (Some(uptime + RETRY_INTERVAL), unschedulable);
+            (self.batch.retry_at, self.batch.unschedulable) =
+                (Some(uptime + RETRY_INTERVAL), unschedulable);
             return;
         }
-        let is_draining = self.index.claims.values().any(|claim| claim.metadata.is_deleting() || is_retired(claim))
+        let is_draining = self
+            .index
+            .claims
+            .values()
+            .any(|claim| claim.metadata.is_deleting() || is_retired(claim))
             || self.index.nodes.values().any(|node| node.metadata.is_deleting());
         let has_pods = !self.index.pending.is_empty() || is_draining;
         if !has_pods && self.index.buffers.is_empty() {
@@ -126,47 +133,70 @@ impl Engine {
         }
         tracing::debug!(pending = self.index.pending.len(), "closed a batch");
         self.batch.retry_at = has_pods.then_some(uptime + RETRY_INTERVAL);
-        if let Err(obstacle) = self.sees_workload() {
+        if let Err(not_ready) = self.sees_workload() {
             for pod in self.index.pending.clone() {
                 self.tell_pod(
                     &pod,
                     Severity::Warning,
                     "FailedScheduling",
-                    format!("No node can be launched: {obstacle}"),
+                    format!("No node can be launched: {not_ready}"),
                 );
             }
             return;
         }
         let mut snapshot = self.snapshot(Purpose::Provisioning);
         let storage = [Kind::PersistentVolumeClaim, Kind::PersistentVolume, Kind::StorageClass];
-        if let Err(obstacle) = storage.into_iter().try_for_each(|kind| self.feeds.current(&kind.into())) {
-            let on_volumes = snapshot.refused.iter_mut().filter(|(_, why)| matches!(why, Refusal::Volume(_)));
-            on_volumes
-                .for_each(|(_, why)| *why = Refusal::Volume(format!("its volumes cannot be checked: {obstacle}")));
+        if let Err(not_ready) =
+            storage.into_iter().try_for_each(|kind| self.feeds.current(&kind.into()))
+        {
+            let on_volumes = snapshot
+                .refused
+                .iter_mut()
+                .filter(|(_, why)| matches!(why, UnsupportedPod::Volume(_)));
+            on_volumes.for_each(|(_, why)| {
+                *why = UnsupportedPod::Volume(format!("its volumes cannot be checked: {not_ready}"))
+            });
         }
         if !snapshot.pods.is_empty() || !snapshot.refused.is_empty() {
-            let wants_rooms = self.returns.is_watching() || self.index.claims.values().any(|claim| is_retired(claim));
+            let wants_rooms = self.returns.is_watching()
+                || self.index.claims.values().any(|claim| is_retired(claim));
             // With a kind out of sight, every pool looks unable to take a pod.
-            let sees_storage = storage.into_iter().all(|kind| self.feeds.current(&kind.into()).is_ok());
-            if wants_rooms && sees_storage && self.sees_all_protections().is_ok() && !self.resolving.is_due {
+            let sees_storage =
+                storage.into_iter().all(|kind| self.feeds.current(&kind.into()).is_ok());
+            if wants_rooms
+                && sees_storage
+                && self.sees_all_protections().is_ok()
+                && !self.resolving.is_due
+            {
                 self.rooms.expect_plan(&self.index);
             }
             self.batch.is_planning = true;
-            self.start(Job::Provision(snapshot));
+            self.start(PlannerTask::Provision(snapshot));
         }
     }
 
     /// Nodes that open one by one get other pods than were planned, which leaves a few over each time. While a new
     /// machine would only queue, those are left to add up, so that a few fitting nodes come rather than many small ones.
     fn is_queue_full(&self) -> bool {
-        let queued =
-            || self.index.our_claims().filter(|it| it.status.provider_id.is_none() && !it.metadata.is_deleting());
-        let has_trouble = |name: &str| self.claims.get(name).is_some_and(|memo| memo.trouble.is_some());
+        let queued = || {
+            self.index
+                .our_claims()
+                .filter(|it| it.status.provider_id.is_none() && !it.metadata.is_deleting())
+        };
+        let has_trouble =
+            |name: &str| self.claims.get(name).is_some_and(|memo| memo.trouble.is_some());
         // A round is also how pods hear of a claim's trouble.
-        queued().count() >= PROVIDER_CONCURRENCY && !queued().any(|claim| has_trouble(&claim.metadata.name))
+        queued().count() >= PROVIDER_CONCURRENCY
+            && !queued().any(|claim| has_trouble(&claim.metadata.name))
     }
 
-    pub(super) fn tell_pod(&mut self, key: &NamespacedName, severity: Severity, reason: &'static str, message: String) {
+    pub(super) fn tell_pod(
+        &mut self,
+        key: &NamespacedName,
+        severity: Severity,
+        reason: &'static str,
+        message: String,
+    ) {
         if let Some(pod) = self.index.pods.get(key) {
             self.tell(Event::on_pod(key, &pod.uid, severity, reason, message));
         }
@@ -197,12 +227,18 @@ impl Engine {
             self.batch.trigger(self.now.uptime);
         }
 
-        let shield =
-            self.now.uptime.saturating_add(self.settings.batch_max.saturating_mul(2).max(Duration::from_secs(10)));
-        for (pod, target) in plan.placements.iter().filter(|(pod, _)| snapshot.pods[*pod].role != Role::Placeholder) {
+        let shield = self
+            .now
+            .uptime
+            .saturating_add(self.settings.batch_max.saturating_mul(2).max(Duration::from_secs(10)));
+        for (pod, target) in
+            plan.placements.iter().filter(|(pod, _)| snapshot.pods[*pod].role != Role::Placeholder)
+        {
             let (claim, node) = match *target {
                 Target::New(claim) => (names[claim].as_ref(), None),
-                Target::Existing(node) => (snapshot.nodes[node].claim.as_ref(), snapshot.nodes[node].node.as_ref()),
+                Target::Existing(node) => {
+                    (snapshot.nodes[node].claim.as_ref(), snapshot.nodes[node].node.as_ref())
+                }
             };
             let memo = claim
                 .filter(|claim| self.index.claims.contains_key(*claim))
@@ -213,7 +249,10 @@ impl Engine {
                 memo.awaited_by.extend(node.is_none().then(|| pod.clone()));
                 memo.trouble.clone()
             });
-            let places = [claim.map(|claim| format!("nodeclaim/{claim}")), node.map(|node| format!("node/{node}"))];
+            let places = [
+                claim.map(|claim| format!("nodeclaim/{claim}")),
+                node.map(|node| format!("node/{node}")),
+            ];
             let places = places.into_iter().flatten().collect::<Vec<_>>().join(", ");
             match trouble {
                 Some(trouble) => self.tell_pod(
@@ -223,14 +262,24 @@ impl Engine {
                     format!("Waiting for {places}: {trouble}"),
                 ),
                 None if places.is_empty() => {}
-                None => self.tell_pod(pod, Severity::Normal, "Nominated", format!("Pod should schedule on: {places}")),
+                None => self.tell_pod(
+                    pod,
+                    Severity::Normal,
+                    "Nominated",
+                    format!("Pod should schedule on: {places}"),
+                ),
             }
         }
 
         let mut reasons = BTreeSet::new();
         for (pod, why) in &plan.unplaced {
             let events = self.effects.len();
-            self.tell_pod(pod, Severity::Warning, "FailedScheduling", format!("No node can be launched: {why}"));
+            self.tell_pod(
+                pod,
+                Severity::Warning,
+                "FailedScheduling",
+                format!("No node can be launched: {why}"),
+            );
             if self.effects.len() > events && reasons.insert(why.to_string()) {
                 tracing::warn!(%pod, "no node can be launched: {why}");
             }
@@ -249,19 +298,27 @@ impl Engine {
     }
 
     /// `None` if the plan is out of date.
-    fn draft_claim(&mut self, snapshot: &Snapshot, planned: &PlannedClaim, view: &mut PoolView) -> Option<ClaimName> {
+    fn draft_claim(
+        &mut self,
+        snapshot: &Snapshot,
+        planned: &PlannedClaim,
+        view: &mut PoolView,
+    ) -> Option<ClaimName> {
         let pods = || planned.pods.iter().map(|pod| &snapshot.pods[*pod]);
         let is_unserved = |pod: &PodRow| {
             pod.wants_capacity()
-                || pod
-                    .node()
-                    .is_some_and(|node| snapshot.nodes.iter().any(|it| it.is_leaving && it.node.as_ref() == Some(node)))
+                || pod.node().is_some_and(|node| {
+                    snapshot.nodes.iter().any(|it| it.is_leaving && it.node.as_ref() == Some(node))
+                })
         };
         let planned_with = snapshot.pools.iter().find(|old| old.name == view.name)?;
-        let is_unchanged = (&planned_with.requirements, &planned_with.taints) == (&view.requirements, &view.taints);
+        let is_unchanged = (&planned_with.requirements, &planned_with.taints)
+            == (&view.requirements, &view.taints);
         if !is_unchanged
-            || !pods()
-                .any(|pod| pod.role == Role::Placeholder || self.index.pods.get(&pod.name).is_some_and(is_unserved))
+            || !pods().any(|pod| {
+                pod.role == Role::Placeholder
+                    || self.index.pods.get(&pod.name).is_some_and(is_unserved)
+            })
         {
             return None;
         }

@@ -10,18 +10,18 @@ use karpenter_capi_core::model::{
 use karpenter_capi_planner::{
     disrupt::{
         Horizon,
-        census::Census,
-        docket::{Docket, Ruling, shortlist},
-        statics::Roster,
+        candidates::Candidates,
+        simulation::{DisruptionSimulation, SimulationResult, shortlist},
+        statics::StaticPool,
     },
     plan::{Plan, PlannedClaim},
 };
 
 use super::{
     Engine,
-    job::Job,
+    job::PlannerTask,
     metrics::{Meter, Metric},
-    protocol::Subject,
+    protocol::ReconcileKey,
 };
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(30);
@@ -36,14 +36,22 @@ struct Intent {
 }
 
 impl Intent {
-    fn adopt(&mut self, launches: &[PlannedClaim], removals: Vec<(PoolName, Price)>, remarks: BTreeSet<String>) {
+    fn adopt(
+        &mut self,
+        launches: &[PlannedClaim],
+        removals: Vec<(PoolName, Price)>,
+        remarks: BTreeSet<String>,
+    ) {
         let describe = |claim: &PlannedClaim| {
-            let (offering, price, pods) = (&claim.offering, claim.price.per_hour(), claim.requests.amount(PODS));
+            let (offering, price, pods) =
+                (&claim.offering, claim.price.per_hour(), claim.requests.amount(PODS));
             format!("{offering} in NodePool {} at {price:.3} per hour, for {pods} pods", claim.pool)
         };
         let mut all: Vec<_> = launches.iter().map(describe).collect();
         all.sort();
-        let launching = all.chunk_by(PartialEq::eq).map(|alike| format!("would launch {} × {}", alike.len(), alike[0]));
+        let launching = all
+            .chunk_by(PartialEq::eq)
+            .map(|alike| format!("would launch {} × {}", alike.len(), alike[0]));
         let mut said = BTreeSet::new();
         for line in launching.chain(remarks) {
             said.insert(digest(line.as_bytes()));
@@ -51,7 +59,11 @@ impl Intent {
                 tracing::info!(dry_run = true, "{line}");
             }
         }
-        *self = Self { launches: launches.iter().map(|it| (it.pool.clone(), it.price)).collect(), removals, said };
+        *self = Self {
+            launches: launches.iter().map(|it| (it.pool.clone(), it.price)).collect(),
+            removals,
+            said,
+        };
     }
 }
 
@@ -67,7 +79,7 @@ pub struct Rehearsal {
 impl Engine {
     pub(super) fn rehearse(&mut self) {
         for subject in self.agenda.take_due(self.now.uptime) {
-            if let Subject::Secret(_) = subject {
+            if let ReconcileKey::Secret(_) = subject {
                 self.attend(&subject);
             }
         }
@@ -85,16 +97,28 @@ impl Engine {
     fn rehearse_replicas(&mut self) {
         let pools = self.index.our_pools().filter(|_| self.settings.policy.gates.static_capacity);
         let (mut launches, mut removals, mut remarks) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for (name, roster) in pools.filter_map(|(name, pool)| Some((name, Roster::of(&self.index, pool, |_| false)?))) {
-            match (roster.missing() > 0).then(|| roster.new_nodes(self.bare_snapshot(), roster.missing())) {
+        for (name, roster) in pools
+            .filter_map(|(name, pool)| Some((name, StaticPool::of(&self.index, pool, |_| false)?)))
+        {
+            match (roster.missing() > 0)
+                .then(|| roster.new_nodes(self.bare_snapshot(), roster.missing()))
+            {
                 Some(Ok(nodes)) => launches.extend(nodes),
-                Some(Err(why)) => _ = remarks.insert(format!("NodePool {name} cannot reach its replicas: {why}")),
+                Some(Err(why)) => {
+                    _ = remarks.insert(format!("NodePool {name} cannot reach its replicas: {why}"))
+                }
                 None => {}
             }
-            for claim in roster.surplus(self.now.wall).iter().filter_map(|claim| self.index.claims.get(claim)) {
+            for claim in roster
+                .surplus(self.now.wall)
+                .iter()
+                .filter_map(|claim| self.index.claims.get(claim))
+            {
                 removals.push((name.clone(), self.index.price(claim)));
-                remarks
-                    .insert(format!("would remove NodeClaim {}, which is beyond spec.replicas", claim.metadata.name));
+                remarks.insert(format!(
+                    "would remove NodeClaim {}, which is beyond spec.replicas",
+                    claim.metadata.name
+                ));
             }
         }
         self.rehearsal.for_replicas.adopt(&launches, removals, remarks);
@@ -103,28 +127,43 @@ impl Engine {
     /// Nobody writes the conditions that say that a wait is over, so waits are taken to pass.
     fn rehearse_look(&mut self) {
         let (policy, now, allowances) = (&self.settings.policy, self.now.wall, self.allowances());
-        let mut census = Census::take(&self.index, policy.gates, Horizon::Eventually, now);
+        let mut census = Candidates::take(&self.index, policy.gates, Horizon::Eventually, now);
         shortlist(&mut census, &allowances, &self.index, now);
         if census.candidates.is_empty() || self.sees_all_protections().is_err() {
             return self.rehearsal.for_moves = Intent::default();
         }
         self.rehearsal.is_looking = true;
-        self.start(Job::Survey(Docket::new(census, allowances, &self.index, policy, now)));
+        self.start(PlannerTask::Survey(DisruptionSimulation::new(
+            census,
+            allowances,
+            &self.index,
+            policy,
+            now,
+        )));
     }
 
     pub(super) fn rehearsed_plan(&mut self, plan: &Plan) {
         self.batch.finish(plan.unplaced.len());
         let mut reasons = BTreeSet::new();
         let first_of_each = plan.unplaced.iter().filter(|(_, why)| reasons.insert(why.to_string()));
-        let remarks = first_of_each.map(|(pod, why)| format!("no node can be launched for pod {pod}: {why}")).collect();
+        let remarks = first_of_each
+            .map(|(pod, why)| format!("no node can be launched for pod {pod}: {why}"))
+            .collect();
         self.rehearsal.for_pods.adopt(&plan.claims, Vec::new(), remarks);
     }
 
-    pub(super) fn rehearsed_look(&mut self, Ruling { moves, .. }: &Ruling) {
+    pub(super) fn rehearsed_look(&mut self, SimulationResult { moves, .. }: &SimulationResult) {
         self.rehearsal.is_looking = false;
         let launches: Vec<_> = moves.iter().flat_map(|it| it.plan.claims.clone()).collect();
-        let removals = moves.iter().flat_map(|it| &it.nodes).map(|node| (node.pool_name(), node.price)).collect();
-        let remarks = moves.iter().map(|it| format!("would disrupt as {:?}: {}", it.reason, it.summary())).collect();
+        let removals = moves
+            .iter()
+            .flat_map(|it| &it.nodes)
+            .map(|node| (node.pool_name(), node.price))
+            .collect();
+        let remarks = moves
+            .iter()
+            .map(|it| format!("would disrupt as {:?}: {}", it.reason, it.summary()))
+            .collect();
         self.rehearsal.for_moves.adopt(&launches, removals, remarks);
     }
 

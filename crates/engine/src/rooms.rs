@@ -39,7 +39,9 @@ pub enum RoomAwaited {
     Plan,
     #[error("the node for pod {0} is not ready yet")]
     Node(NamespacedName),
-    #[error("no node can be launched for pod {0} for now: {1}. Delete the NodeClaim to drain it regardless")]
+    #[error(
+        "no node can be launched for pod {0} for now: {1}. Delete the NodeClaim to drain it regardless"
+    )]
     Pool(NamespacedName, String),
 }
 
@@ -55,7 +57,9 @@ impl Pools {
     fn of(index: &Index) -> Self {
         let live = || index.our_pools().filter(|(_, pool)| !pool.metadata.is_deleting());
         Self {
-            editions: live().map(|(_, pool)| (pool.metadata.uid.clone(), pool.metadata.generation)).collect(),
+            editions: live()
+                .map(|(_, pool)| (pool.metadata.uid.clone(), pool.metadata.generation))
+                .collect(),
             unready: live().find_map(|(name, pool)| {
                 Some(format!("NodePool {name} might take it, but {}", why_unready(index, pool)?))
             }),
@@ -65,7 +69,9 @@ impl Pools {
 
 fn why_unready(index: &Index, pool: &Pool) -> Option<String> {
     let Some(replicas) = pool.spec.replicas else { return index.class_of_pool(pool).err() };
-    let members = index.our_claims().filter(|it| it.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name));
+    let members = index
+        .our_claims()
+        .filter(|it| it.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name));
     let ready = members.filter(|claim| claim.status.conditions.is_true(INITIALIZED)).count();
     let is_short = i64::try_from(ready).is_ok_and(|ready| ready < replicas);
     is_short.then(|| format!("it has only {ready} of its {replicas} nodes"))
@@ -97,11 +103,15 @@ impl Rooms {
 
     /// Returns whether the plan's rooms were wanted.
     pub fn take_plan(&mut self, snapshot: &Snapshot, plan: &Plan, uptime: Duration) -> bool {
-        let Self { next_pools: Some(pools), is_next_overtaken, .. } = std::mem::take(self) else { return false };
+        let Self { next_pools: Some(pools), is_next_overtaken, .. } = std::mem::take(self) else {
+            return false;
+        };
         let mut by_pod = BTreeMap::new();
         for (pod, target) in &plan.placements {
             let room = match target {
-                Target::Existing(node) if snapshot.nodes[*node].is_initialized && snapshot.nodes[*node].is_ready => {
+                Target::Existing(node)
+                    if snapshot.nodes[*node].is_initialized && snapshot.nodes[*node].is_ready =>
+                {
                     Room::Ready(snapshot.nodes[*node].claim.clone())
                 }
                 _ => Room::Coming,
@@ -109,10 +119,20 @@ impl Rooms {
             by_pod.insert(snapshot.pods[*pod].name.clone(), room);
         }
         for (pod, why) in &plan.unplaced {
-            let room = if matches!(**why, Why::Shortage(_)) { Room::Later(why.to_string()) } else { Room::Nowhere };
+            let room = if matches!(**why, Why::Shortage(_)) {
+                Room::Later(why.to_string())
+            } else {
+                Room::Nowhere
+            };
             by_pod.insert(pod.clone(), room);
         }
-        *self = Self { planned_at: uptime, by_pod, pools, is_overtaken: is_next_overtaken, ..Self::default() };
+        *self = Self {
+            planned_at: uptime,
+            by_pod,
+            pools,
+            is_overtaken: is_next_overtaken,
+            ..Self::default()
+        };
         true
     }
 
@@ -145,7 +165,9 @@ impl Rooms {
         let Some(node) = index.node_of(claim) else { return Ok(()) };
         let pods = index.pods_on(&node.metadata.name);
         let mut is_stale = false;
-        for (key, _) in pods.filter(|(_, pod)| index.needs_room_elsewhere(Some(claim), pod, now.wall)) {
+        for (key, _) in
+            pods.filter(|(_, pod)| index.needs_room_elsewhere(Some(claim), pod, now.wall))
+        {
             match self.by_pod.get(key).ok_or(RoomAwaited::Plan)? {
                 Room::Ready(_) => {}
                 Room::Coming => return Err(RoomAwaited::Node(key.clone())),

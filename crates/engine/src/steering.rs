@@ -24,24 +24,24 @@ use serde_json::json;
 
 use super::{
     Engine, Step,
-    job::Job,
-    protocol::{Action, Call, Failure, Reply, Subject},
+    job::PlannerTask,
+    protocol::{Action, ApiError, Call, ReconcileKey, Reply},
 };
 
 /// These three count from when the first held node became usable. Nominating starts early, as it takes a while.
 const NOMINATE_AFTER: Duration = Duration::from_secs(12);
 const GATHER_FOR: Duration = Duration::from_secs(24);
 /// Leaves time for the write that opens the node, within the 30 s that are promised.
-const LONGEST_HOLD: Duration = Duration::from_secs(28);
+const MAX_HOLD: Duration = Duration::from_secs(28);
 /// A nomination that has led nowhere by then is taken back.
 const NOMINATION_LIFETIME: Duration = Duration::from_secs(60);
 /// Also lets the scheduler see the last nomination before it sees the nodes open.
 const TICK: Duration = Duration::from_millis(250);
 /// So that other calls do not queue behind thousands of nominations.
-const MOST_IN_FLIGHT: usize = 24;
+const MAX_IN_FLIGHT: usize = 24;
 
 /// A scheduler that keeps retrying a pod keeps dropping its nomination.
-const MOST_PASSES: u32 = 3;
+const MAX_PASSES: u32 = 3;
 
 struct Nomination {
     uid: Uid,
@@ -87,9 +87,12 @@ impl Steering {
     }
 
     pub fn note_pod(&mut self, key: &NamespacedName, old: Option<&PodRow>, new: Option<&PodRow>) {
-        let is_nominated = |pod: Option<&PodRow>| pod.is_some_and(|pod| matches!(pod.stage, Stage::Nominated(_)));
+        let is_nominated =
+            |pod: Option<&PodRow>| pod.is_some_and(|pod| matches!(pod.stage, Stage::Nominated(_)));
         let is_waiting = new.is_some_and(PodRow::wants_capacity);
-        if (!is_waiting || is_nominated(old) && !is_nominated(new)) && self.nominations.remove(key).is_some() {
+        if (!is_waiting || is_nominated(old) && !is_nominated(new))
+            && self.nominations.remove(key).is_some()
+        {
             self.is_stale |= is_waiting;
         }
     }
@@ -107,18 +110,19 @@ impl Engine {
         let mut pending = self.index.pending.iter().filter_map(|key| self.index.pods.get(key));
         let first = pending.next().filter(|_| self.settings.steers_pods);
         first.is_some_and(|first| {
-            first.shape.must_spread_widely() || pending.any(|pod| !Arc::ptr_eq(&pod.shape, &first.shape))
+            first.shape.must_spread_widely()
+                || pending.any(|pod| !Arc::ptr_eq(&pod.shape, &first.shape))
         })
     }
 
     fn expects_more_nodes(&self) -> bool {
         self.index.claims.iter().any(|(name, claim)| {
-            let is_starting = !claim.status.conditions.is_true(INITIALIZED) && !claim.metadata.is_deleting();
+            let is_starting =
+                !claim.status.conditions.is_true(INITIALIZED) && !claim.metadata.is_deleting();
             let is_open = || {
-                self.index
-                    .nodes_of(claim)
-                    .iter()
-                    .any(|it| it.metadata.labels.contains(keys::REGISTERED) && !it.has_taint(keys::HOLD_TAINT))
+                self.index.nodes_of(claim).iter().any(|it| {
+                    it.metadata.labels.contains(keys::REGISTERED) && !it.has_taint(keys::HOLD_TAINT)
+                })
             };
             is_starting
                 && claim.metadata.annotations.contains(keys::PLANNED_PODS)
@@ -140,28 +144,29 @@ impl Engine {
             }
         }
         let Steering { queue, in_flight, .. } = &mut self.steering;
-        while in_flight.len() < MOST_IN_FLIGHT
+        while in_flight.len() < MAX_IN_FLIGHT
             && let Some(key) = queue.pop_front()
         {
             in_flight.insert(key.clone());
-            self.agenda.mark(Subject::Nomination(key));
+            self.agenda.mark(ReconcileKey::Nomination(key));
         }
     }
 
     fn tend_held_nodes(&mut self, waited: Duration) {
         let is_complete = waited >= GATHER_FOR || !self.expects_more_nodes();
         let is_pointless = !self.wants_steering();
-        let Steering { is_planning, queue, in_flight, is_stale, was_busy, passes, .. } = &mut self.steering;
-        *is_stale &= *passes < MOST_PASSES;
+        let Steering { is_planning, queue, in_flight, is_stale, was_busy, passes, .. } =
+            &mut self.steering;
+        *is_stale &= *passes < MAX_PASSES;
         let is_busy = *is_planning || !queue.is_empty() || !in_flight.is_empty();
         let is_quiet = !std::mem::replace(was_busy, is_busy) && !is_busy;
-        if is_pointless || waited >= LONGEST_HOLD || is_complete && is_quiet && !*is_stale {
+        if is_pointless || waited >= MAX_HOLD || is_complete && is_quiet && !*is_stale {
             return self.open_held_nodes();
         }
         if *is_stale && !is_busy && (is_complete || waited >= NOMINATE_AFTER) {
             (*is_stale, *is_planning, *passes) = (false, true, *passes + 1);
             let snapshot = self.snapshot(Purpose::Steering);
-            self.start(Job::Steer(snapshot));
+            self.start(PlannerTask::Steer(snapshot));
         }
     }
 
@@ -169,7 +174,7 @@ impl Engine {
         let Steering { held, released, nominations, .. } = &mut self.steering;
         tracing::debug!(nodes = held.len(), nominations = nominations.len(), "opening new nodes");
         for claim in std::mem::take(held).into_keys() {
-            self.agenda.mark(Subject::Claim(claim.clone()));
+            self.agenda.mark(ReconcileKey::Claim(claim.clone()));
             released.insert(claim);
         }
         if self.settings.steers_pods && !self.index.pending.is_empty() {
@@ -183,28 +188,35 @@ impl Engine {
         let mut alike = indexmap::IndexMap::<_, (Vec<_>, Vec<_>)>::new();
         for (at, target) in &plan.placements {
             let pod = &snapshot.pods[*at];
-            let Some(row) = self.index.pods.get(&pod.name).filter(|row| row.wants_capacity() && is_steerable(row))
+            let Some(row) = self
+                .index
+                .pods
+                .get(&pod.name)
+                .filter(|row| row.wants_capacity() && is_steerable(row))
             else {
                 continue;
             };
             let (pods, nodes) = alike
-                .entry((Arc::as_ptr(&pod.shape), Arc::as_ptr(&pod.identity), pod.volumes.as_ref().map(|_| at)))
+                .entry((
+                    Arc::as_ptr(&pod.shape),
+                    Arc::as_ptr(&pod.identity),
+                    pod.volumes.as_ref().map(|_| at),
+                ))
                 .or_default();
             pods.push((&pod.name, row));
             if let Target::Existing(node) = target {
                 let view = &snapshot.nodes[*node];
-                nodes.extend(
-                    view.node
-                        .as_ref()
-                        .filter(|_| view.claim.as_ref().is_some_and(|it| self.steering.held.contains_key(it))),
-                );
+                nodes.extend(view.node.as_ref().filter(|_| {
+                    view.claim.as_ref().is_some_and(|it| self.steering.held.contains_key(it))
+                }));
             }
         }
         let Steering { nominations, queue, .. } = &mut self.steering;
         for (mut pods, mut nodes) in alike.into_values() {
             pods.retain(|(key, _)| {
-                let standing =
-                    nominations.get(*key).and_then(|it| nodes.iter().position(|node| it.node.as_ref() == Some(*node)));
+                let standing = nominations
+                    .get(*key)
+                    .and_then(|it| nodes.iter().position(|node| it.node.as_ref() == Some(*node)));
                 standing.map(|at| nodes.swap_remove(at)).is_none()
             });
             pods.sort_by_key(|(key, _)| !nominations.contains_key(*key));
@@ -212,7 +224,8 @@ impl Engine {
                 let node = nodes.pop().cloned();
                 if node.is_some() || nominations.get(key).is_some_and(|it| it.node.is_some()) {
                     let expires_at = self.now.uptime + NOMINATION_LIFETIME;
-                    nominations.insert(key.clone(), Nomination { uid: row.uid.clone(), node, expires_at });
+                    nominations
+                        .insert(key.clone(), Nomination { uid: row.uid.clone(), node, expires_at });
                     queue.push_back(key.clone());
                 }
             }
@@ -231,7 +244,8 @@ impl Engine {
     }
 
     pub(super) fn attend_nomination(&mut self, key: &NamespacedName) -> Step {
-        let nomination = self.steering.nominations.get(key).filter(|_| self.steering.in_flight.contains(key));
+        let nomination =
+            self.steering.nominations.get(key).filter(|_| self.steering.in_flight.contains(key));
         let call = nomination.zip(self.index.pods.get(key)).and_then(|(Nomination { uid, node, .. }, pod)| {
             let current = if let Stage::Nominated(current) = &pod.stage { Some(current) } else { None };
             let is_due = pod.uid == *uid
@@ -249,7 +263,11 @@ impl Engine {
         super::make(call)
     }
 
-    pub(super) fn nomination_heard(&mut self, key: &NamespacedName, outcome: &Result<Reply, Failure>) {
+    pub(super) fn nomination_heard(
+        &mut self,
+        key: &NamespacedName,
+        outcome: &Result<Reply, ApiError>,
+    ) {
         self.steering.in_flight.remove(key);
         match outcome.as_ref().err().map(|failure| failure.code) {
             None | Some(Some(404)) => {}

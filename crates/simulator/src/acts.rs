@@ -50,7 +50,8 @@ impl World {
         let Some(object) = self.get(kind, name) else { return };
         self.witness.touched.insert(name.into(), self.clock);
         let replicas = |pool: &Value| pool["spec"]["replicas"].as_u64();
-        self.witness.has_scaled_down |= replicas(patch).is_some_and(|new| Some(new) < replicas(&object));
+        self.witness.has_scaled_down |=
+            replicas(patch).is_some_and(|new| Some(new) < replicas(&object));
         if patch["spec"]["template"].is_object() {
             self.witness.edited_at = Some(self.clock);
         }
@@ -72,7 +73,9 @@ impl World {
     }
 
     pub fn delete_pool(&mut self, name: &str, propagation: Propagation) {
-        if let Some(pool) = self.get("NodePool", name).filter(|_| propagation == Propagation::Foreground) {
+        if let Some(pool) =
+            self.get("NodePool", name).filter(|_| propagation == Propagation::Foreground)
+        {
             self.witness.deleted_pools.extend(text(&pool["metadata"]["uid"]).map(String::from));
             self.store.remove_in_foreground(&pool);
         }
@@ -109,7 +112,12 @@ impl World {
     }
 
     pub fn recover(&mut self, node: &str) {
-        if self.cloud.vms.get(node).is_some_and(|vm| matches!(vm.fate, Fate::CutOff | Fate::Stopped)) {
+        if self
+            .cloud
+            .vms
+            .get(node)
+            .is_some_and(|vm| matches!(vm.fate, Fate::CutOff | Fate::Stopped))
+        {
             self.seal_fate(node, Fate::Running);
         }
     }
@@ -138,11 +146,17 @@ impl World {
             Restore::WithoutNodes { register_after } => {
                 self.wipe("NodeClaim");
                 let nodes = self.wipe("Node");
-                self.witness.touched.extend(nodes.iter().map(|node| (name(node).into(), self.clock)));
-                self.after(register_after, move |world| nodes.iter().for_each(|node| world.register_again(name(node))));
+                self.witness
+                    .touched
+                    .extend(nodes.iter().map(|node| (name(node).into(), self.clock)));
+                self.after(register_after, move |world| {
+                    nodes.iter().for_each(|node| world.register_again(name(node)))
+                });
             }
             Restore::Anew { keeps_owners } => {
-                for mut object in [keys::NODE_CLASS_KIND, "NodePool", "NodeClaim"].map(|kind| self.wipe(kind)).concat()
+                for mut object in [keys::NODE_CLASS_KIND, "NodePool", "NodeClaim"]
+                    .map(|kind| self.wipe(kind))
+                    .concat()
                 {
                     object.as_object_mut().map(|fields| fields.remove("status"));
                     if object["kind"] == "NodePool" {
@@ -172,8 +186,10 @@ impl World {
 
     /// Once they are gone and `delay` has passed, they are installed again with the NodeClass and the pools.
     pub fn delete_crds_for(&mut self, kinds: &[&str], delay: Duration) {
-        let own = [keys::NODE_CLASS_KIND, "NodePool"].into_iter().flat_map(|kind| self.store.all(kind));
-        let in_git: Vec<_> = own.filter(|object| !is_deleting(object)).map(|object| as_in_git(object)).collect();
+        let own =
+            [keys::NODE_CLASS_KIND, "NodePool"].into_iter().flat_map(|kind| self.store.all(kind));
+        let in_git: Vec<_> =
+            own.filter(|object| !is_deleting(object)).map(|object| as_in_git(object)).collect();
         self.note_lost_claims();
         for kind in OWN_KINDS.into_iter().filter(|kind| kinds.contains(&kind.name())) {
             self.delete_crd(kind);
@@ -182,7 +198,10 @@ impl World {
     }
 
     fn install_again(&mut self, in_git: Vec<Value>) {
-        if OWN_KINDS.iter().any(|kind| self.has_crd(kind.name()) && self.is_crd_deleted(kind.name())) {
+        if OWN_KINDS
+            .iter()
+            .any(|kind| self.has_crd(kind.name()) && self.is_crd_deleted(kind.name()))
+        {
             return self.after(Duration::from_secs(30), |world| world.install_again(in_git));
         }
         self.note_lost_claims();
@@ -192,9 +211,12 @@ impl World {
 
     /// As `clusterctl move` does, it waits until every Machine has a Node.
     pub fn move_cluster(&mut self) {
-        let is_leaving = |it: &Rc<Value>| is_deleting(it) || !it["metadata"]["annotations"][keys::MOVE].is_null();
-        let is_at_rest = self.store.all("Machine").all(|machine| self.store.has("Node", name(machine)))
-            && !self.store.all("NodeClaim").any(is_leaving);
+        let is_leaving = |it: &Rc<Value>| {
+            is_deleting(it) || !it["metadata"]["annotations"][keys::MOVE].is_null()
+        };
+        let is_at_rest =
+            self.store.all("Machine").all(|machine| self.store.has("Node", name(machine)))
+                && !self.store.all("NodeClaim").any(is_leaving);
         if !is_at_rest {
             if self.script.lifted_at.is_none() {
                 self.after(Duration::from_secs(5), Self::move_cluster);
@@ -208,8 +230,14 @@ impl World {
 
     /// Until the Cluster goes too, only the pause tells a move from a loss of every Machine.
     fn remove_originals(&mut self) {
-        self.store.all("Machine").cloned().collect::<Vec<_>>().iter().for_each(|it| self.store.remove(it));
-        let mut moved = ["KubeadmConfig", "AzureMachine", "Machine"].map(|kind| self.wipe(kind)).concat();
+        self.store
+            .all("Machine")
+            .cloned()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|it| self.store.remove(it));
+        let mut moved =
+            ["KubeadmConfig", "AzureMachine", "Machine"].map(|kind| self.wipe(kind)).concat();
         self.after(Duration::from_secs(3), |world| {
             moved.extend(world.wipe("Cluster"));
             let delay = world.faults.delay() * 10;
@@ -220,8 +248,12 @@ impl World {
     fn arrive(&mut self, objects: Vec<Value>) {
         for mut object in objects.into_iter().rev() {
             if let Some(owner) = object.pointer_mut("/metadata/ownerReferences/0") {
-                let [kind, name] = ["kind", "name"].map(|field| text(&owner[field]).unwrap_or_default());
-                owner["uid"] = self.get(kind, name).map(|it| it["metadata"]["uid"].clone()).unwrap_or_default();
+                let [kind, name] =
+                    ["kind", "name"].map(|field| text(&owner[field]).unwrap_or_default());
+                owner["uid"] = self
+                    .get(kind, name)
+                    .map(|it| it["metadata"]["uid"].clone())
+                    .unwrap_or_default();
             }
             self.store.create(object);
         }
@@ -230,7 +262,11 @@ impl World {
     }
 
     pub fn delete_cluster(&mut self) {
-        self.edit("Cluster", &json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}}), |_| true);
+        self.edit(
+            "Cluster",
+            &json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}}),
+            |_| true,
+        );
         self.delete("Cluster", "demo");
         self.script.is_cluster_deleted = true;
     }

@@ -133,7 +133,9 @@ impl App {
         }
         match self.tolerance {
             Tolerance::None => {}
-            Tolerance::OurTaint => spec["tolerations"] = json!([{"key": keys::DISRUPTED_TAINT, "operator": "Exists"}]),
+            Tolerance::OurTaint => {
+                spec["tolerations"] = json!([{"key": keys::DISRUPTED_TAINT, "operator": "Exists"}])
+            }
             Tolerance::Everything => spec["tolerations"] = json!([{"operator": "Exists"}]),
         }
         if let Some(team) = &self.team {

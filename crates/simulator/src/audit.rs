@@ -26,7 +26,7 @@ use crate::objects::name;
 /// As the manual has them.
 const TOLERATION: Duration = Duration::from_secs(600);
 const RECOVERY: Duration = Duration::from_secs(90);
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(600);
+const MIN_TIMEOUT: Duration = Duration::from_secs(600);
 /// Times are stored in whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
 
@@ -54,7 +54,9 @@ impl World {
     }
 
     pub(super) fn has_served(&self, node: &str) -> bool {
-        self.store.find("Node", "", node).is_some_and(|it| it["metadata"]["labels"][keys::INITIALIZED] == "true")
+        self.store
+            .find("Node", "", node)
+            .is_some_and(|it| it["metadata"]["labels"][keys::INITIALIZED] == "true")
     }
 
     pub(super) fn is_retired(&self, pool: &str) -> bool {
@@ -66,8 +68,9 @@ impl World {
 
     /// Whether some pool could launch a node for the app's pods.
     pub(super) fn has_pool_for(&self, app: &App) -> bool {
-        let is_live =
-            |kind, namespace, name| self.store.find(kind, namespace, name).is_some_and(|it| !is_deleting(&it));
+        let is_live = |kind, namespace, name| {
+            self.store.find(kind, namespace, name).is_some_and(|it| !is_deleting(&it))
+        };
         let takes_it = |pool: &Rc<Value>| {
             let team = text(&pool["spec"]["template"]["metadata"]["labels"][TEAM]);
             !is_deleting(pool)
@@ -101,9 +104,13 @@ impl World {
             .takings
             .iter()
             .filter(|(node, it)| it.undone_at.is_none() && self.cloud.vms.contains_key(*node));
-        let spared = taken.filter(|(node, _)| self.claim_on(node).is_none_or(|claim| !is_deleting(claim)));
+        let spared =
+            taken.filter(|(node, _)| self.claim_on(node).is_none_or(|claim| !is_deleting(claim)));
         for node in spared.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
-            self.witness.takings.entry(node).and_modify(|taking| taking.undone_at = Some(self.clock));
+            self.witness
+                .takings
+                .entry(node)
+                .and_modify(|taking| taking.undone_at = Some(self.clock));
         }
     }
 
@@ -115,7 +122,9 @@ impl World {
                     let metadata = &claim["metadata"];
                     !is_deleting(claim)
                         && metadata["uid"] == **uid
-                        && version.is_none_or(|version| metadata["resourceVersion"] == serde_json::json!(version))
+                        && version.is_none_or(|version| {
+                            metadata["resourceVersion"] == serde_json::json!(version)
+                        })
                 });
                 let Some(claim) = claim else { return Ok(()) };
                 self.witness.takings.remove(node_of(&claim));
@@ -128,28 +137,39 @@ impl World {
                 if patch["metadata"]["labels"][keys::EXCLUDE_FROM_LOAD_BALANCERS].is_string() =>
             {
                 let node = self.store.find(kind, "", object);
-                if node.is_none_or(|node| node["metadata"]["resourceVersion"] != patch["metadata"]["resourceVersion"]) {
+                if node.is_none_or(|node| {
+                    node["metadata"]["resourceVersion"] != patch["metadata"]["resourceVersion"]
+                }) {
                     return Ok(());
                 }
                 // Its claim was being deleted until a moment ago. Closing a node takes no pod, and is undone.
-                let is_claim_deleted = self.claim_on(object).is_some_and(|claim| is_deleting(claim));
+                let is_claim_deleted =
+                    self.claim_on(object).is_some_and(|claim| is_deleting(claim));
                 if !is_claim_deleted && self.is_news(self.witness.claims_lost_at.as_ref()) {
                     return Ok(());
                 }
-                self.audit_drain(object).map(drop).map_err(|why| format!("node {object} is drained, but {why}"))
+                self.audit_drain(object)
+                    .map(drop)
+                    .map_err(|why| format!("node {object} is drained, but {why}"))
             }
             ("Machine", Action::Create(new)) => self.audit_launch(new),
             ("Machine" | "Node", Action::Delete { uid, .. }) => {
                 let namespace = if kind == "Node" { "" } else { "default" };
-                if self.store.find(kind, namespace, object).is_none_or(|it| it["metadata"]["uid"] != **uid) {
+                if self
+                    .store
+                    .find(kind, namespace, object)
+                    .is_none_or(|it| it["metadata"]["uid"] != **uid)
+                {
                     return Ok(());
                 }
-                self.audit_end_of_node(kind, object).map_err(|why| format!("{kind} {object} was deleted, but {why}"))
+                self.audit_end_of_node(kind, object)
+                    .map_err(|why| format!("{kind} {object} was deleted, but {why}"))
             }
             ("Pod", Action::Evict(uid, _) | Action::Delete { uid, .. }) => {
                 let Some(pod) = self.pod_with_uid(object, uid).cloned() else { return Ok(()) };
                 let is_forced = matches!(action, Action::Delete { .. });
-                self.audit_pod(&pod, is_forced).map_err(|why| format!("pod {object} was taken, but {why}"))
+                self.audit_pod(&pod, is_forced)
+                    .map_err(|why| format!("pod {object} was taken, but {why}"))
             }
             _ => Ok(()),
         }
@@ -171,30 +191,41 @@ impl World {
             return Ok(());
         }
         let mut others = self.store.all("Machine");
-        if let Some(twin) =
-            others.find(|other| other["metadata"]["labels"][keys::NODE_CLAIM] == labels[keys::NODE_CLAIM])
+        if let Some(twin) = others
+            .find(|other| other["metadata"]["labels"][keys::NODE_CLAIM] == labels[keys::NODE_CLAIM])
         {
             return Err(format!("Machine {} is doubled by {}", name(twin), name(machine)));
         }
         // A create that was given up can land after its claim is deleted. Such a Machine adds no node, and the audit at
         // the end requires it to be gone.
-        let claim = self.store.find("NodeClaim", "", text(&labels[keys::NODE_CLAIM]).unwrap_or_default());
+        let claim =
+            self.store.find("NodeClaim", "", text(&labels[keys::NODE_CLAIM]).unwrap_or_default());
         if claim.is_none_or(|claim| is_deleting(&claim)) {
             return Ok(());
         }
         let pool = text(&labels[keys::NODE_POOL]).unwrap_or_default();
-        let Some(replicas) = self.store.find("NodePool", "", pool).and_then(|it| it["spec"]["replicas"].as_u64())
+        let Some(replicas) =
+            self.store.find("NodePool", "", pool).and_then(|it| it["spec"]["replicas"].as_u64())
         else {
             return Ok(());
         };
         // An outdated node may have its replacement beside it, and a launch may have been decided before a scale-down.
         let is_current = |(name, vm): &(&String, &Vm)| {
-            vm.pool == pool && vm.fate == Fate::Running && !self.is_outdated(name) && !self.is_leaving(name)
+            vm.pool == pool
+                && vm.fate == Fate::Running
+                && !self.is_outdated(name)
+                && !self.is_leaving(name)
         };
         let current = self.cloud.vms.iter().filter(is_current).count();
         require(
-            (current as u64) < replicas || self.witness.has_scaled_down || self.rivalry_ends > Duration::ZERO,
-            || format!("a Machine was made for a static pool that has {current} of its {replicas} nodes"),
+            (current as u64) < replicas
+                || self.witness.has_scaled_down
+                || self.rivalry_ends > Duration::ZERO,
+            || {
+                format!(
+                    "a Machine was made for a static pool that has {current} of its {replicas} nodes"
+                )
+            },
         )
     }
 
@@ -205,7 +236,8 @@ impl World {
 
     pub(super) fn is_outdated(&self, node: &str) -> bool {
         let Some(vm) = self.cloud.vms.get(node) else { return false };
-        let life = self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["expireAfter"])?));
+        let life =
+            self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["expireAfter"])?));
         // A claim is older than its Machine, and may have been planned from templates that were seen late.
         let planned = vm.machine_created.saturating_sub(Duration::from_secs(60) + self.news * 4);
         self.witness.edited_at.is_some_and(|edited| planned <= edited)
@@ -227,17 +259,21 @@ impl World {
             return Ok(false);
         }
         // The brake is looked at every few seconds. A hold that began after the wait ended came too late for it.
-        let (seen_after, slack) = (self.news + Duration::from_secs(6), self.news + Duration::from_secs(6));
+        let (seen_after, slack) =
+            (self.news + Duration::from_secs(6), self.news + Duration::from_secs(6));
         let holds = self
             .witness
             .pauses
             .seen(self.clock, seen_after)
             .chain(self.witness.mass_failures.seen(self.clock, seen_after));
-        let last = holds.filter(|hold| spell.start + seen_after < hold.end).map(|hold| hold.end).max();
+        let last =
+            holds.filter(|hold| spell.start + seen_after < hold.end).map(|hold| hold.end).max();
         // That a hold has been is recorded on the claim.
         let is_forgotten = self.witness.claims_lost_at.is_some_and(|lost| spell.start < lost);
         match last {
-            Some(end) if end == self.clock => Err("many nodes are failing at once, or the Cluster is paused".into()),
+            Some(end) if end == self.clock => {
+                Err("many nodes are failing at once, or the Cluster is paused".into())
+            }
             Some(end) if self.clock + slack < end + wait && !is_forgotten => {
                 Err("its toleration did not start again".into())
             }
@@ -246,7 +282,8 @@ impl World {
     }
 
     fn excuse_for(&self, node: &str, vm: &Vm) -> Result<Excuse, String> {
-        let is_cluster_deleted = self.store.find("Cluster", "default", "demo").is_some_and(|it| is_deleting(&it));
+        let is_cluster_deleted =
+            self.store.find("Cluster", "default", "demo").is_some_and(|it| is_deleting(&it));
         if self.witness.ordered.contains_key(node) || is_cluster_deleted {
             return Ok(Excuse::Ordered);
         }
@@ -254,15 +291,25 @@ impl World {
         if vm.fate == Fate::Doomed || matches!(vm.fate, Fate::Gone(_)) {
             return Ok(Excuse::Failed);
         }
-        if self.has_served(node) || self.workloads.on(node).any(|(_, pod)| pod.is_ready) && !is_wanted {
+        if self.has_served(node)
+            || self.workloads.on(node).any(|(_, pod)| pod.is_ready) && !is_wanted
+        {
             let has_pods = self.workloads.on(node).next().is_some();
             // Its replacement may have been launched before it broke.
             let is_renewed = self.is_outdated(node)
-                && self.claim_on(node).is_some_and(|it| it["metadata"]["annotations"][keys::MOVE].is_string());
+                && self
+                    .claim_on(node)
+                    .is_some_and(|it| it["metadata"]["annotations"][keys::MOVE].is_string());
             return match self.has_failed(node) {
                 Ok(true) => Ok(Excuse::Failed),
                 _ if is_renewed => Ok(Excuse::Voluntary),
-                Err(why) if is_wanted && !vm.fate.answers() && (has_pods || !self.consolidates(&vm.pool)) => Err(why),
+                Err(why)
+                    if is_wanted
+                        && !vm.fate.answers()
+                        && (has_pods || !self.consolidates(&vm.pool)) =>
+                {
+                    Err(why)
+                }
                 _ => Ok(Excuse::Voluntary),
             };
         }
@@ -270,14 +317,18 @@ impl World {
             return Ok(Excuse::Failed);
         }
         // The cloud's answer to this launch may not have been seen yet when another like it was refused.
-        let is_given_up = self
-            .witness
-            .refused_at
-            .is_some_and(|at| self.clock < at + self.news * 2 && self.clock < vm.ready_at + self.news);
-        let has_timed_out = vm.created + SHORTEST_TIMEOUT <= self.clock + self.news;
+        let is_given_up = self.witness.refused_at.is_some_and(|at| {
+            self.clock < at + self.news * 2 && self.clock < vm.ready_at + self.news
+        });
+        let has_timed_out = vm.created + MIN_TIMEOUT <= self.clock + self.news;
         let has_lost_node = vm.unregistered_at.is_some()
-            && self.store.find("Machine", "default", node).is_some_and(|it| it["status"]["nodeRef"].is_object());
-        require(!is_wanted || is_given_up || has_timed_out || has_lost_node, || "nothing was wrong with it".into())?;
+            && self
+                .store
+                .find("Machine", "default", node)
+                .is_some_and(|it| it["status"]["nodeRef"].is_object());
+        require(!is_wanted || is_given_up || has_timed_out || has_lost_node, || {
+            "nothing was wrong with it".into()
+        })?;
         Ok(Excuse::Failed)
     }
 
@@ -291,7 +342,9 @@ impl World {
                 self.audit_voluntary(node, &vm.pool)?;
             }
         }
-        self.witness.takings.insert(node.into(), Taking { excuse, at: self.clock, undone_at: None });
+        self.witness
+            .takings
+            .insert(node.into(), Taking { excuse, at: self.clock, undone_at: None });
         Ok(excuse)
     }
 
@@ -299,7 +352,9 @@ impl World {
     fn audit_drain(&mut self, node: &str) -> Result<Excuse, String> {
         let Some(vm) = self.cloud.vms.get(node) else { return Ok(Excuse::Failed) };
         match self.witness.takings.get(node) {
-            Some(taking) if taking.undone_at.is_none() || self.is_news(taking.undone_at.as_ref()) => {
+            Some(taking)
+                if taking.undone_at.is_none() || self.is_news(taking.undone_at.as_ref()) =>
+            {
                 return Ok(taking.excuse);
             }
             _ => {}
@@ -318,18 +373,25 @@ impl World {
 
     /// Whether the pool's `terminationGracePeriod` has run out for a pod, not counting pauses.
     fn is_past_deadline(&self, node: &str) -> bool {
-        let grace = self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["terminationGracePeriod"])?));
+        let grace = self
+            .claim_on(node)
+            .and_then(|claim| parse_go(text(&claim["spec"]["terminationGracePeriod"])?));
         let Some((grace, taking)) = grace.zip(self.witness.takings.get(node)) else { return false };
         let pauses = self.witness.pauses.seen(self.clock, self.news);
-        let paused: Duration = pauses.map(|it| it.end.saturating_sub(it.start.max(taking.at) + self.news)).sum();
-        taking.at + grace + paused <= self.clock + Duration::from_secs(GRACE_SECONDS) + ROUNDING + self.news
+        let paused: Duration =
+            pauses.map(|it| it.end.saturating_sub(it.start.max(taking.at) + self.news)).sum();
+        taking.at + grace + paused
+            <= self.clock + Duration::from_secs(GRACE_SECONDS) + ROUNDING + self.news
     }
 
     /// Whether the user has said that the pod must not be evicted of our own accord, or it could not come back.
     pub(super) fn is_protected(&self, pod: &Pod, together: usize) -> bool {
         let workload = &self.workloads.all[pod.app];
         match (workload.app.annotation, workload.app.owner) {
-            (Some((keys::DO_NOT_DISRUPT, _) | (keys::SAFE_TO_EVICT, "false" | "on-completion")), _) => true,
+            (
+                Some((keys::DO_NOT_DISRUPT, _) | (keys::SAFE_TO_EVICT, "false" | "on-completion")),
+                _,
+            ) => true,
             (Some((keys::SAFE_TO_EVICT, "true")), _) => false,
             (_, Owner::Nobody) => true,
             (_, Owner::Job { backoff_limit }) => workload.failed + together as u32 > backoff_limit,
@@ -340,34 +402,43 @@ impl World {
     /// Whether a protection is too new for the engine to have seen.
     pub(super) fn is_newly_protected(&self, pod: &Pod) -> bool {
         let workload = &self.workloads.all[pod.app];
-        let is_job = matches!(workload.app.owner, Owner::Job { backoff_limit } if backoff_limit > 0);
-        self.is_news(workload.edited_at.as_ref()) || is_job && self.is_news(workload.failed_elsewhere_at.as_ref())
+        let is_job =
+            matches!(workload.app.owner, Owner::Job { backoff_limit } if backoff_limit > 0);
+        self.is_news(workload.edited_at.as_ref())
+            || is_job && self.is_news(workload.failed_elsewhere_at.as_ref())
     }
 
     fn audit_pod(&mut self, pod: &Pod, is_forced: bool) -> Result<(), String> {
-        let Some((node, vm)) = pod.node.as_ref().and_then(|node| self.cloud.vms.get_key_value(node)) else {
+        let Some((node, vm)) =
+            pod.node.as_ref().and_then(|node| self.cloud.vms.get_key_value(node))
+        else {
             return Ok(());
         };
         let (node, pool, fate) = (node.clone(), vm.pool.clone(), vm.fate);
         let excuse = self.audit_drain(&node)?;
         if is_forced {
-            let is_lost = matches!(fate, Fate::Gone(_)) || self.is_past_deadline(&node) || self.has_failed(&node)?;
+            let is_lost = matches!(fate, Fate::Gone(_))
+                || self.is_past_deadline(&node)
+                || self.has_failed(&node)?;
             return require(is_lost, || "its VM may still run, and no deadline has come".into());
         }
         if pod.ends_at.is_some() || !self.may_evict(pod) {
             return Ok(());
         }
         let app = self.workloads.app_of(pod);
-        let is_voluntary =
-            excuse == Excuse::Voluntary && fate == Fate::Running && !self.witness.ordered.contains_key(&node);
-        let is_held = app.has_annotation(keys::DO_NOT_DISRUPT) || is_voluntary && self.is_protected(pod, 1);
+        let is_voluntary = excuse == Excuse::Voluntary
+            && fate == Fate::Running
+            && !self.witness.ordered.contains_key(&node);
+        let is_held =
+            app.has_annotation(keys::DO_NOT_DISRUPT) || is_voluntary && self.is_protected(pod, 1);
         require(!is_held || self.is_newly_protected(pod), || "it has a protection".into())?;
         let workload = &self.workloads.all[pod.app];
-        let is_unseen = self.clock < self.pods_are_late_until && self.is_news(Some(&workload.changed_at));
+        let is_unseen =
+            self.clock < self.pods_are_late_until && self.is_news(Some(&workload.changed_at));
         let comes_back = !matches!(app.owner, Owner::Nobody | Owner::DaemonSet);
         // A drain answers for the pods that were Ready when it began.
-        let was_ready =
-            pod.is_ready && self.witness.takings.get(&node).is_some_and(|it| pod.ready_at + self.news < it.at);
+        let was_ready = pod.is_ready
+            && self.witness.takings.get(&node).is_some_and(|it| pod.ready_at + self.news < it.at);
         if is_voluntary && was_ready && comes_back && !is_unseen {
             self.witness.debts.push(Debt { app: pod.app, node, pool });
         }
@@ -375,7 +446,10 @@ impl World {
     }
 
     fn audit_end_of_node(&mut self, kind: &str, node: &str) -> Result<(), String> {
-        let Some(vm) = self.cloud.vms.get(node).filter(|vm| !matches!(vm.fate, Fate::Gone(_))) else { return Ok(()) };
+        let Some(vm) = self.cloud.vms.get(node).filter(|vm| !matches!(vm.fate, Fate::Gone(_)))
+        else {
+            return Ok(());
+        };
         let unregistered_at = vm.unregistered_at;
         self.audit_drain(node)?;
         if self.has_failed(node).unwrap_or(false) || self.is_past_deadline(node) {
@@ -385,13 +459,23 @@ impl World {
             let app = self.workloads.app_of(pod);
             let is_tolerant = app.tolerance == Tolerance::Everything;
             // Nothing can keep such a pod from landing at the last moment, and none outlives its Node.
-            if is_tolerant && self.is_news(Some(&pod.bound_at)) || !is_tolerant && unregistered_at.is_some() {
+            if is_tolerant && self.is_news(Some(&pod.bound_at))
+                || !is_tolerant && unregistered_at.is_some()
+            {
                 continue;
             }
             require(is_tolerant && kind == "Node", || format!("pod {name} was still on it"))?;
-            let together = self.workloads.on(node).filter(|(_, other)| other.app == pod.app && other.is_ready).count();
-            let is_allowed = self.workloads.disruptions_allowed(pod.app).is_none_or(|allowed| together <= allowed)
-                || app.most_unavailable != Some(0) && self.is_news(Some(&self.workloads.all[pod.app].changed_at));
+            let together = self
+                .workloads
+                .on(node)
+                .filter(|(_, other)| other.app == pod.app && other.is_ready)
+                .count();
+            let is_allowed = self
+                .workloads
+                .disruptions_allowed(pod.app)
+                .is_none_or(|allowed| together <= allowed)
+                || app.most_unavailable != Some(0)
+                    && self.is_news(Some(&self.workloads.all[pod.app].changed_at));
             let is_held = app.has_annotation(keys::DO_NOT_DISRUPT) && !self.is_newly_protected(pod);
             require(is_allowed && !is_held, || format!("pod {name} has a protection"))?;
         }

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use karpenter_capi_core::{api::catalog::InstanceType, capi::inventory::text};
+use karpenter_capi_core::{api::catalog::InstanceTypeSpec, capi::inventory::text};
 use serde_json::Value;
 
 use crate::{Denial, Order, Shortfall, kubelet};
@@ -32,20 +32,28 @@ pub struct Conditions {
     pub nodes_join: bool,
     pub region: String,
     /// Sizes that are as a catalog says. Any other is as the built-in facts have it.
-    pub sizes: Vec<InstanceType>,
+    pub sizes: Vec<InstanceTypeSpec>,
     pub seed: u64,
 }
 
 impl Conditions {
-    pub fn denial<'a>(&self, order: &Order, running: impl Iterator<Item = &'a Order> + Clone) -> Option<Denial> {
-        self.shortfalls.iter().find_map(|shortfall| shortfall.denies(order, running.clone(), &self.region))
+    pub fn denial<'a>(
+        &self,
+        order: &Order,
+        running: impl Iterator<Item = &'a Order> + Clone,
+    ) -> Option<Denial> {
+        self.shortfalls
+            .iter()
+            .find_map(|shortfall| shortfall.denies(order, running.clone(), &self.region))
     }
 }
 
 impl Order {
     pub fn of(machine: &Value, infrastructure: &Value) -> Self {
-        let (zone, is_spot) =
-            (text(&machine["spec"]["failureDomain"]), infrastructure["spec"]["spotVMOptions"].is_object());
+        let (zone, is_spot) = (
+            text(&machine["spec"]["failureDomain"]),
+            infrastructure["spec"]["spotVMOptions"].is_object(),
+        );
         Self { size: kubelet::size_of(infrastructure).into(), zone: zone.map(Into::into), is_spot }
     }
 }

@@ -9,7 +9,7 @@ use super::scripted::Snag;
 
 const WATCH_LAG: Duration = Duration::from_millis(30);
 /// The most that a call, a watch or a restart is held up at once.
-pub const LONGEST_DELAY: Duration = Duration::from_secs(20);
+pub const MAX_DELAY: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Mishap {
@@ -57,7 +57,8 @@ impl Faults {
     pub fn some(seed: u64) -> Self {
         use Mishap::*;
         let mut random = Self::none(seed).random;
-        let mut mishaps = vec![LostRequest, LostReply, LateLanding, Conflict, Throttled, ServerError];
+        let mut mishaps =
+            vec![LostRequest, LostReply, LateLanding, Conflict, Throttled, ServerError];
         mishaps.retain(|_| random.random_bool(0.6));
         let [mishap_rate, lag_rate, expiry_rate, crash_rate] = [0.3, 0.3, 0.05, 0.05]
             .map(|most| if random.random_bool(0.7) { random.random_range(0.0..most) } else { 0.0 });
@@ -70,7 +71,7 @@ impl Faults {
 
     /// Mostly short.
     pub fn delay(&mut self) -> Duration {
-        LONGEST_DELAY.mul_f64(self.random.random::<f64>().powi(3))
+        MAX_DELAY.mul_f64(self.random.random::<f64>().powi(3))
     }
 
     /// Whether a watch can be late or a call can land late at all.
@@ -89,7 +90,9 @@ impl Faults {
     }
 
     pub fn mishap(&mut self) -> Option<Mishap> {
-        self.random.random_bool(self.mishap_rate).then(|| self.mishaps.choose(&mut self.random).copied())?
+        self.random
+            .random_bool(self.mishap_rate)
+            .then(|| self.mishaps.choose(&mut self.random).copied())?
     }
 
     pub fn crashes_after(&mut self, write: u64) -> bool {

@@ -28,7 +28,10 @@ impl World {
     }
 
     pub(super) fn is_crd_deleted(&self, kind: &str) -> bool {
-        let crd = OWN_KINDS.iter().find(|own| own.name() == kind).map(|own| self.store.find(CRD, "", &own.crd_name()));
+        let crd = OWN_KINDS
+            .iter()
+            .find(|own| own.name() == kind)
+            .map(|own| self.store.find(CRD, "", &own.crd_name()));
         crd.is_some_and(|crd| crd.is_none_or(|crd| is_deleting(&crd)))
     }
 
@@ -41,7 +44,10 @@ impl World {
     /// A deleted CRD takes its objects along, and goes once their finalizers have let them go.
     pub(super) fn tend_crds(&mut self) {
         for crd in self.store.all(CRD).filter(|crd| is_deleting(crd)).cloned().collect::<Vec<_>>() {
-            let Some(kind) = OWN_KINDS.into_iter().find(|kind| kind.crd_name() == name(&crd)) else { continue };
+            let Some(kind) = OWN_KINDS.into_iter().find(|kind| kind.crd_name() == name(&crd))
+            else {
+                continue;
+            };
             for object in self.store.all(kind.name()).cloned().collect::<Vec<_>>() {
                 self.store.remove(&object);
             }

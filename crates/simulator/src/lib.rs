@@ -29,14 +29,14 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{api::kind::Source, model::duration::after};
-use karpenter_capi_engine::protocol::{Call, Input, Subject};
+use karpenter_capi_engine::protocol::{Call, Input, ReconcileKey};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use self::{
     controllers::{Controller, ControllerId},
-    faults::{Faults, LONGEST_DELAY},
+    faults::{Faults, MAX_DELAY},
     machines::Cloud,
     pods::Workloads,
     script::Script,
@@ -85,7 +85,8 @@ impl Sabotage {
             }
             (Self::HidePause, "Cluster") => object["spec"]["paused"] = false.into(),
             (Self::ForgetTemplates, "NodeClaim") => {
-                object["metadata"]["annotations"][karpenter_capi_core::model::keys::POOL_HASH] = "0".into()
+                object["metadata"]["annotations"][karpenter_capi_core::model::keys::POOL_HASH] =
+                    "0".into()
             }
             _ => {}
         }
@@ -98,7 +99,7 @@ pub type Tally = BTreeMap<String, u64>;
 
 enum Due {
     Input(ControllerId, Input),
-    Call(ControllerId, Option<Subject>, Call),
+    Call(ControllerId, Option<ReconcileKey>, Call),
     List(ControllerId, Source),
     Happening(Box<dyn FnOnce(&mut World)>),
     Reaction,
@@ -142,7 +143,11 @@ pub fn play(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Result<T
     let mut world = World::new(seed, weather, sabotage);
     let outcome = world.run().and_then(|()| world.audit_end());
     outcome.map(|()| world.tally.clone()).map_err(|broken| {
-        format!("seed {seed}, {weather:?} of {:?}, at {}s: {broken}", world.script.scenarios, world.clock.as_secs())
+        format!(
+            "seed {seed}, {weather:?} of {:?}, at {}s: {broken}",
+            world.script.scenarios,
+            world.clock.as_secs()
+        )
     })
 }
 
@@ -156,7 +161,8 @@ pub fn play_scraped(seed: u64, weather: Weather) -> Result<(Tally, Vec<String>),
 
 /// Plays one seed, and returns a digest of every request and event, and of the metrics at the end.
 pub fn trace(seed: u64, weather: Weather) -> u64 {
-    let mut world = World { digest: Some(trace::Digest::default()), ..World::new(seed, weather, None) };
+    let mut world =
+        World { digest: Some(trace::Digest::default()), ..World::new(seed, weather, None) };
     let outcome = world.run();
     world.scrapes = Some(Vec::new());
     world.scrape(Duration::ZERO);
@@ -192,19 +198,25 @@ fn kind_of(source: &Source) -> &str {
     match source {
         Source::Workload(kind) | Source::PodModel(kind) => kind.name(),
         Source::Crds => install::CRD,
-        Source::Management(kind) | Source::Infrastructure(kind) | Source::Confidential(kind) => &kind.kind,
+        Source::Management(kind) | Source::Infrastructure(kind) | Source::Confidential(kind) => {
+            &kind.kind
+        }
     }
 }
 
 impl World {
     fn new(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let mut faults = if matches!(weather, Weather::Storm(_)) { Faults::some(seed) } else { Faults::none(seed) };
+        let mut faults = if matches!(weather, Weather::Storm(_)) {
+            Faults::some(seed)
+        } else {
+            Faults::none(seed)
+        };
         if let Weather::Crash(_, write) = weather {
             faults.crash_at_write = write;
         }
         // A watch can be late, expire and be late again, and the write that follows can land late.
-        let news = NEWS + if faults.has_delays() { LONGEST_DELAY * 4 } else { Duration::ZERO };
+        let news = NEWS + if faults.has_delays() { MAX_DELAY * 4 } else { Duration::ZERO };
         let mut world = Self {
             clock: Duration::ZERO,
             script: Script::new(&mut random, weather),
@@ -274,9 +286,13 @@ impl World {
             }
             self.clock = next;
             self.store.now = self.wall();
-            while let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= self.clock) {
+            while let Some(entry) =
+                self.queue.first_entry().filter(|entry| entry.key().0 <= self.clock)
+            {
                 match entry.remove() {
-                    Due::Input(id, input) => _ = self.controllers.get_mut(&id).map(|it| it.inputs.push(input)),
+                    Due::Input(id, input) => {
+                        _ = self.controllers.get_mut(&id).map(|it| it.inputs.push(input))
+                    }
                     Due::Call(id, subject, call) => self.land(id, subject, call)?,
                     Due::List(id, source) => self.list_for(id, &source),
                     Due::Happening(happening) => {

@@ -90,7 +90,8 @@ impl World {
         if has_lost_node {
             self.await_pod_clean_up();
         }
-        let Some(cluster) = self.store.find("Cluster", "default", "demo").filter(|it| it["spec"]["paused"] != true)
+        let Some(cluster) =
+            self.store.find("Cluster", "default", "demo").filter(|it| it["spec"]["paused"] != true)
         else {
             return;
         };
@@ -107,7 +108,8 @@ impl World {
     }
 
     fn children(&self, machine: &Value) -> [Option<Rc<Value>>; 2] {
-        ["AzureMachine", "KubeadmConfig"].map(|kind| self.store.find(kind, "default", name(machine)))
+        ["AzureMachine", "KubeadmConfig"]
+            .map(|kind| self.store.find(kind, "default", name(machine)))
     }
 
     fn tear_down(&mut self, machine: &Value) {
@@ -115,7 +117,11 @@ impl World {
             self.witness.note_end_of(name(machine), vm.pool, self.clock);
         }
         let node = self.store.find("Node", "", name(machine));
-        self.children(machine).into_iter().chain([node]).flatten().for_each(|object| self.store.remove(&object));
+        self.children(machine)
+            .into_iter()
+            .chain([node])
+            .flatten()
+            .for_each(|object| self.store.remove(&object));
         self.store.edit(machine, json!({"metadata": {"finalizers": []}}));
     }
 
@@ -133,11 +139,16 @@ impl World {
         vm.has_booted = vm.ready_at <= self.clock;
         let id = vm.has_booted.then(|| format!("azure:///{}", name(machine)))?;
         self.store.edit(machine, json!({"spec": {"providerID": id}}));
-        let mut node = kubelet::node(machine, &azure_machine, &config, &id, &self.cloud.conditions)?;
-        node["spec"]["taints"].as_array_mut()?.retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
+        let mut node =
+            kubelet::node(machine, &azure_machine, &config, &id, &self.cloud.conditions)?;
+        node["spec"]["taints"]
+            .as_array_mut()?
+            .retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
         node["status"]["conditions"][0]["lastTransitionTime"] = json!(stored_time(self.store.now));
         node["metadata"]["annotations"] = cluster_annotations("default");
-        let amount = |resource| text(&node["status"]["allocatable"][resource]).and_then(|it| it.parse::<Amount>().ok());
+        let amount = |resource| {
+            text(&node["status"]["allocatable"][resource]).and_then(|it| it.parse::<Amount>().ok())
+        };
         (vm.size, vm.node) = ([amount("cpu")?.0, amount("memory")?.0], Some(node.clone()));
         if self.cloud.conditions.nodes_join {
             self.store.create(node);
@@ -149,9 +160,10 @@ impl World {
     fn order_vm(&mut self, machine: &Value, azure_machine: &Value) {
         self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
         let order = Order::of(machine, azure_machine);
-        if let Some(denial) = self.cloud.conditions.denial(&order, self.cloud.vms.values().map(|vm| &vm.order)) {
-            let failed =
-                json!({"type": denial.condition, "status": "False", "reason": "Failed", "message": denial.error});
+        if let Some(denial) =
+            self.cloud.conditions.denial(&order, self.cloud.vms.values().map(|vm| &vm.order))
+        {
+            let failed = json!({"type": denial.condition, "status": "False", "reason": "Failed", "message": denial.error});
             self.store.edit(azure_machine, json!({"status": {"conditions": [failed]}}));
             self.witness.refused_at = Some(self.clock);
             return;
@@ -163,7 +175,8 @@ impl World {
             order,
             pool: text(&machine["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default().into(),
             created: self.clock,
-            machine_created: super::clock_at(&machine["metadata"]["creationTimestamp"]).unwrap_or(self.clock),
+            machine_created: super::clock_at(&machine["metadata"]["creationTimestamp"])
+                .unwrap_or(self.clock),
             ready_at: self.clock + boot_time,
             has_booted: false,
             size: [0; 2],
@@ -179,29 +192,40 @@ impl World {
 
     /// A VM that is broken or gone stays so.
     pub(super) fn seal_fate(&mut self, node: &str, fate: Fate) -> Option<()> {
-        let vm = self.cloud.vms.get_mut(node).filter(|vm| !matches!(vm.fate, Fate::Broken | Fate::Gone(_)))?;
+        let vm = self
+            .cloud
+            .vms
+            .get_mut(node)
+            .filter(|vm| !matches!(vm.fate, Fate::Broken | Fate::Gone(_)))?;
         let was = std::mem::replace(&mut vm.fate, fate);
         if was.answers() != fate.answers() || fate.answers() {
             vm.since = self.clock;
         }
         self.witness.note_fate(node, was, fate, self.clock);
-        let (since, has_notice) = (stored_time(super::wall_at(vm.since)), fate == Fate::Doomed || was == Fate::Doomed);
+        let (since, has_notice) =
+            (stored_time(super::wall_at(vm.since)), fate == Fate::Doomed || was == Fate::Doomed);
         self.await_pod_clean_up();
         if fate == Fate::Gone(Sign::ProviderReports) {
             let deleted = json!({"status": {"vmState": "Deleted", "failureReason": "UpdateError"}});
             self.edit("AzureMachine", &deleted, |name| name == node);
         }
         let object = self.store.find("Node", "", node)?;
-        let condition = |aspect, status| json!({"type": aspect, "status": status, "lastTransitionTime": since});
-        let mut conditions = vec![condition("Ready", if fate.answers() { "True" } else { "Unknown" })];
+        let condition =
+            |type_, status| json!({"type": type_, "status": status, "lastTransitionTime": since});
+        let mut conditions =
+            vec![condition("Ready", if fate.answers() { "True" } else { "Unknown" })];
         conditions.extend(has_notice.then(|| condition("PreemptionScheduled", "True")));
         let mut taints = items(&object["spec"]["taints"]).to_vec();
         taints.retain(|taint| taint["key"] != UNREACHABLE_TAINT && taint["key"] != SHUTDOWN_TAINT);
         let is_shut_down = matches!(fate, Fate::Stopped | Fate::Gone(Sign::ShutdownTaint));
-        for (key, applies) in [(UNREACHABLE_TAINT, !fate.answers()), (SHUTDOWN_TAINT, is_shut_down)] {
+        for (key, applies) in [(UNREACHABLE_TAINT, !fate.answers()), (SHUTDOWN_TAINT, is_shut_down)]
+        {
             taints.extend(applies.then(|| json!({"key": key, "effect": "NoSchedule"})));
         }
-        self.store.edit(&object, json!({"spec": {"taints": taints}, "status": {"conditions": conditions}}));
+        self.store.edit(
+            &object,
+            json!({"spec": {"taints": taints}, "status": {"conditions": conditions}}),
+        );
         if fate == Fate::Gone(Sign::NodeDeleted) {
             self.store.remove(&object);
         }

@@ -19,8 +19,8 @@ pub fn documents(yaml: &str) -> Result<Vec<Value>, InputError> {
     Ok(all)
 }
 
-pub fn has_condition(object: &Value, aspect: &str) -> bool {
+pub fn has_condition(object: &Value, type_: &str) -> bool {
     items(&object["status"]["conditions"])
         .iter()
-        .any(|condition| condition["type"] == aspect && condition["status"] == "True")
+        .any(|condition| condition["type"] == type_ && condition["status"] == "True")
 }

@@ -7,7 +7,7 @@ use karpenter_capi_core::{
     capi::inventory::{items, text},
     model::{keys, quantity::Amount},
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 
 use super::{
@@ -87,11 +87,16 @@ impl Workloads {
 
     /// Without those that are terminating, or a DaemonSet's.
     pub fn on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (&'a String, &'a Pod)> {
-        self.pods.iter().filter(move |(_, pod)| pod.is_on(node) && self.app_of(pod).owner != Owner::DaemonSet)
+        self.pods
+            .iter()
+            .filter(move |(_, pod)| pod.is_on(node) && self.app_of(pod).owner != Owner::DaemonSet)
     }
 
     pub fn ready(&self, app: usize) -> usize {
-        self.pods.values().filter(|pod| pod.app == app && pod.is_ready && pod.ends_at.is_none()).count()
+        self.pods
+            .values()
+            .filter(|pod| pod.app == app && pod.is_ready && pod.ends_at.is_none())
+            .count()
     }
 
     pub fn disruptions_allowed(&self, app: usize) -> Option<usize> {
@@ -125,7 +130,8 @@ impl World {
         edit(&mut workload.app);
         workload.edited_at = Some(self.clock);
         if workload.app.annotation != before {
-            let own: Vec<_> = self.workloads.pods.clone().into_iter().filter(|(_, pod)| pod.app == id).collect();
+            let own: Vec<_> =
+                self.workloads.pods.clone().into_iter().filter(|(_, pod)| pod.app == id).collect();
             for (name, pod) in own {
                 self.write_pod(&name, pod);
             }
@@ -142,22 +148,23 @@ impl World {
         metadata["creationTimestamp"] = time(pod.created);
         metadata["finalizers"] = json!(["kubelet"]);
         if let Some((api_version, kind)) = app.controller() {
-            metadata["ownerReferences"] =
-                json!([{"apiVersion": api_version, "kind": kind, "name": app.name, "controller": true}]);
+            metadata["ownerReferences"] = json!([{"apiVersion": api_version, "kind": kind, "name": app.name, "controller": true}]);
         }
         if let Some(end) = pod.ends_at {
             metadata["deletionTimestamp"] = time(end);
         }
         if app.owner == Owner::StatefulSet {
-            object["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
+            object["spec"]["volumes"] =
+                json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
         }
         object["spec"]["nodeName"] = pod.node.clone().unwrap_or_default().into();
         let condition = match (&pod.node, pod.was_tried) {
-            (None, true) => json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}),
+            (None, true) => {
+                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"})
+            }
             _ => json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }}),
         };
-        object["status"] =
-            json!({"conditions": [condition], "nominatedNodeName": pod.nominated.clone().unwrap_or_default()});
+        object["status"] = json!({"conditions": [condition], "nominatedNodeName": pod.nominated.clone().unwrap_or_default()});
         self.store.put(object);
         self.workloads.all[pod.app].changed_at = self.clock;
         self.workloads.pods.insert(name.into(), pod);
@@ -189,13 +196,21 @@ impl World {
     /// A hundred pods come, each with labels and requests of its own, and go again: finished, or never scheduled.
     pub(super) fn churn_pods(&mut self) {
         let nodes: Vec<_> = self.cloud.vms.keys().cloned().collect();
-        let passing = self.store.all("Pod").filter(|pod| name(pod).starts_with("job-")).cloned().collect::<Vec<_>>();
+        let passing = self
+            .store
+            .all("Pod")
+            .filter(|pod| name(pod).starts_with("job-"))
+            .cloned()
+            .collect::<Vec<_>>();
         passing.iter().for_each(|pod| self.store.erase(pod));
         for node in nodes.iter().map(Some).chain([None]).cycle().take(100) {
             self.workloads.born += 1;
-            let (job, cpu) = (format!("job-{}", self.workloads.born), Amount(self.workloads.born as i64));
-            let container = json!({"resources": {"requests": {"cpu": "1m", "example.com/licence": cpu}}});
-            let refused = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+            let (job, cpu) =
+                (format!("job-{}", self.workloads.born), Amount(self.workloads.born as i64));
+            let container =
+                json!({"resources": {"requests": {"cpu": "1m", "example.com/licence": cpu}}});
+            let refused =
+                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
             self.store.create(json!({
                 "kind": "Pod",
                 "metadata": {"namespace": "default", "name": job, "labels": {"job": job}},
@@ -208,7 +223,10 @@ impl World {
 
     /// `None` if the pod of that name is gone, or is another.
     pub(super) fn pod_with_uid(&self, name: &str, uid: &str) -> Option<&Pod> {
-        self.workloads.pods.get(name).filter(|pod| uid == format!("{name}@{}", pod.created.as_millis()))
+        self.workloads
+            .pods
+            .get(name)
+            .filter(|pod| uid == format!("{name}@{}", pod.created.as_millis()))
     }
 
     pub(super) fn delete_pod(&mut self, name: &str, grace_seconds: Option<u64>) {
@@ -226,11 +244,13 @@ impl World {
     /// Whether the eviction API would let the pod go.
     pub(super) fn may_evict(&self, pod: &Pod) -> bool {
         let workload = &self.workloads.all[pod.app];
-        let Some(most) = workload.app.most_unavailable.filter(|_| pod.ends_at.is_none()) else { return true };
+        let Some(most) = workload.app.most_unavailable.filter(|_| pod.ends_at.is_none()) else {
+            return true;
+        };
         self.workloads.ready(pod.app) + most >= workload.wanted() + usize::from(pod.is_ready)
     }
 
-    pub(super) fn evict(&mut self, name: &str, uid: &str) -> Result<(), Failure> {
+    pub(super) fn evict(&mut self, name: &str, uid: &str) -> Result<(), ApiError> {
         let pod = self.pod_with_uid(name, uid).ok_or_else(|| refusal(404, "not found"))?;
         if !self.may_evict(pod) {
             return Err(refusal(429, "it would violate the pod's disruption budget"));
@@ -249,7 +269,8 @@ impl World {
 
     pub(super) fn tend_pods(&mut self) {
         let bound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_some());
-        let changes: Vec<_> = bound.filter_map(|(name, pod)| Some((name.clone(), self.next_change(pod)?))).collect();
+        let changes: Vec<_> =
+            bound.filter_map(|(name, pod)| Some((name.clone(), self.next_change(pod)?))).collect();
         for (name, change) in changes {
             match change {
                 Change::Remove => self.remove_pod(&name),
@@ -283,14 +304,23 @@ impl World {
             let outstays = app.tolerance == Tolerance::Everything || app.owner == Owner::DaemonSet;
             return match pod.is_ready {
                 true => Some(Change::Write(Pod { is_ready: false, ..pod.clone() })),
-                false if outstays || pod.ends_at.is_some() || self.clock < vm.since + TAINT_EVICTION => None,
+                false
+                    if outstays
+                        || pod.ends_at.is_some()
+                        || self.clock < vm.since + TAINT_EVICTION =>
+                {
+                    None
+                }
                 false => Some(Change::Delete),
             };
         }
         if let Some(end) = pod.ends_at {
             return (end <= self.clock).then_some(Change::Remove);
         }
-        let may_start = match app.trouble.filter(|_| self.workloads.all[pod.app].edited_at <= Some(pod.bound_at)) {
+        let may_start = match app
+            .trouble
+            .filter(|_| self.workloads.all[pod.app].edited_at <= Some(pod.bound_at))
+        {
             Some(Trouble::Crashing) => false,
             Some(Trouble::Looping) => (self.clock - pod.bound_at).as_secs() % 40 < 3,
             _ => true,
@@ -315,12 +345,20 @@ impl World {
         self.workloads.all[id].made += 1;
         let app = &self.workloads.all[id].app;
         let name = name.unwrap_or_else(|| format!("{}-{:05}", app.name, self.workloads.born));
-        let pod =
-            Pod { app: id, demand: app.demand, created: self.clock, bound_at: self.clock, node, ..Pod::default() };
+        let pod = Pod {
+            app: id,
+            demand: app.demand,
+            created: self.clock,
+            bound_at: self.clock,
+            node,
+            ..Pod::default()
+        };
         if app.owner == Owner::StatefulSet {
             let metadata = json!({"namespace": "default", "name": name});
             let spec = json!({"storageClassName": "disk"});
-            self.store.create(json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}));
+            self.store.create(
+                json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}),
+            );
         }
         self.write_pod(&name, pod);
     }
@@ -329,19 +367,32 @@ impl World {
         let workload = &self.workloads.all[id];
         let (app, wanted, made) = (&workload.app, workload.wanted(), workload.made);
         let may_create = app.trouble != Some(Trouble::Refused);
-        let own = self.workloads.pods.iter().filter(|(_, pod)| pod.app == id && pod.ends_at.is_none());
+        let own =
+            self.workloads.pods.iter().filter(|(_, pod)| pod.app == id && pod.ends_at.is_none());
         let (surplus, missing): (Vec<String>, Vec<_>) = match app.owner {
             Owner::DaemonSet => {
                 let has_pod = |node: &str| {
-                    self.workloads.pods.values().any(|pod| pod.app == id && pod.node.as_deref() == Some(node))
+                    self.workloads
+                        .pods
+                        .values()
+                        .any(|pod| pod.app == id && pod.node.as_deref() == Some(node))
                 };
-                let bare = self.cloud.vms.keys().filter(|node| !has_pod(node) && self.admits_daemons(node, app));
+                let bare = self
+                    .cloud
+                    .vms
+                    .keys()
+                    .filter(|node| !has_pod(node) && self.admits_daemons(node, app));
                 (Vec::new(), bare.map(|node| (None, Some(node.clone()))).collect())
             }
             Owner::StatefulSet => {
-                let names: Vec<_> = (0..wanted).map(|ordinal| format!("{}-{ordinal}", app.name)).collect();
-                let surplus = own.map(|(name, _)| name.clone()).filter(|name| !names.contains(name)).collect();
-                let missing = names.into_iter().filter(|name| !self.workloads.pods.contains_key(name));
+                let names: Vec<_> =
+                    (0..wanted).map(|ordinal| format!("{}-{ordinal}", app.name)).collect();
+                let surplus = own
+                    .map(|(name, _)| name.clone())
+                    .filter(|name| !names.contains(name))
+                    .collect();
+                let missing =
+                    names.into_iter().filter(|name| !self.workloads.pods.contains_key(name));
                 (surplus, missing.map(|name| (Some(name), None)).collect())
             }
             _ => {
@@ -365,7 +416,8 @@ impl World {
     fn admits_daemons(&self, node: &str, app: &App) -> bool {
         self.store.find("Node", "", node).is_some_and(|node| {
             let mut taints = items(&node["spec"]["taints"]).iter();
-            app.tolerance != Tolerance::None || !taints.any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
+            app.tolerance != Tolerance::None
+                || !taints.any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
         })
     }
 
@@ -386,10 +438,13 @@ impl World {
         }
         if is_refused {
             let message = "pods are forbidden: exceeded quota: tight, requested: pods=1";
-            status["conditions"] = json!([{"type": "ReplicaFailure", "status": "True", "message": message}]);
+            status["conditions"] =
+                json!([{"type": "ReplicaFailure", "status": "True", "message": message}]);
         }
         let metadata = json!({"namespace": "default", "name": app.name});
-        let object = self.store.put(json!({"kind": kind, "metadata": metadata, "spec": spec, "status": status}));
+        let object = self
+            .store
+            .put(json!({"kind": kind, "metadata": metadata, "spec": spec, "status": status}));
         if state.is_none() {
             self.store.remove(&object);
         }

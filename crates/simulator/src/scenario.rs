@@ -87,13 +87,17 @@ impl Scenario {
     }
 
     fn replaces_own_objects(self) -> bool {
-        matches!(self, Self::LostClaims | Self::OldBackup | Self::RestoredObjects | Self::DeletedCrds)
+        matches!(
+            self,
+            Self::LostClaims | Self::OldBackup | Self::RestoredObjects | Self::DeletedCrds
+        )
     }
 
     /// Two that edit the Cluster, or two that replace our objects, would have no single meaning.
     pub(super) fn can_join(self, other: Self) -> bool {
         let edits_cluster = |it| matches!(it, Self::Pause | Self::Move | Self::DeletedCluster);
-        !(edits_cluster(self) && edits_cluster(other) || self.replaces_own_objects() && other.replaces_own_objects())
+        !(edits_cluster(self) && edits_cluster(other)
+            || self.replaces_own_objects() && other.replaces_own_objects())
     }
 }
 
@@ -107,9 +111,10 @@ impl World {
             Weather::Steady | Weather::Scripted => return,
             Weather::Changing => self.plan_day(),
             Weather::Crash(scenario, _) => {
-                self.after(if scenario == Scenario::SellOut { Duration::ZERO } else { ONSET }, move |it| {
-                    it.begin(scenario)
-                });
+                self.after(
+                    if scenario == Scenario::SellOut { Duration::ZERO } else { ONSET },
+                    move |it| it.begin(scenario),
+                );
                 ONSET + STORM
             }
             Weather::Storm(_) => self.plan_storm(),
@@ -124,24 +129,32 @@ impl World {
     }
 
     fn plan_storm(&mut self) -> Duration {
-        let boot = if self.cloud.conditions.boot_time == SLOW_BOOT { SLOW_BOOT.end } else { Duration::ZERO };
+        let boot = if self.cloud.conditions.boot_time == SLOW_BOOT {
+            SLOW_BOOT.end
+        } else {
+            Duration::ZERO
+        };
         let onset = boot + self.some_seconds(10..ONSET.as_secs() * 2);
         let mut at = onset;
         for scenario in self.script.scenarios.clone() {
             let is_first_launch = scenario == Scenario::SellOut && self.random.random_bool(0.7);
-            self.after(if is_first_launch { Duration::ZERO } else { at }, move |it| it.begin(scenario));
+            self.after(if is_first_launch { Duration::ZERO } else { at }, move |it| {
+                it.begin(scenario)
+            });
             at += self.some_seconds(0..100);
         }
         if self.random.random_bool(0.35) {
             self.after(onset.saturating_sub(seconds(5)), Self::trouble_successors);
         }
         if self.random.random_bool(0.15) {
-            let (at, overlap) = (self.some_seconds(0..(onset + ONSET).as_secs()), self.some_seconds(1..60));
+            let (at, overlap) =
+                (self.some_seconds(0..(onset + ONSET).as_secs()), self.some_seconds(1..60));
             self.after(at, Self::start_second_leader);
             self.after(at + overlap, Self::end_first_leader);
         }
         if self.random.random_bool(0.25) {
-            let (at, lasts) = (self.some_seconds(0..(onset + ONSET).as_secs()), self.some_seconds(1..600));
+            let (at, lasts) =
+                (self.some_seconds(0..(onset + ONSET).as_secs()), self.some_seconds(1..600));
             let skew = SignedDuration::from_mins(self.random.random_range(-600..600));
             self.after(at, move |it| it.set_clock(skew));
             self.after(at + lasts, |it| it.set_clock(SignedDuration::ZERO));
@@ -189,9 +202,8 @@ impl World {
     fn begin(&mut self, scenario: Scenario) {
         self.count(&format!("scenario: {scenario:?}"));
         match scenario {
-            Scenario::UpAndDown => {
-                (0..self.workloads.all.len()).for_each(|app| self.edit_app(app, |it| it.replicas = 0))
-            }
+            Scenario::UpAndDown => (0..self.workloads.all.len())
+                .for_each(|app| self.edit_app(app, |it| it.replicas = 0)),
             Scenario::Consolidation => {
                 let is_deleted = self.random.random_bool(0.3);
                 self.edit_app(0, |app| (app.replicas, app.is_deleted) = (0, is_deleted));
@@ -210,7 +222,8 @@ impl World {
             Scenario::PrunedPool => self.prune(),
             Scenario::RenamedPool => {
                 let Some(old) = self.some_pool() else { return };
-                let (propagation, gap) = (self.some_propagation(), pick(&mut self.random, [0, 0, 5]));
+                let (propagation, gap) =
+                    (self.some_propagation(), pick(&mut self.random, [0, 0, 5]));
                 self.rename_pool(&old, &format!("{old}-new"), propagation, seconds(gap));
             }
             Scenario::LostClaims => self.restore(Restore::WithoutClaims),
@@ -224,7 +237,11 @@ impl World {
             }
             Scenario::DeletedCrds => {
                 let all = OWN_KINDS.map(|kind| kind.name());
-                let kinds = if self.random.random_bool(0.5) { all.to_vec() } else { vec![pick(&mut self.random, all)] };
+                let kinds = if self.random.random_bool(0.5) {
+                    all.to_vec()
+                } else {
+                    vec![pick(&mut self.random, all)]
+                };
                 let delay = self.some_seconds(1..400);
                 self.delete_crds_for(&kinds, delay);
             }
@@ -245,20 +262,31 @@ impl World {
     }
 
     fn some_node(&mut self, is_meant: impl Fn(&Vm) -> bool) -> Option<String> {
-        let serving =
-            self.cloud.vms.iter().filter(|(name, vm)| vm.fate == Fate::Running && self.store.has("Node", name));
-        let all: Vec<_> = serving.filter(|(_, vm)| is_meant(vm)).map(|(name, _)| name.clone()).collect();
+        let serving = self
+            .cloud
+            .vms
+            .iter()
+            .filter(|(name, vm)| vm.fate == Fate::Running && self.store.has("Node", name));
+        let all: Vec<_> =
+            serving.filter(|(_, vm)| is_meant(vm)).map(|(name, _)| name.clone()).collect();
         all.choose(&mut self.random).cloned()
     }
 
     fn some_pool(&mut self) -> Option<String> {
-        let all: Vec<_> =
-            self.store.all("NodePool").filter(|it| !is_deleting(it)).map(|it| name(it).to_string()).collect();
+        let all: Vec<_> = self
+            .store
+            .all("NodePool")
+            .filter(|it| !is_deleting(it))
+            .map(|it| name(it).to_string())
+            .collect();
         all.choose(&mut self.random).cloned()
     }
 
     fn some_propagation(&mut self) -> Propagation {
-        pick(&mut self.random, [Propagation::Background, Propagation::Background, Propagation::Foreground])
+        pick(
+            &mut self.random,
+            [Propagation::Background, Propagation::Background, Propagation::Foreground],
+        )
     }
 
     fn some_sign(&mut self) -> Sign {
@@ -266,18 +294,24 @@ impl World {
     }
 
     fn scale_some_app(&mut self) {
-        let (app, replicas) = (self.random.random_range(0..self.workloads.all.len()), self.random.random_range(0..10));
+        let (app, replicas) = (
+            self.random.random_range(0..self.workloads.all.len()),
+            self.random.random_range(0..10),
+        );
         self.edit_app(app, |app| app.replicas = replicas);
     }
 
     fn upgrade(&mut self) {
-        let version = json!({"spec": {"template": {"spec": {"version": format!("v1.34.{}", self.serial)}}}});
+        let version =
+            json!({"spec": {"template": {"spec": {"version": format!("v1.34.{}", self.serial)}}}});
         self.edit("MachineDeployment", &version, |_| true);
         self.witness.edited_at = Some(self.clock);
     }
 
     fn evict_spot_vm(&mut self) {
-        let (Some(node), notice) = (self.some_node(|vm| vm.order.is_spot), pick(&mut self.random, [0, 30])) else {
+        let (Some(node), notice) =
+            (self.some_node(|vm| vm.order.is_spot), pick(&mut self.random, [0, 30]))
+        else {
             return;
         };
         if notice > 0 {
@@ -288,12 +322,18 @@ impl World {
     }
 
     fn take_back_size(&mut self) {
-        let Some(order) = self.some_node(|vm| vm.order.is_spot).map(|node| self.cloud.vms[&node].order.clone()) else {
+        let Some(order) =
+            self.some_node(|vm| vm.order.is_spot).map(|node| self.cloud.vms[&node].order.clone())
+        else {
             return;
         };
-        let alike =
-            self.cloud.vms.iter().filter(|(_, vm)| vm.has_booted && vm.order.is_spot && vm.order.size == order.size);
-        let (alike, sign): (Vec<_>, _) = (alike.map(|(name, _)| name.clone()).collect(), self.some_sign());
+        let alike = self
+            .cloud
+            .vms
+            .iter()
+            .filter(|(_, vm)| vm.has_booted && vm.order.is_spot && vm.order.size == order.size);
+        let (alike, sign): (Vec<_>, _) =
+            (alike.map(|(name, _)| name.clone()).collect(), self.some_sign());
         for node in alike {
             let delay = self.some_seconds(0..5);
             self.after(delay, move |it| _ = it.seal_fate(&node, Fate::Gone(sign)));
@@ -307,13 +347,22 @@ impl World {
     }
 
     fn partition(&mut self) {
-        let (share, is_stopped) = (pick(&mut self.random, [0.5, 1.0]), self.random.random_bool(0.3));
+        let (share, is_stopped) =
+            (pick(&mut self.random, [0.5, 1.0]), self.random.random_bool(0.3));
         let mut lasts = self.some_seconds(200..1200);
-        let serving =
-            self.cloud.vms.iter().filter(|(name, vm)| vm.fate == Fate::Running && self.store.has("Node", name));
-        for (node, is_spot) in serving.map(|(name, vm)| (name.clone(), vm.order.is_spot)).collect::<Vec<_>>() {
+        let serving = self
+            .cloud
+            .vms
+            .iter()
+            .filter(|(name, vm)| vm.fate == Fate::Running && self.store.has("Node", name));
+        for (node, is_spot) in
+            serving.map(|(name, vm)| (name.clone(), vm.order.is_spot)).collect::<Vec<_>>()
+        {
             if self.random.random_bool(share) {
-                self.seal_fate(&node, if is_stopped && !is_spot { Fate::Stopped } else { Fate::CutOff });
+                self.seal_fate(
+                    &node,
+                    if is_stopped && !is_spot { Fate::Stopped } else { Fate::CutOff },
+                );
                 lasts += self.some_seconds(1..12);
                 self.after(lasts, move |it| it.recover(&node));
             }
@@ -321,9 +370,10 @@ impl World {
     }
 
     fn protect_some_node(&mut self) {
-        let (Some(node), key) =
-            (self.some_node(|_| true), pick(&mut self.random, [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED]))
-        else {
+        let (Some(node), key) = (
+            self.some_node(|_| true),
+            pick(&mut self.random, [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED]),
+        ) else {
             return;
         };
         self.patch("Node", &node, &json!({"metadata": {"annotations": {key: "true"}}}));
@@ -340,7 +390,8 @@ impl World {
             _ => self.delete("Node", &node),
         }
         if self.random.random_bool(0.5) {
-            let (delay, lasts, again) = (self.some_seconds(2..60), self.some_seconds(1..8), node.clone());
+            let (delay, lasts, again) =
+                (self.some_seconds(2..60), self.some_seconds(1..8), node.clone());
             self.after(delay, move |it| {
                 if it.cloud.vms.get(&node).is_some_and(|vm| vm.fate == Fate::Running) {
                     it.seal_fate(&node, Fate::CutOff);
@@ -362,9 +413,15 @@ impl World {
     }
 
     fn sell_out(&mut self) {
-        let sizes = self.cloud.conditions.sizes.sample(&mut self.random, 3).map(|size| size.name.to_string());
+        let sizes = self
+            .cloud
+            .conditions
+            .sizes
+            .sample(&mut self.random, 3)
+            .map(|size| size.name.to_string());
         let mut shortfalls: Vec<_> = sizes.map(Shortfall::Sku).collect();
-        let (size, limit) = (self.cloud.conditions.sizes[0].name.to_string(), self.random.random_range(0..48));
+        let (size, limit) =
+            (self.cloud.conditions.sizes[0].name.to_string(), self.random.random_range(0..48));
         shortfalls.push(match self.random.random_range(0..5) {
             0 => Shortfall::RegionalQuota(limit),
             1 => Shortfall::SpotQuota(limit),
@@ -391,7 +448,10 @@ impl World {
             self.some_seconds(200..1200),
             pick(&mut self.random, [Some(Trouble::Refused), Some(Trouble::Crashing), None]),
         );
-        self.count(&format!("trouble: {}", trouble.map_or("NoScheduler".into(), |it| format!("{it:?}"))));
+        self.count(&format!(
+            "trouble: {}",
+            trouble.map_or("NoScheduler".into(), |it| format!("{it:?}"))
+        ));
         self.stall_scheduler(trouble.is_none());
         for app in 0..self.workloads.all.len() {
             if trouble.is_some()
@@ -424,10 +484,11 @@ impl World {
         let none = json!({"metadata": {"annotations": {keys::DO_NOT_DISRUPT: null, keys::SCALE_DOWN_DISABLED: null}}});
         self.edit("Node", &none, |_| true);
         for id in 0..self.workloads.all.len() {
-            let is_stranded = self.script.is_cluster_deleted || !self.has_pool_for(&self.workloads.all[id].app);
+            let is_stranded =
+                self.script.is_cluster_deleted || !self.has_pool_for(&self.workloads.all[id].app);
             self.edit_app(id, |app| {
-                app.annotation =
-                    matches!(app.owner, Owner::Nobody | Owner::Job { .. }).then_some((keys::SAFE_TO_EVICT, "true"));
+                app.annotation = matches!(app.owner, Owner::Nobody | Owner::Job { .. })
+                    .then_some((keys::SAFE_TO_EVICT, "true"));
                 app.most_unavailable = None;
                 app.is_deleted |= is_stranded && app.owner != Owner::DaemonSet;
             });
@@ -440,7 +501,8 @@ impl World {
         if OWN_KINDS.iter().any(|kind| self.is_crd_deleted(kind.name())) {
             return;
         }
-        let has_class = self.get(keys::NODE_CLASS_KIND, "default").is_some_and(|class| !is_deleting(&class));
+        let has_class =
+            self.get(keys::NODE_CLASS_KIND, "default").is_some_and(|class| !is_deleting(&class));
         for pool in self.list("NodePool").iter().filter(|pool| !is_deleting(pool)) {
             if self.script.is_cluster_deleted || !has_class {
                 self.delete("NodePool", name(pool));
@@ -463,7 +525,8 @@ impl World {
                 && self.is_held_by_brake(&vm.pool)
         });
         let lost = lost.map(|(node, _)| node.clone()).chain(self.nodes_held_without_vm());
-        let claims: Vec<_> = lost.filter_map(|node| Some(name(self.claim_on(&node)?).to_string())).collect();
+        let claims: Vec<_> =
+            lost.filter_map(|node| Some(name(self.claim_on(&node)?).to_string())).collect();
         for claim in claims {
             self.count("brake: left to the operator");
             self.delete("NodeClaim", &claim);

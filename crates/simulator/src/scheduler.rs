@@ -70,8 +70,13 @@ impl Host {
 
 fn keeps_spread(hosts: &[Host], host: &Host, Guest { id, app, .. }: &Guest) -> bool {
     let eligible = || hosts.iter().filter(|other| app.team.is_none() || app.team == other.team);
-    let count =
-        |zone: &str| eligible().filter(|it| it.zone == zone).flat_map(|it| &it.apps).filter(|it| *it == id).count();
+    let count = |zone: &str| {
+        eligible()
+            .filter(|it| it.zone == zone)
+            .flat_map(|it| &it.apps)
+            .filter(|it| *it == id)
+            .count()
+    };
     let own = count(&host.zone);
     eligible().all(|other| other.zone == host.zone || own <= count(&other.zone))
 }
@@ -89,10 +94,21 @@ impl World {
             };
             let label = |key| text(&node["metadata"]["labels"][key]).map(String::from);
             let (zone, team) = (label(keys::ZONE).unwrap_or_default(), label(TEAM));
-            hosts.push(Host { name: name.clone(), zone, team, access, size: vm.size, free: vm.size, apps: Vec::new() });
+            hosts.push(Host {
+                name: name.clone(),
+                zone,
+                team,
+                access,
+                size: vm.size,
+                free: vm.size,
+                apps: Vec::new(),
+            });
         }
         for pod in self.workloads.pods.values() {
-            let Some(at) = pod.node.as_ref().and_then(|node| hosts.binary_search_by(|it| it.name.cmp(node)).ok())
+            let Some(at) = pod
+                .node
+                .as_ref()
+                .and_then(|node| hosts.binary_search_by(|it| it.name.cmp(node)).ok())
             else {
                 continue;
             };
@@ -105,7 +121,12 @@ impl World {
     }
 
     pub(super) fn guest<'a>(&'a self, name: &str, pod: &Pod, demand: [i64; 2]) -> Guest<'a> {
-        Guest { id: pod.app, app: self.workloads.app_of(pod), demand, disk_zone: self.workloads.disk_zones.get(name) }
+        Guest {
+            id: pod.app,
+            app: self.workloads.app_of(pod),
+            demand,
+            disk_zone: self.workloads.disk_zones.get(name),
+        }
     }
 
     /// A nominated pod goes first, to its node. Any other goes to the emptiest.
@@ -121,21 +142,28 @@ impl World {
             let guest = self.guest(&name, &old, old.demand);
             let admits = |host: &Host| {
                 host.has_room(&guest)
-                    && (guest.app.placement != Placement::Spread || keeps_spread(&hosts, host, &guest))
+                    && (guest.app.placement != Placement::Spread
+                        || keeps_spread(&hosts, host, &guest))
             };
             let score = |host: &Host| {
                 let spare = [0, 1].map(|at| (host.free[at] - old.demand[at]) * 100 / host.size[at]);
                 (old.nominated.as_ref() == Some(&host.name), spare[0] + spare[1])
             };
-            let best = (0..hosts.len()).filter(|at| admits(&hosts[*at])).max_by_key(|at| score(&hosts[*at]));
-            let (has_disk, start_time) = (guest.app.owner == Owner::StatefulSet, guest.app.start_time);
+            let best = (0..hosts.len())
+                .filter(|at| admits(&hosts[*at]))
+                .max_by_key(|at| score(&hosts[*at]));
+            let (has_disk, start_time) =
+                (guest.app.owner == Owner::StatefulSet, guest.app.start_time);
             match best {
                 Some(at) => {
                     hosts[at].take(old.app, old.demand);
                     if has_disk {
                         self.attach_disk(&name, &hosts[at]);
                     }
-                    self.write_pod(&name, Pod { node: Some(hosts[at].name.clone()), bound_at: self.clock, ..old });
+                    self.write_pod(
+                        &name,
+                        Pod { node: Some(hosts[at].name.clone()), bound_at: self.clock, ..old },
+                    );
                     if start_time > Duration::ZERO {
                         self.schedule(start_time, Due::Reaction);
                     }
@@ -150,13 +178,15 @@ impl World {
     fn attach_disk(&mut self, name: &str, host: &Host) {
         if self.workloads.disk_zones.insert(name.into(), host.zone.clone()).is_none() {
             let term = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [host.zone]}]});
-            let spec =
-                json!({"csi": {"driver": DISK_DRIVER}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
-            self.store.create(json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
+            let spec = json!({"csi": {"driver": DISK_DRIVER}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+            self.store.create(
+                json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}),
+            );
             let bound = json!({"spec": {"volumeName": name}, "status": {"phase": "Bound"}});
             self.edit("PersistentVolumeClaim", &bound, |own| own == name);
         }
         let spec = json!({"nodeName": host.name, "source": {"persistentVolumeName": name}});
-        self.store.create(json!({"kind": "VolumeAttachment", "metadata": {"name": name}, "spec": spec}));
+        self.store
+            .create(json!({"kind": "VolumeAttachment", "metadata": {"name": name}, "spec": spec}));
     }
 }

@@ -63,8 +63,12 @@ impl Script {
             Weather::Scripted => (Duration::ZERO, Vec::new()),
             Weather::Crash(scenario, _) => (AFTERMATH, vec![scenario]),
             Weather::Storm(first) => {
-                let second = Scenario::ALL.choose(random).copied().filter(|second| second.can_join(first));
-                (AFTERMATH, [first].into_iter().chain(second.filter(|_| random.random_bool(0.7))).collect())
+                let second =
+                    Scenario::ALL.choose(random).copied().filter(|second| second.can_join(first));
+                (
+                    AFTERMATH,
+                    [first].into_iter().chain(second.filter(|_| random.random_bool(0.7))).collect(),
+                )
             }
         };
         Self {
@@ -85,8 +89,20 @@ impl Script {
 fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &[String]) -> App {
     use Owner::*;
     let job = Job { backoff_limit: pick(random, [0, 1, 6]) };
-    let owner =
-        pick(random, [ReplicaSet, ReplicaSet, ReplicaSet, ReplicaSet, ReplicaSet, StatefulSet, job, Custom, Nobody]);
+    let owner = pick(
+        random,
+        [
+            ReplicaSet,
+            ReplicaSet,
+            ReplicaSet,
+            ReplicaSet,
+            ReplicaSet,
+            StatefulSet,
+            job,
+            Custom,
+            Nobody,
+        ],
+    );
     let spread = if owner == StatefulSet { Placement::Anywhere } else { Placement::Spread };
     let annotation = pick(
         random,
@@ -105,17 +121,22 @@ fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &
             Amount::mebibytes(pick(random, [256, 1024, 3000, 7000])).0,
         ],
         shrinks_to: (owner == ReplicaSet && random.random_bool(0.1)).then_some(100),
-        placement: pick(random, [Placement::Anywhere, Placement::Anywhere, spread, Placement::Apart]),
+        placement: pick(
+            random,
+            [Placement::Anywhere, Placement::Anywhere, spread, Placement::Apart],
+        ),
         team: teams.choose(random).cloned().filter(|_| random.random_bool(0.8)),
         annotation: random.random_bool(0.2).then_some(annotation),
         start_time: Duration::from_secs(pick(random, [0, 0, 0, 5, 20, 100])),
         ..App::new(&format!("app{id}"), random.random_range(1..=most_replicas))
     };
     if random.random_bool(0.15) {
-        app.tolerance = pick(random, [Tolerance::OurTaint, Tolerance::Everything, Tolerance::Everything]);
+        app.tolerance =
+            pick(random, [Tolerance::OurTaint, Tolerance::Everything, Tolerance::Everything]);
     }
     if matches!(owner, ReplicaSet | StatefulSet) {
-        app.most_unavailable = pick(random, [None, None, None, None, None, Some(1), Some(1), Some(2), Some(0)]);
+        app.most_unavailable =
+            pick(random, [None, None, None, None, None, Some(1), Some(1), Some(2), Some(0)]);
     }
     app
 }
@@ -161,11 +182,17 @@ pub fn furnish(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
 impl World {
     fn random_pool(&mut self, name: &str, may_have_spot: bool) -> Value {
         let (random, is_day) = (&mut self.random, self.script.weather == Weather::Changing);
-        let mut budgets = vec![json!({"nodes": pick(random, ["10%", "10%", "1", "2", "34%", "100%"])})];
-        let reasons = Vec::from_iter(pick(random, [None, Some("Drifted"), Some("Underutilized"), Some("Empty")]));
+        let mut budgets =
+            vec![json!({"nodes": pick(random, ["10%", "10%", "1", "2", "34%", "100%"])})];
+        let reasons = Vec::from_iter(pick(
+            random,
+            [None, Some("Drifted"), Some("Underutilized"), Some("Empty")],
+        ));
         if is_day && random.random_bool(0.5) {
             let schedule = format!("0 {} * * *", random.random_range(11..21));
-            budgets.push(json!({"nodes": "0", "reasons": reasons, "schedule": schedule, "duration": "3h"}));
+            budgets.push(
+                json!({"nodes": "0", "reasons": reasons, "schedule": schedule, "duration": "3h"}),
+            );
         }
         if random.random_bool(0.2) {
             budgets.push(json!({"nodes": "1", "reasons": reasons}));
@@ -173,14 +200,15 @@ impl World {
         let usual = "WhenEmptyOrUnderutilized";
         let policy = pick(random, [usual, usual, usual, "Balanced", "WhenEmpty"]);
         // Where nothing is consolidated, every node that goes without a cause stands out.
-        let keeps_nodes =
-            self.script.scenarios.iter().any(|scenario| scenario.keeps_nodes()) && random.random_bool(0.7);
+        let keeps_nodes = self.script.scenarios.iter().any(|scenario| scenario.keeps_nodes())
+            && random.random_bool(0.7);
         let wait = if keeps_nodes { "Never" } else { pick(random, ["0s", "0s", "30s", "5m"]) };
         let mut pool = pool(name);
         pool["spec"]["disruption"] =
             json!({"consolidationPolicy": policy, "consolidateAfter": wait, "budgets": budgets});
         let template = &mut pool["spec"]["template"]["spec"];
-        let needs_spot = self.script.has(Scenario::SpotEviction) || self.script.has(Scenario::SpotWave);
+        let needs_spot =
+            self.script.has(Scenario::SpotEviction) || self.script.has(Scenario::SpotWave);
         if may_have_spot && (needs_spot || random.random_bool(0.5)) {
             template["requirements"][0]["values"] = json!(["on-demand", "spot"]);
         }
@@ -193,12 +221,14 @@ impl World {
 
     pub(super) fn set_up(&mut self) {
         for mut object in documents(include_str!("cluster.yaml")).unwrap_or_default() {
-            object["status"] = json!({"controlPlaneReady": true, "failureDomains": {"1": {}, "2": {}, "3": {}}});
+            object["status"] =
+                json!({"controlPlaneReady": true, "failureDomains": {"1": {}, "2": {}, "3": {}}});
             object.pointer_mut("/spec/template/spec/files").map(Value::take);
             self.store.create(object);
         }
         let sizes = catalog(&mut self.random);
-        self.cloud.conditions.sizes = typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
+        self.cloud.conditions.sizes =
+            typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
         self.cloud.conditions.boot_time = Duration::from_secs(5)..Duration::from_secs(25);
         self.install_crds();
         furnish(&mut self.store, &sizes, self.random.random_bool(0.7).then_some("default"));
@@ -250,8 +280,10 @@ impl World {
             self.cloud.conditions.boot_time = SLOW_BOOT;
         }
         if self.random.random_bool(0.25) {
-            let (metadata, model) =
-                (json!({"namespace": "default", "name": "spare"}), random_app(&mut self.random, 99, 1, &[]));
+            let (metadata, model) = (
+                json!({"namespace": "default", "name": "spare"}),
+                random_app(&mut self.random, 99, 1, &[]),
+            );
             self.store
                 .create(json!({"kind": "PodTemplate", "metadata": metadata, "template": model.template(model.demand)}));
             self.store.create(json!({"kind": "CapacityBuffer", "metadata": metadata, "spec": {"podTemplateRef": {"name": "spare"}, "replicas": 3}}));
@@ -274,12 +306,18 @@ impl World {
         if self.random.random_bool(0.25) {
             let tolerance = pick(&mut self.random, [Tolerance::None, Tolerance::Everything]);
             let demand = [100, Amount::mebibytes(64).0];
-            self.add_app(App { owner: Owner::DaemonSet, demand, tolerance, ..App::new("agent", 0) });
+            self.add_app(App {
+                owner: Owner::DaemonSet,
+                demand,
+                tolerance,
+                ..App::new("agent", 0)
+            });
         }
     }
 
     pub(super) fn edit(&mut self, kind: &str, patch: &Value, is_meant: impl Fn(&str) -> bool) {
-        let objects: Vec<_> = self.store.all(kind).filter(|object| is_meant(name(object))).cloned().collect();
+        let objects: Vec<_> =
+            self.store.all(kind).filter(|object| is_meant(name(object))).cloned().collect();
         objects.iter().for_each(|object| self.store.edit(object, patch.clone()));
     }
 }

@@ -32,7 +32,11 @@ impl World {
     }
 
     /// Fails if `holds` has not come true within `patience`.
-    pub fn run_until(&mut self, patience: Duration, holds: impl Fn(&Self) -> bool) -> Result<(), String> {
+    pub fn run_until(
+        &mut self,
+        patience: Duration,
+        holds: impl Fn(&Self) -> bool,
+    ) -> Result<(), String> {
         let end = self.clock + patience;
         while !holds(self) {
             if self.clock >= end {
@@ -97,8 +101,11 @@ impl World {
 
     /// The names of an app's pods that are bound and not terminating, each with its node.
     pub fn pods(&self, app: &str) -> Vec<(String, String)> {
-        let own =
-            self.workloads.pods.iter().filter(|(_, pod)| Some(pod.app) == self.app_named(app) && pod.ends_at.is_none());
+        let own = self
+            .workloads
+            .pods
+            .iter()
+            .filter(|(_, pod)| Some(pod.app) == self.app_named(app) && pod.ends_at.is_none());
         own.filter_map(|(name, pod)| Some((name.clone(), pod.node.clone()?))).collect()
     }
 
@@ -118,7 +125,12 @@ impl World {
 
     /// The controllers' writes and events that contain all of `parts`.
     pub fn writes(&self, parts: &[&str]) -> Vec<String> {
-        self.trace.iter().flatten().filter(|line| parts.iter().all(|part| line.contains(part))).cloned().collect()
+        self.trace
+            .iter()
+            .flatten()
+            .filter(|line| parts.iter().all(|part| line.contains(part)))
+            .cloned()
+            .collect()
     }
 
     pub fn set_boot_time(&mut self, boot_time: Duration) {

@@ -59,7 +59,8 @@ fn over_quota<'a>(
     region: &str,
 ) -> Option<String> {
     let cpus = |order: &Order| Size::named(&order.size).map_or(0, |size| size.quota().cpus);
-    let (used, asked) = (others.filter(|it| it.is_spot == order.is_spot).map(cpus).sum::<i64>(), cpus(order));
+    let (used, asked) =
+        (others.filter(|it| it.is_spot == order.is_spot).map(cpus).sum::<i64>(), cpus(order));
     (used + asked > limit).then(|| {
         format!(
             "Operation could not be completed as it results in exceeding approved {name} quota. Additional details - Deployment \
@@ -70,12 +71,20 @@ fn over_quota<'a>(
 
 impl Shortfall {
     /// `running` are the VMs that exist.
-    pub fn denies<'a>(&self, order: &Order, running: impl Iterator<Item = &'a Order>, region: &str) -> Option<Denial> {
+    pub fn denies<'a>(
+        &self,
+        order: &Order,
+        running: impl Iterator<Item = &'a Order>,
+        region: &str,
+    ) -> Option<Denial> {
         const QUOTA: &str = "OperationNotAllowed";
-        let names =
-            |size: &String, zone: &Option<String>| *size == order.size && (zone.is_none() || *zone == order.zone);
+        let names = |size: &String, zone: &Option<String>| {
+            *size == order.size && (zone.is_none() || *zone == order.zone)
+        };
         let no_capacity = |place| {
-            format!("Allocation failed. We do not have sufficient capacity for the requested VM size in this {place}.")
+            format!(
+                "Allocation failed. We do not have sufficient capacity for the requested VM size in this {place}."
+            )
         };
         let (code, message) = match self {
             Self::Sku(size) if *size == order.size => (
@@ -100,10 +109,20 @@ impl Shortfall {
             }
             Self::FamilyQuota { family, limit } if !order.is_spot => {
                 let is_kin = |it: &&Order| {
-                    Size::named(&it.size).and_then(|size| size.quota().family) == Some(quota_family(family))
+                    Size::named(&it.size).and_then(|size| size.quota().family)
+                        == Some(quota_family(family))
                 };
                 Some(order).filter(is_kin)?;
-                (QUOTA, over_quota(&format!("{family} Cores"), *limit, order, running.filter(is_kin), region)?)
+                (
+                    QUOTA,
+                    over_quota(
+                        &format!("{family} Cores"),
+                        *limit,
+                        order,
+                        running.filter(is_kin),
+                        region,
+                    )?,
+                )
             }
             Self::RegionalQuota(limit) if !order.is_spot => {
                 (QUOTA, over_quota("Total Regional Cores", *limit, order, running, region)?)
@@ -133,16 +152,18 @@ mod tests {
 
     use super::*;
     use karpenter_capi_core::{
-        api::{catalog::CapacityType, experience::Experience, kind::GroupKind, node_class::NodeClassSpec},
+        api::{
+            catalog::CapacityType, kind::GroupKind, learned::Learned, node_class::NodeClassSpec,
+        },
         capi::{
             class::Resolution,
-            failure::{Report, Trouble},
+            failure::{ProviderError, Report},
             profile,
         },
         state::{
-            lessons::Holding,
-            pools::Choice,
-            restraints::{Drawer, Pot},
+            launch_limits::{QuotaConsumer, QuotaKey},
+            learned::HeldCpus,
+            pools::ChosenOffering,
         },
     };
 
@@ -152,12 +173,17 @@ mod tests {
         let resolution = Resolution::without_templates(&class, "westeurope", &|_| unreachable!());
         let choice = |size: &str, zone: &str, capacity_type| {
             let menu = &resolution.menus[0];
-            let node_type = menu.node_types.iter().find(|it| it.name == format!("Standard_{size}")).unwrap();
-            let mut offerings = node_type.offerings.iter().filter(|it| it.capacity_type == capacity_type);
-            Choice {
+            let instance_type = menu
+                .instance_types
+                .iter()
+                .find(|it| it.name == format!("Standard_{size}"))
+                .unwrap();
+            let mut offerings =
+                instance_type.offerings.iter().filter(|it| it.capacity_type == capacity_type);
+            ChosenOffering {
                 blueprint: 0,
                 menu,
-                node_type,
+                instance_type,
                 offering: offerings.find(|it| it.zone.as_ref().unwrap().ends_with(zone)).unwrap(),
             }
         };
@@ -166,26 +192,42 @@ mod tests {
             zone: Some("1".into()),
             is_spot: capacity_type == CapacityType::Spot,
         };
-        let Denial { condition, error } = shortfall.denies(&order, [].iter(), "westeurope").unwrap();
-        let failed =
-            json!({"conditions": [{"type": condition, "status": "False", "reason": "Failed", "message": error}]});
-        let report =
-            Report::read(&if condition.is_some() { failed } else { json!({"ready": true, "vmState": "Failed"}) });
+        let Denial { condition, error } =
+            shortfall.denies(&order, [].iter(), "westeurope").unwrap();
+        let failed = json!({"conditions": [{"type": condition, "status": "False", "reason": "Failed", "message": error}]});
+        let report = Report::read(&if condition.is_some() {
+            failed
+        } else {
+            json!({"ready": true, "vmState": "Failed"})
+        });
         let profile = profile::infrastructure(
             &class,
             &GroupKind::parse("AzureMachine.infrastructure.cluster.x-k8s.io"),
             "v1beta1",
         );
-        let Some(Trouble::Refused(refusal)) =
-            report.trouble(profile, Vec::from_iter(condition.is_none().then_some(error)).as_slice())
+        let Some(ProviderError::Refused(refusal)) = report
+            .trouble(profile, Vec::from_iter(condition.is_none().then_some(error)).as_slice())
         else {
             panic!("{shortfall:?} is no refusal")
         };
-        assert!(!refusal.message.contains("example.com") && refusal.message.contains(": "), "{}", refusal.message);
+        assert!(
+            !refusal.message.contains("example.com") && refusal.message.contains(": "),
+            "{}",
+            refusal.message
+        );
 
-        let mut learned = Experience::default();
-        learned.note_refusal(&refusal, &choice("D8s_v5", "1", capacity_type), |_| Holding { granted: 0, all: 0 }, now);
-        let other_type = if capacity_type == CapacityType::Spot { CapacityType::OnDemand } else { CapacityType::Spot };
+        let mut learned = Learned::default();
+        learned.note_refusal(
+            &refusal,
+            &choice("D8s_v5", "1", capacity_type),
+            |_| HeldCpus { granted: 0, all: 0 },
+            now,
+        );
+        let other_type = if capacity_type == CapacityType::Spot {
+            CapacityType::OnDemand
+        } else {
+            CapacityType::Spot
+        };
         let others = [
             ("itself", choice("D8s_v5", "1", capacity_type)),
             ("zone", choice("D8s_v5", "2", capacity_type)),
@@ -194,18 +236,33 @@ mod tests {
             ("smaller", choice("D4s_v5", "1", capacity_type)),
             ("family", choice("E8s_v5", "1", capacity_type)),
         ];
-        let is_ruled_out = |Choice { menu, node_type, offering, .. }: &Choice| {
-            let machine =
-                Drawer { class: "", blueprint: "", capacity_type: offering.capacity_type, draw: &node_type.quota };
-            let mut quotas = learned.quotas.iter();
-            learned.shortages.iter().any(|it| it.scope.covers(menu, node_type, offering))
-                || quotas.any(|it| {
-                    Pot::Cpus { capacity_type: it.capacity_type, family: it.family.clone() }.charge(machine) > it.cpus
-                })
-        };
-        let setback =
-            learned.shortages.iter().map(|it| &it.setback).chain(learned.quotas.iter().map(|it| &it.setback)).next();
-        let names: Vec<_> = others.iter().filter(|(_, it)| is_ruled_out(it)).map(|(name, _)| *name).collect();
+        let is_ruled_out =
+            |ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering| {
+                let machine = QuotaConsumer {
+                    class: "",
+                    blueprint: "",
+                    capacity_type: offering.capacity_type,
+                    draw: &instance_type.quota,
+                };
+                let mut quotas = learned.quotas.iter();
+                learned.shortages.iter().any(|it| it.scope.covers(menu, instance_type, offering))
+                    || quotas.any(|it| {
+                        QuotaKey::Cpus {
+                            capacity_type: it.capacity_type,
+                            family: it.family.clone(),
+                        }
+                        .charge(machine)
+                            > it.cpus
+                    })
+            };
+        let setback = learned
+            .shortages
+            .iter()
+            .map(|it| &it.setback)
+            .chain(learned.quotas.iter().map(|it| &it.setback))
+            .next();
+        let names: Vec<_> =
+            others.iter().filter(|(_, it)| is_ruled_out(it)).map(|(name, _)| *name).collect();
         (setback.unwrap().until.0.as_second() / 60, names.join(" "))
     }
 
@@ -229,7 +286,11 @@ mod tests {
             (Subnet(0), OnDemand, 5, "itself zone type larger smaller family"),
         ];
         for (shortfall, capacity_type, minutes, ruled_out) in cases {
-            assert_eq!(lesson(&shortfall, capacity_type), (minutes, ruled_out.into()), "{shortfall:?}");
+            assert_eq!(
+                lesson(&shortfall, capacity_type),
+                (minutes, ruled_out.into()),
+                "{shortfall:?}"
+            );
         }
     }
 }

@@ -8,7 +8,7 @@ use karpenter_capi_core::{
     capi::inventory::{items, text},
     model::{Text, names::NamespacedName},
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -21,12 +21,13 @@ pub struct Store {
     pub changes: Vec<(Text, NamespacedName, Version, Option<Rc<Value>>)>,
 }
 
-pub fn refusal(code: u16, message: &str) -> Failure {
-    Failure { code: Some(code), message: message.into(), fields: Vec::new() }
+pub fn refusal(code: u16, message: &str) -> ApiError {
+    ApiError { code: Some(code), message: message.into(), fields: Vec::new() }
 }
 
 pub fn key_of(object: &Value) -> NamespacedName {
-    let [namespace, name] = ["namespace", "name"].map(|field| text(&object["metadata"][field]).unwrap_or_default());
+    let [namespace, name] =
+        ["namespace", "name"].map(|field| text(&object["metadata"][field]).unwrap_or_default());
     NamespacedName::new(namespace, name)
 }
 
@@ -67,7 +68,7 @@ impl Store {
         self.find(kind, "", name).is_some()
     }
 
-    pub fn get(&self, kind: &str, key: &NamespacedName) -> Result<&Rc<Value>, Failure> {
+    pub fn get(&self, kind: &str, key: &NamespacedName) -> Result<&Rc<Value>, ApiError> {
         self.kinds.get(kind).and_then(|all| all.get(key)).ok_or_else(|| refusal(404, "not found"))
     }
 
@@ -79,8 +80,9 @@ impl Store {
         let is_gone = is_deleting(&object) && items(&object["metadata"]["finalizers"]).is_empty();
         let (object, all) = (Rc::new(object), self.kinds.entry(kind.clone()).or_default());
         let old = if is_gone { all.remove(&key) } else { all.insert(key.clone(), object.clone()) };
-        let has_new_owners =
-            old.is_none_or(|old| old["metadata"]["ownerReferences"] != object["metadata"]["ownerReferences"]);
+        let has_new_owners = old.is_none_or(|old| {
+            old["metadata"]["ownerReferences"] != object["metadata"]["ownerReferences"]
+        });
         self.may_have_garbage |= kind != "Pod" && (is_gone || has_new_owners);
         self.changes.push((kind, key, Version(self.version), (!is_gone).then(|| object.clone())));
         object
@@ -88,7 +90,8 @@ impl Store {
 
     /// If the name is taken, the object that has it.
     pub fn create(&mut self, mut object: Value) -> Rc<Value> {
-        if let Ok(existing) = self.get(text(&object["kind"]).unwrap_or_default(), &key_of(&object)) {
+        if let Ok(existing) = self.get(text(&object["kind"]).unwrap_or_default(), &key_of(&object))
+        {
             return existing.clone();
         }
         let born = json!({"uid": format!("uid-{}", self.version), "generation": 1, "creationTimestamp": stored_time(self.now)});
@@ -96,7 +99,12 @@ impl Store {
         self.put(object)
     }
 
-    pub fn patch(&mut self, kind: &str, key: &NamespacedName, patch: &Value) -> Result<Rc<Value>, Failure> {
+    pub fn patch(
+        &mut self,
+        kind: &str,
+        key: &NamespacedName,
+        patch: &Value,
+    ) -> Result<Rc<Value>, ApiError> {
         let old = self.get(kind, key)?;
         let expected = &patch["metadata"]["resourceVersion"];
         if !expected.is_null() && *expected != old["metadata"]["resourceVersion"] {
@@ -105,7 +113,8 @@ impl Store {
         let mut new = Value::clone(old);
         merge(&mut new, patch);
         if new["spec"] != old["spec"] {
-            new["metadata"]["generation"] = (old["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
+            new["metadata"]["generation"] =
+                (old["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
         }
         Ok(if new == **old { old.clone() } else { self.put(new) })
     }
@@ -121,7 +130,10 @@ impl Store {
 
     /// Whatever finalizers it has.
     pub fn erase(&mut self, object: &Value) {
-        self.edit(object, json!({"metadata": {"finalizers": [], "deletionTimestamp": stored_time(self.now)}}));
+        self.edit(
+            object,
+            json!({"metadata": {"finalizers": [], "deletionTimestamp": stored_time(self.now)}}),
+        );
     }
 
     /// Deletes what has lost all its owners, or has one that is deleted in the foreground. Pods' owners are not modelled.
@@ -133,26 +145,39 @@ impl Store {
             let mut all = self.all(text(&owner["kind"]).unwrap_or_default());
             all.any(|it| it["metadata"]["uid"] == owner["uid"] && !is_deleted_in_foreground(it))
         };
-        let owned =
-            ["NodeClaim", "Node", "Machine", "AzureMachine", "KubeadmConfig"].into_iter().flat_map(|it| self.all(it));
+        let owned = ["NodeClaim", "Node", "Machine", "AzureMachine", "KubeadmConfig"]
+            .into_iter()
+            .flat_map(|it| self.all(it));
         let garbage = owned.filter(|object| {
             let owners = items(&object["metadata"]["ownerReferences"]);
             !owners.is_empty() && !owners.iter().any(is_there)
         });
         garbage.cloned().collect::<Vec<_>>().iter().for_each(|object| self.remove(object));
-        for pool in self.all("NodePool").filter(|pool| is_deleted_in_foreground(pool)).cloned().collect::<Vec<_>>() {
-            let is_its = |claim: &Rc<Value>| claim["metadata"]["ownerReferences"][0]["uid"] == pool["metadata"]["uid"];
+        for pool in self
+            .all("NodePool")
+            .filter(|pool| is_deleted_in_foreground(pool))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            let is_its = |claim: &Rc<Value>| {
+                claim["metadata"]["ownerReferences"][0]["uid"] == pool["metadata"]["uid"]
+            };
             if !self.all("NodeClaim").any(is_its) {
-                let others: Vec<_> =
-                    items(&pool["metadata"]["finalizers"]).iter().filter(|it| *it != FOREGROUND).collect();
+                let others: Vec<_> = items(&pool["metadata"]["finalizers"])
+                    .iter()
+                    .filter(|it| *it != FOREGROUND)
+                    .collect();
                 self.edit(&pool, json!({"metadata": {"finalizers": others}}));
             }
         }
     }
 
     pub fn remove_in_foreground(&mut self, object: &Value) {
-        let finalizers: Vec<_> =
-            items(&object["metadata"]["finalizers"]).iter().cloned().chain([FOREGROUND.into()]).collect();
+        let finalizers: Vec<_> = items(&object["metadata"]["finalizers"])
+            .iter()
+            .cloned()
+            .chain([FOREGROUND.into()])
+            .collect();
         self.edit(object, json!({"metadata": {"finalizers": finalizers, "deletionTimestamp": stored_time(self.now)}}));
         self.may_have_garbage = true;
     }
@@ -163,7 +188,7 @@ impl Store {
         key: &NamespacedName,
         uid: Option<&str>,
         version: Option<Version>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ApiError> {
         let metadata = &self.get(kind, key)?["metadata"];
         if uid.is_some_and(|uid| metadata["uid"] != uid)
             || version.is_some_and(|it| metadata["resourceVersion"] != json!(it))
@@ -171,7 +196,11 @@ impl Store {
             return Err(refusal(409, "a precondition failed"));
         }
         if metadata["deletionTimestamp"].is_null() {
-            self.patch(kind, key, &json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}))?;
+            self.patch(
+                kind,
+                key,
+                &json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}),
+            )?;
         }
         Ok(())
     }

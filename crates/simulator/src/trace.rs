@@ -22,8 +22,10 @@ impl Digest {
             match effect {
                 Effect::Watch(source) => self.add(&format!("{clock:?} watch {source}")),
                 Effect::Unwatch(source) => self.add(&format!("{clock:?} stop watching {source}")),
-                Effect::Job(_) => self.add(&format!("{clock:?} job")),
-                Effect::Call(_, call) => self.add(&format!("{clock:?} {call} {}", body_of(&call.action))),
+                Effect::PlannerTask(_) => self.add(&format!("{clock:?} job")),
+                Effect::Call(_, call) => {
+                    self.add(&format!("{clock:?} {call} {}", body_of(&call.action)))
+                }
                 Effect::Event(event) => {
                     events.push(format!(
                         "{clock:?} {} {:?} {} {}",
@@ -42,7 +44,9 @@ impl Digest {
 fn body_of(action: &Action) -> String {
     match action {
         Action::Create(body) | Action::Patch(body) | Action::PatchStatus(body) => body.to_string(),
-        Action::Delete { uid, version, grace_seconds, .. } => format!("{uid} {version:?} {grace_seconds:?}"),
+        Action::Delete { uid, version, grace_seconds, .. } => {
+            format!("{uid} {version:?} {grace_seconds:?}")
+        }
         Action::Evict(uid, _) | Action::ListWarnings(uid) => uid.to_string(),
         Action::Get | Action::ListOnNode => String::new(),
     }

@@ -38,20 +38,25 @@ fn may_fit(pods: &[Guest], hosts: &mut [Host], effort: &mut u32) -> bool {
 
 /// Schedules here are all of the form `0 HOUR * * *`, for three hours.
 pub fn is_active(budget: &Value, at: Duration) -> bool {
-    let from = text(&budget["schedule"]).and_then(|schedule| schedule.split(' ').nth(1)?.parse::<u64>().ok());
+    let from = text(&budget["schedule"])
+        .and_then(|schedule| schedule.split(' ').nth(1)?.parse::<u64>().ok());
     from.is_none_or(|from| (from..from + 3).contains(&(at.as_secs() / HOUR.as_secs() % 24)))
 }
 
 impl World {
     pub(super) fn consolidates(&self, pool: &str) -> bool {
         self.store.find("NodePool", "", pool).is_some_and(|pool| {
-            pool["spec"]["replicas"].is_null() && pool["spec"]["disruption"]["consolidateAfter"] != "Never"
+            pool["spec"]["replicas"].is_null()
+                && pool["spec"]["disruption"]["consolidateAfter"] != "Never"
         })
     }
 
     /// Whether a static pool has, or has just had, more nodes than it should.
     pub(super) fn may_be_surplus(&self, pool: &str) -> bool {
-        let replicas = self.store.find("NodePool", "", pool).and_then(|pool| pool["spec"]["replicas"].as_u64());
+        let replicas = self
+            .store
+            .find("NodePool", "", pool)
+            .and_then(|pool| pool["spec"]["replicas"].as_u64());
         let is_its = |claim: &&Rc<Value>| claim["metadata"]["labels"][keys::NODE_POOL] == pool;
         let claims = self.store.all("NodeClaim").filter(is_its);
         let is_standing = |claim: &&Rc<Value>| {
@@ -63,14 +68,19 @@ impl World {
                 || self.is_news(self.witness.claims_lost_at.as_ref())
         };
         replicas.is_some_and(|replicas| {
-            claims.filter(is_standing).count() as u64 > replicas || self.is_news(self.witness.touched.get(pool))
+            claims.filter(is_standing).count() as u64 > replicas
+                || self.is_news(self.witness.touched.get(pool))
         })
     }
 
     pub(super) fn audit_voluntary(&self, node: &str, pool: &str) -> Result<(), String> {
         let is_surplus = self.may_be_surplus(pool);
-        let is_static = self.store.find("NodePool", "", pool).is_some_and(|it| !it["spec"]["replicas"].is_null());
-        let is_renewed = self.is_retired(pool) || self.is_outdated(node) && (is_surplus || !is_static);
+        let is_static = self
+            .store
+            .find("NodePool", "", pool)
+            .is_some_and(|it| !it["spec"]["replicas"].is_null());
+        let is_renewed =
+            self.is_retired(pool) || self.is_outdated(node) && (is_surplus || !is_static);
         let mut reasons = Vec::from_iter(is_renewed.then_some("Drifted"));
         if self.consolidates(pool) {
             reasons.push("Underutilized");
@@ -99,7 +109,9 @@ impl World {
 
     /// No more nodes of a pool are out than its budgets allow. A node is out until the pods that it had are back.
     fn audit_budget(&self, node: &str, pool: &str, reasons: &[&str]) -> Result<(), String> {
-        let (witness, Some(object)) = (&self.witness, self.store.find("NodePool", "", pool)) else { return Ok(()) };
+        let (witness, Some(object)) = (&self.witness, self.store.find("NodePool", "", pool)) else {
+            return Ok(());
+        };
         if self.cloud.vms.get(node).is_some_and(|vm| !vm.fate.answers())
             || self.is_news(witness.touched.get(node))
             || !self.has_served(node)
@@ -111,16 +123,25 @@ impl World {
         for (name, vm) in own().filter(|(name, _)| self.has_served(name)) {
             let taking = witness.takings.get(name).filter(|taking| taking.undone_at.is_none());
             let is_draining = taking.is_some_and(|taking| {
-                self.workloads.on(name).next().is_some() || self.clock < taking.at + Duration::from_secs(4)
+                self.workloads.on(name).next().is_some()
+                    || self.clock < taking.at + Duration::from_secs(4)
             });
-            let is_unseen = self.is_news(witness.touched.get(name)) || self.is_news(witness.ordered.get(name));
-            if !is_unseen && (is_draining && vm.fate.answers() || taking.is_none() && !vm.fate.answers()) {
+            let is_unseen =
+                self.is_news(witness.touched.get(name)) || self.is_news(witness.ordered.get(name));
+            if !is_unseen
+                && (is_draining && vm.fate.answers() || taking.is_none() && !vm.fate.answers())
+            {
                 out.insert(name);
             }
         }
-        out.extend(witness.debts.iter().filter(|debt| debt.pool == pool).map(|debt| debt.node.as_str()));
-        let just_ended = witness.ended.iter().filter(|(own, at)| own == pool && self.is_news(Some(at)));
-        let nodes = own().filter(|(name, vm)| self.has_served(name) || vm.unregistered_at.is_some()).count()
+        out.extend(
+            witness.debts.iter().filter(|debt| debt.pool == pool).map(|debt| debt.node.as_str()),
+        );
+        let just_ended =
+            witness.ended.iter().filter(|(own, at)| own == pool && self.is_news(Some(at)));
+        let nodes = own()
+            .filter(|(name, vm)| self.has_served(name) || vm.unregistered_at.is_some())
+            .count()
             + just_ended.count();
         let allows = |budget: &Value| {
             let figure = text(&budget["nodes"]).unwrap_or_default();
@@ -139,26 +160,40 @@ impl World {
         let allowed = reasons.iter().map(allowed_for).max().unwrap_or(nodes);
         // What two leaders have taken together stays out after one of them has ended, and stops the other.
         require(out.len() <= allowed << u8::from(self.has_two_leaders()), || {
-            format!("that makes {out:?} of {nodes} nodes whose pods are not back, and a budget allows {allowed}")
+            format!(
+                "that makes {out:?} of {nodes} nodes whose pods are not back, and a budget allows {allowed}"
+            )
         })
     }
 
     fn audit_protections(&self, node: &str, may_have_deadline: bool) -> Result<(), String> {
-        let annotations =
-            self.store.find("Node", "", node).map(|it| it["metadata"]["annotations"].clone()).unwrap_or_default();
-        let is_protected =
-            [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED].iter().any(|key| annotations[key] == "true");
-        require(!is_protected || self.is_news(self.witness.touched.get(node)), || "its Node has a protection".into())?;
-        if may_have_deadline && self.claim_on(node).is_some_and(|it| it["spec"]["terminationGracePeriod"].is_string()) {
+        let annotations = self
+            .store
+            .find("Node", "", node)
+            .map(|it| it["metadata"]["annotations"].clone())
+            .unwrap_or_default();
+        let is_protected = [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED]
+            .iter()
+            .any(|key| annotations[key] == "true");
+        require(!is_protected || self.is_news(self.witness.touched.get(node)), || {
+            "its Node has a protection".into()
+        })?;
+        if may_have_deadline
+            && self
+                .claim_on(node)
+                .is_some_and(|it| it["spec"]["terminationGracePeriod"].is_string())
+        {
             return Ok(());
         }
         for (name, pod) in self.workloads.on(node) {
-            let together = self.workloads.on(node).filter(|(_, other)| other.app == pod.app).count();
-            let is_protected =
-                self.is_protected(pod, together) || self.workloads.app_of(pod).most_unavailable == Some(0);
-            require(!is_protected || self.is_newly_protected(pod) || self.is_news(Some(&pod.bound_at)), || {
-                format!("pod {name} has a protection")
-            })?;
+            let together =
+                self.workloads.on(node).filter(|(_, other)| other.app == pod.app).count();
+            let is_protected = self.is_protected(pod, together)
+                || self.workloads.app_of(pod).most_unavailable == Some(0);
+            require(
+                !is_protected || self.is_newly_protected(pod) || self.is_news(Some(&pod.bound_at)),
+                || format!("pod {name} has a protection"),
+            )?;
         }
         Ok(())
     }

@@ -74,7 +74,10 @@ impl Spells {
 
     /// Those that have lasted long enough for a controller to have seen them.
     pub fn seen(&self, now: Duration, news: Duration) -> impl Iterator<Item = Range<Duration>> {
-        self.0.iter().map(move |spell| spell.start..spell.end.min(now)).filter(move |it| it.start + news < it.end)
+        self.0
+            .iter()
+            .map(move |spell| spell.start..spell.end.min(now))
+            .filter(move |it| it.start + news < it.end)
     }
 }
 

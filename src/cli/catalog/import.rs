@@ -44,32 +44,44 @@ pub struct Arguments {
 }
 
 fn region(text: &str) -> Result<Text, &'static str> {
-    let is_plain =
-        |region: &Text| (1..=50).contains(&region.len()) && region.bytes().all(|b| b.is_ascii_alphanumeric());
+    let is_plain = |region: &Text| {
+        (1..=50).contains(&region.len()) && region.bytes().all(|b| b.is_ascii_alphanumeric())
+    };
     Some(region_name(text)).filter(is_plain).ok_or("write a region such as westeurope")
 }
 
 fn object_name(text: &str) -> Result<String, &'static str> {
-    is_dns_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, dashes and dots")
+    is_dns_subdomain(text)
+        .then(|| text.into())
+        .ok_or("use lower-case letters, digits, dashes and dots")
 }
 
 fn read(path: &Path) -> Result<Export, InputError> {
-    Export::read(&path.display().to_string(), &as_text(&files::read_bytes(path)?)).map_err(InputError)
+    Export::read(&path.display().to_string(), &as_text(&files::read_bytes(path)?))
+        .map_err(InputError)
 }
 
 /// One line per size and quota, so that a new export makes a diff that can be read. JSON is YAML too.
 fn as_yaml(catalog: &Value) -> String {
     let lines = |list: &Value, indent: &str| -> String {
-        let entries = list.as_array().into_iter().flatten().filter_map(Value::as_object).map(|entry| {
-            let mut fields: Vec<_> = entry.iter().collect();
-            fields.sort_by_key(|(field, _)| *field != "name");
-            fields.iter().map(|(field, value)| format!("{field}: {value}")).collect::<Vec<_>>().join(", ")
-        });
+        let entries =
+            list.as_array().into_iter().flatten().filter_map(Value::as_object).map(|entry| {
+                let mut fields: Vec<_> = entry.iter().collect();
+                fields.sort_by_key(|(field, _)| *field != "name");
+                fields
+                    .iter()
+                    .map(|(field, value)| format!("{field}: {value}"))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            });
         entries.map(|entry| format!("{indent}- {{{entry}}}\n")).collect()
     };
     let (spec, version) = (&catalog["spec"], Kind::InstanceCatalog.api_version());
-    let (name, region, sizes) =
-        (&catalog["metadata"]["name"], &spec["azure"]["region"], lines(&spec["azure"]["sizes"], "      "));
+    let (name, region, sizes) = (
+        &catalog["metadata"]["name"],
+        &spec["azure"]["region"],
+        lines(&spec["azure"]["sizes"], "      "),
+    );
     let quotas = if spec["quotas"].is_array() {
         format!("  quotas:\n{}", lines(&spec["quotas"], "    "))
     } else {
@@ -86,13 +98,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         prices: arguments.prices.iter().map(|path| read(path)).collect::<Result<_, _>>()?,
         usage: arguments.usage.as_deref().map(read).transpose()?,
     };
-    let (spec, remarks) = import(&arguments.region, &exports, jiff::Timestamp::now()).map_err(InputError)?;
+    let (spec, remarks) =
+        import(&arguments.region, &exports, jiff::Timestamp::now()).map_err(InputError)?;
     remarks.warnings.iter().for_each(|warning| tell("warning", warning));
     remarks.notes.iter().for_each(|note| tell("note", note));
     let name = arguments.name.as_deref().unwrap_or(&arguments.region);
     let catalog = json!({"apiVersion": Kind::InstanceCatalog.api_version(), "kind": "InstanceCatalog", "metadata": {"name": name}, "spec": spec});
     if catalog.to_string().len() + 1024 > LARGEST_APPLIED {
-        tell("warning", "the catalog is too large for a plain kubectl apply; use --server-side, as Flux does");
+        tell(
+            "warning",
+            "the catalog is too large for a plain kubectl apply; use --server-side, as Flux does",
+        );
     }
     match arguments.output {
         ManifestFormat::Yaml => print_data(|out| out.write_all(as_yaml(&catalog).as_bytes())),

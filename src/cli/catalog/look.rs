@@ -10,7 +10,7 @@ use karpenter_capi_core::{
         node_class::{CatalogRef, NodeClassSpec},
     },
     capi::{class::Resolution, cluster::Cluster},
-    catalog::{NodeType, Offering},
+    catalog::{InstanceType, Offering},
     model::{
         Text, brief_list, keys,
         names::NamespacedName,
@@ -121,14 +121,17 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Filter {
-    fn admits_size(&self, size: &NodeType) -> bool {
+    fn admits_size(&self, size: &InstanceType) -> bool {
         let is_within = |amount, least: Option<Amount>, most: Option<Amount>| {
             least.is_none_or(|it| it <= amount) && most.is_none_or(|it| amount <= it)
         };
-        let has = |key, wanted: &str| size.labels.value(key).is_some_and(|own| own.eq_ignore_ascii_case(wanted));
+        let has = |key, wanted: &str| {
+            size.labels.value(key).is_some_and(|own| own.eq_ignore_ascii_case(wanted))
+        };
         is_within(size.capacity.amount(CPU), self.min_cpu, self.max_cpu)
             && is_within(sizes::nominal_memory(size), self.min_memory, self.max_memory)
-            && (self.family.is_empty() || self.family.iter().any(|family| has(keys::SKU_FAMILY, family)))
+            && (self.family.is_empty()
+                || self.family.iter().any(|family| has(keys::SKU_FAMILY, family)))
             && self.arch.iter().all(|arch| has(keys::ARCH, arch))
             && self.label.iter().all(|(key, value)| has(key, value))
             && (!self.gpu || sizes::gpus(size) > 0)
@@ -146,7 +149,9 @@ impl Origin {
         let setting = Setting { cluster: self.cluster.clone(), region: self.region.clone() };
         let Loaded { index, cluster, .. } = files::read(&self.files)?.load(&setting)?;
         let (classes, catalogs) = (&index.offers.classes, |name: &str| index.catalog(name));
-        let choose = |what: &str, names: String| InputError(format!("the files hold several {what}: {names}"));
+        let choose = |what: &str, names: String| {
+            InputError(format!("the files hold several {what}: {names}"))
+        };
         let resolution = match (&self.node_class, classes.values().next()) {
             (Some(name), _) => classes
                 .get(name.as_str())
@@ -160,25 +165,38 @@ impl Origin {
                 bail!(choose("InstanceCatalogs; pass one", brief_list(index.catalogs.keys())))
             }
             (None, None) => {
-                let catalog_ref = index.catalogs.keys().next().map(|name| CatalogRef { name: name.clone() });
+                let catalog_ref =
+                    index.catalogs.keys().next().map(|name| CatalogRef { name: name.clone() });
                 let class = NodeClassSpec { catalog_ref, ..NodeClassSpec::default() };
                 Arc::new(match cluster {
-                    Some(name) => Resolution::of(&class, Cluster::find(&index.inventory, &name)?, &catalogs),
-                    None => {
-                        Resolution::without_templates(&class, self.region.as_deref().unwrap_or("eastus"), &catalogs)
+                    Some(name) => {
+                        Resolution::of(&class, Cluster::find(&index.inventory, &name)?, &catalogs)
                     }
+                    None => Resolution::without_templates(
+                        &class,
+                        self.region.as_deref().unwrap_or("eastus"),
+                        &catalogs,
+                    ),
                 })
             }
         };
-        let has_sizes = resolution.menus.iter().any(|menu| !menu.node_types.is_empty());
-        if let Some(obstacle) = resolution.obstacle.as_ref().filter(|_| !has_sizes) {
-            bail!(InputError(obstacle.message.clone()));
+        let has_sizes = resolution.menus.iter().any(|menu| !menu.instance_types.is_empty());
+        if let Some(not_ready) = resolution.not_ready.as_ref().filter(|_| !has_sizes) {
+            bail!(InputError(not_ready.message.clone()));
         }
-        resolution.status.catalog.iter().for_each(|catalog| tell("note", &format!("catalog: {catalog}")));
+        resolution
+            .status
+            .catalog
+            .iter()
+            .for_each(|catalog| tell("note", &format!("catalog: {catalog}")));
         Ok(resolution)
     }
 
-    fn print<T: serde::Serialize>(&self, value: &T, table: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+    fn print<T: serde::Serialize>(
+        &self,
+        value: &T,
+        table: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
         match self.output {
             Format::Json => print_manifest(value, ManifestFormat::Json),
             Format::Table => print(|out| out.write_all(table(value).as_bytes())),
@@ -186,17 +204,28 @@ impl Origin {
     }
 }
 
-pub fn list(ListArguments { name, left_out, origin, filter }: &ListArguments) -> anyhow::Result<()> {
-    let (resolution, is_named) = (origin.resolve()?, |size: &str| size.to_lowercase().contains(&name.to_lowercase()));
+pub fn list(
+    ListArguments { name, left_out, origin, filter }: &ListArguments,
+) -> anyhow::Result<()> {
+    let (resolution, is_named) =
+        (origin.resolve()?, |size: &str| size.to_lowercase().contains(&name.to_lowercase()));
     if *left_out {
-        let all: Vec<_> =
-            resolution.menus.iter().flat_map(|menu| LeftOut::all_of(menu)).filter(|it| is_named(it.name)).collect();
+        let all: Vec<_> = resolution
+            .menus
+            .iter()
+            .flat_map(|menu| LeftOut::all_of(menu))
+            .filter(|it| is_named(it.name))
+            .collect();
         return origin.print(&all, |all| sizes::left_out_table(all));
     }
-    let all = resolution.menus.iter().flat_map(|menu| menu.node_types.iter().map(move |size| (menu, size)));
+    let all = resolution
+        .menus
+        .iter()
+        .flat_map(|menu| menu.instance_types.iter().map(move |size| (menu, size)));
     let wanted = all.filter(|(_, size)| is_named(&size.name) && filter.admits_size(size));
-    let mut all: Vec<_> =
-        wanted.filter_map(|(menu, size)| Size::of(menu, size, |it| filter.admits_offering(it))).collect();
+    let mut all: Vec<_> = wanted
+        .filter_map(|(menu, size)| Size::of(menu, size, |it| filter.admits_offering(it)))
+        .collect();
     all.sort_by_key(Size::usual_price);
     if all.is_empty() {
         tell("note", "no size matches; --left-out lists those that cannot be launched");
@@ -206,13 +235,26 @@ pub fn list(ListArguments { name, left_out, origin, filter }: &ListArguments) ->
 
 pub fn show(ShowArguments { size, origin }: &ShowArguments) -> anyhow::Result<()> {
     let resolution = origin.resolve()?;
-    let is_it = |name: &str| name.eq_ignore_ascii_case(size) || name.eq_ignore_ascii_case(&format!("Standard_{size}"));
-    let mut all = resolution.menus.iter().flat_map(|menu| menu.node_types.iter().map(move |size| (menu, size)));
-    let found = all.find(|(_, it)| is_it(&it.name)).and_then(|(menu, size)| Size::of(menu, size, |_| true));
+    let is_it = |name: &str| {
+        name.eq_ignore_ascii_case(size) || name.eq_ignore_ascii_case(&format!("Standard_{size}"))
+    };
+    let mut all = resolution
+        .menus
+        .iter()
+        .flat_map(|menu| menu.instance_types.iter().map(move |size| (menu, size)));
+    let found =
+        all.find(|(_, it)| is_it(&it.name)).and_then(|(menu, size)| Size::of(menu, size, |_| true));
     let found = found.ok_or_else(|| {
-        match resolution.menus.iter().flat_map(|menu| LeftOut::all_of(menu)).find(|it| is_it(it.name)) {
+        match resolution
+            .menus
+            .iter()
+            .flat_map(|menu| LeftOut::all_of(menu))
+            .find(|it| is_it(it.name))
+        {
             Some(LeftOut { name, reason, .. }) => anyhow!("{name} cannot be launched: {reason}"),
-            None => anyhow!("the catalog has no size {size}; `catalog list` shows those that it has"),
+            None => {
+                anyhow!("the catalog has no size {size}; `catalog list` shows those that it has")
+            }
         }
     })?;
     origin.print(&found, sizes::details)

@@ -74,8 +74,11 @@ pub struct Arguments {
 }
 
 fn span(text: &str) -> Result<Range<Duration>, &'static str> {
-    let range = text.split_once("..").and_then(|(least, most)| Some(parse_go(least)?..parse_go(most)?));
-    range.filter(|range| !range.is_empty()).ok_or("write a shorter and a longer duration, such as 2m..6m")
+    let range =
+        text.split_once("..").and_then(|(least, most)| Some(parse_go(least)?..parse_go(most)?));
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or("write a shorter and a longer duration, such as 2m..6m")
 }
 
 /// Checks the files as `plan` does, before any server is started.
@@ -89,7 +92,9 @@ fn read_objects(paths: &[PathBuf]) -> Result<Vec<serde_json::Value>, InputError>
             Ok(())
         })?;
     }
-    let missing = || InputError("the files hold no NodePool; add one, with its NodeClass, to --workload".into());
+    let missing = || {
+        InputError("the files hold no NodePool; add one, with its NodeClass, to --workload".into())
+    };
     manifests.first_pool.map(|_| objects).ok_or_else(missing)
 }
 
@@ -125,7 +130,8 @@ async fn play(arguments: &Arguments) -> Result<Played> {
         let mut tour = Tour::start(&arguments.flags).await?;
         return tour.play().await.map(|()| Played::Tour(Box::new(tour)));
     };
-    let objects = read_objects(&arguments.catalog.iter().chain([workload]).cloned().collect::<Vec<_>>())?;
+    let objects =
+        read_objects(&arguments.catalog.iter().chain([workload]).cloned().collect::<Vec<_>>())?;
     let concurrency = arguments.boot_concurrency.map_or(usize::MAX, usize::from);
     let cloud = Conditions {
         boot_time: arguments.boot_time.clone(),
@@ -133,7 +139,10 @@ async fn play(arguments: &Arguments) -> Result<Played> {
         seed: runtime::entropy(),
         ..Conditions::default()
     };
-    tell("note", "starting a control plane on loopback, and creating the pods; the cloud is simulated");
+    tell(
+        "note",
+        "starting a control plane on loopback, and creating the pods; the cloud is simulated",
+    );
     let mut bench = Bench::start(objects, cloud, &arguments.flags).await?;
     show(&bench.measure(arguments.halve, |line| tell("note", line)).await?, arguments.output)?;
     Ok(Played::Bench(Box::new(bench)))

@@ -39,21 +39,37 @@ pub struct Tour {
 
 impl Tour {
     pub async fn start(flags: &[String]) -> Result<Self> {
-        say("Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback.")?;
-        say("Cluster API, Azure and the kubelets are simulated; prices are list prices for westeurope.")?;
+        say(
+            "Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback.",
+        )?;
+        say(
+            "Cluster API, Azure and the kubelets are simulated; prices are list prices for westeurope.",
+        )?;
         let plane = stage::example_cluster().await?;
         let admin = plane.admin.clone();
         admin.apply_yaml(include_str!("../../../examples/nodepool.yaml")).await?;
         for mut workload in documents(include_str!("../../../examples/workload.yaml"))? {
-            workload.pointer_mut("/spec/replicas").into_iter().for_each(|replicas| *replicas = 0.into());
+            workload
+                .pointer_mut("/spec/replicas")
+                .into_iter()
+                .for_each(|replicas| *replicas = 0.into());
             admin.apply(&workload).await?;
         }
-        let conditions =
-            Conditions { boot_time: Duration::from_secs(1)..Duration::from_secs(3), ..Conditions::default() };
+        let conditions = Conditions {
+            boot_time: Duration::from_secs(1)..Duration::from_secs(3),
+            ..Conditions::default()
+        };
         let simulator = Simulator::start(&admin, &admin, conditions, Managers::Simulated).await?;
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let controller = plane.start_autoscaler(&program, flags)?;
-        Ok(Self { controller, simulator, admin, plane, started: Instant::now(), last_line: String::new() })
+        Ok(Self {
+            controller,
+            simulator,
+            admin,
+            plane,
+            started: Instant::now(),
+            last_line: String::new(),
+        })
     }
 
     pub async fn play(&mut self) -> Result<()> {
@@ -80,13 +96,17 @@ impl Tour {
         if running > 0 {
             bail!("{running} simulated VMs are still running");
         }
-        say(&format!("\nEvery pod ran, and nothing is left of the {started} machines that were launched."))
+        say(&format!(
+            "\nEvery pod ran, and nothing is left of the {started} machines that were launched."
+        ))
     }
 
     async fn scale(&mut self, title: &str, replicas: &[(&str, u32)], total: usize) -> Result<()> {
         say(&format!("\n{title}:"))?;
         for (deployment, replicas) in replicas {
-            self.admin.patch("Deployment", deployment, json!({"spec": {"replicas": replicas}})).await?;
+            self.admin
+                .patch("Deployment", deployment, json!({"spec": {"replicas": replicas}}))
+                .await?;
         }
         until(&format!("{total} running pods"), PATIENCE, async || {
             Ok((self.observe().await? == (total, 0)).then_some(()))
@@ -98,15 +118,24 @@ impl Tour {
     async fn observe(&mut self) -> Result<(usize, usize)> {
         self.plane.check_running()?;
         self.controller.check_running()?;
-        let (pods, claims) = (self.admin.list("Pod", "app!=agent").await?, self.admin.list("NodeClaim", "").await?);
+        let (pods, claims) =
+            (self.admin.list("Pod", "app!=agent").await?, self.admin.list("NodeClaim", "").await?);
         let running = pods.iter().filter(|pod| stage::is_running(pod)).count();
         let pending = pods.iter().filter(|pod| pod["status"]["phase"] == "Pending").count();
-        let leaving = claims.iter().filter(|claim| claim["metadata"]["deletionTimestamp"].is_string()).count();
+        let leaving = claims
+            .iter()
+            .filter(|claim| claim["metadata"]["deletionTimestamp"].is_string())
+            .count();
         let starting = claims
             .iter()
-            .filter(|claim| !has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null())
+            .filter(|claim| {
+                !has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null()
+            })
             .count();
-        let (ready, price) = (claims.len() - leaving - starting, claims.iter().map(price_of).sum::<Price>().per_hour());
+        let (ready, price) = (
+            claims.len() - leaving - starting,
+            claims.iter().map(price_of).sum::<Price>().per_hour(),
+        );
         let line = format!(
             "pods: {running:2} running, {pending:2} pending   nodes: {ready} ready, {starting} starting, {leaving} leaving   ${price:.3}/h"
         );
@@ -123,7 +152,10 @@ impl Tour {
         for claim in self.admin.list("NodeClaim", "").await? {
             let [size, zone] = [keys::INSTANCE_TYPE, keys::ZONE]
                 .map(|key| claim["metadata"]["labels"][key].as_str().unwrap_or_default());
-            let held = pods.iter().filter(|pod| pod["spec"]["nodeName"] == claim["status"]["nodeName"]).count();
+            let held = pods
+                .iter()
+                .filter(|pod| pod["spec"]["nodeName"] == claim["status"]["nodeName"])
+                .count();
             say(&format!(
                 "  {}   {size:20} {zone}   {held:2} pods   ${:.3}/h",
                 name(&claim),

@@ -13,29 +13,40 @@ use crate::demo::stage::cloud_config_secret;
 
 const FINALIZER: &str = "azuremachine.infrastructure.cluster.x-k8s.io";
 
-fn vm_condition(aspect: &str, reason: &str, message: &str) -> Value {
+fn vm_condition(type_: &str, reason: &str, message: &str) -> Value {
     let since = karpenter_capi_core::api::condition::stored_time(jiff::Timestamp::now());
-    json!({"conditions": [{"type": aspect, "status": "False", "reason": reason, "message": message, "lastTransitionTime": since}]})
+    json!({"conditions": [{"type": type_, "status": "False", "reason": reason, "message": message, "lastTransitionTime": since}]})
 }
 
 fn provider_id(name: &str) -> String {
-    format!("azure:///subscriptions/0/resourceGroups/simulated/providers/Microsoft.Compute/virtualMachines/{name}")
+    format!(
+        "azure:///subscriptions/0/resourceGroups/simulated/providers/Microsoft.Compute/virtualMachines/{name}"
+    )
 }
 
-fn report<'a>(world: &World<'a>, azure_machine: &Value, Denial { condition, error }: Denial) -> Move<'a> {
+fn report<'a>(
+    world: &World<'a>,
+    azure_machine: &Value,
+    Denial { condition, error }: Denial,
+) -> Move<'a> {
     let (management, kind) = (world.management, world.kinds.machine);
-    if let Some(aspect) = condition {
-        return patch_status(management, kind, azure_machine, vm_condition(aspect, "Failed", &error));
+    if let Some(type_) = condition {
+        return patch_status(
+            management,
+            kind,
+            azure_machine,
+            vm_condition(type_, "Failed", &error),
+        );
     }
     let metadata = &azure_machine["metadata"];
-    let subject =
-        json!({"kind": kind, "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
+    let subject = json!({"kind": kind, "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
     let event = json!({
         "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "capz-"},
         "involvedObject": subject, "type": "Warning", "reason": "ReconcileError", "message": error,
     });
     let id = json!({"spec": {"providerID": provider_id(name(azure_machine))}});
-    let (name, status) = (name(azure_machine).to_string(), json!({"ready": true, "vmState": "Failed"}));
+    let (name, status) =
+        (name(azure_machine).to_string(), json!({"ready": true, "vmState": "Failed"}));
     Box::pin(async move {
         management.create(&event).await?;
         management.patch(kind, &name, id).await?;
@@ -90,7 +101,8 @@ impl Cloud {
         let (management, kind, name, now) =
             (world.management, world.kinds.machine, name(azure_machine), Instant::now());
         // Like CAPZ, it does nothing for an AzureMachine without its Machine, not even delete the VM.
-        let machine = world.machines.get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
+        let machine =
+            world.machines.get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
         if is_deleting(azure_machine) {
             self.vms.remove(name);
             return holds(azure_machine, FINALIZER)
@@ -99,41 +111,62 @@ impl Cloud {
         if !holds(azure_machine, FINALIZER) {
             return Some(toggle_finalizer(management, kind, azure_machine, FINALIZER));
         }
-        let is_clone = azure_machine["metadata"]["annotations"]["cluster.x-k8s.io/cloned-from-groupkind"].is_string();
+        let is_clone =
+            azure_machine["metadata"]["annotations"]["cluster.x-k8s.io/cloned-from-groupkind"]
+                .is_string();
         if !is_clone && !world.secrets.contains_key(&format!("{name}-azure-json")) {
             let secret = cloud_config_secret(name);
             return Some(Box::pin(async move { management.create(&secret).await }));
         }
         text(&machine["spec"]["bootstrap"]["dataSecretName"])?;
-        let config = world.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
+        let config =
+            world.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
 
         if !self.vms.contains_key(name) {
             if self.refused.contains_key(name)
-                || self.vms.values().filter(|vm| now < vm.ready_at).count() >= self.conditions.concurrency
+                || self.vms.values().filter(|vm| now < vm.ready_at).count()
+                    >= self.conditions.concurrency
             {
                 return None;
             }
             let order = Order::of(machine, azure_machine);
-            if let Some(denial) = self.conditions.denial(&order, self.vms.values().map(|vm| &vm.order)) {
+            if let Some(denial) =
+                self.conditions.denial(&order, self.vms.values().map(|vm| &vm.order))
+            {
                 self.refused.insert(name.into(), order);
                 return Some(report(world, azure_machine, denial));
             }
             let ready_at = now + self.random.random_range(self.conditions.boot_time.clone());
             self.vms.insert(name.into(), Vm { order, ready_at, has_joined: false });
             self.started.push(name.into());
-            return Some(patch_status(management, kind, azure_machine, vm_condition("VMRunning", "Creating", "")));
+            return Some(patch_status(
+                management,
+                kind,
+                azure_machine,
+                vm_condition("VMRunning", "Creating", ""),
+            ));
         }
         let vm = self.vms.get_mut(name)?;
         let id = provider_id(name);
         vm.has_joined |= world.nodes.contains_key(name);
-        if !vm.has_joined && self.conditions.nodes_join && now + self.conditions.node_lead >= vm.ready_at {
-            let (workload, node) =
-                (world.workload, kubelet::node(machine, azure_machine, config, &id, &self.conditions)?);
+        if !vm.has_joined
+            && self.conditions.nodes_join
+            && now + self.conditions.node_lead >= vm.ready_at
+        {
+            let (workload, node) = (
+                world.workload,
+                kubelet::node(machine, azure_machine, config, &id, &self.conditions)?,
+            );
             return Some(Box::pin(async move { workload.create(&node).await }));
         }
-        match (azure_machine["spec"]["providerID"].is_null(), azure_machine["status"]["ready"] == true) {
+        match (
+            azure_machine["spec"]["providerID"].is_null(),
+            azure_machine["status"]["ready"] == true,
+        ) {
             _ if now < vm.ready_at => None,
-            (true, _) => Some(patch(management, kind, azure_machine, json!({"spec": {"providerID": id}}))),
+            (true, _) => {
+                Some(patch(management, kind, azure_machine, json!({"spec": {"providerID": id}})))
+            }
             (false, false) => Some(patch_status(
                 management,
                 kind,

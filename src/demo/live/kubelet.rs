@@ -8,10 +8,11 @@ use super::{Move, World, delete, is_deleting, patch, patch_status, without_taint
 
 pub(super) fn node_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
     let workload = world.workload;
-    let opened = world.nodes.values().filter(|node| has_condition(node, "Ready")).filter_map(|node| {
-        let taints = without_taint(node, "node.kubernetes.io/not-ready")?;
-        Some(patch(workload, "Node", node, json!({"spec": {"taints": taints}})))
-    });
+    let opened =
+        world.nodes.values().filter(|node| has_condition(node, "Ready")).filter_map(|node| {
+            let taints = without_taint(node, "node.kubernetes.io/not-ready")?;
+            Some(patch(workload, "Node", node, json!({"spec": {"taints": taints}})))
+        });
     opened.collect()
 }
 
@@ -27,9 +28,16 @@ pub(super) fn pod_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
             if is_deleting(pod) {
                 return Some(delete(workload, "Pod", pod));
             }
-            let conditions = ["PodScheduled", "Ready"].map(|aspect| json!({"type": aspect, "status": "True"}));
-            (pod["status"]["phase"] == "Pending")
-                .then(|| patch_status(workload, "Pod", pod, json!({"phase": "Running", "conditions": conditions})))
+            let conditions =
+                ["PodScheduled", "Ready"].map(|type_| json!({"type": type_, "status": "True"}));
+            (pod["status"]["phase"] == "Pending").then(|| {
+                patch_status(
+                    workload,
+                    "Pod",
+                    pod,
+                    json!({"phase": "Running", "conditions": conditions}),
+                )
+            })
         });
     pods.collect()
 }

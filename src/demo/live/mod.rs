@@ -60,7 +60,18 @@ impl<'a> World<'a> {
     fn of(management: &'a Admin, workload: &'a Admin, kinds: Kinds, mirrors: &[Mirror]) -> Self {
         let [clusters, machines, infrastructure, configs, secrets, nodes, pods] =
             std::array::from_fn(|at| mirrors[at].objects());
-        Self { management, workload, kinds, clusters, machines, infrastructure, configs, secrets, nodes, pods }
+        Self {
+            management,
+            workload,
+            kinds,
+            clusters,
+            machines,
+            infrastructure,
+            configs,
+            secrets,
+            nodes,
+            pods,
+        }
     }
 }
 
@@ -74,7 +85,8 @@ impl Simulator {
         conditions: Conditions,
         managers: Managers,
     ) -> Result<Self> {
-        Self::tend(Arc::new(Mutex::new(Cloud::new(conditions))), management, workload, managers).await
+        Self::tend(Arc::new(Mutex::new(Cloud::new(conditions))), management, workload, managers)
+            .await
     }
 
     /// With the same VMs, after a server has been restored or replaced.
@@ -83,14 +95,23 @@ impl Simulator {
         Self::tend(self.cloud, management, workload, Managers::Simulated).await
     }
 
-    async fn tend(cloud: Arc<Mutex<Cloud>>, management: &Admin, workload: &Admin, managers: Managers) -> Result<Self> {
+    async fn tend(
+        cloud: Arc<Mutex<Cloud>>,
+        management: &Admin,
+        workload: &Admin,
+        managers: Managers,
+    ) -> Result<Self> {
         let (mut tasks, mut mirrors) = (JoinSet::new(), Vec::new());
-        let Conditions { kinds, cluster, .. } = cloud.lock().unwrap_or_else(PoisonError::into_inner).conditions.clone();
+        let Conditions { kinds, cluster, .. } =
+            cloud.lock().unwrap_or_else(PoisonError::into_inner).conditions.clone();
         for kind in World::all_kinds(kinds) {
             let server = if ["Node", "Pod"].contains(&kind) { workload } else { management };
-            let own =
-                cluster.as_ref().filter(|_| kind == "Machine").map(|name| format!("{}={name}", keys::CLUSTER_NAME));
-            mirrors.push(Mirror::of_some(server, kind, &own.unwrap_or_default(), &mut tasks).await?);
+            let own = cluster
+                .as_ref()
+                .filter(|_| kind == "Machine")
+                .map(|name| format!("{}={name}", keys::CLUSTER_NAME));
+            mirrors
+                .push(Mirror::of_some(server, kind, &own.unwrap_or_default(), &mut tasks).await?);
         }
         let mirrors: Arc<[Mirror]> = mirrors.into();
         // Two loops, so that thousands of pods starting do not hold up the next VM.
@@ -100,9 +121,15 @@ impl Simulator {
             tasks.spawn(async move {
                 loop {
                     let world = World::of(&management, &workload, kinds, &mirrors);
-                    let mut moves = if plays_pods { kubelet::pod_moves(&world) } else { kubelet::node_moves(&world) };
+                    let mut moves = if plays_pods {
+                        kubelet::pod_moves(&world)
+                    } else {
+                        kubelet::node_moves(&world)
+                    };
                     if !plays_pods {
-                        moves.extend(cloud.lock().unwrap_or_else(PoisonError::into_inner).moves(&world));
+                        moves.extend(
+                            cloud.lock().unwrap_or_else(PoisonError::into_inner).moves(&world),
+                        );
                         moves.extend(if managers == Managers::Simulated {
                             cluster_api::moves(&world)
                         } else {
@@ -110,10 +137,14 @@ impl Simulator {
                         });
                     }
                     // A large cluster is looked over less often, as that takes time from the servers.
-                    let pause =
-                        TICK + TICK * u32::try_from(world.pods.len() / 400).unwrap_or(0) * u32::from(plays_pods);
+                    let pause = TICK
+                        + TICK
+                            * u32::try_from(world.pods.len() / 400).unwrap_or(0)
+                            * u32::from(plays_pods);
                     drop(world);
-                    futures::stream::iter(moves).for_each_concurrent(8, |write| async { _ = write.await }).await;
+                    futures::stream::iter(moves)
+                        .for_each_concurrent(8, |write| async { _ = write.await })
+                        .await;
                     tokio::time::sleep(pause).await;
                 }
             });
@@ -145,21 +176,36 @@ fn patch<'a>(server: &'a Admin, kind: &'static str, object: &Value, mut patch: V
     Box::pin(async move { server.patch(kind, &name, patch).await })
 }
 
-fn patch_status<'a>(server: &'a Admin, kind: &'static str, object: &Value, status: Value) -> Move<'a> {
+fn patch_status<'a>(
+    server: &'a Admin,
+    kind: &'static str,
+    object: &Value,
+    status: Value,
+) -> Move<'a> {
     let name = locator(object);
     Box::pin(async move { server.patch_status(kind, &name, status).await })
 }
 
 fn delete<'a>(server: &'a Admin, kind: &'static str, object: &Value) -> Move<'a> {
-    let (name, options) =
-        (locator(object), json!({"gracePeriodSeconds": 0, "preconditions": {"uid": object["metadata"]["uid"]}}));
+    let (name, options) = (
+        locator(object),
+        json!({"gracePeriodSeconds": 0, "preconditions": {"uid": object["metadata"]["uid"]}}),
+    );
     Box::pin(async move { server.delete(kind, &name, options).await })
 }
 
 /// Adds the finalizer to a live object, and removes it from one that is being deleted.
-fn toggle_finalizer<'a>(server: &'a Admin, kind: &'static str, object: &Value, finalizer: &str) -> Move<'a> {
-    let mut finalizers: Vec<_> =
-        items(&object["metadata"]["finalizers"]).iter().filter(|held| *held != finalizer).cloned().collect();
+fn toggle_finalizer<'a>(
+    server: &'a Admin,
+    kind: &'static str,
+    object: &Value,
+    finalizer: &str,
+) -> Move<'a> {
+    let mut finalizers: Vec<_> = items(&object["metadata"]["finalizers"])
+        .iter()
+        .filter(|held| *held != finalizer)
+        .cloned()
+        .collect();
     finalizers.extend((!is_deleting(object)).then(|| finalizer.into()));
     patch(server, kind, object, json!({"metadata": {"finalizers": finalizers}}))
 }

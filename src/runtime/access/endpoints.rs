@@ -37,7 +37,9 @@ pub struct Connection {
 }
 
 async fn from_file(flag: &str, path: &PathBuf) -> Result<Arc<Access>> {
-    Access::open(Origin::File(path.into())).await.with_context(|| format!("cannot use {flag} {}", path.display()))
+    Access::open(Origin::File(path.into()))
+        .await
+        .with_context(|| format!("cannot use {flag} {}", path.display()))
 }
 
 async fn own_cluster(kubeconfig: Option<&PathBuf>) -> Result<Arc<Access>> {
@@ -48,29 +50,38 @@ async fn own_cluster(kubeconfig: Option<&PathBuf>) -> Result<Arc<Access>> {
         {
             Access::in_pod(config).await
         }
-        None => {
-            Access::open(Origin::Ambient).await.context("no cluster to connect to; pass --kubeconfig or set KUBECONFIG")
-        }
+        None => Access::open(Origin::Ambient)
+            .await
+            .context("no cluster to connect to; pass --kubeconfig or set KUBECONFIG"),
     }
 }
 
 impl Management {
     /// `None` if the workload cluster manages itself.
     pub async fn access(&self) -> Result<Option<Arc<Access>>> {
-        let has_details = self.token.is_some() || self.certificate_authority.is_some() || self.skips_tls_verification;
+        let has_details = self.token.is_some()
+            || self.certificate_authority.is_some()
+            || self.skips_tls_verification;
         let url = match (&self.kubeconfig, &self.url) {
-            (Some(path), None) if !has_details => return from_file("--cluster-api-kubeconfig", path).await.map(Some),
-            (Some(_), _) => {
-                bail!("--cluster-api-kubeconfig excludes the other --cluster-api flags; keep one or the other")
+            (Some(path), None) if !has_details => {
+                return from_file("--cluster-api-kubeconfig", path).await.map(Some);
             }
-            (None, None) if has_details => bail!("the --cluster-api flags need --cluster-api-url too"),
+            (Some(_), _) => {
+                bail!(
+                    "--cluster-api-kubeconfig excludes the other --cluster-api flags; keep one or the other"
+                )
+            }
+            (None, None) if has_details => {
+                bail!("the --cluster-api flags need --cluster-api-url too")
+            }
             (None, None) => return Ok(None),
             (None, Some(url)) => url,
         };
-        let authority = self.certificate_authority.as_ref().map(|data| match data.contains("-----BEGIN") {
-            true => BASE64_STANDARD.encode(data),
-            false => data.split_whitespace().collect(),
-        });
+        let authority =
+            self.certificate_authority.as_ref().map(|data| match data.contains("-----BEGIN") {
+                true => BASE64_STANDARD.encode(data),
+                false => data.split_whitespace().collect(),
+            });
         let server = json!({
             "server": url, "certificate-authority-data": authority, "insecure-skip-tls-verify": self.skips_tls_verification,
         });
@@ -81,7 +92,9 @@ impl Management {
             "users": [{"name": "management", "user": {"token": self.token.as_deref().map(str::trim)}}],
         }))?;
         let access = Access::open(Origin::Given(kubeconfig)).await;
-        access.map(Some).context("cannot use --cluster-api-url and --cluster-api-certificate-authority-data")
+        access
+            .map(Some)
+            .context("cannot use --cluster-api-url and --cluster-api-certificate-authority-data")
     }
 }
 

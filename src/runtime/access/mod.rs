@@ -69,12 +69,15 @@ pub struct Access {
 }
 
 async fn from_secret(management: &Server, key: &NamespacedName) -> Result<Kubeconfig> {
-    let path = format!("/api/v1/namespaces/{}/secrets/{}", escaped(key.namespace()), escaped(key.name()));
-    let secret = Box::pin(management.get(&path)).await.map_err(|failure| anyhow!(failure.message))?;
+    let path =
+        format!("/api/v1/namespaces/{}/secrets/{}", escaped(key.namespace()), escaped(key.name()));
+    let secret =
+        Box::pin(management.get(&path)).await.map_err(|failure| anyhow!(failure.message))?;
     let secret: Value = serde_json::from_str(&secret).unwrap_or_default();
     let bytes = text(&secret["data"]["value"]).and_then(|value| BASE64_STANDARD.decode(value).ok());
-    let yaml =
-        bytes.and_then(|bytes| String::from_utf8(bytes).ok()).context("it has no kubeconfig under the key value")?;
+    let yaml = bytes
+        .and_then(|bytes| String::from_utf8(bytes).ok())
+        .context("it has no kubeconfig under the key value")?;
     let kubeconfig = Kubeconfig::from_yaml(&yaml).map_err(without_contents)?;
     kubeconfig::check_self_contained(&kubeconfig).map(|()| kubeconfig)
 }
@@ -97,9 +100,12 @@ impl Issuer {
         }
         let mut config = kubeconfig::config(&read, self.context.as_deref().unwrap_or_default())?;
         let mut expiry = None;
-        if let Some(provider) = config.auth_info.auth_provider.take_if(|provider| provider.name == "oidc") {
+        if let Some(provider) =
+            config.auth_info.auth_provider.take_if(|provider| provider.name == "oidc")
+        {
             self.session.take_if(|_| is_new);
-            let (token, end) = self.session.get_or_insert(oidc::Session(provider.config)).token().await?;
+            let (token, end) =
+                self.session.get_or_insert(oidc::Session(provider.config)).token().await?;
             (config.auth_info.token, expiry) = (Some(token.into()), Some(end));
         }
         let (address, client) = (config.cluster_url.clone(), kubeconfig::client(config).await?);
@@ -110,12 +116,19 @@ impl Issuer {
 
 impl Access {
     fn new(issued: Issued, issuer: Option<Issuer>) -> Arc<Self> {
-        let current = Current { issued, reviewed_at: Instant::now(), has_failed: false, was_refused: false };
+        let current =
+            Current { issued, reviewed_at: Instant::now(), has_failed: false, was_refused: false };
         Arc::new(Self { current: current.into(), issuer: issuer.map(Into::into) })
     }
 
     pub async fn open(origin: Origin) -> Result<Arc<Self>> {
-        let mut issuer = Issuer { origin, context: None, last_read: Value::Null, session: None, complaint: None };
+        let mut issuer = Issuer {
+            origin,
+            context: None,
+            last_read: Value::Null,
+            session: None,
+            complaint: None,
+        };
         let Some(issued) = issuer.issue(true).await? else { bail!("it is empty") };
         Ok(Self::new(issued, Some(issuer)))
     }
@@ -143,17 +156,24 @@ impl Access {
     /// Starts a review if one is due. No request waits for it, so a slow plugin or Secret holds nothing up.
     pub fn keep_fresh(self: &Arc<Self>) {
         let mut current = self.current();
-        let is_expiring = current.issued.expiry.is_some_and(|end| end <= after(Timestamp::now(), oidc::MARGIN));
+        let is_expiring =
+            current.issued.expiry.is_some_and(|end| end <= after(Timestamp::now(), oidc::MARGIN));
         let is_needed = is_expiring || current.was_refused;
-        if current.reviewed_at.elapsed() >= if is_needed || current.has_failed { RETRY } else { REVIEW } {
+        if current.reviewed_at.elapsed()
+            >= if is_needed || current.has_failed { RETRY } else { REVIEW }
+        {
             current.reviewed_at = Instant::now();
             let access = self.clone();
-            tokio::spawn(tracing::Instrument::in_current_span(async move { access.review(is_needed).await }));
+            tokio::spawn(tracing::Instrument::in_current_span(async move {
+                access.review(is_needed).await
+            }));
         }
     }
 
     async fn review(&self, is_needed: bool) {
-        let Some(Ok(mut issuer)) = self.issuer.as_ref().map(tokio::sync::Mutex::try_lock) else { return };
+        let Some(Ok(mut issuer)) = self.issuer.as_ref().map(tokio::sync::Mutex::try_lock) else {
+            return;
+        };
         let outcome = tokio::time::timeout(REVIEW * 2, issuer.issue(is_needed)).await;
         let complaint = match outcome.context("no answer").flatten() {
             Ok(issued) => {

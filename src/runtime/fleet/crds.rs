@@ -11,7 +11,7 @@ use karpenter_capi_core::{
     capi::inventory::text,
     model::{keys, path::merge},
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 
 use crate::runtime::{
@@ -39,11 +39,16 @@ fn is_due(Meta { labels, annotations, .. }: &Meta) -> bool {
     is_ours && revision.is_none_or(|revision: u32| revision < api::CRD_REVISION)
 }
 
-async fn install_one(workload: &Server, tenure: &Tenure, name: &str, crd: &str) -> Result<(), Failure> {
+async fn install_one(
+    workload: &Server,
+    tenure: &Tenure,
+    name: &str,
+    crd: &str,
+) -> Result<(), ApiError> {
     let mut read = request(Method::GET, &format!("{CRDS}/{name}"), None)?;
     read.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
     let version = match workload.send_if(read, || Ok(())).await {
-        Err(Failure { code: Some(404), .. }) => None,
+        Err(ApiError { code: Some(404), .. }) => None,
         found => match serde_json::from_str(&found?).map_err(unanswered)? {
             MetaOnly { metadata } if is_due(&metadata) => Some(metadata.resource_version),
             _ => return Ok(()),
@@ -52,17 +57,25 @@ async fn install_one(workload: &Server, tenure: &Tenure, name: &str, crd: &str) 
     let mut crd: Value = serde_json::from_str(crd).map_err(unanswered)?;
     merge(&mut crd["metadata"], &json!({"resourceVersion": version}));
     // Without force, the server refuses to change a field that someone else has set.
-    let mut apply = request(Method::PATCH, &format!("{CRDS}/{name}?fieldManager={MANAGER}"), Some(&crd))?;
-    apply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/apply-patch+yaml"));
+    let mut apply =
+        request(Method::PATCH, &format!("{CRDS}/{name}?fieldManager={MANAGER}"), Some(&crd))?;
+    apply
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/apply-patch+yaml"));
     workload.send_if(apply, || tenure.grants(Right::Act)).await?;
-    tracing::info!(crd = name, "{} a CRD", if version.is_some() { "upgraded" } else { "installed" });
+    tracing::info!(
+        crd = name,
+        "{} a CRD",
+        if version.is_some() { "upgraded" } else { "installed" }
+    );
     Ok(())
 }
 
 /// Returns whether the server answered.
 pub async fn install(workload: &Server, tenure: &Tenure) -> bool {
     for (name, crd) in OURS.iter() {
-        if let Err(Failure { code, message, .. }) = install_one(workload, tenure, name, crd).await {
+        if let Err(ApiError { code, message, .. }) = install_one(workload, tenure, name, crd).await
+        {
             tracing::warn!(crd = name, "a CRD is left as it is: {message}");
             if matches!(code, None | Some(401 | 429 | 500..)) {
                 return false;

@@ -17,10 +17,10 @@ use crate::runtime::{
     tenure::Tenure,
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// A slow cluster holds the next one up for no longer.
-const LONGEST_TURN: Duration = Duration::from_secs(1);
+const MAX_TURN: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
 const CRD_REVIEW: Duration = Duration::from_secs(5 * 60);
 /// After a failure that reading the whole cluster again would only repeat.
@@ -51,7 +51,8 @@ impl Member {
             }
         }
         tracing::info!("took the Cluster's lease");
-        let mut work = AbortOnDropHandle::new(tokio::spawn(self.clone().persist().in_current_span()));
+        let mut work =
+            AbortOnDropHandle::new(tokio::spawn(self.clone().persist().in_current_span()));
         tokio::select! {
             _ = &mut work => {}
             () = lease.keep(|end| self.tenure.set_all(end)) => {
@@ -66,39 +67,48 @@ impl Member {
     }
 
     async fn persist(self) {
-        let (mut pause, mut last) = (SHORTEST_PAUSE, String::new());
+        let (mut pause, mut last) = (MIN_PAUSE, String::new());
         while !self.stop.is_cancelled() {
             self.common.board.edit().post(Some(self.cluster.clone()), Default::default(), None);
             let (error, wait) = match self
                 .stop
-                .run_until_cancelled(connect(&self.common.management, &self.cluster, self.common.rate))
+                .run_until_cancelled(connect(
+                    &self.common.management,
+                    &self.cluster,
+                    self.common.rate,
+                ))
                 .await
             {
                 None => return,
                 Some(Err(error)) => (error, pause),
                 // In a task of its own, which a panic ends.
-                Some(Ok(connection)) => match tokio::spawn(self.clone().run(connection).in_current_span()).await {
-                    Ok(Ok(())) => return,
-                    Ok(Err(error)) => (error, QUARANTINE),
-                    Err(crash) => (crash.into(), LONGEST_PAUSE),
-                },
+                Some(Ok(connection)) => {
+                    match tokio::spawn(self.clone().run(connection).in_current_span()).await {
+                        Ok(Ok(())) => return,
+                        Ok(Err(error)) => (error, QUARANTINE),
+                        Err(crash) => (crash.into(), MAX_PAUSE),
+                    }
+                }
             };
             self.common.board.edit().post(Some(self.cluster.clone()), Default::default(), None);
             if std::mem::replace(&mut last, format!("{error:#}")) != last {
                 tracing::error!("not served: {last}");
             }
             self.stop.run_until_cancelled(sleep(wait)).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pause = (pause * 2).min(MAX_PAUSE);
         }
     }
 
     async fn run(self, connection: Connection) -> Result<()> {
         let Common { settings, watches, board, options, first_lists, .. } = &*self.common;
-        let mut driver = Driver::new(connection, settings.clone(), self.tenure.clone(), Some(watches.clone()));
+        let mut driver =
+            Driver::new(connection, settings.clone(), self.tenure.clone(), Some(watches.clone()));
         if options.installs_crds {
             let (workload, tenure) = (driver.servers.workload.clone(), self.tenure.clone());
             // First, or the watches would complain of missing CRDs.
-            let mut is_installed = self.stop.run_until_cancelled(crds::install(&workload, &tenure)).await == Some(true);
+            let mut is_installed =
+                self.stop.run_until_cancelled(crds::install(&workload, &tenure)).await
+                    == Some(true);
             driver.spawn(async move {
                 loop {
                     sleep(if is_installed { CRD_REVIEW } else { RETRY }).await;
@@ -111,16 +121,20 @@ impl Member {
         }
         let probe = driver.probe();
         let publish = |engine: &mut Engine| {
-            let (vitals, most) = (engine.vitals(), options.most_objects);
-            let (is_synced, is_too_large) = (vitals.is_synced, vitals.objects > most);
-            board.edit().post(Some(self.cluster.clone()), vitals, Some(&probe));
-            ensure!(!is_too_large, "it has more than {most} objects; raise --max-objects-per-cluster");
+            let (status, most) = (engine.status(), options.most_objects);
+            let (is_synced, is_too_large) = (status.is_synced, status.objects > most);
+            board.edit().post(Some(self.cluster.clone()), status, Some(&probe));
+            ensure!(
+                !is_too_large,
+                "it has more than {most} objects; raise --max-objects-per-cluster"
+            );
             Ok(is_synced)
         };
         let drive = async {
             let turn = first_lists.acquire().await;
-            let sync = driver.drive(|engine| Some(publish(engine)).filter(|it| !matches!(it, Ok(false))));
-            timeout(LONGEST_TURN, sync).await.unwrap_or(Ok(Ok(false)))??;
+            let sync =
+                driver.drive(|engine| Some(publish(engine)).filter(|it| !matches!(it, Ok(false))));
+            timeout(MAX_TURN, sync).await.unwrap_or(Ok(Ok(false)))??;
             drop(turn);
             driver.drive(|engine| publish(engine).err()).await
         };

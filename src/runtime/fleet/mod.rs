@@ -14,13 +14,13 @@ use std::{
 use anyhow::{Context, Result, bail};
 use karpenter_capi_core::{
     api::kind::{GroupKind, Source},
-    capi::{Obstacle, inventory::Document},
+    capi::{NotReady, inventory::Document},
     model::{
         keys,
         names::{NamespacedName, Uid, digest},
     },
 };
-use karpenter_capi_engine::{Settings, protocol::Failure};
+use karpenter_capi_engine::{Settings, protocol::ApiError};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::{sync::Semaphore, task::JoinHandle, time::Instant};
@@ -59,9 +59,11 @@ impl Options {
         let most = getrlimit(Resource::Nofile).maximum;
         _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let scopes = self.scopes();
-        if let Ok(path) = server.collection(&Source::clusters(), scopes.first().map_or("", |first| first)).await
-            && let Err(Failure { code: Some(400), message, .. }) =
-                server.get(&format!("{path}?limit=1&labelSelector={}", escaped(&self.selector))).await
+        if let Ok(path) =
+            server.collection(&Source::clusters(), scopes.first().map_or("", |first| first)).await
+            && let Err(ApiError { code: Some(400), message, .. }) = server
+                .get(&format!("{path}?limit=1&labelSelector={}", escaped(&self.selector)))
+                .await
         {
             bail!("--cluster-selector is not a label selector: {message}");
         }
@@ -73,11 +75,22 @@ impl Options {
 }
 
 /// Through the Cluster's kubeconfig Secret.
-pub(super) async fn connect(management: &Arc<Access>, cluster: &NamespacedName, rate: Rate) -> Result<Connection> {
-    let secret = NamespacedName::new(cluster.namespace(), &format!("{}-kubeconfig", cluster.name()));
+pub(super) async fn connect(
+    management: &Arc<Access>,
+    cluster: &NamespacedName,
+    rate: Rate,
+) -> Result<Connection> {
+    let secret =
+        NamespacedName::new(cluster.namespace(), &format!("{}-kubeconfig", cluster.name()));
     let origin = Origin::Secret(Server::new(management, rate), secret.clone());
-    let workload = Access::open(origin).await.with_context(|| format!("cannot use Secret {secret}"))?;
-    Ok(Connection { workload, management: management.clone(), cluster: Some(cluster.clone()), rate })
+    let workload =
+        Access::open(origin).await.with_context(|| format!("cannot use Secret {secret}"))?;
+    Ok(Connection {
+        workload,
+        management: management.clone(),
+        cluster: Some(cluster.clone()),
+        rate,
+    })
 }
 
 /// What the clusters have in common.
@@ -119,19 +132,24 @@ struct Replica {
     served: BTreeMap<NamespacedName, Served>,
     /// By Cluster. One stays until it expires, even if its Lease is deleted.
     sightings: BTreeMap<NamespacedName, Sighting>,
-    complaint: Option<Obstacle>,
+    complaint: Option<NotReady>,
 }
 
 /// Each document, and since when it has been like that.
 type Dated = BTreeMap<NamespacedName, (Arc<Document>, Instant)>;
 
 /// `None` until all are listed.
-pub(super) fn read(mirrors: &[Mirror]) -> Result<Option<Dated>, Obstacle> {
+pub(super) fn read(mirrors: &[Mirror]) -> Result<Option<Dated>, NotReady> {
     let mut all = BTreeMap::new();
     for table in mirrors.iter().map(|mirror| mirror.table.borrow()) {
         let Some(state) = &table.state else { return Ok(None) };
         state.clone()?;
-        all.extend(table.entries.iter().map(|(key, entry)| (key.clone(), (entry.document.clone(), entry.since))));
+        all.extend(
+            table
+                .entries
+                .iter()
+                .map(|(key, entry)| (key.clone(), (entry.document.clone(), entry.since))),
+        );
     }
     Ok(Some(all))
 }
@@ -142,7 +160,7 @@ fn sighting((lease, since): &(Arc<Document>, Instant)) -> Sighting {
 
 impl Peers {
     /// With this one. `None` until that is known.
-    fn count(&mut self, server: &Arc<Server>, identity: &str) -> Result<Option<usize>, Obstacle> {
+    fn count(&mut self, server: &Arc<Server>, identity: &str) -> Result<Option<usize>, NotReady> {
         let Some(leases) = read(std::slice::from_ref(&self.mirror))? else { return Ok(None) };
         self.heartbeat.get_or_insert_with(|| {
             let mut own = Lease::new(server, self.own.clone(), identity, self.metadata.clone());
@@ -154,7 +172,8 @@ impl Peers {
             }))
         });
         let others = leases.iter().filter(|(key, _)| **key != self.own);
-        let (alive, dead): (Vec<_>, Vec<_>) = others.partition(|(_, lease)| sighting(lease).holder().is_some());
+        let (alive, dead): (Vec<_>, Vec<_>) =
+            others.partition(|(_, lease)| sighting(lease).holder().is_some());
         let dead: BTreeSet<_> = dead.into_iter().map(|(key, _)| key.clone()).collect();
         for key in dead.difference(&self.dead) {
             let lease = Lease::new(server, key.clone(), identity, json!({}));
@@ -167,20 +186,36 @@ impl Peers {
 
 impl Replica {
     fn start_serving(&mut self, key: &NamespacedName, cluster: &Document) {
-        let (stop, mut lease) = (CancellationToken::new(), Lease::of_cluster(&self.server, cluster, &self.identity));
+        let (stop, mut lease) =
+            (CancellationToken::new(), Lease::of_cluster(&self.server, cluster, &self.identity));
         lease.rival = self.sightings.get(key).cloned();
-        let member =
-            Member { common: self.common.clone(), cluster: key.clone(), tenure: Arc::default(), stop: stop.clone() };
-        let task = tokio::spawn(member.serve(lease).instrument(tracing::error_span!("fleet", cluster = %key)));
-        self.served
-            .insert(key.clone(), Served { uid: cluster.metadata.uid.clone(), stop, task, started: Instant::now() });
+        let member = Member {
+            common: self.common.clone(),
+            cluster: key.clone(),
+            tenure: Arc::default(),
+            stop: stop.clone(),
+        };
+        let task = tokio::spawn(
+            member.serve(lease).instrument(tracing::error_span!("fleet", cluster = %key)),
+        );
+        self.served.insert(
+            key.clone(),
+            Served { uid: cluster.metadata.uid.clone(), stop, task, started: Instant::now() },
+        );
     }
 
     /// While anything is out of sight, whatever is served stays so.
-    fn rebalance(&mut self) -> Result<(), Obstacle> {
-        self.served.retain(|_, served| !served.task.is_finished() || served.started.elapsed() < lease::POLL);
-        let (Some(clusters), Some(leases)) = (read(&self.clusters)?, read(&self.leases)?) else { return Ok(()) };
-        let peers = self.peers.as_mut().map_or(Ok(Some(1)), |peers| peers.count(&self.server, &self.identity))?;
+    fn rebalance(&mut self) -> Result<(), NotReady> {
+        self.served.retain(|_, served| {
+            !served.task.is_finished() || served.started.elapsed() < lease::POLL
+        });
+        let (Some(clusters), Some(leases)) = (read(&self.clusters)?, read(&self.leases)?) else {
+            return Ok(());
+        };
+        let peers = self
+            .peers
+            .as_mut()
+            .map_or(Ok(Some(1)), |peers| peers.count(&self.server, &self.identity))?;
         let Some(share) = peers.map(|peers| clusters.len().div_ceil(peers)) else { return Ok(()) };
         let mut board = self.common.board.edit();
         (board.is_ready, board.fleet_size) = (true, Some(clusters.len()));
@@ -188,7 +223,9 @@ impl Replica {
 
         let mut kept = 0;
         for (key, served) in self.served.iter().filter(|(_, served)| !served.stop.is_cancelled()) {
-            match clusters.get(key).is_some_and(|(cluster, _)| cluster.metadata.uid == served.uid) && kept < share {
+            match clusters.get(key).is_some_and(|(cluster, _)| cluster.metadata.uid == served.uid)
+                && kept < share
+            {
                 true => kept += 1,
                 false => served.stop.cancel(),
             }
@@ -201,7 +238,12 @@ impl Replica {
             }
             let seen = leases.get(&lease::key_for(key)).map(sighting);
             let before = seen.and_then(|seen| self.sightings.insert(key.clone(), seen));
-            match self.sightings.get(key).and_then(Sighting::holder).filter(|holder| *holder != self.identity) {
+            match self
+                .sightings
+                .get(key)
+                .and_then(Sighting::holder)
+                .filter(|holder| *holder != self.identity)
+            {
                 Some(holder) if before.as_ref().and_then(Sighting::holder) != Some(holder) => {
                     tracing::info!(cluster = %key, holder, "another controller serves this Cluster");
                 }
@@ -239,15 +281,27 @@ pub async fn run(
     let (clusters, scopes) = (options.select(&server).await?, options.scopes());
     let leases = Source::Management(GroupKind::lease());
     let mirrors = |source: &Source, selector: &str| {
-        scopes.iter().map(|namespace| Mirror::start(&server, source.clone(), namespace, selector)).collect()
+        scopes
+            .iter()
+            .map(|namespace| Mirror::start(&server, source.clone(), namespace, selector))
+            .collect()
     };
-    let identity = if serving.election.is_some() { lease::own_identity() } else { "unelected".into() };
+    let identity =
+        if serving.election.is_some() { lease::own_identity() } else { "unelected".into() };
     let peers = serving.election.map(|election| {
         // Replicas that select other Clusters could not take a share of these.
-        let fleet = format!("{:016x}", digest(json!([election.name, options.selector, scopes]).to_string().as_bytes()));
+        let fleet = format!(
+            "{:016x}",
+            digest(json!([election.name, options.selector, scopes]).to_string().as_bytes())
+        );
         let namespace = election.namespace_on(&management);
         Peers {
-            mirror: Mirror::start(&server, leases.clone(), &namespace, &format!("{}={fleet}", keys::FLEET)),
+            mirror: Mirror::start(
+                &server,
+                leases.clone(),
+                &namespace,
+                &format!("{}={fleet}", keys::FLEET),
+            ),
             own: NamespacedName::new(&namespace, &format!("{}-{identity}", election.name)),
             metadata: json!({"labels": {keys::FLEET: fleet}}),
             heartbeat: None,
@@ -281,8 +335,8 @@ pub async fn run(
     };
     while tokio::time::timeout(TICK, &mut stop).await.is_err() {
         let complaint = replica.rebalance().err();
-        if let Some(obstacle) = complaint.as_ref().filter(|_| complaint != replica.complaint) {
-            tracing::error!(reason = obstacle.reason, "no Cluster is taken up: {obstacle}");
+        if let Some(not_ready) = complaint.as_ref().filter(|_| complaint != replica.complaint) {
+            tracing::error!(reason = not_ready.reason, "no Cluster is taken up: {not_ready}");
         }
         replica.complaint = complaint;
     }

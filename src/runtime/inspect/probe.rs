@@ -10,7 +10,7 @@ use karpenter_capi_core::{
     capi::{azure::cloud_provider::Secret, inventory::text},
     model::names::NamespacedName,
 };
-use karpenter_capi_engine::protocol::Failure;
+use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
@@ -40,11 +40,11 @@ pub struct Probe {
     pub user: Option<String>,
 }
 
-impl<T> From<Result<T, Failure>> for Reading<T> {
-    fn from(answer: Result<T, Failure>) -> Self {
+impl<T> From<Result<T, ApiError>> for Reading<T> {
+    fn from(answer: Result<T, ApiError>) -> Self {
         match answer {
             Ok(found) => Self::Found(found),
-            Err(Failure { code: Some(404), .. }) => Self::Absent,
+            Err(ApiError { code: Some(404), .. }) => Self::Absent,
             Err(failure) => Self::Unknown(failure.message),
         }
     }
@@ -52,28 +52,48 @@ impl<T> From<Result<T, Failure>> for Reading<T> {
 
 impl Probe {
     /// There is a probe only of a server that answers, and accepts the credentials.
-    pub async fn greet(access: anyhow::Result<Arc<Access>>, patience: Duration) -> (Contact, Option<Self>) {
+    pub async fn greet(
+        access: anyhow::Result<Arc<Access>>,
+        patience: Duration,
+    ) -> (Contact, Option<Self>) {
         let access = match access {
             Ok(access) => access,
             Err(error) => return (Contact::Unconfigured(format!("{error:#}")), None),
         };
         // Without any user and password that the URL has.
         let uri = access.issued().address;
-        let address = uri.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default().into();
-        let probe =
-            Self { server: Server::new(&access, Rate::default()), patience, version: String::new(), user: None };
+        let address = uri
+            .authority()
+            .and_then(|it| it.as_str().rsplit('@').next())
+            .unwrap_or_default()
+            .into();
+        let probe = Self {
+            server: Server::new(&access, Rate::default()),
+            patience,
+            version: String::new(),
+            user: None,
+        };
         let contact = Contact::Tried { address, answer: probe.ask_who_we_are().await };
-        let greeted = contact.greeting().map(|it| Self { version: it.version.clone(), user: it.user.clone(), ..probe });
+        let greeted = contact.greeting().map(|it| Self {
+            version: it.version.clone(),
+            user: it.user.clone(),
+            ..probe
+        });
         (contact, greeted)
     }
 
-    async fn ask_who_we_are(&self) -> Result<Greeting, Failure> {
+    async fn ask_who_we_are(&self) -> Result<Greeting, ApiError> {
         let about = self.get("/version").await?;
-        let version = text(&about["gitVersion"]).ok_or_else(|| unanswered("it is no Kubernetes API server"))?;
+        let version = text(&about["gitVersion"])
+            .ok_or_else(|| unanswered("it is no Kubernetes API server"))?;
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-        let review = request(Method::POST, "/apis/authentication.k8s.io/v1/selfsubjectreviews", Some(&review))?;
+        let review = request(
+            Method::POST,
+            "/apis/authentication.k8s.io/v1/selfsubjectreviews",
+            Some(&review),
+        )?;
         let user = match self.send(review).await {
-            Err(Failure { code: Some(404), .. }) => None,
+            Err(ApiError { code: Some(404), .. }) => None,
             answer => text(&answer?["status"]["userInfo"]["username"]).map(Into::into),
         };
         Ok(Greeting { version: version.into(), user })
@@ -83,36 +103,42 @@ impl Probe {
         self.server.access.clone()
     }
 
-    async fn send(&self, request: Request<Vec<u8>>) -> Result<Value, Failure> {
+    async fn send(&self, request: Request<Vec<u8>>) -> Result<Value, ApiError> {
         let answer = self.server.send_at_once(request, self.patience).await?;
         serde_json::from_str(&answer).map_err(|_| unanswered("its answer is not JSON"))
     }
 
-    async fn get(&self, path: &str) -> Result<Value, Failure> {
+    async fn get(&self, path: &str) -> Result<Value, ApiError> {
         self.send(request(Method::GET, path, None)?).await
     }
 
     pub async fn read(&self, path: &str, accepted: Option<&'static str>) -> Reading<Value> {
         let read = async {
             let mut request = request(Method::GET, path, None)?;
-            request.headers_mut().extend(accepted.map(|form| (header::ACCEPT, HeaderValue::from_static(form))));
+            request
+                .headers_mut()
+                .extend(accepted.map(|form| (header::ACCEPT, HeaderValue::from_static(form))));
             self.send(request).await
         };
         read.await.into()
     }
 
     pub async fn secret(&self, key: &NamespacedName) -> Reading<Secret> {
-        let path = format!("/api/v1/namespaces/{}/secrets/{}", escaped(key.namespace()), escaped(key.name()));
+        let path = format!(
+            "/api/v1/namespaces/{}/secrets/{}",
+            escaped(key.namespace()),
+            escaped(key.name())
+        );
         // Whatever stands between us and the server could quote the Secret in an error.
-        let withheld = |failure: Failure| match failure.code {
-            Some(403) => Failure { message: "that is forbidden".into(), ..failure },
-            Some(code) => Failure { message: format!("the server answered {code}"), ..failure },
+        let withheld = |failure: ApiError| match failure.code {
+            Some(403) => ApiError { message: "that is forbidden".into(), ..failure },
+            Some(code) => ApiError { message: format!("the server answered {code}"), ..failure },
             None => failure,
         };
         self.get(&path).await.map(Secret::of).map_err(withheld).into()
     }
 
-    async fn served(&self, group: &str, version: &str, plural: &str) -> Result<Served, Failure> {
+    async fn served(&self, group: &str, version: &str, plural: &str) -> Result<Served, ApiError> {
         let crd = self.get(&format!("{CRDS}/{}", escaped(&format!("{plural}.{group}")))).await?;
         Ok(Served { crd, version: version.into(), plural: plural.into() })
     }
@@ -125,10 +151,15 @@ impl Probe {
     pub async fn managed_definition(&self, kind: &GroupKind) -> Definition {
         let read = async {
             // The path that the controller would use ends in the version and the plural.
-            let path = timeout(self.patience, self.server.collection(&Source::Management(kind.clone()), "")).await;
+            let path = timeout(
+                self.patience,
+                self.server.collection(&Source::Management(kind.clone()), ""),
+            )
+            .await;
             let path = path.map_err(|_| unanswered("no answer"))??;
             let mut segments = path.rsplit('/');
-            let (plural, version) = (segments.next().unwrap_or_default(), segments.next().unwrap_or_default());
+            let (plural, version) =
+                (segments.next().unwrap_or_default(), segments.next().unwrap_or_default());
             self.served(&kind.group, version, plural).await
         };
         Definition { kind: kind.clone(), found: read.await.into() }
@@ -140,20 +171,33 @@ impl Probe {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
         let read = async {
             let first = self.get(&path).await?;
-            let Some(holder) = text(&first["spec"]["holderIdentity"]) else { return Ok(Tenancy::Released) };
+            let Some(holder) = text(&first["spec"]["holderIdentity"]) else {
+                return Ok(Tenancy::Released);
+            };
             let renewed = text(&first["spec"]["renewTime"]).and_then(|time| time.parse().ok());
-            if renewed.is_some_and(|at| Timestamp::now().duration_since(at).unsigned_abs() < lease::DURATION) {
+            if renewed.is_some_and(|at| {
+                Timestamp::now().duration_since(at).unsigned_abs() < lease::DURATION
+            }) {
                 return Ok(Tenancy::Renewed(holder.into()));
             }
             sleep(lease::RENEWAL + lease::POLL).await;
             let has_changed = self.get(&path).await?["spec"] != first["spec"];
-            Ok(if has_changed { Tenancy::Renewed(holder.into()) } else { Tenancy::Lapsed(holder.into()) })
+            Ok(if has_changed {
+                Tenancy::Renewed(holder.into())
+            } else {
+                Tenancy::Lapsed(holder.into())
+            })
         };
         read.await.into()
     }
 
-    async fn allows(&self, Permission { target, verb }: &Permission, user: Option<&str>) -> Result<bool, Failure> {
-        let (resource, subresource) = target.resource.split_once('/').unwrap_or((&target.resource, ""));
+    async fn allows(
+        &self,
+        Permission { target, verb }: &Permission,
+        user: Option<&str>,
+    ) -> Result<bool, ApiError> {
+        let (resource, subresource) =
+            target.resource.split_once('/').unwrap_or((&target.resource, ""));
         let attributes = json!({
             "verb": verb, "group": target.group, "resource": resource, "subresource": subresource,
             "namespace": target.namespace, "name": target.name,
@@ -162,8 +206,11 @@ impl Probe {
             "apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview",
             "spec": {"resourceAttributes": attributes},
         });
-        let mut review =
-            request(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", Some(&review))?;
+        let mut review = request(
+            Method::POST,
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+            Some(&review),
+        )?;
         if let Some(user) = user {
             // The server then adds a ServiceAccount's groups itself.
             let user = HeaderValue::from_bytes(user.as_bytes()).map_err(unanswered)?;
@@ -173,9 +220,13 @@ impl Probe {
     }
 
     /// Those of the permissions that `user`, or else we, lack.
-    pub async fn denied(&self, needed: Vec<Permission>, user: Option<&str>) -> Result<Vec<Permission>, Failure> {
-        let reviews =
-            stream::iter(needed).map(async |it| Ok::<_, Failure>((!self.allows(&it, user).await?).then_some(it)));
+    pub async fn denied(
+        &self,
+        needed: Vec<Permission>,
+        user: Option<&str>,
+    ) -> Result<Vec<Permission>, ApiError> {
+        let reviews = stream::iter(needed)
+            .map(async |it| Ok::<_, ApiError>((!self.allows(&it, user).await?).then_some(it)));
         let answers: Vec<_> = reviews.buffered(REVIEWS_AT_ONCE).try_collect().await?;
         Ok(answers.into_iter().flatten().collect())
     }

@@ -17,7 +17,8 @@ async fn an_oversized_node_becomes_two_once_its_pods_may_go(rig: &Rig) {
     let old = lane.settled(1).await;
     rig.await_event(&node_of(&old[0]), "Unconsolidatable", "per hour").await;
     rig.apply([guard("split")]).await;
-    rig.await_event(&node_of(&old[0]), "DisruptionBlocked", "PodDisruptionBudget default/split").await;
+    rig.await_event(&node_of(&old[0]), "DisruptionBlocked", "PodDisruptionBudget default/split")
+        .await;
     rig.scale("split", 6).await;
     rig.await_running("split", 6).await;
     rig.delete("PodDisruptionBudget", "split").await;
@@ -29,7 +30,9 @@ async fn an_oversized_node_becomes_two_once_its_pods_may_go(rig: &Rig) {
 
 async fn three_nodes_become_one_when_the_budget_allows(rig: &Rig) {
     let closed = json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Underutilized"], "schedule": "* * * * *", "duration": "1h"}]}});
-    let lane = Lane::open(rig, "merge", merged(sized(&D[1..2], "on-demand"), closed), 3, of_cpu("2500m")).await;
+    let lane =
+        Lane::open(rig, "merge", merged(sized(&D[1..2], "on-demand"), closed), 3, of_cpu("2500m"))
+            .await;
     let old = lane.settled(3).await;
     lane.edit_pool(sized(&D[1..3], "on-demand")).await;
     rig.await_event("merge", "DisruptionBlocked", "no node to be removed as Underutilized").await;
@@ -56,7 +59,10 @@ async fn a_move_that_is_undone_is_not_repeated(rig: &Rig) {
     rig.apply([deployment(
         "filler",
         0,
-        merged(of_cpu("1500m"), json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": "undone"}}})),
+        merged(
+            of_cpu("1500m"),
+            json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": "undone"}}}),
+        ),
     )])
     .await;
     // One pod on each node: the ReplicaSet takes first from the node that has two.
@@ -85,11 +91,15 @@ async fn spot_gives_way_to_cheaper_spot(rig: &Rig) {
         json!({"template": {"spec": {"requirements": [requiring("karpenter.sh/capacity-type", &["spot"])]}}}),
     )
     .await;
-    assert_eq!(lane.await_replaced_first(1, &old).await[0]["metadata"]["labels"]["karpenter.sh/capacity-type"], "spot");
+    assert_eq!(
+        lane.await_replaced_first(1, &old).await[0]["metadata"]["labels"]["karpenter.sh/capacity-type"],
+        "spot"
+    );
 }
 
 async fn balanced_refuses_a_small_saving_and_takes_a_large_one(rig: &Rig) {
-    let spec = merged(sized(&D, "on-demand"), json!({"disruption": {"consolidationPolicy": "Balanced"}}));
+    let spec =
+        merged(sized(&D, "on-demand"), json!({"disruption": {"consolidationPolicy": "Balanced"}}));
     let lane = Lane::open(rig, "balanced", spec, 8, of_cpu("1")).await;
     let old = lane.settled(1).await;
     rig.scale("balanced", 6).await;

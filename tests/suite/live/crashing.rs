@@ -22,7 +22,8 @@ const NODES: usize = 2;
 
 async fn prepare(setup: Setup) -> Rig {
     let rig = Rig::prepare(setup).await;
-    let one_at_a_time = json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
+    let one_at_a_time =
+        json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
     rig.apply([class(json!({})), pool("default", one_at_a_time)]).await;
     rig
 }
@@ -33,13 +34,18 @@ fn is_moving(claim: &Value) -> bool {
 
 /// Waits for `count` claims that are Ready and current. No more than one may ever be draining.
 async fn await_settled(rig: &Rig, count: usize) {
-    let is_settled =
-        |claim: &Value| has_condition(claim, "Ready") && !has_condition(claim, "Drifted") && !is_deleting(claim);
+    let is_settled = |claim: &Value| {
+        has_condition(claim, "Ready") && !has_condition(claim, "Drifted") && !is_deleting(claim)
+    };
     until(&format!("{count} settled claims"), async || {
         let (claims, nodes) = (rig.list("NodeClaim").await, rig.list("Node").await);
         let machines = rig.list("Machine").await;
-        let has_machine = |node: &&Value| machines.iter().any(|it| name(it) == name(node) && !is_deleting(it));
-        assert!(nodes.iter().filter(|node| is_deleting(node)).filter(has_machine).count() <= 1, "the budget is broken");
+        let has_machine =
+            |node: &&Value| machines.iter().any(|it| name(it) == name(node) && !is_deleting(it));
+        assert!(
+            nodes.iter().filter(|node| is_deleting(node)).filter(has_machine).count() <= 1,
+            "the budget is broken"
+        );
         (claims.len() == count && claims.iter().all(is_settled)).then_some(())
     })
     .await;
@@ -52,10 +58,16 @@ async fn live_and_die(rig: &Rig) {
     rig.await_running("web", NODES).await;
     let first = rig.names("Machine").await;
     assert_eq!((first.len(), rig.cloud().started.len()), (NODES, NODES));
-    rig.patch("KubeadmConfigTemplate", "demo-workers", json!({"spec": {"template": {"spec": {"format": "ignition"}}}}))
-        .await;
-    until("drift", async || rig.list("NodeClaim").await.iter().any(|it| has_condition(it, "Drifted")).then_some(()))
-        .await;
+    rig.patch(
+        "KubeadmConfigTemplate",
+        "demo-workers",
+        json!({"spec": {"template": {"spec": {"format": "ignition"}}}}),
+    )
+    .await;
+    until("drift", async || {
+        rig.list("NodeClaim").await.iter().any(|it| has_condition(it, "Drifted")).then_some(())
+    })
+    .await;
     await_settled(rig, NODES).await;
     rig.await_running("web", NODES).await;
     assert!(rig.names("Machine").await.iter().all(|machine| !first.contains(machine)));
@@ -80,18 +92,23 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
         }
     })
     .await;
-    let (kubeconfig, mut kills) = (format!("--kubeconfig={}", gate.kubeconfig(&rig.planes[0]).display()), 0);
+    let (kubeconfig, mut kills) =
+        (format!("--kubeconfig={}", gate.kubeconfig(&rig.planes[0]).display()), 0);
     let kill_again_and_again = async {
         let mut attempts = 0;
         loop {
             // Each write is a process's last, but a move is called off unless one process gets as far as its replacement.
             let claims = rig.list("NodeClaim").await;
-            let is_due =
-                claims.len() == NODES && claims.iter().any(|it| has_condition(it, "Drifted") && !is_deleting(it));
+            let is_due = claims.len() == NODES
+                && claims.iter().any(|it| has_condition(it, "Drifted") && !is_deleting(it));
             let is_begun = claims.iter().any(is_moving);
             attempts += isize::from(is_due && !is_begun);
             allowed.store(if is_due && !is_begun { 2 * attempts } else { 1 }, Ordering::Relaxed);
-            let controller = rig.start_controller(&[], "controller", &[&kubeconfig, "--batch-idle-duration=100ms"]);
+            let controller = rig.start_controller(
+                &[],
+                "controller",
+                &[&kubeconfig, "--batch-idle-duration=100ms"],
+            );
             landed.notified().await;
             drop(controller);
             kills += 1;
@@ -109,15 +126,24 @@ async fn cut_connections_and_restarts_of_both_servers_leak_and_double_nothing() 
     let mut rig = prepare(Setup { has_two_servers: true, ..Setup::default() }).await;
     let writes = Arc::new(AtomicUsize::new(0));
     let counted = writes.clone();
-    let judge = move |request: &_| match is_write(request).then(|| counted.fetch_add(1, Ordering::Relaxed) % 7) {
+    let judge = move |request: &_| match is_write(request)
+        .then(|| counted.fetch_add(1, Ordering::Relaxed) % 7)
+    {
         Some(0 | 3) => Fate::CutAfter,
         Some(1) => Fate::CutBefore,
         Some(5) => Fate::Refuse(StatusCode::TOO_MANY_REQUESTS),
         _ => Fate::Pass,
     };
-    let gates = [Gate::before(&rig.planes[0], judge.clone()).await, Gate::before(&rig.planes[1], judge).await];
-    let [workload, management] = [0, 1].map(|at| gates[at].kubeconfig(&rig.planes[at]).display().to_string());
-    rig.run(&[&format!("--kubeconfig={workload}"), &format!("--cluster-api-kubeconfig={management}")]);
+    let gates = [
+        Gate::before(&rig.planes[0], judge.clone()).await,
+        Gate::before(&rig.planes[1], judge).await,
+    ];
+    let [workload, management] =
+        [0, 1].map(|at| gates[at].kubeconfig(&rig.planes[at]).display().to_string());
+    rig.run(&[
+        &format!("--kubeconfig={workload}"),
+        &format!("--cluster-api-kubeconfig={management}"),
+    ]);
     live_and_die(&rig).await;
     assert!(writes.load(Ordering::Relaxed) > 100);
 

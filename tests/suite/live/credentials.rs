@@ -76,7 +76,9 @@ async fn proxy(plane: &Plane, notes: Notes) -> String {
                 client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
             }
             notes.lock().unwrap().push(String::from_utf8(asked).unwrap());
-            tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?).await.map(drop)
+            tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?)
+                .await
+                .map(drop)
         }
     })
     .await
@@ -110,19 +112,32 @@ async fn authorities_names_and_proxies(plane: &Plane) {
     });
     let through = |url: String| merged(hidden.clone(), json!({"proxy-url": url}));
     let cases = [
-        (hidden.clone(), vec![("HTTPS_PROXY", &*proxy), ("NO_PROXY", "other.invalid,")], Some("CONNECT api.invalid")),
-        (through(format!("http://me:pass@{proxy}")), vec![("NO_PROXY", "*")], Some("Basic bWU6cGFzcw==")),
+        (
+            hidden.clone(),
+            vec![("HTTPS_PROXY", &*proxy), ("NO_PROXY", "other.invalid,")],
+            Some("CONNECT api.invalid"),
+        ),
+        (
+            through(format!("http://me:pass@{proxy}")),
+            vec![("NO_PROXY", "*")],
+            Some("Basic bWU6cGFzcw=="),
+        ),
         (through(format!("socks5://{proxy}")), vec![], Some(" socks api.invalid")),
         (through(format!("socks5://me:p%40ss@{proxy}")), vec![], Some("me:p@ss socks api.invalid")),
         (direct.clone(), vec![("https_proxy", &*proxy)], Some("CONNECT 0.0.0.0")),
         (direct.clone(), vec![("https_proxy", &*proxy), ("no_proxy", ".local, 0.0.0.0/8")], None),
     ];
     for (cluster, variables, expected) in cases {
-        assert_eq!(init(kubeconfig(plane, "case", cluster, json!({})), &variables).await, Ok(()), "{expected:?}");
+        assert_eq!(
+            init(kubeconfig(plane, "case", cluster, json!({})), &variables).await,
+            Ok(()),
+            "{expected:?}"
+        );
         let asked = std::mem::take(&mut *notes.lock().unwrap());
         assert!(expected.map_or(asked.is_empty(), |it| asked[0].contains(it)), "{asked:?}");
     }
-    let misnamed = kubeconfig(plane, "case", merged(direct, json!({"tls-server-name": "other"})), json!({}));
+    let misnamed =
+        kubeconfig(plane, "case", merged(direct, json!({"tls-server-name": "other"})), json!({}));
     assert!(init(misnamed, &[]).await.unwrap_err().contains("certificate"));
 }
 
@@ -131,8 +146,12 @@ async fn guarded(plane: &Plane, name: &str, user: Value, issued: Notes) -> (Proc
     let taken = Notes::default();
     let noted = taken.clone();
     let gate = Gate::before(plane, move |request| {
-        let shown = request.headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok()?.strip_prefix("Bearer "));
-        let Some(token) = issued.lock().unwrap().last().filter(|it| shown == Some(it)).cloned() else {
+        let shown = request
+            .headers
+            .get(header::AUTHORIZATION)
+            .and_then(|it| it.to_str().ok()?.strip_prefix("Bearer "));
+        let Some(token) = issued.lock().unwrap().last().filter(|it| shown == Some(it)).cloned()
+        else {
             return Fate::Refuse(StatusCode::UNAUTHORIZED);
         };
         let mut noted = noted.lock().unwrap();
@@ -141,7 +160,8 @@ async fn guarded(plane: &Plane, name: &str, user: Value, issued: Notes) -> (Proc
         Fate::Pass
     })
     .await;
-    let file = kubeconfig(plane, name, json!({"server": gate.url}), merged(json!({"token": null}), user));
+    let file =
+        kubeconfig(plane, name, json!({"server": gate.url}), merged(json!({"token": null}), user));
     let flags = [
         "run",
         &format!("--kubeconfig={}", file.display()),
@@ -149,33 +169,43 @@ async fn guarded(plane: &Plane, name: &str, user: Value, issued: Notes) -> (Proc
         "--metrics-port=0",
         "--disable-leader-election",
     ];
-    (Process::start(PROGRAM.as_ref(), flags, plane.file(&format!("{name}.log"))).unwrap(), gate, taken)
+    (
+        Process::start(PROGRAM.as_ref(), flags, plane.file(&format!("{name}.log"))).unwrap(),
+        gate,
+        taken,
+    )
 }
 
 async fn await_taken(taken: &Notes, count: usize) {
-    until(&format!("{count} tokens to be used"), async || (taken.lock().unwrap().len() >= count).then_some(())).await;
+    until(&format!("{count} tokens to be used"), async || {
+        (taken.lock().unwrap().len() >= count).then_some(())
+    })
+    .await;
 }
 
 /// As kubelogin is called. A token that says when it expires is renewed before, and any other once it is refused.
 async fn plugin(plane: &Plane, name: &str, tells_expiry: bool) {
     let (issued, answer) = (Notes::default(), plane.file(&format!("{name}.json")));
     let issue = |token: &str| {
-        let expiry = tells_expiry.then(|| jiff::Timestamp::now() + jiff::SignedDuration::from_secs(65));
+        let expiry =
+            tells_expiry.then(|| jiff::Timestamp::now() + jiff::SignedDuration::from_secs(65));
         let credential = json!({"kind": "ExecCredential", "status": {"token": token, "expirationTimestamp": expiry}});
         std::fs::write(answer.with_extension("new"), credential.to_string()).unwrap();
         std::fs::rename(answer.with_extension("new"), &answer).unwrap();
         issued.lock().unwrap().push(token.into());
     };
-    let script =
-        r#"case "$KUBERNETES_EXEC_INFO" in *127.0.0.1*) /bin/cat "$ANSWER" ;; *) echo hunter2; exit 3 ;; esac"#;
+    let script = r#"case "$KUBERNETES_EXEC_INFO" in *127.0.0.1*) /bin/cat "$ANSWER" ;; *) echo hunter2; exit 3 ;; esac"#;
     let mut exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script], "env": [{"name": "ANSWER", "value": answer}]});
     let failure =
-        init(kubeconfig(plane, name, json!({}), json!({"token": null, "exec": exec})), &[]).await.unwrap_err();
+        init(kubeconfig(plane, name, json!({}), json!({"token": null, "exec": exec})), &[])
+            .await
+            .unwrap_err();
     assert!(failure.contains("plugin /bin/sh failed") && !failure.contains("hunter2"), "{failure}");
 
     exec["provideClusterInfo"] = true.into();
     issue("first-token");
-    let (controller, _gate, taken) = guarded(plane, name, json!({"exec": exec}), issued.clone()).await;
+    let (controller, _gate, taken) =
+        guarded(plane, name, json!({"exec": exec}), issued.clone()).await;
     await_taken(&taken, 1).await;
     issue("second-token");
     await_taken(&taken, 2).await;
@@ -187,8 +217,9 @@ async fn oidc(plane: &Plane) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_string()]).unwrap();
     let key = identity.signing_key.serialize_der().try_into().unwrap();
     #[allow(deprecated, reason = "it takes ring, the only provider in the tree")]
-    let tls =
-        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key);
+    let tls = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key);
     let (acceptor, issued) = (TlsAcceptor::from(Arc::new(tls.unwrap())), Notes::default());
     let tokens = issued.clone();
     let issuer = serve(move |stream| {
@@ -211,8 +242,13 @@ async fn oidc(plane: &Plane) {
     .await;
     let authority = BASE64_STANDARD.encode(identity.cert.pem());
     let config = json!({"idp-issuer-url": format!("https://{issuer}"), "idp-certificate-authority-data": authority, "client-id": "app", "refresh-token": "r0"});
-    let (_controller, _gate, taken) =
-        guarded(plane, "oidc", json!({"auth-provider": {"name": "oidc", "config": config}}), issued).await;
+    let (_controller, _gate, taken) = guarded(
+        plane,
+        "oidc",
+        json!({"auth-provider": {"name": "oidc", "config": config}}),
+        issued,
+    )
+    .await;
     await_taken(&taken, 3).await;
 }
 

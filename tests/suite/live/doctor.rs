@@ -17,7 +17,8 @@ struct Report(Vec<Value>);
 impl Report {
     fn of(flags: &[&str]) -> Self {
         let outcome = run(&[&["doctor", "-o", "json"], flags].concat(), "");
-        let report: Value = serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
+        let report: Value =
+            serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
         assert_eq!(outcome.code, i32::from(report["failures"] != 0));
         assert!(!outcome.stdout.contains("hunter2") && outcome.stderr.is_empty(), "{outcome:?}");
         // The built-in catalog ages.
@@ -31,13 +32,19 @@ impl Report {
     }
 
     fn has(&self, check: &str, status: &str, part: &str) -> bool {
-        self.0.iter().any(|it| it["check"] == check && it["status"] == status && text(&it["message"]).contains(part))
+        self.0.iter().any(|it| {
+            it["check"] == check && it["status"] == status && text(&it["message"]).contains(part)
+        })
     }
 
     #[track_caller]
     fn assert_has(&self, expected: &[(&str, &str, &str)]) {
         for (check, status, part) in expected {
-            assert!(self.has(check, status, part), "no {check} {status} with {part:?} in {:#?}", self.0);
+            assert!(
+                self.has(check, status, part),
+                "no {check} {status} with {part:?} in {:#?}",
+                self.0
+            );
         }
     }
 
@@ -61,7 +68,12 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
         "failed",
         "refuses our credentials",
     )]);
-    Report::of(&[&own, &format!("--cluster-api-url={}", plane.url), "--cluster-api-skip-tls-verify"]).assert_has(&[
+    Report::of(&[
+        &own,
+        &format!("--cluster-api-url={}", plane.url),
+        "--cluster-api-skip-tls-verify",
+    ])
+    .assert_has(&[
         ("servers", "passed", "accepts admin"),
         ("servers", "failed", "does not know who we are"),
         ("crds", "failed", "the NodePool CRD is not installed"),
@@ -73,11 +85,18 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
         ("nodepools", "notChecked", ""),
     ]);
 
-    admin.install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat()).await.unwrap();
+    admin
+        .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
+        .await
+        .unwrap();
     admin.apply_yaml(&read(project("examples/cluster.yaml"))).await.unwrap();
     Report::of(&[&own, "--as", ACCOUNT]).assert_has(&[
         ("permissions", "failed", "karpenter-capi cannot create pods/eviction"),
-        ("permissions", "failed", "cannot create, get kubeadmconfigs.bootstrap.cluster.x-k8s.io in namespace default"),
+        (
+            "permissions",
+            "failed",
+            "cannot create, get kubeadmconfigs.bootstrap.cluster.x-k8s.io in namespace default",
+        ),
         ("permissions", "warning", "cannot list events"),
         ("controller", "warning", "no controller is running"),
         ("cluster", "failed", "not initialized"),
@@ -88,16 +107,27 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
 
     stage::bring_up(admin, admin, "demo").await.unwrap();
     admin.apply_yaml(&read(project("examples/nodepool.yaml"))).await.unwrap();
-    let account = plane.as_service_account(&documents(&read(project("config/rbac.yaml"))).unwrap()).await.unwrap();
+    let account = plane
+        .as_service_account(&documents(&read(project("config/rbac.yaml"))).unwrap())
+        .await
+        .unwrap();
     let limited = format!("--kubeconfig={}", account.display());
     let controller = plane.start_autoscaler(crate::support::PROGRAM.as_ref(), &[]).unwrap();
-    until("the Cluster's Lease", async || admin.get("Lease", "demo-karpenter-capi").await.unwrap()).await;
+    until("the Cluster's Lease", async || admin.get("Lease", "demo-karpenter-capi").await.unwrap())
+        .await;
     for flags in [&[&own, "--as", ACCOUNT][..], &[&limited]] {
         let report = Report::of(flags);
-        report.assert_has(&[("controller", "passed", ""), ("permissions", "passed", "karpenter-capi has all")]);
+        report.assert_has(&[
+            ("controller", "passed", ""),
+            ("permissions", "passed", "karpenter-capi has all"),
+        ]);
         assert_eq!((report.count("failed"), report.count("warning")), (0, 0), "{:#?}", report.0);
     }
-    Report::of(&[&limited, "--as=admin"]).assert_has(&[("permissions", "failed", "cannot impersonate")]);
+    Report::of(&[&limited, "--as=admin"]).assert_has(&[(
+        "permissions",
+        "failed",
+        "cannot impersonate",
+    )]);
 
     drop(controller);
     for lease in ["demo-karpenter-capi", "karpenter-leader-election"] {
@@ -107,9 +137,16 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     role["rules"][0]["verbs"].as_array_mut().unwrap().retain(|verb| verb != "delete");
     patch("Role", "karpenter-capi-management", json!({"rules": role["rules"]})).await;
     let unlabelled = json!({"metadata": {"labels": {"cluster.x-k8s.io/v1beta1": null}}});
-    patch("CustomResourceDefinition", "azuremachines.infrastructure.cluster.x-k8s.io", unlabelled).await;
-    let settings = json!({"aadClientSecret": "hunter2", "disableAvailabilitySetNodes": true}).to_string();
-    patch("Secret", "demo-workers-azure-json", json!({"stringData": {"worker-node-azure.json": settings}})).await;
+    patch("CustomResourceDefinition", "azuremachines.infrastructure.cluster.x-k8s.io", unlabelled)
+        .await;
+    let settings =
+        json!({"aadClientSecret": "hunter2", "disableAvailabilitySetNodes": true}).to_string();
+    patch(
+        "Secret",
+        "demo-workers-azure-json",
+        json!({"stringData": {"worker-node-azure.json": settings}}),
+    )
+    .await;
     let metadata = |name| json!({"name": name, "namespace": "kube-system"});
     let data = json!({"cloud-config": "aadClientSecret: hunter2\nloadBalancerSku: basic"});
     apply(
@@ -129,8 +166,7 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     apply(imported).await;
     let class_named = |name, spec| merged(class(spec), json!({"metadata": {"name": name}}));
     apply(class_named("imported", json!({"catalogRef": {"name": "westeurope"}}))).await;
-    let files =
-        json!({"files": [{"path": "/etc/token", "contentFrom": {"secret": {"name": "token", "key": "value"}}}]});
+    let files = json!({"files": [{"path": "/etc/token", "contentFrom": {"secret": {"name": "token", "key": "value"}}}]});
     let needy = json!({"metadata": {"name": "needy"}, "spec": {"template": {"spec": files}}});
     apply(merged(example("cluster", "KubeadmConfigTemplate"), needy)).await;
     let templates = json!({
@@ -142,13 +178,26 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
 
     let stored = async || {
         let mut all = Vec::new();
-        for kind in ["NodePool", "ClusterAPINodeClass", "InstanceCatalog", "NodeClaim", "Machine", "Secret", "Event"] {
+        for kind in [
+            "NodePool",
+            "ClusterAPINodeClass",
+            "InstanceCatalog",
+            "NodeClaim",
+            "Machine",
+            "Secret",
+            "Event",
+        ] {
             all.extend(admin.list(kind, "").await.unwrap());
         }
         (all, admin.get("Lease", "demo-karpenter-capi").await.unwrap())
     };
     let before = stored().await;
-    let report = Report::of(&[&own, "--as", ACCOUNT, &own.replace("--kubeconfig", "--cluster-api-kubeconfig")]);
+    let report = Report::of(&[
+        &own,
+        "--as",
+        ACCOUNT,
+        &own.replace("--kubeconfig", "--cluster-api-kubeconfig"),
+    ]);
     report.assert_has(&[
         ("servers", "passed", "the management API server"),
         ("crds", "failed", "the AzureMachine CRD has no label"),
@@ -167,5 +216,9 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     assert!(stored().await == before, "doctor wrote something");
 
     apply(merged(example("cluster", "Cluster"), json!({"metadata": {"name": "second"}}))).await;
-    Report::of(&[&own, "--disable-leader-election"]).assert_has(&[("cluster", "failed", "several Clusters")]);
+    Report::of(&[&own, "--disable-leader-election"]).assert_has(&[(
+        "cluster",
+        "failed",
+        "several Clusters",
+    )]);
 }

@@ -21,10 +21,19 @@ async fn each_missing_piece_is_named_on_the_class_and_the_pod() {
 
     rig.delete("AzureMachineTemplate", "demo-workers").await;
     let files = json!([{"path": "/a", "contentFrom": {"secret": {"name": "licence", "key": "a"}}}, {"path": "/b", "content": "hunter2"}]);
-    rig.patch("KubeadmConfigTemplate", "demo-workers", json!({"spec": {"template": {"spec": {"files": files}}}})).await;
+    rig.patch(
+        "KubeadmConfigTemplate",
+        "demo-workers",
+        json!({"spec": {"template": {"spec": {"files": files}}}}),
+    )
+    .await;
     let steps = [
         (class(json!({"catalogRef": {"name": "mine"}})), "CatalogNotFound", "InstanceCatalog mine"),
-        (class(json!({"scalableResourceSelector": {"matchLabels": {"no": "such"}}})), "BlueprintNotFound", "no=such"),
+        (
+            class(json!({"scalableResourceSelector": {"matchLabels": {"no": "such"}}})),
+            "BlueprintNotFound",
+            "no=such",
+        ),
         (class(json!({})), "TemplateNotFound", "AzureMachineTemplate default/demo-workers"),
         (example("cluster", "AzureMachineTemplate"), "SecretNotFound", "Secret default/licence"),
     ];
@@ -45,8 +54,13 @@ async fn each_missing_piece_is_named_on_the_class_and_the_pod() {
         ["default/demo", "demo-workers", "westeurope-3"]
     );
     assert!(
-        !format!("{}{}{}", rig.log(), json!(rig.list("Event").await), json!(rig.list("NodeClaim").await))
-            .contains("hunter2")
+        !format!(
+            "{}{}{}",
+            rig.log(),
+            json!(rig.list("Event").await),
+            json!(rig.list("NodeClaim").await)
+        )
+        .contains("hunter2")
     );
 }
 
@@ -56,7 +70,9 @@ async fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
     let access = documents(&read(project("config/rbac.yaml"))).unwrap();
     let without = |resource: &str, verb: &str| {
         let mut access = access.clone();
-        for rule in access.iter_mut().filter_map(|object| object.get_mut("rules")?.as_array_mut()).flatten() {
+        for rule in
+            access.iter_mut().filter_map(|object| object.get_mut("rules")?.as_array_mut()).flatten()
+        {
             if rule["resources"].as_array().unwrap().contains(&resource.into()) {
                 rule["verbs"].as_array_mut().unwrap().retain(|held| held != verb);
             }
@@ -65,14 +81,27 @@ async fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
     };
     let kubeconfig = rig.as_service_account().await;
     rig.apply(without("azuremachinetemplates", "list")).await;
-    rig.apply([class(json!({})), pool("default", json!({})), deployment("web", 1, json!({}))]).await;
-    rig.run(&[&kubeconfig, "--disable-leader-election=false", "--leader-election-namespace=kube-system"]);
-    assert!(rig.await_reason(CLASS, "default", "Ready", "Forbidden").await.contains("cannot list resource"));
+    rig.apply([class(json!({})), pool("default", json!({})), deployment("web", 1, json!({}))])
+        .await;
+    rig.run(&[
+        &kubeconfig,
+        "--disable-leader-election=false",
+        "--leader-election-namespace=kube-system",
+    ]);
+    assert!(
+        rig.await_reason(CLASS, "default", "Ready", "Forbidden")
+            .await
+            .contains("cannot list resource")
+    );
 
     rig.apply(without("kubeadmconfigs", "create")).await;
     rig.await_event("web", "FailedScheduling", "cannot create resource \"kubeadmconfigs\"").await;
     let claim = name(&rig.list("NodeClaim").await[0]);
-    assert!(rig.await_reason("NodeClaim", &claim, "Launched", "LaunchFailed").await.contains("kubeadmconfigs"));
+    assert!(
+        rig.await_reason("NodeClaim", &claim, "Launched", "LaunchFailed")
+            .await
+            .contains("kubeadmconfigs")
+    );
     rig.apply(access.clone()).await;
     rig.await_running("web", 1).await;
     let complaints = rig.log().matches("forbidden").count();
@@ -87,8 +116,10 @@ async fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
 async fn nothing_is_launched_or_removed_while_cluster_api_is_unreachable_or_paused() {
     let mut rig = Rig::prepare(Setup { has_two_servers: true, ..Setup::default() }).await;
     let proxy = Proxy::to(&rig.planes[1].url).await;
-    let kubeconfig = rig.planes[1].kubeconfig_for("proxied", &proxy.url, &rig.planes[1].token).unwrap();
-    rig.apply([class(json!({})), pool("default", json!({})), deployment("old", 1, solitary())]).await;
+    let kubeconfig =
+        rig.planes[1].kubeconfig_for("proxied", &proxy.url, &rig.planes[1].token).unwrap();
+    rig.apply([class(json!({})), pool("default", json!({})), deployment("old", 1, solitary())])
+        .await;
     proxy.cut();
     rig.run(&[&format!("--cluster-api-kubeconfig={}", kubeconfig.display())]);
     rig.await_event("old", "FailedScheduling", "management API server is unreachable").await;
@@ -128,10 +159,15 @@ async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_t
     rig.cloud().conditions.concurrency = 10;
     rig.await_event("default-", "StartTimedOut", "not registered within 3s").await;
     rig.await_reason("NodePool", "default", "NodeRegistrationHealthy", "RegistrationFailed").await;
-    assert!(rig.await_reason(CLASS, "default", "NodesJoin", "LaunchesStopped").await.contains("demo-workers"));
+    assert!(
+        rig.await_reason(CLASS, "default", "NodesJoin", "LaunchesStopped")
+            .await
+            .contains("demo-workers")
+    );
     rig.await_event("web", "FailedScheduling", "one at a time is tried").await;
     until("a probe to fail", async || {
-        let failing = rig.get(CLASS, "default").await["status"]["learned"]["failingBlueprints"].take();
+        let failing =
+            rig.get(CLASS, "default").await["status"]["learned"]["failingBlueprints"].take();
         (failing[0]["strikes"] == 1).then_some(())
     })
     .await;
@@ -162,7 +198,10 @@ async fn only_the_lease_holder_acts_and_it_hands_over_on_shutdown() {
     rig.apply([deployment("web", 1, solitary())]).await;
     rig.await_running("web", 1).await;
     assert!(!rig.log().contains("did create") && !rig.log().contains("did patch"));
-    assert_eq!(rig.get("Lease", "default/karpenter-leader-election").await["spec"]["leaseTransitions"], 0);
+    assert_eq!(
+        rig.get("Lease", "default/karpenter-leader-election").await["spec"]["leaseTransitions"],
+        0
+    );
 
     terminate(first).await;
     rig.scale("web", 2).await;

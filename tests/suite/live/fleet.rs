@@ -26,12 +26,10 @@ fn enabled(value: Value) -> Value {
 fn lax_crds() -> Vec<Value> {
     let mut crds = crds_in(project("crds"));
     for version in crds.iter_mut().filter_map(|crd| crd.pointer_mut("/spec/versions/0")) {
-        version["schema"] =
-            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        version
-            .as_object_mut()
-            .unwrap()
-            .retain(|field, _| !["selectableFields", "additionalPrinterColumns"].contains(&field.as_str()));
+        version["schema"] = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        version.as_object_mut().unwrap().retain(|field, _| {
+            !["selectableFields", "additionalPrinterColumns"].contains(&field.as_str())
+        });
         version["subresources"] = json!({"status": {}});
     }
     crds
@@ -39,15 +37,20 @@ fn lax_crds() -> Vec<Value> {
 
 /// Clusters that hang, flood, are too large, cannot be reached, or have a kubeconfig that must not be used.
 async fn add_bad_clusters(manager: &Manager, plane: &Plane) -> [Gate; 2] {
-    let gates = [Gate::before(plane, |_| Fate::Hang).await, Gate::before(plane, |_| Fate::Flood).await];
+    let gates =
+        [Gate::before(plane, |_| Fate::Hang).await, Gate::before(plane, |_| Fate::Flood).await];
     plane.admin.install_crds(&crds_in(project("crds"))).await.unwrap();
     for at in 0..400 {
-        plane.admin.create(&json!({"kind": "Namespace", "metadata": {"name": format!("n{at}")}})).await.unwrap();
+        plane
+            .admin
+            .create(&json!({"kind": "Namespace", "metadata": {"name": format!("n{at}")}}))
+            .await
+            .unwrap();
     }
     let own: Value = serde_json::from_str(&read(plane.kubeconfig())).unwrap();
-    let as_user = |user| merged(own.clone(), json!({"users": [{"name": "local", "user": user}]})).to_string();
-    let plugin =
-        json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/touch", "args": [plane.file("ran")]});
+    let as_user =
+        |user| merged(own.clone(), json!({"users": [{"name": "local", "user": user}]})).to_string();
+    let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/touch", "args": [plane.file("ran")]});
     let kubeconfigs = [
         ("slow", read(gates[0].kubeconfig(plane))),
         ("flood", read(gates[1].kubeconfig(plane))),
@@ -98,7 +101,8 @@ async fn replicas_share_and_take_over(manager: &Manager, first: Replica, alpha: 
     let second = manager.replica(&["--install-crds"]);
     until("an even share", async || {
         let shares = [first.clusters().await, second.clusters().await];
-        (shares.iter().all(|share| share.len() == 1 && share[0].1) && shares[0] != shares[1]).then_some(())
+        (shares.iter().all(|share| share.len() == 1 && share[0].1) && shares[0] != shares[1])
+            .then_some(())
     })
     .await;
     let management = format!("--cluster-api-kubeconfig={}", manager.plane.kubeconfig().display());
@@ -108,7 +112,9 @@ async fn replicas_share_and_take_over(manager: &Manager, first: Replica, alpha: 
     drop((single, first));
     second.await_state("alpha", Some(true)).await;
     second.await_state("beta", Some(true)).await;
-    let replicas = async || manager.plane.admin.list("Lease", "karpenter.cluster.x-k8s.io/fleet").await.unwrap().len();
+    let replicas = async || {
+        manager.plane.admin.list("Lease", "karpenter.cluster.x-k8s.io/fleet").await.unwrap().len()
+    };
     until("the dead replica's Lease to go", async || (replicas().await == 1).then_some(())).await;
     second
 }
@@ -117,8 +123,11 @@ async fn replicas_share_and_take_over(manager: &Manager, first: Replica, alpha: 
 async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     let manager = Manager::start().await;
     let (management, lax) = (&manager.plane.admin, lax_crds());
-    let (alpha, beta, third) =
-        tokio::join!(Rig::join(management, "alpha", &[]), Rig::join(management, "beta", &lax), Plane::start());
+    let (alpha, beta, third) = tokio::join!(
+        Rig::join(management, "alpha", &[]),
+        Rig::join(management, "beta", &lax),
+        Plane::start()
+    );
     let third = third.unwrap();
     let _gates = add_bad_clusters(&manager, &third).await;
     rotate(&alpha, "none", "first").await;
@@ -133,7 +142,10 @@ async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     }
     assert!(replica.metrics().await.contains("karpenter_fleet_clusters 8\n"));
     rotate(&alpha, "first", "second").await;
-    tokio::join!(bad_clusters_are_named(&replica, &manager, &third), tenants::stay_apart(&beta, &alpha));
+    tokio::join!(
+        bad_clusters_are_named(&replica, &manager, &third),
+        tenants::stay_apart(&beta, &alpha)
+    );
     drop(third);
     tenants::keep_within_caps(&alpha).await;
 
@@ -150,11 +162,18 @@ async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     assert_eq!(alpha.names("Machine").await, machines);
 
     // As Cluster API does, the Cluster is held until its Machines are gone.
-    alpha.patch("Cluster", "alpha", json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}})).await;
+    alpha
+        .patch(
+            "Cluster",
+            "alpha",
+            json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}}),
+        )
+        .await;
     alpha.delete("Cluster", "alpha").await;
     alpha.await_event("web", "FailedScheduling", "is being deleted").await;
     for kind in ["Machine", "AzureMachine", "KubeadmConfig"] {
-        let own = async || management.list(kind, "cluster.x-k8s.io/cluster-name=alpha").await.unwrap();
+        let own =
+            async || management.list(kind, "cluster.x-k8s.io/cluster-name=alpha").await.unwrap();
         until("the Cluster's machines to go", async || own().await.is_empty().then_some(())).await;
     }
     alpha.patch("Cluster", "alpha", json!({"metadata": {"finalizers": null}})).await;

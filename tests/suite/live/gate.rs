@@ -35,18 +35,25 @@ fn cut() -> Response {
 
 /// Leases and events are not the engine's.
 pub fn is_write(request: &Parts) -> bool {
-    request.method != http::Method::GET && !["/leases", "/events"].iter().any(|it| request.uri.path().contains(it))
+    request.method != http::Method::GET
+        && !["/leases", "/events"].iter().any(|it| request.uri.path().contains(it))
 }
 
 impl Gate {
     /// What passes does so as the administrator.
-    pub async fn before(plane: &Plane, judge: impl Fn(&Parts) -> Fate + Clone + Send + Sync + 'static) -> Self {
+    pub async fn before(
+        plane: &Plane,
+        judge: impl Fn(&Parts) -> Fate + Clone + Send + Sync + 'static,
+    ) -> Self {
         let client = plane.admin.client.clone();
         let handle = move |request: Request| async move {
             let (mut parts, body) = request.into_parts();
-            let (fate, body) = (judge(&parts), to_bytes(body, usize::MAX).await.unwrap_or_default());
+            let (fate, body) =
+                (judge(&parts), to_bytes(body, usize::MAX).await.unwrap_or_default());
             parts.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            [header::AUTHORIZATION, header::HOST].iter().for_each(|name| _ = parts.headers.remove(name));
+            [header::AUTHORIZATION, header::HOST]
+                .iter()
+                .for_each(|name| _ = parts.headers.remove(name));
             let forward = client.send(http::Request::from_parts(parts, body.into()));
             match fate {
                 Fate::Pass => forward.await.map_or_else(|_| cut(), |answer| answer.map(Body::new)),
@@ -60,13 +67,16 @@ impl Gate {
                 }
                 Fate::Hang => std::future::pending().await,
                 Fate::Flood => {
-                    Body::from_stream(futures::stream::repeat(Ok::<_, String>(vec![b' '; 1 << 16]))).into_response()
+                    Body::from_stream(futures::stream::repeat(Ok::<_, String>(vec![b' '; 1 << 16])))
+                        .into_response()
                 }
             }
         };
-        let (listener, mut server) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
+        let (listener, mut server) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
         let url = format!("http://{}", listener.local_addr().unwrap());
-        server.spawn(async { axum::serve(listener, Router::new().fallback(handle)).await.unwrap() });
+        server
+            .spawn(async { axum::serve(listener, Router::new().fallback(handle)).await.unwrap() });
         Self { url, _server: server }
     }
 

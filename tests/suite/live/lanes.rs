@@ -33,7 +33,13 @@ pub fn size_of(claim: &Value) -> &str {
 
 impl<'a> Lane<'a> {
     /// Returns once its pods run.
-    pub async fn open(rig: &'a Rig, name: &'static str, spec: Value, replicas: u32, template: Value) -> Self {
+    pub async fn open(
+        rig: &'a Rig,
+        name: &'static str,
+        spec: Value,
+        replicas: u32,
+        template: Value,
+    ) -> Self {
         let any_age = json!({"metadata": {"annotations": {"karpenter.cluster.x-k8s.io/minimum-node-age": "0s"}}});
         let template = merged(
             template,
@@ -48,19 +54,32 @@ impl<'a> Lane<'a> {
     }
 
     pub async fn claims(&self) -> Vec<Value> {
-        self.rig.workload.list("NodeClaim", &format!("karpenter.sh/nodepool={}", self.name)).await.unwrap()
+        self.rig
+            .workload
+            .list("NodeClaim", &format!("karpenter.sh/nodepool={}", self.name))
+            .await
+            .unwrap()
     }
 
     /// Waits for `count` claims at rest, none of them among `old`. Meanwhile `check` sees each state.
-    pub async fn await_claims(&self, count: usize, old: &[Value], mut check: impl FnMut(&[Value])) -> Vec<Value> {
+    pub async fn await_claims(
+        &self,
+        count: usize,
+        old: &[Value],
+        mut check: impl FnMut(&[Value]),
+    ) -> Vec<Value> {
         let is_new = |claim: &Value| old.iter().all(|old| name(old) != name(claim));
         let is_at_rest = |claim: &Value| {
-            has_condition(claim, "Ready") && !is_deleting(claim) && !has_condition(claim, "DisruptionReason")
+            has_condition(claim, "Ready")
+                && !is_deleting(claim)
+                && !has_condition(claim, "DisruptionReason")
         };
         until(&format!("{count} new claims in {}", self.name), async || {
             let claims = self.claims().await;
             check(&claims);
-            Some(claims).filter(|all| all.len() == count && all.iter().all(|it| is_new(it) && is_at_rest(it)))
+            Some(claims).filter(|all| {
+                all.len() == count && all.iter().all(|it| is_new(it) && is_at_rest(it))
+            })
         })
         .await
     }
@@ -73,11 +92,13 @@ impl<'a> Lane<'a> {
     pub async fn await_replaced_first(&self, count: usize, old: &[Value]) -> Vec<Value> {
         self.await_claims(count, old, |claims| {
             for leaving in claims.iter().filter(|claim| is_deleting(claim)) {
-                let order: Value =
-                    serde_json::from_str(text(&leaving["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/move"]))
-                        .unwrap();
-                let is_up =
-                    |wanted: &Value| claims.iter().any(|it| *wanted == name(it) && has_condition(it, "Initialized"));
+                let order: Value = serde_json::from_str(text(
+                    &leaving["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/move"],
+                ))
+                .unwrap();
+                let is_up = |wanted: &Value| {
+                    claims.iter().any(|it| *wanted == name(it) && has_condition(it, "Initialized"))
+                };
                 assert!(
                     order["replacements"].as_array().unwrap().iter().all(is_up),
                     "{} drains too early",

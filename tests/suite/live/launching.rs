@@ -20,7 +20,10 @@ async fn a_self_managed_cluster_scales_up_and_down() {
     })
     .await;
     assert_eq!(
-        (&status["status"]["resources"]["cpu"], &condition(&status, "NodeRegistrationHealthy")["status"]),
+        (
+            &status["status"]["resources"]["cpu"],
+            &condition(&status, "NodeRegistrationHealthy")["status"]
+        ),
         (&json!("0"), &json!("True"))
     );
     assert!(!rig.log().contains("\"WARN\"") && !rig.log().contains("\"ERROR\""));
@@ -32,9 +35,11 @@ async fn a_v1beta1_cluster_on_another_server_scales_up_and_down() {
         .replace("v1beta2", "v1beta1")
         .replace("apiGroup", "apiVersion")
         .replace("k8s.io\n", "k8s.io/v1beta1\n");
-    let cluster =
-        documents(&old.replace("- name: cloud-provider\n              value: external", "cloud-provider: external"))
-            .unwrap();
+    let cluster = documents(&old.replace(
+        "- name: cloud-provider\n              value: external",
+        "cloud-provider: external",
+    ))
+    .unwrap();
     let mut rig = Rig::prepare(Setup {
         has_two_servers: true,
         provider_crds: stand_in_crds(Contract::V1Beta1),
@@ -44,8 +49,11 @@ async fn a_v1beta1_cluster_on_another_server_scales_up_and_down() {
     .await;
     rig.apply([class(json!({})), pool("default", json!({}))]).await;
     let plane = &rig.planes[1];
-    let flags =
-        [("url", &plane.url), ("token", &plane.token), ("certificate-authority-data", &plane.certificate_authority)];
+    let flags = [
+        ("url", &plane.url),
+        ("token", &plane.token),
+        ("certificate-authority-data", &plane.certificate_authority),
+    ];
     let flags = flags.map(|(flag, value)| format!("--cluster-api-{flag}={value}"));
     rig.run(&flags.each_ref().map(String::as_str));
     rig.scale_up_and_down().await;
@@ -76,21 +84,34 @@ async fn templates_labels_taints_and_kubelet_settings_reach_the_node() {
     rig.delete("Secret", "demo-workers-azure-json").await;
     rig.run(&[]);
 
-    let claims =
-        until("two claims", async || Some(rig.list("NodeClaim").await).filter(|claims| claims.len() == 2)).await;
+    let claims = until("two claims", async || {
+        Some(rig.list("NodeClaim").await).filter(|claims| claims.len() == 2)
+    })
+    .await;
     for claim in &claims {
         rig.await_reason("NodeClaim", &name(claim), "Initialized", "StartupTaintsExist").await;
-        let node = text(&rig.get("NodeClaim", &name(claim)).await["status"]["nodeName"]).to_string();
-        let secret = &rig.get("KubeadmConfig", &node).await["spec"]["files"][0]["contentFrom"]["secret"];
-        assert_eq!(*secret, json!({"name": format!("{node}-azure-json"), "key": "worker-node-azure.json"}));
+        let node =
+            text(&rig.get("NodeClaim", &name(claim)).await["status"]["nodeName"]).to_string();
+        let secret =
+            &rig.get("KubeadmConfig", &node).await["spec"]["files"][0]["contentFrom"]["secret"];
+        assert_eq!(
+            *secret,
+            json!({"name": format!("{node}-azure-json"), "key": "worker-node-azure.json"})
+        );
         assert_eq!(rig.get("Machine", &node).await["spec"]["version"], "v1.34.2");
         assert_eq!(rig.get("Node", &node).await["status"]["allocatable"]["pods"], "4");
-        rig.patch("Node", &node, json!({"spec": {"taints": [{"key": "own", "effect": "NoSchedule"}]}})).await;
+        rig.patch(
+            "Node",
+            &node,
+            json!({"spec": {"taints": [{"key": "own", "effect": "NoSchedule"}]}}),
+        )
+        .await;
     }
     rig.await_running("web", 6).await;
     rig.await_ready_claims(2).await;
     rig.apply([deployment("intolerant", 1, json!({}))]).await;
-    rig.await_event("intolerant", "FailedScheduling", "does not tolerate the taint own:NoSchedule").await;
+    rig.await_event("intolerant", "FailedScheduling", "does not tolerate the taint own:NoSchedule")
+        .await;
 }
 
 #[tokio::test]
@@ -107,7 +128,10 @@ async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
     .await;
     let claim = rig.await_ready_claims(1).await.remove(0);
     assert_eq!(
-        [&claim["status"]["capacity"]["cpu"], &claim["metadata"]["labels"]["topology.kubernetes.io/zone"]],
+        [
+            &claim["status"]["capacity"]["cpu"],
+            &claim["metadata"]["labels"]["topology.kubernetes.io/zone"]
+        ],
         ["8", "westeurope-3"]
     );
     rig.delete("NodeClaim", "mine").await;
@@ -117,8 +141,12 @@ async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
 #[tokio::test]
 async fn time_in_a_moving_queue_is_no_timeout() {
     let boot_time = Duration::from_secs(2)..Duration::from_secs(6);
-    let cloud =
-        Conditions { concurrency: 10, boot_time, node_lead: Duration::from_millis(1500), ..Conditions::default() };
+    let cloud = Conditions {
+        concurrency: 10,
+        boot_time,
+        node_lead: Duration::from_millis(1500),
+        ..Conditions::default()
+    };
     let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
     rig.apply([
         class(json!({"timeouts": {"launch": "20s"}})),
@@ -133,14 +161,24 @@ async fn time_in_a_moving_queue_is_no_timeout() {
     let claims = rig.await_ready_claims(200).await;
     let started = rig.cloud().started.clone();
     assert_eq!(
-        (started.len(), started.iter().collect::<BTreeSet<_>>().len(), rig.list("Machine").await.len()),
+        (
+            started.len(),
+            started.iter().collect::<BTreeSet<_>>().len(),
+            rig.list("Machine").await.len()
+        ),
         (200, 200, 200)
     );
     assert!(!rig.log().contains("deleting the claim"));
     let waited = |claim: &Value| {
-        let [created, launched] =
-            [&claim["metadata"]["creationTimestamp"], &condition(claim, "Launched")["lastTransitionTime"]];
-        text(launched).parse::<jiff::Timestamp>().unwrap().duration_since(text(created).parse().unwrap()).as_secs()
+        let [created, launched] = [
+            &claim["metadata"]["creationTimestamp"],
+            &condition(claim, "Launched")["lastTransitionTime"],
+        ];
+        text(launched)
+            .parse::<jiff::Timestamp>()
+            .unwrap()
+            .duration_since(text(created).parse().unwrap())
+            .as_secs()
     };
     assert!(claims.iter().map(waited).max() > Some(40), "the queue never outlasted the timeout");
 }
@@ -164,14 +202,22 @@ async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
     rig.await_running("web", 2).await;
     rig.scale("web", 6).await;
     let message = rig
-        .await_event("web", "FailedScheduling", "NodePool default: another node would exceed its limit on nodes")
+        .await_event(
+            "web",
+            "FailedScheduling",
+            "NodePool default: another node would exceed its limit on nodes",
+        )
         .await;
-    assert!(message.contains("NodePool foreign: its AKSNodeClass belongs to another provider"), "{message}");
+    assert!(
+        message.contains("NodePool foreign: its AKSNodeClass belongs to another provider"),
+        "{message}"
+    );
     let claims = rig.await_ready_claims(3).await;
     assert!(
         items(&claims[0]["spec"]["requirements"])
             .iter()
-            .any(|it| it["key"] == "node.kubernetes.io/instance-type" && items(&it["values"]).len() > 100)
+            .any(|it| it["key"] == "node.kubernetes.io/instance-type"
+                && items(&it["values"]).len() > 100)
     );
     assert_eq!(rig.get("NodePool", "foreign").await, untouched);
 }

@@ -34,20 +34,37 @@ impl Manager {
 
     pub fn replica(&self, flags: &[&str]) -> Replica {
         let [metrics_port] = free_ports().unwrap();
-        let own = [format!("--kubeconfig={}", self.kubeconfig.display()), format!("--metrics-port={metrics_port}")];
-        let usual =
-            ["run", "--fleet", &own[0], &own[1], "--health-probe-port=0", "--leader-election-namespace=karpenter-capi"];
+        let own = [
+            format!("--kubeconfig={}", self.kubeconfig.display()),
+            format!("--metrics-port={metrics_port}"),
+        ];
+        let usual = [
+            "run",
+            "--fleet",
+            &own[0],
+            &own[1],
+            "--health-probe-port=0",
+            "--leader-election-namespace=karpenter-capi",
+        ];
         let log = self.plane.file(&format!("{metrics_port}.log"));
-        Replica { process: Process::start(Path::new(PROGRAM), usual.iter().chain(flags), log).unwrap(), metrics_port }
+        Replica {
+            process: Process::start(Path::new(PROGRAM), usual.iter().chain(flags), log).unwrap(),
+            metrics_port,
+        }
     }
 }
 
 impl Drop for Manager {
     fn drop(&mut self) {
-        for log in crate::support::files_in(self.plane.file(""), "log").iter().filter(|_| std::thread::panicking()) {
+        for log in crate::support::files_in(self.plane.file(""), "log")
+            .iter()
+            .filter(|_| std::thread::panicking())
+        {
             if log.file_stem().unwrap().to_str().unwrap().parse::<u16>().is_ok() {
                 let log = read(log);
-                log.lines().skip(log.lines().count().saturating_sub(40)).for_each(|line| eprintln!("{line}"));
+                log.lines()
+                    .skip(log.lines().count().saturating_sub(40))
+                    .for_each(|line| eprintln!("{line}"));
             }
         }
     }
@@ -61,13 +78,19 @@ impl Replica {
     /// The names of its clusters, each with whether it is synced.
     pub async fn clusters(&self) -> Vec<(String, bool)> {
         let metrics = self.metrics().await;
-        let series =
-            metrics.lines().filter_map(|line| line.strip_prefix(r#"karpenter_cluster_state_synced{cluster="default/"#));
+        let series = metrics.lines().filter_map(|line| {
+            line.strip_prefix(r#"karpenter_cluster_state_synced{cluster="default/"#)
+        });
         series.map(|rest| (rest.split('"').next().unwrap().into(), rest.ends_with(" 1"))).collect()
     }
 
     pub async fn await_state(&self, cluster: &str, is_synced: Option<bool>) {
-        let state = async || self.clusters().await.iter().find(|(name, _)| name == cluster).map(|(_, state)| *state);
-        until(&format!("{cluster} to be {is_synced:?}"), async || (state().await == is_synced).then_some(())).await;
+        let state = async || {
+            self.clusters().await.iter().find(|(name, _)| name == cluster).map(|(_, state)| *state)
+        };
+        until(&format!("{cluster} to be {is_synced:?}"), async || {
+            (state().await == is_synced).then_some(())
+        })
+        .await;
     }
 }

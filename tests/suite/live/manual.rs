@@ -18,7 +18,8 @@ pub fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
 async fn watch_dry_run(shell: &Shell, before: &str, command: &str) {
     let mut command = shell.command(&format!("{before}exec {command}"));
     command.env("HEALTH_PROBE_PORT", "0").env("METRICS_PORT", "0").stderr(Stdio::inherit());
-    let mut child = command.stdout(File::create(shell.file("dry-run.log")).unwrap()).spawn().unwrap();
+    let mut child =
+        command.stdout(File::create(shell.file("dry-run.log")).unwrap()).spawn().unwrap();
     until("the dry run to decide", async || {
         assert_eq!(child.try_wait().unwrap(), None);
         read(shell.file("dry-run.log")).contains("would launch").then_some(())
@@ -38,10 +39,14 @@ pub async fn getting_started_works(rig: &Rig, shell: &Shell) {
         }
         println!("{block}{}", shell.run(&format!("{variables}{block}")).await);
         // Each block has a shell of its own.
-        let is_setting = |line: &&str| line.starts_with("export ") || line.starts_with("namespace=");
+        let is_setting =
+            |line: &&str| line.starts_with("export ") || line.starts_with("namespace=");
         variables.extend(block.lines().filter(is_setting).map(|line| format!("{line}\n")));
         if block.contains("helm install") {
-            assert!(rig.names("Machine").await.is_empty(), "a node was launched before the controller was installed");
+            assert!(
+                rig.names("Machine").await.is_empty(),
+                "a node was launched before the controller was installed"
+            );
             container = Some(Container::start(rig.planes.last().unwrap()).await);
         }
     }

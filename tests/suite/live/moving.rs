@@ -30,7 +30,8 @@ async fn move_objects(source: &Admin, target: &Admin) {
             let mut copy = merged(object, anew);
             if let Some(owner) = copy.pointer_mut("/metadata/ownerReferences/0") {
                 owner["uid"] =
-                    target.get(text(&owner["kind"]), text(&owner["name"])).await.unwrap().unwrap()["metadata"]["uid"]
+                    target.get(text(&owner["kind"]), text(&owner["name"])).await.unwrap().unwrap()
+                        ["metadata"]["uid"]
                         .take();
             }
             target.create(&copy).await.unwrap();
@@ -48,7 +49,9 @@ async fn move_objects(source: &Admin, target: &Admin) {
 async fn uninstall(rig: &Rig, manager: &Manager, manner: &'static str) -> Outcome {
     let flags = [("kubeconfig", &rig.planes[0]), ("cluster-api-kubeconfig", &manager.plane)];
     let flags = flags.map(|(flag, plane)| format!("--{flag}={}", plane.kubeconfig().display()));
-    tokio::task::spawn_blocking(move || run(&["uninstall", manner, &flags[0], &flags[1]], "")).await.unwrap()
+    tokio::task::spawn_blocking(move || run(&["uninstall", manner, &flags[0], &flags[1]], ""))
+        .await
+        .unwrap()
 }
 
 /// Each has a claim that is Ready and current, and no other VM was ever started.
@@ -62,16 +65,19 @@ async fn assert_managed(rig: &Rig, machines: &[String]) {
 
 #[tokio::test]
 async fn nodes_outlive_a_move_a_restore_and_an_uninstall_until_they_are_removed() {
-    let ((source, target), crds) = (tokio::join!(Manager::start(), Manager::start()), crds_in(project("crds")));
+    let ((source, target), crds) =
+        (tokio::join!(Manager::start(), Manager::start()), crds_in(project("crds")));
     let mut rig = Rig::join(&source.plane.admin, "demo", &crds).await;
     let (old, new) = (source.replica(&[]), target.replica(&["--namespace=default"]));
-    let own = [class(json!({})), pool("default", json!({"disruption": {"consolidateAfter": "Never"}}))];
+    let own =
+        [class(json!({})), pool("default", json!({"disruption": {"consolidateAfter": "Never"}}))];
     rig.apply(own.iter().cloned().chain([deployment("web", 1, solitary())])).await;
     let pod = rig.await_running("web", 1).await.remove(0);
     rig.await_ready_claims(1).await;
     let machines = rig.names("Machine").await;
 
-    let simulator = rig.simulator.take().unwrap().reconnect(&target.plane.admin, &rig.workload).await;
+    let simulator =
+        rig.simulator.take().unwrap().reconnect(&target.plane.admin, &rig.workload).await;
     rig.patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;
     move_objects(&source.plane.admin, &target.plane.admin).await;
     (rig.simulator, rig.management) = (simulator.ok(), target.plane.admin.clone());
@@ -110,7 +116,10 @@ async fn nodes_outlive_a_move_a_restore_and_an_uninstall_until_they_are_removed(
         rig.await_gone("CustomResourceDefinition", &name(crd)).await;
     }
     for node in rig.list("Node").await {
-        assert_eq!([&node["metadata"]["ownerReferences"], &node["metadata"]["finalizers"]], [&Value::Null; 2]);
+        assert_eq!(
+            [&node["metadata"]["ownerReferences"], &node["metadata"]["finalizers"]],
+            [&Value::Null; 2]
+        );
     }
     rig.workload.install_crds(&crds).await.unwrap();
     rig.apply(own).await;
@@ -118,23 +127,33 @@ async fn nodes_outlive_a_move_a_restore_and_an_uninstall_until_they_are_removed(
     assert_managed(&rig, &machines).await;
 
     rig.delete("ClusterAPINodeClass", "default").await;
-    rig.await_event("default", "WaitingOnNodeClaimTermination", "stays until NodeClaim default-").await;
+    rig.await_event("default", "WaitingOnNodeClaimTermination", "stays until NodeClaim default-")
+        .await;
     rig.patch(
         "Machine",
         &machines[0],
         json!({"metadata": {"finalizers": ["machine.cluster.x-k8s.io", "example.com/stuck"]}}),
     )
     .await;
-    rig.patch("NodePool", "default", json!({"spec": {"disruption": {"budgets": [{"nodes": "100%"}]}}})).await;
+    rig.patch(
+        "NodePool",
+        "default",
+        json!({"spec": {"disruption": {"budgets": [{"nodes": "100%"}]}}}),
+    )
+    .await;
     let unstick = async {
         let age = r#"karpenter_deletion_age_seconds{cluster="default/demo",kind="NodeClaim",name="default-"#;
         until("a deletion's age", async || again.metrics().await.contains(age).then_some(())).await;
-        let is_stuck =
-            async || rig.get("Machine", &machines[0]).await["metadata"]["finalizers"] == json!(["example.com/stuck"]);
+        let is_stuck = async || {
+            rig.get("Machine", &machines[0]).await["metadata"]["finalizers"]
+                == json!(["example.com/stuck"])
+        };
         until("only the finalizer to be left", async || is_stuck().await.then_some(())).await;
         rig.patch("Machine", &machines[0], json!({"metadata": {"finalizers": null}})).await;
     };
     tokio::join!(uninstall(&rig, &target, "--remove-nodes"), unstick).0.assert_exits(0, &[]);
     rig.await_nothing_left().await;
-    assert!(rig.list("NodePool").await.is_empty() && rig.list("ClusterAPINodeClass").await.is_empty());
+    assert!(
+        rig.list("NodePool").await.is_empty() && rig.list("ClusterAPINodeClass").await.is_empty()
+    );
 }

@@ -29,9 +29,11 @@ async fn ask(rig: &Rig, arguments: &[&str]) -> Outcome {
     let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
     let arguments: Vec<_> = arguments.iter().map(ToString::to_string).chain([kubeconfig]).collect();
     // The simulator shares this thread.
-    tokio::task::spawn_blocking(move || run(&arguments.iter().map(String::as_str).collect::<Vec<_>>(), ""))
-        .await
-        .unwrap()
+    tokio::task::spawn_blocking(move || {
+        run(&arguments.iter().map(String::as_str).collect::<Vec<_>>(), "")
+    })
+    .await
+    .unwrap()
 }
 
 async fn await_answer(rig: &Rig, arguments: &[&str], parts: &[&str]) {
@@ -55,26 +57,40 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
     let writes = Arc::new(Mutex::new(Vec::new()));
     let seen = writes.clone();
     let gate = Gate::before(&rig.planes[0], move |request| {
-        seen.lock().unwrap().extend((request.method != http::Method::GET).then(|| request.uri.to_string()));
+        seen.lock()
+            .unwrap()
+            .extend((request.method != http::Method::GET).then(|| request.uri.to_string()));
         Fate::Pass
     })
     .await;
     let kubeconfig = gate.kubeconfig(&rig.planes[0]);
     rig.apply([kubeconfig_secret("demo", &read(&kubeconfig))]).await;
-    rig.patch("Cluster", "demo", json!({"metadata": {"labels": {"karpenter.cluster.x-k8s.io/enabled": "true"}}})).await;
+    rig.patch(
+        "Cluster",
+        "demo",
+        json!({"metadata": {"labels": {"karpenter.cluster.x-k8s.io/enabled": "true"}}}),
+    )
+    .await;
     let mut exported = String::new();
     for mode in [&["--disable-cluster-state-observability"][..], &["--fleet", "--install-crds"]] {
         let [port] = free_ports().unwrap();
-        let own = [format!("--kubeconfig={}", kubeconfig.display()), format!("--metrics-port={port}")];
+        let own =
+            [format!("--kubeconfig={}", kubeconfig.display()), format!("--metrics-port={port}")];
         let usual = [&own[0], &own[1], "--dry-run", "--disable-leader-election=false"];
         let controller = rig.start_controller(&[], "dry", &[&usual, mode].concat());
         logged(&controller, &["would launch", SIZES[0]]).await;
-        let scrape = await_sum(port, "dry_run_nodes", &["action=\"launch\"", "nodepool=\"default\""], 2.0).await;
-        assert_eq!(sum(&scrape, "pods_state", &["cluster=\"default/demo\""]), mode.contains(&"--fleet").then_some(2.0));
+        let scrape =
+            await_sum(port, "dry_run_nodes", &["action=\"launch\"", "nodepool=\"default\""], 2.0)
+                .await;
+        assert_eq!(
+            sum(&scrape, "pods_state", &["cluster=\"default/demo\""]),
+            mode.contains(&"--fleet").then_some(2.0)
+        );
         exported += &scrape;
         terminate(controller).await;
     }
-    await_answer(rig, &["status", "--fleet"], &["default/demo", "Ready", "1 cluster at 0.000"]).await;
+    await_answer(rig, &["status", "--fleet"], &["default/demo", "Ready", "1 cluster at 0.000"])
+        .await;
     assert_eq!(*writes.lock().unwrap(), [""; 0]);
     exported
 }
@@ -82,45 +98,81 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
 #[tokio::test]
 async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
     let mut rig = Rig::prepare(Setup::default()).await;
-    rig.apply([class(json!({})), pool("default", sized(&SIZES, "on-demand")), deployment("web", 2, solitary())]).await;
+    rig.apply([
+        class(json!({})),
+        pool("default", sized(&SIZES, "on-demand")),
+        deployment("web", 2, solitary()),
+    ])
+    .await;
     let mut exported = dry_runs_decide_and_write_nothing(&rig).await;
     let pod = name(&rig.pods("web").await[0]);
-    await_answer(&rig, &["explain", "pod", &pod], &["The next round launches on-demand Standard_D2as_v5"]).await;
+    await_answer(
+        &rig,
+        &["explain", "pod", &pod],
+        &["The next round launches on-demand Standard_D2as_v5"],
+    )
+    .await;
     let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
-    let watch =
-        Process::start(Path::new(PROGRAM), ["status", "-w", "-ojson", &kubeconfig], rig.planes[0].file("watch"))
-            .unwrap();
+    let watch = Process::start(
+        Path::new(PROGRAM),
+        ["status", "-w", "-ojson", &kubeconfig],
+        rig.planes[0].file("watch"),
+    )
+    .unwrap();
 
-    rig.cloud().conditions.shortfalls = vec![Shortfall::Sku(SIZES[0].into()), Shortfall::Sku(SIZES[1].into())];
+    rig.cloud().conditions.shortfalls =
+        vec![Shortfall::Sku(SIZES[0].into()), Shortfall::Sku(SIZES[1].into())];
     let [port] = free_ports().unwrap();
     rig.run(&[&format!("--metrics-port={port}")]);
-    await_answer(&rig, &["explain", "pod", &pod], &["0  left after launches that failed lately", "SkuNotAvailable"])
+    await_answer(
+        &rig,
+        &["explain", "pod", &pod],
+        &["0  left after launches that failed lately", "SkuNotAvailable"],
+    )
+    .await;
+    await_answer(&rig, &["status"], &["RULED OUT", SIZES[1], "SkuNotAvailable", "2 pending pods"])
         .await;
-    await_answer(&rig, &["status"], &["RULED OUT", SIZES[1], "SkuNotAvailable", "2 pending pods"]).await;
     assert!(
-        sum(&fetch(port, "/metrics").await, "nodeclaims_launch_failures_total", &["error=\"SkuNotAvailable\""])
-            >= Some(2.0)
+        sum(
+            &fetch(port, "/metrics").await,
+            "nodeclaims_launch_failures_total",
+            &["error=\"SkuNotAvailable\""]
+        ) >= Some(2.0)
     );
 
     rig.cloud().conditions.boot_time = Duration::from_secs(8)..Duration::from_secs(9);
     rig.apply([pool("default", sized(&["Standard_D2s_v5"], "on-demand")), guard("web")]).await;
-    await_answer(&rig, &["explain", "pod", &pod], &["It waits for NodeClaim default-", "Machine demo-default-"]).await;
+    await_answer(
+        &rig,
+        &["explain", "pod", &pod],
+        &["It waits for NodeClaim default-", "Machine demo-default-"],
+    )
+    .await;
     rig.await_running("web", 2).await;
     let claim = rig.await_ready_claims(2).await.remove(0);
     let status = ask(&rig, &["status", "-ojson"]).await.json();
     let price: f64 =
-        text(&claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/price-per-hour"]).parse().unwrap();
+        text(&claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/price-per-hour"])
+            .parse()
+            .unwrap();
     assert_eq!(
         (items(&status["nodes"]).len(), &status["nodePools"][0]["pricePerHour"]),
         (2, &json!(2.0 * price)),
         "{status:#}"
     );
     await_sum(port, "nodepools_cost_total", &[], 2.0 * price).await;
-    await_sum(port, "pods_state", &["phase=\"Running\"", "instance_type=\"Standard_D2s_v5\""], 2.0).await;
+    await_sum(port, "pods_state", &["phase=\"Running\"", "instance_type=\"Standard_D2s_v5\""], 2.0)
+        .await;
     let agent = json!({"name": "agent", "image": "example.com/agent", "resources": {"limits": {"cpu": "100m"}}});
     let template = json!({"spec": {"template": {"spec": {"containers": [agent]}}}});
     rig.apply([merged(example("workload", "DaemonSet"), template)]).await;
-    await_sum(port, "nodes_total_daemon_limits", &["managed=\"true\"", "resource_type=\"cpu\""], 0.2).await;
+    await_sum(
+        port,
+        "nodes_total_daemon_limits",
+        &["managed=\"true\"", "resource_type=\"cpu\""],
+        0.2,
+    )
+    .await;
     await_answer(&rig, &["explain", "node", "control-plane"], &["did not launch it"]).await;
 
     rig.delete("NodeClaim", &name(&claim)).await;
@@ -132,22 +184,30 @@ async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
     )
     .await;
     let age = until("a deletion's age", async || {
-        Some(fetch(port, "/metrics").await).filter(|it| sum(it, "deletion_age_seconds", &[]).is_some())
+        Some(fetch(port, "/metrics").await)
+            .filter(|it| sum(it, "deletion_age_seconds", &[]).is_some())
     });
     let scrape = age.await.split_once("\r\n\r\n").unwrap().1.to_string();
     // Upstream's names break two of Prometheus's conventions.
     let (_, remarks) = promtool(&["check", "metrics"], &scrape).unwrap_or_default();
     assert!(
-        remarks.lines().all(|line| line.contains("\"_count\" suffix") || line.contains("\"_total\" suffix")),
+        remarks
+            .lines()
+            .all(|line| line.contains("\"_count\" suffix") || line.contains("\"_total\" suffix")),
         "{remarks}"
     );
     exported += &scrape;
-    ONLY_LIVE.iter().for_each(|name| assert!(sum(&exported, name, &[]).is_some(), "{name} is missing"));
+    ONLY_LIVE
+        .iter()
+        .for_each(|name| assert!(sum(&exported, name, &[]).is_some(), "{name} is missing"));
 
     let states: Vec<Value> = watch.log().lines().flat_map(serde_json::from_str).collect();
     assert!(states.windows(2).all(|pair| pair[0] != pair[1]));
     for list in ["ruledOut", "launches", "nodes", "disruptions"] {
-        assert!(states.iter().any(|state| !items(&state[list]).is_empty()), "--watch showed no {list}");
+        assert!(
+            states.iter().any(|state| !items(&state[list]).is_empty()),
+            "--watch showed no {list}"
+        );
     }
     rig.patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;
     let paused = ask(&rig, &["status"]).await;

@@ -39,7 +39,8 @@ async fn a_static_pool_outlives_the_deletion_of_our_crds_with_and_without_a_cont
     let (mut rig, crds) = (Rig::prepare(Setup::default()).await, crds_in(project("crds")));
     let spec = merged(sized(&["Standard_D2s_v5"], "on-demand"), json!({"replicas": 3}));
     let own = [class(json!({})), merged(pool("default", spec), json!({"spec": {"limits": null}}))];
-    rig.apply(own.iter().cloned().chain([deployment("web", 3, merged(solitary(), protected()))])).await;
+    rig.apply(own.iter().cloned().chain([deployment("web", 3, merged(solitary(), protected()))]))
+        .await;
     rig.run(&[&rig.as_service_account().await]);
     rig.await_ready_claims(3).await;
     let pods = rig.await_running("web", 3).await;
@@ -49,9 +50,13 @@ async fn a_static_pool_outlives_the_deletion_of_our_crds_with_and_without_a_cont
 
     terminate(rig.controller.take().unwrap()).await;
     delete_crds(&rig, &crds).await;
-    until("the claims to be deleted", async || rig.list("NodeClaim").await.iter().all(is_deleting).then_some(())).await;
+    until("the claims to be deleted", async || {
+        rig.list("NodeClaim").await.iter().all(is_deleting).then_some(())
+    })
+    .await;
     let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
-    let uninstall = tokio::task::spawn_blocking(move || run(&["uninstall", "--keep-nodes", &kubeconfig], ""));
+    let uninstall =
+        tokio::task::spawn_blocking(move || run(&["uninstall", "--keep-nodes", &kubeconfig], ""));
     uninstall.await.unwrap().assert_exits(0, &[]);
     assert_reinstalled(&mut rig, &crds, &own, &pods).await;
 }
@@ -62,7 +67,8 @@ async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
     for object in [class(json!({})), pool("default", json!({}))] {
         other.admin.apply(&object).await.unwrap();
     }
-    let (machines, lease) = (rig.list("Machine").await, rig.get("Lease", "demo-karpenter-capi").await);
+    let (machines, lease) =
+        (rig.list("Machine").await, rig.get("Lease", "demo-karpenter-capi").await);
     let flags = [
         format!("--kubeconfig={}", other.kubeconfig().display()),
         format!("--cluster-api-kubeconfig={}", rig.planes[0].kubeconfig().display()),
@@ -74,7 +80,10 @@ async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
         let ready = condition(&class, "Ready");
         (ready["reason"] == "WrongCluster" && text(&ready["message"]).contains(part)).then_some(())
     };
-    until("it to refuse the Machines", async || says("was not made for this workload cluster").await).await;
+    until("it to refuse the Machines", async || {
+        says("was not made for this workload cluster").await
+    })
+    .await;
     let annotations = json!({"cluster.x-k8s.io/cluster-name": "demo", "cluster.x-k8s.io/cluster-namespace": "staging"});
     other
         .admin
@@ -84,7 +93,10 @@ async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
         .await
         .unwrap();
     logged(&stranger, &["these Nodes belong to Cluster staging/demo"]).await;
-    assert_eq!((other.admin.list("NodeClaim", "").await.unwrap(), rig.list("Machine").await), (Vec::new(), machines));
+    assert_eq!(
+        (other.admin.list("NodeClaim", "").await.unwrap(), rig.list("Machine").await),
+        (Vec::new(), machines)
+    );
     assert_eq!(
         rig.get("Lease", "demo-karpenter-capi").await["spec"]["holderIdentity"],
         lease["spec"]["holderIdentity"]
@@ -95,17 +107,28 @@ async fn without_the_clusters_lease_it_only_says_why(rig: &mut Rig) {
     terminate(rig.controller.take().unwrap()).await;
     let account = rig.as_service_account().await;
     let granted = rig.get("Role", "karpenter-capi-management").await["rules"].take();
-    let rules: Vec<_> = items(&granted).iter().filter(|rule| rule["resources"] != json!(["leases"])).collect();
+    let rules: Vec<_> =
+        items(&granted).iter().filter(|rule| rule["resources"] != json!(["leases"])).collect();
     rig.patch("Role", "karpenter-capi-management", json!({"rules": rules})).await;
-    rig.patch("NodePool", "default", json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}})).await;
+    rig.patch(
+        "NodePool",
+        "default",
+        json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}}),
+    )
+    .await;
     rig.scale("web", 2).await;
     let before = (rig.list("NodeClaim").await, rig.list("Node").await, rig.list("NodePool").await);
     rig.run(&[&account]);
     assert!(
-        rig.await_reason("ClusterAPINodeClass", "default", "Ready", "LeaseNotHeld").await.contains("config/rbac.yaml")
+        rig.await_reason("ClusterAPINodeClass", "default", "Ready", "LeaseNotHeld")
+            .await
+            .contains("config/rbac.yaml")
     );
     rig.await_event("web-", "FailedScheduling", "Lease cannot be taken").await;
-    assert_eq!((rig.list("NodeClaim").await, rig.list("Node").await, rig.list("NodePool").await), before);
+    assert_eq!(
+        (rig.list("NodeClaim").await, rig.list("Node").await, rig.list("NodePool").await),
+        before
+    );
     rig.patch("Role", "karpenter-capi-management", json!({"rules": granted})).await;
     rig.await_running("web", 2).await;
 }

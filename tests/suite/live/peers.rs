@@ -29,8 +29,12 @@ impl Peers {
             skip("CAPI_MANAGERS is not set; see docs/testing.md");
             return None;
         };
-        let (reference, interfaces) = (reference_data()?, read("/proc/net/route").lines().count() - 1);
-        assert_eq!(interfaces, 0, "the managers listen on every interface; run this in a network namespace of its own");
+        let (reference, interfaces) =
+            (reference_data()?, read("/proc/net/route").lines().count() - 1);
+        assert_eq!(
+            interfaces, 0,
+            "the managers listen on every interface; run this in a network namespace of its own"
+        );
         let plane = Plane::start().await.unwrap();
         let admin = plane.admin.clone();
         admin.install_crds(&crds_in(project("crds"))).await.unwrap();
@@ -61,12 +65,17 @@ impl Peers {
                 json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec}),
             ])
             .await;
-        self.start_manager("capz", "capz-source/config", &["--leader-elect", "--leader-election-namespace=default"])
-            .await;
+        self.start_manager(
+            "capz",
+            "capz-source/config",
+            &["--leader-elect", "--leader-election-namespace=default"],
+        )
+        .await;
     }
 
     async fn start_manager(&mut self, program: &str, config: &str, flags: &[&str]) {
-        let ([webhook, health], plane, folder) = (free_ports().unwrap(), &self.rig.planes[0], &self.folder);
+        let ([webhook, health], plane, folder) =
+            (free_ports().unwrap(), &self.rig.planes[0], &self.folder);
         let client = |path: &str| json!({"url": format!("https://127.0.0.1:{webhook}{path}"), "caBundle": BASE64_STANDARD.encode(&plane.certificate_authority)});
         for crd in crds_in(format!("{folder}/{config}/crd/bases")) {
             let conversion = json!({"strategy": "Webhook", "webhook": {"clientConfig": client("/convert"), "conversionReviewVersions": ["v1"]}});
@@ -77,7 +86,9 @@ impl Peers {
             );
             plane.admin.apply(&crd).await.unwrap();
         }
-        for mut configuration in documents(&read(format!("{folder}/{config}/webhook/manifests.yaml"))).unwrap() {
+        for mut configuration in
+            documents(&read(format!("{folder}/{config}/webhook/manifests.yaml"))).unwrap()
+        {
             configuration["metadata"] = json!({"name": program});
             for hook in configuration["webhooks"].as_array_mut().unwrap() {
                 hook["clientConfig"] = client(text(&hook["clientConfig"]["service"]["path"]));
@@ -91,9 +102,12 @@ impl Peers {
             format!("--health-addr=127.0.0.1:{health}"),
             "--diagnostics-address=0".into(),
         ];
-        let (arguments, log) =
-            (usual.iter().map(String::as_str).chain(flags.iter().copied()), plane.file(&format!("{program}.log")));
-        let mut manager = Process::start(Path::new(&format!("{folder}/{program}")), arguments, log).unwrap();
+        let (arguments, log) = (
+            usual.iter().map(String::as_str).chain(flags.iter().copied()),
+            plane.file(&format!("{program}.log")),
+        );
+        let mut manager =
+            Process::start(Path::new(&format!("{folder}/{program}")), arguments, log).unwrap();
         until(program, async || {
             manager.check_running().unwrap();
             std::net::TcpStream::connect(("127.0.0.1", webhook)).ok()
@@ -107,20 +121,25 @@ impl Peers {
         rig.management.install_crds(crds).await.unwrap();
         rig.planes[0].start_controllers().await.unwrap();
         rig.planes[0].start_scheduler().await.unwrap();
-        rig.simulator = Some(Simulator::start(&rig.management, &rig.workload, cloud, Managers::Real).await.unwrap());
+        rig.simulator = Some(
+            Simulator::start(&rig.management, &rig.workload, cloud, Managers::Real).await.unwrap(),
+        );
     }
 
     /// What a control plane provider would have written.
     pub async fn give_credentials(&self, cluster: &str) {
         let plane = &self.rig.planes[0];
         let secret = |suffix: &str, data: Value| {
-            let metadata =
-                json!({"name": format!("{cluster}-{suffix}"), "labels": {"cluster.x-k8s.io/cluster-name": cluster}});
+            let metadata = json!({"name": format!("{cluster}-{suffix}"), "labels": {"cluster.x-k8s.io/cluster-name": cluster}});
             json!({"apiVersion": "v1", "kind": "Secret", "type": "cluster.x-k8s.io/secret", "metadata": metadata, "stringData": data})
         };
-        let authority = json!({"tls.crt": plane.certificate_authority, "tls.key": read(plane.file("tls.key"))});
+        let authority =
+            json!({"tls.crt": plane.certificate_authority, "tls.key": read(plane.file("tls.key"))});
         self.rig
-            .apply([secret("kubeconfig", json!({"value": read(plane.kubeconfig())})), secret("ca", authority)])
+            .apply([
+                secret("kubeconfig", json!({"value": read(plane.kubeconfig())})),
+                secret("ca", authority),
+            ])
             .await;
     }
 }

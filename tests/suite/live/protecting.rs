@@ -19,7 +19,10 @@ fn relabelled() -> Value {
 async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     rig.apply([json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "rationed"}, "value": 0})]).await;
     let template = merged(solitary(), json!({"spec": {"priorityClassName": "rationed"}}));
-    let spec = merged(sized(&[SMALL], "on-demand"), json!({"disruption": {"budgets": [{"nodes": "10%"}]}}));
+    let spec = merged(
+        sized(&[SMALL], "on-demand"),
+        json!({"disruption": {"budgets": [{"nodes": "10%"}]}}),
+    );
     let lane = Lane::open(rig, "rollout", spec, 3, template).await;
     let old = lane.settled(3).await;
     let scope = json!({"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["rationed"]}]});
@@ -28,12 +31,19 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
         .await;
     // The quota's own controller does not run here.
     rig.workload
-        .patch_status("ResourceQuota", "tight", json!({"hard": {"pods": "0"}, "used": {"pods": "3"}}))
+        .patch_status(
+            "ResourceQuota",
+            "tight",
+            json!({"hard": {"pods": "0"}, "used": {"pods": "3"}}),
+        )
         .await
         .unwrap();
     lane.edit_pool(relabelled()).await;
     let why = rig.await_reason("NodePool", "rollout", "RolloutHealthy", "EvictedPodsNotBack").await;
-    assert!(why.contains("Deployment default/rollout") && why.contains("ResourceQuota tight"), "{why}");
+    assert!(
+        why.contains("Deployment default/rollout") && why.contains("ResourceQuota tight"),
+        "{why}"
+    );
     rig.await_event("rollout", "DisruptionBlocked", "ResourceQuota tight").await;
     rig.await_running("rollout", 2).await;
     lane.settled(3).await;
@@ -41,7 +51,12 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     // Its ReplicaSet now wants fewer pods, but the Deployment does not.
     let strategy = json!({"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}});
     let template = json!({"metadata": {"annotations": {"release": "2"}}});
-    rig.patch("Deployment", "rollout", json!({"spec": {"strategy": strategy, "template": template}})).await;
+    rig.patch(
+        "Deployment",
+        "rollout",
+        json!({"spec": {"strategy": strategy, "template": template}}),
+    )
+    .await;
     until("the update to begin", async || {
         let sets = rig.workload.list("ReplicaSet", "app=rollout").await.unwrap();
         (sets.len() == 2 && sets.iter().any(|set| set["spec"]["replicas"] == 1)).then_some(())
@@ -62,10 +77,13 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
 }
 
 /// A lane whose one node has drifted and is far too large, once the pod that `deploy` makes runs on it.
-async fn tempted<'a>(rig: &'a Rig, name: &'static str, deploy: impl FnOnce(Value) -> Vec<Value>) -> (Lane<'a>, Value) {
+async fn tempted<'a>(
+    rig: &'a Rig,
+    name: &'static str,
+    deploy: impl FnOnce(Value) -> Vec<Value>,
+) -> (Lane<'a>, Value) {
     let lane = Lane { rig, name };
-    let template =
-        json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": name}, "terminationGracePeriodSeconds": 1}});
+    let template = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": name}, "terminationGracePeriodSeconds": 1}});
     rig.apply([pool(name, sized(&[LARGE], "on-demand"))]).await;
     rig.apply(deploy(deployment(name, 1, template)["spec"]["template"].take())).await;
     let pod = rig.await_running(name, 1).await.remove(0);
@@ -79,32 +97,62 @@ async fn assert_held_until_annotated(rig: &Rig, (lane, pod): (Lane<'_>, Value), 
     assert!(rig.await_event(node, "DisruptionBlocked", why).await.contains("to let it go"));
     assert!(is_running(&rig.get("Pod", &name(&pod)).await));
     assert_eq!(lane.claims().await.len(), 1);
-    rig.patch("Pod", &name(&pod), json!({"metadata": {"annotations": {SAFE_TO_EVICT: "true"}}})).await;
+    rig.patch("Pod", &name(&pod), json!({"metadata": {"annotations": {SAFE_TO_EVICT: "true"}}}))
+        .await;
     rig.await_gone("Machine", node).await;
 }
 
 async fn what_cannot_come_back_stays(rig: &Rig) {
-    let bare =
-        |template| vec![merged(template, json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "bare"}}))];
+    let bare = |template| {
+        vec![merged(
+            template,
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "bare"}}),
+        )]
+    };
     let job = |template| {
-        let spec =
-            json!({"backoffLimit": 0, "template": merged(template, json!({"spec": {"restartPolicy": "Never"}}))});
-        vec![json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": spec})]
+        let spec = json!({"backoffLimit": 0, "template": merged(template, json!({"spec": {"restartPolicy": "Never"}}))});
+        vec![
+            json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": spec}),
+        ]
     };
     let unsafe_to_evict = |template| {
-        vec![deployment("unsafe", 1, merged(template, json!({"metadata": {"annotations": {SAFE_TO_EVICT: "false"}}})))]
+        vec![deployment(
+            "unsafe",
+            1,
+            merged(template, json!({"metadata": {"annotations": {SAFE_TO_EVICT: "false"}}})),
+        )]
     };
     tokio::join!(
-        async { assert_held_until_annotated(rig, tempted(rig, "bare", bare).await, "has no controller").await },
-        async { assert_held_until_annotated(rig, tempted(rig, "job", job).await, "would fail Job default/job").await },
-        async { assert_held_until_annotated(rig, tempted(rig, "unsafe", unsafe_to_evict).await, "\"false\"").await },
+        async {
+            assert_held_until_annotated(rig, tempted(rig, "bare", bare).await, "has no controller")
+                .await
+        },
+        async {
+            assert_held_until_annotated(
+                rig,
+                tempted(rig, "job", job).await,
+                "would fail Job default/job",
+            )
+            .await
+        },
+        async {
+            assert_held_until_annotated(
+                rig,
+                tempted(rig, "unsafe", unsafe_to_evict).await,
+                "\"false\"",
+            )
+            .await
+        },
     );
 }
 
 async fn an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(rig: &Rig) {
     let lane = Lane { rig, name: "ordered" };
     let placement = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": "ordered"}}});
-    let set = merged(deployment("ordered", 2, merged(solitary(), placement)), json!({"kind": "StatefulSet"}));
+    let set = merged(
+        deployment("ordered", 2, merged(solitary(), placement)),
+        json!({"kind": "StatefulSet"}),
+    );
     rig.apply([pool("ordered", sized(&[SMALL], "on-demand")), set]).await;
     rig.await_running("ordered", 2).await;
     lane.settled(2).await;
@@ -122,7 +170,12 @@ async fn an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(rig
     .await;
     lane.edit_pool(relabelled()).await;
     let node = text(&second["spec"]["nodeName"]);
-    rig.await_event(node, "DisruptionBlocked", "while default/ordered-0 of its StatefulSet is not Ready").await;
+    rig.await_event(
+        node,
+        "DisruptionBlocked",
+        "while default/ordered-0 of its StatefulSet is not Ready",
+    )
+    .await;
     assert_eq!(rig.get("Pod", "ordered-1").await["metadata"]["uid"], second["metadata"]["uid"]);
     set_ready("True").await;
     rig.await_gone("Machine", node).await;
@@ -143,16 +196,19 @@ async fn a_budget_protects_a_pod_that_tolerates_everything(rig: &Rig) {
     assert_ne!(rig.await_running("tolerant", 1).await[0]["spec"]["nodeName"], node);
     let evicted = rig.events("Evicted").await;
     assert_eq!(
-        evicted.iter().filter(|event| text(&event["involvedObject"]["name"]).starts_with("tolerant-")).count(),
+        evicted
+            .iter()
+            .filter(|event| text(&event["involvedObject"]["name"]).starts_with("tolerant-"))
+            .count(),
         1
     );
 }
 
 async fn a_pod_that_was_shrunk_in_place_gets_room_for_its_successor(rig: &Rig) {
-    let container =
-        |cpu| json!([{"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}}]);
+    let container = |cpu| json!([{"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}}]);
     let sizes = sized(&[SMALL, "Standard_D4s_v5"], "on-demand");
-    let lane = Lane::open(rig, "shrunk", sizes, 1, json!({"spec": {"containers": container("3")}})).await;
+    let lane =
+        Lane::open(rig, "shrunk", sizes, 1, json!({"spec": {"containers": container("3")}})).await;
     let (old, mut pod) = (lane.settled(1).await, rig.pods("shrunk").await.remove(0));
     pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = "200m".into();
     pod["metadata"]["resourceVersion"].take();
@@ -207,7 +263,8 @@ async fn a_voluntary_removal_loses_no_workload() {
 }
 
 async fn set_ready(rig: &Rig, node: &str, status: &str) {
-    let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": jiff::Timestamp::now()});
+    let ready =
+        json!({"type": "Ready", "status": status, "lastTransitionTime": jiff::Timestamp::now()});
     rig.workload.patch_status("Node", node, json!({"conditions": [ready]})).await.unwrap();
 }
 
@@ -218,8 +275,16 @@ async fn a_draining_spot_node_outlasts_a_moment_of_not_being_ready(rig: &Rig) {
     rig.await_event(&node_of(&claim), "FailedDraining", "do-not-disrupt").await;
     set_ready(rig, &node_of(&claim), "Unknown").await;
     // Not being able to evict anything is the only thing that shows that the controller has looked.
-    rig.patch("Pod", &pod, json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "2h"}}})).await;
-    rig.workload.patch_status("Pod", &pod, json!({"startTime": jiff::Timestamp::now()})).await.unwrap();
+    rig.patch(
+        "Pod",
+        &pod,
+        json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "2h"}}}),
+    )
+    .await;
+    rig.workload
+        .patch_status("Pod", &pod, json!({"startTime": jiff::Timestamp::now()}))
+        .await
+        .unwrap();
     rig.await_event(&pod, "DoNotDisruptUntil", "").await;
     set_ready(rig, &node_of(&claim), "True").await;
     assert!(is_running(&rig.get("Pod", &pod).await));
@@ -227,14 +292,20 @@ async fn a_draining_spot_node_outlasts_a_moment_of_not_being_ready(rig: &Rig) {
 
 async fn a_node_without_our_finalizer_is_drained(rig: &mut Rig) {
     rig.apply([guard("unheld")]).await;
-    let claim = Lane::open(rig, "unheld", sized(&[SMALL], "on-demand"), 1, json!({})).await.settled(1).await.remove(0);
+    let claim = Lane::open(rig, "unheld", sized(&[SMALL], "on-demand"), 1, json!({}))
+        .await
+        .settled(1)
+        .await
+        .remove(0);
     let (node, pod) = (node_of(&claim), name(&rig.pods("unheld").await[0]));
     rig.controller = None;
     rig.patch("Node", &node, json!({"metadata": {"finalizers": null}})).await;
     rig.delete("NodeClaim", &name(&claim)).await;
     rig.run(&[]);
     rig.await_event(&node, "FailedDraining", "disruption budget").await;
-    assert!(is_running(&rig.get("Pod", &pod).await) && !is_deleting(&rig.get("Machine", &node).await));
+    assert!(
+        is_running(&rig.get("Pod", &pod).await) && !is_deleting(&rig.get("Machine", &node).await)
+    );
     rig.delete("PodDisruptionBudget", "unheld").await;
     rig.await_event(&pod, "Evicted", &node).await;
     rig.await_gone("Node", &node).await;
@@ -242,11 +313,16 @@ async fn a_node_without_our_finalizer_is_drained(rig: &mut Rig) {
 
 async fn a_grace_period_does_not_run_during_a_pause(rig: &Rig) {
     const DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
-    let spec = merged(sized(&[SMALL], "on-demand"), json!({"template": {"spec": {"terminationGracePeriod": "20s"}}}));
+    let spec = merged(
+        sized(&[SMALL], "on-demand"),
+        json!({"template": {"spec": {"terminationGracePeriod": "20s"}}}),
+    );
     let claim = name(&Lane::open(rig, "paused", spec, 1, protected()).await.settled(1).await[0]);
     let pod = name(&rig.pods("paused").await[0]);
     rig.delete("NodeClaim", &claim).await;
-    let deadline = async || text(&rig.get("NodeClaim", &claim).await["metadata"]["annotations"][DEADLINE]).parse().ok();
+    let deadline = async || {
+        text(&rig.get("NodeClaim", &claim).await["metadata"]["annotations"][DEADLINE]).parse().ok()
+    };
     let first: jiff::Timestamp = until("a deadline", async || deadline().await).await;
     rig.patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;
     rig.await_reason("NodeClaim", &claim, "GracePeriodPaused", "ClusterPaused").await;
@@ -278,12 +354,17 @@ async fn a_partition_costs_no_vm_and_tolerations_start_again_after_it() {
     }
     for claim in &claims {
         let lost = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": LONG_AGO});
-        rig.workload.patch_status("Node", &node_of(claim), json!({"conditions": [lost]})).await.unwrap();
+        rig.workload
+            .patch_status("Node", &node_of(claim), json!({"conditions": [lost]}))
+            .await
+            .unwrap();
     }
-    let shutdown = json!({"key": "node.cloudprovider.kubernetes.io/shutdown", "effect": "NoSchedule"});
+    let shutdown =
+        json!({"key": "node.cloudprovider.kubernetes.io/shutdown", "effect": "NoSchedule"});
     rig.patch("Node", &node_of(&claims[0]), json!({"spec": {"taints": [shutdown]}})).await;
     for claim in &claims {
-        rig.await_event(&node_of(claim), "NodeRepairBlocked", "3 of the 4 nodes of the cluster").await;
+        rig.await_event(&node_of(claim), "NodeRepairBlocked", "3 of the 4 nodes of the cluster")
+            .await;
     }
     rig.patch("Node", &node_of(&claims[0]), json!({"spec": {"taints": null}})).await;
     for claim in &claims[..2] {
@@ -292,8 +373,13 @@ async fn a_partition_costs_no_vm_and_tolerations_start_again_after_it() {
     rig.await_reason("NodeClaim", &name(&claims[2]), "RepairDeferred", "Resumed").await;
     assert!(!rig.list("NodeClaim").await.iter().any(is_deleting));
 
-    let repair = json!({"conditions": [{"type": "Ready", "status": "Unknown", "toleration": "5s"}]});
+    let repair =
+        json!({"conditions": [{"type": "Ready", "status": "Unknown", "toleration": "5s"}]});
     rig.apply([class(json!({"repair": repair}))]).await;
     rig.await_gone("Machine", &node_of(&claims[2])).await;
-    assert_eq!(rig.events("DisruptionTerminating").await.len(), 2, "one on the claim, and one on its Node");
+    assert_eq!(
+        rig.events("DisruptionTerminating").await.len(),
+        2,
+        "one on the claim, and one on its Node"
+    );
 }

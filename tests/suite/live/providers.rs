@@ -24,12 +24,25 @@ fn setup() -> Setup {
     let mut provider_crds = stage::stand_in_crds(Contract::V1Beta2);
     provider_crds.retain(|crd| crd["spec"]["group"] == "cluster.x-k8s.io");
     for suffix in ["", "Template"] {
-        provider_crds.push(stand_in_crd("infrastructure.cluster.x-k8s.io", "v1beta2", &format!("AWSMachine{suffix}")));
-        provider_crds.push(stand_in_crd("bootstrap.cluster.x-k8s.io", "v1", &format!("AcmeConfig{suffix}")));
+        provider_crds.push(stand_in_crd(
+            "infrastructure.cluster.x-k8s.io",
+            "v1beta2",
+            &format!("AWSMachine{suffix}"),
+        ));
+        provider_crds.push(stand_in_crd(
+            "bootstrap.cluster.x-k8s.io",
+            "v1",
+            &format!("AcmeConfig{suffix}"),
+        ));
     }
-    let size = json!({"name": "m5.xlarge", "capacity": {"cpu": 4, "memory": "15Gi"}, "offerings": []});
+    let size =
+        json!({"name": "m5.xlarge", "capacity": {"cpu": 4, "memory": "15Gi"}, "offerings": []});
     let kinds = Kinds { machine: "AWSMachine", config: "AcmeConfig" };
-    let cloud = Conditions { kinds, sizes: vec![serde_json::from_value(size).unwrap()], ..Conditions::default() };
+    let cloud = Conditions {
+        kinds,
+        sizes: vec![serde_json::from_value(size).unwrap()],
+        ..Conditions::default()
+    };
     Setup { provider_crds, cluster: provider.objects(), cloud, ..Setup::default() }
 }
 
@@ -45,11 +58,10 @@ async fn inherit(rig: &Rig, name: &str, annotations: Value) {
         .create(&json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec}))
         .await
         .unwrap();
-    let holds = |aspect| json!({"type": aspect, "status": "True", "reason": aspect, "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    let holds = |type_| json!({"type": type_, "status": "True", "reason": type_, "lastTransitionTime": "2020-01-01T00:00:00Z"});
     let status = json!({"providerID": id, "nodeName": name, "conditions": (["Launched", "Registered", "Initialized"].map(holds))});
     rig.workload.patch_status("NodeClaim", name, status).await.unwrap();
-    let owner =
-        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": name, "uid": claim["metadata"]["uid"]});
+    let owner = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": name, "uid": claim["metadata"]["uid"]});
     let node = json!({
         "apiVersion": "v1", "kind": "Node", "spec": {"providerID": id},
         "metadata": {"name": name, "labels": labels, "finalizers": finalizers, "ownerReferences": [owner]},
@@ -80,7 +92,12 @@ async fn the_go_providers_manifests_carry_over_and_its_nodes_are_only_ever_let_g
     let old = name(&rig.await_running("old", 1).await[0]);
     rig.await_event("default", "BlueprintWarning", "AcmeConfig").await;
 
-    rig.apply([deployment("web", 3, merged(solitary(), json!({"spec": {"nodeSelector": {"team": "a"}}})))]).await;
+    rig.apply([deployment(
+        "web",
+        3,
+        merged(solitary(), json!({"spec": {"nodeSelector": {"team": "a"}}})),
+    )])
+    .await;
     rig.await_event("web", "FailedScheduling", "max-size annotation of my-cluster-md-0").await;
     rig.scale("web", 2).await;
     for pod in rig.await_running("web", 2).await {
@@ -89,8 +106,10 @@ async fn the_go_providers_manifests_carry_over_and_its_nodes_are_only_ever_let_g
         assert_eq!(rig.get("AWSMachine", node).await["spec"]["instanceType"], "m5.xlarge");
     }
     rig.scale("web", 0).await;
-    until("our own nodes to go", async || (rig.list("NodeClaim").await.len() == 2).then_some(())).await;
-    let inherited = rig.workload.list("NodeClaim", "karpenter.cluster.x-k8s.io/inherited").await.unwrap();
+    until("our own nodes to go", async || (rig.list("NodeClaim").await.len() == 2).then_some(()))
+        .await;
+    let inherited =
+        rig.workload.list("NodeClaim", "karpenter.cluster.x-k8s.io/inherited").await.unwrap();
     assert!(inherited.len() == 2 && !inherited.iter().any(is_deleting));
 
     // The migration, in either order: the claim is deleted, or its MachineSet shrinks.
@@ -102,7 +121,11 @@ async fn the_go_providers_manifests_carry_over_and_its_nodes_are_only_ever_let_g
     rig.await_gone("NodeClaim", "empty").await;
     let node = rig.get("Node", "busy").await;
     assert_eq!(
-        [&node["metadata"]["ownerReferences"], &node["metadata"]["finalizers"], &node["spec"]["taints"]],
+        [
+            &node["metadata"]["ownerReferences"],
+            &node["metadata"]["finalizers"],
+            &node["spec"]["taints"]
+        ],
         [&Value::Null; 3]
     );
     assert!(

@@ -16,16 +16,22 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(url: &str) -> Self {
-        let (target, listener) =
-            (url.trim_start_matches("https://").to_string(), TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let (url, connections) =
-            (format!("https://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(Some(JoinSet::new()))));
+        let (target, listener) = (
+            url.trim_start_matches("https://").to_string(),
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        );
+        let (url, connections) = (
+            format!("https://{}", listener.local_addr().unwrap()),
+            Arc::new(Mutex::new(Some(JoinSet::new()))),
+        );
         let (mut tasks, shared) = (JoinSet::new(), connections.clone());
         tasks.spawn(async move {
             while let Ok((mut client, _)) = listener.accept().await {
                 let mut server = TcpStream::connect(&target).await.unwrap();
                 if let Some(open) = shared.lock().unwrap().as_mut() {
-                    open.spawn(async move { _ = tokio::io::copy_bidirectional(&mut client, &mut server).await });
+                    open.spawn(async move {
+                        _ = tokio::io::copy_bidirectional(&mut client, &mut server).await
+                    });
                 }
             }
         });

@@ -18,7 +18,9 @@ async fn seed(rig: &Rig, cluster: Vec<Value>) {
         let change = match text(&object["kind"]) {
             "KubeadmControlPlane" => continue,
             "Cluster" => json!({"controlPlaneRef": null}),
-            "AzureCluster" => json!({"controlPlaneEndpoint": {"host": "example.com", "port": 6443}}),
+            "AzureCluster" => {
+                json!({"controlPlaneEndpoint": {"host": "example.com", "port": 6443}})
+            }
             "MachineDeployment" => json!({"replicas": 0}),
             _ => json!({}),
         };
@@ -32,11 +34,11 @@ async fn seed(rig: &Rig, cluster: Vec<Value>) {
 
     let (id, infrastructure) = ("azure:///control-plane", "infrastructure.cluster.x-k8s.io");
     let metadata = json!({"name": "control-plane", "labels": merged(labels.clone(), json!({"cluster.x-k8s.io/control-plane": ""}))});
-    let reference = json!({"apiGroup": infrastructure, "kind": "AzureMachine", "name": "control-plane"});
+    let reference =
+        json!({"apiGroup": infrastructure, "kind": "AzureMachine", "name": "control-plane"});
     let machine = json!({"clusterName": CLUSTER, "version": "v1.34.1", "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": reference});
     let vm = json!({"vmSize": "Standard_D2s_v3", "osDisk": {"osType": "Linux"}, "providerID": id});
-    let node =
-        json!({"providerID": id, "taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]});
+    let node = json!({"providerID": id, "taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]});
     let objects = [
         (format!("{infrastructure}/v1beta1"), "AzureMachine", vm),
         ("cluster.x-k8s.io/v1beta2".into(), "Machine", machine),
@@ -48,7 +50,10 @@ async fn seed(rig: &Rig, cluster: Vec<Value>) {
         ),
     )
     .await;
-    rig.management.patch_status("AzureMachine", "control-plane", json!({"ready": true})).await.unwrap();
+    rig.management
+        .patch_status("AzureMachine", "control-plane", json!({"ready": true}))
+        .await
+        .unwrap();
 }
 
 /// Everything about a running node that the controller reads and that Cluster API wrote.
@@ -86,8 +91,12 @@ async fn observe(rig: &Rig) -> Value {
 async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
     let Some(mut peers) = Peers::start().await else { return };
     let (setup, pool) = capz(&peers.reference, "default");
-    let of_azure: Vec<_> =
-        setup.provider_crds.iter().filter(|crd| crd["spec"]["group"] == INFRASTRUCTURE).cloned().collect();
+    let of_azure: Vec<_> = setup
+        .provider_crds
+        .iter()
+        .filter(|crd| crd["spec"]["group"] == INFRASTRUCTURE)
+        .cloned()
+        .collect();
     peers.start_cloud(&of_azure, Conditions::default()).await;
     peers.give_credentials(CLUSTER).await;
     let real = &mut peers.rig;
@@ -111,22 +120,31 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
     let mut objects = documents(&read(&path)).unwrap();
     objects.sort_by_key(|object| (object["kind"] == "Cluster", object["kind"] == "ClusterClass"));
     let foreign = objects.iter().filter(|it| {
-        ["infrastructure.", "controlplane."].iter().any(|group| text(&it["apiVersion"]).starts_with(group))
+        ["infrastructure.", "controlplane."]
+            .iter()
+            .any(|group| text(&it["apiVersion"]).starts_with(group))
     });
     let crds = foreign.flat_map(|object| {
-        let ((group, version), kind) = (text(&object["apiVersion"]).split_once('/').unwrap(), text(&object["kind"]));
+        let ((group, version), kind) =
+            (text(&object["apiVersion"]).split_once('/').unwrap(), text(&object["kind"]));
         [kind, kind.trim_end_matches("Template")].map(|kind| stand_in_crd(group, version, kind))
     });
     let size = json!({"name": "default", "capacity": {"cpu": 4, "memory": "8Gi"}, "offerings": []});
-    let cloud = Conditions { kinds, sizes: vec![serde_json::from_value(size).unwrap()], ..Conditions::default() };
+    let cloud = Conditions {
+        kinds,
+        sizes: vec![serde_json::from_value(size).unwrap()],
+        ..Conditions::default()
+    };
     peers.start_cloud(&crds.collect::<Vec<_>>(), cloud).await;
     peers.give_credentials(file).await;
     let rig = &mut peers.rig;
-    for group in
-        objects.last_mut().unwrap()["spec"]["topology"]["workers"]["machineDeployments"].as_array_mut().unwrap()
+    for group in objects.last_mut().unwrap()["spec"]["topology"]["workers"]["machineDeployments"]
+        .as_array_mut()
+        .unwrap()
     {
         let annotations = json!({"capacity.cluster-autoscaler.kubernetes.io/cpu": "4", "capacity.cluster-autoscaler.kubernetes.io/memory": "8Gi"});
-        *group = merged(group.take(), json!({"replicas": 0, "metadata": {"annotations": annotations}}));
+        *group =
+            merged(group.take(), json!({"replicas": 0, "metadata": {"annotations": annotations}}));
     }
     for object in &objects {
         until(&format!("{} to be accepted", object["kind"]), async || {
@@ -146,7 +164,11 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
     )
     .await;
     rig.management
-        .patch_status(&infrastructure, &cluster, json!({"ready": true, "failureDomains": {"1": {}}}))
+        .patch_status(
+            &infrastructure,
+            &cluster,
+            json!({"ready": true, "failureDomains": {"1": {}}}),
+        )
         .await
         .unwrap();
     let replicas = rig.get("KubeadmControlPlane", &control_plane).await["spec"]["replicas"].take();
@@ -157,7 +179,11 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
     rig.management.patch_status("KubeadmControlPlane", &control_plane, status).await.unwrap();
 
     rig.workload
-        .apply_yaml(&run(&["init", "-f", &path], "").stdout.replace("consolidateAfter: 1m", "consolidateAfter: 0s"))
+        .apply_yaml(
+            &run(&["init", "-f", &path], "")
+                .stdout
+                .replace("consolidateAfter: 1m", "consolidateAfter: 0s"),
+        )
         .await
         .unwrap();
     rig.run(&[]);
@@ -166,17 +192,21 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
     let old = lane.settled(1).await;
     rig.await_running("web", 1).await;
 
-    let template_of =
-        async || rig.list("MachineDeployment").await[0]["spec"]["template"]["spec"]["infrastructureRef"]["name"].take();
-    let (before, mut class) =
-        (template_of().await, objects.iter().find(|it| it["kind"] == "ClusterClass").unwrap().clone());
+    let template_of = async || {
+        rig.list("MachineDeployment").await[0]["spec"]["template"]["spec"]["infrastructureRef"]["name"].take()
+    };
+    let (before, mut class) = (
+        template_of().await,
+        objects.iter().find(|it| it["kind"] == "ClusterClass").unwrap().clone(),
+    );
     let worker = &mut class["spec"]["workers"]["machineDeployments"][0];
     let pointer = ["/infrastructure/templateRef/name", "/template/infrastructure/ref/name"]
         .into_iter()
         .find(|it| worker.pointer(it).is_some());
     let used = std::mem::replace(worker.pointer_mut(pointer.unwrap()).unwrap(), "changed".into());
-    let template =
-        objects.iter().find(|it| it["kind"] == format!("{}Template", kinds.machine) && it["metadata"]["name"] == used);
+    let template = objects.iter().find(|it| {
+        it["kind"] == format!("{}Template", kinds.machine) && it["metadata"]["name"] == used
+    });
     rig.apply([
         merged(
             template.unwrap().clone(),
@@ -198,13 +228,27 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
 
 #[tokio::test]
 async fn capzs_cluster_class_is_followed_through_a_rotation() {
-    rotate("capz-topology", "Azure", Kinds::AZURE, json!({"osDisk": {"diskSizeGB": 77}}), "osDisk.diskSizeGB").await;
+    rotate(
+        "capz-topology",
+        "Azure",
+        Kinds::AZURE,
+        json!({"osDisk": {"diskSizeGB": 77}}),
+        "osDisk.diskSizeGB",
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn dockers_cluster_class_is_followed_through_a_rotation() {
     let kinds = Kinds { machine: "DevMachine", ..Kinds::AZURE };
-    rotate("capd-topology", "Dev", kinds, json!({"backend": {"docker": {"bootstrapTimeout": "9m"}}}), "backend").await;
+    rotate(
+        "capd-topology",
+        "Dev",
+        kinds,
+        json!({"backend": {"docker": {"bootstrapTimeout": "9m"}}}),
+        "backend",
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -220,7 +264,8 @@ async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
     server.install_crds(&stand_ins).await.unwrap();
     let admit = async |object: &Value| {
         let version = format!("/{}/", text(&object["apiVersion"]).rsplit('/').next().unwrap());
-        let path = server.path(text(&object["kind"]), "").await.unwrap().replace("/v1beta2/", &version);
+        let path =
+            server.path(text(&object["kind"]), "").await.unwrap().replace("/v1beta2/", &version);
         server
             .send(http::Method::POST, &format!("{path}?dryRun=All&fieldValidation=Strict"), object)
             .await
@@ -230,20 +275,21 @@ async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
     let reserved = json!([{"id": group, "instanceType": "Standard_D8ds_v5", "zone": "westeurope-1", "count": 1}]);
     let mut admitted = 0;
     for file in files_in(format!("{}/upstream/clusters", peers.reference), "yaml") {
-        let (flavor, mut objects) = (file.file_stem().unwrap().to_str().unwrap(), documents(&read(&file)).unwrap());
+        let (flavor, mut objects) =
+            (file.file_stem().unwrap().to_str().unwrap(), documents(&read(&file)).unwrap());
         if !objects.iter().any(|object| object["kind"] == "AzureCluster") {
             continue;
         }
         // Templates are cloned as they are stored, with what the webhooks have filled in.
-        for object in objects
-            .iter_mut()
-            .filter(|it| ["Cluster", "AzureCluster", "AzureMachineTemplate"].contains(&text(&it["kind"])))
-        {
+        for object in objects.iter_mut().filter(|it| {
+            ["Cluster", "AzureCluster", "AzureMachineTemplate"].contains(&text(&it["kind"]))
+        }) {
             *object = server.apply(object).await.unwrap();
         }
         let cluster = json!(objects).to_string();
         let pair = read(project("examples/providers/azure.yaml")).replace("my-cluster", flavor);
-        let pair = pair.replace("  images:", &format!("  capacityReservations: {reserved}\n  images:"));
+        let pair =
+            pair.replace("  images:", &format!("  capacityReservations: {reserved}\n  images:"));
         let launches = [
             ("D8ds_v5", "on-demand"),
             ("D8ds_v5", "spot"),
@@ -268,9 +314,14 @@ async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
             ];
             let list = run(&flags, format!("---\n{cluster}\n---\n{pair}")).json();
             for object in items(&list["items"]).iter().filter(|it| it["kind"] != "KThreesConfig") {
-                admit(object).await.unwrap_or_else(|error| panic!("{flavor}, {size}, {capacity_type}: {error}"));
+                admit(object)
+                    .await
+                    .unwrap_or_else(|error| panic!("{flavor}, {size}, {capacity_type}: {error}"));
             }
-            let broken = merged(list["items"][1].clone(), json!({"spec": {"osDisk": {"diskSizeGB": 99999}}}));
+            let broken = merged(
+                list["items"][1].clone(),
+                json!({"spec": {"osDisk": {"diskSizeGB": 99999}}}),
+            );
             assert!(admit(&broken).await.unwrap_err().contains("admission webhook"));
             admitted += 1;
         }

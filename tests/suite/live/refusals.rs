@@ -11,7 +11,10 @@ use crate::support::{read, skip, text};
 const STRACE: &str = "/usr/bin/strace";
 
 fn cloud() -> Conditions {
-    let in_zone = |zone: &str| Shortfall::Allocation { size: "Standard_F2s_v2".into(), zone: Some(zone.into()) };
+    let in_zone = |zone: &str| Shortfall::Allocation {
+        size: "Standard_F2s_v2".into(),
+        zone: Some(zone.into()),
+    };
     let shortfalls = vec![
         Shortfall::FamilyQuota { family: "standardDASv5Family".into(), limit: 4 },
         in_zone("1"),
@@ -21,12 +24,20 @@ fn cloud() -> Conditions {
         Shortfall::Sku("Standard_E2s_v4".into()),
     ];
     let short = json!({"name": "Standard_D4s_v4", "capacity": {"cpu": 4, "memory": "12Gi"}, "offerings": []});
-    Conditions { shortfalls, sizes: vec![serde_json::from_value(short).unwrap()], ..Conditions::default() }
+    Conditions {
+        shortfalls,
+        sizes: vec![serde_json::from_value(short).unwrap()],
+        ..Conditions::default()
+    }
 }
 
 async fn labels(lane: &Lane<'_>, count: usize, key: &str) -> Vec<String> {
-    let mut values: Vec<_> =
-        lane.settled(count).await.iter().map(|it| text(&it["metadata"]["labels"][key]).to_string()).collect();
+    let mut values: Vec<_> = lane
+        .settled(count)
+        .await
+        .iter()
+        .map(|it| text(&it["metadata"]["labels"][key]).to_string())
+        .collect();
     values.sort();
     values
 }
@@ -40,24 +51,42 @@ async fn a_family_quota_is_used_up_and_the_rest_goes_to_another_family(rig: &Rig
         (labels(&lane, 6, "node.kubernetes.io/instance-type").await == expected).then_some(())
     })
     .await;
-    rig.await_event("quota-", "FailedScheduling", "exceeding approved standardDASv5Family Cores quota").await;
+    rig.await_event(
+        "quota-",
+        "FailedScheduling",
+        "exceeding approved standardDASv5Family Cores quota",
+    )
+    .await;
 }
 
 async fn a_stock_out_leaves_the_other_zones(rig: &Rig) {
-    let lane = Lane::open(rig, "zones", sized(&["Standard_F2s_v2"], "on-demand"), 4, solitary()).await;
+    let lane =
+        Lane::open(rig, "zones", sized(&["Standard_F2s_v2"], "on-demand"), 4, solitary()).await;
     assert_eq!(labels(&lane, 4, "topology.kubernetes.io/zone").await, ["westeurope-3"; 4]);
 }
 
 async fn spot_falls_back_to_on_demand(rig: &Rig) {
     let requirements = [requiring("node.kubernetes.io/instance-type", &["Standard_E2s_v5"])];
-    let lane =
-        Lane::open(rig, "spot", json!({"template": {"spec": {"requirements": requirements}}}), 1, solitary()).await;
+    let lane = Lane::open(
+        rig,
+        "spot",
+        json!({"template": {"spec": {"requirements": requirements}}}),
+        1,
+        solitary(),
+    )
+    .await;
     assert_eq!(labels(&lane, 1, "karpenter.sh/capacity-type").await, ["on-demand"]);
 }
 
 async fn a_failed_vm_that_capz_calls_ready_is_given_up_with_the_error_from_its_event(rig: &Rig) {
-    let lane =
-        Lane::open(rig, "kept", sized(&["Standard_E2as_v5", "Standard_E2ds_v5"], "on-demand"), 1, solitary()).await;
+    let lane = Lane::open(
+        rig,
+        "kept",
+        sized(&["Standard_E2as_v5", "Standard_E2ds_v5"], "on-demand"),
+        1,
+        solitary(),
+    )
+    .await;
     assert_eq!(size_of(&lane.settled(1).await[0]), "Standard_E2ds_v5");
     rig.await_event("kept-", "FailedScheduling", "AllocationFailed: Allocation failed.").await;
 }
@@ -65,14 +94,30 @@ async fn a_failed_vm_that_capz_calls_ready_is_given_up_with_the_error_from_its_e
 async fn a_size_with_less_memory_than_stated_is_launched_once(rig: &Rig) {
     let mut hungry = solitary();
     hungry["spec"]["containers"][0]["resources"] = json!({"requests": {"memory": "14Gi"}});
-    let lane = Lane::open(rig, "memory", sized(&["Standard_D4s_v4", "Standard_D8s_v4"], "on-demand"), 1, hungry).await;
+    let lane = Lane::open(
+        rig,
+        "memory",
+        sized(&["Standard_D4s_v4", "Standard_D8s_v4"], "on-demand"),
+        1,
+        hungry,
+    )
+    .await;
     assert_eq!(size_of(&lane.settled(1).await[0]), "Standard_D8s_v4");
 }
 
 async fn a_pod_with_no_other_size_hears_azures_words(rig: &Rig) {
     let pod = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": "stuck"}}});
-    rig.apply([pool("stuck", sized(&["Standard_E2s_v4"], "on-demand")), deployment("stuck", 1, pod)]).await;
-    rig.await_event("stuck-", "FailedScheduling", "failed to launch lately: SkuNotAvailable: Following SKUs").await;
+    rig.apply([
+        pool("stuck", sized(&["Standard_E2s_v4"], "on-demand")),
+        deployment("stuck", 1, pod),
+    ])
+    .await;
+    rig.await_event(
+        "stuck-",
+        "FailedScheduling",
+        "failed to launch lately: SkuNotAvailable: Following SKUs",
+    )
+    .await;
 }
 
 /// Every address that the traced controller has connected or sent to.
@@ -80,7 +125,10 @@ fn assert_only_reached(trace: &str, server: &str) {
     let port = server.rsplit(':').next().unwrap();
     let allowed = format!("sin_port=htons({port}), sin_addr=inet_addr(\"127.0.0.1\")");
     let addressed: Vec<_> = trace.lines().filter(|line| line.contains("sa_family=")).collect();
-    assert!(!addressed.is_empty() && addressed.iter().all(|line| line.contains(&allowed)), "{addressed:#?}");
+    assert!(
+        !addressed.is_empty() && addressed.iter().all(|line| line.contains(&allowed)),
+        "{addressed:#?}"
+    );
     assert_eq!(trace.matches("execve(").count(), 1, "it ran a program");
 }
 
@@ -88,11 +136,21 @@ fn assert_only_reached(trace: &str, server: &str) {
 async fn pods_run_whatever_azure_refuses_and_only_the_api_server_is_reached() {
     let mut rig = Rig::prepare(Setup { cloud: cloud(), ..Setup::default() }).await;
     rig.apply([class(json!({}))]).await;
-    let (account, trace) = (rig.as_service_account().await, rig.planes[0].file("trace").display().to_string());
-    let tracer =
-        [STRACE, "-D", "-f", "--seccomp-bpf", "-s0", "--trace=connect,sendto,sendmsg,sendmmsg,execve", "-o", &trace];
+    let (account, trace) =
+        (rig.as_service_account().await, rig.planes[0].file("trace").display().to_string());
+    let tracer = [
+        STRACE,
+        "-D",
+        "-f",
+        "--seccomp-bpf",
+        "-s0",
+        "--trace=connect,sendto,sendmsg,sendmmsg,execve",
+        "-o",
+        &trace,
+    ];
     let is_traced = Path::new(STRACE).exists();
-    rig.controller = Some(rig.spawn_under(if is_traced { &tracer } else { &[] }, "traced", &[&account]));
+    rig.controller =
+        Some(rig.spawn_under(if is_traced { &tracer } else { &[] }, "traced", &[&account]));
     tokio::join!(
         a_family_quota_is_used_up_and_the_rest_goes_to_another_family(&rig),
         a_stock_out_leaves_the_other_zones(&rig),

@@ -15,7 +15,12 @@ async fn only_node(rig: &Rig) -> (String, String) {
 #[tokio::test]
 async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
     let mut rig = Rig::prepare(Setup::default()).await;
-    let small = |extra| merged(json!({"spec": {"containers": [{"name": "main", "image": "example.com/app"}]}}), extra);
+    let small = |extra| {
+        merged(
+            json!({"spec": {"containers": [{"name": "main", "image": "example.com/app"}]}}),
+            extra,
+        )
+    };
     let critical = small(json!({"spec": {"priorityClassName": "system-cluster-critical"}}));
     let workloads = [
         ("plain", small(json!({}))),
@@ -59,7 +64,10 @@ async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
     still_running(4).await;
     rig.delete("VolumeAttachment", "data").await;
     rig.await_gone("NodeClaim", &claim).await;
-    assert_eq!([rig.get("Node", &node).await, rig.get("Machine", &node).await], [Value::Null, Value::Null]);
+    assert_eq!(
+        [rig.get("Node", &node).await, rig.get("Machine", &node).await],
+        [Value::Null, Value::Null]
+    );
 }
 
 #[tokio::test]
@@ -67,7 +75,13 @@ async fn the_grace_period_overrides_every_protection() {
     let mut rig = Rig::prepare(Setup::default()).await;
     let template = merged(protected(), json!({"spec": {"terminationGracePeriodSeconds": 4}}));
     let grace = json!({"template": {"spec": {"terminationGracePeriod": "10s"}}});
-    rig.apply([class(json!({})), pool("default", grace), guard("web"), deployment("web", 1, template)]).await;
+    rig.apply([
+        class(json!({})),
+        pool("default", grace),
+        guard("web"),
+        deployment("web", 1, template),
+    ])
+    .await;
     rig.run(&[]);
     rig.await_running("web", 1).await;
     let (claim, _) = only_node(&rig).await;
@@ -76,7 +90,8 @@ async fn the_grace_period_overrides_every_protection() {
     let deleted = time(&rig.get("NodeClaim", &claim).await["metadata"]["deletionTimestamp"]);
     rig.await_event("web", "Disrupted", "terminationGracePeriod").await;
     assert!(
-        time(&rig.events("Disrupted").await[0]["firstTimestamp"]).duration_since(deleted).as_secs() >= 6,
+        time(&rig.events("Disrupted").await[0]["firstTimestamp"]).duration_since(deleted).as_secs()
+            >= 6,
         "deleted before its time"
     );
     rig.await_gone("NodeClaim", &claim).await;
@@ -87,17 +102,26 @@ async fn the_grace_period_overrides_every_protection() {
 async fn a_deleted_pool_retires_its_nodes_within_its_budget() {
     let rig = Rig::start(Setup::default()).await;
     for policy in ["Background", "Foreground"] {
-        let one_at_a_time = json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
+        let one_at_a_time =
+            json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
         rig.apply([pool("default", one_at_a_time), deployment("web", 3, solitary())]).await;
         rig.await_running("web", 3).await;
         rig.await_ready_claims(3).await;
-        rig.workload.delete("NodePool", "default", json!({"propagationPolicy": policy})).await.unwrap();
+        rig.workload
+            .delete("NodePool", "default", json!({"propagationPolicy": policy}))
+            .await
+            .unwrap();
         let mut most_draining = 0;
         until("the pool to go", async || {
-            let (is_gone, claims) = (rig.get("NodePool", "default").await.is_null(), rig.list("NodeClaim").await);
+            let (is_gone, claims) =
+                (rig.get("NodePool", "default").await.is_null(), rig.list("NodeClaim").await);
             assert!(!is_gone || claims.is_empty(), "the pool went before its nodes");
-            most_draining = most_draining
-                .max(claims.iter().filter(|claim| condition(claim, "Drained")["reason"] == "Draining").count());
+            most_draining = most_draining.max(
+                claims
+                    .iter()
+                    .filter(|claim| condition(claim, "Drained")["reason"] == "Draining")
+                    .count(),
+            );
             is_gone.then_some(())
         })
         .await;
@@ -115,10 +139,22 @@ async fn an_empty_node_stays_while_it_is_protected_unbudgeted_or_orphaned_on_pur
     rig.patch("Node", &node, protected()).await;
     rig.scale("web", 0).await;
     rig.await_event(&node, "DisruptionBlocked", "do-not-disrupt").await;
-    rig.apply([pool("default", json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Empty"]}]}}))]).await;
-    rig.patch("Node", &node, json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": null}}})).await;
+    rig.apply([pool(
+        "default",
+        json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Empty"]}]}}),
+    )])
+    .await;
+    rig.patch(
+        "Node",
+        &node,
+        json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": null}}}),
+    )
+    .await;
     rig.await_event("default", "DisruptionBlocked", "no node to be removed as Empty").await;
-    rig.workload.delete("NodePool", "default", json!({"propagationPolicy": "Orphan"})).await.unwrap();
+    rig.workload
+        .delete("NodePool", "default", json!({"propagationPolicy": "Orphan"}))
+        .await
+        .unwrap();
     rig.await_gone("NodePool", "default").await;
     assert_eq!(only_node(&rig).await, (claim, node.clone()));
     assert!(items(&rig.get("Node", &node).await["spec"]["taints"]).is_empty());
@@ -144,20 +180,28 @@ async fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
         rig.delete("NodeClaim", &name(claim)).await;
     }
     rig.workload
-        .patch_status("Node", &broken, json!({"conditions": [{"type": "Ready", "status": "Unknown"}]}))
+        .patch_status(
+            "Node",
+            &broken,
+            json!({"conditions": [{"type": "Ready", "status": "Unknown"}]}),
+        )
         .await
         .unwrap();
     rig.run(&[]);
     rig.await_reason("NodeClaim", &name(&claims[0]), "Ready", "Ready").await;
     rig.await_reason("NodeClaim", &name(&claims[1]), "Registered", "Registered").await;
     assert!(!is_deleting(&rig.get("Machine", &broken).await));
-    let long_dead = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    let long_dead =
+        json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     rig.workload.patch_status("Node", &broken, json!({"conditions": [long_dead]})).await.unwrap();
     rig.await_gone("Machine", &broken).await;
     rig.await_gone("Node", &broken).await;
     let survivor = pods.iter().find(|pod| pod["spec"]["nodeName"] == kept.as_str()).unwrap();
     assert!(is_running(&rig.get("Pod", &name(survivor)).await));
-    assert!(!is_deleting(&rig.get("Machine", "theirs").await) && !rig.get("Machine", "theirs").await.is_null());
+    assert!(
+        !is_deleting(&rig.get("Machine", "theirs").await)
+            && !rig.get("Machine", "theirs").await.is_null()
+    );
 
     rig.delete("NodeClaim", &name(&claims[0])).await;
     rig.await_gone("Machine", &kept).await;
@@ -173,7 +217,10 @@ async fn a_machine_or_vm_that_someone_else_deletes_is_replaced() {
         rig.delete(kind, &node).await;
         rig.await_gone("NodeClaim", &claim).await;
         assert_ne!(rig.await_running("web", 1).await[0]["spec"]["nodeName"], node.as_str());
-        assert_eq!([rig.get("Node", &node).await, rig.get("Machine", &node).await], [Value::Null, Value::Null]);
+        assert_eq!(
+            [rig.get("Node", &node).await, rig.get("Machine", &node).await],
+            [Value::Null, Value::Null]
+        );
         assert_eq!(rig.cloud().running(), 1);
     }
 }

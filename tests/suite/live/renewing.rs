@@ -19,19 +19,32 @@ fn budget(nodes: &str) -> Value {
 }
 
 fn machine_template(name: &str, spec: Value) -> Value {
-    merged(example("cluster", "AzureMachineTemplate"), merged(templated(spec), json!({"metadata": {"name": name}})))
+    merged(
+        example("cluster", "AzureMachineTemplate"),
+        merged(templated(spec), json!({"metadata": {"name": name}})),
+    )
 }
 
 /// As a ClusterClass does: a new template, a new reference, and the old template deleted.
 async fn rotate(rig: &Rig, old: &str, new: &str, spec: Value) {
     rig.apply([machine_template(new, spec)]).await;
-    rig.patch("MachineDeployment", "demo-workers", templated(json!({"infrastructureRef": {"name": new}}))).await;
+    rig.patch(
+        "MachineDeployment",
+        "demo-workers",
+        templated(json!({"infrastructureRef": {"name": new}})),
+    )
+    .await;
     rig.delete("AzureMachineTemplate", old).await;
 }
 
 async fn await_current(lane: &Lane<'_>, is_recorded: impl Fn(&Value) -> bool) {
-    let is_current = |claim: &Value| !has_condition(claim, "Drifted") && is_recorded(&claim["metadata"]["annotations"]);
-    until("the claims to be current", async || lane.claims().await.iter().all(is_current).then_some(())).await;
+    let is_current = |claim: &Value| {
+        !has_condition(claim, "Drifted") && is_recorded(&claim["metadata"]["annotations"])
+    };
+    until("the claims to be current", async || {
+        lane.claims().await.iter().all(is_current).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -80,7 +93,9 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
         let message = rig.await_reason("NodeClaim", &claim, "Drifted", reason).await;
         assert!(message.contains(part), "{message}");
         assert!(
-            !json!([rig.list("NodeClaim").await, rig.list("Event").await]).to_string().contains("hunter2")
+            !json!([rig.list("NodeClaim").await, rig.list("Event").await])
+                .to_string()
+                .contains("hunter2")
                 && !rig.log().contains("hunter2")
         );
         rig.patch(kind, object, undo).await;
@@ -91,17 +106,24 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
     lane.edit_pool(budget("1")).await;
     let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
     let preview = |spec| {
-        run(&["plan", "--live", &kubeconfig, "-f", "-", "-o", "json"], machine_template("renamed", spec).to_string())
-            .json()["changes"]
+        run(
+            &["plan", "--live", &kubeconfig, "-f", "-", "-o", "json"],
+            machine_template("renamed", spec).to_string(),
+        )
+        .json()["changes"]
             .take()
     };
     let (idle, proposed) = (preview(json!({})), preview(larger.clone()));
     assert_eq!(
-        [&idle["drifted"], &idle["moves"], &proposed["drifted"], &proposed["moves"]].map(|it| items(it).len()),
+        [&idle["drifted"], &idle["moves"], &proposed["drifted"], &proposed["moves"]]
+            .map(|it| items(it).len()),
         [0, 0, 2, 2],
         "{proposed:#}"
     );
-    let stray = merged(machine_template("renamed", larger.clone()), json!({"metadata": {"namespace": "other"}}));
+    let stray = merged(
+        machine_template("renamed", larger.clone()),
+        json!({"metadata": {"namespace": "other"}}),
+    );
     run(&["plan", "--live", &kubeconfig, "-f", "-"], stray.to_string())
         .assert_exits(0, &["AzureMachineTemplate/renamed is ignored"]);
     assert_eq!(proposed["pricePerHourBefore"], proposed["pricePerHourAfter"]);
@@ -122,14 +144,18 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
             assert!(
                 claims
                     .iter()
-                    .filter(|it| has_condition(it, "DisruptionReason") && !has_condition(it, "InstanceTerminating"))
+                    .filter(|it| has_condition(it, "DisruptionReason")
+                        && !has_condition(it, "InstanceTerminating"))
                     .count()
                     <= 1
             );
         })
     );
     assert!(rig.log().contains("resuming a move") && rig.cloud().started.len() == 4);
-    assert_eq!(rig.get("AzureMachine", &node_of(&new[0])).await["spec"]["osDisk"]["diskSizeGB"], 128);
+    assert_eq!(
+        rig.get("AzureMachine", &node_of(&new[0])).await["spec"]["osDisk"]["diskSizeGB"],
+        128
+    );
 }
 
 #[tokio::test]
@@ -138,39 +164,57 @@ async fn nodes_follow_an_upgrade_once_the_control_plane_has_and_stop_if_they_can
     let plane = json!({"apiVersion": "controlplane.cluster.x-k8s.io/v1beta2", "kind": "KubeadmControlPlane", "metadata": {"name": "plane"}, "spec": {"version": "v1.34.3"}});
     rig.apply([plane, class(json!({"timeouts": {"registration": "3s"}}))]).await;
     let reach = async |version| {
-        rig.management.patch_status("KubeadmControlPlane", "plane", json!({"version": version})).await.unwrap()
+        rig.management
+            .patch_status("KubeadmControlPlane", "plane", json!({"version": version}))
+            .await
+            .unwrap()
     };
     reach("v1.34.3").await;
-    let reference =
-        json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "plane"});
+    let reference = json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "plane"});
     rig.patch("Cluster", "demo", json!({"spec": {"controlPlaneRef": reference}})).await;
     let lane = Lane::open(&rig, "web", budget("1"), 2, solitary()).await;
     let old = lane.settled(2).await;
 
     rig.patch("MachineDeployment", "demo-workers", templated(json!({"version": "v1.35.0"}))).await;
-    assert!(rig.await_reason("ClusterAPINodeClass", "default", "Ready", "VersionSkew").await.contains("newer than"));
+    assert!(
+        rig.await_reason("ClusterAPINodeClass", "default", "Ready", "VersionSkew")
+            .await
+            .contains("newer than")
+    );
     rig.patch("KubeadmControlPlane", "plane", json!({"spec": {"version": "v1.35.0"}})).await;
     rig.await_reason("ClusterAPINodeClass", "default", "Ready", "ControlPlaneUpgrading").await;
     rig.apply([deployment("held", 1, solitary())]).await;
     rig.await_event("held", "FailedScheduling", "upgrading from v1.34.3 to v1.35.0").await;
     rig.delete("Deployment", "held").await;
     rig.await_running("held", 0).await;
-    assert!(!lane.claims().await.iter().any(|claim| has_condition(claim, "Drifted")) && rig.cloud().started.len() == 2);
+    assert!(
+        !lane.claims().await.iter().any(|claim| has_condition(claim, "Drifted"))
+            && rig.cloud().started.len() == 2
+    );
 
     rig.cloud().conditions.nodes_join = false;
     reach("v1.35.0").await;
-    let message = rig.await_reason("NodeClaim", &name(&old[0]), "Drifted", "KubernetesVersionDrifted").await;
+    let message =
+        rig.await_reason("NodeClaim", &name(&old[0]), "Drifted", "KubernetesVersionDrifted").await;
     assert_eq!(message, "The Kubernetes version changed from \"v1.34.3\" to \"v1.35.0\"");
     assert!(
         rig.await_reason("NodePool", "web", "RolloutHealthy", "ReplacementFailed")
             .await
             .contains("not registered within 3s")
     );
-    assert_eq!(lane.settled(2).await.iter().map(name).collect::<Vec<_>>(), old.iter().map(name).collect::<Vec<_>>());
+    assert_eq!(
+        lane.settled(2).await.iter().map(name).collect::<Vec<_>>(),
+        old.iter().map(name).collect::<Vec<_>>()
+    );
     assert_eq!(rig.cloud().started.len(), 3, "the rollout went on");
 
     rig.cloud().conditions.nodes_join = true;
-    rig.patch("KubeadmConfigTemplate", "demo-workers", templated(json!({"preKubeadmCommands": ["fixed"]}))).await;
+    rig.patch(
+        "KubeadmConfigTemplate",
+        "demo-workers",
+        templated(json!({"preKubeadmCommands": ["fixed"]})),
+    )
+    .await;
     let new = lane.await_replaced_first(2, &old).await;
     assert_eq!(rig.get("Machine", &node_of(&new[0])).await["spec"]["version"], "v1.35.0");
     assert!(condition(&rig.get("NodePool", "web").await, "RolloutHealthy").is_null());
@@ -186,7 +230,13 @@ async fn a_batch_expires_one_node_at_a_time(rig: &Rig) {
             claims.iter().filter(|it| has_condition(it, "Ready") && !is_deleting(it)).count() >= 2,
             "a node went before its replacement came"
         );
-        assert!(claims.iter().filter(|it| is_deleting(it) && !has_condition(it, "InstanceTerminating")).count() <= 1);
+        assert!(
+            claims
+                .iter()
+                .filter(|it| is_deleting(it) && !has_condition(it, "InstanceTerminating"))
+                .count()
+                <= 1
+        );
         claims.iter().all(|it| old.iter().all(|old| name(old) != name(it))).then_some(())
     })
     .await;
@@ -198,7 +248,10 @@ async fn a_static_pool_scales_and_drifts_one_for_one(rig: &Rig) {
     rig.apply([pool("fixed", json!({"replicas": 0, "limits": {"cpu": null, "nodes": 3}, "template": {"spec": {"taints": [{"key": "fixed", "effect": "NoSchedule"}]}}}))]).await;
     let path = format!("{}/scale", rig.workload.path("NodePool", "fixed").await.unwrap());
     let scale = async |replicas| {
-        rig.workload.send(http::Method::PATCH, &path, &json!({"spec": {"replicas": replicas}})).await.unwrap()
+        rig.workload
+            .send(http::Method::PATCH, &path, &json!({"spec": {"replicas": replicas}}))
+            .await
+            .unwrap()
     };
     scale(4).await;
     let zones = lane
@@ -218,14 +271,19 @@ async fn a_static_pool_scales_and_drifts_one_for_one(rig: &Rig) {
 }
 
 async fn a_buffer_gets_room_keeps_it_and_gives_it_back(rig: &Rig) {
-    let lane = Lane::open(rig, "spare", sized(&["Standard_D2s_v5"], "on-demand"), 4, json!({})).await;
+    let lane =
+        Lane::open(rig, "spare", sized(&["Standard_D2s_v5"], "on-demand"), 4, json!({})).await;
     let spec = json!({"scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": "missing"}, "percentage": 100});
     rig.apply([json!({"apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer", "metadata": {"name": "spare"}, "spec": spec})]).await;
-    rig.await_reason("CapacityBuffer", "spare", "ReadyForProvisioning", "ScalableRefNotFound").await;
+    rig.await_reason("CapacityBuffer", "spare", "ReadyForProvisioning", "ScalableRefNotFound")
+        .await;
     rig.patch("CapacityBuffer", "spare", json!({"spec": {"scalableRef": {"name": "spare"}}})).await;
     rig.await_reason("CapacityBuffer", "spare", "Provisioning", "FitsExistingCapacity").await;
     assert_eq!(
-        (lane.settled(2).await.len(), &rig.get("CapacityBuffer", "spare").await["status"]["replicas"]),
+        (
+            lane.settled(2).await.len(),
+            &rig.get("CapacityBuffer", "spare").await["status"]["replicas"]
+        ),
         (2, &json!(4))
     );
     rig.await_event("demo-spare", "Unconsolidatable", "CapacityBuffer").await;

@@ -62,7 +62,10 @@ impl Drop for Rig {
             let log = controller.log();
             eprintln!(
                 "the controller's log ends:\n{}",
-                log.lines().skip(log.lines().count().saturating_sub(60)).collect::<Vec<_>>().join("\n")
+                log.lines()
+                    .skip(log.lines().count().saturating_sub(60))
+                    .collect::<Vec<_>>()
+                    .join("\n")
             );
         }
     }
@@ -72,8 +75,11 @@ pub fn name(object: &Value) -> String {
     karpenter_capi_simulator::objects::name(object).into()
 }
 
-pub fn condition<'a>(object: &'a Value, aspect: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == aspect).unwrap_or(&Value::Null)
+pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == type_)
+        .unwrap_or(&Value::Null)
 }
 
 pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
@@ -82,13 +88,21 @@ pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> 
 
 pub async fn logged(process: &Process, parts: &[&str]) {
     let is_it = |line: &str| parts.iter().all(|part| line.contains(part));
-    until(&format!("a log line with {parts:?}"), async || process.log().lines().any(is_it).then_some(())).await;
+    until(&format!("a log line with {parts:?}"), async || {
+        process.log().lines().any(is_it).then_some(())
+    })
+    .await;
 }
 
 /// Returns once it has exited, as it must without an error.
 pub async fn terminate(mut process: Process) {
-    let kill = std::process::Command::new("sh").args(["-c", &format!("kill -TERM {}", process.id())]).status();
-    assert!(kill.unwrap().success() && until("a clean exit", async || process.exit_status()).await.success());
+    let kill = std::process::Command::new("sh")
+        .args(["-c", &format!("kill -TERM {}", process.id())])
+        .status();
+    assert!(
+        kill.unwrap().success()
+            && until("a clean exit", async || process.exit_status()).await.success()
+    );
 }
 
 pub fn example(file: &str, kind: &str) -> Value {
@@ -110,8 +124,10 @@ pub fn class(spec: Value) -> Value {
 /// Pods of half a CPU, with `template` laid over.
 pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
     let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "500m"}}});
-    let template =
-        merged(json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}), template);
+    let template = merged(
+        json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}),
+        template,
+    );
     let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template});
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec})
 }
@@ -141,7 +157,8 @@ impl Rig {
         if setup.has_two_servers {
             planes.push(Plane::start().await.unwrap());
         }
-        let (workload, management) = (planes[0].admin.clone(), planes.last().unwrap().admin.clone());
+        let (workload, management) =
+            (planes[0].admin.clone(), planes.last().unwrap().admin.clone());
         workload.install_crds(&setup.own_crds).await.unwrap();
         management.install_crds(&setup.provider_crds).await.unwrap();
         for plane in &mut planes {
@@ -153,8 +170,17 @@ impl Rig {
         }
         let cluster = setup.cluster.iter().find(|object| object["kind"] == "Cluster").unwrap();
         stage::bring_up(&management, &workload, &name(cluster)).await.unwrap();
-        let simulator = Simulator::start(&management, &workload, setup.cloud, Managers::Simulated).await.unwrap();
-        Self { controller: None, simulator: Some(simulator), workload, management, health_port: 0, planes }
+        let simulator = Simulator::start(&management, &workload, setup.cloud, Managers::Simulated)
+            .await
+            .unwrap();
+        Self {
+            controller: None,
+            simulator: Some(simulator),
+            workload,
+            management,
+            health_port: 0,
+            planes,
+        }
     }
 
     /// A workload cluster of a fleet, with no controller of its own.
@@ -166,7 +192,8 @@ impl Rig {
         plane.start_scheduler().await.unwrap();
         stage::add_to_fleet(management, cluster, &read(plane.kubeconfig())).await.unwrap();
         let cloud = Conditions { cluster: Some(cluster.into()), ..Conditions::default() };
-        let simulator = Simulator::start(management, &workload, cloud, Managers::Simulated).await.ok();
+        let simulator =
+            Simulator::start(management, &workload, cloud, Managers::Simulated).await.ok();
         Self {
             controller: None,
             simulator,
@@ -178,8 +205,14 @@ impl Rig {
     }
 
     pub async fn reconnect_simulator(&mut self) {
-        self.simulator =
-            Some(self.simulator.take().unwrap().reconnect(&self.management, &self.workload).await.unwrap());
+        self.simulator = Some(
+            self.simulator
+                .take()
+                .unwrap()
+                .reconnect(&self.management, &self.workload)
+                .await
+                .unwrap(),
+        );
     }
 
     /// Sorted.
@@ -206,7 +239,10 @@ impl Rig {
     /// Applies the shipped permissions, and returns the flag that makes the controller use them.
     pub async fn as_service_account(&self) -> String {
         let access = documents(&read(project("config/rbac.yaml"))).unwrap();
-        format!("--kubeconfig={}", self.planes[0].as_service_account(&access).await.unwrap().display())
+        format!(
+            "--kubeconfig={}",
+            self.planes[0].as_service_account(&access).await.unwrap().display()
+        )
     }
 
     /// Starts the controller, after killing any that runs. `flags` replace the usual ones of the same name.
@@ -241,10 +277,18 @@ impl Rig {
                 .filter(|_| !own_way_in)
                 .map(|it| format!("--cluster-api-kubeconfig={}", it.kubeconfig().display())),
         );
-        usual.retain(|usual| !flags.iter().any(|flag| flag.split('=').next() == usual.split('=').next()));
+        usual.retain(|usual| {
+            !flags.iter().any(|flag| flag.split('=').next() == usual.split('=').next())
+        });
         let command = wrapper.iter().copied().chain([PROGRAM, "run"]);
-        let mut command = command.chain(usual.iter().map(String::as_str)).chain(flags.iter().copied());
-        Process::start(Path::new(command.next().unwrap()), command, self.planes[0].file(&format!("{log}.log"))).unwrap()
+        let mut command =
+            command.chain(usual.iter().map(String::as_str)).chain(flags.iter().copied());
+        Process::start(
+            Path::new(command.next().unwrap()),
+            command,
+            self.planes[0].file(&format!("{log}.log")),
+        )
+        .unwrap()
     }
 
     pub fn log(&self) -> String {
@@ -257,7 +301,8 @@ impl Rig {
 
     fn server_of(&self, kind: &str) -> &Admin {
         let is_managed =
-            ["Machine", "Azure", "Kubeadm", "Secret"].iter().any(|start| kind.starts_with(start)) || kind == "Cluster";
+            ["Machine", "Azure", "Kubeadm", "Secret"].iter().any(|start| kind.starts_with(start))
+                || kind == "Cluster";
         if is_managed { &self.management } else { &self.workload }
     }
 
@@ -294,7 +339,8 @@ impl Rig {
 
     pub async fn await_running(&self, app: &str, count: usize) -> Vec<Value> {
         until(&format!("{count} running pods of {app}"), async || {
-            Some(self.pods(app).await).filter(|pods| pods.len() == count && pods.iter().all(stage::is_running))
+            Some(self.pods(app).await)
+                .filter(|pods| pods.len() == count && pods.iter().all(stage::is_running))
         })
         .await
     }
@@ -308,22 +354,27 @@ impl Rig {
     }
 
     pub async fn await_ready_claims(&self, count: usize) -> Vec<Value> {
-        let is_ready =
-            |claim: &Value| has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null();
+        let is_ready = |claim: &Value| {
+            has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null()
+        };
         until(&format!("{count} Ready claims"), async || {
-            Some(self.list("NodeClaim").await).filter(|all| all.len() == count && all.iter().all(is_ready))
+            Some(self.list("NodeClaim").await)
+                .filter(|all| all.len() == count && all.iter().all(is_ready))
         })
         .await
     }
 
     pub async fn await_gone(&self, kind: &str, name: &str) {
-        until(&format!("{kind} {name} to go"), async || self.get(kind, name).await.is_null().then_some(())).await;
+        until(&format!("{kind} {name} to go"), async || {
+            self.get(kind, name).await.is_null().then_some(())
+        })
+        .await;
     }
 
     /// Returns the condition's message.
-    pub async fn await_reason(&self, kind: &str, name: &str, aspect: &str, reason: &str) -> String {
-        until(&format!("{aspect} of {kind} {name} to say {reason}"), async || {
-            let found = condition(&self.get(kind, name).await, aspect).clone();
+    pub async fn await_reason(&self, kind: &str, name: &str, type_: &str, reason: &str) -> String {
+        until(&format!("{type_} of {kind} {name} to say {reason}"), async || {
+            let found = condition(&self.get(kind, name).await, type_).clone();
             (found["reason"] == reason).then(|| text(&found["message"]).into())
         })
         .await
@@ -331,15 +382,21 @@ impl Rig {
 
     pub async fn events(&self, reason: &str) -> Vec<Value> {
         let all = self.list("Event").await.into_iter();
-        all.filter(|event| event["reason"] == reason && event["source"]["component"] == "karpenter-capi").collect()
+        all.filter(|event| {
+            event["reason"] == reason && event["source"]["component"] == "karpenter-capi"
+        })
+        .collect()
     }
 
     /// Returns the message of an event of ours that has `part`, on an object whose name starts with `object`.
     pub async fn await_event(&self, object: &str, reason: &str, part: &str) -> String {
         until(&format!("a {reason} event on {object} with {part:?}"), async || {
             let events = self.events(reason).await;
-            let own = events.iter().filter(|event| text(&event["involvedObject"]["name"]).starts_with(object));
-            own.map(|event| text(&event["message"]).to_string()).find(|message| message.contains(part))
+            let own = events
+                .iter()
+                .filter(|event| text(&event["involvedObject"]["name"]).starts_with(object));
+            own.map(|event| text(&event["message"]).to_string())
+                .find(|message| message.contains(part))
         })
         .await
     }
@@ -347,7 +404,11 @@ impl Rig {
     pub async fn await_nothing_left(&self) {
         let kinds = self.cloud().conditions.kinds;
         until("nothing to be left", async || {
-            stage::leftovers(&self.management, &self.workload, kinds).await.unwrap().is_empty().then_some(())
+            stage::leftovers(&self.management, &self.workload, kinds)
+                .await
+                .unwrap()
+                .is_empty()
+                .then_some(())
         })
         .await;
         assert_eq!(self.cloud().running(), 0, "a VM leaked");
@@ -367,11 +428,21 @@ impl Rig {
                 self.get("AzureMachine", machine).await["spec"]["vmSize"],
                 labels["node.kubernetes.io/instance-type"]
             );
-            assert_eq!(self.get("Machine", machine).await["spec"]["providerID"], claim["status"]["providerID"]);
-            assert_eq!(self.get("KubeadmConfig", machine).await["metadata"]["ownerReferences"][0]["name"], machine);
+            assert_eq!(
+                self.get("Machine", machine).await["spec"]["providerID"],
+                claim["status"]["providerID"]
+            );
+            assert_eq!(
+                self.get("KubeadmConfig", machine).await["metadata"]["ownerReferences"][0]["name"],
+                machine
+            );
             let node = self.get("Node", text(&claim["status"]["nodeName"])).await;
             assert!(
-                labels.as_object().unwrap().iter().all(|(key, value)| node["metadata"]["labels"][key] == *value),
+                labels
+                    .as_object()
+                    .unwrap()
+                    .iter()
+                    .all(|(key, value)| node["metadata"]["labels"][key] == *value),
                 "{node}"
             );
             assert_eq!(node["metadata"]["finalizers"], json!(["karpenter.sh/termination"]));
@@ -380,8 +451,13 @@ impl Rig {
         let deployments = self.list("MachineDeployment").await;
         self.scale("web", 0).await;
         self.await_nothing_left().await;
-        let specs = |all: Vec<Value>| all.into_iter().map(|mut it| it["spec"].take()).collect::<Vec<_>>();
-        assert_eq!(specs(self.list("MachineDeployment").await), specs(deployments), "a blueprint was edited");
+        let specs =
+            |all: Vec<Value>| all.into_iter().map(|mut it| it["spec"].take()).collect::<Vec<_>>();
+        assert_eq!(
+            specs(self.list("MachineDeployment").await),
+            specs(deployments),
+            "a blueprint was edited"
+        );
     }
 
     /// The status line of one of the controller's probes.

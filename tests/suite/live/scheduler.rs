@@ -18,7 +18,9 @@ use crate::{
 async fn verdict(admin: &Admin, pod: &str) -> Option<String> {
     for _ in 0..6000 {
         let pod = admin.get("Pod", pod).await.unwrap().unwrap();
-        if pod["spec"]["nodeName"].is_string() || condition(&pod, "PodScheduled")["reason"] == "Unschedulable" {
+        if pod["spec"]["nodeName"].is_string()
+            || condition(&pod, "PodScheduled")["reason"] == "Unschedulable"
+        {
             return pod["spec"]["nodeName"].as_str().map(Into::into);
         }
         tokio::time::sleep(std::time::Duration::from_millis(5)).await;
@@ -28,7 +30,13 @@ async fn verdict(admin: &Admin, pod: &str) -> Option<String> {
 
 /// The scheduler tries a nominated node first. Unlike a selector, that changes nothing about the pod's spreads.
 async fn is_accepted(admin: &Admin, pod: &Pod, node: &str) -> bool {
-    admin.create(&merged(pod.manifest(None), json!({"spec": {"schedulingGates": [{"name": "wait"}]}}))).await.unwrap();
+    admin
+        .create(&merged(
+            pod.manifest(None),
+            json!({"spec": {"schedulingGates": [{"name": "wait"}]}}),
+        ))
+        .await
+        .unwrap();
     admin.patch_status("Pod", &pod.id(), json!({"nominatedNodeName": node})).await.unwrap();
     admin.patch("Pod", &pod.id(), json!({"spec": {"schedulingGates": null}})).await.unwrap();
     verdict(admin, &pod.id()).await.as_deref() == Some(node)
@@ -46,7 +54,10 @@ async fn build(admin: &Admin, cluster: &Cluster, world: &World<'_>) {
         let host = &node.labels[HOST];
         for daemon in cluster.daemons_on(node).filter(|_| node.is_new) {
             admin
-                .create(&Pod { name: format!("{}-{host}", daemon.name), ..daemon.clone() }.manifest(Some(host)))
+                .create(
+                    &Pod { name: format!("{}-{host}", daemon.name), ..daemon.clone() }
+                        .manifest(Some(host)),
+                )
                 .await
                 .unwrap();
         }
@@ -59,7 +70,9 @@ async fn build(admin: &Admin, cluster: &Cluster, world: &World<'_>) {
     admin.create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "last", "labels": labels}, "status": status})).await.unwrap();
     let spec = json!({"nodeSelector": labels, "tolerations": [{"operator": "Exists"}], "containers": [{"name": "c", "image": "example.com/c"}]});
     admin
-        .create(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "last"}, "spec": spec}))
+        .create(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "last"}, "spec": spec}),
+        )
         .await
         .unwrap();
     while verdict(admin, "last").await.is_none() {}
@@ -70,7 +83,10 @@ async fn clear(admin: &Admin) {
         for object in admin.list(kind, "").await.unwrap() {
             let locator = format!("{}/{}", text(&object["metadata"]["namespace"]), name(&object));
             if !object["metadata"]["finalizers"].is_null() {
-                admin.patch(kind, &locator, json!({"metadata": {"finalizers": Value::Null}})).await.unwrap();
+                admin
+                    .patch(kind, &locator, json!({"metadata": {"finalizers": Value::Null}}))
+                    .await
+                    .unwrap();
             }
             admin.delete(kind, &locator, json!({"gracePeriodSeconds": 0})).await.unwrap();
         }
@@ -92,17 +108,26 @@ async fn kube_scheduler_accepts_every_planned_placement() {
         build(admin, &cluster, &world).await;
         for (pod, node) in &world.placed[cluster.bound.len()..] {
             let node = &world.nodes[*node].labels[HOST];
-            assert!(is_accepted(admin, pod, node).await, "seed {seed}: {} was not bound to {node}", pod.id());
+            assert!(
+                is_accepted(admin, pod, node).await,
+                "seed {seed}: {} was not bound to {node}",
+                pod.id()
+            );
             accepted += 1;
         }
         // To show that a nomination does not force the scheduler's hand.
-        let mut pairs =
-            cluster.pending.iter().flat_map(|pod| (cluster.nodes.len()..world.nodes.len()).map(move |at| (pod, at)));
-        if let Some((pod, at)) =
-            pairs.find(|(pod, at)| matches!(world.admits(pod, *at), Err("anti-affinity" | "host port" | "taint")))
-        {
+        let mut pairs = cluster
+            .pending
+            .iter()
+            .flat_map(|pod| (cluster.nodes.len()..world.nodes.len()).map(move |at| (pod, at)));
+        if let Some((pod, at)) = pairs.find(|(pod, at)| {
+            matches!(world.admits(pod, *at), Err("anti-affinity" | "host port" | "taint"))
+        }) {
             let extra = Pod { name: "extra".into(), ..pod.clone() };
-            assert!(!is_accepted(admin, &extra, &world.nodes[at].labels[HOST]).await, "seed {seed}");
+            assert!(
+                !is_accepted(admin, &extra, &world.nodes[at].labels[HOST]).await,
+                "seed {seed}"
+            );
             refused += 1;
         }
         clear(admin).await;

@@ -40,7 +40,12 @@ fn pool_cases() -> Vec<(Value, bool)> {
         (requiring("node-role.kubernetes.io/x", "Exists", json!([]), None), true),
         (labelled("karpenter.sh/capacity-type"), true),
         (labelled("sub.karpenter.sh/x"), false),
-        (budget(json!({"nodes": "0", "schedule": "@daily", "duration": "1h30m0s", "reasons": ["Empty"]})), true),
+        (
+            budget(
+                json!({"nodes": "0", "schedule": "@daily", "duration": "1h30m0s", "reasons": ["Empty"]}),
+            ),
+            true,
+        ),
         (budget(json!({"nodes": "101%"})), false),
         (budget(json!({"schedule": "0 9 * * *"})), false),
         (budget(json!({"schedule": "0 9 * * *", "duration": "30s"})), false),
@@ -64,12 +69,20 @@ async fn check_pools(crds: Vec<Value>) -> Plane {
         (&stored["spec"]["disruption"], &stored["spec"]["template"]["spec"]["expireAfter"]),
         (&defaults, &json!("720h"))
     );
-    for change in [with_template(json!({"nodeClassRef": {"kind": "Other"}})), json!({"replicas": 1, "limits": null})] {
-        assert!(plane.admin.patch("NodePool", "bare", json!({"spec": change})).await.is_err(), "{change}");
+    for change in [
+        with_template(json!({"nodeClassRef": {"kind": "Other"}})),
+        json!({"replicas": 1, "limits": null}),
+    ] {
+        assert!(
+            plane.admin.patch("NodePool", "bare", json!({"spec": change})).await.is_err(),
+            "{change}"
+        );
     }
     let claim = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": "c"}, "spec": stored["spec"]["template"]["spec"]});
     plane.admin.create(&claim).await.unwrap();
-    assert!(plane.admin.patch("NodeClaim", "c", json!({"spec": {"expireAfter": "1h"}})).await.is_err());
+    assert!(
+        plane.admin.patch("NodeClaim", "c", json!({"spec": {"expireAfter": "1h"}})).await.is_err()
+    );
     plane
 }
 
@@ -93,7 +106,8 @@ async fn our_crds_validate_and_default() {
 #[test]
 fn plan_judges_pools_as_the_server_does() {
     for (change, is_valid) in pool_cases() {
-        let outcome = karpenter_capi::testkit::plan(pool("p", change.clone()).to_string().as_bytes());
+        let outcome =
+            karpenter_capi::testkit::plan(pool("p", change.clone()).to_string().as_bytes());
         assert_eq!(outcome.is_ok(), is_valid, "{change}: {outcome:?}");
     }
 }

@@ -18,15 +18,21 @@ fn needing(cpu: &str, more: Value) -> Value {
 
 /// Three nodes hold these only with all the small pods on one. Left alone, kube-scheduler spreads them.
 async fn start_with_tight_fit(rig: &mut Rig, flags: &[&str]) {
-    let spec = merged(sized(&["Standard_D4s_v5"], "on-demand"), json!({"disruption": {"consolidateAfter": "Never"}}));
+    let spec = merged(
+        sized(&["Standard_D4s_v5"], "on-demand"),
+        json!({"disruption": {"consolidateAfter": "Never"}}),
+    );
     rig.apply([class(json!({})), pool("default", spec)]).await;
     for (app, replicas, cpu) in [("small", 8, "500m"), ("large", 2, "4")] {
         rig.apply([deployment(app, replicas, needing(cpu, json!({})))]).await;
         let were_refused = |pods: &Vec<Value>| {
-            pods.iter().filter(|pod| condition(pod, "PodScheduled")["reason"] == "Unschedulable").count()
+            pods.iter()
+                .filter(|pod| condition(pod, "PodScheduled")["reason"] == "Unschedulable")
+                .count()
                 == replicas as usize
         };
-        until("the pods to be refused", async || Some(rig.pods(app).await).filter(were_refused)).await;
+        until("the pods to be refused", async || Some(rig.pods(app).await).filter(were_refused))
+            .await;
     }
     rig.run(flags);
 }
@@ -42,7 +48,11 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
     start_with_tight_fit(&mut rig, &[&kubeconfig]).await;
     rig.await_running("small", 8).await;
     rig.await_running("large", 2).await;
-    assert!(rig.cloud().started.len() == 3 && nominations(&rig) >= 10, "{} VMs", rig.cloud().started.len());
+    assert!(
+        rig.cloud().started.len() == 3 && nominations(&rig) >= 10,
+        "{} VMs",
+        rig.cloud().started.len()
+    );
 
     // One node of the next batch comes at once, and the other not for an hour.
     rig.cloud().conditions.concurrency = 0;
@@ -54,23 +64,37 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
         deployment("second", 1, merged(polite, needing("3500m", json!({})))),
     ])
     .await;
-    until("two more claims", async || (rig.list("KubeadmConfig").await.len() == 5).then_some(())).await;
+    until("two more claims", async || (rig.list("KubeadmConfig").await.len() == 5).then_some(()))
+        .await;
     let before = nominations(&rig);
     rig.cloud().conditions.boot_time = Duration::from_secs(2)..Duration::from_secs(3);
     rig.cloud().conditions.concurrency = 1;
     let node = until("a VM", async || rig.cloud().started.get(3).cloned()).await;
     rig.cloud().conditions.boot_time = Duration::from_secs(3600)..Duration::from_secs(3601);
-    let is_held =
-        async || items(&rig.get("Node", &node).await["spec"]["taints"]).iter().any(|taint| taint["key"] == HOLD);
+    let is_held = async || {
+        items(&rig.get("Node", &node).await["spec"]["taints"])
+            .iter()
+            .any(|taint| taint["key"] == HOLD)
+    };
     until("the node to be held", async || is_held().await.then_some(())).await;
-    let claim =
-        text(&rig.get("Node", &node).await["metadata"]["labels"]["karpenter.cluster.x-k8s.io/nodeclaim"]).to_string();
+    let claim = text(
+        &rig.get("Node", &node).await["metadata"]["labels"]["karpenter.cluster.x-k8s.io/nodeclaim"],
+    )
+    .to_string();
     rig.await_reason("NodeClaim", &claim, "Initialized", "Initialized").await;
     let claim = rig.get("NodeClaim", &claim).await;
-    let [registered, opened] = ["Registered", "Initialized"]
-        .map(|it| text(&condition(&claim, it)["lastTransitionTime"]).parse::<jiff::Timestamp>().unwrap());
-    assert!((20..=30).contains(&opened.duration_since(registered).as_secs()), "held from {registered} to {opened}");
-    assert_eq!(nominations(&rig), before, "kube-scheduler would never drop these pods' nominations");
+    let [registered, opened] = ["Registered", "Initialized"].map(|it| {
+        text(&condition(&claim, it)["lastTransitionTime"]).parse::<jiff::Timestamp>().unwrap()
+    });
+    assert!(
+        (20..=30).contains(&opened.duration_since(registered).as_secs()),
+        "held from {registered} to {opened}"
+    );
+    assert_eq!(
+        nominations(&rig),
+        before,
+        "kube-scheduler would never drop these pods' nominations"
+    );
 }
 
 #[tokio::test]
@@ -88,7 +112,11 @@ async fn with_steering_off_nothing_is_held_or_nominated_and_a_preempting_pod_get
     rig.await_running("small", 0).await;
     rig.patch("Node", &node, json!({"metadata": {"labels": {"wanted": "yes"}}})).await;
     rig.workload
-        .patch_status("Node", &node, json!({"conditions": [{"type": "Ready", "status": "Unknown"}]}))
+        .patch_status(
+            "Node",
+            &node,
+            json!({"conditions": [{"type": "Ready", "status": "Unknown"}]}),
+        )
         .await
         .unwrap();
     let urgent = needing(
@@ -100,7 +128,8 @@ async fn with_steering_off_nothing_is_held_or_nominated_and_a_preempting_pod_get
         (rig.pods("urgent").await.first()?["status"]["nominatedNodeName"] == node).then_some(())
     })
     .await;
-    rig.apply([deployment("witness", 1, json!({"spec": {"nodeSelector": {"nowhere": "yes"}}}))]).await;
+    rig.apply([deployment("witness", 1, json!({"spec": {"nodeSelector": {"nowhere": "yes"}}}))])
+        .await;
     rig.await_event("witness", "FailedScheduling", "nowhere").await;
     assert_eq!(rig.pods("urgent").await[0]["status"]["nominatedNodeName"], node);
     assert!(

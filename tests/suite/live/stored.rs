@@ -20,34 +20,48 @@ const KINDS: [&str; 9] = [
     "KubeadmConfig",
     "Node",
 ];
-const TEMPLATES: [&str; 4] = ["AzureCluster", "MachineDeployment", "AzureMachineTemplate", "KubeadmConfigTemplate"];
+const TEMPLATES: [&str; 4] =
+    ["AzureCluster", "MachineDeployment", "AzureMachineTemplate", "KubeadmConfigTemplate"];
 const MOVE: &str = "karpenter.cluster.x-k8s.io/move";
 
 /// A spot node, an on-demand one with labels and taints, and one whose replacement is starting.
 async fn record(file: &str) {
     let mut rig = Rig::prepare(Setup::default()).await;
-    let one = |capacity_type| merged(sized(&["Standard_D4s_v5"], capacity_type), json!({"replicas": 1}));
+    let one =
+        |capacity_type| merged(sized(&["Standard_D4s_v5"], capacity_type), json!({"replicas": 1}));
     let taints = json!([{"key": "team", "value": "a", "effect": "NoSchedule"}]);
     let marked = json!({"template": {"metadata": {"labels": {"team": "a"}}, "spec": {"taints": taints, "terminationGracePeriod": "1h"}}});
-    let pools = [("spot", one("spot")), ("marked", merged(one("on-demand"), marked)), ("moving", one("on-demand"))];
-    rig.apply([class(json!({"kubelet": {"maxPods": 50, "kubeReserved": {"memory": "1Gi"}}}))]).await;
-    rig.apply(pools.map(|(name, spec)| merged(pool(name, spec), json!({"spec": {"limits": null}})))).await;
+    let pools = [
+        ("spot", one("spot")),
+        ("marked", merged(one("on-demand"), marked)),
+        ("moving", one("on-demand")),
+    ];
+    rig.apply([class(json!({"kubelet": {"maxPods": 50, "kubeReserved": {"memory": "1Gi"}}}))])
+        .await;
+    rig.apply(
+        pools.map(|(name, spec)| merged(pool(name, spec), json!({"spec": {"limits": null}}))),
+    )
+    .await;
     rig.run(&[]);
     rig.await_ready_claims(3).await;
     rig.cloud().conditions.concurrency = 0;
-    rig.patch("NodePool", "moving", json!({"spec": {"template": {"metadata": {"labels": {"new": "true"}}}}})).await;
-    until("a replacement", async || (rig.list("KubeadmConfig").await.len() == 4).then_some(())).await;
+    rig.patch(
+        "NodePool",
+        "moving",
+        json!({"spec": {"template": {"metadata": {"labels": {"new": "true"}}}}}),
+    )
+    .await;
+    until("a replacement", async || (rig.list("KubeadmConfig").await.len() == 4).then_some(()))
+        .await;
     terminate(rig.controller.take().unwrap()).await;
     let mut lines = Vec::new();
     for kind in TEMPLATES.iter().chain(&KINDS) {
-        let own = rig
-            .list(kind)
-            .await
-            .into_iter()
-            .filter(|it| name(it) != "control-plane" && (*kind != "Namespace" || name(it) == "kube-system"));
-        lines.extend(
-            own.map(|it| format!("{}\n", merged(it, json!({"kind": kind, "metadata": {"managedFields": null}})))),
-        );
+        let own = rig.list(kind).await.into_iter().filter(|it| {
+            name(it) != "control-plane" && (*kind != "Namespace" || name(it) == "kube-system")
+        });
+        lines.extend(own.map(|it| {
+            format!("{}\n", merged(it, json!({"kind": kind, "metadata": {"managedFields": null}})))
+        }));
     }
     std::fs::write(file, lines.concat()).unwrap();
 }
@@ -56,15 +70,19 @@ async fn record(file: &str) {
 async fn load(rig: &Rig, lines: &str) -> Vec<Value> {
     let (mut uids, mut loaded) = (BTreeMap::<String, String>::new(), Vec::new());
     for line in lines.lines() {
-        let mut object: Value =
-            serde_json::from_str(&uids.iter().fold(line.into(), |line: String, (old, new)| line.replace(old, new)))
-                .unwrap();
+        let mut object: Value = serde_json::from_str(
+            &uids.iter().fold(line.into(), |line: String, (old, new)| line.replace(old, new)),
+        )
+        .unwrap();
         let (kind, old) = (text(&object["kind"]).to_string(), object["metadata"]["uid"].take());
         object["metadata"]["resourceVersion"].take();
         if kind != "Namespace" {
             rig.workload.create(&object).await.unwrap();
             if object["status"].is_object() {
-                rig.workload.patch_status(&kind, &name(&object), object["status"].clone()).await.unwrap();
+                rig.workload
+                    .patch_status(&kind, &name(&object), object["status"].clone())
+                    .await
+                    .unwrap();
             }
         }
         loaded.push(rig.get(&kind, &name(&object)).await);
@@ -88,21 +106,37 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
             rig.delete(kind, &rig.names(kind).await[0]).await;
         }
         let mut stored = load(&rig, &read(&file)).await;
-        let leaving = stored.iter().find(|it| it["metadata"]["annotations"][MOVE].is_string()).unwrap().clone();
-        stored
-            .retain(|it| ![name(&leaving).as_str(), text(&leaving["status"]["nodeName"])].contains(&name(it).as_str()));
+        let leaving = stored
+            .iter()
+            .find(|it| it["metadata"]["annotations"][MOVE].is_string())
+            .unwrap()
+            .clone();
+        stored.retain(|it| {
+            ![name(&leaving).as_str(), text(&leaving["status"]["nodeName"])]
+                .contains(&name(it).as_str())
+        });
         rig.run(&[]);
         logged(rig.controller.as_ref().unwrap(), &["resuming a move"]).await;
         rig.cloud().conditions.concurrency = 10;
         rig.await_gone("NodeClaim", &name(&leaving)).await;
 
-        assert!(!rig.await_ready_claims(3).await.iter().any(|claim| has_condition(claim, "Drifted")));
-        assert!(!rig.log().contains("did create NodeClaim") && !rig.log().contains("did create Machine"));
+        assert!(
+            !rig.await_ready_claims(3).await.iter().any(|claim| has_condition(claim, "Drifted"))
+        );
+        assert!(
+            !rig.log().contains("did create NodeClaim")
+                && !rig.log().contains("did create Machine")
+        );
         for old in stored {
             let new = rig.get(text(&old["kind"]), &name(&old)).await;
-            assert!(new["metadata"]["uid"] == old["metadata"]["uid"] && !is_deleting(&new), "{old}");
+            assert!(
+                new["metadata"]["uid"] == old["metadata"]["uid"] && !is_deleting(&new),
+                "{old}"
+            );
             // The lineage notes the templates' UIDs, which are new.
-            for part in ["labels", "annotations"].map(|part| (&old["metadata"][part], &new["metadata"][part])) {
+            for part in ["labels", "annotations"]
+                .map(|part| (&old["metadata"][part], &new["metadata"][part]))
+            {
                 assert!(
                     part.0
                         .as_object()

@@ -32,41 +32,60 @@ async fn templates_are_only_lent(rig: &Rig) {
     rig.apply([named("theirs", using("alpha-workers")), named("none", using("no-such"))]).await;
     let refusal = async |class| rig.await_reason(CLASS, class, "Ready", "TemplateNotAllowed").await;
     assert_eq!(refusal("theirs").await.replace("alpha-workers", "no-such"), refusal("none").await);
-    rig.patch("AzureMachineTemplate", "alpha-workers", json!({"metadata": {"labels": {ours("cluster"): "beta"}}}))
-        .await;
+    rig.patch(
+        "AzureMachineTemplate",
+        "alpha-workers",
+        json!({"metadata": {"labels": {ours("cluster"): "beta"}}}),
+    )
+    .await;
     rig.await_reason(CLASS, "theirs", "Ready", "Ready").await;
 
     let commands = json!({"kind": "KubeadmConfig", "labels": {"field": "preKubeadmCommands", "form": "Strings"}});
     let powers = [
         ("bootstrapProfile", commands),
         ("infrastructureProfile", json!({"kind": "AzureMachine", "sizeField": "identity"})),
-        ("capacityReservations", json!([{"id": "theirs", "instanceType": "Standard_D4s_v5", "count": 1}])),
+        (
+            "capacityReservations",
+            json!([{"id": "theirs", "instanceType": "Standard_D4s_v5", "count": 1}]),
+        ),
         ("images", json!([{"architecture": "amd64", "image": {"id": "theirs"}}])),
     ];
     for (field, value) in powers {
         rig.apply([named(&field.to_lowercase(), json!({field: value}))]).await;
-        assert!(rig.await_reason(CLASS, &field.to_lowercase(), "Ready", "NotAllowed").await.contains(field));
+        assert!(
+            rig.await_reason(CLASS, &field.to_lowercase(), "Ready", "NotAllowed")
+                .await
+                .contains(field)
+        );
     }
-    rig.patch("Cluster", "beta", json!({"metadata": {"annotations": {ours("allow"): "catalogRef, images"}}})).await;
+    rig.patch(
+        "Cluster",
+        "beta",
+        json!({"metadata": {"annotations": {ours("allow"): "catalogRef, images"}}}),
+    )
+    .await;
     rig.await_reason(CLASS, "images", "Ready", "Ready").await;
     rig.apply([named("version", json!({"version": "v1.34.3\nruncmd: [id]"}))]).await;
-    assert!(rig.await_reason(CLASS, "version", "Ready", "InvalidSpec").await.contains("spec.version"));
+    assert!(
+        rig.await_reason(CLASS, "version", "Ready", "InvalidSpec").await.contains("spec.version")
+    );
 }
 
 /// A claim that says that a Machine and its Node are its own, and is then deleted.
 async fn lay_claim(rig: &Rig, claim_name: &str, machine: &str, provider_id: &str) {
-    let annotations =
-        json!({ours("machine"): machine, ours("infrastructure-kind"): "AzureMachine.infrastructure.cluster.x-k8s.io"});
+    let annotations = json!({ours("machine"): machine, ours("infrastructure-kind"): "AzureMachine.infrastructure.cluster.x-k8s.io"});
     rig.apply([claim(
         claim_name,
         json!({"metadata": {"annotations": annotations, "finalizers": ["example.com/hold"]}}),
     )])
     .await;
-    let launched = json!({"providerID": provider_id, "conditions": [{"type": "Launched", "status": "True"}]});
+    let launched =
+        json!({"providerID": provider_id, "conditions": [{"type": "Launched", "status": "True"}]});
     rig.workload.patch_status("NodeClaim", claim_name, launched).await.unwrap();
     until("the claim to be let go", async || {
         let claim = rig.get("NodeClaim", claim_name).await;
-        (is_deleting(&claim) && claim["metadata"]["finalizers"] == json!(["example.com/hold"])).then_some(())
+        (is_deleting(&claim) && claim["metadata"]["finalizers"] == json!(["example.com/hold"]))
+            .then_some(())
     })
     .await;
     rig.patch("NodeClaim", claim_name, json!({"metadata": {"finalizers": null}})).await;
@@ -77,11 +96,14 @@ pub async fn stay_apart(rig: &Rig, other: &Rig) {
     templates_are_only_lent(rig).await;
 
     let victim = other.await_ready_claims(1).await.remove(0);
-    let (machine, id) = (text(&victim["status"]["nodeName"]), text(&victim["status"]["providerID"]));
+    let (machine, id) =
+        (text(&victim["status"]["nodeName"]), text(&victim["status"]["providerID"]));
     lay_claim(rig, &name(&victim), machine, id).await;
     let labels = json!({"cluster.x-k8s.io/cluster-name": "beta", "cluster.x-k8s.io/control-plane": "", ours("nodeclaim"): "head", ours("nodeclaim-uid"): "0"});
-    let (metadata, spec) =
-        (json!({"name": "head", "labels": labels}), json!({"clusterName": "beta", "providerID": "azure:///head"}));
+    let (metadata, spec) = (
+        json!({"name": "head", "labels": labels}),
+        json!({"clusterName": "beta", "providerID": "azure:///head"}),
+    );
     rig.apply([
         json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": metadata, "spec": spec}),
     ])
@@ -89,17 +111,30 @@ pub async fn stay_apart(rig: &Rig, other: &Rig) {
     let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
     rig.workload.create(&json!({"kind": "Node", "metadata": {"name": "head"}, "spec": {"providerID": "azure:///head"}, "status": status})).await.unwrap();
     lay_claim(rig, "head", "head", "azure:///head").await;
-    for object in [rig.get("Machine", machine).await, rig.get("Machine", "head").await, rig.get("Node", "head").await] {
+    for object in [
+        rig.get("Machine", machine).await,
+        rig.get("Machine", "head").await,
+        rig.get("Node", "head").await,
+    ] {
         assert!(
-            object.is_object() && !is_deleting(&object) && !object.to_string().contains("karpenter.sh/termination"),
+            object.is_object()
+                && !is_deleting(&object)
+                && !object.to_string().contains("karpenter.sh/termination"),
             "{object}"
         );
     }
 
     let taint = json!({"key": "a", "value": "b --root-dir=/ $(id)", "effect": "NoSchedule"});
-    rig.apply([claim("shell", json!({"spec": {"taints": [taint]}})), claim("garbled", json!({"spec": {"taints": 7}}))])
-        .await;
-    assert!(rig.await_reason("NodeClaim", "shell", "Launched", "InvalidNodeClaim").await.contains("spec.taints[0]"));
+    rig.apply([
+        claim("shell", json!({"spec": {"taints": [taint]}})),
+        claim("garbled", json!({"spec": {"taints": 7}})),
+    ])
+    .await;
+    assert!(
+        rig.await_reason("NodeClaim", "shell", "Launched", "InvalidNodeClaim")
+            .await
+            .contains("spec.taints[0]")
+    );
     rig.await_event("garbled", "Unreadable", "spec.taints").await;
     rig.apply([deployment("later", 1, solitary())]).await;
     rig.await_running("later", 1).await;

@@ -15,7 +15,9 @@ async fn nodes_of_an_earlier_release_are_kept_without_drift() {
     let Ok(earlier) = std::env::var("EARLIER_RELEASE") else {
         return skip("EARLIER_RELEASE is not set; see docs/testing.md");
     };
-    let mut rig = Rig::prepare(Setup { own_crds: crds_in(format!("{earlier}/crds")), ..Setup::default() }).await;
+    let mut rig =
+        Rig::prepare(Setup { own_crds: crds_in(format!("{earlier}/crds")), ..Setup::default() })
+            .await;
     let pinned = [
         ("spot", "karpenter.sh/capacity-type", "spot"),
         ("old-series", "karpenter.azure.com/sku-version", "2"),
@@ -32,7 +34,8 @@ async fn nodes_of_an_earlier_release_are_kept_without_drift() {
     }))
     .await;
     let program = format!("{earlier}/target/debug/karpenter-capi");
-    rig.controller = Some(rig.spawn_under(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program], "earlier", &[]));
+    rig.controller =
+        Some(rig.spawn_under(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program], "earlier", &[]));
     let before: Vec<_> = rig.await_ready_claims(pinned.len()).await.iter().map(name).collect();
 
     rig.workload.install_crds(&crds_in(project("crds"))).await.unwrap();
@@ -44,7 +47,10 @@ async fn nodes_of_an_earlier_release_are_kept_without_drift() {
             .filter(|all| all.iter().all(|it| is_judged(it) || has_condition(it, "Drifted")))
     })
     .await;
-    assert!(!after.iter().any(|claim| has_condition(claim, "Drifted") || is_deleting(claim)), "{after:#?}");
+    assert!(
+        !after.iter().any(|claim| has_condition(claim, "Drifted") || is_deleting(claim)),
+        "{after:#?}"
+    );
     assert!(before.iter().all(|old| after.iter().any(|claim| name(claim) == *old)));
     assert_eq!(rig.cloud().started.len(), pinned.len() + 1);
 }

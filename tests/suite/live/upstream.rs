@@ -22,9 +22,13 @@ fn only(version: &str, mut crd: Value) -> Value {
 
 fn setup(reference: &str, version: &str, cluster: Vec<Value>) -> Setup {
     let crds = |folder: &str| crds_in(format!("{reference}/upstream/crds/{folder}"));
-    let ours = crds_in(project("crds")).into_iter().filter(|crd| crd["spec"]["group"] == "karpenter.cluster.x-k8s.io");
-    let provider_crds =
-        [crds("cluster-api"), crds("cluster-api-provider-azure")].concat().into_iter().map(|crd| only(version, crd));
+    let ours = crds_in(project("crds"))
+        .into_iter()
+        .filter(|crd| crd["spec"]["group"] == "karpenter.cluster.x-k8s.io");
+    let provider_crds = [crds("cluster-api"), crds("cluster-api-provider-azure")]
+        .concat()
+        .into_iter()
+        .map(|crd| only(version, crd));
     Setup {
         own_crds: crds("karpenter").into_iter().chain(ours).collect(),
         provider_crds: provider_crds.collect(),
@@ -42,7 +46,9 @@ pub fn capz(reference: &str, flavor: &str) -> (Setup, String) {
     }
     (
         setup(reference, "v1beta1", cluster),
-        run(&["init", "-f", &file], "").stdout.replace("consolidateAfter: 1m", "consolidateAfter: 0s"),
+        run(&["init", "-f", &file], "")
+            .stdout
+            .replace("consolidateAfter: 1m", "consolidateAfter: 0s"),
     )
 }
 
@@ -51,7 +57,9 @@ async fn capzs_default_cluster_scales_up_and_down() {
     let Some(reference) = reference_data() else { return };
     let (mut setup, pool) = capz(&reference, "default");
     setup.own_crds.retain(|crd| crd["spec"]["group"] != "karpenter.cluster.x-k8s.io");
-    setup.own_crds.extend(crds_in(format!("{reference}/upstream/crds/karpenter-provider-cluster-api")));
+    setup
+        .own_crds
+        .extend(crds_in(format!("{reference}/upstream/crds/karpenter-provider-cluster-api")));
     let mut rig = Rig::prepare(setup).await;
     rig.workload.apply_yaml(&pool).await.unwrap();
     rig.run(&[]);
@@ -66,7 +74,10 @@ async fn capzs_default_cluster_scales_up_and_down() {
 #[tokio::test]
 async fn v1beta2_clones_pass_the_real_schemas() {
     let Some(reference) = reference_data() else { return };
-    Rig::start(setup(&reference, "v1beta2", Setup::default().cluster)).await.scale_up_and_down().await;
+    Rig::start(setup(&reference, "v1beta2", Setup::default().cluster))
+        .await
+        .scale_up_and_down()
+        .await;
 }
 
 #[tokio::test]
@@ -84,7 +95,12 @@ async fn pods_without_requests_get_the_nodes_that_max_pods_demands() {
     )])
     .await;
     rig.await_running("web", 500).await;
-    assert!(rig.await_ready_claims(5).await.iter().all(|claim| claim["status"]["capacity"]["cpu"] == "2"));
+    assert!(
+        rig.await_ready_claims(5)
+            .await
+            .iter()
+            .all(|claim| claim["status"]["capacity"]["cpu"] == "2")
+    );
 }
 
 #[tokio::test]
@@ -92,10 +108,13 @@ async fn a_gpu_pod_gets_the_cheapest_whole_card_in_the_templates_subnet() {
     let Some(reference) = reference_data() else { return };
     let (mut setup, general) = capz(&reference, "custom-vnet");
     for object in &mut setup.cluster {
-        if let Some(subnets) = object.pointer_mut("/spec/networkSpec/subnets").and_then(Value::as_array_mut) {
+        if let Some(subnets) =
+            object.pointer_mut("/spec/networkSpec/subnets").and_then(Value::as_array_mut)
+        {
             subnets.push(json!({"name": "gpu-subnet", "role": "node"}));
         } else if object["kind"] == "AzureMachineTemplate" {
-            object["spec"]["template"]["spec"]["networkInterfaces"] = json!([{"subnetName": "gpu-subnet"}]);
+            object["spec"]["template"]["spec"]["networkInterfaces"] =
+                json!([{"subnetName": "gpu-subnet"}]);
         }
     }
     let mut rig = Rig::prepare(setup).await;
@@ -103,13 +122,26 @@ async fn a_gpu_pod_gets_the_cheapest_whole_card_in_the_templates_subnet() {
     rig.run(&[]);
     let taints = json!([{"key": "sku", "value": "gpu", "effect": "NoSchedule"}, {"key": "pool-type", "value": "t4", "effect": "NoSchedule"}]);
     let container = json!({"name": "c", "image": "example.com/c", "resources": {"limits": {"nvidia.com/gpu": 1}}});
-    rig.apply([deployment("train", 1, json!({"spec": {"tolerations": taints, "containers": [container]}}))]).await;
+    rig.apply([deployment(
+        "train",
+        1,
+        json!({"spec": {"tolerations": taints, "containers": [container]}}),
+    )])
+    .await;
     rig.await_event("train", "FailedScheduling", "nvidia.com/gpu").await;
 
-    let requirements = json!([{"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]}]);
-    rig.apply([pool("gpu", json!({"template": {"spec": {"taints": taints, "requirements": requirements}}}))]).await;
+    let requirements =
+        json!([{"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]}]);
+    rig.apply([pool(
+        "gpu",
+        json!({"template": {"spec": {"taints": taints, "requirements": requirements}}}),
+    )])
+    .await;
     let node = text(&rig.await_running("train", 1).await[0]["spec"]["nodeName"]).to_string();
     let spec = &rig.get("AzureMachine", &node).await["spec"];
-    assert_eq!([&spec["vmSize"], &spec["networkInterfaces"][0]["subnetName"]], ["Standard_NC4as_T4_v3", "gpu-subnet"]);
+    assert_eq!(
+        [&spec["vmSize"], &spec["networkInterfaces"][0]["subnetName"]],
+        ["Standard_NC4as_T4_v3", "gpu-subnet"]
+    );
     assert_eq!(items(&rig.get("Node", &node).await["spec"]["taints"]), items(&taints));
 }

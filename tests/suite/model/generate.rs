@@ -38,7 +38,11 @@ impl Dice {
         self.chance(percent).then(|| make(self))
     }
 
-    fn several<T>(&mut self, counts: &[usize], mut make: impl FnMut(&mut Self, usize) -> T) -> Vec<T> {
+    fn several<T>(
+        &mut self,
+        counts: &[usize],
+        mut make: impl FnMut(&mut Self, usize) -> T,
+    ) -> Vec<T> {
         (0..self.pick(counts)).map(|at| make(self, at)).collect()
     }
 
@@ -53,11 +57,25 @@ impl Dice {
         let price = cores * (30 + per_core / 256) + gpus * 300 + self.pick(&[0, 0, 4, 10]);
         let mut offerings = Vec::new();
         for zone in self.zones() {
-            offerings.extend(self.maybe(85, |dice| (zone.to_string(), "on-demand", price + dice.pick(&[0, 0, 0, 6]))));
+            offerings.extend(self.maybe(85, |dice| {
+                (zone.to_string(), "on-demand", price + dice.pick(&[0, 0, 0, 6]))
+            }));
             offerings.extend(self.maybe(25, |_| (zone.to_string(), "spot", price / 4 * 2)));
         }
-        let capacity = [cores * 1000, cores * per_core, self.pick(&[4, 10, 30]), gpus, self.pick(&[0, 0, 512])];
-        Size { name: format!("s{at}"), family: family.into(), capacity, disks: self.pick(&[1, 2, 8]), offerings }
+        let capacity = [
+            cores * 1000,
+            cores * per_core,
+            self.pick(&[4, 10, 30]),
+            gpus,
+            self.pick(&[0, 0, 512]),
+        ];
+        Size {
+            name: format!("s{at}"),
+            family: family.into(),
+            capacity,
+            disks: self.pick(&[1, 2, 8]),
+            offerings,
+        }
     }
 
     fn rule(&mut self, with_team: bool) -> Rule {
@@ -89,7 +107,11 @@ impl Dice {
             name: format!("p{at}"),
             weight: self.full_only(30).then(|| self.pick(&[10, 50])),
             rules: self.several(&[0, 0, 1], |dice, _| dice.rule(false)),
-            teams: self.pick(&[&[][..], &[], &["a"], &["a", "b"]]).iter().map(ToString::to_string).collect(),
+            teams: self
+                .pick(&[&[][..], &[], &["a"], &["a", "b"]])
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             least_families: self.full_only(12).then_some(2),
             taint: self.maybe(25, |dice| dice.pick(&["NoSchedule", soft])),
             most_cores: self.maybe(20, |dice| dice.pick(&[4, 8, 20, 50])),
@@ -106,8 +128,12 @@ impl Dice {
         Term {
             key: self.pick(&[HOST, HOST, ZONE, ZONE, TEAM]),
             app: self.app(own),
-            namespaces: [Namespaces::Own, Namespaces::Listed("other"), Namespaces::All, Namespaces::Labelled]
-                [namespaces]
+            namespaces: [
+                Namespaces::Own,
+                Namespaces::Listed("other"),
+                Namespaces::All,
+                Namespaces::Labelled,
+            ][namespaces]
                 .clone(),
             is_required: !self.full_only(30),
         }
@@ -119,7 +145,9 @@ impl Dice {
             key,
             app: self.app(own),
             max_skew: self.pick(&[1, 1, 2]),
-            min_domains: self.maybe(15, |dice| dice.pick(&[2, 3, 4])).filter(|_| is_required && key != HOST),
+            min_domains: self
+                .maybe(15, |dice| dice.pick(&[2, 3, 4]))
+                .filter(|_| is_required && key != HOST),
             by_version: self.chance(20),
             honors_affinity: !self.full_only(25),
             honors_taints: self.chance(30),
@@ -131,7 +159,8 @@ impl Dice {
         let gpus = i64::from(self.chance(8));
         let keys = [self.pick(&[ZONE, ZONE, CAPACITY, TEAM]), HOST];
         let spread_keys: Vec<_> = keys.into_iter().filter(|_| self.chance(25)).collect();
-        let term_counts: &[usize] = if self.scale == Scale::Tiny { &[0, 0, 0, 1] } else { &[0, 0, 0, 0, 1, 2] };
+        let term_counts: &[usize] =
+            if self.scale == Scale::Tiny { &[0, 0, 0, 1] } else { &[0, 0, 0, 0, 1, 2] };
         Pod {
             namespace: self.pick(&["default", "default", "default", "other"]),
             name: String::new(),
@@ -153,13 +182,16 @@ impl Dice {
                 .into_iter()
                 .map(|rule| Rule { values: rule.values[..1].to_vec(), ..rule })
                 .collect(),
-            terms: self.several(term_counts, |dice, _| dice.several(&[1, 1, 2], |dice, _| dice.rule(true))),
+            terms: self.several(term_counts, |dice, _| {
+                dice.several(&[1, 1, 2], |dice, _| dice.rule(true))
+            }),
             preferred: self.full_only(20).then(|| self.rule(true)).into_iter().collect(),
             spreads: spread_keys.into_iter().map(|key| self.spread(&app, key)).collect(),
             near: self.several(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 2], |dice, _| dice.term(&app)),
             away: self.several(&[0, 0, 0, 1], |dice, _| dice.term(&app)),
-            port: self
-                .maybe(12, |dice| (dice.pick(&[80, 443]), dice.pick(&[None, Some("10.0.0.1"), Some("10.0.0.2")]))),
+            port: self.maybe(12, |dice| {
+                (dice.pick(&[80, 443]), dice.pick(&[None, Some("10.0.0.1"), Some("10.0.0.2")]))
+            }),
             volumes: Vec::new(),
             app,
         }
@@ -172,9 +204,16 @@ impl Dice {
             let name = format!("{prefix}{app}-{at}");
             let zones = dice.zones();
             let zone = dice.maybe(50, |dice| dice.word(zones));
-            let own = (0..own_disks).map(|disk| Volume { name: format!("{name}-disk{disk}"), zone: zone.clone() });
-            let shared = shares_disk.then(|| Volume { name: format!("shared-{}", template.namespace), zone: None });
-            Pod { volumes: own.chain(shared).collect(), version: dice.word(&["1", "1", "2"]), name, ..template.clone() }
+            let own = (0..own_disks)
+                .map(|disk| Volume { name: format!("{name}-disk{disk}"), zone: zone.clone() });
+            let shared = shares_disk
+                .then(|| Volume { name: format!("shared-{}", template.namespace), zone: None });
+            Pod {
+                volumes: own.chain(shared).collect(),
+                version: dice.word(&["1", "1", "2"]),
+                name,
+                ..template.clone()
+            }
         })
     }
 
@@ -193,7 +232,8 @@ impl Dice {
 
     fn node(&mut self, at: usize) -> Node {
         let zones = self.zones();
-        let mut labels = Labels::from([(HOST, format!("node{at}")), (FAMILY, self.word(&["c", "g"]))]);
+        let mut labels =
+            Labels::from([(HOST, format!("node{at}")), (FAMILY, self.word(&["c", "g"]))]);
         labels.extend(self.maybe(85, |dice| (ZONE, dice.word(zones))));
         labels.extend(self.maybe(30, |dice| (TEAM, dice.word(&["a", "b", "c"]))));
         labels.extend(self.maybe(40, |_| (POOL, "p0".into())));
@@ -224,11 +264,15 @@ pub fn cluster(seed: u64, scale: Scale) -> Cluster {
     for node in 0..cluster.nodes.len() {
         let app = dice.pick(&[0, 1, 2]);
         let pods = dice.replicas(app, &[0, 1, 2], &format!("bound{node}-"));
-        cluster.bound.extend(pods.into_iter().map(|pod| (Pod { main: [400, 512, 1, 0, 0], init: 0, ..pod }, node)));
+        cluster.bound.extend(
+            pods.into_iter().map(|pod| (Pod { main: [400, 512, 1, 0, 0], init: 0, ..pod }, node)),
+        );
     }
     let counts: &[usize] = if is_tiny { &[1, 1, 2, 3] } else { &[1, 2, 3, 5, 9, 14] };
     cluster.pending = dice
-        .several(if is_tiny { &[2, 3] } else { &[2, 3, 6] }, |dice, app| dice.replicas(app, counts, "pod"))
+        .several(if is_tiny { &[2, 3] } else { &[2, 3, 6] }, |dice, app| {
+            dice.replicas(app, counts, "pod")
+        })
         .concat();
     cluster.pending.truncate(if is_tiny { 4 } else { usize::MAX });
     cluster

@@ -49,8 +49,14 @@ impl Cluster {
     /// Every node that the pools could launch.
     pub fn offers(&self) -> Vec<Node> {
         let mut offers = Vec::new();
-        for (pool, size) in self.pools.iter().flat_map(|pool| self.sizes.iter().map(move |size| (pool, size))) {
-            let teams = if pool.teams.is_empty() { vec![None] } else { pool.teams.iter().map(Some).collect() };
+        for (pool, size) in
+            self.pools.iter().flat_map(|pool| self.sizes.iter().map(move |size| (pool, size)))
+        {
+            let teams = if pool.teams.is_empty() {
+                vec![None]
+            } else {
+                pool.teams.iter().map(Some).collect()
+            };
             for ((zone, capacity_type, price), team) in
                 size.offerings.iter().flat_map(|it| teams.iter().map(move |team| (it, *team)))
             {
@@ -68,9 +74,17 @@ impl Cluster {
                     (capacity[3], price) = (1, price * 3 / 2);
                 }
                 let allocatable = sum([capacity, [-100, -256 - capacity[4], 0, 0, 0]]);
-                let node =
-                    Node { labels, taint: pool.taint, capacity, allocatable, disks: size.disks, price, is_new: true };
-                offers.extend(pool.rules.iter().all(|rule| rule.holds(&node.labels)).then_some(node));
+                let node = Node {
+                    labels,
+                    taint: pool.taint,
+                    capacity,
+                    allocatable,
+                    disks: size.disks,
+                    price,
+                    is_new: true,
+                };
+                offers
+                    .extend(pool.rules.iter().all(|rule| rule.holds(&node.labels)).then_some(node));
             }
         }
         offers
@@ -106,10 +120,15 @@ impl<'a> World<'a> {
     fn open(&mut self, mut node: Node) -> Result<(), &'static str> {
         let pool = self.cluster.pool_of(&node);
         node.labels.insert(HOST, format!("new{}", self.nodes.len()));
-        let members = self.nodes.iter().chain([&node]).filter(|it| it.labels.get(POOL) == Some(&pool.name));
-        require(pool.most_nodes.is_none_or(|most| members.clone().count() <= most), "limit on nodes")?;
+        let members =
+            self.nodes.iter().chain([&node]).filter(|it| it.labels.get(POOL) == Some(&pool.name));
         require(
-            pool.most_cores.is_none_or(|most| members.map(|it| it.capacity[0]).sum::<i64>() <= most * 1000),
+            pool.most_nodes.is_none_or(|most| members.clone().count() <= most),
+            "limit on nodes",
+        )?;
+        require(
+            pool.most_cores
+                .is_none_or(|most| members.map(|it| it.capacity[0]).sum::<i64>() <= most * 1000),
             "limit on cpu",
         )?;
         self.nodes.push(node);
@@ -121,21 +140,33 @@ impl<'a> World<'a> {
         let used = sum(pods.iter().chain(&daemons).map(|pod| pod.demand()));
         let newest = pods.last().unwrap();
         require(
-            (0..5).all(|at| used[at] <= node.allocatable[at] || !node.is_new && newest.demand()[at] == 0),
+            (0..5).all(|at| {
+                used[at] <= node.allocatable[at] || !node.is_new && newest.demand()[at] == 0
+            }),
             "resources",
         )?;
         let volumes = |pods: &[&Pod]| {
-            pods.iter().flat_map(|pod| &pod.volumes).map(|it| it.name.clone()).collect::<BTreeSet<_>>().len()
+            pods.iter()
+                .flat_map(|pod| &pod.volumes)
+                .map(|it| it.name.clone())
+                .collect::<BTreeSet<_>>()
+                .len()
         };
         require(volumes(pods) <= node.disks.max(volumes(&pods[..pods.len() - 1])), "attach limit")?;
         let clashes = |other: &&Pod| {
-            newest.port.zip(other.port).is_some_and(|(a, b)| a.0 == b.0 && a.1.zip(b.1).is_none_or(|(a, b)| a == b))
+            newest
+                .port
+                .zip(other.port)
+                .is_some_and(|(a, b)| a.0 == b.0 && a.1.zip(b.1).is_none_or(|(a, b)| a == b))
         };
         require(!pods[..pods.len() - 1].iter().chain(&daemons).any(clashes), "host port")?;
         require(newest.selects(node), "node affinity")?;
         require(newest.bears(node), "taint")?;
         require(
-            newest.volumes.iter().all(|it| it.zone.is_none() || it.zone.as_ref() == node.labels.get(ZONE)),
+            newest
+                .volumes
+                .iter()
+                .all(|it| it.zone.is_none() || it.zone.as_ref() == node.labels.get(ZONE)),
             "volume zone",
         )
     }
@@ -147,7 +178,10 @@ impl<'a> World<'a> {
     fn check_spread(&self, pod: &Pod, node: &Node, spread: &Spread) -> Result<(), &'static str> {
         let own = node.labels.get(spread.key).ok_or("spread key")?;
         let is_eligible = |node: &Node| {
-            pod.spreads.iter().filter(|it| it.is_required && it.key != HOST).all(|it| node.labels.contains_key(it.key))
+            pod.spreads
+                .iter()
+                .filter(|it| it.is_required && it.key != HOST)
+                .all(|it| node.labels.contains_key(it.key))
                 && (!spread.honors_affinity || pod.selects(node))
                 && (!spread.honors_taints || pod.bears(node))
         };
@@ -157,13 +191,20 @@ impl<'a> World<'a> {
                 && (!spread.by_version || other.version == pod.version)
         };
         let count = |domain: &String| {
-            let is_in = |node: &Node| is_eligible(node) && node.labels.get(spread.key) == Some(domain);
-            self.placed.iter().filter(|(other, at)| matches(other) && is_in(&self.nodes[*at])).count()
+            let is_in =
+                |node: &Node| is_eligible(node) && node.labels.get(spread.key) == Some(domain);
+            self.placed
+                .iter()
+                .filter(|(other, at)| matches(other) && is_in(&self.nodes[*at]))
+                .count()
         };
         // A domain that could have a node counts as empty, as does the next host.
-        let possible = self.nodes.iter().chain(self.offers.iter().filter(|offer| pod.selects(offer)));
-        let domains: BTreeSet<_> =
-            possible.filter(|node| is_eligible(node)).filter_map(|node| node.labels.get(spread.key)).collect();
+        let possible =
+            self.nodes.iter().chain(self.offers.iter().filter(|offer| pod.selects(offer)));
+        let domains: BTreeSet<_> = possible
+            .filter(|node| is_eligible(node))
+            .filter_map(|node| node.labels.get(spread.key))
+            .collect();
         let is_short = spread.key == HOST || domains.len() < spread.min_domains.unwrap_or(1);
         let least = if is_short { 0 } else { domains.into_iter().map(count).min().unwrap() };
         require(count(own) + usize::from(matches(pod)) <= least + spread.max_skew, "spread")
@@ -172,72 +213,112 @@ impl<'a> World<'a> {
     pub fn admits(&self, pod: &Pod, at: usize) -> Result<(), &'static str> {
         let node = &self.nodes[at];
         self.holds(node, &[self.pods_on(at), vec![pod]].concat())?;
-        pod.spreads.iter().filter(|it| it.is_required).try_for_each(|spread| self.check_spread(pod, node, spread))?;
+        pod.spreads
+            .iter()
+            .filter(|it| it.is_required)
+            .try_for_each(|spread| self.check_spread(pod, node, spread))?;
         let is_near = |key, other: usize| {
-            node.labels.get(key).is_some_and(|value| self.nodes[other].labels.get(key) == Some(value))
+            node.labels
+                .get(key)
+                .is_some_and(|value| self.nodes[other].labels.get(key) == Some(value))
         };
         for (other, there) in &self.placed {
             let repels = |owner: &Pod, target| {
-                owner.away.iter().any(|it| it.is_required && it.selects(owner, target) && is_near(it.key, *there))
+                owner.away.iter().any(|it| {
+                    it.is_required && it.selects(owner, target) && is_near(it.key, *there)
+                })
             };
             require(!repels(pod, other), "anti-affinity")?;
             require(!repels(other, pod), "another pod's anti-affinity")?;
         }
         let near: Vec<_> = pod.near.iter().filter(|term| term.is_required).collect();
         let friends = || {
-            self.placed.iter().filter(|(other, _)| near.iter().all(|term| term.selects(pod, other))).map(|(_, at)| *at)
+            self.placed
+                .iter()
+                .filter(|(other, _)| near.iter().all(|term| term.selects(pod, other)))
+                .map(|(_, at)| *at)
         };
-        let is_first = near
-            .iter()
-            .all(|term| term.selects(pod, pod) && friends().all(|at| !self.nodes[at].labels.contains_key(term.key)));
+        let is_first = near.iter().all(|term| {
+            term.selects(pod, pod)
+                && friends().all(|at| !self.nodes[at].labels.contains_key(term.key))
+        });
         let is_met = |term: &&Term| {
-            node.labels.contains_key(term.key) && (is_first || friends().any(|at| is_near(term.key, at)))
+            node.labels.contains_key(term.key)
+                && (is_first || friends().any(|at| is_near(term.key, at)))
         };
         require(near.iter().all(is_met), "affinity")
     }
 
     fn check_min_values(&self, at: usize) -> Result<(), &'static str> {
         let (node, pods) = (&self.nodes[at], self.pods_on(at));
-        let holds_all = |offer: &&Node| (1..=pods.len()).all(|count| self.holds(offer, &pods[..count]).is_ok());
+        let holds_all =
+            |offer: &&Node| (1..=pods.len()).all(|count| self.holds(offer, &pods[..count]).is_ok());
         let own = self.offers.iter().filter(|offer| offer.labels[POOL] == node.labels[POOL]);
-        let families = || own.filter(holds_all).map(|offer| &offer.labels[FAMILY]).collect::<BTreeSet<_>>().len();
-        require(self.cluster.pool_of(node).least_families.is_none_or(|least| families() >= least), "minValues")
+        let families = || {
+            own.filter(holds_all).map(|offer| &offer.labels[FAMILY]).collect::<BTreeSet<_>>().len()
+        };
+        require(
+            self.cluster.pool_of(node).least_families.is_none_or(|least| families() >= least),
+            "minValues",
+        )
     }
 
     /// Plays a plan, and fails at the first rule that it breaks.
     pub fn follow(cluster: &'a Cluster, plan: &Value) -> Result<Self, String> {
         let mut world = Self::new(cluster);
         for claim in items(&plan["nodeClaims"]) {
-            let named = [(POOL, "nodePool"), (SIZE, "instanceType"), (ZONE, "zone"), (CAPACITY, "capacityType")];
+            let named = [
+                (POOL, "nodePool"),
+                (SIZE, "instanceType"),
+                (ZONE, "zone"),
+                (CAPACITY, "capacityType"),
+            ];
             let is_it = |offer: &&Node| {
                 named.iter().all(|(key, field)| claim[field] == offer.labels[key].as_str())
                     && claim["labels"][TEAM].as_str() == offer.labels.get(TEAM).map(String::as_str)
             };
             let offer = world.offers.iter().find(is_it).ok_or("a claim is not on offer")?.clone();
-            require((claim["pricePerHour"].as_f64().unwrap() * 1000.0 - offer.price as f64).abs() < 1e-6, "price")?;
+            require(
+                (claim["pricePerHour"].as_f64().unwrap() * 1000.0 - offer.price as f64).abs()
+                    < 1e-6,
+                "price",
+            )?;
             require(!items(&claim["pods"]).is_empty(), "empty claim")?;
             world.open(offer)?;
         }
         let mut left: Vec<_> = cluster.pending.iter().collect();
         for step in items(&plan["order"]) {
-            let pod = left.remove(left.iter().position(|pod| step[0] == pod.id()).ok_or("a pod is placed twice")?);
-            let existing = || cluster.nodes.iter().position(|node| step[1] == node.labels[HOST]).unwrap();
-            let at = step[1].as_u64().map_or_else(existing, |claim| cluster.nodes.len() + claim as usize);
+            let pod = left.remove(
+                left.iter().position(|pod| step[0] == pod.id()).ok_or("a pod is placed twice")?,
+            );
+            let existing =
+                || cluster.nodes.iter().position(|node| step[1] == node.labels[HOST]).unwrap();
+            let at = step[1]
+                .as_u64()
+                .map_or_else(existing, |claim| cluster.nodes.len() + claim as usize);
             world.admits(pod, at).map_err(|broken| format!("{step} breaks: {broken}"))?;
             world.placed.push((pod, at));
         }
         (cluster.nodes.len()..world.nodes.len()).try_for_each(|at| world.check_min_values(at))?;
-        let reported: BTreeSet<_> =
-            items(&plan["unschedulable"]).iter().map(|entry| text(&entry["pod"]).to_string()).collect();
-        require(reported == left.iter().map(|pod| pod.id()).collect(), "the list of unschedulable pods")?;
+        let reported: BTreeSet<_> = items(&plan["unschedulable"])
+            .iter()
+            .map(|entry| text(&entry["pod"]).to_string())
+            .collect();
+        require(
+            reported == left.iter().map(|pod| pod.id()).collect(),
+            "the list of unschedulable pods",
+        )?;
         // An ignored affinity makes a spread depend on nodes that a plan considered and dropped.
-        for pod in left.into_iter().filter(|pod| pod.spreads.iter().all(|spread| spread.honors_affinity)) {
+        for pod in
+            left.into_iter().filter(|pod| pod.spreads.iter().all(|spread| spread.honors_affinity))
+        {
             let mut fits = false;
             world.each_placement(pod, &mut |world| {
                 let node = &world.nodes[world.placed.last().unwrap().1];
                 fits |= !node.is_new || world.cluster.pool_of(node).least_families.is_none();
             });
-            require(!fits, "a pod is left out").map_err(|broken| format!("{broken} though it fits: {}", pod.id()))?;
+            require(!fits, "a pod is left out")
+                .map_err(|broken| format!("{broken} though it fits: {}", pod.id()))?;
         }
         Ok(world)
     }
@@ -252,7 +333,9 @@ impl<'a> World<'a> {
         };
         (0..self.nodes.len()).for_each(|at| try_on(self, at));
         for offer in 0..self.offers.len() {
-            if self.holds(&self.offers[offer], &[pod]).is_ok() && self.open(self.offers[offer].clone()).is_ok() {
+            if self.holds(&self.offers[offer], &[pod]).is_ok()
+                && self.open(self.offers[offer].clone()).is_ok()
+            {
                 try_on(self, self.nodes.len() - 1);
                 self.nodes.pop();
             }
@@ -267,11 +350,20 @@ impl<'a> World<'a> {
             .iter()
             .filter(|pod| !self.placed.iter().any(|(placed, _)| std::ptr::eq(*placed, *pod)));
         let (urgent, other): (Vec<_>, Vec<_>) = left.partition(|pod| pod.is_urgent);
-        (urgent.len(), other.len(), self.nodes.iter().map(|node| node.price).sum(), self.nodes.len())
+        (
+            urgent.len(),
+            other.len(),
+            self.nodes.iter().map(|node| node.price).sum(),
+            self.nodes.len(),
+        )
     }
 
     /// Lowers `best` to the best score of any order of any placements.
-    pub fn search(&mut self, best: &mut (usize, usize, i64, usize), seen: &mut BTreeSet<Vec<(String, Vec<String>)>>) {
+    pub fn search(
+        &mut self,
+        best: &mut (usize, usize, i64, usize),
+        seen: &mut BTreeSet<Vec<(String, Vec<String>)>>,
+    ) {
         let now = self.score();
         *best = now.min(*best);
         let describe = |(at, node): (usize, &Node)| {
@@ -283,7 +375,12 @@ impl<'a> World<'a> {
                 .collect();
             (
                 labels.join(","),
-                self.pods_on(at).iter().map(|pod| pod.id()).collect::<BTreeSet<_>>().into_iter().collect(),
+                self.pods_on(at)
+                    .iter()
+                    .map(|pod| pod.id())
+                    .collect::<BTreeSet<_>>()
+                    .into_iter()
+                    .collect(),
             )
         };
         let mut state: Vec<_> = self.nodes.iter().enumerate().map(describe).collect();

@@ -7,7 +7,8 @@ use super::*;
 const TAINT: &str = "example.com/dedicated";
 
 fn object(api_version: &str, kind: &str, name: &str, mut rest: Value) -> Value {
-    (rest["apiVersion"], rest["kind"], rest["metadata"]["name"]) = (api_version.into(), kind.into(), name.into());
+    (rest["apiVersion"], rest["kind"], rest["metadata"]["name"]) =
+        (api_version.into(), kind.into(), name.into());
     rest
 }
 
@@ -28,7 +29,10 @@ fn resources([cpu, memory, pods, gpus, huge_pages]: Amounts) -> Value {
 }
 
 fn rules(rules: &[Rule]) -> Vec<Value> {
-    rules.iter().map(|rule| json!({"key": rule.key, "operator": rule.operator, "values": rule.values})).collect()
+    rules
+        .iter()
+        .map(|rule| json!({"key": rule.key, "operator": rule.operator, "values": rule.values}))
+        .collect()
 }
 
 fn taints(effect: Option<&str>) -> Value {
@@ -37,17 +41,22 @@ fn taints(effect: Option<&str>) -> Value {
 
 fn terms(terms: &[Term]) -> Value {
     let one = |term: &Term| {
-        let mut written = json!({"topologyKey": term.key, "labelSelector": {"matchLabels": {"app": term.app}}});
+        let mut written =
+            json!({"topologyKey": term.key, "labelSelector": {"matchLabels": {"app": term.app}}});
         match term.namespaces {
             Namespaces::Own => {}
             Namespaces::Listed(namespace) => written["namespaces"] = json!([namespace]),
             Namespaces::All => written["namespaceSelector"] = json!({}),
-            Namespaces::Labelled => written["namespaceSelector"] = json!({"matchLabels": {"tier": "back"}}),
+            Namespaces::Labelled => {
+                written["namespaceSelector"] = json!({"matchLabels": {"tier": "back"}})
+            }
         }
         written
     };
-    let preferred =
-        terms.iter().filter(|term| !term.is_required).map(|term| json!({"weight": 10, "podAffinityTerm": one(term)}));
+    let preferred = terms
+        .iter()
+        .filter(|term| !term.is_required)
+        .map(|term| json!({"weight": 10, "podAffinityTerm": one(term)}));
     json!({
         "requiredDuringSchedulingIgnoredDuringExecution": terms.iter().filter(|term| term.is_required).map(one).collect::<Value>(),
         "preferredDuringSchedulingIgnoredDuringExecution": preferred.collect::<Value>(),
@@ -57,7 +66,8 @@ fn terms(terms: &[Term]) -> Value {
 impl Pod {
     pub fn manifest(&self, node: Option<&str>) -> Value {
         let container = |name: &str, [cpu, memory, _, gpus, huge_pages]: Amounts| json!({"name": name, "image": "example.com/app", "resources": {"limits": resources([cpu, memory, 0, gpus, huge_pages])}});
-        let (mut main, mut sidecar) = (container("main", self.main), container("sidecar", [self.sidecar, 0, 0, 0, 0]));
+        let (mut main, mut sidecar) =
+            (container("main", self.main), container("sidecar", [self.sidecar, 0, 0, 0, 0]));
         main["ports"] = self
             .port
             .iter()
@@ -77,11 +87,15 @@ impl Pod {
                 "nodeTaintsPolicy": policy(spread.honors_taints),
             })
         });
-        let required: Vec<_> = self.terms.iter().map(|term| json!({"matchExpressions": rules(term)})).collect();
-        let preferred = (!self.preferred.is_empty())
-            .then(|| [json!({"weight": 1, "preference": {"matchExpressions": rules(&self.preferred)}})]);
-        let volumes =
-            self.volumes.iter().map(|it| json!({"name": it.name, "persistentVolumeClaim": {"claimName": it.name}}));
+        let required: Vec<_> =
+            self.terms.iter().map(|term| json!({"matchExpressions": rules(term)})).collect();
+        let preferred = (!self.preferred.is_empty()).then(|| {
+            [json!({"weight": 1, "preference": {"matchExpressions": rules(&self.preferred)}})]
+        });
+        let volumes = self
+            .volumes
+            .iter()
+            .map(|it| json!({"name": it.name, "persistentVolumeClaim": {"claimName": it.name}}));
         let spec = json!({
             "nodeName": node,
             "priorityClassName": self.is_urgent.then_some("urgent"),
@@ -126,13 +140,16 @@ impl Node {
 impl Pool {
     fn manifest(&self) -> Value {
         let mut requirements = rules(&self.rules);
-        requirements
-            .extend((!self.teams.is_empty()).then(|| json!({"key": TEAM, "operator": "In", "values": self.teams})));
-        requirements
-            .extend(self.least_families.map(|least| json!({"key": FAMILY, "operator": "Exists", "minValues": least})));
+        requirements.extend(
+            (!self.teams.is_empty())
+                .then(|| json!({"key": TEAM, "operator": "In", "values": self.teams})),
+        );
+        requirements.extend(
+            self.least_families
+                .map(|least| json!({"key": FAMILY, "operator": "Exists", "minValues": least})),
+        );
         let class = json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "class"});
-        let template =
-            json!({"spec": {"nodeClassRef": class, "requirements": requirements, "taints": taints(self.taint)}});
+        let template = json!({"spec": {"nodeClassRef": class, "requirements": requirements, "taints": taints(self.taint)}});
         let spec = json!({"template": template, "weight": self.weight, "limits": {"cpu": self.most_cores, "nodes": self.most_nodes}});
         object("karpenter.sh/v1", "NodePool", &self.name, json!({"spec": spec}))
     }
@@ -159,15 +176,21 @@ impl Size {
 pub fn constants() -> [Value; 2] {
     [
         object("v1", "Namespace", "other", json!({"metadata": {"labels": {"tier": "back"}}})),
-        object("scheduling.k8s.io/v1", "PriorityClass", "urgent", json!({"value": 100, "preemptionPolicy": "Never"})),
+        object(
+            "scheduling.k8s.io/v1",
+            "PriorityClass",
+            "urgent",
+            json!({"value": 100, "preemptionPolicy": "Never"}),
+        ),
     ]
 }
 
 impl Cluster {
     pub fn storage(&self) -> Vec<Value> {
         let pods = self.pending.iter().chain(self.bound.iter().map(|(pod, _)| pod));
-        let volumes: BTreeMap<_, _> =
-            pods.flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, &it.zone)))).collect();
+        let volumes: BTreeMap<_, _> = pods
+            .flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, &it.zone))))
+            .collect();
         let both = volumes.into_iter().flat_map(|(name, (namespace, zone))| {
             let term = |zone| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]}]}});
             let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
@@ -185,7 +208,12 @@ impl Cluster {
     pub fn manifests(&self) -> Vec<Value> {
         let group = "karpenter.cluster.x-k8s.io/v1alpha1";
         let mut all = vec![
-            object(group, "ClusterAPINodeClass", "class", json!({"spec": {"catalogRef": {"name": "sizes"}}})),
+            object(
+                group,
+                "ClusterAPINodeClass",
+                "class",
+                json!({"spec": {"catalogRef": {"name": "sizes"}}}),
+            ),
             object(
                 group,
                 "InstanceCatalog",
@@ -193,7 +221,12 @@ impl Cluster {
                 json!({"spec": {"instanceTypes": self.sizes.iter().map(Size::entry).collect::<Value>()}}),
             ),
         ];
-        all.extend(constants().into_iter().chain(self.storage()).chain(self.pools.iter().map(Pool::manifest)));
+        all.extend(
+            constants()
+                .into_iter()
+                .chain(self.storage())
+                .chain(self.pools.iter().map(Pool::manifest)),
+        );
         all.extend(self.overlaid.iter().map(|family| {
             let requirements = [json!({"key": FAMILY, "operator": "In", "values": [family]})];
             let spec =
@@ -210,7 +243,11 @@ impl Cluster {
             )
         }));
         all.extend(self.nodes.iter().flat_map(Node::manifests));
-        all.extend(self.bound.iter().map(|(pod, node)| pod.manifest(Some(&self.nodes[*node].labels[HOST]))));
+        all.extend(
+            self.bound
+                .iter()
+                .map(|(pod, node)| pod.manifest(Some(&self.nodes[*node].labels[HOST]))),
+        );
         all.extend(self.pending.iter().map(|pod| pod.manifest(None)));
         all
     }

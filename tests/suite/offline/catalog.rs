@@ -9,8 +9,11 @@ use crate::{
 
 /// Each input is a flag and the content of its file.
 fn import(inputs: &[(&str, String)]) -> Outcome {
-    let folder =
-        std::env::temp_dir().join(format!("karpenter-capi-{}-{:?}", std::process::id(), std::thread::current().id()));
+    let folder = std::env::temp_dir().join(format!(
+        "karpenter-capi-{}-{:?}",
+        std::process::id(),
+        std::thread::current().id()
+    ));
     std::fs::create_dir_all(&folder).unwrap();
     let mut arguments = ["catalog", "import", "--region", "West Europe"].map(String::from).to_vec();
     for (at, (flag, content)) in inputs.iter().enumerate() {
@@ -26,14 +29,22 @@ fn import(inputs: &[(&str, String)]) -> Outcome {
 fn look(catalog: &Outcome, command: &str) -> Outcome {
     catalog.assert_exits(0, &[]);
     run(
-        &["catalog"].into_iter().chain(command.split(' ')).chain(["-f", "-", "-o", "json"]).collect::<Vec<_>>(),
+        &["catalog"]
+            .into_iter()
+            .chain(command.split(' '))
+            .chain(["-f", "-", "-o", "json"])
+            .collect::<Vec<_>>(),
         &catalog.stdout,
     )
 }
 
 fn sku(name: &str, capabilities: Value, more: Value) -> Value {
-    let listed: Vec<_> =
-        capabilities.as_object().unwrap().iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+    let listed: Vec<_> = capabilities
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(name, value)| json!({"name": name, "value": value}))
+        .collect();
     let places = json!([{"location": "WestEurope", "zones": ["3", "1", "2"]}]);
     merged(
         json!({"resourceType": "virtualMachines", "name": name, "locations": ["WestEurope"], "locationInfo": places, "capabilities": listed}),
@@ -79,9 +90,8 @@ fn list_filters_and_show_explains() {
     .json();
     assert!(
         items(&list).len() > 1
-            && items(&list)
-                .iter()
-                .all(|it| text(&it["name"]).starts_with("Standard_D4p") && items(&it["offerings"]).len() == 1),
+            && items(&list).iter().all(|it| text(&it["name"]).starts_with("Standard_D4p")
+                && items(&it["offerings"]).len() == 1),
         "{list:#}"
     );
     let table = run(&["catalog", "list", "t4", "--gpu", "--max-cpu=4"], "").stdout;
@@ -89,7 +99,9 @@ fn list_filters_and_show_explains() {
         table.lines().map(|line| line.split(' ').next().unwrap()).collect::<Vec<_>>(),
         ["SIZE", "Standard_NC4as_T4_v3"]
     );
-    assert!(run(&["catalog", "show", "d4s_v5"], "").stdout.contains("Quota family: standarddsv5family"));
+    assert!(
+        run(&["catalog", "show", "d4s_v5"], "").stdout.contains("Quota family: standarddsv5family")
+    );
     run(&["catalog", "show", "Standard_B1s"], "").assert_exits(1, &["minimum"]);
     run(&["catalog", "show", "nonesuch"], "").assert_exits(1, &["no size nonesuch"]);
 }
@@ -97,8 +109,7 @@ fn list_filters_and_show_explains() {
 #[test]
 fn restrictions_zones_and_unknown_sizes_come_from_the_sku_export() {
     let zonal = |zones: Value| json!({"restrictions": [{"type": "Zone", "values": ["westeurope"], "restrictionInfo": {"zones": zones}}]});
-    let future =
-        json!({"vCPUs": "8", "vCPUsAvailable": "4", "MemoryGB": "7.5", "CpuArchitectureType": "Arm64", "GPUs": "1"});
+    let future = json!({"vCPUs": "8", "vCPUsAvailable": "4", "MemoryGB": "7.5", "CpuArchitectureType": "Arm64", "GPUs": "1"});
     let rows = json!({"value": [
         sku("Standard_D4s_v5", json!({"LowPriorityCapable": "False"}), zonal(json!(["1", "4"]))),
         sku("Standard_D8s_v5", json!({}), zonal(json!(["1", "2", "3"]))),
@@ -113,16 +124,30 @@ fn restrictions_zones_and_unknown_sizes_come_from_the_sku_export() {
         ("skus", rows.to_string()),
         page(&[price(1.0, json!({"armSkuName": "Standard_NX8-4ps_B9_v9"}))], None),
     ]);
-    catalog
-        .assert_exits(0, &["restricted for this subscription: Standard_D16s_v5", "lack of a price: Standard_Unpriced"]);
+    catalog.assert_exits(
+        0,
+        &[
+            "restricted for this subscription: Standard_D16s_v5",
+            "lack of a price: Standard_Unpriced",
+        ],
+    );
     assert_eq!(items(&look(&catalog, "list").json()).len(), 4);
     let offerings = look(&catalog, "show D4s_v5").json()["offerings"].take();
-    assert_eq!((items(&offerings).len(), &offerings[0]["zones"]), (1, &json!(["westeurope-2", "westeurope-3"])));
+    assert_eq!(
+        (items(&offerings).len(), &offerings[0]["zones"]),
+        (1, &json!(["westeurope-2", "westeurope-3"]))
+    );
     assert_eq!(look(&catalog, "show D8s_v5").json()["offerings"][0]["zones"], json!([]));
     let future = look(&catalog, "list --gpu").json();
     let label = |key: &str| future[0]["labels"][format!("karpenter.azure.com/sku-{key}")].clone();
     assert_eq!(
-        json!([items(&future).len(), label("cpu"), label("memory"), label("series"), future[0]["quotaFamily"]]),
+        json!([
+            items(&future).len(),
+            label("cpu"),
+            label("memory"),
+            label("series"),
+            future[0]["quotaFamily"]
+        ]),
         json!([1, "4", "7680", "NXps_v9", "standardnxv9family"])
     );
 }
@@ -150,7 +175,10 @@ fn only_the_current_linux_price_counts() {
     assert_eq!([&offerings[0]["price"], &offerings[1]["price"]], ["0.5", "0.25"]);
 
     let euros = price(0.4, json!({"currencyCode": "EUR"}));
-    assert_eq!(items(&look(&import(&[page(std::slice::from_ref(&euros), None)]), "list").json()).len(), 1);
+    assert_eq!(
+        items(&look(&import(&[page(std::slice::from_ref(&euros), None)]), "list").json()).len(),
+        1
+    );
     import(&[page(&[euros, price(0.5, json!({}))], None)]).assert_exits(2, &["EUR, USD"]);
 }
 
@@ -159,19 +187,23 @@ fn an_export_that_is_cut_short_or_of_the_wrong_kind_is_named() {
     let row = [price(0.5, json!({}))];
     let (first, second, last) = (page(&row, Some(1)), page(&row, Some(2)), page(&row, None));
     assert!(!import(&[last.clone(), first.clone(), second.clone()]).stderr.contains("warning"));
-    import(&[first.clone(), second.clone()]).assert_exits(0, &["export-1.json: the export is incomplete"]);
+    import(&[first.clone(), second.clone()])
+        .assert_exits(0, &["export-1.json: the export is incomplete"]);
     import(&[second, last.clone()]).assert_exits(0, &["incomplete: 1 earlier rows"]);
-    import(&[("prices", first.1[..100].into())]).assert_exits(2, &["export-0.json: it is truncated"]);
+    import(&[("prices", first.1[..100].into())])
+        .assert_exits(2, &["export-0.json: it is truncated"]);
     import(&[("usage", String::new())]).assert_exits(2, &["it is empty"]);
     import(&[("usage", last.1)]).assert_exits(2, &["az vm list-usage"]);
     import(&[("skus", "Name  Zones".into())]).assert_exits(2, &["-o json"]);
     let elsewhere = json!([sku("Standard_D4s_v5", json!({}), json!({"locations": ["eastus"]}))]);
-    import(&[("skus", elsewhere.to_string())]).assert_exits(2, &["no size in westeurope, only in eastus"]);
+    import(&[("skus", elsewhere.to_string())])
+        .assert_exits(2, &["no size in westeurope, only in eastus"]);
 }
 
 #[test]
 fn the_planner_stays_within_the_imported_quota() {
-    let quota = |name, used, limit| json!({"name": {"value": name}, "currentValue": used, "limit": limit});
+    let quota =
+        |name, used, limit| json!({"name": {"value": name}, "currentValue": used, "limit": limit});
     let usage = json!([
         quota("cores", "4", "20"),
         quota("lowPriorityCores", "0", "4"),
@@ -187,12 +219,15 @@ fn the_planner_stays_within_the_imported_quota() {
             "sku-family\n          operator: In\n          values: [D, E, F]",
             "sku-series\n          operator: In\n          values: [Das_v5, Ds_v5, Dds_v5]",
         );
-    let files = [read(project("examples/cluster.yaml")), catalog, pair, solitary_pods(12)].join("\n---\n");
+    let files =
+        [read(project("examples/cluster.yaml")), catalog, pair, solitary_pods(12)].join("\n---\n");
     let plan = run(&["plan", "-f", "-", "-o", "json"], &files).json();
     let count = |capacity_type: &str, size: &str| {
         items(&plan["nodeClaims"])
             .iter()
-            .filter(|it| it["capacityType"] == capacity_type && text(&it["instanceType"]).contains(size))
+            .filter(|it| {
+                it["capacityType"] == capacity_type && text(&it["instanceType"]).contains(size)
+            })
             .count()
     };
     assert_eq!(
@@ -204,7 +239,10 @@ fn the_planner_stays_within_the_imported_quota() {
         ],
         [2, 3, 5, 0]
     );
-    assert!(text(&plan["unschedulable"][1]["reason"]).contains("quota in InstanceCatalog westeurope"), "{plan:#}");
+    assert!(
+        text(&plan["unschedulable"][1]["reason"]).contains("quota in InstanceCatalog westeurope"),
+        "{plan:#}"
+    );
     run(&["render", "-f", "-"], files.replace("location: westeurope", "location: eastus"))
         .assert_exits(2, &["region westeurope"]);
 }
@@ -214,8 +252,10 @@ fn a_whole_region_with_something_to_say_of_every_size_fits_in_kubectls_annotatio
     let all = run(&["catalog", "list", "--region=westeurope", "-o=json"], "").json();
     let facts = json!({"EphemeralOSDiskSupported": "True", "CachedDiskBytes": "1999000000000", "DiskControllerTypes": "SCSI,NVMe"});
     let names = items(&all).iter().map(|size| text(&size["name"]));
-    let catalog =
-        import(&[("skus", names.map(|name| sku(name, facts.clone(), json!({}))).collect::<Value>().to_string())]);
+    let catalog = import(&[(
+        "skus",
+        names.map(|name| sku(name, facts.clone(), json!({}))).collect::<Value>().to_string(),
+    )]);
     assert!(
         !catalog.stderr.contains("too large") && catalog.stdout.len() < 230 << 10,
         "{} bytes: {}",
@@ -230,10 +270,22 @@ fn every_real_export_imports_and_agrees_with_the_built_in_facts() {
     let Some(reference) = reference_data() else { return };
     for file in files_in(format!("{reference}/azure/samples"), "json") {
         let name = file.file_name().unwrap().to_str().unwrap();
-        let flag = ["skus", "prices", "usage"].into_iter().find(|flag| name.contains(flag)).unwrap();
-        let mut regions = ["northeurope", "southcentralus", "francecentral", "westeurope"].into_iter();
+        let flag =
+            ["skus", "prices", "usage"].into_iter().find(|flag| name.contains(flag)).unwrap();
+        let mut regions =
+            ["northeurope", "southcentralus", "francecentral", "westeurope"].into_iter();
         let region = regions.find(|region| name.contains(region)).unwrap_or("eastus");
-        let catalog = run(&["catalog", "import", "--region", region, &format!("--{flag}"), file.to_str().unwrap()], "");
+        let catalog = run(
+            &[
+                "catalog",
+                "import",
+                "--region",
+                region,
+                &format!("--{flag}"),
+                file.to_str().unwrap(),
+            ],
+            "",
+        );
         assert!(!items(&look(&catalog, "list").json()).is_empty(), "{name}");
         assert_eq!(
             catalog.stderr.contains("incomplete"),
@@ -243,7 +295,9 @@ fn every_real_export_imports_and_agrees_with_the_built_in_facts() {
         let disagreeing: Vec<_> = catalog
             .stdout
             .lines()
-            .filter(|line| ["SCSI", "NVMe", "SNP", "TDX", "TrustedLaunch"].iter().any(|it| line.contains(it)))
+            .filter(|line| {
+                ["SCSI", "NVMe", "SNP", "TDX", "TrustedLaunch"].iter().any(|it| line.contains(it))
+            })
             .collect();
         assert_eq!(disagreeing, [""; 0], "{name}");
     }

@@ -15,13 +15,23 @@ impl Dump {
     /// Each as `REASON: REMOVED -> ADDED`.
     fn moves(&self) -> Vec<String> {
         let sorted = |names: Vec<&str>| {
-            names.into_iter().collect::<std::collections::BinaryHeap<_>>().into_sorted_vec().join(" ")
+            names
+                .into_iter()
+                .collect::<std::collections::BinaryHeap<_>>()
+                .into_sorted_vec()
+                .join(" ")
         };
         let line = |it: &Value| {
-            let added = sorted(items(&it["added"]).iter().map(|node| text(&node["instanceType"])).collect());
-            format!("{}: {} -> {added}", text(&it["reason"]), sorted(items(&it["removed"]).iter().map(text).collect()))
-                .trim()
-                .to_string()
+            let added = sorted(
+                items(&it["added"]).iter().map(|node| text(&node["instanceType"])).collect(),
+            );
+            format!(
+                "{}: {} -> {added}",
+                text(&it["reason"]),
+                sorted(items(&it["removed"]).iter().map(text).collect())
+            )
+            .trim()
+            .to_string()
         };
         items(&self.changes()["moves"]).iter().map(line).collect()
     }
@@ -30,7 +40,8 @@ impl Dump {
     fn assert_blocked(&self, part: &str) {
         let changes = self.changes();
         assert!(
-            items(&changes["moves"]).is_empty() && text(&changes["blocked"][0]["message"]).contains(part),
+            items(&changes["moves"]).is_empty()
+                && text(&changes["blocked"][0]["message"]).contains(part),
             "{changes:#}"
         );
     }
@@ -58,18 +69,35 @@ fn guard(name: &str, allowed: u32) -> Value {
 #[test]
 fn n_nodes_become_m() {
     assert_eq!(Dump::new().node("a", "small", vec![]).moves(), ["Empty: a ->"]);
-    assert_eq!(Dump::new().node("a", "medium", cores(3)).node("b", "small", cores(1)).moves(), ["Underutilized: b ->"]);
+    assert_eq!(
+        Dump::new().node("a", "medium", cores(3)).node("b", "small", cores(1)).moves(),
+        ["Underutilized: b ->"]
+    );
     assert_eq!(Dump::new().node("a", "large", cores(2)).moves(), ["Underutilized: a -> small"]);
     let ill_shaped = Dump::new().node("a", "huge", [cores(8), vec![pod("1", "30Gi")]].concat());
     // Not straight to large and roomy: kube-scheduler would give the large one the pod that only needs memory.
-    assert_eq!(ill_shaped.moves(), ["Underutilized: a -> large medium medium", "Underutilized: (new 1) -> roomy"]);
+    assert_eq!(
+        ill_shaped.moves(),
+        ["Underutilized: a -> large medium medium", "Underutilized: (new 1) -> roomy"]
+    );
     let thirds = || vec![pod("2500m", "1Gi")];
-    let three = Dump::new().node("a", "medium", thirds()).node("b", "medium", thirds()).node("c", "medium", thirds());
+    let three = Dump::new().node("a", "medium", thirds()).node("b", "medium", thirds()).node(
+        "c",
+        "medium",
+        thirds(),
+    );
     assert_eq!(three.moves(), ["Underutilized: a b c -> large"]);
-    assert_eq!(three.clone().pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "2"}]}}})).moves(), NONE);
+    assert_eq!(
+        three.clone().pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "2"}]}}})).moves(),
+        NONE
+    );
     let changes = three.changes();
     assert_eq!(
-        [&changes["pricePerHourBefore"], &changes["pricePerHourAfter"], &changes["moves"][0]["savingPerHour"]],
+        [
+            &changes["pricePerHourBefore"],
+            &changes["pricePerHourAfter"],
+            &changes["moves"][0]["savingPerHour"]
+        ],
         [0.6, 0.38, 0.22]
     );
 }
@@ -77,7 +105,13 @@ fn n_nodes_become_m() {
 #[test]
 fn the_move_that_saves_most_per_evicted_pod_comes_first() {
     let apart = |count| {
-        vec![merged(pod("100m", "1Gi"), json!({"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}})); count]
+        vec![
+            merged(
+                pod("100m", "1Gi"),
+                json!({"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}})
+            );
+            count
+        ]
     };
     let dump = Dump::new().node("crowded", "huge", apart(7)).node("sparse", "large", apart(1));
     let one_at_a_time = dump.pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "1"}]}}}));
@@ -89,7 +123,13 @@ fn policies_and_thresholds_hold_moves_back() {
     let oversized = Dump::new().node("a", "large", cores(2));
     assert_eq!(oversized.clone().pool(policy("WhenEmpty")).moves(), NONE);
     assert_eq!(oversized.clone().pool(policy("Balanced")).moves().len(), 1);
-    assert_eq!(oversized.clone().pool(json!({"spec": {"disruption": {"consolidateAfter": "Never"}}})).moves(), NONE);
+    assert_eq!(
+        oversized
+            .clone()
+            .pool(json!({"spec": {"disruption": {"consolidateAfter": "Never"}}}))
+            .moves(),
+        NONE
+    );
     for (least, moves) in [("73%", 1), ("74%", 0), ("0.28", 1), ("0.29", 0), ("a lot", 0)] {
         assert_eq!(oversized.clone().pool(saving(least)).moves().len(), moves, "{least}");
     }
@@ -102,7 +142,8 @@ fn policies_and_thresholds_hold_moves_back() {
 
 #[test]
 fn a_pool_close_to_its_floor_is_left_in_peace_unless_a_minimum_is_set() {
-    let full = (0..9).fold(Dump::new(), |dump, at| dump.node(&format!("full{at}"), "large", cores(8)));
+    let full =
+        (0..9).fold(Dump::new(), |dump, at| dump.node(&format!("full{at}"), "large", cores(8)));
     let dump = full.node("a", "large", cores(6));
     assert_eq!(dump.moves(), NONE);
     assert_eq!(dump.pool(saving("10%")).moves(), ["Underutilized: a -> medium small"]);
@@ -114,23 +155,37 @@ fn spot_gives_way_to_spot_only_behind_its_gate_and_with_sizes_to_spare() {
     assert_eq!(any.clone().node("a", "small", cores(2)).moves(), ["Underutilized: a -> small"]);
     let spot = |dump: Dump, flags: &[&'static str]| {
         let labels = json!({"metadata": {"labels": {"karpenter.sh/capacity-type": "spot"}}});
-        Dump { flags: flags.into(), ..dump.edit("Node", labels.clone()).edit("NodeClaim", labels) }.moves()
+        Dump { flags: flags.into(), ..dump.edit("Node", labels.clone()).edit("NodeClaim", labels) }
+            .moves()
     };
-    let (gate, third) = (["--feature-gates=SpotToSpotConsolidation=true"], || vec![pod("2500m", "1Gi")]);
-    let three = any.clone().node("a", "medium", third()).node("b", "medium", third()).node("c", "medium", third());
+    let (gate, third) =
+        (["--feature-gates=SpotToSpotConsolidation=true"], || vec![pod("2500m", "1Gi")]);
+    let three = any.clone().node("a", "medium", third()).node("b", "medium", third()).node(
+        "c",
+        "medium",
+        third(),
+    );
     assert_eq!((spot(three.clone(), &[]).len(), spot(three, &gate).len()), (0, 1));
     assert_eq!(spot(any.clone().node("a", "huge", cores(1)), &gate), NONE);
-    assert_eq!(spot(any.node("a", "medium", cores(3)).node("b", "small", cores(1)), &[]), ["Underutilized: b ->"]);
+    assert_eq!(
+        spot(any.node("a", "medium", cores(3)).node("b", "small", cores(1)), &[]),
+        ["Underutilized: b ->"]
+    );
 }
 
 #[test]
 fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
-    let expired = Dump::new().node("a", "large", cores(2)).edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
+    let expired = Dump::new()
+        .node("a", "large", cores(2))
+        .edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
     assert_eq!(expired.moves(), ["Expired: a -> small"]);
     assert_eq!(expired.clone().with(guard("g", 1)).moves().len(), 1);
     let by_pods = [
         (expired.clone().edit("Pod", protected()), "pod default/a-0 has the annotation"),
-        (expired.clone().with(guard("g", 0)), "PodDisruptionBudget default/g allows no eviction of pod default/a-0"),
+        (
+            expired.clone().with(guard("g", 0)),
+            "PodDisruptionBudget default/g allows no eviction of pod default/a-0",
+        ),
         (expired.clone().with(guard("g", 1)).with(guard("h", 1)), "several PodDisruptionBudgets"),
     ];
     let deadline = json!({"spec": {"terminationGracePeriod": "1h"}});
@@ -138,9 +193,19 @@ fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
         dump.assert_blocked(why);
         assert_eq!(dump.edit("NodeClaim", deadline.clone()).moves(), ["Expired: a -> small"]);
     }
-    expired.clone().edit("NodeClaim", deadline).edit("Node", protected()).assert_blocked("it has the annotation");
-    expired.clone().pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}})).assert_blocked("budgets");
-    let unhealthy = expired.with(merged(guard("g", 0), json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}})));
+    expired
+        .clone()
+        .edit("NodeClaim", deadline)
+        .edit("Node", protected())
+        .assert_blocked("it has the annotation");
+    expired
+        .clone()
+        .pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}}))
+        .assert_blocked("budgets");
+    let unhealthy = expired.with(merged(
+        guard("g", 0),
+        json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}}),
+    ));
     assert_eq!(unhealthy.edit("Pod", json!({"status": null})).moves().len(), 1);
 }
 
@@ -156,7 +221,10 @@ fn what_cannot_come_back_keeps_its_node_until_it_is_said_to_be_safe_to_evict() {
     };
     assert_eq!(job(1).moves(), ["Underutilized: a -> small"]);
     let cases = [
-        (wasteful.clone().edit("Pod", json!({"metadata": {"ownerReferences": null}})), "has no controller"),
+        (
+            wasteful.clone().edit("Pod", json!({"metadata": {"ownerReferences": null}})),
+            "has no controller",
+        ),
         (job(0), "would fail Job default/j"),
         (wasteful.clone().edit("Pod", safe("false")), "safe-to-evict: \"false\""),
         (wasteful.clone().edit("Pod", safe("on-completion")), "on-completion"),
@@ -173,9 +241,13 @@ fn what_cannot_come_back_keeps_its_node_until_it_is_said_to_be_safe_to_evict() {
 
 #[test]
 fn a_node_stays_while_one_of_its_pods_has_nowhere_to_go() {
-    let expired =
-        |pod| Dump::new().node("a", "large", vec![pod]).edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
-    let pinned = merged(pod("1", "1Gi"), json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}}));
+    let expired = |pod| {
+        Dump::new()
+            .node("a", "large", vec![pod])
+            .edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}))
+    };
+    let pinned =
+        merged(pod("1", "1Gi"), json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}}));
     expired(pinned).assert_blocked("pod default/a-0 would have nowhere to go");
     let on_disk = merged(
         pod("1", "1Gi"),
@@ -204,15 +276,21 @@ fn drift_names_its_cause_and_a_hash_of_another_release_is_none() {
     };
     assert_eq!(drift(&full), "");
     let narrowed = full.clone().pool(requiring("node.kubernetes.io/instance-type", &["medium"]));
-    assert!(
-        drift(&narrowed).ends_with("requires node.kubernetes.io/instance-type In [medium], and the node has \"small\"")
-    );
+    assert!(drift(&narrowed).ends_with(
+        "requires node.kubernetes.io/instance-type In [medium], and the node has \"small\""
+    ));
     assert_eq!(narrowed.moves(), ["Drifted: a -> medium"]);
     let hashed = |version| json!({"metadata": {"annotations": {"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": version}}});
-    assert!(drift(&full.clone().edit("NodeClaim", hashed("capi-1"))).starts_with("NodePoolDrifted"));
+    assert!(
+        drift(&full.clone().edit("NodeClaim", hashed("capi-1"))).starts_with("NodePoolDrifted")
+    );
     assert_eq!(drift(&full.clone().edit("NodeClaim", hashed("v3"))), "");
-    let elsewhere = full.edit("NodeClaim", json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "z-2"}}}));
-    assert_eq!(drift(&elsewhere), "InstanceTypeNotFound: InstanceCatalog c no longer offers small as on-demand in z-2");
+    let elsewhere = full
+        .edit("NodeClaim", json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "z-2"}}}));
+    assert_eq!(
+        drift(&elsewhere),
+        "InstanceTypeNotFound: InstanceCatalog c no longer offers small as on-demand in z-2"
+    );
 }
 
 #[test]
@@ -222,7 +300,9 @@ fn a_static_pool_gives_up_what_costs_least_and_is_never_consolidated() {
             .node("a", "large", vec![merged(pod("1", "1Gi"), protected())])
             .node("b", "large", cores(3))
             .node("c", "large", cores(2));
-        dump.node("d", "large", vec![]).pool(json!({"spec": {"replicas": replicas, "limits": {"nodes": 6}}})).moves()
+        dump.node("d", "large", vec![])
+            .pool(json!({"spec": {"replicas": replicas, "limits": {"nodes": 6}}}))
+            .moves()
     };
     let expected = [
         (4, NONE.to_vec()),
@@ -251,5 +331,8 @@ fn a_buffer_keeps_its_room() {
     assert_eq!(buffered(json!({"replicas": 5})), NONE);
     assert_eq!(buffered(json!({"replicas": 1, "percentage": 134})), NONE);
     assert_eq!(buffered(json!({"limits": {"cpu": 7}})), ["Scaling:  -> small"]);
-    assert_eq!(buffered(json!({"replicas": 5, "limits": {"cpu": "1500m"}})), ["Underutilized: a -> medium"]);
+    assert_eq!(
+        buffered(json!({"replicas": 5, "limits": {"cpu": "1500m"}})),
+        ["Underutilized: a -> medium"]
+    );
 }

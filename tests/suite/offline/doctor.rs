@@ -9,18 +9,26 @@ const CAPI: &str = "cluster.x-k8s.io/v1beta2";
 
 /// Each object is laid over the one of its kind and name, or else added.
 fn set_up(changes: &[Value]) -> String {
-    let examples = ["cluster", "nodepool"].map(|name| read(project(&format!("examples/{name}.yaml")))).join("\n---\n");
+    let examples = ["cluster", "nodepool"]
+        .map(|name| read(project(&format!("examples/{name}.yaml"))))
+        .join("\n---\n");
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&examples).unwrap();
     let reference = json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "demo"});
     let sound = [
         object("", "Cluster", "demo", json!({"controlPlaneRef": reference})),
-        object("controlplane.cluster.x-k8s.io/v1beta2", "KubeadmControlPlane", "demo", json!({"version": "v1.34.3"})),
+        object(
+            "controlplane.cluster.x-k8s.io/v1beta2",
+            "KubeadmControlPlane",
+            "demo",
+            json!({"version": "v1.34.3"}),
+        ),
         machine_set(json!({"workers": "demo"})),
         cloud_config(json!({"vmType": "vmss", "loadBalancerSku": "Standard"})),
     ];
     for change in sound.iter().chain(changes) {
-        let is_it =
-            |it: &&mut Value| it["kind"] == change["kind"] && it["metadata"]["name"] == change["metadata"]["name"];
+        let is_it = |it: &&mut Value| {
+            it["kind"] == change["kind"] && it["metadata"]["name"] == change["metadata"]["name"]
+        };
         match objects.iter_mut().find(is_it) {
             Some(old) => *old = merged(old.take(), change.clone()),
             None => objects.push(change.clone()),
@@ -40,7 +48,12 @@ fn templated(kind: &str, spec: Value) -> Value {
 }
 
 fn machine_set(labels: Value) -> Value {
-    object(CAPI, "MachineSet", "old", json!({"clusterName": "demo", "selector": {"matchLabels": labels}}))
+    object(
+        CAPI,
+        "MachineSet",
+        "old",
+        json!({"clusterName": "demo", "selector": {"matchLabels": labels}}),
+    )
 }
 
 fn secret(data: Value) -> Value {
@@ -48,23 +61,38 @@ fn secret(data: Value) -> Value {
 }
 
 fn cloud_config(settings: Value) -> Value {
-    secret(json!({"worker-node-azure.json": merged(json!({"aadClientSecret": CREDENTIAL}), settings).to_string()}))
+    secret(
+        json!({"worker-node-azure.json": merged(json!({"aadClientSecret": CREDENTIAL}), settings).to_string()}),
+    )
 }
 
 fn requiring(key: &str, value: &str) -> Value {
-    templated("NodePool", json!({"requirements": [{"key": key, "operator": "In", "values": [value]}]}))
+    templated(
+        "NodePool",
+        json!({"requirements": [{"key": key, "operator": "In", "values": [value]}]}),
+    )
 }
 
 fn workload(kind: &str, name: &str, pod: Value) -> Value {
-    object("apps/v1", kind, name, json!({"template": {"spec": merged(json!({"containers": [{"name": "main"}]}), pod)}}))
+    object(
+        "apps/v1",
+        kind,
+        name,
+        json!({"template": {"spec": merged(json!({"containers": [{"name": "main"}]}), pod)}}),
+    )
 }
 
 fn doctor(input: &str) -> (Outcome, Vec<Value>) {
     let outcome = run(&["doctor", "-f", "-", "-o", "json"], input);
-    let report: Value = serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
-    assert!(!outcome.stdout.contains(CREDENTIAL) && !outcome.stderr.contains(CREDENTIAL), "{outcome:?}");
+    let report: Value =
+        serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
+    assert!(
+        !outcome.stdout.contains(CREDENTIAL) && !outcome.stderr.contains(CREDENTIAL),
+        "{outcome:?}"
+    );
     // The built-in catalog ages.
-    let findings = items(&report["findings"]).iter().filter(|it| !text(&it["message"]).contains("days ago"));
+    let findings =
+        items(&report["findings"]).iter().filter(|it| !text(&it["message"]).contains("days ago"));
     (outcome, findings.cloned().collect())
 }
 
@@ -74,7 +102,9 @@ fn assert_finds(changes: &[Value], expected: &[(&str, &str, &str)]) {
     let (outcome, mut findings) = doctor(&set_up(changes));
     findings.retain(|finding| !text(&finding["fix"]).is_empty());
     let matches = |(found, (check, status, part)): (&Value, &(&str, &str, &str))| {
-        found["check"] == *check && found["status"] == *status && text(&found["message"]).contains(part)
+        found["check"] == *check
+            && found["status"] == *status
+            && text(&found["message"]).contains(part)
     };
     assert!(
         findings.len() == expected.len() && findings.iter().zip(expected).all(matches),
@@ -91,21 +121,34 @@ fn not_checked(findings: &[Value]) -> Vec<&str> {
 fn sound_files_pass_and_what_they_cannot_show_is_not_checked() {
     assert_finds(&[], &[]);
     let live_only = ["servers", "crds", "permissions", "controller"];
-    assert_eq!(not_checked(&doctor(&set_up(&[])).1), [&live_only[..], &["cluster-autoscaler"]].concat());
+    assert_eq!(
+        not_checked(&doctor(&set_up(&[])).1),
+        [&live_only[..], &["cluster-autoscaler"]].concat()
+    );
 
     let (outcome, findings) = doctor(&read(project("examples/nodepool.yaml")));
-    let of_cluster = ["cluster", "templates", "secrets", "subnets", "versions", "machinesets", "cloud-provider"];
-    assert_eq!(not_checked(&findings), [&live_only[..], &of_cluster, &["cluster-autoscaler"]].concat());
+    let of_cluster =
+        ["cluster", "templates", "secrets", "subnets", "versions", "machinesets", "cloud-provider"];
+    assert_eq!(
+        not_checked(&findings),
+        [&live_only[..], &of_cluster, &["cluster-autoscaler"]].concat()
+    );
     assert_eq!(outcome.code, 0);
 
     let (outcome, findings) = doctor(&read(project("examples/cluster.yaml")));
-    let warned: Vec<_> =
-        findings.iter().filter(|it| it["status"] == "warning").map(|it| text(&it["message"])).collect();
+    let warned: Vec<_> = findings
+        .iter()
+        .filter(|it| it["status"] == "warning")
+        .map(|it| text(&it["message"]))
+        .collect();
     assert_eq!(
         (outcome.code, warned),
         (0, vec!["the files hold no ClusterAPINodeClass", "the files hold no NodePool"])
     );
-    assert!(not_checked(&findings).contains(&"secrets") && !not_checked(&findings).contains(&"templates"));
+    assert!(
+        not_checked(&findings).contains(&"secrets")
+            && !not_checked(&findings).contains(&"templates")
+    );
 }
 
 fn paused() -> Value {
@@ -121,21 +164,36 @@ fn two_subnets() -> Value {
 fn faults_of_the_cluster_and_its_templates() {
     let class = |spec| object("", "ClusterAPINodeClass", "default", spec);
     let deployed = |spec| templated("MachineDeployment", spec);
-    let reading =
-        |name| templated("KubeadmConfigTemplate", json!({"files": [{"contentFrom": {"secret": {"name": name}}}]}));
+    let reading = |name| {
+        templated(
+            "KubeadmConfigTemplate",
+            json!({"files": [{"contentFrom": {"secret": {"name": name}}}]}),
+        )
+    };
     let tenant = merged(
         object("", "Cluster", "demo", json!({})),
         json!({"metadata": {"labels": {"karpenter.cluster.x-k8s.io/enabled": "true"}}}),
     );
-    let in_subnet = |name| templated("AzureMachineTemplate", json!({"networkInterfaces": [{"subnetName": name}]}));
+    let in_subnet = |name| {
+        templated("AzureMachineTemplate", json!({"networkInterfaces": [{"subnetName": name}]}))
+    };
     let cases = [
         (vec![paused()], "cluster", "is paused"),
         (
-            vec![object("", "Cluster", "demo", json!({"infrastructureRef": {"kind": "AzureManagedCluster"}}))],
+            vec![object(
+                "",
+                "Cluster",
+                "demo",
+                json!({"infrastructureRef": {"kind": "AzureManagedCluster"}}),
+            )],
             "cluster",
             "AKS",
         ),
-        (vec![object("cluster.x-k8s.io/v1alpha4", "Cluster", "demo", json!({}))], "crds", "v1alpha4"),
+        (
+            vec![object("cluster.x-k8s.io/v1alpha4", "Cluster", "demo", json!({}))],
+            "crds",
+            "v1alpha4",
+        ),
         (
             vec![deployed(json!({"infrastructureRef": {"name": "typo"}}))],
             "templates",
@@ -147,7 +205,10 @@ fn faults_of_the_cluster_and_its_templates() {
             "no MachineDeployment",
         ),
         (
-            vec![tenant, class(json!({"images": [{"architecture": "arm64", "image": {"id": "x"}}]}))],
+            vec![
+                tenant,
+                class(json!({"images": [{"architecture": "arm64", "image": {"id": "x"}}]})),
+            ],
             "templates",
             "spec.images is not allowed",
         ),
@@ -157,14 +218,22 @@ fn faults_of_the_cluster_and_its_templates() {
             "no key worker-node-azure.json",
         ),
         (vec![two_subnets()], "subnets", "several node subnets"),
-        (vec![deployed(json!({"version": "v1.35.0"}))], "versions", "newer than the control plane's v1.34.3"),
+        (
+            vec![deployed(json!({"version": "v1.35.0"}))],
+            "versions",
+            "newer than the control plane's v1.34.3",
+        ),
         (
             vec![machine_set(json!({"workers": null, "karpenter.sh/nodepool": "default"}))],
             "machinesets",
             "MachineSet/old would adopt",
         ),
         (vec![class(json!({"catalogRef": {"name": "ours"}}))], "catalog", "InstanceCatalog ours"),
-        (vec![object("", "AzureCluster", "demo", json!({"location": "atlantis"}))], "catalog", "no region"),
+        (
+            vec![object("", "AzureCluster", "demo", json!({"location": "atlantis"}))],
+            "catalog",
+            "no region",
+        ),
     ];
     for (changes, check, part) in cases {
         assert_finds(&changes, &[(check, "failed", part)]);
@@ -175,7 +244,11 @@ fn faults_of_the_cluster_and_its_templates() {
     // One fault hides no other.
     assert_finds(
         &[paused(), two_subnets(), deployed(json!({"version": "v1.33.0"}))],
-        &[("cluster", "failed", "paused"), ("subnets", "failed", "several"), ("versions", "failed", "kubeadm")],
+        &[
+            ("cluster", "failed", "paused"),
+            ("subnets", "failed", "several"),
+            ("versions", "failed", "kubeadm"),
+        ],
     );
     let spare = object(CAPI, "MachineDeployment", "spare", json!({"clusterName": "demo"}));
     assert_finds(&[spare], &[("templates", "warning", "spare must refer to")]);
@@ -192,9 +265,19 @@ fn faults_of_pools() {
             vec![naming(json!({"group": "karpenter.azure.com", "kind": "AKSNodeClass"}))],
             ("nodepools", "warning", "another provider"),
         ),
-        (vec![impossible()], ("nodepools", "failed", "no size satisfies it: it requires karpenter.azure.com/sku-cpu")),
+        (
+            vec![impossible()],
+            (
+                "nodepools",
+                "failed",
+                "no size satisfies it: it requires karpenter.azure.com/sku-cpu",
+            ),
+        ),
         (vec![impossible(), as_static], ("nodepools", "failed", "no size satisfies it")),
-        (vec![requiring("topology.kubernetes.io/zone", "eastus-1")], ("nodepools", "failed", "westeurope-1")),
+        (
+            vec![requiring("topology.kubernetes.io/zone", "eastus-1")],
+            ("nodepools", "failed", "westeurope-1"),
+        ),
         (
             vec![object("", "NodePool", "default", json!({"limits": {"cpu": "500m"}}))],
             ("nodepools", "warning", "limit on cpu"),
@@ -213,12 +296,16 @@ fn faults_of_pools() {
 #[test]
 fn a_gpu_pool_needs_a_device_plugin_that_runs_on_its_nodes() {
     let pool = || requiring("karpenter.azure.com/sku-gpu-manufacturer", "nvidia");
-    let taint = || templated("NodePool", json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]}));
+    let taint =
+        || templated("NodePool", json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]}));
     let plugin = |pod| workload("DaemonSet", "nvidia-device-plugin", pod);
     let missing = [("gpus", "warning", "no device plugin for nvidia.com/gpu")];
     assert_finds(&[pool()], &missing);
     assert_finds(&[pool(), workload("DaemonSet", "amdgpu-device-plugin", json!({}))], &missing);
-    assert_finds(&[pool(), taint(), plugin(json!({}))], &[("gpus", "failed", "does not tolerate the taint gpu")]);
+    assert_finds(
+        &[pool(), taint(), plugin(json!({}))],
+        &[("gpus", "failed", "does not tolerate the taint gpu")],
+    );
     assert_finds(
         &[pool(), plugin(json!({"nodeSelector": {"accelerator": "x"}}))],
         &[("gpus", "failed", "needs accelerator")],
@@ -228,7 +315,8 @@ fn a_gpu_pool_needs_a_device_plugin_that_runs_on_its_nodes() {
     assert_finds(&[pool(), workload("Deployment", "gpu-operator", json!({}))], &[]);
 
     let open = || templated("NodePool", json!({"requirements": []}));
-    let asking = json!({"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": 1}}}]});
+    let asking =
+        json!({"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": 1}}}]});
     assert_finds(&[open()], &[]);
     assert_finds(&[open(), workload("Deployment", "training", asking)], &missing);
 }
@@ -239,7 +327,10 @@ fn cluster_autoscaler_competes_if_it_runs_and_has_something_to_scale() {
     let annotations = json!({"metadata": {"annotations": {key("min"): "0", key("max"): "9"}}});
     let group = || merged(templated("MachineDeployment", json!({})), annotations.clone());
     let running = || workload("Deployment", "cluster-autoscaler", json!({}));
-    assert_finds(&[group(), running()], &[("cluster-autoscaler", "failed", "scales MachineDeployment/demo-workers")]);
+    assert_finds(
+        &[group(), running()],
+        &[("cluster-autoscaler", "failed", "scales MachineDeployment/demo-workers")],
+    );
     assert_finds(&[group()], &[("cluster-autoscaler", "warning", "if it runs")]);
     assert_finds(&[running()], &[("cluster-autoscaler", "warning", "if it scales")]);
     assert_finds(&[merged(running(), json!({"spec": {"replicas": 0}}))], &[]);
@@ -258,14 +349,22 @@ fn cloud_provider_settings_that_leave_standalone_vms_out_and_nothing_else_is_sho
         (json!({"loadBalancerSKU": "Basic"}), Some("Basic load balancer")),
     ];
     for (settings, part) in cases {
-        assert_finds(&[cloud_config(settings)], part.map(|part| ("cloud-provider", "failed", part)).as_slice());
+        assert_finds(
+            &[cloud_config(settings)],
+            part.map(|part| ("cloud-provider", "failed", part)).as_slice(),
+        );
     }
     let holding = |content: String| secret(json!({"worker-node-azure.json": content}));
     let basic = [("cloud-provider", "failed", "Basic")];
-    assert_finds(&[holding(format!("aadClientSecret: {CREDENTIAL}\nloadBalancerSku: basic"))], &basic);
-    for malformed in
-        [format!("{{\"a\": [{CREDENTIAL}"), format!("disableAvailabilitySetNodes: {CREDENTIAL}"), CREDENTIAL.into()]
-    {
+    assert_finds(
+        &[holding(format!("aadClientSecret: {CREDENTIAL}\nloadBalancerSku: basic"))],
+        &basic,
+    );
+    for malformed in [
+        format!("{{\"a\": [{CREDENTIAL}"),
+        format!("disableAvailabilitySetNodes: {CREDENTIAL}"),
+        CREDENTIAL.into(),
+    ] {
         assert!(not_checked(&doctor(&set_up(&[holding(malformed)])).1).contains(&"cloud-provider"));
     }
 
@@ -274,7 +373,10 @@ fn cloud_provider_settings_that_leave_standalone_vms_out_and_nothing_else_is_sho
         let files = json!([{"path": "/etc/kubernetes/azure.json", "content": content}]);
         object("", "KubeadmControlPlane", "demo", json!({"kubeadmConfigSpec": {"files": files}}))
     };
-    assert_finds(&[plane("loadBalancerSku: basic")], &[("cloud-provider", "failed", "KubeadmControlPlane/demo")]);
+    assert_finds(
+        &[plane("loadBalancerSku: basic")],
+        &[("cloud-provider", "failed", "KubeadmControlPlane/demo")],
+    );
     assert_finds(
         &[plane("{}"), cloud_config(json!({"loadBalancerSku": "basic"}))],
         &[("cloud-provider", "warning", "Basic")],
@@ -283,12 +385,22 @@ fn cloud_provider_settings_that_leave_standalone_vms_out_and_nothing_else_is_sho
 
 #[test]
 fn text_has_each_fix_and_no_escape_reaches_a_pipe() {
-    let renamed = templated("MachineDeployment", json!({"infrastructureRef": {"name": "a\u{1b}[2Jb"}}));
+    let renamed =
+        templated("MachineDeployment", json!({"infrastructureRef": {"name": "a\u{1b}[2Jb"}}));
     let outcome = run(&["doctor", "-f", "-"], set_up(&[paused(), renamed]));
-    let lines: Vec<_> =
-        outcome.stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-    let at = lines.iter().position(|line| line.starts_with("FAILED cluster Cluster default/demo is paused")).unwrap();
-    assert!(lines[at + 1].starts_with("fix: set its spec.paused") && lines.last().unwrap().starts_with("2 failures, "));
+    let lines: Vec<_> = outcome
+        .stdout
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    let at = lines
+        .iter()
+        .position(|line| line.starts_with("FAILED cluster Cluster default/demo is paused"))
+        .unwrap();
+    assert!(
+        lines[at + 1].starts_with("fix: set its spec.paused")
+            && lines.last().unwrap().starts_with("2 failures, ")
+    );
     assert!(outcome.code == 1 && outcome.stdout.contains("a\u{fffd}[2Jb"), "{outcome:?}");
 
     run(&["doctor", "-f", "-"], "kind: [").assert_exits(2, &["standard input", "not valid YAML"]);
@@ -302,15 +414,22 @@ fn without_a_server_there_are_findings_all_the_same() {
     let url = format!("--cluster-api-url=http://me:{CREDENTIAL}@{}", silent.local_addr().unwrap());
     let outcome = run(&["doctor", "-o", "json", "--request-timeout=1s", &url], "");
     let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
-    let [workload, management, rest @ ..] = items(&report["findings"]) else { panic!("{outcome:?}") };
+    let [workload, management, rest @ ..] = items(&report["findings"]) else {
+        panic!("{outcome:?}")
+    };
     assert!(text(&workload["message"]).contains("no cluster to connect to"), "{workload}");
-    assert!(text(&management["message"]).contains("unreachable: no answer within 1s"), "{management}");
+    assert!(
+        text(&management["message"]).contains("unreachable: no answer within 1s"),
+        "{management}"
+    );
     assert_eq!((outcome.code, &report["failures"], not_checked(rest).len()), (1, &json!(2), 15));
     assert!(!outcome.stdout.contains(CREDENTIAL));
 
     let manual = read(project("docs/troubleshooting.md"));
     assert_eq!(
-        items(&report["findings"]).iter().find(|it| !manual.contains(&format!("| `{}` |", text(&it["check"])))),
+        items(&report["findings"])
+            .iter()
+            .find(|it| !manual.contains(&format!("| `{}` |", text(&it["check"])))),
         None
     );
 }
@@ -318,9 +437,25 @@ fn without_a_server_there_are_findings_all_the_same() {
 #[test]
 fn capz_own_cluster_templates_pass() {
     let Some(folder) = reference_data() else { return };
-    for flavor in ["default", "custom-vnet", "ephemeral", "flatcar", "nvidia-gpu", "private", "spot", "topology"] {
-        let files = [format!("{folder}/upstream/clusters/capz-{flavor}.yaml"), project("examples/nodepool.yaml")];
+    for flavor in [
+        "default",
+        "custom-vnet",
+        "ephemeral",
+        "flatcar",
+        "nvidia-gpu",
+        "private",
+        "spot",
+        "topology",
+    ] {
+        let files = [
+            format!("{folder}/upstream/clusters/capz-{flavor}.yaml"),
+            project("examples/nodepool.yaml"),
+        ];
         let (outcome, findings) = doctor(&files.map(read).join("\n---\n"));
-        assert_eq!((outcome.code, findings.iter().find(|it| it["fix"].is_string())), (0, None), "{flavor}");
+        assert_eq!(
+            (outcome.code, findings.iter().find(|it| it["fix"].is_string())),
+            (0, None),
+            "{flavor}"
+        );
     }
 }

@@ -38,8 +38,7 @@ pub fn cores(count: usize) -> Vec<Value> {
 impl Dump {
     pub fn new() -> Self {
         let spec = json!({"template": {"spec": {"nodeClassRef": class_ref()}}, "disruption": {"budgets": [{"nodes": "100%"}]}});
-        let pool =
-            json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "p"}, "spec": spec});
+        let pool = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "p"}, "spec": spec});
         Self {
             pool: merged(pool, requiring("karpenter.sh/capacity-type", &["on-demand"])),
             objects: Vec::new(),
@@ -58,7 +57,10 @@ impl Dump {
 
     /// Lays `patch` over every object of a kind.
     pub fn edit(mut self, kind: &str, patch: Value) -> Self {
-        self.objects.iter_mut().filter(|it| it["kind"] == kind).for_each(|it| *it = merged(it.take(), patch.clone()));
+        self.objects
+            .iter_mut()
+            .filter(|it| it["kind"] == kind)
+            .for_each(|it| *it = merged(it.take(), patch.clone()));
         self
     }
 
@@ -69,10 +71,11 @@ impl Dump {
             "karpenter.sh/nodepool": "p", "karpenter.cluster.x-k8s.io/clusterapinodeclass": "c", "kubernetes.io/hostname": name,
             "node.kubernetes.io/instance-type": size, "topology.kubernetes.io/zone": "z-1", "karpenter.sh/capacity-type": "on-demand",
         });
-        let metadata = json!({"name": name, "labels": labels, "creationTimestamp": "2020-01-01T00:00:00Z"});
+        let metadata =
+            json!({"name": name, "labels": labels, "creationTimestamp": "2020-01-01T00:00:00Z"});
         let capacity = json!({"cpu": cpus, "memory": format!("{memory}Gi"), "pods": 110});
-        let holding = |aspects: &[&str]| {
-            json!(aspects.iter().map(|it| json!({"type": it, "status": "True"})).collect::<Vec<_>>())
+        let holding = |types: &[&str]| {
+            json!(types.iter().map(|it| json!({"type": it, "status": "True"})).collect::<Vec<_>>())
         };
         let spec = json!({"nodeClassRef": class_ref(), "requirements": [], "expireAfter": "Never"});
         let status = json!({"providerID": name, "nodeName": name, "conditions": holding(&["Launched", "Registered", "Initialized"])});

@@ -9,7 +9,9 @@ use crate::support::{Outcome, items, merged, project, read, run, text};
 
 /// With the names that the examples stand in for.
 fn cluster() -> String {
-    read(project("examples/cluster.yaml")).replace("demo-workers", "my-cluster-md-0").replace("demo", "my-cluster")
+    read(project("examples/cluster.yaml"))
+        .replace("demo-workers", "my-cluster-md-0")
+        .replace("demo", "my-cluster")
 }
 
 fn example(name: &str) -> String {
@@ -17,7 +19,8 @@ fn example(name: &str) -> String {
 }
 
 fn pods(replicas: u32, requests: Value, more: Value) -> String {
-    let spec = merged(json!({"containers": [{"name": "main", "resources": {"limits": requests}}]}), more);
+    let spec =
+        merged(json!({"containers": [{"name": "main", "resources": {"limits": requests}}]}), more);
     let spec = json!({"replicas": replicas, "template": {"spec": spec}});
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "app"}, "spec": spec}).to_string()
 }
@@ -27,14 +30,18 @@ fn tolerating(key: &str) -> Value {
 }
 
 fn on(command: &str, parts: &[&str]) -> Outcome {
-    run(&command.split(' ').chain(["-f", "-", "-o", "json"]).collect::<Vec<_>>(), parts.join("\n---\n"))
+    run(
+        &command.split(' ').chain(["-f", "-", "-o", "json"]).collect::<Vec<_>>(),
+        parts.join("\n---\n"),
+    )
 }
 
 /// What the nodes of a plan without warnings have for a label.
 fn planned(label: &str, parts: &[&str]) -> Vec<String> {
     let plan = on("plan", parts).json();
     assert_eq!(plan["warnings"], json!([]));
-    let values = items(&plan["nodeClaims"]).iter().map(|claim| text(&claim["labels"][label]).into());
+    let values =
+        items(&plan["nodeClaims"]).iter().map(|claim| text(&claim["labels"][label]).into());
     values.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
@@ -42,7 +49,10 @@ fn planned(label: &str, parts: &[&str]) -> Vec<String> {
 fn the_general_purpose_pool_keeps_to_middling_sizes() {
     let plan = |replicas, cpu| {
         let workload = pods(replicas, json!({"cpu": cpu}), json!({}));
-        planned("karpenter.azure.com/sku-cpu", &[&cluster(), &example("pools/general-purpose"), &workload])
+        planned(
+            "karpenter.azure.com/sku-cpu",
+            &[&cluster(), &example("pools/general-purpose"), &workload],
+        )
     };
     assert_eq!([plan(1, 1), plan(2, 30), plan(1, 40)], [vec!["4"], vec!["32"], vec![]]);
 }
@@ -50,29 +60,44 @@ fn the_general_purpose_pool_keeps_to_middling_sizes() {
 #[test]
 fn the_spot_pool_falls_back_to_on_demand() {
     let plan = |pool: &str, more| {
-        planned("karpenter.sh/capacity-type", &[&cluster(), pool, &pods(3, json!({"cpu": 1}), more)])
+        planned(
+            "karpenter.sh/capacity-type",
+            &[&cluster(), pool, &pods(3, json!({"cpu": 1}), more)],
+        )
     };
     let pool = example("pools/spot");
     assert_eq!(plan(&pool, json!({})), ["spot"]);
-    assert_eq!(plan(&pool, json!({"nodeSelector": {"karpenter.sh/capacity-type": "on-demand"}})), ["on-demand"]);
+    assert_eq!(
+        plan(&pool, json!({"nodeSelector": {"karpenter.sh/capacity-type": "on-demand"}})),
+        ["on-demand"]
+    );
     let until = "2999-01-01T00:00:00Z";
     let quota = json!({"capacityType": "spot", "cpus": 0, "message": "", "since": until, "until": until, "strikes": 1});
-    let refused = pool.replacen("---\n", &format!("status: {}\n---\n", json!({"learned": {"quotas": [quota]}})), 1);
+    let refused = pool.replacen(
+        "---\n",
+        &format!("status: {}\n---\n", json!({"learned": {"quotas": [quota]}})),
+        1,
+    );
     assert_eq!(plan(&refused, json!({})), ["on-demand"]);
 }
 
 #[test]
 fn the_gpu_pool_takes_only_pods_that_tolerate_it_and_at_most_eight_cards() {
     let (pool, card) = (example("pools/gpu"), json!({"nvidia.com/gpu": 1}));
-    let plan = on("plan", &[&cluster(), &pool, &pods(9, card, tolerating("nvidia.com/gpu"))]).json();
+    let plan =
+        on("plan", &[&cluster(), &pool, &pods(9, card, tolerating("nvidia.com/gpu"))]).json();
     assert_eq!(items(&plan["unschedulable"]).len(), 1);
-    assert!(planned("kubernetes.io/arch", &[&cluster(), &pool, &pods(1, json!({"cpu": 1}), json!({}))]).is_empty());
+    assert!(
+        planned("kubernetes.io/arch", &[&cluster(), &pool, &pods(1, json!({"cpu": 1}), json!({}))])
+            .is_empty()
+    );
 }
 
 #[test]
 fn the_arm64_pool_boots_its_own_image() {
     let pool = example("pools/arm64");
-    let plan = |label, more| planned(label, &[&cluster(), &pool, &pods(1, json!({"cpu": 1}), more)]);
+    let plan =
+        |label, more| planned(label, &[&cluster(), &pool, &pods(1, json!({"cpu": 1}), more)]);
     assert!(plan("kubernetes.io/arch", json!({})).is_empty());
     assert_eq!(plan("kubernetes.io/arch", tolerating("kubernetes.io/arch")), ["arm64"]);
     let size = &plan("node.kubernetes.io/instance-type", tolerating("kubernetes.io/arch"))[0];
@@ -84,7 +109,8 @@ fn the_arm64_pool_boots_its_own_image() {
 fn the_static_pool_has_three_nodes_without_any_pod() {
     let pool = read(project("examples/pools/static.yaml.example"));
     let changes = on("plan", &[&cluster(), &pool]).json()["changes"].take();
-    let added: Vec<_> = items(&changes["moves"]).iter().flat_map(|it| items(&it["added"])).collect();
+    let added: Vec<_> =
+        items(&changes["moves"]).iter().flat_map(|it| items(&it["added"])).collect();
     assert_eq!(added.len(), 3, "{changes}");
     for zone in ["westeurope-1", "westeurope-2", "westeurope-3"] {
         assert!(added.iter().any(|node| node.to_string().contains(zone)), "{changes}");
@@ -96,11 +122,16 @@ fn the_cluster_class_pool_follows_a_worker_group_whatever_its_name() {
     let generated = |group: &str| {
         let labels = format!("  labels: {{topology.cluster.x-k8s.io/deployment-name: {group}}}\n");
         let start = "kind: MachineDeployment\nmetadata:\n";
-        cluster().replace("my-cluster-md-0", "my-cluster-x7k2p").replace(start, &format!("{start}{labels}"))
+        cluster()
+            .replace("my-cluster-md-0", "my-cluster-x7k2p")
+            .replace(start, &format!("{start}{labels}"))
     };
     let render = |group| on("render", &[&generated(group), &example("pools/cluster-class")]);
     let machine = render("md-0").json()["items"][0].take();
-    assert_eq!(machine["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/blueprint"], "my-cluster-x7k2p");
+    assert_eq!(
+        machine["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/blueprint"],
+        "my-cluster-x7k2p"
+    );
     render("md-1").assert_exits(2, &["no MachineDeployment"]);
 }
 
@@ -112,9 +143,17 @@ fn the_custom_subnet_reaches_the_machine() {
         "apiVersion": "controlplane.cluster.x-k8s.io/v1beta2", "kind": "KubeadmControlPlane",
         "metadata": {"name": "plane"}, "spec": {"version": "v1.34.3"},
     });
-    let files = [cluster, plane.to_string(), example("custom-subnet/template"), example("custom-subnet/pool")];
+    let files = [
+        cluster,
+        plane.to_string(),
+        example("custom-subnet/template"),
+        example("custom-subnet/pool"),
+    ];
     let launch = on("render", &files.each_ref().map(String::as_str)).json();
-    assert_eq!(launch["items"][1]["spec"]["networkInterfaces"], json!([{"subnetName": "payments"}]));
+    assert_eq!(
+        launch["items"][1]["spec"]["networkInterfaces"],
+        json!([{"subnetName": "payments"}])
+    );
     assert!(launch["items"][2]["spec"].to_string().contains("example.com/subnet"));
 }
 
@@ -123,14 +162,16 @@ fn the_fleets_patch_caps_a_cluster() {
     let patch = read(project("examples/fleet/cluster.patch"));
     let capped = cluster().replacen("metadata:\n", &patch, 1);
     let solitary = crate::fixtures::solitary_pods(60);
-    let nodes =
-        |cluster: &str| items(&on("plan", &[cluster, &example("nodepool"), &solitary]).json()["nodeClaims"]).len();
+    let nodes = |cluster: &str| {
+        items(&on("plan", &[cluster, &example("nodepool"), &solitary]).json()["nodeClaims"]).len()
+    };
     assert_eq!([nodes(&cluster()), nodes(&capped)], [60, 50]);
 }
 
 #[test]
 fn the_folder_as_a_whole_plans_as_its_three_main_files_do() {
     let whole = run(&["plan", "-f", &project("examples")], "");
-    let main = run(&["plan", "-f", "-"], ["cluster", "nodepool", "workload"].map(example).join("\n---\n"));
+    let main =
+        run(&["plan", "-f", "-"], ["cluster", "nodepool", "workload"].map(example).join("\n---\n"));
     assert_eq!((whole.code, whole.stdout, whole.stderr), (0, main.stdout, main.stderr));
 }

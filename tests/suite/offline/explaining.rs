@@ -6,7 +6,13 @@ use super::dump::{Dump, cores, pod, requiring};
 use crate::support::{items, merged, text};
 
 fn pending(patch: Value) -> Value {
-    merged(merged(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}}), pod("1", "1Gi")), patch)
+    merged(
+        merged(
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}}),
+            pod("1", "1Gi"),
+        ),
+        patch,
+    )
 }
 
 fn explain(dump: &Dump, kind: &str, name: &str) -> Value {
@@ -19,16 +25,31 @@ fn disruption(settings: Value) -> Value {
 
 #[test]
 fn a_pod_is_told_what_each_constraint_removed_and_each_fix_works() {
-    let narrow = Dump::new().pool(requiring("node.kubernetes.io/instance-type", &["small", "medium", "roomy"]));
-    let funnel = explain(&narrow.clone().with(pending(pod("6", "1Gi"))), "pod", "default/web")["nodePools"][0].take();
-    let counts: Vec<_> = items(&funnel["constraints"]).iter().map(|it| [&it["removed"], &it["left"]]).collect();
+    let narrow = Dump::new()
+        .pool(requiring("node.kubernetes.io/instance-type", &["small", "medium", "roomy"]));
+    let funnel =
+        explain(&narrow.clone().with(pending(pod("6", "1Gi"))), "pod", "default/web")["nodePools"]
+            [0]
+        .take();
+    let counts: Vec<_> =
+        items(&funnel["constraints"]).iter().map(|it| [&it["removed"], &it["left"]]).collect();
     assert_eq!(json!([funnel["offerings"], counts]), json!([10, [[4, 6], [6, 0]]]), "{funnel:#}");
     assert_eq!(funnel["nearestMiss"], "spot medium in zone z-1 at 0.100 per hour");
     let [lower, widen] = [0, 1].map(|at| text(&funnel["fixes"][at]));
-    assert!(widen.contains("instance-type") && widen.ends_with("spot large in zone z-1 at 0.190 per hour"), "{widen}");
-    let most = lower.strip_prefix("lower the pod's requests to at most ").unwrap().trim_end_matches(" cpu");
+    assert!(
+        widen.contains("instance-type")
+            && widen.ends_with("spot large in zone z-1 at 0.190 per hour"),
+        "{widen}"
+    );
+    let most = lower
+        .strip_prefix("lower the pod's requests to at most ")
+        .unwrap()
+        .trim_end_matches(" cpu");
     let lowered = explain(&narrow.with(pending(pod(most, "1Gi"))), "pod", "web");
-    assert!(text(&lowered["summary"]).starts_with("The next round launches spot medium"), "{lowered:#}");
+    assert!(
+        text(&lowered["summary"]).starts_with("The next round launches spot medium"),
+        "{lowered:#}"
+    );
 }
 
 #[test]
@@ -37,7 +58,11 @@ fn each_reason_for_a_pod_to_wait_is_named() {
     let volume = json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "lost"}}]}});
     let cases = [
         (taint, json!({}), "Fix: give the pod a toleration for gpu"),
-        (json!({}), json!({"spec": {"nodeSelector": {"team": "a"}}}), "0  left after the pod's nodeSelector (-5)"),
+        (
+            json!({}),
+            json!({"spec": {"nodeSelector": {"team": "a"}}}),
+            "0  left after the pod's nodeSelector (-5)",
+        ),
         (
             json!({"spec": {"limits": {"cpu": 1}}}),
             json!({}),
@@ -71,13 +96,29 @@ fn each_reason_for_a_node_to_stay_is_named() {
     let protected = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
     let cases = [
         (wasteful(), "It can go as Underutilized: replacing a with small saves 0.900 per hour"),
-        (wasteful().with(guard), "PodDisruptionBudget default/g allows no eviction of pod default/a-0"),
+        (
+            wasteful().with(guard),
+            "PodDisruptionBudget default/g allows no eviction of pod default/a-0",
+        ),
         (wasteful().edit("Pod", protected), "pod default/a-0 has the annotation"),
-        (wasteful().pool(disruption(json!({"budgets": [{"nodes": "0"}]}))), "budgets of NodePool p allows 0 at a time"),
-        (wasteful().pool(disruption(json!({"consolidateAfter": "Never"}))), "consolidateAfter: Never"),
-        (wasteful().pool(disruption(json!({"consolidationPolicy": "WhenEmpty"}))), "WhenEmpty, and it has pods"),
+        (
+            wasteful().pool(disruption(json!({"budgets": [{"nodes": "0"}]}))),
+            "budgets of NodePool p allows 0 at a time",
+        ),
+        (
+            wasteful().pool(disruption(json!({"consolidateAfter": "Never"}))),
+            "consolidateAfter: Never",
+        ),
+        (
+            wasteful().pool(disruption(json!({"consolidationPolicy": "WhenEmpty"}))),
+            "WhenEmpty, and it has pods",
+        ),
         (wasteful().pool(json!({"spec": {"replicas": 1}})), "static"),
-        (wasteful().edit("Pod", json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}})), "default/a-0"),
+        (
+            wasteful()
+                .edit("Pod", json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}})),
+            "default/a-0",
+        ),
         (
             Dump::new().node("a", "small", cores(1)),
             "it costs 0.100 per hour, and its cheapest replacement (small) 0.100",
@@ -85,18 +126,28 @@ fn each_reason_for_a_node_to_stay_is_named() {
     ];
     for (dump, expected) in cases {
         let (node, claim) = (explain(&dump, "node", "a"), explain(&dump, "nodeclaim", "a"));
-        assert!(text(&node["stays"][0]).contains(expected) && node["stays"] == claim["stays"], "{expected}: {node:#}");
+        assert!(
+            text(&node["stays"][0]).contains(expected) && node["stays"] == claim["stays"],
+            "{expected}: {node:#}"
+        );
     }
 }
 
 #[test]
 fn a_size_is_compared_with_what_the_planner_would_choose() {
-    let planned = json!({"spec": {"resources": {"requests": {"cpu": 3, "memory": "3Gi", "pods": 3}}}});
+    let planned =
+        json!({"spec": {"resources": {"requests": {"cpu": 3, "memory": "3Gi", "pods": 3}}}});
     let reasons = |size| {
-        explain(&Dump::new().node("a", size, cores(3)).edit("NodeClaim", planned.clone()), "node", "a")["size"]["reasons"].to_string()
+        explain(
+            &Dump::new().node("a", size, cores(3)).edit("NodeClaim", planned.clone()),
+            "node",
+            "a",
+        )["size"]["reasons"]
+            .to_string()
     };
     assert!(
-        reasons("medium").contains("planned for 3 pods, DaemonSets included, requesting 3 cpu, 3Gi memory"),
+        reasons("medium")
+            .contains("planned for 3 pods, DaemonSets included, requesting 3 cpu, 3Gi memory"),
         "{}",
         reasons("medium")
     );
@@ -109,7 +160,10 @@ fn a_size_is_compared_with_what_the_planner_would_choose() {
 #[test]
 fn a_pool_says_what_it_can_launch() {
     let summary = |patch| explain(&Dump::new().pool(patch), "nodepool", "p")["summary"].to_string();
-    assert!(summary(json!({})).contains("5 offerings, of which the cheapest is on-demand small in zone z-1 at 0.100"));
+    assert!(
+        summary(json!({}))
+            .contains("5 offerings, of which the cheapest is on-demand small in zone z-1 at 0.100")
+    );
     assert!(summary(requiring("topology.kubernetes.io/zone", &["z-9"])).contains("they have z-1"));
     assert!(summary(json!({"spec": {"limits": {"cpu": 1}}})).contains("limit on cpu"));
 }

@@ -5,7 +5,11 @@ use serde_json::Value;
 use crate::support::{project, read, run};
 
 fn example() -> String {
-    format!("{}---\n{}", read(project("examples/nodepool.yaml")), read(project("examples/workload.yaml")))
+    format!(
+        "{}---\n{}",
+        read(project("examples/nodepool.yaml")),
+        read(project("examples/workload.yaml"))
+    )
 }
 
 fn claims(input: impl AsRef<[u8]>) -> Value {
@@ -15,7 +19,9 @@ fn claims(input: impl AsRef<[u8]>) -> Value {
 #[test]
 fn files_as_people_save_them_give_the_same_plan() {
     let yaml = example();
-    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()
+    };
     let documents: Vec<Value> = serde_saphyr::from_multiple(&yaml).unwrap();
     let variants = [
         format!("\u{feff}{yaml}").into_bytes(),
@@ -23,7 +29,8 @@ fn files_as_people_save_them_give_the_same_plan() {
         utf16(&format!("\u{feff}{yaml}"), u16::to_be_bytes),
         utf16(&yaml, u16::to_le_bytes),
         [b"# caf\xe9\n", yaml.as_bytes()].concat(),
-        format!("---\n# nothing\n---\n{}\n...\n---\n", yaml.replace("---\n", "---\n\n---\n")).into_bytes(),
+        format!("---\n# nothing\n---\n{}\n...\n---\n", yaml.replace("---\n", "---\n\n---\n"))
+            .into_bytes(),
         yaml.replacen("matchLabels: {app: web}", "matchLabels: &web {app: web}", 1)
             .replace("labels: {app: web}", "labels: {<<: *web}")
             .into_bytes(),
@@ -31,7 +38,9 @@ fn files_as_people_save_them_give_the_same_plan() {
             .replace("memory: 1Gi", "memory: 1073741824")
             .replace("name: web\nspec:", "name: web\n  labels:\nspec:")
             .into_bytes(),
-        serde_json::json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
+        serde_json::json!({"apiVersion": "v1", "kind": "List", "items": documents})
+            .to_string()
+            .into_bytes(),
         yaml.replace("      containers:", "      hostNetwork: no\n      containers:")
             .replace("[D, E, F]", "[D, E, F, Y]")
             .into_bytes(),
@@ -50,17 +59,29 @@ fn bad_input_is_named_by_file_document_and_field() {
         (
             "limits:",
             "limts:",
-            &["standard input: document 2 (NodePool default)", "spec.limts", "did you mean limits?"][..],
+            &[
+                "standard input: document 2 (NodePool default)",
+                "spec.limts",
+                "did you mean limits?",
+            ][..],
         ),
         ("spec: {}", "spec: {kubelet: {maxPod: 3}}", &["document 1", "spec.kubelet.maxPod"]),
-        ("operator: In", "operator: Within", &["spec.template.spec.requirements[0].operator", "Within"]),
+        (
+            "operator: In",
+            "operator: Within",
+            &["spec.template.spec.requirements[0].operator", "Within"],
+        ),
         ("values: [D, E, F]", "values: []", &["requirements[1].values"]),
         ("nodes: 100%", "nodes: 101%", &["spec.disruption.budgets[0]"]),
         ("karpenter.sh/v1\n", "karpenter.sh/v1beta1\n", &["apiVersion", "use karpenter.sh/v1"]),
         (
             "cpu: 900m",
             "cpu: 900 milli",
-            &["document 3 (Deployment web)", "containers[0].resources.requests.cpu", "such as 500m"],
+            &[
+                "document 3 (Deployment web)",
+                "containers[0].resources.requests.cpu",
+                "such as 500m",
+            ],
         ),
         ("maxSkew: 1", "maxSkew: 0", &["maxSkew"]),
         ("replicas: 12", "replicas: -1", &["spec.replicas"]),
@@ -77,24 +98,34 @@ fn bad_input_is_named_by_file_document_and_field() {
 
 #[test]
 fn a_misspelt_workload_field_is_only_a_warning() {
-    let outcome = run(&["plan", "-f", "-"], example().replacen("requests: {cpu: 900m", "request: {cpu: 900m", 1));
-    outcome
-        .assert_exits(0, &["warning", "Deployment web", "containers[0].resources.request", "did you mean requests?"]);
+    let outcome = run(
+        &["plan", "-f", "-"],
+        example().replacen("requests: {cpu: 900m", "request: {cpu: 900m", 1),
+    );
+    outcome.assert_exits(
+        0,
+        &["warning", "Deployment web", "containers[0].resources.request", "did you mean requests?"],
+    );
 }
 
 #[test]
 fn what_is_probably_skipped_by_mistake_is_a_warning() {
-    for (old, new) in [("kind: Deployment", "kind: Deploymnet"), ("apps/v1", "extensions/v1beta1")] {
+    for (old, new) in [("kind: Deployment", "kind: Deploymnet"), ("apps/v1", "extensions/v1beta1")]
+    {
         run(&["plan", "-f", "-"], example().replacen(old, new, 1))
             .assert_exits(0, &["document 3", "a Deployment of apps/v1"]);
     }
     run(&["plan", "-f", "-"], "# nothing\n").assert_exits(0, &["holds no objects"]);
-    assert_eq!(run(&["plan", "-f", "-"], "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}").stderr, "");
+    assert_eq!(
+        run(&["plan", "-f", "-"], "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}").stderr,
+        ""
+    );
 }
 
 #[test]
 fn bombs_are_refused() {
-    let laughs: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{m}, *a{m}, *a{m}, *a{m}]\n", m = n - 1)).collect();
+    let laughs: String =
+        (1..30).map(|n| format!("a{n}: &a{n} [*a{m}, *a{m}, *a{m}, *a{m}]\n", m = n - 1)).collect();
     for bomb in [
         format!("a0: &a0 [x]\n{laughs}"),
         "[".repeat(100_000),
@@ -109,7 +140,9 @@ fn bombs_are_refused() {
 fn a_folder_is_read_whole_and_pods_left_over_can_fail_the_command() {
     let table = run(&["plan", "-f", &project("examples"), "--fail-on-unschedulable"], "");
     assert!(
-        table.code == 0 && table.stdout.contains("westeurope-2") && table.stdout.contains("for 32 pods"),
+        table.code == 0
+            && table.stdout.contains("westeurope-2")
+            && table.stdout.contains("for 32 pods"),
         "{table:?}"
     );
     let too_big = example().replace("cpu: 900m", "cpu: 900");
@@ -119,7 +152,10 @@ fn a_folder_is_read_whole_and_pods_left_over_can_fail_the_command() {
             .contains("default/web-9\n      NodePool default: the pod needs 900 cpu")
     );
     assert_eq!(
-        [run(&["plan", "-f", "-"], &too_big).code, run(&["plan", "-f", "-", "--fail-on-unschedulable"], &too_big).code],
+        [
+            run(&["plan", "-f", "-"], &too_big).code,
+            run(&["plan", "-f", "-", "--fail-on-unschedulable"], &too_big).code
+        ],
         [0, 1]
     );
 }

@@ -13,12 +13,14 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[track_caller]
 fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{command:?}\n{stdout}\n{stderr}");
     stdout
 }
 
-const PACKAGES: [&str; 5] = ["", "crates/core", "crates/planner", "crates/engine", "crates/simulator"];
+const PACKAGES: [&str; 5] =
+    ["", "crates/core", "crates/planner", "crates/engine", "crates/simulator"];
 
 /// One package's sources and all that they embed, as paths from its folder.
 fn needed_to_build(package: &str) -> BTreeSet<PathBuf> {
@@ -26,15 +28,23 @@ fn needed_to_build(package: &str) -> BTreeSet<PathBuf> {
     let mut needed = BTreeSet::from([root.join("Cargo.toml")]);
     for file in files_in(root.join("src"), "rs") {
         let source = read(&file);
-        assert!(!source.contains("CARGO_MANIFEST_DIR"), "{} would not work outside the checkout", file.display());
-        for rest in ["include_str!(", "include_bytes!("].iter().flat_map(|call| source.split(call).skip(1)) {
+        assert!(
+            !source.contains("CARGO_MANIFEST_DIR"),
+            "{} would not work outside the checkout",
+            file.display()
+        );
+        for rest in
+            ["include_str!(", "include_bytes!("].iter().flat_map(|call| source.split(call).skip(1))
+        {
             let path = rest.trim_start().strip_prefix('"').and_then(|rest| rest.split('"').next());
             needed.insert(file.with_file_name(path.expect("only a literal path can be checked")));
         }
         needed.insert(file);
     }
     // A file may be a link, which Cargo packs under the link's own name.
-    let plain = |file: &PathBuf| file.parent().unwrap().canonicalize().unwrap().join(file.file_name().unwrap());
+    let plain = |file: &PathBuf| {
+        file.parent().unwrap().canonicalize().unwrap().join(file.file_name().unwrap())
+    };
     needed.iter().map(|file| plain(file).strip_prefix(&root).unwrap().into()).collect()
 }
 
@@ -45,7 +55,8 @@ fn each_package_holds_all_that_it_embeds() {
         let mut cargo = Command::new(env!("CARGO"));
         let name = format!("karpenter-capi{}", package.replace("crates/", "-"));
         cargo.args(["package", "--list", "--allow-dirty", "--offline", "--package", &name]);
-        let packed: BTreeSet<_> = output_of(cargo.current_dir(project(""))).lines().map(PathBuf::from).collect();
+        let packed: BTreeSet<_> =
+            output_of(cargo.current_dir(project(""))).lines().map(PathBuf::from).collect();
         assert_eq!(needed_to_build(package).difference(&packed).next(), None);
     }
 }
@@ -58,18 +69,30 @@ fn the_image_is_built_from_all_that_the_program_embeds() {
     for package in PACKAGES {
         needed.extend(needed_to_build(package).iter().map(|file| Path::new(package).join(file)));
     }
-    assert_eq!(needed.into_iter().find(|file| !allowed.iter().any(|path| file.starts_with(path))), None);
+    assert_eq!(
+        needed.into_iter().find(|file| !allowed.iter().any(|path| file.starts_with(path))),
+        None
+    );
 
     let dockerfile = read(project("Dockerfile"));
     assert!(dockerfile.contains(&format!("FROM rust:{}-alpine", env!("CARGO_PKG_RUST_VERSION"))));
-    let user = dockerfile.lines().find_map(|line| line.strip_prefix("USER ")?.split(':').next()).unwrap();
-    assert!(read(project("config/chart/templates/deployment.yaml")).contains(&format!("runAsUser: {user}\n")));
+    let user =
+        dockerfile.lines().find_map(|line| line.strip_prefix("USER ")?.split(':').next()).unwrap();
+    assert!(
+        read(project("config/chart/templates/deployment.yaml"))
+            .contains(&format!("runAsUser: {user}\n"))
+    );
 }
 
 #[test]
 fn the_charts_have_the_crates_version() {
-    assert!(read(project("config/chart/Chart.yaml")).contains(&format!("version: {VERSION}\nappVersion: {VERSION}\n")));
-    assert!(read(project("config/pools-chart/Chart.yaml")).contains(&format!("version: {VERSION}\n")));
+    assert!(
+        read(project("config/chart/Chart.yaml"))
+            .contains(&format!("version: {VERSION}\nappVersion: {VERSION}\n"))
+    );
+    assert!(
+        read(project("config/pools-chart/Chart.yaml")).contains(&format!("version: {VERSION}\n"))
+    );
 }
 
 #[cfg(feature = "demo")]
@@ -81,9 +104,16 @@ mod release {
     #[test]
     fn workflows_and_scripts_pass_their_linters() {
         let shellcheck = program("shellcheck").unwrap();
-        output_of(Command::new(&shellcheck).args([".ci/run", ".github/package-chart"]).current_dir(project("")));
+        output_of(
+            Command::new(&shellcheck)
+                .args([".ci/run", ".github/package-chart"])
+                .current_dir(project("")),
+        );
         let mut actionlint = Command::new(program("actionlint").unwrap());
-        actionlint.arg("-shellcheck").arg(shellcheck).args(files_in(project(".github/workflows"), "yaml"));
+        actionlint
+            .arg("-shellcheck")
+            .arg(shellcheck)
+            .args(files_in(project(".github/workflows"), "yaml"));
         output_of(actionlint.current_dir(project("")));
     }
 
@@ -92,7 +122,9 @@ mod release {
         let (helm, folder) = (program("helm").unwrap(), tempfile::tempdir().unwrap());
         let in_folder = |program: &Path| {
             let mut command = Command::new(program);
-            command.env_clear().env("PATH", format!("{}:/usr/bin:/bin", helm.parent().unwrap().display()));
+            command
+                .env_clear()
+                .env("PATH", format!("{}:/usr/bin:/bin", helm.parent().unwrap().display()));
             command.env("HOME", folder.path()).current_dir(folder.path());
             command
         };
@@ -102,9 +134,14 @@ mod release {
             command
         };
         let tag = format!("v{VERSION}");
-        for (tag, registry, complaint) in [("v0.0.0", "example.com/a", "Cargo.toml"), (&tag, "", "REGISTRY")] {
+        for (tag, registry, complaint) in
+            [("v0.0.0", "example.com/a", "Cargo.toml"), (&tag, "", "REGISTRY")]
+        {
             let refused = package(tag, registry).output().unwrap();
-            assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains(complaint));
+            assert!(
+                !refused.status.success()
+                    && String::from_utf8_lossy(&refused.stderr).contains(complaint)
+            );
         }
         output_of(&mut package(&tag, "example.com/a"));
         let chart = format!("karpenter-capi-{VERSION}.tgz");

@@ -34,7 +34,9 @@ const ON_DEMAND: &str = "{key: karpenter.sh/capacity-type, operator: In, values:
 fn workload(kind: &str, name: &str, own: &str, cpu: &str, pod: &str) -> String {
     let group = if kind == "Job" { "batch" } else { "apps" };
     let containers = format!("[{{name: c, resources: {{requests: {{cpu: {cpu}}}}}}}]");
-    let template = format!("{{metadata: {{labels: {{app: {name}}}}}, spec: {{containers: {containers}, {pod}}}}}");
+    let template = format!(
+        "{{metadata: {{labels: {{app: {name}}}}}, spec: {{containers: {containers}, {pod}}}}}"
+    );
     format!(
         "{{apiVersion: {group}/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{template: {template}, {own}}}}}"
     )
@@ -45,7 +47,11 @@ fn deployment(name: &str, replicas: u32, cpu: &str, pod: &str) -> String {
 }
 
 fn plan_with(flags: &[&str], documents: &[&str]) -> Value {
-    run(&[&["plan", "-f", "-", "-o", "json"], flags].concat(), [&[CATALOG], documents].concat().join("\n---\n")).json()
+    run(
+        &[&["plan", "-f", "-", "-o", "json"], flags].concat(),
+        [&[CATALOG], documents].concat().join("\n---\n"),
+    )
+    .json()
 }
 
 /// With one on-demand pool.
@@ -55,7 +61,8 @@ fn plan(documents: &[&str]) -> Value {
 
 /// Each claim's value of `field`, sorted.
 fn all(plan: &Value, field: &str) -> Vec<String> {
-    let mut values: Vec<_> = items(&plan["nodeClaims"]).iter().map(|claim| text(&claim[field]).to_string()).collect();
+    let mut values: Vec<_> =
+        items(&plan["nodeClaims"]).iter().map(|claim| text(&claim[field]).to_string()).collect();
     values.sort();
     values
 }
@@ -81,11 +88,17 @@ fn at_equal_price_fewer_nodes_win_and_larger_sizes_stay_as_fallbacks() {
 
 #[test]
 fn a_heavier_pool_is_used_whatever_it_costs_until_its_limit() {
-    let large = format!("{ON_DEMAND}, {{key: node.kubernetes.io/instance-type, operator: In, values: [large]}}");
-    let pools = [pool("dear", "weight: 10, limits: {nodes: 2}", &large), pool("cheap", "", ON_DEMAND)];
+    let large = format!(
+        "{ON_DEMAND}, {{key: node.kubernetes.io/instance-type, operator: In, values: [large]}}"
+    );
+    let pools =
+        [pool("dear", "weight: 10, limits: {nodes: 2}", &large), pool("cheap", "", ON_DEMAND)];
     for (replicas, expected) in [(1, &["dear"][..]), (20, &["cheap", "dear", "dear"])] {
         assert_eq!(
-            all(&plan_with(&[], &[&pools[0], &pools[1], &deployment("web", replicas, "1", "")]), "nodePool"),
+            all(
+                &plan_with(&[], &[&pools[0], &pools[1], &deployment("web", replicas, "1", "")]),
+                "nodePool"
+            ),
             expected
         );
     }
@@ -93,16 +106,26 @@ fn a_heavier_pool_is_used_whatever_it_costs_until_its_limit() {
 
 #[test]
 fn a_binding_limit_serves_higher_priority_first() {
-    let (low, high) = (deployment("a-low", 30, "1", "priority: 1"), deployment("z-high", 12, "1", "priority: 9"));
+    let (low, high) =
+        (deployment("a-low", 30, "1", "priority: 1"), deployment("z-high", 12, "1", "priority: 9"));
     let plan = plan_with(&[], &[&pool("default", "limits: {cpu: 16}", ON_DEMAND), &low, &high]);
-    assert_eq!((unplaced(&plan).len(), unplaced(&plan).iter().all(|pod| pod.contains("low"))), (26, true));
+    assert_eq!(
+        (unplaced(&plan).len(), unplaced(&plan).iter().all(|pod| pod.contains("low"))),
+        (26, true)
+    );
     assert_reason(&plan, &["NodePool default", "limit on cpu"]);
 }
 
 #[test]
 fn a_limit_on_nodes_makes_them_larger() {
-    let plan = plan_with(&[], &[&pool("default", "limits: {nodes: 2}", ON_DEMAND), &deployment("web", 16, "1", "")]);
-    assert_eq!((all(&plan, "instanceType"), unplaced(&plan)), (vec!["large".to_string(); 2], vec![]));
+    let plan = plan_with(
+        &[],
+        &[&pool("default", "limits: {nodes: 2}", ON_DEMAND), &deployment("web", 16, "1", "")],
+    );
+    assert_eq!(
+        (all(&plan, "instanceType"), unplaced(&plan)),
+        (vec!["large".to_string(); 2], vec![])
+    );
 }
 
 #[test]
@@ -113,30 +136,48 @@ fn a_reservation_is_used_up_and_no_further() {
 
 #[test]
 fn preferences_cost_money_until_they_cannot_be_met() {
-    let term = "{topologyKey: topology.kubernetes.io/zone, labelSelector: {matchLabels: {app: web}}}";
+    let term =
+        "{topologyKey: topology.kubernetes.io/zone, labelSelector: {matchLabels: {app: web}}}";
     let apart = format!(
         "affinity: {{podAntiAffinity: {{preferredDuringSchedulingIgnoredDuringExecution: [{{weight: 1, podAffinityTerm: {term}}}]}}}}"
     );
     let documents = [pool("default", "", ON_DEMAND), deployment("web", 12, "100m", &apart)];
-    let with_policy = |policy| plan_with(&["--preference-policy", policy], &[&documents[0], &documents[1]]);
+    let with_policy =
+        |policy| plan_with(&["--preference-policy", policy], &[&documents[0], &documents[1]]);
     assert_eq!(all(&with_policy("Respect"), "zone"), ["z-1", "z-2", "z-3"]);
-    assert_eq!((all(&with_policy("Ignore"), "zone").len(), unplaced(&with_policy("Respect")).len()), (1, 0));
+    assert_eq!(
+        (all(&with_policy("Ignore"), "zone").len(), unplaced(&with_policy("Respect")).len()),
+        (1, 0)
+    );
 }
 
 #[test]
 fn node_terms_are_tried_in_order_and_preferences_by_weight() {
-    let term =
-        |zone| format!("{{matchExpressions: [{{key: topology.kubernetes.io/zone, operator: In, values: [{zone}]}}]}}");
+    let term = |zone| {
+        format!(
+            "{{matchExpressions: [{{key: topology.kubernetes.io/zone, operator: In, values: [{zone}]}}]}}"
+        )
+    };
     let [none, second, third] = ["z-9", "z-2", "z-3"].map(term);
     let cases = [
-        format!("requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{none}, {third}, {second}]}}"),
+        format!(
+            "requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{none}, {third}, {second}]}}"
+        ),
         format!(
             "preferredDuringSchedulingIgnoredDuringExecution: [{{weight: 1, preference: {second}}}, {{weight: 9, preference: {none}}}, {{weight: 5, preference: {third}}}]"
         ),
     ];
     for affinity in cases {
         assert_eq!(
-            all(&plan(&[&deployment("web", 1, "1", &format!("affinity: {{nodeAffinity: {{{affinity}}}}}"))]), "zone"),
+            all(
+                &plan(&[&deployment(
+                    "web",
+                    1,
+                    "1",
+                    &format!("affinity: {{nodeAffinity: {{{affinity}}}}}")
+                )]),
+                "zone"
+            ),
             ["z-3"]
         );
     }
@@ -147,12 +188,23 @@ fn min_values_keep_nodes_small_enough_or_are_waived_on_request() {
     let flexible = pool(
         "default",
         "",
-        &format!("{ON_DEMAND}, {{key: node.kubernetes.io/instance-type, operator: Exists, minValues: 3}}"),
+        &format!(
+            "{ON_DEMAND}, {{key: node.kubernetes.io/instance-type, operator: Exists, minValues: 3}}"
+        ),
     );
-    assert_eq!(all(&plan_with(&[], &[&flexible, &deployment("web", 20, "1", "")]), "instanceType"), vec!["small"; 10]);
+    assert_eq!(
+        all(&plan_with(&[], &[&flexible, &deployment("web", 20, "1", "")]), "instanceType"),
+        vec!["small"; 10]
+    );
     let big = deployment("big", 1, "3", "");
-    assert_reason(&plan_with(&[], &[&flexible, &big]), &["minValues 3", "node.kubernetes.io/instance-type"]);
-    assert_eq!(all(&plan_with(&["--min-values-policy=BestEffort"], &[&flexible, &big]), "instanceType"), ["medium"]);
+    assert_reason(
+        &plan_with(&[], &[&flexible, &big]),
+        &["minValues 3", "node.kubernetes.io/instance-type"],
+    );
+    assert_eq!(
+        all(&plan_with(&["--min-values-policy=BestEffort"], &[&flexible, &big]), "instanceType"),
+        ["medium"]
+    );
 }
 
 #[test]
@@ -177,7 +229,8 @@ fn default_spreads_apply_to_pods_without_their_own() {
         &[&pool("default", "", ON_DEMAND), &deployment("web", 3, "100m", "")],
     );
     assert_eq!(all(&plan, "zone"), ["z-1", "z-2", "z-3"]);
-    run(&["plan", "-f", "-", "--scheduler-config", "podTopologySpred: {}"], "").assert_exits(2, &["podTopologySpred"]);
+    run(&["plan", "-f", "-", "--scheduler-config", "podTopologySpred: {}"], "")
+        .assert_exits(2, &["podTopologySpred"]);
 }
 
 #[test]
@@ -203,7 +256,9 @@ fn the_heaviest_overlay_wins_and_a_conflicting_one_is_dropped_whole() {
 #[test]
 fn admission_defaults_are_applied() {
     let bare = |extra: &str| {
-        format!("{{apiVersion: v1, kind: Pod, metadata: {{name: p}}, spec: {{containers: [{{name: c}}], {extra}}}}}")
+        format!(
+            "{{apiVersion: v1, kind: Pod, metadata: {{name: p}}, spec: {{containers: [{{name: c}}], {extra}}}}}"
+        )
     };
     let range = "{apiVersion: v1, kind: LimitRange, metadata: {name: r}, spec: {limits: [{type: Container, default: {cpu: 3}}]}}";
     let runtime = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: kata}, handler: kata, overhead: {podFixed: {cpu: 2}}}";
@@ -213,7 +268,10 @@ fn admission_defaults_are_applied() {
         (vec![], "resources: {limits: {cpu: 6}}", "6"),
     ];
     for (others, extra, cpu) in cases {
-        assert_eq!(plan(&[&[bare(extra).as_str()], &others[..]].concat())["nodeClaims"][0]["requests"]["cpu"], cpu);
+        assert_eq!(
+            plan(&[&[bare(extra).as_str()], &others[..]].concat())["nodeClaims"][0]["requests"]["cpu"],
+            cpu
+        );
     }
 }
 
@@ -221,7 +279,9 @@ fn admission_defaults_are_applied() {
 fn a_dump_is_not_counted_twice() {
     let owned = |kind, name, owner_kind, owner, rest: &str| {
         let group = if kind == "Pod" { "v1" } else { "apps/v1" };
-        let owners = format!("[{{apiVersion: apps/v1, kind: {owner_kind}, name: {owner}, uid: u, controller: true}}]");
+        let owners = format!(
+            "[{{apiVersion: apps/v1, kind: {owner_kind}, name: {owner}, uid: u, controller: true}}]"
+        );
         format!(
             "{{apiVersion: {group}, kind: {kind}, metadata: {{name: {name}, ownerReferences: {owners}}}, spec: {{{rest}}}}}"
         )
@@ -256,7 +316,11 @@ fn a_reason_names_what_is_at_fault() {
     let cases = [
         ("64", "", &["64 cpu", "8 free"][..]),
         ("1", "nodeSelector: {team: blue}", &["team In [blue]", "no such label"]),
-        ("1", "nodeSelector: {topology.kubernetes.io/zone: z-9}", &["topology.kubernetes.io/zone", "z-1, z-2, z-3"]),
+        (
+            "1",
+            "nodeSelector: {topology.kubernetes.io/zone: z-9}",
+            &["topology.kubernetes.io/zone", "z-1, z-2, z-3"],
+        ),
         ("1", by_name, &["matchFields"]),
         ("1", "resourceClaims: [{name: gpu}]", &["resource claims", "not planned for"]),
         (
@@ -270,7 +334,10 @@ fn a_reason_names_what_is_at_fault() {
     }
     let web = deployment("web", 1, "1", "");
     assert_reason(&plan_with(&[], &[&web]), &["no NodePool"]);
-    assert_reason(&plan_with(&[], &[&web, &pool("fixed", "replicas: 2", "")]), &["NodePool fixed", "static"]);
+    assert_reason(
+        &plan_with(&[], &[&web, &pool("fixed", "replicas: 2", "")]),
+        &["NodePool fixed", "static"],
+    );
     let nowhere = pool("p", "", "{key: kubernetes.io/arch, operator: In, values: [riscv]}");
     assert_reason(&plan_with(&[], &[&web, &nowhere]), &["kubernetes.io/arch In [riscv]", "amd64"]);
 }
@@ -282,7 +349,11 @@ fn surprising_azure_sizes_are_opt_in() {
             pool("p", "", requirements),
             deployment("web", 1, "1", "nodeSelector: {karpenter.azure.com/sku-family: B}"),
         ];
-        run(&["plan", "-f", "-", "-o", "json", "--region", "West Europe"], documents.join("\n---\n")).json()
+        run(
+            &["plan", "-f", "-", "-o", "json", "--region", "West Europe"],
+            documents.join("\n---\n"),
+        )
+        .json()
     };
     assert_reason(&chosen(""), &["sku-family In [B]", "size-class"]);
     for asking in [
@@ -302,12 +373,26 @@ fn every_upstream_manifest_plans() {
         deployment("probe", 3, "1", "tolerations: [{operator: Exists}]"),
     );
     for file in crate::support::files_in(&folder, "yaml") {
-        let plan = run(&["plan", "-o", "json", "-f", &fallback, "-f", file.to_str().unwrap(), "-f", "-"], &web).json();
-        assert!(!unplaced(&plan).iter().any(|pod| pod.contains("probe")), "{}: {plan}", file.display());
+        let plan = run(
+            &["plan", "-o", "json", "-f", &fallback, "-f", file.to_str().unwrap(), "-f", "-"],
+            &web,
+        )
+        .json();
         assert!(
-            items(&plan["unschedulable"]).iter().all(|entry| text(&entry["reason"]).contains("NodePool")),
+            !unplaced(&plan).iter().any(|pod| pod.contains("probe")),
+            "{}: {plan}",
+            file.display()
+        );
+        assert!(
+            items(&plan["unschedulable"])
+                .iter()
+                .all(|entry| text(&entry["reason"]).contains("NodePool")),
             "{plan}"
         );
-        assert!(items(&plan["warnings"]).iter().any(|warning| text(warning).contains("built-in Azure catalog")));
+        assert!(
+            items(&plan["warnings"])
+                .iter()
+                .any(|warning| text(warning).contains("built-in Azure catalog"))
+        );
     }
 }

@@ -5,9 +5,14 @@ use crate::support::{assert_generated, files_in, project, read};
 #[test]
 fn crds_match_the_rust_types() {
     let generated = karpenter_capi::testkit::crd_files().unwrap();
-    generated.iter().for_each(|(name, content)| assert_generated(&format!("crds/{name}"), content, "UPDATE_CRDS"));
+    generated.iter().for_each(|(name, content)| {
+        assert_generated(&format!("crds/{name}"), content, "UPDATE_CRDS")
+    });
     assert_eq!(
-        files_in(project("crds"), "yaml").iter().filter(|path| !path.ends_with("kustomization.yaml")).count(),
+        files_in(project("crds"), "yaml")
+            .iter()
+            .filter(|path| !path.ends_with("kustomization.yaml"))
+            .count(),
         generated.len()
     );
 }
@@ -15,10 +20,19 @@ fn crds_match_the_rust_types() {
 #[test]
 fn a_change_to_the_crds_raises_their_revision() {
     use sha2::Digest;
-    let all: String = karpenter_capi::testkit::crd_files().unwrap().into_iter().map(|(_, content)| content).collect();
-    let digest: String = sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
+    let all: String = karpenter_capi::testkit::crd_files()
+        .unwrap()
+        .into_iter()
+        .map(|(_, content)| content)
+        .collect();
+    let digest: String =
+        sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
     let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
-    assert_eq!((digest.as_str(), is_current), ("7dae5b9d", true), "raise CRD_REVISION, and then both values here");
+    assert_eq!(
+        (digest.as_str(), is_current),
+        ("7dae5b9d", true),
+        "raise CRD_REVISION, and then both values here"
+    );
 }
 
 /// Cargo keeps the crates in order. Within a crate, a module may use only those that are listed before it.
@@ -30,8 +44,12 @@ const LAYERS: [(&str, &[&str]); 3] = [
 
 /// The top-level modules that a file names through `crate::`, alone or in braces.
 fn modules_named(source: &str) -> Vec<String> {
-    let word =
-        |text: &str| text.trim_start().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect::<String>();
+    let word = |text: &str| {
+        text.trim_start()
+            .chars()
+            .take_while(|c| c.is_alphanumeric() || *c == '_')
+            .collect::<String>()
+    };
     let mut named = Vec::new();
     for rest in source.split("crate::").skip(1) {
         let mut depth = 0;
@@ -50,12 +68,16 @@ fn modules_named(source: &str) -> Vec<String> {
 
 #[test]
 fn modules_depend_on_each_other_in_one_direction() {
-    assert_eq!(modules_named("use crate::{a::{x, y}, b::z}; crate::c::f(d, e)"), ["", "a", "b", "c"]);
+    assert_eq!(
+        modules_named("use crate::{a::{x, y}, b::z}; crate::c::f(d, e)"),
+        ["", "a", "b", "c"]
+    );
     for (folder, layers) in LAYERS {
         for (at, layer) in layers.iter().enumerate() {
             for file in files_in(project(&format!("{folder}/{layer}")), "rs") {
                 let modules = modules_named(&read(&file));
-                let above = modules.iter().find(|module| layers[at + 1..].contains(&module.as_str()));
+                let above =
+                    modules.iter().find(|module| layers[at + 1..].contains(&module.as_str()));
                 assert_eq!(above, None, "{} uses a later module", file.display());
             }
         }
@@ -64,9 +86,24 @@ fn modules_depend_on_each_other_in_one_direction() {
 
 #[test]
 fn decisions_read_no_clock_and_no_file() {
-    let pure =
-        ["crates/core/src", "crates/planner/src", "crates/engine/src", "src/doctor", "src/explain", "src/report"];
-    let impure = ["async ", "tokio", "kube::Client", "::now()", "Instant", "std::fs", "std::env", "std::net"];
+    let pure = [
+        "crates/core/src",
+        "crates/planner/src",
+        "crates/engine/src",
+        "src/doctor",
+        "src/explain",
+        "src/report",
+    ];
+    let impure = [
+        "async ",
+        "tokio",
+        "kube::Client",
+        "::now()",
+        "Instant",
+        "std::fs",
+        "std::env",
+        "std::net",
+    ];
     for file in pure.iter().flat_map(|folder| files_in(project(folder), "rs")) {
         let source = read(&file);
         let found = impure.iter().find(|sign| source.contains(*sign));

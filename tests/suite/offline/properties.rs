@@ -27,10 +27,14 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
     for seed in 0..seeds {
         let cluster = cluster(seed, Scale::Full);
         let plan = cluster.plan();
-        World::follow(&cluster, &plan).unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)));
+        World::follow(&cluster, &plan)
+            .unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)));
         placed += items(&plan["order"]).len() as u64;
         for reason in items(&plan["unschedulable"]).iter().map(|entry| text(&entry["reason"])) {
-            assert!(!reason.contains("it has room") && !reason.ends_with(": "), "seed {seed}: {reason}");
+            assert!(
+                !reason.contains("it has room") && !reason.ends_with(": "),
+                "seed {seed}: {reason}"
+            );
             reasons += reason;
         }
     }
@@ -47,7 +51,11 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
         "volume",
         "gpu",
     ];
-    assert_eq!(kinds.into_iter().filter(|kind| !reasons.contains(kind)).collect::<Vec<_>>(), [""; 0], "never a reason");
+    assert_eq!(
+        kinds.into_iter().filter(|kind| !reasons.contains(kind)).collect::<Vec<_>>(),
+        [""; 0],
+        "never a reason"
+    );
 }
 
 #[test]
@@ -59,7 +67,12 @@ fn tiny_plans_are_as_good_as_brute_force() {
             .score();
         let mut best = (usize::MAX, 0, 0, 0);
         World::new(&cluster).search(&mut best, &mut BTreeSet::new());
-        assert_eq!(planned, best, "{}: (urgent pods left, other pods left, price, nodes)", saved(seed, &cluster));
+        assert_eq!(
+            planned,
+            best,
+            "{}: (urgent pods left, other pods left, price, nodes)",
+            saved(seed, &cluster)
+        );
     }
 }
 
@@ -91,7 +104,8 @@ fn the_judge_catches_spoiled_plans() {
     for seed in 0..400 {
         let cluster = cluster(seed, Scale::Full);
         let mut plan = cluster.plan();
-        for step in plan["order"].as_array_mut().unwrap().iter_mut().filter(|step| step[1].is_u64()) {
+        for step in plan["order"].as_array_mut().unwrap().iter_mut().filter(|step| step[1].is_u64())
+        {
             step[1] = 0.into();
         }
         let broken = World::follow(&cluster, &plan).err().unwrap_or_default();

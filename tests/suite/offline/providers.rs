@@ -71,7 +71,14 @@ fn each_example_plans_and_puts_size_spot_and_zone_where_its_provider_has_them() 
             json!({"flavor": {"filter": {"name": "m1.xlarge"}}}),
             Value::Null,
         ),
-        ("hetzner", "HCloud/v1beta1", json!({"type": "a"}), "cpx22", json!({"type": "cpx22"}), json!("fsn1")),
+        (
+            "hetzner",
+            "HCloud/v1beta1",
+            json!({"type": "a"}),
+            "cpx22",
+            json!({"type": "cpx22"}),
+            json!("fsn1"),
+        ),
         (
             "vsphere",
             "VSphere/v1beta2",
@@ -91,8 +98,13 @@ fn each_example_plans_and_puts_size_spot_and_zone_where_its_provider_has_them() 
     ];
     for (name, machine, spec, flags, expected, zone) in cases {
         let cluster = Provider { machine, spec, ..Provider::default() }.yaml();
-        let list = on(&format!("render --instance-type {flags}"), &[&cluster, &example(name)]).json();
-        assert_eq!([specs(&list)[1], &specs(&list)[0]["failureDomain"]], [&expected, &zone], "{name}");
+        let list =
+            on(&format!("render --instance-type {flags}"), &[&cluster, &example(name)]).json();
+        assert_eq!(
+            [specs(&list)[1], &specs(&list)[0]["failureDomain"]],
+            [&expected, &zone],
+            "{name}"
+        );
         let plan = on("plan", &[&cluster, &example(name), &solitary_pods(3)]).json();
         assert_eq!(items(&plan["nodeClaims"]).len(), 3, "{name}: {plan:#}");
         assert!(!plan.to_string().contains("azure"), "{plan:#}");
@@ -103,24 +115,48 @@ fn each_example_plans_and_puts_size_spot_and_zone_where_its_provider_has_them() 
 fn labels_and_taints_go_where_each_bootstrap_provider_has_them() {
     let (label, taint) = ("karpenter.sh/nodepool=aws", "karpenter.sh/unregistered:NoExecute");
     let cases = [
-        ("RKE2/v1beta2", [("/agentConfig/nodeLabels", label), ("/agentConfig/nodeTaints/0", taint)]),
-        ("KThrees/v1beta2", [("/agentConfig/nodeLabels", label), ("/agentConfig/nodeTaints/0", taint)]),
-        ("Talos/v1alpha3", [("/strategicPatches/0", "nodeLabels"), ("/strategicPatches/0", "registerWithTaints")]),
-        ("EKS/v1beta2", [("/kubeletExtraArgs/node-labels", label), ("/kubeletExtraArgs/register-with-taints", taint)]),
+        (
+            "RKE2/v1beta2",
+            [("/agentConfig/nodeLabels", label), ("/agentConfig/nodeTaints/0", taint)],
+        ),
+        (
+            "KThrees/v1beta2",
+            [("/agentConfig/nodeLabels", label), ("/agentConfig/nodeTaints/0", taint)],
+        ),
+        (
+            "Talos/v1alpha3",
+            [("/strategicPatches/0", "nodeLabels"), ("/strategicPatches/0", "registerWithTaints")],
+        ),
+        (
+            "EKS/v1beta2",
+            [
+                ("/kubeletExtraArgs/node-labels", label),
+                ("/kubeletExtraArgs/register-with-taints", taint),
+            ],
+        ),
         (
             "Nodeadm/v1beta2",
-            [("/kubelet/flags/0", "--node-labels=karpenter"), ("/kubelet/flags/1", "--register-with-taints=karpenter")],
+            [
+                ("/kubelet/flags/0", "--node-labels=karpenter"),
+                ("/kubelet/flags/1", "--register-with-taints=karpenter"),
+            ],
         ),
         ("Acme/v1", [("/node/labels/karpenter.sh~1nodepool", "other"), ("/node/taints/0", taint)]),
     ];
     for (config, expected) in cases {
-        let (machine, name, size) =
-            if config == "Acme/v1" { (config, "other", "two") } else { ("AWS/v1beta2", "aws", "m6i.large") };
+        let (machine, name, size) = if config == "Acme/v1" {
+            (config, "other", "two")
+        } else {
+            ("AWS/v1beta2", "aws", "m6i.large")
+        };
         let cluster = Provider { machine, config, ..Provider::default() }.yaml();
         let outcome = on(&format!("render --instance-type {size}"), &[&cluster, &example(name)]);
         for (pointer, part) in expected {
             let found = specs(&outcome.json())[2].pointer(pointer).cloned().unwrap_or_default();
-            assert!(found.to_string().contains(part) && outcome.stderr.is_empty(), "{config}: {outcome:?}");
+            assert!(
+                found.to_string().contains(part) && outcome.stderr.is_empty(),
+                "{config}: {outcome:?}"
+            );
         }
     }
 }
@@ -175,7 +211,11 @@ fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
         ]),
         json!([3, "g4dn.xlarge", "z", "spot", "a", 0.5])
     );
-    assert!(text(&plan["unschedulable"][0]["reason"]).contains("max-size annotation of my-cluster-md-0"), "{plan:#}");
+    assert!(
+        text(&plan["unschedulable"][0]["reason"])
+            .contains("max-size annotation of my-cluster-md-0"),
+        "{plan:#}"
+    );
     let size = &on("catalog list", &[&limited]).json()[0];
     assert_eq!([&size["capacity"]["nvidia.com/gpu"], &size["capacity"]["pods"]], ["1", "20"]);
     let list = on("render", &[&limited, &pool]).json();
@@ -187,9 +227,12 @@ fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
 
     on("render", &[&annotated(json!({"memory": "lots"})), &pool])
         .assert_exits(2, &["MachineDeployment/my-cluster-md-0", "kubernetes.io/memory"]);
-    on("render", &[&annotated(json!({"taints": "a"})), &pool]).assert_exits(2, &["key=value:NoSchedule"]);
-    on("render", &[&annotated(json!({"cpu": null})), &pool]).assert_exits(2, &["kubernetes.io/cpu", "catalogRef"]);
-    let status = json!({"capacity": {"cpu": "2", "memory": "8Gi"}, "nodeInfo": {"architecture": "arm64"}});
+    on("render", &[&annotated(json!({"taints": "a"})), &pool])
+        .assert_exits(2, &["key=value:NoSchedule"]);
+    on("render", &[&annotated(json!({"cpu": null})), &pool])
+        .assert_exits(2, &["kubernetes.io/cpu", "catalogRef"]);
+    let status =
+        json!({"capacity": {"cpu": "2", "memory": "8Gi"}, "nodeInfo": {"architecture": "arm64"}});
     let size = &on("catalog list", &[&Provider { status, ..Provider::default() }.yaml()]).json()[0];
     assert_eq!(
         [&size["name"], &size["capacity"]["cpu"], &size["labels"]["kubernetes.io/arch"]],
@@ -203,12 +246,19 @@ fn every_upstream_cluster_renders_or_says_what_is_missing() {
     for file in files_in(format!("{reference}/upstream/clusters"), "yaml") {
         let (name, cluster) = (file.file_stem().unwrap().to_str().unwrap(), read(&file));
         let init = run(&["init", "-f", "-"], &cluster);
-        let render = |flags: &str, pair: &str| on(format!("render {flags}").trim(), &[&cluster, pair]);
+        let render =
+            |flags: &str, pair: &str| on(format!("render {flags}").trim(), &[&cluster, pair]);
         let with_catalog = |provider, size: &str| {
             init.assert_exits(0, &[]);
-            let list =
-                render(&format!("--instance-type {size}"), &example(provider).replace("my-cluster", name)).json();
-            assert!(provider == "vsphere" || specs(&list)[1].to_string().contains(size), "{list:#}");
+            let list = render(
+                &format!("--instance-type {size}"),
+                &example(provider).replace("my-cluster", name),
+            )
+            .json();
+            assert!(
+                provider == "vsphere" || specs(&list)[1].to_string().contains(size),
+                "{list:#}"
+            );
             assert!(specs(&list)[2].to_string().contains("karpenter.sh/unregistered"), "{list:#}");
         };
         match name.split('-').next().unwrap() {
@@ -228,7 +278,8 @@ fn every_upstream_cluster_renders_or_says_what_is_missing() {
                 with_catalog("vsphere", "large");
             }
             other => {
-                render("", &init.stdout).assert_exits(2, &["capacity.cluster-autoscaler.kubernetes.io/cpu"]);
+                render("", &init.stdout)
+                    .assert_exits(2, &["capacity.cluster-autoscaler.kubernetes.io/cpu"]);
                 match other {
                     "capg" => with_catalog("gcp", "n2-standard-8"),
                     "capo" => with_catalog("openstack", "m1.xlarge"),

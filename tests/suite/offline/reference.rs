@@ -7,8 +7,10 @@ use crate::support::{assert_generated, items, project, run, text};
 
 fn table(headers: &[&str], rows: Vec<Vec<String>>) -> String {
     let cell = |cell: &String| cell.replace('|', "\\|").replace('<', "&lt;").replace('\n', " ");
-    let rows: String =
-        rows.iter().map(|row| format!("| {} |\n", row.iter().map(cell).collect::<Vec<_>>().join(" | "))).collect();
+    let rows: String = rows
+        .iter()
+        .map(|row| format!("| {} |\n", row.iter().map(cell).collect::<Vec<_>>().join(" | ")))
+        .collect();
     if rows.is_empty() {
         rows
     } else {
@@ -21,24 +23,34 @@ fn code(all: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 fn flag(argument: &clap::Arg) -> Vec<String> {
-    let value =
-        argument.get_value_names().and_then(|names| names.first()).filter(|_| argument.get_action().takes_values());
-    let names = [argument.get_short().map(|it| format!("-{it},")), argument.get_long().map(|it| format!("--{it}"))];
-    let name: Vec<_> = names.into_iter().chain([value.map(ToString::to_string)]).flatten().collect();
+    let value = argument
+        .get_value_names()
+        .and_then(|names| names.first())
+        .filter(|_| argument.get_action().takes_values());
+    let names = [
+        argument.get_short().map(|it| format!("-{it},")),
+        argument.get_long().map(|it| format!("--{it}")),
+    ];
+    let name: Vec<_> =
+        names.into_iter().chain([value.map(ToString::to_string)]).flatten().collect();
     let choices = argument
         .get_possible_values()
         .into_iter()
         .map(|it| it.get_name().to_string())
         .filter(|it| it != "true" && it != "false");
-    let (help, choices) = (argument.get_help().map(ToString::to_string).unwrap_or_default(), code(choices));
+    let (help, choices) =
+        (argument.get_help().map(ToString::to_string).unwrap_or_default(), code(choices));
     assert!(
-        !help.is_empty() || argument.get_help_heading().is_some_and(|it| it.contains("without effect")),
+        !help.is_empty()
+            || argument.get_help_heading().is_some_and(|it| it.contains("without effect")),
         "{name:?} has no help"
     );
     vec![
         code([name.join(" ")]),
         code(argument.get_env().map(|it| it.display())),
-        code(argument.get_default_values().iter().map(|it| it.display()).filter(|_| value.is_some())),
+        code(
+            argument.get_default_values().iter().map(|it| it.display()).filter(|_| value.is_some()),
+        ),
         match (help.is_empty(), choices.is_empty()) {
             (true, _) => "Upstream's; without effect".into(),
             (_, true) => help,
@@ -53,9 +65,17 @@ fn commands(parent: &clap::Command, path: &str) -> String {
         if command.has_subcommands() {
             return commands(command, &path);
         }
-        let examples = command.get_after_help().unwrap_or_else(|| panic!("`{path}--help` has no examples")).to_string();
-        let examples: Vec<_> = examples.lines().filter_map(|line| line.strip_prefix("  ")).collect();
-        let flags = command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help").map(flag).collect();
+        let examples = command
+            .get_after_help()
+            .unwrap_or_else(|| panic!("`{path}--help` has no examples"))
+            .to_string();
+        let examples: Vec<_> =
+            examples.lines().filter_map(|line| line.strip_prefix("  ")).collect();
+        let flags = command
+            .get_arguments()
+            .filter(|it| !it.is_hide_set() && it.get_id() != "help")
+            .map(flag)
+            .collect();
         let flags = table(&["Flag", "Variable", "Default", "Meaning"], flags);
         format!(
             "\n## {}\n\n{}.\n\n```sh\n{}\n```\n{flags}",
@@ -69,11 +89,19 @@ fn commands(parent: &clap::Command, path: &str) -> String {
 
 fn fields(schema: &Value, path: &str, rows: &mut Vec<Vec<String>>) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-        let (inner, mark) = if field["type"] == "array" { (&field["items"], "[]") } else { (field, "") };
-        let (path, choices) =
-            (format!("{path}{name}{mark}"), code(items(&inner["enum"]).iter().filter_map(Value::as_str)));
-        let form = if choices.is_empty() { inner["type"].as_str().unwrap_or("quantity").into() } else { choices };
-        let required = items(&schema["required"]).contains(&name.as_str().into()).then(|| "Required".into());
+        let (inner, mark) =
+            if field["type"] == "array" { (&field["items"], "[]") } else { (field, "") };
+        let (path, choices) = (
+            format!("{path}{name}{mark}"),
+            code(items(&inner["enum"]).iter().filter_map(Value::as_str)),
+        );
+        let form = if choices.is_empty() {
+            inner["type"].as_str().unwrap_or("quantity").into()
+        } else {
+            choices
+        };
+        let required =
+            items(&schema["required"]).contains(&name.as_str().into()).then(|| "Required".into());
         rows.push(vec![
             code([&path]),
             form,
@@ -89,7 +117,9 @@ fn fields(schema: &Value, path: &str, rows: &mut Vec<Vec<String>>) {
 #[test]
 fn the_reference_matches_the_code() {
     let page = |title: &str, body: String| {
-        format!("# {title}\n\nGenerated from the code by `UPDATE_DOCS=1 cargo test reference`.\n{body}")
+        format!(
+            "# {title}\n\nGenerated from the code by `UPDATE_DOCS=1 cargo test reference`.\n{body}"
+        )
     };
     let mut program = command();
     program.build();
@@ -104,29 +134,42 @@ fn the_reference_matches_the_code() {
         let (spec, mut rows) = (&crd["spec"], Vec::new());
         fields(&spec["versions"][0]["schema"]["openAPIV3Schema"], "", &mut rows);
         rows.retain(|row| row[0].contains('.'));
-        let (kind, group, version) =
-            (text(&spec["names"]["kind"]), text(&spec["group"]), text(&spec["versions"][0]["name"]));
-        format!("\n## {kind}\n\n`{group}/{version}`\n{}", table(&["Field", "Type", "Default", "Meaning"], rows))
+        let (kind, group, version) = (
+            text(&spec["names"]["kind"]),
+            text(&spec["group"]),
+            text(&spec["versions"][0]["name"]),
+        );
+        format!(
+            "\n## {kind}\n\n`{group}/{version}`\n{}",
+            table(&["Field", "Type", "Default", "Meaning"], rows)
+        )
     });
     assert_generated("docs/reference/fields.md", &page("Fields", kinds.collect()), "UPDATE_DOCS");
-    let metrics = metric_table()
-        .into_iter()
-        .map(|[name, form, labels, help]| vec![code([format!("karpenter_{name}")]), form, labels, help]);
+    let metrics = metric_table().into_iter().map(|[name, form, labels, help]| {
+        vec![code([format!("karpenter_{name}")]), form, labels, help]
+    });
     let note = "\nIn a fleet, a cluster's series also have the label `cluster`. An empty label is left out.\n";
     let metrics = table(&["Name", "Type", "Labels", "Meaning"], metrics.collect());
-    assert_generated("docs/reference/metrics.md", &page("Metrics", format!("{note}{metrics}")), "UPDATE_DOCS");
+    assert_generated(
+        "docs/reference/metrics.md",
+        &page("Metrics", format!("{note}{metrics}")),
+        "UPDATE_DOCS",
+    );
 }
 
 #[test]
 fn the_readmes_picture_is_what_plan_prints() {
-    let session =
-        format!("$ karpenter-capi plan -f examples/\n{}", run(&["plan", "-f", &project("examples")], "").stdout);
+    let session = format!(
+        "$ karpenter-capi plan -f examples/\n{}",
+        run(&["plan", "-f", &project("examples")], "").stdout
+    );
     let line = |(at, line): (usize, &str)| {
         let fill = ["#7ee787", "#ffffff"].get(at).unwrap_or(&"#c9d1d9");
         let line = line.replace('&', "&amp;").replace('<', "&lt;").replace(' ', "\u{a0}");
         format!("<text x=\"16\" y=\"{}\" fill=\"{fill}\">{line}</text>\n", 28 + 20 * at)
     };
-    let (width, height) = (32 + 9 * session.lines().map(str::len).max().unwrap(), 26 + 20 * session.lines().count());
+    let (width, height) =
+        (32 + 9 * session.lines().map(str::len).max().unwrap(), 26 + 20 * session.lines().count());
     let picture = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"monospace\" font-size=\"14\">\n\
          <rect width=\"100%\" height=\"100%\" rx=\"6\" fill=\"#161b22\"/>\n{}</svg>\n",

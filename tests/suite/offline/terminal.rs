@@ -13,7 +13,10 @@ fn bash_completes_commands_and_flags() {
     let file = format!("{}/complete.bash", env!("CARGO_TARGET_TMPDIR"));
     std::fs::write(&file, script).unwrap();
     for (typed, expected) in [("expl", "explain\n"), ("run --dry", "--dry-run\n")] {
-        assert_eq!(Command::new("bash").args([&file, typed]).output().unwrap().stdout, expected.as_bytes());
+        assert_eq!(
+            Command::new("bash").args([&file, typed]).output().unwrap().stdout,
+            expected.as_bytes()
+        );
     }
 }
 
@@ -23,9 +26,16 @@ fn it_is_a_kubectl_plugin() {
     let folder = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(PROGRAM, folder.path().join("kubectl-karpenter")).unwrap();
     let mut kubectl = Command::new(karpenter_capi::demo::install::program("kubectl").unwrap());
-    let output =
-        kubectl.env_clear().env("PATH", folder.path()).args(["karpenter", "explain", "--help"]).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("Usage: kubectl karpenter explain"), "{output:?}");
+    let output = kubectl
+        .env_clear()
+        .env("PATH", folder.path())
+        .args(["karpenter", "explain", "--help"])
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stdout).contains("Usage: kubectl karpenter explain"),
+        "{output:?}"
+    );
 }
 
 #[test]
@@ -40,7 +50,8 @@ fn only_a_terminal_that_wants_colour_gets_it() {
             .env("PATH", std::env::var_os("PATH").unwrap())
             .envs(variables.iter().copied());
         script.envs([("P", PROGRAM), ("A", &files[0]), ("B", &files[1])]);
-        let output = script.args(["-qec", r#""$P" plan -f "$A" "$B""#, "/dev/null"]).output().unwrap();
+        let output =
+            script.args(["-qec", r#""$P" plan -f "$A" "$B""#, "/dev/null"]).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         output.stdout.contains(&0x1b)
     };

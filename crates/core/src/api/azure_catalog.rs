@@ -67,7 +67,9 @@ pub struct AzureSize {
     pub lacks: Vec<Feature>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Feature {
     Arm64,
     PremiumStorage,

@@ -98,7 +98,10 @@ impl BufferSpec {
     /// The object that describes the pods.
     pub fn model(&self) -> Result<(Kind, &str), FieldError> {
         if self.provisioning_strategy != ACTIVE_CAPACITY {
-            return Err(FieldError::new("spec.provisioningStrategy", format!("only {ACTIVE_CAPACITY} is supported")));
+            return Err(FieldError::new(
+                "spec.provisioningStrategy",
+                format!("only {ACTIVE_CAPACITY} is supported"),
+            ));
         }
         match (&self.pod_template_ref, &self.scalable_ref) {
             (Some(template), None) => Ok((Kind::PodTemplate, &template.name)),
@@ -106,11 +109,15 @@ impl BufferSpec {
                 [Kind::Deployment, Kind::StatefulSet, Kind::ReplicaSet]
                     .into_iter()
                     .find(|known| {
-                        known.name() == kind && api_group.as_deref().is_none_or(|it| ["", "apps"].contains(&it))
+                        known.name() == kind
+                            && api_group.as_deref().is_none_or(|it| ["", "apps"].contains(&it))
                     })
                     .map(|kind| (kind, name.as_str()))
                     .ok_or_else(|| {
-                        FieldError::new("spec.scalableRef", "name a Deployment, StatefulSet or ReplicaSet of apps")
+                        FieldError::new(
+                            "spec.scalableRef",
+                            "name a Deployment, StatefulSet or ReplicaSet of apps",
+                        )
                     })
             }
             _ => Err(FieldError::new("spec", "set exactly one of podTemplateRef and scalableRef")),

@@ -16,8 +16,16 @@ use crate::model::{
 
 /// Sizes and their prices.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
-#[kube(group = "karpenter.cluster.x-k8s.io", version = "v1alpha1", kind = "InstanceCatalog", category = "karpenter")]
-#[kube(status = "CatalogStatus", doc = "The machine sizes that a NodeClass may use, with their prices.")]
+#[kube(
+    group = "karpenter.cluster.x-k8s.io",
+    version = "v1alpha1",
+    kind = "InstanceCatalog",
+    category = "karpenter"
+)]
+#[kube(
+    status = "CatalogStatus",
+    doc = "The machine sizes that a NodeClass may use, with their prices."
+)]
 #[kube(
     printcolumn = r#"{"name":"Types","type":"integer","jsonPath":".status.instanceTypes"}"#,
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
@@ -28,7 +36,7 @@ pub struct CatalogSpec {
     /// The sizes, each named once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 5000), extend("x-kubernetes-list-type" = "atomic"))]
-    pub instance_types: Vec<InstanceType>,
+    pub instance_types: Vec<InstanceTypeSpec>,
     /// Further sizes, over the built-in Azure facts. `karpenter-capi catalog import` writes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub azure: Option<AzureSizes>,
@@ -71,7 +79,7 @@ pub struct QuotaShare {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct InstanceType {
+pub struct InstanceTypeSpec {
     /// The size as the provider spells it. It becomes the label node.kubernetes.io/instance-type.
     #[schemars(with = "String", length(min = 1, max = 63))]
     pub name: Text,
@@ -121,7 +129,9 @@ pub struct Reservation {
     pub count: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum CapacityType {
     Reserved,
@@ -149,8 +159,12 @@ impl FromStr for CapacityType {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = [Self::Reserved, Self::OnDemand, Self::Spot].into_iter().find(|known| known.as_str() == text);
-        known.ok_or_else(|| format!("{text:?} is not a capacity type; use on-demand, spot or reserved"))
+        let known = [Self::Reserved, Self::OnDemand, Self::Spot]
+            .into_iter()
+            .find(|known| known.as_str() == text);
+        known.ok_or_else(|| {
+            format!("{text:?} is not a capacity type; use on-demand, spot or reserved")
+        })
     }
 }
 
@@ -176,11 +190,15 @@ impl CatalogSpec {
 
     pub fn validate(&self) -> Result<(), FieldError> {
         if let Some(at) = self.quotas.iter().position(|quota| quota.limit < 0 || quota.used < 0) {
-            return Err(FieldError::new(format!("spec.quotas[{at}]"), "limit and used must be 0 or more"));
+            return Err(FieldError::new(
+                format!("spec.quotas[{at}]"),
+                "limit and used must be 0 or more",
+            ));
         }
         let mut names = BTreeSet::new();
         for (index, size) in self.azure.iter().flat_map(|azure| &azure.sizes).enumerate() {
-            let error = |problem| FieldError::new(format!("spec.azure.sizes[{index}].name"), problem);
+            let error =
+                |problem| FieldError::new(format!("spec.azure.sizes[{index}].name"), problem);
             labels::check_value(&size.name).map_err(error)?;
             if !names.insert(&size.name) {
                 return Err(error(format!("{:?} is repeated; name each size once", size.name)));
@@ -188,23 +206,34 @@ impl CatalogSpec {
         }
         let mut names = BTreeSet::new();
         for (index, size) in self.instance_types.iter().enumerate() {
-            let error =
-                |part: &str, problem: String| FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem);
+            let error = |part: &str, problem: String| {
+                FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem)
+            };
             labels::check_value(&size.name).map_err(|problem| error("name", problem))?;
             if size.name.is_empty() || !names.insert(&size.name) {
-                return Err(error("name", format!("{:?} is empty or repeated; name each size once", size.name)));
+                return Err(error(
+                    "name",
+                    format!("{:?} is empty or repeated; name each size once", size.name),
+                ));
             }
             for (key, value) in size.labels.iter() {
-                labels::check_key(key).and_then(|()| labels::check_value(value)).map_err(|e| error("labels", e))?;
+                labels::check_key(key)
+                    .and_then(|()| labels::check_value(value))
+                    .map_err(|e| error("labels", e))?;
             }
-            if let Some(missing) = [CPU, MEMORY].into_iter().find(|name| size.capacity.amount(name) == Amount::ZERO) {
+            if let Some(missing) =
+                [CPU, MEMORY].into_iter().find(|name| size.capacity.amount(name) == Amount::ZERO)
+            {
                 return Err(error("capacity", format!("{} has no {missing}; add it", size.name)));
             }
             for (at, offering) in size.offerings.iter().enumerate() {
                 let zones = offering.zones.iter().try_for_each(|zone| labels::check_value(zone));
                 zones.map_err(|problem| error(&format!("offerings[{at}].zones"), problem))?;
-                if offering.reservation.is_some() != (offering.capacity_type == CapacityType::Reserved) {
-                    let problem = "capacityType reserved and reservation go together; set both or neither";
+                if offering.reservation.is_some()
+                    != (offering.capacity_type == CapacityType::Reserved)
+                {
+                    let problem =
+                        "capacityType reserved and reservation go together; set both or neither";
                     return Err(error(&format!("offerings[{at}]"), problem.into()));
                 }
             }

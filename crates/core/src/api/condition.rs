@@ -39,7 +39,7 @@ pub const SCALED_DOWN: &str = "ScaledDown";
 pub const REPLACEMENT_FAILED: &str = "ReplacementFailed";
 pub const PODS_NOT_BACK: &str = "EvictedPodsNotBack";
 
-const LONGEST_MESSAGE: usize = 4096;
+const MAX_MESSAGE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Truth {
@@ -66,7 +66,7 @@ pub struct Condition {
     /// The aspect, in CamelCase.
     #[serde(rename = "type")]
     #[schemars(with = "String", length(max = 316))]
-    pub aspect: Text,
+    pub type_: Text,
     /// Whether it holds.
     pub status: Truth,
     /// Why, in CamelCase.
@@ -87,16 +87,16 @@ pub struct Condition {
 
 /// What a condition says, apart from when.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verdict {
+pub struct ConditionUpdate {
     pub status: Truth,
     pub reason: Text,
     pub message: String,
 }
 
-impl Verdict {
+impl ConditionUpdate {
     pub fn new(status: Truth, reason: &str, message: impl ToString) -> Self {
         let mut message = message.to_string();
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
         Self { status, reason: reason.into(), message }
     }
 
@@ -116,7 +116,8 @@ impl Verdict {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Conditions(
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))] Vec<Condition>,
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    Vec<Condition>,
 );
 
 impl Conditions {
@@ -124,53 +125,57 @@ impl Conditions {
         self.0.is_empty()
     }
 
-    pub fn get(&self, aspect: &str) -> Option<&Condition> {
-        self.0.iter().find(|condition| condition.aspect == aspect)
+    pub fn get(&self, type_: &str) -> Option<&Condition> {
+        self.0.iter().find(|condition| condition.type_ == type_)
     }
 
-    pub fn is_true(&self, aspect: &str) -> bool {
-        self.get(aspect).is_some_and(|condition| condition.status == Truth::True)
+    pub fn is_true(&self, type_: &str) -> bool {
+        self.get(type_).is_some_and(|condition| condition.status == Truth::True)
     }
 
-    pub fn has_reason(&self, aspect: &str, reason: &str) -> bool {
-        self.get(aspect).is_some_and(|condition| condition.reason == reason)
+    pub fn has_reason(&self, type_: &str, reason: &str) -> bool {
+        self.get(type_).is_some_and(|condition| condition.reason == reason)
     }
 
-    pub fn changed_at(&self, aspect: &str) -> Option<Timestamp> {
-        Some(self.get(aspect)?.last_transition_time.as_ref()?.0)
+    pub fn changed_at(&self, type_: &str) -> Option<Timestamp> {
+        Some(self.get(type_)?.last_transition_time.as_ref()?.0)
     }
 
-    pub fn true_since(&self, aspect: &str) -> Option<Timestamp> {
-        self.changed_at(aspect).filter(|_| self.is_true(aspect))
+    pub fn true_since(&self, type_: &str) -> Option<Timestamp> {
+        self.changed_at(type_).filter(|_| self.is_true(type_))
     }
 
-    pub fn set(&mut self, aspect: &str, verdict: Verdict, generation: i64, now: Timestamp) {
-        let unchanged = self.get(aspect).filter(|held| held.status == verdict.status);
-        let since = unchanged.and_then(|held| held.last_transition_time.clone()).unwrap_or_else(|| stored_time(now));
+    pub fn set(&mut self, type_: &str, verdict: ConditionUpdate, generation: i64, now: Timestamp) {
+        let unchanged = self.get(type_).filter(|held| held.status == verdict.status);
+        let since = unchanged
+            .and_then(|held| held.last_transition_time.clone())
+            .unwrap_or_else(|| stored_time(now));
         let condition = Condition {
-            aspect: aspect.into(),
+            type_: type_.into(),
             status: verdict.status,
             reason: verdict.reason,
             message: verdict.message,
             last_transition_time: Some(since),
             observed_generation: Some(generation),
         };
-        match self.0.iter_mut().find(|held| held.aspect == aspect) {
+        match self.0.iter_mut().find(|held| held.type_ == type_) {
             Some(held) => *held = condition,
             None => self.0.push(condition),
         }
     }
 
-    pub fn remove(&mut self, aspect: &str) {
-        self.0.retain(|condition| condition.aspect != aspect);
+    pub fn remove(&mut self, type_: &str) {
+        self.0.retain(|condition| condition.type_ != type_);
     }
 
     /// Sets `Ready` from `parts`: the first that is False, else the first that is Unknown, else True.
     pub fn summarize(&mut self, parts: &[&str], generation: i64, now: Timestamp) {
-        let first = |status| parts.iter().filter_map(|part| self.get(part)).find(|part| part.status == status);
+        let first = |status| {
+            parts.iter().filter_map(|part| self.get(part)).find(|part| part.status == status)
+        };
         let verdict = match first(Truth::False).or_else(|| first(Truth::Unknown)) {
-            Some(part) => Verdict::new(part.status, &part.reason, &part.message),
-            None => Verdict::holds(READY),
+            Some(part) => ConditionUpdate::new(part.status, &part.reason, &part.message),
+            None => ConditionUpdate::holds(READY),
         };
         self.set(READY, verdict, generation, now);
     }

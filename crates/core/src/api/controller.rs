@@ -107,7 +107,7 @@ pub struct UncountedPods {
 #[serde(default)]
 pub struct ControllerCondition {
     #[serde(rename = "type")]
-    pub aspect: Text,
+    pub type_: Text,
     pub status: Text,
     pub message: String,
 }

@@ -71,7 +71,11 @@ impl GroupKind {
 
 impl fmt::Display for GroupKind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.group.is_empty() { f.write_str(&self.kind) } else { write!(f, "{}.{}", self.kind, self.group) }
+        if self.group.is_empty() {
+            f.write_str(&self.kind)
+        } else {
+            write!(f, "{}.{}", self.kind, self.group)
+        }
     }
 }
 
@@ -132,24 +136,38 @@ workload_kinds! {
 
 impl Kind {
     /// The kinds that make a successor for a pod that is evicted.
-    pub const POD_CONTROLLERS: [Self; 5] =
-        [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::ReplicationController, Self::Job];
+    pub const POD_CONTROLLERS: [Self; 5] = [
+        Self::Deployment,
+        Self::ReplicaSet,
+        Self::StatefulSet,
+        Self::ReplicationController,
+        Self::Job,
+    ];
 
     pub fn crd_name(self) -> String {
         format!("{}.{}", self.plural(), self.group())
     }
 
     pub fn find(wanted: &GroupKind) -> Option<Self> {
-        Self::ALL.iter().copied().find(|kind| kind.name() == wanted.kind && kind.group() == wanted.group)
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|kind| kind.name() == wanted.kind && kind.group() == wanted.group)
     }
 
     pub fn api_version(self) -> String {
-        if self.group().is_empty() { self.version().into() } else { format!("{}/{}", self.group(), self.version()) }
+        if self.group().is_empty() {
+            self.version().into()
+        } else {
+            format!("{}/{}", self.group(), self.version())
+        }
     }
 
     pub fn is_namespaced(self) -> bool {
-        matches!(self, Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
-            || matches!(self, Self::CapacityBuffer | Self::Service)
+        matches!(
+            self,
+            Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim
+        ) || matches!(self, Self::CapacityBuffer | Self::Service)
             || Self::POD_CONTROLLERS.contains(&self)
             || self.only_serves_buffers()
     }
@@ -205,7 +223,9 @@ impl fmt::Display for Source {
         match self {
             Self::Workload(kind) | Self::PodModel(kind) => f.write_str(kind.name()),
             Self::Crds => f.write_str("CustomResourceDefinition"),
-            Self::Management(kind) | Self::Infrastructure(kind) | Self::Confidential(kind) => f.write_str(&kind.kind),
+            Self::Management(kind) | Self::Infrastructure(kind) | Self::Confidential(kind) => {
+                f.write_str(&kind.kind)
+            }
         }
     }
 }

@@ -5,8 +5,8 @@ pub mod buffer;
 pub mod catalog;
 pub mod condition;
 pub mod controller;
-pub mod experience;
 pub mod kind;
+pub mod learned;
 pub mod meta;
 pub mod node;
 pub mod node_claim;
@@ -21,7 +21,9 @@ mod schema;
 pub mod storage;
 pub mod workload;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSON,
+};
 use kube::CustomResourceExt;
 
 /// Grows with every change to a CRD. A fleet upgrades the ones that it installed by it.
@@ -41,11 +43,16 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 
 /// Server-side apply turns a spec whose last field is removed into null, which only a default repairs.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    for schema in
-        crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    for schema in crd
+        .spec
+        .versions
+        .iter_mut()
+        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
     {
         schema.required = None;
-        if let Some(spec) = schema.properties.as_mut().and_then(|properties| properties.get_mut("spec")) {
+        if let Some(spec) =
+            schema.properties.as_mut().and_then(|properties| properties.get_mut("spec"))
+        {
             spec.default = Some(JSON(serde_json::json!({})));
         }
     }

@@ -30,7 +30,7 @@ pub struct NodeStatus {
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeCondition {
     #[serde(rename = "type")]
-    pub aspect: Text,
+    pub type_: Text,
     #[serde(deserialize_with = "any_text")]
     pub status: Truth,
     pub last_transition_time: Option<Time>,

@@ -21,7 +21,13 @@ use crate::model::{
 
 /// The node that is wanted. It cannot change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
-#[kube(group = "karpenter.sh", version = "v1", kind = "NodeClaim", status = "NodeClaimStatus", category = "karpenter")]
+#[kube(
+    group = "karpenter.sh",
+    version = "v1",
+    kind = "NodeClaim",
+    status = "NodeClaimStatus",
+    category = "karpenter"
+)]
 #[kube(doc = "A request for one node, and the record of its life.")]
 #[kube(
     printcolumn = r#"{"name":"Type","type":"string","jsonPath":".metadata.labels.node\\.kubernetes\\.io/instance-type"}"#,
@@ -149,12 +155,18 @@ pub struct NodeClaimStatus {
 }
 
 /// Checks both taint lists of the spec at `field`.
-pub fn validate_taints(taints: &[Taint], startup_taints: &[Taint], field: &str) -> Result<(), FieldError> {
+pub fn validate_taints(
+    taints: &[Taint],
+    startup_taints: &[Taint],
+    field: &str,
+) -> Result<(), FieldError> {
     let mut seen: Vec<&Taint> = Vec::new();
     for (list, taints) in [("taints", taints), ("startupTaints", startup_taints)] {
         for (index, taint) in taints.iter().enumerate() {
             let error = |problem| FieldError::new(format!("{field}.{list}[{index}]"), problem);
-            labels::check_key(&taint.key).and_then(|()| labels::check_value(&taint.value)).map_err(error)?;
+            labels::check_key(&taint.key)
+                .and_then(|()| labels::check_value(&taint.value))
+                .map_err(error)?;
             if seen.iter().any(|other| other.collides_with(taint)) {
                 return Err(error(format!("{taint} repeats a key and effect; keep one of them")));
             }

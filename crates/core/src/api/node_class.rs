@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     condition::Conditions,
-    experience::Experience,
     kind::GroupKind,
+    learned::Learned,
     node_health::{Interruption, Repair},
     profile::{BootstrapProfile, InfrastructureProfile},
     schema::{FINITE_PERIOD, anything},
@@ -25,7 +25,12 @@ use crate::model::{
 /// The templates that nodes are cloned from, and the sizes that they may have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "karpenter.cluster.x-k8s.io", version = "v1alpha1", kind = "ClusterAPINodeClass")]
-#[kube(status = "NodeClassStatus", category = "karpenter", shortname = "capinc", shortname = "capincs")]
+#[kube(
+    status = "NodeClassStatus",
+    category = "karpenter",
+    shortname = "capinc",
+    shortname = "capincs"
+)]
 #[kube(doc = "How Cluster API makes the nodes of a NodePool.")]
 #[kube(
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".status.cluster"}"#,
@@ -52,7 +57,10 @@ pub struct NodeClassSpec {
     pub bootstrap_template_ref: Option<TemplateRef>,
     /// The nodes' Kubernetes version. Unset, it is the MachineDeployment's, else the control plane's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 256), regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]*)?$"))]
+    #[schemars(
+        length(max = 256),
+        regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]*)?$")
+    )]
     pub version: Option<String>,
     /// The InstanceCatalog of sizes and prices. Unset, Azure clusters use the built-in one, and elsewhere each blueprint
     /// is one size.
@@ -109,7 +117,9 @@ pub struct Image {
     pub disk_controllers: Vec<DiskController>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum DiskController {
     #[serde(rename = "SCSI")]
     Scsi,
@@ -212,7 +222,9 @@ impl FromStr for Threshold {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = match text.strip_suffix('%') {
-            Some(percent) => percent.parse().ok().filter(|p| (0.0..=100.0).contains(p)).map(Self::Percent),
+            Some(percent) => {
+                percent.parse().ok().filter(|p| (0.0..=100.0).contains(p)).map(Self::Percent)
+            }
             None => text.parse().ok().map(Self::Fixed),
         };
         parsed.ok_or_else(|| format!("{text:?} is not a threshold; write one such as 500Mi or 5%"))
@@ -268,8 +280,8 @@ pub struct NodeClassStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blueprints: Vec<BlueprintStatus>,
     /// What launches have shown. The annotation karpenter.cluster.x-k8s.io/forget-before clears it.
-    #[serde(default, skip_serializing_if = "Experience::is_empty")]
-    pub learned: Experience,
+    #[serde(default, skip_serializing_if = "Learned::is_empty")]
+    pub learned: Learned,
     /// Ready says whether nodes can be launched, and if not, what is missing. NodesJoin says whether they come up.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
@@ -309,13 +321,20 @@ impl NodeClassSpec {
     }
 
     fn validate_offers(&self) -> Result<(), FieldError> {
-        if let Some(at) = self.images.iter().position(|it| it.hyper_v_generations.iter().any(|n| !(1..=2).contains(n)))
+        if let Some(at) = self
+            .images
+            .iter()
+            .position(|it| it.hyper_v_generations.iter().any(|n| !(1..=2).contains(n)))
         {
-            return Err(FieldError::new(format!("spec.images[{at}].hyperVGenerations"), "use 1, 2 or both"));
+            return Err(FieldError::new(
+                format!("spec.images[{at}].hyperVGenerations"),
+                "use 1, 2 or both",
+            ));
         }
         for (at, reservation) in self.capacity_reservations.iter().enumerate() {
-            labels::check_value(reservation.zone.as_deref().unwrap_or_default())
-                .map_err(|problem| FieldError::new(format!("spec.capacityReservations[{at}].zone"), problem))?;
+            labels::check_value(reservation.zone.as_deref().unwrap_or_default()).map_err(
+                |problem| FieldError::new(format!("spec.capacityReservations[{at}].zone"), problem),
+            )?;
         }
         let mut rules = self.infrastructure_profile.iter().flat_map(|profile| &profile.failures);
         match rules.position(|rule| rule.code.iter().chain(&rule.says).all(String::is_empty)) {
@@ -338,7 +357,10 @@ impl NodeClassSpec {
             "pid.available",
         ];
         let unknown = |field: &str, key: &str, known: &[&str]| {
-            FieldError::new(format!("spec.kubelet.{field}[{key}]"), format!("is unknown; use {}", known.join(", ")))
+            FieldError::new(
+                format!("spec.kubelet.{field}[{key}]"),
+                format!("is unknown; use {}", known.join(", ")),
+            )
         };
         let references = [
             ("spec.infrastructureTemplateRef", &self.infrastructure_template_ref),
@@ -347,11 +369,21 @@ impl NodeClassSpec {
         if references.iter().any(|(_, reference)| reference.is_some()) {
             for (field, reference) in references {
                 let Some(reference) = reference else {
-                    return Err(FieldError::new(field, "is missing; the two template references go together"));
+                    return Err(FieldError::new(
+                        field,
+                        "is missing; the two template references go together",
+                    ));
                 };
-                let in_family = reference.group_kind("cluster.x-k8s.io").group.ends_with("cluster.x-k8s.io");
-                if !in_family || !reference.kind.ends_with("Template") || !is_dns_subdomain(&reference.name) {
-                    return Err(FieldError::new(field, "must name a Cluster API template by group, kind and name"));
+                let in_family =
+                    reference.group_kind("cluster.x-k8s.io").group.ends_with("cluster.x-k8s.io");
+                if !in_family
+                    || !reference.kind.ends_with("Template")
+                    || !is_dns_subdomain(&reference.name)
+                {
+                    return Err(FieldError::new(
+                        field,
+                        "must name a Cluster API template by group, kind and name",
+                    ));
                 }
             }
             if !self.scalable_resource_selector.is_empty() {
@@ -361,15 +393,22 @@ impl NodeClassSpec {
                 ));
             }
         }
-        let is_plain = |version: &str| version.bytes().all(|b| b.is_ascii_alphanumeric() || b".+-".contains(&b));
+        let is_plain = |version: &str| {
+            version.bytes().all(|b| b.is_ascii_alphanumeric() || b".+-".contains(&b))
+        };
         if !self.version.as_deref().is_none_or(is_plain) {
-            return Err(FieldError::new("spec.version", "is not a version; write one such as v1.34.3"));
+            return Err(FieldError::new(
+                "spec.version",
+                "is not a version; write one such as v1.34.3",
+            ));
         }
         let Kubelet { max_pods, kube_reserved, system_reserved, eviction_hard } = &self.kubelet;
         if max_pods.is_some_and(|pods| pods < 1) {
             return Err(FieldError::new("spec.kubelet.maxPods", "must be 1 or more"));
         }
-        for (field, reserved) in [("kubeReserved", kube_reserved), ("systemReserved", system_reserved)] {
+        for (field, reserved) in
+            [("kubeReserved", kube_reserved), ("systemReserved", system_reserved)]
+        {
             if let Some(key) = reserved.keys().find(|key| !RESERVABLE.contains(&key.as_str())) {
                 return Err(unknown(field, key, &RESERVABLE));
             }

@@ -21,7 +21,7 @@ pub struct Ailment {
     /// The type of the Node's condition.
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 316))]
-    pub aspect: String,
+    pub type_: String,
     /// Its status.
     pub status: Truth,
     /// How long it must have lasted; 10m if unset.
@@ -32,7 +32,9 @@ pub struct Ailment {
 
 impl Ailment {
     pub fn tolerated_for(&self) -> Duration {
-        self.toleration.as_ref().map_or(Duration::from_secs(10 * 60), |it| it.length().unwrap_or(Duration::MAX))
+        self.toleration
+            .as_ref()
+            .map_or(Duration::from_secs(10 * 60), |it| it.length().unwrap_or(Duration::MAX))
     }
 }
 
@@ -42,8 +44,10 @@ impl Repair {
     }
 
     pub fn ailments(&self) -> Vec<Ailment> {
-        let unready = |status| Ailment { aspect: "Ready".into(), status, toleration: None };
-        self.conditions.clone().unwrap_or_else(|| [Truth::False, Truth::Unknown].map(unready).into())
+        let unready = |status| Ailment { type_: "Ready".into(), status, toleration: None };
+        self.conditions
+            .clone()
+            .unwrap_or_else(|| [Truth::False, Truth::Unknown].map(unready).into())
     }
 }
 
@@ -69,12 +73,15 @@ impl Interruption {
         *self == Self::default()
     }
 
-    pub fn names_condition(&self, aspect: &str) -> bool {
-        names(self.conditions.as_ref(), &["PreemptionScheduled"], aspect)
+    pub fn names_condition(&self, type_: &str) -> bool {
+        names(self.conditions.as_ref(), &["PreemptionScheduled"], type_)
     }
 
     pub fn names_taint(&self, key: &str) -> bool {
-        let azure = ["remediator.kubernetes.azure.com/unschedulable", "aks-node-termination-handler/preempt"];
+        let azure = [
+            "remediator.kubernetes.azure.com/unschedulable",
+            "aks-node-termination-handler/preempt",
+        ];
         names(self.taints.as_ref(), &azure, key)
     }
 }

@@ -29,7 +29,13 @@ pub const HASH_VERSION: &str = "capi-1";
 
 /// The nodes that the pool may make, and when they may be removed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
-#[kube(group = "karpenter.sh", version = "v1", kind = "NodePool", status = "NodePoolStatus", category = "karpenter")]
+#[kube(
+    group = "karpenter.sh",
+    version = "v1",
+    kind = "NodePool",
+    status = "NodePoolStatus",
+    category = "karpenter"
+)]
 #[kube(doc = "A family of nodes that may be launched for pending pods.")]
 #[kube(scale = r#"{"specReplicasPath":".spec.replicas","statusReplicasPath":".status.nodes"}"#)]
 #[kube(
@@ -152,7 +158,12 @@ impl Default for Disruption {
         Self {
             consolidate_after: Period::zero(),
             consolidation_policy: ConsolidationPolicy::WhenEmptyOrUnderutilized,
-            budgets: vec![BudgetSpec { nodes: default_budget(), reasons: Vec::new(), schedule: None, duration: None }],
+            budgets: vec![BudgetSpec {
+                nodes: default_budget(),
+                reasons: Vec::new(),
+                schedule: None,
+                duration: None,
+            }],
         }
     }
 }
@@ -176,7 +187,9 @@ pub struct BudgetSpec {
     pub reasons: Vec<DisruptionReason>,
     /// When the budget becomes active, as a cron schedule in UTC. Unset, it always is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(regex(pattern = r"^(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|\s*\S+(\s+\S+){4,}\s*)$"))]
+    #[schemars(regex(
+        pattern = r"^(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|\s*\S+(\s+\S+){4,}\s*)$"
+    ))]
     pub schedule: Option<String>,
     /// How long it stays active each time, in hours and minutes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -210,7 +223,8 @@ impl NodePoolSpec {
     pub fn validate(&self) -> Result<(), FieldError> {
         let ClaimTemplate { metadata, spec } = &self.template;
         for (key, value) in metadata.labels.iter() {
-            let error = |problem| FieldError::new(format!("spec.template.metadata.labels[{key}]"), problem);
+            let error =
+                |problem| FieldError::new(format!("spec.template.metadata.labels[{key}]"), problem);
             labels::check_key(key).and_then(|()| labels::check_value(value)).map_err(error)?;
             if keys::is_restricted(key) {
                 return Err(error("this label is restricted; remove it".into()));
@@ -225,14 +239,26 @@ impl NodePoolSpec {
                 "spec.template.spec.nodeClassRef",
                 "needs a group without a version, a kind and a name",
             ),
-            (metadata.labels.len() > 100, "spec.template.metadata.labels", "may hold at most 100 labels"),
+            (
+                metadata.labels.len() > 100,
+                "spec.template.metadata.labels",
+                "may hold at most 100 labels",
+            ),
             (
                 grace.is_some_and(|grace| grace.length().is_none()),
                 "spec.template.spec.terminationGracePeriod",
                 "cannot be Never; leave it out instead",
             ),
-            (self.weight.is_some_and(|weight| !(1..=100).contains(&weight)), "spec.weight", "must be from 1 to 100"),
-            (self.replicas.is_some_and(|replicas| replicas < 0), "spec.replicas", "must be 0 or more"),
+            (
+                self.weight.is_some_and(|weight| !(1..=100).contains(&weight)),
+                "spec.weight",
+                "must be from 1 to 100",
+            ),
+            (
+                self.replicas.is_some_and(|replicas| replicas < 0),
+                "spec.replicas",
+                "must be 0 or more",
+            ),
             (is_static && self.weight.is_some(), "spec.weight", "cannot be combined with replicas"),
             (
                 is_static && self.limits.keys().any(|key| key != NODES),
@@ -250,8 +276,11 @@ impl NodePoolSpec {
     /// A digest of what a node keeps for life. List order and the spelling of durations do not count.
     pub fn template_hash(&self) -> String {
         let ClaimTemplate { metadata, spec } = &self.template;
-        let sorted = |taints: &[Taint]| taints.iter().map(ToString::to_string).collect::<BTreeSet<_>>();
-        let seconds = |period: Option<&Period>| period.and_then(Period::length).map(|length| length.as_secs());
+        let sorted =
+            |taints: &[Taint]| taints.iter().map(ToString::to_string).collect::<BTreeSet<_>>();
+        let seconds = |period: Option<&Period>| {
+            period.and_then(Period::length).map(|length| length.as_secs())
+        };
         let fixed = serde_json::json!([
             metadata.labels,
             metadata.annotations,
@@ -267,7 +296,13 @@ impl NodePoolSpec {
     pub fn traits(&self) -> Traits {
         let ClaimTemplate { metadata, spec } = &self.template;
         let sorted = |taints: &[Taint]| {
-            taints.iter().map(ToString::to_string).collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(",")
+            taints
+                .iter()
+                .map(ToString::to_string)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect::<Vec<_>>()
+                .join(",")
         };
         let length = |period: &Period| match period.length().map(jiff::SignedDuration::try_from) {
             Some(Ok(length)) => format!("{length:#}").replace(' ', ""),
@@ -288,16 +323,23 @@ impl NodePoolSpec {
 
     pub fn budgets(&self) -> Result<Vec<Budget>, FieldError> {
         let parse = |budget: &BudgetSpec| {
-            let window = match (&budget.schedule, budget.duration.as_ref().and_then(Period::length)) {
-                (_, Some(length)) if length.as_secs() % 60 != 0 => return Err("duration must be whole minutes".into()),
+            let window = match (&budget.schedule, budget.duration.as_ref().and_then(Period::length))
+            {
+                (_, Some(length)) if length.as_secs() % 60 != 0 => {
+                    return Err("duration must be whole minutes".into());
+                }
                 (Some(schedule), Some(length)) => Some(Window::new(schedule, length)?),
                 (None, None) => None,
-                _ => return Err("schedule and duration go together; set both or neither".to_string()),
+                _ => {
+                    return Err("schedule and duration go together; set both or neither".to_string());
+                }
             };
             Ok(Budget { allowance: budget.nodes.parse()?, reasons: budget.reasons.clone(), window })
         };
         let located = |(index, budget)| {
-            parse(budget).map_err(|problem| FieldError::new(format!("spec.disruption.budgets[{index}]"), problem))
+            parse(budget).map_err(|problem| {
+                FieldError::new(format!("spec.disruption.budgets[{index}]"), problem)
+            })
         };
         self.disruption.budgets.iter().enumerate().map(located).collect()
     }

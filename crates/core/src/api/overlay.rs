@@ -16,7 +16,12 @@ use crate::model::{
 
 /// Which offerings are changed, and how.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
-#[kube(group = "karpenter.sh", version = "v1alpha1", kind = "NodeOverlay", status = "OverlayStatus")]
+#[kube(
+    group = "karpenter.sh",
+    version = "v1alpha1",
+    kind = "NodeOverlay",
+    status = "OverlayStatus"
+)]
 #[kube(category = "karpenter", shortname = "overlays")]
 #[kube(doc = "A correction to the prices or extended resources of instance types.")]
 #[kube(
@@ -41,7 +46,9 @@ pub struct OverlaySpec {
     pub price: Option<Price>,
     /// A signed amount or percentage to add to the price, such as -20%.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(regex(pattern = r"^([+-][0-9]*\.?[0-9]+|\+[0-9]*\.?[0-9]+%|-([0-9]{1,2}(\.[0-9]+)?|100)%)$"))]
+    #[schemars(regex(
+        pattern = r"^([+-][0-9]*\.?[0-9]+|\+[0-9]*\.?[0-9]+%|-([0-9]{1,2}(\.[0-9]+)?|100)%)$"
+    ))]
     pub price_adjustment: Option<String>,
     /// Extended resources that the nodes will have.
     #[serde(default, skip_serializing_if = "Resources::is_empty")]
@@ -65,7 +72,9 @@ impl OverlaySpec {
         let error = |problem: &str| FieldError::new("spec.priceAdjustment", problem);
         match (self.price, &self.price_adjustment) {
             (Some(_), Some(_)) => Err(error("cannot be combined with price; keep one")),
-            (None, Some(adjustment)) => PriceChange::parse_adjustment(adjustment).map(Some).map_err(|e| error(&e)),
+            (None, Some(adjustment)) => {
+                PriceChange::parse_adjustment(adjustment).map(Some).map_err(|e| error(&e))
+            }
             (price, None) => Ok(price.map(PriceChange::Set)),
         }
     }

@@ -215,14 +215,17 @@ pub struct PodStatus {
 #[serde(default)]
 pub struct BriefCondition {
     #[serde(rename = "type")]
-    pub aspect: Text,
+    pub type_: Text,
     /// Not an enum: the API server accepts any text here.
     pub status: Text,
     pub reason: Text,
 }
 
-pub fn truth_of(conditions: &[BriefCondition], aspect: &str) -> Truth {
-    conditions.iter().find(|condition| condition.aspect == aspect).map_or(Truth::Unknown, |it| Truth::of(&it.status))
+pub fn truth_of(conditions: &[BriefCondition], type_: &str) -> Truth {
+    conditions
+        .iter()
+        .find(|condition| condition.type_ == type_)
+        .map_or(Truth::Unknown, |it| Truth::of(&it.status))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

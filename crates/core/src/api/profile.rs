@@ -83,7 +83,9 @@ pub struct Setting {
 }
 
 /// RegionAndDomain is westeurope-2 for 2. DomainAndSuffix is fsn1-dc14 for fsn1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum ZoneNaming {
     Same,
     RegionAndDomain,
@@ -118,7 +120,9 @@ pub struct FailureRule {
     pub spot_backoff: Option<Period>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum FailureScope {
     Size,
     SizeFromTemplate,
@@ -166,7 +170,9 @@ pub struct Slot {
     pub form: Form,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Form {
     Map,
     Strings,

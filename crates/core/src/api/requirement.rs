@@ -44,14 +44,18 @@ pub enum Holder {
 }
 
 /// The schema's rules for files that no API server has seen, and the rules that the schema cannot state.
-pub fn validate(written: &[NodeRequirement], field: &str, holder: Holder) -> Result<(), FieldError> {
+pub fn validate(
+    written: &[NodeRequirement],
+    field: &str,
+    holder: Holder,
+) -> Result<(), FieldError> {
     if written.len() > 100 {
         return Err(FieldError::new(field, "has more than 100 entries; merge some"));
     }
     for (index, requirement) in written.iter().enumerate() {
-        requirement
-            .validate(holder)
-            .map_err(|(part, problem)| FieldError::new(format!("{field}[{index}].{part}"), problem))?;
+        requirement.validate(holder).map_err(|(part, problem)| {
+            FieldError::new(format!("{field}[{index}].{part}"), problem)
+        })?;
     }
     Ok(())
 }
@@ -63,21 +67,38 @@ impl NodeRequirement {
         if keys::is_restricted(key) && (holder == Holder::Pool || key != keys::NODE_POOL) {
             return Err(("key", format!("{key} is restricted; remove this requirement")));
         }
-        values.iter().try_for_each(|value| labels::check_value(value)).map_err(|problem| ("values", problem))?;
-        if values.is_empty() && (*operator == Operator::In || *operator == Operator::NotIn && holder == Holder::Overlay)
+        values
+            .iter()
+            .try_for_each(|value| labels::check_value(value))
+            .map_err(|problem| ("values", problem))?;
+        if values.is_empty()
+            && (*operator == Operator::In
+                || *operator == Operator::NotIn && holder == Holder::Overlay)
         {
             return Err(("values", format!("operator {operator:?} needs at least one value")));
         }
-        if operator.compares() && !matches!(values.as_slice(), [only] if only.parse::<i64>().is_ok_and(|n| n >= 0)) {
-            return Err(("values", format!("operator {operator:?} needs exactly one whole number, 0 or more")));
+        if operator.compares()
+            && !matches!(values.as_slice(), [only] if only.parse::<i64>().is_ok_and(|n| n >= 0))
+        {
+            return Err((
+                "values",
+                format!("operator {operator:?} needs exactly one whole number, 0 or more"),
+            ));
         }
         let wanted = min_values.unwrap_or(1);
         if !(1..=50).contains(&wanted) || *operator == Operator::In && wanted > values.len() {
-            return Err(("minValues", "must be from 1 to 50, and no more than the number of values".into()));
+            return Err((
+                "minValues",
+                "must be from 1 to 50, and no more than the number of values".into(),
+            ));
         }
-        let known = values.iter().filter(|value| value.parse::<super::catalog::CapacityType>().is_ok());
+        let known =
+            values.iter().filter(|value| value.parse::<super::catalog::CapacityType>().is_ok());
         if key == keys::CAPACITY_TYPE && *operator == Operator::In && known.count() < wanted {
-            return Err(("values", format!("needs at least {wanted} of on-demand, spot and reserved")));
+            return Err((
+                "values",
+                format!("needs at least {wanted} of on-demand, spot and reserved"),
+            ));
         }
         Ok(())
     }

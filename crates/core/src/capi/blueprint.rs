@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Obstacle,
+    NotReady,
     azure::{self, Boot},
     bootstrap::{self, ConfigSpec},
     cluster::Cluster,
@@ -27,7 +27,7 @@ use crate::{
         profile::ZoneNaming,
     },
     catalog::{
-        Menu,
+        InstanceTypes,
         azure::Size,
         listing::{Listed, Listing},
     },
@@ -52,20 +52,25 @@ pub struct Blueprint {
     pub lineage: Lineage,
     pub stored_lineage: Text,
     /// The version check that holds its launches back.
-    pub hold: Option<Obstacle>,
+    pub hold: Option<NotReady>,
     /// The Secret with `azure.json` that the bootstrap template names, and whether it exists.
     pub(super) cloud_config: Option<(Text, Presence)>,
     /// As estimated. The resolution's menus are corrected by real Nodes.
-    pub menu: Arc<Menu>,
+    pub menu: Arc<InstanceTypes>,
 }
 
-pub(super) fn machine_spec<'a>(template: &'a Document, class: &'a NodeClassSpec) -> MachineSpec<'a> {
-    let profile = profile::infrastructure(class, &template.group_kind().of_clone(), &template.api_version);
+pub(super) fn machine_spec<'a>(
+    template: &'a Document,
+    class: &'a NodeClassSpec,
+) -> MachineSpec<'a> {
+    let profile =
+        profile::infrastructure(class, &template.group_kind().of_clone(), &template.api_version);
     MachineSpec { spec: template.template_spec(), profile }
 }
 
 fn config_spec<'a>(template: &'a Document, class: &'a NodeClassSpec) -> ConfigSpec<'a> {
-    let profile = profile::bootstrap(class, &template.group_kind().of_clone(), &template.api_version);
+    let profile =
+        profile::bootstrap(class, &template.group_kind().of_clone(), &template.api_version);
     ConfigSpec::new(template.template_spec(), profile)
 }
 
@@ -93,7 +98,7 @@ impl<'a> Parts<'a> {
         Description { deployment: self.sources.deployment, template: self.infrastructure }
     }
 
-    fn check(&self, bootstrap: &Document) -> Result<(), Obstacle> {
+    fn check(&self, bootstrap: &Document) -> Result<(), NotReady> {
         let (class, kind) = (self.class, &self.infrastructure.kind);
         let lacking = [
             (
@@ -103,7 +108,8 @@ impl<'a> Parts<'a> {
                 "infrastructureProfile.sizeField",
             ),
             (
-                class.images.iter().any(|it| !it.image.is_null()) && self.machine.profile.image_field.is_none(),
+                class.images.iter().any(|it| !it.image.is_null())
+                    && self.machine.profile.image_field.is_none(),
                 "images",
                 kind,
                 "infrastructureProfile.imageField",
@@ -116,14 +122,21 @@ impl<'a> Parts<'a> {
             ),
         ];
         if let Some((_, field, kind, fix)) = lacking.into_iter().find(|(applies, ..)| *applies) {
-            let message = format!("it is unknown where spec.{field} goes in a {kind}; remove it, or set spec.{fix}");
-            return Err(Obstacle::new("ProfileNotFound", message));
+            let message = format!(
+                "it is unknown where spec.{field} goes in a {kind}; remove it, or set spec.{fix}"
+            );
+            return Err(NotReady::new("ProfileNotFound", message));
         }
-        if self.is_on_azure() { azure::check(self.machine, self.infrastructure, self.cluster) } else { Ok(()) }
+        if self.is_on_azure() {
+            azure::check(self.machine, self.infrastructure, self.cluster)
+        } else {
+            Ok(())
+        }
     }
 
-    fn location(&self) -> Result<Location, Obstacle> {
-        let (cluster, profile, domains) = (self.cluster, self.machine.profile, self.cluster.failure_domains());
+    fn location(&self) -> Result<Location, NotReady> {
+        let (cluster, profile, domains) =
+            (self.cluster, self.machine.profile, self.cluster.failure_domains());
         if self.is_on_azure() {
             // Only a server's empty list means a region without zones.
             let is_known = !domains.is_empty() || cluster.inventory.origin == Origin::Server;
@@ -136,19 +149,31 @@ impl<'a> Parts<'a> {
             home: Home::default(),
             is_pinned: profile.zonal_subnets && !self.machine.subnet().is_empty(),
         };
-        let failure_domain =
-            text(&self.deployed()["failureDomain"]).or(text(&self.machine.spec["failureDomain"])).map(Text::from);
+        let failure_domain = text(&self.deployed()["failureDomain"])
+            .or(text(&self.machine.spec["failureDomain"]))
+            .map(Text::from);
         let annotated = self.description().labels()?.remove(keys::ZONE);
         let zone = annotated.or(failure_domain.as_ref().map(|it| location.zone_of(it)));
-        location.home = Home { zone: zone.filter(|it| labels::check_value(it).is_ok()), failure_domain };
+        location.home =
+            Home { zone: zone.filter(|it| labels::check_value(it).is_ok()), failure_domain };
         Ok(location)
     }
 
     fn template(&self, listed: &'a [Listed], sizes: Sizes, described: &'a Labels) -> Template<'a> {
-        let (machine, own) = (self.machine, listed.iter().find(|it| self.machine.size() == Some(&it.size.name)));
-        let facts = own.and_then(|own| own.facts.as_deref()).or_else(|| Size::named(machine.size()?));
-        let boot = self.is_on_azure().then(|| Boot { spec: machine.spec, disk_gib: machine.disk_gib(), own: facts });
-        let arch = boot.map(Boot::arch).or(described.value(keys::ARCH)).or(own.map(arch_of)).unwrap_or("amd64");
+        let (machine, own) =
+            (self.machine, listed.iter().find(|it| self.machine.size() == Some(&it.size.name)));
+        let facts =
+            own.and_then(|own| own.facts.as_deref()).or_else(|| Size::named(machine.size()?));
+        let boot = self.is_on_azure().then(|| Boot {
+            spec: machine.spec,
+            disk_gib: machine.disk_gib(),
+            own: facts,
+        });
+        let arch = boot
+            .map(Boot::arch)
+            .or(described.value(keys::ARCH))
+            .or(own.map(arch_of))
+            .unwrap_or("amd64");
         let mut labels = described.clone();
         labels.retain(|key, _| key == keys::OS || key == keys::WINDOWS_BUILD);
         if self.is_on_azure() {
@@ -158,18 +183,25 @@ impl<'a> Parts<'a> {
         Template { machine, sizes, boot, arch, labels }
     }
 
-    fn menu(&self, location: &Location, sizes: Sizes) -> Result<Menu, Obstacle> {
+    fn menu(&self, location: &Location, sizes: Sizes) -> Result<InstanceTypes, NotReady> {
         let description = self.description();
-        let described = if self.is_on_azure() { Labels::default() } else { description.labels()? };
-        let single =
-            self.listing.is_none().then(|| description.size(self.machine, location)).transpose()?.map(Listed::from);
+        let described =
+            if self.is_on_azure() { Labels::default() } else { description.labels()? };
+        let single = self
+            .listing
+            .is_none()
+            .then(|| description.size(self.machine, location))
+            .transpose()?
+            .map(Listed::from);
         let listed = self.listing.map_or(single.as_slice(), |listing| &listing.sizes);
         let template = self.template(listed, sizes, &described);
         let mut kubelet = self.config.kubelet().overridden_by(&self.class.kubelet);
         if template.labels.value(keys::OS) == Some("windows") {
             kubelet = Kubelet::on_windows().overridden_by(&kubelet);
         }
-        let mut menu = Sizing { class: self.class, location, kubelet: &kubelet, template: Some(template) }.menu(listed);
+        let mut menu =
+            Sizing { class: self.class, location, kubelet: &kubelet, template: Some(template) }
+                .menu(listed);
         (menu.blueprint, menu.subnet) = (self.sources.name.clone(), self.machine.subnet());
 
         (menu.labels, menu.taints) = (self.config.labels(), self.config.taints());
@@ -180,7 +212,10 @@ impl<'a> Parts<'a> {
         }
         taint::merge(
             &mut menu.taints,
-            &items(&self.deployed()["taints"]).iter().flat_map(Taint::deserialize).collect::<Vec<_>>(),
+            &items(&self.deployed()["taints"])
+                .iter()
+                .flat_map(Taint::deserialize)
+                .collect::<Vec<_>>(),
         );
         if sizes == Sizes::AsInTemplate {
             menu.labels.overlay(&described);
@@ -188,7 +223,9 @@ impl<'a> Parts<'a> {
             menu.most_machines = description.most_machines()?;
         }
         // A value such as a cloud-init variable is unknown until the machine boots.
-        menu.labels.retain(|key, value| !keys::describes_machine(key) && labels::check_value(value).is_ok());
+        menu.labels.retain(|key, value| {
+            !keys::describes_machine(key) && labels::check_value(value).is_ok()
+        });
         menu.taints.retain(|taint| !taint.is_transient());
         Ok(menu)
     }
@@ -201,15 +238,18 @@ impl Blueprint {
         class: &NodeClassSpec,
         cluster: Cluster,
         listing: Option<&Listing>,
-    ) -> Result<Self, Obstacle> {
+    ) -> Result<Self, NotReady> {
         let (infrastructure, bootstrap) = sources.templates(cluster)?;
-        let (machine, config) = (machine_spec(infrastructure, class), config_spec(bootstrap, class));
+        let (machine, config) =
+            (machine_spec(infrastructure, class), config_spec(bootstrap, class));
         let parts = Parts { sources, class, cluster, listing, infrastructure, machine, config };
         parts.check(bootstrap)?;
         let (version, location) = (sources.version(class, cluster)?, parts.location()?);
         let sizes = if listing.is_some() { Sizes::FromCatalog } else { Sizes::AsInTemplate };
-        let traits =
-            [(infrastructure, machine.traits(sizes, azure::drop_throwaway_key)), (bootstrap, parts.config.traits())];
+        let traits = [
+            (infrastructure, machine.traits(sizes, azure::drop_throwaway_key)),
+            (bootstrap, parts.config.traits()),
+        ];
         let lineage = Lineage::new(&version, traits, class);
         Ok(Self {
             cluster: cluster.document.clone(),
@@ -249,14 +289,18 @@ impl Blueprint {
     }
 
     pub fn own_size(&self) -> Option<&str> {
-        match (self.sizes, self.menu.node_types.first()) {
+        match (self.sizes, self.menu.instance_types.first()) {
             (Sizes::AsInTemplate, Some(only)) => Some(&only.name),
             _ => self.machine_spec().size(),
         }
     }
 
     pub fn name_form(&self) -> NameForm {
-        let is_windows = self.menu.node_types.first().is_some_and(|it| it.labels.value(keys::OS) == Some("windows"));
+        let is_windows = self
+            .menu
+            .instance_types
+            .first()
+            .is_some_and(|it| it.labels.value(keys::OS) == Some("windows"));
         if is_windows { NameForm::WindowsHost } else { NameForm::DnsLabel }
     }
 
@@ -280,14 +324,19 @@ impl Blueprint {
     ) -> Option<Difference<'a>> {
         let profile = self.machine_spec().profile;
         let unused = profile.spot.iter().map(|it| &it.field);
-        let unused = unused.filter(|_| capacity_type != CapacityType::Spot && self.sizes == Sizes::FromCatalog);
+        let unused = unused
+            .filter(|_| capacity_type != CapacityType::Spot && self.sizes == Sizes::FromCatalog);
         let has_own_image = self.class.image_for(arch).is_some_and(|it| !it.image.is_null());
-        let unused: Vec<_> = unused.chain(profile.image_field.iter().filter(|_| has_own_image)).collect();
+        let unused: Vec<_> =
+            unused.chain(profile.image_field.iter().filter(|_| has_own_image)).collect();
         old.difference(&self.lineage, arch, &unused)
     }
 
     pub(super) fn deployment_metadata(&self, part: &str) -> Labels {
-        self.deployment.as_ref().map(|deployment| deployment.template_metadata(part)).unwrap_or_default()
+        self.deployment
+            .as_ref()
+            .map(|deployment| deployment.template_metadata(part))
+            .unwrap_or_default()
     }
 }
 
@@ -296,25 +345,35 @@ pub(super) fn check_secrets(
     sources: &Sources,
     cluster: Cluster,
     template: &Document,
-) -> Result<Option<(Text, Presence)>, Obstacle> {
+) -> Result<Option<(Text, Presence)>, NotReady> {
     let inventory = cluster.inventory;
     let mut cloud_config = None;
     for name in bootstrap::secrets(template.template_spec()) {
         let is_cloud_config = name.ends_with(azure::CLOUD_CONFIG_SUFFIX);
-        let presence = inventory.secrets.get(&name).cloned().unwrap_or_else(|| match inventory.origin {
-            Origin::Server => Presence::Unknown("it has not been looked up yet".into()),
-            // CAPZ writes this Secret only for the templates of a MachineDeployment.
-            Origin::Files if is_cloud_config && sources.deployment.is_none() => Presence::Absent,
-            Origin::Files => Presence::Present,
-        });
-        let secret = format!("Secret {}/{name}, which {} reads,", inventory.namespace, template.title());
+        let presence =
+            inventory.secrets.get(&name).cloned().unwrap_or_else(|| match inventory.origin {
+                Origin::Server => Presence::Unknown("it has not been looked up yet".into()),
+                // CAPZ writes this Secret only for the templates of a MachineDeployment.
+                Origin::Files if is_cloud_config && sources.deployment.is_none() => {
+                    Presence::Absent
+                }
+                Origin::Files => Presence::Present,
+            });
+        let secret =
+            format!("Secret {}/{name}, which {} reads,", inventory.namespace, template.title());
         match (presence, is_cloud_config) {
             (Presence::Unknown(why), true) => {
-                return Err(Obstacle::new(Obstacle::SECRET_UNREADABLE, format!("{secret} cannot be checked: {why}")));
+                return Err(NotReady::new(
+                    NotReady::SECRET_UNREADABLE,
+                    format!("{secret} cannot be checked: {why}"),
+                ));
             }
             (presence, true) => cloud_config = Some((name, presence)),
             (Presence::Absent, false) => {
-                return Err(Obstacle::new("SecretNotFound", format!("{secret} does not exist; create it")));
+                return Err(NotReady::new(
+                    "SecretNotFound",
+                    format!("{secret} does not exist; create it"),
+                ));
             }
             (_, false) => {}
         }

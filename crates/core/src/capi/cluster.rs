@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    Obstacle,
+    NotReady,
     inventory::{Document, Inventory, Reference, items, text},
 };
 use crate::{
@@ -17,22 +17,24 @@ pub struct Cluster<'a> {
     pub inventory: &'a Inventory,
 }
 
-pub fn condition<'a>(conditions: &'a Value, aspect: &str) -> &'a Value {
-    items(conditions).iter().find(|condition| condition["type"] == aspect).unwrap_or(&Value::Null)
+pub fn condition<'a>(conditions: &'a Value, type_: &str) -> &'a Value {
+    items(conditions).iter().find(|condition| condition["type"] == type_).unwrap_or(&Value::Null)
 }
 
 /// A map in v1beta1, a list in v1beta2.
 fn failure_domains(value: &Value) -> Vec<Text> {
     match value {
         Value::Object(domains) => domains.keys().map(Text::from).collect(),
-        _ => items(value).iter().filter_map(|domain| text(&domain["name"])).map(Text::from).collect(),
+        _ => {
+            items(value).iter().filter_map(|domain| text(&domain["name"])).map(Text::from).collect()
+        }
     }
 }
 
 impl<'a> Cluster<'a> {
-    pub fn find(inventory: &'a Inventory, name: &str) -> Result<Self, Obstacle> {
-        let document =
-            inventory.get(&Reference { kind: GroupKind::cluster(), name: name.into() }, "ClusterNotFound")?;
+    pub fn find(inventory: &'a Inventory, name: &str) -> Result<Self, NotReady> {
+        let document = inventory
+            .get(&Reference { kind: GroupKind::cluster(), name: name.into() }, "ClusterNotFound")?;
         Ok(Self { document, inventory })
     }
 
@@ -45,25 +47,34 @@ impl<'a> Cluster<'a> {
     }
 
     /// Fails while Cluster API would not act on what we write.
-    pub fn active(&self) -> Result<(), Obstacle> {
-        if self.document.spec["paused"] == true || self.document.metadata.annotations.contains(keys::PAUSED) {
-            return Err(Obstacle::new("ClusterPaused", format!("Cluster {} is paused; unpause it", self.title())));
+    pub fn active(&self) -> Result<(), NotReady> {
+        if self.document.spec["paused"] == true
+            || self.document.metadata.annotations.contains(keys::PAUSED)
+        {
+            return Err(NotReady::new(
+                "ClusterPaused",
+                format!("Cluster {} is paused; unpause it", self.title()),
+            ));
         }
         Ok(())
     }
 
-    pub fn accepts_machines(&self) -> Result<(), Obstacle> {
+    pub fn accepts_machines(&self) -> Result<(), NotReady> {
         self.active()?;
         if self.document.metadata.is_deleting() {
-            return Err(Obstacle::new("ClusterDeleting", format!("Cluster {} is being deleted", self.title())));
+            return Err(NotReady::new(
+                "ClusterDeleting",
+                format!("Cluster {} is being deleted", self.title()),
+            ));
         }
         let status = &self.document.status;
         let initialized = status["initialization"]["controlPlaneInitialized"] == true
             || status["controlPlaneReady"] == true
             || condition(&status["conditions"], "ControlPlaneInitialized")["status"] == "True";
         initialized.then_some(()).ok_or_else(|| {
-            let message = format!("the control plane of Cluster {} is not initialized yet", self.title());
-            Obstacle::new("ControlPlaneNotInitialized", message)
+            let message =
+                format!("the control plane of Cluster {} is not initialized yet", self.title());
+            NotReady::new("ControlPlaneNotInitialized", message)
         })
     }
 
@@ -75,10 +86,10 @@ impl<'a> Cluster<'a> {
         Reference::read(&self.document.spec["controlPlaneRef"])
     }
 
-    pub fn infrastructure(&self) -> Result<&'a Document, Obstacle> {
+    pub fn infrastructure(&self) -> Result<&'a Document, NotReady> {
         let reference = self.infrastructure_ref().ok_or_else(|| {
             let message = format!("Cluster {} has no spec.infrastructureRef yet", self.title());
-            Obstacle::new("InfrastructureNotFound", message)
+            NotReady::new("InfrastructureNotFound", message)
         })?;
         self.inventory.get(&reference, "InfrastructureNotFound")
     }
@@ -89,26 +100,36 @@ impl<'a> Cluster<'a> {
 
     /// The version that the control plane is meant to run, and the lowest that it reports.
     pub fn control_plane_versions(&self) -> Option<(&'a str, Option<&'a str>)> {
-        self.control_plane().and_then(|plane| Some((text(&plane.spec["version"])?, text(&plane.status["version"]))))
+        self.control_plane()
+            .and_then(|plane| Some((text(&plane.spec["version"])?, text(&plane.status["version"]))))
     }
 
     /// The version that the control plane runs, or else the one that it is meant to.
     pub fn version(&self) -> Option<&'a str> {
         self.control_plane()
-            .and_then(|plane| text(&plane.status["version"]).or_else(|| text(&plane.spec["version"])))
+            .and_then(|plane| {
+                text(&plane.status["version"]).or_else(|| text(&plane.spec["version"]))
+            })
             .or_else(|| text(&self.document.spec["topology"]["version"]))
     }
 
     /// Where the provider's cluster, or its managed control plane, has such a field.
     pub fn region(&self) -> Option<&'a str> {
-        [self.infrastructure().ok(), self.control_plane()].into_iter().flatten().find_map(|it| text(&it.spec["region"]))
+        [self.infrastructure().ok(), self.control_plane()]
+            .into_iter()
+            .flatten()
+            .find_map(|it| text(&it.spec["region"]))
     }
 
     pub fn failure_domains(&self) -> Vec<Text> {
         let infrastructure = self.infrastructure().ok();
-        let sources =
-            [Some(&self.document.status), infrastructure.map(|it| &it.status), infrastructure.map(|it| &it.spec)];
-        let mut found = sources.into_iter().flatten().map(|source| failure_domains(&source["failureDomains"]));
+        let sources = [
+            Some(&self.document.status),
+            infrastructure.map(|it| &it.status),
+            infrastructure.map(|it| &it.spec),
+        ];
+        let mut found =
+            sources.into_iter().flatten().map(|source| failure_domains(&source["failureDomains"]));
         found.find(|domains| !domains.is_empty()).unwrap_or_default()
     }
 
@@ -121,6 +142,8 @@ impl<'a> Cluster<'a> {
 
     /// The Cluster's MachineDeployments or MachineSets.
     pub fn members(self, kind: &GroupKind) -> impl Iterator<Item = &'a Document> + use<'a> {
-        self.inventory.all(kind).filter(move |member| member.spec["clusterName"] == self.name().as_str())
+        self.inventory
+            .all(kind)
+            .filter(move |member| member.spec["clusterName"] == self.name().as_str())
     }
 }

@@ -8,8 +8,8 @@ use crate::{
     model::Text,
 };
 
-const LONGEST_KEPT: usize = 4096;
-const LONGEST_SHOWN: usize = 700;
+const MAX_KEPT: usize = 4096;
+const MAX_SHOWN: usize = 700;
 
 /// A status, as far as it reads alike for every provider.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,7 +31,7 @@ pub struct QuotaFigures {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Refusal {
+pub struct LaunchError {
     pub message: String,
     /// `None` for a cause that the profile does not know.
     pub rule: Option<FailureRule>,
@@ -39,9 +39,9 @@ pub struct Refusal {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Trouble {
+pub enum ProviderError {
     /// Waiting will not produce a working machine.
-    Refused(Refusal),
+    Refused(LaunchError),
     /// The provider is retrying, and may succeed.
     Retrying(String),
 }
@@ -49,7 +49,7 @@ pub enum Trouble {
 fn on_one_line(message: &str) -> String {
     let words = message.split_whitespace().filter(|word| !word.starts_with("-----"));
     let mut line = words.collect::<Vec<_>>().join(" ");
-    line.truncate(line.floor_char_boundary(LONGEST_KEPT));
+    line.truncate(line.floor_char_boundary(MAX_KEPT));
     line
 }
 
@@ -63,28 +63,41 @@ fn gist(error: &str) -> String {
         Some((code, message)) => on_one_line(&format!("{code}: {message}")),
         None => error.into(),
     };
-    gist.truncate(gist.floor_char_boundary(LONGEST_SHOWN));
+    gist.truncate(gist.floor_char_boundary(MAX_SHOWN));
     gist
 }
 
 fn figure(error: &str, label: &str) -> Option<i64> {
-    error.split_once(label)?.1.trim_start().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    error
+        .split_once(label)?
+        .1
+        .trim_start()
+        .split(|c: char| !c.is_ascii_digit())
+        .next()?
+        .parse()
+        .ok()
 }
 
 fn matches(rule: &FailureRule, error: &str) -> bool {
-    let has_word = |code: &String| error.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == code);
+    let has_word = |code: &String| {
+        error.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == code)
+    };
     let lower = error.to_lowercase();
-    rule.code.as_ref().is_none_or(has_word) && rule.says.iter().all(|part| lower.contains(&part.to_lowercase()))
+    rule.code.as_ref().is_none_or(has_word)
+        && rule.says.iter().all(|part| lower.contains(&part.to_lowercase()))
 }
 
 impl Report {
     pub fn read(status: &Value) -> Self {
         let (newer, older) = (&status["v1beta2"], &status["deprecated"]["v1beta1"]);
-        let conditions = || [status, newer, older].into_iter().flat_map(|part| items(&part["conditions"]));
+        let conditions =
+            || [status, newer, older].into_iter().flat_map(|part| items(&part["conditions"]));
         let is_error = |condition: &&Value| {
             let reason = text(&condition["reason"]).unwrap_or_default();
             condition["status"] == "False"
-                && (condition["severity"] == "Error" || reason.contains("Failed") || reason.contains("Error"))
+                && (condition["severity"] == "Error"
+                    || reason.contains("Failed")
+                    || reason.contains("Error"))
         };
         let mut failed: Vec<_> = conditions().filter(is_error).collect();
         failed.sort_by_key(|condition| condition["type"] == "Ready");
@@ -94,8 +107,12 @@ impl Report {
                 (Some(reason), message) => Some(format!("{reason}: {message}")),
             }
         });
-        let last_words = [status, older].into_iter().filter_map(|part| text(&part["failureMessage"])).map(String::from);
-        let state = text(&status["vmState"]).or_else(|| text(&status["instanceState"])).map(Text::from);
+        let last_words = [status, older]
+            .into_iter()
+            .filter_map(|part| text(&part["failureMessage"]))
+            .map(String::from);
+        let state =
+            text(&status["vmState"]).or_else(|| text(&status["instanceState"])).map(Text::from);
         Self {
             errors: worded.chain(last_words).map(|error| on_one_line(&error)).collect(),
             is_final: [status, older].iter().any(|part| text(&part["failureReason"]).is_some()),
@@ -119,22 +136,33 @@ impl Report {
     }
 
     /// `warnings` are the machine's Events, newest first.
-    pub fn trouble(&self, profile: &InfrastructureProfile, warnings: &[String]) -> Option<Trouble> {
-        let errors: Vec<_> = self.errors.iter().cloned().chain(warnings.iter().map(|it| on_one_line(it))).collect();
-        let known =
-            errors.iter().find_map(|error| Some((error, profile.failures.iter().find(|it| matches(it, error))?)));
+    pub fn trouble(
+        &self,
+        profile: &InfrastructureProfile,
+        warnings: &[String],
+    ) -> Option<ProviderError> {
+        let errors: Vec<_> =
+            self.errors.iter().cloned().chain(warnings.iter().map(|it| on_one_line(it))).collect();
+        let known = errors.iter().find_map(|error| {
+            Some((error, profile.failures.iter().find(|it| matches(it, error))?))
+        });
         if let Some((error, rule)) = known {
             let figures = figure(error, "Current Limit:").zip(figure(error, "Current Usage:"));
             let figures = figures.map(|(limit, used)| QuotaFigures { limit, used });
-            return Some(Trouble::Refused(Refusal { message: gist(error), rule: Some(rule.clone()), figures }));
+            return Some(ProviderError::Refused(LaunchError {
+                message: gist(error),
+                rule: Some(rule.clone()),
+                figures,
+            }));
         }
         let message = errors.first().map(|error| gist(error));
         if !self.is_final && !self.is_in(&profile.failed_states) && !self.is_lost(profile) {
-            return message.map(Trouble::Retrying);
+            return message.map(ProviderError::Retrying);
         }
-        let message =
-            message.unwrap_or_else(|| format!("the machine's state is {}", self.state.as_deref().unwrap_or("failed")));
-        Some(Trouble::Refused(Refusal { message, rule: None, figures: None }))
+        let message = message.unwrap_or_else(|| {
+            format!("the machine's state is {}", self.state.as_deref().unwrap_or("failed"))
+        });
+        Some(ProviderError::Refused(LaunchError { message, rule: None, figures: None }))
     }
 }
 
@@ -145,7 +173,7 @@ mod tests {
     use super::*;
     use crate::{api::profile::FailureScope, capi::profile::tests::of_machine};
 
-    fn trouble(kind: &str, status: Value) -> Option<Trouble> {
+    fn trouble(kind: &str, status: Value) -> Option<ProviderError> {
         Report::read(&status).trouble(of_machine(kind), &[])
     }
 
@@ -158,8 +186,16 @@ mod tests {
                 failing("Failed", "ERROR CODE: ZonalAllocationFailed"),
                 Some(Some((FailureScope::Size, true))),
             ),
-            ("AzureMachine", failing("Failed", "Code=\"AllocationFailed\""), Some(Some((FailureScope::Size, false)))),
-            ("AzureMachine", failing("Failed", "OperationNotAllowed: a disk is being updated"), None),
+            (
+                "AzureMachine",
+                failing("Failed", "Code=\"AllocationFailed\""),
+                Some(Some((FailureScope::Size, false))),
+            ),
+            (
+                "AzureMachine",
+                failing("Failed", "OperationNotAllowed: a disk is being updated"),
+                None,
+            ),
             ("AzureMachine", failing("Failed", "NotAnAllocationFailed"), None),
             ("AzureMachine", json!({"ready": true, "vmState": "Failed"}), Some(None)),
             (
@@ -172,15 +208,24 @@ mod tests {
                 failing("ServerCreateFailed", "limit reached (resource_limit_exceeded)"),
                 Some(Some((FailureScope::TotalQuota, false))),
             ),
-            ("OpenStackMachine", json!({"deprecated": {"v1beta1": {"failureReason": "CreateError"}}}), Some(None)),
+            (
+                "OpenStackMachine",
+                json!({"deprecated": {"v1beta1": {"failureReason": "CreateError"}}}),
+                Some(None),
+            ),
         ];
         for (kind, status, expected) in cases {
             let refusal = match trouble(kind, status.clone()).unwrap() {
-                Trouble::Refused(refusal) => Some(refusal.rule.map(|rule| (rule.rules_out, rule.this_zone_only))),
-                Trouble::Retrying(_) => None,
+                ProviderError::Refused(refusal) => {
+                    Some(refusal.rule.map(|rule| (rule.rules_out, rule.this_zone_only)))
+                }
+                ProviderError::Retrying(_) => None,
             };
             assert_eq!(refusal, expected, "{status}");
         }
-        assert_eq!(trouble("AzureMachine", failing("Creating", "virtualmachine creating or updating")), None);
+        assert_eq!(
+            trouble("AzureMachine", failing("Creating", "virtualmachine creating or updating")),
+            None
+        );
     }
 }

@@ -8,7 +8,7 @@ use crate::{
         catalog::CapacityType,
         profile::{InfrastructureProfile, Setting},
     },
-    catalog::{NodeType, Offering},
+    catalog::{InstanceType, Offering},
     model::{
         Text,
         path::{FieldPath, merge},
@@ -41,7 +41,8 @@ impl<'a> MachineSpec<'a> {
     }
 
     pub fn can_be_sized(self) -> bool {
-        self.profile.size_field.is_some() || self.profile.cpu_field.is_some() && self.profile.memory_field.is_some()
+        self.profile.size_field.is_some()
+            || self.profile.cpu_field.is_some() && self.profile.memory_field.is_some()
     }
 
     pub fn can_be(self, capacity_type: CapacityType) -> bool {
@@ -67,7 +68,8 @@ impl<'a> MachineSpec<'a> {
     /// Empty if the template leaves it to the cluster.
     pub fn subnet(self) -> Text {
         let mut named = self.profile.subnet_fields.iter().map(|field| field.get(self.spec));
-        match named.find(|it| text(it).is_some() || it.as_object().is_some_and(|it| !it.is_empty())) {
+        match named.find(|it| text(it).is_some() || it.as_object().is_some_and(|it| !it.is_empty()))
+        {
             Some(Value::String(name)) => name.into(),
             reference => reference.map(Value::to_string).unwrap_or_default().into(),
         }
@@ -75,21 +77,37 @@ impl<'a> MachineSpec<'a> {
 
     /// What every clone has of the template.
     fn common(self, sizes: Sizes) -> Value {
-        let (profile, mut spec) = (self.profile, json!(self.spec.as_object().cloned().unwrap_or_default()));
-        let chosen = [&profile.size_field, &profile.cpu_field, &profile.memory_field, &profile.reservation_field];
-        let chosen =
-            chosen.into_iter().flatten().chain(&profile.replaced_fields).filter(|_| sizes == Sizes::FromCatalog);
+        let (profile, mut spec) =
+            (self.profile, json!(self.spec.as_object().cloned().unwrap_or_default()));
+        let chosen = [
+            &profile.size_field,
+            &profile.cpu_field,
+            &profile.memory_field,
+            &profile.reservation_field,
+        ];
+        let chosen = chosen
+            .into_iter()
+            .flatten()
+            .chain(&profile.replaced_fields)
+            .filter(|_| sizes == Sizes::FromCatalog);
         let individual = ["providerID", "failureDomain"].map(FieldPath::from);
-        chosen.chain(&individual).chain(&profile.dropped_fields).for_each(|field| drop(field.take(&mut spec)));
+        chosen
+            .chain(&individual)
+            .chain(&profile.dropped_fields)
+            .for_each(|field| drop(field.take(&mut spec)));
         spec
     }
 
     /// What a change of drifts a node.
     pub fn traits(self, sizes: Sizes, tidy: impl FnOnce(&mut Value)) -> Traits {
         let mut spec = self.common(sizes);
-        for Setting { field, value } in self.profile.spot.iter().filter(|_| sizes == Sizes::FromCatalog) {
+        for Setting { field, value } in
+            self.profile.spot.iter().filter(|_| sizes == Sizes::FromCatalog)
+        {
             match (field.slot(&mut spec), value) {
-                (Value::Object(own), Value::Object(ours)) => own.retain(|name, _| !ours.contains_key(name)),
+                (Value::Object(own), Value::Object(ours)) => {
+                    own.retain(|name, _| !ours.contains_key(name))
+                }
                 (own, _) => drop(own.take()),
             }
         }
@@ -98,12 +116,19 @@ impl<'a> MachineSpec<'a> {
     }
 
     /// One machine's spec. `image` is the NodeClass's for the size's architecture, or null.
-    pub fn specialize(self, sizes: Sizes, size: &NodeType, offering: &Offering, image: &Value) -> Value {
+    pub fn specialize(
+        self,
+        sizes: Sizes,
+        size: &InstanceType,
+        offering: &Offering,
+        image: &Value,
+    ) -> Value {
         let (profile, mut spec) = (self.profile, self.common(sizes));
         let mut values = vec![(&profile.image_field, image.clone())];
         if sizes == Sizes::FromCatalog {
             // vSphere takes only multiples of 4 MiB.
-            let mebibytes = (size.capacity.amount(MEMORY).whole_units().unsigned_abs() >> 20).next_multiple_of(4);
+            let mebibytes = (size.capacity.amount(MEMORY).whole_units().unsigned_abs() >> 20)
+                .next_multiple_of(4);
             values.extend([
                 (&profile.size_field, json!(size.name)),
                 (&profile.cpu_field, json!(size.capacity.amount(CPU).whole_units().max(1))),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Obstacle, terms::Trust};
+use super::{NotReady, terms::Trust};
 use crate::{
     api::{kind::GroupKind, meta::Meta},
     model::{Text, labels::Labels},
@@ -126,32 +126,45 @@ pub struct Inventory {
     /// The clusters of a fleet share them.
     pub documents: BTreeMap<GroupKind, BTreeMap<Text, Arc<Document>>>,
     /// Kinds that cannot be read now, and why.
-    pub unreadable: BTreeMap<GroupKind, Obstacle>,
+    pub unreadable: BTreeMap<GroupKind, NotReady>,
     pub secrets: BTreeMap<Text, Presence>,
 }
 
 impl Inventory {
     pub fn insert(&mut self, document: Arc<Document>) {
-        self.documents.entry(document.group_kind()).or_default().insert(document.metadata.name.clone(), document);
+        self.documents
+            .entry(document.group_kind())
+            .or_default()
+            .insert(document.metadata.name.clone(), document);
     }
 
     pub fn all(&self, kind: &GroupKind) -> impl Iterator<Item = &Document> + use<'_> {
         self.documents.get(kind).into_iter().flat_map(BTreeMap::values).map(Arc::as_ref)
     }
 
-    pub fn readable(&self, kind: &GroupKind) -> Result<(), Obstacle> {
+    pub fn readable(&self, kind: &GroupKind) -> Result<(), NotReady> {
         self.unreadable.get(kind).cloned().map_or(Ok(()), Err)
     }
 
     /// `reason` is the condition's reason if the object is missing.
-    pub fn get(&self, Reference { kind, name }: &Reference, reason: &'static str) -> Result<&Document, Obstacle> {
+    pub fn get(
+        &self,
+        Reference { kind, name }: &Reference,
+        reason: &'static str,
+    ) -> Result<&Document, NotReady> {
         self.readable(kind)?;
-        self.documents.get(kind).and_then(|documents| documents.get(name)).map(Arc::as_ref).ok_or_else(|| {
-            let fix = match self.origin {
-                Origin::Server => "does not exist; create it, or correct the name that refers to it",
-                Origin::Files => "is in none of the files; add it with -f",
-            };
-            Obstacle::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace))
-        })
+        self.documents
+            .get(kind)
+            .and_then(|documents| documents.get(name))
+            .map(Arc::as_ref)
+            .ok_or_else(|| {
+                let fix = match self.origin {
+                    Origin::Server => {
+                        "does not exist; create it, or correct the name that refers to it"
+                    }
+                    Origin::Files => "is in none of the files; add it with -f",
+                };
+                NotReady::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace))
+            })
     }
 }

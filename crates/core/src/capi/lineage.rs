@@ -17,8 +17,15 @@ use crate::{
 /// Raise it with any change to how traits are taken. Records of another format are then written afresh, not compared.
 const FORMAT: u32 = 1;
 /// The ends of the paths that CAPZ and Cluster API fill in when a template is applied.
-const DEFAULTED: [&str; 7] =
-    ["identity", ".cachingType", ".lun", ".privateIPConfigs", "diagnostics", "format", ".imagePullPolicy"];
+const DEFAULTED: [&str; 7] = [
+    "identity",
+    ".cachingType",
+    ".lun",
+    ".privateIPConfigs",
+    "diagnostics",
+    "format",
+    ".imagePullPolicy",
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lineage {
@@ -56,9 +63,13 @@ impl Template {
     fn changes_to<'a>(&'a self, new: &'a Self) -> impl Iterator<Item = Change<'a>> {
         let is_rewritten = new.edition.is_none() || new.edition != self.edition;
         let awaits_default = move |change: &Change| {
-            new.edition.is_none() && change.new.is_none() && DEFAULTED.iter().any(|end| change.field.ends_with(end))
+            new.edition.is_none()
+                && change.new.is_none()
+                && DEFAULTED.iter().any(|end| change.field.ends_with(end))
         };
-        self.fields.changes_to(&new.fields).filter(move |change| is_rewritten && !awaits_default(change))
+        self.fields
+            .changes_to(&new.fields)
+            .filter(move |change| is_rewritten && !awaits_default(change))
     }
 }
 
@@ -68,13 +79,16 @@ impl Lineage {
         let ([infrastructure, bootstrap], mut kubelet, mut images) =
             (templates.map(Template::new), Traits::default(), Traits::default());
         kubelet.show("spec.kubelet", &json!(class.kubelet));
-        class.images.iter().for_each(|it| images.show(&format!("spec.images[{}].image", it.architecture), &it.image));
+        class.images.iter().for_each(|it| {
+            images.show(&format!("spec.images[{}].image", it.architecture), &it.image)
+        });
         Self { format: FORMAT, version: version.into(), infrastructure, bootstrap, kubelet, images }
     }
 
     /// The same for all nodes that are made alike, whatever the templates' names and the version.
     pub fn recipe(&self) -> Text {
-        let content = json!([self.infrastructure.fields, self.bootstrap.fields, self.kubelet, self.images]);
+        let content =
+            json!([self.infrastructure.fields, self.bootstrap.fields, self.kubelet, self.images]);
         format!("{:08x}", digest(content.to_string().as_bytes()) >> 32).into()
     }
 
@@ -87,15 +101,29 @@ impl Lineage {
     }
 
     /// `unused` are the infrastructure template's fields that do not reach the node.
-    pub(super) fn difference<'a>(&'a self, new: &'a Self, arch: &str, unused: &[&FieldPath]) -> Option<Difference<'a>> {
-        let version = Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
+    pub(super) fn difference<'a>(
+        &'a self,
+        new: &'a Self,
+        arch: &str,
+        unused: &[&FieldPath],
+    ) -> Option<Difference<'a>> {
+        let version =
+            Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
         let own_image = format!("spec.images[{arch}]");
-        let images = self.images.changes_to(&new.images).filter(|change| change.field.starts_with(&own_image));
+        let images = self
+            .images
+            .changes_to(&new.images)
+            .filter(|change| change.field.starts_with(&own_image));
         let applies = |change: &Change| !unused.iter().any(|field| field.holds(change.field));
         ((version.old != version.new).then_some(Difference::Version(version)))
-            .or_else(|| self.kubelet.changes_to(&new.kubelet).chain(images).next().map(Difference::Class))
             .or_else(|| {
-                self.infrastructure.changes_to(&new.infrastructure).find(applies).map(Difference::Infrastructure)
+                self.kubelet.changes_to(&new.kubelet).chain(images).next().map(Difference::Class)
+            })
+            .or_else(|| {
+                self.infrastructure
+                    .changes_to(&new.infrastructure)
+                    .find(applies)
+                    .map(Difference::Infrastructure)
             })
             .or_else(|| self.bootstrap.changes_to(&new.bootstrap).next().map(Difference::Bootstrap))
     }
@@ -124,15 +152,25 @@ mod tests {
             machine.traits(Sizes::FromCatalog, drop_throwaway_key),
             ConfigSpec::new(config, of_config("KubeadmConfig")).traits(),
         ];
-        Lineage::read(&Lineage::new("v1.34.3", traits.map(|it| (&object, it)), &NodeClassSpec::default()).stored())
-            .unwrap()
+        Lineage::read(
+            &Lineage::new("v1.34.3", traits.map(|it| (&object, it)), &NodeClassSpec::default())
+                .stored(),
+        )
+        .unwrap()
     }
 
-    fn changed_field(old: [&Value; 2], new: [&Value; 2], uid: &str, capacity_type: CapacityType) -> Option<String> {
+    fn changed_field(
+        old: [&Value; 2],
+        new: [&Value; 2],
+        uid: &str,
+        capacity_type: CapacityType,
+    ) -> Option<String> {
         let spot = FieldPath::from("spotVMOptions");
         let unused = Vec::from_iter((capacity_type != CapacityType::Spot).then_some(&spot));
         match lineage("old", old).difference(&lineage(uid, new), "amd64", &unused)? {
-            Difference::Infrastructure(change) | Difference::Bootstrap(change) => Some(change.field.into()),
+            Difference::Infrastructure(change) | Difference::Bootstrap(change) => {
+                Some(change.field.into())
+            }
             other => panic!("{other:?}"),
         }
     }
@@ -140,13 +178,18 @@ mod tests {
     #[test]
     fn only_what_reaches_the_node_counts() {
         let key = |letter: &str, comment| {
-            let text = format!("ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ{}{comment}\n", letter.repeat(342));
+            let text =
+                format!("ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ{}{comment}\n", letter.repeat(342));
             json!({"sshPublicKey": BASE64_STANDARD.encode(text)})
         };
         let spot = |price| json!({"spotVMOptions": {"maxPrice": price}});
         let machines = [
             (json!({"vmSize": "a", "failureDomain": "1"}), json!({"vmSize": "b"}), None),
-            (json!({"osDisk": {"diskSizeGB": 30}}), json!({"osDisk": {"diskSizeGB": 64}}), Some("osDisk.diskSizeGB")),
+            (
+                json!({"osDisk": {"diskSizeGB": 30}}),
+                json!({"osDisk": {"diskSizeGB": 64}}),
+                Some("osDisk.diskSizeGB"),
+            ),
             (key("a", ""), key("b", ""), None),
             (key("a", " me@work"), key("b", " me@work"), Some("sshPublicKey")),
             (
@@ -159,16 +202,27 @@ mod tests {
         ];
         let none = json!({});
         for (old, new, field) in machines {
-            assert_eq!(changed_field([&old, &none], [&new, &none], "new", CapacityType::OnDemand).as_deref(), field);
+            assert_eq!(
+                changed_field([&old, &none], [&new, &none], "new", CapacityType::OnDemand)
+                    .as_deref(),
+                field
+            );
         }
-        assert!(changed_field([&spot("1"), &none], [&spot("2"), &none], "new", CapacityType::Spot).is_some());
+        assert!(
+            changed_field([&spot("1"), &none], [&spot("2"), &none], "new", CapacityType::Spot)
+                .is_some()
+        );
 
         let arguments = |arguments| json!({"joinConfiguration": {"nodeRegistration": {"kubeletExtraArgs": arguments}}});
         let file = |secret| json!({"files": [{"path": "/a", "contentFrom": {"secret": {"name": secret, "key": "k"}}}]});
         let verbosity = Some("joinConfiguration.nodeRegistration.kubeletExtraArgs.v");
         let configs = [
             (arguments(json!({"v": "2"})), arguments(json!([{"name": "v", "value": "2"}])), None),
-            (arguments(json!({"v": "2"})), arguments(json!([{"name": "v", "value": "4"}])), verbosity),
+            (
+                arguments(json!({"v": "2"})),
+                arguments(json!([{"name": "v", "value": "4"}])),
+                verbosity,
+            ),
             (file("old-azure-json"), file("new-azure-json"), None),
             (file("old"), file("new"), Some("files[/a]")),
             (
@@ -178,16 +232,29 @@ mod tests {
             ),
         ];
         for (old, new, field) in configs {
-            assert_eq!(changed_field([&none, &old], [&none, &new], "new", CapacityType::OnDemand).as_deref(), field);
+            assert_eq!(
+                changed_field([&none, &old], [&none, &new], "new", CapacityType::OnDemand)
+                    .as_deref(),
+                field
+            );
         }
     }
 
     #[test]
     fn a_servers_defaults_are_no_change() {
-        let (bare, defaulted, none) = (json!({}), json!({"osDisk": {"cachingType": "None"}}), json!({}));
-        assert_eq!(changed_field([&bare, &none], [&defaulted, &none], "old", CapacityType::Spot), None);
-        assert_eq!(changed_field([&defaulted, &none], [&bare, &none], "", CapacityType::Spot), None);
-        assert!(changed_field([&defaulted, &none], [&bare, &none], "new", CapacityType::Spot).is_some());
+        let (bare, defaulted, none) =
+            (json!({}), json!({"osDisk": {"cachingType": "None"}}), json!({}));
+        assert_eq!(
+            changed_field([&bare, &none], [&defaulted, &none], "old", CapacityType::Spot),
+            None
+        );
+        assert_eq!(
+            changed_field([&defaulted, &none], [&bare, &none], "", CapacityType::Spot),
+            None
+        );
+        assert!(
+            changed_field([&defaulted, &none], [&bare, &none], "new", CapacityType::Spot).is_some()
+        );
     }
 
     #[test]

@@ -22,7 +22,13 @@ pub struct Home {
 
 impl Location {
     pub fn on_azure(region: Option<Text>, failure_domains: Option<Vec<Text>>) -> Self {
-        Self { region, failure_domains, naming: ZoneNaming::RegionAndDomain, home: Home::default(), is_pinned: false }
+        Self {
+            region,
+            failure_domains,
+            naming: ZoneNaming::RegionAndDomain,
+            home: Home::default(),
+            is_pinned: false,
+        }
     }
 
     pub fn zone_of(&self, domain: &Text) -> Text {
@@ -34,9 +40,8 @@ impl Location {
 
     pub fn domain_of<'a>(&self, zone: &'a str) -> &'a str {
         match (self.naming, zone.rsplit_once('-')) {
-            (ZoneNaming::RegionAndDomain, Some((_, domain))) | (ZoneNaming::DomainAndSuffix, Some((domain, _))) => {
-                domain
-            }
+            (ZoneNaming::RegionAndDomain, Some((_, domain)))
+            | (ZoneNaming::DomainAndSuffix, Some((domain, _))) => domain,
             _ => zone,
         }
     }
@@ -51,7 +56,9 @@ impl Location {
 
     fn lies_in(&self, zone: &str, domain: &Text) -> bool {
         self.domain_of(zone) == domain
-            && (self.naming != ZoneNaming::RegionAndDomain || self.region.is_none() || self.zone_of(domain) == zone)
+            && (self.naming != ZoneNaming::RegionAndDomain
+                || self.region.is_none()
+                || self.zone_of(domain) == zone)
     }
 
     /// Of a catalog's zones, those that can be used.

@@ -16,8 +16,10 @@ use crate::{
 /// Cluster API adds this once it is watching a Machine.
 pub const FINALIZER: &str = "machine.cluster.x-k8s.io";
 /// With these, Cluster API skips the steps that we have already taken.
-pub const SKIP_DRAIN: [&str; 2] =
-    ["machine.cluster.x-k8s.io/exclude-node-draining", "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach"];
+pub const SKIP_DRAIN: [&str; 2] = [
+    "machine.cluster.x-k8s.io/exclude-node-draining",
+    "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
@@ -47,25 +49,33 @@ impl Machine {
 
     /// Grows as the Machine passes each controller that it has to queue for.
     pub fn launch_stage(&self) -> impl Ord {
-        (self.provider_id.is_some(), self.has_bootstrap_data, self.metadata.has_finalizer(FINALIZER))
+        (
+            self.provider_id.is_some(),
+            self.has_bootstrap_data,
+            self.metadata.has_finalizer(FINALIZER),
+        )
     }
 }
 
 impl From<Document> for Machine {
     fn from(Document { metadata, spec, status, .. }: Document) -> Self {
-        let paused = [&status["conditions"], &status["v1beta2"]["conditions"]].map(|all| condition(all, "Paused"));
-        let [health, remedy] =
-            ["HealthCheckSucceeded", "OwnerRemediated"].map(|it| condition(&status["conditions"], it));
+        let paused = [&status["conditions"], &status["v1beta2"]["conditions"]]
+            .map(|all| condition(all, "Paused"));
+        let [health, remedy] = ["HealthCheckSucceeded", "OwnerRemediated"]
+            .map(|it| condition(&status["conditions"], it));
         // The first alone only says that the check failed: the check's own brake may be holding the second back.
         let is_condemned = health["status"] == "False"
             && remedy["status"] == "False"
             && !metadata.annotations.contains("cluster.x-k8s.io/skip-remediation");
-        let verdict = text(&health["message"]).or_else(|| text(&health["reason"])).unwrap_or("no reason given");
+        let verdict = text(&health["message"])
+            .or_else(|| text(&health["reason"]))
+            .unwrap_or("no reason given");
         Self {
             metadata,
             version: text(&spec["version"]).map(Into::into),
             health_verdict: is_condemned.then(|| verdict.into()),
-            infrastructure_kind: Reference::read(&spec["infrastructureRef"]).map(|reference| reference.kind),
+            infrastructure_kind: Reference::read(&spec["infrastructureRef"])
+                .map(|reference| reference.kind),
             provider_id: text(&spec["providerID"]).map(Into::into),
             node: text(&status["nodeRef"]["name"]).map(Into::into),
             has_bootstrap_data: text(&spec["bootstrap"]["dataSecretName"]).is_some(),

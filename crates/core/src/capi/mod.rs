@@ -21,17 +21,17 @@ mod sizing;
 pub mod sources;
 pub mod terms;
 
-use crate::api::condition::Verdict;
+use crate::api::condition::ConditionUpdate;
 
 /// Why something cannot be done, as a condition's reason and message.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Obstacle {
+pub struct NotReady {
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Obstacle {
+impl NotReady {
     // The reasons that callers tell apart.
     pub const CRD_NOT_FOUND: &str = "CRDNotFound";
     pub const FORBIDDEN: &str = "Forbidden";
@@ -49,7 +49,7 @@ impl Obstacle {
         matches!(self.reason, Self::UNSUPPORTED_CLUSTER | Self::UNSUPPORTED_TEMPLATE)
     }
 
-    pub fn verdict(&self) -> Verdict {
-        Verdict::fails(self.reason, &self.message)
+    pub fn verdict(&self) -> ConditionUpdate {
+        ConditionUpdate::fails(self.reason, &self.message)
     }
 }

@@ -17,23 +17,37 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub fn of<'a>(classes: impl Iterator<Item = &'a NodeClassSpec>, cluster: Option<Cluster>) -> Self {
-        let kinds = [GroupKind::cluster(), GroupKind::machine_deployment(), GroupKind::machine_set()].into();
+    pub fn of<'a>(
+        classes: impl Iterator<Item = &'a NodeClassSpec>,
+        cluster: Option<Cluster>,
+    ) -> Self {
+        let kinds =
+            [GroupKind::cluster(), GroupKind::machine_deployment(), GroupKind::machine_set()]
+                .into();
         let mut needs = Self { kinds, ..Self::default() };
         let Some(cluster) = cluster else { return needs };
         needs.kinds.extend(
-            [cluster.infrastructure_ref(), cluster.control_plane_ref()].into_iter().flatten().map(|it| it.kind),
+            [cluster.infrastructure_ref(), cluster.control_plane_ref()]
+                .into_iter()
+                .flatten()
+                .map(|it| it.kind),
         );
         let valid = classes.filter(|class| class.validate().is_ok());
         let mut all: Vec<_> = valid.flat_map(|class| Sources::of_class(class, cluster)).collect();
         if all.is_empty() {
             // What a first NodeClass would pick from, so that `init` can check it.
-            all.extend(cluster.members(&GroupKind::machine_deployment()).map(Sources::of_deployment));
+            all.extend(
+                cluster.members(&GroupKind::machine_deployment()).map(Sources::of_deployment),
+            );
         }
         for sources in all.into_iter().filter(Sources::is_supported) {
             needs.secrets.extend(sources.secrets(cluster));
-            needs.infrastructure_machines.extend(sources.infrastructure.as_ref().map(|it| it.kind.of_clone()));
-            needs.kinds.extend([sources.infrastructure, sources.bootstrap].into_iter().flatten().map(|it| it.kind));
+            needs
+                .infrastructure_machines
+                .extend(sources.infrastructure.as_ref().map(|it| it.kind.of_clone()));
+            needs.kinds.extend(
+                [sources.infrastructure, sources.bootstrap].into_iter().flatten().map(|it| it.kind),
+            );
         }
         needs
     }

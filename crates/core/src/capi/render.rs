@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Obstacle, azure,
+    NotReady, azure,
     blueprint::Blueprint,
     bootstrap,
     cluster::Cluster,
@@ -15,7 +15,7 @@ use crate::{
         kind::GroupKind,
         meta::{Meta, Owner},
     },
-    catalog::{NodeType, Offering},
+    catalog::{InstanceType, Offering},
     model::{
         keys,
         labels::{self, Labels, Selector},
@@ -33,7 +33,7 @@ pub struct Launch<'a> {
     pub name: MachineName,
     pub claim: ClaimName,
     pub claim_uid: Uid,
-    pub node_type: &'a NodeType,
+    pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
     /// The node's.
     pub labels: Labels,
@@ -50,14 +50,24 @@ pub enum CloudConfig {
 impl CloudConfig {
     /// CAPZ decides by this annotation, so the bootstrap config must too.
     pub fn of_infrastructure(metadata: &Meta) -> Self {
-        if metadata.annotations.contains(CLONED_FROM_KIND) { Self::Shared } else { Self::PerMachine }
+        if metadata.annotations.contains(CLONED_FROM_KIND) {
+            Self::Shared
+        } else {
+            Self::PerMachine
+        }
     }
 }
 
 /// Whether the key would make a controller or a GitOps tool treat the clone as its own.
 fn ties_to_another_owner(key: &str) -> bool {
-    const CAPI_NAMES: [&str; 6] =
-        ["set-name", "deployment-name", "pool-name", "control-plane-name", "control-plane", "paused"];
+    const CAPI_NAMES: [&str; 6] = [
+        "set-name",
+        "deployment-name",
+        "pool-name",
+        "control-plane-name",
+        "control-plane",
+        "paused",
+    ];
     key == "machine-template-hash"
         || key.strip_prefix("cluster.x-k8s.io/").is_some_and(|name| CAPI_NAMES.contains(&name))
         || keys::domain(key) == "topology.cluster.x-k8s.io"
@@ -79,14 +89,22 @@ impl Launch<'_> {
     fn object_labels(&self, template: Option<&Document>) -> Labels {
         let Blueprint { cluster, deployment, .. } = self.blueprint;
         let mut labels = self.blueprint.deployment_metadata("labels");
-        labels.overlay(&template.map(|template| template.template_metadata("labels")).unwrap_or_default());
-        let selector =
-            deployment.as_ref().and_then(|it| Selector::deserialize(&it.spec["selector"]).ok()).unwrap_or_default();
-        labels.retain(|key, _| !ties_to_another_owner(key) && selector.keys().all(|selected| selected != key));
+        labels.overlay(
+            &template.map(|template| template.template_metadata("labels")).unwrap_or_default(),
+        );
+        let selector = deployment
+            .as_ref()
+            .and_then(|it| Selector::deserialize(&it.spec["selector"]).ok())
+            .unwrap_or_default();
+        labels.retain(|key, _| {
+            !ties_to_another_owner(key) && selector.keys().all(|selected| selected != key)
+        });
 
         for (key, value) in self.labels.iter() {
             // Cluster API copies some of a Machine's labels over the Node's, so those must agree.
-            if keys::RECORDED_ON_MACHINE.contains(&key.as_str()) || keys::is_synced_from_machine(key) {
+            if keys::RECORDED_ON_MACHINE.contains(&key.as_str())
+                || keys::is_synced_from_machine(key)
+            {
                 labels.set(key, value);
             }
         }
@@ -101,7 +119,9 @@ impl Launch<'_> {
 
     fn object_annotations(&self, template: Option<&Document>) -> Labels {
         let mut annotations = self.blueprint.deployment_metadata("annotations");
-        annotations.overlay(&template.map(|template| template.template_metadata("annotations")).unwrap_or_default());
+        annotations.overlay(
+            &template.map(|template| template.template_metadata("annotations")).unwrap_or_default(),
+        );
         annotations.retain(|key, _| !ties_to_another_owner(key));
         match template {
             Some(template) => {
@@ -110,7 +130,7 @@ impl Launch<'_> {
             }
             None => {
                 annotations.set(keys::BLUEPRINT, self.blueprint.name());
-                annotations.set(keys::CPUS, self.node_type.counted_cpus().to_string());
+                annotations.set(keys::CPUS, self.instance_type.counted_cpus().to_string());
                 annotations.set(keys::LINEAGE, &self.blueprint.stored_lineage);
             }
         }
@@ -132,7 +152,8 @@ impl Launch<'_> {
     }
 
     pub fn machine(&self) -> Value {
-        let Blueprint { cluster, deployment, infrastructure, bootstrap, version, .. } = self.blueprint;
+        let Blueprint { cluster, deployment, infrastructure, bootstrap, version, .. } =
+            self.blueprint;
         let mut spec = deployment.as_ref().map(spec_of).unwrap_or_default();
         spec.retain(|field, _| field != "providerID" && field != "failureDomain");
         let mut spec = Value::Object(spec);
@@ -145,11 +166,18 @@ impl Launch<'_> {
         }
         // Not a controller owner: with one, the Cluster's deletion would wait for ever.
         let owner = Owner::new(&cluster.api_version, "Cluster", &cluster.metadata);
-        let metadata = self.metadata(&self.object_labels(None), &self.object_annotations(None), &owner);
+        let metadata =
+            self.metadata(&self.object_labels(None), &self.object_annotations(None), &owner);
         json!({"apiVersion": cluster.api_version, "kind": "Machine", "metadata": metadata, "spec": spec})
     }
 
-    fn child(&self, template: &Document, annotations: &Labels, machine: &Uid, spec: Value) -> Value {
+    fn child(
+        &self,
+        template: &Document,
+        annotations: &Labels,
+        machine: &Uid,
+        spec: Value,
+    ) -> Value {
         let owner = Owner {
             api_version: self.blueprint.cluster.api_version.clone(),
             kind: "Machine".into(),
@@ -165,22 +193,32 @@ impl Launch<'_> {
 
     /// The NodeClass's for the size's architecture, or null.
     fn own_image(&self) -> &Value {
-        let image = self.node_type.labels.value(keys::ARCH).and_then(|arch| self.blueprint.class.image_for(arch));
+        let image = self
+            .instance_type
+            .labels
+            .value(keys::ARCH)
+            .and_then(|arch| self.blueprint.class.image_for(arch));
         image.map_or(&Value::Null, |it| &it.image)
     }
 
     pub fn image_id(&self) -> Option<String> {
         let machine = self.blueprint.machine_spec();
-        let image =
-            Some(self.own_image()).filter(|it| !it.is_null()).unwrap_or(machine.field(&machine.profile.image_field));
+        let image = Some(self.own_image())
+            .filter(|it| !it.is_null())
+            .unwrap_or(machine.field(&machine.profile.image_field));
         text(image).or(text(&image["id"])).map(Into::into).or_else(|| azure::image_id(image))
     }
 
     pub fn infrastructure(&self, machine: &Uid) -> Value {
         let Blueprint { infrastructure: template, menu, sizes, .. } = self.blueprint;
         // What is asked for is the catalog's size, not what Nodes have reported of it.
-        let size = menu.node_types.iter().find(|it| it.name == self.node_type.name).unwrap_or(self.node_type);
-        let spec = self.blueprint.machine_spec().specialize(*sizes, size, self.offering, self.own_image());
+        let size = menu
+            .instance_types
+            .iter()
+            .find(|it| it.name == self.instance_type.name)
+            .unwrap_or(self.instance_type);
+        let spec =
+            self.blueprint.machine_spec().specialize(*sizes, size, self.offering, self.own_image());
         let mut annotations = self.object_annotations(Some(template));
         if self.cloud_config() == CloudConfig::PerMachine {
             annotations.remove(CLONED_FROM_KIND);
@@ -192,8 +230,11 @@ impl Launch<'_> {
         let Blueprint { bootstrap: template, class, .. } = self.blueprint;
         let mut labels = self.labels.clone();
         labels.set(keys::NODE_CLAIM, &*self.claim);
-        let mut spec = self.blueprint.config_spec().specialize(&labels, &self.taints, &class.kubelet);
-        if let (Some((named, _)), CloudConfig::PerMachine) = (&self.blueprint.cloud_config, cloud_config) {
+        let mut spec =
+            self.blueprint.config_spec().specialize(&labels, &self.taints, &class.kubelet);
+        if let (Some((named, _)), CloudConfig::PerMachine) =
+            (&self.blueprint.cloud_config, cloud_config)
+        {
             let own = format!("{}{}", self.name, azure::CLOUD_CONFIG_SUFFIX);
             bootstrap::redirect_secret(&mut spec, named, &own, azure::CLOUD_CONFIG_KEY);
         }
@@ -201,12 +242,16 @@ impl Launch<'_> {
     }
 
     /// They go onto a command line, and a workload cluster's server cannot be relied on to have checked them.
-    pub fn check_syntax(&self) -> Result<(), Obstacle> {
+    pub fn check_syntax(&self) -> Result<(), NotReady> {
         let labels = self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let taints = self.taints.iter().map(|taint| (taint.key.as_str(), taint.value.as_str()));
         (labels.chain(taints).chain([(keys::NODE_CLAIM, &*self.claim)]))
-            .try_for_each(|(key, value)| labels::check_key(key).and_then(|()| labels::check_value(value)))
-            .map_err(|problem| Obstacle::new("InvalidNodeClaim", format!("in its labels or taints, {problem}")))
+            .try_for_each(|(key, value)| {
+                labels::check_key(key).and_then(|()| labels::check_value(value))
+            })
+            .map_err(|problem| {
+                NotReady::new("InvalidNodeClaim", format!("in its labels or taints, {problem}"))
+            })
     }
 
     /// Whether this is the launch that the Machine was made for, and counted as.
@@ -215,18 +260,23 @@ impl Launch<'_> {
             && machine
                 .annotations
                 .value(keys::CPUS)
-                .is_none_or(|cpus| cpus == self.node_type.counted_cpus().to_string())
+                .is_none_or(|cpus| cpus == self.instance_type.counted_cpus().to_string())
     }
 
     /// A MachineSet adopts any Machine that matches its selector, and then deletes it as surplus.
-    pub fn check_not_adoptable(&self, cluster: Cluster) -> Result<(), Obstacle> {
+    pub fn check_not_adoptable(&self, cluster: Cluster) -> Result<(), NotReady> {
         let labels = self.object_labels(None);
         let adopts = |set: &&Document| {
             Selector::deserialize(&set.spec["selector"])
                 .is_ok_and(|selector| !selector.is_empty() && selector.matches(&labels))
         };
-        let Some(set) = cluster.inventory.all(&GroupKind::machine_set()).find(adopts) else { return Ok(()) };
-        let message = format!("{} would adopt the Machine and delete it; narrow its spec.selector", set.title());
-        Err(Obstacle::new("MachineSetWouldAdopt", message))
+        let Some(set) = cluster.inventory.all(&GroupKind::machine_set()).find(adopts) else {
+            return Ok(());
+        };
+        let message = format!(
+            "{} would adopt the Machine and delete it; narrow its spec.selector",
+            set.title()
+        );
+        Err(NotReady::new("MachineSetWouldAdopt", message))
     }
 }

@@ -1,7 +1,7 @@
 //! Finding the templates that a NodeClass means.
 
 use super::{
-    Obstacle, bootstrap,
+    NotReady, bootstrap,
     cluster::Cluster,
     inventory::{Document, Reference, text},
 };
@@ -30,13 +30,19 @@ impl<'a> Sources<'a> {
             return vec![Self {
                 name: infrastructure.name.as_str().into(),
                 deployment: None,
-                infrastructure: reference(infrastructure.group_kind(INFRASTRUCTURE_GROUP), &infrastructure.name),
+                infrastructure: reference(
+                    infrastructure.group_kind(INFRASTRUCTURE_GROUP),
+                    &infrastructure.name,
+                ),
                 bootstrap: reference(bootstrap.group_kind(BOOTSTRAP_GROUP), &bootstrap.name),
             }];
         }
-        let mut deployments: Vec<_> =
-            cluster.members(&GroupKind::machine_deployment()).filter(|it| !it.metadata.is_deleting()).collect();
-        let is_member = |deployment: &&Document| deployment.metadata.labels.contains(keys::KARPENTER_MEMBER);
+        let mut deployments: Vec<_> = cluster
+            .members(&GroupKind::machine_deployment())
+            .filter(|it| !it.metadata.is_deleting())
+            .collect();
+        let is_member =
+            |deployment: &&Document| deployment.metadata.labels.contains(keys::KARPENTER_MEMBER);
         if class.scalable_resource_selector.is_empty() && deployments.iter().any(is_member) {
             deployments.retain(is_member);
         }
@@ -61,35 +67,47 @@ impl<'a> Sources<'a> {
     }
 
     pub fn is_supported(&self) -> bool {
-        let is_template = |it: &Reference| it.kind.kind.ends_with("Template") && it.kind.group.contains('.');
-        self.infrastructure.as_ref().is_some_and(|it| is_template(it) && it.kind.of_clone().is_infrastructure_machine())
+        let is_template =
+            |it: &Reference| it.kind.kind.ends_with("Template") && it.kind.group.contains('.');
+        self.infrastructure
+            .as_ref()
+            .is_some_and(|it| is_template(it) && it.kind.of_clone().is_infrastructure_machine())
             && self.bootstrap.as_ref().is_some_and(is_template)
     }
 
     /// The infrastructure and the bootstrap template.
-    pub(super) fn templates(&self, cluster: Cluster<'a>) -> Result<(&'a Document, &'a Document), Obstacle> {
+    pub(super) fn templates(
+        &self,
+        cluster: Cluster<'a>,
+    ) -> Result<(&'a Document, &'a Document), NotReady> {
         let (Some(infrastructure), Some(bootstrap), true) =
             (&self.infrastructure, &self.bootstrap, self.is_supported())
         else {
             let name = &self.name;
-            let message =
-                format!("{name} must refer to an infrastructure machine template and a bootstrap config template");
-            return Err(Obstacle::new(Obstacle::UNSUPPORTED_TEMPLATE, message));
+            let message = format!(
+                "{name} must refer to an infrastructure machine template and a bootstrap config template"
+            );
+            return Err(NotReady::new(NotReady::UNSUPPORTED_TEMPLATE, message));
         };
         Ok((cluster.template(infrastructure)?, cluster.template(bootstrap)?))
     }
 
     /// The Kubernetes version of new nodes.
-    pub fn version(&self, class: &NodeClassSpec, cluster: Cluster) -> Result<String, Obstacle> {
-        let version = class.version.as_deref().or_else(|| text(&self.deployment?.template_spec()["version"]));
+    pub fn version(&self, class: &NodeClassSpec, cluster: Cluster) -> Result<String, NotReady> {
+        let version =
+            class.version.as_deref().or_else(|| text(&self.deployment?.template_spec()["version"]));
         let version = version.or_else(|| cluster.version()).ok_or_else(|| {
-            Obstacle::new("VersionUnknown", "no Kubernetes version was found; set spec.version in the NodeClass")
+            NotReady::new(
+                "VersionUnknown",
+                "no Kubernetes version was found; set spec.version in the NodeClass",
+            )
         })?;
         Ok(format!("v{}", version.trim_start_matches('v')))
     }
 
     pub fn secrets(&self, cluster: Cluster<'a>) -> Vec<Text> {
-        let secrets = |(_, config): (_, &Document)| bootstrap::secrets(config.template_spec()).collect();
+        let secrets =
+            |(_, config): (_, &Document)| bootstrap::secrets(config.template_spec()).collect();
         self.templates(cluster).map(secrets).unwrap_or_default()
     }
 }

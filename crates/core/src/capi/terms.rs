@@ -1,7 +1,7 @@
 //! The terms on which a management cluster serves a workload cluster: caps, and what its NodeClasses may name.
 
 use super::{
-    Obstacle,
+    NotReady,
     cluster::Cluster,
     inventory::{Document, Reference},
     sources::Sources,
@@ -30,38 +30,50 @@ pub struct Caps {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn caps(&self) -> Result<Caps, Obstacle> {
+    pub fn caps(&self) -> Result<Caps, NotReady> {
         let read = |key| {
-            let Some(value) = self.document.metadata.annotations.value(key) else { return Ok(None) };
+            let Some(value) = self.document.metadata.annotations.value(key) else {
+                return Ok(None);
+            };
             value.trim().parse::<u32>().map(|most| Some(most.into())).map_err(|_| {
-                let problem =
-                    format!("annotation {key} of Cluster {} is {value:?}; write a whole number", self.title());
-                Obstacle::new("InvalidCap", problem)
+                let problem = format!(
+                    "annotation {key} of Cluster {} is {value:?}; write a whole number",
+                    self.title()
+                );
+                NotReady::new("InvalidCap", problem)
             })
         };
         Ok(Caps { nodes: read(keys::MAX_NODES)?, cpus: read(keys::MAX_CPUS)? })
     }
 
     /// Fails if a tenant's NodeClass would put values of its own into a machine, or set its own vCPU counts.
-    pub(super) fn permit(&self, class: &NodeClassSpec, listing: Option<&Listing>) -> Result<(), Obstacle> {
+    pub(super) fn permit(
+        &self,
+        class: &NodeClassSpec,
+        listing: Option<&Listing>,
+    ) -> Result<(), NotReady> {
         let caps = self.caps()?;
         if self.inventory.trust == Trust::Operator {
             return Ok(());
         }
-        let mut offerings = listing.iter().flat_map(|it| &it.sizes).flat_map(|it| &it.size.offerings);
+        let mut offerings =
+            listing.iter().flat_map(|it| &it.sizes).flat_map(|it| &it.size.offerings);
         let uses = [
             ("images", class.images.iter().any(|it| !it.image.is_null())),
             ("infrastructureProfile", class.infrastructure_profile.is_some()),
             ("bootstrapProfile", class.bootstrap_profile.is_some()),
             (
                 "capacityReservations",
-                !class.capacity_reservations.is_empty() || offerings.any(|it| it.reservation.is_some()),
+                !class.capacity_reservations.is_empty()
+                    || offerings.any(|it| it.reservation.is_some()),
             ),
             ("catalogRef", class.catalog_ref.is_some() && caps.cpus.is_some()),
         ];
         let allowed = self.document.metadata.annotations.value(keys::ALLOW).unwrap_or_default();
         let is_allowed = |field: &str| allowed.split(',').any(|it| it.trim() == field);
-        let Some((field, _)) = uses.into_iter().find(|(field, is_used)| *is_used && !is_allowed(field)) else {
+        let Some((field, _)) =
+            uses.into_iter().find(|(field, is_used)| *is_used && !is_allowed(field))
+        else {
             return Ok(());
         };
         let message = format!(
@@ -70,15 +82,18 @@ impl<'a> Cluster<'a> {
             keys::ALLOW,
             self.title()
         );
-        Err(Obstacle::new("NotAllowed", message))
+        Err(NotReady::new("NotAllowed", message))
     }
 
     /// A tenant gets the same answer for another's template as for none, so it cannot find out which exist.
-    pub(super) fn template(&self, reference: &Reference) -> Result<&'a Document, Obstacle> {
+    pub(super) fn template(&self, reference: &Reference) -> Result<&'a Document, NotReady> {
         let found = self.inventory.get(reference, "TemplateNotFound");
         let backs_deployment = || {
-            let mut deployed = self.members(&GroupKind::machine_deployment()).map(Sources::of_deployment);
-            deployed.any(|it| [it.infrastructure, it.bootstrap].iter().flatten().any(|own| own == reference))
+            let mut deployed =
+                self.members(&GroupKind::machine_deployment()).map(Sources::of_deployment);
+            deployed.any(|it| {
+                [it.infrastructure, it.bootstrap].iter().flatten().any(|own| own == reference)
+            })
         };
         if self.inventory.trust == Trust::Operator || backs_deployment() {
             return found;
@@ -94,7 +109,7 @@ impl<'a> Cluster<'a> {
                 keys::LENT_TO,
                 self.name()
             );
-            Obstacle::new("TemplateNotAllowed", message)
+            NotReady::new("TemplateNotAllowed", message)
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     api::{
-        catalog::InstanceType,
+        catalog::InstanceTypeSpec,
         node_class::{Kubelet, Threshold},
     },
     model::quantity::{Amount, EPHEMERAL_STORAGE, HUGE_PAGES_PREFIX, MEMORY, PODS, Resources},
@@ -13,7 +13,10 @@ const DEFAULT_MAX_PODS: i64 = 110;
 impl Kubelet {
     /// The one default that differs there.
     pub fn on_windows() -> Self {
-        Self { eviction_hard: [("memory.available", "500Mi".into())].into_iter().collect(), ..Self::default() }
+        Self {
+            eviction_hard: [("memory.available", "500Mi".into())].into_iter().collect(),
+            ..Self::default()
+        }
     }
 
     /// These settings, with what `over` sets laid on top.
@@ -26,7 +29,7 @@ impl Kubelet {
         merged
     }
 
-    pub fn capacity(&self, size: &InstanceType, os_disk: Amount) -> Resources {
+    pub fn capacity(&self, size: &InstanceTypeSpec, os_disk: Amount) -> Resources {
         let mut capacity = size.capacity.clone();
         // The boot partition and the file system's own tables take about 4% of the disk.
         let file_system = Amount::mebibytes((os_disk.whole_units() >> 20) * 96 / 100);
@@ -52,9 +55,10 @@ impl Kubelet {
             let configured = self.eviction_hard.value(signal).and_then(|text| text.parse().ok());
             let margin = match configured.or((!overhead.contains(resource)).then_some(default)) {
                 Some(Threshold::Fixed(amount)) => amount,
-                Some(Threshold::Percent(percent)) => {
-                    Amount::units((capacity.amount(resource).whole_units() as f64 * percent / 100.0).ceil() as i64)
-                }
+                Some(Threshold::Percent(percent)) => Amount::units(
+                    (capacity.amount(resource).whole_units() as f64 * percent / 100.0).ceil()
+                        as i64,
+                ),
                 None => Amount::ZERO,
             };
             held.insert(resource, held.amount(resource).plus(margin));
@@ -83,17 +87,26 @@ mod tests {
 
     #[test]
     fn allocatable_follows_the_settings_and_the_catalog() {
-        let capacity = from_value(json!({"cpu": 4, "memory": "10000Mi", "hugepages-2Mi": "1000Mi"})).unwrap();
+        let capacity =
+            from_value(json!({"cpu": 4, "memory": "10000Mi", "hugepages-2Mi": "1000Mi"})).unwrap();
         let cases = [
             (json!({}), json!({}), "4", "8900Mi"),
             (json!({}), json!({"cpu": "140m", "memory": "50Mi"}), "3860m", "8950Mi"),
-            (json!({"kubeReserved": {"cpu": 1}, "systemReserved": {"cpu": 1}}), json!({"cpu": "140m"}), "2", "8900Mi"),
+            (
+                json!({"kubeReserved": {"cpu": 1}, "systemReserved": {"cpu": 1}}),
+                json!({"cpu": "140m"}),
+                "2",
+                "8900Mi",
+            ),
             (json!({"evictionHard": {"memory.available": "5%"}}), json!({}), "4", "8500Mi"),
         ];
         for (kubelet, overhead, cpu, memory) in cases {
             let kubelet: Kubelet = from_value(kubelet).unwrap();
             let left = kubelet.allocatable(&capacity, &from_value(overhead).unwrap());
-            assert_eq!([left.amount("cpu").to_string(), left.amount("memory").to_string()], [cpu, memory]);
+            assert_eq!(
+                [left.amount("cpu").to_string(), left.amount("memory").to_string()],
+                [cpu, memory]
+            );
         }
     }
 }

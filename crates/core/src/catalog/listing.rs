@@ -6,13 +6,13 @@ use super::azure::{self, Size};
 use crate::{
     api::{
         azure_catalog::AzureSizes,
-        catalog::{CapacityType, CatalogSpec, InstanceType, OfferingSpec},
+        catalog::{CapacityType, CatalogSpec, InstanceTypeSpec, OfferingSpec},
     },
     model::{FieldError, Text},
 };
 
 pub struct Listed {
-    pub size: InstanceType,
+    pub size: InstanceTypeSpec,
     pub facts: Option<Cow<'static, Size>>,
     /// A catalog that was written by hand is taken at its word.
     pub is_retired: bool,
@@ -25,8 +25,8 @@ pub struct Listing {
     pub region: Option<Text>,
 }
 
-impl From<InstanceType> for Listed {
-    fn from(size: InstanceType) -> Self {
+impl From<InstanceTypeSpec> for Listed {
+    fn from(size: InstanceTypeSpec) -> Self {
         Self { facts: Size::named(&size.name).map(Cow::Borrowed), size, is_retired: false }
     }
 }
@@ -44,9 +44,12 @@ impl Listing {
     }
 
     pub fn of(catalog: &CatalogSpec) -> Result<Self, FieldError> {
-        let mut listing = catalog.azure.as_ref().map(Self::of_azure).transpose()?.unwrap_or_default();
+        let mut listing =
+            catalog.azure.as_ref().map(Self::of_azure).transpose()?.unwrap_or_default();
         if !listing.sizes.is_empty() {
-            listing.sizes.retain(|listed| catalog.instance_types.iter().all(|it| it.name != listed.size.name));
+            listing.sizes.retain(|listed| {
+                catalog.instance_types.iter().all(|it| it.name != listed.size.name)
+            });
         }
         listing.sizes.extend(catalog.instance_types.iter().cloned().map(Listed::from));
         Ok(listing)
@@ -55,15 +58,23 @@ impl Listing {
     fn of_azure(AzureSizes { region, sizes }: &AzureSizes) -> Result<Self, FieldError> {
         let listed = sizes.iter().enumerate().map(|(at, entry)| {
             let facts = Size::amended(entry).ok_or_else(|| {
-                let problem = format!("{} is not a built-in size; set its cpus and memoryMiB", entry.name);
+                let problem =
+                    format!("{} is not a built-in size; set its cpus and memoryMiB", entry.name);
                 FieldError::new(format!("spec.azure.sizes[{at}]"), problem)
             })?;
-            let zones: Vec<Text> = entry.zones.iter().map(|number| format!("{region}-{number}").into()).collect();
-            let prices = [(CapacityType::OnDemand, entry.on_demand), (CapacityType::Spot, entry.spot)];
+            let zones: Vec<Text> =
+                entry.zones.iter().map(|number| format!("{region}-{number}").into()).collect();
+            let prices =
+                [(CapacityType::OnDemand, entry.on_demand), (CapacityType::Spot, entry.spot)];
             let offerings = prices.into_iter().filter_map(|(capacity_type, price)| {
-                Some(OfferingSpec { capacity_type, zones: zones.clone(), price: price?, reservation: None })
+                Some(OfferingSpec {
+                    capacity_type,
+                    zones: zones.clone(),
+                    price: price?,
+                    reservation: None,
+                })
             });
-            let size = InstanceType { offerings: offerings.collect(), ..facts.instance_type() };
+            let size = InstanceTypeSpec { offerings: offerings.collect(), ..facts.instance_type() };
             Ok(Listed { size, is_retired: facts.is_retired(), facts: Some(facts) })
         });
         Ok(Self { sizes: listed.collect::<Result<_, _>>()?, region: Some(region.clone()) })

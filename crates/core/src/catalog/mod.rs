@@ -13,18 +13,20 @@ use std::{
 
 use crate::{
     api::catalog::CapacityType,
-    model::{Text, intern::Interner, labels::Labels, price::Price, quantity::Resources, taint::Taint},
+    model::{
+        Text, intern::Interner, labels::Labels, price::Price, quantity::Resources, taint::Taint,
+    },
 };
 
 /// The nodes that one set of templates can make.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Menu {
+pub struct InstanceTypes {
     pub blueprint: Text,
     /// What the templates themselves put on every node.
     pub labels: Labels,
     pub taints: Vec<Taint>,
     /// From [`shared_sizes`].
-    pub node_types: Arc<Vec<NodeType>>,
+    pub instance_types: Arc<Vec<InstanceType>>,
     /// Why each of the catalog's other sizes is missing.
     pub left_out: BTreeMap<Text, &'static str>,
     /// Empty for the cluster's default one.
@@ -35,7 +37,7 @@ pub struct Menu {
 
 /// A size, as one set of templates would launch it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct NodeType {
+pub struct InstanceType {
     pub name: Text,
     /// From [`shared_labels`].
     pub labels: Arc<Labels>,
@@ -63,13 +65,13 @@ pub fn shared_labels(labels: Labels) -> Arc<Labels> {
 }
 
 /// The clusters of a fleet mostly have their templates in common.
-pub fn shared_sizes(mut sizes: Vec<NodeType>) -> Arc<Vec<NodeType>> {
-    static ALL: Shared<Vec<NodeType>> = LazyLock::new(Mutex::default);
+pub fn shared_sizes(mut sizes: Vec<InstanceType>) -> Arc<Vec<InstanceType>> {
+    static ALL: Shared<Vec<InstanceType>> = LazyLock::new(Mutex::default);
     sizes.shrink_to_fit();
     share(&ALL, sizes)
 }
 
-impl NodeType {
+impl InstanceType {
     /// Against a cap. A catalog cannot make a known size count for less.
     pub fn counted_cpus(&self) -> i64 {
         azure::Size::named(&self.name).map_or(0, |size| size.quota().cpus).max(self.quota.cpus)
@@ -110,21 +112,21 @@ pub struct Offering {
 
 /// The labels of a node that does not exist yet, without copying them.
 #[derive(Clone, Copy)]
-pub struct Prospect<'a> {
+pub struct ProspectiveNode<'a> {
     /// From the pool and the templates.
     pub given: &'a Labels,
-    pub node_type: &'a NodeType,
+    pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
 }
 
-impl<'a> Prospect<'a> {
+impl<'a> ProspectiveNode<'a> {
     pub fn label(&self, key: &str) -> Option<&'a str> {
-        let (offering, node_type) = (&self.offering.labels, &self.node_type.labels);
-        offering.value(key).or_else(|| node_type.value(key)).or_else(|| self.given.value(key))
+        let (offering, instance_type) = (&self.offering.labels, &self.instance_type.labels);
+        offering.value(key).or_else(|| instance_type.value(key)).or_else(|| self.given.value(key))
     }
 
     pub fn labels(&self) -> Labels {
-        let mut labels = Labels::clone(&self.node_type.labels);
+        let mut labels = Labels::clone(&self.instance_type.labels);
         labels.overlay(&self.offering.labels);
         labels.underlay(self.given);
         labels
@@ -140,9 +142,9 @@ pub struct OfferingId {
 }
 
 impl OfferingId {
-    pub fn of(node_type: &NodeType, offering: &Offering) -> Self {
+    pub fn of(instance_type: &InstanceType, offering: &Offering) -> Self {
         Self {
-            instance_type: node_type.name.clone(),
+            instance_type: instance_type.name.clone(),
             zone: offering.zone.clone(),
             capacity_type: offering.capacity_type,
         }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::Prospect;
+use super::ProspectiveNode;
 use crate::{
     api::{overlay::OverlaySpec, requirement},
     model::{FieldError, Text, price::PriceChange, quantity::Resources, requirement::Requirements},
@@ -29,7 +29,7 @@ impl Overlay {
         })
     }
 
-    fn applies_to(&self, node: &Prospect) -> bool {
+    fn applies_to(&self, node: &ProspectiveNode) -> bool {
         self.requirements.iter().all(|(key, requirement)| requirement.admits(node.label(key)))
     }
 
@@ -50,13 +50,18 @@ pub struct Overlays {
 
 impl Overlays {
     /// Drops every overlay that sets what another of its weight, with a later name, sets on one of `nodes`.
-    pub fn settle<'a>(mut overlays: Vec<Overlay>, nodes: impl Iterator<Item = Prospect<'a>> + Clone) -> Self {
+    pub fn settle<'a>(
+        mut overlays: Vec<Overlay>,
+        nodes: impl Iterator<Item = ProspectiveNode<'a>> + Clone,
+    ) -> Self {
         overlays.sort_by_key(|overlay| Reverse((overlay.weight, overlay.name.clone())));
         let mut settled = Self::default();
         for overlay in overlays {
-            let meets =
-                |rival: &&Overlay| nodes.clone().any(|node| rival.applies_to(&node) && overlay.applies_to(&node));
-            match settled.accepted.iter().filter(|rival| rival.competes_with(&overlay)).find(meets) {
+            let meets = |rival: &&Overlay| {
+                nodes.clone().any(|node| rival.applies_to(&node) && overlay.applies_to(&node))
+            };
+            match settled.accepted.iter().filter(|rival| rival.competes_with(&overlay)).find(meets)
+            {
                 Some(winner) => settled.conflicts.push((overlay.name, winner.name.clone())),
                 None => settled.accepted.push(overlay),
             }
@@ -65,7 +70,7 @@ impl Overlays {
     }
 
     /// The change to a node's price, and the resources that it gains.
-    pub fn effect_on(&self, node: &Prospect) -> (Option<PriceChange>, Resources) {
+    pub fn effect_on(&self, node: &ProspectiveNode) -> (Option<PriceChange>, Resources) {
         let (mut price, mut capacity) = (None, Resources::default());
         for overlay in self.accepted.iter().filter(|overlay| overlay.applies_to(node)) {
             price = price.or(overlay.price);

@@ -10,7 +10,9 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum DisruptionReason {
     Underutilized,
     Empty,
@@ -32,7 +34,9 @@ impl FromStr for Allowance {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = match text.strip_suffix('%') {
-            Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(Self::Percent),
+            Some(percent) => {
+                percent.parse().ok().filter(|percent| *percent <= 100).map(Self::Percent)
+            }
             None => text.parse().ok().map(Self::Nodes),
         };
         parsed.ok_or_else(|| format!("{text:?} is neither a count nor a percentage up to 100%"))
@@ -48,17 +52,23 @@ pub struct Window {
 impl Window {
     pub fn new(schedule: &str, length: Duration) -> Result<Self, String> {
         let pattern = if schedule == "@midnight" { "@daily" } else { schedule };
-        let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
+        let parser = CronParser::builder()
+            .seconds(Seconds::Disallowed)
+            .year(Year::Disallowed)
+            .sloppy_ranges(true);
         match parser.build().parse(pattern) {
             Ok(opens) => Ok(Self { opens, length }),
-            Err(error) => {
-                Err(format!("{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}"))
-            }
+            Err(error) => Err(format!(
+                "{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}"
+            )),
         }
     }
 
     fn is_open(&self, now: Timestamp) -> bool {
-        let earliest = now.checked_sub(self.length).unwrap_or(Timestamp::UNIX_EPOCH).max(Timestamp::UNIX_EPOCH);
+        let earliest = now
+            .checked_sub(self.length)
+            .unwrap_or(Timestamp::UNIX_EPOCH)
+            .max(Timestamp::UNIX_EPOCH);
         let opening = self.opens.find_next_occurrence(&earliest.to_zoned(TimeZone::UTC), false);
         opening.is_ok_and(|opening| opening.timestamp() <= now)
     }
@@ -111,7 +121,11 @@ mod tests {
             ("2026-01-04T12:00:00Z", Empty, 2),
         ];
         for (now, reason, expected) in cases {
-            assert_eq!(allowed(&budgets, reason, 11, now.parse().unwrap()), expected, "{now} {reason:?}");
+            assert_eq!(
+                allowed(&budgets, reason, 11, now.parse().unwrap()),
+                expected,
+                "{now} {reason:?}"
+            );
         }
         assert_eq!(allowed(&[], Empty, 11, Timestamp::UNIX_EPOCH), usize::MAX);
     }

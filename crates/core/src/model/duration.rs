@@ -54,7 +54,10 @@ pub struct Period {
 
 impl Period {
     pub fn hours(hours: u64) -> Self {
-        Self { spelling: format!("{hours}h").into(), length: Some(Duration::from_secs(hours * 3600)) }
+        Self {
+            spelling: format!("{hours}h").into(),
+            length: Some(Duration::from_secs(hours * 3600)),
+        }
     }
 
     pub fn zero() -> Self {
@@ -71,10 +74,13 @@ impl FromStr for Period {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let whole = text.bytes().all(|b| b.is_ascii_digit() || b"hms".contains(&b)) && !text.contains("ms");
+        let whole =
+            text.bytes().all(|b| b.is_ascii_digit() || b"hms".contains(&b)) && !text.contains("ms");
         match parse_go(text) {
             None if text == "Never" => Ok(Self { spelling: text.into(), length: None }),
-            Some(length) if whole && text != "0" => Ok(Self { spelling: text.into(), length: Some(length) }),
+            Some(length) if whole && text != "0" => {
+                Ok(Self { spelling: text.into(), length: Some(length) })
+            }
             _ => Err(format!(
                 "{text:?} is not a duration; write whole hours, minutes and seconds, such as 720h or 1m30s"
             )),
@@ -107,7 +113,9 @@ mod tests {
 
     #[test]
     fn reads_go_durations() {
-        for (text, millis) in [("0", 0), ("1h30m", 5_400_000), ("1.5s", 1500), ("+250ms", 250), ("2000µs", 2)] {
+        for (text, millis) in
+            [("0", 0), ("1h30m", 5_400_000), ("1.5s", 1500), ("+250ms", 250), ("2000µs", 2)]
+        {
             assert_eq!(parse_go(text), Some(Duration::from_millis(millis)), "{text}");
         }
         for text in ["", "5", "h", "-1h", "1d", "1h ", "1h5", "true"] {
@@ -118,7 +126,10 @@ mod tests {
     #[test]
     fn periods_keep_their_spelling() {
         let period: Period = "168h0m0s".parse().unwrap();
-        assert_eq!((period.to_string().as_str(), period.length()), ("168h0m0s", Period::hours(168).length()));
+        assert_eq!(
+            (period.to_string().as_str(), period.length()),
+            ("168h0m0s", Period::hours(168).length())
+        );
         assert_eq!("Never".parse::<Period>().unwrap().length(), None);
         for text in ["30d", "1.5h", "10ms", "0", "never"] {
             assert!(text.parse::<Period>().is_err(), "{text}");

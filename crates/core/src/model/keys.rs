@@ -10,7 +10,8 @@ pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
-pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
+    "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
@@ -86,7 +87,8 @@ pub const GO_PROVIDER_MACHINE: &str = "cluster.x-k8s.io/machine";
 pub const CAPI_UNINITIALIZED_TAINT: &str = "node.cluster.x-k8s.io/uninitialized";
 
 /// The labels of a claim that its Machine has too, and from which a lost claim is rebuilt.
-pub const RECORDED_ON_MACHINE: [&str; 5] = [NODE_POOL, NODE_CLASS, INSTANCE_TYPE, ZONE, CAPACITY_TYPE];
+pub const RECORDED_ON_MACHINE: [&str; 5] =
+    [NODE_POOL, NODE_CLASS, INSTANCE_TYPE, ZONE, CAPACITY_TYPE];
 
 /// The kinds that we make owners of a Node.
 pub const NODE_OWNERS: [&str; 3] = ["NodeClaim", NODE_CLASS_KIND, "Namespace"];
@@ -105,7 +107,8 @@ pub fn canonical(key: &str) -> &str {
 
 /// Whether only the machine can give this label its value, so that a NodePool cannot make one up.
 pub fn describes_machine(key: &str) -> bool {
-    [ARCH, OS, ZONE, REGION, INSTANCE_TYPE, CAPACITY_TYPE, NODE_POOL, NODE_CLASS, SIZE_CLASS].contains(&key)
+    [ARCH, OS, ZONE, REGION, INSTANCE_TYPE, CAPACITY_TYPE, NODE_POOL, NODE_CLASS, SIZE_CLASS]
+        .contains(&key)
         || key.starts_with("karpenter.azure.com/sku-")
 }
 
@@ -126,7 +129,9 @@ pub fn is_restricted(key: &str) -> bool {
 pub fn is_tracking(key: &str) -> bool {
     key == "app.kubernetes.io/instance"
         || key == "kubectl.kubernetes.io/last-applied-configuration"
-        || ["argocd.argoproj.io", "toolkit.fluxcd.io", "meta.helm.sh"].iter().any(|tool| in_domain(key, tool))
+        || ["argocd.argoproj.io", "toolkit.fluxcd.io", "meta.helm.sh"]
+            .iter()
+            .any(|tool| in_domain(key, tool))
 }
 
 /// Whether Cluster API copies this label from a Machine to its Node.
@@ -138,5 +143,6 @@ pub fn is_synced_from_machine(key: &str) -> bool {
 
 /// Whether another cloud's Karpenter provider gives this label its value.
 pub fn is_another_clouds(key: &str) -> bool {
-    domain(key).starts_with("karpenter.") && ![GROUP, "karpenter.sh", "karpenter.azure.com"].contains(&domain(key))
+    domain(key).starts_with("karpenter.")
+        && ![GROUP, "karpenter.sh", "karpenter.azure.com"].contains(&domain(key))
 }

@@ -32,16 +32,18 @@ fn is_name(text: &str) -> bool {
 }
 
 pub fn check_key(key: &str) -> Result<(), String> {
-    let valid = key.split_once('/').map_or(is_name(key), |(domain, name)| is_dns_subdomain(domain) && is_name(name));
+    let valid = key
+        .split_once('/')
+        .map_or(is_name(key), |(domain, name)| is_dns_subdomain(domain) && is_name(name));
     valid.then_some(()).ok_or_else(|| {
         format!("{key:?} is not a label key; use up to 63 letters, digits, '-', '_' or '.', after an optional DOMAIN/")
     })
 }
 
 pub fn check_value(value: &str) -> Result<(), String> {
-    (value.is_empty() || is_name(value))
-        .then_some(())
-        .ok_or_else(|| format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'"))
+    (value.is_empty() || is_name(value)).then_some(()).ok_or_else(|| {
+        format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'")
+    })
 }
 
 /// A Kubernetes label selector. An empty one matches everything.
@@ -65,11 +67,16 @@ impl Selector {
 
     pub fn matches(&self, labels: &Labels) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(|expression| expression.admits(labels.value(&expression.key)))
+            && self
+                .match_expressions
+                .iter()
+                .all(|expression| expression.admits(labels.value(&expression.key)))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Text> {
-        self.match_labels.keys().chain(self.match_expressions.iter().map(|expression| &expression.key))
+        self.match_labels
+            .keys()
+            .chain(self.match_expressions.iter().map(|expression| &expression.key))
     }
 
     /// Also demands the pod's own value of each key (`In`), or any other value (`NotIn`). Keys it lacks are skipped.
@@ -87,7 +94,8 @@ impl Selector {
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
-        let parts: Vec<_> = labels.chain(self.match_expressions.iter().map(ToString::to_string)).collect();
+        let parts: Vec<_> =
+            labels.chain(self.match_expressions.iter().map(ToString::to_string)).collect();
         if parts.is_empty() { f.write_str("any labels") } else { f.write_str(&parts.join(", ")) }
     }
 }

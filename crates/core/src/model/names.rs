@@ -58,7 +58,11 @@ names!(PoolName, ClassName, ClaimName, NodeName, MachineName, Uid, ProviderId);
 impl ProviderId {
     /// The form to compare by. Azure's components disagree about the case of the resource group.
     pub fn normalized(&self) -> Self {
-        if self.starts_with("azure://") { Self::from(self.to_ascii_lowercase().as_str()) } else { self.clone() }
+        if self.starts_with("azure://") {
+            Self::from(self.to_ascii_lowercase().as_str())
+        } else {
+            self.clone()
+        }
     }
 }
 
@@ -96,7 +100,9 @@ impl FromStr for NamespacedName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once('/') {
-            Some((namespace, name)) if is_dns_subdomain(namespace) && is_dns_subdomain(name) => Ok(Self(text.into())),
+            Some((namespace, name)) if is_dns_subdomain(namespace) && is_dns_subdomain(name) => {
+                Ok(Self(text.into()))
+            }
             _ => Err(format!("{text:?} is not NAMESPACE/NAME, such as default/prod")),
         }
     }
@@ -164,7 +170,8 @@ mod tests {
 
     #[test]
     fn only_azure_provider_ids_ignore_case() {
-        let same = |a: &str, b: &str| ProviderId::from(a).normalized() == ProviderId::from(b).normalized();
+        let same =
+            |a: &str, b: &str| ProviderId::from(a).normalized() == ProviderId::from(b).normalized();
         assert!(same("azure:///resourceGroups/Prod/vm", "azure:///resourcegroups/prod/vm"));
         assert!(!same("aws:///i-A", "aws:///i-a"));
     }

@@ -42,7 +42,8 @@ impl FieldPath {
 
     /// Whether `path` is this field, or inside it.
     pub fn holds(&self, path: &str) -> bool {
-        path.strip_prefix(self.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+        path.strip_prefix(self.as_str())
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
     }
 }
 
@@ -60,7 +61,9 @@ impl fmt::Display for FieldPath {
 
 /// As a JSON merge patch does.
 pub fn merge(into: &mut Value, patch: &Value) {
-    let (Value::Object(fields), Value::Object(changes)) = (&mut *into, patch) else { return into.clone_from(patch) };
+    let (Value::Object(fields), Value::Object(changes)) = (&mut *into, patch) else {
+        return into.clone_from(patch);
+    };
     for (name, change) in changes {
         match change {
             Value::Null => drop(fields.remove(name)),
@@ -87,6 +90,9 @@ mod tests {
             [FieldPath::from("c.d").take(&mut object), FieldPath::from("a.x.y").take(&mut object)],
             [Some(2.into()), None]
         );
-        assert_eq!(["a", "a.b", "a[0]", "ab"].map(|it| FieldPath::from("a").holds(it)), [true, true, true, false]);
+        assert_eq!(
+            ["a", "a.b", "a[0]", "ab"].map(|it| FieldPath::from("a").holds(it)),
+            [true, true, true, false]
+        );
     }
 }

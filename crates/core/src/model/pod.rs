@@ -46,13 +46,18 @@ impl Shape {
             && self.affinity.required.is_empty()
             && self.anti_affinity.required.is_empty()
             && self.host_ports.is_empty());
-        let bulk = self.requests.amount(CPU).0.saturating_add(self.requests.amount(MEMORY).0 / BYTES_PER_CPU);
+        let bulk = self
+            .requests
+            .amount(CPU)
+            .0
+            .saturating_add(self.requests.amount(MEMORY).0 / BYTES_PER_CPU);
         std::cmp::Reverse((self.priority, is_particular, bulk))
     }
 
     /// Whether it must be spread over something wider than nodes, such as zones.
     pub fn must_spread_widely(&self) -> bool {
-        let is_required = |spread: &&Spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule;
+        let is_required =
+            |spread: &&Spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule;
         self.spreads.iter().filter(is_required).any(|spread| spread.key != super::keys::HOSTNAME)
     }
 
@@ -84,7 +89,11 @@ impl ShapeKey {
     }
 
     pub fn write_counts(counts: impl IntoIterator<Item = (Self, u32)>) -> String {
-        counts.into_iter().map(|(key, count)| format!("{:x}:{count}", key.0)).collect::<Vec<_>>().join(",")
+        counts
+            .into_iter()
+            .map(|(key, count)| format!("{:x}:{count}", key.0))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     pub fn read_counts(text: &str) -> Vec<(Self, u32)> {
@@ -145,7 +154,10 @@ impl PodQuery {
     pub fn matches(&self, pod: &Identity, namespace_labels: &Labels) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
             && (self.namespaces.contains(&pod.namespace)
-                || self.namespace_selector.as_ref().is_some_and(|selector| selector.matches(namespace_labels)))
+                || self
+                    .namespace_selector
+                    .as_ref()
+                    .is_some_and(|selector| selector.matches(namespace_labels)))
     }
 }
 

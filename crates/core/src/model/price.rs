@@ -45,7 +45,9 @@ fn billionths(text: &str) -> Option<i64> {
 impl FromStr for Price {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
-        billionths(text).map(Self).ok_or_else(|| format!("{text:?} is not a price; write one such as \"0.192\""))
+        billionths(text)
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a price; write one such as \"0.192\""))
     }
 }
 
@@ -82,18 +84,24 @@ impl PriceChange {
             let sign = if text.starts_with('-') { -1 } else { 1 };
             let unsigned = text.strip_prefix(['+', '-'])?;
             match unsigned.strip_suffix('%') {
-                Some(percent) => Some(sign * billionths(percent)?).filter(|p| *p >= -100 * ONE).map(Self::Percent),
+                Some(percent) => Some(sign * billionths(percent)?)
+                    .filter(|p| *p >= -100 * ONE)
+                    .map(Self::Percent),
                 None => Some(Self::Add(sign * billionths(unsigned)?)),
             }
         };
-        parse().ok_or_else(|| format!("{text:?} is not an adjustment; write one such as +0.05 or -20%, down to -100%"))
+        parse().ok_or_else(|| {
+            format!("{text:?} is not an adjustment; write one such as +0.05 or -20%, down to -100%")
+        })
     }
 
     pub fn apply(self, price: Price) -> Price {
         let change = match self {
             Self::Set(price) => return price,
             Self::Add(amount) => i128::from(amount),
-            Self::Percent(percent) => i128::from(price.0) * i128::from(percent) / i128::from(100 * ONE),
+            Self::Percent(percent) => {
+                i128::from(price.0) * i128::from(percent) / i128::from(100 * ONE)
+            }
         };
         Price((i128::from(price.0) + change).clamp(0, i64::MAX.into()) as i64)
     }
@@ -105,7 +113,8 @@ mod tests {
 
     #[test]
     fn adjustments_never_go_below_zero() {
-        for (adjustment, expected) in [("+0.05", "0.25"), ("-1", "0"), ("+45%", "0.29"), ("-100%", "0"), ("+9.8", "10")]
+        for (adjustment, expected) in
+            [("+0.05", "0.25"), ("-1", "0"), ("+45%", "0.29"), ("-100%", "0"), ("+9.8", "10")]
         {
             let change = PriceChange::parse_adjustment(adjustment).unwrap();
             assert_eq!(change.apply("0.2".parse().unwrap()).to_string(), expected, "{adjustment}");

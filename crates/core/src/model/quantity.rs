@@ -87,7 +87,8 @@ pub(super) fn decimal(number: &str) -> Option<(u128, i64)> {
 /// `mantissa × 10^power`, rounded up and saturating.
 pub(super) fn scaled(mantissa: u128, power: i64) -> i64 {
     let factor = 10u128.pow(power.unsigned_abs().min(38) as u32);
-    let value = if power >= 0 { mantissa.saturating_mul(factor) } else { mantissa.div_ceil(factor) };
+    let value =
+        if power >= 0 { mantissa.saturating_mul(factor) } else { mantissa.div_ceil(factor) };
     i64::try_from(value).unwrap_or(i64::MAX)
 }
 
@@ -97,10 +98,12 @@ impl FromStr for Amount {
     fn from_str(text: &str) -> Result<Self, QuantityError> {
         let quoted = || text.chars().take(40).collect();
         let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-        let (number, suffix) =
-            unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
-        let ((mantissa, power), (tens, twos)) =
-            decimal(number).zip(scale_of(suffix)).ok_or_else(|| QuantityError::Malformed(quoted()))?;
+        let (number, suffix) = unsigned.split_at(
+            unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()),
+        );
+        let ((mantissa, power), (tens, twos)) = decimal(number)
+            .zip(scale_of(suffix))
+            .ok_or_else(|| QuantityError::Malformed(quoted()))?;
         if mantissa > 0 && text.starts_with('-') {
             return Err(QuantityError::Negative(quoted()));
         }
@@ -160,7 +163,10 @@ impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for TextOrNumber<T> {
 
 impl<'de> Deserialize<'de> for Amount {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextOrNumber("a quantity such as 500m, 2 or 4Gi", std::marker::PhantomData))
+        deserializer.deserialize_any(TextOrNumber(
+            "a quantity such as 500m, 2 or 4Gi",
+            std::marker::PhantomData,
+        ))
     }
 }
 
@@ -194,7 +200,9 @@ impl Resources {
 
     /// The first resource of which this holds more than `room`.
     pub fn exceeding(&self, room: &Self) -> Option<&Text> {
-        self.iter().find(|(resource, amount)| **amount > room.amount(resource)).map(|(resource, _)| resource)
+        self.iter()
+            .find(|(resource, amount)| **amount > room.amount(resource))
+            .map(|(resource, _)| resource)
     }
 }
 
@@ -231,7 +239,9 @@ mod tests {
 
     #[test]
     fn refuses_what_kubernetes_refuses() {
-        for text in ["", ".", "Gi", "1GB", "1K", "1 Gi", "1.2.3", "1e", "1e1.5", "--1", "NaN", "1mi"] {
+        for text in
+            ["", ".", "Gi", "1GB", "1K", "1 Gi", "1.2.3", "1e", "1e1.5", "--1", "NaN", "1mi"]
+        {
             assert!(matches!(text.parse::<Amount>(), Err(QuantityError::Malformed(_))), "{text}");
         }
         assert!(matches!("-1".parse::<Amount>(), Err(QuantityError::Negative(_))));

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Text, brief_list, keys, labels::Labels, map::SortedMap};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Operator {
     In,
     NotIn,
@@ -36,7 +38,11 @@ pub struct Expression {
 
 impl Expression {
     pub fn among(key: &str, values: impl IntoIterator<Item = impl Into<Text>>) -> Self {
-        Self { key: key.into(), operator: Operator::In, values: values.into_iter().map(Into::into).collect() }
+        Self {
+            key: key.into(),
+            operator: Operator::In,
+            values: values.into_iter().map(Into::into).collect(),
+        }
     }
 
     pub fn admits(&self, value: Option<&str>) -> bool {
@@ -97,7 +103,10 @@ impl From<&Expression> for Requirement {
             Operator::Lt => range(bound.and_then(|n| n.checked_sub(1)).map(|n| (i64::MIN, n))),
             Operator::Lte => range(bound.map(|n| (i64::MIN, n))),
         };
-        Self { values, may_be_absent: matches!(expression.operator, Operator::NotIn | Operator::DoesNotExist) }
+        Self {
+            values,
+            may_be_absent: matches!(expression.operator, Operator::NotIn | Operator::DoesNotExist),
+        }
     }
 }
 
@@ -108,7 +117,9 @@ impl Requirement {
             Values::Only(values) => values.contains(value),
             Values::Except(values, range) => {
                 !values.contains(value)
-                    && range.is_none_or(|(low, high)| value.parse().is_ok_and(|n: i64| low <= n && n <= high))
+                    && range.is_none_or(|(low, high)| {
+                        value.parse().is_ok_and(|n: i64| low <= n && n <= high)
+                    })
             }
         }
     }
@@ -142,7 +153,9 @@ impl Requirement {
             Values::Only(values) => values.first().cloned(),
             Values::Except(excluded, range) => {
                 let (low, high) = range.unwrap_or((0, i64::MAX));
-                (low.max(0)..=high).map(|n| Text::from(n.to_string())).find(|value| !excluded.contains(value))
+                (low.max(0)..=high)
+                    .map(|n| Text::from(n.to_string()))
+                    .find(|value| !excluded.contains(value))
             }
         }
     }
@@ -154,12 +167,18 @@ impl Requirement {
             Values::Only(values) if values.is_empty() && self.may_be_absent => {
                 vec![expression(Operator::DoesNotExist, vec![])]
             }
-            Values::Only(values) => vec![expression(Operator::In, values.iter().cloned().collect())],
+            Values::Only(values) => {
+                vec![expression(Operator::In, values.iter().cloned().collect())]
+            }
             Values::Except(values, range) => [
-                (!values.is_empty()).then(|| expression(Operator::NotIn, values.iter().cloned().collect())),
-                range.filter(|range| range.0 > i64::MIN).map(|range| bound(Operator::Gte, range.0.max(0))),
+                (!values.is_empty())
+                    .then(|| expression(Operator::NotIn, values.iter().cloned().collect())),
+                range
+                    .filter(|range| range.0 > i64::MIN)
+                    .map(|range| bound(Operator::Gte, range.0.max(0))),
                 range.filter(|range| range.1 < i64::MAX).map(|range| bound(Operator::Lte, range.1)),
-                (range.is_none() && !self.may_be_absent).then(|| expression(Operator::Exists, vec![])),
+                (range.is_none() && !self.may_be_absent)
+                    .then(|| expression(Operator::Exists, vec![])),
             ]
             .into_iter()
             .flatten()
@@ -197,7 +216,8 @@ impl Requirements {
 
     pub fn require(&mut self, expression: &Expression) {
         // The disk driver's empty zone means a node outside every zone, which Azure labels with fault domain 0.
-        let zoneless = expression.key == keys::AZURE_DISK_ZONE && expression.values.iter().any(|zone| zone.is_empty());
+        let zoneless = expression.key == keys::AZURE_DISK_ZONE
+            && expression.values.iter().any(|zone| zone.is_empty());
         let mut requirement = Requirement::from(expression);
         if let (true, Values::Only(zones)) = (zoneless, &mut requirement.values) {
             zones.extend(["0", "1", "2"].map(Text::from));
@@ -232,21 +252,43 @@ mod tests {
     use super::{Operator::*, *};
 
     fn expression(operator: Operator, values: &[&str]) -> Expression {
-        Expression { key: "k".into(), operator, values: values.iter().map(|value| Text::from(*value)).collect() }
+        Expression {
+            key: "k".into(),
+            operator,
+            values: values.iter().map(|value| Text::from(*value)).collect(),
+        }
     }
 
     #[test]
     fn intersection_admits_what_both_sides_admit_and_survives_being_written_out() {
         let mut all = vec![expression(Exists, &[]), expression(DoesNotExist, &[])];
-        all.extend([In, NotIn].into_iter().flat_map(|op| [expression(op, &["2", "a"]), expression(op, &["4"])]));
-        all.extend([Gt, Lt, Gte, Lte].into_iter().flat_map(|op| [expression(op, &["2"]), expression(op, &["4"])]));
+        all.extend(
+            [In, NotIn]
+                .into_iter()
+                .flat_map(|op| [expression(op, &["2", "a"]), expression(op, &["4"])]),
+        );
+        all.extend(
+            [Gt, Lt, Gte, Lte]
+                .into_iter()
+                .flat_map(|op| [expression(op, &["2"]), expression(op, &["4"])]),
+        );
         for (a, b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
             let both = Requirements::of([a, b]);
             let rewritten = Requirements::of(&both.expressions().collect::<Vec<_>>());
-            for value in [None, Some("1"), Some("2"), Some("3"), Some("4"), Some("5"), Some("a"), Some("")] {
+            for value in
+                [None, Some("1"), Some("2"), Some("3"), Some("4"), Some("5"), Some("a"), Some("")]
+            {
                 let expected = a.admits(value) && b.admits(value);
-                assert_eq!(both.get("k").unwrap().admits(value), expected, "{a} and {b} on {value:?}");
-                assert_eq!(rewritten.get("k").unwrap().admits(value), expected, "{a} and {b}, rewritten");
+                assert_eq!(
+                    both.get("k").unwrap().admits(value),
+                    expected,
+                    "{a} and {b} on {value:?}"
+                );
+                assert_eq!(
+                    rewritten.get("k").unwrap().admits(value),
+                    expected,
+                    "{a} and {b}, rewritten"
+                );
             }
             let both = both.get("k").unwrap();
             assert!(both.example().is_none_or(|value| both.admits(Some(&value))));
@@ -264,7 +306,8 @@ mod tests {
 
     #[test]
     fn old_keys_are_read_as_current_ones() {
-        let requirements = Requirements::of([&Expression::among("beta.kubernetes.io/arch", ["arm64"])]);
+        let requirements =
+            Requirements::of([&Expression::among("beta.kubernetes.io/arch", ["arm64"])]);
         assert!(requirements.names(keys::ARCH, "arm64"));
     }
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Text, keys};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Effect {
     NoSchedule,
     PreferNoSchedule,
@@ -88,7 +90,10 @@ impl std::str::FromStr for Taint {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (pair, effect) = text.trim().rsplit_once(':').unwrap_or((text, ""));
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-        Ok(Self { value: value.into(), ..Self::new(key, Effect::deserialize(serde_json::Value::from(effect))?) })
+        Ok(Self {
+            value: value.into(),
+            ..Self::new(key, Effect::deserialize(serde_json::Value::from(effect))?)
+        })
     }
 }
 

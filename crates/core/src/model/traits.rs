@@ -9,7 +9,7 @@ use super::{Text, labels::Labels, names::digest, path::FieldPath};
 
 /// Starts a value that stands for another.
 const CONCEALED: char = '#';
-const LONGEST_SHOWN: usize = 256;
+const MAX_SHOWN: usize = 256;
 
 /// Values by the path of their field. It is stored on claims. A null or empty field counts as unset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,8 +28,12 @@ fn flatten(path: &str, value: &Value, leaf: &mut impl FnMut(&str, &str)) {
         Value::Null => {}
         Value::String(text) if text.is_empty() => {}
         Value::String(text) => leaf(path, text),
-        Value::Array(items) => (0..).zip(items).for_each(|(at, item)| flatten(&format!("{path}[{at}]"), item, leaf)),
-        Value::Object(fields) => fields.iter().for_each(|(name, it)| flatten(&format!("{path}.{name}"), it, leaf)),
+        Value::Array(items) => {
+            (0..).zip(items).for_each(|(at, item)| flatten(&format!("{path}[{at}]"), item, leaf))
+        }
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, it)| flatten(&format!("{path}.{name}"), it, leaf))
+        }
         other => leaf(path, &other.to_string()),
     }
 }
@@ -52,7 +56,8 @@ impl Traits {
             let (path, inside) = (format!("{prefix}{name}"), format!("{prefix}{name}."));
             if public.iter().any(|it| it.holds(&path)) {
                 self.show(&path, value);
-            } else if value.is_object() && public.iter().any(|it| it.as_str().starts_with(&inside)) {
+            } else if value.is_object() && public.iter().any(|it| it.as_str().starts_with(&inside))
+            {
                 self.sort_out(&inside, value, public);
             } else {
                 self.conceal(&path, value);
@@ -74,7 +79,7 @@ impl Traits {
 
     pub fn show(&mut self, path: &str, value: &Value) {
         flatten(path, value, &mut |path, text| {
-            self.0.insert(path, if text.len() > LONGEST_SHOWN { stand_in(text) } else { text.into() });
+            self.0.insert(path, if text.len() > MAX_SHOWN { stand_in(text) } else { text.into() });
         });
     }
 
@@ -89,7 +94,8 @@ impl Traits {
 
     pub fn changes_to<'a>(&'a self, new: &'a Self) -> impl Iterator<Item = Change<'a>> {
         let fields = new.0.keys().chain(self.0.keys().filter(|field| !new.0.contains(field)));
-        let both = fields.map(|field| Change { field, old: self.0.value(field), new: new.0.value(field) });
+        let both =
+            fields.map(|field| Change { field, old: self.0.value(field), new: new.0.value(field) });
         both.filter(|change| change.old != change.new)
     }
 }
@@ -123,11 +129,23 @@ mod tests {
 
     #[test]
     fn a_change_is_named_with_both_values_unless_they_are_concealed() {
-        let named =
-            changes(json!({"open": {"disks": [{"size": 1}], "a": false}}), json!({"open": {"disks": [{"size": 2}]}}));
-        assert_eq!(named, [r#"open.disks[0].size changed from "1" to "2""#, r#"open.a changed from "false" to unset"#]);
+        let named = changes(
+            json!({"open": {"disks": [{"size": 1}], "a": false}}),
+            json!({"open": {"disks": [{"size": 2}]}}),
+        );
+        assert_eq!(
+            named,
+            [
+                r#"open.disks[0].size changed from "1" to "2""#,
+                r#"open.a changed from "false" to unset"#
+            ]
+        );
         let hidden = changes(json!({"secret": ["hunter2"]}), json!({"secret": ["hunter3"]}));
-        assert!(hidden.len() == 1 && hidden[0].starts_with("secret changed") && !hidden[0].contains("hunter"));
+        assert!(
+            hidden.len() == 1
+                && hidden[0].starts_with("secret changed")
+                && !hidden[0].contains("hunter")
+        );
     }
 
     #[test]

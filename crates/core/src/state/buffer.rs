@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::{kind::Kind, pod::PodTemplate},
-    capi::Obstacle,
+    capi::NotReady,
     model::{
         names::NamespacedName,
         pod::{Shape, ShapeKey},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Keeps a typing error from taking the controller's memory.
-const MOST_PLACEHOLDERS: i64 = 100_000;
+const MAX_PLACEHOLDERS: i64 = 100_000;
 
 /// A PodTemplate or workload that a buffer refers to.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,8 +31,17 @@ pub struct PodModel {
 impl PodModel {
     pub fn new(namespace: &str, template: PodTemplate, replicas: u32, generation: i64) -> Self {
         let Daemon { identity, shape } = Daemon::of(namespace, template);
-        let shape = Arc::new(Shape { priority: i32::MIN, uses_resource_claims: false, ..Shape::clone(&shape) });
-        Self { key: ShapeKey::of(&identity, &shape), pod: Daemon { identity, shape }, replicas, generation }
+        let shape = Arc::new(Shape {
+            priority: i32::MIN,
+            uses_resource_claims: false,
+            ..Shape::clone(&shape)
+        });
+        Self {
+            key: ShapeKey::of(&identity, &shape),
+            pod: Daemon { identity, shape },
+            replicas,
+            generation,
+        }
     }
 }
 
@@ -48,31 +57,48 @@ pub fn buffer_of(placeholder: &NamespacedName) -> Option<NamespacedName> {
 
 impl Index {
     /// A buffer's model, and how many pods it stands for.
-    pub fn resolve_buffer(&self, Buffer { metadata, spec, .. }: &Buffer) -> Result<(&PodModel, i32), Obstacle> {
-        let (kind, name) = spec.model().map_err(|error| Obstacle::new("ResolutionFailed", error))?;
+    pub fn resolve_buffer(
+        &self,
+        Buffer { metadata, spec, .. }: &Buffer,
+    ) -> Result<(&PodModel, i32), NotReady> {
+        let (kind, name) =
+            spec.model().map_err(|error| NotReady::new("ResolutionFailed", error))?;
         let key = NamespacedName::new(&metadata.namespace, name);
         let model = self.pod_models.get(&(kind, key.clone())).ok_or_else(|| {
-            let reason = if kind == Kind::PodTemplate { "PodTemplateNotFound" } else { "ScalableRefNotFound" };
-            Obstacle::new(reason, format!("{} {key} does not exist; create it, or correct the name", kind.name()))
+            let reason = if kind == Kind::PodTemplate {
+                "PodTemplateNotFound"
+            } else {
+                "ScalableRefNotFound"
+            };
+            NotReady::new(
+                reason,
+                format!("{} {key} does not exist; create it, or correct the name", kind.name()),
+            )
         })?;
-        let share = spec.percentage.map(|percent| (i64::from(percent) * i64::from(model.replicas) + 99) / 100);
+        let share = spec
+            .percentage
+            .map(|percent| (i64::from(percent) * i64::from(model.replicas) + 99) / 100);
         let wanted = spec.replicas.map(i64::from).max(share);
         let requests = &model.pod.shape.requests;
-        let fitting =
-            spec.limits.iter().filter_map(|(resource, limit)| limit.0.checked_div(requests.amount(resource).0));
+        let fitting = spec
+            .limits
+            .iter()
+            .filter_map(|(resource, limit)| limit.0.checked_div(requests.amount(resource).0));
         match wanted.into_iter().chain(fitting).min().unwrap_or(0).max(0) {
-            count @ ..=MOST_PLACEHOLDERS => Ok((model, count as i32)),
+            count @ ..=MAX_PLACEHOLDERS => Ok((model, count as i32)),
             count => {
-                let message = format!("spec asks for {count} pods; lower it to at most {MOST_PLACEHOLDERS}");
-                Err(Obstacle::new("ResolutionFailed", message))
+                let message =
+                    format!("spec asks for {count} pods; lower it to at most {MAX_PLACEHOLDERS}");
+                Err(NotReady::new("ResolutionFailed", message))
             }
         }
     }
 
     pub(super) fn placeholders(&self) -> impl Iterator<Item = PendingPod> {
         let live = self.buffers.iter().filter(|(_, buffer)| !buffer.metadata.is_deleting());
-        let resolved =
-            live.filter_map(|(key, buffer)| Some((placeholder_name(key), self.resolve_buffer(buffer).ok()?)));
+        let resolved = live.filter_map(|(key, buffer)| {
+            Some((placeholder_name(key), self.resolve_buffer(buffer).ok()?))
+        });
         resolved.flat_map(|(name, (model, count))| {
             (0..count.unsigned_abs()).map(move |at| PendingPod {
                 name: name.indexed(at.into()),

@@ -12,8 +12,8 @@ use super::{
 use crate::{
     api::{
         controller::{
-            ControllerStatus, ExitCodeOperator, ExitCodes, FailureAction, FailureRule, Job, PodManagementPolicy,
-            Replicated,
+            ControllerStatus, ExitCodeOperator, ExitCodes, FailureAction, FailureRule, Job,
+            PodManagementPolicy, Replicated,
         },
         kind::Kind,
         pod::PodTemplate,
@@ -61,7 +61,13 @@ impl Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}/{}", self.watched_kind().map_or("controller", Kind::name), self.namespace, self.name)
+        write!(
+            f,
+            "{} {}/{}",
+            self.watched_kind().map_or("controller", Kind::name),
+            self.namespace,
+            self.name
+        )
     }
 }
 
@@ -105,8 +111,12 @@ fn template_requests(mut template: PodTemplate) -> Resources {
 }
 
 fn create_failure(status: &ControllerStatus) -> Option<CreateFailure> {
-    let condition = status.conditions.iter().find(|it| it.aspect == "ReplicaFailure" && it.status == "True")?;
-    let quota = condition.message.split_once("exceeded quota: ").and_then(|(_, rest)| rest.split(',').next());
+    let condition =
+        status.conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
+    let quota = condition
+        .message
+        .split_once("exceeded quota: ")
+        .and_then(|(_, rest)| rest.split(',').next());
     Some(quota.map_or(CreateFailure::Other, |name| CreateFailure::Quota(name.into())))
 }
 
@@ -119,7 +129,11 @@ fn may_match(codes: &ExitCodes) -> bool {
 fn action_on_eviction(rules: &[FailureRule]) -> FailureAction {
     let mut worst = FailureAction::Ignore;
     for rule in rules {
-        if rule.on_pod_conditions.iter().any(|it| it.aspect == "DisruptionTarget" && it.status != "False") {
+        if rule
+            .on_pod_conditions
+            .iter()
+            .any(|it| it.type_ == "DisruptionTarget" && it.status != "False")
+        {
             return worst.max(rule.action);
         }
         if rule.on_exit_codes.as_ref().is_some_and(may_match) {
@@ -130,7 +144,8 @@ fn action_on_eviction(rules: &[FailureRule]) -> FailureAction {
 }
 
 fn retries(Job { spec, status, .. }: &Job) -> Retries {
-    let default = if spec.backoff_limit_per_index.is_some() { u32::MAX } else { DEFAULT_BACKOFF_LIMIT };
+    let default =
+        if spec.backoff_limit_per_index.is_some() { u32::MAX } else { DEFAULT_BACKOFF_LIMIT };
     let failed = status.failed.saturating_add(status.uncounted_terminated_pods.failed.len() as u32);
     match action_on_eviction(&spec.pod_failure_policy.rules) {
         FailureAction::Ignore => Retries::default(),
@@ -139,12 +154,17 @@ fn retries(Job { spec, status, .. }: &Job) -> Retries {
             per_index: spec.backoff_limit_per_index,
         },
         // A Job with a failed index ends as Failed too.
-        FailureAction::FailIndex | FailureAction::FailJob => Retries { left: Some(0), per_index: None },
+        FailureAction::FailIndex | FailureAction::FailJob => {
+            Retries { left: Some(0), per_index: None }
+        }
     }
 }
 
 impl Controller {
-    pub fn of_replicas<S: Default>(object: Replicated<S>, selector: impl FnOnce(S) -> Selector) -> Self {
+    pub fn of_replicas<S: Default>(
+        object: Replicated<S>,
+        selector: impl FnOnce(S) -> Selector,
+    ) -> Self {
         let Replicated { metadata, spec, status } = object;
         let wanted = if metadata.is_deleting() { 0 } else { spec.replicas.unwrap_or(1) };
         let is_ordered = spec.pod_management_policy == Some(PodManagementPolicy::OrderedReady);
@@ -154,16 +174,23 @@ impl Controller {
             requests: template_requests(spec.template),
             retries: Retries::default(),
             create_failure: create_failure(&status),
-            deployment: metadata.controller().filter(|it| it.kind == "Deployment").map(|it| it.name.clone()),
+            deployment: metadata
+                .controller()
+                .filter(|it| it.kind == "Deployment")
+                .map(|it| it.name.clone()),
             min_ready: Duration::from_secs(spec.min_ready_seconds.into()),
-            waits_from: (is_ordered && status.ready_replicas < wanted).then_some(spec.ordinals.start),
+            waits_from: (is_ordered && status.ready_replicas < wanted)
+                .then_some(spec.ordinals.start),
         }
     }
 
     pub fn of_job(job: Job) -> Self {
         let ends = ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"];
-        let has_ended =
-            job.status.conditions.iter().any(|it| ends.contains(&it.aspect.as_str()) && it.status == "True");
+        let has_ended = job
+            .status
+            .conditions
+            .iter()
+            .any(|it| ends.contains(&it.type_.as_str()) && it.status == "True");
         if has_ended || job.spec.suspend || job.metadata.is_deleting() {
             return Self::default();
         }
@@ -185,7 +212,9 @@ impl Controller {
 impl Index {
     /// `None` if it is gone, is a custom resource, or is a ReplicaSet that has been scaled to zero.
     pub fn controller(&self, workload: &Workload) -> Option<&Controller> {
-        let find = |kind, name| self.controllers.get(&(kind, NamespacedName::new(&workload.namespace, name)));
+        let find = |kind, name| {
+            self.controllers.get(&(kind, NamespacedName::new(&workload.namespace, name)))
+        };
         let kind = workload.watched_kind()?;
         find(kind, &workload.name).or_else(|| {
             // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash. The Deployment stands in.
@@ -205,7 +234,11 @@ impl Index {
     }
 
     /// The earlier pod of its StatefulSet that must be Ready before this one would be made again.
-    pub fn awaited_predecessor(&self, key: &NamespacedName, pod: &PodRow) -> Option<NamespacedName> {
+    pub fn awaited_predecessor(
+        &self,
+        key: &NamespacedName,
+        pod: &PodRow,
+    ) -> Option<NamespacedName> {
         let workload = Workload::of(pod).filter(|_| pod.owner_kind == OwnerKind::StatefulSet)?;
         let first = self.controller(&workload)?.waits_from?;
         let own: u32 = key.name().rsplit_once('-')?.1.parse().ok()?;
@@ -217,8 +250,14 @@ impl Index {
     /// The pod that would take this one's place. It is made from the template, whatever this one was resized to.
     pub fn successor_shape(&self, pod: &PodRow) -> Arc<Shape> {
         let controller = Workload::of(pod).and_then(|workload| self.controller(&workload));
-        let Some(controller) = controller.filter(|_| !pod.is_sized_on_admission) else { return pod.shape.clone() };
-        if controller.requests.iter().all(|(resource, amount)| *amount <= pod.shape.requests.amount(resource)) {
+        let Some(controller) = controller.filter(|_| !pod.is_sized_on_admission) else {
+            return pod.shape.clone();
+        };
+        if controller
+            .requests
+            .iter()
+            .all(|(resource, amount)| *amount <= pod.shape.requests.amount(resource))
+        {
             return pod.shape.clone();
         }
         let mut shape = Shape::clone(&pod.shape);
@@ -239,14 +278,18 @@ mod tests {
 
     #[test]
     fn a_job_has_the_retries_that_its_limits_and_its_failure_policy_leave() {
-        let on_eviction = |action| json!({"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]});
-        let on_exit =
-            |operator, code| json!({"action": "FailJob", "onExitCodes": {"operator": operator, "values": [code]}});
+        let on_eviction =
+            |action| json!({"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]});
+        let on_exit = |operator, code| json!({"action": "FailJob", "onExitCodes": {"operator": operator, "values": [code]}});
         let ruled = |rules| json!({"backoffLimit": 2, "podFailurePolicy": {"rules": rules}});
         let cases = [
             (json!({}), json!({}), Some(6)),
             (json!({"backoffLimit": 0}), json!({}), Some(0)),
-            (json!({"backoffLimit": 3}), json!({"failed": 2, "uncountedTerminatedPods": {"failed": ["a"]}}), Some(0)),
+            (
+                json!({"backoffLimit": 3}),
+                json!({"failed": 2, "uncountedTerminatedPods": {"failed": ["a"]}}),
+                Some(0),
+            ),
             (json!({"backoffLimitPerIndex": 1}), json!({}), Some(u32::MAX)),
             (ruled(json!([on_eviction("Ignore")])), json!({"failed": 2}), None),
             (ruled(json!([on_eviction("FailJob")])), json!({}), Some(0)),
@@ -282,6 +325,9 @@ mod tests {
         };
         let quota = "pods \"web-x\" is forbidden: exceeded quota: team, requested: pods=1";
         assert_eq!(failure(quota), Some(CreateFailure::Quota("team".into())));
-        assert_eq!(failure("webhook denied the request: password hunter2"), Some(CreateFailure::Other));
+        assert_eq!(
+            failure("webhook denied the request: password hunter2"),
+            Some(CreateFailure::Other)
+        );
     }
 }

@@ -66,7 +66,9 @@ pub struct NodeRow {
 impl From<Node> for NodeRow {
     fn from(Node { mut metadata, spec, status }: Node) -> Self {
         metadata.annotations.retain(|key, _| {
-            keys::in_domain(key, "karpenter.sh") || keys::in_domain(key, "x-k8s.io") || key == keys::SCALE_DOWN_DISABLED
+            keys::in_domain(key, "karpenter.sh")
+                || keys::in_domain(key, "x-k8s.io")
+                || key == keys::SCALE_DOWN_DISABLED
         });
         Self {
             metadata,
@@ -74,9 +76,16 @@ impl From<Node> for NodeRow {
             provider_id_as_written: spec.provider_id,
             taints: spec.taints,
             is_cordoned: spec.unschedulable,
-            is_ready: status.conditions.iter().any(|it| it.aspect == "Ready" && it.status == Truth::True),
+            is_ready: status
+                .conditions
+                .iter()
+                .any(|it| it.type_ == "Ready" && it.status == Truth::True),
             conditions: status.conditions.into(),
-            allocatable: if status.allocatable.is_empty() { status.capacity.clone() } else { status.allocatable },
+            allocatable: if status.allocatable.is_empty() {
+                status.capacity.clone()
+            } else {
+                status.allocatable
+            },
             capacity: status.capacity,
         }
     }
@@ -87,8 +96,8 @@ impl NodeRow {
         self.taints.iter().any(|taint| taint.key == key)
     }
 
-    pub fn condition(&self, aspect: &str) -> Option<&NodeCondition> {
-        self.conditions.iter().find(|condition| condition.aspect == aspect)
+    pub fn condition(&self, type_: &str) -> Option<&NodeCondition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
     }
 
     /// When it last became Ready, or ceased to be.
@@ -114,7 +123,7 @@ impl Daemon {
 
 /// A PodDisruptionBudget.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Guard {
+pub struct Pdb {
     pub selector: Option<Selector>,
     pub disruptions_allowed: usize,
     pub desired_healthy: usize,
@@ -122,13 +131,16 @@ pub struct Guard {
     pub lets_unhealthy_go: bool,
 }
 
-impl From<&DisruptionBudget> for Guard {
+impl From<&DisruptionBudget> for Pdb {
     fn from(DisruptionBudget { spec, status, .. }: &DisruptionBudget) -> Self {
         Self {
             selector: spec.selector.clone(),
             disruptions_allowed: status.disruptions_allowed.try_into().unwrap_or(0),
             desired_healthy: status.desired_healthy.try_into().unwrap_or(0),
-            never_allows: spec.max_unavailable.as_ref().is_some_and(|most| *most == 0 || *most == "0%")
+            never_allows: spec
+                .max_unavailable
+                .as_ref()
+                .is_some_and(|most| *most == 0 || *most == "0%")
                 || spec.min_available.as_ref().is_some_and(|least| *least == "100%"),
             lets_unhealthy_go: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
         }
@@ -148,7 +160,7 @@ pub enum Row {
     Node(Box<NodeRow>),
     Namespace(Box<Meta>),
     Daemon(Daemon),
-    Guard(Guard),
+    Pdb(Pdb),
     VolumeClaim(VolumeClaimRow),
     Volume(VolumeRow),
     StorageClass(ClassRow),
@@ -174,7 +186,9 @@ pub struct Fact {
     pub row: Row,
 }
 
-pub fn typed<'de, T: Deserialize<'de>>(object: impl Deserializer<'de> + Clone) -> Result<T, FieldError> {
+pub fn typed<'de, T: Deserialize<'de>>(
+    object: impl Deserializer<'de> + Clone,
+) -> Result<T, FieldError> {
     // Tracking the path is slow, so it is done only to explain a failure.
     T::deserialize(object.clone()).or_else(|_| {
         serde_path_to_error::deserialize(object)
@@ -184,7 +198,10 @@ pub fn typed<'de, T: Deserialize<'de>>(object: impl Deserializer<'de> + Clone) -
 
 impl Fact {
     /// Fails only if the object has no readable metadata.
-    pub fn read<'de>(source: &Source, object: impl Deserializer<'de> + Clone) -> Result<Self, FieldError> {
+    pub fn read<'de>(
+        source: &Source,
+        object: impl Deserializer<'de> + Clone,
+    ) -> Result<Self, FieldError> {
         Self::read_strictly(source, object.clone()).or_else(|error| {
             let MetaOnly { metadata } = typed(object)?;
             let (key, version) = (metadata.namespaced_name(), metadata.resource_version);
@@ -192,25 +209,41 @@ impl Fact {
         })
     }
 
-    pub fn read_strictly<'de>(source: &Source, object: impl Deserializer<'de> + Clone) -> Result<Self, FieldError> {
+    pub fn read_strictly<'de>(
+        source: &Source,
+        object: impl Deserializer<'de> + Clone,
+    ) -> Result<Self, FieldError> {
         macro_rules! row {
             (|$it:ident: $type:ty| $row:expr) => {{
                 let mut $it: $type = typed(object)?;
                 $it.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
-                Self { key: $it.metadata.namespaced_name(), version: $it.metadata.resource_version, row: $row }
+                Self {
+                    key: $it.metadata.namespaced_name(),
+                    version: $it.metadata.resource_version,
+                    row: $row,
+                }
             }};
         }
         let kind = match source {
             Source::Workload(kind) => *kind,
-            Source::PodModel(kind) => return Ok(row!(|it: PodMaker| Row::PodModel(*kind, pod_model(it)))),
-            Source::Infrastructure(_) => return Ok(row!(|it: Document| Row::Infrastructure(Box::new(it.into())))),
+            Source::PodModel(kind) => {
+                return Ok(row!(|it: PodMaker| Row::PodModel(*kind, pod_model(it))));
+            }
+            Source::Infrastructure(_) => {
+                return Ok(row!(|it: Document| Row::Infrastructure(Box::new(it.into()))));
+            }
             Source::Management(kind) if *kind == GroupKind::machine() => {
                 return Ok(row!(|it: Document| Row::Machine(Box::new(it.into()))));
             }
             Source::Management(kind) if *kind == GroupKind::event() => {
-                return Ok(row!(|it: Warning| Row::Warning(it.last_timestamp.unwrap_or_default(), it.message)));
+                return Ok(row!(|it: Warning| Row::Warning(
+                    it.last_timestamp.unwrap_or_default(),
+                    it.message
+                )));
             }
-            Source::Management(_) => return Ok(row!(|it: Document| Row::Document(Arc::new(it.with_steady_status())))),
+            Source::Management(_) => {
+                return Ok(row!(|it: Document| Row::Document(Arc::new(it.with_steady_status()))));
+            }
             Source::Confidential(_) | Source::Crds => {
                 return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata))));
             }
@@ -232,22 +265,32 @@ impl Fact {
                     it.spec.template.unwrap_or_default()
                 )))
             }
-            Kind::PodDisruptionBudget => row!(|it: DisruptionBudget| Row::Guard((&it).into())),
-            Kind::PersistentVolumeClaim => row!(|it: storage::VolumeClaim| Row::VolumeClaim(it.into())),
+            Kind::PodDisruptionBudget => row!(|it: DisruptionBudget| Row::Pdb((&it).into())),
+            Kind::PersistentVolumeClaim => {
+                row!(|it: storage::VolumeClaim| Row::VolumeClaim(it.into()))
+            }
             Kind::PersistentVolume => row!(|it: storage::PersistentVolume| Row::Volume(it.into())),
             Kind::StorageClass => row!(|it: storage::StorageClass| Row::StorageClass(it.into())),
             Kind::CSINode => row!(|it: storage::CsiNode| Row::VolumeLimits(volume_limits(it))),
-            Kind::VolumeAttachment => row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec)),
+            Kind::VolumeAttachment => {
+                row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec))
+            }
             Kind::Service => {
                 row!(|it: Lenient<Selecting<Labels>>| Row::Service(
                     it.spec.selector.map(Selector::of).unwrap_or_default()
                 ))
             }
             Kind::ReplicationController => {
-                row!(|it: Replicated<Labels>| Row::Controller(kind, Controller::of_replicas(it, Selector::of).into()))
+                row!(|it: Replicated<Labels>| Row::Controller(
+                    kind,
+                    Controller::of_replicas(it, Selector::of).into()
+                ))
             }
             Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet => {
-                row!(|it: Replicated<Selector>| Row::Controller(kind, Controller::of_replicas(it, |it| it).into()))
+                row!(|it: Replicated<Selector>| Row::Controller(
+                    kind,
+                    Controller::of_replicas(it, |it| it).into()
+                ))
             }
             Kind::Job => row!(|it: Job| Row::Controller(kind, Controller::of_job(it).into())),
         })
@@ -264,7 +307,12 @@ struct Warning {
 
 fn pod_model(PodMaker { metadata, spec, template }: PodMaker) -> PodModel {
     let replicas = if template.is_some() { 0 } else { spec.replicas.unwrap_or(1) };
-    PodModel::new(&metadata.namespace, template.or(spec.template).unwrap_or_default(), replicas, metadata.generation)
+    PodModel::new(
+        &metadata.namespace,
+        template.or(spec.template).unwrap_or_default(),
+        replicas,
+        metadata.generation,
+    )
 }
 
 /// Once a size is chosen, the list of hundreds of others would be most of our memory.
@@ -277,5 +325,7 @@ fn without_fallbacks(mut claim: Claim) -> Claim {
 
 fn volume_limits(node: storage::CsiNode) -> Resources {
     let drivers = node.spec.drivers.into_iter().flatten();
-    drivers.filter_map(|driver| Some((driver.name, Amount::units(driver.allocatable.count?)))).collect()
+    drivers
+        .filter_map(|driver| Some((driver.name, Amount::units(driver.allocatable.count?))))
+        .collect()
 }

@@ -164,7 +164,9 @@ fn control(owner: Option<&Owner>, kind: OwnerKind) -> Control {
 }
 
 fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
-    let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else { return DoNotDisrupt::None };
+    let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else {
+        return DoNotDisrupt::None;
+    };
     match (parse_go(value).filter(|span| !span.is_zero()), &pod.status.start_time) {
         (None, _) if value != "true" => DoNotDisrupt::Invalid,
         (Some(span), Some(start)) => DoNotDisrupt::Until(after(start.0, span)),
@@ -173,7 +175,10 @@ fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
 }
 
 fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
-    let refused = status.conditions.iter().any(|it| it.aspect == "PodScheduled" && it.reason == "Unschedulable");
+    let refused = status
+        .conditions
+        .iter()
+        .any(|it| it.type_ == "PodScheduled" && it.reason == "Unschedulable");
     if matches!(Phase::of(&status.phase), Phase::Succeeded | Phase::Failed) {
         Stage::Finished
     } else if !spec.node_name.is_empty() {
@@ -200,7 +205,8 @@ impl From<&Pod> for PodRow {
     fn from(pod: &Pod) -> Self {
         let Pod { metadata, spec, status } = pod;
         let owner = metadata.controller().or(metadata.owner_references.first());
-        let owner_kind = match owner.map(|owner| (owner.api_version.as_str(), owner.kind.as_str())) {
+        let owner_kind = match owner.map(|owner| (owner.api_version.as_str(), owner.kind.as_str()))
+        {
             _ if metadata.annotations.contains("kubernetes.io/config.mirror") => OwnerKind::Node,
             Some((_, "DaemonSet")) => OwnerKind::DaemonSet,
             Some((_, "Node")) => OwnerKind::Node,
@@ -210,19 +216,26 @@ impl From<&Pod> for PodRow {
             Some((_, "Job")) => OwnerKind::Job,
             _ => OwnerKind::Other,
         };
-        let identity = Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
+        let identity =
+            Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
         let mut shape = shape(&identity, spec, status);
         if owner_kind == OwnerKind::DaemonSet {
             // Each names its own node here, which would give every daemon pod a shape of its own.
             shape.required_terms.clear();
         }
-        let volume_claims = spec.volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
-            Some(source) => Some(source.claim_name.clone()),
-            None => volume.ephemeral.as_ref().map(|_| format!("{}-{}", metadata.name, volume.name).into()),
-        });
+        let volume_claims =
+            spec.volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
+                Some(source) => Some(source.claim_name.clone()),
+                None => volume
+                    .ephemeral
+                    .as_ref()
+                    .map(|_| format!("{}-{}", metadata.name, volume.name).into()),
+            });
         let stage = stage(pod);
-        let has_default_scheduler = ["", "default-scheduler"].contains(&spec.scheduler_name.as_str());
-        let index_failures = metadata.annotations.value("batch.kubernetes.io/job-index-failure-count");
+        let has_default_scheduler =
+            ["", "default-scheduler"].contains(&spec.scheduler_name.as_str());
+        let index_failures =
+            metadata.annotations.value("batch.kubernetes.io/job-index-failure-count");
         Self {
             is_untried: stage == Stage::Waiting
                 && has_default_scheduler
@@ -239,7 +252,10 @@ impl From<&Pod> for PodRow {
             volume_claims: volume_claims.collect(),
             created: metadata.created(),
             deleted: metadata.deleted(),
-            grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, u32::MAX.into()) as u32,
+            grace_seconds: spec
+                .termination_grace_period_seconds
+                .unwrap_or(30)
+                .clamp(0, u32::MAX.into()) as u32,
             control: control(owner, owner_kind),
             do_not_disrupt: do_not_disrupt(pod),
             safe_to_evict: safe_to_evict(pod),
@@ -293,7 +309,9 @@ impl PodRow {
 
     /// Whether its successor could land on the same node, however that is closed, for as long as the Node exists.
     pub fn tolerates_closed_node(&self) -> bool {
-        !self.belongs_to_node() && self.tolerates(&Taint::disrupted()) && self.tolerates(&Taint::cordoned())
+        !self.belongs_to_node()
+            && self.tolerates(&Taint::disrupted())
+            && self.tolerates(&Taint::cordoned())
     }
 
     /// Whether a drain waits for it. A DaemonSet whose pod tolerates our taint would only put it back.
@@ -303,7 +321,8 @@ impl PodRow {
             OwnerKind::DaemonSet => self.tolerates(&Taint::disrupted()),
             _ => false,
         };
-        let is_given_up = self.deleted.is_some_and(|deleted| after(deleted, Duration::from_secs(60)) < now);
+        let is_given_up =
+            self.deleted.is_some_and(|deleted| after(deleted, Duration::from_secs(60)) < now);
         self.node().is_some() && !stays && !is_given_up
     }
 

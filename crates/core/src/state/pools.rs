@@ -16,9 +16,9 @@ use crate::{
         node_claim::NodeClassRef,
         requirement,
     },
-    capi::{Obstacle, class::Resolution},
+    capi::{NotReady, class::Resolution},
     catalog::{
-        Menu, NodeType, Offering, Prospect,
+        InstanceType, InstanceTypes, Offering, ProspectiveNode,
         kubelet::without_huge_pages,
         listing,
         overlay::{Overlay, Overlays},
@@ -54,17 +54,18 @@ pub struct PoolView {
     pub startup_taints: Vec<Taint>,
     pub limits: Resources,
     pub usage: Resources,
-    pub menus: Vec<Arc<Menu>>,
+    pub menus: Vec<Arc<InstanceTypes>>,
 }
 
 impl PoolView {
-    pub fn of(pool: &Pool, menus: &[Arc<Menu>], usage: Resources) -> Self {
+    pub fn of(pool: &Pool, menus: &[Arc<InstanceTypes>], usage: Resources) -> Self {
         let template = &pool.spec.template;
         let mut labels = template.metadata.labels.clone();
         labels.set(keys::NODE_POOL, &pool.metadata.name);
         labels.set(keys::NODE_CLASS, &*template.spec.node_class_ref.name);
         let written = &template.spec.requirements;
-        let minimums = written.iter().filter_map(|it| Some((keys::canonical(&it.key).into(), it.min_values?)));
+        let minimums =
+            written.iter().filter_map(|it| Some((keys::canonical(&it.key).into(), it.min_values?)));
         Self {
             name: (&pool.metadata.name).into(),
             weight: pool.spec.weight.unwrap_or(0),
@@ -81,61 +82,94 @@ impl PoolView {
 }
 
 /// The size and offering that a claim's labels record.
-pub struct Choice<'a> {
+pub struct ChosenOffering<'a> {
     pub blueprint: usize,
-    pub menu: &'a Menu,
-    pub node_type: &'a NodeType,
+    pub menu: &'a InstanceTypes,
+    pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> ChosenOffering<'a> {
     pub fn of(claim: &Claim, resolution: &'a Resolution) -> Option<Self> {
         let (labels, annotations) = (&claim.metadata.labels, &claim.metadata.annotations);
-        let named = |menu: &Arc<Menu>| annotations.get(keys::BLUEPRINT).is_none_or(|name| *name == menu.blueprint);
+        let named = |menu: &Arc<InstanceTypes>| {
+            annotations.get(keys::BLUEPRINT).is_none_or(|name| *name == menu.blueprint)
+        };
         let blueprint = resolution.menus.iter().position(named)?;
         let menu = &resolution.menus[blueprint];
-        let node_type = menu.node_types.iter().find(|size| labels.get(keys::INSTANCE_TYPE) == Some(&size.name))?;
-        let offering = node_type.offerings.iter().find(|offering| {
-            [keys::ZONE, keys::CAPACITY_TYPE].iter().all(|key| offering.labels.get(key) == labels.get(key))
-                && offering.reservation.as_ref().map(|it| &it.id) == annotations.get(keys::RESERVATION)
+        let instance_type = menu
+            .instance_types
+            .iter()
+            .find(|size| labels.get(keys::INSTANCE_TYPE) == Some(&size.name))?;
+        let offering = instance_type.offerings.iter().find(|offering| {
+            [keys::ZONE, keys::CAPACITY_TYPE]
+                .iter()
+                .all(|key| offering.labels.get(key) == labels.get(key))
+                && offering.reservation.as_ref().map(|it| &it.id)
+                    == annotations.get(keys::RESERVATION)
         })?;
-        Some(Self { blueprint, menu, node_type, offering })
+        Some(Self { blueprint, menu, instance_type, offering })
     }
 }
 
 pub fn price_at_launch(claim: &Claim) -> Price {
-    claim.metadata.annotations.value(keys::PRICE).and_then(|price| price.parse().ok()).unwrap_or_default()
+    claim
+        .metadata
+        .annotations
+        .value(keys::PRICE)
+        .and_then(|price| price.parse().ok())
+        .unwrap_or_default()
 }
 
 pub fn capacity_type(claim: &Claim) -> CapacityType {
-    claim.metadata.labels.value(keys::CAPACITY_TYPE).and_then(|it| it.parse().ok()).unwrap_or(CapacityType::OnDemand)
+    claim
+        .metadata
+        .labels
+        .value(keys::CAPACITY_TYPE)
+        .and_then(|it| it.parse().ok())
+        .unwrap_or(CapacityType::OnDemand)
 }
 
 impl Index {
-    pub fn catalog(&self, name: &str) -> Result<&CatalogSpec, Obstacle> {
-        let missing =
-            || Obstacle::new("CatalogNotFound", format!("InstanceCatalog {name} of spec.catalogRef does not exist"));
+    pub fn catalog(&self, name: &str) -> Result<&CatalogSpec, NotReady> {
+        let missing = || {
+            NotReady::new(
+                "CatalogNotFound",
+                format!("InstanceCatalog {name} of spec.catalogRef does not exist"),
+            )
+        };
         let spec = &self.catalogs.get(name).ok_or_else(missing)?.spec;
-        listing::check(spec)
-            .map_err(|error| Obstacle::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}")))?;
+        listing::check(spec).map_err(|error| {
+            NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
+        })?;
         Ok(spec)
     }
 
-    pub fn resolution(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, Obstacle> {
+    pub fn resolution(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, NotReady> {
         let name = &class.name;
         let own = self.offers.classes.get(name).filter(|_| class.is_ours());
-        let missing = || Obstacle::new("NodeClassNotFound", format!("{} {name} does not exist; create it", class.kind));
+        let missing = || {
+            NotReady::new(
+                "NodeClassNotFound",
+                format!("{} {name} does not exist; create it", class.kind),
+            )
+        };
         own.or(self.offers.substitute.as_ref()).ok_or_else(missing)
     }
 
-    pub fn ready_class(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, Obstacle> {
+    pub fn ready_class(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, NotReady> {
         let (kind, name, resolution) = (&class.kind, &class.name, self.resolution(class)?);
-        if class.is_ours() && self.classes.get(name).is_some_and(|class| class.metadata.is_deleting()) {
-            return Err(Obstacle::new("NodeClassTerminating", format!("{kind} {name} is being deleted")));
+        if class.is_ours()
+            && self.classes.get(name).is_some_and(|class| class.metadata.is_deleting())
+        {
+            return Err(NotReady::new(
+                "NodeClassTerminating",
+                format!("{kind} {name} is being deleted"),
+            ));
         }
-        match &resolution.obstacle {
-            Some(Obstacle { reason, message }) => {
-                Err(Obstacle::new(reason, format!("{kind} {name} is not ready: {message}")))
+        match &resolution.not_ready {
+            Some(NotReady { reason, message }) => {
+                Err(NotReady::new(reason, format!("{kind} {name} is not ready: {message}")))
             }
             None => Ok(resolution),
         }
@@ -150,7 +184,7 @@ impl Index {
             }
             _ if pool.metadata.is_deleting() => Err("it is being deleted".into()),
             Err(error) => Err(format!("it is invalid: {error}")),
-            Ok(()) => self.ready_class(class).map_err(|obstacle| obstacle.message),
+            Ok(()) => self.ready_class(class).map_err(|not_ready| not_ready.message),
         }
     }
 
@@ -164,7 +198,11 @@ impl Index {
                 None => Ok(class),
             });
             match outcome {
-                Ok(class) => usable.push(PoolView::of(pool, &class.menus, usage.remove(name).unwrap_or_default())),
+                Ok(class) => usable.push(PoolView::of(
+                    pool,
+                    &class.menus,
+                    usage.remove(name).unwrap_or_default(),
+                )),
                 Err(why) => unusable.push((name.clone(), why)),
             }
         }
@@ -172,27 +210,42 @@ impl Index {
     }
 
     pub fn settle_overlays(&mut self) {
-        let valid: Vec<_> =
-            self.overlays.iter().flat_map(|(name, overlay)| Overlay::new(name, &overlay.spec)).collect();
-        let pools = if valid.len() > 1 { self.pool_views().0 } else { Vec::new() };
-        let sizes = pools
+        let valid: Vec<_> = self
+            .overlays
             .iter()
-            .flat_map(|pool| pool.menus.iter().flat_map(|menu| menu.node_types.iter()).map(move |size| (pool, size)));
-        let nodes = sizes.flat_map(|(pool, node_type)| {
-            node_type.offerings.iter().map(move |offering| Prospect { given: &pool.labels, node_type, offering })
+            .flat_map(|(name, overlay)| Overlay::new(name, &overlay.spec))
+            .collect();
+        let pools = if valid.len() > 1 { self.pool_views().0 } else { Vec::new() };
+        let sizes = pools.iter().flat_map(|pool| {
+            pool.menus
+                .iter()
+                .flat_map(|menu| menu.instance_types.iter())
+                .map(move |size| (pool, size))
+        });
+        let nodes = sizes.flat_map(|(pool, instance_type)| {
+            instance_type.offerings.iter().map(move |offering| ProspectiveNode {
+                given: &pool.labels,
+                instance_type,
+                offering,
+            })
         });
         self.offers.overlays = Arc::new(Overlays::settle(valid, nodes));
     }
 
-    pub fn choice(&self, claim: &Claim) -> Option<Choice<'_>> {
-        Choice::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
+    pub fn choice(&self, claim: &Claim) -> Option<ChosenOffering<'_>> {
+        ChosenOffering::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
     }
 
     /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
     pub fn price(&self, claim: &Claim) -> Price {
-        let Some(Choice { node_type, offering, .. }) = self.choice(claim) else { return price_at_launch(claim) };
-        let (change, _) =
-            self.offers.overlays.effect_on(&Prospect { given: &claim.metadata.labels, node_type, offering });
+        let Some(ChosenOffering { instance_type, offering, .. }) = self.choice(claim) else {
+            return price_at_launch(claim);
+        };
+        let (change, _) = self.offers.overlays.effect_on(&ProspectiveNode {
+            given: &claim.metadata.labels,
+            instance_type,
+            offering,
+        });
         change.map_or(offering.price, |change| change.apply(offering.price))
     }
 
@@ -202,10 +255,16 @@ impl Index {
         if !claim.status.capacity.is_empty() {
             return recorded();
         }
-        let Some(Choice { node_type, offering, .. }) = self.choice(claim) else { return recorded() };
-        let (_, added) =
-            self.offers.overlays.effect_on(&Prospect { given: &claim.metadata.labels, node_type, offering });
-        let (mut capacity, mut allocatable) = (node_type.capacity.clone(), node_type.allocatable.clone());
+        let Some(ChosenOffering { instance_type, offering, .. }) = self.choice(claim) else {
+            return recorded();
+        };
+        let (_, added) = self.offers.overlays.effect_on(&ProspectiveNode {
+            given: &claim.metadata.labels,
+            instance_type,
+            offering,
+        });
+        let (mut capacity, mut allocatable) =
+            (instance_type.capacity.clone(), instance_type.allocatable.clone());
         capacity.overlay(&added);
         allocatable.overlay(&added);
         without_huge_pages(&mut allocatable, &added);
@@ -216,7 +275,9 @@ impl Index {
     pub fn usage(&self) -> BTreeMap<PoolName, Resources> {
         let mut usage = BTreeMap::<PoolName, Resources>::new();
         let mut count = |labels: &Labels, capacity: &Resources| {
-            if let Some(total) = labels.get(keys::NODE_POOL).map(|pool| usage.entry(pool.into()).or_default()) {
+            if let Some(total) =
+                labels.get(keys::NODE_POOL).map(|pool| usage.entry(pool.into()).or_default())
+            {
                 total.add(capacity);
                 total.insert(NODES, total.amount(NODES).plus(Amount::units(1)));
             }
@@ -225,17 +286,22 @@ impl Index {
         for claim in self.claims.values().filter(|claim| !self.is_inherited(claim)) {
             let nodes = self.nodes_of(claim);
             claimed.extend(nodes.iter().map(|node| node.metadata.name.clone()));
-            if claim.metadata.is_deleting() || nodes.iter().any(|node| node.metadata.is_deleting()) {
+            if claim.metadata.is_deleting() || nodes.iter().any(|node| node.metadata.is_deleting())
+            {
                 continue;
             }
             let mut capacity = self.expected(claim).0;
-            if let Some(node) = nodes.first().filter(|_| claim.status.conditions.is_true(INITIALIZED)) {
+            if let Some(node) =
+                nodes.first().filter(|_| claim.status.conditions.is_true(INITIALIZED))
+            {
                 capacity.overlay(&node.capacity);
             }
             count(&claim.metadata.labels, &capacity);
         }
         for node in self.nodes.values().filter(|node| !node.metadata.is_deleting()) {
-            if !claimed.contains(&node.metadata.name) && self.claim_of(node).is_none_or(|it| self.is_inherited(it)) {
+            if !claimed.contains(&node.metadata.name)
+                && self.claim_of(node).is_none_or(|it| self.is_inherited(it))
+            {
                 count(&node.metadata.labels, &node.capacity);
             }
         }

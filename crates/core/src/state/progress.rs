@@ -16,8 +16,11 @@ pub enum Progress {
 }
 
 /// Each stage of a launch, and the condition that ends it.
-pub const STAGES: [(Progress, &str); 3] =
-    [(Progress::Launching, LAUNCHED), (Progress::Registering, REGISTERED), (Progress::Initializing, INITIALIZED)];
+pub const STAGES: [(Progress, &str); 3] = [
+    (Progress::Launching, LAUNCHED),
+    (Progress::Registering, REGISTERED),
+    (Progress::Initializing, INITIALIZED),
+];
 
 impl Progress {
     pub const ALL: [Self; 5] =
@@ -25,7 +28,7 @@ impl Progress {
 
     pub fn of(claim: &Claim) -> Self {
         let conditions = &claim.status.conditions;
-        match STAGES.iter().find(|(_, aspect)| !conditions.is_true(aspect)) {
+        match STAGES.iter().find(|(_, type_)| !conditions.is_true(type_)) {
             _ if claim.metadata.is_deleting() => Self::Terminating,
             Some((stage, _)) if !conditions.is_true(INITIALIZED) => *stage,
             _ => Self::Running,

@@ -3,9 +3,15 @@
 use std::cmp::Reverse;
 
 use crate::{
-    api::pod::{AffinityTerm, Container, ContainerStatus, NodeTerm, PodAffinity, PodSpec, PodStatus, SpreadConstraint},
+    api::pod::{
+        AffinityTerm, Container, ContainerStatus, NodeTerm, PodAffinity, PodSpec, PodStatus,
+        SpreadConstraint,
+    },
     model::{
-        pod::{HostPort, Identity, Inclusion, NODE_NAME_FIELD, PodQuery, PodTerm, PodTerms, Shape, Spread},
+        pod::{
+            HostPort, Identity, Inclusion, NODE_NAME_FIELD, PodQuery, PodTerm, PodTerms, Shape,
+            Spread,
+        },
         quantity::{Amount, CPU, HUGE_PAGES_PREFIX, MEMORY, PODS, Resources},
         requirement::{Expression, Operator, Requirements},
     },
@@ -56,7 +62,9 @@ pub fn limits(spec: &PodSpec) -> Resources {
 pub fn requests(spec: &PodSpec, status: &PodStatus) -> Resources {
     let mut requests = containers_requests(spec, status);
     let mut pod_level = spec.resources.requests.clone();
-    pod_level.retain(|resource, _| resource == CPU || resource == MEMORY || resource.starts_with(HUGE_PAGES_PREFIX));
+    pod_level.retain(|resource, _| {
+        resource == CPU || resource == MEMORY || resource.starts_with(HUGE_PAGES_PREFIX)
+    });
     requests.overlay(&pod_level);
     requests.add(&spec.overhead);
     requests.insert(PODS, Amount::units(1));
@@ -76,7 +84,11 @@ pub fn node_term(term: &NodeTerm) -> Requirements {
     requirements
 }
 
-fn heaviest_first<T, U>(items: &[T], weight: impl Fn(&T) -> i32, convert: impl Fn(&T) -> U) -> Vec<U> {
+fn heaviest_first<T, U>(
+    items: &[T],
+    weight: impl Fn(&T) -> i32,
+    convert: impl Fn(&T) -> U,
+) -> Vec<U> {
     let mut items: Vec<_> = items.iter().collect();
     items.sort_by_key(|item| Reverse(weight(item)));
     items.into_iter().map(convert).collect()
@@ -90,13 +102,19 @@ fn pod_terms(terms: &PodAffinity, own: &Identity) -> PodTerms {
             selector.narrow(&term.mismatch_label_keys, Operator::NotIn, &own.labels);
         }
         let own_namespace = term.namespaces.is_empty() && term.namespace_selector.is_none();
-        let namespaces = if own_namespace { vec![own.namespace.clone()] } else { term.namespaces.clone() };
-        let pods = PodQuery { namespaces, namespace_selector: term.namespace_selector.clone(), selector };
+        let namespaces =
+            if own_namespace { vec![own.namespace.clone()] } else { term.namespaces.clone() };
+        let pods =
+            PodQuery { namespaces, namespace_selector: term.namespace_selector.clone(), selector };
         PodTerm { key: term.topology_key.clone(), pods }
     };
     PodTerms {
         required: terms.required.iter().map(convert).collect(),
-        preferred: heaviest_first(&terms.preferred, |term| term.weight, |term| convert(&term.pod_affinity_term)),
+        preferred: heaviest_first(
+            &terms.preferred,
+            |term| term.weight,
+            |term| convert(&term.pod_affinity_term),
+        ),
     }
 }
 
@@ -117,10 +135,19 @@ pub fn spread(constraint: &SpreadConstraint, own: &Identity) -> Spread {
 }
 
 fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
-    let lasting = spec.init_containers.iter().filter(|container| container.is_sidecar()).chain(&spec.containers);
+    let lasting = spec
+        .init_containers
+        .iter()
+        .filter(|container| container.is_sidecar())
+        .chain(&spec.containers);
     let ports = lasting.flat_map(|container| &container.ports).map(|port| HostPort {
-        address: Some(port.host_ip.clone()).filter(|ip| !["", "0.0.0.0", "::"].contains(&ip.as_str())),
-        port: if spec.host_network && port.host_port == 0 { port.container_port } else { port.host_port },
+        address: Some(port.host_ip.clone())
+            .filter(|ip| !["", "0.0.0.0", "::"].contains(&ip.as_str())),
+        port: if spec.host_network && port.host_port == 0 {
+            port.container_port
+        } else {
+            port.host_port
+        },
         protocol: port.protocol,
     });
     ports.filter(|port| port.port != 0).collect()
@@ -128,17 +155,30 @@ fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
 
 pub fn shape(own: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
     let affinity = &spec.affinity;
-    let mut preferred_terms =
-        heaviest_first(&affinity.node_affinity.preferred, |it| it.weight, |it| node_term(&it.preference));
+    let mut preferred_terms = heaviest_first(
+        &affinity.node_affinity.preferred,
+        |it| it.weight,
+        |it| node_term(&it.preference),
+    );
     preferred_terms.retain(|term| !term.names(NODE_NAME_FIELD, ""));
     Shape {
         requests: requests(spec, status),
         priority: spec.priority.unwrap_or(0),
         tolerations: spec.tolerations.clone(),
         node_selector: Requirements::of_labels(&spec.node_selector),
-        required_terms: affinity.node_affinity.required.node_selector_terms.iter().map(node_term).collect(),
+        required_terms: affinity
+            .node_affinity
+            .required
+            .node_selector_terms
+            .iter()
+            .map(node_term)
+            .collect(),
         preferred_terms,
-        spreads: spec.topology_spread_constraints.iter().map(|constraint| spread(constraint, own)).collect(),
+        spreads: spec
+            .topology_spread_constraints
+            .iter()
+            .map(|constraint| spread(constraint, own))
+            .collect(),
         affinity: pod_terms(&affinity.pod_affinity, own),
         anti_affinity: pod_terms(&affinity.pod_anti_affinity, own),
         host_ports: host_ports(spec),
@@ -162,7 +202,11 @@ mod tests {
         let cases = [
             (json!({"containers": [cpu(1), cpu(2)]}), json!({}), 3),
             (json!({"containers": [cpu(1)], "initContainers": [cpu(4), cpu(3)]}), json!({}), 4),
-            (json!({"containers": [cpu(1)], "initContainers": [cpu(4), sidecar, cpu(3)]}), json!({}), 5),
+            (
+                json!({"containers": [cpu(1)], "initContainers": [cpu(4), sidecar, cpu(3)]}),
+                json!({}),
+                5,
+            ),
             (json!({"containers": [cpu(4)], "initContainers": [cpu(5), sidecar]}), json!({}), 6),
             (
                 json!({"containers": [cpu(1)], "resources": {"requests": {"cpu": 7}}, "overhead": {"cpu": 1}}),

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use super::{
     fact::{Claim, NodeRow},
     index::Index,
+    node_usage::NodeUsage,
     snapshot::NodeView,
-    tenancy::Tenancy,
 };
 use crate::{
     api::condition::{INITIALIZED, REGISTERED},
@@ -27,8 +27,10 @@ const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
 impl Index {
     pub(super) fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
         // Nothing would finish the launch of an inherited claim, so only its Node counts, as it is.
-        let claim_of = |node| self.claim_of(node).map(|it| &**it).filter(|it| !self.is_inherited(it));
-        let mut views: Vec<_> = self.nodes.values().map(|node| self.view(Some(node), claim_of(node), now)).collect();
+        let claim_of =
+            |node| self.claim_of(node).map(|it| &**it).filter(|it| !self.is_inherited(it));
+        let mut views: Vec<_> =
+            self.nodes.values().map(|node| self.view(Some(node), claim_of(node), now)).collect();
         let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
         let coming = self.claims.iter().filter(|(name, claim)| {
             !arrived.contains(*name)
@@ -53,18 +55,28 @@ impl Index {
                 taint::merge(&mut view.taints, [&Taint::cordoned()]);
             }
             view.allocatable = node.allocatable.clone();
-            view.volume_limits = self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();
-            view.tenancy = self.tenancy(name);
-            view.attachments =
-                view.tenancy.volume_claims.iter().filter_map(|it| self.storage.attachment(it.clone())).collect();
+            view.volume_limits =
+                self.storage.limits.get(name.as_str()).cloned().unwrap_or_default();
+            view.node_usage = self.node_usage(name);
+            view.attachments = view
+                .node_usage
+                .volume_claims
+                .iter()
+                .filter_map(|it| self.storage.attachment(it.clone()))
+                .collect();
             view.is_leaving = node.metadata.is_deleting() || node.has_taint(keys::DISRUPTED_TAINT);
         }
         let Some(claim) = claim else { return view };
         view.claim = Some((&claim.metadata.name).into());
         view.is_leaving |= claim.metadata.is_deleting();
         view.is_initialized = claim.status.conditions.is_true(INITIALIZED);
-        if claim.status.conditions.true_since(INITIALIZED).is_none_or(|since| now < after(since, PLAN_LIFETIME)) {
-            view.planned = still_awaited(claim, &view.tenancy);
+        if claim
+            .status
+            .conditions
+            .true_since(INITIALIZED)
+            .is_none_or(|since| now < after(since, PLAN_LIFETIME))
+        {
+            view.planned = still_awaited(claim, &view.node_usage);
         } else if !self.buffers.is_empty() {
             // A buffer's pods never come, so they are awaited for life.
             view.planned = planned_pods(claim);
@@ -75,12 +87,14 @@ impl Index {
         }
         view.labels.underlay(&claim.metadata.labels);
         taint::merge(&mut view.taints, &claim.spec.taints);
-        let is_startup = |taint: &Taint| claim.spec.startup_taints.iter().any(|startup| startup.collides_with(taint));
+        let is_startup = |taint: &Taint| {
+            claim.spec.startup_taints.iter().any(|startup| startup.collides_with(taint))
+        };
         view.taints.retain(|taint| !taint.is_transient() && !is_startup(taint));
         view.allocatable.retain(|_, amount| *amount > Amount::ZERO);
         view.allocatable.underlay(&self.expected(claim).1);
         if let Some(choice) = self.choice(claim) {
-            view.volume_limits.underlay(&choice.node_type.volume_limits);
+            view.volume_limits.underlay(&choice.instance_type.volume_limits);
         }
         view
     }
@@ -90,10 +104,17 @@ fn planned_pods(claim: &Claim) -> Vec<(ShapeKey, u32)> {
     ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default())
 }
 
-fn still_awaited(claim: &Claim, tenancy: &Tenancy) -> Vec<(ShapeKey, u32)> {
+fn still_awaited(claim: &Claim, node_usage: &NodeUsage) -> Vec<(ShapeKey, u32)> {
     let mut planned = planned_pods(claim);
-    for arrived in tenancy.residents.iter().map(|resident| ShapeKey::of(&resident.identity, &resident.shape)) {
-        planned.iter_mut().filter(|(key, _)| *key == arrived).for_each(|(_, count)| *count = count.saturating_sub(1));
+    for arrived in node_usage
+        .bound_pods
+        .iter()
+        .map(|resident| ShapeKey::of(&resident.identity, &resident.shape))
+    {
+        planned
+            .iter_mut()
+            .filter(|(key, _)| *key == arrived)
+            .for_each(|(_, count)| *count = count.saturating_sub(1));
     }
     planned
 }

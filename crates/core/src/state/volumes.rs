@@ -34,14 +34,16 @@ pub struct VolumeClaimRow {
 impl From<VolumeClaim> for VolumeClaimRow {
     fn from(VolumeClaim { metadata, spec, status }: VolumeClaim) -> Self {
         let volume = Some(spec.volume_name).filter(|name| !name.is_empty());
-        let bound = metadata.annotations.contains("pv.kubernetes.io/bind-completed") || status.phase == "Bound";
+        let bound = metadata.annotations.contains("pv.kubernetes.io/bind-completed")
+            || status.phase == "Bound";
         let problems = [
             (metadata.is_deleting(), "is being deleted"),
             (status.phase == "Lost", "has lost its volume"),
             // A manifest that names its volume has no status yet, and would be bound once applied.
             (volume.is_some() && !bound && !status.phase.is_empty(), "is not completely bound yet"),
         ];
-        let problem = problems.into_iter().find(|(applies, _)| *applies).map(|(_, problem)| problem);
+        let problem =
+            problems.into_iter().find(|(applies, _)| *applies).map(|(_, problem)| problem);
         Self { class: spec.storage_class_name, volume, problem }
     }
 }
@@ -56,9 +58,17 @@ pub struct VolumeRow {
 
 impl From<PersistentVolume> for VolumeRow {
     fn from(PersistentVolume { metadata, spec, .. }: PersistentVolume) -> Self {
-        let in_tree = [&spec.azure_disk, &spec.aws_elastic_block_store, &spec.gce_persistent_disk, &spec.cinder];
-        let migrated =
-            in_tree.iter().zip(MIGRATED).find(|(source, _)| source.is_some()).map(|(_, (_, driver))| driver.into());
+        let in_tree = [
+            &spec.azure_disk,
+            &spec.aws_elastic_block_store,
+            &spec.gce_persistent_disk,
+            &spec.cinder,
+        ];
+        let migrated = in_tree
+            .iter()
+            .zip(MIGRATED)
+            .find(|(source, _)| source.is_some())
+            .map(|(_, (_, driver))| driver.into());
         Self {
             terms: spec.node_affinity.required.node_selector_terms.iter().map(node_term).collect(),
             driver: spec.csi.map(|csi| csi.driver).or(migrated),
@@ -78,13 +88,22 @@ pub struct ClassRow {
 }
 
 impl From<StorageClass> for ClassRow {
-    fn from(StorageClass { metadata, provisioner, volume_binding_mode, allowed_topologies }: StorageClass) -> Self {
+    fn from(
+        StorageClass { metadata, provisioner, volume_binding_mode, allowed_topologies }: StorageClass,
+    ) -> Self {
         let terms = allowed_topologies.into_iter().map(|term| {
-            let expressions = term.match_label_expressions.into_iter().map(|it| Expression::among(&it.key, it.values));
+            let expressions = term
+                .match_label_expressions
+                .into_iter()
+                .map(|it| Expression::among(&it.key, it.values));
             Requirements::of(&expressions.collect::<Vec<_>>())
         });
-        let migrated = MIGRATED.into_iter().find(|(old, _)| *old == provisioner).map(|(_, driver)| driver.into());
-        let is_default = metadata.annotations.value("storageclass.kubernetes.io/is-default-class") == Some("true");
+        let migrated = MIGRATED
+            .into_iter()
+            .find(|(old, _)| *old == provisioner)
+            .map(|(_, driver)| driver.into());
+        let is_default = metadata.annotations.value("storageclass.kubernetes.io/is-default-class")
+            == Some("true");
         Self {
             terms: terms.collect(),
             driver: migrated.unwrap_or(provisioner),
@@ -119,7 +138,8 @@ pub struct Storage {
 
 impl Storage {
     pub fn default_class(&self) -> Option<&Text> {
-        let defaults = self.classes.iter().filter_map(|(name, class)| Some((class.default_since?, name)));
+        let defaults =
+            self.classes.iter().filter_map(|(name, class)| Some((class.default_since?, name)));
         defaults.max().map(|(_, name)| name)
     }
 
@@ -127,28 +147,38 @@ impl Storage {
         let row = self.claims.get(&claim)?;
         let driver = match &row.volume {
             Some(volume) => self.volumes.get(volume)?.driver.clone()?,
-            None => self.classes.get(row.class.as_ref().or_else(|| self.default_class())?)?.driver.clone(),
+            None => self
+                .classes
+                .get(row.class.as_ref().or_else(|| self.default_class())?)?
+                .driver
+                .clone(),
         };
         Some(Attachment { driver, claim })
     }
 
-    fn terms(&self, claim: &NamespacedName, is_staying: &dyn Fn(&str) -> bool) -> Result<Vec<Requirements>, String> {
+    fn terms(
+        &self,
+        claim: &NamespacedName,
+        is_staying: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<Requirements>, String> {
         let row = self.claims.get(claim).ok_or("does not exist")?;
         row.problem.map_or(Ok(()), Err)?;
         let Some(name) = &row.volume else {
-            let name = row.class.as_ref().or_else(|| self.default_class()).filter(|name| !name.is_empty());
+            let name =
+                row.class.as_ref().or_else(|| self.default_class()).filter(|name| !name.is_empty());
             let name = name.ok_or("is unbound and has no StorageClass")?;
             return match self.classes.get(name) {
                 Some(class) if class.waits_for_pod => Ok(class.terms.clone()),
-                Some(_) => {
-                    Err(format!("is unbound, and StorageClass {name} binds volumes immediately; wait for its volume"))
-                }
+                Some(_) => Err(format!(
+                    "is unbound, and StorageClass {name} binds volumes immediately; wait for its volume"
+                )),
                 None => Err(format!("names StorageClass {name}, which does not exist")),
             };
         };
         let volume = self.volumes.get(name).filter(|volume| !volume.is_deleting);
-        let volume =
-            volume.ok_or_else(|| format!("names PersistentVolume {name}, which is missing or being deleted"))?;
+        let volume = volume.ok_or_else(|| {
+            format!("names PersistentVolume {name}, which is missing or being deleted")
+        })?;
         let mut terms = volume.terms.clone();
         for term in terms.iter_mut().filter(|_| volume.is_node_local) {
             // A local volume goes with its node, and the pod then gets a new one elsewhere.
@@ -170,10 +200,13 @@ impl Storage {
         let mut volumes = Volumes::default();
         for name in claims {
             let claim = NamespacedName::new(namespace, name);
-            let terms =
-                self.terms(&claim, is_staying).map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
+            let terms = self
+                .terms(&claim, is_staying)
+                .map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
             volumes.placement.extend((!terms.is_empty()).then_some(terms));
-            volumes.attachments.extend(self.attachment(claim).filter(|new| !volumes.attachments.contains(new)));
+            volumes
+                .attachments
+                .extend(self.attachment(claim).filter(|new| !volumes.attachments.contains(new)));
         }
         Ok(volumes)
     }

@@ -4,34 +4,34 @@ use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::condition::{
-        CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, INTERRUPTED, REPAIR_DEFERRED, Truth, UNHEALTHY,
-        Verdict, stored_time,
+        CONSOLIDATABLE, ConditionUpdate, DISRUPTION_REASON, DRIFTED, INITIALIZED, INTERRUPTED,
+        REPAIR_DEFERRED, Truth, UNHEALTHY, stored_time,
     },
     model::{duration::after, labels::Labels},
     state::fact::NodeRow,
 };
 use karpenter_capi_planner::disrupt::{
     Reason,
-    drift::{self, Drift, Finding},
-    health::{self, Failure, Health, Loss},
+    drift::{self, Drift, DriftCheck},
+    health::{self, Health, Loss, NodeFailure},
 };
 
 use super::{Cause, Pass};
 use crate::{Step, protocol::Severity};
 
 const POD_EVENT_INTERVAL: Duration = Duration::from_secs(10);
-const SHORTEST_START: Duration = Duration::from_secs(60 * 60);
+const MIN_START: Duration = Duration::from_secs(60 * 60);
 const BRAKE_POLL_SECONDS: u64 = 5;
 
 impl Pass<'_> {
     /// Notes that the node's tolerations start again once this is over. It is stored, so as to outlast a restart.
     fn defer_repair(&mut self, reason: &str, message: &str) {
         self.memo().repair_deferred_at = Some(self.engine.now.wall);
-        self.set(REPAIR_DEFERRED, Verdict::new(Truth::True, reason, message));
+        self.set(REPAIR_DEFERRED, ConditionUpdate::new(Truth::True, reason, message));
     }
 
     /// Returns why the node has to go whatever the budgets say, if it has.
-    pub(super) fn examine(&mut self) -> Option<(Failure, String)> {
+    pub(super) fn examine(&mut self) -> Option<(NodeFailure, String)> {
         let now = self.engine.now.wall;
         let health = self.engine.with_facts_of(&self.claim, |facts| facts.health(&self.claim));
         if health == Health::Fine {
@@ -41,30 +41,43 @@ impl Pass<'_> {
             return None;
         }
         self.memo().failing_since.get_or_insert(now);
-        if let Err(obstacle) = self.engine.active_cluster() {
-            self.defer_repair(obstacle.reason, &obstacle.message);
+        if let Err(not_ready) = self.engine.active_cluster() {
+            self.defer_repair(not_ready.reason, &not_ready.message);
             return None;
         }
         // The brake goes by other nodes, whose changes do not wake this claim.
         self.engine.poll(&self.subject, BRAKE_POLL_SECONDS);
         if let Health::Withheld { why } = &health {
-            self.defer_repair("TooManyUnhealthy", "too many nodes are unhealthy for the fault to be theirs");
+            self.defer_repair(
+                "TooManyUnhealthy",
+                "too many nodes are unhealthy for the fault to be theirs",
+            );
             if let Some(why) = why {
-                let message = format!("Not repaired: {why}. If it is really lost, delete its NodeClaim");
+                let message =
+                    format!("Not repaired: {why}. If it is really lost, delete its NodeClaim");
                 if self.memo().said.is_news("NodeRepairBlocked", Reason::Drifted, &message) {
-                    self.engine.tell_of(&self.name, Severity::Warning, "NodeRepairBlocked", &message);
+                    self.engine.tell_of(
+                        &self.name,
+                        Severity::Warning,
+                        "NodeRepairBlocked",
+                        &message,
+                    );
                 }
             }
             return None;
         }
         let began = self.node.as_ref().and_then(|node| node.readiness_changed_at());
         // An outage may have kept us from storing the hold while it lasted.
-        let held = self.engine.resumed_at.max(self.memo().repair_deferred_at).map(|at| stored_time(at).0);
+        let held =
+            self.engine.resumed_at.max(self.memo().repair_deferred_at).map(|at| stored_time(at).0);
         let conditions = &mut self.status.conditions;
-        if conditions.is_true(REPAIR_DEFERRED) || held > conditions.changed_at(REPAIR_DEFERRED).max(began) {
-            let resumed = if conditions.is_true(REPAIR_DEFERRED) { now } else { held.unwrap_or(now) };
+        if conditions.is_true(REPAIR_DEFERRED)
+            || held > conditions.changed_at(REPAIR_DEFERRED).max(began)
+        {
+            let resumed =
+                if conditions.is_true(REPAIR_DEFERRED) { now } else { held.unwrap_or(now) };
             conditions.remove(REPAIR_DEFERRED);
-            let verdict = Verdict::fails("Resumed", "its toleration has started again");
+            let verdict = ConditionUpdate::fails("Resumed", "its toleration has started again");
             conditions.set(REPAIR_DEFERRED, verdict, self.claim.metadata.generation, resumed);
         }
         match health {
@@ -78,16 +91,18 @@ impl Pass<'_> {
     }
 
     /// `DisruptionReason` tells the planner and the drain how to treat the node's pods.
-    pub(super) fn record_failure(&mut self, failure: Failure, why: &str) {
+    pub(super) fn record_failure(&mut self, failure: NodeFailure, why: &str) {
         let reason = match failure {
-            Failure::VmLost | Failure::Broken => UNHEALTHY,
-            Failure::Interrupted => INTERRUPTED,
-            Failure::Condemned if self.machine.as_ref().is_some_and(|it| it.health_verdict.is_some()) => {
+            NodeFailure::VmLost | NodeFailure::Broken => UNHEALTHY,
+            NodeFailure::Interrupted => INTERRUPTED,
+            NodeFailure::NeedsReplacement
+                if self.machine.as_ref().is_some_and(|it| it.health_verdict.is_some()) =>
+            {
                 "HealthCheckFailed"
             }
-            Failure::Condemned => return,
+            NodeFailure::NeedsReplacement => return,
         };
-        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, reason, why));
+        self.set(DISRUPTION_REASON, ConditionUpdate::new(Truth::True, reason, why));
     }
 
     pub(super) fn remove_if_failed(&mut self) -> Step {
@@ -96,10 +111,12 @@ impl Pass<'_> {
         }
         let Some((failure, why)) = self.examine() else { return Ok(()) };
         let cause = match health::loss(&self.engine.index, &self.claim, self.node.as_deref()) {
-            Some(Loss::NodeGone | Loss::MachineGone | Loss::InfrastructureGone) => Cause::GarbageCollected,
+            Some(Loss::NodeGone | Loss::MachineGone | Loss::InfrastructureGone) => {
+                Cause::GarbageCollected
+            }
             Some(Loss::NodeDeleted) => Cause::NodeDeleted,
             Some(Loss::NoticeServed) => Cause::Interrupted,
-            _ if failure == Failure::Interrupted => Cause::Interrupted,
+            _ if failure == NodeFailure::Interrupted => Cause::Interrupted,
             _ => Cause::Unhealthy,
         };
         let (is_news, deletion) = self.condemn(cause, &why)?;
@@ -114,12 +131,25 @@ impl Pass<'_> {
 
     /// A node that never initialized is no part of any move, and would otherwise never expire.
     pub(super) fn expire_if_stillborn(&mut self) -> Step {
-        let life = self.claim.spec.expire_after.length().filter(|_| !self.claim.status.conditions.is_true(INITIALIZED));
-        let is_unused = |node: &Arc<NodeRow>| self.engine.index.tenancy(&node.metadata.name).reschedulable == 0;
-        let life = life.filter(|_| self.node.as_ref().is_some_and(is_unused) && self.engine.active_cluster().is_ok());
-        match life.is_some_and(|life| self.has_reached(after(self.claim.metadata.created(), life.max(SHORTEST_START))))
-        {
-            true => self.try_to_delete(Cause::ExpiredUnused, "it has expired without ever being initialized"),
+        let life = self
+            .claim
+            .spec
+            .expire_after
+            .length()
+            .filter(|_| !self.claim.status.conditions.is_true(INITIALIZED));
+        let is_unused = |node: &Arc<NodeRow>| {
+            self.engine.index.node_usage(&node.metadata.name).reschedulable == 0
+        };
+        let life = life.filter(|_| {
+            self.node.as_ref().is_some_and(is_unused) && self.engine.active_cluster().is_ok()
+        });
+        match life.is_some_and(|life| {
+            self.has_reached(after(self.claim.metadata.created(), life.max(MIN_START)))
+        }) {
+            true => self.try_to_delete(
+                Cause::ExpiredUnused,
+                "it has expired without ever being initialized",
+            ),
             false => Ok(()),
         }
     }
@@ -130,15 +160,15 @@ impl Pass<'_> {
             return Labels::default();
         }
         match drift::judge(&self.engine.index, &self.claim, self.engine.now.wall) {
-            Finding::Current(records) => {
+            DriftCheck::Current(records) => {
                 self.status.conditions.remove(DRIFTED);
                 self.has_reached(drift::catalog_counts_from(&self.claim));
                 return records;
             }
-            Finding::Drifted(Drift { reason, message }) => {
-                self.set(DRIFTED, Verdict::new(Truth::True, reason, message))
+            DriftCheck::Drifted(Drift { reason, message }) => {
+                self.set(DRIFTED, ConditionUpdate::new(Truth::True, reason, message))
             }
-            Finding::Unknown => {}
+            DriftCheck::Unknown => {}
         }
         Labels::default()
     }
@@ -148,13 +178,22 @@ impl Pass<'_> {
         let Some(pool) = self.engine.index.pool_of(&self.claim).cloned() else { return };
         let stored = self.status.last_pod_event_time.as_ref().map(|time| time.0);
         let latest = self.memo().last_pod_event.map(|time| stored_time(time).0).max(stored);
-        if latest > stored && stored.is_none_or(|stored| self.has_reached(after(stored, POD_EVENT_INTERVAL))) {
+        if latest > stored
+            && stored.is_none_or(|stored| self.has_reached(after(stored, POD_EVENT_INTERVAL)))
+        {
             self.status.last_pod_event_time = latest.map(stored_time);
         }
-        let quiet_since = latest.or(self.status.conditions.true_since(INITIALIZED)).unwrap_or(self.engine.now.wall);
-        let wait = pool.spec.disruption.consolidate_after.length().filter(|_| pool.spec.replicas.is_none());
+        let quiet_since = latest
+            .or(self.status.conditions.true_since(INITIALIZED))
+            .unwrap_or(self.engine.now.wall);
+        let wait = pool
+            .spec
+            .disruption
+            .consolidate_after
+            .length()
+            .filter(|_| pool.spec.replicas.is_none());
         match wait.is_some_and(|wait| self.has_reached(after(quiet_since, wait))) {
-            true => self.set(CONSOLIDATABLE, Verdict::holds(CONSOLIDATABLE)),
+            true => self.set(CONSOLIDATABLE, ConditionUpdate::holds(CONSOLIDATABLE)),
             false => self.status.conditions.remove(CONSOLIDATABLE),
         }
     }

@@ -48,11 +48,20 @@ impl Cause {
 
     /// Whether a claim that is not initialized yet has failed, and is not merely unwanted.
     pub fn is_failure(self) -> bool {
-        !matches!(self, Self::ScaledDown | Self::PoolDeleted | Self::NodeDeleted | Self::MachineDeleted)
+        !matches!(
+            self,
+            Self::ScaledDown | Self::PoolDeleted | Self::NodeDeleted | Self::MachineDeleted
+        )
     }
 
     /// Whether the next node from the same templates would likely fare no better.
     pub fn blames_templates(self) -> bool {
-        matches!(self, Self::LaunchTimeout | Self::RegistrationTimeout | Self::InitializationTimeout | Self::Unhealthy)
+        matches!(
+            self,
+            Self::LaunchTimeout
+                | Self::RegistrationTimeout
+                | Self::InitializationTimeout
+                | Self::Unhealthy
+        )
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
-        condition::{GRACE_PERIOD_PAUSED, Truth, Verdict, stored_time},
+        condition::{ConditionUpdate, GRACE_PERIOD_PAUSED, Truth, stored_time},
         kind::Kind,
     },
-    capi::Obstacle,
+    capi::NotReady,
     model::{
         duration::{Period, after},
         keys,
@@ -48,7 +48,10 @@ impl Pause {
 impl Engine {
     /// `None` also while a pause has yet to be added.
     pub(crate) fn deadline_of(&self, claim: &Claim) -> Option<Timestamp> {
-        let is_paused = self.claims.get(claim.metadata.name.as_str()).is_some_and(|memo| memo.grace.began.is_some())
+        let is_paused = self
+            .claims
+            .get(claim.metadata.name.as_str())
+            .is_some_and(|memo| memo.grace.began.is_some())
             || claim.status.conditions.is_true(GRACE_PERIOD_PAUSED);
         if is_paused { None } else { stored_deadline(claim) }
     }
@@ -56,9 +59,12 @@ impl Engine {
 
 impl Pass<'_> {
     /// It is stored, so as to outlast a restart.
-    pub(super) fn pause_grace_period(&mut self, obstacle: &Obstacle) {
+    pub(super) fn pause_grace_period(&mut self, not_ready: &NotReady) {
         if stored_deadline(&self.claim).is_some() {
-            self.set(GRACE_PERIOD_PAUSED, Verdict::new(Truth::True, obstacle.reason, &obstacle.message));
+            self.set(
+                GRACE_PERIOD_PAUSED,
+                ConditionUpdate::new(Truth::True, not_ready.reason, &not_ready.message),
+            );
         }
     }
 
@@ -72,15 +78,21 @@ impl Pass<'_> {
         }
         let Some(deadline) = stored_deadline(&self.claim) else {
             let key = keys::TERMINATION_TIMESTAMP;
-            let message = format!("annotation {key} is not an RFC 3339 time, so the drain has no deadline");
+            let message =
+                format!("annotation {key} is not an RFC 3339 time, so the drain has no deadline");
             self.tell(Severity::Warning, "FailedTermination", message);
             return Ok(());
         };
-        let pauses = [self.memo().grace.began, self.claim.status.conditions.true_since(GRACE_PERIOD_PAUSED)];
+        let pauses =
+            [self.memo().grace.began, self.claim.status.conditions.true_since(GRACE_PERIOD_PAUSED)];
         if let Some(paused) = pauses.into_iter().flatten().min() {
             // If nothing was left, the pause may have begun long before a controller saw it.
-            let left = Duration::try_from(deadline.duration_since(paused)).ok().or(grace).unwrap_or_default();
-            let new_deadline = *self.memo().grace.new_deadline.get_or_insert(stored_time(after(now, left)).0);
+            let left = Duration::try_from(deadline.duration_since(paused))
+                .ok()
+                .or(grace)
+                .unwrap_or_default();
+            let new_deadline =
+                *self.memo().grace.new_deadline.get_or_insert(stored_time(after(now, left)).0);
             if deadline < new_deadline {
                 return self.store_deadline(new_deadline);
             }

@@ -37,7 +37,8 @@ mod tests {
     fn only_the_queue_that_a_launch_joined_extends_its_deadline() {
         let at = |minute: i64| Timestamp::from_second(minute * 60).unwrap();
         let mut history = LaunchHistory::default();
-        let deadline = |history: &LaunchHistory| history.deadline(at(100), Duration::from_secs(20 * 60));
+        let deadline =
+            |history: &LaunchHistory| history.deadline(at(100), Duration::from_secs(20 * 60));
         history.note_progress(at(10), at(15));
         assert_eq!(deadline(&history), at(120));
         history.note_progress(at(101), at(118));

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::{
-        condition::{LAUNCHED, Verdict},
+        condition::{ConditionUpdate, LAUNCHED},
         kind::{Kind, Source},
         requirement,
     },
     capi::{
-        Obstacle,
+        NotReady,
         class::Resolution,
-        failure::Trouble,
+        failure::ProviderError,
         machine::{self, Machine},
         render::{CloudConfig, Launch},
         terms::{Caps, Trust},
@@ -19,7 +19,7 @@ use karpenter_capi_core::{
     model::{keys, labels, names::machine_name, requirement::Requirements},
     state::{
         index::is_owned_by,
-        pools::{Choice, PoolView},
+        pools::{ChosenOffering, PoolView},
         snapshot::Snapshot,
     },
 };
@@ -36,15 +36,15 @@ use crate::{
 };
 
 /// Cluster API normally takes up a Machine within a second or two.
-const PICK_UP_PATIENCE: Duration = Duration::from_secs(20);
+const PICK_UP_TIMEOUT: Duration = Duration::from_secs(20);
 /// Time for an earlier controller's last request to land, and for the watch to show it.
-const LANDING_PATIENCE: Duration = Duration::from_secs(60);
+const LANDING_TIMEOUT: Duration = Duration::from_secs(60);
 const CAP_POLL: Duration = Duration::from_secs(10);
 
 impl Pass<'_> {
     /// Says why the launch stands still, on the claim and, at the next round, on its pods.
     fn stall<T>(&mut self, reason: &str, message: &str) -> Step<T> {
-        self.set(LAUNCHED, Verdict::pending(reason, message));
+        self.set(LAUNCHED, ConditionUpdate::pending(reason, message));
         self.memo().trouble = Some(message.into());
         Err(Halt::Wait)
     }
@@ -54,7 +54,7 @@ impl Pass<'_> {
         if self.claim.status.conditions.is_true(LAUNCHED) {
             return self.check_refusal();
         }
-        if let Err(Obstacle { reason, message }) = self.engine.active_cluster() {
+        if let Err(NotReady { reason, message }) = self.engine.active_cluster() {
             return self.stall(reason, &message);
         }
         self.check_refusal()?;
@@ -64,7 +64,7 @@ impl Pass<'_> {
         if provider_id.is_some() {
             self.status.provider_id = provider_id;
             self.status.image_id = self.with_launch(|launch| launch.image_id()).ok().flatten();
-            self.set(LAUNCHED, Verdict::holds(LAUNCHED));
+            self.set(LAUNCHED, ConditionUpdate::holds(LAUNCHED));
             self.memo().trouble = None;
             tracing::debug!(nodeclaim = %self.name, "launched");
             return Err(Halt::Wait);
@@ -79,19 +79,25 @@ impl Pass<'_> {
             None => self.create_machine(),
         };
         if let (Err(Halt::Call(_)), Some(failure)) = (&step, failure) {
-            self.set(LAUNCHED, Verdict::pending("LaunchFailed", failure));
+            self.set(LAUNCHED, ConditionUpdate::pending("LaunchFailed", failure));
         }
         step
     }
 
     fn check_overdue(&mut self) -> Step {
-        let created = self.machine.as_ref().map_or(self.claim.metadata.created(), |machine| machine.metadata.created());
-        let (started, timeout) =
-            (created.max(self.engine.active_since.unwrap_or(created)), self.engine.timeouts(&self.claim).for_launch());
+        let created = self
+            .machine
+            .as_ref()
+            .map_or(self.claim.metadata.created(), |machine| machine.metadata.created());
+        let (started, timeout) = (
+            created.max(self.engine.active_since.unwrap_or(created)),
+            self.engine.timeouts(&self.claim).for_launch(),
+        );
         if !self.has_reached(self.engine.launches.deadline(started, timeout)) {
             return Ok(());
         }
-        let last = self.claim.status.conditions.get(LAUNCHED).map_or("", |condition| &condition.message);
+        let last =
+            self.claim.status.conditions.get(LAUNCHED).map_or("", |condition| &condition.message);
         let why = format!("no machine came within {}s: {last}", timeout.as_secs());
         self.time_out(Cause::LaunchTimeout, &why)
     }
@@ -122,10 +128,16 @@ impl Pass<'_> {
     /// The Machine of a claim that was backed up before it could name it.
     fn forgotten_machine(&self) -> Option<Arc<Machine>> {
         let (index, labels) = (&self.engine.index, &self.claim.metadata.labels);
-        let mut named = index.machines_by_claim.get(&self.name).iter().filter_map(|name| index.machines.get(name));
+        let mut named = index
+            .machines_by_claim
+            .get(&self.name)
+            .iter()
+            .filter_map(|name| index.machines.get(name));
         let is_it = |it: &&Arc<Machine>| {
             !it.metadata.is_deleting()
-                && keys::RECORDED_ON_MACHINE.iter().all(|key| it.metadata.labels.get(key) == labels.get(key))
+                && keys::RECORDED_ON_MACHINE
+                    .iter()
+                    .all(|key| it.metadata.labels.get(key) == labels.get(key))
         };
         named.find(is_it).cloned()
     }
@@ -137,29 +149,39 @@ impl Pass<'_> {
         if !is_planned || pool.is_none_or(|pool| is_owned_by(&self.claim, pool)) {
             return Ok(());
         }
-        let due = *self.memo().found_restored_at.get_or_insert(uptime) + LANDING_PATIENCE;
+        let due = *self.memo().found_restored_at.get_or_insert(uptime) + LANDING_TIMEOUT;
         if due <= uptime {
             return Ok(());
         }
         self.engine.agenda.wake(&self.subject, due);
-        self.stall("Restored", "it was restored, and waits a minute in case its Machine was already asked for")
+        self.stall(
+            "Restored",
+            "it was restored, and waits a minute in case its Machine was already asked for",
+        )
     }
 
-    fn with_launch<T>(&self, use_it: impl FnOnce(&Launch) -> T) -> Result<T, Obstacle> {
+    fn with_launch<T>(&self, use_it: impl FnOnce(&Launch) -> T) -> Result<T, NotReady> {
         let (claim, cluster) = (&*self.claim, self.engine.cluster()?);
         let class = self.engine.index.ready_class(&claim.spec.node_class_ref)?;
-        let gone = || Obstacle::new(Obstacle::OFFERING_NOT_FOUND, "its size, zone or blueprint is no longer on offer");
-        let Choice { blueprint, node_type, offering, .. } = Choice::of(claim, class).ok_or_else(gone)?;
+        let gone = || {
+            NotReady::new(
+                NotReady::OFFERING_NOT_FOUND,
+                "its size, zone or blueprint is no longer on offer",
+            )
+        };
+        let ChosenOffering { blueprint, instance_type, offering, .. } =
+            ChosenOffering::of(claim, class).ok_or_else(gone)?;
         let pool = claim.metadata.labels.value(keys::NODE_POOL).unwrap_or(&self.name);
         let own_name = self.machine.as_ref().map(|machine| (&machine.metadata.name).into());
         let blueprint = &class.blueprints[blueprint];
         let launch = Launch {
             blueprint,
-            name: own_name
-                .unwrap_or_else(|| machine_name(cluster.name(), pool, &claim.metadata.uid, blueprint.name_form())),
+            name: own_name.unwrap_or_else(|| {
+                machine_name(cluster.name(), pool, &claim.metadata.uid, blueprint.name_form())
+            }),
             claim: self.name.clone(),
             claim_uid: claim.metadata.uid.clone(),
-            node_type,
+            instance_type,
             offering,
             labels: claim.metadata.labels.clone(),
             taints: claim.spec.taints.iter().chain(&claim.spec.startup_taints).cloned().collect(),
@@ -169,10 +191,15 @@ impl Pass<'_> {
 
     fn create_machine(&mut self) -> Step {
         let spec = &self.claim.spec;
-        let valid = karpenter_capi_core::api::node_claim::validate_taints(&spec.taints, &spec.startup_taints, "spec")
-            .map_err(|error| error.to_string());
+        let valid = karpenter_capi_core::api::node_claim::validate_taints(
+            &spec.taints,
+            &spec.startup_taints,
+            "spec",
+        )
+        .map_err(|error| error.to_string());
         if let Err(problem) = valid.and_then(|()| {
-            labels::check_value(&self.name).map_err(|_| "metadata.name: use at most 63 characters".into())
+            labels::check_value(&self.name)
+                .map_err(|_| "metadata.name: use at most 63 characters".into())
         }) {
             return self.stall("InvalidNodeClaim", &problem);
         }
@@ -189,12 +216,14 @@ impl Pass<'_> {
         let spec = &self.claim.spec;
         let class = match self.engine.index.ready_class(&spec.node_class_ref) {
             Ok(class) => class.clone(),
-            Err(obstacle) if self.engine.index.pool_of(&self.claim).is_none() => {
-                return self.stall(obstacle.reason, &obstacle.message);
+            Err(not_ready) if self.engine.index.pool_of(&self.claim).is_none() => {
+                return self.stall(not_ready.reason, &not_ready.message);
             }
-            Err(obstacle) => return self.delete(Cause::ClassNotReady, &obstacle.message),
+            Err(not_ready) => return self.delete(Cause::ClassNotReady, &not_ready.message),
         };
-        if Choice::of(&self.claim, &class).is_none() || !self.claim.metadata.labels.contains(keys::NODE_CLASS) {
+        if ChosenOffering::of(&self.claim, &class).is_none()
+            || !self.claim.metadata.labels.contains(keys::NODE_CLASS)
+        {
             return self.choose_offering(&class);
         }
         let cluster = self.engine.cluster()?;
@@ -208,11 +237,13 @@ impl Pass<'_> {
                 Source::Infrastructure(launch.blueprint.infrastructure_kind()),
                 Source::Confidential(launch.blueprint.bootstrap_kind()),
             ];
-            launch.check_not_adoptable(cluster).map(|()| (create, children, launch.node_type.counted_cpus()))
+            launch
+                .check_not_adoptable(cluster)
+                .map(|()| (create, children, launch.instance_type.counted_cpus()))
         };
         let (create, children, cpus) = match self.with_launch(order).flatten() {
             Ok(order) => order,
-            Err(Obstacle { reason, message }) => return self.stall(reason, &message),
+            Err(NotReady { reason, message }) => return self.stall(reason, &message),
         };
         // Deleting a Machine deletes whatever has its children's names, and a tenant has a say in those.
         for child in children.into_iter().filter(|_| self.engine.settings.trust == Trust::Tenant) {
@@ -220,7 +251,9 @@ impl Pass<'_> {
         }
         // A claim that is restored meanwhile has a new UID, and so would give its Machine another name.
         let earlier = self.memo().ordered_as.clone().filter(|earlier| *earlier != create.key);
-        if let Some(earlier) = earlier.filter(|it| !self.engine.index.machines.contains_key(it.name())) {
+        if let Some(earlier) =
+            earlier.filter(|it| !self.engine.index.machines.contains_key(it.name()))
+        {
             self.engine.confirm(&self.subject, Source::machines(), earlier.name())?;
         }
         self.stay_within(class.caps, cpus)?;
@@ -231,10 +264,16 @@ impl Pass<'_> {
     /// The planner keeps to the caps too, but anyone can write a claim.
     fn stay_within(&mut self, caps: Caps, cpus: i64) -> Step {
         let Engine { index, claims, .. } = &*self.engine;
-        let others =
-            claims.iter().filter(|(name, _)| **name != self.name && index.machines_by_claim.get(name).is_empty());
-        let rations = index.rations_under(caps, others.filter_map(|(_, memo)| memo.ordered_cpus).chain([cpus]));
-        if let Some(exceeded) = rations.into_iter().find(|ration| ration.left < 0) {
+        let others = claims.iter().filter(|(name, _)| {
+            **name != self.name && index.machines_by_claim.get(name).is_empty()
+        });
+        let remaining_quotas = index.remaining_quotas_under(
+            caps,
+            others.filter_map(|(_, memo)| memo.ordered_cpus).chain([cpus]),
+        );
+        if let Some(exceeded) =
+            remaining_quotas.into_iter().find(|remaining_quota| remaining_quota.left < 0)
+        {
             self.engine.wake_in(&self.subject, CAP_POLL);
             return self.stall("CapReached", &exceeded.why);
         }
@@ -247,7 +286,8 @@ impl Pass<'_> {
         let spec = &self.claim.spec;
         let mut labels = self.claim.metadata.labels.clone();
         labels.set(keys::NODE_CLASS, &*spec.node_class_ref.name);
-        let requirements = requirement::combine(&spec.requirements).and(&Requirements::of_labels(&labels));
+        let requirements =
+            requirement::combine(&spec.requirements).and(&Requirements::of_labels(&labels));
         let pool = PoolView {
             name: (&*self.name).into(),
             labels,
@@ -255,8 +295,11 @@ impl Pass<'_> {
             menus: class.menus.clone(),
             ..PoolView::default()
         };
-        let snapshot = Snapshot { pools: vec![pool], daemons: Vec::new(), ..self.engine.bare_snapshot() };
-        let planned = match cheapest_nodes(snapshot, &self.claim.spec.resources.requests, 1).map(|mut all| all.pop()) {
+        let snapshot =
+            Snapshot { pools: vec![pool], daemons: Vec::new(), ..self.engine.bare_snapshot() };
+        let planned = match cheapest_nodes(snapshot, &self.claim.spec.resources.requests, 1)
+            .map(|mut all| all.pop())
+        {
             Ok(Some(planned)) => planned,
             unmet => {
                 let why = format!("NodeClaim {}: {}", self.name, unmet.err().unwrap_or_default());
@@ -273,18 +316,28 @@ impl Pass<'_> {
         let (name, uid) = (machine.metadata.name.as_str(), &machine.metadata.uid);
         if machine.says_paused {
             // Unpausing a Cluster does not wake its pending Machines, but any change to one does.
-            let unpaused = self.engine.active_since.map(|since| since.as_second().to_string()).unwrap_or_default();
+            let unpaused = self
+                .engine
+                .active_since
+                .map(|since| since.as_second().to_string())
+                .unwrap_or_default();
             if machine.metadata.annotations.value(keys::WOKEN) != Some(&unpaused) {
-                return Err(
-                    Call::annotate(Source::machines(), &machine.metadata, json!({keys::WOKEN: unpaused})).into()
-                );
+                return Err(Call::annotate(
+                    Source::machines(),
+                    &machine.metadata,
+                    json!({keys::WOKEN: unpaused}),
+                )
+                .into());
             }
         }
         if !machine.metadata.has_finalizer(machine::FINALIZER) {
-            let message = format!("Cluster API has not taken up Machine {name}; check that its controller runs");
-            if self
-                .has_reached(karpenter_capi_core::model::duration::after(machine.metadata.created(), PICK_UP_PATIENCE))
-            {
+            let message = format!(
+                "Cluster API has not taken up Machine {name}; check that its controller runs"
+            );
+            if self.has_reached(karpenter_capi_core::model::duration::after(
+                machine.metadata.created(),
+                PICK_UP_TIMEOUT,
+            )) {
                 return self.stall("MachineNotAdopted", &message);
             }
             return Err(Halt::Wait);
@@ -293,38 +346,57 @@ impl Pass<'_> {
             return self.stall("LaunchFailed", "its Machine has no infrastructureRef");
         };
         let source = Source::Infrastructure(kind);
-        self.engine.feeds.current(&source).or_else(|obstacle| self.stall(obstacle.reason, &obstacle.message))?;
+        self.engine
+            .feeds
+            .current(&source)
+            .or_else(|not_ready| self.stall(not_ready.reason, &not_ready.message))?;
         let infrastructure = self.engine.index.infrastructure.get(name).cloned();
         let is_committed = machine.has_bootstrap_data || self.memo().is_committed;
         let child = match &infrastructure {
             None if is_committed => return Err(Halt::Wait),
-            None if self.with_launch(|launch| launch.is_recorded_on(&machine.metadata)) == Ok(false) => {
-                return self.delete(Cause::InsufficientCapacity, "its size has changed since its Machine was made");
+            None if self.with_launch(|launch| launch.is_recorded_on(&machine.metadata))
+                == Ok(false) =>
+            {
+                return self.delete(
+                    Cause::InsufficientCapacity,
+                    "its size has changed since its Machine was made",
+                );
             }
-            None => self.with_launch(|launch| Call::new(source, name, Action::Create(launch.infrastructure(uid)))),
+            None => self.with_launch(|launch| {
+                Call::new(source, name, Action::Create(launch.infrastructure(uid)))
+            }),
             Some(infrastructure) if !is_committed => self.with_launch(|launch| {
-                let config = launch.bootstrap(uid, CloudConfig::of_infrastructure(&infrastructure.metadata));
-                Call::new(Source::Confidential(launch.blueprint.bootstrap_kind()), name, Action::Create(config))
+                let config =
+                    launch.bootstrap(uid, CloudConfig::of_infrastructure(&infrastructure.metadata));
+                Call::new(
+                    Source::Confidential(launch.blueprint.bootstrap_kind()),
+                    name,
+                    Action::Create(config),
+                )
             }),
             Some(_) => {
-                if let Some(Trouble::Retrying(message)) = self.provider_trouble() {
+                if let Some(ProviderError::Retrying(message)) = self.provider_trouble() {
                     return self.stall("ProviderRetrying", &message);
                 }
                 self.memo().trouble = None;
-                let awaited = if machine.has_bootstrap_data { "its VM" } else { "its bootstrap data" };
+                let awaited =
+                    if machine.has_bootstrap_data { "its VM" } else { "its bootstrap data" };
                 self.set(
                     LAUNCHED,
-                    Verdict::pending("Provisioning", format!("Machine {name} is waiting for {awaited}")),
+                    ConditionUpdate::pending(
+                        "Provisioning",
+                        format!("Machine {name} is waiting for {awaited}"),
+                    ),
                 );
                 return Err(Halt::Wait);
             }
         };
         match child {
             Ok(call) => Err(call.into()),
-            Err(obstacle) if obstacle.reason == Obstacle::OFFERING_NOT_FOUND => {
-                self.delete(Cause::InsufficientCapacity, &obstacle.message)
+            Err(not_ready) if not_ready.reason == NotReady::OFFERING_NOT_FOUND => {
+                self.delete(Cause::InsufficientCapacity, &not_ready.message)
             }
-            Err(Obstacle { reason, message }) => self.stall(reason, &message),
+            Err(NotReady { reason, message }) => self.stall(reason, &message),
         }
     }
 }

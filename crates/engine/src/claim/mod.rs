@@ -19,7 +19,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
-        condition::{INITIALIZED, LAUNCHED, REGISTERED, Verdict},
+        condition::{ConditionUpdate, INITIALIZED, LAUNCHED, REGISTERED},
         kind::{Kind, Source},
         meta::Meta,
         node_claim::NodeClaimStatus,
@@ -43,7 +43,7 @@ use super::{
     ingest::is_routine,
     make,
     notices::Said,
-    protocol::{Action, Call, Event, Failure, Reply, Severity, Subject},
+    protocol::{Action, ApiError, Call, Event, ReconcileKey, Reply, Severity},
 };
 
 pub use cause::Cause;
@@ -53,7 +53,7 @@ pub use keep::freeing;
 pub use retire::Turn;
 
 /// Long enough for a round to tell the pods why their claim cannot be created. Then they are planned afresh.
-const DRAFT_PATIENCE: Duration = Duration::from_secs(30);
+const DRAFT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How soon a deletion that the gate has refused is asked for again.
 const DENIAL_POLL_SECONDS: u64 = 5;
@@ -120,7 +120,7 @@ pub struct Memo {
 struct Pass<'e> {
     engine: &'e mut Engine,
     name: ClaimName,
-    subject: Subject,
+    subject: ReconcileKey,
     claim: Arc<Claim>,
     machine: Option<Arc<Machine>>,
     node: Option<Arc<NodeRow>>,
@@ -145,7 +145,10 @@ pub fn record_of(machine: &Machine) -> Labels {
     let mut record = machine.metadata.annotations.clone();
     record.retain(|key, _| [keys::LINEAGE, keys::BLUEPRINT].contains(&key));
     record.set(keys::MACHINE, &machine.metadata.name);
-    machine.infrastructure_kind.iter().for_each(|kind| record.set(keys::INFRASTRUCTURE_KIND, kind.to_string()));
+    machine
+        .infrastructure_kind
+        .iter()
+        .for_each(|kind| record.set(keys::INFRASTRUCTURE_KIND, kind.to_string()));
     record
 }
 
@@ -162,7 +165,7 @@ impl Engine {
         // A Machine that was ordered for the old claim may yet turn up, and is then the new one's.
         let old = std::mem::take(memo);
         *memo = Memo { uid, ordered_as: old.ordered_as, ..Memo::default() };
-        self.confirmed.remove(&Subject::Claim(name.clone()));
+        self.confirmed.remove(&ReconcileKey::Claim(name.clone()));
         self.steering.forget(&name);
         if let Some(id) = old.move_id {
             self.call_off(&id, Fault::Nobody, &format!("NodeClaim {name} was made anew"));
@@ -170,7 +173,12 @@ impl Engine {
     }
 
     pub(super) fn attend_claim(&mut self, name: &ClaimName) -> Step {
-        let Some(claim) = self.index.claims.get(name).filter(|claim| claim.spec.node_class_ref.is_ours()).cloned()
+        let Some(claim) = self
+            .index
+            .claims
+            .get(name)
+            .filter(|claim| claim.spec.node_class_ref.is_ours())
+            .cloned()
         else {
             self.steering.forget(name);
             if self.claims.remove(name).is_some() {
@@ -178,9 +186,9 @@ impl Engine {
             }
             return Ok(());
         };
-        if let Err(obstacle) = self.sees_workload() {
+        if let Err(not_ready) = self.sees_workload() {
             self.keep_node_if_crd_is_deleted(&claim, Kind::NodeClaim)?;
-            return Err(obstacle.into());
+            return Err(not_ready.into());
         }
         if self.index.is_inherited(&claim) {
             return self.attend_inherited(&claim);
@@ -190,7 +198,7 @@ impl Engine {
         }
         let mut pass = Pass {
             name: name.clone(),
-            subject: Subject::Claim(name.clone()),
+            subject: ReconcileKey::Claim(name.clone()),
             machine: self.index.machine_of(&claim).cloned(),
             node: self.index.node_of(&claim),
             status: claim.status.clone(),
@@ -210,7 +218,7 @@ impl Engine {
     /// A draft is a planned claim that the server has not confirmed. It is retried under the same name.
     fn create_draft(&mut self, name: &ClaimName, claim: &Claim) -> Step {
         let memo = self.claims.entry(name.clone()).or_default();
-        let give_up_at = *memo.drafted_at.get_or_insert(self.now.uptime) + DRAFT_PATIENCE;
+        let give_up_at = *memo.drafted_at.get_or_insert(self.now.uptime) + DRAFT_TIMEOUT;
         let has_failed = memo.failure.is_some() && self.now.uptime >= give_up_at;
         if has_failed || self.index.pool_of(claim).is_none_or(|pool| pool.metadata.is_deleting()) {
             // Should the create have landed after all, the watch brings the claim back.
@@ -218,11 +226,18 @@ impl Engine {
             return Ok(());
         }
         // Without our finalizer the pool could vanish at once, and its nodes would be taken for lost and kept.
-        if self.index.pool_of(claim).is_some_and(|pool| !pool.metadata.has_finalizer(keys::POOL_FINALIZER)) {
+        if self
+            .index
+            .pool_of(claim)
+            .is_some_and(|pool| !pool.metadata.has_finalizer(keys::POOL_FINALIZER))
+        {
             if self.now.uptime >= give_up_at {
-                memo.trouble = Some("its NodePool cannot be given our finalizer; the controller's log says why".into());
+                memo.trouble = Some(
+                    "its NodePool cannot be given our finalizer; the controller's log says why"
+                        .into(),
+                );
             }
-            self.wake_in(&Subject::Claim(name.clone()), Duration::from_millis(100));
+            self.wake_in(&ReconcileKey::Claim(name.clone()), Duration::from_millis(100));
             return Err(Halt::Wait);
         }
         Err(creation(claim).into())
@@ -233,7 +248,12 @@ impl Engine {
         class.map(|class| class.spec.timeouts.clone()).unwrap_or_default()
     }
 
-    pub(super) fn claim_heard(&mut self, name: &ClaimName, call: &Call, outcome: &Result<Reply, Failure>) {
+    pub(super) fn claim_heard(
+        &mut self,
+        name: &ClaimName,
+        call: &Call,
+        outcome: &Result<Reply, ApiError>,
+    ) {
         let Some(claim) = self.index.claims.get(name) else { return };
         let memo = self.claims.entry(name.clone()).or_default();
         if let Action::ListWarnings(_) = call.action {
@@ -263,14 +283,18 @@ impl Engine {
                     _ => return,
                 };
                 // The children of a rebuilt claim's Machine are labelled with the lost claim's UID.
-                let is_child = machine
-                    .is_some_and(|it| metadata.owner_references.iter().any(|owner| owner.uid == it.metadata.uid));
-                memo.name_is_taken |=
-                    !is_child && metadata.labels.value(keys::NODE_CLAIM_UID) != Some(&claim.metadata.uid);
+                let is_child = machine.is_some_and(|it| {
+                    metadata.owner_references.iter().any(|owner| owner.uid == it.metadata.uid)
+                });
+                memo.name_is_taken |= !is_child
+                    && metadata.labels.value(keys::NODE_CLAIM_UID) != Some(&claim.metadata.uid);
                 memo.is_committed |= matches!(call.source, Source::Confidential(_));
             }
-            (Action::Get, _) if matches!(call.source, Source::Infrastructure(_) | Source::Confidential(_)) => {
-                memo.name_is_taken |= machine.is_none() && !claim.metadata.annotations.contains(keys::MACHINE);
+            (Action::Get, _)
+                if matches!(call.source, Source::Infrastructure(_) | Source::Confidential(_)) =>
+            {
+                memo.name_is_taken |=
+                    machine.is_none() && !claim.metadata.annotations.contains(keys::MACHINE);
             }
             (Action::Get, _) => memo.has_read_pool |= call.source == Kind::NodePool.into(),
             (Action::ListOnNode, Reply::Objects(pods)) if claim.metadata.is_deleting() => {
@@ -287,12 +311,23 @@ impl Pass<'_> {
         self.engine.claims.entry(self.name.clone()).or_default()
     }
 
-    fn set(&mut self, aspect: &str, verdict: Verdict) {
-        self.status.conditions.set(aspect, verdict, self.claim.metadata.generation, self.engine.now.wall);
+    fn set(&mut self, type_: &str, verdict: ConditionUpdate) {
+        self.status.conditions.set(
+            type_,
+            verdict,
+            self.claim.metadata.generation,
+            self.engine.now.wall,
+        );
     }
 
     fn tell(&mut self, severity: Severity, reason: &'static str, message: impl ToString) {
-        self.engine.tell(Event::on(Kind::NodeClaim, &self.claim.metadata, severity, reason, message));
+        self.engine.tell(Event::on(
+            Kind::NodeClaim,
+            &self.claim.metadata,
+            severity,
+            reason,
+            message,
+        ));
     }
 
     fn tell_node(&mut self, severity: Severity, reason: &'static str, message: impl ToString) {
@@ -309,10 +344,20 @@ impl Pass<'_> {
         let stages = [LAUNCHED, REGISTERED, INITIALIZED];
         for stage in stages {
             if self.status.conditions.get(stage).is_none() {
-                self.set(stage, Verdict::pending("AwaitingReconciliation", "an earlier stage is not complete"));
+                self.set(
+                    stage,
+                    ConditionUpdate::pending(
+                        "AwaitingReconciliation",
+                        "an earlier stage is not complete",
+                    ),
+                );
             }
         }
-        self.status.conditions.summarize(&stages, self.claim.metadata.generation, self.engine.now.wall);
+        self.status.conditions.summarize(
+            &stages,
+            self.claim.metadata.generation,
+            self.engine.now.wall,
+        );
         make(Call::status(Kind::NodeClaim, &self.claim.metadata, &self.claim.status, &self.status))
     }
 
@@ -329,8 +374,12 @@ impl Pass<'_> {
         if is_news {
             tracing::info!(nodeclaim = %self.name, reason = cause.as_str(), "deleting the claim: {why}");
             self.engine.note_lost_replacement(&self.name, cause, why);
-            let has_lost_node = self.node.is_none() && self.machine.as_ref().is_some_and(|it| it.node.is_some());
-            if cause.blames_templates() && !self.claim.status.conditions.is_true(INITIALIZED) && !has_lost_node {
+            let has_lost_node =
+                self.node.is_none() && self.machine.as_ref().is_some_and(|it| it.node.is_some());
+            if cause.blames_templates()
+                && !self.claim.status.conditions.is_true(INITIALIZED)
+                && !has_lost_node
+            {
                 self.engine.note_failed_start(&self.claim, why);
             }
         }
@@ -355,16 +404,25 @@ impl Pass<'_> {
 
     fn live(&mut self) -> Step {
         if !self.claim.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
-            return Err(Call::add_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into());
+            return Err(Call::add_finalizer(
+                Kind::NodeClaim,
+                &self.claim.metadata,
+                keys::TERMINATION_FINALIZER,
+            )
+            .into());
         }
         // A claim that was restored from the middle of a drain must not bring its deadline into the next one.
-        if [keys::TERMINATION_TIMESTAMP, keys::DISPLACED].iter().any(|it| self.claim.metadata.annotations.contains(it))
+        if [keys::TERMINATION_TIMESTAMP, keys::DISPLACED]
+            .iter()
+            .any(|it| self.claim.metadata.annotations.contains(it))
         {
-            let none = serde_json::json!({keys::TERMINATION_TIMESTAMP: null, keys::DISPLACED: null});
+            let none =
+                serde_json::json!({keys::TERMINATION_TIMESTAMP: null, keys::DISPLACED: null});
             return Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, none).into());
         }
         if self.status.capacity.is_empty() {
-            (self.status.capacity, self.status.allocatable) = self.engine.index.expected(&self.claim);
+            (self.status.capacity, self.status.allocatable) =
+                self.engine.index.expected(&self.claim);
         }
         self.measure();
         let is_active = self.engine.active_cluster().is_ok();
@@ -375,7 +433,10 @@ impl Pass<'_> {
         if is_active {
             self.retire()?;
             if self.memo().is_overdue && !self.claim.status.conditions.is_true(INITIALIZED) {
-                self.try_to_delete(Cause::InitializationTimeout, "the move that it was for has timed out")?;
+                self.try_to_delete(
+                    Cause::InitializationTimeout,
+                    "the move that it was for has timed out",
+                )?;
             }
         }
         self.launch()?;
@@ -389,7 +450,10 @@ impl Pass<'_> {
         // A deletion that was decided on has not landed, and is wanted no more.
         self.memo().verdict = None;
         self.join_new_pool()?;
-        make((!records.is_empty()).then(|| Call::annotate(Kind::NodeClaim, &self.claim.metadata, records)))
+        make(
+            (!records.is_empty())
+                .then(|| Call::annotate(Kind::NodeClaim, &self.claim.metadata, records)),
+        )
     }
 
     /// From the Node's first sight, before a round can plan another like it, until it is initialized.
@@ -405,11 +469,15 @@ impl Pass<'_> {
     /// The infrastructure machine that a Machine had, and that the watch no longer shows. The VM went with it.
     fn vanished_infrastructure(&self) -> Option<(Source, &str)> {
         let is_committed = self.engine.claims.get(&self.name).is_some_and(|memo| memo.is_committed);
-        let machine = self.machine.as_ref().filter(|machine| machine.has_bootstrap_data || is_committed)?;
-        let (source, name) =
-            (Source::Infrastructure(machine.infrastructure_kind.clone()?), machine.metadata.name.as_str());
-        (self.engine.feeds.current(&source).is_ok() && !self.engine.index.infrastructure.contains_key(name))
-            .then_some((source, name))
+        let machine =
+            self.machine.as_ref().filter(|machine| machine.has_bootstrap_data || is_committed)?;
+        let (source, name) = (
+            Source::Infrastructure(machine.infrastructure_kind.clone()?),
+            machine.metadata.name.as_str(),
+        );
+        (self.engine.feeds.current(&source).is_ok()
+            && !self.engine.index.infrastructure.contains_key(name))
+        .then_some((source, name))
     }
 
     /// Follows a deletion that someone has asked for, and gives up a launch whose objects are gone.
@@ -417,11 +485,18 @@ impl Pass<'_> {
         if self.node.as_ref().is_some_and(|node| was_deleted_on_purpose(&self.claim, node)) {
             return self.delete(Cause::NodeDeleted, "its Node was deleted");
         }
-        if let Some(machine) = self.machine.as_ref().filter(|machine| machine.metadata.is_deleting()) {
+        if let Some(machine) =
+            self.machine.as_ref().filter(|machine| machine.metadata.is_deleting())
+        {
             self.engine.confirm_not_moving(&self.subject)?;
             // A late watch may still show the original of a Machine that has moved with its Cluster.
             let cluster = &self.engine.active_cluster()?.document.metadata.uid;
-            if machine.metadata.owner_references.iter().any(|it| it.kind == "Cluster" && it.uid != *cluster) {
+            if machine
+                .metadata
+                .owner_references
+                .iter()
+                .any(|it| it.kind == "Cluster" && it.uid != *cluster)
+            {
                 return Err(Halt::Wait);
             }
             return self.delete(Cause::MachineDeleted, "its Machine was deleted");

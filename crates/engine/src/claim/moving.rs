@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::{
-        condition::{DISRUPTION_REASON, Truth, Verdict},
+        condition::{ConditionUpdate, DISRUPTION_REASON, Truth},
         kind::Kind,
     },
     model::{
@@ -33,21 +33,32 @@ pub(super) const DRAINING: &str = "karpenter";
 
 impl Pass<'_> {
     pub(super) fn follow_move(&mut self) -> Step {
-        let Some(node) = self.node.clone().filter(|_| !is_retired(&self.claim)) else { return Ok(()) };
+        let Some(node) = self.node.clone().filter(|_| !is_retired(&self.claim)) else {
+            return Ok(());
+        };
         let Some(underway) = self.engine.move_of(&self.name) else { return self.reopen(&node) };
         let (order, stored) = (underway.order.clone(), underway.stored.clone());
         let is_cleared = matches!(underway.phase, Phase::Cleared { until, .. } if self.engine.now.uptime < until);
-        if let Some(why) =
-            protection::lasting(&self.engine.index, &self.claim, &node, order.reason, self.engine.now.wall)
-        {
+        if let Some(why) = protection::lasting(
+            &self.engine.index,
+            &self.claim,
+            &node,
+            order.reason,
+            self.engine.now.wall,
+        ) {
             self.engine.call_off(&order.id, Fault::Nobody, &why.to_string());
             return self.reopen(&node);
         }
         if self.claim.metadata.annotations.get(keys::MOVE) != Some(&stored) {
-            return Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, json!({keys::MOVE: stored})).into());
+            return Err(Call::annotate(
+                Kind::NodeClaim,
+                &self.claim.metadata,
+                json!({keys::MOVE: stored}),
+            )
+            .into());
         }
         let reason = format!("{:?}", order.reason);
-        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, &reason, &order.summary));
+        self.set(DISRUPTION_REASON, ConditionUpdate::new(Truth::True, &reason, &order.summary));
         self.write_status()?;
         make(tainting(&node))?;
         if !is_cleared {
@@ -85,30 +96,39 @@ impl Engine {
 
     /// The watch may lag, so a node's pods are read live before it is given up.
     pub(super) fn pods_listed(&mut self, name: &ClaimName, live: &[Fact]) {
-        let (Some(underway), Some(claim)) = (self.move_of(name), self.index.claims.get(name)) else { return };
+        let (Some(underway), Some(claim)) = (self.move_of(name), self.index.claims.get(name))
+        else {
+            return;
+        };
         let Phase::Cleared { pods, .. } = &underway.phase else { return };
         let heeds_pods = !protection::overrides_pods(claim, underway.order.reason);
         let is_as_checked = live.iter().all(|fact| {
             let Row::Pod(pod) = &fact.row else { return false };
-            let is_protected = heeds_pods && protection::of_pod(&self.index, &fact.key, pod, self.now.wall).is_some();
+            let is_protected = heeds_pods
+                && protection::of_pod(&self.index, &fact.key, pod, self.now.wall).is_some();
             (!pod.is_reschedulable() || pods.contains(&pod.uid)) && !is_protected
         });
         if is_as_checked {
             self.claims.entry(name.clone()).or_default().has_listed_pods = true;
         } else {
-            self.set_phase(&underway.order.id.clone(), Phase::Waiting(self.now.uptime + Duration::from_secs(1)));
+            self.set_phase(
+                &underway.order.id.clone(),
+                Phase::Waiting(self.now.uptime + Duration::from_secs(1)),
+            );
         }
     }
 }
 
 pub(super) fn untainting(node: &NodeRow, key: &str) -> Option<Call> {
     let taints: Vec<_> = node.taints.iter().filter(|taint| taint.key != key).collect();
-    node.has_taint(key).then(|| Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
+    node.has_taint(key)
+        .then(|| Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
 }
 
 /// The patch that undoes what a move or a drain has done to a Node, if there is anything to undo.
 pub(super) fn reopening(node: &NodeRow) -> Option<Value> {
-    let taints: Vec<_> = node.taints.iter().filter(|taint| taint.key != keys::DISRUPTED_TAINT).collect();
+    let taints: Vec<_> =
+        node.taints.iter().filter(|taint| taint.key != keys::DISRUPTED_TAINT).collect();
     let mut patch = json!({"spec": {"taints": taints}});
     if node.metadata.labels.value(keys::EXCLUDE_FROM_LOAD_BALANCERS) == Some(DRAINING) {
         patch["metadata"]["labels"] = json!({keys::EXCLUDE_FROM_LOAD_BALANCERS: null});
@@ -127,5 +147,6 @@ pub(super) fn closed_taints(node: &NodeRow) -> Vec<Taint> {
 /// The patch that closes a node to new pods, unless that is done.
 pub(super) fn tainting(node: &NodeRow) -> Option<Call> {
     let taints = closed_taints(node);
-    (taints != node.taints).then(|| Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
+    (taints != node.taints)
+        .then(|| Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
 }

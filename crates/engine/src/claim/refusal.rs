@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::kind::{GroupKind, Source},
-    capi::failure::{Refusal, Trouble},
+    capi::failure::{LaunchError, ProviderError},
     model::keys,
     state::fact::Row,
 };
@@ -13,23 +13,23 @@ use super::{Cause, Pass};
 use crate::{
     Step,
     learning::is_granted,
-    protocol::{Action, Call, Failure, Reply, Severity},
+    protocol::{Action, ApiError, Call, Reply, Severity},
 };
 
 const EVENT_POLL: Duration = Duration::from_secs(10);
 
-pub fn newest_first(outcome: &Result<Reply, Failure>) -> Vec<String> {
+pub fn newest_first(outcome: &Result<Reply, ApiError>) -> Vec<String> {
     let Ok(Reply::Objects(facts)) = outcome else { return Vec::new() };
-    let rows = facts
-        .iter()
-        .filter_map(|fact| if let Row::Warning(at, message) = &fact.row { Some((at, message)) } else { None });
+    let rows = facts.iter().filter_map(|fact| {
+        if let Row::Warning(at, message) = &fact.row { Some((at, message)) } else { None }
+    });
     let mut warnings: Vec<_> = rows.collect();
     warnings.sort();
     warnings.into_iter().rev().take(5).map(|(_, message)| message.clone()).collect()
 }
 
 impl Pass<'_> {
-    pub(super) fn provider_trouble(&self) -> Option<Trouble> {
+    pub(super) fn provider_trouble(&self) -> Option<ProviderError> {
         let (machine, profile) = self.engine.index.infrastructure_of(&self.claim)?;
         let warnings = self.engine.claims.get(&self.name).and_then(|memo| memo.warnings.as_ref());
         machine.report.trouble(profile, warnings.map_or(&[], |(warnings, _)| warnings))
@@ -37,8 +37,11 @@ impl Pass<'_> {
 
     /// Reads the Events, where the status alone does not tell.
     fn read_warnings(&mut self) -> Step {
-        let (read_at, uptime) = (self.memo().warnings.as_ref().map(|(_, at)| *at), self.engine.now.uptime);
-        let Some((machine, profile)) = self.engine.index.infrastructure_of(&self.claim) else { return Ok(()) };
+        let (read_at, uptime) =
+            (self.memo().warnings.as_ref().map(|(_, at)| *at), self.engine.now.uptime);
+        let Some((machine, profile)) = self.engine.index.infrastructure_of(&self.claim) else {
+            return Ok(());
+        };
         let is_polled = profile.reports_in_events && !is_granted(&self.engine.index, &self.claim);
         let list = Action::ListWarnings(machine.metadata.uid.clone());
         let call = Call::new(Source::Management(GroupKind::event()), &machine.metadata.name, list);
@@ -60,20 +63,24 @@ impl Pass<'_> {
             return Ok(());
         }
         self.read_warnings()?;
-        if let Some(Trouble::Refused(refusal)) = self.provider_trouble() {
+        if let Some(ProviderError::Refused(refusal)) = self.provider_trouble() {
             return self.give_up(&refusal.message, Some(&refusal));
         }
-        let has_got_through = is_granted(&self.engine.index, &self.claim) && self.memo().verdict.is_none();
+        let has_got_through =
+            is_granted(&self.engine.index, &self.claim) && self.memo().verdict.is_none();
         self.memo().refusal.take_if(|_| has_got_through);
         self.memo().refusal.clone().map_or(Ok(()), |why| self.give_up(&why, None))
     }
 
-    fn give_up(&mut self, why: &str, own: Option<&Refusal>) -> Step {
-        let [size, zone, capacity_type] =
-            [keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE].map(|key| self.claim.metadata.labels.value(key));
+    fn give_up(&mut self, why: &str, own: Option<&LaunchError>) -> Step {
+        let [size, zone, capacity_type] = [keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE]
+            .map(|key| self.claim.metadata.labels.value(key));
         let place = zone.map(|zone| format!(" in zone {zone}")).unwrap_or_default();
-        let message =
-            format!("{} {}{place} cannot be had: {why}", capacity_type.unwrap_or_default(), size.unwrap_or_default());
+        let message = format!(
+            "{} {}{place} cannot be had: {why}",
+            capacity_type.unwrap_or_default(),
+            size.unwrap_or_default()
+        );
         let (is_news, deletion) = self.condemn(Cause::InsufficientCapacity, &message)?;
         if is_news {
             self.memo().error_code = own.and_then(|refusal| refusal.rule.as_ref()?.code.clone());

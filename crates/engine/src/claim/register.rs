@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::{
-        condition::{CONSISTENT_STATE_FOUND, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, Verdict},
+        condition::{
+            CONSISTENT_STATE_FOUND, ConditionUpdate, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED,
+        },
         kind::Kind,
         meta::Owner,
     },
@@ -26,7 +28,8 @@ use crate::{
 };
 
 /// The kubelet and the cloud controller know these better than we do.
-const REPORTED: [&str; 6] = [keys::ARCH, keys::OS, keys::WINDOWS_BUILD, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
+const REPORTED: [&str; 6] =
+    [keys::ARCH, keys::OS, keys::WINDOWS_BUILD, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
 /// A network plugin that does not tolerate the holding taint could not make its node Ready. It gets its chance then.
 const UNREADY_HOLD: Duration = Duration::from_secs(90);
 /// A stage that takes longer than this is reported on the claim's pods.
@@ -37,7 +40,7 @@ impl Pass<'_> {
     fn await_stage(
         &mut self,
         stage: &str,
-        verdict: Verdict,
+        verdict: ConditionUpdate,
         previous: &str,
         timeout: Option<Duration>,
         cause: Cause,
@@ -45,10 +48,17 @@ impl Pass<'_> {
         let message = verdict.message.clone();
         self.set(stage, verdict);
         let Some(active_since) = self.engine.active_since else { return Err(Halt::Wait) };
-        let began = self.status.conditions.true_since(previous).unwrap_or(self.engine.now.wall).max(active_since);
+        let began = self
+            .status
+            .conditions
+            .true_since(previous)
+            .unwrap_or(self.engine.now.wall)
+            .max(active_since);
         if let Some(timeout) = timeout.filter(|timeout| self.has_reached(after(began, *timeout))) {
-            return self
-                .time_out(cause, &format!("not {} within {}s: {message}", stage.to_lowercase(), timeout.as_secs()));
+            return self.time_out(
+                cause,
+                &format!("not {} within {}s: {message}", stage.to_lowercase(), timeout.as_secs()),
+            );
         }
         self.memo().trouble = self.has_reached(after(began, SLOW)).then_some(message);
         Err(Halt::Wait)
@@ -66,24 +76,40 @@ impl Pass<'_> {
             [only] => only.clone(),
             [live, stale, ..] if live.is_ready && !stale.is_ready => live.clone(),
             [] => {
-                let verdict = Verdict::pending("NodeNotFound", format!("no Node has joined with providerID {id}"));
-                return self.await_stage(REGISTERED, verdict, LAUNCHED, timeout, Cause::RegistrationTimeout);
+                let verdict = ConditionUpdate::pending(
+                    "NodeNotFound",
+                    format!("no Node has joined with providerID {id}"),
+                );
+                return self.await_stage(
+                    REGISTERED,
+                    verdict,
+                    LAUNCHED,
+                    timeout,
+                    Cause::RegistrationTimeout,
+                );
             }
             several => {
                 let names = brief_list(several.iter().map(|node| &node.metadata.name));
-                let verdict = Verdict::fails(
+                let verdict = ConditionUpdate::fails(
                     "MultipleNodesFound",
                     format!("Nodes {names} all have providerID {id}; delete the stale ones"),
                 );
-                return self.await_stage(REGISTERED, verdict, LAUNCHED, None, Cause::RegistrationTimeout);
+                return self.await_stage(
+                    REGISTERED,
+                    verdict,
+                    LAUNCHED,
+                    None,
+                    Cause::RegistrationTimeout,
+                );
             }
         };
         self.own(&node)?;
         if self.status.capacity.is_empty() {
-            (self.status.capacity, self.status.allocatable) = (node.capacity.clone(), node.allocatable.clone());
+            (self.status.capacity, self.status.allocatable) =
+                (node.capacity.clone(), node.allocatable.clone());
         }
         self.status.node_name = Some((&node.metadata.name).into());
-        self.set(REGISTERED, Verdict::holds(REGISTERED));
+        self.set(REGISTERED, ConditionUpdate::holds(REGISTERED));
         if !std::mem::replace(&mut self.memo().has_registered, true) {
             self.engine.note_start(&self.claim, None);
         }
@@ -110,7 +136,10 @@ impl Pass<'_> {
         owners.retain(|owner| !keys::NODE_OWNERS.contains(&owner.kind.as_str()));
         // Only beside an owner that cannot go, or losing the claim would make the garbage collector delete the Node.
         if let Some(lasting) = self.engine.index.lasting_owner.clone() {
-            owners.extend([Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", &claim.metadata), lasting]);
+            owners.extend([
+                Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", &claim.metadata),
+                lasting,
+            ]);
         }
         let mut patch = json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners}});
         if node.metadata.labels.contains(keys::REGISTERED) {
@@ -132,10 +161,17 @@ impl Pass<'_> {
             let is_as_configured = was_closed && node.metadata.labels.contains(keys::NODE_CLAIM);
             taint::merge(
                 &mut taints,
-                claim.spec.taints.iter().chain(claim.spec.startup_taints.iter().filter(|_| !is_as_configured)),
+                claim
+                    .spec
+                    .taints
+                    .iter()
+                    .chain(claim.spec.startup_taints.iter().filter(|_| !is_as_configured)),
             );
         }
-        if was_closed && self.engine.wants_steering() && !claim.metadata.annotations.contains(keys::REPLACES) {
+        if was_closed
+            && self.engine.wants_steering()
+            && !claim.metadata.annotations.contains(keys::REPLACES)
+        {
             taints.push(Taint::new(keys::HOLD_TAINT, Effect::NoSchedule));
         }
         if !was_closed {
@@ -161,8 +197,13 @@ impl Pass<'_> {
         let now = self.engine.now;
         let registered = self.status.conditions.true_since(REGISTERED).unwrap_or(now.wall);
         let may_open = if node.is_ready {
-            let ready = node.condition("Ready").and_then(|it| it.last_transition_time.as_ref()).map(|time| time.0);
-            let waited = Duration::try_from(now.wall.duration_since(ready.unwrap_or(registered).max(registered)));
+            let ready = node
+                .condition("Ready")
+                .and_then(|it| it.last_transition_time.as_ref())
+                .map(|time| time.0);
+            let waited = Duration::try_from(
+                now.wall.duration_since(ready.unwrap_or(registered).max(registered)),
+            );
             // A hold that began before this process did is over.
             now.uptime
                 .checked_sub(waited.unwrap_or_default())
@@ -173,25 +214,27 @@ impl Pass<'_> {
         make(untainting(&node, keys::HOLD_TAINT).filter(|_| may_open))
     }
 
-    fn uninitialized(&self, node: &NodeRow) -> Option<Verdict> {
+    fn uninitialized(&self, node: &NodeRow) -> Option<ConditionUpdate> {
         let (name, spec) = (&node.metadata.name, &self.claim.spec);
-        let startup =
-            node.taints.iter().find(|taint| spec.startup_taints.iter().any(|startup| startup.collides_with(taint)));
-        let missing = spec
-            .resources
-            .requests
+        let startup = node
+            .taints
             .iter()
-            .find(|(it, amount)| **amount > Amount::ZERO && node.allocatable.amount(it) == Amount::ZERO);
+            .find(|taint| spec.startup_taints.iter().any(|startup| startup.collides_with(taint)));
+        let missing = spec.resources.requests.iter().find(|(it, amount)| {
+            **amount > Amount::ZERO && node.allocatable.amount(it) == Amount::ZERO
+        });
         let own_id = self.machine.as_ref().and_then(|machine| machine.provider_id.as_ref());
         let (reason, message) = if !node.is_ready {
             ("NodeNotReady", format!("Node {name} is not Ready"))
         } else if let Some(taint) = startup {
             ("StartupTaintsExist", format!("Node {name} still has the startup taint {taint}"))
         } else if let Some(taint) = node.taints.iter().find(|taint| taint.is_transient()) {
-            let mismatch =
-                own_id.filter(|id| taint.key == keys::CAPI_UNINITIALIZED_TAINT && **id != node.provider_id_as_written);
-            let hint =
-                mismatch.map(|id| format!(", which Cluster API will not lift: it expects exactly providerID {id}"));
+            let mismatch = own_id.filter(|id| {
+                taint.key == keys::CAPI_UNINITIALIZED_TAINT && **id != node.provider_id_as_written
+            });
+            let hint = mismatch.map(|id| {
+                format!(", which Cluster API will not lift: it expects exactly providerID {id}")
+            });
             (
                 "KnownEphemeralTaintsExist",
                 format!("Node {name} still has the taint {taint}{}", hint.unwrap_or_default()),
@@ -202,7 +245,7 @@ impl Pass<'_> {
                 format!("Node {name} reports no {}; check that its device plugin runs", missing?.0),
             )
         };
-        Some(Verdict::pending(reason, message))
+        Some(ConditionUpdate::pending(reason, message))
     }
 
     pub(super) fn initialize(&mut self) -> Step {
@@ -211,7 +254,13 @@ impl Pass<'_> {
             if !node.metadata.labels.contains(keys::INITIALIZED) {
                 if let Some(verdict) = self.uninitialized(&node) {
                     let timeout = self.engine.timeouts(&self.claim).for_initialization();
-                    return self.await_stage(INITIALIZED, verdict, REGISTERED, timeout, Cause::InitializationTimeout);
+                    return self.await_stage(
+                        INITIALIZED,
+                        verdict,
+                        REGISTERED,
+                        timeout,
+                        Cause::InitializationTimeout,
+                    );
                 }
                 tracing::info!(nodeclaim = %self.name, node = %node.metadata.name, "node is ready for pods");
                 return Err(Call::patch(
@@ -221,27 +270,37 @@ impl Pass<'_> {
                 )
                 .into());
             }
-            self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+            self.set(INITIALIZED, ConditionUpdate::holds(INITIALIZED));
             self.engine.note_good_start(&self.claim);
-            if let Some(pool) =
-                self.claim.metadata.labels.value(keys::NODE_POOL).filter(|_| !self.status.conditions.is_true(DRIFTED))
+            if let Some(pool) = self
+                .claim
+                .metadata
+                .labels
+                .value(keys::NODE_POOL)
+                .filter(|_| !self.status.conditions.is_true(DRIFTED))
             {
                 self.engine.disruption.setbacks.forgive(pool);
             }
             self.memo().trouble = None;
         }
-        let promised =
-            self.claim.spec.resources.requests.keys().map(|resource| (resource, self.status.capacity.amount(resource)));
-        let short =
-            promised.into_iter().find(|(resource, promised)| node.capacity.amount(resource).0 < promised.0 / 10 * 9);
+        let promised = self
+            .claim
+            .spec
+            .resources
+            .requests
+            .keys()
+            .map(|resource| (resource, self.status.capacity.amount(resource)));
+        let short = promised
+            .into_iter()
+            .find(|(resource, promised)| node.capacity.amount(resource).0 < promised.0 / 10 * 9);
         let verdict = match short.map(|(resource, promised)| {
             format!("expected {promised} {resource}, found {}", node.capacity.amount(resource))
         }) {
             Some(message) => {
                 self.tell(Severity::Warning, "FailedConsistencyCheck", &message);
-                Verdict::fails("ConsistencyCheckFailed", message)
+                ConditionUpdate::fails("ConsistencyCheckFailed", message)
             }
-            None => Verdict::holds(CONSISTENT_STATE_FOUND),
+            None => ConditionUpdate::holds(CONSISTENT_STATE_FOUND),
         };
         self.set(CONSISTENT_STATE_FOUND, verdict);
         Ok(())

@@ -4,7 +4,9 @@
 //! claim is deleted once that room is Ready.
 
 use karpenter_capi_core::{
-    api::condition::{DISRUPTION_REASON, INITIALIZED, POOL_DELETED, SCALED_DOWN, Truth, Verdict},
+    api::condition::{
+        ConditionUpdate, DISRUPTION_REASON, INITIALIZED, POOL_DELETED, SCALED_DOWN, Truth,
+    },
     model::{budget::DisruptionReason, duration::after, keys},
     state::{fact::NodeRow, snapshot::is_retired},
 };
@@ -40,22 +42,25 @@ impl Pass<'_> {
 
     /// The claim's deletion, once the gate allows it.
     pub(super) fn retirement(&mut self) -> Step<Option<Call>> {
-        let (cause, reason, why) = if let Some(pool) = self.engine.index.deleted_pool_of(&self.claim) {
-            if !self.engine.is_deletion_meant(pool) {
-                self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
-                return Ok(None);
-            }
-            (Cause::PoolDeleted, POOL_DELETED, "its NodePool is being deleted")
-        } else if self.engine.is_surplus(&self.claim.clone()) {
-            (Cause::ScaledDown, SCALED_DOWN, "its pool has more nodes than spec.replicas")
-        } else {
-            return self.step_back();
-        };
+        let (cause, reason, why) =
+            if let Some(pool) = self.engine.index.deleted_pool_of(&self.claim) {
+                if !self.engine.is_deletion_meant(pool) {
+                    self.engine.poll(&self.subject, BUDGET_POLL_SECONDS);
+                    return Ok(None);
+                }
+                (Cause::PoolDeleted, POOL_DELETED, "its NodePool is being deleted")
+            } else if self.engine.is_surplus(&self.claim.clone()) {
+                (Cause::ScaledDown, SCALED_DOWN, "its pool has more nodes than spec.replicas")
+            } else {
+                return self.step_back();
+            };
         if self.node.is_none() && self.may_register_again() {
             return Ok(None);
         }
         if let Some(node) = self.node.clone()
-            && !(self.close_for(cause, reason, why, &node)? && self.has_room() && self.may_go(cause, &node))
+            && !(self.close_for(cause, reason, why, &node)?
+                && self.has_room()
+                && self.may_go(cause, &node))
         {
             return Ok(None);
         }
@@ -63,7 +68,12 @@ impl Pass<'_> {
             Ok((is_news, deletion)) => {
                 if is_news && self.node.is_some() {
                     let message = format!("Retiring the node: {why}");
-                    self.engine.tell_of(&self.name, Severity::Normal, "DisruptionTerminating", &message);
+                    self.engine.tell_of(
+                        &self.name,
+                        Severity::Normal,
+                        "DisruptionTerminating",
+                        &message,
+                    );
                 }
                 Ok(Some(deletion))
             }
@@ -81,7 +91,10 @@ impl Pass<'_> {
 
     /// Its Node may be missing only because of a restore, so it gets as long as any lost node does.
     fn may_register_again(&mut self) -> bool {
-        let due = after(self.claim.metadata.created(), self.engine.timeouts(&self.claim).for_registration());
+        let due = after(
+            self.claim.metadata.created(),
+            self.engine.timeouts(&self.claim).for_registration(),
+        );
         let was_rebuilt = self.machine.as_ref().is_some_and(|machine| machine.node.is_some());
         self.has_had_node() || was_rebuilt && !self.has_reached(due)
     }
@@ -108,11 +121,12 @@ impl Pass<'_> {
 
     /// Returns whether the node is closed.
     fn close_for(&mut self, cause: Cause, reason: &str, why: &str, node: &NodeRow) -> Step<bool> {
-        if let Some(id) = self.engine.move_of(&self.name).map(|underway| underway.order.id.clone()) {
+        if let Some(id) = self.engine.move_of(&self.name).map(|underway| underway.order.id.clone())
+        {
             self.engine.call_off(&id, Fault::Nobody, why);
         }
-        let has_other_reason =
-            self.claim.status.conditions.get(DISRUPTION_REASON).is_some() && !is_retired(&self.claim);
+        let has_other_reason = self.claim.status.conditions.get(DISRUPTION_REASON).is_some()
+            && !is_retired(&self.claim);
         if self.claim.metadata.annotations.contains(keys::MOVE) || has_other_reason {
             self.reopen(node)?;
             self.write_status()?;
@@ -140,7 +154,7 @@ impl Pass<'_> {
         if cause == Cause::PoolDeleted && !self.take_turn(node) {
             return Ok(false);
         }
-        self.set(DISRUPTION_REASON, Verdict::new(Truth::True, reason, why));
+        self.set(DISRUPTION_REASON, ConditionUpdate::new(Truth::True, reason, why));
         self.write_status()?;
         make(tainting(node)).map(|()| true)
     }
@@ -153,10 +167,13 @@ impl Pass<'_> {
     fn take_turn(&mut self, node: &NodeRow) -> bool {
         let Some(pool) = self.engine.index.pool_of(&self.claim).cloned() else { return false };
         // A claim that has just been rebuilt does not know yet that its node is in service.
-        if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
+        if node.metadata.labels.contains(keys::INITIALIZED)
+            && !self.claim.status.conditions.is_true(INITIALIZED)
+        {
             return !node.is_ready;
         }
-        if !self.needs_budget(node) || is_retired(&self.claim) || self.memo().turn != Turn::Waiting {
+        if !self.needs_budget(node) || is_retired(&self.claim) || self.memo().turn != Turn::Waiting
+        {
             return true;
         }
         let allowances = self.engine.tallied_allowances();
@@ -173,7 +190,9 @@ impl Pass<'_> {
     }
 
     fn has_room(&mut self) -> bool {
-        let Err(awaited) = self.engine.rooms.await_for(&self.engine.index, &self.claim, self.engine.now) else {
+        let Err(awaited) =
+            self.engine.rooms.await_for(&self.engine.index, &self.claim, self.engine.now)
+        else {
             return true;
         };
         // What the plan was waiting for may have come while it was being made.
@@ -185,7 +204,12 @@ impl Pass<'_> {
             RoomAwaited::Plan => self.engine.batch.trigger(self.engine.now.uptime),
             RoomAwaited::Node(_) => {
                 let message = format!("Waiting to retire the node: {awaited}");
-                self.engine.tell_of(&self.name, Severity::Normal, "DisruptionWaitingReadiness", &message);
+                self.engine.tell_of(
+                    &self.name,
+                    Severity::Normal,
+                    "DisruptionWaitingReadiness",
+                    &message,
+                );
             }
             RoomAwaited::Pool(..) => self.say_blocked(awaited),
         }
@@ -194,7 +218,10 @@ impl Pass<'_> {
 
     /// The budget may have shrunk since the node was promised a place in it.
     fn may_go(&mut self, cause: Cause, node: &NodeRow) -> bool {
-        if cause != Cause::PoolDeleted || !self.needs_budget(node) || self.memo().turn == Turn::Going {
+        if cause != Cause::PoolDeleted
+            || !self.needs_budget(node)
+            || self.memo().turn == Turn::Going
+        {
             return true;
         }
         let pool = self.engine.index.pool_of(&self.claim).cloned();

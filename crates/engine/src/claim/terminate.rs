@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::{
-        condition::{DRAINED, INITIALIZED, INSTANCE_TERMINATING, Verdict},
+        condition::{ConditionUpdate, DRAINED, INITIALIZED, INSTANCE_TERMINATING},
         kind::{GroupKind, Kind, Source},
     },
     capi::machine::SKIP_DRAIN,
@@ -15,7 +15,7 @@ use karpenter_capi_core::{
     },
 };
 use karpenter_capi_planner::disrupt::{
-    allowance::{has_begun_draining, is_deleted_in_foreground},
+    budgets::{has_begun_draining, is_deleted_in_foreground},
     displaced::{Displacement, baselines},
 };
 use serde_json::json;
@@ -37,7 +37,8 @@ impl Engine {
     /// Whether we have deleted the claim ourselves, or have found that whoever did meant its node to go now.
     pub(crate) fn is_meant_to_go(&self, claim: &Claim) -> bool {
         let memo = self.claims.get(claim.metadata.name.as_str());
-        has_begun_draining(claim) || memo.is_some_and(|memo| memo.verdict.is_some() || memo.may_drain)
+        has_begun_draining(claim)
+            || memo.is_some_and(|memo| memo.verdict.is_some() || memo.may_drain)
     }
 }
 
@@ -51,7 +52,12 @@ impl Pass<'_> {
         if self.machine.is_some() || self.claim.metadata.annotations.contains(keys::MACHINE) {
             self.remove_everything()?;
         }
-        Err(Call::remove_finalizer(Kind::NodeClaim, &self.claim.metadata, keys::TERMINATION_FINALIZER).into())
+        Err(Call::remove_finalizer(
+            Kind::NodeClaim,
+            &self.claim.metadata,
+            keys::TERMINATION_FINALIZER,
+        )
+        .into())
     }
 
     fn remove_everything(&mut self) -> Step {
@@ -61,10 +67,18 @@ impl Pass<'_> {
         if !is_meant {
             self.engine.keep_node_if_crd_is_deleted(&claim, Kind::NodeClaim)?;
         }
-        let failure = if self.node.is_some() || !is_meant && self.has_had_node() { self.examine() } else { None };
-        if let Err(obstacle) = self.engine.active_cluster() {
-            self.pause_grace_period(&obstacle);
-            self.tell(Severity::Warning, "FailedTermination", format!("The deletion waits: {obstacle}"));
+        let failure = if self.node.is_some() || !is_meant && self.has_had_node() {
+            self.examine()
+        } else {
+            None
+        };
+        if let Err(not_ready) = self.engine.active_cluster() {
+            self.pause_grace_period(&not_ready);
+            self.tell(
+                Severity::Warning,
+                "FailedTermination",
+                format!("The deletion waits: {not_ready}"),
+            );
             return Err(Halt::Wait);
         }
         if let Some(failure) = self.memo().failure.clone() {
@@ -73,8 +87,11 @@ impl Pass<'_> {
         if !is_meant {
             self.keep_node_if_pool_is_lost()?;
             // The garbage collector deletes all claims of such a pool at once. They still go one by one.
-            let waits_for_turn =
-                self.engine.index.deleted_pool_of(&claim).is_some_and(|it| is_deleted_in_foreground(it));
+            let waits_for_turn = self
+                .engine
+                .index
+                .deleted_pool_of(&claim)
+                .is_some_and(|it| is_deleted_in_foreground(it));
             if waits_for_turn && failure.is_some() {
                 self.engine.with_facts_of(&claim, |facts| facts.failure(&claim))?;
             }
@@ -86,7 +103,10 @@ impl Pass<'_> {
                 && !gate::is_voluntary(&claim)
             {
                 // The watch may still show a claim that was waiting its turn when a restore took it. This write fails then.
-                self.set(DRAINED, Verdict::pending("Draining", "waiting for the node's pods to leave"));
+                self.set(
+                    DRAINED,
+                    ConditionUpdate::pending("Draining", "waiting for the node's pods to leave"),
+                );
                 self.write_status()?;
             }
         }
@@ -106,21 +126,28 @@ impl Pass<'_> {
             self.write_status()?;
             return self.remove_node(&node);
         }
-        if self.engine.returns.can_do_without(&self.engine.index, &claim) { Ok(()) } else { Err(Halt::Wait) }
+        if self.engine.returns.can_do_without(&self.engine.index, &claim) {
+            Ok(())
+        } else {
+            Err(Halt::Wait)
+        }
     }
 
     /// A claim that is deleted before it has stored that its node is in service would never count against the budget.
     fn note_service(&mut self) {
         let Some(node) = self.node.clone() else { return };
-        if node.metadata.labels.contains(keys::INITIALIZED) && !self.claim.status.conditions.is_true(INITIALIZED) {
-            self.set(INITIALIZED, Verdict::holds(INITIALIZED));
+        if node.metadata.labels.contains(keys::INITIALIZED)
+            && !self.claim.status.conditions.is_true(INITIALIZED)
+        {
+            self.set(INITIALIZED, ConditionUpdate::holds(INITIALIZED));
             self.status.provider_id = Some(node.provider_id_as_written.clone());
             self.status.node_name = Some((&node.metadata.name).into());
         }
     }
 
     fn has_lost_machine(&mut self) -> Step<bool> {
-        let name = self.claim.metadata.annotations.value(keys::MACHINE).filter(|_| self.machine.is_none());
+        let name =
+            self.claim.metadata.annotations.value(keys::MACHINE).filter(|_| self.machine.is_none());
         let Some(name) = name else { return Ok(false) };
         self.engine.confirm_absent(&self.subject, Source::machines(), name)?;
         self.engine.confirm_not_moving(&self.subject).map(|()| true)
@@ -147,7 +174,9 @@ impl Pass<'_> {
     /// would let a pod that tolerates it land here after the drain.
     fn closing(&self, node: &NodeRow) -> Option<Call> {
         let taints = closed_taints(node);
-        if taints == node.taints && node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS) && node.is_cordoned
+        if taints == node.taints
+            && node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS)
+            && node.is_cordoned
         {
             return None;
         }
@@ -163,7 +192,8 @@ impl Pass<'_> {
         }
         let (engine, name) = (&*self.engine, &node.metadata.name);
         let (index, is_retirement) = (&engine.index, is_retired(&self.claim));
-        let workloads = baselines(index, name, |pod| !is_retirement || !engine.rooms.has_none_for(index, pod));
+        let workloads =
+            baselines(index, name, |pod| !is_retirement || !engine.rooms.has_none_for(index, pod));
         if workloads.is_empty() {
             return Ok(());
         }
@@ -171,13 +201,16 @@ impl Pass<'_> {
             Some(underway) => underway.order.replacements.clone(),
             None => engine.rooms.claims_for(index, name),
         };
-        let record = json!(Displacement { node: name.into(), workloads, room, is_retirement }).to_string();
-        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, json!({keys::DISPLACED: record})).into())
+        let record =
+            json!(Displacement { node: name.into(), workloads, room, is_retirement }).to_string();
+        Err(Call::annotate(Kind::NodeClaim, &self.claim.metadata, json!({keys::DISPLACED: record}))
+            .into())
     }
 
     /// It never returns `Ok`: the claim goes on once the watch shows the Node gone.
     pub(super) fn remove_node(&mut self, node: &NodeRow) -> Step {
-        if node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::TERMINATION_FINALIZER) {
+        if node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::TERMINATION_FINALIZER)
+        {
             return Err(Halt::Wait);
         }
         let claim = self.claim.clone();
@@ -185,7 +218,8 @@ impl Pass<'_> {
     }
 
     fn delete_machine(&mut self) -> Step {
-        let (claim, terminating) = (self.claim.clone(), Verdict::holds(INSTANCE_TERMINATING));
+        let (claim, terminating) =
+            (self.claim.clone(), ConditionUpdate::holds(INSTANCE_TERMINATING));
         let Some(machine) = self.machine.clone() else {
             self.set(INSTANCE_TERMINATING, terminating);
             return self.confirm_machine_gone();
@@ -213,8 +247,16 @@ impl Pass<'_> {
         let kind = annotations.value(keys::INFRASTRUCTURE_KIND).map(GroupKind::parse);
         let Some(kind) = kind.filter(GroupKind::is_infrastructure_machine) else { return Ok(()) };
         if self.engine.index.infrastructure.contains_key(name) {
-            let message = format!("Machine {name} is gone, but its {} is not, so the VM may still run", kind.kind);
-            if self.claim.metadata.deleted().is_some_and(|deleted| self.has_reached(after(deleted, LINGERING))) {
+            let message = format!(
+                "Machine {name} is gone, but its {} is not, so the VM may still run",
+                kind.kind
+            );
+            if self
+                .claim
+                .metadata
+                .deleted()
+                .is_some_and(|deleted| self.has_reached(after(deleted, LINGERING)))
+            {
                 self.tell(Severity::Warning, "FailedTermination", message);
             }
             return Err(Halt::Wait);

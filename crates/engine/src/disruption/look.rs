@@ -7,19 +7,21 @@ use std::{
 
 use karpenter_capi_core::{
     model::{keys, names::ClaimName},
-    state::restraints::Restraints,
+    state::launch_limits::LaunchLimits,
 };
 use karpenter_capi_planner::disrupt::{
     Horizon, Move, Reason,
-    allowance::Allowances,
-    census::{Candidate, Census, Exemption},
-    docket::{Docket, Hindrances, Refusal, Ruling, shortlist},
+    budgets::DisruptionBudgets,
+    candidates::{Candidate, Candidates, Ineligible},
+    simulation::{
+        BlockedCandidate, DisruptionBlockers, DisruptionSimulation, SimulationResult, shortlist,
+    },
 };
 
 use super::Phase;
 use crate::{
     Engine,
-    job::Job,
+    job::PlannerTask,
     metrics::{Metric, move_labels},
     pools,
     protocol::Severity,
@@ -42,7 +44,7 @@ pub struct Look {
     /// The epoch that the latest look saw.
     epoch_tried: u64,
     /// The budgets, the shortages and the outdated nodes of the latest look. Time alone changes these.
-    seen: (Allowances, Restraints, BTreeSet<ClaimName>),
+    seen: (DisruptionBudgets, LaunchLimits, BTreeSet<ClaimName>),
     last_at: Duration,
     due_at: Duration,
     is_thinking: bool,
@@ -52,7 +54,8 @@ pub struct Look {
 
 impl Look {
     pub fn next_alarm(&self) -> Option<Duration> {
-        (!self.is_thinking).then(|| self.proposal.as_ref().map_or(self.due_at, |(_, due)| self.due_at.min(*due)))
+        (!self.is_thinking)
+            .then(|| self.proposal.as_ref().map_or(self.due_at, |(_, due)| self.due_at.min(*due)))
     }
 }
 
@@ -67,13 +70,15 @@ impl Engine {
     }
 
     pub(crate) fn look_soon(&mut self) {
-        let (look, claims) = (&mut self.disruption.look, u32::try_from(self.index.claims.len()).unwrap_or(u32::MAX));
+        let (look, claims) =
+            (&mut self.disruption.look, u32::try_from(self.index.claims.len()).unwrap_or(u32::MAX));
         look.due_at = look.due_at.min(look.last_at + PAUSE + PAUSE_PER_CLAIM * claims);
     }
 
     pub(super) fn postpone_look(&mut self) {
         let look = &mut self.disruption.look;
-        (look.due_at, look.last_at, look.proposal) = (self.now.uptime + PAUSE, self.now.uptime, None);
+        (look.due_at, look.last_at, look.proposal) =
+            (self.now.uptime + PAUSE, self.now.uptime, None);
     }
 
     fn look_at(&mut self, uptime: Duration) {
@@ -81,13 +86,17 @@ impl Engine {
     }
 
     /// The census, less what only this process knows to speak against.
-    fn census(&mut self) -> Census {
+    fn census(&mut self) -> Candidates {
         let (uptime, gates) = (self.now.uptime, self.settings.policy.gates);
-        let mut census = Census::take(&self.index, gates, Horizon::Now, self.now.wall);
-        if let Some(wait) = census.ripens_at.and_then(|at| Duration::try_from(at.duration_since(self.now.wall)).ok()) {
+        let mut census = Candidates::take(&self.index, gates, Horizon::Now, self.now.wall);
+        if let Some(wait) = census
+            .next_eligible_at
+            .and_then(|at| Duration::try_from(at.duration_since(self.now.wall)).ok())
+        {
             self.look_at(uptime.saturating_add(wait));
         }
-        let replacements = self.disruption.moves.values().flat_map(|underway| &underway.order.replacements);
+        let replacements =
+            self.disruption.moves.values().flat_map(|underway| &underway.order.replacements);
         let replacements: BTreeSet<_> = replacements.cloned().collect();
         self.heed_stops(&mut census);
         census.candidates.retain_mut(|node| {
@@ -95,10 +104,17 @@ impl Engine {
             let memo = self.claims.entry(name.clone()).or_default();
             memo.empty_since = node.is_empty.then(|| memo.empty_since.unwrap_or(uptime));
             node.last_tried = memo.tried_in;
-            let waits =
-                [memo.empty_since.map(|since| since + VALIDATION), Some(memo.shielded_until), Some(memo.rest.until)];
-            let ready_at =
-                waits[..if node.is_empty { 2 } else { 3 }].iter().flatten().max().copied().unwrap_or_default();
+            let waits = [
+                memo.empty_since.map(|since| since + VALIDATION),
+                Some(memo.shielded_until),
+                Some(memo.rest.until),
+            ];
+            let ready_at = waits[..if node.is_empty { 2 } else { 3 }]
+                .iter()
+                .flatten()
+                .max()
+                .copied()
+                .unwrap_or_default();
             let is_taken = memo.move_id.is_some() || replacements.contains(&name);
             if uptime < ready_at {
                 self.look_at(ready_at);
@@ -111,18 +127,20 @@ impl Engine {
     }
 
     /// Takes out the nodes that must stay while evicted pods are not back.
-    fn heed_stops(&mut self, census: &mut Census) {
-        let mut stopped: Vec<_> = (census.exemptions.iter())
-            .filter(|(_, exemption)| matches!(exemption, Exemption::PoolStopped(_)))
+    fn heed_stops(&mut self, census: &mut Candidates) {
+        let mut stopped: Vec<_> = (census.ineligible.iter())
+            .filter(|(_, exemption)| matches!(exemption, Ineligible::PoolStopped(_)))
             .map(|(name, _)| name.clone())
             .collect();
         for node in std::mem::take(&mut census.candidates) {
-            let Some((why, reason)) = self.returns.stop(&self.index, &node.claim).zip(node.grounds().next()) else {
+            let Some((why, reason)) =
+                self.returns.stop(&self.index, &node.claim).zip(node.grounds().next())
+            else {
                 census.candidates.push(node);
                 continue;
             };
             stopped.push(node.name());
-            self.explain(&Refusal { node, reason, why }, "DisruptionBlocked");
+            self.explain(&BlockedCandidate { node, reason, why }, "DisruptionBlocked");
         }
         // Room that was kept is waited for afresh, so that a rollout that resumes can use it first.
         for name in &stopped {
@@ -133,11 +151,21 @@ impl Engine {
     }
 
     /// Evicted pods go to the emptiest nodes, so one move's pods would fill the new nodes of another that still waits.
-    fn spare_busy_pools(&self, census: &mut Census) {
+    fn spare_busy_pools(&self, census: &mut Candidates) {
         let mut waiting = BTreeMap::<_, usize>::new();
-        for underway in self.disruption.moves.values().filter(|underway| !underway.order.replacements.is_empty()) {
-            let pools = self.live_claims(underway).filter_map(|claim| claim.metadata.labels.value(keys::NODE_POOL));
-            pools.collect::<BTreeSet<_>>().into_iter().for_each(|pool| *waiting.entry(pool).or_default() += 1);
+        for underway in self
+            .disruption
+            .moves
+            .values()
+            .filter(|underway| !underway.order.replacements.is_empty())
+        {
+            let pools = self
+                .live_claims(underway)
+                .filter_map(|claim| claim.metadata.labels.value(keys::NODE_POOL));
+            pools
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .for_each(|pool| *waiting.entry(pool).or_default() += 1);
         }
         for node in &mut census.candidates {
             let pool = node.pool_name();
@@ -151,13 +179,15 @@ impl Engine {
     pub(super) fn look_for_moves(&mut self) {
         let (uptime, look) = (self.now.uptime, &self.disruption.look);
         // Until a move is stored, a snapshot would not show it.
-        let is_unstored = self.disruption.moves.values().any(|underway| underway.phase == Phase::Recording);
+        let is_unstored =
+            self.disruption.moves.values().any(|underway| underway.phase == Phase::Recording);
         if look.next_alarm().is_none_or(|due| uptime < due) || is_unstored {
             return;
         }
         let look = &mut self.disruption.look;
         (look.last_at, look.due_at) = (uptime, uptime + IDLE_PAUSE);
-        let (proposal, is_validating) = (look.proposal.take_if(|(_, due)| *due <= uptime), look.proposal.is_some());
+        let (proposal, is_validating) =
+            (look.proposal.take_if(|(_, due)| *due <= uptime), look.proposal.is_some());
         let (mut census, allowances) = (self.census(), self.allowances());
         if let Some((claims, _)) = proposal {
             self.disruption.look.epoch_tried = self.disruption.look.epoch;
@@ -165,7 +195,7 @@ impl Engine {
         }
         let (look, seen) = (
             &mut self.disruption.look,
-            (allowances.clone(), self.index.restraints(self.now.wall), census.outdated.clone()),
+            (allowances.clone(), self.index.launch_limits(self.now.wall), census.outdated.clone()),
         );
         look.epoch += u64::from(std::mem::replace(&mut look.seen, seen.clone()) != seen);
         look.epoch_tried = look.epoch;
@@ -175,78 +205,122 @@ impl Engine {
         if is_unsettled {
             self.look_soon();
         }
-        census.candidates.iter_mut().filter(|_| is_unsettled).for_each(|node| node.minimum_saving = None);
-        let hindrances = shortlist(&mut census, &allowances, &self.index, self.now.wall);
-        self.report(hindrances);
+        census
+            .candidates
+            .iter_mut()
+            .filter(|_| is_unsettled)
+            .for_each(|node| node.minimum_saving = None);
+        let blockers = shortlist(&mut census, &allowances, &self.index, self.now.wall);
+        self.report(blockers);
         if !census.candidates.is_empty() {
             self.disruption.look.is_thinking = true;
-            let docket = self.docket(census, allowances);
-            self.start(Job::Survey(docket));
+            let simulation = self.simulation(census, allowances);
+            self.start(PlannerTask::Survey(simulation));
         }
     }
 
-    fn validate(&mut self, claims: &[ClaimName], mut census: Census, allowances: Allowances) {
+    fn validate(
+        &mut self,
+        claims: &[ClaimName],
+        mut census: Candidates,
+        allowances: DisruptionBudgets,
+    ) {
         census.candidates.retain(|node| claims.contains(&node.name()));
         census.candidates.iter_mut().for_each(|node| node.renewal = None);
-        let hindrances = shortlist(&mut census, &allowances, &self.index, self.now.wall);
-        if census.candidates.iter().filter(|node| node.minimum_saving.is_some()).count() < claims.len() {
-            let why =
-                hindrances.protected.first().map_or("its pods, its pool or the budget have changed", |it| &it.why);
+        let blockers = shortlist(&mut census, &allowances, &self.index, self.now.wall);
+        if census.candidates.iter().filter(|node| node.minimum_saving.is_some()).count()
+            < claims.len()
+        {
+            let why = blockers
+                .protected
+                .first()
+                .map_or("its pods, its pool or the budget have changed", |it| &it.why);
             self.reject(claims, why);
             // They have not been tried as they are now. One may have become empty.
             return self.stir();
         }
         self.disruption.look.is_thinking = true;
-        let docket = self.docket(census, allowances);
-        self.start(Job::Confirm(docket));
+        let simulation = self.simulation(census, allowances);
+        self.start(PlannerTask::Confirm(simulation));
     }
 
     fn reject(&mut self, claims: &[ClaimName], why: &str) {
         let labels = move_labels(Reason::Underutilized, claims.len(), 0);
         self.metrics.meter.add(Metric::FailedValidations, &labels[2..], claims.len() as f64);
         for name in claims {
-            self.tell_of(name, Severity::Normal, "ConsolidationRejected", &format!("The consolidation is off: {why}"));
+            self.tell_of(
+                name,
+                Severity::Normal,
+                "ConsolidationRejected",
+                &format!("The consolidation is off: {why}"),
+            );
             self.note_tried(name);
         }
         self.look_soon();
     }
 
     fn note_tried(&mut self, claim: &ClaimName) {
-        self.claims.get_mut(claim).into_iter().for_each(|memo| memo.tried_in = self.disruption.look.epoch_tried);
+        self.claims
+            .get_mut(claim)
+            .into_iter()
+            .for_each(|memo| memo.tried_in = self.disruption.look.epoch_tried);
     }
 
-    pub(crate) fn surveyed(&mut self, docket: &Docket, Ruling { moves, refusals, .. }: Ruling) {
+    pub(crate) fn surveyed(
+        &mut self,
+        simulation: &DisruptionSimulation,
+        SimulationResult { moves, refusals, .. }: SimulationResult,
+    ) {
         self.disruption.look.is_thinking = false;
         for refusal in &refusals {
             self.note_tried(&refusal.node.name());
-            self.explain(refusal, if refusal.reason.renews() { "DisruptionBlocked" } else { "Unconsolidatable" });
+            self.explain(
+                refusal,
+                if refusal.reason.renews() { "DisruptionBlocked" } else { "Unconsolidatable" },
+            );
         }
         let (proposed, immediate): (Vec<_>, Vec<_>) =
             moves.into_iter().partition(|it| it.reason == Reason::Underutilized);
         for proposal in proposed {
             let claims: Vec<_> = proposal.nodes.iter().map(Candidate::name).collect();
-            let message =
-                format!("Underutilized: {}. It is checked again in {}s", proposal.summary(), VALIDATION.as_secs());
-            claims.iter().for_each(|name| self.tell_of(name, Severity::Normal, "ConsolidationCandidate", &message));
+            let message = format!(
+                "Underutilized: {}. It is checked again in {}s",
+                proposal.summary(),
+                VALIDATION.as_secs()
+            );
+            claims.iter().for_each(|name| {
+                self.tell_of(name, Severity::Normal, "ConsolidationCandidate", &message)
+            });
             self.disruption.look.proposal = Some((claims, self.now.uptime + VALIDATION));
         }
-        for refusal in self.begin_moves(immediate, &docket.snapshot) {
+        for refusal in self.begin_moves(immediate, &simulation.snapshot) {
             self.note_tried(&refusal.node.name());
             self.explain(&refusal, "DisruptionBlocked");
         }
         self.look_soon();
     }
 
-    pub(crate) fn confirmed(&mut self, docket: &Docket, outcome: Result<Move, String>) {
+    pub(crate) fn confirmed(
+        &mut self,
+        simulation: &DisruptionSimulation,
+        outcome: Result<Move, String>,
+    ) {
         self.disruption.look.is_thinking = false;
-        let claims = docket.claims();
+        let claims = simulation.claims();
         let outcome = outcome.and_then(|approved| {
             let summary = approved.summary();
-            self.begin_moves(vec![approved], &docket.snapshot).pop().map_or(Ok(summary), |refusal| Err(refusal.why))
+            self.begin_moves(vec![approved], &simulation.snapshot)
+                .pop()
+                .map_or(Ok(summary), |refusal| Err(refusal.why))
         });
         match outcome {
             Ok(summary) => claims.iter().for_each(|name| {
-                self.tell_of(name, Severity::Normal, "ConsolidationApproved", &format!("Underutilized: {summary}"))
+                self.tell_of(
+                    name,
+                    Severity::Normal,
+                    "ConsolidationApproved",
+                    &format!("Underutilized: {summary}"),
+                )
             }),
             Err(why) => self.reject(&claims, &why),
         }
@@ -254,17 +328,26 @@ impl Engine {
     }
 
     /// Says it once, and again only when it changes: a cluster at rest gets no writes.
-    pub(super) fn explain(&mut self, Refusal { node, reason, why }: &Refusal, event: &'static str) {
+    pub(super) fn explain(
+        &mut self,
+        BlockedCandidate { node, reason, why }: &BlockedCandidate,
+        event: &'static str,
+    ) {
         let message = format!("Not removed as {reason:?}: {why}");
         let name = node.name();
-        if self.claims.get_mut(&name).is_some_and(|memo| memo.said.is_news(event, *reason, &message)) {
+        if self
+            .claims
+            .get_mut(&name)
+            .is_some_and(|memo| memo.said.is_news(event, *reason, &message))
+        {
             self.tell_of(&name, Severity::Normal, event, &message);
-            let pods: Vec<_> = self.index.pods_on(&node.node.metadata.name).map(|(key, _)| key.clone()).collect();
+            let pods: Vec<_> =
+                self.index.pods_on(&node.node.metadata.name).map(|(key, _)| key.clone()).collect();
             pods.iter().for_each(|pod| self.tell_of_protection(pod));
         }
     }
 
-    fn report(&mut self, Hindrances { protected, unbudgeted }: Hindrances) {
+    fn report(&mut self, DisruptionBlockers { protected, unbudgeted }: DisruptionBlockers) {
         protected.iter().for_each(|refusal| self.explain(refusal, "DisruptionBlocked"));
         for (name, reasons) in unbudgeted {
             let Some(pool) = self.index.pools.get(&name).cloned() else { continue };

@@ -9,18 +9,18 @@ use std::{collections::BTreeMap, time::Duration};
 
 use karpenter_capi_core::{
     api::kind::Kind,
-    capi::Obstacle,
+    capi::NotReady,
     model::names::ClaimName,
     state::{fact::Claim, snapshot::is_retired},
 };
 use karpenter_capi_planner::disrupt::{
     Horizon,
-    allowance::{Allowances, Standing},
-    census::Census,
-    docket::Docket,
+    budgets::{DisruptionBudgets, DisruptionState},
+    candidates::Candidates,
+    simulation::DisruptionSimulation,
 };
 
-use super::{Engine, claim::Turn, protocol::Subject};
+use super::{Engine, claim::Turn, protocol::ReconcileKey};
 
 pub use moves::{Fault, MoveId, Phase, Underway};
 pub use setbacks::Backoff;
@@ -44,10 +44,13 @@ const TICK: Duration = Duration::from_millis(500);
 impl Disruption {
     pub fn next_alarm(&self, uptime: Duration) -> Option<Duration> {
         let ticks = self.moves.values().any(|underway| underway.phase != Phase::Draining);
-        [ticks.then_some(uptime + TICK), self.look.next_alarm().map(|at| if at <= uptime { uptime + TICK } else { at })]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            ticks.then_some(uptime + TICK),
+            self.look.next_alarm().map(|at| if at <= uptime { uptime + TICK } else { at }),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
@@ -66,7 +69,7 @@ impl Engine {
     }
 
     /// Fails while something that could speak against a removal is out of sight.
-    pub(super) fn sees_all_protections(&self) -> Result<(), Obstacle> {
+    pub(super) fn sees_all_protections(&self) -> Result<(), NotReady> {
         self.active_cluster()?;
         let kinds = [Kind::PodDisruptionBudget, Kind::DaemonSet];
         for kind in kinds.into_iter().chain(Kind::POD_CONTROLLERS) {
@@ -79,13 +82,14 @@ impl Engine {
         let can_see = self.sees_all_protections().is_ok();
         let retiring = self.index.pools.iter().filter(|(_, pool)| self.is_deletion_meant(pool));
         let retiring = retiring.map(|(name, _)| name.clone()).collect();
-        let changed = self.returns.review(&self.index, &mut self.rooms, &retiring, self.now.uptime, can_see);
+        let changed =
+            self.returns.review(&self.index, &mut self.rooms, &retiring, self.now.uptime, can_see);
         if changed.is_empty() {
             return;
         }
         for (claim, pool) in changed {
-            self.agenda.mark(Subject::Claim(claim));
-            self.agenda.mark(Subject::Pool(pool));
+            self.agenda.mark(ReconcileKey::Claim(claim));
+            self.agenda.mark(ReconcileKey::Pool(pool));
         }
         self.mark_retired_claims();
         self.look_soon();
@@ -93,7 +97,7 @@ impl Engine {
 
     pub(super) fn mark_retired_claims(&mut self) {
         for (name, _) in self.index.claims.iter().filter(|(_, claim)| is_retired(claim)) {
-            self.agenda.mark(Subject::Claim(name.clone()));
+            self.agenda.mark(ReconcileKey::Claim(name.clone()));
         }
     }
 
@@ -101,31 +105,45 @@ impl Engine {
         self.disruption.moves.get(self.claims.get(claim)?.move_id.as_ref()?)
     }
 
-    fn remembered_standing(&self, claim: &Claim) -> Standing {
+    fn remembered_standing(&self, claim: &Claim) -> DisruptionState {
         let name = claim.metadata.name.as_str();
         let memo = self.claims.get(name);
         let turn = memo.map(|memo| memo.turn).unwrap_or_default();
         match self.move_of(name).map(|underway| &underway.phase) {
-            _ if turn == Turn::Going || memo.is_some_and(|memo| memo.may_drain) => Standing::Going,
-            Some(Phase::Cleared { .. } | Phase::Draining) => Standing::Going,
-            Some(_) => Standing::Promised,
-            None if turn == Turn::Promised => Standing::Promised,
-            None => Standing::Serving,
+            _ if turn == Turn::Going || memo.is_some_and(|memo| memo.may_drain) => {
+                DisruptionState::Going
+            }
+            Some(Phase::Cleared { .. } | Phase::Draining) => DisruptionState::Going,
+            Some(_) => DisruptionState::Promised,
+            None if turn == Turn::Promised => DisruptionState::Promised,
+            None => DisruptionState::Serving,
         }
     }
 
-    pub(super) fn allowances(&self) -> Allowances {
+    pub(super) fn allowances(&self) -> DisruptionBudgets {
         let mut allowances =
-            Allowances::count(&self.index, Horizon::Now, self.now.wall, |claim| self.remembered_standing(claim));
+            DisruptionBudgets::count(&self.index, Horizon::Now, self.now.wall, |claim| {
+                self.remembered_standing(claim)
+            });
         self.returns.withhold_from(&mut allowances, &self.index);
         allowances
     }
 
-    fn docket(&self, census: Census, allowances: Allowances) -> Docket {
-        Docket::new(census, allowances, &self.index, &self.settings.policy, self.now.wall)
+    fn simulation(
+        &self,
+        census: Candidates,
+        allowances: DisruptionBudgets,
+    ) -> DisruptionSimulation {
+        DisruptionSimulation::new(
+            census,
+            allowances,
+            &self.index,
+            &self.settings.policy,
+            self.now.wall,
+        )
     }
 
     fn mark_claims<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimName>) {
-        claims.into_iter().for_each(|claim| self.agenda.mark(Subject::Claim(claim.clone())));
+        claims.into_iter().for_each(|claim| self.agenda.mark(ReconcileKey::Claim(claim.clone())));
     }
 }

@@ -20,9 +20,9 @@ use karpenter_capi_core::{
 use karpenter_capi_planner::{
     disrupt::{
         Move, Reason,
-        allowance::Allowances,
-        docket::{Refusal, take_budget},
-        statics::Roster,
+        budgets::DisruptionBudgets,
+        simulation::{BlockedCandidate, take_budget},
+        statics::StaticPool,
     },
     plan::{Plan, draft},
 };
@@ -42,7 +42,7 @@ const SETTLING: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(10 * 60);
 
 /// How long a move keeps its nodes closed while its pool's disruption has stopped.
-const LONGEST_STOP: Duration = Duration::from_secs(5 * 60);
+const MAX_STOP: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -125,8 +125,11 @@ impl Engine {
     pub(super) fn resume_moves(&mut self) {
         let mut stored = BTreeMap::<MoveId, (Order, BTreeSet<_>)>::new();
         for claim in self.index.our_claims() {
-            let order =
-                claim.metadata.annotations.value(keys::MOVE).and_then(|it| serde_json::from_str::<Order>(it).ok());
+            let order = claim
+                .metadata
+                .annotations
+                .value(keys::MOVE)
+                .and_then(|it| serde_json::from_str::<Order>(it).ok());
             if let Some(order) = order {
                 stored
                     .entry(order.id.clone())
@@ -150,11 +153,17 @@ impl Engine {
     }
 
     /// Returns the nodes of those that cannot begin.
-    pub(super) fn begin_moves(&mut self, moves: Vec<Move>, snapshot: &Snapshot) -> Vec<Refusal> {
+    pub(super) fn begin_moves(
+        &mut self,
+        moves: Vec<Move>,
+        snapshot: &Snapshot,
+    ) -> Vec<BlockedCandidate> {
         let (mut refusals, mut allowances) = (Vec::new(), None);
         for mut decided in moves {
             let mut remaining = allowances.get_or_insert_with(|| self.allowances()).clone();
-            match self.check_current(&decided, &mut remaining).and_then(|()| self.add_static_replacement(&mut decided))
+            match self
+                .check_current(&decided, &mut remaining)
+                .and_then(|()| self.add_static_replacement(&mut decided))
             {
                 Ok(()) => {
                     allowances = Some(remaining);
@@ -162,7 +171,11 @@ impl Engine {
                 }
                 Err(why) => {
                     let reason = decided.reason;
-                    refusals.extend(decided.nodes.into_iter().map(|node| Refusal { node, reason, why: why.clone() }));
+                    refusals.extend(decided.nodes.into_iter().map(|node| BlockedCandidate {
+                        node,
+                        reason,
+                        why: why.clone(),
+                    }));
                 }
             }
         }
@@ -170,37 +183,58 @@ impl Engine {
     }
 
     /// The cluster has moved on while the decision was made.
-    fn check_current(&self, Move { reason, nodes, .. }: &Move, allowances: &mut Allowances) -> Result<(), String> {
-        self.sees_all_protections().map_err(|obstacle| obstacle.message)?;
+    fn check_current(
+        &self,
+        Move { reason, nodes, .. }: &Move,
+        allowances: &mut DisruptionBudgets,
+    ) -> Result<(), String> {
+        self.sees_all_protections().map_err(|not_ready| not_ready.message)?;
         let is_free = |name: &ClaimName| {
-            let is_unwanted =
-                |memo: &crate::claim::Memo| memo.move_id.is_none() && memo.shielded_until <= self.now.uptime;
+            let is_unwanted = |memo: &crate::claim::Memo| {
+                memo.move_id.is_none() && memo.shielded_until <= self.now.uptime
+            };
             self.claims.get(name).is_some_and(is_unwanted)
                 && self.index.claims.get(name).is_some_and(|it| !it.metadata.is_deleting())
         };
-        let is_allowed = nodes.iter().all(|node| is_free(&node.name()) && take_budget(allowances, node, *reason));
-        is_allowed.then_some(()).ok_or_else(|| "the node or its pool's budget has just been taken".into())
+        let is_allowed = nodes
+            .iter()
+            .all(|node| is_free(&node.name()) && take_budget(allowances, node, *reason));
+        is_allowed
+            .then_some(())
+            .ok_or_else(|| "the node or its pool's budget has just been taken".into())
     }
 
     fn add_static_replacement(&mut self, decided: &mut Move) -> Result<(), String> {
-        let Some(pool) = decided.nodes.first().filter(|node| node.is_static()).and_then(|node| node.pool.clone())
+        let Some(pool) = decided
+            .nodes
+            .first()
+            .filter(|node| node.is_static())
+            .and_then(|node| node.pool.clone())
         else {
             return Ok(());
         };
         let stand_ins = self.stand_ins(&pool);
-        if let Some(is_initialized) = decided.nodes.first().and_then(|node| stand_ins.get(&node.name())) {
+        if let Some(is_initialized) =
+            decided.nodes.first().and_then(|node| stand_ins.get(&node.name()))
+        {
             decided.plan.claims.clear();
-            return is_initialized.then_some(()).ok_or_else(|| "its replacement is still starting".into());
+            return is_initialized
+                .then_some(())
+                .ok_or_else(|| "its replacement is still starting".into());
         }
         let bare = self.bare_snapshot();
-        let is_replaced =
-            |claim: &Claim| self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str());
-        let mut roster = Roster::of(&self.index, &pool, is_replaced).ok_or("its pool cannot be scaled now")?;
+        let is_replaced = |claim: &Claim| {
+            self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str())
+        };
+        let mut roster = StaticPool::of(&self.index, &pool, is_replaced)
+            .ok_or("its pool cannot be scaled now")?;
         if roster.is_above_replicas() {
             return Err("its pool has more nodes than spec.replicas".into());
         }
         let drafts = self.disruption.moves.values().flat_map(|underway| &underway.drafts);
-        let unborn = drafts.filter(|draft| draft.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name));
+        let unborn = drafts.filter(|draft| {
+            draft.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
+        });
         roster.headroom = roster.headroom.saturating_sub(unborn.count());
         decided.plan.claims = roster.new_nodes(bare, 1)?;
         Ok(())
@@ -208,7 +242,8 @@ impl Engine {
 
     /// Whether its replacement is counted in its place. That stays so while further ones are being added.
     pub(crate) fn is_replaced(&self, claim: &Claim) -> bool {
-        self.move_of(&claim.metadata.name).is_some_and(|it| it.drafts.len() < it.order.replacements.len())
+        self.move_of(&claim.metadata.name)
+            .is_some_and(|it| it.drafts.len() < it.order.replacements.len())
     }
 
     fn begin_move(&mut self, decided: &Move, snapshot: &Snapshot) {
@@ -222,7 +257,12 @@ impl Engine {
         };
         self.count_move(decided);
         tracing::info!(reason = ?order.reason, "starting a move: {}", order.summary);
-        self.amend_move(order, decided.nodes.iter().map(|node| node.name()).collect(), &decided.plan, snapshot);
+        self.amend_move(
+            order,
+            decided.nodes.iter().map(|node| node.name()).collect(),
+            &decided.plan,
+            snapshot,
+        );
     }
 
     /// Gives a move the plan's new nodes as further replacements.
@@ -242,20 +282,30 @@ impl Engine {
             let mut claim = draft::planned(pool, &name, planned, snapshot);
             // In a static pool, the replacement of a stand-in stands in for the same node.
             let leaving = claims.iter().filter_map(|it| self.index.claims.get(it));
-            let originals = leaving.filter(|_| pool.spec.replicas.is_some()).flat_map(|it| self.replaced_by(it));
-            let replaced = claims.iter().map(|it| &**it).chain(originals.map(|it| it.metadata.name.as_str()));
+            let originals = leaving
+                .filter(|_| pool.spec.replicas.is_some())
+                .flat_map(|it| self.replaced_by(it));
+            let replaced =
+                claims.iter().map(|it| &**it).chain(originals.map(|it| it.metadata.name.as_str()));
             claim.metadata.annotations.set(keys::REPLACES, brief_list(replaced));
             let timeouts = self.timeouts(&claim);
-            let stages =
-                [timeouts.for_launch(), timeouts.for_registration(), timeouts.for_initialization().unwrap_or(PATIENCE)];
-            patience = patience.max(stages.into_iter().fold(Duration::ZERO, Duration::saturating_add));
+            let stages = [
+                timeouts.for_launch(),
+                timeouts.for_registration(),
+                timeouts.for_initialization().unwrap_or(PATIENCE),
+            ];
+            patience =
+                patience.max(stages.into_iter().fold(Duration::ZERO, Duration::saturating_add));
             drafts.push(claim);
         }
         order.deadline = stored_time(after(self.now.wall, patience));
         self.enter_move(Underway { drafts, ..Underway::new(order, claims) });
     }
 
-    pub(super) fn live_claims<'a>(&'a self, underway: &'a Underway) -> impl Iterator<Item = &'a std::sync::Arc<Claim>> {
+    pub(super) fn live_claims<'a>(
+        &'a self,
+        underway: &'a Underway,
+    ) -> impl Iterator<Item = &'a std::sync::Arc<Claim>> {
         underway
             .claims
             .iter()
@@ -266,28 +316,48 @@ impl Engine {
     /// The reason of the move that a claim is a replacement in.
     pub(crate) fn reason_to_launch(&self, claim: &str) -> Option<Reason> {
         let mut orders = self.disruption.moves.values().map(|underway| &underway.order);
-        orders.find(|order| order.replacements.iter().any(|name| **name == *claim)).map(|order| order.reason)
+        orders
+            .find(|order| order.replacements.iter().any(|name| **name == *claim))
+            .map(|order| order.reason)
     }
 
     pub(crate) fn note_lost_replacement(&mut self, name: &ClaimName, cause: Cause, why: &str) {
-        let waiting = self.disruption.moves.values_mut().filter(|underway| underway.order.replacements.contains(name));
+        let waiting = self
+            .disruption
+            .moves
+            .values_mut()
+            .filter(|underway| underway.order.replacements.contains(name));
         waiting.for_each(|underway| underway.loss = Some((cause, why.into())));
     }
 
     pub(crate) fn call_off(&mut self, id: &MoveId, fault: Fault, why: &str) {
         let Some(underway) = self.disruption.moves.remove(id) else { return };
-        let (reason, claims) = (underway.order.reason, self.live_claims(&underway).cloned().collect::<Vec<_>>());
+        let (reason, claims) =
+            (underway.order.reason, self.live_claims(&underway).cloned().collect::<Vec<_>>());
         tracing::info!(?reason, "calling off a move: {why}");
         let labels = move_labels(reason, underway.claims.len(), underway.order.replacements.len());
         match fault {
             Fault::Nobody if reason.renews() => {}
-            Fault::Nobody => self.metrics.meter.add(Metric::FailedValidations, &labels[2..], claims.len() as f64),
-            Fault::Move | Fault::Replacement => self.metrics.meter.count(Metric::QueueFailures, &labels),
+            Fault::Nobody => {
+                self.metrics.meter.add(Metric::FailedValidations, &labels[2..], claims.len() as f64)
+            }
+            Fault::Move | Fault::Replacement => {
+                self.metrics.meter.count(Metric::QueueFailures, &labels)
+            }
         }
         for claim in &claims {
             let name = ClaimName::from(&claim.metadata.name);
-            let event = if reason == Reason::Underutilized { "ConsolidationRejected" } else { "DisruptionBlocked" };
-            self.tell_of(&name, Severity::Normal, event, &format!("The removal as {reason:?} is called off: {why}"));
+            let event = if reason == Reason::Underutilized {
+                "ConsolidationRejected"
+            } else {
+                "DisruptionBlocked"
+            };
+            self.tell_of(
+                &name,
+                Severity::Normal,
+                event,
+                &format!("The removal as {reason:?} is called off: {why}"),
+            );
             self.claims.entry(name).or_default().move_id = None;
             self.note_setback(claim, reason, &fault, why);
         }
@@ -296,7 +366,11 @@ impl Engine {
     }
 
     pub(crate) fn set_phase(&mut self, id: &MoveId, phase: Phase) {
-        self.disruption.moves.get_mut(id).into_iter().for_each(|underway| underway.phase = phase.clone());
+        self.disruption
+            .moves
+            .get_mut(id)
+            .into_iter()
+            .for_each(|underway| underway.phase = phase.clone());
     }
 
     pub(super) fn advance_moves(&mut self) {
@@ -308,10 +382,13 @@ impl Engine {
     }
 
     fn advance_move(&mut self, id: &MoveId) -> Result<(), (Fault, String)> {
-        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get(id)) else { return Ok(()) };
+        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get(id)) else {
+            return Ok(());
+        };
         if self.live_claims(underway).next().is_none() {
             match underway.phase {
-                Phase::Draining if underway.claims.iter().any(|name| self.index.claims.contains_key(name)) => {}
+                Phase::Draining
+                    if underway.claims.iter().any(|name| self.index.claims.contains_key(name)) => {}
                 Phase::Draining => drop(self.disruption.moves.remove(id)),
                 _ => {
                     let Order { reason, saving_per_hour, .. } = underway.order;
@@ -325,15 +402,21 @@ impl Engine {
             }
             return Ok(());
         }
-        let stop = self.live_claims(underway).find_map(|claim| self.returns.stop(&self.index, claim));
+        let stop =
+            self.live_claims(underway).find_map(|claim| self.returns.stop(&self.index, claim));
         self.check_not_stopped(id, stop)?;
         let Some(underway) = self.disruption.moves.get(id) else { return Ok(()) };
         let is_stored = |claim: &std::sync::Arc<Claim>| {
             claim.metadata.annotations.get(keys::MOVE) == Some(&underway.stored)
-                && self.index.node_of(claim).is_none_or(|node| node.has_taint(keys::DISRUPTED_TAINT))
+                && self
+                    .index
+                    .node_of(claim)
+                    .is_none_or(|node| node.has_taint(keys::DISRUPTED_TAINT))
         };
         match underway.phase {
-            Phase::Recording if self.live_claims(underway).all(is_stored) => self.launch_replacements(id),
+            Phase::Recording if self.live_claims(underway).all(is_stored) => {
+                self.launch_replacements(id)
+            }
             Phase::Recording => {
                 // A resumed move has no drafts. Its nodes are not closed again for a replacement that will never come.
                 if underway.drafts.is_empty() {
@@ -341,10 +424,14 @@ impl Engine {
                 }
                 self.check_deadline(id)?;
             }
-            Phase::Cleared { until, .. } if until <= uptime => self.set_phase(id, Phase::Waiting(uptime)),
+            Phase::Cleared { until, .. } if until <= uptime => {
+                self.set_phase(id, Phase::Waiting(uptime))
+            }
             _ => {
                 self.check_replacements(underway)?;
-                if matches!(underway.phase, Phase::Waiting(_)) && self.awaited_replacements(underway).next().is_some() {
+                if matches!(underway.phase, Phase::Waiting(_))
+                    && self.awaited_replacements(underway).next().is_some()
+                {
                     self.set_phase(id, Phase::Waiting(uptime + SETTLING));
                 }
                 self.check_deadline(id)?;
@@ -354,15 +441,25 @@ impl Engine {
     }
 
     /// Pods that start slowly stop a pool for a while, and that is no reason to give up the room that is ready.
-    fn check_not_stopped(&mut self, id: &MoveId, stop: Option<String>) -> Result<(), (Fault, String)> {
-        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get_mut(id)) else { return Ok(()) };
+    fn check_not_stopped(
+        &mut self,
+        id: &MoveId,
+        stop: Option<String>,
+    ) -> Result<(), (Fault, String)> {
+        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get_mut(id)) else {
+            return Ok(());
+        };
         let Some(why) = stop else {
             underway.stopped_since = None;
             return Ok(());
         };
         let since = *underway.stopped_since.get_or_insert(uptime);
         let has_room_to_lose = underway.has_launched() && !underway.order.replacements.is_empty();
-        if has_room_to_lose && uptime < since + LONGEST_STOP { Ok(()) } else { Err((Fault::Nobody, why)) }
+        if has_room_to_lose && uptime < since + MAX_STOP {
+            Ok(())
+        } else {
+            Err((Fault::Nobody, why))
+        }
     }
 
     fn launch_replacements(&mut self, id: &MoveId) {
@@ -371,9 +468,15 @@ impl Engine {
         let Order { reason, summary, replacements, .. } = underway.order.clone();
         let (claims, drafts) = (underway.claims.clone(), std::mem::take(&mut underway.drafts));
         if !drafts.is_empty() {
-            let waiting = format!("Waiting for NodeClaim {} to be initialized", brief_list(&replacements));
+            let waiting =
+                format!("Waiting for NodeClaim {} to be initialized", brief_list(&replacements));
             for name in &claims {
-                self.tell_of(name, Severity::Normal, "DisruptionLaunching", &format!("{reason:?}: {summary}"));
+                self.tell_of(
+                    name,
+                    Severity::Normal,
+                    "DisruptionLaunching",
+                    &format!("{reason:?}: {summary}"),
+                );
                 self.tell_of(name, Severity::Normal, "DisruptionWaitingReadiness", &waiting);
             }
         }
@@ -381,7 +484,9 @@ impl Engine {
     }
 
     fn check_replacements(&self, underway: &Underway) -> Result<(), (Fault, String)> {
-        let is_gone = |name: &&ClaimName| self.index.claims.get(*name).is_none_or(|claim| claim.metadata.is_deleting());
+        let is_gone = |name: &&ClaimName| {
+            self.index.claims.get(*name).is_none_or(|claim| claim.metadata.is_deleting())
+        };
         let Some(name) = underway.order.replacements.iter().find(is_gone) else { return Ok(()) };
         Err(match &underway.loss {
             Some((cause, why)) => {
@@ -392,18 +497,28 @@ impl Engine {
         })
     }
 
-    pub(super) fn awaited_replacements<'a>(&'a self, underway: &'a Underway) -> impl Iterator<Item = &'a ClaimName> {
-        let is_up =
-            |name: &ClaimName| self.index.claims.get(name).is_some_and(|it| it.status.conditions.is_true(INITIALIZED));
+    pub(super) fn awaited_replacements<'a>(
+        &'a self,
+        underway: &'a Underway,
+    ) -> impl Iterator<Item = &'a ClaimName> {
+        let is_up = |name: &ClaimName| {
+            self.index.claims.get(name).is_some_and(|it| it.status.conditions.is_true(INITIALIZED))
+        };
         underway.order.replacements.iter().filter(move |name| !is_up(name))
     }
 
     fn check_deadline(&mut self, id: &MoveId) -> Result<(), (Fault, String)> {
-        let (now, Some(underway)) = (self.now.wall, self.disruption.moves.get(id)) else { return Ok(()) };
+        let (now, Some(underway)) = (self.now.wall, self.disruption.moves.get(id)) else {
+            return Ok(());
+        };
         if now < underway.order.deadline.0.max(after(self.active_since.unwrap_or(now), PATIENCE)) {
             return Ok(());
         }
-        let late: Vec<_> = self.awaited_replacements(underway).filter(|_| underway.has_launched()).cloned().collect();
+        let late: Vec<_> = self
+            .awaited_replacements(underway)
+            .filter(|_| underway.has_launched())
+            .cloned()
+            .collect();
         if late.is_empty() {
             return Err((Fault::Move, "it has taken too long".into()));
         }
@@ -412,6 +527,9 @@ impl Engine {
             self.claims.entry(name.clone()).or_default().is_overdue = true;
         }
         self.mark_claims(&late);
-        Err((Fault::Replacement, format!("its replacement {} was not initialized in time", brief_list(&late))))
+        Err((
+            Fault::Replacement,
+            format!("its replacement {} was not initialized in time", brief_list(&late)),
+        ))
     }
 }

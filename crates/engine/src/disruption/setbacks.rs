@@ -8,7 +8,7 @@ use std::{
 
 use karpenter_capi_core::{
     api::{
-        condition::{REPLACEMENT_FAILED, ROLLOUT_HEALTHY, Verdict},
+        condition::{ConditionUpdate, REPLACEMENT_FAILED, ROLLOUT_HEALTHY},
         kind::Kind,
     },
     model::{
@@ -19,15 +19,17 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, Pool},
         index::Index,
-        tenancy::Resident,
+        node_usage::BoundPod,
     },
 };
-use karpenter_capi_planner::disrupt::{Reason, census::Candidate, docket::Refusal};
+use karpenter_capi_planner::disrupt::{
+    Reason, candidates::Candidate, simulation::BlockedCandidate,
+};
 
 use super::{Fault, MoveId};
 use crate::{
     Engine,
-    protocol::{Event, Severity, Subject},
+    protocol::{Event, ReconcileKey, Severity},
 };
 
 /// Launches this soon after a consolidation count against it.
@@ -112,13 +114,15 @@ impl Setbacks {
         self.halts.remove(pool);
     }
 
-    pub fn rollout(&self, pool: &str) -> Option<Verdict> {
-        self.halts.get(pool).map(|halt| Verdict::fails(REPLACEMENT_FAILED, &halt.why))
+    pub fn rollout(&self, pool: &str) -> Option<ConditionUpdate> {
+        self.halts.get(pool).map(|halt| ConditionUpdate::fails(REPLACEMENT_FAILED, &halt.why))
     }
 
     /// A node is launched for pending pods. If that uses up a recent saving, the move was for nothing.
     pub fn note_launch(&mut self, pool: &PoolName, price: Price, uptime: Duration) {
-        let Some(at) = self.probation.iter().rposition(|it| uptime < it.until && it.pools.contains(pool)) else {
+        let Some(at) =
+            self.probation.iter().rposition(|it| uptime < it.until && it.pools.contains(pool))
+        else {
             return;
         };
         self.probation[at].left.0 -= price.0;
@@ -137,13 +141,14 @@ impl Setbacks {
 impl Engine {
     fn recipe(&self, pool: &Pool) -> Option<u64> {
         let class = self.index.ready_class(&pool.spec.template.spec.node_class_ref).ok()?;
-        let lineages = class.blueprints.iter().map(|blueprint| &blueprint.stored_lineage).collect::<Vec<_>>();
+        let lineages =
+            class.blueprints.iter().map(|blueprint| &blueprint.stored_lineage).collect::<Vec<_>>();
         Some(digest(serde_json::json!([pool.spec.template, lineages]).to_string().as_bytes()))
     }
 
     fn circumstances(&self) -> Circumstances {
         let Index { nodes, pools, classes, catalogs, overlays, .. } = &self.index;
-        let pods: usize = nodes.keys().map(|node| self.index.tenancy(node).reschedulable).sum();
+        let pods: usize = nodes.keys().map(|node| self.index.node_usage(node).reschedulable).sum();
         let settings = (pools.values().map(|it| &it.metadata))
             .chain(classes.values().map(|it| &it.metadata))
             .chain(catalogs.values().map(|it| &it.metadata))
@@ -166,11 +171,17 @@ impl Engine {
 
     pub(super) fn resume_halts(&mut self) {
         for (name, pool) in &self.index.pools {
-            if let Some(condition) =
-                pool.status.conditions.get(ROLLOUT_HEALTHY).filter(|it| it.reason == REPLACEMENT_FAILED)
+            if let Some(condition) = pool
+                .status
+                .conditions
+                .get(ROLLOUT_HEALTHY)
+                .filter(|it| it.reason == REPLACEMENT_FAILED)
             {
-                let mut halt =
-                    Halt { why: condition.message.clone(), retry: Backoff::default(), recipe: self.recipe(pool) };
+                let mut halt = Halt {
+                    why: condition.message.clone(),
+                    retry: Backoff::default(),
+                    recipe: self.recipe(pool),
+                };
                 halt.retry.strike(AFTER_HALT, self.now.uptime);
                 self.disruption.setbacks.halts.insert(name.clone(), halt);
             }
@@ -180,11 +191,14 @@ impl Engine {
     /// One of a consolidation's nodes starts to drain.
     pub(crate) fn put_on_probation(&mut self, id: &MoveId, claim: &Claim, node: &str) {
         let order = self.disruption.moves.get(id).map(|underway| &underway.order);
-        let Some(order) = order.filter(|order| order.reason == Reason::Underutilized) else { return };
+        let Some(order) = order.filter(|order| order.reason == Reason::Underutilized) else {
+            return;
+        };
         let circumstances = self.circumstances();
         let probation = &mut self.disruption.setbacks.probation;
         let at = probation.iter().position(|it| it.id == *id).unwrap_or_else(|| {
-            let (until, pools, pods) = (self.now.uptime + PROBATION, BTreeSet::new(), BTreeSet::new());
+            let (until, pools, pods) =
+                (self.now.uptime + PROBATION, BTreeSet::new(), BTreeSet::new());
             probation.push(OnProbation {
                 id: id.clone(),
                 until,
@@ -195,7 +209,9 @@ impl Engine {
             });
             probation.len() - 1
         });
-        probation[at].pools.extend(self.index.pool_of(claim).map(|pool| PoolName::from(&pool.metadata.name)));
+        probation[at]
+            .pools
+            .extend(self.index.pool_of(claim).map(|pool| PoolName::from(&pool.metadata.name)));
         let moved = self.index.pods_on(node).filter(|(_, pod)| pod.is_reschedulable());
         probation[at].pods.extend(moved.map(|(_, pod)| ShapeKey::of(&pod.identity, &pod.shape)));
     }
@@ -203,21 +219,38 @@ impl Engine {
     pub(super) fn note_setback(&mut self, claim: &Claim, reason: Reason, fault: &Fault, why: &str) {
         let (uptime, pool) = (self.now.uptime, self.index.pool_of(claim).cloned());
         if !matches!(fault, Fault::Nobody) {
-            let first = if reason.renews() { AFTER_FAILED_RENEWAL } else { AFTER_FAILED_CONSOLIDATION };
-            self.claims.entry((&claim.metadata.name).into()).or_default().rest.strike(first, uptime);
+            let first =
+                if reason.renews() { AFTER_FAILED_RENEWAL } else { AFTER_FAILED_CONSOLIDATION };
+            self.claims
+                .entry((&claim.metadata.name).into())
+                .or_default()
+                .rest
+                .strike(first, uptime);
         }
         let Some(pool) = pool else { return };
         let name = PoolName::from(&pool.metadata.name);
-        self.agenda.mark(Subject::Pool(name.clone()));
+        self.agenda.mark(ReconcileKey::Pool(name.clone()));
         if matches!(fault, Fault::Replacement) && reason.renews() {
             let why = format!(
                 "Outdated nodes are no longer replaced, as a replacement failed to join ({why}). Fix the templates or the pool to resume; until then one node is tried now and then"
             );
-            let mut retry = self.disruption.setbacks.halts.get(&name).map(|halt| halt.retry).unwrap_or_default();
+            let mut retry = self
+                .disruption
+                .setbacks
+                .halts
+                .get(&name)
+                .map(|halt| halt.retry)
+                .unwrap_or_default();
             if retry.until <= uptime {
                 retry.strike(AFTER_HALT, uptime);
             }
-            self.tell(Event::on(Kind::NodePool, &pool.metadata, Severity::Warning, "DisruptionBlocked", &why));
+            self.tell(Event::on(
+                Kind::NodePool,
+                &pool.metadata,
+                Severity::Warning,
+                "DisruptionBlocked",
+                &why,
+            ));
             let halt = Halt { why, retry, recipe: self.recipe(&pool) };
             self.disruption.setbacks.halts.insert(name, halt);
         }
@@ -231,7 +264,7 @@ impl Engine {
                 Some(recipe) if recipe.is_none() || recipe == halt.recipe => {
                     drop(self.disruption.setbacks.halts.insert(name, halt))
                 }
-                _ => self.agenda.mark(Subject::Pool(name)),
+                _ => self.agenda.mark(ReconcileKey::Pool(name)),
             }
         }
     }
@@ -241,10 +274,15 @@ impl Engine {
         self.lift_outdated_halts();
         self.lift_outdated_futility();
         let (uptime, Setbacks { undone, halts, .. }) = (self.now.uptime, &self.disruption.setbacks);
-        let renewing =
-            self.disruption.moves.values().filter(|it| it.order.reason.renews()).flat_map(|it| self.live_claims(it));
-        let mut probing: BTreeSet<_> =
-            renewing.filter_map(|claim| Some(PoolName::from(&self.index.pool_of(claim)?.metadata.name))).collect();
+        let renewing = self
+            .disruption
+            .moves
+            .values()
+            .filter(|it| it.order.reason.renews())
+            .flat_map(|it| self.live_claims(it));
+        let mut probing: BTreeSet<_> = renewing
+            .filter_map(|claim| Some(PoolName::from(&self.index.pool_of(claim)?.metadata.name)))
+            .collect();
         let (has_undone, mut verdicts, mut refusals) =
             (undone.values().any(|it| it.holds(uptime)), HashMap::new(), Vec::new());
         for node in candidates {
@@ -255,15 +293,27 @@ impl Engine {
                 // Its consolidation would launch from the same templates.
                 node.minimum_saving = None;
             }
-            let mut is_resting = |pod: &Resident| {
-                let verdict =
-                    || undone.get(&ShapeKey::of(&pod.identity, &pod.shape)).is_some_and(|it| it.holds(uptime));
-                *verdicts.entry((Arc::as_ptr(&pod.identity), Arc::as_ptr(&pod.shape))).or_insert_with(verdict)
+            let mut is_resting = |pod: &BoundPod| {
+                let verdict = || {
+                    undone
+                        .get(&ShapeKey::of(&pod.identity, &pod.shape))
+                        .is_some_and(|it| it.holds(uptime))
+                };
+                *verdicts
+                    .entry((Arc::as_ptr(&pod.identity), Arc::as_ptr(&pod.shape)))
+                    .or_insert_with(verdict)
             };
-            if has_undone && node.minimum_saving.is_some() && node.tenancy.residents.iter().any(&mut is_resting) {
+            if has_undone
+                && node.minimum_saving.is_some()
+                && node.node_usage.bound_pods.iter().any(&mut is_resting)
+            {
                 node.minimum_saving = None;
                 let why = "the last move of pods like its own was undone by new nodes, so they are left in peace for a while, and until the pods or prices change";
-                refusals.push(Refusal { node: node.clone(), reason: Reason::Underutilized, why: why.into() });
+                refusals.push(BlockedCandidate {
+                    node: node.clone(),
+                    reason: Reason::Underutilized,
+                    why: why.into(),
+                });
             }
         }
         refusals.iter().for_each(|refusal| self.explain(refusal, "Unconsolidatable"));

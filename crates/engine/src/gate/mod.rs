@@ -12,20 +12,20 @@ use karpenter_capi_core::{
         kind::{Kind, Source},
         meta::Meta,
     },
-    capi::{Obstacle, machine::Machine},
+    capi::{NotReady, machine::Machine},
     model::{duration::after, keys, names::NamespacedName, taint::Taint},
     state::{
         fact::{Claim, NodeRow},
         index::{Index, claim_label, is_machine_of},
         pod::PodRow,
-        snapshot::{Gates, is_doomed, is_retired},
+        snapshot::{Gates, is_forcibly_disrupted, is_retired},
     },
 };
 use karpenter_capi_planner::disrupt::{
     Reason,
-    allowance::Allowances,
-    census::Candidate,
-    health::{self, Brake, Examination, Failure, Health, Loss, Timing},
+    budgets::DisruptionBudgets,
+    candidates::Candidate,
+    health::{self, Brake, Examination, Health, Loss, NodeFailure, Timing},
     protection::{self, Protection},
 };
 
@@ -75,7 +75,7 @@ pub enum Force {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Denial {
     #[error("{0}")]
-    OutOfSight(Obstacle),
+    OutOfSight(NotReady),
     /// The caller makes this live read, and asks again.
     #[error("{0} {1} has not been read live yet")]
     Unconfirmed(Source, String),
@@ -127,12 +127,12 @@ pub struct Facts<'a> {
     pub index: &'a Index,
     pub gates: Gates,
     /// The Cluster's name, unless it is paused, out of sight, not this workload cluster's or not ours to write to.
-    pub cluster: Result<&'a str, Obstacle>,
+    pub cluster: Result<&'a str, NotReady>,
     /// Fails while something that could speak against a voluntary removal cannot be read.
-    pub protections: Result<(), Obstacle>,
+    pub protections: Result<(), NotReady>,
     /// The objects that live reads have shown to be absent, and the Cluster if one has since shown it to be there.
     pub confirmed: &'a BTreeSet<(Source, NamespacedName)>,
-    pub allowances: &'a Allowances,
+    pub allowances: &'a DisruptionBudgets,
     pub brake: &'a OnceCell<Brake>,
     pub findings: Findings,
 }
@@ -147,8 +147,9 @@ fn unprotected(protection: Option<Protection>) -> Result<(), Denial> {
 
 /// Whether we are draining the node of our own accord, so that every protection holds.
 pub fn is_voluntary(claim: &Claim) -> bool {
-    let is_marked = [keys::MOVE, keys::DISPLACED].iter().any(|key| claim.metadata.annotations.contains(key));
-    (is_marked || is_retired(claim)) && !is_doomed(claim)
+    let is_marked =
+        [keys::MOVE, keys::DISPLACED].iter().any(|key| claim.metadata.annotations.contains(key));
+    (is_marked || is_retired(claim)) && !is_forcibly_disrupted(claim)
 }
 
 /// When a pod must be deleted for it to have its whole grace period before the deadline.
@@ -157,7 +158,12 @@ pub fn last_call(pod: &PodRow, deadline: Timestamp) -> Timestamp {
 }
 
 /// What keeps a drain from evicting the pod. Whoever deletes a node by hand is held by `do-not-disrupt` alone.
-pub fn holding_drain(index: &Index, claim: &Claim, key: &NamespacedName, now: Timestamp) -> Option<Protection> {
+pub fn holding_drain(
+    index: &Index,
+    claim: &Claim,
+    key: &NamespacedName,
+    now: Timestamp,
+) -> Option<Protection> {
     let protection = protection::of_pod(index, key, index.pods.get(key)?, now)?;
     (is_voluntary(claim) || matches!(protection, Protection::DoNotDisrupt(_))).then_some(protection)
 }
@@ -167,26 +173,38 @@ pub fn node_name(index: &Index, claim: &Claim) -> Option<String> {
     if let Some(node) = index.node_of(claim) {
         return Some(node.metadata.name.to_string());
     }
-    let recorded = claim.status.node_name.as_ref().or_else(|| index.machine_of(claim)?.node.as_ref())?;
+    let recorded =
+        claim.status.node_name.as_ref().or_else(|| index.machine_of(claim)?.node.as_ref())?;
     // A claim's status can name a Node that is not its own.
     (!index.nodes.contains_key(recorded)).then(|| recorded.to_string())
 }
 
 fn deletion(source: impl Into<Source>, object: &Meta) -> Call {
-    let action = Action::Delete { uid: object.uid.clone(), version: None, grace_seconds: None, permit: Permit(()) };
+    let action = Action::Delete {
+        uid: object.uid.clone(),
+        version: None,
+        grace_seconds: None,
+        permit: Permit(()),
+    };
     Call::new(source, &object.name, action)
 }
 
 /// It fails if the claim has changed since it was judged.
 fn claim_deletion(claim: &Meta) -> Call {
     let (uid, version) = (claim.uid.clone(), Some(claim.resource_version));
-    Call::new(Kind::NodeClaim, &claim.name, Action::Delete { uid, version, grace_seconds: None, permit: Permit(()) })
+    Call::new(
+        Kind::NodeClaim,
+        &claim.name,
+        Action::Delete { uid, version, grace_seconds: None, permit: Permit(()) },
+    )
 }
 
 pub fn authorize(facts: &Facts, request: Request) -> Result<Call, Denial> {
     facts.cluster.clone().map_err(Denial::OutOfSight)?;
     match request {
-        Request::Claim(claim, cause) => facts.check_cause(claim, cause).map(|()| claim_deletion(&claim.metadata)),
+        Request::Claim(claim, cause) => {
+            facts.check_cause(claim, cause).map(|()| claim_deletion(&claim.metadata))
+        }
         Request::Pod(claim, key, manner) => {
             let action = facts.check_pod(claim, key, manner)?;
             Ok(Call { source: Kind::Pod.into(), key: key.clone(), action })
@@ -197,7 +215,11 @@ pub fn authorize(facts: &Facts, request: Request) -> Result<Call, Denial> {
         }
         Request::Node(claim, node) => {
             facts.check_node(claim, node)?;
-            Ok(if node.metadata.is_deleting() { node_release(node) } else { deletion(Kind::Node, &node.metadata) })
+            Ok(if node.metadata.is_deleting() {
+                node_release(node)
+            } else {
+                deletion(Kind::Node, &node.metadata)
+            })
         }
         Request::OrphanedMachine(machine) => {
             facts.check_orphan(machine).map(|()| deletion(Source::machines(), &machine.metadata))
@@ -205,7 +227,10 @@ pub fn authorize(facts: &Facts, request: Request) -> Result<Call, Denial> {
         Request::AbandonedNode(node) => facts.check_abandoned(node).map(|()| node_release(node)),
         Request::Uninstall(Kind::NodeClaim, claim) => Ok(claim_deletion(claim)),
         Request::Uninstall(kind, object) => {
-            require(matches!(kind, Kind::NodePool | Kind::ClusterAPINodeClass), Denial::CauseLapsed)?;
+            require(
+                matches!(kind, Kind::NodePool | Kind::ClusterAPINodeClass),
+                Denial::CauseLapsed,
+            )?;
             Ok(deletion(kind, object))
         }
     }
@@ -221,7 +246,8 @@ impl Facts<'_> {
     }
 
     fn confirm(&self, source: Source, name: &str) -> Result<(), Denial> {
-        let is_confirmed = self.confirmed.contains(&(source.clone(), NamespacedName::new("", name)));
+        let is_confirmed =
+            self.confirmed.contains(&(source.clone(), NamespacedName::new("", name)));
         require(is_confirmed, Denial::Unconfirmed(source, name.into()))
     }
 
@@ -234,11 +260,13 @@ impl Facts<'_> {
     fn confirm_loss(&self, claim: &Claim, loss: Option<Loss>) -> Result<(), Denial> {
         let machine = self.index.machine_of(claim);
         match (loss, machine) {
-            (Some(Loss::NodeGone), _) => {
-                self.confirm(Kind::Node.into(), claim.status.node_name.as_deref().unwrap_or_default())
-            }
+            (Some(Loss::NodeGone), _) => self
+                .confirm(Kind::Node.into(), claim.status.node_name.as_deref().unwrap_or_default()),
             (Some(Loss::MachineGone), _) => {
-                self.confirm(Source::machines(), claim.metadata.annotations.value(keys::MACHINE).unwrap_or_default())?;
+                self.confirm(
+                    Source::machines(),
+                    claim.metadata.annotations.value(keys::MACHINE).unwrap_or_default(),
+                )?;
                 self.confirm_not_moving()
             }
             (Some(Loss::InfrastructureGone), Some(machine)) => {
@@ -257,9 +285,12 @@ impl Facts<'_> {
     }
 
     /// Fails until live reads have confirmed what the watches show to be missing.
-    pub fn failure(&self, claim: &Claim) -> Result<Option<Failure>, Denial> {
+    pub fn failure(&self, claim: &Claim) -> Result<Option<NodeFailure>, Denial> {
         let Health::Failed(failure, _) = self.health(claim) else { return Ok(None) };
-        self.confirm_loss(claim, health::loss(self.index, claim, self.index.node_of(claim).as_deref()))?;
+        self.confirm_loss(
+            claim,
+            health::loss(self.index, claim, self.index.node_of(claim).as_deref()),
+        )?;
         Ok(Some(failure))
     }
 
@@ -267,8 +298,8 @@ impl Facts<'_> {
     pub fn force(&self, claim: &Claim) -> Result<Force, Denial> {
         let failure = if self.index.node_of(claim).is_some() { self.failure(claim)? } else { None };
         Ok(match failure {
-            Some(Failure::VmLost) => Force::Erase,
-            Some(Failure::Broken) => Force::DeleteBy(self.now()),
+            Some(NodeFailure::VmLost) => Force::Erase,
+            Some(NodeFailure::Broken) => Force::DeleteBy(self.now()),
             _ => self.findings.deadline.map_or(Force::None, Force::DeleteBy),
         })
     }
@@ -278,15 +309,26 @@ impl Facts<'_> {
         let has_had_node = node.is_some() || claim.status.node_name.is_some();
         match cause {
             Cause::Voluntary(reason) => {
+                let candidate = self
+                    .index
+                    .claims
+                    .get(claim.metadata.name.as_str())
+                    .and_then(|it| Candidate::of(self.index, it));
                 let candidate =
-                    self.index.claims.get(claim.metadata.name.as_str()).and_then(|it| Candidate::of(self.index, it));
-                let candidate = candidate.filter(|it| it.is_still_due(reason)).ok_or(Denial::CauseLapsed)?;
+                    candidate.filter(|it| it.is_still_due(reason)).ok_or(Denial::CauseLapsed)?;
                 self.check_voluntary(claim, &candidate.node)?;
-                unprotected(protection::any(self.index, claim, &candidate.node, reason, self.now()))?;
+                unprotected(protection::any(
+                    self.index,
+                    claim,
+                    &candidate.node,
+                    reason,
+                    self.now(),
+                ))?;
                 self.check_budget(claim, &candidate.node, reason)
             }
             Cause::PoolDeleted => {
-                let is_meant = self.index.deleted_pool_of(claim).is_some() && self.findings.is_pool_deletion_meant;
+                let is_meant = self.index.deleted_pool_of(claim).is_some()
+                    && self.findings.is_pool_deletion_meant;
                 require(is_meant, Denial::CauseLapsed)?;
                 let Some(node) = node else { return self.check_nodeless(claim) };
                 self.check_retirement(claim, &node)?;
@@ -294,17 +336,30 @@ impl Facts<'_> {
             }
             Cause::ScaledDown => {
                 require(self.findings.is_surplus, Denial::CauseLapsed)?;
-                node.map_or_else(|| self.check_nodeless(claim), |node| self.check_retirement(claim, &node))
+                node.map_or_else(
+                    || self.check_nodeless(claim),
+                    |node| self.check_retirement(claim, &node),
+                )
             }
-            Cause::NodeDeleted if node.as_ref().is_some_and(|it| health::was_deleted_on_purpose(claim, it)) => Ok(()),
+            Cause::NodeDeleted
+                if node.as_ref().is_some_and(|it| health::was_deleted_on_purpose(claim, it)) =>
+            {
+                Ok(())
+            }
             Cause::MachineDeleted => {
-                require(self.index.machine_of(claim).is_some_and(|it| it.metadata.is_deleting()), Denial::CauseLapsed)?;
+                require(
+                    self.index.machine_of(claim).is_some_and(|it| it.metadata.is_deleting()),
+                    Denial::CauseLapsed,
+                )?;
                 self.confirm_not_moving()
             }
-            Cause::GarbageCollected if !has_had_node => self.confirm_loss(claim, health::loss(self.index, claim, None)),
-            Cause::Unhealthy | Cause::Interrupted | Cause::NodeDeleted | Cause::GarbageCollected => {
-                require(self.failure(claim)?.is_some(), Denial::NotBroken)
+            Cause::GarbageCollected if !has_had_node => {
+                self.confirm_loss(claim, health::loss(self.index, claim, None))
             }
+            Cause::Unhealthy
+            | Cause::Interrupted
+            | Cause::NodeDeleted
+            | Cause::GarbageCollected => require(self.failure(claim)?.is_some(), Denial::NotBroken),
             Cause::NameTaken
             | Cause::ClassNotReady
             | Cause::InsufficientCapacity
@@ -343,21 +398,28 @@ impl Facts<'_> {
     fn check_budget(&self, claim: &Claim, node: &NodeRow, reason: Reason) -> Result<(), Denial> {
         let is_serving = node.is_ready && claim.status.conditions.is_true(INITIALIZED);
         let pool = self.index.pool_of(claim).map(|pool| &**pool);
-        require(!is_serving || !self.allowances.is_overdrawn(pool, reason.for_budgets()), Denial::OverBudget)
+        require(
+            !is_serving || !self.allowances.is_overdrawn(pool, reason.for_budgets()),
+            Denial::OverBudget,
+        )
     }
 
     fn check_draining(&self, claim: &Claim) -> Result<(), Denial> {
         require(claim.metadata.is_deleting() && self.findings.may_drain, Denial::NotMeant)
     }
 
-    fn check_pod(&self, claim: &Claim, key: &NamespacedName, manner: Manner) -> Result<Action, Denial> {
+    fn check_pod(
+        &self,
+        claim: &Claim,
+        key: &NamespacedName,
+        manner: Manner,
+    ) -> Result<Action, Denial> {
         self.check_draining(claim)?;
         let (now, own_node) = (self.now(), node_name(self.index, claim));
-        let pod = self
-            .index
-            .pods
-            .get(key)
-            .filter(|pod| own_node.is_some() && pod.node().map(|it| &**it) == own_node.as_deref());
+        let pod =
+            self.index.pods.get(key).filter(|pod| {
+                own_node.is_some() && pod.node().map(|it| &**it) == own_node.as_deref()
+            });
         let pod = pod.ok_or(Denial::CauseLapsed)?;
         let delete = |seconds| Action::Delete {
             uid: pod.uid.clone(),
@@ -366,7 +428,8 @@ impl Facts<'_> {
             permit: Permit(()),
         };
         if manner == Manner::Erase {
-            return require(self.force(claim)? == Force::Erase, Denial::NoForce).map(|()| delete(0));
+            return require(self.force(claim)? == Force::Erase, Denial::NoForce)
+                .map(|()| delete(0));
         }
         match self.index.node_of(claim) {
             Some(node) => require(keeps_out(&node, pod), Denial::NodeOpen)?,
@@ -378,7 +441,9 @@ impl Facts<'_> {
             return Ok(Action::Evict(pod.uid.clone(), Permit(())));
         }
         match self.force(claim)? {
-            Force::DeleteBy(deadline) if last_call(pod, deadline) <= now && outlives(pod, deadline, now) => {
+            Force::DeleteBy(deadline)
+                if last_call(pod, deadline) <= now && outlives(pod, deadline, now) =>
+            {
                 Ok(delete(deadline.duration_since(now).as_secs().max(1).unsigned_abs()))
             }
             _ => Err(Denial::NoForce),
@@ -397,7 +462,8 @@ impl Facts<'_> {
             return Ok(());
         }
         // Without a Node, Kubernetes deletes the pods itself. Only those for which we removed it are ours to evict.
-        let is_awaited = |pod: &PodRow| pod.is_drainable(now) && (node.is_some() || pod.tolerates_closed_node());
+        let is_awaited =
+            |pod: &PodRow| pod.is_drainable(now) && (node.is_some() || pod.tolerates_closed_node());
         require(!self.index.pods_on(&name).any(|(_, pod)| is_awaited(pod)), Denial::NotDrained)?;
         let is_forced = matches!(force, Force::DeleteBy(deadline) if deadline <= now);
         let was_listed = self.findings.was_listed_empty || claim.status.conditions.is_true(DRAINED);
@@ -407,17 +473,26 @@ impl Facts<'_> {
     fn check_node(&self, claim: &Claim, node: &NodeRow) -> Result<(), Denial> {
         self.check_draining(claim)?;
         let (now, name) = (self.now(), &node.metadata.name);
-        require(self.index.node_of(claim).is_some_and(|own| own.metadata.name == *name), Denial::CauseLapsed)?;
+        require(
+            self.index.node_of(claim).is_some_and(|own| own.metadata.name == *name),
+            Denial::CauseLapsed,
+        )?;
         let force = self.force(claim)?;
         let is_forced = |pod: &PodRow| match force {
             Force::None => false,
             Force::DeleteBy(deadline) => last_call(pod, deadline) <= now,
             Force::Erase => true,
         };
-        if self.index.machine_of(claim).is_none() && claim.status.conditions.is_true(INSTANCE_TERMINATING) {
+        if self.index.machine_of(claim).is_none()
+            && claim.status.conditions.is_true(INSTANCE_TERMINATING)
+        {
             return self.confirm_loss(claim, Some(Loss::MachineGone));
         }
-        let left = || self.index.pods_on(name).filter(|(_, pod)| pod.is_drainable(now) && !pod.belongs_to_node());
+        let left = || {
+            self.index
+                .pods_on(name)
+                .filter(|(_, pod)| pod.is_drainable(now) && !pod.belongs_to_node())
+        };
         if left().next().is_some() && left().all(|(_, pod)| is_forced(pod)) {
             return Ok(());
         }
@@ -432,7 +507,10 @@ impl Facts<'_> {
     }
 
     fn check_orphan(&self, machine: &Machine) -> Result<(), Denial> {
-        require(!machine.is_committed() && self.index.node_of_machine(machine).is_none(), Denial::InService)?;
+        require(
+            !machine.is_committed() && self.index.node_of_machine(machine).is_none(),
+            Denial::InService,
+        )?;
         let name = claim_label(&machine.metadata.labels).ok_or(Denial::CauseLapsed)?;
         match self.index.claims.get(&name) {
             Some(claim) => require(!is_machine_of(machine, claim), Denial::CauseLapsed)?,
@@ -446,7 +524,10 @@ impl Facts<'_> {
         let name = name.ok_or(Denial::CauseLapsed)?;
         let is_abandoned = match self.index.claim_of(node) {
             // It is a stale twin of the live Node.
-            Some(claim) => self.index.node_of(claim).is_some_and(|live| live.metadata.name != node.metadata.name),
+            Some(claim) => self
+                .index
+                .node_of(claim)
+                .is_some_and(|live| live.metadata.name != node.metadata.name),
             None => self.index.machines_by_claim.get(&name).is_empty(),
         };
         require(is_abandoned, Denial::InService)

@@ -1,7 +1,7 @@
 //! Each cause, and each reason to refuse it, on a cluster of three nodes of which the first is at stake.
 
 use karpenter_capi_core::{api::kind::GroupKind, model::path::merge, state::fact::Fact};
-use karpenter_capi_planner::disrupt::{Horizon, allowance::Standing};
+use karpenter_capi_planner::disrupt::{Horizon, budgets::DisruptionState};
 use serde_json::{Value, json};
 
 use super::*;
@@ -13,28 +13,29 @@ struct Case {
     objects: Vec<Value>,
     findings: Findings,
     confirmed: BTreeSet<(Source, NamespacedName)>,
-    cluster: Result<&'static str, Obstacle>,
-    protections: Result<(), Obstacle>,
+    cluster: Result<&'static str, NotReady>,
+    protections: Result<(), NotReady>,
 }
 
 fn source_of(kind: &str) -> Source {
     match kind {
         "Machine" => Source::machines(),
         "Cluster" => Source::clusters(),
-        "AzureMachine" => Source::Infrastructure(GroupKind::new("infrastructure.cluster.x-k8s.io", kind)),
+        "AzureMachine" => {
+            Source::Infrastructure(GroupKind::new("infrastructure.cluster.x-k8s.io", kind))
+        }
         _ => Source::Workload(*Kind::ALL.iter().find(|known| known.name() == kind).unwrap()),
     }
 }
 
-fn holding(aspect: &str, reason: &str) -> Value {
-    json!({"type": aspect, "status": "True", "reason": reason, "lastTransitionTime": EARLIER})
+fn holding(type_: &str, reason: &str) -> Value {
+    json!({"type": type_, "status": "True", "reason": reason, "lastTransitionTime": EARLIER})
 }
 
 /// A claim, its Machine, its infrastructure machine and its Node, all of one name.
 fn node(name: &str) -> [Value; 4] {
     let class = json!({"group": keys::GROUP, "kind": keys::NODE_CLASS_KIND, "name": "default"});
-    let labels =
-        json!({keys::NODE_POOL: "pool", keys::NODE_CLAIM: name, keys::NODE_CLAIM_UID: name, keys::INITIALIZED: "true"});
+    let labels = json!({keys::NODE_POOL: "pool", keys::NODE_CLAIM: name, keys::NODE_CLAIM_UID: name, keys::INITIALIZED: "true"});
     let metadata = json!({"name": name, "uid": name, "labels": labels, "finalizers": [keys::TERMINATION_FINALIZER]});
     let reference = json!({"apiGroup": "infrastructure.cluster.x-k8s.io", "kind": "AzureMachine", "name": name});
     let mut claim = json!({
@@ -60,17 +61,28 @@ impl Case {
             "template": {"spec": {"nodeClassRef": class, "requirements": []}},
         });
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "controller": true});
-        let metadata = json!({"name": "a", "uid": "a", "labels": {"app": "web"}, "ownerReferences": [owner]});
+        let metadata =
+            json!({"name": "a", "uid": "a", "labels": {"app": "web"}, "ownerReferences": [owner]});
         let mut objects = ["a", "b", "c"].map(node).concat();
-        objects.push(json!({"kind": "NodePool", "metadata": {"name": "pool", "uid": "pool"}, "spec": spec}));
+        objects.push(
+            json!({"kind": "NodePool", "metadata": {"name": "pool", "uid": "pool"}, "spec": spec}),
+        );
         objects.push(json!({"kind": "Pod", "metadata": metadata, "spec": {"nodeName": "a"}, "status": {"conditions": [holding("Ready", "")]}}));
-        let timing = Timing { now: NOW.parse().unwrap(), noticed: EARLIER.parse().ok(), resumed: None };
+        let timing =
+            Timing { now: NOW.parse().unwrap(), noticed: EARLIER.parse().ok(), resumed: None };
         let findings = Findings { timing, ..Findings::default() };
-        Self { objects, findings, confirmed: BTreeSet::new(), cluster: Ok("demo"), protections: Ok(()) }
+        Self {
+            objects,
+            findings,
+            confirmed: BTreeSet::new(),
+            cluster: Ok("demo"),
+            protections: Ok(()),
+        }
     }
 
     fn edit_named(mut self, kind: &str, name: &str, patch: Value) -> Self {
-        let object = self.objects.iter_mut().find(|it| it["kind"] == kind && it["metadata"]["name"] == name);
+        let object =
+            self.objects.iter_mut().find(|it| it["kind"] == kind && it["metadata"]["name"] == name);
         merge(object.unwrap(), &patch);
         self
     }
@@ -94,8 +106,10 @@ impl Case {
 
     fn confirm(mut self, kinds: &[&str]) -> Self {
         for kind in kinds {
-            self.confirmed
-                .insert((source_of(kind), NamespacedName::new("", if *kind == "Cluster" { "demo" } else { "a" })));
+            self.confirmed.insert((
+                source_of(kind),
+                NamespacedName::new("", if *kind == "Cluster" { "demo" } else { "a" }),
+            ));
         }
         self
     }
@@ -119,7 +133,7 @@ impl Case {
     }
 
     fn conditions(self, conditions: &[(&str, &str)]) -> Self {
-        let all: Vec<_> = conditions.iter().map(|(aspect, reason)| holding(aspect, reason)).collect();
+        let all: Vec<_> = conditions.iter().map(|(type_, reason)| holding(type_, reason)).collect();
         self.edit("NodeClaim", json!({"status": {"conditions": all}}))
     }
 
@@ -137,8 +151,9 @@ impl Case {
 
     /// A move has chosen it, closed it and found room for its pods.
     fn moving() -> Self {
-        let chosen =
-            Self::new().annotate("NodeClaim", keys::MOVE, "{}").conditions(&[(INITIALIZED, ""), ("Drifted", "")]);
+        let chosen = Self::new()
+            .annotate("NodeClaim", keys::MOVE, "{}")
+            .conditions(&[(INITIALIZED, ""), ("Drifted", "")]);
         chosen.taint(keys::DISRUPTED_TAINT).find(|it| it.has_room = true)
     }
 
@@ -149,7 +164,9 @@ impl Case {
 
     fn launching() -> Self {
         let claim = json!({"status": {"conditions": [], "nodeName": null}});
-        Self::new().edit("NodeClaim", claim).edit("Node", json!({"metadata": {"labels": {keys::INITIALIZED: null}}}))
+        Self::new()
+            .edit("NodeClaim", claim)
+            .edit("Node", json!({"metadata": {"labels": {keys::INITIALIZED: null}}}))
     }
 
     fn draining(self) -> Self {
@@ -157,20 +174,35 @@ impl Case {
     }
 
     /// The call, or the name of the reason to refuse.
-    fn ask(&self, request: impl for<'a> Fn(&'a Index, &'a NamespacedName) -> Request<'a>) -> String {
+    fn ask(
+        &self,
+        request: impl for<'a> Fn(&'a Index, &'a NamespacedName) -> Request<'a>,
+    ) -> String {
         let mut index = Index::default();
         for object in &self.objects {
-            let fact = Fact::read_strictly(&source_of(object["kind"].as_str().unwrap()), object).unwrap();
+            let fact =
+                Fact::read_strictly(&source_of(object["kind"].as_str().unwrap()), object).unwrap();
             index.put(fact.key, fact.row);
         }
-        let standing = |claim: &Claim| if claim.metadata.name == "a" { Standing::Going } else { Standing::Serving };
+        let standing = |claim: &Claim| {
+            if claim.metadata.name == "a" {
+                DisruptionState::Going
+            } else {
+                DisruptionState::Serving
+            }
+        };
         let facts = Facts {
             index: &index,
             gates: Gates::default(),
             cluster: self.cluster.clone(),
             protections: self.protections.clone(),
             confirmed: &self.confirmed,
-            allowances: &Allowances::count(&index, Horizon::Now, self.findings.timing.now, standing),
+            allowances: &DisruptionBudgets::count(
+                &index,
+                Horizon::Now,
+                self.findings.timing.now,
+                standing,
+            ),
             brake: &OnceCell::new(),
             findings: self.findings.clone(),
         };
@@ -180,7 +212,9 @@ impl Case {
             }
             Ok(call) => call.to_string().split(' ').next().unwrap().into(),
             Err(Denial::Unconfirmed(source, _)) => format!("read {source}"),
-            Err(Denial::Protected(protection)) => format!("{protection:?}").split(['(', ' ']).next().unwrap().into(),
+            Err(Denial::Protected(protection)) => {
+                format!("{protection:?}").split(['(', ' ']).next().unwrap().into()
+            }
             Err(denial) => format!("{denial:?}").split('(').next().unwrap().into(),
         }
     }
@@ -189,7 +223,11 @@ impl Case {
 #[track_caller]
 fn check_claims(cause: Cause, cases: impl IntoIterator<Item = (Case, &'static str)>) {
     for (row, (case, expected)) in cases.into_iter().enumerate() {
-        assert_eq!(case.ask(|index, _| Request::Claim(&index.claims["a"], cause)), expected, "{cause:?}, row {row}");
+        assert_eq!(
+            case.ask(|index, _| Request::Claim(&index.claims["a"], cause)),
+            expected,
+            "{cause:?}, row {row}"
+        );
     }
 }
 
@@ -203,13 +241,14 @@ fn check(
     }
 }
 
-fn paused() -> Obstacle {
-    Obstacle::new("ClusterPaused", "")
+fn paused() -> NotReady {
+    NotReady::new("ClusterPaused", "")
 }
 
 #[test]
 fn a_move_needs_its_reason_room_the_budget_and_no_protection() {
-    let job = json!([{"apiVersion": "batch/v1", "kind": "Job", "name": "unseen", "controller": true}]);
+    let job =
+        json!([{"apiVersion": "batch/v1", "kind": "Job", "name": "unseen", "controller": true}]);
     let bare = || Case::moving().edit("Pod", json!({"metadata": {"ownerReferences": null}}));
     for reason in [Reason::Underutilized, Reason::Drifted, Reason::Expired] {
         check_claims(
@@ -224,11 +263,20 @@ fn a_move_needs_its_reason_room_the_budget_and_no_protection() {
                 (Case::moving().find(|it| it.pods_not_back = Some("web".into())), "PodsNotBack"),
                 (Case::moving().unready("b", NOW), "OverBudget"),
                 (Case::moving().annotate("Node", keys::DO_NOT_DISRUPT, "true"), "NodeAnnotation"),
-                (Case::moving().annotate("Node", keys::SCALE_DOWN_DISABLED, "true"), "NodeAnnotation"),
+                (
+                    Case::moving().annotate("Node", keys::SCALE_DOWN_DISABLED, "true"),
+                    "NodeAnnotation",
+                ),
                 (Case::moving().annotate("Pod", keys::DO_NOT_DISRUPT, "true"), "DoNotDisrupt"),
                 (Case::moving().annotate("Pod", keys::SAFE_TO_EVICT, "false"), "NotSafeToEvict"),
-                (Case::moving().annotate("Pod", keys::SAFE_TO_EVICT, "on-completion"), "UntilCompletion"),
-                (Case::moving().edit("Pod", json!({"metadata": {"ownerReferences": job}})), "WouldFailJob"),
+                (
+                    Case::moving().annotate("Pod", keys::SAFE_TO_EVICT, "on-completion"),
+                    "UntilCompletion",
+                ),
+                (
+                    Case::moving().edit("Pod", json!({"metadata": {"ownerReferences": job}})),
+                    "WouldFailJob",
+                ),
                 (bare(), "NoController"),
                 (bare().annotate("Pod", keys::SAFE_TO_EVICT, "true"), "delete"),
                 (Case::moving().pdb(0), "Pdb"),
@@ -237,10 +285,14 @@ fn a_move_needs_its_reason_room_the_budget_and_no_protection() {
             ],
         );
     }
-    let with_deadline = || bare().edit("NodeClaim", json!({"spec": {"terminationGracePeriod": "1h"}}));
+    let with_deadline =
+        || bare().edit("NodeClaim", json!({"spec": {"terminationGracePeriod": "1h"}}));
     check_claims(Cause::Voluntary(Reason::Underutilized), [(with_deadline(), "NoController")]);
     let undrifted = Case::moving().conditions(&[(INITIALIZED, "")]);
-    check_claims(Cause::Voluntary(Reason::Drifted), [(with_deadline(), "delete"), (undrifted, "CauseLapsed")]);
+    check_claims(
+        Cause::Voluntary(Reason::Drifted),
+        [(with_deadline(), "delete"), (undrifted, "CauseLapsed")],
+    );
     check_claims(
         Cause::Voluntary(Reason::Empty),
         [(Case::moving(), "CauseLapsed"), (Case::moving().without("Pod"), "delete")],
@@ -249,13 +301,20 @@ fn a_move_needs_its_reason_room_the_budget_and_no_protection() {
 
 #[test]
 fn a_retirement_needs_its_cause_and_room() {
-    let deleted = || Case::retiring("NodePoolDeleted").delete("NodePool").find(|it| it.is_pool_deletion_meant = true);
+    let deleted = || {
+        Case::retiring("NodePoolDeleted")
+            .delete("NodePool")
+            .find(|it| it.is_pool_deletion_meant = true)
+    };
     check_claims(
         Cause::PoolDeleted,
         [
             (deleted(), "delete"),
             (deleted().find(|it| it.is_pool_deletion_meant = false), "CauseLapsed"),
-            (deleted().edit("NodePool", json!({"metadata": {"finalizers": ["orphan"]}})), "CauseLapsed"),
+            (
+                deleted().edit("NodePool", json!({"metadata": {"finalizers": ["orphan"]}})),
+                "CauseLapsed",
+            ),
             (deleted().find(|it| it.has_room = false), "NoRoom"),
             (deleted().unready("b", NOW), "OverBudget"),
             (deleted().annotate("Pod", keys::SAFE_TO_EVICT, "false"), "NotSafeToEvict"),
@@ -276,8 +335,13 @@ fn a_retirement_needs_its_cause_and_room() {
 
 #[test]
 fn a_failure_must_hold_now_and_be_the_nodes_own() {
-    let stopped = || Case::new().unready("a", NOW).taint("node.cloudprovider.kubernetes.io/shutdown");
-    let vm_deleted = || Case::new().unready("a", NOW).edit("AzureMachine", json!({"status": {"vmState": "Deleted"}}));
+    let stopped =
+        || Case::new().unready("a", NOW).taint("node.cloudprovider.kubernetes.io/shutdown");
+    let vm_deleted = || {
+        Case::new()
+            .unready("a", NOW)
+            .edit("AzureMachine", json!({"status": {"vmState": "Deleted"}}))
+    };
     let now = NOW.parse().ok();
     check_claims(
         Cause::Unhealthy,
@@ -304,7 +368,10 @@ fn a_failure_must_hold_now_and_be_the_nodes_own() {
             (Case::new().without("Node"), "read Node"),
             (Case::new().without("Node").confirm(&["Node"]), "delete"),
             (Case::new().without("Machine"), "NotBroken"),
-            (Case::new().without("Machine").unready("a", NOW).confirm(&["Machine"]), "read Cluster"),
+            (
+                Case::new().without("Machine").unready("a", NOW).confirm(&["Machine"]),
+                "read Cluster",
+            ),
             (Case::new().without("AzureMachine"), "read AzureMachine"),
             (Case::new().without("AzureMachine").confirm(&["AzureMachine", "Cluster"]), "delete"),
             (Case::launching().without("Node").without("Machine"), "read Machine"),
@@ -361,7 +428,10 @@ fn a_launch_is_given_up_only_if_its_node_never_served() {
 
 #[test]
 fn a_pod_is_evicted_only_from_a_closed_node_and_deleted_only_by_force_of_facts() {
-    let (all, ours) = (json!({"operator": "Exists"}), json!({"key": keys::DISRUPTED_TAINT, "operator": "Exists"}));
+    let (all, ours) = (
+        json!({"operator": "Exists"}),
+        json!({"key": keys::DISRUPTED_TAINT, "operator": "Exists"}),
+    );
     let draining = || Case::new().draining();
     check(
         |index, pod| Request::Pod(&index.claims["a"], pod, Manner::Evict),
@@ -372,12 +442,23 @@ fn a_pod_is_evicted_only_from_a_closed_node_and_deleted_only_by_force_of_facts()
             (draining().edit("Pod", json!({"spec": {"nodeName": "b"}})), "CauseLapsed"),
             (draining().taint("other"), "NodeOpen"),
             (draining().tolerating(ours.clone()), "NodeOpen"),
-            (draining().tolerating(ours).edit("Node", json!({"spec": {"unschedulable": true}})), "evict"),
-            (draining().tolerating(all.clone()).edit("Node", json!({"spec": {"unschedulable": true}})), "NodeOpen"),
+            (
+                draining().tolerating(ours).edit("Node", json!({"spec": {"unschedulable": true}})),
+                "evict",
+            ),
+            (
+                draining()
+                    .tolerating(all.clone())
+                    .edit("Node", json!({"spec": {"unschedulable": true}})),
+                "NodeOpen",
+            ),
             (draining().tolerating(all).without("Node").confirm(&["Node"]), "evict"),
             (draining().annotate("Pod", keys::DO_NOT_DISRUPT, "true"), "DoNotDisrupt"),
             (draining().annotate("Pod", keys::SAFE_TO_EVICT, "false"), "evict"),
-            (Case::moving().draining().annotate("Pod", keys::SAFE_TO_EVICT, "false"), "NotSafeToEvict"),
+            (
+                Case::moving().draining().annotate("Pod", keys::SAFE_TO_EVICT, "false"),
+                "NotSafeToEvict",
+            ),
         ],
     );
     let due = |deadline: &str| draining().find(|it| it.deadline = deadline.parse().ok());
@@ -440,7 +521,8 @@ fn a_machine_and_a_node_go_only_after_the_drain() {
 #[test]
 fn what_has_no_claim_goes_only_if_nothing_runs_behind_it() {
     let never_started = json!({"spec": {"providerID": null, "bootstrap": null}});
-    let orphan = || Case::new().without("NodeClaim").without("Node").edit("Machine", never_started.clone());
+    let orphan =
+        || Case::new().without("NodeClaim").without("Node").edit("Machine", never_started.clone());
     check(
         |index, _| Request::OrphanedMachine(&index.machines["a"]),
         [
@@ -459,6 +541,12 @@ fn what_has_no_claim_goes_only_if_nothing_runs_behind_it() {
             (Case::new().delete("Node").without("NodeClaim").without("Machine"), "patch"),
         ],
     );
-    check(|index, _| Request::Uninstall(Kind::NodePool, &index.pools["pool"].metadata), [(Case::new(), "delete")]);
-    check(|index, _| Request::Uninstall(Kind::Node, &index.nodes["a"].metadata), [(Case::new(), "CauseLapsed")]);
+    check(
+        |index, _| Request::Uninstall(Kind::NodePool, &index.pools["pool"].metadata),
+        [(Case::new(), "delete")],
+    );
+    check(
+        |index, _| Request::Uninstall(Kind::Node, &index.nodes["a"].metadata),
+        [(Case::new(), "CauseLapsed")],
+    );
 }

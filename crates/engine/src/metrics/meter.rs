@@ -10,7 +10,7 @@ use karpenter_capi_core::model::Text;
 use super::{Form, Metric};
 
 /// Whoever can write a NodeClaim chooses its labels.
-const MOST_SERIES: usize = 5000;
+const MAX_SERIES: usize = 5000;
 const QUANTILES: [f64; 5] = [0.0, 0.5, 0.9, 0.99, 1.0];
 /// A summary's quantiles are of this many of its latest observations.
 const WINDOW: usize = 500;
@@ -47,9 +47,13 @@ pub struct Meter(BTreeMap<(Metric, Vec<Text>), Cell>);
 impl Meter {
     /// Adds to a counter or gauge, or observes. `labels` are the values, in the definition's order.
     pub fn add(&mut self, metric: Metric, labels: &[&str], value: f64) {
-        let (definition, key) = (metric.definition(), (metric, labels.iter().map(Text::new).collect()));
+        let (definition, key) =
+            (metric.definition(), (metric, labels.iter().map(Text::new).collect()));
         debug_assert_eq!(labels.len(), definition.labels.len(), "{metric:?}");
-        if definition.form != Form::Gauge && self.0.len() >= MOST_SERIES && !self.0.contains_key(&key) {
+        if definition.form != Form::Gauge
+            && self.0.len() >= MAX_SERIES
+            && !self.0.contains_key(&key)
+        {
             return;
         }
         let cell = self.0.entry(key).or_default();
@@ -58,7 +62,10 @@ impl Meter {
             Form::Counter | Form::Gauge => {}
             Form::Histogram(bounds) => {
                 cell.buckets.resize(bounds.len(), 0);
-                cell.buckets.iter_mut().zip(bounds).for_each(|(count, bound)| *count += u64::from(value <= *bound));
+                cell.buckets
+                    .iter_mut()
+                    .zip(bounds)
+                    .for_each(|(count, bound)| *count += u64::from(value <= *bound));
             }
             Form::Summary => {
                 cell.latest.truncate(WINDOW - 1);
@@ -73,7 +80,12 @@ impl Meter {
 
     pub fn prune(&mut self, uptime: Duration, has_pool: impl Fn(&str) -> bool) {
         self.0.retain(|(metric, values), cell| {
-            let pool = metric.definition().labels.iter().zip(values).find(|(label, _)| **label == "nodepool");
+            let pool = metric
+                .definition()
+                .labels
+                .iter()
+                .zip(values)
+                .find(|(label, _)| **label == "nodepool");
             let is_orphan = pool.is_some_and(|(_, pool)| !pool.is_empty() && !has_pool(pool));
             cell.orphaned_at = is_orphan.then(|| cell.orphaned_at.unwrap_or(uptime));
             cell.orphaned_at.is_none_or(|at| uptime < at + LINGERING)
@@ -82,17 +94,24 @@ impl Meter {
 
     pub fn lines(&self, metric: Metric, emit: &mut dyn FnMut(Line)) {
         let definition = metric.definition();
-        for ((_, values), cell) in self.0.range((metric, Vec::new())..).take_while(|((it, _), _)| *it == metric) {
-            let labels: Vec<_> = definition.labels.iter().copied().zip(values.iter().map(Text::as_str)).collect();
-            let mut line = |suffix, bound, value| emit(Line { suffix, labels: &labels, bound, value });
+        for ((_, values), cell) in
+            self.0.range((metric, Vec::new())..).take_while(|((it, _), _)| *it == metric)
+        {
+            let labels: Vec<_> =
+                definition.labels.iter().copied().zip(values.iter().map(Text::as_str)).collect();
+            let mut line =
+                |suffix, bound, value| emit(Line { suffix, labels: &labels, bound, value });
             match definition.form {
                 Form::Counter | Form::Gauge => {
                     line("", None, cell.sum);
                     continue;
                 }
                 Form::Histogram(bounds) => {
-                    let buckets = bounds.iter().zip(&cell.buckets).chain([(&f64::INFINITY, &cell.count)]);
-                    buckets.for_each(|(bound, count)| line("_bucket", Some(("le", *bound)), *count as f64));
+                    let buckets =
+                        bounds.iter().zip(&cell.buckets).chain([(&f64::INFINITY, &cell.count)]);
+                    buckets.for_each(|(bound, count)| {
+                        line("_bucket", Some(("le", *bound)), *count as f64)
+                    });
                 }
                 Form::Summary => {
                     let mut sorted = Vec::from(cell.latest.clone());
@@ -122,18 +141,27 @@ mod tests {
     #[test]
     fn buckets_accumulate_and_quantiles_follow_the_latest() {
         let mut meter = Meter::default();
-        [0.25, 0.5, 11.0].into_iter().for_each(|score| meter.add(Metric::BalancedScore, &["a", "b", "c"], score));
-        assert_eq!(values(&meter, Metric::BalancedScore), [0., 1., 1., 2., 2., 2., 2., 2., 3., 11.75, 3.]);
+        [0.25, 0.5, 11.0]
+            .into_iter()
+            .for_each(|score| meter.add(Metric::BalancedScore, &["a", "b", "c"], score));
+        assert_eq!(
+            values(&meter, Metric::BalancedScore),
+            [0., 1., 1., 2., 2., 2., 2., 2., 3., 11.75, 3.]
+        );
         (1..=600).for_each(|seconds| meter.add(Metric::PodStartup, &[], seconds.into()));
-        assert_eq!(values(&meter, Metric::PodStartup), [101., 350., 550., 595., 600., 180_300., 600.]);
+        assert_eq!(
+            values(&meter, Metric::PodStartup),
+            [101., 350., 550., 595., 600., 180_300., 600.]
+        );
     }
 
     #[test]
     fn series_are_bounded_and_go_after_their_pool() {
         let mut meter = Meter::default();
-        (0..2 * MOST_SERIES).for_each(|pool| meter.count(Metric::NodesDrained, &[&pool.to_string()]));
+        (0..2 * MAX_SERIES)
+            .for_each(|pool| meter.count(Metric::NodesDrained, &[&pool.to_string()]));
         meter.prune(Duration::ZERO, |pool| pool == "7");
-        assert_eq!(values(&meter, Metric::NodesDrained).len(), MOST_SERIES);
+        assert_eq!(values(&meter, Metric::NodesDrained).len(), MAX_SERIES);
         meter.prune(LINGERING, |pool| pool == "7");
         assert_eq!(values(&meter, Metric::NodesDrained), [1.0]);
     }

@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use karpenter_capi_core::model::names::NamespacedName;
 
-use super::job::Task;
+use super::job::PlannerTaskKind;
 
 pub(super) use counting::move_labels;
 pub use meter::{Line, Meter};
@@ -25,7 +25,7 @@ pub struct Metrics {
     pub(super) meter: Meter,
     waits: BTreeMap<NamespacedName, waits::Wait>,
     /// When each job began, and how many pods it has.
-    running: BTreeMap<Task, (Duration, usize)>,
+    running: BTreeMap<PlannerTaskKind, (Duration, usize)>,
     ignored_pods: usize,
 }
 

@@ -7,8 +7,8 @@ use karpenter_capi_core::{
     state::{
         fact::NodeRow,
         index::Index,
+        node_usage::NodeUsage,
         pod::{OwnerKind, Phase},
-        tenancy::Tenancy,
     },
 };
 
@@ -30,7 +30,7 @@ const POD_LABELS: usize = 5;
 
 struct Node {
     row: Arc<NodeRow>,
-    tenancy: Arc<Tenancy>,
+    node_usage: Arc<NodeUsage>,
     /// Set if it is ours.
     price: Option<Price>,
 }
@@ -64,27 +64,40 @@ fn truth(holds: bool) -> &'static str {
 
 impl Node {
     fn labels(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        NODE_LABELS.iter().map(|(label, key)| (*label, self.row.metadata.labels.value(key).unwrap_or_default()))
+        NODE_LABELS
+            .iter()
+            .map(|(label, key)| (*label, self.row.metadata.labels.value(key).unwrap_or_default()))
     }
 
     fn lines(&self, metric: Metric, now: Now, emit: &mut dyn FnMut(Line)) {
-        let own = [("node_name", self.row.metadata.name.as_str()), ("managed", truth(self.price.is_some()))];
+        let own = [
+            ("node_name", self.row.metadata.name.as_str()),
+            ("managed", truth(self.price.is_some())),
+        ];
         let (labels, mut overhead): (Vec<_>, Resources) =
             (own.into_iter().chain(self.labels()).collect(), self.row.capacity.clone());
         let amounts = match metric {
             Metric::Allocatable => &self.row.allocatable,
-            Metric::PodRequests => &self.tenancy.used,
-            Metric::PodLimits => &self.tenancy.limits,
-            Metric::DaemonRequests => &self.tenancy.used_by_daemons,
-            Metric::DaemonLimits => &self.tenancy.limits_of_daemons,
+            Metric::PodRequests => &self.node_usage.used,
+            Metric::PodLimits => &self.node_usage.limits,
+            Metric::DaemonRequests => &self.node_usage.used_by_daemons,
+            Metric::DaemonLimits => &self.node_usage.limits_of_daemons,
             Metric::SystemOverhead => {
                 overhead.deduct(&self.row.allocatable);
                 &overhead
             }
             Metric::NodeAge => {
-                return emit(Line::plain(&labels, seconds_between(self.row.metadata.created(), now.wall)));
+                return emit(Line::plain(
+                    &labels,
+                    seconds_between(self.row.metadata.created(), now.wall),
+                ));
             }
-            _ => return self.price.into_iter().for_each(|price| emit(Line::plain(&labels, price.per_hour()))),
+            _ => {
+                return self
+                    .price
+                    .into_iter()
+                    .for_each(|price| emit(Line::plain(&labels, price.per_hour())));
+            }
         };
         for (resource, amount) in amounts.iter() {
             emit(Line::plain(
@@ -106,7 +119,10 @@ impl Pod {
             OwnerKind::Other => return self.owner.to_string(),
             OwnerKind::Job => "batch/v1",
             OwnerKind::Node | OwnerKind::ReplicationController => "v1",
-            OwnerKind::DaemonSet | OwnerKind::StatefulSet | OwnerKind::Deployment | OwnerKind::ReplicaSet => "apps/v1",
+            OwnerKind::DaemonSet
+            | OwnerKind::StatefulSet
+            | OwnerKind::Deployment
+            | OwnerKind::ReplicaSet => "apps/v1",
         };
         format!(
             "/apis/{group}/namespaces/{}/{}s/{}",
@@ -119,20 +135,33 @@ impl Pod {
 
 impl Objects {
     pub(super) fn of(index: &Index, waits: &BTreeMap<NamespacedName, Wait>, now: Now) -> Self {
-        let price = |node| index.claim_of(node).filter(|it| it.spec.node_class_ref.is_ours()).map(|it| index.price(it));
+        let price = |node| {
+            index
+                .claim_of(node)
+                .filter(|it| it.spec.node_class_ref.is_ours())
+                .map(|it| index.price(it))
+        };
         let nodes = index.nodes.iter().map(|(name, row)| Node {
             row: row.clone(),
-            tenancy: index.tenancy(name),
+            node_usage: index.node_usage(name),
             price: price(row),
         });
-        let mut objects =
-            Self { now, nodes: nodes.collect(), pods: Vec::with_capacity(index.pods.count()), waiting: Vec::new() };
+        let mut objects = Self {
+            now,
+            nodes: nodes.collect(),
+            pods: Vec::with_capacity(index.pods.count()),
+            waiting: Vec::new(),
+        };
         for (at, (key, pod)) in index.pods.iter().enumerate() {
-            let node = pod
-                .node()
-                .and_then(|name| objects.nodes.binary_search_by(|it| it.row.metadata.name.as_str().cmp(name)).ok());
+            let node = pod.node().and_then(|name| {
+                objects.nodes.binary_search_by(|it| it.row.metadata.name.as_str().cmp(name)).ok()
+            });
             if pod.phase == Phase::Pending {
-                objects.waiting.push((at, seconds_between(pod.created, now.wall), waits.get(key).copied()));
+                objects.waiting.push((
+                    at,
+                    seconds_between(pod.created, now.wall),
+                    waits.get(key).copied(),
+                ));
             }
             objects.pods.push(Pod {
                 key: key.clone(),
@@ -172,18 +201,25 @@ impl Objects {
                     ("managed", truth(node.is_some_and(|node| node.price.is_some()))),
                 ];
                 let of_node = node.into_iter().flat_map(|node| node.labels().take(POD_LABELS));
-                emit(Line::plain(&pod.name().into_iter().chain(own).chain(of_node).collect::<Vec<_>>(), 1.0));
+                emit(Line::plain(
+                    &pod.name().into_iter().chain(own).chain(of_node).collect::<Vec<_>>(),
+                    1.0,
+                ));
             }
             Per::WaitingPod => {
                 let (pod, age, wait) = self.waiting[at];
-                let (pod, since) = (&self.pods[pod], |start| self.now.uptime.saturating_sub(start).as_secs_f64());
-                let (placed, is_unbound) = (wait.and_then(|wait| wait.placed).map(since), pod.node.is_none());
+                let (pod, since) =
+                    (&self.pods[pod], |start| self.now.uptime.saturating_sub(start).as_secs_f64());
+                let (placed, is_unbound) =
+                    (wait.and_then(|wait| wait.placed).map(since), pod.node.is_none());
                 let value = match metric {
                     Metric::Unstarted => Some(age),
                     Metric::Unbound => is_unbound.then_some(age),
                     Metric::PlannedUnstarted => placed,
                     Metric::PlannedUnbound => placed.filter(|_| is_unbound),
-                    _ => wait.filter(|wait| is_unbound && !wait.is_decided).map(|wait| since(wait.seen)),
+                    _ => wait
+                        .filter(|wait| is_unbound && !wait.is_decided)
+                        .map(|wait| since(wait.seen)),
                 };
                 value.into_iter().for_each(|value| emit(Line::plain(&pod.name(), value)));
             }

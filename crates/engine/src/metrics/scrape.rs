@@ -10,11 +10,19 @@ const PIECE: usize = 200;
 /// Readings, each with its label `cluster`, which is left out if empty.
 pub struct Scrape(pub Vec<(String, Readings)>);
 
-fn write_line(text: &mut String, name: &str, cluster: &str, Line { suffix, labels, bound, value }: Line) {
-    let bound = bound.map(|(label, it)| (label, if it.is_finite() { it.to_string() } else { "+Inf".into() }));
+fn write_line(
+    text: &mut String,
+    name: &str,
+    cluster: &str,
+    Line { suffix, labels, bound, value }: Line,
+) {
+    let bound = bound
+        .map(|(label, it)| (label, if it.is_finite() { it.to_string() } else { "+Inf".into() }));
     let all = [("cluster", cluster)].into_iter().chain(labels.iter().copied());
     // To Prometheus, an empty label is an absent one.
-    let all = all.chain(bound.iter().map(|(label, it)| (*label, it.as_str()))).filter(|(_, it)| !it.is_empty());
+    let all = all
+        .chain(bound.iter().map(|(label, it)| (*label, it.as_str())))
+        .filter(|(_, it)| !it.is_empty());
     text.extend(["karpenter_", name, suffix]);
     let mut separator = '{';
     for (label, value) in all {
@@ -44,7 +52,8 @@ pub fn type_of(form: Form) -> &'static str {
 impl Scrape {
     fn head(&self, metric: Metric) -> String {
         let Definition { form, name, help, .. } = metric.definition();
-        let mut text = format!("# HELP karpenter_{name} {help}.\n# TYPE karpenter_{name} {}\n", type_of(form));
+        let mut text =
+            format!("# HELP karpenter_{name} {help}.\n# TYPE karpenter_{name} {}\n", type_of(form));
         for (cluster, readings) in &self.0 {
             readings.meter.lines(metric, &mut |line| write_line(&mut text, name, cluster, line));
         }
@@ -52,8 +61,13 @@ impl Scrape {
     }
 
     fn objects(&self, metric: Metric, cluster: usize, range: Range<usize>) -> String {
-        let ((cluster, readings), name, mut text) = (&self.0[cluster], metric.definition().name, String::new());
-        range.for_each(|at| readings.objects.lines(metric, at, &mut |line| write_line(&mut text, name, cluster, line)));
+        let ((cluster, readings), name, mut text) =
+            (&self.0[cluster], metric.definition().name, String::new());
+        range.for_each(|at| {
+            readings
+                .objects
+                .lines(metric, at, &mut |line| write_line(&mut text, name, cluster, line))
+        });
         text
     }
 
@@ -63,8 +77,11 @@ impl Scrape {
             pieces.push((*metric, None));
             for (cluster, (_, readings)) in self.0.iter().enumerate() {
                 let count = readings.objects.count(metric.definition().per);
-                pieces
-                    .extend((0..count).step_by(PIECE).map(|at| (*metric, Some((cluster, at..count.min(at + PIECE))))));
+                pieces.extend(
+                    (0..count)
+                        .step_by(PIECE)
+                        .map(|at| (*metric, Some((cluster, at..count.min(at + PIECE))))),
+                );
             }
         }
         let text = move |piece| match piece {

@@ -30,14 +30,28 @@ impl Engine {
             metrics.waits.remove(key);
         }
         if new.wants_capacity() {
-            metrics.waits.entry(key.clone()).or_insert(Wait { seen: uptime, is_decided: false, placed: None });
+            metrics.waits.entry(key.clone()).or_insert(Wait {
+                seen: uptime,
+                is_decided: false,
+                placed: None,
+            });
         }
         let Some(old) = old else { return };
         let milestones = [
-            (old.node().is_none() && new.node().is_some(), Metric::PodBound, Metric::PlannedPodBound),
-            (old.phase == Phase::Pending && new.phase == Phase::Running, Metric::PodStartup, Metric::PlannedPodStartup),
+            (
+                old.node().is_none() && new.node().is_some(),
+                Metric::PodBound,
+                Metric::PlannedPodBound,
+            ),
+            (
+                old.phase == Phase::Pending && new.phase == Phase::Running,
+                Metric::PodStartup,
+                Metric::PlannedPodStartup,
+            ),
         ];
-        for (_, since_creation, since_plan) in milestones.into_iter().filter(|(is_reached, ..)| *is_reached) {
+        for (_, since_creation, since_plan) in
+            milestones.into_iter().filter(|(is_reached, ..)| *is_reached)
+        {
             metrics.meter.add(since_creation, &[], seconds_between(new.created, self.now.wall));
             if let Some(placed) = metrics.waits.get(key).and_then(|wait| wait.placed) {
                 metrics.meter.add(since_plan, &[], uptime.saturating_sub(placed).as_secs_f64());
@@ -57,10 +71,17 @@ impl Engine {
                 continue;
             }
             // It may have been pending since before this controller led.
-            let wait =
-                metrics.waits.entry(pod.clone()).or_insert(Wait { seen: uptime, is_decided: true, placed: None });
+            let wait = metrics.waits.entry(pod.clone()).or_insert(Wait {
+                seen: uptime,
+                is_decided: true,
+                placed: None,
+            });
             if !std::mem::replace(&mut wait.is_decided, true) {
-                metrics.meter.add(Metric::PodDecision, &[], uptime.saturating_sub(wait.seen).as_secs_f64());
+                metrics.meter.add(
+                    Metric::PodDecision,
+                    &[],
+                    uptime.saturating_sub(wait.seen).as_secs_f64(),
+                );
             }
             wait.placed = is_placed.then(|| wait.placed.unwrap_or(uptime));
         }

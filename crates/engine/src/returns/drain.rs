@@ -11,7 +11,7 @@ use karpenter_capi_core::{
     state::{controller::Workload, fact::Pool, index::Index, pod::PodRow},
 };
 use karpenter_capi_planner::disrupt::{
-    census::stop_of,
+    candidates::stop_of,
     displaced::{Baseline, Comeback, Displacement, Lack, Members},
 };
 
@@ -44,7 +44,11 @@ impl Shortfall {
     }
 
     fn timeout(&self) -> Duration {
-        if matches!(self.cause, Lack::NotReady(_) | Lack::Ending(_)) { START_TIMEOUT } else { PLACEMENT_TIMEOUT }
+        if matches!(self.cause, Lack::NotReady(_) | Lack::Ending(_)) {
+            START_TIMEOUT
+        } else {
+            PLACEMENT_TIMEOUT
+        }
     }
 }
 
@@ -97,7 +101,10 @@ impl Drain {
 
     /// Of every workload that it still watches.
     pub fn baselines(&self) -> impl Iterator<Item = &Baseline> {
-        self.awaited.workloads.iter().chain(self.probations.iter().map(|probation| &probation.before))
+        self.awaited
+            .workloads
+            .iter()
+            .chain(self.probations.iter().map(|probation| &probation.before))
     }
 
     pub fn may_concern(&self, pod: &PodRow) -> bool {
@@ -110,18 +117,27 @@ impl Drain {
 
     /// How many of its pods have no successor on a node.
     pub fn unplaced(&self) -> usize {
-        self.shortfalls.values().filter(|shortfall| !shortfall.is_placed()).map(|shortfall| shortfall.pods).sum()
+        self.shortfalls
+            .values()
+            .filter(|shortfall| !shortfall.is_placed())
+            .map(|shortfall| shortfall.pods)
+            .sum()
     }
 
     /// The uptimes at which it may be judged differently though nothing has changed.
     pub fn moments(&self) -> impl Iterator<Item = Duration> {
-        let waits =
-            |it: &Shortfall| [it.timeout(), CUSTOM_TIMEOUT, CUSTOM_TIMEOUT_WITH_PODS].map(|wait| it.since + wait);
+        let waits = |it: &Shortfall| {
+            [it.timeout(), CUSTOM_TIMEOUT, CUSTOM_TIMEOUT_WITH_PODS].map(|wait| it.since + wait)
+        };
         let ends = self.probations.iter().map(|probation| probation.until);
         self.shortfalls.values().flat_map(waits).chain(self.steady_at.values().copied()).chain(ends)
     }
 
-    pub fn describe(&self, workload: &Workload, Shortfall { pods, cause, .. }: &Shortfall) -> String {
+    pub fn describe(
+        &self,
+        workload: &Workload,
+        Shortfall { pods, cause, .. }: &Shortfall,
+    ) -> String {
         format!(
             "{workload} lacks {} since node {} was drained: {cause}",
             counted(*pods, "Ready pod"),
@@ -130,7 +146,8 @@ impl Drain {
     }
 
     pub fn judge(&mut self, scene: &Scene) {
-        let is_last_pool = || scene.index.our_pools().all(|(_, other)| other.metadata.is_deleting());
+        let is_last_pool =
+            || scene.index.our_pools().all(|(_, other)| other.metadata.is_deleting());
         if scene.retiring.contains(&self.pool) && is_last_pool() {
             self.awaited.workloads.clear();
             self.probations.clear();
@@ -146,7 +163,9 @@ impl Drain {
             let is_awaited = match comeback {
                 Comeback::Complete => self.awaits_steadiness(&before, last, scene),
                 Comeback::SoFar => true,
-                Comeback::Lacking { pods, cause } => self.note_lack(&before, (pods, cause), last, scene),
+                Comeback::Lacking { pods, cause } => {
+                    self.note_lack(&before, (pods, cause), last, scene)
+                }
             };
             self.awaited.workloads.extend(is_awaited.then_some(before));
         }
@@ -159,14 +178,21 @@ impl Drain {
             members.has_failing_successor(before, *latest_successor)
                 && matches!(members.comeback(before, &self.awaited.node), Comeback::Lacking { .. })
         };
-        for Probation { before, .. } in self.probations.extract_if(.., has_relapsed).collect::<Vec<_>>() {
+        for Probation { before, .. } in
+            self.probations.extract_if(.., has_relapsed).collect::<Vec<_>>()
+        {
             self.relapsed.insert(before.workload.clone());
             self.awaited.workloads.push(before);
         }
     }
 
     /// For a workload that has all its pods. Once they have been Ready for long enough, its probation begins.
-    fn awaits_steadiness(&mut self, before: &Baseline, last: Option<Shortfall>, scene: &Scene) -> bool {
+    fn awaits_steadiness(
+        &mut self,
+        before: &Baseline,
+        last: Option<Shortfall>,
+        scene: &Scene,
+    ) -> bool {
         let (workload, uptime) = (&before.workload, scene.uptime);
         let min_ready = scene.index.controller(workload).map(|it| it.min_ready).unwrap_or_default();
         let has_relapsed = self.relapsed.contains(workload);
@@ -174,13 +200,19 @@ impl Drain {
         let steady_at = *self.steady_at.entry(workload.clone()).or_insert(uptime + wait);
         if uptime < steady_at && scene.members.has_running_pods(workload) {
             // Or a pool whose successors crash again and again would stop and start by turns.
-            self.shortfalls
-                .extend(last.filter(|last| has_relapsed && last.is_placed()).map(|it| (workload.clone(), it)));
+            self.shortfalls.extend(
+                last.filter(|last| has_relapsed && last.is_placed())
+                    .map(|it| (workload.clone(), it)),
+            );
             return true;
         }
         self.steady_at.remove(workload);
         let latest_successor = scene.members.newest(workload);
-        self.probations.push(Probation { before: before.clone(), latest_successor, until: uptime + PROBATION });
+        self.probations.push(Probation {
+            before: before.clone(),
+            latest_successor,
+            until: uptime + PROBATION,
+        });
         false
     }
 
@@ -192,7 +224,8 @@ impl Drain {
         last: Option<Shortfall>,
         scene: &Scene,
     ) -> bool {
-        let mut shortfall = Shortfall { pods, cause, since: scene.uptime, is_overdue: self.was_stopped };
+        let mut shortfall =
+            Shortfall { pods, cause, since: scene.uptime, is_overdue: self.was_stopped };
         if let Some(last) = last {
             if last.pods <= pods && (last.is_placed() || !shortfall.is_placed()) {
                 shortfall.since = last.since;
@@ -220,7 +253,8 @@ impl Drain {
                     return scene.uptime >= shortfall.since + CUSTOM_TIMEOUT_WITH_PODS;
                 }
                 // Pods that we did not take have gone too, as they do when their owner is deleted.
-                let is_deleted = before.ready_elsewhere > 0 && scene.takers.get(workload) == Some(&1);
+                let is_deleted =
+                    before.ready_elsewhere > 0 && scene.takers.get(workload) == Some(&1);
                 is_deleted || scene.uptime >= shortfall.since + CUSTOM_TIMEOUT
             }
             _ => false,

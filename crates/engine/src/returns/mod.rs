@@ -23,8 +23,8 @@ use karpenter_capi_core::{
     },
 };
 use karpenter_capi_planner::disrupt::{
-    allowance::{Allowances, is_counted},
-    census::stop_of,
+    budgets::{DisruptionBudgets, is_counted},
+    candidates::stop_of,
     displaced::{Displacement, Members},
 };
 
@@ -62,16 +62,25 @@ impl Returns {
         let mut stored = BTreeMap::new();
         for claim in index.our_claims().filter(|claim| claim.metadata.is_deleting()) {
             let record = claim.metadata.annotations.value(keys::DISPLACED);
-            if let Some(record) = record.and_then(|record| serde_json::from_str::<Displacement>(record).ok()) {
-                stored.insert(ClaimName::from(&claim.metadata.name), (index.pool_of(claim), record));
+            if let Some(record) =
+                record.and_then(|record| serde_json::from_str::<Displacement>(record).ok())
+            {
+                stored
+                    .insert(ClaimName::from(&claim.metadata.name), (index.pool_of(claim), record));
             }
         }
         for (_, pool) in index.our_pools() {
-            stored.extend(stored_on(pool).into_iter().map(|(claim, record)| (claim, (Some(pool), record))));
+            stored.extend(
+                stored_on(pool).into_iter().map(|(claim, record)| (claim, (Some(pool), record))),
+            );
         }
-        self.drains.retain(|claim, drain| stored.contains_key(claim) || drain.baselines().next().is_some());
+        self.drains.retain(|claim, drain| {
+            stored.contains_key(claim) || drain.baselines().next().is_some()
+        });
         for (claim, (pool, awaited)) in stored {
-            self.drains.entry(claim).or_insert_with(|| Drain::new(pool.map(|pool| &**pool), awaited));
+            self.drains
+                .entry(claim)
+                .or_insert_with(|| Drain::new(pool.map(|pool| &**pool), awaited));
         }
     }
 
@@ -103,9 +112,11 @@ impl Returns {
         }
         let scene = Scene { index, members: &members, rooms, retiring, takers: &takers, uptime };
         self.drains.values_mut().for_each(|drain| drain.judge(&scene));
-        self.next_review = self.drains.values().flat_map(Drain::moments).filter(|moment| uptime < *moment).min();
-        let has_landed =
-            |(claim, drain): (&ClaimName, &Drain)| before.get(claim).is_some_and(|it| it.unplaced() > drain.unplaced());
+        self.next_review =
+            self.drains.values().flat_map(Drain::moments).filter(|moment| uptime < *moment).min();
+        let has_landed = |(claim, drain): (&ClaimName, &Drain)| {
+            before.get(claim).is_some_and(|it| it.unplaced() > drain.unplaced())
+        };
         if self.drains.iter().any(has_landed) {
             rooms.overtake();
         }
@@ -113,13 +124,25 @@ impl Returns {
         changed.map(|(claim, drain)| (claim.clone(), drain.pool.clone())).collect()
     }
 
-    fn find(&self, index: &Index, claim: &Claim, counts: impl Fn(&Shortfall) -> bool) -> Option<String> {
+    fn find(
+        &self,
+        index: &Index,
+        claim: &Claim,
+        counts: impl Fn(&Shortfall) -> bool,
+    ) -> Option<String> {
         let pool = index.pool_of(claim).map_or("", |pool| &pool.metadata.name);
         let node = claim.status.node_name.as_deref().unwrap_or_default();
         for drain in self.drains.values() {
-            let is_bound = *drain.pool == *pool || drain.awaited.room.iter().any(|room| **room == *claim.metadata.name);
-            for (workload, shortfall) in drain.shortfalls.iter().filter(|(_, shortfall)| counts(shortfall)) {
-                if is_bound || index.pods_on(node).any(|(_, pod)| index.workload_of(pod).as_ref() == Some(workload)) {
+            let is_bound = *drain.pool == *pool
+                || drain.awaited.room.iter().any(|room| **room == *claim.metadata.name);
+            for (workload, shortfall) in
+                drain.shortfalls.iter().filter(|(_, shortfall)| counts(shortfall))
+            {
+                if is_bound
+                    || index
+                        .pods_on(node)
+                        .any(|(_, pod)| index.workload_of(pod).as_ref() == Some(workload))
+                {
                     return Some(drain.describe(workload, shortfall));
                 }
             }
@@ -146,7 +169,9 @@ impl Returns {
         }
         let mut overdue = BTreeMap::new();
         for drain in own() {
-            for (workload, shortfall) in drain.shortfalls.iter().filter(|(_, shortfall)| shortfall.is_overdue) {
+            for (workload, shortfall) in
+                drain.shortfalls.iter().filter(|(_, shortfall)| shortfall.is_overdue)
+            {
                 overdue.entry(workload).or_insert_with(|| drain.describe(workload, shortfall));
             }
         }
@@ -157,12 +182,18 @@ impl Returns {
     }
 
     /// The drains that are over but for their pods.
-    fn unsettled<'a>(&'a self, index: &'a Index) -> impl Iterator<Item = (&'a ClaimName, &'a Drain)> {
-        let is_over = |claim: &ClaimName| index.claims.get(claim).is_none_or(|claim| !is_counted(claim));
-        self.drains.iter().filter(move |(claim, drain)| !drain.awaited.workloads.is_empty() && is_over(claim))
+    fn unsettled<'a>(
+        &'a self,
+        index: &'a Index,
+    ) -> impl Iterator<Item = (&'a ClaimName, &'a Drain)> {
+        let is_over =
+            |claim: &ClaimName| index.claims.get(claim).is_none_or(|claim| !is_counted(claim));
+        self.drains
+            .iter()
+            .filter(move |(claim, drain)| !drain.awaited.workloads.is_empty() && is_over(claim))
     }
 
-    pub fn withhold_from(&self, allowances: &mut Allowances, index: &Index) {
+    pub fn withhold_from(&self, allowances: &mut DisruptionBudgets, index: &Index) {
         for (_, drain) in self.unsettled(index) {
             allowances.withhold(&drain.pool);
         }

@@ -13,8 +13,8 @@ use karpenter_capi_core::{
 
 use super::{
     Move, Reason,
-    census::{Candidate, PoolTotal},
-    docket::{Docket, Refusal, Ruling, take_budget},
+    candidates::{Candidate, PoolTotal},
+    simulation::{BlockedCandidate, DisruptionSimulation, SimulationResult, take_budget},
     thresholds::MinimumSaving,
 };
 use crate::plan::{Effort, Floor, Relocation, Relocator};
@@ -22,9 +22,9 @@ use crate::plan::{Effort, Floor, Relocation, Relocator};
 /// Every pair of this many of the most promising nodes is tried.
 const PAIRED: usize = 6;
 const PREFIXES: [usize; 7] = [3, 4, 6, 8, 12, 16, 32];
-const LEAST_BALANCED_SCORE: f64 = 0.5;
+const MIN_BALANCED_SCORE: f64 = 0.5;
 /// With fewer cheaper sizes to choose from, spot nodes would chase the cheapest, which is the first to be taken away.
-const LEAST_SPOT_SIZES: usize = 15;
+const MIN_SPOT_SIZES: usize = 15;
 
 /// How far above its floor a pool may be and count as close to it.
 const TOLERATED_WASTE: f64 = 0.07;
@@ -43,7 +43,7 @@ pub struct Score {
 
 impl Score {
     pub fn passes(&self) -> bool {
-        self.value >= LEAST_BALANCED_SCORE
+        self.value >= MIN_BALANCED_SCORE
     }
 }
 
@@ -68,7 +68,7 @@ impl Worthwhile<'_, '_, '_> {
 }
 
 struct Scales<'d, 'p, 'a> {
-    docket: &'d Docket,
+    simulation: &'d DisruptionSimulation,
     relocator: Relocator<'p, 'a>,
     /// The pools that are close to their floor.
     tight: BTreeSet<PoolName>,
@@ -77,12 +77,15 @@ struct Scales<'d, 'p, 'a> {
 }
 
 impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
-    fn new(docket: &'d Docket, relocator: &Relocator<'p, 'a>) -> Self {
-        let by_default =
-            docket.census.candidates.iter().filter(|node| node.minimum_saving == Some(MinimumSaving::Default));
+    fn new(simulation: &'d DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
+        let by_default = simulation
+            .census
+            .candidates
+            .iter()
+            .filter(|node| node.minimum_saving == Some(MinimumSaving::Default));
         let mut tight: BTreeSet<_> = by_default.map(Candidate::pool_name).collect();
         tight.retain(|pool| {
-            docket
+            simulation
                 .census
                 .totals
                 .get(pool)
@@ -90,28 +93,47 @@ impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
                 .is_some_and(|(total, floor)| is_tight(total.price, floor))
         });
         Self {
-            docket,
-            relocator: Docket::avoiding(relocator, &docket.census.restless),
+            simulation,
+            relocator: DisruptionSimulation::avoiding(
+                relocator,
+                &simulation.census.within_consolidate_after,
+            ),
             tight,
             scores: RefCell::default(),
         }
     }
 
-    fn within_budgets<'c>(&self, nodes: impl IntoIterator<Item = &'c Candidate>) -> Vec<&'c Candidate> {
-        let mut allowances = self.docket.allowances.clone();
-        nodes.into_iter().filter(|node| take_budget(&mut allowances, node, Reason::Underutilized)).collect()
+    fn within_budgets<'c>(
+        &self,
+        nodes: impl IntoIterator<Item = &'c Candidate>,
+    ) -> Vec<&'c Candidate> {
+        let mut allowances = self.simulation.allowances.clone();
+        nodes
+            .into_iter()
+            .filter(|node| take_budget(&mut allowances, node, Reason::Underutilized))
+            .collect()
     }
 
-    fn weigh<'c>(&self, nodes: &[&'c Candidate], effort: Effort) -> Result<Worthwhile<'p, 'a, 'c>, String> {
+    fn weigh<'c>(
+        &self,
+        nodes: &[&'c Candidate],
+        effort: Effort,
+    ) -> Result<Worthwhile<'p, 'a, 'c>, String> {
         if self.within_budgets(nodes.iter().copied()).len() < nodes.len() {
             return Err("spec.disruption.budgets has no room for it now".into());
         }
-        nodes.iter().try_for_each(|node| self.docket.check_unawaited(&self.relocator, node))?;
+        nodes.iter().try_for_each(|node| self.simulation.check_unawaited(&self.relocator, node))?;
         let before: Price = nodes.iter().map(|node| node.price).sum();
-        let least = nodes.iter().filter_map(|node| Some(node.minimum_saving?.of(before))).max().unwrap_or_default();
+        let least = nodes
+            .iter()
+            .filter_map(|node| Some(node.minimum_saving?.of(before)))
+            .max()
+            .unwrap_or_default();
         let ceiling = Price(before.0 - least.0 + 1);
-        let relocation =
-            self.relocator.relocate(&self.docket.vacating(nodes), effort, ceiling).map_err(|it| it.to_string())?;
+        let relocation = self
+            .relocator
+            .relocate(&self.simulation.vacating(nodes), effort, ceiling)
+            .map_err(|it| it.to_string())?;
         let saving = Price(before.0 - relocation.price().0);
         let sizes = || brief_list(relocation.launches().map(|(size, _)| &size.name));
         if saving.0 <= 0 && relocation.launches().next().is_some() {
@@ -135,16 +157,22 @@ impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
             .map(|()| found)
     }
 
-    fn check_spot(&self, Worthwhile { nodes, relocation, saving }: &Worthwhile) -> Result<(), String> {
-        let is_spot_to_spot = nodes.iter().all(|node| capacity_type(&node.claim) == CapacityType::Spot)
-            && relocation.launches().any(|(_, offering)| offering.capacity_type == CapacityType::Spot);
+    fn check_spot(
+        &self,
+        Worthwhile { nodes, relocation, saving }: &Worthwhile,
+    ) -> Result<(), String> {
+        let is_spot_to_spot =
+            nodes.iter().all(|node| capacity_type(&node.claim) == CapacityType::Spot)
+                && relocation
+                    .launches()
+                    .any(|(_, offering)| offering.capacity_type == CapacityType::Spot);
         let gain = format!("cheaper spot capacity would save {:.3} per hour", saving.per_hour());
         match is_spot_to_spot.then(|| relocation.fewest_spot_sizes(*saving)) {
-            Some(_) if !self.docket.snapshot.policy.gates.spot_to_spot_consolidation => {
+            Some(_) if !self.simulation.snapshot.policy.gates.spot_to_spot_consolidation => {
                 Err(format!("{gain}, but the feature gate SpotToSpotConsolidation is off"))
             }
-            Some(sizes) if nodes.len() == 1 && sizes < LEAST_SPOT_SIZES => Err(format!(
-                "{gain}, but that needs {LEAST_SPOT_SIZES} cheaper sizes to choose from, and there are {sizes}"
+            Some(sizes) if nodes.len() == 1 && sizes < MIN_SPOT_SIZES => Err(format!(
+                "{gain}, but that needs {MIN_SPOT_SIZES} cheaper sizes to choose from, and there are {sizes}"
             )),
             _ => Ok(()),
         }
@@ -153,25 +181,31 @@ impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
     /// The saving is shared out by price. Each `Balanced` or tight pool weighs its share against the disruption it bears.
     fn check_balance(&self, found: &Worthwhile, before: Price) -> Result<(), String> {
         let is_balanced = |node: &Candidate| {
-            node.pool().is_some_and(|pool| pool.spec.disruption.consolidation_policy == ConsolidationPolicy::Balanced)
+            node.pool().is_some_and(|pool| {
+                pool.spec.disruption.consolidation_policy == ConsolidationPolicy::Balanced
+            })
         };
         let mut parts = BTreeMap::<PoolName, PoolTotal>::new();
-        for node in found.nodes.iter().filter(|node| is_balanced(node) || self.tight.contains(&node.pool_name())) {
+        for node in found
+            .nodes
+            .iter()
+            .filter(|node| is_balanced(node) || self.tight.contains(&node.pool_name()))
+        {
             let part = parts.entry(node.pool_name()).or_default();
             (part.price, part.disruption_cost) =
                 (part.price + node.price, part.disruption_cost + node.disruption_cost());
         }
         parts.into_iter().try_for_each(|(pool, part)| {
-            let total = self.docket.census.totals.get(&pool).copied().unwrap_or(part);
+            let total = self.simulation.census.totals.get(&pool).copied().unwrap_or(part);
             let share = |part: Price, whole: Price| part.0 as f64 / whole.0.max(1) as f64;
             let score = share(found.saving, total.price) * share(part.price, before) * total.disruption_cost / part.disruption_cost;
             if found.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool) {
                 self.scores.borrow_mut().push(Score { pool: pool.clone(), value: score });
             }
-            (score >= LEAST_BALANCED_SCORE).then_some(()).ok_or_else(|| {
+            (score >= MIN_BALANCED_SCORE).then_some(()).ok_or_else(|| {
                 let saving = found.saving.per_hour();
                 let judge = if self.tight.contains(&pool) { "a pool this close to its lowest possible price" } else { "the policy Balanced" };
-                format!("saving {saving:.3} per hour scores {score:.2} against the pods that move, and {judge} needs {LEAST_BALANCED_SCORE}")
+                format!("saving {saving:.3} per hour scores {score:.2} against the pods that move, and {judge} needs {MIN_BALANCED_SCORE}")
             })
         })
     }
@@ -187,7 +221,8 @@ impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
         let (mut rest, mut stride, mut failures) = (&others[..], 1, 0);
         while !rest.is_empty() && failures < 3 {
             let (more, later) = rest.split_at(stride.min(rest.len()));
-            let nodes: Vec<_> = best.nodes.iter().copied().chain(more.iter().map(|(node, _)| *node)).collect();
+            let nodes: Vec<_> =
+                best.nodes.iter().copied().chain(more.iter().map(|(node, _)| *node)).collect();
             let wanted = best.saving.0 + more.iter().map(|(_, saving)| saving.0).sum::<i64>() / 2;
             match self.weigh(&nodes, Effort::Quick).ok().filter(|joint| joint.saving.0 >= wanted) {
                 Some(joint) => (best, rest, stride) = (joint, later, stride * 2),
@@ -207,13 +242,22 @@ fn check_not_idle(Worthwhile { nodes, relocation, .. }: &Worthwhile) -> Result<(
             && node.price <= relocation.price()
             && capacity_type(&node.claim) == offering.capacity_type
     };
-    if nodes.iter().any(is_same) { Err(format!("the replacement would be another {}", size.name)) } else { Ok(()) }
+    if nodes.iter().any(is_same) {
+        Err(format!("the replacement would be another {}", size.name))
+    } else {
+        Ok(())
+    }
 }
 
-pub(super) fn search(docket: &Docket, relocator: &Relocator, ruling: &mut Ruling) {
-    let mut nodes: Vec<_> = docket.census.candidates.iter().filter(|node| node.minimum_saving.is_some()).collect();
+pub(super) fn search(
+    simulation: &DisruptionSimulation,
+    relocator: &Relocator,
+    result: &mut SimulationResult,
+) {
+    let mut nodes: Vec<_> =
+        simulation.census.candidates.iter().filter(|node| node.minimum_saving.is_some()).collect();
     nodes.sort_by(|a, b| b.promise().total_cmp(&a.promise()));
-    let scales = Scales::new(docket, relocator);
+    let scales = Scales::new(simulation, relocator);
     let (mut best, mut singles, mut refusals) = (None::<Worthwhile>, Vec::new(), Vec::new());
     let mut consider = |found| match &best {
         Some(held) if held.rate() >= Worthwhile::rate(&found) => {}
@@ -225,32 +269,51 @@ pub(super) fn search(docket: &Docket, relocator: &Relocator, ruling: &mut Ruling
                 singles.push((found.rate(), (*node, found.saving)));
                 consider(found);
             }
-            Err(why) => refusals.push(Refusal { node: (*node).clone(), reason: Reason::Underutilized, why }),
+            Err(why) => refusals.push(BlockedCandidate {
+                node: (*node).clone(),
+                reason: Reason::Underutilized,
+                why,
+            }),
         }
     }
 
-    nodes.retain(|node| docket.check_unawaited(relocator, node).is_ok());
-    let (few, most) = (&nodes[..nodes.len().min(PAIRED)], scales.within_budgets(nodes.iter().copied()));
-    let pairs = few.iter().enumerate().flat_map(|(at, first)| few[at + 1..].iter().map(|second| vec![*first, *second]));
+    nodes.retain(|node| simulation.check_unawaited(relocator, node).is_ok());
+    let (few, most) =
+        (&nodes[..nodes.len().min(PAIRED)], scales.within_budgets(nodes.iter().copied()));
+    let pairs = few
+        .iter()
+        .enumerate()
+        .flat_map(|(at, first)| few[at + 1..].iter().map(|second| vec![*first, *second]));
     let mut lengths = PREFIXES.map(|length| length.min(most.len())).to_vec();
     lengths.dedup();
-    let prefixes = lengths.into_iter().filter(|length| *length > 2).map(|length| most[..length].to_vec());
+    let prefixes =
+        lengths.into_iter().filter(|length| *length > 2).map(|length| most[..length].to_vec());
     pairs.chain(prefixes).flat_map(|set| scales.weigh(&set, Effort::Quick)).for_each(consider);
 
     if let Some(best) = best {
         singles.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let best = scales.extend(best, &singles.into_iter().map(|(_, single)| single).collect::<Vec<_>>());
-        refusals.retain(|refusal| !best.nodes.iter().any(|node| node.name() == refusal.node.name()));
-        ruling.moves.push(best.into_move());
+        let best =
+            scales.extend(best, &singles.into_iter().map(|(_, single)| single).collect::<Vec<_>>());
+        refusals
+            .retain(|refusal| !best.nodes.iter().any(|node| node.name() == refusal.node.name()));
+        result.moves.push(best.into_move());
     }
-    ruling.refusals.extend(refusals);
-    ruling.scores = scales.scores.take();
+    result.refusals.extend(refusals);
+    result.scores = scales.scores.take();
 }
 
-pub(super) fn confirm(docket: &Docket, relocator: &Relocator) -> Result<Move, String> {
-    let (scales, nodes) = (Scales::new(docket, relocator), docket.census.candidates.iter().collect::<Vec<_>>());
+pub(super) fn confirm(
+    simulation: &DisruptionSimulation,
+    relocator: &Relocator,
+) -> Result<Move, String> {
+    let (scales, nodes) = (
+        Scales::new(simulation, relocator),
+        simulation.census.candidates.iter().collect::<Vec<_>>(),
+    );
     match [Effort::Quick, Effort::Thorough].map(|effort| scales.weigh(&nodes, effort)) {
-        [Ok(quick), Ok(thorough)] => Ok(if thorough.saving >= quick.saving { thorough } else { quick }),
+        [Ok(quick), Ok(thorough)] => {
+            Ok(if thorough.saving >= quick.saving { thorough } else { quick })
+        }
         [quick, thorough] => thorough.or(quick),
     }
     .map(Worthwhile::into_move)

@@ -62,7 +62,9 @@ pub enum Lack {
     NotReady(NamespacedName),
     #[error("pod {0} is unschedulable; its events say why")]
     Unschedulable(NamespacedName),
-    #[error("no scheduler has placed pod {0}; check that its scheduler runs, and its spec.schedulingGates")]
+    #[error(
+        "no scheduler has placed pod {0}; check that its scheduler runs, and its spec.schedulingGates"
+    )]
     Unscheduled(NamespacedName),
     #[error("pod {0} has not ended yet")]
     Ending(NamespacedName),
@@ -85,12 +87,16 @@ pub struct Members<'a> {
 impl<'a> Members<'a> {
     /// It takes one pass over each namespace.
     pub fn of(index: &'a Index, workloads: impl Iterator<Item = Workload>) -> Self {
-        let mut pods: BTreeMap<_, Pods> = workloads.map(|workload| (workload, Vec::new())).collect();
-        let mut namespaces: Vec<_> = pods.keys().map(|workload| workload.namespace.clone()).collect();
+        let mut pods: BTreeMap<_, Pods> =
+            workloads.map(|workload| (workload, Vec::new())).collect();
+        let mut namespaces: Vec<_> =
+            pods.keys().map(|workload| workload.namespace.clone()).collect();
         namespaces.dedup();
         for namespace in namespaces {
             for (key, pod) in index.pods.in_namespace(&namespace) {
-                if let Some(members) = index.workload_of(pod).and_then(|workload| pods.get_mut(&workload)) {
+                if let Some(members) =
+                    index.workload_of(pod).and_then(|workload| pods.get_mut(&workload))
+                {
                     members.push((key, pod));
                 }
             }
@@ -98,7 +104,10 @@ impl<'a> Members<'a> {
         Self { index, pods }
     }
 
-    fn pods(&self, workload: &Workload) -> impl Iterator<Item = (&'a NamespacedName, &'a PodRow)> + Clone {
+    fn pods(
+        &self,
+        workload: &Workload,
+    ) -> impl Iterator<Item = (&'a NamespacedName, &'a PodRow)> + Clone {
         self.pods.get(workload).into_iter().flatten().copied()
     }
 
@@ -112,10 +121,12 @@ impl<'a> Members<'a> {
 
     /// Whether a successor that was created by `latest` is not Ready, though its node is.
     pub fn has_failing_successor(&self, before: &Baseline, latest: Timestamp) -> bool {
-        let has_working_node =
-            |pod: &PodRow| pod.node().and_then(|it| self.index.nodes.get(it)).is_some_and(|it| it.is_ready);
-        let mut successors =
-            self.pods(&before.workload).filter(|(_, pod)| before.newest < pod.created && pod.created <= latest);
+        let has_working_node = |pod: &PodRow| {
+            pod.node().and_then(|it| self.index.nodes.get(it)).is_some_and(|it| it.is_ready)
+        };
+        let mut successors = self
+            .pods(&before.workload)
+            .filter(|(_, pod)| before.newest < pod.created && pod.created <= latest);
         successors.any(|(_, pod)| pod.is_placed() && !pod.is_ready && has_working_node(pod))
     }
 
@@ -126,7 +137,10 @@ impl<'a> Members<'a> {
             workload: workload.clone(),
             ready: placed.clone().filter(|pod| pod.is_ready).count(),
             ready_elsewhere: placed.filter(|pod| pod.is_ready && !is_on(pod, node)).count(),
-            unready: self.pods(workload).filter(|(_, pod)| is_unready(pod) && !is_on(pod, node)).count(),
+            unready: self
+                .pods(workload)
+                .filter(|(_, pod)| is_unready(pod) && !is_on(pod, node))
+                .count(),
             newest,
             as_new: self.pods(workload).filter(|(_, pod)| pod.created == newest).count(),
         }
@@ -139,16 +153,23 @@ impl<'a> Members<'a> {
             Some(_) => controller.map_or(0, |controller| controller.wanted as usize),
             None => usize::MAX,
         };
-        let count = |is_it: &dyn Fn(&PodRow) -> bool| pods.clone().filter(|(_, pod)| is_it(pod)).count();
+        let count =
+            |is_it: &dyn Fn(&PodRow) -> bool| pods.clone().filter(|(_, pod)| is_it(pod)).count();
         let is_successor = |pod: &PodRow| pod.created > before.newest;
-        let succeeded = count(&|pod| pod.phase == Phase::Succeeded && pod.deleted.is_none() && is_successor(pod));
+        let succeeded = count(&|pod| {
+            pod.phase == Phase::Succeeded && pod.deleted.is_none() && is_successor(pod)
+        });
         let ready = count(&|pod| pod.is_placed() && pod.is_ready) + succeeded;
         // A pod that we did not touch and that has failed since is none of the drain's doing.
-        let early_successors = count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
-        let bystanders = count(&|pod| is_unready(pod) && !is_successor(pod)).saturating_sub(early_successors);
+        let early_successors =
+            count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
+        let bystanders =
+            count(&|pod| is_unready(pod) && !is_successor(pod)).saturating_sub(early_successors);
         // Nor does one that was still starting, and is Ready now, make up for a pod that we took.
-        let recovered = count(&|pod| pod.is_placed() && pod.is_ready && !is_successor(pod) && !is_on(pod, node))
-            .saturating_sub(before.ready_elsewhere.saturating_add(early_successors));
+        let recovered = count(&|pod| {
+            pod.is_placed() && pod.is_ready && !is_successor(pod) && !is_on(pod, node)
+        })
+        .saturating_sub(before.ready_elsewhere.saturating_add(early_successors));
         let due_ready = before.ready.saturating_add(recovered).min(wanted);
         let due_placed = before.ready.saturating_add(before.unready).min(wanted).max(due_ready);
         if ready >= due_ready || ready + bystanders >= due_placed {
@@ -157,15 +178,23 @@ impl<'a> Members<'a> {
         }
         // The newest is the likeliest to be a successor.
         let find = |is_it: &dyn Fn(&PodRow) -> bool| {
-            pods.clone().filter(|(_, pod)| is_it(pod)).max_by_key(|(_, pod)| pod.created).map(|it| it.0.clone())
+            pods.clone()
+                .filter(|(_, pod)| is_it(pod))
+                .max_by_key(|(_, pod)| pod.created)
+                .map(|it| it.0.clone())
         };
-        let waiting_bystanders = count(&|pod| is_waiting(pod) && !is_successor(pod)).saturating_sub(early_successors);
-        let are_all_placed = count(&PodRow::is_placed) + succeeded + waiting_bystanders >= due_placed;
-        let cause = if let Some(pod) = find(&|pod| are_all_placed && pod.is_placed() && !pod.is_ready) {
+        let waiting_bystanders =
+            count(&|pod| is_waiting(pod) && !is_successor(pod)).saturating_sub(early_successors);
+        let are_all_placed =
+            count(&PodRow::is_placed) + succeeded + waiting_bystanders >= due_placed;
+        let cause = if let Some(pod) =
+            find(&|pod| are_all_placed && pod.is_placed() && !pod.is_ready)
+        {
             Lack::NotReady(pod)
         } else if let Some(pod) = find(&PodRow::wants_capacity) {
             Lack::Unschedulable(pod)
-        } else if let Some(pod) = find(&|pod| pod.stage == Stage::Waiting && pod.deleted.is_none()) {
+        } else if let Some(pod) = find(&|pod| pod.stage == Stage::Waiting && pod.deleted.is_none())
+        {
             Lack::Unscheduled(pod)
         } else if let Some(pod) = find(&|pod| pod.deleted.is_some() && is_on(pod, node)) {
             Lack::Ending(pod)
@@ -193,8 +222,14 @@ fn is_on(pod: &PodRow, node: &str) -> bool {
 }
 
 /// Of the workloads that have a Ready pod on the node. One that is already broken cannot be expected back.
-pub fn baselines(index: &Index, node: &str, is_expected: impl Fn(&NamespacedName) -> bool) -> Vec<Baseline> {
-    let working = index.pods_on(node).filter(|(key, pod)| pod.is_placed() && pod.is_ready && is_expected(key));
+pub fn baselines(
+    index: &Index,
+    node: &str,
+    is_expected: impl Fn(&NamespacedName) -> bool,
+) -> Vec<Baseline> {
+    let working = index
+        .pods_on(node)
+        .filter(|(key, pod)| pod.is_placed() && pod.is_ready && is_expected(key));
     let members = Members::of(index, working.filter_map(|(_, pod)| index.workload_of(pod)));
     members.pods.keys().map(|workload| members.baseline(workload, node)).collect()
 }

@@ -18,7 +18,7 @@ use karpenter_capi_core::{
 };
 
 /// A size that has just been launched exists, whatever the catalog says.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(60 * 60);
+const CATALOG_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drift {
@@ -27,7 +27,7 @@ pub struct Drift {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Finding {
+pub enum DriftCheck {
     /// With the annotations that bring the claim's records up to date.
     Current(Labels),
     Drifted(Drift),
@@ -36,12 +36,12 @@ pub enum Finding {
 }
 
 pub fn catalog_counts_from(claim: &Claim) -> Timestamp {
-    after(claim.metadata.created(), CATALOG_PATIENCE)
+    after(claim.metadata.created(), CATALOG_TIMEOUT)
 }
 
-pub fn judge(index: &Index, claim: &Claim, now: Timestamp) -> Finding {
+pub fn judge(index: &Index, claim: &Claim, now: Timestamp) -> DriftCheck {
     let pool = index.pool_of(claim).filter(|pool| pool.spec.template.spec.node_class_ref.is_ours());
-    let Some(pool) = pool else { return Finding::Current(Labels::default()) };
+    let Some(pool) = pool else { return DriftCheck::Current(Labels::default()) };
     let mut records = Labels::default();
     let checks = against_pool(claim, pool, &mut records)
         .and_then(|()| against_requirements(claim, pool))
@@ -50,22 +50,24 @@ pub fn judge(index: &Index, claim: &Claim, now: Timestamp) -> Finding {
     match checks {
         Ok(()) => {
             records.retain(|key, value| claim.metadata.annotations.get(key) != Some(value));
-            Finding::Current(records)
+            DriftCheck::Current(records)
         }
-        Err(_) if pool.spec.validate().is_err() => Finding::Unknown,
+        Err(_) if pool.spec.validate().is_err() => DriftCheck::Unknown,
         Err(finding) => finding,
     }
 }
 
-fn drifted(reason: &'static str, message: String) -> Result<(), Finding> {
-    Err(Finding::Drifted(Drift { reason, message }))
+fn drifted(reason: &'static str, message: String) -> Result<(), DriftCheck> {
+    Err(DriftCheck::Drifted(Drift { reason, message }))
 }
 
-fn against_pool(claim: &Claim, pool: &Pool, records: &mut Labels) -> Result<(), Finding> {
+fn against_pool(claim: &Claim, pool: &Pool, records: &mut Labels) -> Result<(), DriftCheck> {
     let annotations = &claim.metadata.annotations;
     let Some(old) = annotations.value(keys::POOL_HASH) else { return Ok(()) };
-    let (new, is_comparable) =
-        (pool.spec.template_hash(), annotations.value(keys::POOL_HASH_VERSION) == Some(HASH_VERSION));
+    let (new, is_comparable) = (
+        pool.spec.template_hash(),
+        annotations.value(keys::POOL_HASH_VERSION) == Some(HASH_VERSION),
+    );
     if old == new || !is_comparable {
         if !is_comparable || !annotations.contains(keys::POOL_FIELDS) {
             records.set(keys::POOL_HASH, new);
@@ -75,25 +77,41 @@ fn against_pool(claim: &Claim, pool: &Pool, records: &mut Labels) -> Result<(), 
         return Ok(());
     }
     let recorded: Option<Traits> = annotations.value(keys::POOL_FIELDS).and_then(Traits::read);
+    let change = recorded.and_then(|old| {
+        Some(format!("spec.template.{}", old.changes_to(&pool.spec.traits()).next()?))
+    });
     let change =
-        recorded.and_then(|old| Some(format!("spec.template.{}", old.changes_to(&pool.spec.traits()).next()?)));
-    let change = change.unwrap_or_else(|| format!("the hash of spec.template changed from {old} to {new}"));
+        change.unwrap_or_else(|| format!("the hash of spec.template changed from {old} to {new}"));
     drifted("NodePoolDrifted", format!("NodePool {}: {change}", pool.metadata.name))
 }
 
-fn against_requirements(claim: &Claim, pool: &Pool) -> Result<(), Finding> {
-    let (requirements, labels) = (requirement::combine(&pool.spec.template.spec.requirements), &claim.metadata.labels);
-    let Some((key, unmet)) = requirements.iter().find(|(key, it)| !it.admits(labels.value(key))) else { return Ok(()) };
+fn against_requirements(claim: &Claim, pool: &Pool) -> Result<(), DriftCheck> {
+    let (requirements, labels) =
+        (requirement::combine(&pool.spec.template.spec.requirements), &claim.metadata.labels);
+    let Some((key, unmet)) = requirements.iter().find(|(key, it)| !it.admits(labels.value(key)))
+    else {
+        return Ok(());
+    };
     let own = labels.value(key).map_or("no such label".into(), |value| format!("{value:?}"));
-    let message =
-        format!("NodePool {} now requires {}, and the node has {own}", pool.metadata.name, unmet.describe(key));
+    let message = format!(
+        "NodePool {} now requires {}, and the node has {own}",
+        pool.metadata.name,
+        unmet.describe(key)
+    );
     drifted("RequirementsDrifted", message)
 }
 
-fn describe(difference: &Difference, claim: &Claim, blueprint: &Blueprint) -> Result<(), Finding> {
-    let (infrastructure, bootstrap) = (blueprint.infrastructure.title(), blueprint.bootstrap.title());
+fn describe(
+    difference: &Difference,
+    claim: &Claim,
+    blueprint: &Blueprint,
+) -> Result<(), DriftCheck> {
+    let (infrastructure, bootstrap) =
+        (blueprint.infrastructure.title(), blueprint.bootstrap.title());
     match difference {
-        Difference::Version(change) => drifted("KubernetesVersionDrifted", format!("The Kubernetes {change}")),
+        Difference::Version(change) => {
+            drifted("KubernetesVersionDrifted", format!("The Kubernetes {change}"))
+        }
         Difference::Class(change) => drifted(
             "NodeClassDrifted",
             format!("{} {}: {change}", keys::NODE_CLASS_KIND, claim.spec.node_class_ref.name),
@@ -107,16 +125,17 @@ fn describe(difference: &Difference, claim: &Claim, blueprint: &Blueprint) -> Re
     }
 }
 
-fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Result<(), Finding> {
-    let class = index.ready_class(&claim.spec.node_class_ref).map_err(|_| Finding::Unknown)?;
-    let [name, stored] = [keys::BLUEPRINT, keys::LINEAGE].map(|key| claim.metadata.annotations.value(key));
+fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Result<(), DriftCheck> {
+    let class = index.ready_class(&claim.spec.node_class_ref).map_err(|_| DriftCheck::Unknown)?;
+    let [name, stored] =
+        [keys::BLUEPRINT, keys::LINEAGE].map(|key| claim.metadata.annotations.value(key));
     let own = class.blueprints.iter().find(|blueprint| name == Some(blueprint.name()));
     if own.is_some_and(|own| stored == Some(&own.stored_lineage)) {
         return Ok(());
     }
     // Its own is there but unusable, as in the middle of a rotation. The others say nothing of it.
     if own.is_none() && class.status.blueprints.iter().any(|listed| name == Some(&listed.name)) {
-        return Err(Finding::Unknown);
+        return Err(DriftCheck::Unknown);
     }
     let recorded = stored.and_then(Lineage::read);
     let mut first_drift = None;
@@ -130,8 +149,12 @@ fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Resu
         });
         let arch = claim.metadata.labels.value(keys::ARCH).unwrap_or_default();
         match blueprint.difference(&lineage, capacity_type(claim), arch) {
-            Some(difference) => first_drift = first_drift.or_else(|| Some(describe(&difference, claim, blueprint))),
-            None if recorded.is_none() && own.is_none() && class.blueprints.len() > 1 => return Ok(()),
+            Some(difference) => {
+                first_drift = first_drift.or_else(|| Some(describe(&difference, claim, blueprint)))
+            }
+            None if recorded.is_none() && own.is_none() && class.blueprints.len() > 1 => {
+                return Ok(());
+            }
             None => {
                 records.set(keys::BLUEPRINT, blueprint.name());
                 records.set(keys::LINEAGE, &blueprint.stored_lineage);
@@ -144,20 +167,27 @@ fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Resu
 
 /// Only a catalog that the user wrote counts. The built-in one changes with our releases and an imported one with
 /// every export, and neither must replace a node.
-fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), Finding> {
-    let (Some(class), Some(size)) =
-        (index.classes.get(&claim.spec.node_class_ref.name), claim.metadata.labels.get(keys::INSTANCE_TYPE))
-    else {
+fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), DriftCheck> {
+    let (Some(class), Some(size)) = (
+        index.classes.get(&claim.spec.node_class_ref.name),
+        claim.metadata.labels.get(keys::INSTANCE_TYPE),
+    ) else {
         return Ok(());
     };
-    let catalog = class.spec.catalog_ref.as_ref().and_then(|reference| index.catalogs.get(&reference.name));
+    let catalog =
+        class.spec.catalog_ref.as_ref().and_then(|reference| index.catalogs.get(&reference.name));
     let reservation = claim.metadata.annotations.get(keys::RESERVATION);
-    if class.spec.capacity_reservations.iter().any(|it| Some(&it.id) == reservation && it.instance_type == *size) {
+    if class
+        .spec
+        .capacity_reservations
+        .iter()
+        .any(|it| Some(&it.id) == reservation && it.instance_type == *size)
+    {
         return Ok(());
     }
-    let Some(catalog) =
-        catalog.filter(|it| it.spec.azure.is_none() || it.spec.instance_types.iter().any(|it| it.name == *size))
-    else {
+    let Some(catalog) = catalog.filter(|it| {
+        it.spec.azure.is_none() || it.spec.instance_types.iter().any(|it| it.name == *size)
+    }) else {
         let Some(id) = reservation else { return Ok(()) };
         let (kind, name) = (keys::NODE_CLASS_KIND, &class.metadata.name);
         return drifted(
@@ -167,14 +197,22 @@ fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), F
     };
     let Some(zone) = claim.metadata.labels.get(keys::ZONE) else { return Ok(()) };
     let capacity_type = capacity_type(claim);
-    let offerings = catalog.spec.instance_types.iter().filter(|it| it.name == *size).flat_map(|it| &it.offerings);
-    let mut zone_lists = offerings.filter(|it| it.capacity_type == capacity_type).map(|it| &it.zones);
+    let offerings = catalog
+        .spec
+        .instance_types
+        .iter()
+        .filter(|it| it.name == *size)
+        .flat_map(|it| &it.offerings);
+    let mut zone_lists =
+        offerings.filter(|it| it.capacity_type == capacity_type).map(|it| &it.zones);
     // Outside every zone, the label is a bare fault domain.
     let is_listed = zone_lists.any(|zones| zones.is_empty() || zones.contains(zone) || zone == "0");
     if is_listed || now < catalog_counts_from(claim) {
         return Ok(());
     }
-    let message =
-        format!("InstanceCatalog {} no longer offers {size} as {capacity_type} in {zone}", catalog.metadata.name);
+    let message = format!(
+        "InstanceCatalog {} no longer offers {size} as {capacity_type} in {zone}",
+        catalog.metadata.name
+    );
     drifted("InstanceTypeNotFound", message)
 }

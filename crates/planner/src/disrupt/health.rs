@@ -36,18 +36,18 @@ pub enum Health {
     Withheld {
         why: Option<String>,
     },
-    Failed(Failure, String),
+    Failed(NodeFailure, String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Failure {
+pub enum NodeFailure {
     /// Nothing runs on it any more.
     VmLost,
     /// Its drain waits for nothing.
     Broken,
     Interrupted,
     /// It is to be replaced, but its pods may still run.
-    Condemned,
+    NeedsReplacement,
 }
 
 /// A sign that a VM is gone.
@@ -93,8 +93,11 @@ impl Share {
 
     fn excess(self, scope: &str) -> Option<String> {
         let Self { sick, all } = self;
-        (sick > usize::div_ceil(all * BRAKE_PERCENT, 100))
-            .then(|| format!("{sick} of the {all} nodes of {scope} are unhealthy, more than {BRAKE_PERCENT}%"))
+        (sick > usize::div_ceil(all * BRAKE_PERCENT, 100)).then(|| {
+            format!(
+                "{sick} of the {all} nodes of {scope} are unhealthy, more than {BRAKE_PERCENT}%"
+            )
+        })
     }
 }
 
@@ -112,8 +115,10 @@ impl Brake {
         let mut brake = Self::default();
         for node in index.nodes.values() {
             let labels = &node.metadata.labels;
-            let is_starting = labels.contains(keys::NODE_CLAIM) && !labels.contains(keys::INITIALIZED);
-            let live = node.provider_id.as_ref().and_then(|id| index.nodes_with(id).into_iter().next());
+            let is_starting =
+                labels.contains(keys::NODE_CLAIM) && !labels.contains(keys::INITIALIZED);
+            let live =
+                node.provider_id.as_ref().and_then(|id| index.nodes_with(id).into_iter().next());
             let is_stale = live.is_some_and(|live| live.metadata.name != node.metadata.name);
             match index.claim_of(node).filter(|claim| !index.is_inherited(claim)) {
                 _ if is_starting || is_stale => {}
@@ -124,7 +129,10 @@ impl Brake {
                 }
             }
         }
-        for claim in index.our_claims().filter(|it| it.status.node_name.is_some() && index.nodes_of(it).is_empty()) {
+        for claim in index
+            .our_claims()
+            .filter(|it| it.status.node_name.is_some() && index.nodes_of(it).is_empty())
+        {
             if !claim.metadata.is_deleting() {
                 brake.count(index, claim, None);
             }
@@ -171,8 +179,13 @@ fn health_check<'a>(index: &'a Index, claim: &Claim) -> Option<&'a Text> {
 /// The listed state whose toleration ends first, and since when the Node has been in it.
 fn ailing<'a>(ailments: &'a [Ailment], node: &NodeRow) -> Option<(Timestamp, &'a Ailment)> {
     let present = ailments.iter().filter_map(|ailment| {
-        let condition = node.condition(&ailment.aspect).filter(|condition| condition.status == ailment.status)?;
-        Some((condition.last_transition_time.as_ref().map_or(Timestamp::MAX, |time| time.0), ailment))
+        let condition = node
+            .condition(&ailment.type_)
+            .filter(|condition| condition.status == ailment.status)?;
+        Some((
+            condition.last_transition_time.as_ref().map_or(Timestamp::MAX, |time| time.0),
+            ailment,
+        ))
     });
     present.min_by_key(|(since, ailment)| after(*since, ailment.tolerated_for()))
 }
@@ -180,7 +193,7 @@ fn ailing<'a>(ailments: &'a [Ailment], node: &NodeRow) -> Option<(Timestamp, &'a
 /// The condition for which a Node is repaired.
 pub fn symptom(index: &Index, claim: &Claim, node: &NodeRow) -> String {
     let ailments = class_of(index, claim).repair.ailments();
-    ailing(&ailments, node).map_or_else(|| "Ready".into(), |(_, ailment)| ailment.aspect.clone())
+    ailing(&ailments, node).map_or_else(|| "Ready".into(), |(_, ailment)| ailment.type_.clone())
 }
 
 fn notice(index: &Index, claim: &Claim, node: &NodeRow) -> Option<String> {
@@ -189,9 +202,12 @@ fn notice(index: &Index, claim: &Claim, node: &NodeRow) -> Option<String> {
     }
     let signs = &class_of(index, claim).interruption;
     let mut conditions = node.conditions.iter().filter(|it| it.status == Truth::True);
-    let by_condition =
-        conditions.find(|it| signs.names_condition(&it.aspect)).map(|it| format!("condition {}", it.aspect));
-    by_condition.or_else(|| Some(format!("taint {}", node.taints.iter().find(|it| signs.names_taint(&it.key))?.key)))
+    let by_condition = conditions
+        .find(|it| signs.names_condition(&it.type_))
+        .map(|it| format!("condition {}", it.type_));
+    by_condition.or_else(|| {
+        Some(format!("taint {}", node.taints.iter().find(|it| signs.names_taint(&it.key))?.key))
+    })
 }
 
 /// The cloud controller deletes the Node of a VM that is gone, minutes before the provider notices. A Node that was
@@ -201,7 +217,10 @@ fn was_deleted_unready(claim: &Claim, node: &NodeRow) -> bool {
     match node.readiness_changed_at() {
         Some(unready) if unready != deleted => unready < deleted,
         // Both are kept in whole seconds. If the Node was seen deleted and Ready, its claim has been deleted for that.
-        _ => !claim.metadata.is_deleting() || claim.status.conditions.has_reason(DISRUPTION_REASON, UNHEALTHY),
+        _ => {
+            !claim.metadata.is_deleting()
+                || claim.status.conditions.has_reason(DISRUPTION_REASON, UNHEALTHY)
+        }
     }
 }
 
@@ -213,8 +232,9 @@ pub fn was_deleted_on_purpose(claim: &Claim, node: &NodeRow) -> bool {
 /// As the index has it. What is missing there must still be confirmed by a live read.
 pub fn loss(index: &Index, claim: &Claim, node: Option<&NodeRow>) -> Option<Loss> {
     let machine = index.machine_of(claim);
-    let lacks_infrastructure = machine
-        .is_some_and(|it| it.has_bootstrap_data && !index.infrastructure.contains_key(it.metadata.name.as_str()));
+    let lacks_infrastructure = machine.is_some_and(|it| {
+        it.has_bootstrap_data && !index.infrastructure.contains_key(it.metadata.name.as_str())
+    });
     if lacks_infrastructure {
         return Some(Loss::InfrastructureGone);
     }
@@ -268,24 +288,35 @@ impl Examination<'_> {
     }
 
     /// `wait` starts again whenever the brake lifts.
-    fn judge(&self, failure: Failure, why: String, due: Timestamp, wait: Duration, brake: Option<String>) -> Health {
+    fn judge(
+        &self,
+        failure: NodeFailure,
+        why: String,
+        due: Timestamp,
+        wait: Duration,
+        brake: Option<String>,
+    ) -> Health {
         let Timing { now, resumed, .. } = self.timing;
         if let Some(brake) = brake {
             return Health::Withheld { why: (due <= now).then(|| format!("{why}, but {brake}")) };
         }
-        let due = due.max(after(self.noticed(), SETTLING)).max(resumed.map_or(due, |resumed| after(resumed, wait)));
+        let due = due
+            .max(after(self.noticed(), SETTLING))
+            .max(resumed.map_or(due, |resumed| after(resumed, wait)));
         if now < due { Health::AilingUntil(due) } else { Health::Failed(failure, why) }
     }
 
     fn of_loss(&self) -> Option<Health> {
         let (claim, loss) = (self.claim, loss(self.index, self.claim, self.node)?);
         let failure = match loss {
-            _ if self.node.is_some_and(|node| node.is_ready) => Failure::Condemned,
-            Loss::NodeDeleted if !is_spot(claim) => Failure::Condemned,
-            Loss::NodeDeleted | Loss::NoticeServed => Failure::Broken,
-            Loss::VmDeleted | Loss::VmStopped | Loss::NodeGone | Loss::MachineGone | Loss::InfrastructureGone => {
-                Failure::VmLost
-            }
+            _ if self.node.is_some_and(|node| node.is_ready) => NodeFailure::NeedsReplacement,
+            Loss::NodeDeleted if !is_spot(claim) => NodeFailure::NeedsReplacement,
+            Loss::NodeDeleted | Loss::NoticeServed => NodeFailure::Broken,
+            Loss::VmDeleted
+            | Loss::VmStopped
+            | Loss::NodeGone
+            | Loss::MachineGone
+            | Loss::InfrastructureGone => NodeFailure::VmLost,
         };
         let at_once = Health::Failed(failure, loss.to_string());
         let cluster_brake = || self.brake().cluster.excess("the cluster");
@@ -295,13 +326,18 @@ impl Examination<'_> {
             // A cloud takes back all spot VMs of a size together.
             Loss::VmDeleted | Loss::NoticeServed if is_spot(claim) => at_once,
             Loss::VmStopped | Loss::NodeDeleted if is_spot(claim) => {
-                let Some(brake) = self.brake().steady.excess("the cluster that are not spot") else {
+                let Some(brake) = self.brake().steady.excess("the cluster that are not spot")
+                else {
                     return Some(at_once);
                 };
                 Health::Withheld { why: Some(format!("{loss}, but {brake}")) }
             }
             // No pod can run without a Node, so the VM is kept no longer than one that has yet to register.
-            Loss::NodeGone if after(self.noticed(), self.registration_timeout()) <= self.timing.now => at_once,
+            Loss::NodeGone
+                if after(self.noticed(), self.registration_timeout()) <= self.timing.now =>
+            {
+                at_once
+            }
             _ => self.judge(failure, loss.to_string(), self.noticed(), RECOVERY, cluster_brake()),
         })
     }
@@ -313,21 +349,36 @@ impl Examination<'_> {
     fn of_repair(&self) -> Option<Health> {
         let ailments = class_of(self.index, self.claim).repair.ailments();
         let (since, ailment) = ailing(&ailments, self.node.filter(|_| self.gates.node_repair)?)?;
-        let Ailment { aspect, status, .. } = ailment;
+        let Ailment { type_, status, .. } = ailment;
         let toleration = ailment.tolerated_for();
-        let why = format!("its condition {aspect} has been {status:?} for over {}s", toleration.as_secs());
-        let brake = self.brake().over_pool(self.claim).or_else(|| self.brake().cluster.excess("the cluster"));
-        Some(self.judge(Failure::Broken, why, after(since, toleration), toleration, brake))
+        let why =
+            format!("its condition {type_} has been {status:?} for over {}s", toleration.as_secs());
+        let brake = self
+            .brake()
+            .over_pool(self.claim)
+            .or_else(|| self.brake().cluster.excess("the cluster"));
+        Some(self.judge(NodeFailure::Broken, why, after(since, toleration), toleration, brake))
     }
 
     fn of_notice(&self) -> Option<Health> {
         let sign = notice(self.index, self.claim, self.node?)?;
-        Some(Health::Failed(Failure::Interrupted, format!("its spot VM is about to be taken away ({sign})")))
+        Some(Health::Failed(
+            NodeFailure::Interrupted,
+            format!("its spot VM is about to be taken away ({sign})"),
+        ))
     }
 
     fn of_health_check(&self) -> Option<Health> {
-        let why = format!("a MachineHealthCheck failed it: {}", health_check(self.index, self.claim)?);
-        let failure = if self.node?.is_ready { Failure::Condemned } else { Failure::Broken };
-        Some(self.judge(failure, why, self.noticed(), RECOVERY, self.brake().cluster.excess("the cluster")))
+        let why =
+            format!("a MachineHealthCheck failed it: {}", health_check(self.index, self.claim)?);
+        let failure =
+            if self.node?.is_ready { NodeFailure::NeedsReplacement } else { NodeFailure::Broken };
+        Some(self.judge(
+            failure,
+            why,
+            self.noticed(),
+            RECOVERY,
+            self.brake().cluster.excess("the cluster"),
+        ))
     }
 }

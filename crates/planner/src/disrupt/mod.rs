@@ -1,23 +1,23 @@
 //! Which nodes should go, and what takes their place. Pure functions of the index, shared by `run` and `plan`.
 //!
-//! A `Census` finds the nodes that qualify. A `Docket` holds the few that are worth a trial, and decides on them.
+//! A `Candidates` finds the nodes that qualify. A `DisruptionSimulation` holds the few that are worth a trial, and decides on them.
 
-pub mod allowance;
-pub mod census;
+pub mod budgets;
+pub mod candidates;
 pub mod consolidate;
 pub mod displaced;
-pub mod docket;
 pub mod drift;
 pub mod health;
 pub mod preview;
 pub mod protection;
+pub mod simulation;
 pub mod statics;
 pub mod thresholds;
 
 use karpenter_capi_core::model::{brief_list, budget::DisruptionReason, price::Price};
 use serde::{Deserialize, Serialize};
 
-use self::census::Candidate;
+use self::candidates::Candidate;
 use crate::plan::Plan;
 
 /// Why a node is removed of our own accord. The names are stored.
@@ -64,15 +64,16 @@ impl Move {
     }
 
     pub fn pods(&self) -> usize {
-        self.nodes.iter().map(|node| node.tenancy.reschedulable).sum()
+        self.nodes.iter().map(|node| node.node_usage.reschedulable).sum()
     }
 
     pub fn summary(&self) -> String {
         let names = brief_list(self.nodes.iter().map(|it| &it.node.metadata.name));
-        let action = match brief_list(self.plan.claims.iter().map(|claim| &claim.offering.instance_type)) {
-            sizes if sizes.is_empty() => format!("removing {names}"),
-            sizes => format!("replacing {names} with {sizes}"),
-        };
+        let action =
+            match brief_list(self.plan.claims.iter().map(|claim| &claim.offering.instance_type)) {
+                sizes if sizes.is_empty() => format!("removing {names}"),
+                sizes => format!("replacing {names} with {sizes}"),
+            };
         let change = self.price_before().per_hour() - self.plan.price().per_hour();
         let effect = if change < 0.0 { "adds" } else { "saves" };
         format!("{action} {effect} {:.3} per hour; pods to move: {}", change.abs(), self.pods())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
-        condition::{INITIALIZED, LAUNCHED, Verdict, stored_time},
+        condition::{ConditionUpdate, INITIALIZED, LAUNCHED, stored_time},
         kind::Kind,
         meta::Meta,
     },
@@ -24,16 +24,16 @@ use karpenter_capi_core::{
 
 use super::{
     Horizon, Move, Reason,
-    allowance::{Allowances, Standing},
-    census::{Candidate, Census},
-    docket::{Docket, Refusal, shortlist},
-    drift::{self, Drift, Finding},
+    budgets::{DisruptionBudgets, DisruptionState},
+    candidates::{Candidate, Candidates},
+    drift::{self, Drift, DriftCheck},
     protection,
-    statics::Roster,
+    simulation::{BlockedCandidate, DisruptionSimulation, shortlist},
+    statics::StaticPool,
 };
 use crate::plan::{self, Plan, PlannedClaim, Target, draft};
 
-const MOST_DECISIONS: usize = 300;
+const MAX_DECISIONS: usize = 300;
 /// Decisions times nodes: a large cluster gets fewer, as each takes longer.
 const EFFORT: usize = 100_000;
 
@@ -78,15 +78,19 @@ fn node_name(claim: &Claim) -> Text {
 
 /// `None` if the cluster has no node of ours, and no static pool.
 pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview> {
-    if index.our_claims().next().is_none() && index.pools.values().all(|pool| pool.spec.replicas.is_none()) {
+    if index.our_claims().next().is_none()
+        && index.pools.values().all(|pool| pool.spec.replicas.is_none())
+    {
         return None;
     }
     let mut play = Play { index, policy, now, launched: 0, preview: Preview::default() };
     play.preview.before = play.price();
-    for claim in
-        play.index.our_claims().filter(|it| !it.metadata.is_deleting() && it.status.conditions.is_true(LAUNCHED))
+    for claim in play
+        .index
+        .our_claims()
+        .filter(|it| !it.metadata.is_deleting() && it.status.conditions.is_true(LAUNCHED))
     {
-        if let Finding::Drifted(drift) = drift::judge(&play.index, claim, now) {
+        if let DriftCheck::Drifted(drift) = drift::judge(&play.index, claim, now) {
             play.preview.drifted.push((node_name(claim), drift));
         }
     }
@@ -99,19 +103,30 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
 
 impl Play<'_> {
     fn price(&self) -> Price {
-        self.index.our_claims().filter(|claim| !claim.metadata.is_deleting()).map(|claim| self.index.price(claim)).sum()
+        self.index
+            .our_claims()
+            .filter(|claim| !claim.metadata.is_deleting())
+            .map(|claim| self.index.price(claim))
+            .sum()
     }
 
     fn launch(&mut self, planned: &PlannedClaim) -> Option<(Text, PlannedClaim)> {
         self.launched += 1;
         let name = Text::from(format!("(new {})", self.launched));
-        let (mut claim, id) =
-            (draft::spare(self.index.pools.get(&planned.pool)?, &name, planned), ProviderId::from(&name));
+        let (mut claim, id) = (
+            draft::spare(self.index.pools.get(&planned.pool)?, &name, planned),
+            ProviderId::from(&name),
+        );
         claim.metadata.creation_timestamp = Some(stored_time(self.now));
-        (claim.status.provider_id, claim.status.node_name) = (Some(id.clone()), Some((&name).into()));
-        claim.status.conditions.set(INITIALIZED, Verdict::holds(INITIALIZED), 0, self.now);
+        (claim.status.provider_id, claim.status.node_name) =
+            (Some(id.clone()), Some((&name).into()));
+        claim.status.conditions.set(INITIALIZED, ConditionUpdate::holds(INITIALIZED), 0, self.now);
         let node = NodeRow {
-            metadata: Meta { name: name.clone(), labels: planned.labels.clone(), ..Meta::default() },
+            metadata: Meta {
+                name: name.clone(),
+                labels: planned.labels.clone(),
+                ..Meta::default()
+            },
             provider_id: Some(id.clone()),
             provider_id_as_written: id,
             taints: claim.spec.taints.clone(),
@@ -135,9 +150,13 @@ impl Play<'_> {
     /// Pods that no plan has moved away are left pending.
     fn remove(&mut self, claim: &Claim) {
         let node = node_name(claim);
-        let pods = self.index.pods_on(&node).map(|(key, pod)| (key.clone(), pod.is_reschedulable()));
+        let pods =
+            self.index.pods_on(&node).map(|(key, pod)| (key.clone(), pod.is_reschedulable()));
         for (key, is_reschedulable) in pods.collect::<Vec<_>>() {
-            self.restage(&key, if is_reschedulable { Stage::Unschedulable } else { Stage::Finished });
+            self.restage(
+                &key,
+                if is_reschedulable { Stage::Unschedulable } else { Stage::Finished },
+            );
         }
         self.index.remove(&Kind::Node.into(), &NamespacedName::new("", &node));
         self.index.remove(&Kind::NodeClaim.into(), &NamespacedName::new("", &claim.metadata.name));
@@ -145,7 +164,10 @@ impl Play<'_> {
     }
 
     fn apply(&mut self, motive: Motive, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
-        let pods = removed.iter().map(|claim| self.index.tenancy(&node_name(claim)).reschedulable).sum();
+        let pods = removed
+            .iter()
+            .map(|claim| self.index.node_usage(&node_name(claim)).reschedulable)
+            .sum();
         let price_removed = removed.iter().map(|claim| self.index.price(claim)).sum();
         let added: Vec<_> = plan.claims.iter().filter_map(|planned| self.launch(planned)).collect();
         for (pod, target) in &plan.placements {
@@ -153,7 +175,8 @@ impl Play<'_> {
                 Target::New(claim) => added.get(claim).map(|(name, _)| NodeName::from(name)),
                 Target::Existing(node) => snapshot.nodes[node].node.clone(),
             };
-            node.into_iter().for_each(|node| self.restage(&snapshot.pods[*pod].name, Stage::Bound(node)));
+            node.into_iter()
+                .for_each(|node| self.restage(&snapshot.pods[*pod].name, Stage::Bound(node)));
         }
         removed.iter().for_each(|claim| self.remove(claim));
         if !removed.is_empty() || !added.is_empty() {
@@ -167,18 +190,25 @@ impl Play<'_> {
         self.apply(Motive::Scaling, &[], &plan::plan(&snapshot), &snapshot);
     }
 
-    fn spares(&self, pool: &Pool, count: impl Fn(&Roster) -> usize) -> Result<Plan, String> {
-        let roster = Roster::of(&self.index, pool, |_| false).ok_or("its pool is not usable")?;
-        let claims = roster.new_nodes(self.index.bare_snapshot(self.policy, self.now), count(&roster))?;
+    fn spares(&self, pool: &Pool, count: impl Fn(&StaticPool) -> usize) -> Result<Plan, String> {
+        let roster =
+            StaticPool::of(&self.index, pool, |_| false).ok_or("its pool is not usable")?;
+        let claims =
+            roster.new_nodes(self.index.bare_snapshot(self.policy, self.now), count(&roster))?;
         Ok(Plan { claims, ..Plan::default() })
     }
 
     fn scale_static_pools(&mut self) {
-        for pool in self.index.pools.clone().into_values().filter(|_| self.policy.gates.static_capacity) {
-            let Some(surplus) = Roster::of(&self.index, &pool, |_| false).map(|it| it.surplus(self.now)) else {
+        for pool in
+            self.index.pools.clone().into_values().filter(|_| self.policy.gates.static_capacity)
+        {
+            let Some(surplus) =
+                StaticPool::of(&self.index, &pool, |_| false).map(|it| it.surplus(self.now))
+            else {
                 continue;
             };
-            let mut surplus: Vec<_> = surplus.iter().filter_map(|name| self.index.claims.get(name).cloned()).collect();
+            let mut surplus: Vec<_> =
+                surplus.iter().filter_map(|name| self.index.claims.get(name).cloned()).collect();
             surplus.retain(|claim| {
                 let Some(node) = self.index.node_of(claim) else { return true };
                 protection::lasting(&self.index, claim, &node, Reason::Drifted, self.now).is_none()
@@ -189,8 +219,10 @@ impl Play<'_> {
                 &Plan::default(),
                 &Snapshot::default(),
             );
-            for _ in 0..MOST_DECISIONS {
-                let Some(plan) = self.spares(&pool, |it| it.missing()).ok().filter(|it| !it.claims.is_empty()) else {
+            for _ in 0..MAX_DECISIONS {
+                let Some(plan) =
+                    self.spares(&pool, |it| it.missing()).ok().filter(|it| !it.claims.is_empty())
+                else {
                     break;
                 };
                 self.apply(Motive::Scaling, &[], &plan, &Snapshot::default());
@@ -198,16 +230,29 @@ impl Play<'_> {
         }
     }
 
-    fn note(&mut self, refusals: Vec<Refusal>) {
-        for Refusal { node, reason, why } in refusals.into_iter().filter(|it| it.reason != Reason::Underutilized) {
+    fn note(&mut self, refusals: Vec<BlockedCandidate>) {
+        for BlockedCandidate { node, reason, why } in
+            refusals.into_iter().filter(|it| it.reason != Reason::Underutilized)
+        {
             self.preview.blocked.insert(node_name(&node.claim), (reason, why));
         }
     }
 
-    fn note_unbudgeted(&mut self, nodes: &[Candidate], pool: &PoolName, allowances: &Allowances) {
+    fn note_unbudgeted(
+        &mut self,
+        nodes: &[Candidate],
+        pool: &PoolName,
+        allowances: &DisruptionBudgets,
+    ) {
         for node in nodes.iter().filter(|node| node.pool_name() == *pool) {
-            let reason = node.renewal.as_ref().map(|it| it.reason).or(node.is_empty.then_some(Reason::Empty));
-            if let Some(reason) = reason.filter(|reason| allowances.allowed(node.pool(), reason.for_budgets()) == 0) {
+            let reason = node
+                .renewal
+                .as_ref()
+                .map(|it| it.reason)
+                .or(node.is_empty.then_some(Reason::Empty));
+            if let Some(reason) =
+                reason.filter(|reason| allowances.allowed(node.pool(), reason.for_budgets()) == 0)
+            {
                 let why = format!("spec.disruption.budgets of NodePool {pool} allows none");
                 self.preview.blocked.insert(node_name(&node.claim), (reason, why));
             }
@@ -215,13 +260,22 @@ impl Play<'_> {
     }
 
     /// Returns why a static node could not be replaced.
-    fn carry_out(&mut self, Move { reason, nodes, plan }: Move, snapshot: &Snapshot) -> Option<Refusal> {
-        let (motive, removed) = (Motive::Disruption(reason), nodes.iter().map(|node| &*node.claim).collect::<Vec<_>>());
-        match nodes.first().filter(|node| node.is_static()).and_then(|node| Some((node, node.pool()?))) {
+    fn carry_out(
+        &mut self,
+        Move { reason, nodes, plan }: Move,
+        snapshot: &Snapshot,
+    ) -> Option<BlockedCandidate> {
+        let (motive, removed) =
+            (Motive::Disruption(reason), nodes.iter().map(|node| &*node.claim).collect::<Vec<_>>());
+        match nodes
+            .first()
+            .filter(|node| node.is_static())
+            .and_then(|node| Some((node, node.pool()?)))
+        {
             Some((node, pool)) => {
                 let spare = match self.spares(pool, |_| 1) {
                     Ok(spare) => spare,
-                    Err(why) => return Some(Refusal { node: node.clone(), reason, why }),
+                    Err(why) => return Some(BlockedCandidate { node: node.clone(), reason, why }),
                 };
                 self.apply(motive, &removed, &spare, snapshot);
                 self.provision();
@@ -234,32 +288,44 @@ impl Play<'_> {
     fn disrupt(&mut self) {
         // A node is tried again once a move has changed the cluster.
         let (mut tried, mut epoch) = (BTreeMap::<ClaimName, u64>::new(), 1);
-        for _ in 0..MOST_DECISIONS.min(EFFORT / self.index.nodes.len().max(1)) {
-            let mut census = Census::take(&self.index, self.policy.gates, Horizon::Eventually, self.now);
-            let allowances = Allowances::count(&self.index, Horizon::Eventually, self.now, |_| Standing::Serving);
+        for _ in 0..MAX_DECISIONS.min(EFFORT / self.index.nodes.len().max(1)) {
+            let mut census =
+                Candidates::take(&self.index, self.policy.gates, Horizon::Eventually, self.now);
+            let allowances =
+                DisruptionBudgets::count(&self.index, Horizon::Eventually, self.now, |_| {
+                    DisruptionState::Serving
+                });
             census
                 .candidates
                 .iter_mut()
                 .for_each(|node| node.last_tried = tried.get(&node.name()).copied().unwrap_or(0));
-            census
-                .candidates
-                .retain(|node| node.last_tried < epoch && node.claim.metadata.labels.contains(keys::NODE_CLASS));
+            census.candidates.retain(|node| {
+                node.last_tried < epoch && node.claim.metadata.labels.contains(keys::NODE_CLASS)
+            });
             let all = census.candidates.clone();
-            let hindrances = shortlist(&mut census, &allowances, &self.index, self.now);
-            hindrances.unbudgeted.keys().for_each(|pool| self.note_unbudgeted(&all, pool, &allowances));
-            self.note(hindrances.protected);
+            let blockers = shortlist(&mut census, &allowances, &self.index, self.now);
+            blockers
+                .unbudgeted
+                .keys()
+                .for_each(|pool| self.note_unbudgeted(&all, pool, &allowances));
+            self.note(blockers.protected);
             if census.candidates.is_empty() {
                 self.preview.is_complete = true;
                 return;
             }
-            let docket = Docket::new(census, allowances, &self.index, self.policy, self.now);
-            let (mut ruling, steps) = (docket.survey(), self.preview.steps.len());
-            ruling.refusals.extend(
-                ruling.moves.into_iter().filter_map(|it| self.carry_out(it, &docket.snapshot)).collect::<Vec<_>>(),
+            let simulation =
+                DisruptionSimulation::new(census, allowances, &self.index, self.policy, self.now);
+            let (mut result, steps) = (simulation.survey(), self.preview.steps.len());
+            result.refusals.extend(
+                result
+                    .moves
+                    .into_iter()
+                    .filter_map(|it| self.carry_out(it, &simulation.snapshot))
+                    .collect::<Vec<_>>(),
             );
-            tried.extend(ruling.refusals.iter().map(|refusal| (refusal.node.name(), epoch)));
-            ruling.refusals.retain(|refusal| self.index.claims.contains_key(&refusal.node.name()));
-            self.note(ruling.refusals);
+            tried.extend(result.refusals.iter().map(|refusal| (refusal.node.name(), epoch)));
+            result.refusals.retain(|refusal| self.index.claims.contains_key(&refusal.node.name()));
+            self.note(result.refusals);
             epoch += u64::from(self.preview.steps.len() > steps);
         }
     }

@@ -13,13 +13,13 @@ use karpenter_capi_core::{
     },
     state::{
         controller::{Retries, Workload},
-        fact::{Claim, Guard, NodeRow},
+        fact::{Claim, NodeRow, Pdb},
         index::Index,
         pod::{Control, OwnerKind, PodRow, SafeToEvict},
     },
 };
 
-use super::{Reason, census::stop_of};
+use super::{Reason, candidates::stop_of};
 
 /// Each says how it is lifted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -28,13 +28,17 @@ pub enum Protection {
     NodeAnnotation(&'static str),
     #[error("pod {0} has the annotation {DO_NOT_DISRUPT}; remove that to let it go")]
     DoNotDisrupt(NamespacedName),
-    #[error("pod {0} has the annotation {SAFE_TO_EVICT}: \"false\"; remove that, or set it to \"true\", to let it go")]
+    #[error(
+        "pod {0} has the annotation {SAFE_TO_EVICT}: \"false\"; remove that, or set it to \"true\", to let it go"
+    )]
     NotSafeToEvict(NamespacedName),
     #[error(
         "pod {0} has the annotation {SAFE_TO_EVICT}: on-completion; let it finish, or set that to \"true\" to let it go"
     )]
     UntilCompletion(NamespacedName),
-    #[error("pod {0} has no controller to make it again; annotate it {SAFE_TO_EVICT}: \"true\" to let it go")]
+    #[error(
+        "pod {0} has no controller to make it again; annotate it {SAFE_TO_EVICT}: \"true\" to let it go"
+    )]
     NoController(NamespacedName),
     #[error(
         "evicting pod {pod} would fail {job}; let it finish, or annotate it {SAFE_TO_EVICT}: \"true\" to let it go"
@@ -61,7 +65,7 @@ impl Protection {
         match self {
             Self::WaitsForPredecessor { .. } => true,
             Self::Pdb { pdb, .. } | Self::PdbOfTolerantPods { pdb, .. } => {
-                index.guards.get(pdb).is_some_and(|pdb| !pdb.never_allows)
+                index.pdbs.get(pdb).is_some_and(|pdb| !pdb.never_allows)
             }
             _ => false,
         }
@@ -74,14 +78,23 @@ pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
 }
 
 fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
-    let is_set = |key| [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(key) == Some("true"));
-    [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED].into_iter().find(|key| is_set(key)).map(Protection::NodeAnnotation)
+    let is_set = |key| {
+        [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(key) == Some("true"))
+    };
+    [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED]
+        .into_iter()
+        .find(|key| is_set(key))
+        .map(Protection::NodeAnnotation)
 }
 
 /// The Job whose retries the pod's eviction would use.
 fn job_at_stake(pod: &PodRow) -> Option<Workload> {
     let is_counted = pod.owner_kind == OwnerKind::Job && pod.safe_to_evict != SafeToEvict::True;
-    if is_counted { Workload::of(pod).filter(|workload| workload.kind == OwnerKind::Job) } else { None }
+    if is_counted {
+        Workload::of(pod).filter(|workload| workload.kind == OwnerKind::Job)
+    } else {
+        None
+    }
 }
 
 fn retries_of(index: &Index, job: &Workload) -> Retries {
@@ -104,12 +117,17 @@ fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
     for claim in index.claims.values() {
         let Some(name) = claim.status.node_name.as_deref() else { continue };
         let row = index.nodes.get(name);
-        if claim.metadata.is_deleting() || row.is_some_and(|row| row.has_taint(keys::DISRUPTED_TAINT)) {
+        if claim.metadata.is_deleting()
+            || row.is_some_and(|row| row.has_taint(keys::DISRUPTED_TAINT))
+        {
             line.push((row.is_some(), !claim.metadata.is_deleting(), name));
         }
     }
     line.sort_unstable();
-    line.iter().take_while(|(.., name)| *name != node).map(|(.., name)| pods_of_job(index, job, name)).sum()
+    line.iter()
+        .take_while(|(.., name)| *name != node)
+        .map(|(.., name)| pods_of_job(index, job, name))
+        .sum()
 }
 
 fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
@@ -127,7 +145,12 @@ fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
 }
 
 /// What speaks against evicting a pod of our own accord, PodDisruptionBudgets apart.
-pub fn of_pod(index: &Index, key: &NamespacedName, pod: &PodRow, now: Timestamp) -> Option<Protection> {
+pub fn of_pod(
+    index: &Index,
+    key: &NamespacedName,
+    pod: &PodRow,
+    now: Timestamp,
+) -> Option<Protection> {
     if pod.has_do_not_disrupt(now) {
         return Some(Protection::DoNotDisrupt(key.clone()));
     }
@@ -138,7 +161,9 @@ pub fn of_pod(index: &Index, key: &NamespacedName, pod: &PodRow, now: Timestamp)
         SafeToEvict::True => None,
         SafeToEvict::False => Some(Protection::NotSafeToEvict(key.clone())),
         SafeToEvict::OnCompletion => Some(Protection::UntilCompletion(key.clone())),
-        SafeToEvict::Unset if pod.control == Control::None => Some(Protection::NoController(key.clone())),
+        SafeToEvict::Unset if pod.control == Control::None => {
+            Some(Protection::NoController(key.clone()))
+        }
         SafeToEvict::Unset => {
             let job = job_at_stake(pod).filter(|job| would_fail(index, job, pod))?;
             Some(Protection::WouldFailJob { pod: key.clone(), job })
@@ -151,28 +176,33 @@ pub fn of_pods(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
 }
 
 /// What its PodDisruptionBudget allows, less any eviction that its status does not show yet.
-fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Guard) -> usize {
+fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Pdb) -> usize {
     let is_healthy = |pod: &PodRow| {
         pod.is_ready
             && pod.is_placed()
             && pod.node().is_some_and(|node| index.nodes.contains_key(node))
             && pdb.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels))
     };
-    let healthy = index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count();
+    let healthy =
+        index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count();
     pdb.disruptions_allowed.min(healthy.saturating_sub(pdb.desired_healthy))
 }
 
 /// The first PodDisruptionBudget that would refuse to let a node's pods go.
 pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
-    let mut tolerant = BTreeMap::<&NamespacedName, (&Guard, usize)>::new();
-    for (key, pod) in index.pods_on(node).filter(|(_, pod)| pod.is_drainable(now) && pod.is_placed()) {
-        match index.guards_of(pod).collect::<Vec<_>>()[..] {
+    let mut tolerant = BTreeMap::<&NamespacedName, (&Pdb, usize)>::new();
+    for (key, pod) in
+        index.pods_on(node).filter(|(_, pod)| pod.is_drainable(now) && pod.is_placed())
+    {
+        match index.pdbs_of(pod).collect::<Vec<_>>()[..] {
             [] => {}
             [(_, pdb)] if !pod.is_ready && pdb.lets_unhealthy_go => {}
             [(name, pdb)] if pdb.disruptions_allowed == 0 => {
                 return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }
-            [(name, pdb)] if pod.tolerates_closed_node() => tolerant.entry(name).or_insert((pdb, 0)).1 += 1,
+            [(name, pdb)] if pod.tolerates_closed_node() => {
+                tolerant.entry(name).or_insert((pdb, 0)).1 += 1
+            }
             [_] => {}
             ref several => {
                 let pdbs = brief_list(several.iter().map(|(name, _)| name));
@@ -189,25 +219,40 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
 
 fn of_stateful_sets(index: &Index, node: &str) -> Option<Protection> {
     index.pods_on(node).filter(|(_, pod)| pod.is_placed() && pod.is_ready).find_map(|(key, pod)| {
-        Some(Protection::WaitsForPredecessor { earlier: index.awaited_predecessor(key, pod)?, pod: key.clone() })
+        Some(Protection::WaitsForPredecessor {
+            earlier: index.awaited_predecessor(key, pod)?,
+            pod: key.clone(),
+        })
     })
 }
 
 /// All but those that another drain may cause for a moment.
-pub fn lasting(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+pub fn lasting(
+    index: &Index,
+    claim: &Claim,
+    node: &NodeRow,
+    reason: Reason,
+    now: Timestamp,
+) -> Option<Protection> {
     if overrides_pods(claim, reason) {
         return of_node(claim, node);
     }
     of_node(claim, node).or_else(|| of_pods(index, &node.metadata.name, now))
 }
 
-pub fn any(index: &Index, claim: &Claim, node: &NodeRow, reason: Reason, now: Timestamp) -> Option<Protection> {
+pub fn any(
+    index: &Index,
+    claim: &Claim,
+    node: &NodeRow,
+    reason: Reason,
+    now: Timestamp,
+) -> Option<Protection> {
     let protection = lasting(index, claim, node, reason, now);
     if protection.is_some() || overrides_pods(claim, reason) {
         return protection;
     }
     let name = &node.metadata.name;
-    let of_pdbs = if index.guards.is_empty() { None } else { of_pdbs(index, name, now) };
+    let of_pdbs = if index.pdbs.is_empty() { None } else { of_pdbs(index, name, now) };
     of_pdbs.or_else(|| of_stateful_sets(index, name))
 }
 
@@ -228,7 +273,8 @@ impl RetriesUsed {
         for (key, pod) in index.pods_on(name) {
             let Some(job) = job_at_stake(pod) else { continue };
             let Some(left) = retries_of(index, &job).left else { continue };
-            let count = used.entry(job.clone()).or_insert_with(|| pods_leaving_earlier(index, &job, name));
+            let count =
+                used.entry(job.clone()).or_insert_with(|| pods_leaving_earlier(index, &job, name));
             *count += 1;
             if *count > left as usize {
                 return Err(Protection::WouldFailJob { pod: key.clone(), job });
@@ -244,22 +290,33 @@ impl RetriesUsed {
 
 /// What a claim's deletion waits for.
 pub fn hindrance(index: &Index, claim: &Claim, now: Timestamp) -> String {
-    let mut stages = [DRAINED, VOLUMES_DETACHED].into_iter().filter_map(|aspect| claim.status.conditions.get(aspect));
+    let mut stages = [DRAINED, VOLUMES_DETACHED]
+        .into_iter()
+        .filter_map(|type_| claim.status.conditions.get(type_));
     match (index.machine_of(claim), stages.find(|condition| condition.status == Truth::Unknown)) {
         (Some(machine), _) if machine.metadata.is_deleting() => {
-            let (name, finalizers) = (&machine.metadata.name, brief_list(&machine.metadata.finalizers));
+            let (name, finalizers) =
+                (&machine.metadata.name, brief_list(&machine.metadata.finalizers));
             format!("Machine {name} is held by {finalizers}; its conditions say why")
         }
         (_, Some(unmet)) => {
             let node = claim.status.node_name.as_deref().unwrap_or_default();
             let protection = of_pods(index, node, now).or_else(|| of_pdbs(index, node, now));
-            format!("{}: {}", unmet.reason, protection.map_or_else(|| unmet.message.clone(), |it| it.to_string()))
+            format!(
+                "{}: {}",
+                unmet.reason,
+                protection.map_or_else(|| unmet.message.clone(), |it| it.to_string())
+            )
         }
         (Some(_), None) => {
-            let protection = index.node_of(claim).and_then(|node| any(index, claim, &node, Reason::Drifted, now));
+            let protection = index
+                .node_of(claim)
+                .and_then(|node| any(index, claim, &node, Reason::Drifted, now));
             let stop = || index.pool_of(claim).and_then(|pool| stop_of(pool)).map(String::from);
             let cause = protection.map(|it| it.to_string()).or_else(stop);
-            cause.unwrap_or_else(|| "it waits for its NodePool's disruption budgets, or for room for its pods".into())
+            cause.unwrap_or_else(|| {
+                "it waits for its NodePool's disruption budgets, or for room for its pods".into()
+            })
         }
         (None, None) => "its Machine is gone, but its infrastructure machine or Node is not".into(),
     }

@@ -28,7 +28,9 @@ pub struct Thresholds {
 impl MinimumSaving {
     fn parse(text: &str) -> Option<Self> {
         match text.strip_suffix('%') {
-            Some(percent) => percent.parse().ok().filter(|it| (0.0..=100.0).contains(it)).map(Self::Percent),
+            Some(percent) => {
+                percent.parse().ok().filter(|it| (0.0..=100.0).contains(it)).map(Self::Percent)
+            }
             None => text.parse().ok().map(Self::PerHour),
         }
     }
@@ -56,7 +58,11 @@ impl Thresholds {
                     format!("{text:?} is not valid; write {example}"),
                 )
             };
-            pool.metadata.annotations.value(key).map(|text| parse(text.trim()).ok_or_else(|| invalid(text))).transpose()
+            pool.metadata
+                .annotations
+                .value(key)
+                .map(|text| parse(text.trim()).ok_or_else(|| invalid(text)))
+                .transpose()
         }
         let saving = read(
             pool,
@@ -78,9 +84,13 @@ mod tests {
 
     #[test]
     fn a_saving_is_a_share_or_a_price() {
-        let least = |text| MinimumSaving::parse(text).map(|it| it.of("2".parse().unwrap()).to_string());
-        let cases = [("10%", Some("0.2")), ("2.5%", Some("0.05")), ("0", Some("0")), ("0.3", Some("0.3"))];
-        for (text, expected) in cases.into_iter().chain(["101%", "-1", "NaN%", "", "$1"].map(|text| (text, None))) {
+        let least =
+            |text| MinimumSaving::parse(text).map(|it| it.of("2".parse().unwrap()).to_string());
+        let cases =
+            [("10%", Some("0.2")), ("2.5%", Some("0.05")), ("0", Some("0")), ("0.3", Some("0.3"))];
+        for (text, expected) in
+            cases.into_iter().chain(["101%", "-1", "NaN%", "", "$1"].map(|text| (text, None)))
+        {
             assert_eq!(least(text).as_deref(), expected, "{text}");
         }
     }

@@ -26,7 +26,7 @@ use karpenter_capi_core::{
 
 use super::PlannedClaim;
 
-const MOST_REQUIREMENTS: usize = 100;
+const MAX_REQUIREMENTS: usize = 100;
 
 /// What a claim records of the offering that was chosen for it.
 pub fn recorded_choice(planned: &PlannedClaim) -> Labels {
@@ -39,35 +39,61 @@ pub fn recorded_choice(planned: &PlannedClaim) -> Labels {
         (keys::PRICE_OVERLAY_APPLIED, planned.is_price_overlaid),
         (keys::CAPACITY_OVERLAY_APPLIED, planned.is_capacity_overlaid),
     ];
-    overlaid.into_iter().filter(|(_, applies)| *applies).for_each(|(key, _)| annotations.set(key, "true"));
+    overlaid
+        .into_iter()
+        .filter(|(_, applies)| *applies)
+        .for_each(|(key, _)| annotations.set(key, "true"));
     annotations
 }
 
-fn requirements(view: &PoolView, planned: &PlannedClaim, snapshot: &Snapshot) -> Vec<NodeRequirement> {
+fn requirements(
+    view: &PoolView,
+    planned: &PlannedClaim,
+    snapshot: &Snapshot,
+) -> Vec<NodeRequirement> {
     let mut all = view.requirements.clone();
-    let shapes: BTreeMap<_, _> =
-        planned.pods.iter().map(|pod| &snapshot.pods[*pod].shape).map(|it| (std::sync::Arc::as_ptr(it), it)).collect();
+    let shapes: BTreeMap<_, _> = planned
+        .pods
+        .iter()
+        .map(|pod| &snapshot.pods[*pod].shape)
+        .map(|it| (std::sync::Arc::as_ptr(it), it))
+        .collect();
     for shape in shapes.values() {
-        let met = shape.alternatives().into_iter().find(|alternative| alternative.admit(&planned.labels));
+        let met =
+            shape.alternatives().into_iter().find(|alternative| alternative.admit(&planned.labels));
         all = all.and(&met.unwrap_or_default());
     }
-    all.retain(|key, _| key != NODE_NAME_FIELD && (key == keys::NODE_POOL || !keys::is_restricted(key)));
+    all.retain(|key, _| {
+        key != NODE_NAME_FIELD && (key == keys::NODE_POOL || !keys::is_restricted(key))
+    });
     let fallbacks = &planned.fallbacks;
     all.require(&Expression::among(keys::INSTANCE_TYPE, fallbacks.instance_types.iter().cloned()));
-    all.require(&Expression::among(keys::CAPACITY_TYPE, fallbacks.capacity_types.iter().map(|it| it.as_str())));
+    all.require(&Expression::among(
+        keys::CAPACITY_TYPE,
+        fallbacks.capacity_types.iter().map(|it| it.as_str()),
+    ));
     if !fallbacks.zones.is_empty() {
         all.require(&Expression::among(keys::ZONE, fallbacks.zones.iter().cloned()));
     }
     let mut written: Vec<NodeRequirement> = all.expressions().map(Into::into).collect();
     for requirement in &mut written {
-        let wanted = view.min_values.iter().filter(|(key, _)| *key == requirement.key).map(|(_, wanted)| *wanted).max();
-        let most = if requirement.operator == Operator::In { requirement.values.len() } else { usize::MAX };
+        let wanted = view
+            .min_values
+            .iter()
+            .filter(|(key, _)| *key == requirement.key)
+            .map(|(_, wanted)| *wanted)
+            .max();
+        let most = if requirement.operator == Operator::In {
+            requirement.values.len()
+        } else {
+            usize::MAX
+        };
         requirement.min_values = wanted.map(|wanted| wanted.min(most));
     }
-    if written.len() > MOST_REQUIREMENTS {
+    if written.len() > MAX_REQUIREMENTS {
         // The claim's labels say the rest.
         written.sort_by_key(|requirement| !keys::describes_machine(&requirement.key));
-        written.truncate(MOST_REQUIREMENTS);
+        written.truncate(MAX_REQUIREMENTS);
     }
     written
 }
@@ -85,7 +111,13 @@ pub fn bare(pool: &Pool, name: &str) -> Claim {
     };
     let finalizers = vec![keys::TERMINATION_FINALIZER.into()];
     Claim {
-        metadata: Meta { name: name.into(), annotations, finalizers, owner_references: vec![owner], ..Meta::default() },
+        metadata: Meta {
+            name: name.into(),
+            annotations,
+            finalizers,
+            owner_references: vec![owner],
+            ..Meta::default()
+        },
         spec: NodeClaimSpec {
             taints: template.spec.taints.clone(),
             startup_taints: template.spec.startup_taints.clone(),

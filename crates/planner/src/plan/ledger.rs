@@ -88,8 +88,10 @@ impl<'p, 'a> Ledger<'p, 'a> {
     }
 
     fn push_bin(&mut self, place: Place) {
-        let (load, mask) =
-            (Vector::from_elem(0, self.problem.rooms.dimensions.len()), self.problem.places.everywhere.clone());
+        let (load, mask) = (
+            Vector::from_elem(0, self.problem.rooms.dimensions.len()),
+            self.problem.places.everywhere.clone(),
+        );
         self.bins.push(Bin {
             place,
             load,
@@ -139,7 +141,9 @@ impl<'p, 'a> Ledger<'p, 'a> {
     /// `bin` is `None` for a node that is not open yet.
     pub fn obeys(&self, rule: &Rule, bin: Option<BinId>, place: Place) -> bool {
         let count = match &self.problem.topology.tallies[rule.tally].scope {
-            Scope::Host => bin.and_then(|bin| self.by_host.get(&(bin, rule.tally))).copied().unwrap_or(0),
+            Scope::Host => {
+                bin.and_then(|bin| self.by_host.get(&(bin, rule.tally))).copied().unwrap_or(0)
+            }
             Scope::Domain { column, .. } => match column.domain(place) {
                 Some(domain) => self.by_domain[rule.tally][domain],
                 None => return matches!(rule.test, Test::Zero),
@@ -148,23 +152,37 @@ impl<'p, 'a> Ledger<'p, 'a> {
         match &rule.test {
             Test::Zero => count == 0,
             Test::Some { unless_first } => {
-                count > 0 || unless_first.as_ref().is_some_and(|all| all.iter().all(|tally| self.totals[*tally] == 0))
+                count > 0
+                    || unless_first
+                        .as_ref()
+                        .is_some_and(|all| all.iter().all(|tally| self.totals[*tally] == 0))
             }
             Test::Near { slack, domains } => {
-                let emptiest = domains.iter().map(|domain| self.by_domain[rule.tally][*domain]).min().unwrap_or(0);
+                let emptiest = domains
+                    .iter()
+                    .map(|domain| self.by_domain[rule.tally][*domain])
+                    .min()
+                    .unwrap_or(0);
                 count <= emptiest.saturating_add(*slack)
             }
         }
     }
 
     pub fn obeys_all(&self, pod: Pod, bin: Option<BinId>, place: Place) -> bool {
-        self.problem.groups[pod.group].stances[pod.stance].rules.iter().all(|rule| self.obeys(rule, bin, place))
+        self.problem.groups[pod.group].stances[pod.stance]
+            .rules
+            .iter()
+            .all(|rule| self.obeys(rule, bin, place))
     }
 
     fn attaches(&self, bin: BinId, volume: &Attachment) -> bool {
         let Bin { place, shared_volumes, .. } = &self.bins[bin];
         shared_volumes.contains(&volume)
-            || self.problem.places.node_at(*place).is_some_and(|node| node.attachments.contains(volume))
+            || self
+                .problem
+                .places
+                .node_at(*place)
+                .is_some_and(|node| node.attachments.contains(volume))
     }
 
     /// What `bin`, or a new node, would hold with one more pod of `group`.
@@ -172,10 +190,14 @@ impl<'p, 'a> Ledger<'p, 'a> {
         let group = &self.problem.groups[group];
         let mut load = group.demand.clone();
         if let Some(bin) = bin {
-            load.iter_mut().zip(&self.bins[bin].load).for_each(|(sum, held)| *sum = sum.saturating_add(*held));
+            load.iter_mut()
+                .zip(&self.bins[bin].load)
+                .for_each(|(sum, held)| *sum = sum.saturating_add(*held));
         }
-        for (dimension, _) in
-            group.shared_volumes.iter().filter(|(_, volume)| bin.is_none_or(|bin| !self.attaches(bin, volume)))
+        for (dimension, _) in group
+            .shared_volumes
+            .iter()
+            .filter(|(_, volume)| bin.is_none_or(|bin| !self.attaches(bin, volume)))
         {
             load[*dimension] += Amount::units(1).0;
         }
@@ -192,13 +214,22 @@ impl<'p, 'a> Ledger<'p, 'a> {
         self.problem.min_values(offer).is_empty()
             || self.problem.groups[pod.group].stances[pod.stance].waives_min_values
                 && bin.is_none_or(|bin| self.bins[bin].waivers > 0 || self.bins[bin].pods == 0)
-            || self.problem.missed_minimum(offer, &self.mask_with(pod, bin), &self.load_with(pod.group, bin)).is_none()
+            || self
+                .problem
+                .missed_minimum(offer, &self.mask_with(pod, bin), &self.load_with(pod.group, bin))
+                .is_none()
     }
 
     /// `offers`, less those that would miss their pool's `minValues` as a new node for the pod.
     pub fn keeping_minimums(&self, pod: Pod, offers: Mask) -> Mask {
-        let too_narrow = |site: &&Mask| site.bits().minimum().is_some_and(|any| !self.keeps_minimums(pod, None, any));
-        self.problem.sites.iter().filter(too_narrow).fold(offers, |rest, site| self.problem.places.without(&rest, site))
+        let too_narrow = |site: &&Mask| {
+            site.bits().minimum().is_some_and(|any| !self.keeps_minimums(pod, None, any))
+        };
+        self.problem
+            .sites
+            .iter()
+            .filter(too_narrow)
+            .fold(offers, |rest, site| self.problem.places.without(&rest, site))
     }
 
     /// Whether the pod may join `bin` as it is.
@@ -219,7 +250,8 @@ impl<'p, 'a> Ledger<'p, 'a> {
         site: &Mask,
     ) -> impl Iterator<Item = Place> + use<'_, 'p, 'a> {
         let Problem { places, rooms, quotas, .. } = self.problem;
-        let (mask, load) = (places.and(&self.mask_with(pod, bin), site), self.load_with(pod.group, bin));
+        let (mask, load) =
+            (places.and(&self.mask_with(pod, bin), site), self.load_with(pod.group, bin));
         // What holds for one offer of a site holds for all.
         let allowed = mask
             .bits()
@@ -263,7 +295,11 @@ impl<'p, 'a> Ledger<'p, 'a> {
         let group = &self.problem.groups[pod.group];
         let (load, mask) = (self.load_with(pod.group, Some(bin)), self.mask_with(pod, Some(bin)));
         let seated = &mut self.bins[bin];
-        self.entries.push(Entry { pod, bin, mask_before: std::mem::replace(&mut seated.mask, mask) });
+        self.entries.push(Entry {
+            pod,
+            bin,
+            mask_before: std::mem::replace(&mut seated.mask, mask),
+        });
         seated.load = load;
         seated.pods += 1;
         seated.waivers += u32::from(group.stances[pod.stance].waives_min_values);
@@ -286,7 +322,8 @@ impl<'p, 'a> Ledger<'p, 'a> {
         seated.load.iter_mut().zip(&group.demand).for_each(|(load, demand)| *load -= demand);
         let place = seated.place;
         for (dimension, volume) in &group.shared_volumes {
-            self.bins[bin].load[*dimension] -= if self.attaches(bin, volume) { 0 } else { Amount::units(1).0 };
+            self.bins[bin].load[*dimension] -=
+                if self.attaches(bin, volume) { 0 } else { Amount::units(1).0 };
         }
         group.marks.iter().for_each(|tally| self.count(*tally, Some(bin), place, -1));
         self.left[pod.group] += 1;
@@ -312,7 +349,10 @@ impl<'p, 'a> Ledger<'p, 'a> {
     pub fn remove(&mut self, bin: BinId, guests: impl Iterator<Item = GroupId>) {
         let (problem, place) = (self.problem, self.bins[bin].place);
         let first = problem.resident_marks.partition_point(|(at, _)| *at < place);
-        let bound = problem.resident_marks[first..].iter().take_while(|(at, _)| *at == place).map(|(_, tally)| tally);
+        let bound = problem.resident_marks[first..]
+            .iter()
+            .take_while(|(at, _)| *at == place)
+            .map(|(_, tally)| tally);
         for tally in bound.chain(guests.flat_map(|group| &problem.groups[group].marks)) {
             self.count(*tally, Some(bin), place, -1);
         }
@@ -323,14 +363,21 @@ impl<'p, 'a> Ledger<'p, 'a> {
     pub fn lift(&mut self, bin: BinId, group: GroupId) {
         let (lifted, place) = (&self.problem.groups[group], self.bins[bin].place);
         self.bins[bin].pods -= 1;
-        self.bins[bin].load.iter_mut().zip(&lifted.demand).for_each(|(load, demand)| *load -= demand);
+        self.bins[bin]
+            .load
+            .iter_mut()
+            .zip(&lifted.demand)
+            .for_each(|(load, demand)| *load -= demand);
         lifted.marks.iter().for_each(|tally| self.count(*tally, Some(bin), place, -1));
         self.left[group] += 1;
     }
 
     /// For drafts: counts a pod in the domains of `place`, on some node that is not chosen yet.
     pub fn pencil_in(&mut self, group: GroupId, place: Place) {
-        self.problem.groups[group].marks.iter().for_each(|tally| self.count(*tally, None, place, 1));
+        self.problem.groups[group]
+            .marks
+            .iter()
+            .for_each(|tally| self.count(*tally, None, place, 1));
         self.left[group] -= 1;
     }
 }

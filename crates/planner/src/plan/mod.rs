@@ -22,7 +22,7 @@ pub use why::{Why, funnel::Funnel};
 
 use karpenter_capi_core::{
     model::names::NamespacedName,
-    state::snapshot::{Refusal, Snapshot},
+    state::snapshot::{Snapshot, UnsupportedPod},
 };
 
 use self::{ledger::Ledger, problem::Problem};
@@ -33,7 +33,8 @@ fn solve<T>(snapshot: &Snapshot, read: impl FnOnce(&Ledger) -> T) -> T {
     loop {
         let problem = Problem::compile(snapshot, &assumed);
         let ledger = search::solve(Ledger::new(&problem), Effort::Thorough);
-        let surprises = problem.offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place));
+        let surprises =
+            problem.offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place));
         if surprises.is_empty() {
             return read(&ledger);
         }
@@ -47,7 +48,7 @@ pub fn plan(snapshot: &Snapshot) -> Plan {
 
 /// What a plan does for one pod.
 pub enum Finding {
-    Refused(Refusal),
+    Refused(UnsupportedPod),
     Placed(Plan, Target),
     /// One for each pool.
     Unplaced(Vec<Funnel>),
@@ -62,11 +63,18 @@ pub fn inquire(snapshot: &Snapshot, pod: &NamespacedName) -> Finding {
         if let Some((_, target)) = plan.placements.iter().copied().find(|(at, _)| is_it(*at)) {
             return Finding::Placed(plan, target);
         }
-        let group = ledger.problem.groups.iter().position(|group| group.pods.iter().any(|at| is_it(*at as usize)));
+        let group = ledger
+            .problem
+            .groups
+            .iter()
+            .position(|group| group.pods.iter().any(|at| is_it(*at as usize)));
         let pools = snapshot.pools.iter().zip(ledger.problem.pool_masks());
-        let usable = pools.filter_map(|(pool, offers)| Some(Funnel::of_pod(ledger, group?, pool, &offers)));
+        let usable =
+            pools.filter_map(|(pool, offers)| Some(Funnel::of_pod(ledger, group?, pool, &offers)));
         Finding::Unplaced(
-            usable.chain(snapshot.unusable_pools.iter().map(|(name, why)| Funnel::closed(name, why))).collect(),
+            usable
+                .chain(snapshot.unusable_pools.iter().map(|(name, why)| Funnel::closed(name, why)))
+                .collect(),
         )
     })
 }

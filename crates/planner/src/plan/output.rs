@@ -24,7 +24,7 @@ use super::{
     why::{self, Why},
 };
 
-const MOST_FALLBACKS: usize = 600;
+const MAX_FALLBACKS: usize = 600;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedClaim {
@@ -81,32 +81,49 @@ impl Plan {
 
 pub(super) fn write(ledger: &Ledger) -> Plan {
     let Problem { snapshot, groups, .. } = ledger.problem;
-    let mut members: Vec<_> = groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
+    let mut members: Vec<_> =
+        groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
     let mut plan = placements(ledger, |group| members[group].next());
     let pool_masks = ledger.problem.pool_masks();
-    for (group, pods) in members.into_iter().enumerate().filter(|(group, _)| ledger.left[*group] > 0) {
+    for (group, pods) in
+        members.into_iter().enumerate().filter(|(group, _)| ledger.left[*group] > 0)
+    {
         let why = Arc::new(why::explain(ledger, group, &pool_masks));
         plan.unplaced.extend(pods.map(|pod| (snapshot.pods[pod].name.clone(), why.clone())));
     }
-    plan.unplaced
-        .extend(snapshot.refused.iter().map(|(pod, problem)| (pod.clone(), Arc::new(Why::Refused(problem.clone())))));
+    plan.unplaced.extend(
+        snapshot
+            .refused
+            .iter()
+            .map(|(pod, problem)| (pod.clone(), Arc::new(Why::Refused(problem.clone())))),
+    );
     plan.unplaced.sort_by(|a, b| a.0.cmp(&b.0));
     let empty = snapshot.pools.iter().zip(&pool_masks).filter(|(_, offers)| offers.is_empty());
-    plan.empty_pools = empty.map(|(pool, _)| (pool.name.clone(), why::pool::narrow(pool).why_empty)).collect();
+    plan.empty_pools =
+        empty.map(|(pool, _)| (pool.name.clone(), why::pool::narrow(pool).why_empty)).collect();
     plan
 }
 
 /// The new nodes and what goes where. `next_member` hands out each group's pods.
-pub(super) fn placements(ledger: &Ledger, mut next_member: impl FnMut(GroupId) -> Option<usize>) -> Plan {
+pub(super) fn placements(
+    ledger: &Ledger,
+    mut next_member: impl FnMut(GroupId) -> Option<usize>,
+) -> Plan {
     let places = &ledger.problem.places;
     let mut bins: Vec<_> = ledger.new_bins().collect();
-    bins.sort_by_key(|bin| (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place)));
-    let mut targets: Vec<_> =
-        (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1)).map(Target::Existing).collect();
+    bins.sort_by_key(|bin| {
+        (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place))
+    });
+    let mut targets: Vec<_> = (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1))
+        .map(Target::Existing)
+        .collect();
     bins.iter().enumerate().for_each(|(claim, bin)| targets[*bin] = Target::New(claim));
-    let mut listed_for = vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
-    let mut plan =
-        Plan { claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(), ..Plan::default() };
+    let mut listed_for =
+        vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
+    let mut plan = Plan {
+        claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(),
+        ..Plan::default()
+    };
     for entry in &ledger.entries {
         let Some(pod) = next_member(entry.pod.group) else { continue };
         plan.placements.push((pod, targets[entry.bin]));
@@ -127,13 +144,12 @@ fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
     let mut fallbacks = Fallbacks::default();
     let allowed = places.and(&bin.mask, problem.site(bin.place));
     let fitting = places.offers_in(&allowed).filter(|other| fits(&bin.load, rooms.at(*other)));
-    for other in [offer]
-        .into_iter()
-        .chain(fitting.map(|other| &places.offers[other]).filter(|other| other.variant == offer.variant))
-    {
-        if listed_for[other.size] != id && fallbacks.instance_types.len() < MOST_FALLBACKS {
+    for other in [offer].into_iter().chain(
+        fitting.map(|other| &places.offers[other]).filter(|other| other.variant == offer.variant),
+    ) {
+        if listed_for[other.size] != id && fallbacks.instance_types.len() < MAX_FALLBACKS {
             listed_for[other.size] = id;
-            fallbacks.instance_types.push(other.node_type.name.clone());
+            fallbacks.instance_types.push(other.instance_type.name.clone());
         }
         if other.size == offer.size {
             fallbacks.zones.extend(other.offering.zone.clone());
@@ -141,10 +157,11 @@ fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
         }
     }
 
-    let resources = rooms.dimensions.iter().zip(&bin.load).filter_map(|(dimension, amount)| match dimension {
-        Dimension::Resource(name) if *amount > 0 => Some((name.clone(), Amount(*amount))),
-        _ => None,
-    });
+    let resources =
+        rooms.dimensions.iter().zip(&bin.load).filter_map(|(dimension, amount)| match dimension {
+            Dimension::Resource(name) if *amount > 0 => Some((name.clone(), Amount(*amount))),
+            _ => None,
+        });
     let mut requests: Resources = resources.collect();
     rooms
         .daemons
@@ -155,7 +172,7 @@ fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
     PlannedClaim {
         pool: snapshot.pools[offer.pool].name.clone(),
         blueprint: variant.menu.blueprint.clone(),
-        offering: OfferingId::of(offer.node_type, offer.offering),
+        offering: OfferingId::of(offer.instance_type, offer.offering),
         reservation: offer.offering.reservation.as_ref().map(|reservation| reservation.id.clone()),
         price: offer.price,
         labels: places.prospect(bin.place).labels(),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use karpenter_capi_core::{
     api::catalog::CapacityType,
-    catalog::{NodeType, Offering},
+    catalog::{InstanceType, Offering},
     model::{keys, names::NamespacedName, price::Price, quantity::Resources},
     state::snapshot::{NodeView, Role, Snapshot},
 };
@@ -68,10 +68,16 @@ pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T)
         }
     }
     let (base, pool_masks) = (search::solve(start, Effort::Quick), problem.pool_masks());
-    let mut relocator =
-        Relocator { base, group_of: &group_of, pool_masks: &pool_masks, guests: BTreeMap::new(), emptiest: Vec::new() };
+    let mut relocator = Relocator {
+        base,
+        group_of: &group_of,
+        pool_masks: &pool_masks,
+        guests: BTreeMap::new(),
+        emptiest: Vec::new(),
+    };
     // Movable pods come last in their groups.
-    let mut members: Vec<_> = problem.groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
+    let mut members: Vec<_> =
+        problem.groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
     relocator.settle(|group| members[group].next());
     relocator.avoid(|node| !node.is_initialized || !node.is_ready);
     work(relocator)
@@ -91,7 +97,9 @@ impl<'p, 'a> Relocator<'p, 'a> {
     /// Keeps relocated pods off these nodes.
     pub fn avoid(&mut self, is_avoided: impl Fn(&NodeView) -> bool) {
         let nodes = self.snapshot().nodes.iter().enumerate();
-        nodes.filter(|(_, node)| node.is_leaving || is_avoided(node)).for_each(|(bin, _)| self.base.close(bin));
+        nodes
+            .filter(|(_, node)| node.is_leaving || is_avoided(node))
+            .for_each(|(bin, _)| self.base.close(bin));
         let mut as_scheduled = self.base.clone();
         self.lift_placeholders(&mut as_scheduled);
         self.emptiest = rehearsal::emptiest(&as_scheduled);
@@ -118,16 +126,22 @@ impl<'p, 'a> Relocator<'p, 'a> {
     /// The least that a pool's present pods could cost. `None` if the pool can launch nothing.
     pub fn floor(&self, pool: &str) -> Option<Floor> {
         let (problem, snapshot) = (self.base.problem, self.snapshot());
-        let offers = &self.pool_masks[snapshot.pools.iter().position(|view| *view.name == *pool)?];
+        let offers =
+            &self.pool_masks[snapshot.pools.iter().position(|view| *view.name == *pool)?];
         let mut used = Resources::default();
-        for node in snapshot.nodes.iter().filter(|node| node.labels.value(keys::NODE_POOL) == Some(pool)) {
-            used.add(&node.tenancy.used);
-            used.deduct(&node.tenancy.used_by_daemons);
+        for node in
+            snapshot.nodes.iter().filter(|node| node.labels.value(keys::NODE_POOL) == Some(pool))
+        {
+            used.add(&node.node_usage.used);
+            used.deduct(&node.node_usage.used_by_daemons);
         }
         let zones: FxHashSet<_> =
             offers.bits().ones().map(|offer| &problem.places.offers[offer].offering.zone).collect();
         let rounding = problem.price(offers.bits().minimum()?).per_hour() * zones.len() as f64;
-        Some(Floor { fractional: pack::floor(problem, offers, &problem.rooms.vector(&used)), rounding })
+        Some(Floor {
+            fractional: pack::floor(problem, offers, &problem.rooms.vector(&used)),
+            rounding,
+        })
     }
 
     /// A real pod that counts on room on the node.
@@ -143,7 +157,8 @@ impl<'p, 'a> Relocator<'p, 'a> {
 
     /// Takes a node out for all later trials, if no pod needs it.
     pub fn drop_if_unused(&mut self, node: usize) -> bool {
-        let is_stuck = self.snapshot().movable.get(&node).is_none_or(|movable| movable.stuck.is_some());
+        let is_stuck =
+            self.snapshot().movable.get(&node).is_none_or(|movable| movable.stuck.is_some());
         let is_unused = !is_stuck && self.pods_of(node).next().is_none();
         if is_unused {
             self.base.remove(node, std::iter::empty());
@@ -154,7 +169,11 @@ impl<'p, 'a> Relocator<'p, 'a> {
     /// Makes later trials start from this one's outcome.
     pub fn accept(&mut self, Relocation { ledger, mut members }: Relocation<'p, 'a>) {
         let pods = &self.snapshot().pods;
-        for (_, guests) in self.guests.range_mut(ledger.existing_bins()).filter(|(bin, _)| !ledger.is_closed(**bin)) {
+        for (_, guests) in self
+            .guests
+            .range_mut(ledger.existing_bins())
+            .filter(|(bin, _)| !ledger.is_closed(**bin))
+        {
             guests.retain(|pod| pods[*pod].role != Role::Placeholder);
         }
         self.base = ledger;
@@ -163,12 +182,18 @@ impl<'p, 'a> Relocator<'p, 'a> {
 
     /// Each of `nodes` comes with its capacity, which its pool's limits get back.
     fn vacate(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
-        let (snapshot, mut ledger, mut members) = (self.snapshot(), self.base.clone(), BTreeMap::<_, Vec<_>>::new());
+        let (snapshot, mut ledger, mut members) =
+            (self.snapshot(), self.base.clone(), BTreeMap::<_, Vec<_>>::new());
         for (node, capacity) in nodes {
-            if let Some((pod, refusal)) = snapshot.movable.get(node).and_then(|movable| movable.stuck.as_ref()) {
+            if let Some((pod, refusal)) =
+                snapshot.movable.get(node).and_then(|movable| movable.stuck.as_ref())
+            {
                 return Err(Stranded { pod: pod.clone(), why: refusal.to_string() });
             }
-            ledger.remove(*node, self.guests.get(node).into_iter().flatten().map(|pod| self.group_of[*pod]));
+            ledger.remove(
+                *node,
+                self.guests.get(node).into_iter().flatten().map(|pod| self.group_of[*pod]),
+            );
             for pod in self.pods_of(*node) {
                 ledger.left[self.group_of[pod]] += 1;
                 members.entry(self.group_of[pod]).or_default().push(pod);
@@ -184,18 +209,29 @@ impl<'p, 'a> Relocator<'p, 'a> {
         Ok(Relocation { ledger, members })
     }
 
-    fn check(&self, ledger: &Ledger, members: &BTreeMap<GroupId, Vec<usize>>) -> Result<(), Stranded> {
+    fn check(
+        &self,
+        ledger: &Ledger,
+        members: &BTreeMap<GroupId, Vec<usize>>,
+    ) -> Result<(), Stranded> {
         let name = |pods: &[usize]| self.snapshot().pods[pods[0]].name.clone();
         if let Some((group, pods)) = members.iter().find(|(group, _)| ledger.left[**group] > 0) {
-            return Err(Stranded { pod: name(pods), why: why::explain(ledger, *group, self.pool_masks).to_string() });
+            return Err(Stranded {
+                pod: name(pods),
+                why: why::explain(ledger, *group, self.pool_masks).to_string(),
+            });
         }
-        let adds_domain =
-            !ledger.problem.offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place)).is_empty();
-        let spreads = |group: GroupId| ledger.problem.groups[group].sample.shape.must_spread_widely();
+        let adds_domain = !ledger
+            .problem
+            .offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place))
+            .is_empty();
+        let spreads =
+            |group: GroupId| ledger.problem.groups[group].sample.shape.must_spread_widely();
         match members.iter().find(|(group, _)| adds_domain && spreads(**group)) {
-            Some((_, pods)) => {
-                Err(Stranded { pod: name(pods), why: "a new node would add a domain to its spread".into() })
-            }
+            Some((_, pods)) => Err(Stranded {
+                pod: name(pods),
+                why: "a new node would add a domain to its spread".into(),
+            }),
             None => Ok(()),
         }
     }
@@ -237,21 +273,34 @@ impl<'a> Relocation<'_, 'a> {
         self.ledger.price()
     }
 
-    pub fn launches(&self) -> impl Iterator<Item = (&'a NodeType, &'a Offering)> {
-        let offers = self.ledger.new_bins().map(|bin| &self.ledger.problem.places.offers[self.ledger.bin(bin).place]);
-        offers.map(|offer| (offer.node_type, offer.offering))
+    pub fn launches(&self) -> impl Iterator<Item = (&'a InstanceType, &'a Offering)> {
+        let offers = self
+            .ledger
+            .new_bins()
+            .map(|bin| &self.ledger.problem.places.offers[self.ledger.bin(bin).place]);
+        offers.map(|offer| (offer.instance_type, offer.offering))
     }
 
     /// The fewest spot sizes that one of the new spot nodes could be while it costs less than `margin` more.
     pub fn fewest_spot_sizes(&self, margin: Price) -> usize {
         let (ledger, Problem { places, rooms, .. }) = (&self.ledger, self.ledger.problem);
-        let is_spot = |offer: usize| places.offers[offer].offering.capacity_type == CapacityType::Spot;
-        let counts = ledger.new_bins().map(|bin| ledger.bin(bin)).filter(|bin| is_spot(bin.place)).map(|bin| {
-            let ceiling = places.offers[bin.place].price + margin;
-            let cheap = places.offers_in(&bin.mask).take_while(|offer| places.offers[*offer].price < ceiling);
-            let fitting = cheap.filter(|offer| is_spot(*offer) && fits(&bin.load, rooms.at(*offer)));
-            fitting.map(|offer| &places.offers[offer].node_type.name).collect::<FxHashSet<_>>().len()
-        });
+        let is_spot =
+            |offer: usize| places.offers[offer].offering.capacity_type == CapacityType::Spot;
+        let counts =
+            ledger.new_bins().map(|bin| ledger.bin(bin)).filter(|bin| is_spot(bin.place)).map(
+                |bin| {
+                    let ceiling = places.offers[bin.place].price + margin;
+                    let cheap = places
+                        .offers_in(&bin.mask)
+                        .take_while(|offer| places.offers[*offer].price < ceiling);
+                    let fitting =
+                        cheap.filter(|offer| is_spot(*offer) && fits(&bin.load, rooms.at(*offer)));
+                    fitting
+                        .map(|offer| &places.offers[offer].instance_type.name)
+                        .collect::<FxHashSet<_>>()
+                        .len()
+                },
+            );
         counts.min().unwrap_or(usize::MAX)
     }
 

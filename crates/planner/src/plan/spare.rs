@@ -15,10 +15,16 @@ use karpenter_capi_core::{
 use super::{PlannedClaim, plan, why::Why};
 
 /// The `count` cheapest nodes of the snapshot's one pool that hold `requests`, or why there is none.
-pub fn cheapest_nodes(mut snapshot: Snapshot, requests: &Resources, count: usize) -> Result<Vec<PlannedClaim>, String> {
+pub fn cheapest_nodes(
+    mut snapshot: Snapshot,
+    requests: &Resources,
+    count: usize,
+) -> Result<Vec<PlannedClaim>, String> {
     let mut shape = Shape { requests: requests.clone(), ..Shape::default() };
     shape.requests.underlay(&[(PODS, Amount::units(1))].into_iter().collect());
-    shape.tolerations.push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
+    shape
+        .tolerations
+        .push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
     // A port that no real pod can have gives each stand-in a node of its own.
     shape.host_ports.push(HostPort { address: None, port: 0, protocol: Protocol::Tcp });
     let stand_in = PendingPod {
@@ -34,6 +40,10 @@ pub fn cheapest_nodes(mut snapshot: Snapshot, requests: &Resources, count: usize
         Some(Why::Pools(pools) | Why::Shortage(pools)) if plan.claims.is_empty() => {
             Err(pools.first().map(|(_, why)| why.clone()).unwrap_or_default())
         }
-        _ => Ok(plan.claims.into_iter().map(|claim| PlannedClaim { pods: Vec::new(), ..claim }).collect()),
+        _ => Ok(plan
+            .claims
+            .into_iter()
+            .map(|claim| PlannedClaim { pods: Vec::new(), ..claim })
+            .collect()),
     }
 }

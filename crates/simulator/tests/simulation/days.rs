@@ -27,7 +27,9 @@ pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
             let played = play(*seed, *weather, None);
             let (total, broken) = &mut *outcome.lock().unwrap();
             match played {
-                Ok(tally) => tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count),
+                Ok(tally) => tally
+                    .into_iter()
+                    .for_each(|(what, count)| *total.entry(what).or_default() += count),
                 Err(promise) => broken.push(promise),
             }
         }
@@ -49,7 +51,16 @@ fn play_days(weather: Weather, days: u64) -> Tally {
 #[test]
 fn changing_days_break_no_promise_and_end_settled() {
     let total = play_days(Weather::Changing, 40);
-    let removals = ["Empty", "Underutilized", "Drifted", "Expired", "Unhealthy", "Interrupted", "Lost", "ScaledDown"];
+    let removals = [
+        "Empty",
+        "Underutilized",
+        "Drifted",
+        "Expired",
+        "Unhealthy",
+        "Interrupted",
+        "Lost",
+        "ScaledDown",
+    ];
     for removal in removals.iter().filter(|_| scale("DAYS", 40) >= 40) {
         assert!(total.contains_key(&format!("removed: {removal}")), "no day had a node {removal}");
     }
@@ -68,7 +79,9 @@ fn the_audit_notices_each_kind_of_broken_promise() {
         (Sabotage::InflateNodes, "nowhere to go"),
     ];
     for (lie, finding) in lies {
-        let is_noticed = |seed| play(seed, Weather::Changing, Some(lie)).is_err_and(|broken| broken.contains(finding));
+        let is_noticed = |seed| {
+            play(seed, Weather::Changing, Some(lie)).is_err_and(|broken| broken.contains(finding))
+        };
         assert!((0..30).any(is_noticed), "{lie:?} went unnoticed");
     }
 }

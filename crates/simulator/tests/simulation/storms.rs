@@ -23,12 +23,18 @@ fn a_crash_after_any_write_of_any_scenario_breaks_no_promise() {
 #[test]
 fn storms_leak_nothing_double_nothing_keep_the_budgets_and_end_settled() {
     let (first, count) = (scale("FIRST_STORM", 0), scale("STORMS", 280));
-    let total = play_all(&(first..first + count).map(|seed| (seed, storm(seed))).collect::<Vec<_>>());
-    let faults = ["LostRequest", "LostReply", "LateLanding", "Conflict", "Throttled", "ServerError"];
+    let total =
+        play_all(&(first..first + count).map(|seed| (seed, storm(seed))).collect::<Vec<_>>());
+    let faults =
+        ["LostRequest", "LostReply", "LateLanding", "Conflict", "Throttled", "ServerError"];
     let faults = faults.into_iter().chain(["crash", "expired watch", "clock jump", "two leaders"]);
-    let removals = ["Empty", "Underutilized", "Drifted", "NodePoolDeleted", "Unhealthy", "Lost", "ScaledDown"];
-    let expected = faults.map(|it| format!("fault: {it}")).chain(removals.map(|it| format!("removed: {it}")));
-    expected.filter(|_| count >= 280).for_each(|what| assert!(total.contains_key(&what), "no storm had: {what}"));
+    let removals =
+        ["Empty", "Underutilized", "Drifted", "NodePoolDeleted", "Unhealthy", "Lost", "ScaledDown"];
+    let expected =
+        faults.map(|it| format!("fault: {it}")).chain(removals.map(|it| format!("removed: {it}")));
+    expected
+        .filter(|_| count >= 280)
+        .for_each(|what| assert!(total.contains_key(&what), "no storm had: {what}"));
 }
 
 #[test]
@@ -41,12 +47,15 @@ fn planted_faults_are_caught() {
         (Sabotage::ForgetTemplates, Scenario::Consolidation, "never settles"),
     ];
     for (fault, scenario, finding) in planted {
-        let is_caught = |seed| play(seed, Weather::Storm(scenario), Some(fault)).is_err_and(|it| it.contains(finding));
+        let is_caught = |seed| {
+            play(seed, Weather::Storm(scenario), Some(fault)).is_err_and(|it| it.contains(finding))
+        };
         assert!((0..40).any(is_caught), "{fault:?} went unnoticed");
     }
 }
 
 #[test]
 fn a_storm_always_plays_the_same() {
-    (0..14).for_each(|seed| assert_eq!(play(seed, storm(seed), None), play(seed, storm(seed), None)));
+    (0..14)
+        .for_each(|seed| assert_eq!(play(seed, storm(seed), None), play(seed, storm(seed), None)));
 }

@@ -26,6 +26,7 @@ fn traces_are_as_recorded() {
         return;
     }
     let recorded = std::fs::read_to_string(&file).unwrap();
-    let changed: Vec<_> = traces.iter().filter(|trace| !recorded.lines().any(|line| line == *trace)).collect();
+    let changed: Vec<_> =
+        traces.iter().filter(|trace| !recorded.lines().any(|line| line == *trace)).collect();
     assert!(changed.is_empty(), "{} of {} runs differ: {changed:#?}", changed.len(), traces.len());
 }

@@ -19,7 +19,8 @@ const CRD: &str = "CustomResourceDefinition";
 /// Without our CRDs. Its tools act on the last server, where the controller's pods go.
 async fn prepare(has_two_servers: bool, tools: &[&str]) -> (Rig, Shell) {
     let shell = Shell::with(tools);
-    let rig = Rig::prepare(Setup { own_crds: Vec::new(), has_two_servers, ..Setup::default() }).await;
+    let rig =
+        Rig::prepare(Setup { own_crds: Vec::new(), has_two_servers, ..Setup::default() }).await;
     shell.write("kubeconfig", read(host(&rig).kubeconfig()));
     (rig, shell)
 }
@@ -29,8 +30,12 @@ fn host(rig: &Rig) -> &Plane {
 }
 
 async fn restrict(rig: &Rig, namespace: &str) {
-    let metadata = json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
-    rig.management.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})).await.unwrap();
+    let metadata =
+        json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
+    rig.management
+        .apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}))
+        .await
+        .unwrap();
 }
 
 async fn launch_a_node(rig: &Rig) {
@@ -50,7 +55,10 @@ async fn serve_briefly(rig: &Rig) {
 }
 
 async fn await_no_pods(rig: &Rig) {
-    until("the controller's pods to go", async || controller_pods(host(rig)).await.is_empty().then_some(())).await;
+    until("the controller's pods to go", async || {
+        controller_pods(host(rig)).await.is_empty().then_some(())
+    })
+    .await;
 }
 
 async fn serve_from_overlay(rig: &Rig, shell: &Shell, overlay: &str, more: Value) {
@@ -98,7 +106,8 @@ async fn a_self_managed_cluster_is_served_from_the_chart_and_from_the_overlay() 
     shell.run("kubectl rollout status -n kube-system deployment/karpenter-capi --timeout=3m").await;
     container.stop().await;
 
-    let columns = async || rig.get(CRD, "nodepools.karpenter.sh").await["spec"]["versions"][0].take();
+    let columns =
+        async || rig.get(CRD, "nodepools.karpenter.sh").await["spec"]["versions"][0].take();
     let current = columns().await;
     let outdate = r#"[{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]"#;
     shell
@@ -125,10 +134,15 @@ async fn terraform_enables_a_cluster_and_takes_it_back(rig: &Rig, shell: &Shell)
     let folder = provider.parent().unwrap();
     shell.write(
         ".tofurc",
-        format!("provider_installation {{\n dev_overrides {{ \"hashicorp/helm\" = {folder:?} }}\n}}"),
+        format!(
+            "provider_installation {{\n dev_overrides {{ \"hashicorp/helm\" = {folder:?} }}\n}}"
+        ),
     );
     shell.run("tofu fmt -check -diff main.tf examples/terraform && tofu get && tofu apply -auto-approve").await;
-    assert!(text(&controller_pods(host(rig)).await[0]["spec"]["containers"][0]["image"]).starts_with(IMAGE));
+    assert!(
+        text(&controller_pods(host(rig)).await[0]["spec"]["containers"][0]["image"])
+            .starts_with(IMAGE)
+    );
 
     let container = Container::start(host(rig)).await;
     launch_a_node(rig).await;
@@ -140,14 +154,18 @@ async fn terraform_enables_a_cluster_and_takes_it_back(rig: &Rig, shell: &Shell)
 }
 
 async fn a_fleet_serves_from_the_chart_and_from_the_overlay(rig: &Rig, shell: &Shell) {
-    shell.run("kubectl patch cluster demo --type merge --patch-file examples/fleet/cluster.patch").await;
+    shell
+        .run("kubectl patch cluster demo --type merge --patch-file examples/fleet/cluster.patch")
+        .await;
     restrict(rig, "karpenter-capi").await;
     rig.delete(CRD, "nodeoverlays.karpenter.sh").await;
     rig.await_gone(CRD, "nodeoverlays.karpenter.sh").await;
     shell.set_values(json!({"placement": "fleet", "fleet": {"namespaces": ["default"]}}));
     shell.run("helm install karpenter-capi config/chart -n karpenter-capi -f values.json").await;
     serve_briefly(rig).await;
-    assert!(!items(&rig.get(CRD, "nodeoverlays.karpenter.sh").await["spec"]["versions"]).is_empty());
+    assert!(
+        !items(&rig.get(CRD, "nodeoverlays.karpenter.sh").await["spec"]["versions"]).is_empty()
+    );
     shell.run("helm uninstall karpenter-capi -n karpenter-capi").await;
     await_no_pods(rig).await;
     serve_from_overlay(rig, shell, "fleet", json!({})).await;
@@ -163,7 +181,8 @@ async fn a_management_cluster_serves_as_the_manual_says_and_from_every_other_too
     terraform_enables_a_cluster_and_takes_it_back(&rig, &shell).await;
 
     rig.apply([class(json!({})), pool("default", json!({}))]).await;
-    let named = merged(for_cluster("default/demo", &["network-policy"]), json!({"namePrefix": "demo-"}));
+    let named =
+        merged(for_cluster("default/demo", &["network-policy"]), json!({"namePrefix": "demo-"}));
     serve_from_overlay(&rig, &shell, "management", named).await;
     a_fleet_serves_from_the_chart_and_from_the_overlay(&rig, &shell).await;
     let ours = |crd: &Value| text(&crd["spec"]["group"]).starts_with("karpenter.");

@@ -26,12 +26,22 @@ pub async fn controller_pods(plane: &Plane) -> Vec<Value> {
 /// The keys of a ConfigMap or Secret beside the pod.
 async fn data(plane: &Plane, pod: &Value, kind: &str, name: &Value) -> BTreeMap<String, String> {
     let name = format!("{}/{}", text(&pod["metadata"]["namespace"]), text(name));
-    let object = plane.admin.get(kind, &name).await.unwrap().unwrap_or_else(|| panic!("there is no {kind} {name}"));
+    let object = plane
+        .admin
+        .get(kind, &name)
+        .await
+        .unwrap()
+        .unwrap_or_else(|| panic!("there is no {kind} {name}"));
     let decoded = |value: &Value| match kind {
         "Secret" => String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap(),
         _ => text(value).into(),
     };
-    object["data"].as_object().unwrap().iter().map(|(key, value)| (key.clone(), decoded(value))).collect()
+    object["data"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| (key.clone(), decoded(value)))
+        .collect()
 }
 
 async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
@@ -41,7 +51,9 @@ async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
     }
     for variable in items(&container["env"]) {
         let field = variable["valueFrom"]["fieldRef"]["fieldPath"].as_str();
-        let value = field.map_or(&variable["value"], |path| path.split('.').fold(pod, |value, step| &value[step]));
+        let value = field.map_or(&variable["value"], |path| {
+            path.split('.').fold(pod, |value, step| &value[step])
+        });
         all.insert(text(&variable["name"]).into(), text(value).into());
     }
     all
@@ -56,14 +68,21 @@ async fn mount(plane: &Plane, pod: &Value, root: &str) -> String {
         std::fs::write(format!("{root}{folder}/{file}"), local).unwrap();
     };
     for mount in items(&pod["spec"]["containers"][0]["volumeMounts"]) {
-        let volume = items(&pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == mount["name"]).unwrap();
+        let volume = items(&pod["spec"]["volumes"])
+            .iter()
+            .find(|volume| volume["name"] == mount["name"])
+            .unwrap();
         let files = match volume["secret"].is_object() {
             true => data(plane, pod, "Secret", &volume["secret"]["secretName"]).await,
             false => data(plane, pod, "ConfigMap", &volume["configMap"]["name"]).await,
         };
         files.iter().for_each(|(file, content)| write(text(&mount["mountPath"]), file, content));
     }
-    let account = format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&pod["spec"]["serviceAccountName"]));
+    let account = format!(
+        "{}/{}",
+        text(&pod["metadata"]["namespace"]),
+        text(&pod["spec"]["serviceAccountName"])
+    );
     let token = plane.token_of(&account).await.unwrap();
     write(ACCOUNT, "token", &token);
     write(ACCOUNT, "ca.crt", &plane.certificate_authority);
@@ -75,29 +94,41 @@ impl Container {
     pub async fn start(plane: &Plane) -> Self {
         let both = async || Some(controller_pods(plane).await).filter(|pods| pods.len() == 2);
         let pod = &until("the controller's two pods", both).await[0];
-        let (container, root) = (&pod["spec"]["containers"][0], plane.file(&format!("{}.root", name(pod))));
+        let (container, root) =
+            (&pod["spec"]["containers"][0], plane.file(&format!("{}.root", name(pod))));
         let (root, mut variables) = (root.to_str().unwrap(), variables(plane, pod).await);
         variables.insert("KUBECONFIG".into(), mount(plane, pod, root).await);
 
-        let ports: Vec<_> = items(&container["ports"]).iter().zip(free_ports::<2>().unwrap()).collect();
+        let ports: Vec<_> =
+            items(&container["ports"]).iter().zip(free_ports::<2>().unwrap()).collect();
         let local = |argument: &Value| {
             let (flag, value) = text(argument).split_once('=')?;
-            let port = ports.iter().find(|(port, _)| value.parse::<u16>().is_ok_and(|it| port["containerPort"] == it));
+            let port = ports
+                .iter()
+                .find(|(port, _)| value.parse::<u16>().is_ok_and(|it| port["containerPort"] == it));
             let path = value.starts_with('/').then(|| format!("{flag}={root}{value}"));
             port.map(|(_, free)| format!("{flag}={free}")).or(path)
         };
-        let arguments = items(&container["args"]).iter().map(|it| local(it).unwrap_or_else(|| text(it).into()));
-        let command = variables.iter().map(|(name, value)| format!("{name}={value}")).chain([PROGRAM.into()]);
+        let arguments =
+            items(&container["args"]).iter().map(|it| local(it).unwrap_or_else(|| text(it).into()));
+        let command =
+            variables.iter().map(|(name, value)| format!("{name}={value}")).chain([PROGRAM.into()]);
         let log = plane.file(&format!("{}.log", name(pod)));
-        let process = Process::start(Path::new("/usr/bin/env"), command.chain(arguments), log).unwrap();
+        let process =
+            Process::start(Path::new("/usr/bin/env"), command.chain(arguments), log).unwrap();
         let mut started = Self { process: Some(process) };
 
         let metrics = json!({"path": "/metrics", "port": "metrics"});
-        for request in [&container["livenessProbe"]["httpGet"], &container["readinessProbe"]["httpGet"], &metrics] {
+        for request in [
+            &container["livenessProbe"]["httpGet"],
+            &container["readinessProbe"]["httpGet"],
+            &metrics,
+        ] {
             let (_, port) = ports.iter().find(|(port, _)| port["name"] == request["port"]).unwrap();
             until(&format!("an answer to {request}"), async || {
                 started.process.as_mut().unwrap().check_running().unwrap();
-                (fetch(*port, text(&request["path"])).await.split(' ').nth(1) == Some("200")).then_some(())
+                (fetch(*port, text(&request["path"])).await.split(' ').nth(1) == Some("200"))
+                    .then_some(())
             })
             .await;
         }

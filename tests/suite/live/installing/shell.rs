@@ -39,15 +39,25 @@ impl Shell {
 
     pub fn command(&self, script: &str) -> tokio::process::Command {
         let mut command = tokio::process::Command::new("/bin/sh");
-        command.args(["-euc", script]).current_dir(self.file("")).stdin(Stdio::null()).kill_on_drop(true);
+        command
+            .args(["-euc", script])
+            .current_dir(self.file(""))
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
         command.env_clear().env("HOME", self.file("")).env("KUBECONFIG", self.file("kubeconfig"));
         command.env("PATH", format!("{}:/usr/bin:/bin", self.file("bin").display()));
         command
     }
 
     pub async fn attempt(&self, script: &str) -> Outcome {
-        let (output, text) = (self.command(script).output().await.unwrap(), |bytes| String::from_utf8(bytes).unwrap());
-        Outcome { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        let (output, text) = (self.command(script).output().await.unwrap(), |bytes| {
+            String::from_utf8(bytes).unwrap()
+        });
+        Outcome {
+            code: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     pub async fn run(&self, script: &str) -> String {
@@ -63,14 +73,19 @@ impl Shell {
 
     pub async fn template(&self, release: &str, namespace: &str, values: Value) -> Vec<Value> {
         self.set_values(values);
-        documents(&self.run(&format!("helm template {release} config/chart -n {namespace} -f values.json")).await)
-            .unwrap()
+        documents(
+            &self
+                .run(&format!("helm template {release} config/chart -n {namespace} -f values.json"))
+                .await,
+        )
+        .unwrap()
     }
 
     /// Builds a user's kustomization of an overlay, with `more` laid over it.
     pub async fn kustomize(&self, overlay: &str, more: Value) -> Vec<Value> {
         let image = json!({"name": "KARPENTER_CAPI_IMAGE", "newName": IMAGE, "newTag": env!("CARGO_PKG_VERSION")});
-        let usual = json!({"resources": [format!("config/kustomize/{overlay}")], "images": [image]});
+        let usual =
+            json!({"resources": [format!("config/kustomize/{overlay}")], "images": [image]});
         self.write("kustomization.yaml", merged(usual, more));
         documents(&self.run("kustomize build .").await).unwrap()
     }
@@ -78,7 +93,10 @@ impl Shell {
 
 /// The part of a kustomization that names the Cluster, with further components.
 pub fn for_cluster(cluster: &str, components: &[&str]) -> Value {
-    let components = ["cluster"].iter().chain(components).map(|name| format!("config/kustomize/components/{name}"));
+    let components = ["cluster"]
+        .iter()
+        .chain(components)
+        .map(|name| format!("config/kustomize/components/{name}"));
     let literal = format!("CLUSTER_API_CLUSTER={cluster}");
     json!({
         "components": components.collect::<Vec<_>>(),

@@ -13,7 +13,10 @@ pub fn value(text: &str) -> bool {
             "{text:?} is written {written:?}"
         );
         let plain = text.parse::<f64>().ok().filter(|number| *number < 1e9);
-        assert!(plain.is_none_or(|number| (number * 1000.0 - *amount as f64).abs() <= 1.001), "{text:?} is {amount}");
+        assert!(
+            plain.is_none_or(|number| (number * 1000.0 - *amount as f64).abs() <= 1.001),
+            "{text:?} is {amount}"
+        );
     }
     let [go, period] = testkit::durations(text);
     assert!(period.is_none() || period == go, "{text:?}");
@@ -31,7 +34,10 @@ pub fn manifest(bytes: &[u8]) -> bool {
     }
     let outcome = testkit::plan(bytes);
     assert!(
-        outcome.as_ref().err().is_none_or(|error| error.starts_with("input: ") || error.contains("Cluster")),
+        outcome
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.starts_with("input: ") || error.contains("Cluster")),
         "{outcome:?}"
     );
     outcome.is_ok()

@@ -34,8 +34,11 @@ fn any_text_is_read_or_refused_as_a_value() {
         " ",
     ];
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    let mut text =
-        || (0..random.random_range(0..6)).map(|_| parts[random.random_range(0..parts.len())]).collect::<String>();
+    let mut text = || {
+        (0..random.random_range(0..6))
+            .map(|_| parts[random.random_range(0..parts.len())])
+            .collect::<String>()
+    };
     assert!((0..200_000).filter(|_| checks::value(&text())).count() > 10_000);
 }
 
@@ -67,11 +70,13 @@ fn a_manifest_with_extreme_values_is_planned_or_refused() {
         let mut all = Vec::new();
         leaves(&mut manifests, &mut all);
         let is_amount = |leaf: &&mut Value| {
-            leaf.is_number() || leaf.as_str().is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()))
+            leaf.is_number()
+                || leaf.as_str().is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()))
         };
         all.retain(|leaf| is_amount(leaf) || random.random_bool(0.02));
         for _ in 0..random.random_range(1..6) {
-            let (at, extreme) = (random.random_range(0..all.len()), random.random_range(0..extremes.len()));
+            let (at, extreme) =
+                (random.random_range(0..all.len()), random.random_range(0..extremes.len()));
             *all[at] = extremes[extreme].clone();
         }
         planned += u64::from(checks::manifest(manifests.to_string().as_bytes()));

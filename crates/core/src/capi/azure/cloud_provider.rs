@@ -38,11 +38,15 @@ pub struct Illegible;
 
 impl Settings {
     fn read(content: &str) -> Result<Self, Illegible> {
-        serde_json::from_str(content).or_else(|_| serde_saphyr::from_str(content)).map_err(|_| Illegible)
+        serde_json::from_str(content)
+            .or_else(|_| serde_saphyr::from_str(content))
+            .map_err(|_| Illegible)
     }
 
     fn read_base64(encoded: &str) -> Result<Self, Illegible> {
-        let bytes = BASE64_STANDARD.decode(encoded.split_whitespace().collect::<String>()).map_err(|_| Illegible)?;
+        let bytes = BASE64_STANDARD
+            .decode(encoded.split_whitespace().collect::<String>())
+            .map_err(|_| Illegible)?;
         Self::read(str::from_utf8(&bytes).map_err(|_| Illegible)?)
     }
 }
@@ -56,8 +60,11 @@ impl<'de> Visitor<'de> for Settings {
 
     /// The provider ignores the case of these names and values.
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
-        let word = |fields: &mut A| Ok(fields.next_value::<Option<String>>()?.unwrap_or_default().to_lowercase());
-        let flag = |fields: &mut A| fields.next_value::<Option<bool>>().map(Option::unwrap_or_default);
+        let word = |fields: &mut A| {
+            Ok(fields.next_value::<Option<String>>()?.unwrap_or_default().to_lowercase())
+        };
+        let flag =
+            |fields: &mut A| fields.next_value::<Option<bool>>().map(Option::unwrap_or_default);
         while let Some(field) = fields.next_key::<String>()? {
             match field.to_lowercase().as_str() {
                 "vmtype" => {
@@ -68,7 +75,9 @@ impl<'de> Visitor<'de> for Settings {
                     }
                 }
                 "loadbalancersku" => self.has_basic_load_balancer = word(&mut fields)? == "basic",
-                "disableavailabilitysetnodes" => self.disables_availability_set_nodes = flag(&mut fields)?,
+                "disableavailabilitysetnodes" => {
+                    self.disables_availability_set_nodes = flag(&mut fields)?
+                }
                 "enablevmssflexnodes" => self.enables_flexible_nodes = flag(&mut fields)?,
                 _ => _ = fields.next_value::<IgnoredAny>()?,
             }
@@ -111,13 +120,15 @@ pub enum ConfigFile {
 
 impl ConfigFile {
     pub fn all_in(owner: &Document, spec: &Value) -> Vec<Self> {
-        let is_config = |file: &&Value| text(&file["path"]).is_some_and(|path| path.ends_with("azure.json"));
+        let is_config =
+            |file: &&Value| text(&file["path"]).is_some_and(|path| path.ends_with("azure.json"));
         let read = |file: &Value| {
             let secret = &file["contentFrom"]["secret"];
             if let Some((name, key)) = text(&secret["name"]).zip(text(&secret["key"])) {
                 return Some(Self::InSecret { name: name.into(), key: key.into() });
             }
-            let read = if file["encoding"] == "base64" { Settings::read_base64 } else { Settings::read };
+            let read =
+                if file["encoding"] == "base64" { Settings::read_base64 } else { Settings::read };
             Some(Self::Inline(owner.title(), read(text(&file["content"])?)))
         };
         items(&spec["files"]).iter().filter(is_config).filter_map(read).collect()

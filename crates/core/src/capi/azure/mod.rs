@@ -8,7 +8,7 @@ pub(super) use boot::Boot;
 use serde_json::Value;
 
 use super::{
-    Obstacle,
+    NotReady,
     cluster::Cluster,
     infrastructure::MachineSpec,
     inventory::{Document, items, text},
@@ -27,30 +27,35 @@ pub(super) const CLOUD_CONFIG_KEY: &str = "worker-node-azure.json";
 const NO_ZONE: &str = "0";
 
 /// `None` for a Cluster that is not on Azure.
-pub fn region(cluster: Cluster) -> Result<Option<Text>, Obstacle> {
+pub fn region(cluster: Cluster) -> Result<Option<Text>, NotReady> {
     match cluster.infrastructure_ref().as_ref().map(|it| it.kind.kind.as_str()) {
-        Some(CLUSTER_KIND) => {
-            Ok(Some(region_name(text(&cluster.infrastructure()?.spec["location"]).unwrap_or_default())))
-        }
+        Some(CLUSTER_KIND) => Ok(Some(region_name(
+            text(&cluster.infrastructure()?.spec["location"]).unwrap_or_default(),
+        ))),
         Some(kind @ ("AzureManagedCluster" | "AzureASOManagedCluster")) => {
             let message = format!(
                 "Cluster {} is managed by AKS ({kind}), and CAPZ makes AzureMachines only in an {CLUSTER_KIND}, whose \
                  network and credentials they use; on AKS, use its node auto-provisioning",
                 cluster.title()
             );
-            Err(Obstacle::new(Obstacle::UNSUPPORTED_CLUSTER, message))
+            Err(NotReady::new(NotReady::UNSUPPORTED_CLUSTER, message))
         }
         _ => Ok(None),
     }
 }
 
 /// Fails where CAPZ would retry for ever, without a condition.
-pub(super) fn check(machine: MachineSpec, template: &Document, cluster: Cluster) -> Result<(), Obstacle> {
+pub(super) fn check(
+    machine: MachineSpec,
+    template: &Document,
+    cluster: Cluster,
+) -> Result<(), NotReady> {
     let infrastructure = cluster.infrastructure()?;
     if infrastructure.kind != CLUSTER_KIND {
         let (title, kind) = (cluster.title(), &infrastructure.kind);
-        let message = format!("Cluster {title} stands on a {kind}; AzureMachines need an {CLUSTER_KIND}");
-        return Err(Obstacle::new(Obstacle::UNSUPPORTED_CLUSTER, message));
+        let message =
+            format!("Cluster {title} stands on a {kind}; AzureMachines need an {CLUSTER_KIND}");
+        return Err(NotReady::new(NotReady::UNSUPPORTED_CLUSTER, message));
     }
     check_subnet(machine, template, infrastructure)
 }
@@ -63,7 +68,7 @@ pub(super) fn check_subnet(
     machine: MachineSpec,
     template: &Document,
     infrastructure: &Document,
-) -> Result<(), Obstacle> {
+) -> Result<(), NotReady> {
     let of_nodes = subnets(infrastructure).iter().filter(|subnet| subnet["role"] == "node");
     if machine.subnet().is_empty() && of_nodes.count() > 1 {
         let message = format!(
@@ -71,15 +76,20 @@ pub(super) fn check_subnet(
             infrastructure.title(),
             template.title()
         );
-        return Err(Obstacle::new("AmbiguousSubnet", message));
+        return Err(NotReady::new("AmbiguousSubnet", message));
     }
     Ok(())
 }
 
 /// CAPZ's webhook fills an empty `sshPublicKey` with a new 2048-bit RSA key, which has no comment.
 pub(super) fn drop_throwaway_key(spec: &mut Value) {
-    let key = text(&spec["sshPublicKey"]).and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()).unwrap_or_default();
-    if key.len() == 381 && key.starts_with(b"ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ") && key.ends_with(b"\n") {
+    let key = text(&spec["sshPublicKey"])
+        .and_then(|encoded| BASE64_STANDARD.decode(encoded).ok())
+        .unwrap_or_default();
+    if key.len() == 381
+        && key.starts_with(b"ssh-rsa AAAAB3NzaC1yc2EAAAADAQABAAABAQ")
+        && key.ends_with(b"\n")
+    {
         spec["sshPublicKey"].take();
     }
 }
@@ -103,7 +113,8 @@ pub(super) fn windows_labels(template: &Document) -> Labels {
 
 pub(super) fn image_id(image: &Value) -> Option<String> {
     let path = |source: &str, fields: &[&str]| {
-        let parts: Option<Vec<_>> = fields.iter().map(|field| text(&image[source][field])).collect();
+        let parts: Option<Vec<_>> =
+            fields.iter().map(|field| text(&image[source][field])).collect();
         Some(parts?.join("/"))
     };
     (path("computeGallery", &["gallery", "name", "version"]))
@@ -113,6 +124,10 @@ pub(super) fn image_id(image: &Value) -> Option<String> {
 
 pub(super) fn offering_labels(capacity_type: CapacityType) -> Labels {
     let priority = if capacity_type == CapacityType::Spot { "spot" } else { "regular" };
-    let labels = [(keys::ZONE, NO_ZONE), (keys::AZURE_PRIORITY, priority), (keys::AZURE_SCALE_SET_PRIORITY, priority)];
+    let labels = [
+        (keys::ZONE, NO_ZONE),
+        (keys::AZURE_PRIORITY, priority),
+        (keys::AZURE_SCALE_SET_PRIORITY, priority),
+    ];
     labels.into_iter().map(|(key, value)| (key, value.into())).collect()
 }

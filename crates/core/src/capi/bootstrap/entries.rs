@@ -19,7 +19,11 @@ pub fn pairs(list: &str, separator: char) -> impl Iterator<Item = (&str, &str)> 
 }
 
 pub fn joined<V: std::fmt::Display>(entries: &SortedMap<V>, separator: char) -> String {
-    entries.iter().map(|(key, value)| format!("{key}{separator}{value}")).collect::<Vec<_>>().join(",")
+    entries
+        .iter()
+        .map(|(key, value)| format!("{key}{separator}{value}"))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 fn of_item(item: &Value) -> Option<(&str, &str)> {
@@ -61,9 +65,14 @@ pub fn write(slot: &mut Value, form: Form, name: &str, value: Option<&str>) {
 }
 
 pub fn read_taints(slot: &Value) -> Vec<Taint> {
-    let listed = items(slot).iter().filter_map(|it| text(it).map_or_else(|| Taint::deserialize(it), str::parse).ok());
-    let mapped =
-        slot.as_object().into_iter().flatten().filter_map(|(key, it)| format!("{key}={}", text(it)?).parse().ok());
+    let listed = items(slot)
+        .iter()
+        .filter_map(|it| text(it).map_or_else(|| Taint::deserialize(it), str::parse).ok());
+    let mapped = slot
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(|(key, it)| format!("{key}={}", text(it)?).parse().ok());
     listed.chain(mapped).collect()
 }
 
@@ -71,6 +80,9 @@ pub fn taints_as(form: Form, taints: &[Taint]) -> Value {
     match form {
         Form::Objects => json!(taints),
         Form::Strings | Form::Flags => taints.iter().map(ToString::to_string).collect(),
-        Form::Map => taints.iter().map(|it| (it.key.to_string(), format!("{}:{:?}", it.value, it.effect))).collect(),
+        Form::Map => taints
+            .iter()
+            .map(|it| (it.key.to_string(), format!("{}:{:?}", it.value, it.effect)))
+            .collect(),
     }
 }

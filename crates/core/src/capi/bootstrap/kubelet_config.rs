@@ -23,7 +23,9 @@ fn documents_in(file: &Value) -> Vec<Value> {
     match text(&file["encoding"]) {
         None => documents(content),
         Some("base64") => {
-            let bytes = BASE64_STANDARD.decode(content.split_whitespace().collect::<String>()).unwrap_or_default();
+            let bytes = BASE64_STANDARD
+                .decode(content.split_whitespace().collect::<String>())
+                .unwrap_or_default();
             documents(&String::from_utf8_lossy(&bytes))
         }
         Some(_) => Vec::new(),
@@ -31,9 +33,16 @@ fn documents_in(file: &Value) -> Vec<Value> {
 }
 
 /// In the order in which kubeadm and the kubelet read them.
-fn files_under<'a>(spec: &'a Value, folder: Option<&str>, is_wanted: impl Fn(&str) -> bool) -> Vec<&'a Value> {
-    let name_of = |file: &'a Value| text(&file["path"])?.strip_prefix(folder?.trim_end_matches('/'))?.strip_prefix('/');
-    let mut files: Vec<_> = items(&spec["files"]).iter().filter(|file| name_of(file).is_some_and(&is_wanted)).collect();
+fn files_under<'a>(
+    spec: &'a Value,
+    folder: Option<&str>,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Vec<&'a Value> {
+    let name_of = |file: &'a Value| {
+        text(&file["path"])?.strip_prefix(folder?.trim_end_matches('/'))?.strip_prefix('/')
+    };
+    let mut files: Vec<_> =
+        items(&spec["files"]).iter().filter(|file| name_of(file).is_some_and(&is_wanted)).collect();
     files.sort_by_key(|file| name_of(file));
     files
 }
@@ -46,8 +55,11 @@ fn apply(config: &mut Value, patch: &Value) {
         };
     };
     for operation in operations {
-        let Some(path) = text(&operation["path"]).and_then(|path| path.strip_prefix('/')) else { continue };
-        let (outer, inner) = path.split_once('/').map_or((path, None), |(outer, inner)| (outer, Some(inner)));
+        let Some(path) = text(&operation["path"]).and_then(|path| path.strip_prefix('/')) else {
+            continue;
+        };
+        let (outer, inner) =
+            path.split_once('/').map_or((path, None), |(outer, inner)| (outer, Some(inner)));
         let value = match text(&operation["op"]) {
             Some("add" | "replace") => operation["value"].clone(),
             Some("remove") => Value::Null,
@@ -62,24 +74,41 @@ fn apply(config: &mut Value, patch: &Value) {
 }
 
 /// Lays kubeadm's patches, and then the kubelet's `--config` and `--config-dir`, over `config`.
-pub fn add_files(config: &mut Value, spec: &Value, [config_file, config_folder]: [Option<&str>; 2]) {
+pub fn add_files(
+    config: &mut Value,
+    spec: &Value,
+    [config_file, config_folder]: [Option<&str>; 2],
+) {
     let patches = text(&spec["joinConfiguration"]["patches"]["directory"]);
-    let is_patch =
-        |name: &str| name.starts_with("kubeletconfiguration") && (name.ends_with(".yaml") || name.ends_with(".json"));
-    let named = items(&spec["files"]).iter().filter(|file| config_file.is_some_and(|path| file["path"] == path));
+    let is_patch = |name: &str| {
+        name.starts_with("kubeletconfiguration")
+            && (name.ends_with(".yaml") || name.ends_with(".json"))
+    };
+    let named = items(&spec["files"])
+        .iter()
+        .filter(|file| config_file.is_some_and(|path| file["path"] == path));
     let drop_ins = files_under(spec, config_folder, |name| name.ends_with(".conf"));
     let files = files_under(spec, patches, is_patch).into_iter().chain(named).chain(drop_ins);
     files.flat_map(documents_in).for_each(|patch| apply(config, &patch));
 }
 
 pub fn read(config: &Value) -> Kubelet {
-    let entries = |field: &str| config[field].as_object().into_iter().flatten().map(|(key, it)| (key.as_str(), it));
-    let amounts = |field| entries(field).filter_map(|(key, it)| Some((key, Amount::deserialize(it).ok()?))).collect();
+    let entries = |field: &str| {
+        config[field].as_object().into_iter().flatten().map(|(key, it)| (key.as_str(), it))
+    };
+    let amounts = |field| {
+        entries(field).filter_map(|(key, it)| Some((key, Amount::deserialize(it).ok()?))).collect()
+    };
     Kubelet {
-        max_pods: config["maxPods"].as_i64().and_then(|pods| pods.try_into().ok()).filter(|pods| *pods > 0),
+        max_pods: config["maxPods"]
+            .as_i64()
+            .and_then(|pods| pods.try_into().ok())
+            .filter(|pods| *pods > 0),
         kube_reserved: amounts("kubeReserved"),
         system_reserved: amounts("systemReserved"),
-        eviction_hard: entries("evictionHard").filter_map(|(key, it)| Some((key, text(it)?.into()))).collect(),
+        eviction_hard: entries("evictionHard")
+            .filter_map(|(key, it)| Some((key, text(it)?.into())))
+            .collect(),
     }
 }
 

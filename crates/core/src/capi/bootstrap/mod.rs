@@ -38,10 +38,14 @@ pub struct ConfigSpec<'a> {
 }
 
 /// One value per name: a list where the name is repeated.
-fn gathered<'a>(named: impl Iterator<Item = (&'a str, Value)>) -> impl Iterator<Item = (&'a str, Value)> {
+fn gathered<'a>(
+    named: impl Iterator<Item = (&'a str, Value)>,
+) -> impl Iterator<Item = (&'a str, Value)> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
     named.for_each(|(name, value)| all.entry(name).or_default().push(value));
-    all.into_iter().map(|(name, mut values)| (name, if values.len() == 1 { values.remove(0) } else { values.into() }))
+    all.into_iter().map(|(name, mut values)| {
+        (name, if values.len() == 1 { values.remove(0) } else { values.into() })
+    })
 }
 
 /// A kubelet exits if it is told to register a Kubernetes label outside this set.
@@ -61,7 +65,9 @@ pub fn secrets(spec: &Value) -> impl Iterator<Item = Text> {
 /// Makes every file that is read from Secret `old` come from `key` of Secret `new`.
 pub fn redirect_secret(spec: &mut Value, old: &str, new: &str, key: &str) {
     for file in spec.get_mut("files").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(secret) = file.pointer_mut("/contentFrom/secret").filter(|secret| secret["name"] == old) {
+        if let Some(secret) =
+            file.pointer_mut("/contentFrom/secret").filter(|secret| secret["name"] == old)
+        {
             *secret = json!({"name": new, "key": key});
         }
     }
@@ -70,12 +76,17 @@ pub fn redirect_secret(spec: &mut Value, old: &str, new: &str, key: &str) {
 impl<'a> ConfigSpec<'a> {
     pub fn new(spec: &'a Value, profile: &'a BootstrapProfile) -> Self {
         let sum = |field: &FieldPath| {
-            let patches = items(field.get(spec)).iter().filter_map(text).flat_map(kubelet_config::documents);
+            let patches =
+                items(field.get(spec)).iter().filter_map(text).flat_map(kubelet_config::documents);
             let mut sum = json!({});
             patches.filter(Value::is_object).for_each(|patch| merge(&mut sum, &patch));
             Cow::Owned(sum)
         };
-        Self { spec, profile, settings: profile.patches_field.as_ref().map_or(Cow::Borrowed(spec), sum) }
+        Self {
+            spec,
+            profile,
+            settings: profile.patches_field.as_ref().map_or(Cow::Borrowed(spec), sum),
+        }
     }
 
     pub fn takes_arguments(&self) -> bool {
@@ -94,8 +105,12 @@ impl<'a> ConfigSpec<'a> {
         FieldPath::from("files").take(&mut rest);
         let mut traits = Traits::of(&rest, &self.profile.public_fields);
         if let Some((field, arguments)) = &arguments {
-            for (name, values) in gathered(entries::read(arguments).map(|(name, value)| (name, value.into()))) {
-                let is_secret = ["token", "secret", "password", "header", "url"].iter().any(|word| name.contains(word));
+            for (name, values) in
+                gathered(entries::read(arguments).map(|(name, value)| (name, value.into())))
+            {
+                let is_secret = ["token", "secret", "password", "header", "url"]
+                    .iter()
+                    .any(|word| name.contains(word));
                 let keep = if is_secret { Traits::conceal } else { Traits::show };
                 keep(&mut traits, &format!("{field}.{name}"), &values);
             }
@@ -104,7 +119,9 @@ impl<'a> ConfigSpec<'a> {
             let mut copy = file.clone();
             // This Secret is named after the infrastructure template, and so changes its name with it.
             let secret = copy.pointer_mut("/contentFrom/secret/name");
-            secret.filter(|name| text(name).is_some_and(|it| it.ends_with(CLOUD_CONFIG_SUFFIX))).map(Value::take);
+            secret
+                .filter(|name| text(name).is_some_and(|it| it.ends_with(CLOUD_CONFIG_SUFFIX)))
+                .map(Value::take);
             (text(&file["path"]).unwrap_or_default(), copy)
         });
         gathered(files).for_each(|(path, files)| traits.conceal(&format!("files[{path}]"), &files));
@@ -126,32 +143,49 @@ impl<'a> ConfigSpec<'a> {
 
     pub fn labels(&self) -> Labels {
         let argued = self.arguments(NODE_LABELS).flat_map(|list| pairs(list, '='));
-        entries::read(self.slot(&self.profile.labels)).chain(argued).map(|(key, value)| (key, value.into())).collect()
+        entries::read(self.slot(&self.profile.labels))
+            .chain(argued)
+            .map(|(key, value)| (key, value.into()))
+            .collect()
     }
 
     pub fn taints(&self) -> Vec<Taint> {
         let mut taints = entries::read_taints(self.slot(&self.profile.taints));
-        let argued = self.arguments(REGISTER_WITH_TAINTS).flat_map(entries::split).flat_map(str::parse);
+        let argued =
+            self.arguments(REGISTER_WITH_TAINTS).flat_map(entries::split).flat_map(str::parse);
         taint::merge(&mut taints, &argued.collect::<Vec<Taint>>());
         taints
     }
 
     /// An argument replaces the whole of the setting in the configuration.
     pub fn kubelet(&self) -> Kubelet {
-        let embedded = self.profile.kubelet_config_field.as_ref().map(|field| field.get(&self.settings).clone());
+        let embedded = self
+            .profile
+            .kubelet_config_field
+            .as_ref()
+            .map(|field| field.get(&self.settings).clone());
         let mut config = embedded.unwrap_or_default();
-        kubelet_config::add_files(&mut config, self.spec, ["config", "config-dir"].map(|name| self.argument(name)));
+        kubelet_config::add_files(
+            &mut config,
+            self.spec,
+            ["config", "config-dir"].map(|name| self.argument(name)),
+        );
         let mut kubelet = kubelet_config::read(&config);
-        kubelet.max_pods = self.argument("max-pods").and_then(|pods| pods.parse().ok()).or(kubelet.max_pods);
-        for (name, reserved) in
-            [("kube-reserved", &mut kubelet.kube_reserved), ("system-reserved", &mut kubelet.system_reserved)]
-        {
+        kubelet.max_pods =
+            self.argument("max-pods").and_then(|pods| pods.parse().ok()).or(kubelet.max_pods);
+        for (name, reserved) in [
+            ("kube-reserved", &mut kubelet.kube_reserved),
+            ("system-reserved", &mut kubelet.system_reserved),
+        ] {
             if let Some(list) = self.argument(name) {
-                *reserved = pairs(list, '=').filter_map(|(key, amount)| Some((key, amount.parse().ok()?))).collect();
+                *reserved = pairs(list, '=')
+                    .filter_map(|(key, amount)| Some((key, amount.parse().ok()?)))
+                    .collect();
             }
         }
         if let Some(list) = self.argument("eviction-hard") {
-            kubelet.eviction_hard = pairs(list, '<').map(|(key, value)| (key, value.into())).collect();
+            kubelet.eviction_hard =
+                pairs(list, '<').map(|(key, value)| (key, value.into())).collect();
         }
         if let Some(set) = self.argument("reserved-cpus").or(text(&config["reservedSystemCPUs"])) {
             kubelet_config::reserve_cpu_set(&mut kubelet, set);
@@ -160,19 +194,33 @@ impl<'a> ConfigSpec<'a> {
     }
 
     /// The arguments that lay the NodeClass's settings over the template's.
-    fn overrides(&self, over: &Kubelet) -> impl Iterator<Item = (&'static str, Option<String>)> + use<> {
+    fn overrides(
+        &self,
+        over: &Kubelet,
+    ) -> impl Iterator<Item = (&'static str, Option<String>)> + use<> {
         let own = self.kubelet();
         let mut merged = own.overridden_by(over);
         if own.eviction_hard.is_empty() {
             // Naming one signal turns off the kubelet's defaults for all the others.
             let defaults = "memory.available<100Mi,nodefs.available<10%,nodefs.inodesFree<5%,imagefs.available<15%";
-            merged.eviction_hard.underlay(&pairs(defaults, '<').map(|(key, value)| (key, value.into())).collect());
+            merged
+                .eviction_hard
+                .underlay(&pairs(defaults, '<').map(|(key, value)| (key, value.into())).collect());
         }
         let all = [
             ("max-pods", over.max_pods.map(|pods| pods.to_string())),
-            ("kube-reserved", (!over.kube_reserved.is_empty()).then(|| joined(&merged.kube_reserved, '='))),
-            ("system-reserved", (!over.system_reserved.is_empty()).then(|| joined(&merged.system_reserved, '='))),
-            ("eviction-hard", (!over.eviction_hard.is_empty()).then(|| joined(&merged.eviction_hard, '<'))),
+            (
+                "kube-reserved",
+                (!over.kube_reserved.is_empty()).then(|| joined(&merged.kube_reserved, '=')),
+            ),
+            (
+                "system-reserved",
+                (!over.system_reserved.is_empty()).then(|| joined(&merged.system_reserved, '=')),
+            ),
+            (
+                "eviction-hard",
+                (!over.eviction_hard.is_empty()).then(|| joined(&merged.eviction_hard, '<')),
+            ),
         ];
         all.into_iter().filter(|(_, value)| value.is_some())
     }
@@ -183,7 +231,9 @@ impl<'a> ConfigSpec<'a> {
         let mut all_labels = self.labels();
         all_labels.retain(|key, _| !keys::describes_machine(key));
         // The cloud controller sets the instance type, as it does the zone.
-        for (key, value) in labels.iter().filter(|(key, _)| kubelet_may_set(key) && *key != keys::INSTANCE_TYPE) {
+        for (key, value) in
+            labels.iter().filter(|(key, _)| kubelet_may_set(key) && *key != keys::INSTANCE_TYPE)
+        {
             all_labels.insert(key.clone(), value.clone());
         }
         let mut all_taints = taints.to_vec();
@@ -198,8 +248,11 @@ impl<'a> ConfigSpec<'a> {
         all_taints.retain(|taint| own_taints.iter().all(|own| !own.collides_with(taint)));
         let mut patch = json!({});
         self.write(&mut patch, &all_labels, &all_taints, over);
-        *patches.slot(&mut spec) =
-            items(patches.get(self.spec)).iter().cloned().chain([patch.to_string().into()]).collect();
+        *patches.slot(&mut spec) = items(patches.get(self.spec))
+            .iter()
+            .cloned()
+            .chain([patch.to_string().into()])
+            .collect();
         spec
     }
 
@@ -239,13 +292,21 @@ mod tests {
 
     #[test]
     fn every_form_is_merged_into() {
-        let arguments =
-            [("node-labels", "own=1,team=old"), ("register-with-taints", "a=b:NoSchedule"), ("max-pods", "50")];
+        let arguments = [
+            ("node-labels", "own=1,team=old"),
+            ("register-with-taints", "a=b:NoSchedule"),
+            ("max-pods", "50"),
+        ];
         let map = json!(Labels::from_iter(arguments.map(|(name, value)| (name, value.into()))));
         let agent = json!({"nodeLabels": ["own=1", "team=old"], "nodeTaints": ["a=b:NoSchedule"], "kubeletArgs": ["max-pods=50"], "kubelet": {"extraArgs": ["--max-pods=50"]}});
         let templates = [
             ("KubeadmConfig", kubeadm(map.clone())),
-            ("KubeadmConfig", kubeadm(json!(arguments.map(|(name, value)| json!({"name": name, "value": value}))))),
+            (
+                "KubeadmConfig",
+                kubeadm(json!(
+                    arguments.map(|(name, value)| json!({"name": name, "value": value}))
+                )),
+            ),
             ("RKE2Config", json!({"agentConfig": agent})),
             ("KThreesConfig", json!({"agentConfig": agent})),
             ("EKSConfig", json!({"kubeletExtraArgs": map})),
@@ -254,16 +315,26 @@ mod tests {
                 json!({"kubelet": {"config": {"maxPods": 50}, "flags": ["--node-labels=own=1", "--node-labels team=old", "--register-with-taints=a=b:NoSchedule"]}}),
             ),
         ];
-        let labels = serde_json::from_value(json!({"team": "new", "node-role.kubernetes.io/worker": ""})).unwrap();
-        let over = serde_json::from_value(json!({"evictionHard": {"memory.available": "1Gi"}})).unwrap();
+        let labels =
+            serde_json::from_value(json!({"team": "new", "node-role.kubernetes.io/worker": ""}))
+                .unwrap();
+        let over =
+            serde_json::from_value(json!({"evictionHard": {"memory.available": "1Gi"}})).unwrap();
         for (kind, template) in templates {
             let clone = ConfigSpec::new(&template, of_config(kind)).specialize(&labels, &[], &over);
             let spec = ConfigSpec::new(&clone, of_config(kind));
             assert_eq!(joined(&spec.labels(), '='), "own=1,team=new", "{clone}");
             assert_eq!(clone.to_string().matches("team").count(), 1, "{clone}");
             let taints: Vec<_> = spec.taints().iter().map(ToString::to_string).collect();
-            assert_eq!(taints, ["a=b:NoSchedule", "karpenter.sh/unregistered:NoExecute"], "{clone}");
-            assert_eq!(spec.argument(REGISTER_WITH_TAINTS).is_some(), spec.profile.taints.is_none());
+            assert_eq!(
+                taints,
+                ["a=b:NoSchedule", "karpenter.sh/unregistered:NoExecute"],
+                "{clone}"
+            );
+            assert_eq!(
+                spec.argument(REGISTER_WITH_TAINTS).is_some(),
+                spec.profile.taints.is_none()
+            );
             assert_eq!(spec.kubelet().max_pods, Some(50));
             assert_eq!(spec.kubelet().eviction_hard.value("memory.available"), Some("1Gi"));
             assert_eq!(spec.kubelet().eviction_hard.value("nodefs.available"), Some("10%"));
@@ -276,7 +347,11 @@ mod tests {
         let template = json!({"strategicPatches": [own]});
         let spec = ConfigSpec::new(&template, of_config("TalosConfig"));
         assert_eq!(spec.kubelet().max_pods, Some(50));
-        let clone = spec.specialize(&Labels::from_iter([("team", "a".into())]), &spec.taints(), &Kubelet::default());
+        let clone = spec.specialize(
+            &Labels::from_iter([("team", "a".into())]),
+            &spec.taints(),
+            &Kubelet::default(),
+        );
         let added = json!({"machine": {"nodeLabels": {"team": "a"}, "kubelet": {"extraConfig": {"registerWithTaints": [Taint::unregistered()]}}}});
         assert_eq!(clone, json!({"strategicPatches": [own, added.to_string()]}));
     }
@@ -300,7 +375,10 @@ mod tests {
             json!({"path": "/patches/kubeletconfiguration3.yaml", "encoding": "base64", "content": "bWF4UG9kczogNDA="}),
         ]);
         let expected = json!({"maxPods": 40, "kubeReserved": {"cpu": "2", "memory": "1Gi"}, "systemReserved": {"cpu": "1"}, "evictionHard": {"memory.available": "5%"}});
-        assert_eq!(json!(ConfigSpec::new(&template, of_config("KubeadmConfig")).kubelet()), expected);
+        assert_eq!(
+            json!(ConfigSpec::new(&template, of_config("KubeadmConfig")).kubelet()),
+            expected
+        );
         let pinned = kubeadm(json!({"reserved-cpus": "0-1,4", "kube-reserved": "cpu=1"}));
         assert_eq!(
             json!(ConfigSpec::new(&pinned, of_config("KubeadmConfig")).kubelet()),

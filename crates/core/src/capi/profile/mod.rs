@@ -8,24 +8,34 @@ use crate::api::{
     profile::{BootstrapProfile, InfrastructureProfile},
 };
 
-static INFRASTRUCTURE: LazyLock<Vec<InfrastructureProfile>> =
-    LazyLock::new(|| serde_saphyr::from_str(include_str!("infrastructure.yaml")).unwrap_or_default());
+static INFRASTRUCTURE: LazyLock<Vec<InfrastructureProfile>> = LazyLock::new(|| {
+    serde_saphyr::from_str(include_str!("infrastructure.yaml")).unwrap_or_default()
+});
 static BOOTSTRAP: LazyLock<Vec<BootstrapProfile>> =
     LazyLock::new(|| serde_saphyr::from_str(include_str!("bootstrap.yaml")).unwrap_or_default());
 
 fn covers(versions: &[String], api_version: &str) -> bool {
-    versions.is_empty() || versions.iter().any(|version| api_version.rsplit('/').next() == Some(version))
+    versions.is_empty()
+        || versions.iter().any(|version| api_version.rsplit('/').next() == Some(version))
 }
 
 /// `kind` is the clone's. An unknown one gets a profile that changes nothing.
-pub fn infrastructure<'a>(class: &'a NodeClassSpec, kind: &GroupKind, api_version: &str) -> &'a InfrastructureProfile {
+pub fn infrastructure<'a>(
+    class: &'a NodeClassSpec,
+    kind: &GroupKind,
+    api_version: &str,
+) -> &'a InfrastructureProfile {
     static UNKNOWN: LazyLock<InfrastructureProfile> = LazyLock::new(Default::default);
     let built_in = INFRASTRUCTURE.iter().filter(|_| kind.group == INFRASTRUCTURE_GROUP);
     let mut all = class.infrastructure_profile.iter().chain(built_in);
     all.find(|it| it.kind == kind.kind && covers(&it.versions, api_version)).unwrap_or(&UNKNOWN)
 }
 
-pub fn bootstrap<'a>(class: &'a NodeClassSpec, kind: &GroupKind, api_version: &str) -> &'a BootstrapProfile {
+pub fn bootstrap<'a>(
+    class: &'a NodeClassSpec,
+    kind: &GroupKind,
+    api_version: &str,
+) -> &'a BootstrapProfile {
     static UNKNOWN: LazyLock<BootstrapProfile> = LazyLock::new(Default::default);
     let built_in = BOOTSTRAP.iter().filter(|_| kind.group == BOOTSTRAP_GROUP);
     let mut all = class.bootstrap_profile.iter().chain(built_in);
@@ -50,7 +60,8 @@ pub(super) mod tests {
     fn every_field_of_the_built_in_profiles_is_read() {
         let written = |text| {
             let mut all: Vec<Value> = serde_saphyr::from_str(text).unwrap();
-            all.iter_mut().for_each(|it| it.as_object_mut().unwrap().retain(|_, value| *value != json!([])));
+            all.iter_mut()
+                .for_each(|it| it.as_object_mut().unwrap().retain(|_, value| *value != json!([])));
             Value::from(all)
         };
         assert_eq!(json!(*INFRASTRUCTURE), written(include_str!("infrastructure.yaml")));

@@ -37,13 +37,19 @@ pub fn region_name(location: &str) -> Text {
 
 /// Every size that `region` offers, or `None` for a region that the catalog lacks.
 pub fn built_in(region: &str) -> Option<AzureSizes> {
-    let mut cells = price_lines().find_map(|line| line.strip_prefix(region)?.strip_prefix(' '))?.split(' ');
+    let mut cells =
+        price_lines().find_map(|line| line.strip_prefix(region)?.strip_prefix(' '))?.split(' ');
     let zones: Vec<u8> = (1..=cells.next()?.parse().ok()?).collect();
     let priced = Size::all().iter().zip(cells).filter_map(|(size, prices)| {
         let mut prices = prices.split('/').map(|price| price.parse().ok());
         let (on_demand, spot) = (prices.next().flatten(), prices.next().flatten());
-        let entry =
-            || AzureSize { name: size.name.clone(), zones: zones.clone(), on_demand, spot, ..AzureSize::default() };
+        let entry = || AzureSize {
+            name: size.name.clone(),
+            zones: zones.clone(),
+            on_demand,
+            spot,
+            ..AzureSize::default()
+        };
         on_demand.or(spot).map(|_| entry())
     });
     Some(AzureSizes { region: region.into(), sizes: priced.collect() })
@@ -60,9 +66,13 @@ mod tests {
         for line in price_lines().skip(1) {
             let cells: Vec<_> = line.split(' ').collect();
             assert_eq!(cells.len(), Size::all().len() + 2, "{}", cells[0]);
-            let instance_types = Listing::built_in(cells[0]).unwrap().sizes.into_iter().map(|it| it.size).collect();
+            let instance_types =
+                Listing::built_in(cells[0]).unwrap().sizes.into_iter().map(|it| it.size).collect();
             let catalog = CatalogSpec { instance_types, ..CatalogSpec::default() };
-            assert_eq!(catalog.instance_type_count(), cells[2..].iter().filter(|cell| **cell != "-").count());
+            assert_eq!(
+                catalog.instance_type_count(),
+                cells[2..].iter().filter(|cell| **cell != "-").count()
+            );
             assert_eq!(catalog.validate(), Ok(()));
         }
     }
@@ -70,7 +80,8 @@ mod tests {
     #[test]
     fn regions_are_matched_whole() {
         assert!(built_in("east").is_none());
-        let zones = |region| Listing::built_in(region).unwrap().sizes[0].size.offerings[0].zones.clone();
+        let zones =
+            |region| Listing::built_in(region).unwrap().sizes[0].size.offerings[0].zones.clone();
         assert_eq!(zones("eastus2"), ["eastus2-1", "eastus2-2", "eastus2-3"]);
         assert!(zones("australiacentral").is_empty());
     }

@@ -4,8 +4,9 @@ use crate::{api::azure_catalog::Feature, model::Text};
 
 /// Out of service by the end of 2026, by Microsoft's retirement notices.
 const RETIRED: [&str; 25] = [
-    "A", "H", "Hm", "Hr", "Hmr", "HBrs", "NC", "NCr", "NCs_v2", "NCrs_v2", "NCs_v3", "NCrs_v3", "NDs", "NDrs", "NV",
-    "NVs_v2", "NVs_v3", "NVhs_v3", "NVms_v3", "NVas_v4", "NVahs_v4", "DC_v2", "DCs_v2", "DCs", "PBs",
+    "A", "H", "Hm", "Hr", "Hmr", "HBrs", "NC", "NCr", "NCs_v2", "NCrs_v2", "NCs_v3", "NCrs_v3",
+    "NDs", "NDrs", "NV", "NVs_v2", "NVs_v3", "NVhs_v3", "NVms_v3", "NVas_v4", "NVahs_v4", "DC_v2",
+    "DCs_v2", "DCs", "PBs",
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,14 +25,20 @@ impl Lineup {
     pub fn of(name: &str) -> Self {
         let mut parts = name.split('_').skip(1);
         let first = parts.next().unwrap_or_default();
-        let (letters, rest) = first.split_at(first.find(|c: char| !c.is_ascii_uppercase()).unwrap_or(first.len()));
+        let (letters, rest) =
+            first.split_at(first.find(|c: char| !c.is_ascii_uppercase()).unwrap_or(first.len()));
         let suffix = rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
         let version = parts.clone().find_map(|part| part.strip_prefix('v')?.parse::<u8>().ok());
-        let is_model = |part: &&str| part.bytes().any(|b| b.is_ascii_digit()) && !part.starts_with('v');
+        let is_model =
+            |part: &&str| part.bytes().any(|b| b.is_ascii_digit()) && !part.starts_with('v');
         Self {
             letters: letters.into(),
             suffix: suffix.into(),
-            series: format!("{letters}{suffix}{}", version.map(|it| format!("_v{it}")).unwrap_or_default()).into(),
+            series: format!(
+                "{letters}{suffix}{}",
+                version.map(|it| format!("_v{it}")).unwrap_or_default()
+            )
+            .into(),
             version: version.unwrap_or(1),
             accelerator: parts.clone().find(is_model).map(Into::into),
             is_nested: parts.any(|part| part == "cc"),
@@ -52,7 +59,8 @@ impl Lineup {
 
     /// The features that only a subscription's own export states, as they go by series.
     pub fn usual_features(&self) -> impl Iterator<Item = Feature> + use<> {
-        let (letters, version, has) = (self.letters.as_str(), self.version, |letter| self.suffix.contains(letter));
+        let (letters, version, has) =
+            (self.letters.as_str(), self.version, |letter| self.suffix.contains(letter));
         let is_confidential_vm = self.is_confidential() && version >= 5 && !self.is_nested;
         let is_snp = is_confidential_vm && !has('e');
         let needs_nvme = match letters {
@@ -63,7 +71,8 @@ impl Lineup {
             _ => version >= 6 && !has('p') && !is_snp,
         };
         let takes_both = letters == "E" && has('b') || letters == "M" && version >= 3;
-        let lacks_trusted_launch = letters == "M" || version == 5 && (has('p') || self.is_confidential());
+        let lacks_trusted_launch =
+            letters == "M" || version == 5 && (has('p') || self.is_confidential());
         let features = [
             (Feature::Scsi, !needs_nvme),
             (Feature::Nvme, needs_nvme || takes_both),

@@ -6,7 +6,7 @@ use super::{DISK_DRIVER, name::Lineup};
 use crate::{
     api::{
         azure_catalog::{AzureSize, Feature},
-        catalog::InstanceType,
+        catalog::InstanceTypeSpec,
     },
     catalog::{QuotaDraw, quota_family},
     model::{
@@ -67,8 +67,9 @@ pub struct Size {
 
 impl Size {
     pub(super) fn all() -> &'static [Self] {
-        static ALL: LazyLock<Vec<Size>> =
-            LazyLock::new(|| super::lines(include_str!("sizes.txt")).filter_map(Size::parse).collect());
+        static ALL: LazyLock<Vec<Size>> = LazyLock::new(|| {
+            super::lines(include_str!("sizes.txt")).filter_map(Size::parse).collect()
+        });
         &ALL
     }
 
@@ -81,8 +82,10 @@ impl Size {
     /// What the name alone says.
     pub(super) fn unknown(name: &str) -> Self {
         let lineup = Lineup::of(name);
-        let is_amd =
-            lineup.accelerator.as_ref().is_some_and(|it| ["MI", "V6", "V7"].iter().any(|amd| it.starts_with(amd)));
+        let is_amd = lineup
+            .accelerator
+            .as_ref()
+            .is_some_and(|it| ["MI", "V6", "V7"].iter().any(|amd| it.starts_with(amd)));
         Self {
             name: name.into(),
             quota_family: Text::default(),
@@ -116,8 +119,12 @@ impl Size {
             ..bare
         };
         let letters = cells.next()?;
-        size.features
-            .extend(LETTERS.iter().filter(|(letter, _)| letters.contains(*letter)).map(|(_, feature)| feature));
+        size.features.extend(
+            LETTERS
+                .iter()
+                .filter(|(letter, _)| letters.contains(*letter))
+                .map(|(_, feature)| feature),
+        );
         Some(size)
     }
 
@@ -132,10 +139,13 @@ impl Size {
             (&mut size.gpus, entry.gpus),
             (&mut size.max_data_disks, entry.data_disks),
         ];
-        figures.into_iter().for_each(|(own, given)| *own = given.map_or(*own, |it| it.clamp(0, i32::MAX.into())));
+        figures
+            .into_iter()
+            .for_each(|(own, given)| *own = given.map_or(*own, |it| it.clamp(0, i32::MAX.into())));
         size.quota_cpus = size.quota_cpus.max(size.vcpus);
         size.quota_family = entry.family.as_deref().map_or(size.quota_family, quota_family);
-        size.ephemeral_os_disk_gib = entry.os_disk_gib.map(|gib| gib.clamp(0, 1 << 20)).or(size.ephemeral_os_disk_gib);
+        size.ephemeral_os_disk_gib =
+            entry.os_disk_gib.map(|gib| gib.clamp(0, 1 << 20)).or(size.ephemeral_os_disk_gib);
         size.ultra_zones.clone_from(&entry.ultra);
         size.features.extend(&entry.has);
         size.features.retain(|feature| !entry.lacks.contains(feature));
@@ -146,7 +156,8 @@ impl Size {
     }
 
     pub fn has(&self, feature: Feature) -> bool {
-        self.features.contains(&feature) && (feature != Feature::TrustedLaunch || self.has(Feature::Generation2))
+        self.features.contains(&feature)
+            && (feature != Feature::TrustedLaunch || self.has(Feature::Generation2))
     }
 
     pub fn arch(&self) -> &'static str {
@@ -167,7 +178,10 @@ impl Size {
     }
 
     pub fn quota(&self) -> QuotaDraw {
-        QuotaDraw { family: Some(self.quota_family.clone()).filter(|it| !it.is_empty()), cpus: self.quota_cpus }
+        QuotaDraw {
+            family: Some(self.quota_family.clone()).filter(|it| !it.is_empty()),
+            cpus: self.quota_cpus,
+        }
     }
 
     fn class(&self) -> SizeClass {
@@ -200,10 +214,15 @@ impl Size {
                 "storage-ephemeralos-maxsize",
                 self.ephemeral_os_disk_gib.map(|gib| ((gib << 30) / 1_000_000_000).to_string()),
             ),
-            ("hyperv-generation", Some(if self.has(Feature::Generation2) { "2" } else { "1" }.into())),
+            (
+                "hyperv-generation",
+                Some(if self.has(Feature::Generation2) { "2" } else { "1" }.into()),
+            ),
         ];
         let mut labels: Labels = (sku.into_iter())
-            .filter_map(|(key, value)| Some((format!("karpenter.azure.com/sku-{key}"), value?.into())))
+            .filter_map(|(key, value)| {
+                Some((format!("karpenter.azure.com/sku-{key}"), value?.into()))
+            })
             .collect();
         labels.set("kubernetes.azure.com/sku-cpu", self.vcpus.to_string());
         labels.set("kubernetes.azure.com/sku-memory", self.memory_mib.to_string());
@@ -212,14 +231,20 @@ impl Size {
         labels
     }
 
-    pub fn instance_type(&self) -> InstanceType {
+    pub fn instance_type(&self) -> InstanceTypeSpec {
         // The kernel keeps part of the nominal memory. Erring low costs a little; erring high strands pods.
         let memory = Amount::mebibytes((self.memory_mib * 965 / 1000 - 150).max(1));
-        let mut capacity = Resources::from_iter([(CPU, Amount::units(self.vcpus)), (MEMORY, memory)]);
+        let mut capacity =
+            Resources::from_iter([(CPU, Amount::units(self.vcpus)), (MEMORY, memory)]);
         if let Some(maker) = self.gpu_maker.filter(|_| self.gpus > 0) {
             capacity.insert(format!("{maker}.com/gpu"), Amount::units(self.gpus));
         }
-        InstanceType { name: self.name.clone(), labels: self.labels(), capacity, ..InstanceType::default() }
+        InstanceTypeSpec {
+            name: self.name.clone(),
+            labels: self.labels(),
+            capacity,
+            ..InstanceTypeSpec::default()
+        }
     }
 
     pub fn volume_limits(&self) -> Resources {
@@ -234,8 +259,13 @@ mod tests {
     #[test]
     fn labels_follow_the_azure_provider() {
         let labels = Size::named("Standard_NC24ads_A100_v4").unwrap().labels();
-        let expected =
-            [("family", "N"), ("series", "NCads_v4"), ("version", "4"), ("memory", "225280"), ("gpu-name", "A100")];
+        let expected = [
+            ("family", "N"),
+            ("series", "NCads_v4"),
+            ("version", "4"),
+            ("memory", "225280"),
+            ("gpu-name", "A100"),
+        ];
         for (key, value) in expected {
             assert_eq!(labels.value(&format!("karpenter.azure.com/sku-{key}")), Some(value));
         }
@@ -245,8 +275,12 @@ mod tests {
     #[test]
     fn the_least_ephemeral_disk_is_below_every_known_one() {
         let known = Size::all().iter().filter_map(|size| Some((size, size.ephemeral_os_disk_gib?)));
-        let short: Vec<_> = known.filter(|(size, gib)| *gib < size.least_ephemeral_os_disk_gib()).collect();
-        assert_eq!(short.iter().map(|(size, gib)| format!("{} {gib}", size.name)).collect::<Vec<_>>(), [""; 0]);
+        let short: Vec<_> =
+            known.filter(|(size, gib)| *gib < size.least_ephemeral_os_disk_gib()).collect();
+        assert_eq!(
+            short.iter().map(|(size, gib)| format!("{} {gib}", size.name)).collect::<Vec<_>>(),
+            [""; 0]
+        );
     }
 
     #[test]

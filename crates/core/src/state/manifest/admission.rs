@@ -47,8 +47,11 @@ impl Admission {
             pod_limits.retain(|resource, _| !requested.contains(resource));
             spec.resources.requests.underlay(&pod_limits);
         }
-        let ranges = self.limit_ranges.values().filter(|range| range.metadata.namespace == namespace);
-        for item in ranges.flat_map(|range| &range.spec.limits).filter(|item| item.subject == "Container") {
+        let ranges =
+            self.limit_ranges.values().filter(|range| range.metadata.namespace == namespace);
+        for item in
+            ranges.flat_map(|range| &range.spec.limits).filter(|item| item.subject == "Container")
+        {
             for container in spec.all_containers() {
                 for defaults in [&item.default_request, &item.default, &item.max, &item.min] {
                     container.resources.requests.underlay(defaults);
@@ -63,7 +66,12 @@ impl Admission {
         spec.priority = spec.priority.or(match spec.priority_class_name.as_str() {
             "system-node-critical" => Some(2_000_001_000),
             "system-cluster-critical" => Some(2_000_000_000),
-            "" => self.priorities.values().filter(|class| class.global_default).map(|class| class.value).min(),
+            "" => self
+                .priorities
+                .values()
+                .filter(|class| class.global_default)
+                .map(|class| class.value)
+                .min(),
             name => self.priorities.get(name).map(|class| class.value),
         });
     }

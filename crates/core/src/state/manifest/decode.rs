@@ -16,7 +16,10 @@ type Visit<'a> = &'a mut dyn FnMut(&str, Value) -> Result<(), InputError>;
 
 impl InputError {
     pub fn too_large(file: &str) -> Self {
-        Self(format!("{file}: it is larger than the limit of {} MiB; split it", MAX_FILE_BYTES >> 20))
+        Self(format!(
+            "{file}: it is larger than the limit of {} MiB; split it",
+            MAX_FILE_BYTES >> 20
+        ))
     }
 }
 
@@ -42,11 +45,15 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
     let text = as_text(bytes);
     let mut json_fault = None;
     if text.trim_start().starts_with(['{', '[']) {
-        match serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<&RawValue>, _>>() {
+        match serde_json::Deserializer::from_str(&text)
+            .into_iter()
+            .collect::<Result<Vec<&RawValue>, _>>()
+        {
             Ok(documents) => {
                 let mut numbered = (1..).zip(documents);
-                return numbered
-                    .try_for_each(|(number, raw)| read_json(file, &format!("document {number}"), raw, visit));
+                return numbered.try_for_each(|(number, raw)| {
+                    read_json(file, &format!("document {number}"), raw, visit)
+                });
             }
             // YAML in flow style starts the same way.
             Err(error) => json_fault = Some(error),
@@ -68,15 +75,18 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIAS_EXPANSION },
     };
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
-        fault(match json_fault.filter(|_| file.ends_with(".json")) {
-            Some(error) => format!("it is not valid JSON: {error}"),
-            // The parser's advice is for programmers.
-            None => format!("it is not valid YAML: {error}")
-                .replace(", set DuplicateKeyPolicy in Options if acceptable", ""),
-        })
-    })?;
-    (1..).zip(documents).try_for_each(|(number, document)| unwrap_lists(&format!("document {number}"), document, visit))
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
+            fault(match json_fault.filter(|_| file.ends_with(".json")) {
+                Some(error) => format!("it is not valid JSON: {error}"),
+                // The parser's advice is for programmers.
+                None => format!("it is not valid YAML: {error}")
+                    .replace(", set DuplicateKeyPolicy in Options if acceptable", ""),
+            })
+        })?;
+    (1..).zip(documents).try_for_each(|(number, document)| {
+        unwrap_lists(&format!("document {number}"), document, visit)
+    })
 }
 
 /// Takes a List one item at a time, so that a large dump is never held as a whole tree.
@@ -88,20 +98,21 @@ fn read_json(file: &str, position: &str, raw: &RawValue, visit: Visit) -> Result
         items: Vec<&'a RawValue>,
     }
     let mut read = |position: &str, raw: &RawValue| {
-        let parsed =
-            serde_json::from_str(raw.get()).map_err(|error| InputError(format!("{file}: {position}: {error}")))?;
+        let parsed = serde_json::from_str(raw.get())
+            .map_err(|error| InputError(format!("{file}: {position}: {error}")))?;
         unwrap_lists(position, parsed, visit)
     };
     match serde_json::from_str(raw.get()) {
-        Ok(List { kind: "List", items }) => {
-            (1..).zip(items).try_for_each(|(number, item)| read(&format!("{position}, item {number}"), item))
-        }
+        Ok(List { kind: "List", items }) => (1..)
+            .zip(items)
+            .try_for_each(|(number, item)| read(&format!("{position}, item {number}"), item)),
         _ => read(position, raw),
     }
 }
 
 fn unwrap_lists(position: &str, mut document: Value, visit: Visit) -> Result<(), InputError> {
-    let item_kind = document["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_string);
+    let item_kind =
+        document["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_string);
     let api_version = document["apiVersion"].clone();
     let items = match &mut document {
         Value::Null => return Ok(()),
@@ -115,7 +126,9 @@ fn unwrap_lists(position: &str, mut document: Value, visit: Visit) -> Result<(),
     };
     for (number, mut item) in (1..).zip(items) {
         // The items of a PodList, as the API server sends it, do not repeat their kind.
-        if let (Value::Object(fields), Some(kind)) = (&mut item, item_kind.as_deref().filter(|kind| !kind.is_empty())) {
+        if let (Value::Object(fields), Some(kind)) =
+            (&mut item, item_kind.as_deref().filter(|kind| !kind.is_empty()))
+        {
             fields.entry("kind").or_insert(kind.into());
             fields.entry("apiVersion").or_insert(api_version.clone());
         }

@@ -18,8 +18,10 @@ fn schema_of(kind: &GroupKind) -> Option<&'static Value> {
     static OURS: LazyLock<Vec<(GroupKind, Value)>> = LazyLock::new(|| {
         let metadata = schema_for!(ObjectMeta).to_value();
         let described = api::crds().into_iter().filter_map(|crd| {
-            let mut schema =
-                serde_json::to_value(&crd.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema).ok()?;
+            let mut schema = serde_json::to_value(
+                &crd.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema,
+            )
+            .ok()?;
             schema["$defs"] = metadata["$defs"].clone();
             for (field, of_field) in
                 [("apiVersion", Value::Null), ("kind", Value::Null), ("metadata", metadata.clone())]
@@ -64,8 +66,11 @@ struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     fn resolve(&self, schema: &'a Value) -> &'a Value {
-        let wrapped = [&schema["allOf"][0], &schema["anyOf"][0]].into_iter().find(|inner| inner["$ref"].is_string());
-        let reference = wrapped.unwrap_or(schema)["$ref"].as_str().and_then(|it| it.strip_prefix("#/$defs/"));
+        let wrapped = [&schema["allOf"][0], &schema["anyOf"][0]]
+            .into_iter()
+            .find(|inner| inner["$ref"].is_string());
+        let reference =
+            wrapped.unwrap_or(schema)["$ref"].as_str().and_then(|it| it.strip_prefix("#/$defs/"));
         reference.map_or(schema, |name| &self.root["$defs"][name])
     }
 
@@ -81,11 +86,15 @@ impl<'a> Walk<'a> {
             }
             (Value::Object(fields), Some(known)) => {
                 // A status is a server's own, and may come from a newer one.
-                for (name, field) in fields.iter().filter(|(name, _)| length > 0 || *name != "status") {
+                for (name, field) in
+                    fields.iter().filter(|(name, _)| length > 0 || *name != "status")
+                {
                     self.path.extend([if length > 0 { "." } else { "" }, name]);
                     match known.get(name) {
                         Some(schema) => self.check(schema, field),
-                        None => self.found.push(FieldError::new(&self.path, advice(name, known.keys()))),
+                        None => {
+                            self.found.push(FieldError::new(&self.path, advice(name, known.keys())))
+                        }
                     }
                     self.path.truncate(length);
                 }
@@ -97,7 +106,9 @@ impl<'a> Walk<'a> {
 
 fn advice<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
     let likeness = |other: &String| strsim::jaro(&name.to_lowercase(), &other.to_lowercase());
-    let closest = known.filter(|other| likeness(other) > 0.8).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let closest = known
+        .filter(|other| likeness(other) > 0.8)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     match closest {
         Some(closest) => format!("unknown field; did you mean {closest}?"),
         None => "unknown field; remove it or check its indentation".into(),
@@ -112,7 +123,13 @@ pub fn near_miss(skipped: &GroupKind) -> Option<String> {
         ("batch/v1", &["Job", "CronJob"]),
     ];
     let is_built_in = !skipped.group.contains('.');
-    let mut known = WORKLOADS.into_iter().flat_map(|(version, kinds)| kinds.iter().map(move |kind| (version, kind)));
-    let is_close = |kind: &str| strsim::damerau_levenshtein(&kind.to_lowercase(), &skipped.kind.to_lowercase()) <= 1;
-    known.find(|(_, kind)| is_built_in && is_close(kind)).map(|(version, kind)| format!("a {kind} of {version}"))
+    let mut known = WORKLOADS
+        .into_iter()
+        .flat_map(|(version, kinds)| kinds.iter().map(move |kind| (version, kind)));
+    let is_close = |kind: &str| {
+        strsim::damerau_levenshtein(&kind.to_lowercase(), &skipped.kind.to_lowercase()) <= 1
+    };
+    known
+        .find(|(_, kind)| is_built_in && is_close(kind))
+        .map(|(version, kind)| format!("a {kind} of {version}"))
 }

@@ -80,14 +80,25 @@ impl Manifests {
         Self { index, documents, ..Self::default() }
     }
 
-    pub fn read(&mut self, file: &str, bytes: &[u8], selection: Selection) -> Result<(), InputError> {
+    pub fn read(
+        &mut self,
+        file: &str,
+        bytes: &[u8],
+        selection: Selection,
+    ) -> Result<(), InputError> {
         let mut is_empty = true;
         let mut visit = |position: &str, object: Value| {
             is_empty = false;
-            let name = text(&object["metadata"]["name"]).or_else(|| text(&object["metadata"]["generateName"]));
-            let title = text(&object["kind"]).map(|kind| format!(" ({kind} {})", name.unwrap_or("without a name")));
-            if title.is_none() && text(&object["apiVersion"]).is_none() && selection == Selection::InFolder {
-                self.warnings.push(format!("{file}: {position}: skipped, as it is no Kubernetes object"));
+            let name = text(&object["metadata"]["name"])
+                .or_else(|| text(&object["metadata"]["generateName"]));
+            let title = text(&object["kind"])
+                .map(|kind| format!(" ({kind} {})", name.unwrap_or("without a name")));
+            if title.is_none()
+                && text(&object["apiVersion"]).is_none()
+                && selection == Selection::InFolder
+            {
+                self.warnings
+                    .push(format!("{file}: {position}: skipped, as it is no Kubernetes object"));
                 return Ok(());
             }
             let place = format!("{file}: {position}{}", title.unwrap_or_default()).into();
@@ -100,8 +111,9 @@ impl Manifests {
 
     fn add(&mut self, place: &Arc<str>, mut object: Value) -> Result<(), FieldError> {
         let required = |field| {
-            text(&object[field])
-                .ok_or_else(|| FieldError::new(field, "is missing; every object needs an apiVersion and a kind"))
+            text(&object[field]).ok_or_else(|| {
+                FieldError::new(field, "is missing; every object needs an apiVersion and a kind")
+            })
         };
         let (api_version, kind) = (Text::from(required("apiVersion")?), required("kind")?);
         let group_kind = GroupKind::from_api_version(&api_version, kind);
@@ -115,7 +127,10 @@ impl Manifests {
                 ));
             }
             None if is_ours => {
-                return Err(FieldError::new("kind", format!("{api_version} has no such kind; check its spelling")));
+                return Err(FieldError::new(
+                    "kind",
+                    format!("{api_version} has no such kind; check its spelling"),
+                ));
             }
             _ => {}
         }
@@ -125,16 +140,21 @@ impl Manifests {
             | ("", "ReplicationController") => Role::Controller,
             ("", "Pod") => Role::Pod,
             ("", "Secret") => Role::Secret,
-            ("", "LimitRange") | ("node.k8s.io", "RuntimeClass") | ("scheduling.k8s.io", "PriorityClass") => {
-                Role::Admission
-            }
+            ("", "LimitRange")
+            | ("node.k8s.io", "RuntimeClass")
+            | ("scheduling.k8s.io", "PriorityClass") => Role::Admission,
             (group, _) if group.ends_with(CAPI_GROUP) && !is_ours => Role::Template,
-            (group, _) if group.starts_with("infrastructure.") || group.starts_with("bootstrap.") => Role::Template,
+            (group, _)
+                if group.starts_with("infrastructure.") || group.starts_with("bootstrap.") =>
+            {
+                Role::Template
+            }
             _ => match known {
                 Some(kind) => Role::Row(kind),
                 None => {
                     self.warnings.extend(
-                        fields::near_miss(&group_kind).map(|meant| format!("{place}: skipped; did you mean {meant}?")),
+                        fields::near_miss(&group_kind)
+                            .map(|meant| format!("{place}: skipped; did you mean {meant}?")),
                     );
                     return Ok(());
                 }
@@ -149,16 +169,20 @@ impl Manifests {
         decode::drop_nulls(&mut object);
         let key = complete_metadata(&mut object, known.is_none_or(Kind::is_namespaced))?;
         if let Some(earlier) = self.seen.insert((group_kind.clone(), key.clone()), place.clone()) {
-            self.warnings.push(format!("{place}: replaces the object of the same name in {earlier}"));
+            self.warnings
+                .push(format!("{place}: replaces the object of the same name in {earlier}"));
         }
 
         match role {
             Role::Controller => {
                 let controller = Controller::read(place.clone(), &group_kind.kind, &object)?;
-                if let Some(kind) =
-                    known.filter(|kind| matches!(kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet))
-                {
-                    self.index.put(key.clone(), Fact::read_strictly(&Source::PodModel(kind), &object)?.row);
+                if let Some(kind) = known.filter(|kind| {
+                    matches!(kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet)
+                }) {
+                    self.index.put(
+                        key.clone(),
+                        Fact::read_strictly(&Source::PodModel(kind), &object)?.row,
+                    );
                 }
                 self.controllers.insert((group_kind.kind, key), controller);
             }
@@ -184,10 +208,14 @@ impl Manifests {
         expand::expand(&mut self)?;
         let Self { mut index, mut warnings, .. } = self;
         let found = cluster.as_ref().and_then(|name| Cluster::find(&index.inventory, name).ok());
-        let own_region = found.and_then(|it| it.infrastructure().ok()).and_then(|it| text(&it.spec["location"]));
-        let node_region = index.nodes.values().find_map(|node| node.metadata.labels.value(keys::REGION));
-        let guessed =
-            own_region.or(node_region).map(azure::region_name).filter(|it| azure::regions().any(|known| known == it));
+        let own_region =
+            found.and_then(|it| it.infrastructure().ok()).and_then(|it| text(&it.spec["location"]));
+        let node_region =
+            index.nodes.values().find_map(|node| node.metadata.labels.value(keys::REGION));
+        let guessed = own_region
+            .or(node_region)
+            .map(azure::region_name)
+            .filter(|it| azure::regions().any(|known| known == it));
         let chosen = setting.region.clone().or(guessed);
         let region = chosen.as_deref().unwrap_or("eastus");
         let hint = if chosen.is_none() { "; choose another with --region" } else { "" };
@@ -202,15 +230,15 @@ impl Manifests {
             };
             let resolution = resolution.corrected_by(&class.status.learned);
             for blueprint in &resolution.status.blueprints {
-                warnings.extend(
-                    blueprint
-                        .warnings
-                        .iter()
-                        .map(|it| format!("{} {name}: {}: {it}", keys::NODE_CLASS_KIND, blueprint.name)),
-                );
+                warnings.extend(blueprint.warnings.iter().map(|it| {
+                    format!("{} {name}: {}: {it}", keys::NODE_CLASS_KIND, blueprint.name)
+                }));
             }
             if found.is_none() && class.spec.catalog_ref.is_none() {
-                warnings.push(format!("{} {name}: the files hold no Cluster, so {built_in}", keys::NODE_CLASS_KIND));
+                warnings.push(format!(
+                    "{} {name}: the files hold no Cluster, so {built_in}",
+                    keys::NODE_CLASS_KIND
+                ));
             }
             classes.insert(name.clone(), Arc::new(resolution));
         }
@@ -218,12 +246,18 @@ impl Manifests {
         for (name, pool) in &index.pools {
             let class = &pool.spec.template.spec.node_class_ref;
             if !class.is_ours() || !classes.contains_key(&class.name) {
-                let state = if class.is_ours() { "is not in the files" } else { "is another provider's" };
-                warnings.push(format!("NodePool {name}: {} {} {state}, so {built_in}", class.kind, class.name));
-                substitute
-                    .get_or_insert_with(|| Resolution::without_templates(&NodeClassSpec::default(), region, &catalogs));
+                let state =
+                    if class.is_ours() { "is not in the files" } else { "is another provider's" };
+                warnings.push(format!(
+                    "NodePool {name}: {} {} {state}, so {built_in}",
+                    class.kind, class.name
+                ));
+                substitute.get_or_insert_with(|| {
+                    Resolution::without_templates(&NodeClassSpec::default(), region, &catalogs)
+                });
             }
-            let keys = pool.spec.template.spec.requirements.iter().map(|requirement| &requirement.key);
+            let keys =
+                pool.spec.template.spec.requirements.iter().map(|requirement| &requirement.key);
             let foreign: Vec<_> = keys.filter(|key| keys::is_another_clouds(key)).collect();
             if !foreign.is_empty() {
                 warnings.push(format!(
@@ -235,9 +269,12 @@ impl Manifests {
         index.offers.classes = classes;
         index.offers.substitute = substitute.map(Arc::new);
         index.settle_overlays();
-        let unresolved =
-            index.buffers.iter().filter_map(|(key, buffer)| Some((key, index.resolve_buffer(buffer).err()?)));
-        warnings.extend(unresolved.map(|(key, why)| format!("CapacityBuffer {key} is ignored: {why}")));
+        let unresolved = index
+            .buffers
+            .iter()
+            .filter_map(|(key, buffer)| Some((key, index.resolve_buffer(buffer).err()?)));
+        warnings
+            .extend(unresolved.map(|(key, why)| format!("CapacityBuffer {key} is ignored: {why}")));
         for (dropped, winner) in &index.offers.overlays.conflicts {
             warnings.push(format!(
                 "NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same weight"
@@ -246,16 +283,23 @@ impl Manifests {
         Ok(Loaded { index, cluster, warnings })
     }
 
-    fn choose_cluster(&mut self, wanted: Option<&NamespacedName>) -> Result<Option<Text>, InputError> {
-        let clusters = self.documents.iter().filter(|document| document.group_kind() == GroupKind::cluster());
-        let mut names: Vec<_> = clusters.map(|cluster| cluster.metadata.namespaced_name()).collect();
+    fn choose_cluster(
+        &mut self,
+        wanted: Option<&NamespacedName>,
+    ) -> Result<Option<Text>, InputError> {
+        let clusters =
+            self.documents.iter().filter(|document| document.group_kind() == GroupKind::cluster());
+        let mut names: Vec<_> =
+            clusters.map(|cluster| cluster.metadata.namespaced_name()).collect();
         names.sort();
         names.dedup();
         let inventory = &mut self.index.inventory;
         inventory.origin = Origin::Files;
         let name = match (wanted, names.as_slice()) {
             (Some(wanted), _) if names.contains(wanted) => wanted,
-            (Some(wanted), _) => return Err(InputError(format!("the files hold no Cluster {wanted}"))),
+            (Some(wanted), _) => {
+                return Err(InputError(format!("the files hold no Cluster {wanted}")));
+            }
             (None, []) => return Ok(None),
             (None, [only]) => only,
             (None, _) => {
@@ -297,12 +341,18 @@ enum Role {
     Row(Kind),
 }
 
-fn complete_metadata(object: &mut Value, is_namespaced: bool) -> Result<NamespacedName, FieldError> {
+fn complete_metadata(
+    object: &mut Value,
+    is_namespaced: bool,
+) -> Result<NamespacedName, FieldError> {
     let metadata = &object["metadata"];
-    let name = text(&metadata["name"]).or_else(|| Some(text(&metadata["generateName"])?.trim_end_matches('-')));
-    let name =
-        name.ok_or_else(|| FieldError::new("metadata.name", "is missing or not text; give the object a name"))?;
-    let namespace = if is_namespaced { text(&metadata["namespace"]).unwrap_or("default") } else { "" };
+    let name = text(&metadata["name"])
+        .or_else(|| Some(text(&metadata["generateName"])?.trim_end_matches('-')));
+    let name = name.ok_or_else(|| {
+        FieldError::new("metadata.name", "is missing or not text; give the object a name")
+    })?;
+    let namespace =
+        if is_namespaced { text(&metadata["namespace"]).unwrap_or("default") } else { "" };
     let key = NamespacedName::new(namespace, name);
     object["metadata"]["name"] = key.name().into();
     object["metadata"]["namespace"] = key.namespace().into();

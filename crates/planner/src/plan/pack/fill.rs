@@ -9,7 +9,7 @@ use crate::plan::problem::rooms::{Vector, fits};
 const SIZE_WEIGHT: f32 = 0.05;
 /// A pick takes at most this fraction of the pods that would fit, so that later picks can correct its course.
 const STRIDE: u32 = 4;
-const MOST_SWAPS: usize = 6;
+const MAX_SWAPS: usize = 6;
 
 /// A lot that the node may draw on.
 #[derive(Clone, Copy)]
@@ -39,12 +39,16 @@ impl HostCounts {
     }
 
     fn allowance(&self, item: &Item) -> u32 {
-        let under_others = item.marks.iter().map(|tally| self.counts[*tally].1.saturating_sub(self.counts[*tally].0));
-        let under_own = item.caps.iter().map(|cap| match cap.most.checked_sub(self.counts[cap.tally].0) {
-            Some(left) if cap.counts_itself => left,
-            Some(_) => u32::MAX,
-            None => 0,
-        });
+        let under_others = item
+            .marks
+            .iter()
+            .map(|tally| self.counts[*tally].1.saturating_sub(self.counts[*tally].0));
+        let under_own =
+            item.caps.iter().map(|cap| match cap.most.checked_sub(self.counts[cap.tally].0) {
+                Some(left) if cap.counts_itself => left,
+                Some(_) => u32::MAX,
+                None => 0,
+            });
         under_others.chain(under_own).min().unwrap_or(u32::MAX)
     }
 
@@ -80,13 +84,22 @@ impl<'f> Filling<'f> {
         hosts: &'f mut HostCounts,
     ) -> Self {
         hosts.reset();
-        let mut filling =
-            Self { items, candidates, hosts, free: kind.room.clone(), taken: vec![0; candidates.len()], effort: 0 };
-        for (at, candidate) in candidates.iter().enumerate().filter(|(_, candidate)| candidate.due > 0) {
-            filling.take(at, filling.allowance(at).min(filling.fitting(at)).min(candidate.due) as i32);
+        let mut filling = Self {
+            items,
+            candidates,
+            hosts,
+            free: kind.room.clone(),
+            taken: vec![0; candidates.len()],
+            effort: 0,
+        };
+        for (at, candidate) in
+            candidates.iter().enumerate().filter(|(_, candidate)| candidate.due > 0)
+        {
+            filling
+                .take(at, filling.allowance(at).min(filling.fitting(at)).min(candidate.due) as i32);
         }
         filling.steer(kind, utilization);
-        for _ in 0..MOST_SWAPS {
+        for _ in 0..MAX_SWAPS {
             if !filling.swap() {
                 break;
             }
@@ -103,14 +116,21 @@ impl<'f> Filling<'f> {
     }
 
     fn fitting(&self, at: usize) -> u32 {
-        let counts = self.free.iter().zip(self.item(at).demand).filter_map(|(free, demand)| free.checked_div(*demand));
+        let counts = self
+            .free
+            .iter()
+            .zip(self.item(at).demand)
+            .filter_map(|(free, demand)| free.checked_div(*demand));
         counts.min().unwrap_or(0).clamp(0, i32::MAX.into()) as u32
     }
 
     fn take(&mut self, at: usize, count: i32) {
         if count != 0 {
             let item = self.item(at);
-            self.free.iter_mut().zip(item.demand).for_each(|(free, demand)| *free -= demand * i64::from(count));
+            self.free
+                .iter_mut()
+                .zip(item.demand)
+                .for_each(|(free, demand)| *free -= demand * i64::from(count));
             self.taken[at] = self.taken[at].saturating_add_signed(count);
             self.hosts.add(item, count);
         }
@@ -119,35 +139,57 @@ impl<'f> Filling<'f> {
     /// Keeps adding the pods whose shape points most nearly along the room that is left.
     fn steer(&mut self, kind: &Kind, utilization: &[f64]) {
         let width = kind.room.len();
-        let scale: SmallVec<[f32; 4]> = kind.room.iter().map(|room| 1.0 / (*room).max(1) as f32).collect();
-        let (mut directions, mut open) = (Vec::with_capacity(width * self.candidates.len()), Vec::new());
+        let scale: SmallVec<[f32; 4]> =
+            kind.room.iter().map(|room| 1.0 / (*room).max(1) as f32).collect();
+        let (mut directions, mut open) =
+            (Vec::with_capacity(width * self.candidates.len()), Vec::new());
         for at in 0..self.candidates.len() {
-            let shares = self.item(at).demand.iter().zip(&scale).map(|(demand, scale)| *demand as f32 * scale);
-            let size = shares.clone().map(|share| share * share).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+            let shares = self
+                .item(at)
+                .demand
+                .iter()
+                .zip(&scale)
+                .map(|(demand, scale)| *demand as f32 * scale);
+            let size = shares
+                .clone()
+                .map(|share| share * share)
+                .sum::<f32>()
+                .sqrt()
+                .max(f32::MIN_POSITIVE);
             directions.extend(shares.map(|share| share / size));
             open.push((at, size));
         }
         let largest = open.iter().map(|(_, size)| *size).fold(0.0, f32::max);
-        open.iter_mut().for_each(|(at, bonus)| *bonus = SIZE_WEIGHT * *bonus / largest + self.candidates[*at].bias);
+        open.iter_mut().for_each(|(at, bonus)| {
+            *bonus = SIZE_WEIGHT * *bonus / largest + self.candidates[*at].bias
+        });
 
         loop {
-            let wanted = self.free.iter().zip(&scale).zip(utilization).map(|((free, scale), utilization)| {
-                let share = *free as f32 * scale;
-                (share - (1.0 - *utilization as f32)).max(0.1 * share * *utilization as f32)
-            });
+            let wanted = self.free.iter().zip(&scale).zip(utilization).map(
+                |((free, scale), utilization)| {
+                    let share = *free as f32 * scale;
+                    (share - (1.0 - *utilization as f32)).max(0.1 * share * *utilization as f32)
+                },
+            );
             let mut heading: SmallVec<[f32; 4]> = wanted.collect();
-            let length = heading.iter().map(|part| part * part).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+            let length =
+                heading.iter().map(|part| part * part).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
             heading.iter_mut().for_each(|part| *part /= length);
 
             self.effort += open.len();
             let mut best = (f32::MIN, None);
             open.retain(|(at, bonus)| {
-                let score =
-                    bonus + directions[at * width..][..width].iter().zip(&heading).map(|(a, b)| a * b).sum::<f32>();
+                let score = bonus
+                    + directions[at * width..][..width]
+                        .iter()
+                        .zip(&heading)
+                        .map(|(a, b)| a * b)
+                        .sum::<f32>();
                 if score <= best.0 {
                     return true;
                 }
-                let is_possible = fits(self.item(*at).demand, &self.free) && self.allowance(*at) > 0;
+                let is_possible =
+                    fits(self.item(*at).demand, &self.free) && self.allowance(*at) > 0;
                 if is_possible {
                     best = (score, Some(*at));
                 }
@@ -160,13 +202,18 @@ impl<'f> Filling<'f> {
 
     /// Makes the one exchange of a pod, or addition of one, that gains most.
     fn swap(&mut self) -> bool {
-        let incoming: Vec<_> = (0..self.candidates.len()).filter(|at| self.allowance(*at) > 0).collect();
-        let outgoing = (0..self.candidates.len()).filter(|at| self.taken[*at] > self.candidates[*at].due);
+        let incoming: Vec<_> =
+            (0..self.candidates.len()).filter(|at| self.allowance(*at) > 0).collect();
+        let outgoing =
+            (0..self.candidates.len()).filter(|at| self.taken[*at] > self.candidates[*at].due);
         let mut best = (1e-12, None);
         for out in outgoing.map(Some).chain([None]) {
             let mut free = self.free.clone();
-            out.iter()
-                .for_each(|out| free.iter_mut().zip(self.item(*out).demand).for_each(|(free, demand)| *free += demand));
+            out.iter().for_each(|out| {
+                free.iter_mut()
+                    .zip(self.item(*out).demand)
+                    .for_each(|(free, demand)| *free += demand)
+            });
             let lost = out.map_or(0.0, |out| self.candidates[out].worth);
             self.effort += incoming.len() / 2;
             for at in &incoming {

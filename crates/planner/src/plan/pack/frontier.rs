@@ -32,7 +32,9 @@ pub struct Frontiers<'p, 'a> {
 
 impl<'p, 'a> Frontiers<'p, 'a> {
     pub fn new(problem: &'p Problem<'a>, balance: Balance) -> Self {
-        let supplying = |dimension: usize| problem.places.mask_where(|place| problem.rooms.at(place)[dimension] > 0);
+        let supplying = |dimension: usize| {
+            problem.places.mask_where(|place| problem.rooms.at(place)[dimension] > 0)
+        };
         Self {
             problem,
             balance,
@@ -49,17 +51,25 @@ impl<'p, 'a> Frontiers<'p, 'a> {
 
     /// Under the quotas as they were at the start.
     pub fn of(&mut self, mask: &Mask) -> Frontier {
-        self.known.entry(mask.clone()).or_insert_with(|| affordable(self.problem, mask, &self.balance)).clone()
+        self.known
+            .entry(mask.clone())
+            .or_insert_with(|| affordable(self.problem, mask, &self.balance))
+            .clone()
     }
 }
 
 pub fn affordable(problem: &Problem, mask: &Mask, balance: &Balance) -> Frontier {
     let mut best: Vec<Place> = Vec::new();
-    for offer in problem.places.offers_in(mask).filter(|offer| problem.quotas.affords(balance, *offer)) {
+    for offer in
+        problem.places.offers_in(mask).filter(|offer| problem.quotas.affords(balance, *offer))
+    {
         let room = problem.rooms.at(offer);
-        if room.iter().all(|amount| *amount >= 0) && !best.iter().rev().any(|held| fits(room, problem.rooms.at(*held)))
+        if room.iter().all(|amount| *amount >= 0)
+            && !best.iter().rev().any(|held| fits(room, problem.rooms.at(*held)))
         {
-            best.retain(|held| problem.price(*held) < problem.price(offer) || !fits(problem.rooms.at(*held), room));
+            best.retain(|held| {
+                problem.price(*held) < problem.price(offer) || !fits(problem.rooms.at(*held), room)
+            });
             best.push(offer);
         }
     }
@@ -80,13 +90,17 @@ fn shared_room(problem: &Problem, offer: Place, mask: &Mask) -> Vector {
             let shares = problem.rooms.at(other).iter().zip(own).filter(|(_, own)| **own > 0);
             shares.map(|(other, own)| *other as f64 / *own as f64).fold(1.0, f64::min)
         };
-        let mut others: Vec<_> = problem.alternatives(offer, mask, key).map(|other| (coverage(other), other)).collect();
+        let mut others: Vec<_> =
+            problem.alternatives(offer, mask, key).map(|other| (coverage(other), other)).collect();
         others.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut values = rustc_hash::FxHashSet::default();
-        let distinct =
-            others.iter().filter(|(_, other)| column.domain(*other).is_some_and(|value| values.insert(value)));
+        let distinct = others
+            .iter()
+            .filter(|(_, other)| column.domain(*other).is_some_and(|value| values.insert(value)));
         for (_, other) in distinct.take(*wanted) {
-            room.iter_mut().zip(problem.rooms.at(*other)).for_each(|(room, other)| *room = (*room).min(*other).max(0));
+            room.iter_mut()
+                .zip(problem.rooms.at(*other))
+                .for_each(|(room, other)| *room = (*room).min(*other).max(0));
         }
     }
     room

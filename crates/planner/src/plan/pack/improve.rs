@@ -37,17 +37,23 @@ const LEEWAY: f64 = 0.01;
 pub fn improve(packer: &mut Packer, mut loads: Vec<Load>, effort: Effort) -> Vec<Load> {
     let problem = packer.problem;
     let price = |loads: &[Load]| loads.iter().map(|load| problem.price(load.offer)).sum::<Price>();
-    let pods =
-        |loads: &[Load]| loads.iter().flat_map(|load| &load.lots).map(|(_, count)| u64::from(*count)).sum::<u64>();
-    let contents = |loads: &[Load]| loads.iter().flat_map(|load| load.lots.iter().copied()).collect::<Vec<_>>();
+    let pods = |loads: &[Load]| {
+        loads.iter().flat_map(|load| &load.lots).map(|(_, count)| u64::from(*count)).sum::<u64>()
+    };
+    let contents = |loads: &[Load]| {
+        loads.iter().flat_map(|load| load.lots.iter().copied()).collect::<Vec<_>>()
+    };
     let estimate = packer.estimate(&contents(&loads));
     let budget = |price: Price| {
         effort.most()
-            * ((price.per_hour() / estimate - WORTHWHILE.start) / (WORTHWHILE.end - WORTHWHILE.start)).min(1.0)
+            * ((price.per_hour() / estimate - WORTHWHILE.start)
+                / (WORTHWHILE.end - WORTHWHILE.start))
+                .min(1.0)
     };
     let (mut best, mut best_price, mut fruitless) = (loads.clone(), price(&loads), 0);
     packer.effort = 0;
-    while (packer.effort as f64) < budget(best_price) && fruitless < effort.patience() * loads.len() {
+    while (packer.effort as f64) < budget(best_price) && fruitless < effort.patience() * loads.len()
+    {
         let ruined = ruin(packer, &mut loads);
         let balance = packer.balance.clone();
         ruined.iter().for_each(|load| problem.quotas.refund(&mut packer.balance, load.offer));
@@ -79,7 +85,9 @@ fn ruin(packer: &mut Packer, loads: &mut Vec<Load>) -> Vec<Load> {
     let most = if packer.random.random_bool(0.2) { 12 } else { 4 };
     let count = packer.random.random_range(2..=most).min(loads.len());
     let mut ruined = Vec::new();
-    for contenders in [loads.len().div_ceil(3), 2].into_iter().chain(std::iter::repeat(1)).take(count) {
+    for contenders in
+        [loads.len().div_ceil(3), 2].into_iter().chain(std::iter::repeat(1)).take(count)
+    {
         let drawn = (0..contenders.min(32)).map(|_| packer.random.random_range(0..loads.len()));
         let worst = drawn.max_by(|a, b| waste(&loads[*a]).total_cmp(&waste(&loads[*b])));
         ruined.extend(worst.map(|at| loads.swap_remove(at)));

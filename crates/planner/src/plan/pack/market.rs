@@ -29,8 +29,10 @@ impl Market {
 
     /// The value per dollar of a perfectly filled node. At most 1.
     pub fn promise(&self, supply: &Supply) -> f64 {
-        let usable = supply.amounts.iter().zip(&self.demand).map(|(supply, demand)| supply.min(*demand));
-        usable.zip(&self.mix.unit_prices).map(|(amount, price)| amount * price).sum::<f64>() / supply.price
+        let usable =
+            supply.amounts.iter().zip(&self.demand).map(|(supply, demand)| supply.min(*demand));
+        usable.zip(&self.mix.unit_prices).map(|(amount, price)| amount * price).sum::<f64>()
+            / supply.price
     }
 
     /// Whether one node of `kind` has room for everything.
@@ -42,8 +44,10 @@ impl Market {
 /// A small node has as many pod slots as a large one, but no pods are small enough to use them.
 fn supplies(kinds: &[Kind], demand: &[f64]) -> Vec<Supply> {
     let supply = |kind: &Kind| {
-        let mut amounts: SmallVec<[f64; 6]> = kind.room.iter().map(|amount| *amount as f64).chain([1.0]).collect();
-        let shares = amounts.iter().zip(demand).take(POD_SLOTS).map(|(room, demand)| room / demand.max(1.0));
+        let mut amounts: SmallVec<[f64; 6]> =
+            kind.room.iter().map(|amount| *amount as f64).chain([1.0]).collect();
+        let shares =
+            amounts.iter().zip(demand).take(POD_SLOTS).map(|(room, demand)| room / demand.max(1.0));
         let usable_slots = SLOT_LATITUDE * demand[POD_SLOTS] * shares.fold(f64::MAX, f64::min);
         amounts[POD_SLOTS] = amounts[POD_SLOTS].min(usable_slots);
         Supply { price: kind.price, amounts }

@@ -67,14 +67,18 @@ struct Item<'p> {
 
 fn item<'p>(problem: &Problem, Lot { pod, demand, .. }: &'p Lot, class: usize) -> Item<'p> {
     let (group, topology) = (&problem.groups[pod.group], &problem.topology);
-    let marks: Vec<_> = group.marks.iter().copied().filter(|tally| topology.is_per_host(*tally)).collect();
-    let caps: Vec<_> = (group.stances[pod.stance].rules.iter().filter(|rule| topology.is_per_host(rule.tally)))
-        .map(|rule| {
-            let before = if let Test::Near { slack, .. } = rule.test { slack } else { 0 };
-            let counts_itself = marks.contains(&rule.tally);
-            Cap { tally: rule.tally, most: before.saturating_add(counts_itself.into()), counts_itself }
-        })
-        .collect();
+    let marks: Vec<_> =
+        group.marks.iter().copied().filter(|tally| topology.is_per_host(*tally)).collect();
+    let caps: Vec<_> = (group.stances[pod.stance]
+        .rules
+        .iter()
+        .filter(|rule| topology.is_per_host(rule.tally)))
+    .map(|rule| {
+        let before = if let Test::Near { slack, .. } = rule.test { slack } else { 0 };
+        let counts_itself = marks.contains(&rule.tally);
+        Cap { tally: rule.tally, most: before.saturating_add(counts_itself.into()), counts_itself }
+    })
+    .collect();
     let most_per_node = caps.iter().filter(|cap| cap.counts_itself).map(|cap| cap.most).min();
     Item { demand, class, order: 0, marks, caps, most_per_node }
 }
@@ -86,27 +90,37 @@ pub fn floor(problem: &Problem, offers: &Mask, demand: &[i64]) -> f64 {
     market::Market::new(0, frontiers.of(offers), demand).mix.price
 }
 
-pub fn pack(problem: &Problem, lots: &[Lot], frontiers: &mut Frontiers, effort: Effort) -> Vec<Load> {
+pub fn pack(
+    problem: &Problem,
+    lots: &[Lot],
+    frontiers: &mut Frontiers,
+    effort: Effort,
+) -> Vec<Load> {
     let mut masks: IndexSet<_> = lots.iter().map(|lot| &lot.offers).collect();
     masks.sort_by_cached_key(|mask| mask.bits().count_ones(..));
     let mut families = IndexSet::new();
     let class = |offers: &&Mask| {
         let kinds = frontiers.of(offers);
-        let terms: Vec<_> = kinds.iter().map(|kind| (problem.price(kind.offer), kind.room.clone())).collect();
+        let terms: Vec<_> =
+            kinds.iter().map(|kind| (problem.price(kind.offer), kind.room.clone())).collect();
         Class { offers: (*offers).clone(), kinds, family: families.insert_full(terms).0 }
     };
     let classes: Vec<_> = masks.iter().map(class).collect();
-    let mut items: Vec<_> =
-        lots.iter().map(|lot| item(problem, lot, masks.get_index_of(&lot.offers).unwrap_or(0))).collect();
+    let mut items: Vec<_> = lots
+        .iter()
+        .map(|lot| item(problem, lot, masks.get_index_of(&lot.offers).unwrap_or(0)))
+        .collect();
 
     let size = |item: &Item| {
         let kinds = &classes[item.class].kinds;
-        kinds
-            .get(kinds.len() / 2)
-            .map_or(0.0, |typical| super::problem::rooms::dominant_share(item.demand, &typical.room))
+        kinds.get(kinds.len() / 2).map_or(0.0, |typical| {
+            super::problem::rooms::dominant_share(item.demand, &typical.room)
+        })
     };
     let mut ranking: Vec<_> = (0..items.len()).collect();
-    ranking.sort_by_cached_key(|lot| (items[*lot].class, std::cmp::Reverse(size(&items[*lot]).to_bits())));
+    ranking.sort_by_cached_key(|lot| {
+        (items[*lot].class, std::cmp::Reverse(size(&items[*lot]).to_bits()))
+    });
     ranking.into_iter().enumerate().for_each(|(order, lot)| items[lot].order = order);
 
     let mut packer = greedy::Packer::new(problem, &items, &classes, frontiers.balance.clone());

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use karpenter_capi_core::{
     api::catalog::CapacityType,
-    catalog::{Menu, NodeType, Offering, Prospect, azure::SizeClass, kubelet::without_huge_pages},
+    catalog::{
+        InstanceType, InstanceTypes, Offering, ProspectiveNode, azure::SizeClass,
+        kubelet::without_huge_pages,
+    },
     model::{
         Text, keys,
         labels::{self, Labels},
@@ -16,12 +19,12 @@ use karpenter_capi_core::{
     state::{pools::PoolView, snapshot::Snapshot},
 };
 
-const MOST_LABEL_COMBINATIONS: usize = 64;
+const MAX_LABEL_COMBINATIONS: usize = 64;
 
 /// A pool, one of its blueprints, and one choice of the labels that the pool leaves open.
 pub struct Variant<'a> {
     pub pool: usize,
-    pub menu: &'a Menu,
+    pub menu: &'a InstanceTypes,
     pub labels: Labels,
     pub taints: Vec<Taint>,
 }
@@ -31,7 +34,7 @@ pub struct Offer<'a> {
     pub variant: usize,
     /// The same for all offers of one size in one variant.
     pub size: usize,
-    pub node_type: &'a NodeType,
+    pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
     pub price: Price,
     pub is_price_overlaid: bool,
@@ -41,7 +44,7 @@ pub struct Offer<'a> {
 
 impl Offer<'_> {
     pub fn allocatable(&self) -> std::borrow::Cow<'_, Resources> {
-        let mut allocatable = std::borrow::Cow::Borrowed(&self.node_type.allocatable);
+        let mut allocatable = std::borrow::Cow::Borrowed(&self.instance_type.allocatable);
         if !self.added.is_empty() {
             allocatable.to_mut().overlay(&self.added);
             without_huge_pages(allocatable.to_mut(), &self.added);
@@ -62,7 +65,8 @@ type Choice = Option<Text>;
 
 impl LabelDemand {
     fn choices(&self, key: &str, allowed: &Requirement) -> Vec<Choice> {
-        let asked: Vec<_> = self.alternatives.iter().filter_map(|alternative| alternative.get(key)).collect();
+        let asked: Vec<_> =
+            self.alternatives.iter().filter_map(|alternative| alternative.get(key)).collect();
         let is_topology = self.topology_keys.contains(key);
         let mut choices = vec![if allowed.admits(None) { None } else { allowed.example() }];
         match allowed.listed() {
@@ -72,7 +76,10 @@ impl LabelDemand {
                 for wanted in asked {
                     let mut both = allowed.clone();
                     both.intersect(wanted);
-                    let values = both.listed().cloned().unwrap_or_else(|| both.example().into_iter().collect());
+                    let values = both
+                        .listed()
+                        .cloned()
+                        .unwrap_or_else(|| both.example().into_iter().collect());
                     choices.extend(values.into_iter().map(Some));
                 }
             }
@@ -88,7 +95,8 @@ impl LabelDemand {
 
     /// Every combination of the open labels' values or, if those are too many, the ones that some pod asks for.
     fn label_sets(&self, open: &[(&Text, &Requirement)]) -> Vec<Labels> {
-        let choices: BTreeMap<_, _> = open.iter().map(|(key, allowed)| (*key, self.choices(key, allowed))).collect();
+        let choices: BTreeMap<_, _> =
+            open.iter().map(|(key, allowed)| (*key, self.choices(key, allowed))).collect();
         let product = |narrow: &dyn Fn(&Text, &[Choice]) -> Vec<Choice>| {
             choices.iter().fold(vec![Labels::default()], |sets, (key, all)| {
                 let narrowed = narrow(key, all);
@@ -99,19 +107,23 @@ impl LabelDemand {
                         set
                     })
                 });
-                extended.take(MOST_LABEL_COMBINATIONS + 1).collect()
+                extended.take(MAX_LABEL_COMBINATIONS + 1).collect()
             })
         };
         let all = product(&|_, all| all.to_vec());
-        if all.len() <= MOST_LABEL_COMBINATIONS {
+        if all.len() <= MAX_LABEL_COMBINATIONS {
             return all;
         }
         let indifferent = Requirements::default();
         let asked = [&indifferent].into_iter().chain(&self.alternatives).flat_map(|alternative| {
             product(&|key, all| {
-                let admitted =
-                    all.iter().filter(|it| alternative.get(key).is_none_or(|wanted| wanted.admits(it.as_deref())));
-                admitted.take(if self.topology_keys.contains(key) { usize::MAX } else { 1 }).cloned().collect()
+                let admitted = all.iter().filter(|it| {
+                    alternative.get(key).is_none_or(|wanted| wanted.admits(it.as_deref()))
+                });
+                admitted
+                    .take(if self.topology_keys.contains(key) { usize::MAX } else { 1 })
+                    .cloned()
+                    .collect()
             })
         });
         asked.collect::<BTreeSet<_>>().into_iter().collect()
@@ -119,28 +131,35 @@ impl LabelDemand {
 }
 
 /// Whether the size or the offering decides this label, so that the pool cannot.
-pub fn is_decided_by_machine(key: &str, menu: &Menu) -> bool {
+pub fn is_decided_by_machine(key: &str, menu: &InstanceTypes) -> bool {
     keys::describes_machine(key) && key != keys::NODE_POOL && key != keys::NODE_CLASS
         || is_decided_by_offering(key, menu)
-        || menu.node_types.iter().any(|size| size.labels.contains(key))
+        || menu.instance_types.iter().any(|size| size.labels.contains(key))
 }
 
-fn is_decided_by_offering(key: &str, menu: &Menu) -> bool {
-    menu.node_types.iter().flat_map(|size| &size.offerings).next().is_some_and(|offering| offering.labels.contains(key))
+fn is_decided_by_offering(key: &str, menu: &InstanceTypes) -> bool {
+    menu.instance_types
+        .iter()
+        .flat_map(|size| &size.offerings)
+        .next()
+        .is_some_and(|offering| offering.labels.contains(key))
 }
 
 /// Burstable, fractional-GPU and confidential sizes are offered only to a pool that asks for them by name.
-pub fn is_opted_into(pool: &PoolView, size: &NodeType) -> bool {
-    let Some(class) = size.labels.value(keys::SIZE_CLASS).filter(|class| *class != SizeClass::Standard.as_str()) else {
+pub fn is_opted_into(pool: &PoolView, size: &InstanceType) -> bool {
+    let Some(class) =
+        size.labels.value(keys::SIZE_CLASS).filter(|class| *class != SizeClass::Standard.as_str())
+    else {
         return true;
     };
-    let names = |key| size.labels.value(key).is_some_and(|value| pool.requirements.names(key, value));
+    let names =
+        |key| size.labels.value(key).is_some_and(|value| pool.requirements.names(key, value));
     [keys::SIZE_CLASS, keys::INSTANCE_TYPE, keys::SKU_NAME, keys::SKU_SERIES].into_iter().any(names)
         || class == SizeClass::Burstable.as_str() && names(keys::SKU_FAMILY)
 }
 
 /// The labels that a pool and a blueprint give every node.
-pub fn given_labels(pool: &PoolView, menu: &Menu) -> Labels {
+pub fn given_labels(pool: &PoolView, menu: &InstanceTypes) -> Labels {
     let mut given = menu.labels.clone();
     given.overlay(&pool.labels);
     given.retain(|key, _| !is_decided_by_machine(key, menu));
@@ -152,13 +171,16 @@ fn variants<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<Variant<'a>
     for (index, pool) in snapshot.pools.iter().enumerate() {
         for menu in &pool.menus {
             let given = given_labels(pool, menu);
-            let ours = pool.requirements.iter().filter(|(key, _)| !is_decided_by_machine(key, menu));
+            let ours =
+                pool.requirements.iter().filter(|(key, _)| !is_decided_by_machine(key, menu));
             let (settled, open): (Vec<_>, Vec<_>) = ours.partition(|(key, _)| given.contains(key));
             if !settled.iter().all(|(key, requirement)| requirement.admits(given.value(key))) {
                 continue;
             }
             let mut taints = pool.taints.clone();
-            let is_startup = |taint: &Taint| pool.startup_taints.iter().any(|startup| startup.collides_with(taint));
+            let is_startup = |taint: &Taint| {
+                pool.startup_taints.iter().any(|startup| startup.collides_with(taint))
+            };
             taint::merge(&mut taints, menu.taints.iter().filter(|taint| !is_startup(taint)));
             for mut labels in demand.label_sets(&open) {
                 labels.underlay(&given);
@@ -169,38 +191,67 @@ fn variants<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<Variant<'a>
     variants
 }
 
-pub fn enumerate<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> (Vec<Variant<'a>>, Vec<Offer<'a>>) {
+pub fn enumerate<'a>(
+    snapshot: &'a Snapshot,
+    demand: &LabelDemand,
+) -> (Vec<Variant<'a>>, Vec<Offer<'a>>) {
     let variants = variants(snapshot, demand);
     let (mut offers, mut size) = (Vec::new(), 0);
     for (index, variant) in variants.iter().enumerate() {
         let pool = &snapshot.pools[variant.pool];
-        let on_machine = pool.requirements.iter().filter(|(key, _)| is_decided_by_machine(key, variant.menu));
+        let on_machine =
+            pool.requirements.iter().filter(|(key, _)| is_decided_by_machine(key, variant.menu));
         let (on_offering, on_size): (Vec<_>, Vec<_>) =
             on_machine.partition(|(key, _)| is_decided_by_offering(key, variant.menu));
         let meets = |requirements: &[(&Text, &Requirement)], labels: &Labels| {
             requirements.iter().all(|(key, requirement)| requirement.admits(labels.value(key)))
         };
-        for node_type in
-            variant.menu.node_types.iter().filter(|it| meets(&on_size, &it.labels) && is_opted_into(pool, it))
+        for instance_type in variant
+            .menu
+            .instance_types
+            .iter()
+            .filter(|it| meets(&on_size, &it.labels) && is_opted_into(pool, it))
         {
-            for offering in node_type.offerings.iter().filter(|offering| meets(&on_offering, &offering.labels)) {
-                if !snapshot.policy.gates.reserved_capacity && offering.capacity_type == CapacityType::Reserved {
+            for offering in instance_type
+                .offerings
+                .iter()
+                .filter(|offering| meets(&on_offering, &offering.labels))
+            {
+                if !snapshot.policy.gates.reserved_capacity
+                    && offering.capacity_type == CapacityType::Reserved
+                {
                     continue;
                 }
-                let (change, added) =
-                    snapshot.overlays.effect_on(&Prospect { given: &variant.labels, node_type, offering });
+                let (change, added) = snapshot.overlays.effect_on(&ProspectiveNode {
+                    given: &variant.labels,
+                    instance_type,
+                    offering,
+                });
                 let price = change.map_or(offering.price, |change| change.apply(offering.price));
                 let (pool, is_price_overlaid) = (variant.pool, change.is_some());
-                offers.push(Offer { pool, variant: index, size, node_type, offering, price, is_price_overlaid, added });
+                offers.push(Offer {
+                    pool,
+                    variant: index,
+                    size,
+                    instance_type,
+                    offering,
+                    price,
+                    is_price_overlaid,
+                    added,
+                });
             }
             size += 1;
         }
     }
     // At one price: what is already paid for, then what cannot be taken away, then Linux, then the newest generation.
     let newest = |offer: &Offer| {
-        std::cmp::Reverse(offer.node_type.name.rsplit_once("_v").and_then(|(_, n)| n.parse::<u8>().ok()))
+        std::cmp::Reverse(
+            offer.instance_type.name.rsplit_once("_v").and_then(|(_, n)| n.parse::<u8>().ok()),
+        )
     };
-    let is_windows = |offer: &Offer| offer.node_type.labels.value(keys::OS) == Some("windows");
-    offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, is_windows(offer), newest(offer)));
+    let is_windows = |offer: &Offer| offer.instance_type.labels.value(keys::OS) == Some("windows");
+    offers.sort_by_cached_key(|offer| {
+        (offer.price, offer.offering.capacity_type, is_windows(offer), newest(offer))
+    });
     (variants, offers)
 }

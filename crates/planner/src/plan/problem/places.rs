@@ -9,7 +9,7 @@ use std::{
 
 use fixedbitset::FixedBitSet;
 use karpenter_capi_core::{
-    catalog::Prospect,
+    catalog::ProspectiveNode,
     model::{
         Text, keys,
         pod::{NODE_NAME_FIELD, Shape},
@@ -109,7 +109,10 @@ impl<'a> Places<'a> {
         let (first_node, len) = (offers.len(), offers.len() + nodes.len());
         let mut by_taints = BTreeMap::new();
         let mut file = |taints: Vec<Taint>, places: &mut dyn Iterator<Item = Place>| {
-            by_taints.entry(taints).or_insert_with(|| FixedBitSet::with_capacity(len)).extend(places);
+            by_taints
+                .entry(taints)
+                .or_insert_with(|| FixedBitSet::with_capacity(len))
+                .extend(places);
         };
         let mut by_variant = vec![Vec::new(); variants.len()];
         offers.iter().enumerate().for_each(|(place, offer)| by_variant[offer.variant].push(place));
@@ -119,15 +122,28 @@ impl<'a> Places<'a> {
         for (place, node) in (first_node..).zip(nodes) {
             // The scheduler uses a node that exists rather than leave a pod pending for a soft taint.
             let hard = node.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
-            file(hard.map(|taint| Taint { time_added: None, ..taint.clone() }).collect(), &mut [place].into_iter());
+            file(
+                hard.map(|taint| Taint { time_added: None, ..taint.clone() }).collect(),
+                &mut [place].into_iter(),
+            );
         }
         let mut caches = Caches::default();
-        let [everywhere, all_offers, all_nodes] = [0..len, 0..first_node, first_node..len].map(|range| {
-            let mut bits = FixedBitSet::with_capacity(len);
-            bits.insert_range(range);
-            caches.intern(bits)
-        });
-        Self { variants, offers, nodes, everywhere, all_offers, all_nodes, by_taints, caches: caches.into() }
+        let [everywhere, all_offers, all_nodes] =
+            [0..len, 0..first_node, first_node..len].map(|range| {
+                let mut bits = FixedBitSet::with_capacity(len);
+                bits.insert_range(range);
+                caches.intern(bits)
+            });
+        Self {
+            variants,
+            offers,
+            nodes,
+            everywhere,
+            all_offers,
+            all_nodes,
+            by_taints,
+            caches: caches.into(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -138,13 +154,17 @@ impl<'a> Places<'a> {
         self.nodes.get(place.checked_sub(self.offers.len())?)
     }
 
-    pub fn prospect(&self, offer: Place) -> Prospect<'_> {
-        let Offer { variant, node_type, offering, .. } = self.offers[offer];
-        Prospect { given: &self.variants[variant].labels, node_type, offering }
+    pub fn prospect(&self, offer: Place) -> ProspectiveNode<'_> {
+        let Offer { variant, instance_type, offering, .. } = self.offers[offer];
+        ProspectiveNode { given: &self.variants[variant].labels, instance_type, offering }
     }
 
     pub fn shortage(&self, snapshot: &'a Snapshot, offer: &Offer) -> Option<&'a str> {
-        snapshot.restraints.shortage(self.variants[offer.variant].menu, offer.node_type, offer.offering)
+        snapshot.launch_limits.shortage(
+            self.variants[offer.variant].menu,
+            offer.instance_type,
+            offer.offering,
+        )
     }
 
     /// Cheapest first.
@@ -204,11 +224,15 @@ impl<'a> Places<'a> {
             return known.clone();
         }
         let mut numbers = indexmap::IndexSet::new();
-        let of_place =
-            (0..self.len()).map(|place| Some(numbers.insert_full(self.label(place, key)?).0 as u32)).collect();
+        let of_place = (0..self.len())
+            .map(|place| Some(numbers.insert_full(self.label(place, key)?).0 as u32))
+            .collect();
         let columns = &mut self.caches.borrow_mut().columns;
-        let column =
-            Rc::new(Column { id: columns.len(), values: numbers.into_iter().map(Text::from).collect(), of_place });
+        let column = Rc::new(Column {
+            id: columns.len(),
+            values: numbers.into_iter().map(Text::from).collect(),
+            of_place,
+        });
         columns.insert(key.into(), column.clone());
         column
     }
@@ -219,9 +243,11 @@ impl<'a> Places<'a> {
             return known.clone();
         }
         let column = self.column(key);
-        let admitted: Vec<_> = column.values.iter().map(|value| requirement.admits(Some(value))).collect();
-        let mask =
-            self.mask_where(|place| column.domain(place).map_or(requirement.admits(None), |value| admitted[value]));
+        let admitted: Vec<_> =
+            column.values.iter().map(|value| requirement.admits(Some(value))).collect();
+        let mask = self.mask_where(|place| {
+            column.domain(place).map_or(requirement.admits(None), |value| admitted[value])
+        });
         self.caches.borrow_mut().requirements.insert(cache_key, mask.clone());
         mask
     }
@@ -263,7 +289,11 @@ impl<'a> Places<'a> {
     }
 
     /// Splits `mask` into the sets of places that agree on `signature`, in order of their first place.
-    pub fn partition<S: Hash + Eq>(&self, mask: &Mask, signature: impl Fn(Place) -> S) -> Vec<Mask> {
+    pub fn partition<S: Hash + Eq>(
+        &self,
+        mask: &Mask,
+        signature: impl Fn(Place) -> S,
+    ) -> Vec<Mask> {
         let mut parts = indexmap::IndexMap::<S, Vec<Place>, rustc_hash::FxBuildHasher>::default();
         mask.bits().ones().for_each(|place| parts.entry(signature(place)).or_default().push(place));
         parts.into_values().map(|places| self.mask_of(places)).collect()

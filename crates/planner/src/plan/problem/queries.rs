@@ -16,7 +16,11 @@ pub type QueryId = usize;
 pub type Query = Vec<PodQuery>;
 
 pub fn of_spread(spread: &Spread, namespace: &Text) -> Query {
-    vec![PodQuery { namespaces: vec![namespace.clone()], namespace_selector: None, selector: spread.selector.clone() }]
+    vec![PodQuery {
+        namespaces: vec![namespace.clone()],
+        namespace_selector: None,
+        selector: spread.selector.clone(),
+    }]
 }
 
 pub fn of_term(term: &PodTerm) -> Query {
@@ -43,22 +47,29 @@ impl<'a> Queries<'a> {
 
     pub fn add(&mut self, query: Query) -> QueryId {
         let (id, is_new) = self.all.insert_full(query);
-        let Some(selector) = self.all[id].first().and_then(|part| part.selector.as_ref()).filter(|_| is_new) else {
+        let Some(selector) =
+            self.all[id].first().and_then(|part| part.selector.as_ref()).filter(|_| is_new)
+        else {
             return id;
         };
-        let exact = selector.match_labels.iter().map(|(key, value)| (key, std::slice::from_ref(value)));
+        let exact =
+            selector.match_labels.iter().map(|(key, value)| (key, std::slice::from_ref(value)));
         let listed = selector
             .match_expressions
             .iter()
             .filter(|it| it.operator == Operator::In)
             .map(|it| (&it.key, &it.values[..]));
-        let crowd = |key: &Text, value: &Text| self.by_label.get(&(key.clone(), value.clone())).map_or(0, Vec::len);
+        let crowd = |key: &Text, value: &Text| {
+            self.by_label.get(&(key.clone(), value.clone())).map_or(0, Vec::len)
+        };
         match exact
             .chain(listed)
             .min_by_key(|(key, values)| values.iter().map(|value| crowd(key, value)).sum::<usize>())
         {
             Some((key, values)) => {
-                values.iter().for_each(|value| self.by_label.entry((key.clone(), value.clone())).or_default().push(id));
+                values.iter().for_each(|value| {
+                    self.by_label.entry((key.clone(), value.clone())).or_default().push(id)
+                });
             }
             None => self.unanchored.push(id),
         }
@@ -66,7 +77,11 @@ impl<'a> Queries<'a> {
     }
 
     pub fn add_all_of(&mut self, shape: &Shape, namespace: &Text) {
-        let terms = [&shape.affinity.preferred, &shape.anti_affinity.required, &shape.anti_affinity.preferred];
+        let terms = [
+            &shape.affinity.preferred,
+            &shape.anti_affinity.required,
+            &shape.anti_affinity.preferred,
+        ];
         let affinity = Some(of_required_affinity(shape)).filter(|query| !query.is_empty());
         let spreads = shape.spreads.iter().map(|spread| of_spread(spread, namespace));
         for query in terms.into_iter().flatten().map(of_term).chain(affinity).chain(spreads) {
@@ -88,11 +103,15 @@ impl<'a> Queries<'a> {
         if self.all.is_empty() {
             return Vec::new();
         }
-        let anchored =
-            pod.labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.clone(), value.clone()))).flatten();
+        let anchored = pod
+            .labels
+            .iter()
+            .filter_map(|(key, value)| self.by_label.get(&(key.clone(), value.clone())))
+            .flatten();
         let candidates = anchored.chain(&self.unanchored).copied();
-        let mut matched: Vec<_> =
-            candidates.filter(|id| self.all[*id].iter().all(|part| self.matches(part, pod))).collect();
+        let mut matched: Vec<_> = candidates
+            .filter(|id| self.all[*id].iter().all(|part| self.matches(part, pod)))
+            .collect();
         matched.sort_unstable();
         matched.dedup();
         matched

@@ -49,9 +49,15 @@ pub struct StanceMaker<'a, 'b> {
 
 /// Why a pod cannot share a node with a DaemonSet's, if it cannot.
 pub fn daemon_conflict(pod: &PendingPod, daemon: &Daemon, topology: &Topology) -> Option<String> {
-    let repels =
-        |shape: &Shape, other| shape.anti_affinity.required.iter().any(|it| topology.queries.matches(&it.pods, other));
-    match pod.shape.host_ports.iter().find(|own| daemon.shape.host_ports.iter().any(|port| port.clashes_with(own))) {
+    let repels = |shape: &Shape, other| {
+        shape.anti_affinity.required.iter().any(|it| topology.queries.matches(&it.pods, other))
+    };
+    match pod
+        .shape
+        .host_ports
+        .iter()
+        .find(|own| daemon.shape.host_ports.iter().any(|port| port.clashes_with(own)))
+    {
         Some(port) => Some(format!("host port {port}")),
         None => (repels(&pod.shape, &daemon.identity) || repels(&daemon.shape, &pod.identity))
             .then(|| "anti-affinity".into()),
@@ -66,10 +72,18 @@ impl<'a> StanceMaker<'a, '_> {
         let kept = |length: usize| if prefers { length } else { 0 };
 
         let mut required = self.topology.imposed(places, shape, matched);
-        required.extend(self.together(&shape.affinity.required, queries::of_required_affinity(shape), matched));
-        required.extend(shape.anti_affinity.required.iter().map(|term| self.apart(term)).collect::<Vec<_>>());
-        let (hard, soft): (Vec<_>, Vec<_>) =
-            shape.spreads.iter().partition(|spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule);
+        required.extend(self.together(
+            &shape.affinity.required,
+            queries::of_required_affinity(shape),
+            matched,
+        ));
+        required.extend(
+            shape.anti_affinity.required.iter().map(|term| self.apart(term)).collect::<Vec<_>>(),
+        );
+        let (hard, soft): (Vec<_>, Vec<_>) = shape
+            .spreads
+            .iter()
+            .partition(|spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule);
         required.extend(self.spreads(pod, &hard, matched));
 
         // In the order in which they are given up.
@@ -86,8 +100,8 @@ impl<'a> StanceMaker<'a, '_> {
         for spread in &soft[..kept(soft.len())] {
             wishes.extend(self.spreads(pod, &[spread], matched).into_iter().map(Wish::Rule));
         }
-        let [avoiding, tolerating] =
-            [SoftTaints::Avoid, SoftTaints::Ignore].map(|it| places.tolerating(&shape.tolerations, it));
+        let [avoiding, tolerating] = [SoftTaints::Avoid, SoftTaints::Ignore]
+            .map(|it| places.tolerating(&shape.tolerations, it));
         wishes.extend((avoiding != tolerating).then_some(Wish::Untainted(avoiding)));
 
         let allowed = places.and(&self.allowed(pod), &tolerating);
@@ -99,19 +113,26 @@ impl<'a> StanceMaker<'a, '_> {
             for wish in &wishes[given_up..] {
                 match wish {
                     Wish::Rule(rule) => rules.push(rule.clone()),
-                    Wish::NodeTerm(wanted) if std::mem::take(&mut heaviest_term) => mask = places.and(&mask, wanted),
+                    Wish::NodeTerm(wanted) if std::mem::take(&mut heaviest_term) => {
+                        mask = places.and(&mask, wanted)
+                    }
                     Wish::NodeTerm(_) => {}
                     Wish::Untainted(wanted) => mask = places.and(&mask, wanted),
                 }
             }
-            let stance =
-                |terms| Stance { mask: places.and(&mask, terms), rules: rules.clone(), waives_min_values: false };
+            let stance = |terms| Stance {
+                mask: places.and(&mask, terms),
+                rules: rules.clone(),
+                waives_min_values: false,
+            };
             stances.extend(term_masks.iter().map(stance));
         }
         let has_minimums = self.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty());
         if has_minimums && self.snapshot.policy.min_values == MinValuesPolicy::BestEffort {
-            stances =
-                stances.into_iter().flat_map(|it| [it.clone(), Stance { waives_min_values: true, ..it }]).collect();
+            stances = stances
+                .into_iter()
+                .flat_map(|it| [it.clone(), Stance { waives_min_values: true, ..it }])
+                .collect();
         }
         stances
     }
@@ -136,8 +157,9 @@ impl<'a> StanceMaker<'a, '_> {
         let any = places.meeting_any(terms);
         // A spread counts the domains of all terms, so holding to one would leave pods stuck.
         let first_few = if shape.spreads.is_empty() { 1..terms.len() } else { 0..0 };
-        let narrower = first_few
-            .map(|count| places.or(&places.meeting_any(&terms[..count]), &places.and(&any, &places.all_nodes)));
+        let narrower = first_few.map(|count| {
+            places.or(&places.meeting_any(&terms[..count]), &places.and(&any, &places.all_nodes))
+        });
         narrower.chain([any.clone()]).collect()
     }
 
@@ -147,27 +169,45 @@ impl<'a> StanceMaker<'a, '_> {
         Rule { tally, test: Test::Zero, origin: Origin::AntiAffinity(term) }
     }
 
-    fn together(&mut self, terms: &'a [PodTerm], query: queries::Query, matched: &[QueryId]) -> Vec<Rule<'a>> {
+    fn together(
+        &mut self,
+        terms: &'a [PodTerm],
+        query: queries::Query,
+        matched: &[QueryId],
+    ) -> Vec<Rule<'a>> {
         if terms.is_empty() {
             return Vec::new();
         }
         let (places, query) = (self.places, self.topology.queries.add(query));
-        let tally =
-            |term: &PodTerm| self.topology.tally(places, Counted::Matching(query), &term.key, &places.everywhere);
+        let tally = |term: &PodTerm| {
+            self.topology.tally(places, Counted::Matching(query), &term.key, &places.everywhere)
+        };
         let tallies: Rc<[_]> = terms.iter().map(tally).collect();
         let test = Test::Some { unless_first: matched.contains(&query).then(|| tallies.clone()) };
-        let rule =
-            |(term, tally): (_, &usize)| Rule { tally: *tally, test: test.clone(), origin: Origin::Affinity(term) };
+        let rule = |(term, tally): (_, &usize)| Rule {
+            tally: *tally,
+            test: test.clone(),
+            origin: Origin::Affinity(term),
+        };
         terms.iter().zip(tallies.iter()).map(rule).collect()
     }
 
     /// Constraints that hold together: a node counts for one of them only if it has the keys of all.
-    fn spreads(&mut self, pod: &PendingPod, spreads: &[&'a Spread], matched: &[QueryId]) -> Vec<Rule<'a>> {
+    fn spreads(
+        &mut self,
+        pod: &PendingPod,
+        spreads: &[&'a Spread],
+        matched: &[QueryId],
+    ) -> Vec<Rule<'a>> {
         let (places, shape) = (self.places, &pod.shape);
         let labelled = spreads.iter().filter(|spread| spread.key != keys::HOSTNAME).fold(
             places.everywhere.clone(),
             |mask, spread| {
-                let exists = Expression { key: spread.key.clone(), operator: Operator::Exists, values: Vec::new() };
+                let exists = Expression {
+                    key: spread.key.clone(),
+                    operator: Operator::Exists,
+                    values: Vec::new(),
+                };
                 places.and(&mask, &places.meeting(&spread.key, &Requirement::from(&exists)))
             },
         );
@@ -179,17 +219,23 @@ impl<'a> StanceMaker<'a, '_> {
                 eligible = places.and(&eligible, &selected);
             }
             if spread.node_taints_policy == Inclusion::Honor {
-                eligible = places.and(&eligible, &places.tolerating(&shape.tolerations, SoftTaints::Ignore));
+                eligible = places
+                    .and(&eligible, &places.tolerating(&shape.tolerations, SoftTaints::Ignore));
             }
-            let query = self.topology.queries.add(queries::of_spread(spread, &pod.identity.namespace));
-            let tally = self.topology.tally(places, Counted::Matching(query), &spread.key, &eligible);
+            let query =
+                self.topology.queries.add(queries::of_spread(spread, &pod.identity.namespace));
+            let tally =
+                self.topology.tally(places, Counted::Matching(query), &spread.key, &eligible);
             let mut domains = Rc::from([]);
             if spread.key != keys::HOSTNAME {
-                let mut possible = places.or(&places.and(&selected, &self.usable), &places.all_nodes);
+                let mut possible =
+                    places.or(&places.and(&selected, &self.usable), &places.all_nodes);
                 if !self.assumed.is_empty() {
                     possible = places.or(&possible, &places.mask_of(self.assumed.iter().copied()));
                 }
-                domains = self.topology.domains(&places.column(&spread.key), &places.and(&possible, &eligible));
+                domains = self
+                    .topology
+                    .domains(&places.column(&spread.key), &places.and(&possible, &eligible));
                 if spread.node_affinity_policy == Inclusion::Ignore {
                     self.open_spreads.push(OpenSpread { tally, domains: domains.clone() });
                 }
@@ -198,7 +244,11 @@ impl<'a> StanceMaker<'a, '_> {
                 domains = Rc::from([]);
             }
             let slack = spread.max_skew - u32::from(matched.contains(&query));
-            rules.push(Rule { tally, test: Test::Near { slack, domains }, origin: Origin::Spread(spread) });
+            rules.push(Rule {
+                tally,
+                test: Test::Near { slack, domains },
+                origin: Origin::Spread(spread),
+            });
         }
         rules
     }

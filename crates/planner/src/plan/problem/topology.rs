@@ -90,7 +90,8 @@ impl<'a> Topology<'a> {
     /// Notes what a pod keeps away from itself. Call it for every pod before asking for any rule.
     pub fn note_defences(&mut self, shape: &'a Shape) {
         for term in &shape.anti_affinity.required {
-            let terms = self.repellents.entry(self.queries.add(queries::of_term(term))).or_default();
+            let terms =
+                self.repellents.entry(self.queries.add(queries::of_term(term))).or_default();
             if !terms.iter().any(|known| known.key == term.key) {
                 terms.push(term);
             }
@@ -102,14 +103,22 @@ impl<'a> Topology<'a> {
         (key != keys::HOSTNAME).then(|| (places.column(key).id, eligible.id()))
     }
 
-    pub fn tally(&mut self, places: &Places, counted: Counted, key: &str, eligible: &Mask) -> TallyId {
+    pub fn tally(
+        &mut self,
+        places: &Places,
+        counted: Counted,
+        key: &str,
+        eligible: &Mask,
+    ) -> TallyId {
         let scope_key = Self::scope_key(places, key, eligible);
         *self.numbers.entry((counted.clone(), scope_key)).or_insert_with(|| {
             if let Counted::Matching(query) = counted {
                 self.matching.entry(query).or_default().push(self.tallies.len());
             }
-            let scope = scope_key
-                .map_or(Scope::Host, |_| Scope::Domain { column: places.column(key), eligible: eligible.clone() });
+            let scope = scope_key.map_or(Scope::Host, |_| Scope::Domain {
+                column: places.column(key),
+                eligible: eligible.clone(),
+            });
             self.tallies.push(Tally { counted, scope });
             self.tallies.len() - 1
         })
@@ -118,26 +127,36 @@ impl<'a> Topology<'a> {
     /// The values of `key` that occur among `places`.
     pub fn domains(&mut self, column: &Column, among: &Mask) -> Rc<[usize]> {
         let list = || {
-            among.bits().ones().filter_map(|place| column.domain(place)).collect::<IndexSet<_>>().into_iter().collect()
+            among
+                .bits()
+                .ones()
+                .filter_map(|place| column.domain(place))
+                .collect::<IndexSet<_>>()
+                .into_iter()
+                .collect()
         };
         self.domain_lists.entry((column.id, among.id())).or_insert_with(list).clone()
     }
 
     /// The rules that other pods' anti-affinity and ports put on a pod.
-    pub fn imposed(&mut self, places: &Places, shape: &'a Shape, matched: &[QueryId]) -> Vec<Rule<'a>> {
+    pub fn imposed(
+        &mut self,
+        places: &Places,
+        shape: &'a Shape,
+        matched: &[QueryId],
+    ) -> Vec<Rule<'a>> {
         let mut wanted: Vec<(Counted, Text, Origin)> = Vec::new();
         for query in matched {
             let terms = self.repellents.get(query).into_iter().flatten();
-            wanted.extend(
-                terms.map(|term| (Counted::Repelling(*query), term.key.clone(), Origin::OthersAntiAffinity(term))),
-            );
+            wanted.extend(terms.map(|term| {
+                (Counted::Repelling(*query), term.key.clone(), Origin::OthersAntiAffinity(term))
+            }));
         }
         for own in &shape.host_ports {
             let clashing = self.ports.iter().filter(|port| port.clashes_with(own));
-            wanted.extend(
-                clashing
-                    .map(|port| (Counted::Listening((*port).clone()), keys::HOSTNAME.into(), Origin::HostPort(own))),
-            );
+            wanted.extend(clashing.map(|port| {
+                (Counted::Listening((*port).clone()), keys::HOSTNAME.into(), Origin::HostPort(own))
+            }));
         }
         let rule = |(counted, key, origin): (_, Text, _)| Rule {
             tally: self.tally(places, counted, &key, &places.everywhere),
@@ -149,14 +168,24 @@ impl<'a> Topology<'a> {
 
     /// The tallies that a pod adds to. Call it once all rules are made.
     pub fn marks(&mut self, places: &Places, shape: &Shape, matched: &[QueryId]) -> Vec<TallyId> {
-        let mut marks: Vec<_> =
-            matched.iter().filter_map(|query| self.matching.get(query)).flatten().copied().collect();
+        let mut marks: Vec<_> = matched
+            .iter()
+            .filter_map(|query| self.matching.get(query))
+            .flatten()
+            .copied()
+            .collect();
         for term in &shape.anti_affinity.required {
             let counted = Counted::Repelling(self.queries.add(queries::of_term(term)));
-            marks.extend(self.numbers.get(&(counted, Self::scope_key(places, &term.key, &places.everywhere))));
+            marks.extend(
+                self.numbers
+                    .get(&(counted, Self::scope_key(places, &term.key, &places.everywhere))),
+            );
         }
         marks.extend(
-            shape.host_ports.iter().filter_map(|port| self.numbers.get(&(Counted::Listening(port.clone()), None))),
+            shape
+                .host_ports
+                .iter()
+                .filter_map(|port| self.numbers.get(&(Counted::Listening(port.clone()), None))),
         );
         marks.sort_unstable();
         marks.dedup();
@@ -168,7 +197,12 @@ impl<'a> Topology<'a> {
     }
 
     /// Splits `mask` into sets of places that are interchangeable as far as `tallies` can tell.
-    pub fn split(&self, places: &Places, mask: &Mask, tallies: impl Iterator<Item = TallyId>) -> Vec<Mask> {
+    pub fn split(
+        &self,
+        places: &Places,
+        mask: &Mask,
+        tallies: impl Iterator<Item = TallyId>,
+    ) -> Vec<Mask> {
         let (mut columns, mut eligibilities) = (indexmap::IndexMap::new(), IndexSet::new());
         for tally in tallies {
             if let Scope::Domain { column, eligible } = &self.tallies[tally].scope {
@@ -177,7 +211,8 @@ impl<'a> Topology<'a> {
             }
         }
         places.partition(mask, |place: Place| {
-            let membership = eligibilities.iter().map(|eligible| eligible.contains(place).then_some(0));
+            let membership =
+                eligibilities.iter().map(|eligible| eligible.contains(place).then_some(0));
             columns
                 .values()
                 .map(|column| column.domain(place))

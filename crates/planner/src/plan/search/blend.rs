@@ -17,7 +17,8 @@ const SLACK_PERCENT: i128 = 3;
 
 fn is_left_to_chance(problem: &Problem, lot: &Lot) -> bool {
     let (group, topology) = (&problem.groups[lot.pod.group], &problem.topology);
-    let mut tallies = group.stances[lot.pod.stance].rules.iter().map(|rule| &rule.tally).chain(&group.marks);
+    let mut tallies =
+        group.stances[lot.pod.stance].rules.iter().map(|rule| &rule.tally).chain(&group.marks);
     problem.snapshot.policy.leaves_slack
         && group.sample.shape.must_spread_widely()
         && !tallies.any(|tally| topology.is_per_host(*tally))
@@ -27,10 +28,18 @@ fn is_left_to_chance(problem: &Problem, lot: &Lot) -> bool {
 fn average(parts: &[&Lot]) -> Lot {
     let (first, count) = (parts[0], parts.iter().map(|lot| lot.count).sum::<u32>());
     let mean = |at: usize| {
-        let total: i128 = parts.iter().map(|lot| i128::from(lot.demand[at]) * i128::from(lot.count)).sum();
-        let padded = total * (100 + if at < POD_SLOTS { SLACK_PERCENT } else { 0 }) / 100 / i128::from(count.max(1));
+        let total: i128 =
+            parts.iter().map(|lot| i128::from(lot.demand[at]) * i128::from(lot.count)).sum();
+        let padded = total * (100 + if at < POD_SLOTS { SLACK_PERCENT } else { 0 })
+            / 100
+            / i128::from(count.max(1));
         // Never above the largest pod, which may only just fit the largest size.
-        parts.iter().map(|lot| lot.demand[at]).max().unwrap_or(0).min(padded.try_into().unwrap_or(i64::MAX))
+        parts
+            .iter()
+            .map(|lot| lot.demand[at])
+            .max()
+            .unwrap_or(0)
+            .min(padded.try_into().unwrap_or(i64::MAX))
     };
     Lot {
         pod: first.pod,
@@ -74,7 +83,8 @@ impl Seats {
             return;
         }
         // Dealt out in turn, so that each node gets its share of every kind.
-        let lateness = |(_, given, got): &(BinId, u32, u32)| (f64::from(*got) + 0.5) / f64::from(*given);
+        let lateness =
+            |(_, given, got): &(BinId, u32, u32)| (f64::from(*got) + 0.5) / f64::from(*given);
         let admitting = self.nodes.iter_mut().filter(|(bin, ..)| ledger.admits(pod, *bin));
         if let Some((bin, _, got)) = admitting.min_by(|a, b| lateness(a).total_cmp(&lateness(b))) {
             *got += u32::from(ledger.try_seat(pod, *bin));

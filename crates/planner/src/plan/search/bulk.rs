@@ -68,7 +68,11 @@ pub fn place(ledger: &mut Ledger, groups: &[GroupId], effort: Effort) -> bool {
 
     let (lots, into) = blend(ledger.problem, &draft.lots);
     let mut seats = vec![Seats::default(); lots.len()];
-    draft.lots.iter().zip(&into).for_each(|(part, lot)| seats[*lot].is_blend |= part.count < lots[*lot].count);
+    draft
+        .lots
+        .iter()
+        .zip(&into)
+        .for_each(|(part, lot)| seats[*lot].is_blend |= part.count < lots[*lot].count);
     for load in pack::pack(ledger.problem, &lots, &mut draft.frontiers, effort) {
         let bin = ledger.open(load.offer);
         load.lots.into_iter().for_each(|(lot, count)| seats[lot].add(bin, count));
@@ -117,15 +121,20 @@ impl<'p, 'a> Draft<'p, 'a> {
     }
 
     fn split(&mut self, pod: Pod) -> Rc<[Mask]> {
-        let (Problem { places, topology, .. }, group) = (self.problem, &self.problem.groups[pod.group]);
+        let (Problem { places, topology, .. }, group) =
+            (self.problem, &self.problem.groups[pod.group]);
         let stance = &group.stances[pod.stance];
-        let tallies = || stance.rules.iter().map(|rule| rule.tally).chain(group.marks.iter().copied());
+        let tallies =
+            || stance.rules.iter().map(|rule| rule.tally).chain(group.marks.iter().copied());
         let viewpoints = tallies().filter_map(|tally| match &topology.tallies[tally].scope {
             Scope::Domain { column, eligible } => Some((column.id, eligible.id())),
             Scope::Host => None,
         });
         let key = (stance.mask.clone(), viewpoints.collect());
-        self.splits.entry(key).or_insert_with(|| topology.split(places, &stance.mask, tallies()).into()).clone()
+        self.splits
+            .entry(key)
+            .or_insert_with(|| topology.split(places, &stance.mask, tallies()).into())
+            .clone()
     }
 
     fn launch(&mut self, ledger: &Ledger, pod: Pod, cell: &Mask) -> Option<Launch> {
@@ -138,7 +147,10 @@ impl<'p, 'a> Draft<'p, 'a> {
             let frontier = self.frontiers.of(&offers);
             let fitting = frontier.iter().filter(|kind| fits(demand, problem.rooms.at(kind.offer)));
             let rates = fitting.map(|kind| {
-                ((kind.price * dominant_share(demand, problem.rooms.at(kind.offer))).to_bits(), kind.offer)
+                (
+                    (kind.price * dominant_share(demand, problem.rooms.at(kind.offer))).to_bits(),
+                    kind.offer,
+                )
             });
             let (rate, example) = rates.min()?;
             Some(Launch { offers, example, rank: (tier, rate), lot: None })
@@ -148,35 +160,57 @@ impl<'p, 'a> Draft<'p, 'a> {
     fn cells(&mut self, ledger: &Ledger, pod: Pod) -> Vec<Cell> {
         let masks = self.split(pod);
         let cell = |mask: &Mask| {
-            let bins = self.roomy.iter().rev().copied().filter(|bin| mask.contains(ledger.bin(*bin).place)).collect();
+            let bins = self
+                .roomy
+                .iter()
+                .rev()
+                .copied()
+                .filter(|bin| mask.contains(ledger.bin(*bin).place))
+                .collect();
             Cell { mask: mask.clone(), bins, launch: self.launch(ledger, pod, mask) }
         };
         let mut cells: Vec<_> = masks.iter().map(cell).collect();
         // Between equals, join other pods rather than open a node alone, and otherwise even the cells out.
         cells.sort_by_key(|cell| {
             let pods = self.pods_in_cell.get(&cell.mask).copied().unwrap_or(0);
-            (Reverse(cell.launch.is_some()), cell.launch.as_ref().map(|launch| launch.rank), pods == 0, pods)
+            (
+                Reverse(cell.launch.is_some()),
+                cell.launch.as_ref().map(|launch| launch.rank),
+                pods == 0,
+                pods,
+            )
         });
         cells
     }
 
     fn take_turn(&mut self, ledger: &mut Ledger, pod: Pod) {
         let mut cells = self.cells.remove(&pod).unwrap_or_else(|| self.cells(ledger, pod));
-        let (topology, rules) = (&self.problem.topology, &self.problem.groups[pod.group].stances[pod.stance].rules);
+        let (topology, rules) =
+            (&self.problem.topology, &self.problem.groups[pod.group].stances[pod.stance].rules);
         // The first of a flock decides where all go, so it must not pick a domain that cannot grow.
-        let leads_flock = rules.iter().any(|rule| matches!(rule.test, Test::Some { unless_first: Some(_) }));
+        let leads_flock =
+            rules.iter().any(|rule| matches!(rule.test, Test::Some { unless_first: Some(_) }));
         while ledger.left[pod.group] > 0 {
             let is_open = |ledger: &Ledger, cell: &Cell| {
-                let Some(place) = cell.launch.as_ref().map(|it| it.example).or_else(|| cell.mask.bits().minimum())
+                let Some(place) = cell
+                    .launch
+                    .as_ref()
+                    .map(|it| it.example)
+                    .or_else(|| cell.mask.bits().minimum())
                 else {
                     return false;
                 };
-                rules.iter().all(|rule| topology.is_per_host(rule.tally) || ledger.obeys(rule, None, place))
+                rules
+                    .iter()
+                    .all(|rule| topology.is_per_host(rule.tally) || ledger.obeys(rule, None, place))
             };
-            let growing = cells.iter().position(|cell| cell.launch.is_some() && is_open(ledger, cell));
+            let growing =
+                cells.iter().position(|cell| cell.launch.is_some() && is_open(ledger, cell));
             let mut seated = false;
             for cell in cells.iter_mut().filter(|cell| !cell.bins.is_empty()) {
-                if leads_flock && growing.is_some() && cell.launch.is_none() || !is_open(ledger, cell) {
+                if leads_flock && growing.is_some() && cell.launch.is_none()
+                    || !is_open(ledger, cell)
+                {
                     continue;
                 }
                 while let Some(bin) = cell.bins.last().copied().filter(|_| !seated) {
@@ -191,7 +225,10 @@ impl<'p, 'a> Draft<'p, 'a> {
             if seated {
                 continue;
             }
-            let Some(Cell { mask, launch: Some(launch), .. }) = growing.map(|at| &mut cells[at]) else { break };
+            let Some(Cell { mask, launch: Some(launch), .. }) = growing.map(|at| &mut cells[at])
+            else {
+                break;
+            };
             let lot = *launch.lot.get_or_insert_with(|| {
                 self.lots.push(Lot {
                     pod,

@@ -20,7 +20,8 @@ pub fn place(ledger: &mut Ledger, groups: &[GroupId]) {
     let groups: Vec<_> = groups.iter().copied().filter(|group| ledger.left[*group] > 0).collect();
     let mut rates = vec![0.0; problem.groups.len()];
     groups.iter().for_each(|group| rates[*group] = lowest_rate(problem, *group));
-    let mut outlook: f64 = groups.iter().map(|group| rates[*group] * f64::from(ledger.left[*group])).sum();
+    let mut outlook: f64 =
+        groups.iter().map(|group| rates[*group] * f64::from(ledger.left[*group])).sum();
     // One pod per turn, so that pods that belong together arrive together.
     relaxing(ledger, &groups, |ledger, pod| {
         if seat(ledger, pod, outlook) {
@@ -44,23 +45,28 @@ fn lowest_rate(problem: &Problem, group: GroupId) -> f64 {
 /// `outlook` is roughly what the pods still to come will cost.
 fn seat(ledger: &mut Ledger, pod: Pod, outlook: f64) -> bool {
     let problem = ledger.problem;
-    let roomy = ledger.existing_bins().chain(ledger.new_bins().rev()).find(|bin| ledger.admits(pod, *bin));
+    let roomy =
+        ledger.existing_bins().chain(ledger.new_bins().rev()).find(|bin| ledger.admits(pod, *bin));
     if let Some(bin) = roomy {
         return ledger.try_seat(pod, bin);
     }
-    let fresh = problem.sites.iter().filter_map(|site| ledger.offers_taking(pod, None, site).next());
+    let fresh =
+        problem.sites.iter().filter_map(|site| ledger.offers_taking(pod, None, site).next());
     let fresh = fresh.min_by_key(|offer| (Reverse(problem.weight(*offer)), *offer));
     let growth = |bin: BinId| {
         let current = ledger.bin(bin).place;
         let offer = ledger.offers_taking(pod, Some(bin), problem.site(current)).next()?;
         let extra = problem.price(offer).0 - problem.price(current).0;
         let load = ledger.load_with(pod.group, Some(bin));
-        let pays_off_later = problem.price(offer).per_hour() - problem.price(current).per_hour() <= outlook
-            && share_price(problem, &load, offer) <= GROWTH_TOLERANCE * share_price(problem, &load, current);
-        let is_better = fresh.is_none_or(|fresh| match problem.weight(offer).cmp(&problem.weight(fresh)) {
-            std::cmp::Ordering::Equal => extra <= problem.price(fresh).0 || pays_off_later,
-            heavier => heavier.is_gt(),
-        });
+        let pays_off_later = problem.price(offer).per_hour() - problem.price(current).per_hour()
+            <= outlook
+            && share_price(problem, &load, offer)
+                <= GROWTH_TOLERANCE * share_price(problem, &load, current);
+        let is_better =
+            fresh.is_none_or(|fresh| match problem.weight(offer).cmp(&problem.weight(fresh)) {
+                std::cmp::Ordering::Equal => extra <= problem.price(fresh).0 || pays_off_later,
+                heavier => heavier.is_gt(),
+            });
         is_better.then_some((Reverse(problem.weight(offer)), extra, bin, offer))
     };
     // With a new node to be had, older ones are seldom worth growing, and trying each is slow.

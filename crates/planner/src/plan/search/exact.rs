@@ -13,7 +13,7 @@ use crate::plan::{
     },
 };
 
-const MOST_PODS: usize = 8;
+const MAX_PODS: usize = 8;
 /// In offers and nodes looked at.
 const EFFORT: usize = 6_000_000;
 
@@ -50,20 +50,28 @@ fn score(ledger: &Ledger, priorities: &[i32]) -> Score {
         let groups = ledger.problem.groups.iter().zip(&ledger.left);
         groups.filter(|(group, _)| group.priority() == *priority).map(|(_, left)| left).sum()
     };
-    Score { left: priorities.iter().map(left).collect(), price: ledger.price(), nodes: ledger.new_bins().count() }
+    Score {
+        left: priorities.iter().map(left).collect(),
+        price: ledger.price(),
+        nodes: ledger.new_bins().count(),
+    }
 }
 
 /// Returns `found`, or a better way on from `start`.
 pub fn improve<'p, 'a>(start: Ledger<'p, 'a>, found: Ledger<'p, 'a>) -> Ledger<'p, 'a> {
     let problem = start.problem;
-    if start.left.iter().map(|left| *left as usize).sum::<usize>() > MOST_PODS {
+    if start.left.iter().map(|left| *left as usize).sum::<usize>() > MAX_PODS {
         return found;
     }
     let first_entry = start.entries.len();
     let placed = found.entries[first_entry..].iter().map(|entry| {
         let place = found.bin(entry.bin).place;
         let heaviest = || heaviest_for(&start, entry.pod);
-        let weight = if found.existing_bins().contains(&entry.bin) { heaviest() } else { problem.weight(place) };
+        let weight = if found.existing_bins().contains(&entry.bin) {
+            heaviest()
+        } else {
+            problem.weight(place)
+        };
         Wanted { pod: entry.pod, weight, is_seated: false }
     });
     let left = found.left.iter().enumerate().flat_map(|(group, left)| {
@@ -71,12 +79,20 @@ pub fn improve<'p, 'a>(start: Ledger<'p, 'a>, found: Ledger<'p, 'a>) -> Ledger<'
         (0..*left).map(move |_| Wanted { pod, weight: i32::MIN, is_seated: false })
     });
     let wanted: Vec<_> = placed.chain(left).collect();
-    let mut priorities: Vec<_> = wanted.iter().map(|it| problem.groups[it.pod.group].priority()).collect();
+    let mut priorities: Vec<_> =
+        wanted.iter().map(|it| problem.groups[it.pod.group].priority()).collect();
     priorities.sort_by_key(|priority| Reverse(*priority));
     priorities.dedup();
     let best = (score(&found, &priorities), found);
-    let mut search =
-        Search { ledger: start, wanted, priorities, best, first_entry, seen: FxHashSet::default(), effort: 0 };
+    let mut search = Search {
+        ledger: start,
+        wanted,
+        priorities,
+        best,
+        first_entry,
+        seen: FxHashSet::default(),
+        effort: 0,
+    };
     search.descend();
     search.best.1
 }
@@ -90,11 +106,14 @@ fn heaviest_for(ledger: &Ledger, pod: Pod) -> i32 {
 impl Search<'_, '_> {
     /// The same whatever the order in which pods were placed and nodes opened.
     fn state(&self) -> State {
-        let mut entries: Vec<_> =
-            self.ledger.entries[self.first_entry..].iter().map(|it| (it.bin, it.pod.group, it.pod.stance)).collect();
+        let mut entries: Vec<_> = self.ledger.entries[self.first_entry..]
+            .iter()
+            .map(|it| (it.bin, it.pod.group, it.pod.stance))
+            .collect();
         entries.sort_unstable();
-        let contents =
-            |run: &[(BinId, _, _)]| (self.ledger.bin(run[0].0).place, run.iter().map(|it| (it.1, it.2)).collect());
+        let contents = |run: &[(BinId, _, _)]| {
+            (self.ledger.bin(run[0].0).place, run.iter().map(|it| (it.1, it.2)).collect())
+        };
         let mut state: Vec<_> = entries.chunk_by(|a, b| a.0 == b.0).map(contents).collect();
         state.sort_unstable();
         state
@@ -104,8 +123,10 @@ impl Search<'_, '_> {
     fn choices(&mut self, pod: Pod, bin: Option<BinId>, site: &Mask) -> Vec<Place> {
         let (problem, mut choices) = (self.ledger.problem, Vec::new());
         self.effort += problem.places.offers.len() / 4 + 20;
-        for offer in
-            self.ledger.offers_taking(pod, bin, site).take(if problem.quotas.all.is_empty() { 1 } else { usize::MAX })
+        for offer in self
+            .ledger
+            .offers_taking(pod, bin, site)
+            .take(if problem.quotas.all.is_empty() { 1 } else { usize::MAX })
         {
             self.effort += 1;
             if !choices.iter().any(|cheaper| problem.quotas.draws_no_more(*cheaper, offer)) {
@@ -118,7 +139,8 @@ impl Search<'_, '_> {
     fn descend(&mut self) {
         let now = score(&self.ledger, &self.priorities);
         let best = &self.best.0;
-        let is_hopeless = best.left.iter().all(|left| *left == 0) && (now.price, now.nodes) >= (best.price, best.nodes);
+        let is_hopeless = best.left.iter().all(|left| *left == 0)
+            && (now.price, now.nodes) >= (best.price, best.nodes);
         if is_hopeless || self.effort > EFFORT || !self.seen.insert(self.state()) {
             return;
         }
@@ -129,7 +151,9 @@ impl Search<'_, '_> {
         }
         for at in 0..self.wanted.len() {
             let Wanted { pod, weight, is_seated } = self.wanted[at];
-            let is_repeat = self.wanted[..at].iter().any(|it| !it.is_seated && (it.pod, it.weight) == (pod, weight));
+            let is_repeat = self.wanted[..at]
+                .iter()
+                .any(|it| !it.is_seated && (it.pod, it.weight) == (pod, weight));
             if !is_seated && !is_repeat {
                 self.wanted[at].is_seated = true;
                 self.try_everywhere(pod, weight);
@@ -164,8 +188,10 @@ impl Search<'_, '_> {
                 }
             }
         }
-        for site in
-            problem.sites.iter().filter(|site| site.bits().minimum().is_some_and(|any| problem.weight(any) >= weight))
+        for site in problem
+            .sites
+            .iter()
+            .filter(|site| site.bits().minimum().is_some_and(|any| problem.weight(any) >= weight))
         {
             for offer in self.choices(pod, None, site) {
                 let bin = self.ledger.open(offer);

@@ -30,7 +30,8 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
 
     let mut ledger = start.clone();
     place_all(&mut ledger, &groups, effort);
-    let lowest_placed = ledger.entries.iter().map(|entry| problem.groups[entry.pod.group].priority()).min();
+    let lowest_placed =
+        ledger.entries.iter().map(|entry| problem.groups[entry.pod.group].priority()).min();
     let was_crowded_out = |group: &GroupId| {
         ledger.left[*group] > 0
             && lowest_placed.is_some_and(|lowest| lowest < problem.groups[*group].priority())
@@ -39,7 +40,9 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
     if groups.iter().any(was_crowded_out) {
         ledger = start.clone();
         let mut served = 0;
-        for level in groups.chunk_by(|a, b| problem.groups[*a].priority() == problem.groups[*b].priority()) {
+        for level in
+            groups.chunk_by(|a, b| problem.groups[*a].priority() == problem.groups[*b].priority())
+        {
             // Earlier levels are tried again, as one of their pods may have waited for a lower one to follow.
             served += level.len();
             place_all(&mut ledger, &groups[..served], effort);
@@ -63,15 +66,25 @@ fn hardest_first(ledger: &Ledger) -> Vec<GroupId> {
     let (problem, places) = (ledger.problem, &ledger.problem.places);
     let mut largest = problem.rooms.vector(&Default::default());
     for place in 0..places.len() {
-        largest.iter_mut().zip(problem.rooms.at(place)).for_each(|(most, room)| *most = (*most).max(*room));
+        largest
+            .iter_mut()
+            .zip(problem.rooms.at(place))
+            .for_each(|(most, room)| *most = (*most).max(*room));
     }
     let mut breadths = FxHashMap::default();
-    let mut groups: Vec<_> = (0..problem.groups.len()).filter(|group| ledger.left[*group] > 0).collect();
+    let mut groups: Vec<_> =
+        (0..problem.groups.len()).filter(|group| ledger.left[*group] > 0).collect();
     groups.sort_by_cached_key(|group| {
         let group = &problem.groups[*group];
         let mask = &group.stances[group.loosest()].mask;
-        let breadth = *breadths.entry(mask.id()).or_insert_with(|| mask.bits().count_ones(..places.offers.len()));
-        (Reverse(group.priority()), breadth, Reverse(dominant_share(&group.demand, &largest).to_bits()))
+        let breadth = *breadths
+            .entry(mask.id())
+            .or_insert_with(|| mask.bits().count_ones(..places.offers.len()));
+        (
+            Reverse(group.priority()),
+            breadth,
+            Reverse(dominant_share(&group.demand, &largest).to_bits()),
+        )
     });
     groups
 }
@@ -87,7 +100,10 @@ fn seat_as_planned(ledger: &mut Ledger) {
     }
     let mut by_key = FxHashMap::<_, Vec<_>>::default();
     for (id, group) in problem.groups.iter().enumerate().filter(|(id, _)| ledger.left[*id] > 0) {
-        by_key.entry(ShapeKey::of(&group.sample.identity, &group.sample.shape)).or_default().push(id);
+        by_key
+            .entry(ShapeKey::of(&group.sample.identity, &group.sample.shape))
+            .or_default()
+            .push(id);
     }
     // A spread lets its pods in a few at a time, zone by zone.
     let mut seated = None;
@@ -96,7 +112,10 @@ fn seat_as_planned(ledger: &mut Ledger) {
             let groups = by_key.get(key).map_or(&[][..], Vec::as_slice);
             for group in groups {
                 while *count > 0
-                    && ledger.try_seat(Pod { group: *group, stance: problem.groups[*group].loosest() }, *bin)
+                    && ledger.try_seat(
+                        Pod { group: *group, stance: problem.groups[*group].loosest() },
+                        *bin,
+                    )
                 {
                     *count -= 1;
                 }
@@ -157,14 +176,16 @@ fn relaxing(ledger: &mut Ledger, groups: &[GroupId], mut turn: impl FnMut(&mut L
             let placed = ledger.left[pod.group] < before;
             placed_any |= placed;
             // Only a rule can turn from no to yes as other pods are placed.
-            is_due[pod.group] = placed || !problem.groups[pod.group].stances[pod.stance].rules.is_empty();
+            is_due[pod.group] =
+                placed || !problem.groups[pod.group].stances[pod.stance].rules.is_empty();
             ledger.left[pod.group] > 0
         });
         if placed_any {
             continue;
         }
         let mut relaxed_any = false;
-        for pod in waiting.iter_mut().filter(|pod| pod.stance < problem.groups[pod.group].loosest()) {
+        for pod in waiting.iter_mut().filter(|pod| pod.stance < problem.groups[pod.group].loosest())
+        {
             (pod.stance, is_due[pod.group], relaxed_any) = (pod.stance + 1, true, true);
         }
         if !relaxed_any {
@@ -176,14 +197,17 @@ fn relaxing(ledger: &mut Ledger, groups: &[GroupId], mut turn: impl FnMut(&mut L
 fn is_held_by_quota(ledger: &Ledger, id: GroupId) -> bool {
     let Problem { places, rooms, quotas, groups, .. } = ledger.problem;
     let mut offers = places.offers_in(&groups[id].stances[groups[id].loosest()].mask);
-    offers.any(|offer| fits(&groups[id].demand, rooms.at(offer)) && !quotas.affords(&ledger.balance, offer))
+    offers.any(|offer| {
+        fits(&groups[id].demand, rooms.at(offer)) && !quotas.affords(&ledger.balance, offer)
+    })
 }
 
 /// The offers, cheapest first, that a planned node could be instead.
 fn substitutes<'l>(ledger: &'l Ledger, bin: BinId) -> impl Iterator<Item = Place> + 'l {
     let (Problem { places, rooms, quotas, .. }, bin) = (ledger.problem, ledger.bin(bin));
     places.offers_in(&bin.mask).filter(move |offer| {
-        fits(&bin.load, rooms.at(*offer)) && quotas.blocking(&ledger.balance, *offer, Some(bin.place)).is_none()
+        fits(&bin.load, rooms.at(*offer))
+            && quotas.blocking(&ledger.balance, *offer, Some(bin.place)).is_none()
     })
 }
 
@@ -195,7 +219,8 @@ fn shrink(ledger: &mut Ledger) {
             ledger.release(bin);
             continue;
         }
-        let cheapest = substitutes(ledger, bin).find(|offer| problem.site(current).contains(*offer));
+        let cheapest =
+            substitutes(ledger, bin).find(|offer| problem.site(current).contains(*offer));
         cheapest.into_iter().for_each(|offer| ledger.resize(bin, offer));
     }
 }
@@ -209,23 +234,30 @@ fn balance_zones(ledger: &mut Ledger) {
         let ruled = group.stances[stance].rules.iter().map(|rule| &rule.tally);
         ruled.chain(&group.marks).any(|tally| !problem.topology.is_per_host(*tally))
     };
-    let tied: FxHashSet<_> = ledger.entries.iter().filter(|entry| is_tied(entry.pod)).map(|entry| entry.bin).collect();
+    let tied: FxHashSet<_> =
+        ledger.entries.iter().filter(|entry| is_tied(entry.pod)).map(|entry| entry.bin).collect();
     let (fixed, free): (Vec<_>, Vec<_>) = ledger.new_bins().partition(|bin| tied.contains(bin));
     let mut nodes = FxHashMap::<_, usize>::default();
-    let ours =
-        ledger.existing_bins().filter(|bin| places.nodes[*bin].claim.is_some() && !places.nodes[*bin].is_leaving);
-    ours.chain(fixed).for_each(|bin| *nodes.entry(zones.domain(ledger.bin(bin).place)).or_default() += 1);
+    let ours = ledger
+        .existing_bins()
+        .filter(|bin| places.nodes[*bin].claim.is_some() && !places.nodes[*bin].is_leaving);
+    ours.chain(fixed)
+        .for_each(|bin| *nodes.entry(zones.domain(ledger.bin(bin).place)).or_default() += 1);
     for bin in free {
         let held = ledger.bin(bin);
         let current = &places.offers[held.place];
-        let affordable = substitutes(ledger, bin).take_while(|offer| problem.price(*offer) <= current.price);
+        let affordable =
+            substitutes(ledger, bin).take_while(|offer| problem.price(*offer) <= current.price);
         let twins = affordable.filter(|offer| {
             let other = &places.offers[*offer];
-            (other.size, other.offering.capacity_type) == (current.size, current.offering.capacity_type)
-                && (*offer == held.place || problem.missed_minimum(*offer, &held.mask, &held.load).is_none())
+            (other.size, other.offering.capacity_type)
+                == (current.size, current.offering.capacity_type)
+                && (*offer == held.place
+                    || problem.missed_minimum(*offer, &held.mask, &held.load).is_none())
         });
-        let chosen =
-            twins.min_by_key(|offer| nodes.get(&zones.domain(*offer)).copied().unwrap_or(0)).unwrap_or(held.place);
+        let chosen = twins
+            .min_by_key(|offer| nodes.get(&zones.domain(*offer)).copied().unwrap_or(0))
+            .unwrap_or(held.place);
         ledger.resize(bin, chosen);
         *nodes.entry(zones.domain(chosen)).or_default() += 1;
     }

@@ -10,18 +10,24 @@ use crate::plan::{
 };
 
 /// In a large cluster kube-scheduler, too, looks at only some nodes for each pod.
-const MOST_NODES: usize = 128;
-const MOST_ROUNDS: usize = 3;
+const MAX_NODES: usize = 128;
+const MAX_ROUNDS: usize = 3;
 
 /// The free share of CPU and memory, summed, by which kube-scheduler's default profile ranks nodes.
 fn emptiness(ledger: &Ledger, bin: BinId, demand: &[i64]) -> f64 {
     let (problem, bin) = (ledger.problem, ledger.bin(bin));
     let allocatable = match problem.places.node_at(bin.place) {
         Some(node) => &node.allocatable,
-        None => &problem.places.offers[bin.place].node_type.allocatable,
+        None => &problem.places.offers[bin.place].instance_type.allocatable,
     };
-    let free = |at: usize| problem.rooms.at(bin.place)[at].saturating_sub(bin.load[at]).saturating_sub(demand[at]);
-    [CPU, MEMORY].iter().enumerate().map(|(at, it)| free(at) as f64 / allocatable.amount(it).0.max(1) as f64).sum()
+    let free = |at: usize| {
+        problem.rooms.at(bin.place)[at].saturating_sub(bin.load[at]).saturating_sub(demand[at])
+    };
+    [CPU, MEMORY]
+        .iter()
+        .enumerate()
+        .map(|(at, it)| free(at) as f64 / allocatable.amount(it).0.max(1) as f64)
+        .sum()
 }
 
 /// The existing nodes that pods are likely to go to.
@@ -29,11 +35,12 @@ pub fn emptiest(ledger: &Ledger) -> Vec<BinId> {
     let open = ledger.existing_bins().filter(|bin| !ledger.is_closed(*bin));
     let mut ranked: Vec<_> = open.map(|bin| (emptiness(ledger, bin, &[0, 0]), bin)).collect();
     ranked.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-    ranked.into_iter().take(MOST_NODES).map(|(_, bin)| bin).collect()
+    ranked.into_iter().take(MAX_NODES).map(|(_, bin)| bin).collect()
 }
 
 fn waiting(ledger: &Ledger) -> Vec<GroupId> {
-    let mut groups: Vec<_> = (0..ledger.left.len()).filter(|group| ledger.left[*group] > 0).collect();
+    let mut groups: Vec<_> =
+        (0..ledger.left.len()).filter(|group| ledger.left[*group] > 0).collect();
     groups.sort_by_cached_key(|group| ledger.problem.groups[*group].sample.shape.leaving_order());
     groups
 }
@@ -44,11 +51,15 @@ pub fn schedule(ledger: &mut Ledger, bins: &[BinId]) {
     let mut seated = None;
     while seated.replace(ledger.entries.len()) != Some(ledger.entries.len()) {
         for group in groups.iter().copied() {
-            let (pod, demand) = (Pod { group, stance: problem.groups[group].loosest() }, &problem.groups[group].demand);
+            let (pod, demand) = (
+                Pod { group, stance: problem.groups[group].loosest() },
+                &problem.groups[group].demand,
+            );
             while ledger.left[group] > 0 {
                 let admitting = bins.iter().filter(|bin| ledger.admits(pod, **bin));
-                let best =
-                    admitting.map(|bin| (emptiness(ledger, *bin, demand), *bin)).max_by(|a, b| a.0.total_cmp(&b.0));
+                let best = admitting
+                    .map(|bin| (emptiness(ledger, *bin, demand), *bin))
+                    .max_by(|a, b| a.0.total_cmp(&b.0));
                 if !best.is_some_and(|(_, bin)| ledger.try_seat(pod, bin)) {
                     break;
                 }
@@ -65,9 +76,13 @@ pub fn rehearse<'p, 'a>(
     emptiest: &[BinId],
     unseen: &[GroupId],
 ) -> Ledger<'p, 'a> {
-    for _ in 0..MOST_ROUNDS {
+    for _ in 0..MAX_ROUNDS {
         let mut ledger = start.clone();
-        let used = planned.entries.iter().map(|entry| entry.bin).filter(|bin| start.existing_bins().contains(bin));
+        let used = planned
+            .entries
+            .iter()
+            .map(|entry| entry.bin)
+            .filter(|bin| start.existing_bins().contains(bin));
         let mut bins: Vec<_> = emptiest.iter().copied().chain(used).collect();
         bins.extend(planned.new_bins().map(|bin| ledger.open(planned.bin(bin).place)));
         bins.sort_unstable();

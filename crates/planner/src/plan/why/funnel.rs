@@ -29,7 +29,7 @@ pub struct Funnel {
     /// Those that removed any, in the order in which the planner applies them.
     pub constraints: Vec<Cut>,
     /// `None` if some offering is left.
-    pub obstacle: Option<String>,
+    pub not_ready: Option<String>,
     pub nearest_miss: Option<String>,
     pub fixes: Vec<String>,
 }
@@ -64,33 +64,49 @@ fn priced(offering: &OfferingId, price: Price) -> String {
 
 impl Funnel {
     pub fn closed(name: &PoolName, why: &str) -> Self {
-        let (obstacle, constraints, fixes) = (Some(why.into()), Vec::new(), Vec::new());
-        Self { name: name.clone(), offerings: 0, constraints, obstacle, nearest_miss: None, fixes }
+        let (not_ready, constraints, fixes) = (Some(why.into()), Vec::new(), Vec::new());
+        Self { name: name.clone(), offerings: 0, constraints, not_ready, nearest_miss: None, fixes }
     }
 
     /// What the pool's own requirements leave, for any pod.
     pub(in crate::plan) fn of_pool(ledger: &Ledger, pool: &PoolView, offers: &Mask) -> Self {
         let narrowing = narrow(pool);
-        let mut funnel = Self { offerings: narrowing.offerings, obstacle: None, ..Self::closed(&pool.name, "") };
-        narrowing.steps.iter().for_each(|(step, left)| funnel.cut(&format!("the pool's requirement {step}"), *left));
+        let mut funnel = Self {
+            offerings: narrowing.offerings,
+            not_ready: None,
+            ..Self::closed(&pool.name, "")
+        };
+        narrowing
+            .steps
+            .iter()
+            .for_each(|(step, left)| funnel.cut(&format!("the pool's requirement {step}"), *left));
         funnel.cut("sizes that a pool must ask for by name or size-class", count(ledger, offers));
-        funnel.obstacle = offers.is_empty().then_some(narrowing.why_empty);
+        funnel.not_ready = offers.is_empty().then_some(narrowing.why_empty);
         funnel
     }
 
-    pub(in crate::plan) fn of_pod(ledger: &Ledger, group: GroupId, pool: &PoolView, offers: &Mask) -> Self {
+    pub(in crate::plan) fn of_pod(
+        ledger: &Ledger,
+        group: GroupId,
+        pool: &PoolView,
+        offers: &Mask,
+    ) -> Self {
         let (mut funnel, mut inquiry) =
             (Self::of_pool(ledger, pool, offers), Inquiry::new(ledger, group, pool, offers));
-        funnel.obstacle = inquiry.run().err();
-        inquiry.trail.iter().for_each(|(constraint, left)| funnel.cut(constraint.describe(), count(ledger, left)));
-        if let Some((fatal, _)) = inquiry.trail.last().filter(|_| funnel.obstacle.is_some()) {
+        funnel.not_ready = inquiry.run().err();
+        inquiry
+            .trail
+            .iter()
+            .for_each(|(constraint, left)| funnel.cut(constraint.describe(), count(ledger, left)));
+        if let Some((fatal, _)) = inquiry.trail.last().filter(|_| funnel.not_ready.is_some()) {
             let nearest = inquiry.nearest(*fatal);
-            funnel.nearest_miss = nearest
-                .map(|at| &ledger.problem.places.offers[at])
-                .map(|offer| priced(&OfferingId::of(offer.node_type, offer.offering), offer.price));
+            funnel.nearest_miss =
+                nearest.map(|at| &ledger.problem.places.offers[at]).map(|offer| {
+                    priced(&OfferingId::of(offer.instance_type, offer.offering), offer.price)
+                });
             funnel.fixes.extend(nearest.map(|offer| inquiry.advice(*fatal, offer)));
         }
-        if funnel.obstacle.is_some() {
+        if funnel.not_ready.is_some() {
             funnel.fixes.extend(loosenings(ledger, group, pool));
         }
         funnel
@@ -102,7 +118,11 @@ impl Funnel {
 
     fn cut(&mut self, constraint: &str, left: usize) {
         let removed = self.left().saturating_sub(left);
-        self.constraints.extend((removed > 0).then(|| Cut { constraint: constraint.into(), removed, left }));
+        self.constraints.extend((removed > 0).then(|| Cut {
+            constraint: constraint.into(),
+            removed,
+            left,
+        }));
     }
 }
 
@@ -110,7 +130,8 @@ impl Funnel {
 fn count(ledger: &Ledger, offers: &Mask) -> usize {
     let places = &ledger.problem.places;
     let offers = places.offers_in(offers).map(|at| &places.offers[at]);
-    let distinct = offers.map(|it| (&places.variants[it.variant].menu.blueprint, std::ptr::from_ref(it.offering)));
+    let distinct = offers
+        .map(|it| (&places.variants[it.variant].menu.blueprint, std::ptr::from_ref(it.offering)));
     distinct.collect::<BTreeSet<_>>().len()
 }
 
@@ -118,10 +139,16 @@ impl Inquiry<'_, '_, '_> {
     /// Of the offers that only the last constraint removed: the cheapest that holds the pod, or else the least short.
     fn nearest(&self, fatal: Constraint) -> Option<Place> {
         let (rooms, load) = (&self.problem.rooms, self.ledger.load_with(self.pod.group, None));
-        let shortfall =
-            |offer: Place| if fatal > Constraint::Size { 1.0 } else { dominant_share(&load, rooms.at(offer)).max(1.0) };
+        let shortfall = |offer: Place| {
+            if fatal > Constraint::Size {
+                1.0
+            } else {
+                dominant_share(&load, rooms.at(offer)).max(1.0)
+            }
+        };
         let price = |offer: Place| self.problem.price(offer);
-        self.each().min_by(|a, b| shortfall(*a).total_cmp(&shortfall(*b)).then(price(*a).cmp(&price(*b))))
+        self.each()
+            .min_by(|a, b| shortfall(*a).total_cmp(&shortfall(*b)).then(price(*a).cmp(&price(*b))))
     }
 
     fn advice(&self, fatal: Constraint, nearest: Place) -> String {
@@ -166,7 +193,10 @@ fn loosenings(ledger: &Ledger, group: GroupId, pool: &PoolView) -> Vec<String> {
         change(&mut pool);
         pool
     };
-    let written = pool.requirements.iter().filter(|(key, _)| !pool.labels.contains(key) && **key != keys::NODE_POOL);
+    let written = pool
+        .requirements
+        .iter()
+        .filter(|(key, _)| !pool.labels.contains(key) && **key != keys::NODE_POOL);
     let requirements = written.map(|(key, requirement)| {
         let without = changed(&|pool| {
             pool.requirements.remove(key);
@@ -181,7 +211,8 @@ fn loosenings(ledger: &Ledger, group: GroupId, pool: &PoolView) -> Vec<String> {
         )
     });
     let (snapshot, sample) = (ledger.problem.snapshot, ledger.problem.groups[group].sample);
-    let mut trial = Snapshot { pods: vec![sample.clone()], refused: Vec::new(), ..snapshot.clone() };
+    let mut trial =
+        Snapshot { pods: vec![sample.clone()], refused: Vec::new(), ..snapshot.clone() };
     let mut launch_in = |pool: PoolView| {
         trial.pools = vec![pool];
         plan(&trial).claims.pop()
@@ -191,7 +222,8 @@ fn loosenings(ledger: &Ledger, group: GroupId, pool: &PoolView) -> Vec<String> {
     let tried = requirements.filter(|_| !is_crowded_out).chain(limits.filter(|_| !is_crowded_out));
     tried
         .filter_map(|(change, pool)| {
-            launch_in(pool).map(|it| format!("{change}: it then gets {}", priced(&it.offering, it.price)))
+            launch_in(pool)
+                .map(|it| format!("{change}: it then gets {}", priced(&it.offering, it.price)))
         })
         .collect()
 }

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
         quantity::Amount,
         requirement::{Requirement, Requirements},
     },
-    state::{pools::PoolView, snapshot::Refusal},
+    state::{pools::PoolView, snapshot::UnsupportedPod},
 };
 
 use super::{
@@ -31,7 +31,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Why {
     /// No node would help.
-    Refused(Refusal),
+    Refused(UnsupportedPod),
     /// What stands in the way in each pool. There may be no pools.
     Pools(Vec<(PoolName, String)>),
     /// Likewise, where one of the pools would take the pod but for a shortage or a quota of the cloud's.
@@ -42,12 +42,14 @@ impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Refused(refusal) => refusal.fmt(f),
-            Self::Pools(pools) if pools.is_empty() => {
-                f.write_str("there is no NodePool; create one, for example with `karpenter-capi init`")
-            }
+            Self::Pools(pools) if pools.is_empty() => f.write_str(
+                "there is no NodePool; create one, for example with `karpenter-capi init`",
+            ),
             Self::Pools(pools) | Self::Shortage(pools) => {
-                let parts: Vec<_> =
-                    pools.iter().map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
+                let parts: Vec<_> = pools
+                    .iter()
+                    .map(|(pool, not_ready)| format!("NodePool {pool}: {not_ready}"))
+                    .collect();
                 f.write_str(&parts.join("; "))
             }
         }
@@ -59,10 +61,12 @@ pub fn explain(ledger: &Ledger, group: GroupId, pool_masks: &[Mask]) -> Why {
     let (mut obstacles, mut is_shortage) = (Vec::new(), false);
     for (pool, offers) in snapshot.pools.iter().zip(pool_masks) {
         let mut inquiry = Inquiry::new(ledger, group, pool, offers);
-        let obstacle = inquiry.run().err();
-        is_shortage |= obstacle.is_none() || inquiry.ended_in_shortage();
-        obstacles
-            .push((pool.name.clone(), obstacle.unwrap_or_else(|| "it has room, which the next round will use".into())));
+        let not_ready = inquiry.run().err();
+        is_shortage |= not_ready.is_none() || inquiry.ended_in_shortage();
+        obstacles.push((
+            pool.name.clone(),
+            not_ready.unwrap_or_else(|| "it has room, which the next round will use".into()),
+        ));
     }
     obstacles.extend_from_slice(&snapshot.unusable_pools);
     if is_shortage { Why::Shortage(obstacles) } else { Why::Pools(obstacles) }
@@ -101,7 +105,14 @@ struct Inquiry<'l, 'p, 'a> {
 impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
     fn new(ledger: &'l Ledger<'p, 'a>, group: GroupId, pool: &'a PoolView, offers: &Mask) -> Self {
         let pod = Pod { group, stance: ledger.problem.groups[group].loosest() };
-        Self { ledger, problem: ledger.problem, pod, pool, offers: offers.clone(), trail: Vec::new() }
+        Self {
+            ledger,
+            problem: ledger.problem,
+            pod,
+            pool,
+            offers: offers.clone(),
+            trail: Vec::new(),
+        }
     }
 
     fn run(&mut self) -> Result<(), String> {
@@ -111,11 +122,18 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
         if self.offers.is_empty() {
             return Err(pool::narrow(self.pool).why_empty);
         }
-        self.keep(Constraint::Taints, &places.tolerating(&shape.tolerations, SoftTaints::Ignore), |this| {
-            let taints = this.each().flat_map(|offer| &places.variants[places.offers[offer].variant].taints);
-            let untolerated: BTreeSet<_> = taints.filter(|taint| taint.keeps_out(&shape.tolerations)).collect();
-            format!("the pod does not tolerate the taint {}", brief_list(untolerated))
-        })?;
+        self.keep(
+            Constraint::Taints,
+            &places.tolerating(&shape.tolerations, SoftTaints::Ignore),
+            |this| {
+                let taints = this
+                    .each()
+                    .flat_map(|offer| &places.variants[places.offers[offer].variant].taints);
+                let untolerated: BTreeSet<_> =
+                    taints.filter(|taint| taint.keeps_out(&shape.tolerations)).collect();
+                format!("the pod does not tolerate the taint {}", brief_list(untolerated))
+            },
+        )?;
         self.require(Constraint::NodeSelector, std::slice::from_ref(&shape.node_selector))?;
         self.require(Constraint::NodeAffinity, &shape.required_terms)?;
         for alternatives in group.sample.volumes.iter().flat_map(|volumes| &volumes.placement) {
@@ -127,7 +145,11 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
                     "the pod cannot share a node with a DaemonSet in {}: {conflict}",
                     daemon.identity.namespace
                 );
-                self.keep(Constraint::DaemonSets, &places.without(&places.everywhere, runs), |_| message)?;
+                self.keep(
+                    Constraint::DaemonSets,
+                    &places.without(&places.everywhere, runs),
+                    |_| message,
+                )?;
             }
         }
         self.fit()?;
@@ -145,12 +167,20 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
             format!("every size that fits failed to launch lately: {}", failure.unwrap_or_default())
         })?;
         let load = self.ledger.load_with(self.pod.group, None);
-        self.keep(Constraint::MinValues, &self.ledger.keeping_minimums(self.pod, self.offers.clone()), |this| {
-            let missed = this.each().find_map(|offer| this.problem.missed_minimum(offer, &stance.mask, &load));
-            missed
-                .map(|(key, wanted)| format!("too few sizes fit the pod for minValues {wanted} of {key}"))
-                .unwrap_or_default()
-        })?;
+        self.keep(
+            Constraint::MinValues,
+            &self.ledger.keeping_minimums(self.pod, self.offers.clone()),
+            |this| {
+                let missed = this
+                    .each()
+                    .find_map(|offer| this.problem.missed_minimum(offer, &stance.mask, &load));
+                missed
+                    .map(|(key, wanted)| {
+                        format!("too few sizes fit the pod for minValues {wanted} of {key}")
+                    })
+                    .unwrap_or_default()
+            },
+        )?;
         self.keep_where(
             Constraint::Quotas,
             |this, offer| this.problem.quotas.affords(&this.ledger.balance, offer),
@@ -166,12 +196,12 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
         &mut self,
         constraint: Constraint,
         mask: &Mask,
-        obstacle: impl FnOnce(&Self) -> String,
+        not_ready: impl FnOnce(&Self) -> String,
     ) -> Result<(), String> {
         let left = self.problem.places.and(&self.offers, mask);
         self.trail.push((constraint, left.clone()));
         if left.is_empty() {
-            return Err(obstacle(self));
+            return Err(not_ready(self));
         }
         self.offers = left;
         Ok(())
@@ -181,13 +211,22 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
         &mut self,
         constraint: Constraint,
         holds: impl Fn(&Self, usize) -> bool,
-        obstacle: impl FnOnce(&Self) -> String,
+        not_ready: impl FnOnce(&Self) -> String,
     ) -> Result<(), String> {
-        self.keep(constraint, &self.problem.places.mask_of(self.each().filter(|offer| holds(self, *offer))), obstacle)
+        self.keep(
+            constraint,
+            &self.problem.places.mask_of(self.each().filter(|offer| holds(self, *offer))),
+            not_ready,
+        )
     }
 
-    fn require(&mut self, constraint: Constraint, alternatives: &[Requirements]) -> Result<(), String> {
-        let subject = if constraint == Constraint::Volumes { "a volume of the pod" } else { "the pod" };
+    fn require(
+        &mut self,
+        constraint: Constraint,
+        alternatives: &[Requirements],
+    ) -> Result<(), String> {
+        let subject =
+            if constraint == Constraint::Volumes { "a volume of the pod" } else { "the pod" };
         let places = &self.problem.places;
         self.keep(constraint, &places.meeting_any(alternatives), |this| {
             let obstacles = alternatives.iter().filter_map(|alternative| {
@@ -215,11 +254,16 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
             return format!("{wanted}, but {size} is left out: {why}");
         }
         let column = self.problem.places.column(key);
-        let values: BTreeSet<_> =
-            offers.bits().ones().filter_map(|offer| Some(&column.values[column.domain(offer)?])).collect();
-        let mut sizes = self.pool.menus.iter().flat_map(|menu| menu.node_types.iter());
+        let values: BTreeSet<_> = offers
+            .bits()
+            .ones()
+            .filter_map(|offer| Some(&column.values[column.domain(offer)?]))
+            .collect();
+        let mut sizes = self.pool.menus.iter().flat_map(|menu| menu.instance_types.iter());
         let is_withheld = sizes.any(|size| {
-            !is_opted_into(self.pool, size) && size.labels.contains(key) && requirement.admits(size.labels.value(key))
+            !is_opted_into(self.pool, size)
+                && size.labels.contains(key)
+                && requirement.admits(size.labels.value(key))
         }) && !self.pool.requirements.contains(key);
         match (values.is_empty(), is_withheld) {
             (_, true) => format!("{wanted}, but {OPT_IN}"),
@@ -239,10 +283,15 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
                     Dimension::Resource(name) => name.to_string(),
                     Dimension::Volumes(driver) => format!("attached volumes of {driver}"),
                 };
-                let most = |at: usize| this.each().map(|offer| rooms.at(offer)[at]).max().unwrap_or(0);
+                let most =
+                    |at: usize| this.each().map(|offer| rooms.at(offer)[at]).max().unwrap_or(0);
                 let short: Vec<_> = (wanted().filter(|(at, (_, amount))| most(*at) < **amount))
                     .map(|(at, (dimension, amount))| match most(at) {
-                        ..=0 => format!("{} {}, and no size has any free", Amount(*amount), name(dimension)),
+                        ..=0 => format!(
+                            "{} {}, and no size has any free",
+                            Amount(*amount),
+                            name(dimension)
+                        ),
                         most => format!(
                             "{} {}, and the largest size has {} free",
                             Amount(*amount),
@@ -265,13 +314,16 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
     fn ended_in_shortage(&self) -> bool {
         match self.trail.last() {
             Some((Constraint::Shortages, _)) => true,
-            Some((Constraint::Quotas, _)) => matches!(self.blocking_quota(), Some(Quota::Ration(_))),
+            Some((Constraint::Quotas, _)) => {
+                matches!(self.blocking_quota(), Some(Quota::RemainingQuota(_)))
+            }
             _ => false,
         }
     }
 
     fn blocking_quota(&self) -> Option<&'p Quota> {
-        self.each().find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None))
+        self.each()
+            .find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None))
     }
 
     fn describe_quota(&self) -> String {
@@ -282,8 +334,12 @@ impl<'l, 'p, 'a> Inquiry<'l, 'p, 'a> {
                     self.pool.limits.amount(resource)
                 )
             }
-            Some(Quota::Reservation { id, .. }) => format!("its capacity reservation {id} is used up"),
-            Some(Quota::Ration(at)) => self.problem.snapshot.restraints.rations[*at].why.clone(),
+            Some(Quota::Reservation { id, .. }) => {
+                format!("its capacity reservation {id} is used up")
+            }
+            Some(Quota::RemainingQuota(at)) => {
+                self.problem.snapshot.launch_limits.remaining_quotas[*at].why.clone()
+            }
             None => String::new(),
         }
     }
@@ -301,13 +357,22 @@ fn describe(rule: &Rule) -> String {
             spread.key, spread.max_skew, spread.min_domains
         ),
         Origin::Affinity(term) => {
-            format!("the pod's affinity needs {} in its {}, and no new node can have that", term.pods, term.key)
+            format!(
+                "the pod's affinity needs {} in its {}, and no new node can have that",
+                term.pods, term.key
+            )
         }
         Origin::AntiAffinity(term) => {
-            format!("the pod's anti-affinity to {} rules out every {} that the pool can supply", term.pods, term.key)
+            format!(
+                "the pod's anti-affinity to {} rules out every {} that the pool can supply",
+                term.pods, term.key
+            )
         }
         Origin::OthersAntiAffinity(term) => {
-            format!("other pods' anti-affinity to {} rules out every {} that the pool can supply", term.pods, term.key)
+            format!(
+                "other pods' anti-affinity to {} rules out every {} that the pool can supply",
+                term.pods, term.key
+            )
         }
         Origin::HostPort(port) => format!("host port {port} is taken"),
     }

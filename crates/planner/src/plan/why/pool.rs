@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use karpenter_capi_core::{catalog::Prospect, model::brief_list, state::pools::PoolView};
+use karpenter_capi_core::{catalog::ProspectiveNode, model::brief_list, state::pools::PoolView};
 
 use super::{OPT_IN, names_size};
 use crate::plan::problem::offers::{given_labels, is_decided_by_machine, is_opted_into};
@@ -18,15 +18,20 @@ pub struct Narrowing {
 pub fn narrow(pool: &PoolView) -> Narrowing {
     let givens: Vec<_> = pool.menus.iter().map(|menu| (menu, given_labels(pool, menu))).collect();
     let mut left: Vec<_> = (givens.iter())
-        .flat_map(|(menu, given)| menu.node_types.iter().map(move |node_type| (*menu, given, node_type)))
-        .flat_map(|(menu, given, node_type)| {
-            node_type.offerings.iter().map(move |offering| (menu, Prospect { given, node_type, offering }))
+        .flat_map(|(menu, given)| {
+            menu.instance_types.iter().map(move |instance_type| (*menu, given, instance_type))
+        })
+        .flat_map(|(menu, given, instance_type)| {
+            instance_type
+                .offerings
+                .iter()
+                .map(move |offering| (menu, ProspectiveNode { given, instance_type, offering }))
         })
         .collect();
     let (offerings, mut steps) = (left.len(), Vec::new());
     for (key, requirement) in pool.requirements.iter() {
         let is_open = pool.menus.iter().all(|menu| !is_decided_by_machine(key, menu));
-        let admits = |node: &Prospect| match node.label(key) {
+        let admits = |node: &ProspectiveNode| match node.label(key) {
             None if is_open => requirement.admits(None) || requirement.example().is_some(),
             value => requirement.admits(value),
         };
@@ -35,7 +40,9 @@ pub fn narrow(pool: &PoolView) -> Narrowing {
         steps.push((requirement.describe(key), left.len()));
         if left.is_empty() {
             let mut left_out = pool.menus.iter().flat_map(|menu| &menu.left_out);
-            let offered = if let Some((size, why)) = left_out.find(|(size, _)| names_size(key, requirement, size)) {
+            let offered = if let Some((size, why)) =
+                left_out.find(|(size, _)| names_size(key, requirement, size))
+            {
                 format!("{size} is left out: {why}")
             } else if values.is_empty() {
                 "none has that label".into()
@@ -49,8 +56,10 @@ pub fn narrow(pool: &PoolView) -> Narrowing {
             return Narrowing { offerings, steps, why_empty };
         }
     }
-    let why_empty = match left.iter().any(|(_, node)| is_opted_into(pool, node.node_type)) {
-        true => "it allows only reserved capacity, and the feature gate ReservedCapacity is off".into(),
+    let why_empty = match left.iter().any(|(_, node)| is_opted_into(pool, node.instance_type)) {
+        true => {
+            "it allows only reserved capacity, and the feature gate ReservedCapacity is off".into()
+        }
         false => format!("it matches no ordinary size, and {OPT_IN}"),
     };
     Narrowing { offerings, steps, why_empty }

@@ -4,7 +4,11 @@ use super::*;
 
 fn stop(world: &World) -> String {
     let condition = condition(world, "NodePool", "default", "RolloutHealthy");
-    if condition["reason"] == "EvictedPodsNotBack" { text(&condition["message"]).into() } else { String::new() }
+    if condition["reason"] == "EvictedPodsNotBack" {
+        text(&condition["message"]).into()
+    } else {
+        String::new()
+    }
 }
 
 #[test]
@@ -25,19 +29,30 @@ fn a_rollout_stops_after_one_node_says_why_and_resumes() {
             world.restart_controller();
             world.run_for(minutes(120)).unwrap();
 
-            assert_eq!((world.ready_pods("web"), survivors(&world, &old), world.vms().len()), (5, 5, 6), "{cause}");
+            assert_eq!(
+                (world.ready_pods("web"), survivors(&world, &old), world.vms().len()),
+                (5, 5, 6),
+                "{cause}"
+            );
             let cause = if matches!((owner, trouble), (Owner::Job { .. }, Some(Trouble::Refused))) {
                 "no new pod"
             } else {
                 cause
             };
-            assert!(stop(&world).contains("default/web") && stop(&world).contains(cause), "{}", stop(&world));
+            assert!(
+                stop(&world).contains("default/web") && stop(&world).contains(cause),
+                "{}",
+                stop(&world)
+            );
             assert_said(&world, &["event DisruptionBlocked on default:", "default/web", cause]);
 
             world.change_app("web", |app| app.trouble = None);
             world.stall_scheduler(false);
             world.settle().unwrap();
-            assert_eq!((world.ready_pods("web"), survivors(&world, &old), stop(&world)), (6, 0, String::new()));
+            assert_eq!(
+                (world.ready_pods("web"), survivors(&world, &old), stop(&world)),
+                (6, 0, String::new())
+            );
             assert_eq!(world.tally("VMs"), 12, "the room that was kept is used");
         }
     }
@@ -73,7 +88,8 @@ fn the_other_pools_of_a_workload_that_does_not_come_back_keep_its_nodes() {
 
 #[test]
 fn a_workload_that_was_broken_does_not_stall_a_rollout() {
-    let mut world = running(json!({}), [App { trouble: Some(Trouble::Crashing), ..App::apart("web", 3) }]);
+    let mut world =
+        running(json!({}), [App { trouble: Some(Trouble::Crashing), ..App::apart("web", 3) }]);
     let old = world.vms();
     relabel(&mut world, "default");
     world.run_for(minutes(10)).unwrap();
@@ -84,20 +100,27 @@ fn a_workload_that_was_broken_does_not_stall_a_rollout() {
 fn a_workload_that_is_scaled_down_or_deleted_resumes_a_rollout() {
     let changes: [fn(&mut App); 2] = [|app| app.replicas = 0, |app| app.is_deleted = true];
     for change in changes {
-        let mut world = running(never_consolidated(), [App::apart("web", 3), App::apart("other", 3)]);
+        let mut world =
+            running(never_consolidated(), [App::apart("web", 3), App::apart("other", 3)]);
         let old = world.vms();
         world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
         relabel(&mut world, "default");
         world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
         world.change_app("web", change);
         world.run_for(minutes(10)).unwrap();
-        assert_eq!((survivors(&world, &old), world.ready_pods("other"), stop(&world)), (0, 3, String::new()));
+        assert_eq!(
+            (survivors(&world, &old), world.ready_pods("other"), stop(&world)),
+            (0, 3, String::new())
+        );
     }
 }
 
 #[test]
 fn a_custom_controller_is_waited_for_and_in_the_end_taken_at_its_word() {
-    let mut world = running(json!({}), [App { owner: Owner::Custom, ..App::apart("db", 3) }, App::apart("web", 3)]);
+    let mut world = running(
+        json!({}),
+        [App { owner: Owner::Custom, ..App::apart("db", 3) }, App::apart("web", 3)],
+    );
     let old = world.vms();
     world.change_app("db", |app| app.trouble = Some(Trouble::Refused));
     relabel(&mut world, "default");
@@ -116,13 +139,20 @@ fn a_healthy_rollout_uses_its_whole_budget_even_if_pods_start_slowly() {
         world.set_boot_time(seconds(20));
         relabel(&mut world, "default");
         world.run_until(minutes(3), |world| world.ready_pods("web") == 3).unwrap();
-        world.run_until(minutes(5), |world| survivors(world, &old) == 0 && world.ready_pods("web") == 6).unwrap();
+        world
+            .run_until(minutes(5), |world| {
+                survivors(world, &old) == 0 && world.ready_pods("web") == 6
+            })
+            .unwrap();
     }
 }
 
 #[test]
 fn a_move_makes_room_for_the_successor_of_a_pod_that_was_shrunk_in_place() {
-    let mut world = running(json!({}), [App { demand: [3000, 1000], shrinks_to: Some(200), ..App::new("jvm", 1) }]);
+    let mut world = running(
+        json!({}),
+        [App { demand: [3000, 1000], shrinks_to: Some(200), ..App::new("jvm", 1) }],
+    );
     world.run_for(minutes(30)).unwrap();
     assert_eq!((world.tally("VMs"), world.tally("evictions")), (1, 0));
     relabel(&mut world, "default");
@@ -167,7 +197,11 @@ fn successors_that_are_ready_only_between_their_crashes_stop_a_rollout() {
     world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
     for _ in 0..1200 {
         world.run_for(seconds(1)).unwrap();
-        assert!(survivors(&world, &old) == 3 && stop(&world).contains("is not Ready"), "at {:?}", world.now());
+        assert!(
+            survivors(&world, &old) == 3 && stop(&world).contains("is not Ready"),
+            "at {:?}",
+            world.now()
+        );
     }
     world.change_app("web", |app| app.trouble = None);
     world.settle().unwrap();

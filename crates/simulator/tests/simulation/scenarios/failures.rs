@@ -8,7 +8,11 @@ fn one_node_pools(count: usize, spec: Value) -> World {
     for team in (0..count).map(|team| format!("team{team}")) {
         let labels = json!({"template": {"metadata": {"labels": {TEAM: team}}}});
         world.create(pool_with(&team, merged(merged(never_consolidated(), spec.clone()), labels)));
-        world.deploy(App { team: Some(team.clone()), tolerance: Tolerance::Everything, ..App::new(&team, 1) });
+        world.deploy(App {
+            team: Some(team.clone()),
+            tolerance: Tolerance::Everything,
+            ..App::new(&team, 1)
+        });
     }
     world.run_for(minutes(5)).unwrap();
     assert_eq!(world.vms().len(), count);
@@ -67,20 +71,29 @@ fn every_sign_of_a_lost_vm_is_braked_and_one_alone_is_not() {
 #[test]
 fn spot_vms_that_are_all_taken_back_are_replaced_at_once() {
     for sign in [Sign::ProviderReports, Sign::ShutdownTaint, Sign::NodeDeleted] {
-        let mut world = running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 8) }]);
+        let mut world =
+            running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 8) }]);
         let vms = world.vms();
         vms.iter().for_each(|vm| world.set_fate(vm, Fate::Gone(sign)));
         world.run_until(seconds(3), |world| world.tally("VMs") == 16).unwrap();
-        world.run_until(minutes(2), |world| survivors(world, &vms) == 0 && world.ready_pods("web") == 8).unwrap();
+        world
+            .run_until(minutes(2), |world| {
+                survivors(world, &vms) == 0 && world.ready_pods("web") == 8
+            })
+            .unwrap();
     }
 }
 
 #[test]
 fn a_draining_spot_node_that_is_not_ready_for_a_moment_keeps_its_protected_pod() {
     for kind in ["NodeClaim", "Node"] {
-        let mut world = running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }]);
+        let mut world =
+            running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }]);
         let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
-        world.delete(kind, &if kind == "Node" { node.clone() } else { world.claim_of(&node).unwrap() });
+        world.delete(
+            kind,
+            &if kind == "Node" { node.clone() } else { world.claim_of(&node).unwrap() },
+        );
         world.run_for(seconds(30)).unwrap();
         world.set_fate(&node, Fate::CutOff);
         world.run_for(seconds(2)).unwrap();
@@ -93,7 +106,8 @@ fn a_draining_spot_node_that_is_not_ready_for_a_moment_keeps_its_protected_pod()
 #[test]
 fn a_node_that_has_lost_our_finalizer_is_drained_all_the_same() {
     for pause in [0, 60] {
-        let mut world = running(json!({}), [App { most_unavailable: Some(0), ..App::new("db", 1) }]);
+        let mut world =
+            running(json!({}), [App { most_unavailable: Some(0), ..App::new("db", 1) }]);
         let (pods, node) = (world.pods("db"), node_of(&world, "db"));
         world.patch("Node", &node, &json!({"metadata": {"finalizers": []}}));
         if pause > 0 {
@@ -115,8 +129,10 @@ fn a_node_that_has_lost_our_finalizer_is_drained_all_the_same() {
 #[test]
 fn a_grace_period_does_not_run_during_a_pause() {
     for restarts in [false, true] {
-        let mut world =
-            running(grace_period("10m"), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }]);
+        let mut world = running(
+            grace_period("10m"),
+            [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }],
+        );
         let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
         delete_claim_of(&mut world, &node);
         world.run_for(minutes(4)).unwrap();
@@ -134,7 +150,10 @@ fn a_grace_period_does_not_run_during_a_pause() {
 
 #[test]
 fn a_grace_period_starts_with_the_drain_and_not_while_no_controller_runs() {
-    let mut world = running(grace_period("10m"), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }]);
+    let mut world = running(
+        grace_period("10m"),
+        [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }],
+    );
     let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
     world.kill_controller();
     delete_claim_of(&mut world, &node);
@@ -166,7 +185,8 @@ fn a_toleration_does_not_run_during_a_pause() {
 fn a_stale_node_with_the_same_provider_id_does_not_get_the_vm_repaired() {
     let mut world = running(json!({}), [App::new("web", 1)]);
     let (vms, live) = (world.vms(), world.get("Node", &node_of(&world, "web")).unwrap());
-    let dead = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2025-01-01T00:00:00Z"});
+    let dead =
+        json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2025-01-01T00:00:00Z"});
     let twin = json!({"metadata": {"name": "a-stale-twin", "resourceVersion": null}, "status": {"conditions": [dead]}});
     world.create(merged(Value::clone(&live), twin));
     world.run_for(minutes(30)).unwrap();

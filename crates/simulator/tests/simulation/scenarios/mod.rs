@@ -39,7 +39,8 @@ fn never_consolidated() -> Value {
 }
 
 fn spot() -> Value {
-    let requirement = json!({"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["spot"]});
+    let requirement =
+        json!({"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["spot"]});
     json!({"template": {"spec": {"requirements": [requirement]}}})
 }
 
@@ -64,9 +65,13 @@ fn relabel(world: &mut World, pool: &str) {
     world.patch("NodePool", pool, &json!({"spec": {"template": {"metadata": {"labels": labels}}}}));
 }
 
-fn condition(world: &World, kind: &str, name: &str, aspect: &str) -> Value {
+fn condition(world: &World, kind: &str, name: &str, type_: &str) -> Value {
     let object = world.get(kind, name).unwrap_or_default();
-    items(&object["status"]["conditions"]).iter().find(|it| it["type"] == aspect).cloned().unwrap_or_default()
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|it| it["type"] == type_)
+        .cloned()
+        .unwrap_or_default()
 }
 
 fn node_of(world: &World, app: &str) -> String {
@@ -83,14 +88,26 @@ fn survivors(world: &World, vms: &[String]) -> usize {
 }
 
 fn deleting_claims(world: &World) -> usize {
-    world.list("NodeClaim").iter().filter(|claim| claim["metadata"]["deletionTimestamp"].is_string()).count()
+    world
+        .list("NodeClaim")
+        .iter()
+        .filter(|claim| claim["metadata"]["deletionTimestamp"].is_string())
+        .count()
 }
 
 fn moving_claims(world: &World) -> usize {
-    world.list("NodeClaim").iter().filter(|claim| claim["metadata"]["annotations"][MOVE].is_string()).count()
+    world
+        .list("NodeClaim")
+        .iter()
+        .filter(|claim| claim["metadata"]["annotations"][MOVE].is_string())
+        .count()
 }
 
 #[track_caller]
 fn assert_said(world: &World, parts: &[&str]) {
-    assert!(!world.writes(parts).is_empty(), "nothing has {parts:?}: {:#?}", world.writes(&["event"]));
+    assert!(
+        !world.writes(parts).is_empty(),
+        "nothing has {parts:?}: {:#?}",
+        world.writes(&["event"])
+    );
 }

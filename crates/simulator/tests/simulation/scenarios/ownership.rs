@@ -18,10 +18,18 @@ fn deleting_our_crds_keeps_every_vm_and_pod_for_a_later_install() {
                 world.start_controller();
             }
             world.run_for(minutes(1)).unwrap();
-            assert_eq!(world.list("CustomResourceDefinition").len(), 3 - kinds.len(), "{kinds:?} hang");
+            assert_eq!(
+                world.list("CustomResourceDefinition").len(),
+                3 - kinds.len(),
+                "{kinds:?} hang"
+            );
             world.run_for(minutes(20)).unwrap();
             world.settle().unwrap();
-            assert_eq!((world.vms(), world.pods("web"), world.tally("VMs")), (vms, pods, 3), "{kinds:?}");
+            assert_eq!(
+                (world.vms(), world.pods("web"), world.tally("VMs")),
+                (vms, pods, 3),
+                "{kinds:?}"
+            );
 
             // They are the pool's again.
             world.delete_pool("default", Propagation::Background);
@@ -39,7 +47,10 @@ fn a_pool_that_is_pruned_just_before_the_crds_keeps_its_nodes() {
         world.run_for(seconds(5)).unwrap();
         world.delete_crds_for(&["ClusterAPINodeClass", "NodeClaim", "NodePool"], minutes(60));
         world.run_for(minutes(30)).unwrap();
-        assert_eq!((world.vms(), world.pods("web"), world.list("CustomResourceDefinition").len()), (vms, pods, 0));
+        assert_eq!(
+            (world.vms(), world.pods("web"), world.list("CustomResourceDefinition").len()),
+            (vms, pods, 0)
+        );
     }
 }
 
@@ -55,23 +66,35 @@ fn a_pool_that_vanishes_past_our_finalizer_keeps_its_nodes() {
 
 #[test]
 fn a_static_pool_neither_grows_nor_shrinks_while_its_claims_are_rebuilt() {
-    let restores =
-        [Restore::WithoutClaims, Restore::Anew { keeps_owners: true }, Restore::Anew { keeps_owners: false }];
+    let restores = [
+        Restore::WithoutClaims,
+        Restore::Anew { keeps_owners: true },
+        Restore::Anew { keeps_owners: false },
+    ];
     for restore in restores {
-        let mut world =
-            running(json!({"replicas": 3}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 3) }]);
+        let mut world = running(
+            json!({"replicas": 3}),
+            [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 3) }],
+        );
         let (vms, pods) = (world.vms(), world.pods("web"));
         world.kill_controller();
         world.restore(restore);
         world.start_controller();
         world.settle().unwrap();
-        assert_eq!((world.vms(), world.pods("web"), world.tally("VMs")), (vms, pods, 3), "{restore:?}");
+        assert_eq!(
+            (world.vms(), world.pods("web"), world.tally("VMs")),
+            (vms, pods, 3),
+            "{restore:?}"
+        );
     }
 }
 
 #[test]
 fn a_surplus_among_rebuilt_claims_is_chosen_by_their_nodes() {
-    let mut world = running(json!({"replicas": 4}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 2) }]);
+    let mut world = running(
+        json!({"replicas": 4}),
+        [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 2) }],
+    );
     let pods = world.pods("web");
     world.kill_controller();
     world.restore(Restore::WithoutClaims);
@@ -95,7 +118,12 @@ fn the_controller_of_another_cluster_touches_nothing_and_says_why() {
             world.run_for(minutes(60)).unwrap();
             assert_eq!(world.vms(), vms);
             let class = world.get_elsewhere("ClusterAPINodeClass", "default").unwrap();
-            assert!(items(&class["status"]["conditions"]).iter().any(|it| it["reason"] == "WrongCluster"), "{class}");
+            assert!(
+                items(&class["status"]["conditions"])
+                    .iter()
+                    .any(|it| it["reason"] == "WrongCluster"),
+                "{class}"
+            );
         }
     }
 }

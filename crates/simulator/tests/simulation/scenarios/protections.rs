@@ -25,7 +25,10 @@ fn a_pod_that_could_not_come_back_or_is_annotated_keeps_its_node_until_that_is_l
     let app = || App::new("precious", 1);
     let cases = [
         (App { owner: Owner::Nobody, ..app() }, "has no controller"),
-        (App { owner: Owner::Job { backoff_limit: 0 }, ..app() }, "would fail Job default/precious"),
+        (
+            App { owner: Owner::Job { backoff_limit: 0 }, ..app() },
+            "would fail Job default/precious",
+        ),
         (App { owner: Owner::Job { backoff_limit: 1 }, replicas: 2, ..app() }, "would fail Job"),
         (App { annotation: Some((SAFE_TO_EVICT, "false")), ..app() }, "safe-to-evict: \"false\""),
         (App { annotation: Some((SAFE_TO_EVICT, "on-completion")), ..app() }, "on-completion"),
@@ -41,8 +44,10 @@ fn a_pod_that_could_not_come_back_or_is_annotated_keeps_its_node_until_that_is_l
 
 #[test]
 fn scale_down_disabled_keeps_a_node() {
-    let (key, (mut world, node)) =
-        ("cluster-autoscaler.kubernetes.io/scale-down-disabled", tempted(App::new("web", 1), json!({})));
+    let (key, (mut world, node)) = (
+        "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+        tempted(App::new("web", 1), json!({})),
+    );
     world.patch("Node", &node, &json!({"metadata": {"annotations": {key: "true"}}}));
     outlasts_every_reason(&mut world);
     assert_said(&world, &["event DisruptionBlocked", key, "remove that"]);
@@ -52,17 +57,24 @@ fn scale_down_disabled_keeps_a_node() {
 
 #[test]
 fn a_job_is_moved_for_as_long_as_it_has_retries() {
-    let mut world = running(budget("100%"), [App { owner: Owner::Job { backoff_limit: 2 }, ..App::apart("batch", 4) }]);
+    let mut world = running(
+        budget("100%"),
+        [App { owner: Owner::Job { backoff_limit: 2 }, ..App::apart("batch", 4) }],
+    );
     let old = world.vms();
     relabel(&mut world, "default");
     world.run_for(minutes(60)).unwrap();
-    assert_eq!((world.tally("evictions"), survivors(&world, &old), world.ready_pods("batch")), (2, 2, 4));
+    assert_eq!(
+        (world.tally("evictions"), survivors(&world, &old), world.ready_pods("batch")),
+        (2, 2, 4)
+    );
     assert_eq!(world.tally("VMs"), 6);
 }
 
 #[test]
 fn a_grace_period_overrides_them_for_drift_as_it_does_do_not_disrupt() {
-    let (mut world, node) = tempted(App { owner: Owner::Nobody, ..App::new("bare", 1) }, grace_period("10m"));
+    let (mut world, node) =
+        tempted(App { owner: Owner::Nobody, ..App::new("bare", 1) }, grace_period("10m"));
     relabel(&mut world, "default");
     world.run_for(minutes(9)).unwrap();
     assert_eq!((world.ready_pods("bare"), deleting_claims(&world)), (1, 1));
@@ -81,7 +93,8 @@ fn deleting_a_node_by_hand_evicts_a_pod_without_a_controller_and_launches_nothin
 #[test]
 fn a_budget_protects_a_pod_whatever_it_tolerates() {
     for tolerance in [Tolerance::OurTaint, Tolerance::Everything] {
-        let (mut world, node) = tempted(App { tolerance, most_unavailable: Some(0), ..App::new("db", 1) }, json!({}));
+        let (mut world, node) =
+            tempted(App { tolerance, most_unavailable: Some(0), ..App::new("db", 1) }, json!({}));
         outlasts_every_reason(&mut world);
         assert_said(&world, &["event DisruptionBlocked", "PodDisruptionBudget default/db"]);
         delete_claim_of(&mut world, &node);
@@ -94,17 +107,23 @@ fn a_budget_protects_a_pod_whatever_it_tolerates() {
 #[test]
 fn a_pod_that_tolerates_our_taint_is_evicted_once_and_does_not_land_there_again() {
     for tolerance in [Tolerance::OurTaint, Tolerance::Everything] {
-        let (mut world, node) = tempted(App { tolerance, most_unavailable: Some(1), ..App::new("db", 1) }, json!({}));
+        let (mut world, node) =
+            tempted(App { tolerance, most_unavailable: Some(1), ..App::new("db", 1) }, json!({}));
         world.run_until(minutes(10), |world| !world.vms().contains(&node)).unwrap();
         world.run_for(minutes(1)).unwrap();
         assert_eq!((world.tally("evictions"), world.ready_pods("db")), (1, 1));
-        assert!(world.pods("db")[0].0.ends_with("00003"), "{:?} is not the first successor", world.pods("db"));
+        assert!(
+            world.pods("db")[0].0.ends_with("00003"),
+            "{:?} is not the first successor",
+            world.pods("db")
+        );
     }
 }
 
 #[test]
 fn tolerant_pods_that_their_budget_cannot_spare_together_keep_their_node() {
-    let app = App { tolerance: Tolerance::Everything, most_unavailable: Some(1), ..App::new("db", 2) };
+    let app =
+        App { tolerance: Tolerance::Everything, most_unavailable: Some(1), ..App::new("db", 2) };
     let (mut world, _) = tempted(app, json!({}));
     outlasts_every_reason(&mut world);
     assert_said(&world, &["event DisruptionBlocked", "must leave together"]);

@@ -8,7 +8,9 @@ fn snag(world: &mut World, words: &str, delay: u64, crashes: bool) {
 
 fn await_move(world: &mut World) {
     world
-        .run_until(minutes(2), |world| moving_claims(world) > 0 && world.vms().len() > world.pods("web").len())
+        .run_until(minutes(2), |world| {
+            moving_claims(world) > 0 && world.vms().len() > world.pods("web").len()
+        })
         .unwrap();
 }
 
@@ -20,8 +22,11 @@ fn moves_of_two_reasons_keep_to_the_tighter_budget() {
     relabel(&mut world, "default");
     world.change_app("web", |app| app.replicas = 2);
     let has_both = |world: &World| {
-        let orders: Vec<_> =
-            world.list("NodeClaim").iter().map(|it| it["metadata"]["annotations"][MOVE].to_string()).collect();
+        let orders: Vec<_> = world
+            .list("NodeClaim")
+            .iter()
+            .map(|it| it["metadata"]["annotations"][MOVE].to_string())
+            .collect();
         ["Drifted", "Empty"].iter().all(|reason| orders.iter().any(|order| order.contains(reason)))
     };
     world.run_until(minutes(2), has_both).unwrap();
@@ -33,7 +38,8 @@ fn moves_of_two_reasons_keep_to_the_tighter_budget() {
 fn a_move_of_the_cluster_that_one_watch_shows_late_loses_no_node() {
     for late in ["Cluster", "Machine", "AzureMachine"] {
         let mut world = running(json!({}), [App::apart("web", 2)]);
-        let (vms, uid) = (world.vms(), world.get("Cluster", "demo").unwrap()["metadata"]["uid"].clone());
+        let (vms, uid) =
+            (world.vms(), world.get("Cluster", "demo").unwrap()["metadata"]["uid"].clone());
         world.delay_watch(late, minutes(4));
         world.move_cluster();
         world.settle().unwrap();
@@ -104,7 +110,8 @@ fn a_pod_whose_nomination_outlives_its_node_gets_another() {
     world.deploy(App::new("web", 1));
     world.deploy(App { demand: [1000, 1000], ..App::new("other", 1) });
     world.run_for(seconds(1)).unwrap();
-    let nominated = |world: &World| text(&world.list("Pod")[0]["status"]["nominatedNodeName"]).to_string();
+    let nominated =
+        |world: &World| text(&world.list("Pod")[0]["status"]["nominatedNodeName"]).to_string();
     world.run_until(minutes(1), |world| !nominated(world).is_empty()).unwrap();
     let node = nominated(&world);
     world.stall_scheduler(true);
@@ -167,8 +174,12 @@ fn a_static_node_whose_move_needs_more_room_is_not_taken_for_surplus() {
 #[test]
 fn a_move_that_was_undone_is_not_repeated_while_nothing_changes() {
     // Admission makes each successor larger than the pod that it follows, which no move can know.
-    let app =
-        App { demand: [6000, 1000], shrinks_to: Some(200), annotation: Some(("vpaUpdates", "")), ..App::new("jvm", 1) };
+    let app = App {
+        demand: [6000, 1000],
+        shrinks_to: Some(200),
+        annotation: Some(("vpaUpdates", "")),
+        ..App::new("jvm", 1)
+    };
     let mut world = running(json!({}), [app]);
     world.run_for(minutes(24 * 60)).unwrap();
     assert_said(&world, &["was undone by new nodes"]);
@@ -184,12 +195,18 @@ fn a_stand_in_that_is_renewed_in_its_turn_leaves_no_surplus() {
     world.run_for(minutes(10)).unwrap();
     relabel(&mut world, "default");
     world.run_for(minutes(30)).unwrap();
-    assert_eq!((world.tally("VMs"), world.vms().len(), world.tally("removed: ScaledDown")), (3, 2, 0));
+    assert_eq!(
+        (world.tally("VMs"), world.vms().len(), world.tally("removed: ScaledDown")),
+        (3, 2, 0)
+    );
 }
 
 #[test]
 fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_closed_node() {
-    let mut world = running(grace_period("10m"), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let mut world = running(
+        grace_period("10m"),
+        [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }],
+    );
     let (pods, node) = (world.pods("web"), node_of(&world, "web"));
     for restore in [Restore::Anew { keeps_owners: false }, Restore::WithoutClaims] {
         delete_claim_of(&mut world, &node);
@@ -199,7 +216,10 @@ fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_clo
         world.run_for(minutes(20)).unwrap();
     }
     let claim = world.get("NodeClaim", &world.claim_of(&node).unwrap()).unwrap();
-    assert!(claim["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"].is_null());
+    assert!(
+        claim["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"]
+            .is_null()
+    );
     assert_eq!((deleting_claims(&world), world.pods("web")), (0, pods));
 }
 
@@ -235,7 +255,8 @@ fn a_claim_that_is_deleted_before_it_says_initialized_counts_against_the_budget(
     let node = node_of(&world, "db");
     let claim = world.claim_of(&node).unwrap();
     world.kill_controller();
-    let mut conditions = items(&world.get("NodeClaim", &claim).unwrap()["status"]["conditions"]).to_vec();
+    let mut conditions =
+        items(&world.get("NodeClaim", &claim).unwrap()["status"]["conditions"]).to_vec();
     conditions.retain(|condition| condition["type"] != "Initialized");
     world.patch("NodeClaim", &claim, &json!({"status": {"conditions": conditions}}));
     delete_claim_of(&mut world, &node);
@@ -273,7 +294,11 @@ fn a_pod_that_tolerates_our_taint_does_not_land_on_a_node_that_is_drained() {
     snag(&mut world, "delete Machine", 10, false);
     delete_claim_of(&mut world, &node);
     world.run_until(minutes(2), World::is_snagged).unwrap();
-    world.deploy(App { tolerance: Tolerance::Disrupted, placement: Placement::Apart, ..App::new("late", 2) });
+    world.deploy(App {
+        tolerance: Tolerance::OurTaint,
+        placement: Placement::Apart,
+        ..App::new("late", 2)
+    });
     world.run_for(seconds(5)).unwrap();
     assert!(world.pods("late").iter().all(|(_, own)| *own != node));
     world.settle().unwrap();

@@ -70,33 +70,47 @@ fn a_pool_that_nothing_can_replace_retires_within_its_budget() {
 fn a_pool_waits_for_a_successor_that_is_not_ready_yet() {
     let mut world = running(json!({}), [App::new("web", 1)]);
     let old = world.vms();
-    world.create(pool_with("renamed", json!({"template": {"spec": {"nodeClassRef": {"name": "typo"}}}})));
+    world.create(pool_with(
+        "renamed",
+        json!({"template": {"spec": {"nodeClassRef": {"name": "typo"}}}}),
+    ));
     world.delete_pool("default", Propagation::Background);
     world.run_for(minutes(60)).unwrap();
     assert_eq!(world.tally("evictions"), 0);
     assert_said(&world, &["event DisruptionBlocked", "NodePool renamed might take it", "typo"]);
-    world.patch("NodePool", "renamed", &json!({"spec": {"template": {"spec": {"nodeClassRef": {"name": "default"}}}}}));
+    world.patch(
+        "NodePool",
+        "renamed",
+        &json!({"spec": {"template": {"spec": {"nodeClassRef": {"name": "default"}}}}}),
+    );
     run_without_a_gap(&mut world, "web", &old);
 }
 
 #[test]
 fn a_renamed_pool_stops_while_evicted_pods_are_not_back_and_heeds_protections() {
     for propagation in BOTH {
-        let mut world = running(json!({}), [App::apart("web", 4), App { owner: Owner::Nobody, ..App::new("bare", 1) }]);
+        let mut world = running(
+            json!({}),
+            [App::apart("web", 4), App { owner: Owner::Nobody, ..App::new("bare", 1) }],
+        );
         world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
         world.rename_pool("default", "renamed", propagation, seconds(0));
         world.run_for(minutes(60)).unwrap();
         assert_eq!((world.ready_pods("web"), world.vms().len()), (3, 4));
         world.change_app("web", |app| app.trouble = None);
         world.run_for(minutes(60)).unwrap();
-        assert_eq!((world.ready_pods("web"), world.ready_pods("bare"), world.tally("evictions")), (4, 1, 3));
+        assert_eq!(
+            (world.ready_pods("web"), world.ready_pods("bare"), world.tally("evictions")),
+            (4, 1, 3)
+        );
         assert_said(&world, &["event DisruptionBlocked", "Not retired yet", "has no controller"]);
     }
 }
 
 #[test]
 fn a_pool_that_is_deleted_in_the_foreground_lets_its_crd_go_and_keeps_its_nodes() {
-    let mut world = running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let mut world =
+        running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
     let pods = world.pods("web");
     world.delete_pool("default", Propagation::Foreground);
     world.run_for(minutes(1)).unwrap();
@@ -108,7 +122,8 @@ fn a_pool_that_is_deleted_in_the_foreground_lets_its_crd_go_and_keeps_its_nodes(
 
 #[test]
 fn a_deleted_pool_waits_for_nodes_that_a_restore_has_lost() {
-    let mut world = running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
+    let mut world =
+        running(json!({}), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }]);
     let vms = world.vms();
     world.delete_pool("default", Propagation::Background);
     world.run_for(minutes(1)).unwrap();

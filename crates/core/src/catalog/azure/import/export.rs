@@ -25,7 +25,9 @@ pub enum Sequel {
 /// PowerShell and the REST API spell some fields with other capitals.
 pub fn field<'a>(object: &'a Value, name: &str) -> &'a Value {
     let mut fields = object.as_object().into_iter().flatten();
-    fields.find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null()).map_or(&Value::Null, |(_, it)| it)
+    fields
+        .find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null())
+        .map_or(&Value::Null, |(_, it)| it)
 }
 
 pub fn text<'a>(object: &'a Value, name: &str) -> &'a str {
@@ -38,7 +40,10 @@ pub fn list<'a>(object: &'a Value, name: &str) -> &'a [Value] {
 
 /// The CLI prints as strings what the REST API gives as numbers.
 pub fn number(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|it| it.is_finite() && *it >= 0.0)
+    value
+        .as_f64()
+        .or_else(|| value.as_str()?.trim().parse().ok())
+        .filter(|it| it.is_finite() && *it >= 0.0)
 }
 
 impl Page {
@@ -46,12 +51,19 @@ impl Page {
         let link = [text(&document, "NextPageLink"), text(&document, "nextLink")].concat();
         match document {
             Value::Array(rows) => Some(Self { rows, sequel: Sequel::Unknown }),
-            Value::Object(fields) => fields.into_iter().find_map(|(name, rows)| match (&*name.to_lowercase(), rows) {
-                ("items" | "value", Value::Array(rows)) => {
-                    Some(Self { rows, sequel: if link.is_empty() { Sequel::None } else { Sequel::At(link.clone()) } })
-                }
-                _ => None,
-            }),
+            Value::Object(fields) => {
+                fields.into_iter().find_map(|(name, rows)| match (&*name.to_lowercase(), rows) {
+                    ("items" | "value", Value::Array(rows)) => Some(Self {
+                        rows,
+                        sequel: if link.is_empty() {
+                            Sequel::None
+                        } else {
+                            Sequel::At(link.clone())
+                        },
+                    }),
+                    _ => None,
+                })
+            }
             _ => None,
         }
     }
@@ -73,7 +85,11 @@ impl Export {
     }
 
     /// Fails unless some row has `sign`, which only `source` prints.
-    pub fn rows(&self, sign: &str, source: &str) -> Result<impl Iterator<Item = &Value> + Clone + use<'_>, String> {
+    pub fn rows(
+        &self,
+        sign: &str,
+        source: &str,
+    ) -> Result<impl Iterator<Item = &Value> + Clone + use<'_>, String> {
         let rows = self.pages.iter().flat_map(|page| &page.rows);
         match rows.clone().next().is_none() || rows.clone().any(|row| !field(row, sign).is_null()) {
             true => Ok(rows),
@@ -83,9 +99,10 @@ impl Export {
 
     pub fn check_complete(&self, remarks: &mut Remarks) {
         if self.pages.last().is_some_and(|page| matches!(page.sequel, Sequel::At(_))) {
-            remarks
-                .warnings
-                .push(format!("{}: the export is incomplete: its nextLink names a further page", self.file));
+            remarks.warnings.push(format!(
+                "{}: the export is incomplete: its nextLink names a further page",
+                self.file
+            ));
         }
     }
 }

@@ -12,7 +12,11 @@ use crate::{
     model::Text,
 };
 
-pub fn read(export: &Export, families: &BTreeSet<Text>, remarks: &mut Remarks) -> Result<Vec<Quota>, String> {
+pub fn read(
+    export: &Export,
+    families: &BTreeSet<Text>,
+    remarks: &mut Remarks,
+) -> Result<Vec<Quota>, String> {
     export.check_complete(remarks);
     let (mut quotas, mut unknown) = (Vec::new(), families.clone());
     for row in export.rows("limit", "az vm list-usage")? {
@@ -23,16 +27,26 @@ pub fn read(export: &Export, families: &BTreeSet<Text>, remarks: &mut Remarks) -
             family if unknown.remove(family) => (CapacityType::OnDemand, Some(name.into())),
             _ => continue,
         };
-        let [Some(limit), Some(used)] = ["limit", "currentValue"].map(|it| number(field(row, it))) else {
-            return Err(format!("{}: {name}: limit and currentValue must be numbers of 0 or more", export.file));
+        let [Some(limit), Some(used)] = ["limit", "currentValue"].map(|it| number(field(row, it)))
+        else {
+            return Err(format!(
+                "{}: {name}: limit and currentValue must be numbers of 0 or more",
+                export.file
+            ));
         };
         quotas.push(Quota { capacity_type, family, limit: limit as i64, used: used as i64 });
     }
     quotas.sort_by_key(|quota| (quota.family.as_deref().map(quota_family), quota.capacity_type));
     if quotas.iter().all(|quota| quota.family.is_some()) {
-        remarks.warnings.push(format!("{}: the export is incomplete: it lacks the regional total, cores", export.file));
+        remarks.warnings.push(format!(
+            "{}: the export is incomplete: it lacks the regional total, cores",
+            export.file
+        ));
     }
-    let note = format!("quota families that the export lacks, and that are taken to have no limit: {}", unknown.len());
+    let note = format!(
+        "quota families that the export lacks, and that are taken to have no limit: {}",
+        unknown.len()
+    );
     remarks.notes.extend((!unknown.is_empty()).then_some(note));
     Ok(quotas)
 }

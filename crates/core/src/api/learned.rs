@@ -9,10 +9,10 @@ use crate::model::{Text, quantity::Resources};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Experience {
+pub struct Learned {
     /// What the provider has refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub shortages: Vec<Shortage>,
+    pub shortages: Vec<UnavailableOffering>,
     /// Quotas that launches have run into.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub quotas: Vec<LearnedQuota>,
@@ -24,7 +24,7 @@ pub struct Experience {
     pub measurements: Vec<Measurement>,
 }
 
-impl Experience {
+impl Learned {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -32,7 +32,7 @@ impl Experience {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Setback {
+pub struct StoredBackoff {
     /// When it last began.
     pub since: Time,
     /// When the next try may be made.
@@ -45,16 +45,16 @@ pub struct Setback {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Shortage {
+pub struct UnavailableOffering {
     /// The offerings that are ruled out: those that match every field that is set.
-    pub scope: Scope,
+    pub scope: OfferingScope,
     #[serde(flatten)]
-    pub setback: Setback,
+    pub setback: StoredBackoff,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Scope {
+pub struct OfferingScope {
     /// The size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
@@ -96,7 +96,7 @@ pub struct LearnedQuota {
     /// How many vCPUs our nodes may have of it.
     pub cpus: i64,
     #[serde(flatten)]
-    pub setback: Setback,
+    pub setback: StoredBackoff,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -111,7 +111,7 @@ pub struct FailingBlueprint {
     /// How many nodes have failed since one last came up.
     pub failures: i32,
     #[serde(flatten)]
-    pub setback: Setback,
+    pub setback: StoredBackoff,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

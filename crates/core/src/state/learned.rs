@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::pools::Choice;
+use super::pools::ChosenOffering;
 use crate::{
     api::{
         catalog::CapacityType,
         condition::stored_time,
-        experience::{Experience, FailingBlueprint, LearnedQuota, Scope, Setback, Shortage},
+        learned::{
+            FailingBlueprint, Learned, LearnedQuota, OfferingScope, StoredBackoff,
+            UnavailableOffering,
+        },
         profile::{FailureRule, FailureScope},
     },
-    capi::failure::Refusal,
-    catalog::{Menu, NodeType, Offering},
+    capi::failure::LaunchError,
+    catalog::{InstanceType, InstanceTypes, Offering},
     model::{
         Text,
         duration::{Period, after},
@@ -22,25 +25,30 @@ use crate::{
 
 const MINUTE: Duration = Duration::from_secs(60);
 const USUAL_BACKOFF: Duration = Duration::from_secs(10 * 60);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(24 * 60 * 60);
-const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(30 * 60);
+const MAX_BACKOFF: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_PROBE_PAUSE: Duration = Duration::from_secs(30 * 60);
 /// A failure that comes back within this time after its back-off doubles it.
 const MEMORY: Duration = Duration::from_secs(6 * 60 * 60);
 const FAILURES_THAT_STOP: i32 = 3;
 /// Keeps the NodeClass small.
-const MOST_SHORTAGES: usize = 200;
+const MAX_SHORTAGES: usize = 200;
 
 /// The vCPUs that our other claims have of a quota.
 #[derive(Clone, Copy)]
-pub struct Holding {
+pub struct HeldCpus {
     /// Those whose machine the cloud is known to have accepted.
     pub granted: i64,
     pub all: i64,
 }
 
-impl Setback {
+impl StoredBackoff {
     fn new(now: Timestamp) -> Self {
-        Self { since: stored_time(now), until: stored_time(now), strikes: 0, message: String::new() }
+        Self {
+            since: stored_time(now),
+            until: stored_time(now),
+            strikes: 0,
+            message: String::new(),
+        }
     }
 
     pub fn holds_at(&self, now: Timestamp) -> bool {
@@ -57,31 +65,40 @@ impl Setback {
     }
 }
 
-impl Scope {
+impl OfferingScope {
     /// For a cause that is unknown, only the size and capacity type that failed.
-    fn of(rule: Option<&FailureRule>, Choice { menu, node_type, offering, .. }: &Choice) -> Self {
+    fn of(
+        rule: Option<&FailureRule>,
+        ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering,
+    ) -> Self {
         let rules_out = rule.map(|rule| rule.rules_out);
-        let family = node_type.quota.family.clone().filter(|_| rules_out == Some(FailureScope::Size));
+        let family =
+            instance_type.quota.family.clone().filter(|_| rules_out == Some(FailureScope::Size));
         Self {
-            instance_type: (rules_out != Some(FailureScope::Subnet)).then(|| node_type.name.clone()),
-            min_cpus: family.as_ref().map(|_| node_type.quota.cpus),
+            instance_type: (rules_out != Some(FailureScope::Subnet))
+                .then(|| instance_type.name.clone()),
+            min_cpus: family.as_ref().map(|_| instance_type.quota.cpus),
             quota_family: family,
             zone: offering.zone.clone().filter(|_| rule.is_some_and(|rule| rule.this_zone_only)),
-            capacity_type: rule.is_none_or(|rule| !rule.all_capacity_types).then_some(offering.capacity_type),
-            blueprint: (rules_out == Some(FailureScope::SizeFromTemplate)).then(|| menu.blueprint.clone()),
+            capacity_type: rule
+                .is_none_or(|rule| !rule.all_capacity_types)
+                .then_some(offering.capacity_type),
+            blueprint: (rules_out == Some(FailureScope::SizeFromTemplate))
+                .then(|| menu.blueprint.clone()),
             subnet: (rules_out == Some(FailureScope::Subnet)).then(|| menu.subnet.clone()),
         }
     }
 
-    pub fn covers(&self, menu: &Menu, size: &NodeType, offering: &Offering) -> bool {
+    pub fn covers(&self, menu: &InstanceTypes, size: &InstanceType, offering: &Offering) -> bool {
         let is_larger_kin = || {
             self.quota_family.is_some()
                 && self.quota_family == size.quota.family
                 && Some(size.quota.cpus) >= self.min_cpus
         };
         // A shortage of the open market does not touch what is reserved.
-        let is_exempt =
-            offering.capacity_type == CapacityType::Reserved && self.subnet.is_none() && self.blueprint.is_none();
+        let is_exempt = offering.capacity_type == CapacityType::Reserved
+            && self.subnet.is_none()
+            && self.blueprint.is_none();
         self.instance_type.as_ref().is_none_or(|name| *name == size.name || is_larger_kin())
             && self.zone.as_ref().is_none_or(|zone| offering.zone.as_ref() == Some(zone))
             && self.capacity_type.map_or(!is_exempt, |it| it == offering.capacity_type)
@@ -113,7 +130,7 @@ fn find_or_add<T>(all: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: impl FnOnce
 }
 
 /// The vCPUs that we can have of a quota that has just refused `asked` more. It is always less than was tried.
-fn allowance(refusal: &Refusal, holding: Holding, asked: i64) -> i64 {
+fn allowance(refusal: &LaunchError, holding: HeldCpus, asked: i64) -> i64 {
     match refusal.figures.filter(|it| it.limit.saturating_sub(it.used) < asked) {
         // Which of our machines the cloud has counted is unknown. If too many are taken for it, the next error says so.
         Some(figures) => (figures.limit - figures.used + holding.all.min(figures.used)).max(0),
@@ -121,80 +138,125 @@ fn allowance(refusal: &Refusal, holding: Holding, asked: i64) -> i64 {
     }
 }
 
-impl Experience {
+impl Learned {
     /// `holding` is asked for the quota family, or for `None` if all families count together.
     pub fn note_refusal(
         &mut self,
-        refusal: &Refusal,
-        choice: &Choice,
-        holding: impl Fn(Option<&Text>) -> Holding,
+        refusal: &LaunchError,
+        choice: &ChosenOffering,
+        holding: impl Fn(Option<&Text>) -> HeldCpus,
         now: Timestamp,
     ) {
         let (rule, capacity_type, draw) =
-            (refusal.rule.as_ref(), choice.offering.capacity_type, &choice.node_type.quota);
+            (refusal.rule.as_ref(), choice.offering.capacity_type, &choice.instance_type.quota);
         let first = rule.and_then(|it| {
-            it.spot_backoff.as_ref().filter(|_| capacity_type == CapacityType::Spot).or(it.backoff.as_ref())
+            it.spot_backoff
+                .as_ref()
+                .filter(|_| capacity_type == CapacityType::Spot)
+                .or(it.backoff.as_ref())
         });
-        let waits =
-            [first.and_then(Period::length).unwrap_or(USUAL_BACKOFF).max(Duration::from_secs(2)), LONGEST_BACKOFF];
+        let waits = [
+            first.and_then(Period::length).unwrap_or(USUAL_BACKOFF).max(Duration::from_secs(2)),
+            MAX_BACKOFF,
+        ];
         let family = match rule.map(|rule| rule.rules_out) {
             Some(FailureScope::TotalQuota) if draw.cpus > 0 => None,
             Some(FailureScope::FamilyQuota) if draw.family.is_some() => draw.family.clone(),
-            _ => return self.rule_out(Scope::of(rule, choice), choice, waits, &refusal.message, now),
+            _ => {
+                return self.rule_out(
+                    OfferingScope::of(rule, choice),
+                    choice,
+                    waits,
+                    &refusal.message,
+                    now,
+                );
+            }
         };
         let cpus = allowance(refusal, holding(family.as_ref()), draw.cpus);
-        let is_it = |quota: &LearnedQuota| (quota.capacity_type, &quota.family) == (capacity_type, &family);
-        let new = || LearnedQuota { capacity_type, family: family.clone(), cpus, setback: Setback::new(now) };
+        let is_it =
+            |quota: &LearnedQuota| (quota.capacity_type, &quota.family) == (capacity_type, &family);
+        let new = || LearnedQuota {
+            capacity_type,
+            family: family.clone(),
+            cpus,
+            setback: StoredBackoff::new(now),
+        };
         let quota = find_or_add(&mut self.quotas, is_it, new);
         quota.cpus = if quota.setback.holds_at(now) { quota.cpus.min(cpus) } else { cpus };
         quota.setback.strike(waits, &refusal.message, now);
     }
 
-    fn rule_out(&mut self, mut scope: Scope, choice: &Choice, waits: [Duration; 2], message: &str, now: Timestamp) {
-        if !scope.covers(choice.menu, choice.node_type, choice.offering) {
+    fn rule_out(
+        &mut self,
+        mut scope: OfferingScope,
+        choice: &ChosenOffering,
+        waits: [Duration; 2],
+        message: &str,
+        now: Timestamp,
+    ) {
+        if !scope.covers(choice.menu, choice.instance_type, choice.offering) {
             scope.capacity_type = Some(choice.offering.capacity_type);
         }
-        let new = || Shortage { scope: scope.clone(), setback: Setback::new(now) };
-        find_or_add(&mut self.shortages, |it| it.scope == scope, new).setback.strike(waits, message, now);
-        if self.shortages.len() > MOST_SHORTAGES {
+        let new = || UnavailableOffering { scope: scope.clone(), setback: StoredBackoff::new(now) };
+        find_or_add(&mut self.shortages, |it| it.scope == scope, new)
+            .setback
+            .strike(waits, message, now);
+        if self.shortages.len() > MAX_SHORTAGES {
             self.shortages.sort_by_key(|it| std::cmp::Reverse(it.setback.since.0));
             self.shortages.pop();
         }
     }
 
     /// A node of this blueprint, whose claim was made at `launched`, has been given up.
-    pub fn note_failed_start(&mut self, name: &Text, edition: &Text, launched: Timestamp, why: &str, now: Timestamp) {
+    pub fn note_failed_start(
+        &mut self,
+        name: &Text,
+        edition: &Text,
+        launched: Timestamp,
+        why: &str,
+        now: Timestamp,
+    ) {
         self.failing_blueprints.retain(|it| it.name != *name || it.edition == *edition);
         let new = || FailingBlueprint {
             name: name.clone(),
             edition: edition.clone(),
             failures: 0,
-            setback: Setback::new(now),
+            setback: StoredBackoff::new(now),
         };
         let failing = find_or_add(&mut self.failing_blueprints, |it| it.name == *name, new);
         let was_stopped = failing.is_stopped();
         failing.failures = failing.failures.saturating_add(1);
         if !was_stopped {
             // The first probe may go at once.
-            failing.setback = Setback { message: why.into(), ..Setback::new(now) };
+            failing.setback = StoredBackoff { message: why.into(), ..StoredBackoff::new(now) };
         } else if launched >= failing.setback.since.0 {
-            failing.setback.strike([MINUTE, LONGEST_PROBE_PAUSE], why, now);
+            failing.setback.strike([MINUTE, MAX_PROBE_PAUSE], why, now);
         }
     }
 
     /// A node has come up, so its templates work, and a shortage that has lapsed is really over.
-    pub fn note_good_start(&mut self, Choice { menu, node_type, offering, .. }: &Choice, now: Timestamp) {
+    pub fn note_good_start(
+        &mut self,
+        ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering,
+        now: Timestamp,
+    ) {
         self.failing_blueprints.retain(|it| it.name != menu.blueprint);
-        self.shortages.retain(|it| it.setback.holds_at(now) || !it.scope.covers(menu, node_type, offering));
+        self.shortages.retain(|it| {
+            it.setback.holds_at(now) || !it.scope.covers(menu, instance_type, offering)
+        });
     }
 
     /// Drops what is too old to matter, and what was learned up to `forget_before`.
     pub fn prune(&mut self, forget_before: Option<Timestamp>, now: Timestamp) {
-        let is_recent = |since: Timestamp| forget_before.is_none_or(|moment| moment < since || now < moment);
-        let matters = |setback: &Setback| is_recent(setback.since.0) && now < after(setback.until.0, MEMORY);
+        let is_recent =
+            |since: Timestamp| forget_before.is_none_or(|moment| moment < since || now < moment);
+        let matters = |setback: &StoredBackoff| {
+            is_recent(setback.since.0) && now < after(setback.until.0, MEMORY)
+        };
         self.shortages.retain(|it| matters(&it.setback));
         self.quotas.retain(|it| matters(&it.setback));
-        self.failing_blueprints.retain(|it| matters(&it.setback) || it.is_stopped() && is_recent(it.setback.since.0));
+        self.failing_blueprints
+            .retain(|it| matters(&it.setback) || it.is_stopped() && is_recent(it.setback.since.0));
         self.measurements.retain(|it| is_recent(it.since.0));
     }
 }
@@ -210,7 +272,7 @@ mod tests {
 
     #[test]
     fn a_backoff_doubles_only_when_the_failure_returns_after_it() {
-        let mut setback = Setback::new(at(0));
+        let mut setback = StoredBackoff::new(at(0));
         let mut until = |minute| {
             setback.strike([USUAL_BACKOFF, USUAL_BACKOFF * 3], "", at(minute));
             setback.until.0.as_second() / 60
@@ -230,14 +292,14 @@ mod tests {
         ];
         for (figures, (granted, all), expected) in cases {
             let figures = figures.map(|(limit, used)| QuotaFigures { limit, used });
-            let refusal = Refusal { message: String::new(), rule: None, figures };
-            assert_eq!(allowance(&refusal, Holding { granted, all }, 8), expected, "{figures:?}");
+            let refusal = LaunchError { message: String::new(), rule: None, figures };
+            assert_eq!(allowance(&refusal, HeldCpus { granted, all }, 8), expected, "{figures:?}");
         }
     }
 
     #[test]
     fn three_failures_stop_a_blueprint_and_only_failed_probes_lengthen_the_pause() {
-        let (mut learned, name) = (Experience::default(), Text::from("workers"));
+        let (mut learned, name) = (Learned::default(), Text::from("workers"));
         let mut fail = |edition: &str, launched, now| {
             learned.note_failed_start(&name, &edition.into(), at(launched), "", at(now));
             (
@@ -245,9 +307,17 @@ mod tests {
                 learned.failing_blueprints[0].setback.until.0.as_second() / 60 - now,
             )
         };
-        let outcomes =
-            [("a", 0, 15), ("a", 0, 15), ("a", 0, 15), ("a", 0, 16), ("a", 16, 31), ("a", 32, 47), ("b", 50, 65)];
-        let expected = [(false, 0), (false, 0), (true, 0), (true, -1), (true, 1), (true, 2), (false, 0)];
+        let outcomes = [
+            ("a", 0, 15),
+            ("a", 0, 15),
+            ("a", 0, 15),
+            ("a", 0, 16),
+            ("a", 16, 31),
+            ("a", 32, 47),
+            ("b", 50, 65),
+        ];
+        let expected =
+            [(false, 0), (false, 0), (true, 0), (true, -1), (true, 1), (true, 2), (false, 0)];
         assert_eq!(outcomes.map(|(edition, launched, now)| fail(edition, launched, now)), expected);
     }
 }

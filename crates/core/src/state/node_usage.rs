@@ -10,19 +10,19 @@ use crate::model::{
 };
 
 #[derive(Clone, Debug)]
-pub struct Resident {
+pub struct BoundPod {
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
     pub is_terminating: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Tenancy {
+pub struct NodeUsage {
     pub used: Resources,
     pub used_by_daemons: Resources,
     pub limits: Resources,
     pub limits_of_daemons: Resources,
-    pub residents: Vec<Resident>,
+    pub bound_pods: Vec<BoundPod>,
     /// How many of them will need another node if this one goes.
     pub reschedulable: usize,
     /// The positive eviction costs of those.
@@ -30,26 +30,30 @@ pub struct Tenancy {
     pub(super) volume_claims: BTreeSet<NamespacedName>,
 }
 
-impl Tenancy {
+impl NodeUsage {
     pub(super) fn of<'a>(pods: impl Iterator<Item = &'a PodRow>) -> Self {
-        let mut tenancy = Self::default();
+        let mut node_usage = Self::default();
         for pod in pods {
-            tenancy.used.add(&pod.shape.requests);
-            tenancy.limits.add(&pod.limits);
+            node_usage.used.add(&pod.shape.requests);
+            node_usage.limits.add(&pod.limits);
             if pod.owner_kind == OwnerKind::DaemonSet {
-                tenancy.limits_of_daemons.add(&pod.limits);
-                tenancy.used_by_daemons.add(&pod.shape.requests);
+                node_usage.limits_of_daemons.add(&pod.limits);
+                node_usage.used_by_daemons.add(&pod.shape.requests);
             }
             if pod.is_reschedulable() {
-                tenancy.reschedulable += 1;
-                tenancy.eviction_cost += f64::from(pod.eviction_cost.max(0.0));
+                node_usage.reschedulable += 1;
+                node_usage.eviction_cost += f64::from(pod.eviction_cost.max(0.0));
             }
             let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
-            tenancy
-                .volume_claims
-                .extend(pod.volume_claims.iter().map(|name| NamespacedName::new(&identity.namespace, name)));
-            tenancy.residents.push(Resident { identity, shape, is_terminating: pod.deleted.is_some() });
+            node_usage.volume_claims.extend(
+                pod.volume_claims.iter().map(|name| NamespacedName::new(&identity.namespace, name)),
+            );
+            node_usage.bound_pods.push(BoundPod {
+                identity,
+                shape,
+                is_terminating: pod.deleted.is_some(),
+            });
         }
-        tenancy
+        node_usage
     }
 }

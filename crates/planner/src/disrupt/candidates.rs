@@ -9,11 +9,12 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         condition::{
-            CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, PODS_NOT_BACK, REGISTERED, ROLLOUT_HEALTHY,
+            CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, PODS_NOT_BACK, REGISTERED,
+            ROLLOUT_HEALTHY,
         },
         node_pool::ConsolidationPolicy,
     },
-    capi::Obstacle,
+    capi::NotReady,
     model::{
         FieldError,
         duration::after,
@@ -25,20 +26,20 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, NodeRow, Pool},
         index::Index,
+        node_usage::NodeUsage,
         pools::price_at_launch,
         snapshot::Gates,
-        tenancy::Tenancy,
     },
 };
 
 use super::{
     Horizon, Reason,
-    drift::{self, Finding},
+    drift::{self, DriftCheck},
     thresholds::{MinimumSaving, Thresholds},
 };
 
 #[derive(Clone)]
-pub struct Renewal {
+pub struct DriftOrExpiry {
     pub reason: Reason,
     pub since: Timestamp,
 }
@@ -48,10 +49,10 @@ pub struct Candidate {
     pub claim: Arc<Claim>,
     pub node: Arc<NodeRow>,
     pub pool: Option<Arc<Pool>>,
-    pub tenancy: Arc<Tenancy>,
+    pub node_usage: Arc<NodeUsage>,
     pub price: Price,
     pub is_empty: bool,
-    pub renewal: Option<Renewal>,
+    pub renewal: Option<DriftOrExpiry>,
     /// Set if it may be consolidated.
     pub minimum_saving: Option<MinimumSaving>,
     /// Lower for those that have waited longer for a trial.
@@ -75,7 +76,7 @@ impl Candidate {
         Some(Self {
             claim: claim.clone(),
             pool: index.pool_of(claim).cloned(),
-            tenancy: index.tenancy(&node.metadata.name),
+            node_usage: index.node_usage(&node.metadata.name),
             price: price_at_launch(claim),
             node,
             is_empty: false,
@@ -103,19 +104,22 @@ impl Candidate {
 
     /// In the order in which they are tried.
     pub fn grounds(&self) -> impl Iterator<Item = Reason> {
-        let (empty, renewal) = (self.is_empty.then_some(Reason::Empty), self.renewal.as_ref().map(|it| it.reason));
+        let (empty, renewal) =
+            (self.is_empty.then_some(Reason::Empty), self.renewal.as_ref().map(|it| it.reason));
         [empty, renewal, self.minimum_saving.map(|_| Reason::Underutilized)].into_iter().flatten()
     }
 
     /// Whether the reason for which it was chosen still holds.
     pub fn is_still_due(&self, reason: Reason) -> bool {
-        let disruption = self.pool().map(|it| &it.spec.disruption).filter(|it| it.consolidate_after.length().is_some());
+        let disruption = self
+            .pool()
+            .map(|it| &it.spec.disruption)
+            .filter(|it| it.consolidate_after.length().is_some());
         match reason {
             _ if self.pool().is_some_and(|pool| pool.metadata.is_deleting()) => false,
-            Reason::Empty => disruption.is_some() && self.tenancy.eviction_cost == 0.0,
-            Reason::Underutilized => {
-                disruption.is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty)
-            }
+            Reason::Empty => disruption.is_some() && self.node_usage.eviction_cost == 0.0,
+            Reason::Underutilized => disruption
+                .is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty),
             Reason::Drifted => self.claim.status.conditions.is_true(DRIFTED),
             Reason::Expired => true,
         }
@@ -126,12 +130,15 @@ impl Candidate {
     }
 
     pub fn disruption_cost(&self) -> f64 {
-        1.0 + self.tenancy.eviction_cost
+        1.0 + self.node_usage.eviction_cost
     }
 
     /// Roughly what its unused CPU and memory cost, per pod that would have to move.
     pub fn promise(&self) -> f64 {
-        let used = |it| self.tenancy.used.amount(it).0 as f64 / self.node.allocatable.amount(it).0.max(1) as f64;
+        let used = |it| {
+            self.node_usage.used.amount(it).0 as f64
+                / self.node.allocatable.amount(it).0.max(1) as f64
+        };
         self.price.per_hour() * (1.0 - (used(CPU) + used(MEMORY)) / 2.0) / self.disruption_cost()
     }
 }
@@ -145,39 +152,40 @@ pub struct PoolTotal {
 }
 
 /// Why a node is no candidate on some ground.
-pub enum Exemption {
+pub enum Ineligible {
     PoolUnusable,
     /// With the message of its pool's condition.
     PoolStopped(String),
     NoPool,
     Static,
     Never,
-    Restless,
+    WithinConsolidateAfter,
     OnlyWhenEmpty,
     NotReady,
     InvalidThresholds(FieldError),
     TooYoung(Timestamp),
-    ClassNotReady(Obstacle),
+    ClassNotReady(NotReady),
     PoolGrowing,
 }
 
 #[derive(Default)]
-pub struct Census {
+pub struct Candidates {
     pub candidates: Vec<Candidate>,
-    pub exemptions: Vec<(ClaimName, Exemption)>,
+    pub ineligible: Vec<(ClaimName, Ineligible)>,
     pub totals: BTreeMap<PoolName, PoolTotal>,
     /// Nodes inside their `consolidateAfter`, which consolidation leaves in peace.
-    pub restless: BTreeSet<ClaimName>,
+    pub within_consolidate_after: BTreeSet<ClaimName>,
     /// Nodes that are to be renewed themselves, and so are no lasting home.
     pub outdated: BTreeSet<ClaimName>,
     /// When the next node comes of age or expires.
-    pub ripens_at: Option<Timestamp>,
+    pub next_eligible_at: Option<Timestamp>,
 }
 
-impl Census {
+impl Candidates {
     pub fn take(index: &Index, gates: Gates, horizon: Horizon, now: Timestamp) -> Self {
         let mut census = Self::default();
-        let initialized = index.our_claims().filter(|claim| claim.status.conditions.is_true(INITIALIZED));
+        let initialized =
+            index.our_claims().filter(|claim| claim.status.conditions.is_true(INITIALIZED));
         for mut candidate in initialized.filter_map(|claim| Candidate::of(index, claim)) {
             let Candidate { claim, node, .. } = &candidate;
             if claim.metadata.is_deleting() || node.metadata.is_deleting() {
@@ -188,24 +196,30 @@ impl Census {
             total.price = total.price + candidate.price;
             total.disruption_cost += candidate.disruption_cost();
 
-            let is_usable =
-                |pool: &Pool| !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours();
-            let is_chosen =
-                claim.status.conditions.get(DISRUPTION_REASON).is_some() || node.has_taint(keys::DISRUPTED_TAINT);
-            if !candidate.pool().is_none_or(is_usable) || candidate.is_static() && !gates.static_capacity {
-                census.exemptions.push((candidate.name(), Exemption::PoolUnusable));
-            } else if let Some(why) = candidate.pool().and_then(stop_of).filter(|_| horizon == Horizon::Now) {
-                census.exemptions.push((candidate.name(), Exemption::PoolStopped(why.into())));
+            let is_usable = |pool: &Pool| {
+                !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours()
+            };
+            let is_chosen = claim.status.conditions.get(DISRUPTION_REASON).is_some()
+                || node.has_taint(keys::DISRUPTED_TAINT);
+            if !candidate.pool().is_none_or(is_usable)
+                || candidate.is_static() && !gates.static_capacity
+            {
+                census.ineligible.push((candidate.name(), Ineligible::PoolUnusable));
+            } else if let Some(why) =
+                candidate.pool().and_then(stop_of).filter(|_| horizon == Horizon::Now)
+            {
+                census.ineligible.push((candidate.name(), Ineligible::PoolStopped(why.into())));
             } else if !is_chosen {
                 census.weigh_renewal(index, &mut candidate, horizon, now);
                 let exemption = census.weigh_consolidation(&mut candidate, horizon, now).err();
-                census.exemptions.extend(exemption.map(|it| (candidate.name(), it)));
+                census.ineligible.extend(exemption.map(|it| (candidate.name(), it)));
                 // Should a pod be left over, nothing could be launched for it.
-                if let Some(Err(why)) =
-                    candidate.pool().map(|it| index.ready_class(&it.spec.template.spec.node_class_ref))
+                if let Some(Err(why)) = candidate
+                    .pool()
+                    .map(|it| index.ready_class(&it.spec.template.spec.node_class_ref))
                 {
                     (candidate.renewal, candidate.minimum_saving) = (None, None);
-                    census.exemptions.push((candidate.name(), Exemption::ClassNotReady(why)));
+                    census.ineligible.push((candidate.name(), Ineligible::ClassNotReady(why)));
                 }
                 census.candidates.extend(candidate.has_grounds().then_some(candidate));
             }
@@ -220,7 +234,8 @@ impl Census {
     fn spare_growing_pools(&mut self, index: &Index) {
         let mut counts = BTreeMap::<_, (usize, usize)>::new();
         for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
-            let (starting, all) = counts.entry(claim.metadata.labels.value(keys::NODE_POOL)).or_default();
+            let (starting, all) =
+                counts.entry(claim.metadata.labels.value(keys::NODE_POOL)).or_default();
             let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
             *starting += usize::from(is_for_pods && !claim.status.conditions.is_true(REGISTERED));
             *all += 1;
@@ -230,25 +245,39 @@ impl Census {
                 .get(&node.claim.metadata.labels.value(keys::NODE_POOL))
                 .is_some_and(|(starting, all)| starting * 10 > *all)
             {
-                self.exemptions.extend(node.minimum_saving.take().map(|_| (node.name(), Exemption::PoolGrowing)));
+                self.ineligible.extend(
+                    node.minimum_saving.take().map(|_| (node.name(), Ineligible::PoolGrowing)),
+                );
             }
         }
     }
 
     fn has_come(&mut self, moment: Timestamp, now: Timestamp) -> bool {
         if now < moment {
-            self.ripens_at = Some(self.ripens_at.map_or(moment, |earlier| earlier.min(moment)));
+            self.next_eligible_at =
+                Some(self.next_eligible_at.map_or(moment, |earlier| earlier.min(moment)));
         }
         moment <= now
     }
 
-    fn weigh_renewal(&mut self, index: &Index, candidate: &mut Candidate, horizon: Horizon, now: Timestamp) {
+    fn weigh_renewal(
+        &mut self,
+        index: &Index,
+        candidate: &mut Candidate,
+        horizon: Horizon,
+        now: Timestamp,
+    ) {
         let claim = &candidate.claim;
-        let drifted = claim.status.conditions.true_since(DRIFTED).or((horizon == Horizon::Eventually).then_some(now));
+        let drifted = claim
+            .status
+            .conditions
+            .true_since(DRIFTED)
+            .or((horizon == Horizon::Eventually).then_some(now));
         // The condition outlasts a spell in which nothing can be judged. Acting on it does not.
-        let drifted = drifted.filter(|_| matches!(drift::judge(index, claim, now), Finding::Drifted(_)));
+        let drifted =
+            drifted.filter(|_| matches!(drift::judge(index, claim, now), DriftCheck::Drifted(_)));
         let expired = expiry(claim).filter(|end| self.has_come(*end, now));
-        let renewal = |reason| move |since| Renewal { reason, since };
+        let renewal = |reason| move |since| DriftOrExpiry { reason, since };
         let due = drifted.map(renewal(Reason::Drifted)).or(expired.map(renewal(Reason::Expired)));
         self.outdated.extend(due.is_some().then(|| candidate.name()));
         candidate.renewal = due.filter(|_| candidate.node.is_ready);
@@ -259,29 +288,37 @@ impl Census {
         candidate: &mut Candidate,
         horizon: Horizon,
         now: Timestamp,
-    ) -> Result<(), Exemption> {
-        let pool = candidate.pool.clone().ok_or(Exemption::NoPool)?;
+    ) -> Result<(), Ineligible> {
+        let pool = candidate.pool.clone().ok_or(Ineligible::NoPool)?;
         let (conditions, disruption) = (&candidate.claim.status.conditions, &pool.spec.disruption);
         if candidate.is_static() {
-            return Err(Exemption::Static);
+            return Err(Ineligible::Static);
         }
-        disruption.consolidate_after.length().ok_or(Exemption::Never)?;
+        disruption.consolidate_after.length().ok_or(Ineligible::Never)?;
         if horizon == Horizon::Now && !conditions.is_true(CONSOLIDATABLE) {
-            self.restless.insert(candidate.name());
-            return Err(Exemption::Restless);
+            self.within_consolidate_after.insert(candidate.name());
+            return Err(Ineligible::WithinConsolidateAfter);
         }
-        candidate.is_empty = candidate.tenancy.eviction_cost == 0.0;
+        candidate.is_empty = candidate.node_usage.eviction_cost == 0.0;
         let exemption = match Thresholds::of(&pool) {
-            _ if !candidate.node.is_ready => Exemption::NotReady,
-            _ if disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => Exemption::OnlyWhenEmpty,
-            Err(error) => Exemption::InvalidThresholds(error),
+            _ if !candidate.node.is_ready => Ineligible::NotReady,
+            _ if disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
+                Ineligible::OnlyWhenEmpty
+            }
+            Err(error) => Ineligible::InvalidThresholds(error),
             Ok(thresholds) => {
-                let of_age = after(conditions.true_since(INITIALIZED).unwrap_or(now), thresholds.node_age);
-                candidate.minimum_saving =
-                    (horizon == Horizon::Eventually || self.has_come(of_age, now)).then_some(thresholds.saving);
-                Exemption::TooYoung(of_age)
+                let of_age =
+                    after(conditions.true_since(INITIALIZED).unwrap_or(now), thresholds.node_age);
+                candidate.minimum_saving = (horizon == Horizon::Eventually
+                    || self.has_come(of_age, now))
+                .then_some(thresholds.saving);
+                Ineligible::TooYoung(of_age)
             }
         };
-        if candidate.is_empty || candidate.minimum_saving.is_some() { Ok(()) } else { Err(exemption) }
+        if candidate.is_empty || candidate.minimum_saving.is_some() {
+            Ok(())
+        } else {
+            Err(exemption)
+        }
     }
 }

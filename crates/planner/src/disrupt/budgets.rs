@@ -20,7 +20,7 @@ use super::Horizon;
 
 /// How far a node is on its way out.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum DisruptionState {
     Serving,
     /// Chosen and closed, but its pods still run.
     Promised,
@@ -28,7 +28,7 @@ pub enum Standing {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Headcount {
+struct BudgetUsage {
     /// By reason.
     allowed: [usize; 3],
     promised: usize,
@@ -37,7 +37,7 @@ struct Headcount {
 
 /// Claims without a pool count as one pool, of which one node goes at a time.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Allowances(BTreeMap<PoolName, Headcount>);
+pub struct DisruptionBudgets(BTreeMap<PoolName, BudgetUsage>);
 
 fn key(pool: Option<&Pool>) -> &str {
     pool.map_or("", |pool| &pool.metadata.name)
@@ -57,10 +57,11 @@ pub fn has_begun_draining(claim: &Claim) -> bool {
 
 /// Whether the claim is among the nodes that a budget's percentage is taken of.
 pub fn is_counted(claim: &Claim) -> bool {
-    claim.status.conditions.is_true(INITIALIZED) && !claim.status.conditions.is_true(INSTANCE_TERMINATING)
+    claim.status.conditions.is_true(INITIALIZED)
+        && !claim.status.conditions.is_true(INSTANCE_TERMINATING)
 }
 
-fn stored_standing(index: &Index, claim: &Claim, pool: Option<&Pool>) -> Standing {
+fn stored_standing(index: &Index, claim: &Claim, pool: Option<&Pool>) -> DisruptionState {
     let conditions = &claim.status.conditions;
     // Deleting a pool in the foreground deletes all its claims at once. They then wait their turn.
     let is_deleted = claim.metadata.is_deleting() && !pool.is_some_and(is_deleted_in_foreground);
@@ -68,35 +69,47 @@ fn stored_standing(index: &Index, claim: &Claim, pool: Option<&Pool>) -> Standin
     // A crash can come between closing the Node and saying so on the claim.
     let is_closed = nodes.iter().any(|node| node.has_taint(keys::DISRUPTED_TAINT));
     let is_draining = has_begun_draining(claim)
-        || claim.metadata.is_deleting() && is_closed && !conditions.has_reason(DISRUPTION_REASON, POOL_DELETED);
+        || claim.metadata.is_deleting()
+            && is_closed
+            && !conditions.has_reason(DISRUPTION_REASON, POOL_DELETED);
     if is_deleted || is_draining || !nodes.iter().any(|node| node.is_ready) {
-        Standing::Going
+        DisruptionState::Going
     } else if conditions.get(DISRUPTION_REASON).is_some() {
-        Standing::Promised
+        DisruptionState::Promised
     } else {
-        Standing::Serving
+        DisruptionState::Serving
     }
 }
 
-impl Allowances {
+impl DisruptionBudgets {
     /// `remembered` adds what has been decided and is not stored yet.
-    pub fn count(index: &Index, horizon: Horizon, now: Timestamp, remembered: impl Fn(&Claim) -> Standing) -> Self {
-        let mut counts = BTreeMap::<_, (Option<&Pool>, usize, Headcount)>::new();
+    pub fn count(
+        index: &Index,
+        horizon: Horizon,
+        now: Timestamp,
+        remembered: impl Fn(&Claim) -> DisruptionState,
+    ) -> Self {
+        let mut counts = BTreeMap::<_, (Option<&Pool>, usize, BudgetUsage)>::new();
         for claim in index.our_claims() {
             let pool = index.pool_of(claim).map(|pool| &**pool);
             if is_counted(claim) {
-                let (_, nodes, count) = counts.entry(key(pool)).or_insert_with(|| (pool, 0, Headcount::default()));
+                let (_, nodes, count) =
+                    counts.entry(key(pool)).or_insert_with(|| (pool, 0, BudgetUsage::default()));
                 let standing = stored_standing(index, claim, pool).max(remembered(claim));
                 *nodes += 1;
-                count.promised += usize::from(standing == Standing::Promised);
-                count.going += usize::from(standing == Standing::Going);
+                count.promised += usize::from(standing == DisruptionState::Promised);
+                count.going += usize::from(standing == DisruptionState::Going);
             }
         }
-        let allowed = |pool: Option<&Pool>, nodes| match pool.map(|pool| index.budgets.get(pool.metadata.name.as_str()))
+        let allowed = |pool: Option<&Pool>, nodes| match pool
+            .map(|pool| index.budgets.get(pool.metadata.name.as_str()))
         {
             Some(Some(budgets)) => {
-                let heeded = budgets.iter().filter(|budget| horizon == Horizon::Now || budget.window.is_none());
-                DisruptionReason::ALL.map(|reason| budget::allowed(heeded.clone(), reason, nodes, now))
+                let heeded = budgets
+                    .iter()
+                    .filter(|budget| horizon == Horizon::Now || budget.window.is_none());
+                DisruptionReason::ALL
+                    .map(|reason| budget::allowed(heeded.clone(), reason, nodes, now))
             }
             Some(None) => [0; 3],
             None => [1; 3],
@@ -104,7 +117,9 @@ impl Allowances {
         let counts = counts.into_iter();
         Self(
             counts
-                .map(|(name, (pool, nodes, it))| (name.into(), Headcount { allowed: allowed(pool, nodes), ..it }))
+                .map(|(name, (pool, nodes, it))| {
+                    (name.into(), BudgetUsage { allowed: allowed(pool, nodes), ..it })
+                })
                 .collect(),
         )
     }
@@ -135,14 +150,19 @@ impl Allowances {
 
     pub fn take(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
         let is_granted = self.left(pool, reason) > 0;
-        self.0.get_mut(key(pool)).into_iter().for_each(|count| count.promised += usize::from(is_granted));
+        self.0
+            .get_mut(key(pool))
+            .into_iter()
+            .for_each(|count| count.promised += usize::from(is_granted));
         is_granted
     }
 
     /// Whether a promised node may start to drain. The budget may have shrunk since the promise.
     pub fn let_go(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
         let most = self.allowed(pool, reason);
-        let Some(count) = self.0.get_mut(key(pool)).filter(|count| count.going < most) else { return false };
+        let Some(count) = self.0.get_mut(key(pool)).filter(|count| count.going < most) else {
+            return false;
+        };
         (count.promised, count.going) = (count.promised.saturating_sub(1), count.going + 1);
         // Nodes that are let go together may be deleted in any order, so the tightest of their budgets holds for all.
         count.allowed = count.allowed.map(|allowed| allowed.min(most));
