@@ -1,4 +1,5 @@
-//! `spec.azure` of an InstanceCatalog. It is terse, so that a whole region fits in the annotation of `kubectl apply`.
+//! `spec.azure` of an InstanceCatalog. The format is terse, so that a whole region fits in the
+//! annotation that `kubectl apply` writes.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

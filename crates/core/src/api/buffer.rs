@@ -17,13 +17,20 @@ pub const ACTIVE_CAPACITY: &str = "buffer.x-k8s.io/active-capacity";
 #[kube(
     printcolumn = r#"{"name":"Strategy","type":"string","jsonPath":".spec.provisioningStrategy"}"#,
     printcolumn = r#"{"name":"Replicas","type":"integer","jsonPath":".status.replicas"}"#,
-    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Provisioning\")].reason"}"#,
+    printcolumn = r#"{"name":"State","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Provisioning\")].reason"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "!has(self.podTemplateRef) || !has(self.scalableRef)", "message": "use either podTemplateRef or scalableRef"},
-    {"rule": "has(self.replicas) || has(self.limits) || !has(self.podTemplateRef)", "message": "podTemplateRef needs replicas or limits"},
+    {
+        "rule": "!has(self.podTemplateRef) || !has(self.scalableRef)",
+        "message": "use either podTemplateRef or scalableRef",
+    },
+    {
+        "rule": "has(self.replicas) || has(self.limits) || !has(self.podTemplateRef)",
+        "message": "podTemplateRef needs replicas or limits",
+    },
 ]))]
 pub struct BufferSpec {
     /// Only buffer.x-k8s.io/active-capacity is acted on.
@@ -94,8 +101,21 @@ pub struct BufferStatus {
     pub conditions: Conditions,
 }
 
+impl ScalableRef {
+    fn supported_kind(&self) -> Result<Kind, FieldError> {
+        let is_in_apps = matches!(self.api_group.as_deref(), None | Some("" | "apps"));
+        for kind in [Kind::Deployment, Kind::StatefulSet, Kind::ReplicaSet] {
+            if is_in_apps && kind.name() == self.kind {
+                return Ok(kind);
+            }
+        }
+        let problem = "name a Deployment, StatefulSet or ReplicaSet of apps";
+        Err(FieldError::new("spec.scalableRef", problem))
+    }
+}
+
 impl BufferSpec {
-    /// The object that describes the pods.
+    /// The kind and name of the object that describes the pods.
     pub fn model(&self) -> Result<(Kind, &str), FieldError> {
         if self.provisioning_strategy != ACTIVE_CAPACITY {
             return Err(FieldError::new(
@@ -105,21 +125,7 @@ impl BufferSpec {
         }
         match (&self.pod_template_ref, &self.scalable_ref) {
             (Some(template), None) => Ok((Kind::PodTemplate, &template.name)),
-            (None, Some(ScalableRef { api_group, kind, name })) => {
-                [Kind::Deployment, Kind::StatefulSet, Kind::ReplicaSet]
-                    .into_iter()
-                    .find(|known| {
-                        known.name() == kind
-                            && api_group.as_deref().is_none_or(|it| ["", "apps"].contains(&it))
-                    })
-                    .map(|kind| (kind, name.as_str()))
-                    .ok_or_else(|| {
-                        FieldError::new(
-                            "spec.scalableRef",
-                            "name a Deployment, StatefulSet or ReplicaSet of apps",
-                        )
-                    })
-            }
+            (None, Some(workload)) => Ok((workload.supported_kind()?, &workload.name)),
             _ => Err(FieldError::new("spec", "set exactly one of podTemplateRef and scalableRef")),
         }
     }

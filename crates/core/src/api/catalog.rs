@@ -28,7 +28,8 @@ use crate::model::{
 )]
 #[kube(
     printcolumn = r#"{"name":"Types","type":"integer","jsonPath":".status.instanceTypes"}"#,
-    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -159,12 +160,12 @@ impl FromStr for CapacityType {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = [Self::Reserved, Self::OnDemand, Self::Spot]
-            .into_iter()
-            .find(|known| known.as_str() == text);
-        known.ok_or_else(|| {
-            format!("{text:?} is not a capacity type; use on-demand, spot or reserved")
-        })
+        match text {
+            "reserved" => Ok(Self::Reserved),
+            "on-demand" => Ok(Self::OnDemand),
+            "spot" => Ok(Self::Spot),
+            _ => Err(format!("{text:?} is not a capacity type; use on-demand, spot or reserved")),
+        }
     }
 }
 
@@ -189,14 +190,25 @@ impl CatalogSpec {
     }
 
     pub fn validate(&self) -> Result<(), FieldError> {
-        if let Some(at) = self.quotas.iter().position(|quota| quota.limit < 0 || quota.used < 0) {
-            return Err(FieldError::new(
-                format!("spec.quotas[{at}]"),
-                "limit and used must be 0 or more",
-            ));
+        self.validate_quotas()?;
+        self.validate_azure_sizes()?;
+        self.validate_instance_types()
+    }
+
+    fn validate_quotas(&self) -> Result<(), FieldError> {
+        for (index, quota) in self.quotas.iter().enumerate() {
+            if quota.limit < 0 || quota.used < 0 {
+                let field = format!("spec.quotas[{index}]");
+                return Err(FieldError::new(field, "limit and used must be 0 or more"));
+            }
         }
+        Ok(())
+    }
+
+    fn validate_azure_sizes(&self) -> Result<(), FieldError> {
+        let Some(azure) = &self.azure else { return Ok(()) };
         let mut names = BTreeSet::new();
-        for (index, size) in self.azure.iter().flat_map(|azure| &azure.sizes).enumerate() {
+        for (index, size) in azure.sizes.iter().enumerate() {
             let error =
                 |problem| FieldError::new(format!("spec.azure.sizes[{index}].name"), problem);
             labels::check_value(&size.name).map_err(error)?;
@@ -204,37 +216,40 @@ impl CatalogSpec {
                 return Err(error(format!("{:?} is repeated; name each size once", size.name)));
             }
         }
+        Ok(())
+    }
+
+    fn validate_instance_types(&self) -> Result<(), FieldError> {
         let mut names = BTreeSet::new();
-        for (index, size) in self.instance_types.iter().enumerate() {
-            let error = |part: &str, problem: String| {
-                FieldError::new(format!("spec.instanceTypes[{index}].{part}"), problem)
+        for (index, instance_type) in self.instance_types.iter().enumerate() {
+            let error = |field: &str, problem: String| {
+                FieldError::new(format!("spec.instanceTypes[{index}].{field}"), problem)
             };
-            labels::check_value(&size.name).map_err(|problem| error("name", problem))?;
-            if size.name.is_empty() || !names.insert(&size.name) {
-                return Err(error(
-                    "name",
-                    format!("{:?} is empty or repeated; name each size once", size.name),
-                ));
+            let name = &instance_type.name;
+            labels::check_value(name).map_err(|problem| error("name", problem))?;
+            if name.is_empty() || !names.insert(name) {
+                let problem = format!("{name:?} is empty or repeated; name each size once");
+                return Err(error("name", problem));
             }
-            for (key, value) in size.labels.iter() {
-                labels::check_key(key)
-                    .and_then(|()| labels::check_value(value))
-                    .map_err(|e| error("labels", e))?;
+            for (key, value) in instance_type.labels.iter() {
+                labels::check_label(key, value).map_err(|problem| error("labels", problem))?;
             }
-            if let Some(missing) =
-                [CPU, MEMORY].into_iter().find(|name| size.capacity.amount(name) == Amount::ZERO)
-            {
-                return Err(error("capacity", format!("{} has no {missing}; add it", size.name)));
+            for resource in [CPU, MEMORY] {
+                if instance_type.capacity.amount(resource) == Amount::ZERO {
+                    return Err(error("capacity", format!("{name} has no {resource}; add it")));
+                }
             }
-            for (at, offering) in size.offerings.iter().enumerate() {
-                let zones = offering.zones.iter().try_for_each(|zone| labels::check_value(zone));
-                zones.map_err(|problem| error(&format!("offerings[{at}].zones"), problem))?;
-                if offering.reservation.is_some()
-                    != (offering.capacity_type == CapacityType::Reserved)
-                {
+            for (position, offering) in instance_type.offerings.iter().enumerate() {
+                for zone in &offering.zones {
+                    if let Err(problem) = labels::check_value(zone) {
+                        return Err(error(&format!("offerings[{position}].zones"), problem));
+                    }
+                }
+                let is_reserved = offering.capacity_type == CapacityType::Reserved;
+                if offering.reservation.is_some() != is_reserved {
                     let problem =
                         "capacityType reserved and reservation go together; set both or neither";
-                    return Err(error(&format!("offerings[{at}]"), problem.into()));
+                    return Err(error(&format!("offerings[{position}]"), problem.into()));
                 }
             }
         }

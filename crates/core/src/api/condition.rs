@@ -39,7 +39,7 @@ pub const SCALED_DOWN: &str = "ScaledDown";
 pub const REPLACEMENT_FAILED: &str = "ReplacementFailed";
 pub const PODS_NOT_BACK: &str = "EvictedPodsNotBack";
 
-const MAX_MESSAGE: usize = 4096;
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Truth {
@@ -85,7 +85,7 @@ pub struct Condition {
     pub observed_generation: Option<i64>,
 }
 
-/// What a condition says, apart from when.
+/// A condition's status, reason and message. `Conditions::set` adds the time and the generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConditionUpdate {
     pub status: Truth,
@@ -96,7 +96,7 @@ pub struct ConditionUpdate {
 impl ConditionUpdate {
     pub fn new(status: Truth, reason: &str, message: impl ToString) -> Self {
         let mut message = message.to_string();
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self { status, reason: reason.into(), message }
     }
 
@@ -142,24 +142,29 @@ impl Conditions {
     }
 
     pub fn true_since(&self, type_: &str) -> Option<Timestamp> {
-        self.changed_at(type_).filter(|_| self.is_true(type_))
+        if self.is_true(type_) { self.changed_at(type_) } else { None }
     }
 
-    pub fn set(&mut self, type_: &str, verdict: ConditionUpdate, generation: i64, now: Timestamp) {
-        let unchanged = self.get(type_).filter(|held| held.status == verdict.status);
-        let since = unchanged
-            .and_then(|held| held.last_transition_time.clone())
-            .unwrap_or_else(|| stored_time(now));
+    /// Adds or replaces a condition. Its transition time changes only when its status does.
+    pub fn set(&mut self, type_: &str, update: ConditionUpdate, generation: i64, now: Timestamp) {
+        let since = match self.get(type_) {
+            Some(Condition { status, last_transition_time: Some(since), .. })
+                if *status == update.status =>
+            {
+                since.clone()
+            }
+            _ => stored_time(now),
+        };
         let condition = Condition {
             type_: type_.into(),
-            status: verdict.status,
-            reason: verdict.reason,
-            message: verdict.message,
+            status: update.status,
+            reason: update.reason,
+            message: update.message,
             last_transition_time: Some(since),
             observed_generation: Some(generation),
         };
-        match self.0.iter_mut().find(|held| held.type_ == type_) {
-            Some(held) => *held = condition,
+        match self.0.iter_mut().find(|existing| existing.type_ == type_) {
+            Some(existing) => *existing = condition,
             None => self.0.push(condition),
         }
     }
@@ -168,20 +173,22 @@ impl Conditions {
         self.0.retain(|condition| condition.type_ != type_);
     }
 
-    /// Sets `Ready` from `parts`: the first that is False, else the first that is Unknown, else True.
-    pub fn summarize(&mut self, parts: &[&str], generation: i64, now: Timestamp) {
+    /// Sets `Ready` from the conditions of these types. It copies the first that is False, or else
+    /// the first that is Unknown. With neither, it is True.
+    pub fn summarize(&mut self, types: &[&str], generation: i64, now: Timestamp) {
         let first = |status| {
-            parts.iter().filter_map(|part| self.get(part)).find(|part| part.status == status)
+            let mut conditions = types.iter().filter_map(|type_| self.get(type_));
+            conditions.find(|condition| condition.status == status)
         };
-        let verdict = match first(Truth::False).or_else(|| first(Truth::Unknown)) {
-            Some(part) => ConditionUpdate::new(part.status, &part.reason, &part.message),
+        let update = match first(Truth::False).or_else(|| first(Truth::Unknown)) {
+            Some(cause) => ConditionUpdate::new(cause.status, &cause.reason, &cause.message),
             None => ConditionUpdate::holds(READY),
         };
-        self.set(READY, verdict, generation, now);
+        self.set(READY, update, generation, now);
     }
 }
 
-/// The API server keeps whole seconds.
+/// Truncates a time to whole seconds, which is all that the API server keeps.
 pub fn stored_time(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }

@@ -1,11 +1,13 @@
-//! The fields of a Deployment, ReplicaSet, StatefulSet, ReplicationController or Job that say what becomes of an evicted pod.
+//! The fields of a Deployment, ReplicaSet, StatefulSet, ReplicationController or Job that say what
+//! becomes of an evicted pod.
 
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{meta::Lenient, pod::PodTemplate};
 use crate::model::Text;
 
-/// A ReplicationController's selector is a plain map of labels, and the others' are label selectors.
+/// A workload with replicas. A ReplicationController's selector is a plain map of labels, while the
+/// other kinds have a label selector.
 pub type Replicated<Selector> = Lenient<ReplicatedSpec<Selector>, ControllerStatus>;
 pub type Job = Lenient<JobSpec, ControllerStatus>;
 
@@ -60,7 +62,7 @@ pub struct FailureRule {
     pub on_pod_conditions: Vec<ControllerCondition>,
 }
 
-/// From the mildest to the harshest.
+/// The actions are ordered from the mildest to the harshest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub enum FailureAction {
     Ignore,

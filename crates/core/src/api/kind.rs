@@ -81,7 +81,7 @@ impl fmt::Display for GroupKind {
 
 macro_rules! workload_kinds {
     ($($kind:ident: $group:expr, $version:literal, $plural:literal;)*) => {
-        /// A kind in the workload cluster. Their versions are fixed.
+        /// A kind in the workload cluster. Each is read in one fixed API version.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[allow(clippy::upper_case_acronyms, reason = "spelled as in Kubernetes")]
         pub enum Kind { $($kind),* }
@@ -135,7 +135,7 @@ workload_kinds! {
 }
 
 impl Kind {
-    /// The kinds that make a successor for a pod that is evicted.
+    /// The kinds that create a replacement for a pod that is evicted.
     pub const POD_CONTROLLERS: [Self; 5] = [
         Self::Deployment,
         Self::ReplicaSet,
@@ -166,9 +166,13 @@ impl Kind {
     pub fn is_namespaced(self) -> bool {
         matches!(
             self,
-            Self::Pod | Self::DaemonSet | Self::PodDisruptionBudget | Self::PersistentVolumeClaim
-        ) || matches!(self, Self::CapacityBuffer | Self::Service)
-            || Self::POD_CONTROLLERS.contains(&self)
+            Self::Pod
+                | Self::DaemonSet
+                | Self::PodDisruptionBudget
+                | Self::PersistentVolumeClaim
+                | Self::CapacityBuffer
+                | Self::Service
+        ) || Self::POD_CONTROLLERS.contains(&self)
             || self.only_serves_buffers()
     }
 
@@ -177,6 +181,7 @@ impl Kind {
         matches!(self, Self::NodeOverlay | Self::InstanceCatalog | Self::CapacityBuffer)
     }
 
+    /// Whether this kind is read only because a CapacityBuffer may refer to it.
     pub fn only_serves_buffers(self) -> bool {
         self == Self::PodTemplate
     }
@@ -192,7 +197,7 @@ pub enum Source {
     Crds,
     /// A kind in the Cluster's namespace on the management server.
     Management(GroupKind),
-    /// Infrastructure machines of ours. They are many, so they are reduced to rows and not kept whole.
+    /// Our infrastructure machines. There are many, so only the fields that we need are kept.
     Infrastructure(GroupKind),
     /// A management kind that holds secrets. It is never watched, and only its metadata is read.
     Confidential(GroupKind),

@@ -2,7 +2,8 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde_json::Value;
 
 use crate::model::{
     Text,
@@ -10,7 +11,8 @@ use crate::model::{
     names::{NamespacedName, Uid},
 };
 
-/// A `resourceVersion`. Those of one kind grow with every write.
+/// A `resourceVersion`. Within one kind, it grows with every write. It is zero for an object that
+/// no API server has stored, such as one from a manifest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u64);
 
@@ -43,6 +45,8 @@ pub struct Meta {
 }
 
 impl Meta {
+    /// The creation time. An object that no API server has stored has none, and counts as created
+    /// at the Unix epoch, before every other object.
     pub fn created(&self) -> Timestamp {
         self.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
     }
@@ -56,7 +60,7 @@ impl Meta {
     }
 
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        self.finalizers.iter().any(|held| held == finalizer)
+        self.finalizers.iter().any(|existing| existing == finalizer)
     }
 
     pub fn controller(&self) -> Option<&Owner> {
@@ -68,6 +72,7 @@ impl Meta {
     }
 }
 
+/// An entry of `metadata.ownerReferences`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Owner {
@@ -83,8 +88,13 @@ pub struct Owner {
 
 impl Owner {
     pub fn new(api_version: &str, kind: &str, meta: &Meta) -> Self {
-        let (name, uid) = (meta.name.clone(), meta.uid.clone());
-        Self { api_version: api_version.into(), kind: kind.into(), name, uid, ..Self::default() }
+        Self {
+            api_version: api_version.into(),
+            kind: kind.into(),
+            name: meta.name.clone(),
+            uid: meta.uid.clone(),
+            ..Self::default()
+        }
     }
 }
 
@@ -106,6 +116,7 @@ pub struct Lenient<Spec: Default, Status: Default = Nothing> {
     pub status: Status,
 }
 
+/// Takes the place of a status that is not read.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Nothing {}
 
@@ -115,14 +126,16 @@ pub struct MetaOnly {
     pub metadata: Meta,
 }
 
-/// A boolean, also in YAML 1.1's spellings, which kubectl accepts. Elsewhere `N` and `no` must stay text.
+/// Reads a boolean, also in the spellings of YAML 1.1, which kubectl accepts. The YAML parser
+/// cannot do this for us, because in any other field `N` and `no` must stay text.
 pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    match serde_json::Value::deserialize(deserializer)? {
-        serde_json::Value::Bool(value) => Ok(value),
-        other => match other.as_str().map(str::to_lowercase).as_deref() {
-            Some("yes" | "y" | "on") => Ok(true),
-            Some("no" | "n" | "off") => Ok(false),
-            _ => Err(serde::de::Error::custom("write true or false")),
-        },
+    let value = Value::deserialize(deserializer)?;
+    if let Value::Bool(flag) = value {
+        return Ok(flag);
+    }
+    match value.as_str().map(str::to_lowercase).as_deref() {
+        Some("yes" | "y" | "on") => Ok(true),
+        Some("no" | "n" | "off") => Ok(false),
+        _ => Err(D::Error::custom("write true or false")),
     }
 }

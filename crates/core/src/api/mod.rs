@@ -26,7 +26,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::CustomResourceExt;
 
-/// Grows with every change to a CRD. A fleet upgrades the ones that it installed by it.
+/// This grows with every change to a CRD. A fleet compares it to decide whether to upgrade the CRDs
+/// that it installed.
 pub const CRD_REVISION: u32 = 1;
 
 /// Every CRD that we define.
@@ -41,17 +42,15 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     ]
 }
 
-/// Server-side apply turns a spec whose last field is removed into null, which only a default repairs.
+/// Gives `spec` a default. Server-side apply turns a spec whose last field is removed into null,
+/// which only a default repairs.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    for schema in crd
-        .spec
-        .versions
-        .iter_mut()
-        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
-    {
+    for version in &mut crd.spec.versions {
+        let Some(validation) = &mut version.schema else { continue };
+        let Some(schema) = &mut validation.open_api_v3_schema else { continue };
         schema.required = None;
-        if let Some(spec) =
-            schema.properties.as_mut().and_then(|properties| properties.get_mut("spec"))
+        if let Some(properties) = &mut schema.properties
+            && let Some(spec) = properties.get_mut("spec")
         {
             spec.default = Some(JSON(serde_json::json!({})));
         }

@@ -31,12 +31,12 @@ pub struct NodeStatus {
 pub struct NodeCondition {
     #[serde(rename = "type")]
     pub type_: Text,
-    #[serde(deserialize_with = "any_text")]
+    #[serde(deserialize_with = "lenient_status")]
     pub status: Truth,
     pub last_transition_time: Option<Time>,
 }
 
 /// The API server accepts any text as a Node condition's status.
-fn any_text<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Truth, D::Error> {
+fn lenient_status<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Truth, D::Error> {
     Text::deserialize(deserializer).map(|text| Truth::of(&text))
 }

@@ -30,20 +30,29 @@ use crate::model::{
 )]
 #[kube(doc = "A request for one node, and the record of its life.")]
 #[kube(
-    printcolumn = r#"{"name":"Type","type":"string","jsonPath":".metadata.labels.node\\.kubernetes\\.io/instance-type"}"#,
-    printcolumn = r#"{"name":"Capacity","type":"string","jsonPath":".metadata.labels.karpenter\\.sh/capacity-type"}"#,
-    printcolumn = r#"{"name":"Zone","type":"string","jsonPath":".metadata.labels.topology\\.kubernetes\\.io/zone"}"#,
+    printcolumn = r#"{"name":"Type","type":"string",
+        "jsonPath":".metadata.labels.node\\.kubernetes\\.io/instance-type"}"#,
+    printcolumn = r#"{"name":"Capacity","type":"string",
+        "jsonPath":".metadata.labels.karpenter\\.sh/capacity-type"}"#,
+    printcolumn = r#"{"name":"Zone","type":"string",
+        "jsonPath":".metadata.labels.topology\\.kubernetes\\.io/zone"}"#,
     printcolumn = r#"{"name":"Node","type":"string","jsonPath":".status.nodeName"}"#,
-    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"ImageID","type":"string","priority":1,"jsonPath":".status.imageID"}"#,
     printcolumn = r#"{"name":"ID","type":"string","priority":1,"jsonPath":".status.providerID"}"#,
-    printcolumn = r#"{"name":"NodePool","type":"string","priority":1,"jsonPath":".metadata.labels.karpenter\\.sh/nodepool"}"#,
-    printcolumn = r#"{"name":"NodeClass","type":"string","priority":1,"jsonPath":".spec.nodeClassRef.name"}"#,
-    printcolumn = r#"{"name":"Drifted","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Drifted\")].status"}"#
+    printcolumn = r#"{"name":"NodePool","type":"string","priority":1,
+        "jsonPath":".metadata.labels.karpenter\\.sh/nodepool"}"#,
+    printcolumn = r#"{"name":"NodeClass","type":"string","priority":1,
+        "jsonPath":".spec.nodeClassRef.name"}"#,
+    printcolumn = r#"{"name":"Drifted","type":"string","priority":1,
+        "jsonPath":".status.conditions[?(@.type==\"Drifted\")].status"}"#
 )]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "spec is immutable"}]))]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "self == oldSelf", "message": "spec is immutable"},
+]))]
 pub struct NodeClaimSpec {
     /// The NodeClass that says how the node is made.
     pub node_class_ref: NodeClassRef,
@@ -62,7 +71,7 @@ pub struct NodeClaimSpec {
     #[schemars(extend("x-kubernetes-list-type" = "atomic"))]
     pub startup_taints: Vec<Taint>,
     /// How long the node may live, or Never.
-    #[serde(default = "default_expiry")]
+    #[serde(default = "default_expire_after")]
     pub expire_after: Period,
     /// How long a drain may take before pods are deleted regardless of their protection. Unset, it may take for ever.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,20 +81,19 @@ pub struct NodeClaimSpec {
 
 impl NodeClaimSpec {
     pub fn new(node_class_ref: NodeClassRef) -> Self {
-        let (requirements, resources, taints, startup_taints) = Default::default();
         Self {
             node_class_ref,
-            requirements,
-            resources,
-            taints,
-            startup_taints,
-            expire_after: default_expiry(),
+            requirements: Vec::new(),
+            resources: ClaimResources::default(),
+            taints: Vec::new(),
+            startup_taints: Vec::new(),
+            expire_after: default_expire_after(),
             termination_grace_period: None,
         }
     }
 }
 
-pub(super) fn default_expiry() -> Period {
+pub(super) fn default_expire_after() -> Period {
     Period::hours(720)
 }
 
@@ -164,9 +172,7 @@ pub fn validate_taints(
     for (list, taints) in [("taints", taints), ("startupTaints", startup_taints)] {
         for (index, taint) in taints.iter().enumerate() {
             let error = |problem| FieldError::new(format!("{field}.{list}[{index}]"), problem);
-            labels::check_key(&taint.key)
-                .and_then(|()| labels::check_value(&taint.value))
-                .map_err(error)?;
+            labels::check_label(&taint.key, &taint.value).map_err(error)?;
             if seen.iter().any(|other| other.collides_with(taint)) {
                 return Err(error(format!("{taint} repeats a key and effect; keep one of them")));
             }

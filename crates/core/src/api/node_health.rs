@@ -8,6 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::{condition::Truth, schema::FINITE_PERIOD};
 use crate::model::duration::Period;
 
+const DEFAULT_TOLERATION: Duration = Duration::from_secs(10 * 60);
+const DEFAULT_INTERRUPTION_CONDITION: &str = "PreemptionScheduled";
+const DEFAULT_INTERRUPTION_TAINTS: [&str; 2] =
+    ["remediator.kubernetes.azure.com/unschedulable", "aks-node-termination-handler/preempt"];
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Repair {
     /// The states in which a node is broken. Unset, they are Ready False and Ready Unknown, each for 10m.
@@ -32,9 +37,10 @@ pub struct Ailment {
 
 impl Ailment {
     pub fn tolerated_for(&self) -> Duration {
-        self.toleration
-            .as_ref()
-            .map_or(Duration::from_secs(10 * 60), |it| it.length().unwrap_or(Duration::MAX))
+        match &self.toleration {
+            Some(toleration) => toleration.length().unwrap_or(Duration::MAX),
+            None => DEFAULT_TOLERATION,
+        }
     }
 }
 
@@ -44,10 +50,11 @@ impl Repair {
     }
 
     pub fn ailments(&self) -> Vec<Ailment> {
-        let unready = |status| Ailment { type_: "Ready".into(), status, toleration: None };
-        self.conditions
-            .clone()
-            .unwrap_or_else(|| [Truth::False, Truth::Unknown].map(unready).into())
+        if let Some(conditions) = &self.conditions {
+            return conditions.clone();
+        }
+        let not_ready = |status| Ailment { type_: "Ready".into(), status, toleration: None };
+        vec![not_ready(Truth::False), not_ready(Truth::Unknown)]
     }
 }
 
@@ -64,24 +71,24 @@ pub struct Interruption {
     pub taints: Option<Vec<String>>,
 }
 
-fn names(listed: Option<&Vec<String>>, defaults: &[&str], name: &str) -> bool {
-    listed.map_or(defaults.contains(&name), |listed| listed.iter().any(|it| it == name))
-}
-
 impl Interruption {
     pub(super) fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
+    /// Whether a Node condition of this type gives notice of an interruption.
     pub fn names_condition(&self, type_: &str) -> bool {
-        names(self.conditions.as_ref(), &["PreemptionScheduled"], type_)
+        match &self.conditions {
+            Some(conditions) => conditions.iter().any(|listed| listed == type_),
+            None => type_ == DEFAULT_INTERRUPTION_CONDITION,
+        }
     }
 
+    /// Whether a taint with this key gives notice of an interruption.
     pub fn names_taint(&self, key: &str) -> bool {
-        let azure = [
-            "remediator.kubernetes.azure.com/unschedulable",
-            "aks-node-termination-handler/preempt",
-        ];
-        names(self.taints.as_ref(), &azure, key)
+        match &self.taints {
+            Some(taints) => taints.iter().any(|listed| listed == key),
+            None => DEFAULT_INTERRUPTION_TAINTS.contains(&key),
+        }
     }
 }

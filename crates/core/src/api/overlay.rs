@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     condition::Conditions,
-    requirement::{self, Holder, NodeRequirement},
+    requirement::{self, NodeRequirement, ParentKind},
 };
 use crate::model::{
     FieldError, labels,
@@ -25,13 +25,17 @@ use crate::model::{
 #[kube(category = "karpenter", shortname = "overlays")]
 #[kube(doc = "A correction to the prices or extended resources of instance types.")]
 #[kube(
-    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Weight","type":"integer","priority":1,"jsonPath":".spec.weight"}"#
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "!(has(self.price) && has(self.priceAdjustment))", "message": "set price or priceAdjustment, not both"},
+    {
+        "rule": "!(has(self.price) && has(self.priceAdjustment))",
+        "message": "set price or priceAdjustment, not both",
+    },
 ]))]
 pub struct OverlaySpec {
     /// The offerings that the overlay applies to.
@@ -53,7 +57,8 @@ pub struct OverlaySpec {
     /// Extended resources that the nodes will have.
     #[serde(default, skip_serializing_if = "Resources::is_empty")]
     #[schemars(extend("x-kubernetes-validations" = [{
-        "rule": "!('cpu' in self || 'memory' in self || 'ephemeral-storage' in self || 'pods' in self)",
+        "rule": "!('cpu' in self || 'memory' in self \
+                 || 'ephemeral-storage' in self || 'pods' in self)",
         "message": "capacity may hold only extended resources",
     }]))]
     pub capacity: Resources,
@@ -72,15 +77,15 @@ impl OverlaySpec {
         let error = |problem: &str| FieldError::new("spec.priceAdjustment", problem);
         match (self.price, &self.price_adjustment) {
             (Some(_), Some(_)) => Err(error("cannot be combined with price; keep one")),
-            (None, Some(adjustment)) => {
-                PriceChange::parse_adjustment(adjustment).map(Some).map_err(|e| error(&e))
-            }
+            (None, Some(adjustment)) => PriceChange::parse_adjustment(adjustment)
+                .map(Some)
+                .map_err(|problem| error(&problem)),
             (price, None) => Ok(price.map(PriceChange::Set)),
         }
     }
 
     pub fn validate(&self) -> Result<(), FieldError> {
-        requirement::validate(&self.requirements, "spec.requirements", Holder::Overlay)?;
+        requirement::validate(&self.requirements, "spec.requirements", ParentKind::NodeOverlay)?;
         if self.weight.is_some_and(|weight| !(1..=10_000).contains(&weight)) {
             return Err(FieldError::new("spec.weight", "must be from 1 to 10000"));
         }
@@ -91,6 +96,7 @@ impl OverlaySpec {
                 return Err(error("only extended resources can be set; remove it".into()));
             }
         }
-        self.price_change().map(drop)
+        self.price_change()?;
+        Ok(())
     }
 }

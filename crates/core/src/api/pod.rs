@@ -10,8 +10,7 @@ use super::{
 };
 use crate::model::{
     Text,
-    labels::Labels,
-    labels::Selector,
+    labels::{Labels, Selector},
     pod::{Inclusion, Protocol, WhenUnsatisfiable},
     quantity::Resources,
     requirement::Expression,
@@ -33,7 +32,7 @@ pub struct PodSpec {
     pub node_name: Text,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
-    pub resources: Demands,
+    pub resources: ResourceRequirements,
     pub overhead: Resources,
     pub node_selector: Labels,
     pub affinity: Affinity,
@@ -57,7 +56,8 @@ impl PodSpec {
         self.init_containers.iter_mut().chain(&mut self.containers)
     }
 
-    /// A limit stands in for each missing request, as the API server has it for Pods but not for templates.
+    /// Defaults each missing request to its limit. The API server does this for Pods, but not for
+    /// templates.
     pub fn default_requests(&mut self) {
         for Container { resources, .. } in self.all_containers() {
             resources.requests.underlay(&resources.limits);
@@ -69,13 +69,13 @@ impl PodSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: Text,
-    pub resources: Demands,
-    pub ports: Vec<Port>,
+    pub resources: ResourceRequirements,
+    pub ports: Vec<ContainerPort>,
     pub restart_policy: Text,
 }
 
 impl Container {
-    /// For an init container: whether it keeps running beside the others.
+    /// Whether this init container keeps running beside the other containers.
     pub fn is_sidecar(&self) -> bool {
         self.restart_policy == "Always"
     }
@@ -83,14 +83,14 @@ impl Container {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Demands {
+pub struct ResourceRequirements {
     pub requests: Resources,
     pub limits: Resources,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Port {
+pub struct ContainerPort {
     pub container_port: u16,
     pub host_port: u16,
     #[serde(rename = "hostIP")]
@@ -112,7 +112,7 @@ pub struct NodeAffinity {
     #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
     pub required: NodeSelector,
     #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
-    pub preferred: Vec<PreferredNodeTerm>,
+    pub preferred: Vec<PreferredSchedulingTerm>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -130,7 +130,7 @@ pub struct NodeTerm {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct PreferredNodeTerm {
+pub struct PreferredSchedulingTerm {
     pub weight: i32,
     pub preference: NodeTerm,
 }
@@ -141,12 +141,12 @@ pub struct PodAffinity {
     #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
     pub required: Vec<AffinityTerm>,
     #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
-    pub preferred: Vec<PreferredPodTerm>,
+    pub preferred: Vec<WeightedPodAffinityTerm>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct PreferredPodTerm {
+pub struct WeightedPodAffinityTerm {
     #[serde(default)]
     pub weight: i32,
     pub pod_affinity_term: AffinityTerm,
@@ -184,13 +184,13 @@ pub struct SpreadConstraint {
 #[serde(default, rename_all = "camelCase")]
 pub struct Volume {
     pub name: Text,
-    pub persistent_volume_claim: Option<ClaimSource>,
+    pub persistent_volume_claim: Option<PersistentVolumeClaimSource>,
     pub ephemeral: Option<EphemeralSource>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ClaimSource {
+pub struct PersistentVolumeClaimSource {
     pub claim_name: Text,
 }
 
@@ -211,27 +211,29 @@ pub struct PodStatus {
     pub init_container_statuses: Vec<ContainerStatus>,
 }
 
+/// A condition of a Pod or a workload, without its message and times.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct BriefCondition {
     #[serde(rename = "type")]
     pub type_: Text,
-    /// Not an enum: the API server accepts any text here.
+    /// The status is not an enum, because the API server accepts any text here.
     pub status: Text,
     pub reason: Text,
 }
 
+/// The status of the condition of this type, or Unknown if there is none.
 pub fn truth_of(conditions: &[BriefCondition], type_: &str) -> Truth {
     conditions
         .iter()
         .find(|condition| condition.type_ == type_)
-        .map_or(Truth::Unknown, |it| Truth::of(&it.status))
+        .map_or(Truth::Unknown, |condition| Truth::of(&condition.status))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatus {
     pub name: Text,
-    pub resources: Demands,
+    pub resources: ResourceRequirements,
     pub allocated_resources: Resources,
 }

@@ -14,9 +14,14 @@ use crate::model::{
     taint::{Effect, Taint},
 };
 
-pub const LABEL_KEY: &str = r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$";
+pub const LABEL_KEY: &str = concat!(
+    r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?",
+    r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$",
+);
 pub const LABEL_VALUE: &str = r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$";
 pub const FINITE_PERIOD: &str = r"^([0-9]+[smh])+$";
+pub const CRON_SCHEDULE: &str =
+    r"^(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|\s*\S+(\s+\S+){4,}\s*)$";
 
 macro_rules! schema_of {
     ($type:ty, |$generator:pat_param| $schema:tt) => {
@@ -38,9 +43,13 @@ macro_rules! schema_of {
 
 schema_of!(Period, |_| {"type": "string", "pattern": r"^(Never|([0-9]+[smh])+)$"});
 
-schema_of!(FieldPath, |_| {"type": "string", "maxLength": 256, "pattern": r"^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$"});
+schema_of!(FieldPath, |_| {
+    "type": "string",
+    "maxLength": 256,
+    "pattern": r"^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$",
+});
 
-/// For a value that only a provider's own schema describes.
+/// The schema of a value that only a provider's own schema describes.
 pub fn anything(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"x-kubernetes-preserve-unknown-fields": true})
 }
@@ -55,16 +64,28 @@ schema_of!(SortedMap<Amount>, |_| {
     },
 });
 
-schema_of!(SortedMap<crate::model::Text>, |_| {"type": "object", "additionalProperties": {"type": "string"}});
+schema_of!(SortedMap<crate::model::Text>, |_| {
+    "type": "object",
+    "additionalProperties": {"type": "string"},
+});
 
 schema_of!(Taint, |generator| {
     "type": "object",
     "required": ["key", "effect"],
     "properties": {
-        "key": {"description": "The taint's key.", "type": "string", "minLength": 1, "pattern": LABEL_KEY},
+        "key": {
+            "description": "The taint's key.",
+            "type": "string",
+            "minLength": 1,
+            "pattern": LABEL_KEY,
+        },
         "value": {"description": "The taint's value.", "type": "string", "pattern": LABEL_VALUE},
         "effect": generator.subschema_for::<Effect>(),
-        "timeAdded": {"description": "When the taint was added.", "type": "string", "format": "date-time"},
+        "timeAdded": {
+            "description": "When the taint was added.",
+            "type": "string",
+            "format": "date-time",
+        },
     },
 });
 
@@ -81,17 +102,26 @@ schema_of!(Selector, |_| {
                 "required": ["key", "operator"],
                 "properties": {
                     "key": {"type": "string"},
-                    "operator": {"type": "string", "enum": ["In", "NotIn", "Exists", "DoesNotExist"]},
-                    "values": {"type": "array", "items": {"type": "string"}, "x-kubernetes-list-type": "atomic"},
+                    "operator": {
+                        "type": "string",
+                        "enum": ["In", "NotIn", "Exists", "DoesNotExist"],
+                    },
+                    "values": {
+                        "type": "array",
+                        "items": {"type": "string"},
+                        "x-kubernetes-list-type": "atomic",
+                    },
                 },
             },
         },
     },
 });
 
-/// CEL that holds when `key` is a label that users may set or require, or one of `exceptions`.
-pub fn unrestricted(key: &str, exceptions: &[&str]) -> String {
+/// A CEL rule that holds when `key` is a label that users may set or require, or is one of
+/// `exceptions`.
+pub fn unrestricted_label_rule(key: &str, exceptions: &[&str]) -> String {
     format!(
-        "{key} in {exceptions:?} || !({key} == 'kubernetes.io/hostname' || {key}.matches('^([^/]*[.])?karpenter[.]sh/'))"
+        "{key} in {exceptions:?} || !({key} == 'kubernetes.io/hostname' \
+         || {key}.matches('^([^/]*[.])?karpenter[.]sh/'))"
     )
 }

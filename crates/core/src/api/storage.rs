@@ -8,7 +8,7 @@ use super::{
 };
 use crate::model::{Text, names::NodeName};
 
-pub type VolumeClaim = Lenient<ClaimSpec, ClaimStatus>;
+pub type VolumeClaim = Lenient<ClaimSpec, VolumeClaimStatus>;
 pub type PersistentVolume = Lenient<VolumeSpec>;
 pub type CsiNode = Lenient<CsiNodeSpec>;
 pub type VolumeAttachment = Lenient<AttachmentSpec>;
@@ -22,7 +22,7 @@ pub struct ClaimSpec {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct ClaimStatus {
+pub struct VolumeClaimStatus {
     pub phase: Text,
 }
 

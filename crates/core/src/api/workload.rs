@@ -16,6 +16,7 @@ use crate::model::{
 
 /// A Deployment, ReplicaSet, ReplicationController, StatefulSet, DaemonSet, Job or CronJob.
 pub type Workload = Lenient<WorkloadSpec, WorkloadStatus>;
+
 /// A PodTemplate, which has its template at the top, or a workload.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -25,7 +26,7 @@ pub struct PodMaker {
     pub template: Option<PodTemplate>,
 }
 
-pub type DisruptionBudget = Lenient<BudgetSpec, BudgetStatus>;
+pub type DisruptionBudget = Lenient<PdbSpec, PdbStatus>;
 pub type LimitRange = Lenient<LimitRangeSpec>;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -55,7 +56,7 @@ pub struct WorkloadStatus {
     pub conditions: Vec<super::pod::BriefCondition>,
 }
 
-/// An object read only for the pods that it selects.
+/// The spec of an object, such as a Service, that is read only for the pods that it selects.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Selecting<S> {
@@ -64,7 +65,7 @@ pub struct Selecting<S> {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct BudgetSpec {
+pub struct PdbSpec {
     pub selector: Option<Selector>,
     pub min_available: Option<serde_json::Value>,
     pub max_unavailable: Option<serde_json::Value>,
@@ -73,7 +74,7 @@ pub struct BudgetSpec {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct BudgetStatus {
+pub struct PdbStatus {
     pub disruptions_allowed: i32,
     pub desired_healthy: i32,
 }

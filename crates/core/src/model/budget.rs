@@ -23,62 +23,67 @@ impl DisruptionReason {
     pub const ALL: [Self; 3] = [Self::Underutilized, Self::Empty, Self::Drifted];
 }
 
+/// The `nodes` field of a budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Allowance {
-    Nodes(usize),
+pub enum BudgetNodes {
+    Count(usize),
     Percent(usize),
 }
 
-impl FromStr for Allowance {
+impl FromStr for BudgetNodes {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = match text.strip_suffix('%') {
-            Some(percent) => {
-                percent.parse().ok().filter(|percent| *percent <= 100).map(Self::Percent)
+        if let Some(digits) = text.strip_suffix('%') {
+            if let Ok(percent @ 0..=100) = digits.parse() {
+                return Ok(Self::Percent(percent));
             }
-            None => text.parse().ok().map(Self::Nodes),
-        };
-        parsed.ok_or_else(|| format!("{text:?} is neither a count nor a percentage up to 100%"))
+        } else if let Ok(count) = text.parse() {
+            return Ok(Self::Count(count));
+        }
+        Err(format!("{text:?} is neither a count nor a percentage up to 100%"))
     }
 }
 
+/// When a budget is active: for `duration` from each time that `schedule` names, in UTC.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Window {
-    opens: Cron,
-    length: Duration,
+    schedule: Cron,
+    duration: Duration,
 }
 
 impl Window {
-    pub fn new(schedule: &str, length: Duration) -> Result<Self, String> {
+    pub fn new(schedule: &str, duration: Duration) -> Result<Self, String> {
         let pattern = if schedule == "@midnight" { "@daily" } else { schedule };
         let parser = CronParser::builder()
             .seconds(Seconds::Disallowed)
             .year(Year::Disallowed)
             .sloppy_ranges(true);
         match parser.build().parse(pattern) {
-            Ok(opens) => Ok(Self { opens, length }),
+            Ok(schedule) => Ok(Self { schedule, duration }),
             Err(error) => Err(format!(
                 "{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}"
             )),
         }
     }
 
-    fn is_open(&self, now: Timestamp) -> bool {
+    fn is_active(&self, now: Timestamp) -> bool {
         let earliest = now
-            .checked_sub(self.length)
+            .checked_sub(self.duration)
             .unwrap_or(Timestamp::UNIX_EPOCH)
             .max(Timestamp::UNIX_EPOCH);
-        let opening = self.opens.find_next_occurrence(&earliest.to_zoned(TimeZone::UTC), false);
-        opening.is_ok_and(|opening| opening.timestamp() <= now)
+        let start = self.schedule.find_next_occurrence(&earliest.to_zoned(TimeZone::UTC), false);
+        start.is_ok_and(|start| start.timestamp() <= now)
     }
 }
 
+/// One entry of a NodePool's `spec.disruption.budgets`, parsed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Budget {
-    pub allowance: Allowance,
-    /// Empty means every reason.
+    pub nodes: BudgetNodes,
+    /// An empty list means every reason.
     pub reasons: Vec<DisruptionReason>,
+    /// A budget without a window is always active.
     pub window: Option<Window>,
 }
 
@@ -92,10 +97,10 @@ pub fn allowed<'a>(
     budgets
         .into_iter()
         .filter(|budget| budget.reasons.is_empty() || budget.reasons.contains(&reason))
-        .filter(|budget| budget.window.as_ref().is_none_or(|window| window.is_open(now)))
-        .map(|budget| match budget.allowance {
-            Allowance::Nodes(count) => count,
-            Allowance::Percent(percent) => (nodes * percent).div_ceil(100),
+        .filter(|budget| budget.window.as_ref().is_none_or(|window| window.is_active(now)))
+        .map(|budget| match budget.nodes {
+            BudgetNodes::Count(count) => count,
+            BudgetNodes::Percent(percent) => (nodes * percent).div_ceil(100),
         })
         .min()
         .unwrap_or(usize::MAX)
@@ -109,8 +114,8 @@ mod tests {
     fn the_smallest_active_budget_for_the_reason_wins() {
         let office_hours = Window::new("0 9 * * 1-5", Duration::from_secs(8 * 3600)).ok();
         let budgets = [
-            Budget { allowance: Allowance::Percent(10), reasons: vec![], window: None },
-            Budget { allowance: Allowance::Nodes(0), reasons: vec![Empty], window: office_hours },
+            Budget { nodes: BudgetNodes::Percent(10), reasons: vec![], window: None },
+            Budget { nodes: BudgetNodes::Count(0), reasons: vec![Empty], window: office_hours },
         ];
         let cases = [
             ("2026-01-05T08:59:59Z", Empty, 2),

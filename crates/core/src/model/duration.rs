@@ -21,7 +21,7 @@ pub fn parse_go(text: &str) -> Option<Duration> {
     loop {
         let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
         let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        let (factor, tens) = match unit {
+        let (factor, power_of_ten) = match unit {
             "ns" => (1, 0),
             "us" | "µs" | "μs" => (1, 3),
             "ms" => (1, 6),
@@ -31,7 +31,7 @@ pub fn parse_go(text: &str) -> Option<Duration> {
             _ => return None,
         };
         let (mantissa, power) = decimal(number)?;
-        nanos = nanos.saturating_add(scaled(mantissa * factor, power + tens));
+        nanos = nanos.saturating_add(scaled(mantissa * factor, power + power_of_ten));
         if tail.is_empty() {
             return Some(Duration::from_nanos(nanos.unsigned_abs()));
         }
@@ -39,12 +39,13 @@ pub fn parse_go(text: &str) -> Option<Duration> {
     }
 }
 
-/// `start + span`, stopping at the end of time.
+/// Returns `start + span`, saturating at the largest timestamp.
 pub fn after(start: Timestamp, span: Duration) -> Timestamp {
     start.checked_add(span).unwrap_or(Timestamp::MAX)
 }
 
-/// Whole hours, minutes and seconds, or `Never`. It keeps the user's spelling, since a NodeClaim's spec is immutable.
+/// A duration in whole hours, minutes and seconds, or `Never`. The user's spelling is kept, because
+/// a NodeClaim's spec is immutable.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Text", into = "Text")]
 pub struct Period {
@@ -64,7 +65,7 @@ impl Period {
         Self { spelling: "0s".into(), length: Some(Duration::ZERO) }
     }
 
-    /// `None` is `Never`.
+    /// Returns `None` for `Never`.
     pub fn length(&self) -> Option<Duration> {
         self.length
     }
@@ -74,15 +75,19 @@ impl FromStr for Period {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let whole =
-            text.bytes().all(|b| b.is_ascii_digit() || b"hms".contains(&b)) && !text.contains("ms");
+        if text == "Never" {
+            return Ok(Self { spelling: text.into(), length: None });
+        }
+        let has_whole_units = text != "0"
+            && !text.contains("ms")
+            && text.bytes().all(|b| b.is_ascii_digit() || b"hms".contains(&b));
         match parse_go(text) {
-            None if text == "Never" => Ok(Self { spelling: text.into(), length: None }),
-            Some(length) if whole && text != "0" => {
+            Some(length) if has_whole_units => {
                 Ok(Self { spelling: text.into(), length: Some(length) })
             }
             _ => Err(format!(
-                "{text:?} is not a duration; write whole hours, minutes and seconds, such as 720h or 1m30s"
+                "{text:?} is not a duration; write whole hours, minutes and seconds, \
+                 such as 720h or 1m30s"
             )),
         }
     }

@@ -4,32 +4,33 @@ use std::{collections::HashSet, hash::Hash, sync::Arc};
 
 pub struct Interner<T> {
     values: HashSet<Arc<T>>,
-    /// Changes since unused values were last dropped.
-    churn: usize,
+    /// How often `released` was called since unused values were last dropped.
+    releases_since_sweep: usize,
 }
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {
-        Self { values: HashSet::new(), churn: 0 }
+        Self { values: HashSet::new(), releases_since_sweep: 0 }
     }
 }
 
 impl<T: Eq + Hash> Interner<T> {
     pub fn share(&mut self, value: Arc<T>) -> Arc<T> {
-        if let Some(held) = self.values.get(&value) {
-            return held.clone();
+        if let Some(shared) = self.values.get(&value) {
+            return shared.clone();
         }
         self.values.insert(value.clone());
         value
     }
 
-    /// Notes that a value lost a holder. Sweeps are spaced so that each costs constant time per call.
+    /// Notes that a reference to some value was dropped. Sweeps for unused values are spaced so
+    /// that a call takes constant time on average.
     pub fn released(&mut self) {
-        self.churn += 1;
-        if self.churn * 2 > self.values.len() {
+        self.releases_since_sweep += 1;
+        if self.releases_since_sweep * 2 > self.values.len() {
             self.values.retain(|value| Arc::strong_count(value) > 1);
             self.values.shrink_to(self.values.len() * 2);
-            self.churn = 0;
+            self.releases_since_sweep = 0;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Label, annotation, taint and finalizer names. Those under our own group are a stored format: never rename one.
+//! Label, annotation, taint and finalizer names. The names under our own group are a stored format:
+//! never rename one.
 
 pub const GROUP: &str = "karpenter.cluster.x-k8s.io";
 pub const NODE_CLASS_KIND: &str = "ClusterAPINodeClass";
@@ -86,14 +87,14 @@ pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";
 pub const GO_PROVIDER_MACHINE: &str = "cluster.x-k8s.io/machine";
 pub const CAPI_UNINITIALIZED_TAINT: &str = "node.cluster.x-k8s.io/uninitialized";
 
-/// The labels of a claim that its Machine has too, and from which a lost claim is rebuilt.
+/// The labels of a NodeClaim that its Machine has too. A lost NodeClaim is rebuilt from them.
 pub const RECORDED_ON_MACHINE: [&str; 5] =
     [NODE_POOL, NODE_CLASS, INSTANCE_TYPE, ZONE, CAPACITY_TYPE];
 
 /// The kinds that we make owners of a Node.
 pub const NODE_OWNERS: [&str; 3] = ["NodeClaim", NODE_CLASS_KIND, "Namespace"];
 
-/// The current name of a label that has several.
+/// Maps a deprecated or provider-specific label key to the well-known key that means the same.
 pub fn canonical(key: &str) -> &str {
     match key {
         "failure-domain.beta.kubernetes.io/zone" | AZURE_DISK_ZONE => ZONE,
@@ -112,20 +113,22 @@ pub fn describes_machine(key: &str) -> bool {
         || key.starts_with("karpenter.azure.com/sku-")
 }
 
+/// The prefix of a key, before its slash. It is empty for a key without one.
 pub fn domain(key: &str) -> &str {
     key.split_once('/').map_or("", |(domain, _)| domain)
 }
 
+/// Whether the key's prefix is `parent` or a subdomain of `parent`.
 pub fn in_domain(key: &str, parent: &str) -> bool {
     domain(key).strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 /// Whether a NodePool may neither set nor require this label.
 pub fn is_restricted(key: &str) -> bool {
-    key == HOSTNAME || key != CAPACITY_TYPE && in_domain(key, "karpenter.sh")
+    key == HOSTNAME || (key != CAPACITY_TYPE && in_domain(key, "karpenter.sh"))
 }
 
-/// Whether a GitOps tool claims and prunes objects by this label or annotation.
+/// Whether a GitOps tool tracks and prunes objects by this label or annotation.
 pub fn is_tracking(key: &str) -> bool {
     key == "app.kubernetes.io/instance"
         || key == "kubectl.kubernetes.io/last-applied-configuration"

@@ -23,27 +23,39 @@ impl Labels {
     }
 }
 
-fn is_name(text: &str) -> bool {
-    let ends_well = |end: Option<u8>| end.is_some_and(|b| b.is_ascii_alphanumeric());
+/// Whether `text` is valid as the part of a label key after the prefix.
+fn is_label_name(text: &str) -> bool {
     text.len() <= 63
-        && ends_well(text.bytes().next())
-        && ends_well(text.bytes().last())
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.ends_with(|c: char| c.is_ascii_alphanumeric())
         && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
 }
 
 pub fn check_key(key: &str) -> Result<(), String> {
-    let valid = key
-        .split_once('/')
-        .map_or(is_name(key), |(domain, name)| is_dns_subdomain(domain) && is_name(name));
-    valid.then_some(()).ok_or_else(|| {
-        format!("{key:?} is not a label key; use up to 63 letters, digits, '-', '_' or '.', after an optional DOMAIN/")
-    })
+    let is_valid = match key.split_once('/') {
+        Some((prefix, name)) => is_dns_subdomain(prefix) && is_label_name(name),
+        None => is_label_name(key),
+    };
+    if is_valid {
+        return Ok(());
+    }
+    Err(format!(
+        "{key:?} is not a label key; use up to 63 letters, digits, '-', '_' or '.', \
+         after an optional DOMAIN/"
+    ))
 }
 
 pub fn check_value(value: &str) -> Result<(), String> {
-    (value.is_empty() || is_name(value)).then_some(()).ok_or_else(|| {
-        format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'")
-    })
+    if value.is_empty() || is_label_name(value) {
+        return Ok(());
+    }
+    Err(format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'"))
+}
+
+/// Checks a key and then its value.
+pub(crate) fn check_label(key: &str, value: &str) -> Result<(), String> {
+    check_key(key)?;
+    check_value(value)
 }
 
 /// A Kubernetes label selector. An empty one matches everything.
@@ -79,10 +91,11 @@ impl Selector {
             .chain(self.match_expressions.iter().map(|expression| &expression.key))
     }
 
-    /// Also demands the pod's own value of each key (`In`), or any other value (`NotIn`). Keys it lacks are skipped.
-    pub fn narrow(&mut self, keys: &[Text], operator: Operator, own: &Labels) {
+    /// Applies `matchLabelKeys` (with `In`) or `mismatchLabelKeys` (with `NotIn`): each key is
+    /// compared with the pod's own value. Keys that the pod lacks are skipped.
+    pub fn narrow(&mut self, keys: &[Text], operator: Operator, pod_labels: &Labels) {
         for key in keys {
-            let Some(value) = own.get(key) else { continue };
+            let Some(value) = pod_labels.get(key) else { continue };
             let expression = Expression { key: key.clone(), operator, values: vec![value.clone()] };
             if !self.match_expressions.contains(&expression) {
                 self.match_expressions.push(expression);

@@ -1,4 +1,4 @@
-//! A small map in key order, a fraction of a `BTreeMap`'s size.
+//! A small map in key order, which takes a fraction of a `BTreeMap`'s memory.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -17,11 +17,11 @@ impl<V> Default for SortedMap<V> {
 
 impl<V> SortedMap<V> {
     fn position(&self, key: &str) -> Result<usize, usize> {
-        self.0.binary_search_by(|(held, _)| held.as_str().cmp(key))
+        self.0.binary_search_by(|(existing, _)| existing.as_str().cmp(key))
     }
 
     pub fn get(&self, key: &str) -> Option<&V> {
-        self.position(key).ok().map(|at| &self.0[at].1)
+        self.position(key).ok().map(|index| &self.0[index].1)
     }
 
     pub fn contains(&self, key: &str) -> bool {
@@ -31,8 +31,8 @@ impl<V> SortedMap<V> {
     pub fn insert(&mut self, key: impl Into<Text>, value: V) {
         let key = key.into();
         match self.position(&key) {
-            Ok(at) => self.0[at].1 = value,
-            Err(at) => self.0.insert(at, (key, value)),
+            Ok(index) => self.0[index].1 = value,
+            Err(index) => self.0.insert(index, (key, value)),
         }
     }
 
@@ -40,22 +40,26 @@ impl<V> SortedMap<V> {
     where
         V: Default,
     {
-        let at = self.position(key).unwrap_or_else(|at| {
-            self.0.insert(at, (key.into(), V::default()));
-            at
-        });
-        &mut self.0[at].1
+        let index = match self.position(key) {
+            Ok(index) => index,
+            Err(index) => {
+                self.0.insert(index, (key.into(), V::default()));
+                index
+            }
+        };
+        &mut self.0[index].1
     }
 
     pub fn remove(&mut self, key: &str) -> Option<V> {
-        self.position(key).ok().map(|at| self.0.remove(at).1)
+        let index = self.position(key).ok()?;
+        Some(self.0.remove(index).1)
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&str, &V) -> bool) {
         self.0.retain(|(key, value)| keep(key, value));
     }
 
-    /// Copies `other` in; its values win.
+    /// Copies in every entry of `other`, replacing the values that are already here.
     pub fn overlay(&mut self, other: &Self)
     where
         V: Clone,
@@ -65,14 +69,14 @@ impl<V> SortedMap<V> {
         }
     }
 
-    /// Copies in the keys that are missing here.
+    /// Copies in the entries of `other` whose keys are missing here.
     pub fn underlay(&mut self, other: &Self)
     where
         V: Clone,
     {
         for (key, value) in other.iter() {
-            if let Err(at) = self.position(key) {
-                self.0.insert(at, (key.clone(), value.clone()));
+            if let Err(index) = self.position(key) {
+                self.0.insert(index, (key.clone(), value.clone()));
             }
         }
     }

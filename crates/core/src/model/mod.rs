@@ -1,4 +1,5 @@
-//! Values that every other module shares. Nothing here knows a wire format beyond its own spelling.
+//! Values that every other module shares. Each can be parsed and printed, but none knows the
+//! objects in which it appears.
 
 pub mod budget;
 pub mod duration;
@@ -34,16 +35,17 @@ impl FieldError {
 
 /// Joins the first few items for a message, and counts the rest.
 pub fn brief_list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    const SHOWN: usize = 6;
+    const MAX_SHOWN: usize = 6;
     let mut items = items.into_iter();
     let shown =
-        items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+        items.by_ref().take(MAX_SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
     match items.count() {
         0 => shown,
         more => format!("{shown} and {more} more"),
     }
 }
 
+/// Writes a count with its noun, such as `1 node` or `2 nodes`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -10,7 +10,8 @@ use super::Text;
 macro_rules! names {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name(Text);
 
@@ -56,7 +57,8 @@ macro_rules! names {
 names!(PoolName, ClassName, ClaimName, NodeName, MachineName, Uid, ProviderId);
 
 impl ProviderId {
-    /// The form to compare by. Azure's components disagree about the case of the resource group.
+    /// The form in which provider IDs are compared. Azure's components disagree about the case of
+    /// the resource group.
     pub fn normalized(&self) -> Self {
         if self.starts_with("azure://") {
             Self::from(self.to_ascii_lowercase().as_str())
@@ -122,18 +124,22 @@ pub fn is_dns_subdomain(text: &str) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NameForm {
     DnsLabel,
-    /// CAPZ would cut a longer name down to five distinct characters, and take over any VM that has those.
+    /// CAPZ would cut a longer name down to five distinct characters, and take over any VM whose
+    /// name has the same five.
     WindowsHost,
 }
 
-fn shaped(prefix: &str, mut entropy: u64, form: NameForm) -> String {
-    // No vowels, so that no suffix spells a word.
+fn generate_name(prefix: &str, mut entropy: u64, form: NameForm) -> String {
+    // The alphabet has no vowels, so that no suffix spells a word.
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
-    let (kept, random) = if form == NameForm::WindowsHost { (5, 9) } else { (57, 5) };
-    let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    let stem: String = prefix.chars().map(plain).take(kept).collect();
-    let mut name = format!("{}-", stem.trim_matches('-'));
-    for _ in 0..random {
+    let (max_prefix_length, suffix_length) = match form {
+        NameForm::DnsLabel => (57, 5),
+        NameForm::WindowsHost => (5, 9),
+    };
+    let sanitize = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    let prefix: String = prefix.chars().map(sanitize).take(max_prefix_length).collect();
+    let mut name = format!("{}-", prefix.trim_matches('-'));
+    for _ in 0..suffix_length {
         name.push(ALPHABET[(entropy % ALPHABET.len() as u64) as usize] as char);
         entropy /= ALPHABET.len() as u64;
     }
@@ -142,12 +148,13 @@ fn shaped(prefix: &str, mut entropy: u64, form: NameForm) -> String {
 
 /// A DNS label that starts with `prefix` and ends in five characters drawn from `entropy`.
 pub fn suffixed(prefix: &str, entropy: u64) -> String {
-    shaped(prefix, entropy, NameForm::DnsLabel)
+    generate_name(prefix, entropy, NameForm::DnsLabel)
 }
 
-/// The same for one claim every time, so that a launch that is repeated after a crash meets its own objects.
+/// The name of a NodeClaim's Machine. It is the same every time, so that a launch that is repeated
+/// after a crash finds the objects that it has already created.
 pub fn machine_name(cluster: &str, pool: &str, claim: &Uid, form: NameForm) -> MachineName {
-    shaped(&format!("{cluster}-{pool}"), digest(claim.as_bytes()), form).as_str().into()
+    generate_name(&format!("{cluster}-{pool}"), digest(claim.as_bytes()), form).as_str().into()
 }
 
 /// A hash that is the same in every release.

@@ -17,27 +17,39 @@ impl FieldPath {
         &self.0
     }
 
+    /// Returns null for a field that is missing.
     pub fn get<'a>(&self, object: &'a Value) -> &'a Value {
-        self.0.split('.').fold(object, |value, step| match (value, step.parse::<usize>()) {
-            (Value::Array(_), Ok(at)) => &value[at],
-            _ => &value[step],
-        })
+        let mut value = object;
+        for segment in self.0.split('.') {
+            value = match segment.parse::<usize>() {
+                Ok(index) if value.is_array() => &value[index],
+                _ => &value[segment],
+            };
+        }
+        value
     }
 
-    /// Makes the objects on the way.
+    /// Returns the field for writing. Each parent that is not an object is replaced by one.
     pub fn slot<'a>(&self, object: &'a mut Value) -> &'a mut Value {
-        self.0.split('.').fold(object, |value, step| {
+        let mut value = object;
+        for segment in self.0.split('.') {
             if !value.is_object() {
                 *value = Map::new().into();
             }
-            &mut value[step]
-        })
+            value = &mut value[segment];
+        }
+        value
     }
 
+    /// Removes the field and returns its value.
     pub fn take(&self, object: &mut Value) -> Option<Value> {
-        let mut steps = self.0.split('.');
-        let last = steps.next_back()?;
-        steps.try_fold(object, |value, step| value.get_mut(step))?.as_object_mut()?.remove(last)
+        let mut segments = self.0.split('.');
+        let last = segments.next_back()?;
+        let mut parent = object;
+        for segment in segments {
+            parent = parent.get_mut(segment)?;
+        }
+        parent.as_object_mut()?.remove(last)
     }
 
     /// Whether `path` is this field, or inside it.
@@ -59,15 +71,18 @@ impl fmt::Display for FieldPath {
     }
 }
 
-/// As a JSON merge patch does.
+/// Applies `patch` as a JSON merge patch, with one difference from RFC 7386: where `into` has no
+/// object to merge with, the patch's value is copied whole, with any nulls inside it.
 pub fn merge(into: &mut Value, patch: &Value) {
     let (Value::Object(fields), Value::Object(changes)) = (&mut *into, patch) else {
-        return into.clone_from(patch);
+        into.clone_from(patch);
+        return;
     };
     for (name, change) in changes {
-        match change {
-            Value::Null => drop(fields.remove(name)),
-            _ => merge(fields.entry(name).or_insert(Value::Null), change),
+        if change.is_null() {
+            fields.remove(name);
+        } else {
+            merge(fields.entry(name).or_insert(Value::Null), change);
         }
     }
 }
@@ -91,8 +106,15 @@ mod tests {
             [Some(2.into()), None]
         );
         assert_eq!(
-            ["a", "a.b", "a[0]", "ab"].map(|it| FieldPath::from("a").holds(it)),
+            ["a", "a.b", "a[0]", "ab"].map(|path| FieldPath::from("a").holds(path)),
             [true, true, true, false]
         );
+    }
+
+    #[test]
+    fn a_null_removes_a_field_unless_its_parent_is_new() {
+        let mut object = json!({"old": {"a": 1, "b": 2}});
+        merge(&mut object, &json!({"old": {"a": null}, "new": {"a": null}}));
+        assert_eq!(object, json!({"old": {"b": 2}, "new": {"a": null}}));
     }
 }

@@ -1,6 +1,7 @@
-//! What scheduling needs to know of a pod. Replicas share one of each.
+//! What scheduling needs to know about a pod. Replicas share one `Shape` and one `Identity`.
 
 use std::{
+    cmp::Reverse,
     fmt,
     hash::{Hash, Hasher},
 };
@@ -8,23 +9,25 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    Text,
+    Text, keys,
     labels::{Labels, Selector},
     quantity::{CPU, MEMORY, Resources},
     requirement::Requirements,
     taint::Toleration,
 };
 
+/// The parts of a pod's spec that decide where it can run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
-    /// Includes overhead and one `pods`.
+    /// The requests include the pod's overhead and one unit of `pods`.
     pub requests: Resources,
     pub priority: i32,
     pub tolerations: Vec<Toleration>,
     pub node_selector: Requirements,
-    /// Alternatives, of which one must hold. Empty means no constraint.
+    /// The terms of required node affinity, of which one must hold. An empty list allows any node.
     pub required_terms: Vec<Requirements>,
-    /// Heaviest first, like every list of preferences.
+    /// The terms of preferred node affinity. Every list of preferences has the highest weight
+    /// first.
     pub preferred_terms: Vec<Requirements>,
     pub spreads: Vec<Spread>,
     pub affinity: PodTerms,
@@ -37,28 +40,27 @@ pub struct Shape {
 pub const NODE_NAME_FIELD: &str = "field:metadata.name";
 
 impl Shape {
-    /// Pods that are hard to place leave a node first, while there is most room: the particular, then the large.
+    /// The sort key for evicting a node's pods. Pods that are hard to place go first, while there
+    /// is most room: by priority, then those with scheduling constraints, then the largest.
     pub fn leaving_order(&self) -> impl Ord + use<> {
         const BYTES_PER_CPU: i64 = 4 << 30;
-        let is_particular = !(self.node_selector.is_empty()
+        let is_constrained = !(self.node_selector.is_empty()
             && self.required_terms.is_empty()
             && self.spreads.is_empty()
             && self.affinity.required.is_empty()
             && self.anti_affinity.required.is_empty()
             && self.host_ports.is_empty());
-        let bulk = self
-            .requests
-            .amount(CPU)
-            .0
-            .saturating_add(self.requests.amount(MEMORY).0 / BYTES_PER_CPU);
-        std::cmp::Reverse((self.priority, is_particular, bulk))
+        let memory_as_cpu = self.requests.amount(MEMORY).0 / BYTES_PER_CPU;
+        let size = self.requests.amount(CPU).0.saturating_add(memory_as_cpu);
+        Reverse((self.priority, is_constrained, size))
     }
 
-    /// Whether it must be spread over something wider than nodes, such as zones.
+    /// Whether the pod must be spread over domains that are wider than nodes, such as zones.
     pub fn must_spread_widely(&self) -> bool {
-        let is_required =
-            |spread: &&Spread| spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule;
-        self.spreads.iter().filter(is_required).any(|spread| spread.key != super::keys::HOSTNAME)
+        self.spreads.iter().any(|spread| {
+            spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule
+                && spread.key != keys::HOSTNAME
+        })
     }
 
     /// The node selector joined with each required term.
@@ -77,7 +79,8 @@ pub struct Identity {
     pub labels: Labels,
 }
 
-/// A digest of a namespace and a shape. It is only a hint: nothing breaks if a release computes it differently.
+/// A hash of a namespace and a shape. It is only a hint: nothing breaks if a release computes it
+/// differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ShapeKey(pub u64);
 
@@ -88,6 +91,7 @@ impl ShapeKey {
         Self(hasher.finish())
     }
 
+    /// Writes pod counts as `KEY:COUNT,KEY:COUNT`, with the keys in hexadecimal.
     pub fn write_counts(counts: impl IntoIterator<Item = (Self, u32)>) -> String {
         counts
             .into_iter()
@@ -96,12 +100,13 @@ impl ShapeKey {
             .join(",")
     }
 
+    /// Reads what `write_counts` wrote, and skips malformed entries.
     pub fn read_counts(text: &str) -> Vec<(Self, u32)> {
-        let entry = |entry: &str| {
+        let parse = |entry: &str| {
             let (key, count) = entry.split_once(':')?;
             Some((Self(u64::from_str_radix(key, 16).ok()?), count.parse().ok()?))
         };
-        text.split(',').filter_map(entry).collect()
+        text.split(',').filter_map(parse).collect()
     }
 }
 
@@ -111,12 +116,14 @@ pub enum WhenUnsatisfiable {
     ScheduleAnyway,
 }
 
+/// A topology spread constraint's `nodeAffinityPolicy` or `nodeTaintsPolicy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum Inclusion {
     Honor,
     Ignore,
 }
 
+/// A topology spread constraint, with its defaults and `matchLabelKeys` applied.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Spread {
     pub key: Text,
@@ -129,6 +136,7 @@ pub struct Spread {
     pub node_taints_policy: Inclusion,
 }
 
+/// The terms of a pod's affinity or anti-affinity to other pods.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PodTerms {
     pub required: Vec<PodTerm>,
@@ -137,11 +145,12 @@ pub struct PodTerms {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodTerm {
+    /// The topology key.
     pub key: Text,
     pub pods: PodQuery,
 }
 
-/// Pods by namespace and label.
+/// Selects pods by namespace and label.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodQuery {
     pub namespaces: Vec<Text>,
@@ -181,7 +190,7 @@ pub enum Protocol {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort {
-    /// `None` is every address.
+    /// `None` means every address of the node.
     pub address: Option<Text>,
     pub port: u16,
     pub protocol: Protocol,
@@ -189,13 +198,19 @@ pub struct HostPort {
 
 impl HostPort {
     pub fn clashes_with(&self, other: &Self) -> bool {
-        (self.port, self.protocol) == (other.port, other.protocol)
+        self.port == other.port
+            && self.protocol == other.protocol
             && (self.address.is_none() || other.address.is_none() || self.address == other.address)
     }
 }
 
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.port, format!("{:?}", self.protocol).to_uppercase())
+        let protocol = match self.protocol {
+            Protocol::Tcp => "TCP",
+            Protocol::Udp => "UDP",
+            Protocol::Sctp => "SCTP",
+        };
+        write!(f, "{}/{protocol}", self.port)
     }
 }

@@ -1,13 +1,13 @@
 //! Hourly prices as exact integers, and changes to them.
 
-use std::{fmt, iter::Sum, marker::PhantomData, ops::Add, str::FromStr};
+use std::{fmt, iter::Sum, ops::Add, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::quantity::{TextOrNumber, decimal, scaled};
 
-const PLACES: i64 = 9;
-const ONE: i64 = 10i64.pow(PLACES as u32);
+const DECIMAL_PLACES: i64 = 9;
+const ONE: i64 = 10i64.pow(DECIMAL_PLACES as u32);
 
 /// Billionths of the catalog's currency per hour.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -39,7 +39,7 @@ impl Sum for Price {
 }
 
 fn billionths(text: &str) -> Option<i64> {
-    decimal(text).map(|(mantissa, power)| scaled(mantissa, power + PLACES))
+    decimal(text).map(|(mantissa, power)| scaled(mantissa, power + DECIMAL_PLACES))
 }
 
 impl FromStr for Price {
@@ -66,7 +66,7 @@ impl Serialize for Price {
 
 impl<'de> Deserialize<'de> for Price {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextOrNumber("a price such as \"0.192\"", PhantomData))
+        deserializer.deserialize_any(TextOrNumber::new("a price such as \"0.192\""))
     }
 }
 
@@ -80,19 +80,22 @@ pub enum PriceChange {
 
 impl PriceChange {
     pub fn parse_adjustment(text: &str) -> Result<Self, String> {
-        let parse = || {
-            let sign = if text.starts_with('-') { -1 } else { 1 };
-            let unsigned = text.strip_prefix(['+', '-'])?;
-            match unsigned.strip_suffix('%') {
-                Some(percent) => Some(sign * billionths(percent)?)
-                    .filter(|p| *p >= -100 * ONE)
-                    .map(Self::Percent),
-                None => Some(Self::Add(sign * billionths(unsigned)?)),
-            }
-        };
-        parse().ok_or_else(|| {
+        Self::adjustment(text).ok_or_else(|| {
             format!("{text:?} is not an adjustment; write one such as +0.05 or -20%, down to -100%")
         })
+    }
+
+    fn adjustment(text: &str) -> Option<Self> {
+        let sign = if text.starts_with('-') { -1 } else { 1 };
+        let unsigned = text.strip_prefix(['+', '-'])?;
+        let Some(digits) = unsigned.strip_suffix('%') else {
+            return Some(Self::Add(sign * billionths(unsigned)?));
+        };
+        let percent = sign * billionths(digits)?;
+        if percent < -100 * ONE {
+            return None;
+        }
+        Some(Self::Percent(percent))
     }
 
     pub fn apply(self, price: Price) -> Price {

@@ -1,6 +1,6 @@
 //! Kubernetes quantities as exact integers, and lists of them.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, marker::PhantomData, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -13,7 +13,7 @@ pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
 pub const NODES: &str = "nodes";
 pub const HUGE_PAGES_PREFIX: &str = "hugepages-";
 
-/// Thousandths of a unit. Arithmetic saturates, at about 9 PB.
+/// Thousandths of a unit. Arithmetic saturates, index about 9 PB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Amount(pub i64);
 
@@ -55,33 +55,36 @@ pub enum QuantityError {
 
 /// The powers of ten and of two that a suffix stands for.
 fn scale_of(suffix: &str) -> Option<(i64, u32)> {
-    let position = |among: &[&str]| among.iter().position(|known| *known == suffix);
-    if let Some(at) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
-        return Some((at as i64 * 3 - 9, 0));
+    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
+    if let Some(index) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
+        return Some((index as i64 * 3 - 9, 0));
     }
-    if let Some(at) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
-        return Some((0, (at as u32 + 1) * 10));
+    if let Some(index) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
+        return Some((0, (index as u32 + 1) * 10));
     }
     Some((i64::from(suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?), 0))
 }
 
-/// Reads `digits[.digits]` as a mantissa and a power of ten. Digits past the eighteenth round up.
+/// Reads `digits[.digits]` as a mantissa and a power of ten. Digits that do not fit in the mantissa
+/// round it up.
 pub(super) fn decimal(number: &str) -> Option<(u128, i64)> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = whole.bytes().chain(fraction.bytes());
     if whole.len() + fraction.len() == 0 || !digits.clone().all(|b| b.is_ascii_digit()) {
         return None;
     }
-    let (mut mantissa, mut power, mut lost) = (0u128, -(fraction.len() as i64), false);
+    let mut mantissa = 0u128;
+    let mut power = -(fraction.len() as i64);
+    let mut is_truncated = false;
     for digit in digits.map(|b| u128::from(b - b'0')) {
         if mantissa < 10u128.pow(18) {
             mantissa = mantissa * 10 + digit;
         } else {
             power += 1;
-            lost |= digit != 0;
+            is_truncated |= digit != 0;
         }
     }
-    Some((mantissa + u128::from(lost), power))
+    Some((mantissa + u128::from(is_truncated), power))
 }
 
 /// `mantissa × 10^power`, rounded up and saturating.
@@ -96,18 +99,17 @@ impl FromStr for Amount {
     type Err = QuantityError;
 
     fn from_str(text: &str) -> Result<Self, QuantityError> {
-        let quoted = || text.chars().take(40).collect();
+        let excerpt = || text.chars().take(40).collect();
         let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-        let (number, suffix) = unsigned.split_at(
-            unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()),
-        );
-        let ((mantissa, power), (tens, twos)) = decimal(number)
-            .zip(scale_of(suffix))
-            .ok_or_else(|| QuantityError::Malformed(quoted()))?;
+        let suffix_start = unsigned.find(|c: char| !c.is_ascii_digit() && c != '.');
+        let (number, suffix) = unsigned.split_at(suffix_start.unwrap_or(unsigned.len()));
+        let malformed = || QuantityError::Malformed(excerpt());
+        let (mantissa, power) = decimal(number).ok_or_else(malformed)?;
+        let (power_of_ten, power_of_two) = scale_of(suffix).ok_or_else(malformed)?;
         if mantissa > 0 && text.starts_with('-') {
-            return Err(QuantityError::Negative(quoted()));
+            return Err(QuantityError::Negative(excerpt()));
         }
-        Ok(Self(scaled(mantissa << twos, power + tens + 3)))
+        Ok(Self(scaled(mantissa << power_of_two, power + power_of_ten + 3)))
     }
 }
 
@@ -118,13 +120,14 @@ impl fmt::Display for Amount {
         }
         let units = self.whole_units();
         // Counts such as 1024 CPUs stay plain; only what can be bytes gets a binary suffix.
-        let suffix = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")]
-            .into_iter()
-            .find(|(shift, _)| units >= 1 << 20 && units % (1 << shift) == 0);
-        match suffix {
-            Some((shift, suffix)) => write!(f, "{}{suffix}", units >> shift),
-            None => write!(f, "{units}"),
+        if units >= 1 << 20 {
+            for (shift, suffix) in [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")] {
+                if units % (1 << shift) == 0 {
+                    return write!(f, "{}{suffix}", units >> shift);
+                }
+            }
         }
+        write!(f, "{units}")
     }
 }
 
@@ -135,13 +138,23 @@ impl Serialize for Amount {
 }
 
 /// Deserializes a number that may also be written as a string.
-pub(super) struct TextOrNumber<T>(pub &'static str, pub std::marker::PhantomData<T>);
+pub(super) struct TextOrNumber<T> {
+    expected: &'static str,
+    value: PhantomData<T>,
+}
+
+impl<T> TextOrNumber<T> {
+    /// `expected` describes the value in the error for any other type.
+    pub(super) fn new(expected: &'static str) -> Self {
+        Self { expected, value: PhantomData }
+    }
+}
 
 impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for TextOrNumber<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.0)
+        f.write_str(self.expected)
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
@@ -163,10 +176,7 @@ impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for TextOrNumber<T> {
 
 impl<'de> Deserialize<'de> for Amount {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextOrNumber(
-            "a quantity such as 500m, 2 or 4Gi",
-            std::marker::PhantomData,
-        ))
+        deserializer.deserialize_any(TextOrNumber::new("a quantity such as 500m, 2 or 4Gi"))
     }
 }
 
@@ -180,8 +190,8 @@ impl Resources {
 
     fn combine(&mut self, other: &Self, with: impl Fn(Amount, Amount) -> Amount) {
         for (resource, amount) in other.iter() {
-            let held = self.entry(resource);
-            *held = with(*held, *amount);
+            let current = self.entry(resource);
+            *current = with(*current, *amount);
         }
     }
 
@@ -189,19 +199,20 @@ impl Resources {
         self.combine(other, Amount::plus);
     }
 
-    /// Subtracts, stopping at zero.
+    /// Subtracts, stopping index zero.
     pub fn deduct(&mut self, other: &Self) {
-        self.combine(other, |held, taken| held.minus(taken).max(Amount::ZERO));
+        self.combine(other, |current, taken| current.minus(taken).max(Amount::ZERO));
     }
 
+    /// Keeps the larger amount of each resource.
     pub fn raise_to(&mut self, other: &Self) {
         self.combine(other, Amount::max);
     }
 
-    /// The first resource of which this holds more than `room`.
-    pub fn exceeding(&self, room: &Self) -> Option<&Text> {
+    /// The first resource whose amount here is larger than in `available`.
+    pub fn exceeding(&self, available: &Self) -> Option<&Text> {
         self.iter()
-            .find(|(resource, amount)| **amount > room.amount(resource))
+            .find(|(resource, amount)| **amount > available.amount(resource))
             .map(|(resource, _)| resource)
     }
 }

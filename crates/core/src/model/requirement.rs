@@ -1,4 +1,4 @@
-//! The requirement algebra that pods, pools and overlays share.
+//! The requirement algebra that pods, NodePools and NodeOverlays share.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -22,6 +22,7 @@ pub enum Operator {
 }
 
 impl Operator {
+    /// Whether the operator compares integers.
     pub fn compares(self) -> bool {
         matches!(self, Self::Gt | Self::Lt | Self::Gte | Self::Lte)
     }
@@ -37,6 +38,7 @@ pub struct Expression {
 }
 
 impl Expression {
+    /// The expression `key In values`.
     pub fn among(key: &str, values: impl IntoIterator<Item = impl Into<Text>>) -> Self {
         Self {
             key: key.into(),
@@ -45,6 +47,7 @@ impl Expression {
         }
     }
 
+    /// Whether a label with this value matches. `None` stands for a missing label.
     pub fn admits(&self, value: Option<&str>) -> bool {
         let listed = || self.values.iter().any(|listed| Some(listed.as_str()) == value);
         match self.operator {
@@ -58,14 +61,17 @@ impl Expression {
 impl fmt::Display for Expression {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {:?}", self.key, self.operator)?;
-        if self.values.is_empty() { Ok(()) } else { write!(f, " [{}]", brief_list(&self.values)) }
+        if !self.values.is_empty() {
+            write!(f, " [{}]", brief_list(&self.values))?;
+        }
+        Ok(())
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Values {
     Only(BTreeSet<Text>),
-    /// Anything else; with a range, only the integers in it.
+    /// Every value but the listed ones. With a range, only the integers in that inclusive range.
     Except(BTreeSet<Text>, Option<(i64, i64)>),
 }
 
@@ -89,6 +95,7 @@ impl From<&Expression> for Requirement {
             [only] => only.parse::<i64>().ok(),
             _ => None,
         };
+        // A comparison without a usable bound matches nothing.
         let range = |range: Option<(i64, i64)>| match range {
             Some(_) => Values::Except(BTreeSet::new(), range),
             None => Values::Only(BTreeSet::new()),
@@ -131,8 +138,13 @@ impl Requirement {
         self.values = match (&self.values, &other.values) {
             (Values::Only(values), _) => admitted(values, other),
             (_, Values::Only(values)) => admitted(values, self),
-            (Values::Except(ours, a), Values::Except(theirs, b)) => {
-                let range = a.zip(*b).map(|(a, b)| (a.0.max(b.0), a.1.min(b.1))).or(*a).or(*b);
+            (Values::Except(ours, our_range), Values::Except(theirs, their_range)) => {
+                let range = match (*our_range, *their_range) {
+                    (Some((our_low, our_high)), Some((their_low, their_high))) => {
+                        Some((our_low.max(their_low), our_high.min(their_high)))
+                    }
+                    (range, None) | (None, range) => range,
+                };
                 Values::Except(ours | theirs, range)
             }
         };
@@ -160,6 +172,7 @@ impl Requirement {
         }
     }
 
+    /// Writes the requirement out as expressions on `key`, all of which must hold.
     pub fn expressions(&self, key: &Text) -> Vec<Expression> {
         let expression = |operator, values| Expression { key: key.clone(), operator, values };
         let bound = |operator, n: i64| expression(operator, vec![n.to_string().into()]);
@@ -170,19 +183,24 @@ impl Requirement {
             Values::Only(values) => {
                 vec![expression(Operator::In, values.iter().cloned().collect())]
             }
-            Values::Except(values, range) => [
-                (!values.is_empty())
-                    .then(|| expression(Operator::NotIn, values.iter().cloned().collect())),
-                range
-                    .filter(|range| range.0 > i64::MIN)
-                    .map(|range| bound(Operator::Gte, range.0.max(0))),
-                range.filter(|range| range.1 < i64::MAX).map(|range| bound(Operator::Lte, range.1)),
-                (range.is_none() && !self.may_be_absent)
-                    .then(|| expression(Operator::Exists, vec![])),
-            ]
-            .into_iter()
-            .flatten()
-            .collect(),
+            Values::Except(excluded, range) => {
+                let mut expressions = Vec::new();
+                if !excluded.is_empty() {
+                    let values = excluded.iter().cloned().collect();
+                    expressions.push(expression(Operator::NotIn, values));
+                }
+                if let Some((low, high)) = *range {
+                    if low > i64::MIN {
+                        expressions.push(bound(Operator::Gte, low.max(0)));
+                    }
+                    if high < i64::MAX {
+                        expressions.push(bound(Operator::Lte, high));
+                    }
+                } else if !self.may_be_absent {
+                    expressions.push(expression(Operator::Exists, vec![]));
+                }
+                expressions
+            }
         }
     }
 
@@ -215,11 +233,13 @@ impl Requirements {
     }
 
     pub fn require(&mut self, expression: &Expression) {
-        // The disk driver's empty zone means a node outside every zone, which Azure labels with fault domain 0.
-        let zoneless = expression.key == keys::AZURE_DISK_ZONE
-            && expression.values.iter().any(|zone| zone.is_empty());
         let mut requirement = Requirement::from(expression);
-        if let (true, Values::Only(zones)) = (zoneless, &mut requirement.values) {
+        // To the Azure disk driver, an empty zone means a node outside every zone. Azure gives
+        // such a node the number of its fault domain as its zone label.
+        if expression.key == keys::AZURE_DISK_ZONE
+            && expression.values.iter().any(|zone| zone.is_empty())
+            && let Values::Only(zones) = &mut requirement.values
+        {
             zones.extend(["0", "1", "2"].map(Text::from));
         }
         self.entry(keys::canonical(&expression.key)).intersect(&requirement);
@@ -237,7 +257,7 @@ impl Requirements {
         self.iter().all(|(key, requirement)| requirement.admits(labels.value(key)))
     }
 
-    /// Whether `value` is asked for by name.
+    /// Whether the requirement on `key` lists `value`, as opposed to merely admitting it.
     pub fn names(&self, key: &str, value: &str) -> bool {
         self.get(key).and_then(Requirement::listed).is_some_and(|values| values.contains(value))
     }

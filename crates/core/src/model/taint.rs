@@ -23,7 +23,7 @@ pub struct Taint {
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub value: Text,
     pub effect: Effect,
-    /// Kept so that rewriting a Node's list leaves other people's taints as they were.
+    /// The time is kept so that rewriting a Node's list leaves other people's taints as they were.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_added: Option<Text>,
 }
@@ -37,7 +37,7 @@ impl Taint {
         Self::new(keys::DISRUPTED_TAINT, Effect::NoSchedule)
     }
 
-    /// What `spec.unschedulable` comes to for kube-scheduler.
+    /// The taint that `spec.unschedulable` amounts to for kube-scheduler.
     pub fn cordoned() -> Self {
         Self::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)
     }
@@ -46,12 +46,12 @@ impl Taint {
         Self::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)
     }
 
-    /// A Node holds one taint per key and effect.
+    /// Whether both have the same key and effect. A Node can have only one such taint.
     pub fn collides_with(&self, other: &Self) -> bool {
         self.key == other.key && self.effect == other.effect
     }
 
-    /// Whether a starting node sheds this taint by itself.
+    /// Whether this taint is removed in the normal course of starting a node.
     pub fn is_transient(&self) -> bool {
         match self.key.as_str() {
             "node.kubernetes.io/not-ready"
@@ -69,6 +69,7 @@ impl Taint {
         tolerations.iter().any(|toleration| toleration.tolerates(self))
     }
 
+    /// Whether the taint stops a pod with these tolerations from being scheduled.
     pub fn keeps_out(&self, tolerations: &[Toleration]) -> bool {
         self.effect != Effect::PreferNoSchedule && !self.is_tolerated(tolerations)
     }
@@ -77,7 +78,7 @@ impl Taint {
 /// Appends the taints whose key and effect are not there yet.
 pub fn merge<'a>(into: &mut Vec<Taint>, taints: impl IntoIterator<Item = &'a Taint>) {
     for taint in taints {
-        if !into.iter().any(|held| held.collides_with(taint)) {
+        if !into.iter().any(|existing| existing.collides_with(taint)) {
             into.push(taint.clone());
         }
     }
@@ -90,10 +91,8 @@ impl std::str::FromStr for Taint {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (pair, effect) = text.trim().rsplit_once(':').unwrap_or((text, ""));
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-        Ok(Self {
-            value: value.into(),
-            ..Self::new(key, Effect::deserialize(serde_json::Value::from(effect))?)
-        })
+        let effect = Effect::deserialize(serde_json::Value::from(effect))?;
+        Ok(Self { value: value.into(), ..Self::new(key, effect) })
     }
 }
 
@@ -134,15 +133,20 @@ pub struct Toleration {
 
 impl Toleration {
     fn tolerates(&self, taint: &Taint) -> bool {
+        if self.effect != ToleratedEffect::Any && self.effect != ToleratedEffect::Only(taint.effect)
+        {
+            return false;
+        }
+        if !self.key.is_empty() && self.key != taint.key {
+            return false;
+        }
         let numbers = || taint.value.parse::<i64>().ok().zip(self.value.parse::<i64>().ok());
-        (self.effect == ToleratedEffect::Any || self.effect == ToleratedEffect::Only(taint.effect))
-            && (self.key.is_empty() || self.key == taint.key)
-            && match self.operator {
-                TolerationOperator::Equal => self.value == taint.value,
-                TolerationOperator::Exists => true,
-                TolerationOperator::Gt => numbers().is_some_and(|(taint, own)| taint > own),
-                TolerationOperator::Lt => numbers().is_some_and(|(taint, own)| taint < own),
-            }
+        match self.operator {
+            TolerationOperator::Equal => self.value == taint.value,
+            TolerationOperator::Exists => true,
+            TolerationOperator::Gt => numbers().is_some_and(|(value, bound)| value > bound),
+            TolerationOperator::Lt => numbers().is_some_and(|(value, bound)| value < bound),
+        }
     }
 }
 

@@ -7,11 +7,12 @@ use serde_json::Value;
 
 use super::{Text, labels::Labels, names::digest, path::FieldPath};
 
-/// Starts a value that stands for another.
-const CONCEALED: char = '#';
-const MAX_SHOWN: usize = 256;
+/// Marks a value as the digest of one that is secret or too long to store.
+const DIGEST_PREFIX: char = '#';
+const MAX_SHOWN_LENGTH: usize = 256;
 
-/// Values by the path of their field. It is stored on claims. A null or empty field counts as unset.
+/// Values by the path of their field, as they are stored on NodeClaims. A null or empty field
+/// counts as unset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Traits(Labels);
@@ -23,42 +24,51 @@ pub struct Change<'a> {
     pub new: Option<&'a str>,
 }
 
-fn flatten(path: &str, value: &Value, leaf: &mut impl FnMut(&str, &str)) {
+/// Calls `visit` with the path and the text of each scalar in `value` that is set.
+fn flatten(path: &str, value: &Value, visit: &mut impl FnMut(&str, &str)) {
     match value {
         Value::Null => {}
         Value::String(text) if text.is_empty() => {}
-        Value::String(text) => leaf(path, text),
+        Value::String(text) => visit(path, text),
         Value::Array(items) => {
-            (0..).zip(items).for_each(|(at, item)| flatten(&format!("{path}[{at}]"), item, leaf))
+            for (index, item) in items.iter().enumerate() {
+                flatten(&format!("{path}[{index}]"), item, visit);
+            }
         }
         Value::Object(fields) => {
-            fields.iter().for_each(|(name, it)| flatten(&format!("{path}.{name}"), it, leaf))
+            for (name, field) in fields {
+                flatten(&format!("{path}.{name}"), field, visit);
+            }
         }
-        other => leaf(path, &other.to_string()),
+        other => visit(path, &other.to_string()),
     }
 }
 
-/// Only 32 bits: enough to notice a change, and too few to confirm a guess at a secret.
-fn stand_in(text: &str) -> Text {
-    format!("{CONCEALED}{:08x}", digest(text.as_bytes()) >> 32).into()
+/// The digest has only 32 bits: enough to notice a change, and too few to confirm a guess at a
+/// secret.
+fn short_digest(text: &str) -> Text {
+    format!("{DIGEST_PREFIX}{:08x}", digest(text.as_bytes()) >> 32).into()
 }
 
 impl Traits {
-    /// Shows the `public` fields of an object. Any other may hold a secret.
+    /// Records the values of the `public` fields of an object. Any other field may hold a secret,
+    /// so only its digest is recorded.
     pub fn of(object: &Value, public: &[FieldPath]) -> Self {
         let mut traits = Self::default();
-        traits.sort_out("", object, public);
+        traits.add_fields("", object, public);
         traits
     }
 
-    fn sort_out(&mut self, prefix: &str, object: &Value, public: &[FieldPath]) {
-        for (name, value) in object.as_object().into_iter().flatten() {
-            let (path, inside) = (format!("{prefix}{name}"), format!("{prefix}{name}."));
-            if public.iter().any(|it| it.holds(&path)) {
+    fn add_fields(&mut self, prefix: &str, object: &Value, public: &[FieldPath]) {
+        let Some(fields) = object.as_object() else { return };
+        for (name, value) in fields {
+            let path = format!("{prefix}{name}");
+            let child_prefix = format!("{path}.");
+            let is_child = |field: &FieldPath| field.as_str().starts_with(&child_prefix);
+            if public.iter().any(|field| field.holds(&path)) {
                 self.show(&path, value);
-            } else if value.is_object() && public.iter().any(|it| it.as_str().starts_with(&inside))
-            {
-                self.sort_out(&inside, value, public);
+            } else if value.is_object() && public.iter().any(is_child) {
+                self.add_fields(&child_prefix, value, public);
             } else {
                 self.conceal(&path, value);
             }
@@ -77,37 +87,44 @@ impl Traits {
         serde_json::json!(self).to_string()
     }
 
+    /// Records each scalar in `value` under its own path. A long one is recorded as a digest.
     pub fn show(&mut self, path: &str, value: &Value) {
         flatten(path, value, &mut |path, text| {
-            self.0.insert(path, if text.len() > MAX_SHOWN { stand_in(text) } else { text.into() });
+            let shown =
+                if text.len() > MAX_SHOWN_LENGTH { short_digest(text) } else { text.into() };
+            self.0.insert(path, shown);
         });
     }
 
-    /// Keeps one digest of the whole value, which may be secret.
+    /// Records one digest of the whole value, which may be secret.
     pub fn conceal(&mut self, path: &str, value: &Value) {
         let mut leaves = Labels::default();
         flatten("", value, &mut |path, text| leaves.set(path, text));
         if !leaves.is_empty() {
-            self.0.insert(path, stand_in(&serde_json::json!(leaves).to_string()));
+            self.0.insert(path, short_digest(&serde_json::json!(leaves).to_string()));
         }
     }
 
     pub fn changes_to<'a>(&'a self, new: &'a Self) -> impl Iterator<Item = Change<'a>> {
-        let fields = new.0.keys().chain(self.0.keys().filter(|field| !new.0.contains(field)));
-        let both =
-            fields.map(|field| Change { field, old: self.0.value(field), new: new.0.value(field) });
-        both.filter(|change| change.old != change.new)
+        let removed = self.0.keys().filter(|field| !new.0.contains(field));
+        let fields = new.0.keys().chain(removed);
+        fields
+            .map(|field| Change { field, old: self.0.value(field), new: new.0.value(field) })
+            .filter(|change| change.old != change.new)
+    }
+}
+
+fn describe(value: Option<&str>) -> String {
+    match value {
+        None => "unset".into(),
+        Some(digest) if digest.starts_with(DIGEST_PREFIX) => format!("a withheld value ({digest})"),
+        Some(text) => format!("{text:?}"),
     }
 }
 
 impl fmt::Display for Change<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let [old, new] = [self.old, self.new].map(|value| match value {
-            None => "unset".into(),
-            Some(digest) if digest.starts_with(CONCEALED) => format!("a withheld value ({digest})"),
-            Some(text) => format!("{text:?}"),
-        });
-        write!(f, "{} changed from {old} to {new}", self.field)
+        write!(f, "{} changed from {} to {}", self.field, describe(self.old), describe(self.new))
     }
 }
 

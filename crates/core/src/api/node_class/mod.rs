@@ -1,5 +1,7 @@
 //! `karpenter.cluster.x-k8s.io/v1alpha1` ClusterAPINodeClass.
 
+mod validation;
+
 use std::{str::FromStr, time::Duration};
 
 use kube::CustomResource;
@@ -15,12 +17,14 @@ use super::{
     schema::{FINITE_PERIOD, anything},
 };
 use crate::model::{
-    FieldError, Text,
+    Text,
     duration::Period,
-    labels::{self, Labels, Selector},
-    names::is_dns_subdomain,
+    labels::{Labels, Selector},
     quantity::{Amount, Resources},
 };
+
+const DEFAULT_LAUNCH_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+const DEFAULT_REGISTRATION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// The templates that nodes are cloned from, and the sizes that they may have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -34,15 +38,25 @@ use crate::model::{
 #[kube(doc = "How Cluster API makes the nodes of a NodePool.")]
 #[kube(
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".status.cluster"}"#,
-    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
-    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string",
+        "jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Catalog","type":"string","priority":1,"jsonPath":".status.catalog"}"#
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.infrastructureTemplateRef) == has(self.bootstrapTemplateRef)", "message": "infrastructureTemplateRef and bootstrapTemplateRef go together"},
-    {"rule": "!has(self.infrastructureTemplateRef) || !has(self.scalableResourceSelector) || !has(self.scalableResourceSelector.matchLabels) && !has(self.scalableResourceSelector.matchExpressions)", "message": "use either scalableResourceSelector or the template references"},
+    {
+        "rule": "has(self.infrastructureTemplateRef) == has(self.bootstrapTemplateRef)",
+        "message": "infrastructureTemplateRef and bootstrapTemplateRef go together",
+    },
+    {
+        "rule": "!has(self.infrastructureTemplateRef) || !has(self.scalableResourceSelector) \
+                 || !has(self.scalableResourceSelector.matchLabels) \
+                 && !has(self.scalableResourceSelector.matchExpressions)",
+        "message": "use either scalableResourceSelector or the template references",
+    },
 ]))]
 pub struct NodeClassSpec {
     /// Picks the Cluster's MachineDeployments whose templates are cloned. They are never scaled or edited. Empty or
@@ -68,7 +82,10 @@ pub struct NodeClassSpec {
     pub catalog_ref: Option<CatalogRef>,
     /// Images by architecture, and what they can boot on. Unset, sizes must boot as the template's own does.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["architecture"]))]
+    #[schemars(length(max = 8), extend(
+        "x-kubernetes-list-type" = "map",
+        "x-kubernetes-list-map-keys" = ["architecture"]
+    ))]
     pub images: Vec<Image>,
     /// Capacity that is already paid for. It is offered with the capacity type reserved, and used first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -210,7 +227,7 @@ impl Kubelet {
     }
 }
 
-/// The value of an eviction signal.
+/// The threshold of an eviction signal.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Threshold {
     Fixed(Amount),
@@ -221,13 +238,16 @@ impl FromStr for Threshold {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = match text.strip_suffix('%') {
-            Some(percent) => {
-                percent.parse().ok().filter(|p| (0.0..=100.0).contains(p)).map(Self::Percent)
+        if let Some(digits) = text.strip_suffix('%') {
+            if let Ok(percent) = digits.parse::<f64>()
+                && (0.0..=100.0).contains(&percent)
+            {
+                return Ok(Self::Percent(percent));
             }
-            None => text.parse().ok().map(Self::Fixed),
-        };
-        parsed.ok_or_else(|| format!("{text:?} is not a threshold; write one such as 500Mi or 5%"))
+        } else if let Ok(amount) = text.parse() {
+            return Ok(Self::Fixed(amount));
+        }
+        Err(format!("{text:?} is not a threshold; write one such as 500Mi or 5%"))
     }
 }
 
@@ -252,11 +272,11 @@ impl Timeouts {
     }
 
     pub fn for_launch(&self) -> Duration {
-        self.launch.as_ref().and_then(Period::length).unwrap_or(Duration::from_secs(20 * 60))
+        self.launch.as_ref().and_then(Period::length).unwrap_or(DEFAULT_LAUNCH_TIMEOUT)
     }
 
     pub fn for_registration(&self) -> Duration {
-        self.registration.as_ref().and_then(Period::length).unwrap_or(Duration::from_secs(15 * 60))
+        self.registration.as_ref().and_then(Period::length).unwrap_or(DEFAULT_REGISTRATION_TIMEOUT)
     }
 
     pub fn for_initialization(&self) -> Option<Duration> {
@@ -318,108 +338,5 @@ pub struct BlueprintStatus {
 impl NodeClassSpec {
     pub fn image_for(&self, architecture: &str) -> Option<&Image> {
         self.images.iter().find(|image| image.architecture == architecture)
-    }
-
-    fn validate_offers(&self) -> Result<(), FieldError> {
-        if let Some(at) = self
-            .images
-            .iter()
-            .position(|it| it.hyper_v_generations.iter().any(|n| !(1..=2).contains(n)))
-        {
-            return Err(FieldError::new(
-                format!("spec.images[{at}].hyperVGenerations"),
-                "use 1, 2 or both",
-            ));
-        }
-        for (at, reservation) in self.capacity_reservations.iter().enumerate() {
-            labels::check_value(reservation.zone.as_deref().unwrap_or_default()).map_err(
-                |problem| FieldError::new(format!("spec.capacityReservations[{at}].zone"), problem),
-            )?;
-        }
-        let mut rules = self.infrastructure_profile.iter().flat_map(|profile| &profile.failures);
-        match rules.position(|rule| rule.code.iter().chain(&rule.says).all(String::is_empty)) {
-            Some(at) => Err(FieldError::new(
-                format!("spec.infrastructureProfile.failures[{at}]"),
-                "would match every error; set code or says",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    pub fn validate(&self) -> Result<(), FieldError> {
-        const RESERVABLE: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pid"];
-        const SIGNALS: [&str; 6] = [
-            "memory.available",
-            "nodefs.available",
-            "nodefs.inodesFree",
-            "imagefs.available",
-            "imagefs.inodesFree",
-            "pid.available",
-        ];
-        let unknown = |field: &str, key: &str, known: &[&str]| {
-            FieldError::new(
-                format!("spec.kubelet.{field}[{key}]"),
-                format!("is unknown; use {}", known.join(", ")),
-            )
-        };
-        let references = [
-            ("spec.infrastructureTemplateRef", &self.infrastructure_template_ref),
-            ("spec.bootstrapTemplateRef", &self.bootstrap_template_ref),
-        ];
-        if references.iter().any(|(_, reference)| reference.is_some()) {
-            for (field, reference) in references {
-                let Some(reference) = reference else {
-                    return Err(FieldError::new(
-                        field,
-                        "is missing; the two template references go together",
-                    ));
-                };
-                let in_family =
-                    reference.group_kind("cluster.x-k8s.io").group.ends_with("cluster.x-k8s.io");
-                if !in_family
-                    || !reference.kind.ends_with("Template")
-                    || !is_dns_subdomain(&reference.name)
-                {
-                    return Err(FieldError::new(
-                        field,
-                        "must name a Cluster API template by group, kind and name",
-                    ));
-                }
-            }
-            if !self.scalable_resource_selector.is_empty() {
-                return Err(FieldError::new(
-                    "spec.scalableResourceSelector",
-                    "excludes the template references; keep one",
-                ));
-            }
-        }
-        let is_plain = |version: &str| {
-            version.bytes().all(|b| b.is_ascii_alphanumeric() || b".+-".contains(&b))
-        };
-        if !self.version.as_deref().is_none_or(is_plain) {
-            return Err(FieldError::new(
-                "spec.version",
-                "is not a version; write one such as v1.34.3",
-            ));
-        }
-        let Kubelet { max_pods, kube_reserved, system_reserved, eviction_hard } = &self.kubelet;
-        if max_pods.is_some_and(|pods| pods < 1) {
-            return Err(FieldError::new("spec.kubelet.maxPods", "must be 1 or more"));
-        }
-        for (field, reserved) in
-            [("kubeReserved", kube_reserved), ("systemReserved", system_reserved)]
-        {
-            if let Some(key) = reserved.keys().find(|key| !RESERVABLE.contains(&key.as_str())) {
-                return Err(unknown(field, key, &RESERVABLE));
-            }
-        }
-        for (signal, threshold) in eviction_hard.iter() {
-            if !SIGNALS.contains(&signal.as_str()) {
-                return Err(unknown("evictionHard", signal, &SIGNALS));
-            }
-            let field = format!("spec.kubelet.evictionHard[{signal}]");
-            threshold.parse::<Threshold>().map_err(|problem| FieldError::new(field, problem))?;
-        }
-        self.validate_offers()
     }
 }
