@@ -11,7 +11,7 @@ use crate::{
 const DEFAULT_MAX_PODS: i64 = 110;
 
 impl Kubelet {
-    /// The one default that differs there.
+    /// The kubelet's defaults on Windows, where only the memory eviction threshold differs.
     pub fn on_windows() -> Self {
         Self {
             eviction_hard: [("memory.available", "500Mi".into())].into_iter().collect(),
@@ -19,18 +19,18 @@ impl Kubelet {
         }
     }
 
-    /// These settings, with what `over` sets laid on top.
-    pub fn overridden_by(&self, over: &Self) -> Self {
+    /// These settings, except where `overrides` sets a value of its own.
+    pub fn overridden_by(&self, overrides: &Self) -> Self {
         let mut merged = self.clone();
-        merged.max_pods = over.max_pods.or(self.max_pods);
-        merged.kube_reserved.overlay(&over.kube_reserved);
-        merged.system_reserved.overlay(&over.system_reserved);
-        merged.eviction_hard.overlay(&over.eviction_hard);
+        merged.max_pods = overrides.max_pods.or(self.max_pods);
+        merged.kube_reserved.overlay(&overrides.kube_reserved);
+        merged.system_reserved.overlay(&overrides.system_reserved);
+        merged.eviction_hard.overlay(&overrides.eviction_hard);
         merged
     }
 
-    pub fn capacity(&self, size: &InstanceTypeSpec, os_disk: Amount) -> Resources {
-        let mut capacity = size.capacity.clone();
+    pub fn capacity(&self, instance_type: &InstanceTypeSpec, os_disk: Amount) -> Resources {
+        let mut capacity = instance_type.capacity.clone();
         // The boot partition and the file system's own tables take about 4% of the disk.
         let file_system = Amount::mebibytes((os_disk.whole_units() >> 20) * 96 / 100);
         capacity.underlay(&Resources::from_iter([
@@ -43,39 +43,52 @@ impl Kubelet {
         capacity
     }
 
-    /// A catalog's `overhead` stands for the resources that it names, unless these settings hold back more.
+    /// The part of `capacity` that pods can have. For each resource that a catalog's `overhead`
+    /// names, that overhead is reserved, unless these settings reserve more.
     pub fn allocatable(&self, capacity: &Resources, overhead: &Resources) -> Resources {
-        let mut held = self.kube_reserved.clone();
-        held.add(&self.system_reserved);
+        let mut reserved = self.kube_reserved.clone();
+        reserved.add(&self.system_reserved);
         let signals = [
             (MEMORY, "memory.available", Threshold::Fixed(Amount::mebibytes(100))),
             (EPHEMERAL_STORAGE, "nodefs.available", Threshold::Percent(10.0)),
         ];
         for (resource, signal, default) in signals {
             let configured = self.eviction_hard.value(signal).and_then(|text| text.parse().ok());
-            let margin = match configured.or((!overhead.contains(resource)).then_some(default)) {
-                Some(Threshold::Fixed(amount)) => amount,
-                Some(Threshold::Percent(percent)) => Amount::units(
-                    (capacity.amount(resource).whole_units() as f64 * percent / 100.0).ceil()
-                        as i64,
-                ),
-                None => Amount::ZERO,
+            let threshold = match configured {
+                Some(threshold) => threshold,
+                // A catalog's overhead already includes the default threshold.
+                None if overhead.contains(resource) => Threshold::Fixed(Amount::ZERO),
+                None => default,
             };
-            held.insert(resource, held.amount(resource).plus(margin));
+            let margin = threshold.amount_of(capacity.amount(resource));
+            reserved.insert(resource, reserved.amount(resource).plus(margin));
         }
-        held.raise_to(overhead);
+        reserved.raise_to(overhead);
         let mut allocatable = capacity.clone();
-        allocatable.deduct(&held);
+        allocatable.deduct(&reserved);
         allocatable.retain(|resource, _| capacity.contains(resource));
         without_huge_pages(&mut allocatable, capacity);
         allocatable
     }
 }
 
-/// Huge pages are carved out of ordinary memory.
+impl Threshold {
+    fn amount_of(self, capacity: Amount) -> Amount {
+        match self {
+            Self::Fixed(amount) => amount,
+            Self::Percent(percent) => {
+                Amount::units((capacity.whole_units() as f64 * percent / 100.0).ceil() as i64)
+            }
+        }
+    }
+}
+
+/// Subtracts the huge pages in `added` from allocatable memory, out of which they are carved.
 pub fn without_huge_pages(allocatable: &mut Resources, added: &Resources) {
-    for (_, pages) in added.iter().filter(|(resource, _)| resource.starts_with(HUGE_PAGES_PREFIX)) {
-        allocatable.insert(MEMORY, allocatable.amount(MEMORY).minus(*pages).max(Amount::ZERO));
+    for (resource, amount) in added.iter() {
+        if resource.starts_with(HUGE_PAGES_PREFIX) {
+            allocatable.insert(MEMORY, allocatable.amount(MEMORY).minus(*amount).max(Amount::ZERO));
+        }
     }
 }
 

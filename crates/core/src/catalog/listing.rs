@@ -1,11 +1,11 @@
-//! A catalog of any origin, with every size written out.
+//! A catalog of any origin, with every instance type written out in full.
 
 use std::borrow::Cow;
 
 use super::azure::{self, Size};
 use crate::{
     api::{
-        azure_catalog::AzureSizes,
+        azure_catalog::{AzureSize, AzureSizes},
         catalog::{CapacityType, CatalogSpec, InstanceTypeSpec, OfferingSpec},
     },
     model::{FieldError, Text},
@@ -13,15 +13,16 @@ use crate::{
 
 pub struct Listed {
     pub size: InstanceTypeSpec,
+    /// What is known about the size, if it is one of Azure's.
     pub facts: Option<Cow<'static, Size>>,
-    /// A catalog that was written by hand is taken at its word.
+    /// This is never set for an entry of `spec.instanceTypes`, which is taken at its word.
     pub is_retired: bool,
 }
 
 #[derive(Default)]
 pub struct Listing {
     pub sizes: Vec<Listed>,
-    /// Set if it holds for one Azure region only.
+    /// The Azure region, if the listing is valid for that region only.
     pub region: Option<Text>,
 }
 
@@ -31,52 +32,59 @@ impl From<InstanceTypeSpec> for Listed {
     }
 }
 
-/// Also finds what only the built-in facts show to be wrong.
+/// Validates a catalog, and also finds the errors that only the built-in facts reveal.
 pub fn check(catalog: &CatalogSpec) -> Result<(), FieldError> {
     catalog.validate()?;
-    catalog.azure.as_ref().map_or(Ok(()), |azure| Listing::of_azure(azure).map(drop))
+    if let Some(azure) = &catalog.azure {
+        Listing::of_azure(azure)?;
+    }
+    Ok(())
 }
 
 impl Listing {
-    /// `None` for a region that the built-in catalog lacks.
+    /// Returns `None` for a region that the built-in catalog lacks.
     pub fn built_in(region: &str) -> Option<Self> {
         Self::of_azure(&azure::built_in(region)?).ok()
     }
 
     pub fn of(catalog: &CatalogSpec) -> Result<Self, FieldError> {
-        let mut listing =
-            catalog.azure.as_ref().map(Self::of_azure).transpose()?.unwrap_or_default();
-        if !listing.sizes.is_empty() {
-            listing.sizes.retain(|listed| {
-                catalog.instance_types.iter().all(|it| it.name != listed.size.name)
-            });
-        }
+        let mut listing = match &catalog.azure {
+            Some(azure) => Self::of_azure(azure)?,
+            None => Self::default(),
+        };
+        // An entry of `spec.instanceTypes` replaces the Azure size of the same name.
+        listing.sizes.retain(|listed| {
+            catalog.instance_types.iter().all(|explicit| explicit.name != listed.size.name)
+        });
         listing.sizes.extend(catalog.instance_types.iter().cloned().map(Listed::from));
         Ok(listing)
     }
 
     fn of_azure(AzureSizes { region, sizes }: &AzureSizes) -> Result<Self, FieldError> {
-        let listed = sizes.iter().enumerate().map(|(at, entry)| {
-            let facts = Size::amended(entry).ok_or_else(|| {
+        let mut listed = Vec::new();
+        for (index, entry) in sizes.iter().enumerate() {
+            let Some(facts) = Size::with_overrides(entry) else {
                 let problem =
                     format!("{} is not a built-in size; set its cpus and memoryMiB", entry.name);
-                FieldError::new(format!("spec.azure.sizes[{at}]"), problem)
-            })?;
-            let zones: Vec<Text> =
-                entry.zones.iter().map(|number| format!("{region}-{number}").into()).collect();
-            let prices =
-                [(CapacityType::OnDemand, entry.on_demand), (CapacityType::Spot, entry.spot)];
-            let offerings = prices.into_iter().filter_map(|(capacity_type, price)| {
-                Some(OfferingSpec {
-                    capacity_type,
-                    zones: zones.clone(),
-                    price: price?,
-                    reservation: None,
-                })
-            });
-            let size = InstanceTypeSpec { offerings: offerings.collect(), ..facts.instance_type() };
-            Ok(Listed { size, is_retired: facts.is_retired(), facts: Some(facts) })
-        });
-        Ok(Self { sizes: listed.collect::<Result<_, _>>()?, region: Some(region.clone()) })
+                return Err(FieldError::new(format!("spec.azure.sizes[{index}]"), problem));
+            };
+            let offerings = azure_offerings(entry, region);
+            let size = InstanceTypeSpec { offerings, ..facts.instance_type() };
+            listed.push(Listed { size, is_retired: facts.is_retired(), facts: Some(facts) });
+        }
+        Ok(Self { sizes: listed, region: Some(region.clone()) })
     }
+}
+
+fn azure_offerings(entry: &AzureSize, region: &str) -> Vec<OfferingSpec> {
+    let zones: Vec<Text> =
+        entry.zones.iter().map(|number| format!("{region}-{number}").into()).collect();
+    let prices = [(CapacityType::OnDemand, entry.on_demand), (CapacityType::Spot, entry.spot)];
+    let mut offerings = Vec::new();
+    for (capacity_type, price) in prices {
+        let Some(price) = price else { continue };
+        let zones = zones.clone();
+        offerings.push(OfferingSpec { capacity_type, zones, price, reservation: None });
+    }
+    offerings
 }

@@ -1,4 +1,4 @@
-//! Sizes, what they cost, and how much of each is left for pods.
+//! Instance types, what they cost, and how much of each is left for pods.
 
 pub mod azure;
 pub mod kubelet;
@@ -7,6 +7,7 @@ pub mod overlay;
 
 use std::{
     collections::BTreeMap,
+    fmt,
     hash::Hash,
     sync::{Arc, LazyLock, Mutex, PoisonError},
 };
@@ -18,61 +19,65 @@ use crate::{
     },
 };
 
-/// The nodes that one set of templates can make.
+/// The instance types that one blueprint, which is a set of templates, can launch.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct InstanceTypes {
     pub blueprint: Text,
-    /// What the templates themselves put on every node.
+    /// The labels that the templates themselves put on every node.
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// From [`shared_sizes`].
+    /// The list is interned by [`shared_sizes`].
     pub instance_types: Arc<Vec<InstanceType>>,
-    /// Why each of the catalog's other sizes is missing.
+    /// Why each of the catalog's other instance types is missing.
     pub left_out: BTreeMap<Text, &'static str>,
-    /// Empty for the cluster's default one.
+    /// An empty name stands for the cluster's default subnet.
     pub subnet: Text,
-    /// What its MachineDeployment's max-size annotation leaves for us.
+    /// How many Machines the max-size annotation of the blueprint's MachineDeployment leaves for
+    /// us.
     pub most_machines: Option<i64>,
 }
 
-/// A size, as one set of templates would launch it.
+/// An instance type, as one blueprint would launch it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct InstanceType {
     pub name: Text,
-    /// From [`shared_labels`].
+    /// The labels are interned by [`shared_labels`].
     pub labels: Arc<Labels>,
     pub capacity: Resources,
     pub allocatable: Resources,
-    /// By CSI driver.
+    /// How many volumes can be attached, by CSI driver.
     pub volume_limits: Resources,
     pub quota: QuotaDraw,
     pub offerings: Vec<Offering>,
 }
 
-type Shared<T> = LazyLock<Mutex<Interner<T>>>;
+type GlobalInterner<T> = LazyLock<Mutex<Interner<T>>>;
 
-fn share<T: Eq + Hash>(all: &Shared<T>, value: T) -> Arc<T> {
-    let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
-    // Nothing tells when a menu goes, so each new use stands for an old one that may have ended.
-    all.released();
-    all.share(value.into())
+fn intern<T: Eq + Hash>(interner: &GlobalInterner<T>, value: T) -> Arc<T> {
+    let mut interner = interner.lock().unwrap_or_else(PoisonError::into_inner);
+    // Nothing reports when a value is dropped, so each new use counts as the end of an old one.
+    interner.released();
+    interner.share(value.into())
 }
 
-/// A size's labels are most of a menu, and the same in all of a region's blueprints and clusters.
+/// Interns an instance type's labels. They take most of its memory, and are the same in all
+/// blueprints and clusters of a region.
 pub fn shared_labels(labels: Labels) -> Arc<Labels> {
-    static ALL: Shared<Labels> = LazyLock::new(Mutex::default);
-    share(&ALL, labels)
+    static INTERNER: GlobalInterner<Labels> = LazyLock::new(Mutex::default);
+    intern(&INTERNER, labels)
 }
 
-/// The clusters of a fleet mostly have their templates in common.
-pub fn shared_sizes(mut sizes: Vec<InstanceType>) -> Arc<Vec<InstanceType>> {
-    static ALL: Shared<Vec<InstanceType>> = LazyLock::new(Mutex::default);
-    sizes.shrink_to_fit();
-    share(&ALL, sizes)
+/// Interns a list of instance types, because the clusters of a fleet mostly have the same
+/// templates.
+pub fn shared_sizes(mut instance_types: Vec<InstanceType>) -> Arc<Vec<InstanceType>> {
+    static INTERNER: GlobalInterner<Vec<InstanceType>> = LazyLock::new(Mutex::default);
+    instance_types.shrink_to_fit();
+    intern(&INTERNER, instance_types)
 }
 
 impl InstanceType {
-    /// Against a cap. A catalog cannot make a known size count for less.
+    /// The vCPUs that count against a cluster's cap. A catalog cannot make a built-in size count
+    /// for less than it really has.
     pub fn counted_cpus(&self) -> i64 {
         azure::Size::named(&self.name).map_or(0, |size| size.quota().cpus).max(self.quota.cpus)
     }
@@ -81,12 +86,12 @@ impl InstanceType {
 /// What one machine takes of the provider's quotas.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct QuotaDraw {
-    /// From [`quota_family`].
+    /// The name is normalized by [`quota_family`].
     pub family: Option<Text>,
     pub cpus: i64,
 }
 
-/// The form to compare by. Azure's exports disagree about case and spaces.
+/// The form in which quota families are compared. Azure's exports disagree about case and spaces.
 pub fn quota_family(name: &str) -> Text {
     name.replace(' ', "").to_ascii_lowercase().into()
 }
@@ -94,14 +99,14 @@ pub fn quota_family(name: &str) -> Text {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reservation {
     pub id: Text,
-    /// `None` if its machines may be in any of several zones.
+    /// The zone is `None` if the reserved machines may be in any of several zones.
     pub zone: Option<Text>,
     pub count: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Offering {
-    /// `None` is outside every zone.
+    /// `None` means outside every zone.
     pub zone: Option<Text>,
     pub capacity_type: CapacityType,
     pub price: Price,
@@ -113,7 +118,7 @@ pub struct Offering {
 /// The labels of a node that does not exist yet, without copying them.
 #[derive(Clone, Copy)]
 pub struct ProspectiveNode<'a> {
-    /// From the pool and the templates.
+    /// The labels that come from the NodePool and the templates.
     pub given: &'a Labels,
     pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
@@ -121,8 +126,11 @@ pub struct ProspectiveNode<'a> {
 
 impl<'a> ProspectiveNode<'a> {
     pub fn label(&self, key: &str) -> Option<&'a str> {
-        let (offering, instance_type) = (&self.offering.labels, &self.instance_type.labels);
-        offering.value(key).or_else(|| instance_type.value(key)).or_else(|| self.given.value(key))
+        self.offering
+            .labels
+            .value(key)
+            .or_else(|| self.instance_type.labels.value(key))
+            .or_else(|| self.given.value(key))
     }
 
     pub fn labels(&self) -> Labels {
@@ -133,7 +141,7 @@ impl<'a> ProspectiveNode<'a> {
     }
 }
 
-/// One size in one zone at one capacity type.
+/// One instance type in one zone with one capacity type.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OfferingId {
     pub instance_type: Text,
@@ -151,9 +159,12 @@ impl OfferingId {
     }
 }
 
-impl std::fmt::Display for OfferingId {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+impl fmt::Display for OfferingId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.capacity_type, self.instance_type)?;
-        self.zone.iter().try_for_each(|zone| write!(f, " in zone {zone}"))
+        if let Some(zone) = &self.zone {
+            write!(f, " in zone {zone}")?;
+        }
+        Ok(())
     }
 }

@@ -33,45 +33,53 @@ impl Overlay {
         self.requirements.iter().all(|(key, requirement)| requirement.admits(node.label(key)))
     }
 
+    /// Whether both overlays set the same thing and have the same weight.
     fn competes_with(&self, other: &Self) -> bool {
-        self.weight == other.weight
-            && (self.price.is_some() && other.price.is_some()
-                || self.capacity.keys().any(|resource| other.capacity.contains(resource)))
+        if self.weight != other.weight {
+            return false;
+        }
+        let both_set_price = self.price.is_some() && other.price.is_some();
+        both_set_price || self.capacity.keys().any(|resource| other.capacity.contains(resource))
     }
 }
 
-/// The overlays in force, heaviest first.
+/// The overlays in force, with the highest weight first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overlays {
     accepted: Vec<Overlay>,
-    /// Each dropped overlay, and the one that it lost to.
+    /// The name of each dropped overlay, with the name of the overlay that it lost to.
     pub conflicts: Vec<(Text, Text)>,
 }
 
 impl Overlays {
-    /// Drops every overlay that sets what another of its weight, with a later name, sets on one of `nodes`.
+    /// Resolves conflicts. Two overlays conflict if they have the same weight and set the same
+    /// thing on one of `nodes`. The overlay whose name sorts later wins, and the other is dropped
+    /// whole.
     pub fn settle<'a>(
         mut overlays: Vec<Overlay>,
         nodes: impl Iterator<Item = ProspectiveNode<'a>> + Clone,
     ) -> Self {
         overlays.sort_by_key(|overlay| Reverse((overlay.weight, overlay.name.clone())));
-        let mut settled = Self::default();
+        let mut resolved = Self::default();
         for overlay in overlays {
-            let meets = |rival: &&Overlay| {
-                nodes.clone().any(|node| rival.applies_to(&node) && overlay.applies_to(&node))
-            };
-            match settled.accepted.iter().filter(|rival| rival.competes_with(&overlay)).find(meets)
-            {
-                Some(winner) => settled.conflicts.push((overlay.name, winner.name.clone())),
-                None => settled.accepted.push(overlay),
+            let winner = resolved.accepted.iter().find(|other| {
+                other.competes_with(&overlay)
+                    && nodes
+                        .clone()
+                        .any(|node| other.applies_to(&node) && overlay.applies_to(&node))
+            });
+            match winner {
+                Some(winner) => resolved.conflicts.push((overlay.name, winner.name.clone())),
+                None => resolved.accepted.push(overlay),
             }
         }
-        settled
+        resolved
     }
 
     /// The change to a node's price, and the resources that it gains.
     pub fn effect_on(&self, node: &ProspectiveNode) -> (Option<PriceChange>, Resources) {
-        let (mut price, mut capacity) = (None, Resources::default());
+        let mut price = None;
+        let mut capacity = Resources::default();
         for overlay in self.accepted.iter().filter(|overlay| overlay.applies_to(node)) {
             price = price.or(overlay.price);
             capacity.underlay(&overlay.capacity);

@@ -13,12 +13,12 @@ use crate::{
 
 pub const DISK_DRIVER: &str = "disk.csi.azure.com";
 
-fn lines(table: &'static str) -> impl Iterator<Item = &'static str> {
+fn data_lines(table: &'static str) -> impl Iterator<Item = &'static str> {
     table.lines().filter(|line| !line.starts_with('#'))
 }
 
 fn price_lines() -> impl Iterator<Item = &'static str> {
-    lines(include_str!("prices.txt"))
+    data_lines(include_str!("prices.txt"))
 }
 
 /// The date of the newest price.
@@ -30,7 +30,7 @@ pub fn regions() -> impl Iterator<Item = &'static str> {
     price_lines().skip(1).filter_map(|line| line.split(' ').next())
 }
 
-/// Azure also accepts display names, such as `West Europe`.
+/// Normalizes a location. Azure also accepts display names, such as `West Europe`.
 pub fn region_name(location: &str) -> Text {
     location.replace(' ', "").to_ascii_lowercase().into()
 }
@@ -40,19 +40,23 @@ pub fn built_in(region: &str) -> Option<AzureSizes> {
     let mut cells =
         price_lines().find_map(|line| line.strip_prefix(region)?.strip_prefix(' '))?.split(' ');
     let zones: Vec<u8> = (1..=cells.next()?.parse().ok()?).collect();
-    let priced = Size::all().iter().zip(cells).filter_map(|(size, prices)| {
-        let mut prices = prices.split('/').map(|price| price.parse().ok());
-        let (on_demand, spot) = (prices.next().flatten(), prices.next().flatten());
-        let entry = || AzureSize {
-            name: size.name.clone(),
-            zones: zones.clone(),
-            on_demand,
-            spot,
-            ..AzureSize::default()
-        };
-        on_demand.or(spot).map(|_| entry())
-    });
-    Some(AzureSizes { region: region.into(), sizes: priced.collect() })
+    let mut sizes = Vec::new();
+    for (size, cell) in Size::all().iter().zip(cells) {
+        // A cell is `ON_DEMAND[/SPOT]`, or `-` where the region does not offer the size.
+        let mut prices = cell.split('/').map(|price| price.parse().ok());
+        let on_demand = prices.next().flatten();
+        let spot = prices.next().flatten();
+        if on_demand.is_some() || spot.is_some() {
+            sizes.push(AzureSize {
+                name: size.name.clone(),
+                zones: zones.clone(),
+                on_demand,
+                spot,
+                ..AzureSize::default()
+            });
+        }
+    }
+    Some(AzureSizes { region: region.into(), sizes })
 }
 
 #[cfg(test)]
@@ -62,7 +66,7 @@ mod tests {
 
     #[test]
     fn every_line_of_the_data_is_read() {
-        assert_eq!(Size::all().len(), lines(include_str!("sizes.txt")).count());
+        assert_eq!(Size::all().len(), data_lines(include_str!("sizes.txt")).count());
         for line in price_lines().skip(1) {
             let cells: Vec<_> = line.split(' ').collect();
             assert_eq!(cells.len(), Size::all().len() + 2, "{}", cells[0]);

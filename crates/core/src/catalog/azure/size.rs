@@ -1,8 +1,8 @@
 //! What is known of one Azure size, wherever it is offered.
 
-use std::{borrow::Cow, collections::BTreeSet, sync::LazyLock};
+use std::{borrow::Cow, collections::BTreeSet, fmt::Display, sync::LazyLock};
 
-use super::{DISK_DRIVER, name::Lineup};
+use super::{DISK_DRIVER, name::SizeName};
 use crate::{
     api::{
         azure_catalog::{AzureSize, Feature},
@@ -16,8 +16,8 @@ use crate::{
     },
 };
 
-/// As `sizes.txt` spells them.
-const LETTERS: [(char, Feature); 7] = [
+/// The characters that stand for features in the last column of `sizes.txt`.
+const FEATURE_CODES: [(char, Feature); 7] = [
     ('r', Feature::Arm64),
     ('p', Feature::PremiumStorage),
     ('a', Feature::AcceleratedNetworking),
@@ -27,7 +27,7 @@ const LETTERS: [(char, Feature); 7] = [
     ('2', Feature::Generation2),
 ];
 
-/// Sizes outside `Standard` look cheap and then surprise, so a pool must ask for them.
+/// Sizes of any class but `Standard` look cheap and then surprise, so a NodePool must ask for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SizeClass {
     Standard,
@@ -50,17 +50,17 @@ impl SizeClass {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Size {
     pub name: Text,
-    lineup: Lineup,
+    parsed_name: SizeName,
     pub(super) quota_family: Text,
     pub(super) quota_cpus: i64,
     pub(super) vcpus: i64,
     pub(super) memory_mib: i64,
     pub(super) gpus: i64,
     has_whole_gpus: bool,
-    gpu_maker: Option<&'static str>,
+    gpu_manufacturer: Option<&'static str>,
     pub max_data_disks: i64,
     pub ephemeral_os_disk_gib: Option<i64>,
-    /// `None` is unknown.
+    /// The zones in which the size takes ultra disks, or `None` if they are not known.
     pub ultra_zones: Option<Vec<u8>>,
     pub(super) features: BTreeSet<Feature>,
 }
@@ -68,7 +68,7 @@ pub struct Size {
 impl Size {
     pub(super) fn all() -> &'static [Self] {
         static ALL: LazyLock<Vec<Size>> = LazyLock::new(|| {
-            super::lines(include_str!("sizes.txt")).filter_map(Size::parse).collect()
+            super::data_lines(include_str!("sizes.txt")).filter_map(Size::parse).collect()
         });
         &ALL
     }
@@ -79,13 +79,11 @@ impl Size {
         BY_NAME.get(name).copied()
     }
 
-    /// What the name alone says.
+    /// A size with only the facts that follow from its name.
     pub(super) fn unknown(name: &str) -> Self {
-        let lineup = Lineup::of(name);
-        let is_amd = lineup
-            .accelerator
-            .as_ref()
-            .is_some_and(|it| ["MI", "V6", "V7"].iter().any(|amd| it.starts_with(amd)));
+        let parsed_name = SizeName::of(name);
+        let accelerator = parsed_name.accelerator.as_deref().unwrap_or_default();
+        let is_amd = ["MI", "V6", "V7"].iter().any(|prefix| accelerator.starts_with(prefix));
         Self {
             name: name.into(),
             quota_family: Text::default(),
@@ -94,18 +92,18 @@ impl Size {
             memory_mib: 0,
             gpus: 0,
             has_whole_gpus: true,
-            gpu_maker: Some(if is_amd { "amd" } else { "nvidia" }),
+            gpu_manufacturer: Some(if is_amd { "amd" } else { "nvidia" }),
             max_data_disks: 0,
             ephemeral_os_disk_gib: None,
             ultra_zones: None,
-            features: lineup.usual_features().collect(),
-            lineup,
+            features: parsed_name.usual_features().collect(),
+            parsed_name,
         }
     }
 
     fn parse(line: &'static str) -> Option<Self> {
         let mut cells = line.split(' ');
-        let bare = Self::unknown(cells.next()?);
+        let from_name = Self::unknown(cells.next()?);
         let mut size = Self {
             quota_family: quota_family(cells.next()?),
             quota_cpus: cells.next()?.parse().ok()?,
@@ -113,45 +111,51 @@ impl Size {
             memory_mib: cells.next()?.parse().ok()?,
             gpus: cells.next()?.parse().ok()?,
             has_whole_gpus: cells.next()?.parse::<u32>().is_ok(),
-            gpu_maker: cells.next().filter(|maker| *maker != "-"),
+            gpu_manufacturer: cells.next().filter(|manufacturer| *manufacturer != "-"),
             max_data_disks: cells.next()?.parse().ok()?,
             ephemeral_os_disk_gib: cells.next()?.parse().ok(),
-            ..bare
+            ..from_name
         };
-        let letters = cells.next()?;
-        size.features.extend(
-            LETTERS
-                .iter()
-                .filter(|(letter, _)| letters.contains(*letter))
-                .map(|(_, feature)| feature),
-        );
+        let codes = cells.next()?;
+        for (code, feature) in FEATURE_CODES {
+            if codes.contains(code) {
+                size.features.insert(feature);
+            }
+        }
         Some(size)
     }
 
-    /// The built-in facts with a catalog's laid over them. `None` if together they lack vCPUs or memory.
-    pub fn amended(entry: &AzureSize) -> Option<Cow<'static, Self>> {
+    /// The built-in size with a catalog entry's overrides applied. Returns `None` if the result has
+    /// no vCPUs or no memory.
+    pub fn with_overrides(entry: &AzureSize) -> Option<Cow<'static, Self>> {
         let known = Self::named(&entry.name);
         let mut size = known.cloned().unwrap_or_else(|| Self::unknown(&entry.name));
-        let figures = [
+        let overrides = [
             (&mut size.vcpus, entry.cpus),
             (&mut size.quota_cpus, entry.quota_cpus),
             (&mut size.memory_mib, entry.memory_mib),
             (&mut size.gpus, entry.gpus),
             (&mut size.max_data_disks, entry.data_disks),
         ];
-        figures
-            .into_iter()
-            .for_each(|(own, given)| *own = given.map_or(*own, |it| it.clamp(0, i32::MAX.into())));
+        for (field, value) in overrides {
+            if let Some(value) = value {
+                *field = value.clamp(0, i32::MAX.into());
+            }
+        }
         size.quota_cpus = size.quota_cpus.max(size.vcpus);
-        size.quota_family = entry.family.as_deref().map_or(size.quota_family, quota_family);
-        size.ephemeral_os_disk_gib =
-            entry.os_disk_gib.map(|gib| gib.clamp(0, 1 << 20)).or(size.ephemeral_os_disk_gib);
+        if let Some(family) = &entry.family {
+            size.quota_family = quota_family(family);
+        }
+        if let Some(gib) = entry.os_disk_gib {
+            size.ephemeral_os_disk_gib = Some(gib.clamp(0, 1 << 20));
+        }
         size.ultra_zones.clone_from(&entry.ultra);
         size.features.extend(&entry.has);
         size.features.retain(|feature| !entry.lacks.contains(feature));
         match known {
             Some(known) if *known == size => Some(Cow::Borrowed(known)),
-            _ => (size.vcpus > 0 && size.memory_mib > 0).then_some(Cow::Owned(size)),
+            _ if size.vcpus > 0 && size.memory_mib > 0 => Some(Cow::Owned(size)),
+            _ => None,
         }
     }
 
@@ -169,25 +173,24 @@ impl Size {
     }
 
     pub fn is_retired(&self) -> bool {
-        self.lineup.is_retired()
+        self.parsed_name.is_retired()
     }
 
-    /// The ephemeral OS disk that it can be counted on to hold, where the real figure is unknown.
+    /// A lower bound on the size's ephemeral OS disk, for when the real figure is unknown.
     pub fn least_ephemeral_os_disk_gib(&self) -> i64 {
-        (self.lineup.least_local_disk() * self.vcpus).min(1023)
+        (self.parsed_name.min_ephemeral_gib_per_vcpu() * self.vcpus).min(1023)
     }
 
     pub fn quota(&self) -> QuotaDraw {
-        QuotaDraw {
-            family: Some(self.quota_family.clone()).filter(|it| !it.is_empty()),
-            cpus: self.quota_cpus,
-        }
+        let family =
+            if self.quota_family.is_empty() { None } else { Some(self.quota_family.clone()) };
+        QuotaDraw { family, cpus: self.quota_cpus }
     }
 
     fn class(&self) -> SizeClass {
-        if self.lineup.is_confidential() {
+        if self.parsed_name.is_confidential() {
             SizeClass::Confidential
-        } else if self.lineup.family() == "B" {
+        } else if self.parsed_name.family() == "B" {
             SizeClass::Burstable
         } else if self.gpus > 0 && !self.has_whole_gpus {
             SizeClass::FractionalGpu
@@ -197,33 +200,35 @@ impl Size {
     }
 
     fn labels(&self) -> Labels {
-        let (lineup, has_gpus) = (&self.lineup, self.gpus > 0);
-        let sku = [
-            ("name", Some(self.name.to_string())),
-            ("family", Some(lineup.family().into())),
-            ("series", Some(lineup.series.to_string())),
-            ("version", Some(lineup.version.to_string())),
-            ("cpu", Some(self.vcpus.to_string())),
-            ("memory", Some(self.memory_mib.to_string())),
-            ("gpu-count", Some(self.gpus.to_string())),
-            ("gpu-manufacturer", self.gpu_maker.filter(|_| has_gpus).map(Into::into)),
-            ("gpu-name", lineup.accelerator.as_deref().filter(|_| has_gpus).map(Into::into)),
-            ("networking-accelerated", Some(self.has(Feature::AcceleratedNetworking).to_string())),
-            ("storage-premium-capable", Some(self.has(Feature::PremiumStorage).to_string())),
-            (
-                "storage-ephemeralos-maxsize",
-                self.ephemeral_os_disk_gib.map(|gib| ((gib << 30) / 1_000_000_000).to_string()),
-            ),
-            (
-                "hyperv-generation",
-                Some(if self.has(Feature::Generation2) { "2" } else { "1" }.into()),
-            ),
-        ];
-        let mut labels: Labels = (sku.into_iter())
-            .filter_map(|(key, value)| {
-                Some((format!("karpenter.azure.com/sku-{key}"), value?.into()))
-            })
-            .collect();
+        let mut sku_labels = Vec::with_capacity(13);
+        let mut add = |key: &str, value: &dyn Display| {
+            sku_labels.push((format!("karpenter.azure.com/sku-{key}"), value.to_string().into()));
+        };
+        add("name", &self.name);
+        add("family", &self.parsed_name.family());
+        add("series", &self.parsed_name.series);
+        add("version", &self.parsed_name.version);
+        add("cpu", &self.vcpus);
+        add("memory", &self.memory_mib);
+        add("gpu-count", &self.gpus);
+        if self.gpus > 0 {
+            if let Some(manufacturer) = &self.gpu_manufacturer {
+                add("gpu-manufacturer", manufacturer);
+            }
+            if let Some(accelerator) = &self.parsed_name.accelerator {
+                add("gpu-name", accelerator);
+            }
+        }
+        add("networking-accelerated", &self.has(Feature::AcceleratedNetworking));
+        add("storage-premium-capable", &self.has(Feature::PremiumStorage));
+        if let Some(gib) = self.ephemeral_os_disk_gib {
+            let gigabytes = (gib << 30) / 1_000_000_000;
+            add("storage-ephemeralos-maxsize", &gigabytes);
+        }
+        let generation = if self.has(Feature::Generation2) { "2" } else { "1" };
+        add("hyperv-generation", &generation);
+
+        let mut labels = Labels::from_iter(sku_labels);
         labels.set("kubernetes.azure.com/sku-cpu", self.vcpus.to_string());
         labels.set("kubernetes.azure.com/sku-memory", self.memory_mib.to_string());
         labels.set(keys::ARCH, self.arch());
@@ -232,12 +237,15 @@ impl Size {
     }
 
     pub fn instance_type(&self) -> InstanceTypeSpec {
-        // The kernel keeps part of the nominal memory. Erring low costs a little; erring high strands pods.
+        // The kernel keeps part of the nominal memory. An estimate that is too low costs a little,
+        // while one that is too high leaves pods pending.
         let memory = Amount::mebibytes((self.memory_mib * 965 / 1000 - 150).max(1));
         let mut capacity =
             Resources::from_iter([(CPU, Amount::units(self.vcpus)), (MEMORY, memory)]);
-        if let Some(maker) = self.gpu_maker.filter(|_| self.gpus > 0) {
-            capacity.insert(format!("{maker}.com/gpu"), Amount::units(self.gpus));
+        if self.gpus > 0
+            && let Some(manufacturer) = self.gpu_manufacturer
+        {
+            capacity.insert(format!("{manufacturer}.com/gpu"), Amount::units(self.gpus));
         }
         InstanceTypeSpec {
             name: self.name.clone(),
@@ -269,7 +277,7 @@ mod tests {
         for (key, value) in expected {
             assert_eq!(labels.value(&format!("karpenter.azure.com/sku-{key}")), Some(value));
         }
-        assert_eq!(Size::named("Standard_NC6s_v3").unwrap().lineup.accelerator, None);
+        assert_eq!(Size::named("Standard_NC6s_v3").unwrap().parsed_name.accelerator, None);
     }
 
     #[test]

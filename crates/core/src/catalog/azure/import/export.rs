@@ -1,8 +1,9 @@
-//! One saved answer of Azure's: a bare array, or rows in an envelope. A file may hold several in a row.
+//! A file of saved responses from Azure. Each response is a bare array of rows, or an object that
+//! holds the rows and a link to the next page.
 
 use serde_json::Value;
 
-use super::Remarks;
+use super::Diagnostics;
 
 pub struct Export {
     pub file: String,
@@ -11,23 +12,24 @@ pub struct Export {
 
 pub struct Page {
     pub rows: Vec<Value>,
-    pub sequel: Sequel,
+    pub next: NextPage,
 }
 
 #[derive(PartialEq)]
-pub enum Sequel {
-    /// A bare array does not say.
+pub enum NextPage {
+    /// A bare array does not say whether another page follows.
     Unknown,
     None,
-    At(String),
+    Link(String),
 }
 
-/// PowerShell and the REST API spell some fields with other capitals.
+/// Finds a field whatever its case, because PowerShell and the REST API capitalize some fields
+/// differently. A missing field is null.
 pub fn field<'a>(object: &'a Value, name: &str) -> &'a Value {
     let mut fields = object.as_object().into_iter().flatten();
     fields
         .find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null())
-        .map_or(&Value::Null, |(_, it)| it)
+        .map_or(&Value::Null, |(_, value)| value)
 }
 
 pub fn text<'a>(object: &'a Value, name: &str) -> &'a str {
@@ -38,68 +40,84 @@ pub fn list<'a>(object: &'a Value, name: &str) -> &'a [Value] {
     field(object, name).as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The CLI prints as strings what the REST API gives as numbers.
+/// Reads a number of 0 or more. The CLI prints as strings what the REST API gives as numbers.
 pub fn number(value: &Value) -> Option<f64> {
-    value
-        .as_f64()
-        .or_else(|| value.as_str()?.trim().parse().ok())
-        .filter(|it| it.is_finite() && *it >= 0.0)
+    let number = match value {
+        Value::String(text) => text.trim().parse().ok(),
+        _ => value.as_f64(),
+    };
+    number.filter(|number| number.is_finite() && *number >= 0.0)
 }
 
 impl Page {
     fn of(document: Value) -> Option<Self> {
-        let link = [text(&document, "NextPageLink"), text(&document, "nextLink")].concat();
-        match document {
-            Value::Array(rows) => Some(Self { rows, sequel: Sequel::Unknown }),
-            Value::Object(fields) => {
-                fields.into_iter().find_map(|(name, rows)| match (&*name.to_lowercase(), rows) {
-                    ("items" | "value", Value::Array(rows)) => Some(Self {
-                        rows,
-                        sequel: if link.is_empty() {
-                            Sequel::None
-                        } else {
-                            Sequel::At(link.clone())
-                        },
-                    }),
-                    _ => None,
-                })
-            }
-            _ => None,
+        if let Value::Array(rows) = document {
+            return Some(Self { rows, next: NextPage::Unknown });
         }
+        let link = [text(&document, "NextPageLink"), text(&document, "nextLink")].concat();
+        let next = if link.is_empty() { NextPage::None } else { NextPage::Link(link) };
+        let Value::Object(fields) = document else { return None };
+        for (name, value) in fields {
+            if matches!(name.to_lowercase().as_str(), "items" | "value")
+                && let Value::Array(rows) = value
+            {
+                return Some(Self { rows, next });
+            }
+        }
+        None
     }
 }
 
 impl Export {
     pub fn read(file: &str, content: &str) -> Result<Self, String> {
-        let pages = serde_json::Deserializer::from_str(content).into_iter().map(|document| match document {
-            Ok(document) => Page::of(document).ok_or_else(|| {
-                format!("{file}: it is neither a list nor an object with value or Items; export it again")
-            }),
-            Err(error) if error.is_eof() => Err(format!("{file}: it is truncated ({error}); export it again")),
-            Err(error) => Err(format!("{file}: it is not valid JSON ({error}); export it again, with -o json")),
-        });
-        match pages.collect::<Result<Vec<_>, _>>()? {
-            pages if pages.is_empty() => Err(format!("{file}: it is empty; export it again")),
-            pages => Ok(Self { file: file.into(), pages }),
+        let mut pages = Vec::new();
+        for document in serde_json::Deserializer::from_str(content).into_iter() {
+            let document = match document {
+                Ok(document) => document,
+                Err(error) if error.is_eof() => {
+                    return Err(format!("{file}: it is truncated ({error}); export it again"));
+                }
+                Err(error) => {
+                    return Err(format!(
+                        "{file}: it is not valid JSON ({error}); export it again, with -o json"
+                    ));
+                }
+            };
+            let Some(page) = Page::of(document) else {
+                return Err(format!(
+                    "{file}: it is neither a list nor an object with value or Items; \
+                     export it again"
+                ));
+            };
+            pages.push(page);
         }
+        if pages.is_empty() {
+            return Err(format!("{file}: it is empty; export it again"));
+        }
+        Ok(Self { file: file.into(), pages })
     }
 
-    /// Fails unless some row has `sign`, which only `source` prints.
+    /// The rows of all pages. Only `source` prints `expected_field`, so if there are rows and none
+    /// has that field, the user has passed the wrong file.
     pub fn rows(
         &self,
-        sign: &str,
+        expected_field: &str,
         source: &str,
     ) -> Result<impl Iterator<Item = &Value> + Clone + use<'_>, String> {
         let rows = self.pages.iter().flat_map(|page| &page.rows);
-        match rows.clone().next().is_none() || rows.clone().any(|row| !field(row, sign).is_null()) {
-            true => Ok(rows),
-            false => Err(format!("{}: no row has {sign}; pass the output of {source}", self.file)),
+        let has_rows = rows.clone().next().is_some();
+        if has_rows && rows.clone().all(|row| field(row, expected_field).is_null()) {
+            let file = &self.file;
+            return Err(format!(
+                "{file}: no row has {expected_field}; pass the output of {source}"
+            ));
         }
+        Ok(rows)
     }
 
-    pub fn check_complete(&self, remarks: &mut Remarks) {
-        if self.pages.last().is_some_and(|page| matches!(page.sequel, Sequel::At(_))) {
-            remarks.warnings.push(format!(
+    pub fn warn_if_incomplete(&self, diagnostics: &mut Diagnostics) {
+        if self.pages.last().is_some_and(|page| matches!(page.next, NextPage::Link(_))) {
+            diagnostics.warnings.push(format!(
                 "{}: the export is incomplete: its nextLink names a further page",
                 self.file
             ));

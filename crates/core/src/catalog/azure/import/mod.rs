@@ -1,4 +1,4 @@
-//! From a subscription's own exports to an InstanceCatalog.
+//! Builds an InstanceCatalog from a subscription's own exports.
 
 mod export;
 mod prices;
@@ -14,9 +14,9 @@ use super::Size;
 use crate::{
     api::{
         azure_catalog::{AzureSize, AzureSizes},
-        catalog::CatalogSpec,
+        catalog::{CapacityType, CatalogSpec},
     },
-    model::{Text, brief_list},
+    model::{Text, brief_list, counted},
 };
 
 pub struct Exports {
@@ -25,24 +25,25 @@ pub struct Exports {
     pub usage: Option<Export>,
 }
 
+/// What an import has to tell the user.
 #[derive(Default)]
-pub struct Remarks {
-    /// The catalog may lack something that the user meant it to have.
+pub struct Diagnostics {
+    /// Each warning means that the catalog may lack something that the user meant it to have.
     pub warnings: Vec<String>,
     pub notes: Vec<String>,
 }
 
-impl Remarks {
+impl Diagnostics {
     fn note_sizes(&mut self, sizes: &[Text], what: &str) {
-        let count =
-            if sizes.len() == 1 { "1 size".into() } else { format!("{} sizes", sizes.len()) };
-        self.notes
-            .extend((!sizes.is_empty()).then(|| format!("{count} {what}: {}", brief_list(sizes))));
+        if !sizes.is_empty() {
+            let count = counted(sizes.len(), "size");
+            self.notes.push(format!("{count} {what}: {}", brief_list(sizes)));
+        }
     }
 }
 
 /// A size that the subscription may use.
-struct Usable {
+struct UsableSize {
     entry: AzureSize,
     may_be_spot: bool,
 }
@@ -51,42 +52,52 @@ pub fn import(
     region: &str,
     exports: &Exports,
     now: Timestamp,
-) -> Result<(CatalogSpec, Remarks), String> {
-    let (mut remarks, built_in) =
-        (Remarks::default(), super::built_in(region).unwrap_or_default().sizes);
-    let quotes = prices::read(&exports.prices, region, now, &mut remarks)?;
+) -> Result<(CatalogSpec, Diagnostics), String> {
+    let mut diagnostics = Diagnostics::default();
+    let built_in = super::built_in(region).unwrap_or_default().sizes;
+    let prices = prices::read(&exports.prices, region, now, &mut diagnostics)?;
     let usable = match &exports.skus {
-        Some(export) => skus::read(export, region, &mut remarks)?,
+        Some(export) => skus::read(export, region, &mut diagnostics)?,
         None if built_in.is_empty() => {
             return Err(format!(
-                "the built-in catalog has no region {region}; check --region, or pass --skus and --prices"
+                "the built-in catalog has no region {region}; \
+                 check --region, or pass --skus and --prices"
             ));
         }
         None => built_in
             .iter()
-            .map(|entry| Usable { entry: entry.clone(), may_be_spot: true })
+            .map(|entry| UsableSize { entry: entry.clone(), may_be_spot: true })
             .collect(),
     };
-    // Dollars beside another currency would decide every choice wrongly.
-    let listed: BTreeMap<_, _> =
-        built_in.iter().filter(|_| quotes.is_in_dollars).map(|it| (&it.name, it)).collect();
-    let (mut sizes, mut unpriced, mut list_priced) = (Vec::new(), Vec::new(), Vec::new());
-    for Usable { mut entry, may_be_spot } in usable {
-        let (listed, [on_demand, spot]) = (listed.get(&entry.name), quotes.of(&entry.name));
-        entry.on_demand = on_demand.or(listed.and_then(|it| it.on_demand));
-        entry.spot = spot.or(listed.and_then(|it| it.spot)).filter(|_| may_be_spot);
-        if entry.on_demand.or(entry.spot).is_none() {
+
+    // Built-in prices are in dollars. Beside another currency they would decide choices wrongly.
+    let mut fallbacks = BTreeMap::new();
+    if prices.is_in_dollars {
+        fallbacks.extend(built_in.iter().map(|entry| (&entry.name, entry)));
+    }
+    let mut sizes = Vec::new();
+    let mut unpriced = Vec::new();
+    let mut with_built_in_price = Vec::new();
+    for UsableSize { mut entry, may_be_spot } in usable {
+        let fallback = fallbacks.get(&entry.name);
+        let on_demand = prices.get(&entry.name, CapacityType::OnDemand);
+        let spot = prices.get(&entry.name, CapacityType::Spot);
+        entry.on_demand = on_demand.or(fallback.and_then(|it| it.on_demand));
+        entry.spot = if may_be_spot { spot.or(fallback.and_then(|it| it.spot)) } else { None };
+        if entry.on_demand.is_none() && entry.spot.is_none() {
             unpriced.push(entry.name);
             continue;
         }
-        let is_mixed =
-            entry.on_demand != on_demand || entry.spot.is_some_and(|it| Some(it) != spot);
-        list_priced.extend((is_mixed && !exports.prices.is_empty()).then(|| entry.name.clone()));
+        let uses_fallback =
+            entry.on_demand != on_demand || (entry.spot.is_some() && entry.spot != spot);
+        if uses_fallback && !exports.prices.is_empty() {
+            with_built_in_price.push(entry.name.clone());
+        }
         sizes.push(entry);
     }
-    remarks.note_sizes(&unpriced, "left out for lack of a price");
-    remarks.note_sizes(
-        &list_priced,
+    diagnostics.note_sizes(&unpriced, "left out for lack of a price");
+    diagnostics.note_sizes(
+        &with_built_in_price,
         &format!("with a built-in price of {}, which the export lacks", super::date()),
     );
     if sizes.is_empty() {
@@ -95,16 +106,13 @@ pub fn import(
         ));
     }
     sizes.sort_by(|a, b| a.name.cmp(&b.name));
+
     let families: BTreeSet<_> =
-        sizes.iter().filter_map(|entry| Size::amended(entry)?.quota().family).collect();
-    let quotas = exports
-        .usage
-        .as_ref()
-        .map(|export| usage::read(export, &families, &mut remarks))
-        .transpose()?;
+        sizes.iter().filter_map(|entry| Size::with_overrides(entry)?.quota().family).collect();
+    let quotas = match &exports.usage {
+        Some(export) => usage::read(export, &families, &mut diagnostics)?,
+        None => Vec::new(),
+    };
     let azure = Some(AzureSizes { region: region.into(), sizes });
-    Ok((
-        CatalogSpec { azure, quotas: quotas.unwrap_or_default(), ..CatalogSpec::default() },
-        remarks,
-    ))
+    Ok((CatalogSpec { azure, quotas, ..CatalogSpec::default() }, diagnostics))
 }

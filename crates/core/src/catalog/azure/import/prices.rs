@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
-    Export, Remarks,
-    export::{Sequel, field, number, text},
+    Diagnostics, Export,
+    export::{NextPage, field, number, text},
 };
 use crate::{
     api::catalog::CapacityType,
@@ -18,24 +18,25 @@ use crate::{
     model::{brief_list, price::Price},
 };
 
-pub struct Quotes {
-    /// By the size's name in lower case. Of several rows the newest wins, and then the lowest.
+pub struct RetailPrices {
+    /// The key has the size's name in lower case. Of several rows the newest wins, and of equally
+    /// new rows the cheapest.
     best: BTreeMap<(String, CapacityType), (Timestamp, Reverse<Price>)>,
     pub is_in_dollars: bool,
 }
 
-impl Quotes {
-    /// On demand, and spot.
-    pub fn of(&self, size: &str) -> [Option<Price>; 2] {
-        [CapacityType::OnDemand, CapacityType::Spot]
-            .map(|it| Some(self.best.get(&(size.to_lowercase(), it))?.1.0))
+impl RetailPrices {
+    pub fn get(&self, size: &str, capacity_type: CapacityType) -> Option<Price> {
+        let (_, Reverse(price)) = self.best.get(&(size.to_lowercase(), capacity_type))?;
+        Some(*price)
     }
 }
 
-/// `None` for a row of any other product. Cloud Services have a size's name and the Windows rate.
+/// Returns `None` unless the row is an hourly price of a Linux VM. Rows of Cloud Services must be
+/// told apart, because they have a size's name and the Windows rate.
 fn linux_capacity_type(row: &Value) -> Option<CapacityType> {
-    let (product, sku) =
-        (text(row, "productName").to_lowercase(), text(row, "skuName").to_lowercase());
+    let product = text(row, "productName").to_lowercase();
+    let sku = text(row, "skuName").to_lowercase();
     let is_other_product = product.ends_with(" win")
         || ["windows", "cloudservices", "dedicatedhost"]
             .iter()
@@ -43,82 +44,91 @@ fn linux_capacity_type(row: &Value) -> Option<CapacityType> {
     let is_hourly = text(row, "serviceName") == "Virtual Machines"
         && [text(row, "type"), text(row, "priceType")].contains(&"Consumption")
         && ["", "1 Hour", "1/Hour"].contains(&text(row, "unitOfMeasure"));
-    let capacity_type =
-        if sku.ends_with(" spot") { CapacityType::Spot } else { CapacityType::OnDemand };
-    (is_hourly && !is_other_product && !sku.ends_with(" low priority")).then_some(capacity_type)
+    if !is_hourly || is_other_product || sku.ends_with(" low priority") {
+        return None;
+    }
+    Some(if sku.ends_with(" spot") { CapacityType::Spot } else { CapacityType::OnDemand })
 }
 
-/// Pages may come in any order. Each link says how many rows precede its page.
-fn gap(exports: &[Export]) -> Option<String> {
+/// Returns `None` unless the row has a price above zero.
+fn retail_price(row: &Value) -> Option<Price> {
+    let amount = number(field(row, "retailPrice"))?;
+    format!("{amount:.9}").parse::<Price>().ok().filter(|price| price.0 > 0)
+}
+
+/// How many rows precede the page that `link` names.
+fn rows_skipped(link: &str) -> Option<usize> {
+    let (_, query) = link.rsplit_once("skip=")?;
+    query.split('&').next()?.parse().ok()
+}
+
+/// Returns a warning if pages seem to be missing. The pages may come in any order.
+fn missing_pages_warning(exports: &[Export]) -> Option<String> {
     let pages = || {
         exports.iter().flat_map(|export| export.pages.iter().map(move |page| (&export.file, page)))
     };
     let mut links = BTreeMap::new();
     for (file, page) in pages() {
-        if let Sequel::At(link) = &page.sequel {
-            let digits = link.rsplit_once("skip=").and_then(|(_, rest)| rest.split('&').next());
-            links.insert(
-                (digits.and_then(|it| it.parse::<usize>().ok()).unwrap_or(0), link),
-                (file, page.rows.len()),
-            );
+        if let NextPage::Link(link) = &page.next {
+            links.insert((rows_skipped(link).unwrap_or(0), link), (file, page.rows.len()));
         }
     }
     let Some(((preceding, _), (file, _))) = links.last_key_value() else {
-        let (file, page) =
-            pages().next_back().filter(|(_, page)| page.sequel == Sequel::Unknown)?;
+        // Without links, the only hint is a last array that is exactly as long as a full page.
+        let (file, page) = pages().next_back()?;
         let count = page.rows.len();
-        return [100, 1000].contains(&count).then(|| {
-            format!(
+        if page.next == NextPage::Unknown && [100, 1000].contains(&count) {
+            return Some(format!(
                 "{file}: the export may be incomplete: it holds exactly one page of {count} rows"
-            )
-        });
+            ));
+        }
+        return None;
     };
-    if pages().all(|(_, page)| page.sequel != Sequel::None) {
+    let has_last_page = pages().any(|(_, page)| page.next == NextPage::None);
+    if !has_last_page {
         return Some(format!(
             "{file}: the export is incomplete: its NextPageLink names a page that was not given"
         ));
     }
     let given: usize = links.values().map(|(_, rows)| rows).sum();
-    (given < *preceding).then(|| {
-        format!(
+    if given < *preceding {
+        return Some(format!(
             "{file}: the export is incomplete: {} earlier rows were not given",
             preceding - given
-        )
-    })
+        ));
+    }
+    None
 }
 
 pub fn read(
     exports: &[Export],
     region: &str,
     now: Timestamp,
-    remarks: &mut Remarks,
-) -> Result<Quotes, String> {
-    remarks.warnings.extend(gap(exports));
-    let (mut best, mut currencies, mut lapsed) = (BTreeMap::new(), BTreeSet::new(), 0);
+    diagnostics: &mut Diagnostics,
+) -> Result<RetailPrices, String> {
+    if let Some(warning) = missing_pages_warning(exports) {
+        diagnostics.warnings.push(warning);
+    }
+    let mut best = BTreeMap::new();
+    let mut currencies = BTreeSet::new();
+    let mut not_in_effect = 0;
     for export in exports {
         let rows = export.rows("retailPrice", "the Retail Prices API")?;
         for row in rows.filter(|row| region_name(text(row, "armRegionName")) == region) {
-            let price = number(field(row, "retailPrice"))
-                .and_then(|it| format!("{it:.9}").parse::<Price>().ok());
-            let Some((capacity_type, price)) =
-                linux_capacity_type(row).zip(price.filter(|it| it.0 > 0))
-            else {
-                continue;
-            };
-            let [start, end] = ["effectiveStartDate", "effectiveEndDate"]
-                .map(|it| text(row, it).parse::<Timestamp>().ok());
+            let Some(capacity_type) = linux_capacity_type(row) else { continue };
+            let Some(price) = retail_price(row) else { continue };
+            let start = text(row, "effectiveStartDate").parse::<Timestamp>().ok();
+            let end = text(row, "effectiveEndDate").parse::<Timestamp>().ok();
             if start.is_some_and(|start| now < start) || end.is_some_and(|end| end < now) {
-                lapsed += 1;
+                not_in_effect += 1;
                 continue;
             }
-            currencies.insert(
-                Some(text(row, "currencyCode")).filter(|it| !it.is_empty()).unwrap_or("USD"),
-            );
-            let quote = (start.unwrap_or_default(), Reverse(price));
-            let held = best
-                .entry((text(row, "armSkuName").to_lowercase(), capacity_type))
-                .or_insert(quote);
-            *held = quote.max(*held);
+            let currency = text(row, "currencyCode");
+            currencies.insert(if currency.is_empty() { "USD" } else { currency });
+            let key = (text(row, "armSkuName").to_lowercase(), capacity_type);
+            let candidate = (start.unwrap_or_default(), Reverse(price));
+            let current = best.entry(key).or_insert(candidate);
+            *current = candidate.max(*current);
         }
     }
     let files = brief_list(exports.iter().map(|export| &export.file));
@@ -128,18 +138,18 @@ pub fn read(
             brief_list(currencies)
         ));
     }
-    let foreign = currencies.first().filter(|it| **it != "USD");
-    remarks
-        .notes
-        .extend(foreign.map(|it| format!("prices are in {it}, so no built-in price is used")));
-    remarks.notes.extend(
-        (lapsed > 0)
-            .then(|| format!("price rows that are not in effect today were skipped: {lapsed}")),
-    );
-    if best.is_empty() && !exports.is_empty() {
-        remarks
-            .warnings
-            .push(format!("{files}: no row is a current Linux price of a size in {region}"));
+    let currency = currencies.first().copied().unwrap_or("USD");
+    let is_in_dollars = currency == "USD";
+    if !is_in_dollars {
+        diagnostics.notes.push(format!("prices are in {currency}, so no built-in price is used"));
     }
-    Ok(Quotes { best, is_in_dollars: foreign.is_none() })
+    if not_in_effect > 0 {
+        let note = format!("price rows that are not in effect today were skipped: {not_in_effect}");
+        diagnostics.notes.push(note);
+    }
+    if best.is_empty() && !exports.is_empty() {
+        let warning = format!("{files}: no row is a current Linux price of a size in {region}");
+        diagnostics.warnings.push(warning);
+    }
+    Ok(RetailPrices { best, is_in_dollars })
 }

@@ -1,9 +1,9 @@
-//! `az vm list-usage`: the vCPU quotas.
+//! Reads the vCPU quotas from the output of `az vm list-usage`.
 
 use std::collections::BTreeSet;
 
 use super::{
-    Export, Remarks,
+    Diagnostics, Export,
     export::{field, number, text},
 };
 use crate::{
@@ -15,20 +15,26 @@ use crate::{
 pub fn read(
     export: &Export,
     families: &BTreeSet<Text>,
-    remarks: &mut Remarks,
+    diagnostics: &mut Diagnostics,
 ) -> Result<Vec<Quota>, String> {
-    export.check_complete(remarks);
-    let (mut quotas, mut unknown) = (Vec::new(), families.clone());
+    export.warn_if_incomplete(diagnostics);
+    let mut quotas = Vec::new();
+    let mut missing_families = families.clone();
     for row in export.rows("limit", "az vm list-usage")? {
         let name = text(field(row, "name"), "value");
-        let (capacity_type, family) = match quota_family(name).as_str() {
-            "cores" => (CapacityType::OnDemand, None),
-            "lowprioritycores" => (CapacityType::Spot, None),
-            family if unknown.remove(family) => (CapacityType::OnDemand, Some(name.into())),
-            _ => continue,
+        let normalized = quota_family(name);
+        let (capacity_type, family) = if normalized == "cores" {
+            (CapacityType::OnDemand, None)
+        } else if normalized == "lowprioritycores" {
+            (CapacityType::Spot, None)
+        } else if missing_families.remove(&normalized) {
+            (CapacityType::OnDemand, Some(name.into()))
+        } else {
+            continue;
         };
-        let [Some(limit), Some(used)] = ["limit", "currentValue"].map(|it| number(field(row, it)))
-        else {
+        let limit = number(field(row, "limit"));
+        let used = number(field(row, "currentValue"));
+        let (Some(limit), Some(used)) = (limit, used) else {
             return Err(format!(
                 "{}: {name}: limit and currentValue must be numbers of 0 or more",
                 export.file
@@ -38,15 +44,16 @@ pub fn read(
     }
     quotas.sort_by_key(|quota| (quota.family.as_deref().map(quota_family), quota.capacity_type));
     if quotas.iter().all(|quota| quota.family.is_some()) {
-        remarks.warnings.push(format!(
+        diagnostics.warnings.push(format!(
             "{}: the export is incomplete: it lacks the regional total, cores",
             export.file
         ));
     }
-    let note = format!(
-        "quota families that the export lacks, and that are taken to have no limit: {}",
-        unknown.len()
-    );
-    remarks.notes.extend((!unknown.is_empty()).then_some(note));
+    if !missing_families.is_empty() {
+        diagnostics.notes.push(format!(
+            "quota families that the export lacks, and that are taken to have no limit: {}",
+            missing_families.len()
+        ));
+    }
     Ok(quotas)
 }
