@@ -18,7 +18,19 @@ pub struct Version(pub u64);
 
 impl<'de> Deserialize<'de> for Version {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(Text::deserialize(deserializer)?.parse().unwrap_or_default()))
+        let text = Text::deserialize(deserializer)?;
+        // Kubernetes treats an empty version as one that is not set.
+        if text.is_empty() {
+            return Ok(Self::default());
+        }
+        // Watch events are ordered by version, so reading any other text as zero would make a new
+        // event look stale.
+        match text.parse() {
+            Ok(version) => Ok(Self(version)),
+            Err(_) => Err(D::Error::custom(format!(
+                "{text:?} is not a resourceVersion; write a whole number, or leave it out"
+            ))),
+        }
     }
 }
 
@@ -137,5 +149,24 @@ pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error
         Some("yes" | "y" | "on") => Ok(true),
         Some("no" | "n" | "off") => Ok(false),
         _ => Err(D::Error::custom("write true or false")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_resource_version_is_a_number_or_unset() {
+        let version = |metadata: Value| Meta::deserialize(metadata).map(|it| it.resource_version);
+        assert_eq!(version(json!({"resourceVersion": "42"})).unwrap(), Version(42));
+        assert_eq!(version(json!({"resourceVersion": ""})).unwrap(), Version(0));
+        assert_eq!(version(json!({})).unwrap(), Version(0));
+        for text in ["latest", "-1", "1.5", "18446744073709551616"] {
+            let error = version(json!({"resourceVersion": text})).unwrap_err();
+            assert!(error.to_string().contains("is not a resourceVersion"), "{error}");
+        }
     }
 }
