@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::UTF_8;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
@@ -23,42 +23,58 @@ impl InputError {
     }
 }
 
+/// Decodes UTF-8, or UTF-16 if a byte order mark says so. Any other input is an error.
+pub fn decode_text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, InputError> {
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    // A NUL is valid UTF-8, but neither YAML nor JSON allows one. UTF-16 without a byte order mark
+    // is full of them.
+    if is_malformed || text.contains('\0') {
+        return Err(InputError(format!(
+            "{file}: it is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8"
+        )));
+    }
+    Ok(text)
+}
+
+/// Decodes like [`decode_text`], but replaces malformed bytes with U+FFFD instead of failing.
 pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ if std::str::from_utf8(bytes).is_ok() => (UTF_8, 0),
-        _ => (WINDOWS_1252, 0),
-    });
-    let text = encoding.decode_without_bom_handling(&bytes[mark..]).0;
-    // Files joined by `cat` keep their marks, and DOS editors end a file with Ctrl-Z.
-    const STRAY: [char; 2] = ['\u{feff}', '\u{1a}'];
-    if text.contains(STRAY) { text.replace(STRAY, "").into() } else { text }
+    UTF_8.decode(bytes).0
 }
 
 /// Calls `visit` with each object and its position, looking inside Lists.
 pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), InputError> {
-    let fault = |problem: String| InputError(format!("{file}: {problem}"));
     if bytes.len() > MAX_FILE_BYTES {
         return Err(InputError::too_large(file));
     }
-    let text = as_text(bytes);
-    let mut json_fault = None;
+    let text = decode_text(file, bytes)?;
+    let mut json_error = None;
     if text.trim_start().starts_with(['{', '[']) {
-        match serde_json::Deserializer::from_str(&text)
-            .into_iter()
-            .collect::<Result<Vec<&RawValue>, _>>()
-        {
+        let parsed: Result<Vec<&RawValue>, _> =
+            serde_json::Deserializer::from_str(&text).into_iter().collect();
+        match parsed {
             Ok(documents) => {
-                let mut numbered = (1..).zip(documents);
-                return numbered.try_for_each(|(number, raw)| {
-                    read_json(file, &format!("document {number}"), raw, visit)
-                });
+                for (number, raw) in (1..).zip(documents) {
+                    read_json(file, &format!("document {number}"), raw, visit)?;
+                }
+                return Ok(());
             }
             // YAML in flow style starts the same way.
-            Err(error) => json_fault = Some(error),
+            Err(error) => json_error = Some(error),
         }
     }
+    let documents = parse_yaml(&text).map_err(|problem| match json_error {
+        Some(error) if file.ends_with(".json") => {
+            InputError(format!("{file}: it is not valid JSON: {error}"))
+        }
+        _ => InputError(format!("{file}: it is not valid YAML: {problem}")),
+    })?;
+    for (number, document) in (1..).zip(documents) {
+        unwrap_lists(&format!("document {number}"), document, visit)?;
+    }
+    Ok(())
+}
+
+fn parse_yaml(text: &str) -> Result<Vec<Value>, String> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
@@ -73,19 +89,13 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
             max_total_scalar_bytes: MAX_FILE_BYTES,
             enforce_alias_anchor_ratio: false,
         },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIAS_EXPANSION },
+        alias_limits: serde_saphyr::alias_limits! {
+            max_total_replayed_events: MAX_ALIAS_EXPANSION
+        },
     };
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
-            fault(match json_fault.filter(|_| file.ends_with(".json")) {
-                Some(error) => format!("it is not valid JSON: {error}"),
-                // The parser's advice is for programmers.
-                None => format!("it is not valid YAML: {error}")
-                    .replace(", set DuplicateKeyPolicy in Options if acceptable", ""),
-            })
-        })?;
-    (1..).zip(documents).try_for_each(|(number, document)| {
-        unwrap_lists(&format!("document {number}"), document, visit)
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        // The parser's advice is for programmers, and would confuse a user.
+        error.to_string().replace(", set DuplicateKeyPolicy in Options if acceptable", "")
     })
 }
 
@@ -102,12 +112,13 @@ fn read_json(file: &str, position: &str, raw: &RawValue, visit: Visit) -> Result
             .map_err(|error| InputError(format!("{file}: {position}: {error}")))?;
         unwrap_lists(position, parsed, visit)
     };
-    match serde_json::from_str(raw.get()) {
-        Ok(List { kind: "List", items }) => (1..)
-            .zip(items)
-            .try_for_each(|(number, item)| read(&format!("{position}, item {number}"), item)),
-        _ => read(position, raw),
+    let Ok(List { kind: "List", items }) = serde_json::from_str(raw.get()) else {
+        return read(position, raw);
+    };
+    for (number, item) in (1..).zip(items) {
+        read(&format!("{position}, item {number}"), item)?;
     }
+    Ok(())
 }
 
 fn unwrap_lists(position: &str, mut document: Value, visit: Visit) -> Result<(), InputError> {
@@ -126,8 +137,9 @@ fn unwrap_lists(position: &str, mut document: Value, visit: Visit) -> Result<(),
     };
     for (number, mut item) in (1..).zip(items) {
         // The items of a PodList, as the API server sends it, do not repeat their kind.
-        if let (Value::Object(fields), Some(kind)) =
-            (&mut item, item_kind.as_deref().filter(|kind| !kind.is_empty()))
+        if let Value::Object(fields) = &mut item
+            && let Some(kind) = item_kind.as_deref()
+            && !kind.is_empty()
         {
             fields.entry("kind").or_insert(kind.into());
             fields.entry("apiVersion").or_insert(api_version.clone());
@@ -142,9 +154,51 @@ pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            for field in fields.values_mut() {
+                drop_nulls(field);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => {
+            for item in items {
+                drop_nulls(item);
+            }
+        }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(to_bytes).collect()
+    }
+
+    #[test]
+    fn a_byte_order_mark_selects_the_encoding() {
+        let files = [
+            "name: café".into(),
+            "\u{feff}name: café".into(),
+            utf16("\u{feff}name: café", u16::to_le_bytes),
+            utf16("\u{feff}name: café", u16::to_be_bytes),
+        ];
+        for bytes in files {
+            assert_eq!(decode_text("a.yaml", &bytes).unwrap(), "name: café");
+        }
+    }
+
+    #[test]
+    fn any_other_encoding_is_an_error() {
+        let files = [
+            b"name: caf\xe9".to_vec(),
+            utf16("name: a", u16::to_le_bytes),
+            utf16("name: a", u16::to_be_bytes),
+            b"\xff\xfea\0b".to_vec(),
+        ];
+        for bytes in files {
+            let InputError(message) = decode_text("a.yaml", &bytes).unwrap_err();
+            assert!(message.starts_with("a.yaml: it is not text in UTF-8"), "{message}");
+        }
     }
 }
