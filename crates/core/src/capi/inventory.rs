@@ -5,11 +5,22 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{NotReady, terms::Trust};
+use super::{NotReady, lenient, terms::Trust};
 use crate::{
     api::{kind::GroupKind, meta::Meta},
     model::{Text, labels::Labels},
 };
+
+/// The status fields that resolving a NodeClass reads.
+const STATUS_FIELDS_IN_USE: [&str; 7] = [
+    "initialization",
+    "controlPlaneReady",
+    "conditions",
+    "failureDomains",
+    "version",
+    "capacity",
+    "nodeInfo",
+];
 
 /// An object whose fields we pass on without knowing them all.
 #[derive(Clone, Default, PartialEq, Deserialize)]
@@ -34,21 +45,11 @@ impl Document {
         GroupKind::from_api_version(&self.api_version, &self.kind)
     }
 
-    /// Drops the parts of the status that change with every Machine, so that those changes wake nothing.
-    pub fn with_steady_status(mut self) -> Self {
+    /// Drops the parts of the status that change with every Machine, so that those changes trigger
+    /// no reconciliation.
+    pub fn without_volatile_status(mut self) -> Self {
         if let Value::Object(status) = &mut self.status {
-            status.retain(|field, _| {
-                [
-                    "initialization",
-                    "controlPlaneReady",
-                    "conditions",
-                    "failureDomains",
-                    "version",
-                    "capacity",
-                    "nodeInfo",
-                ]
-                .contains(&field.as_str())
-            });
+            status.retain(|field, _| STATUS_FIELDS_IN_USE.contains(&field.as_str()));
             if let Some(Value::Array(conditions)) = status.get_mut("conditions") {
                 conditions.retain(|condition| condition["type"] == "ControlPlaneInitialized");
             }
@@ -91,18 +92,38 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// Reads the v1beta2 form, with `apiGroup`, and the v1beta1 form, with `apiVersion`.
+    /// Returns `None` if the reference lacks its group, its kind or its name.
     pub fn read(value: &Value) -> Option<Self> {
-        let kind = text(&value["kind"])?;
-        let kind = match text(&value["apiGroup"]) {
-            // Some providers' templates write a version here too.
-            Some(group) => GroupKind::new(group.split('/').next()?, kind),
-            None => GroupKind::from_api_version(text(&value["apiVersion"])?, kind),
-        };
-        Some(Self { kind, name: text(&value["name"])?.into() })
+        lenient::read::<ObjectReference>(value).to_reference()
     }
 }
 
+/// A reference as it is written: with `apiGroup` in v1beta2, and with `apiVersion` in v1beta1.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct ObjectReference<'a> {
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    api_group: Option<&'a str>,
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    api_version: Option<&'a str>,
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    kind: Option<&'a str>,
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    name: Option<&'a str>,
+}
+
+impl ObjectReference<'_> {
+    pub(super) fn to_reference(&self) -> Option<Reference> {
+        let kind = match self.api_group {
+            // Some providers' templates write a version here too.
+            Some(group) => GroupKind::new(group.split('/').next()?, self.kind?),
+            None => GroupKind::from_api_version(self.api_version?, self.kind?),
+        };
+        Some(Reference { kind, name: self.name?.into() })
+    }
+}
+
+/// Whether a Secret exists. `Unknown` says why that could not be found out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Presence {
     Present,
@@ -110,7 +131,8 @@ pub enum Presence {
     Unknown(String),
 }
 
-/// Whether the inventory mirrors a server or was read from files, which hold no status and few Secrets.
+/// Whether the inventory mirrors a server or was read from files, which hold no status and few
+/// Secrets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Origin {
     #[default]
@@ -123,7 +145,7 @@ pub struct Inventory {
     pub origin: Origin,
     pub trust: Trust,
     pub namespace: Text,
-    /// The clusters of a fleet share them.
+    /// The clusters of a fleet share these documents.
     pub documents: BTreeMap<GroupKind, BTreeMap<Text, Arc<Document>>>,
     /// Kinds that cannot be read now, and why.
     pub unreadable: BTreeMap<GroupKind, NotReady>,
@@ -143,28 +165,23 @@ impl Inventory {
     }
 
     pub fn readable(&self, kind: &GroupKind) -> Result<(), NotReady> {
-        self.unreadable.get(kind).cloned().map_or(Ok(()), Err)
+        match self.unreadable.get(kind) {
+            Some(not_ready) => Err(not_ready.clone()),
+            None => Ok(()),
+        }
     }
 
     /// `reason` is the condition's reason if the object is missing.
-    pub fn get(
-        &self,
-        Reference { kind, name }: &Reference,
-        reason: &'static str,
-    ) -> Result<&Document, NotReady> {
+    pub fn get(&self, reference: &Reference, reason: &'static str) -> Result<&Document, NotReady> {
+        let Reference { kind, name } = reference;
         self.readable(kind)?;
-        self.documents
-            .get(kind)
-            .and_then(|documents| documents.get(name))
-            .map(Arc::as_ref)
-            .ok_or_else(|| {
-                let fix = match self.origin {
-                    Origin::Server => {
-                        "does not exist; create it, or correct the name that refers to it"
-                    }
-                    Origin::Files => "is in none of the files; add it with -f",
-                };
-                NotReady::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace))
-            })
+        if let Some(document) = self.documents.get(kind).and_then(|by_name| by_name.get(name)) {
+            return Ok(document);
+        }
+        let fix = match self.origin {
+            Origin::Server => "does not exist; create it, or correct the name that refers to it",
+            Origin::Files => "is in none of the files; add it with -f",
+        };
+        Err(NotReady::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace)))
     }
 }

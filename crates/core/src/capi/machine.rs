@@ -1,9 +1,11 @@
 //! What we keep of our Machines and their infrastructure machines.
 
+use serde::Deserialize;
+
 use super::{
-    cluster::condition,
     failure::Report,
-    inventory::{Document, Reference, text},
+    inventory::{Document, ObjectReference},
+    lenient::{self, Conditions, Named},
 };
 use crate::{
     api::{kind::GroupKind, meta::Meta},
@@ -13,13 +15,14 @@ use crate::{
     },
 };
 
-/// Cluster API adds this once it is watching a Machine.
+/// Cluster API adds this finalizer once it is watching a Machine.
 pub const FINALIZER: &str = "machine.cluster.x-k8s.io";
-/// With these, Cluster API skips the steps that we have already taken.
+/// With these annotations, Cluster API skips the steps that we have already taken.
 pub const SKIP_DRAIN: [&str; 2] = [
     "machine.cluster.x-k8s.io/exclude-node-draining",
     "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach",
 ];
+const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
@@ -28,6 +31,7 @@ pub struct Machine {
     pub provider_id: Option<ProviderId>,
     pub node: Option<NodeName>,
     pub has_bootstrap_data: bool,
+    /// Whether Cluster API reports the `Paused` condition.
     pub says_paused: bool,
     pub version: Option<Text>,
     /// Why a MachineHealthCheck wants it replaced.
@@ -57,29 +61,77 @@ impl Machine {
     }
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec<'a> {
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    version: Option<&'a str>,
+    #[serde(borrow, rename = "providerID", deserialize_with = "lenient::string")]
+    provider_id: Option<&'a str>,
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    infrastructure_ref: ObjectReference<'a>,
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    bootstrap: Bootstrap<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Bootstrap<'a> {
+    #[serde(borrow, deserialize_with = "lenient::string")]
+    data_secret_name: Option<&'a str>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status<'a> {
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    node_ref: Named<'a>,
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    conditions: Conditions<'a>,
+    /// A v1beta1 Machine reports the conditions of v1beta2 here.
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    v1beta2: V1Beta2Status<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct V1Beta2Status<'a> {
+    #[serde(borrow, deserialize_with = "lenient::or_default")]
+    conditions: Conditions<'a>,
+}
+
+impl Status<'_> {
+    fn is_paused(&self) -> bool {
+        self.conditions.get("Paused").is_true() || self.v1beta2.conditions.get("Paused").is_true()
+    }
+
+    fn remediation_reason(&self, metadata: &Meta) -> Option<Text> {
+        let health_check = self.conditions.get("HealthCheckSucceeded");
+        // A failed check is not enough. A MachineHealthCheck holds remediation back while too many
+        // Machines are unhealthy, and asks for it by setting `OwnerRemediated` to false.
+        let needs_remediation = health_check.is_false()
+            && self.conditions.get("OwnerRemediated").is_false()
+            && !metadata.annotations.contains(SKIP_REMEDIATION);
+        if !needs_remediation {
+            return None;
+        }
+        Some(health_check.message.or(health_check.reason).unwrap_or("no reason given").into())
+    }
+}
+
 impl From<Document> for Machine {
-    fn from(Document { metadata, spec, status, .. }: Document) -> Self {
-        let paused = [&status["conditions"], &status["v1beta2"]["conditions"]]
-            .map(|all| condition(all, "Paused"));
-        let [health, remedy] = ["HealthCheckSucceeded", "OwnerRemediated"]
-            .map(|it| condition(&status["conditions"], it));
-        // The first alone only says that the check failed: the check's own brake may be holding the second back.
-        let is_condemned = health["status"] == "False"
-            && remedy["status"] == "False"
-            && !metadata.annotations.contains("cluster.x-k8s.io/skip-remediation");
-        let verdict = text(&health["message"])
-            .or_else(|| text(&health["reason"]))
-            .unwrap_or("no reason given");
+    fn from(document: Document) -> Self {
+        let spec: Spec = lenient::read(&document.spec);
+        let status: Status = lenient::read(&document.status);
         Self {
-            metadata,
-            version: text(&spec["version"]).map(Into::into),
-            health_verdict: is_condemned.then(|| verdict.into()),
-            infrastructure_kind: Reference::read(&spec["infrastructureRef"])
-                .map(|reference| reference.kind),
-            provider_id: text(&spec["providerID"]).map(Into::into),
-            node: text(&status["nodeRef"]["name"]).map(Into::into),
-            has_bootstrap_data: text(&spec["bootstrap"]["dataSecretName"]).is_some(),
-            says_paused: paused.iter().any(|condition| condition["status"] == "True"),
+            infrastructure_kind: spec.infrastructure_ref.to_reference().map(|it| it.kind),
+            provider_id: spec.provider_id.map(Into::into),
+            node: status.node_ref.name.map(Into::into),
+            has_bootstrap_data: spec.bootstrap.data_secret_name.is_some(),
+            says_paused: status.is_paused(),
+            version: spec.version.map(Into::into),
+            health_verdict: status.remediation_reason(&document.metadata),
+            metadata: document.metadata,
         }
     }
 }
@@ -94,7 +146,76 @@ pub struct InfrastructureMachine {
 
 impl From<Document> for InfrastructureMachine {
     fn from(document: Document) -> Self {
-        let (kind, report) = (document.group_kind(), Report::read(&document.status));
-        Self { kind, report, api_version: document.api_version, metadata: document.metadata }
+        Self {
+            kind: document.group_kind(),
+            report: Report::read(&document.status),
+            api_version: document.api_version,
+            metadata: document.metadata,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn machine(spec: Value, status: Value) -> Machine {
+        Document { spec, status, ..Document::default() }.into()
+    }
+
+    #[test]
+    fn both_api_versions_read_alike() {
+        let spec = |reference: Value| {
+            json!({
+                "version": "v1.34.3",
+                "providerID": "azure:///a",
+                "bootstrap": {"dataSecretName": "a"},
+                "infrastructureRef": reference,
+            })
+        };
+        let paused = json!([{"type": "Paused", "status": "True"}]);
+        let v1beta1 = machine(
+            spec(json!({"apiVersion": "a.io/v1beta1", "kind": "AMachine", "name": "a"})),
+            json!({"nodeRef": {"name": "a"}, "v1beta2": {"conditions": paused}}),
+        );
+        let v1beta2 = machine(
+            spec(json!({"apiGroup": "a.io", "kind": "AMachine", "name": "a"})),
+            json!({"nodeRef": {"name": "a"}, "conditions": paused}),
+        );
+        let expected = Machine {
+            metadata: Meta::default(),
+            infrastructure_kind: Some(GroupKind::new("a.io", "AMachine")),
+            provider_id: Some("azure:///a".into()),
+            node: Some("a".into()),
+            has_bootstrap_data: true,
+            says_paused: true,
+            version: Some("v1.34.3".into()),
+            health_verdict: None,
+        };
+        assert_eq!(v1beta1, expected);
+        assert_eq!(v1beta2, expected);
+    }
+
+    #[test]
+    fn a_malformed_field_is_unset_and_hides_no_other() {
+        let conditions = json!([
+            null,
+            "Ready",
+            {"type": "HealthCheckSucceeded", "status": "False", "reason": "Gone", "message": 1},
+            {"type": "OwnerRemediated", "status": "False"},
+            {"type": "Paused", "status": true},
+        ]);
+        let read = machine(
+            json!({"version": "v1", "providerID": "", "bootstrap": null, "infrastructureRef": 1}),
+            json!({"nodeRef": "a", "v1beta2": {"conditions": {}}, "conditions": conditions}),
+        );
+        let expected = Machine {
+            version: Some("v1".into()),
+            health_verdict: Some("Gone".into()),
+            ..machine(Value::Null, Value::Null)
+        };
+        assert_eq!(read, expected);
     }
 }

@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod failure;
 mod infrastructure;
 pub mod inventory;
+mod lenient;
 pub mod lineage;
 mod location;
 pub mod machine;
@@ -44,7 +45,7 @@ impl NotReady {
         Self { reason, message: message.to_string() }
     }
 
-    /// No setting of a NodeClass can remove it.
+    /// Whether the cause is one that no change to a NodeClass can fix.
     pub fn is_unsupported(&self) -> bool {
         matches!(self.reason, Self::UNSUPPORTED_CLUSTER | Self::UNSUPPORTED_TEMPLATE)
     }

@@ -242,7 +242,7 @@ impl Fact {
                 )));
             }
             Source::Management(_) => {
-                return Ok(row!(|it: Document| Row::Document(Arc::new(it.with_steady_status()))));
+                return Ok(row!(|it: Document| Row::Document(Arc::new(it.without_volatile_status()))));
             }
             Source::Confidential(_) | Source::Crds => {
                 return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata))));
