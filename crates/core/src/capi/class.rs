@@ -32,7 +32,7 @@ pub type Catalogs<'a> = &'a dyn Fn(&str) -> Result<&'a CatalogSpec, NotReady>;
 pub struct Resolution {
     pub blueprints: Vec<Arc<Blueprint>>,
     pub menus: Vec<Arc<InstanceTypes>>,
-    /// Without conditions, and without what has been learned.
+    /// The NodeClass's status, without its conditions and without what has been learned.
     pub status: NodeClassStatus,
     pub caps: Caps,
     /// Why nothing can be launched.
@@ -45,7 +45,7 @@ impl From<NotReady> for Resolution {
     }
 }
 
-/// The sizes, and where they come from. `region` is `None` outside Azure.
+/// Returns the catalog, and a description of it for the status. `region` is `None` outside Azure.
 fn choose_catalog(
     class: &NodeClassSpec,
     region: Option<&str>,
@@ -53,19 +53,19 @@ fn choose_catalog(
 ) -> Result<(Option<Listing>, String), NotReady> {
     if let Some(reference) = &class.catalog_ref {
         let name = &reference.name;
-        let invalid =
-            |error| NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"));
-        return Ok((
-            Some(Listing::of(catalogs(name)?).map_err(invalid)?),
-            format!("InstanceCatalog/{name}"),
-        ));
+        let listing = Listing::of(catalogs(name)?).map_err(|error| {
+            NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
+        })?;
+        return Ok((Some(listing), format!("InstanceCatalog/{name}")));
     }
     let Some(region) = region else { return Ok((None, "one size per blueprint".into())) };
-    let listing = Listing::built_in(region).ok_or_else(|| {
-        let message =
-            format!("the built-in catalog has no region {region:?}; name an InstanceCatalog in spec.catalogRef");
-        NotReady::new("UnknownRegion", message)
-    })?;
+    let Some(listing) = Listing::built_in(region) else {
+        let message = format!(
+            "the built-in catalog has no region {region:?}; name an InstanceCatalog in \
+             spec.catalogRef"
+        );
+        return Err(NotReady::new("UnknownRegion", message));
+    };
     Ok((Some(listing), format!("built-in, {region}, prices of {}", catalog::azure::date())))
 }
 
@@ -73,76 +73,78 @@ fn no_blueprint(class: &NodeClassSpec, cluster: Cluster) -> NotReady {
     let is_generated = cluster.inventory.origin == Origin::Files
         && cluster.topology_deployments().next().is_some()
         && cluster.members(&GroupKind::machine_deployment()).next().is_none();
-    let fix = match is_generated {
-        true => {
-            "Cluster API generates them and their templates from the ClusterClass, so add those from `kubectl get -o yaml`"
-        }
-        false => "change it, or set infrastructureTemplateRef and bootstrapTemplateRef",
+    let fix = if is_generated {
+        "Cluster API generates them and their templates from the ClusterClass, so add those from \
+         `kubectl get -o yaml`"
+    } else {
+        "change it, or set infrastructureTemplateRef and bootstrapTemplateRef"
     };
-    let (title, selector) = (cluster.title(), &class.scalable_resource_selector);
+    let title = cluster.title();
+    let selector = &class.scalable_resource_selector;
     let message = format!(
-        "no MachineDeployment of Cluster {title} matches spec.scalableResourceSelector ({selector}); {fix}"
+        "no MachineDeployment of Cluster {title} matches spec.scalableResourceSelector \
+         ({selector}); {fix}"
     );
     NotReady::new("BlueprintNotFound", message)
 }
 
-/// Reservations that no blueprint can use are still paid for.
-fn idle_reservations<'a>(
-    class: &'a NodeClassSpec,
-    menu: &'a InstanceTypes,
-) -> impl Iterator<Item = String> + 'a {
-    class.capacity_reservations.iter().enumerate().filter_map(|(at, reservation)| {
-        let sizes =
-            menu.instance_types.iter().filter(|size| size.name == reservation.instance_type);
-        let mut held = sizes
-            .flat_map(|size| &size.offerings)
-            .filter_map(|offering| offering.reservation.as_ref());
-        let why = menu
-            .left_out
-            .get(&reservation.instance_type)
-            .unwrap_or(&"check its instanceType and zone");
-        let is_used = held.any(|it| {
-            it.id == reservation.id && (it.zone == reservation.zone || it.zone.is_none())
-        });
-        (!is_used).then(|| format!("spec.capacityReservations[{at}] is not offered: {why}"))
-    })
+/// Warns of the reservations that a blueprint cannot use, since they are still paid for.
+fn unused_reservations(class: &NodeClassSpec, menu: &InstanceTypes) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (position, reservation) in class.capacity_reservations.iter().enumerate() {
+        let is_offered = menu
+            .instance_types
+            .iter()
+            .filter(|instance_type| instance_type.name == reservation.instance_type)
+            .flat_map(|instance_type| &instance_type.offerings)
+            .filter_map(|offering| offering.reservation.as_ref())
+            .any(|offered| {
+                offered.id == reservation.id
+                    && (offered.zone == reservation.zone || offered.zone.is_none())
+            });
+        if !is_offered {
+            let left_out = menu.left_out.get(&reservation.instance_type);
+            let why = left_out.unwrap_or(&"check its instanceType and zone");
+            warnings.push(format!("spec.capacityReservations[{position}] is not offered: {why}"));
+        }
+    }
+    warnings
 }
 
-fn describe(
+fn blueprint_status(
     sources: &Sources,
     class: &NodeClassSpec,
     outcome: &Result<Blueprint, NotReady>,
 ) -> BlueprintStatus {
-    let title = |reference: &Option<Reference>| {
-        reference.as_ref().map(|it| format!("{}/{}", it.kind.kind, it.name))
+    let title = |reference: &Reference| format!("{}/{}", reference.kind.kind, reference.name);
+    let mut status = BlueprintStatus {
+        name: sources.name.to_string(),
+        infrastructure_template: sources.infrastructure.as_ref().map(title),
+        bootstrap_template: sources.bootstrap.as_ref().map(title),
+        ..BlueprintStatus::default()
+    };
+    let blueprint = match outcome {
+        Ok(blueprint) => blueprint,
+        Err(not_ready) => {
+            return BlueprintStatus { problem: Some(not_ready.to_string()), ..status };
+        }
     };
     let mut counts = BTreeMap::<_, usize>::new();
-    for reason in outcome.iter().flat_map(|blueprint| blueprint.menu.left_out.values()) {
+    for reason in blueprint.menu.left_out.values() {
         *counts.entry(reason).or_default() += 1;
     }
-    BlueprintStatus {
-        name: sources.name.to_string(),
-        version: outcome.as_ref().ok().map(|blueprint| blueprint.version.clone()),
-        infrastructure_template: title(&sources.infrastructure),
-        bootstrap_template: title(&sources.bootstrap),
-        instance_types: outcome
-            .as_ref()
-            .map_or(0, |blueprint| blueprint.menu.instance_types.len() as i64),
-        left_out: counts.into_iter().map(|(reason, count)| format!("{count}: {reason}")).collect(),
-        warnings: outcome
-            .iter()
-            .flat_map(|it| it.warning().into_iter().chain(idle_reservations(class, &it.menu)))
-            .collect(),
-        problem: outcome
-            .as_ref()
-            .map_or_else(Some, |blueprint| blueprint.hold.as_ref())
-            .map(ToString::to_string),
-    }
+    status.version = Some(blueprint.version.clone());
+    status.instance_types = blueprint.menu.instance_types.len() as i64;
+    status.left_out = counts.iter().map(|(reason, count)| format!("{count}: {reason}")).collect();
+    status.warnings.extend(blueprint.warning());
+    status.warnings.extend(unused_reservations(class, &blueprint.menu));
+    status.problem = blueprint.hold.as_ref().map(ToString::to_string);
+    status
 }
 
 impl Resolution {
     pub fn of(class: &NodeClassSpec, cluster: Cluster, catalogs: Catalogs) -> Self {
-        let mut resolution = Self::attempt(class, cluster, catalogs).unwrap_or_else(Self::from);
+        let mut resolution = Self::try_resolve(class, cluster, catalogs).unwrap_or_else(Self::from);
         resolution.status.cluster = Some(cluster.title());
         if cluster.inventory.origin == Origin::Server {
             resolution.not_ready = resolution.not_ready.or(cluster.accepts_machines().err());
@@ -150,7 +152,7 @@ impl Resolution {
         resolution
     }
 
-    fn attempt(
+    fn try_resolve(
         class: &NodeClassSpec,
         cluster: Cluster,
         catalogs: Catalogs,
@@ -158,17 +160,16 @@ impl Resolution {
         class.validate().map_err(|error| NotReady::new("InvalidSpec", error))?;
         let region = azure::region(cluster)?;
         let (listing, catalog) = choose_catalog(class, region.as_deref(), catalogs)?;
-        if let Some(other) = listing
-            .as_ref()
-            .and_then(|it| it.region.as_ref())
-            .filter(|it| region.as_ref() != Some(it))
+        if let Some(other) = listing.as_ref().and_then(|listing| listing.region.as_ref())
+            && region.as_ref() != Some(other)
         {
             let message = format!(
-                "{catalog} is for the Azure region {other}, and the Cluster is not there; import it for the Cluster's"
+                "{catalog} is for the Azure region {other}, and the Cluster is not there; import \
+                 it for the Cluster's"
             );
             return Err(NotReady::new("CatalogInvalid", message));
         }
-        cluster.permit(class, listing.as_ref())?;
+        cluster.check_allowed(class, listing.as_ref())?;
         // Without the MachineSets there is no telling whether one would adopt our Machines.
         cluster.inventory.readable(&GroupKind::machine_set())?;
         let all_sources = Sources::of_class(class, cluster);
@@ -177,11 +178,11 @@ impl Resolution {
             return Err(no_blueprint(class, cluster));
         }
 
-        let (mut resolution, mut first_obstacle) =
-            (Self { caps: cluster.caps()?, ..Self::default() }, None);
+        let mut resolution = Self { caps: cluster.caps()?, ..Self::default() };
+        let mut first_problem = None;
         for sources in &all_sources {
             let outcome = Blueprint::resolve(sources, class, cluster, listing.as_ref());
-            resolution.status.blueprints.push(describe(sources, class, &outcome));
+            resolution.status.blueprints.push(blueprint_status(sources, class, &outcome));
             match outcome {
                 Ok(blueprint) if blueprint.menu.instance_types.is_empty() => {
                     let reasons =
@@ -190,14 +191,15 @@ impl Resolution {
                         "no size in the catalog can be launched from {}: {reasons}",
                         sources.name
                     );
-                    first_obstacle =
-                        first_obstacle.or(Some(NotReady::new("NoInstanceTypes", message)));
+                    first_problem =
+                        first_problem.or(Some(NotReady::new("NoInstanceTypes", message)));
                 }
                 Ok(blueprint) => resolution.blueprints.push(Arc::new(blueprint)),
-                Err(not_ready) => first_obstacle = first_obstacle.or(Some(not_ready)),
+                Err(not_ready) => first_problem = first_problem.or(Some(not_ready)),
             }
         }
-        // If all are held back they stay, as nodes that run are still priced by them.
+        // If every blueprint fails a preflight check, they all stay, since running nodes are still
+        // priced by them.
         if resolution.blueprints.iter().any(|blueprint| blueprint.hold.is_none()) {
             resolution.blueprints.retain(|blueprint| blueprint.hold.is_none());
         }
@@ -207,24 +209,27 @@ impl Resolution {
             .menus
             .iter()
             .flat_map(|menu| menu.instance_types.iter())
-            .flat_map(|size| &size.offerings);
+            .flat_map(|instance_type| &instance_type.offerings);
         let zones: BTreeSet<_> = offerings.filter_map(|offering| offering.zone.as_ref()).collect();
         resolution.status.zones = zones.into_iter().map(ToString::to_string).collect();
         resolution.status.catalog = Some(catalog);
-        resolution.not_ready =
-            resolution.blueprints.first().map_or(first_obstacle, |first| first.hold.clone());
+        resolution.not_ready = match resolution.blueprints.first() {
+            Some(blueprint) => blueprint.hold.clone(),
+            None => first_problem,
+        };
         Ok(resolution)
     }
 
-    /// For planning where there is no Cluster: every size of the catalog, on a plain kubeadm node.
+    /// Resolves a NodeClass for planning where there is no Cluster. It offers every instance type
+    /// of the catalog as a plain kubeadm node.
     pub fn without_templates(class: &NodeClassSpec, region: &str, catalogs: Catalogs) -> Self {
         let (listing, catalog) = match choose_catalog(class, Some(region), catalogs) {
             Ok((listing, catalog)) => (listing.unwrap_or_default(), catalog),
             Err(not_ready) => return not_ready.into(),
         };
         let location = Location::on_azure(listing.region, None);
-        let menu = Sizing { class, location: &location, kubelet: &class.kubelet, template: None }
-            .menu(&listing.sizes);
+        let sizing = Sizing { class, location: &location, kubelet: &class.kubelet, template: None };
+        let menu = sizing.instance_types(&listing.sizes);
         let status = NodeClassStatus { catalog: Some(catalog), ..NodeClassStatus::default() };
         Self { menus: vec![menu.into()], status, ..Self::default() }
     }

@@ -8,22 +8,22 @@ use crate::{
     model::Text,
 };
 
-const MAX_KEPT: usize = 4096;
-const MAX_SHOWN: usize = 700;
+const MAX_KEPT_BYTES: usize = 4096;
+const MAX_SHOWN_BYTES: usize = 700;
 
-/// A status, as far as it reads alike for every provider.
+/// The parts of an infrastructure machine's status that read alike for every provider.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
-    /// The most specific first.
+    /// The most specific error comes first.
     errors: Vec<String>,
     /// The provider has given up.
-    is_final: bool,
+    is_terminal: bool,
     state: Option<Text>,
     /// The cloud has taken the request, and so has granted its quota.
     pub is_underway: bool,
 }
 
-/// As Azure words a quota error.
+/// The limit and the usage that one of Azure's quota errors states.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuotaFigures {
     pub limit: i64,
@@ -33,7 +33,7 @@ pub struct QuotaFigures {
 #[derive(Clone, Debug, PartialEq)]
 pub struct LaunchError {
     pub message: String,
-    /// `None` for a cause that the profile does not know.
+    /// The rule is `None` for a cause that the profile does not know.
     pub rule: Option<FailureRule>,
     pub figures: Option<QuotaFigures>,
 }
@@ -49,33 +49,38 @@ pub enum ProviderError {
 fn on_one_line(message: &str) -> String {
     let words = message.split_whitespace().filter(|word| !word.starts_with("-----"));
     let mut line = words.collect::<Vec<_>>().join(" ");
-    line.truncate(line.floor_char_boundary(MAX_KEPT));
+    line.truncate(line.floor_char_boundary(MAX_KEPT_BYTES));
     line
 }
 
-/// The Azure SDK's errors quote the request and the whole response. Code and message are what matters.
-fn gist(error: &str) -> String {
-    let code = error.split_once("ERROR CODE: ").and_then(|(_, rest)| rest.split(' ').next());
-    let quoted = error
-        .split_once("\"message\":")
-        .map(|(_, rest)| serde_json::Deserializer::from_str(rest).into_iter::<String>());
-    let mut gist = match code.zip(quoted.and_then(|mut strings| strings.next()?.ok())) {
-        Some((code, message)) => on_one_line(&format!("{code}: {message}")),
-        None => error.into(),
-    };
-    gist.truncate(gist.floor_char_boundary(MAX_SHOWN));
-    gist
+/// The Azure SDK's errors quote the request and the whole response. Only the code and the message
+/// matter.
+fn summarize(error: &str) -> String {
+    let mut summary = azure_code_and_message(error).unwrap_or_else(|| error.into());
+    summary.truncate(summary.floor_char_boundary(MAX_SHOWN_BYTES));
+    summary
 }
 
-fn figure(error: &str, label: &str) -> Option<i64> {
-    error
-        .split_once(label)?
-        .1
-        .trim_start()
-        .split(|c: char| !c.is_ascii_digit())
-        .next()?
-        .parse()
-        .ok()
+fn azure_code_and_message(error: &str) -> Option<String> {
+    let (_, from_code) = error.split_once("ERROR CODE: ")?;
+    let code = from_code.split(' ').next()?;
+    let (_, from_message) = error.split_once("\"message\":")?;
+    let mut strings = serde_json::Deserializer::from_str(from_message).into_iter::<String>();
+    let message = strings.next()?.ok()?;
+    Some(on_one_line(&format!("{code}: {message}")))
+}
+
+fn number_after(error: &str, label: &str) -> Option<i64> {
+    let (_, rest) = error.split_once(label)?;
+    let digits = rest.trim_start().split(|c: char| !c.is_ascii_digit()).next()?;
+    digits.parse().ok()
+}
+
+fn quota_figures(error: &str) -> Option<QuotaFigures> {
+    Some(QuotaFigures {
+        limit: number_after(error, "Current Limit:")?,
+        used: number_after(error, "Current Usage:")?,
+    })
 }
 
 fn matches(rule: &FailureRule, error: &str) -> bool {
@@ -89,9 +94,11 @@ fn matches(rule: &FailureRule, error: &str) -> bool {
 
 impl Report {
     pub fn read(status: &Value) -> Self {
-        let (newer, older) = (&status["v1beta2"], &status["deprecated"]["v1beta1"]);
+        // Each API version reports the other version's fields in a part of its own.
+        let v1beta2 = &status["v1beta2"];
+        let v1beta1 = &status["deprecated"]["v1beta1"];
         let conditions =
-            || [status, newer, older].into_iter().flat_map(|part| items(&part["conditions"]));
+            || [status, v1beta2, v1beta1].into_iter().flat_map(|part| items(&part["conditions"]));
         let is_error = |condition: &&Value| {
             let reason = text(&condition["reason"]).unwrap_or_default();
             condition["status"] == "False"
@@ -101,21 +108,26 @@ impl Report {
         };
         let mut failed: Vec<_> = conditions().filter(is_error).collect();
         failed.sort_by_key(|condition| condition["type"] == "Ready");
-        let worded = failed.into_iter().filter_map(|condition| {
+        let condition_messages = failed.into_iter().filter_map(|condition| {
             match (text(&condition["reason"]), text(&condition["message"])?) {
                 (None | Some("Failed"), message) => Some(message.into()),
                 (Some(reason), message) => Some(format!("{reason}: {message}")),
             }
         });
-        let last_words = [status, older]
+        let failure_messages = [status, v1beta1]
             .into_iter()
             .filter_map(|part| text(&part["failureMessage"]))
             .map(String::from);
         let state =
             text(&status["vmState"]).or_else(|| text(&status["instanceState"])).map(Text::from);
         Self {
-            errors: worded.chain(last_words).map(|error| on_one_line(&error)).collect(),
-            is_final: [status, older].iter().any(|part| text(&part["failureReason"]).is_some()),
+            errors: condition_messages
+                .chain(failure_messages)
+                .map(|error| on_one_line(&error))
+                .collect(),
+            is_terminal: [status, v1beta1]
+                .iter()
+                .any(|part| text(&part["failureReason"]).is_some()),
             is_underway: state.is_some()
                 || conditions().any(|it| it["type"] == "VMRunning" && it["reason"] == "Creating"),
             state,
@@ -123,14 +135,15 @@ impl Report {
     }
 
     fn is_in(&self, states: &[String]) -> bool {
-        self.state.as_ref().is_some_and(|own| states.iter().any(|state| state == own))
+        self.state.as_ref().is_some_and(|current| states.iter().any(|state| state == current))
     }
 
     pub fn is_lost(&self, profile: &InfrastructureProfile) -> bool {
         self.is_in(&profile.lost_states)
     }
 
-    /// CAPZ clears its error when it finds the VM that failed, and calls that ready. Only an Event has it then.
+    /// CAPZ clears its error when it finds the VM that failed, and calls that ready. Only an Event
+    /// has the error then.
     pub fn has_failed_silently(&self, profile: &InfrastructureProfile) -> bool {
         self.errors.is_empty() && self.is_in(&profile.failed_states)
     }
@@ -143,20 +156,17 @@ impl Report {
     ) -> Option<ProviderError> {
         let errors: Vec<_> =
             self.errors.iter().cloned().chain(warnings.iter().map(|it| on_one_line(it))).collect();
-        let known = errors.iter().find_map(|error| {
-            Some((error, profile.failures.iter().find(|it| matches(it, error))?))
-        });
-        if let Some((error, rule)) = known {
-            let figures = figure(error, "Current Limit:").zip(figure(error, "Current Usage:"));
-            let figures = figures.map(|(limit, used)| QuotaFigures { limit, used });
-            return Some(ProviderError::Refused(LaunchError {
-                message: gist(error),
-                rule: Some(rule.clone()),
-                figures,
-            }));
+        for error in &errors {
+            if let Some(rule) = profile.failures.iter().find(|rule| matches(rule, error)) {
+                return Some(ProviderError::Refused(LaunchError {
+                    message: summarize(error),
+                    rule: Some(rule.clone()),
+                    figures: quota_figures(error),
+                }));
+            }
         }
-        let message = errors.first().map(|error| gist(error));
-        if !self.is_final && !self.is_in(&profile.failed_states) && !self.is_lost(profile) {
+        let message = errors.first().map(|error| summarize(error));
+        if !self.is_terminal && !self.is_in(&profile.failed_states) && !self.is_lost(profile) {
             return message.map(ProviderError::Retrying);
         }
         let message = message.unwrap_or_else(|| {
@@ -173,13 +183,19 @@ mod tests {
     use super::*;
     use crate::{api::profile::FailureScope, capi::profile::tests::of_machine};
 
-    fn trouble(kind: &str, status: Value) -> Option<ProviderError> {
+    fn error_of(kind: &str, status: Value) -> Option<ProviderError> {
         Report::read(&status).trouble(of_machine(kind), &[])
     }
 
     #[test]
     fn only_known_and_final_errors_are_refusals() {
-        let failing = |reason, message| json!({"conditions": [{"type": "A", "status": "False", "reason": reason, "message": message}]});
+        let failing = |reason, message| {
+            json!({
+                "conditions": [
+                    {"type": "A", "status": "False", "reason": reason, "message": message},
+                ],
+            })
+        };
         let cases = [
             (
                 "AzureMachine",
@@ -215,16 +231,16 @@ mod tests {
             ),
         ];
         for (kind, status, expected) in cases {
-            let refusal = match trouble(kind, status.clone()).unwrap() {
-                ProviderError::Refused(refusal) => {
-                    Some(refusal.rule.map(|rule| (rule.rules_out, rule.this_zone_only)))
+            let outcome = match error_of(kind, status.clone()).unwrap() {
+                ProviderError::Refused(error) => {
+                    Some(error.rule.map(|rule| (rule.rules_out, rule.this_zone_only)))
                 }
                 ProviderError::Retrying(_) => None,
             };
-            assert_eq!(refusal, expected, "{status}");
+            assert_eq!(outcome, expected, "{status}");
         }
         assert_eq!(
-            trouble("AzureMachine", failing("Creating", "virtualmachine creating or updating")),
+            error_of("AzureMachine", failing("Creating", "virtualmachine creating or updating")),
             None
         );
     }

@@ -19,7 +19,7 @@ use crate::{
 
 /// Whether a clone gets a size and capacity type from a catalog, or keeps the template's.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sizes {
+pub enum SizeSource {
     FromCatalog,
     AsInTemplate,
 }
@@ -45,7 +45,7 @@ impl<'a> MachineSpec<'a> {
             || self.profile.cpu_field.is_some() && self.profile.memory_field.is_some()
     }
 
-    pub fn can_be(self, capacity_type: CapacityType) -> bool {
+    pub fn supports(self, capacity_type: CapacityType) -> bool {
         match capacity_type {
             CapacityType::OnDemand => true,
             CapacityType::Spot => !self.profile.spot.is_empty(),
@@ -55,8 +55,8 @@ impl<'a> MachineSpec<'a> {
 
     pub fn is_spot(self) -> bool {
         self.profile.spot.iter().any(|Setting { field, value }| {
-            let own = field.get(self.spec);
-            own == value || own.is_object() && value.is_object()
+            let current = field.get(self.spec);
+            current == value || current.is_object() && value.is_object()
         })
     }
 
@@ -65,85 +65,97 @@ impl<'a> MachineSpec<'a> {
         self.field(&self.profile.disk_field).as_i64().filter(|gib| *gib > 0).unwrap_or(30)
     }
 
-    /// Empty if the template leaves it to the cluster.
+    /// The subnet is empty if the template leaves the choice to the cluster.
     pub fn subnet(self) -> Text {
-        let mut named = self.profile.subnet_fields.iter().map(|field| field.get(self.spec));
-        match named.find(|it| text(it).is_some() || it.as_object().is_some_and(|it| !it.is_empty()))
-        {
-            Some(Value::String(name)) => name.into(),
-            reference => reference.map(Value::to_string).unwrap_or_default().into(),
+        for field in &self.profile.subnet_fields {
+            match field.get(self.spec) {
+                Value::String(name) if !name.is_empty() => return name.into(),
+                reference @ Value::Object(fields) if !fields.is_empty() => {
+                    return reference.to_string().into();
+                }
+                _ => {}
+            }
         }
+        Text::default()
     }
 
-    /// What every clone has of the template.
-    fn common(self, sizes: Sizes) -> Value {
-        let (profile, mut spec) =
-            (self.profile, json!(self.spec.as_object().cloned().unwrap_or_default()));
-        let chosen = [
-            &profile.size_field,
-            &profile.cpu_field,
-            &profile.memory_field,
-            &profile.reservation_field,
-        ];
-        let chosen = chosen
-            .into_iter()
-            .flatten()
-            .chain(&profile.replaced_fields)
-            .filter(|_| sizes == Sizes::FromCatalog);
-        let individual = ["providerID", "failureDomain"].map(FieldPath::from);
-        chosen
-            .chain(&individual)
-            .chain(&profile.dropped_fields)
-            .for_each(|field| drop(field.take(&mut spec)));
+    /// The part of the template that all of its clones have in common.
+    fn common(self, sizes: SizeSource) -> Value {
+        let profile = self.profile;
+        let mut spec = json!(self.spec.as_object().cloned().unwrap_or_default());
+        if sizes == SizeSource::FromCatalog {
+            let chosen_per_launch = [
+                &profile.size_field,
+                &profile.cpu_field,
+                &profile.memory_field,
+                &profile.reservation_field,
+            ];
+            for field in chosen_per_launch.into_iter().flatten().chain(&profile.replaced_fields) {
+                field.take(&mut spec);
+            }
+        }
+        let per_machine = ["providerID", "failureDomain"].map(FieldPath::from);
+        for field in per_machine.iter().chain(&profile.dropped_fields) {
+            field.take(&mut spec);
+        }
         spec
     }
 
-    /// What a change of drifts a node.
-    pub fn traits(self, sizes: Sizes, tidy: impl FnOnce(&mut Value)) -> Traits {
+    /// The fields whose change drifts a node. `normalize` removes the values that should not count.
+    pub fn traits(self, sizes: SizeSource, normalize: impl FnOnce(&mut Value)) -> Traits {
         let mut spec = self.common(sizes);
-        for Setting { field, value } in
-            self.profile.spot.iter().filter(|_| sizes == Sizes::FromCatalog)
-        {
-            match (field.slot(&mut spec), value) {
-                (Value::Object(own), Value::Object(ours)) => {
-                    own.retain(|name, _| !ours.contains_key(name))
+        if sizes == SizeSource::FromCatalog {
+            for Setting { field, value } in &self.profile.spot {
+                match (field.slot(&mut spec), value) {
+                    (Value::Object(current), Value::Object(set_at_launch)) => {
+                        current.retain(|name, _| !set_at_launch.contains_key(name));
+                    }
+                    (current, _) => *current = Value::Null,
                 }
-                (own, _) => drop(own.take()),
             }
         }
-        tidy(&mut spec);
+        normalize(&mut spec);
         Traits::of(&spec, &self.profile.public_fields)
     }
 
-    /// One machine's spec. `image` is the NodeClass's for the size's architecture, or null.
+    /// Makes one machine's spec. `image` is the NodeClass's image for the instance type's
+    /// architecture, or null.
     pub fn specialize(
         self,
-        sizes: Sizes,
-        size: &InstanceType,
+        sizes: SizeSource,
+        instance_type: &InstanceType,
         offering: &Offering,
         image: &Value,
     ) -> Value {
-        let (profile, mut spec) = (self.profile, self.common(sizes));
+        let profile = self.profile;
+        let mut spec = self.common(sizes);
         let mut values = vec![(&profile.image_field, image.clone())];
-        if sizes == Sizes::FromCatalog {
+        if sizes == SizeSource::FromCatalog {
+            let cpus = instance_type.capacity.amount(CPU).whole_units().max(1);
+            let bytes = instance_type.capacity.amount(MEMORY).whole_units().unsigned_abs();
             // vSphere takes only multiples of 4 MiB.
-            let mebibytes = (size.capacity.amount(MEMORY).whole_units().unsigned_abs() >> 20)
-                .next_multiple_of(4);
+            let mebibytes = (bytes >> 20).next_multiple_of(4);
             values.extend([
-                (&profile.size_field, json!(size.name)),
-                (&profile.cpu_field, json!(size.capacity.amount(CPU).whole_units().max(1))),
+                (&profile.size_field, json!(instance_type.name)),
+                (&profile.cpu_field, json!(cpus)),
                 (&profile.memory_field, json!(mebibytes)),
                 (&profile.reservation_field, json!(offering.reservation.as_ref().map(|it| &it.id))),
             ]);
-            for (at, Setting { field, value }) in profile.spot.iter().enumerate() {
-                match (at, offering.capacity_type) {
-                    (0, CapacityType::Spot) => merge(field.slot(&mut spec), value),
-                    _ => drop(field.take(&mut spec)),
+            // A spot machine gets the profile's first spot setting. Every other one is removed.
+            for (position, Setting { field, value }) in profile.spot.iter().enumerate() {
+                if position == 0 && offering.capacity_type == CapacityType::Spot {
+                    merge(field.slot(&mut spec), value);
+                } else {
+                    field.take(&mut spec);
                 }
             }
         }
-        for (field, value) in values.into_iter().filter(|(_, value)| !value.is_null()) {
-            field.iter().for_each(|field| field.slot(&mut spec).clone_from(&value));
+        for (field, value) in values {
+            if let Some(field) = field
+                && !value.is_null()
+            {
+                *field.slot(&mut spec) = value;
+            }
         }
         spec
     }

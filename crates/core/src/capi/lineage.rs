@@ -14,7 +14,8 @@ use crate::{
     },
 };
 
-/// Raise it with any change to how traits are taken. Records of another format are then written afresh, not compared.
+/// Raise this number with any change to how traits are taken. Records of another format are then
+/// written afresh, not compared.
 const FORMAT: u32 = 1;
 /// The ends of the paths that CAPZ and Cluster API fill in when a template is applied.
 const DEFAULTED: [&str; 7] = [
@@ -40,7 +41,8 @@ pub struct Lineage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Template {
-    /// Stands for one generation of one object. `None` for a file that no server has seen.
+    /// A digest of the object's UID and generation. It is `None` for a file that no API server has
+    /// seen.
     edition: Option<Text>,
     fields: Traits,
 }
@@ -54,12 +56,17 @@ pub enum Difference<'a> {
 }
 
 impl Template {
-    fn new((Document { metadata, .. }, fields): (&Document, Traits)) -> Self {
+    fn new(document: &Document, fields: Traits) -> Self {
+        let metadata = &document.metadata;
+        if metadata.uid.is_empty() {
+            return Self { edition: None, fields };
+        }
         let edition = digest(format!("{}/{}", metadata.uid, metadata.generation).as_bytes());
-        Self { edition: (!metadata.uid.is_empty()).then(|| format!("{edition:x}").into()), fields }
+        Self { edition: Some(format!("{edition:x}").into()), fields }
     }
 
-    /// If nobody has written the object, what differs is a new API version or default that came with an upgrade.
+    /// If nobody has written the object, what differs is a new API version or default that came
+    /// with an upgrade.
     fn changes_to<'a>(&'a self, new: &'a Self) -> impl Iterator<Item = Change<'a>> {
         let is_rewritten = new.edition.is_none() || new.edition != self.edition;
         let awaits_default = move |change: &Change| {
@@ -74,18 +81,21 @@ impl Template {
 }
 
 impl Lineage {
-    /// `templates` are the infrastructure and the bootstrap one.
+    /// `templates` are the infrastructure template and the bootstrap template, in that order.
     pub fn new(version: &str, templates: [(&Document, Traits); 2], class: &NodeClassSpec) -> Self {
-        let ([infrastructure, bootstrap], mut kubelet, mut images) =
-            (templates.map(Template::new), Traits::default(), Traits::default());
+        let [infrastructure, bootstrap] =
+            templates.map(|(document, fields)| Template::new(document, fields));
+        let mut kubelet = Traits::default();
         kubelet.show("spec.kubelet", &json!(class.kubelet));
-        class.images.iter().for_each(|it| {
-            images.show(&format!("spec.images[{}].image", it.architecture), &it.image)
-        });
+        let mut images = Traits::default();
+        for image in &class.images {
+            images.show(&format!("spec.images[{}].image", image.architecture), &image.image);
+        }
         Self { format: FORMAT, version: version.into(), infrastructure, bootstrap, kubelet, images }
     }
 
-    /// The same for all nodes that are made alike, whatever the templates' names and the version.
+    /// A hash that is the same for all nodes that are made alike, whatever the templates' names and
+    /// the version.
     pub fn recipe(&self) -> Text {
         let content =
             json!([self.infrastructure.fields, self.bootstrap.fields, self.kubelet, self.images]);
@@ -107,25 +117,24 @@ impl Lineage {
         arch: &str,
         unused: &[&FieldPath],
     ) -> Option<Difference<'a>> {
-        let version =
-            Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
-        let own_image = format!("spec.images[{arch}]");
-        let images = self
-            .images
-            .changes_to(&new.images)
-            .filter(|change| change.field.starts_with(&own_image));
+        if self.version != new.version {
+            let change =
+                Change { field: "version", old: Some(&self.version), new: Some(&new.version) };
+            return Some(Difference::Version(change));
+        }
+        if let Some(change) = self.kubelet.changes_to(&new.kubelet).next() {
+            return Some(Difference::Class(change));
+        }
+        let image_field = format!("spec.images[{arch}]");
+        let is_to_image = |change: &Change| change.field.starts_with(&image_field);
+        if let Some(change) = self.images.changes_to(&new.images).find(is_to_image) {
+            return Some(Difference::Class(change));
+        }
         let applies = |change: &Change| !unused.iter().any(|field| field.holds(change.field));
-        ((version.old != version.new).then_some(Difference::Version(version)))
-            .or_else(|| {
-                self.kubelet.changes_to(&new.kubelet).chain(images).next().map(Difference::Class)
-            })
-            .or_else(|| {
-                self.infrastructure
-                    .changes_to(&new.infrastructure)
-                    .find(applies)
-                    .map(Difference::Infrastructure)
-            })
-            .or_else(|| self.bootstrap.changes_to(&new.bootstrap).next().map(Difference::Bootstrap))
+        if let Some(change) = self.infrastructure.changes_to(&new.infrastructure).find(applies) {
+            return Some(Difference::Infrastructure(change));
+        }
+        self.bootstrap.changes_to(&new.bootstrap).next().map(Difference::Bootstrap)
     }
 }
 
@@ -140,7 +149,7 @@ mod tests {
         capi::{
             azure::drop_throwaway_key,
             bootstrap::ConfigSpec,
-            infrastructure::{MachineSpec, Sizes},
+            infrastructure::{MachineSpec, SizeSource},
             profile::tests::{of_config, of_machine},
         },
     };
@@ -149,7 +158,7 @@ mod tests {
         let object: Document = serde_json::from_value(json!({"metadata": {"uid": uid}})).unwrap();
         let machine = MachineSpec { spec: machine, profile: of_machine("AzureMachine") };
         let traits = [
-            machine.traits(Sizes::FromCatalog, drop_throwaway_key),
+            machine.traits(SizeSource::FromCatalog, drop_throwaway_key),
             ConfigSpec::new(config, of_config("KubeadmConfig")).traits(),
         ];
         Lineage::read(
@@ -166,7 +175,7 @@ mod tests {
         capacity_type: CapacityType,
     ) -> Option<String> {
         let spot = FieldPath::from("spotVMOptions");
-        let unused = Vec::from_iter((capacity_type != CapacityType::Spot).then_some(&spot));
+        let unused = if capacity_type == CapacityType::Spot { vec![] } else { vec![&spot] };
         match lineage("old", old).difference(&lineage(uid, new), "amd64", &unused)? {
             Difference::Infrastructure(change) | Difference::Bootstrap(change) => {
                 Some(change.field.into())
@@ -213,8 +222,16 @@ mod tests {
                 .is_some()
         );
 
-        let arguments = |arguments| json!({"joinConfiguration": {"nodeRegistration": {"kubeletExtraArgs": arguments}}});
-        let file = |secret| json!({"files": [{"path": "/a", "contentFrom": {"secret": {"name": secret, "key": "k"}}}]});
+        let arguments = |arguments| {
+            json!({
+                "joinConfiguration": {"nodeRegistration": {"kubeletExtraArgs": arguments}},
+            })
+        };
+        let file = |secret| {
+            json!({
+                "files": [{"path": "/a", "contentFrom": {"secret": {"name": secret, "key": "k"}}}],
+            })
+        };
         let verbosity = Some("joinConfiguration.nodeRegistration.kubeletExtraArgs.v");
         let configs = [
             (arguments(json!({"v": "2"})), arguments(json!([{"name": "v", "value": "2"}])), None),
@@ -242,8 +259,9 @@ mod tests {
 
     #[test]
     fn a_servers_defaults_are_no_change() {
-        let (bare, defaulted, none) =
-            (json!({}), json!({"osDisk": {"cachingType": "None"}}), json!({}));
+        let bare = json!({});
+        let defaulted = json!({"osDisk": {"cachingType": "None"}});
+        let none = json!({});
         assert_eq!(
             changed_field([&bare, &none], [&defaulted, &none], "old", CapacityType::Spot),
             None
@@ -259,13 +277,23 @@ mod tests {
 
     #[test]
     fn nothing_that_may_be_secret_is_stored() {
-        let machine = json!({"vmExtensions": [{"protectedSettings": {"a": "hunter2"}}], "unheardOf": "hunter2"});
+        let machine = json!({
+            "vmExtensions": [{"protectedSettings": {"a": "hunter2"}}],
+            "unheardOf": "hunter2",
+        });
         let config = json!({
-            "files": [{"path": "/a", "content": "hunter2"}], "users": [{"passwd": "hunter2"}], "mounts": [["hunter2"]],
+            "files": [{"path": "/a", "content": "hunter2"}],
+            "users": [{"passwd": "hunter2"}],
+            "mounts": [["hunter2"]],
             "preKubeadmCommands": ["hunter2"],
             "joinConfiguration": {
                 "discovery": {"bootstrapToken": {"token": "hunter2"}},
-                "nodeRegistration": {"kubeletExtraArgs": {"manifest-url-header": "hunter2", "some-token": "hunter2"}},
+                "nodeRegistration": {
+                    "kubeletExtraArgs": {
+                        "manifest-url-header": "hunter2",
+                        "some-token": "hunter2",
+                    },
+                },
             },
         });
         assert!(!lineage("a", [&machine, &config]).stored().contains("hunter2"));

@@ -5,17 +5,18 @@ use crate::{api::profile::ZoneNaming, model::Text};
 #[derive(Clone, Debug)]
 pub struct Location {
     pub region: Option<Text>,
-    /// `None` is wherever the catalog says. An empty list is outside every zone.
+    /// With `None`, machines can go to any zone that the catalog lists. With an empty list, they go
+    /// outside every zone.
     pub failure_domains: Option<Vec<Text>>,
     pub naming: ZoneNaming,
     /// Where the MachineDeployment's own machines go.
-    pub home: Home,
-    /// Whether the template works only there.
+    pub default_placement: Placement,
+    /// Whether the template works only in the default placement, as one with a zonal subnet does.
     pub is_pinned: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Home {
+pub struct Placement {
     pub zone: Option<Text>,
     pub failure_domain: Option<Text>,
 }
@@ -26,7 +27,7 @@ impl Location {
             region,
             failure_domains,
             naming: ZoneNaming::RegionAndDomain,
-            home: Home::default(),
+            default_placement: Placement::default(),
             is_pinned: false,
         }
     }
@@ -46,11 +47,13 @@ impl Location {
         }
     }
 
-    /// What a Machine in `zone` says.
+    /// The `spec.failureDomain` of a Machine in `zone`.
     pub fn failure_domain<'a>(&'a self, zone: Option<&'a Text>) -> Option<&'a str> {
-        match zone.filter(|zone| self.home.zone.as_ref() != Some(zone)) {
-            Some(zone) => Some(self.domain_of(zone)),
-            None => self.home.failure_domain.as_deref(),
+        match zone {
+            Some(zone) if self.default_placement.zone.as_ref() != Some(zone) => {
+                Some(self.domain_of(zone))
+            }
+            _ => self.default_placement.failure_domain.as_deref(),
         }
     }
 
@@ -61,20 +64,25 @@ impl Location {
                 || self.zone_of(domain) == zone)
     }
 
-    /// Of a catalog's zones, those that can be used.
+    /// The zones that can be used among those that a catalog offers. `None` stands for no zone.
     pub fn zones(&self, offered: &[Text]) -> Vec<Option<Text>> {
-        let home = &self.home.zone;
+        let default_zone = &self.default_placement.zone;
         if offered.is_empty()
             || self.failure_domains.as_ref().is_some_and(Vec::is_empty)
-            || self.is_pinned && home.is_none()
+            || self.is_pinned && default_zone.is_none()
         {
-            return vec![home.clone()];
+            return vec![default_zone.clone()];
         }
-        let is_ours = |zone: &&Text| match &self.failure_domains {
-            _ if self.is_pinned => home.as_ref() == Some(zone),
+        offered.iter().filter(|zone| self.allows(zone)).cloned().map(Some).collect()
+    }
+
+    fn allows(&self, zone: &Text) -> bool {
+        if self.is_pinned {
+            return self.default_placement.zone.as_ref() == Some(zone);
+        }
+        match &self.failure_domains {
             Some(domains) => domains.iter().any(|domain| self.lies_in(zone, domain)),
             None => true,
-        };
-        offered.iter().filter(is_ours).cloned().map(Some).collect()
+        }
     }
 }

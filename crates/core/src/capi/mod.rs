@@ -17,6 +17,7 @@ pub mod preflight;
 pub mod profile;
 pub mod render;
 pub mod review;
+mod secrets;
 mod single_size;
 mod sizing;
 pub mod sources;

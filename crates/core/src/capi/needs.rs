@@ -8,7 +8,8 @@ use crate::{
     model::Text,
 };
 
-/// What must be watched or looked up to resolve some NodeClasses, as far as the inventory shows so far.
+/// What must be watched or looked up to resolve some NodeClasses, as far as the inventory shows so
+/// far.
 #[derive(Debug, Default, PartialEq)]
 pub struct Needs {
     pub kinds: BTreeSet<GroupKind>,
@@ -26,28 +27,25 @@ impl Needs {
                 .into();
         let mut needs = Self { kinds, ..Self::default() };
         let Some(cluster) = cluster else { return needs };
-        needs.kinds.extend(
-            [cluster.infrastructure_ref(), cluster.control_plane_ref()]
-                .into_iter()
-                .flatten()
-                .map(|it| it.kind),
-        );
+        needs.kinds.extend(cluster.infrastructure_ref().map(|reference| reference.kind));
+        needs.kinds.extend(cluster.control_plane_ref().map(|reference| reference.kind));
         let valid = classes.filter(|class| class.validate().is_ok());
         let mut all: Vec<_> = valid.flat_map(|class| Sources::of_class(class, cluster)).collect();
         if all.is_empty() {
-            // What a first NodeClass would pick from, so that `init` can check it.
+            // A first NodeClass would pick from these, and `init` checks them.
             all.extend(
                 cluster.members(&GroupKind::machine_deployment()).map(Sources::of_deployment),
             );
         }
         for sources in all.into_iter().filter(Sources::is_supported) {
             needs.secrets.extend(sources.secrets(cluster));
-            needs
-                .infrastructure_machines
-                .extend(sources.infrastructure.as_ref().map(|it| it.kind.of_clone()));
-            needs.kinds.extend(
-                [sources.infrastructure, sources.bootstrap].into_iter().flatten().map(|it| it.kind),
-            );
+            if let Some(template) = sources.infrastructure {
+                needs.infrastructure_machines.insert(template.kind.of_clone());
+                needs.kinds.insert(template.kind);
+            }
+            if let Some(template) = sources.bootstrap {
+                needs.kinds.insert(template.kind);
+            }
         }
         needs
     }

@@ -1,19 +1,20 @@
-//! The version checks that a MachineSet makes before it adds a Machine. Nothing else makes them for ours.
+//! The version checks that a MachineSet makes before it adds a Machine. Our Machines have no
+//! MachineSet, so we make these checks ourselves.
 
 use super::{NotReady, cluster::Cluster, sources::Sources};
 use crate::api::node_class::{NodeClassSpec, PreflightCheck};
 
 const SKIP_ANNOTATION: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
-const MAX_MINORS_BEHIND: u64 = 3;
+const MAX_MINOR_VERSION_SKEW: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Release {
+struct Version {
     major: u64,
     minor: u64,
     patch: u64,
 }
 
-impl Release {
+impl Version {
     fn parse(version: &str) -> Option<Self> {
         let mut numbers =
             version.trim_start_matches('v').split(['.', '-', '+']).map(|part| part.parse().ok());
@@ -21,21 +22,29 @@ impl Release {
     }
 }
 
+/// The name of a check in the MachineSet's skip annotation.
+fn name_of(check: PreflightCheck) -> &'static str {
+    match check {
+        PreflightCheck::ControlPlaneIsStable => "ControlPlaneIsStable",
+        PreflightCheck::KubernetesVersionSkew => "KubernetesVersionSkew",
+        PreflightCheck::KubeadmVersionSkew => "KubeadmVersionSkew",
+    }
+}
+
+/// `wanted` is the version that the control plane is meant to run, and `running` is the lowest that
+/// it reports.
 fn failures(worker: &str, wanted: &str, running: Option<&str>) -> Vec<(PreflightCheck, NotReady)> {
-    let (Some(own), Some(plane)) = (Release::parse(worker), Release::parse(wanted)) else {
-        return Vec::new();
-    };
     let mut failures = Vec::new();
-    if let Some(running) =
-        running.filter(|running| Release::parse(running).is_some_and(|running| running < plane))
+    let Some(worker_version) = Version::parse(worker) else { return failures };
+    let Some(wanted_version) = Version::parse(wanted) else { return failures };
+    if let Some(running) = running
+        && Version::parse(running).is_some_and(|version| version < wanted_version)
     {
         let message = format!(
             "the control plane is upgrading from {running} to {wanted}; launches resume afterwards"
         );
-        failures.push((
-            PreflightCheck::ControlPlaneIsStable,
-            NotReady::new("ControlPlaneUpgrading", message),
-        ));
+        let not_ready = NotReady::new("ControlPlaneUpgrading", message);
+        failures.push((PreflightCheck::ControlPlaneIsStable, not_ready));
     }
     let skew = |problem: &str| {
         let fix = "change the version of the MachineDeployment or NodeClass";
@@ -44,20 +53,19 @@ fn failures(worker: &str, wanted: &str, running: Option<&str>) -> Vec<(Preflight
             format!("new nodes would run {worker}, {problem} the control plane's {wanted}; {fix}"),
         )
     };
-    let (own, plane) = ((own.major, own.minor), (plane.major, plane.minor));
-    if own > plane {
+    let worker_minor = (worker_version.major, worker_version.minor);
+    let wanted_minor = (wanted_version.major, wanted_version.minor);
+    let newest_allowed =
+        (worker_version.major, worker_version.minor.saturating_add(MAX_MINOR_VERSION_SKEW));
+    if worker_minor > wanted_minor {
         failures.push((PreflightCheck::KubernetesVersionSkew, skew("newer than")));
-    } else if (own.0, own.1.saturating_add(MAX_MINORS_BEHIND)) < plane {
-        failures.push((
-            PreflightCheck::KubernetesVersionSkew,
-            skew("more than three minor versions older than"),
-        ));
+    } else if wanted_minor > newest_allowed {
+        let not_ready = skew("more than three minor versions older than");
+        failures.push((PreflightCheck::KubernetesVersionSkew, not_ready));
     }
-    if own != plane {
-        failures.push((
-            PreflightCheck::KubeadmVersionSkew,
-            skew("but kubeadm joins only with the minor version of"),
-        ));
+    if worker_minor != wanted_minor {
+        let not_ready = skew("but kubeadm joins only with the minor version of");
+        failures.push((PreflightCheck::KubeadmVersionSkew, not_ready));
     }
     failures
 }
@@ -68,9 +76,10 @@ pub fn check(
     class: &NodeClassSpec,
     sources: &Sources,
 ) -> Result<(), NotReady> {
-    cluster
-        .control_plane_versions()
-        .map_or(Ok(()), |plane| check_against(worker, plane, class, sources))
+    match cluster.control_plane_versions() {
+        Some(versions) => check_against(worker, versions, class, sources),
+        None => Ok(()),
+    }
 }
 
 pub fn check_against(
@@ -81,19 +90,20 @@ pub fn check_against(
 ) -> Result<(), NotReady> {
     let is_kubeadm =
         sources.bootstrap.as_ref().is_some_and(|it| it.kind.kind == "KubeadmConfigTemplate");
-    let annotated = sources
+    let skip_annotation = sources
         .deployment
-        .and_then(|it| it.metadata.annotations.value(SKIP_ANNOTATION))
+        .and_then(|deployment| deployment.metadata.annotations.value(SKIP_ANNOTATION))
         .unwrap_or_default();
-    let is_skipped = |check: PreflightCheck| {
-        let names = |name: &str| name == "All" || name == format!("{check:?}");
-        check == PreflightCheck::KubeadmVersionSkew && !is_kubeadm
-            || class.skip_preflight_checks.contains(&check)
-            || annotated.split(',').map(str::trim).any(names)
-    };
-    let failure =
-        failures(worker, wanted, running).into_iter().find(|(check, _)| !is_skipped(*check));
-    failure.map_or(Ok(()), |(_, not_ready)| Err(not_ready))
+    for (check, not_ready) in failures(worker, wanted, running) {
+        let applies = is_kubeadm || check != PreflightCheck::KubeadmVersionSkew;
+        let mut skipped_names = skip_annotation.split(',').map(str::trim);
+        let is_skipped = class.skip_preflight_checks.contains(&check)
+            || skipped_names.any(|name| name == "All" || name == name_of(check));
+        if applies && !is_skipped {
+            return Err(not_ready);
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

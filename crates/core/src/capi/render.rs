@@ -1,4 +1,5 @@
-//! The three objects of one launch.
+//! Renders the three objects of one launch: a Machine, its infrastructure machine and its bootstrap
+//! config.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -35,12 +36,13 @@ pub struct Launch<'a> {
     pub claim_uid: Uid,
     pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
-    /// The node's.
+    /// The labels that the Node will have.
     pub labels: Labels,
     pub taints: Vec<Taint>,
 }
 
-/// Whether `azure.json` comes from the Secret that the template names, or from one that CAPZ writes per machine.
+/// Whether `azure.json` comes from the Secret that the template names, or from one that CAPZ writes
+/// per machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloudConfig {
     Shared,
@@ -86,12 +88,13 @@ impl Launch<'_> {
         }
     }
 
+    /// The labels of a clone of `template`, or of the Machine if there is no template.
     fn object_labels(&self, template: Option<&Document>) -> Labels {
         let Blueprint { cluster, deployment, .. } = self.blueprint;
         let mut labels = self.blueprint.deployment_metadata("labels");
-        labels.overlay(
-            &template.map(|template| template.template_metadata("labels")).unwrap_or_default(),
-        );
+        if let Some(template) = template {
+            labels.overlay(&template.template_metadata("labels"));
+        }
         let selector = deployment
             .as_ref()
             .and_then(|it| Selector::deserialize(&it.spec["selector"]).ok())
@@ -119,9 +122,9 @@ impl Launch<'_> {
 
     fn object_annotations(&self, template: Option<&Document>) -> Labels {
         let mut annotations = self.blueprint.deployment_metadata("annotations");
-        annotations.overlay(
-            &template.map(|template| template.template_metadata("annotations")).unwrap_or_default(),
-        );
+        if let Some(template) = template {
+            annotations.overlay(&template.template_metadata("annotations"));
+        }
         annotations.retain(|key, _| !ties_to_another_owner(key));
         match template {
             Some(template) => {
@@ -139,7 +142,13 @@ impl Launch<'_> {
 
     fn metadata(&self, labels: &Labels, annotations: &Labels, owner: &Owner) -> Value {
         let namespace = &self.blueprint.cluster.metadata.namespace;
-        json!({"name": self.name, "namespace": namespace, "labels": labels, "annotations": annotations, "ownerReferences": [owner]})
+        json!({
+            "name": self.name,
+            "namespace": namespace,
+            "labels": labels,
+            "annotations": annotations,
+            "ownerReferences": [owner],
+        })
     }
 
     fn reference_to(&self, template: &Document) -> Value {
@@ -164,11 +173,17 @@ impl Launch<'_> {
         if let Some(domain) = self.blueprint.location.failure_domain(self.offering.zone.as_ref()) {
             spec["failureDomain"] = domain.into();
         }
-        // Not a controller owner: with one, the Cluster's deletion would wait for ever.
+        // The Cluster must not be a controller owner. With one, the Cluster's deletion would wait
+        // for ever.
         let owner = Owner::new(&cluster.api_version, "Cluster", &cluster.metadata);
         let metadata =
             self.metadata(&self.object_labels(None), &self.object_annotations(None), &owner);
-        json!({"apiVersion": cluster.api_version, "kind": "Machine", "metadata": metadata, "spec": spec})
+        json!({
+            "apiVersion": cluster.api_version,
+            "kind": "Machine",
+            "metadata": metadata,
+            "spec": spec,
+        })
     }
 
     fn child(
@@ -188,11 +203,16 @@ impl Launch<'_> {
         };
         let metadata = self.metadata(&self.object_labels(Some(template)), annotations, &owner);
         let kind = template.group_kind().of_clone().kind;
-        json!({"apiVersion": template.api_version, "kind": kind, "metadata": metadata, "spec": spec})
+        json!({
+            "apiVersion": template.api_version,
+            "kind": kind,
+            "metadata": metadata,
+            "spec": spec,
+        })
     }
 
-    /// The NodeClass's for the size's architecture, or null.
-    fn own_image(&self) -> &Value {
+    /// The NodeClass's image for the instance type's architecture, or null.
+    fn class_image(&self) -> &Value {
         let image = self
             .instance_type
             .labels
@@ -203,22 +223,27 @@ impl Launch<'_> {
 
     pub fn image_id(&self) -> Option<String> {
         let machine = self.blueprint.machine_spec();
-        let image = Some(self.own_image())
-            .filter(|it| !it.is_null())
-            .unwrap_or(machine.field(&machine.profile.image_field));
+        let mut image = self.class_image();
+        if image.is_null() {
+            image = machine.field(&machine.profile.image_field);
+        }
         text(image).or(text(&image["id"])).map(Into::into).or_else(|| azure::image_id(image))
     }
 
     pub fn infrastructure(&self, machine: &Uid) -> Value {
         let Blueprint { infrastructure: template, menu, sizes, .. } = self.blueprint;
         // What is asked for is the catalog's size, not what Nodes have reported of it.
-        let size = menu
+        let instance_type = menu
             .instance_types
             .iter()
             .find(|it| it.name == self.instance_type.name)
             .unwrap_or(self.instance_type);
-        let spec =
-            self.blueprint.machine_spec().specialize(*sizes, size, self.offering, self.own_image());
+        let spec = self.blueprint.machine_spec().specialize(
+            *sizes,
+            instance_type,
+            self.offering,
+            self.class_image(),
+        );
         let mut annotations = self.object_annotations(Some(template));
         if self.cloud_config() == CloudConfig::PerMachine {
             annotations.remove(CLONED_FROM_KIND);
@@ -232,26 +257,28 @@ impl Launch<'_> {
         labels.set(keys::NODE_CLAIM, &*self.claim);
         let mut spec =
             self.blueprint.config_spec().specialize(&labels, &self.taints, &class.kubelet);
-        if let (Some((named, _)), CloudConfig::PerMachine) =
-            (&self.blueprint.cloud_config, cloud_config)
+        if cloud_config == CloudConfig::PerMachine
+            && let Some((shared, _)) = &self.blueprint.cloud_config
         {
-            let own = format!("{}{}", self.name, azure::CLOUD_CONFIG_SUFFIX);
-            bootstrap::redirect_secret(&mut spec, named, &own, azure::CLOUD_CONFIG_KEY);
+            let per_machine = format!("{}{}", self.name, azure::CLOUD_CONFIG_SUFFIX);
+            bootstrap::redirect_secret(&mut spec, shared, &per_machine, azure::CLOUD_CONFIG_KEY);
         }
         self.child(template, &self.object_annotations(Some(template)), machine, spec)
     }
 
-    /// They go onto a command line, and a workload cluster's server cannot be relied on to have checked them.
+    /// Checks the labels and taints. They go onto a command line, and a workload cluster's server
+    /// cannot be relied on to have checked them.
     pub fn check_syntax(&self) -> Result<(), NotReady> {
         let labels = self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let taints = self.taints.iter().map(|taint| (taint.key.as_str(), taint.value.as_str()));
-        (labels.chain(taints).chain([(keys::NODE_CLAIM, &*self.claim)]))
-            .try_for_each(|(key, value)| {
-                labels::check_key(key).and_then(|()| labels::check_value(value))
-            })
-            .map_err(|problem| {
-                NotReady::new("InvalidNodeClaim", format!("in its labels or taints, {problem}"))
-            })
+        let invalid = |problem| {
+            NotReady::new("InvalidNodeClaim", format!("in its labels or taints, {problem}"))
+        };
+        for (key, value) in labels.chain(taints).chain([(keys::NODE_CLAIM, &*self.claim)]) {
+            labels::check_key(key).map_err(invalid)?;
+            labels::check_value(value).map_err(invalid)?;
+        }
+        Ok(())
     }
 
     /// Whether this is the launch that the Machine was made for, and counted as.

@@ -1,10 +1,10 @@
-//! From a catalog to the node types that one template can launch in one cluster.
+//! From a catalog to the instance types that one template can launch in one cluster.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    azure::{self, Boot},
-    infrastructure::{MachineSpec, Sizes},
+    azure::{self, BootRequirements},
+    infrastructure::{MachineSpec, SizeSource},
     inventory::items,
     location::Location,
 };
@@ -31,21 +31,21 @@ pub struct Sizing<'a> {
     pub class: &'a NodeClassSpec,
     pub location: &'a Location,
     pub kubelet: &'a Kubelet,
-    /// Without one, every size is taken to boot on Azure, from a 128 GiB disk.
+    /// Without a template, every size is taken to boot on Azure, from a 128 GiB disk.
     pub template: Option<Template<'a>>,
 }
 
 pub struct Template<'a> {
     pub machine: MachineSpec<'a>,
-    pub sizes: Sizes,
-    pub boot: Option<Boot<'a>>,
-    /// That of its image.
+    pub sizes: SizeSource,
+    pub boot: Option<BootRequirements<'a>>,
+    /// The architecture of the template's image.
     pub arch: &'a str,
-    /// What the image decides, such as the operating system.
+    /// The labels that the image decides, such as the operating system.
     pub labels: Labels,
 }
 
-/// Offerings share them.
+/// The offerings of one zone and capacity type share their labels.
 type LabelSets = BTreeMap<(Option<Text>, CapacityType), Arc<Labels>>;
 
 pub fn arch_of(Listed { size, facts, .. }: &Listed) -> &str {
@@ -53,21 +53,26 @@ pub fn arch_of(Listed { size, facts, .. }: &Listed) -> &str {
 }
 
 impl Sizing<'_> {
-    pub fn menu(&self, sizes: &[Listed]) -> InstanceTypes {
-        let (mut menu, mut instance_types, mut label_sets) =
-            (InstanceTypes::default(), Vec::new(), LabelSets::new());
+    pub fn instance_types(&self, sizes: &[Listed]) -> InstanceTypes {
+        let mut menu = InstanceTypes::default();
+        let mut instance_types = Vec::new();
+        let mut label_sets = LabelSets::new();
         for listed in sizes {
-            let offerings =
-                self.refusal(listed).map_or_else(|| self.offerings(listed, &mut label_sets), Err);
+            let offerings = match self.incompatibility(listed) {
+                Some(reason) => Err(reason),
+                None => self.offerings(listed, &mut label_sets),
+            };
             match offerings {
                 Ok(offerings) => instance_types.push(self.instance_type(listed, offerings)),
-                Err(reason) => drop(menu.left_out.insert(listed.size.name.clone(), reason)),
+                Err(reason) => {
+                    menu.left_out.insert(listed.size.name.clone(), reason);
+                }
             }
         }
         InstanceTypes { instance_types: shared_sizes(instance_types), ..menu }
     }
 
-    fn boot(&self) -> Option<Boot<'_>> {
+    fn boot(&self) -> Option<BootRequirements<'_>> {
         self.template.as_ref()?.boot
     }
 
@@ -75,129 +80,145 @@ impl Sizing<'_> {
         self.template.as_ref().is_none_or(|template| template.boot.is_some())
     }
 
-    fn refusal(&self, listed: &Listed) -> Option<&'static str> {
-        let (arch, facts) =
-            (arch_of(listed), listed.facts.as_deref().filter(|_| self.is_on_azure()));
+    /// Why the template cannot launch this size in any zone.
+    fn incompatibility(&self, listed: &Listed) -> Option<&'static str> {
+        let arch = arch_of(listed);
         let image = self.class.image_for(arch);
         // Other providers may pick an image by the size themselves.
         let has_image = image.is_some_and(|it| !it.image.is_null() || !self.is_on_azure());
         if self.template.as_ref().is_some_and(|template| template.arch != arch && !has_image) {
             return Some(
-                "another architecture than the template's image (spec.images of the NodeClass can add one, such as arm64)",
+                "another architecture than the template's image (spec.images of the NodeClass can \
+                 add one, such as arm64)",
             );
         }
         if listed.is_retired {
             return Some("retired by Azure");
         }
-        if facts?.is_below_capz_minimum() {
+        if !self.is_on_azure() {
+            return None;
+        }
+        let facts = listed.facts.as_deref()?;
+        if facts.is_below_capz_minimum() {
             return Some("below CAPZ's minimum of 2 vCPUs and 2 GiB");
         }
-        self.boot()?.refuses(facts?, image)
+        self.boot()?.incompatibility(facts, image)
     }
 
-    fn reserved(&self, size: &str) -> impl Iterator<Item = OfferingSpec> {
-        self.class.capacity_reservations.iter().filter(move |it| it.instance_type == size).map(
-            |it| OfferingSpec {
+    fn reserved_offerings(&self, size: &str) -> Vec<OfferingSpec> {
+        let reservations = self.class.capacity_reservations.iter();
+        reservations
+            .filter(|reservation| reservation.instance_type == size)
+            .map(|reservation| OfferingSpec {
                 capacity_type: CapacityType::Reserved,
-                zones: it.zone.iter().cloned().collect(),
+                zones: reservation.zone.iter().cloned().collect(),
                 price: Price(0),
-                reservation: Some(listed::Reservation { id: it.id.clone(), count: it.count }),
-            },
-        )
+                reservation: Some(listed::Reservation {
+                    id: reservation.id.clone(),
+                    count: reservation.count,
+                }),
+            })
+            .collect()
     }
 
+    fn offering_labels(&self, zone: Option<&Text>, capacity_type: CapacityType) -> Labels {
+        let mut labels = if self.is_on_azure() {
+            azure::offering_labels(capacity_type)
+        } else {
+            Labels::default()
+        };
+        labels.set(keys::CAPACITY_TYPE, capacity_type.as_str());
+        if let Some(zone) = zone {
+            labels.set(keys::ZONE, zone);
+        }
+        labels
+    }
+
+    /// Fails with the reason if the size has no offering that the template can launch.
     fn offerings(
         &self,
         Listed { size, facts, .. }: &Listed,
-        sets: &mut LabelSets,
+        label_sets: &mut LabelSets,
     ) -> Result<Vec<Offering>, &'static str> {
         let template = self.template.as_ref();
-        let is_resized = template.is_none_or(|it| it.sizes == Sizes::FromCatalog);
-        let reserved: Vec<_> = self.reserved(&size.name).filter(|_| is_resized).collect();
-        let can_be = |it: &&OfferingSpec| {
-            !is_resized || template.is_none_or(|own| own.machine.can_be(it.capacity_type))
-        };
+        let is_resized = template.is_none_or(|template| template.sizes == SizeSource::FromCatalog);
+        let reserved = if is_resized { self.reserved_offerings(&size.name) } else { Vec::new() };
         let boots_in = |zone: &Option<Text>| match (self.boot(), facts, zone) {
             (Some(boot), Some(facts), Some(zone)) => {
                 boot.boots_in(facts, self.location.domain_of(zone))
             }
             _ => true,
         };
-        let (mut offerings, mut why_none) =
-            (Vec::new(), "not offered with a capacity type that the template's kind can have");
-        for offered in size.offerings.iter().chain(&reserved).filter(can_be) {
+        let mut offerings = Vec::new();
+        let mut why_none = "not offered with a capacity type that the template's kind can have";
+        for offered in size.offerings.iter().chain(&reserved) {
             let capacity_type = offered.capacity_type;
+            if is_resized && template.is_some_and(|it| !it.machine.supports(capacity_type)) {
+                continue;
+            }
             why_none = "not offered in the cluster's zones";
             for zone in self.location.zones(&offered.zones).into_iter().filter(boots_in) {
-                let labels = sets.entry((zone.clone(), capacity_type)).or_insert_with(|| {
-                    let mut labels = if self.is_on_azure() {
-                        azure::offering_labels(capacity_type)
-                    } else {
-                        Labels::default()
-                    };
-                    labels.set(keys::CAPACITY_TYPE, capacity_type.as_str());
-                    zone.iter().for_each(|zone| labels.set(keys::ZONE, zone));
-                    Arc::new(labels)
+                let labels = label_sets
+                    .entry((zone.clone(), capacity_type))
+                    .or_insert_with(|| Arc::new(self.offering_labels(zone.as_ref(), capacity_type)))
+                    .clone();
+                let reservation = offered.reservation.as_ref().map(|reservation| {
+                    Box::new(Reservation {
+                        id: reservation.id.clone(),
+                        zone: if offered.zones.len() == 1 { zone.clone() } else { None },
+                        count: reservation.count,
+                    })
                 });
-                let reservation =
-                    offered.reservation.as_ref().map(|listed::Reservation { id, count }| {
-                        let zone = zone.clone().filter(|_| offered.zones.len() == 1);
-                        Box::new(Reservation { id: id.clone(), zone, count: *count })
-                    });
-                offerings.push(Offering {
-                    zone,
-                    capacity_type,
-                    price: offered.price,
-                    reservation,
-                    labels: labels.clone(),
-                });
+                let price = offered.price;
+                offerings.push(Offering { zone, capacity_type, price, reservation, labels });
             }
         }
         offerings.shrink_to_fit();
         if offerings.is_empty() { Err(why_none) } else { Ok(offerings) }
     }
 
+    fn region<'a>(&'a self, offerings: &'a [Offering]) -> Option<&'a str> {
+        if self.location.region.is_some() || !self.is_on_azure() {
+            return self.location.region.as_deref();
+        }
+        // An Azure zone is named after its region, as in `eastus-1`.
+        let (region, _) = offerings.first()?.zone.as_ref()?.rsplit_once('-')?;
+        Some(region)
+    }
+
     fn instance_type(&self, listed: &Listed, offerings: Vec<Offering>) -> InstanceType {
-        let (size, facts, template) =
-            (&listed.size, listed.facts.as_deref(), self.template.as_ref());
+        let size = &listed.size;
+        let facts = listed.facts.as_deref();
+        let template = self.template.as_ref();
         let mut labels = size.labels.clone();
         labels.set(keys::INSTANCE_TYPE, &size.name);
         labels.set(keys::ARCH, arch_of(listed));
         labels.underlay(&Labels::from_iter([(keys::OS, "linux".into())]));
-        template.iter().for_each(|template| labels.overlay(&template.labels));
-        let zone_prefix = || {
-            Some(
-                offerings
-                    .first()?
-                    .zone
-                    .as_ref()
-                    .filter(|_| self.is_on_azure())?
-                    .rsplit_once('-')?
-                    .0,
-            )
-        };
-        if let Some(region) = self.location.region.as_deref().or_else(zone_prefix) {
+        if let Some(template) = template {
+            labels.overlay(&template.labels);
+        }
+        if let Some(region) = self.region(&offerings) {
             labels.set(keys::REGION, region);
         }
         let mut volume_limits = size.volume_limits.clone();
         volume_limits.underlay(&facts.map(Size::volume_limits).unwrap_or_default());
-        if let Some(boot) = self.boot().filter(|_| volume_limits.contains(DISK_DRIVER)) {
+        if let Some(boot) = self.boot()
+            && volume_limits.contains(DISK_DRIVER)
+        {
             let taken = Amount::units(items(&boot.spec["dataDisks"]).len() as i64);
             volume_limits.deduct(&Resources::from_iter([(DISK_DRIVER, taken)]));
         }
-        let disk = Amount::mebibytes(
-            template.map_or(128, |it| it.machine.disk_gib()).saturating_mul(1024),
-        );
+        let disk_gib = template.map_or(128, |template| template.machine.disk_gib());
+        let disk = Amount::mebibytes(disk_gib.saturating_mul(1024));
         let capacity = self.kubelet.capacity(size, disk);
         let allocatable = self.kubelet.allocatable(&capacity, &size.overhead);
-        let known = facts.map_or_else(
-            || QuotaDraw { family: None, cpus: capacity.amount(CPU).whole_units() },
-            Size::quota,
-        );
-        let quota = QuotaDraw {
-            family: size.quota_family.as_deref().map(quota_family).or(known.family),
-            ..known
+        let mut quota = match facts {
+            Some(facts) => facts.quota(),
+            None => QuotaDraw { family: None, cpus: capacity.amount(CPU).whole_units() },
         };
+        if let Some(family) = &size.quota_family {
+            quota.family = Some(quota_family(family));
+        }
         let labels = shared_labels(labels);
         InstanceType {
             name: size.name.clone(),

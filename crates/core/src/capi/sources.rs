@@ -47,7 +47,8 @@ impl<'a> Sources<'a> {
             deployments.retain(is_member);
         }
         deployments.retain(|deployment| {
-            // These two labels always match, so that a MachineDeployment can be picked without editing it.
+            // These two labels always match, so that a MachineDeployment can be picked without
+            // editing it.
             let mut labels = deployment.metadata.labels.clone();
             labels.set(keys::DEPLOYMENT_NAME, &deployment.metadata.name);
             labels.set(keys::CLUSTER_NAME, cluster.name());
@@ -80,34 +81,37 @@ impl<'a> Sources<'a> {
         &self,
         cluster: Cluster<'a>,
     ) -> Result<(&'a Document, &'a Document), NotReady> {
-        let (Some(infrastructure), Some(bootstrap), true) =
-            (&self.infrastructure, &self.bootstrap, self.is_supported())
-        else {
-            let name = &self.name;
-            let message = format!(
-                "{name} must refer to an infrastructure machine template and a bootstrap config template"
-            );
-            return Err(NotReady::new(NotReady::UNSUPPORTED_TEMPLATE, message));
-        };
-        Ok((cluster.template(infrastructure)?, cluster.template(bootstrap)?))
+        if self.is_supported()
+            && let Some(infrastructure) = &self.infrastructure
+            && let Some(bootstrap) = &self.bootstrap
+        {
+            return Ok((cluster.template(infrastructure)?, cluster.template(bootstrap)?));
+        }
+        let name = &self.name;
+        let message = format!(
+            "{name} must refer to an infrastructure machine template and a bootstrap config \
+             template"
+        );
+        Err(NotReady::new(NotReady::UNSUPPORTED_TEMPLATE, message))
     }
 
     /// The Kubernetes version of new nodes.
     pub fn version(&self, class: &NodeClassSpec, cluster: Cluster) -> Result<String, NotReady> {
-        let version =
-            class.version.as_deref().or_else(|| text(&self.deployment?.template_spec()["version"]));
-        let version = version.or_else(|| cluster.version()).ok_or_else(|| {
-            NotReady::new(
-                "VersionUnknown",
-                "no Kubernetes version was found; set spec.version in the NodeClass",
-            )
-        })?;
+        let version = class
+            .version
+            .as_deref()
+            .or_else(|| text(&self.deployment?.template_spec()["version"]))
+            .or_else(|| cluster.version());
+        let Some(version) = version else {
+            let message = "no Kubernetes version was found; set spec.version in the NodeClass";
+            return Err(NotReady::new("VersionUnknown", message));
+        };
         Ok(format!("v{}", version.trim_start_matches('v')))
     }
 
+    /// The Secrets that the bootstrap template reads.
     pub fn secrets(&self, cluster: Cluster<'a>) -> Vec<Text> {
-        let secrets =
-            |(_, config): (_, &Document)| bootstrap::secrets(config.template_spec()).collect();
-        self.templates(cluster).map(secrets).unwrap_or_default()
+        let Ok((_, config)) = self.templates(cluster) else { return Vec::new() };
+        bootstrap::secrets(config.template_spec()).collect()
     }
 }

@@ -1,4 +1,5 @@
-//! The terms on which a management cluster serves a workload cluster: caps, and what its NodeClasses may name.
+//! The terms on which a management cluster serves a workload cluster: caps, and what its
+//! NodeClasses may name.
 
 use super::{
     NotReady,
@@ -22,7 +23,7 @@ pub enum Trust {
     Tenant,
 }
 
-/// The most that a Cluster's Machines of ours may come to.
+/// Upper limits on the total of the Machines that we launch in one Cluster.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Caps {
     pub nodes: Option<i64>,
@@ -31,23 +32,24 @@ pub struct Caps {
 
 impl<'a> Cluster<'a> {
     pub fn caps(&self) -> Result<Caps, NotReady> {
-        let read = |key| {
-            let Some(value) = self.document.metadata.annotations.value(key) else {
-                return Ok(None);
-            };
-            value.trim().parse::<u32>().map(|most| Some(most.into())).map_err(|_| {
-                let problem = format!(
-                    "annotation {key} of Cluster {} is {value:?}; write a whole number",
-                    self.title()
-                );
-                NotReady::new("InvalidCap", problem)
-            })
-        };
-        Ok(Caps { nodes: read(keys::MAX_NODES)?, cpus: read(keys::MAX_CPUS)? })
+        Ok(Caps { nodes: self.cap(keys::MAX_NODES)?, cpus: self.cap(keys::MAX_CPUS)? })
     }
 
-    /// Fails if a tenant's NodeClass would put values of its own into a machine, or set its own vCPU counts.
-    pub(super) fn permit(
+    fn cap(&self, key: &str) -> Result<Option<i64>, NotReady> {
+        let Some(value) = self.document.metadata.annotations.value(key) else { return Ok(None) };
+        let Ok(cap) = value.trim().parse::<u32>() else {
+            let message = format!(
+                "annotation {key} of Cluster {} is {value:?}; write a whole number",
+                self.title()
+            );
+            return Err(NotReady::new("InvalidCap", message));
+        };
+        Ok(Some(cap.into()))
+    }
+
+    /// Fails if a tenant's NodeClass would put values of its own into a machine, or set its own
+    /// vCPU counts.
+    pub(super) fn check_allowed(
         &self,
         class: &NodeClassSpec,
         listing: Option<&Listing>,
@@ -56,8 +58,10 @@ impl<'a> Cluster<'a> {
         if self.inventory.trust == Trust::Operator {
             return Ok(());
         }
-        let mut offerings =
-            listing.iter().flat_map(|it| &it.sizes).flat_map(|it| &it.size.offerings);
+        let mut offerings = listing
+            .iter()
+            .flat_map(|listing| &listing.sizes)
+            .flat_map(|listed| &listed.size.offerings);
         let uses = [
             ("images", class.images.iter().any(|it| !it.image.is_null())),
             ("infrastructureProfile", class.infrastructure_profile.is_some()),
@@ -77,39 +81,43 @@ impl<'a> Cluster<'a> {
             return Ok(());
         };
         let message = format!(
-            "spec.{field} is not allowed in this cluster; do without, or have {field} added to the annotation {} of \
-             Cluster {}",
+            "spec.{field} is not allowed in this cluster; do without, or have {field} added to the \
+             annotation {} of Cluster {}",
             keys::ALLOW,
             self.title()
         );
         Err(NotReady::new("NotAllowed", message))
     }
 
-    /// A tenant gets the same answer for another's template as for none, so it cannot find out which exist.
+    /// A tenant gets the same answer for another tenant's template as for a missing one, so it
+    /// cannot find out which exist.
     pub(super) fn template(&self, reference: &Reference) -> Result<&'a Document, NotReady> {
         let found = self.inventory.get(reference, "TemplateNotFound");
-        let backs_deployment = || {
-            let mut deployed =
-                self.members(&GroupKind::machine_deployment()).map(Sources::of_deployment);
-            deployed.any(|it| {
-                [it.infrastructure, it.bootstrap].iter().flatten().any(|own| own == reference)
-            })
-        };
-        if self.inventory.trust == Trust::Operator || backs_deployment() {
+        if self.inventory.trust == Trust::Operator || self.has_deployment_with(reference) {
             return found;
         }
         self.inventory.readable(&reference.kind)?;
-        found.ok().filter(|it| it.metadata.labels.get(keys::LENT_TO) == Some(self.name())).ok_or_else(|| {
-            let message = format!(
-                "{} {} is no template of Cluster {}; name one that a MachineDeployment of it uses, or have it \
-                 labelled {}={} in the management cluster",
-                reference.kind.kind,
-                reference.name,
-                self.title(),
-                keys::LENT_TO,
-                self.name()
-            );
-            NotReady::new("TemplateNotAllowed", message)
+        if let Ok(template) = found
+            && template.metadata.labels.get(keys::LENT_TO) == Some(self.name())
+        {
+            return Ok(template);
+        }
+        let message = format!(
+            "{} {} is no template of Cluster {}; name one that a MachineDeployment of it uses, or \
+             have it labelled {}={} in the management cluster",
+            reference.kind.kind,
+            reference.name,
+            self.title(),
+            keys::LENT_TO,
+            self.name()
+        );
+        Err(NotReady::new("TemplateNotAllowed", message))
+    }
+
+    fn has_deployment_with(&self, template: &Reference) -> bool {
+        self.members(&GroupKind::machine_deployment()).map(Sources::of_deployment).any(|sources| {
+            sources.infrastructure.as_ref() == Some(template)
+                || sources.bootstrap.as_ref() == Some(template)
         })
     }
 }

@@ -15,17 +15,21 @@ const GENERATIONS: [Feature; 2] = [Feature::Generation1, Feature::Generation2];
 const CONFIDENTIAL: [Feature; 2] = [Feature::Snp, Feature::Tdx];
 
 #[derive(Clone, Copy)]
-pub struct Boot<'a> {
+pub struct BootRequirements<'a> {
     pub spec: &'a Value,
     pub disk_gib: i64,
     /// The template's own `vmSize`, which its image is known to boot on.
-    pub own: Option<&'a Size>,
+    pub template_size: Option<&'a Size>,
 }
 
-impl Boot<'_> {
-    /// CAPZ's default image is amd64 whatever the size. An explicit one is taken to suit the template's own size.
+impl BootRequirements<'_> {
+    /// CAPZ's default image is amd64 whatever the size. An explicit one is taken to suit the
+    /// template's own size.
     pub fn arch(self) -> &'static str {
-        self.own.filter(|_| self.spec["image"].is_object()).map_or("amd64", Size::arch)
+        match self.template_size {
+            Some(size) if self.spec["image"].is_object() => size.arch(),
+            _ => "amd64",
+        }
     }
 
     fn has_disk(self, storage: &str) -> bool {
@@ -46,105 +50,120 @@ impl Boot<'_> {
         !self.needs_ultra_disks() || size.ultra_zones.as_ref().is_none_or(has_ultra)
     }
 
-    /// Why `size` cannot boot the template, worded to follow "it" or a count. `image` is the NodeClass's.
-    pub fn refuses(self, size: &Size, image: Option<&Image>) -> Option<&'static str> {
-        let reasons = self.on_hardware(size).into_iter().chain(self.on_image(size, image));
-        reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason)
+    /// Why `size` cannot boot the template, worded to follow "it" or a count. `image` is the
+    /// NodeClass's image for the size's architecture.
+    pub fn incompatibility(self, size: &Size, image: Option<&Image>) -> Option<&'static str> {
+        self.check_ephemeral_os_disk(size)
+            .and_then(|()| self.check_hardware(size))
+            .and_then(|()| self.check_image(size, image))
+            .err()
     }
 
-    fn on_hardware(self, size: &Size) -> [(bool, &'static str); 12] {
-        let (spec, lacks) = (self.spec, |feature| !size.has(feature));
-        let (ephemeral, security) = (&spec["osDisk"]["diffDiskSettings"], &spec["securityProfile"]);
-        let is_misplaced = text(&ephemeral["placement"])
-            .is_some_and(|it| (it == "NvmeDisk") != lacks(Feature::Scsi));
-        let (ephemeral, room) = (ephemeral.is_object(), size.ephemeral_os_disk_gib);
-        let mut interfaces = items(&spec["networkInterfaces"]).iter().chain([spec]);
-        let accelerated = interfaces.any(|interface| interface["acceleratedNetworking"] == true);
-        let (wants_confidential, is_confidential) =
-            (security["securityType"] == "ConfidentialVM", !CONFIDENTIAL.into_iter().all(lacks));
-        [
-            (
-                ephemeral && lacks(Feature::EphemeralOSDisk),
-                "no ephemeral OS disk (osDisk.diffDiskSettings)",
-            ),
-            (is_misplaced, "no local disk of the kind in osDisk.diffDiskSettings.placement"),
-            (
-                ephemeral && room.is_some_and(|gib| gib < self.disk_gib),
-                "ephemeral OS disk smaller than osDisk.diskSizeGB",
-            ),
-            (
-                ephemeral && room.is_none() && size.least_ephemeral_os_disk_gib() < self.disk_gib,
-                "ephemeral OS disk not known to hold osDisk.diskSizeGB (catalog import --skus would tell)",
-            ),
-            (
-                (self.has_disk("Premium") || self.needs_ultra_disks())
-                    && lacks(Feature::PremiumStorage),
-                "no premium storage (storageAccountType)",
-            ),
-            (
-                self.needs_ultra_disks() && size.ultra_zones.as_ref().is_some_and(Vec::is_empty),
-                "no ultra disks",
-            ),
-            (accelerated && lacks(Feature::AcceleratedNetworking), "no acceleratedNetworking"),
-            (
-                security["encryptionAtHost"] == true && lacks(Feature::EncryptionAtHost),
-                "no securityProfile.encryptionAtHost",
-            ),
-            (
-                security["securityType"] == "TrustedLaunch" && lacks(Feature::TrustedLaunch),
-                "no trusted launch (securityProfile.securityType)",
-            ),
-            (
-                wants_confidential && !is_confidential,
-                "not confidential (securityProfile.securityType)",
-            ),
-            (
-                is_confidential && !wants_confidential,
-                "boots only with securityProfile.securityType ConfidentialVM",
-            ),
-            (
-                size.max_data_disks < items(&spec["dataDisks"]).len() as i64,
-                "too few slots for dataDisks",
-            ),
-        ]
+    fn check_ephemeral_os_disk(self, size: &Size) -> Result<(), &'static str> {
+        let settings = &self.spec["osDisk"]["diffDiskSettings"];
+        if !settings.is_object() {
+            return Ok(());
+        }
+        if !size.has(Feature::EphemeralOSDisk) {
+            return Err("no ephemeral OS disk (osDisk.diffDiskSettings)");
+        }
+        let has_nvme_local_disk = !size.has(Feature::Scsi);
+        if let Some(placement) = text(&settings["placement"])
+            && (placement == "NvmeDisk") != has_nvme_local_disk
+        {
+            return Err("no local disk of the kind in osDisk.diffDiskSettings.placement");
+        }
+        match size.ephemeral_os_disk_gib {
+            Some(gib) if gib < self.disk_gib => {
+                Err("ephemeral OS disk smaller than osDisk.diskSizeGB")
+            }
+            None if size.least_ephemeral_os_disk_gib() < self.disk_gib => {
+                Err("ephemeral OS disk not known to hold osDisk.diskSizeGB (catalog import --skus \
+                 would tell)")
+            }
+            _ => Ok(()),
+        }
     }
 
-    /// What the NodeClass does not say of the image is unknown, so a size must do whatever the template's own does.
-    fn on_image(self, size: &Size, image: Option<&Image>) -> [(bool, &'static str); 3] {
-        let own = self.own.filter(|own| own.arch() == size.arch());
-        let lacks_own = |features: [Feature; 2]| {
-            features.into_iter().any(|it| own.is_some_and(|own| own.has(it)) && !size.has(it))
+    fn check_hardware(self, size: &Size) -> Result<(), &'static str> {
+        let needs_ultra_disks = self.needs_ultra_disks();
+        if (self.has_disk("Premium") || needs_ultra_disks) && !size.has(Feature::PremiumStorage) {
+            return Err("no premium storage (storageAccountType)");
+        }
+        if needs_ultra_disks && size.ultra_zones.as_ref().is_some_and(Vec::is_empty) {
+            return Err("no ultra disks");
+        }
+        let mut interfaces = items(&self.spec["networkInterfaces"]).iter().chain([self.spec]);
+        let is_accelerated = interfaces.any(|interface| interface["acceleratedNetworking"] == true);
+        if is_accelerated && !size.has(Feature::AcceleratedNetworking) {
+            return Err("no acceleratedNetworking");
+        }
+        let security = &self.spec["securityProfile"];
+        if security["encryptionAtHost"] == true && !size.has(Feature::EncryptionAtHost) {
+            return Err("no securityProfile.encryptionAtHost");
+        }
+        if security["securityType"] == "TrustedLaunch" && !size.has(Feature::TrustedLaunch) {
+            return Err("no trusted launch (securityProfile.securityType)");
+        }
+        let wants_confidential = security["securityType"] == "ConfidentialVM";
+        let is_confidential = CONFIDENTIAL.into_iter().any(|feature| size.has(feature));
+        if wants_confidential && !is_confidential {
+            return Err("not confidential (securityProfile.securityType)");
+        }
+        if is_confidential && !wants_confidential {
+            return Err("boots only with securityProfile.securityType ConfidentialVM");
+        }
+        if size.max_data_disks < items(&self.spec["dataDisks"]).len() as i64 {
+            return Err("too few slots for dataDisks");
+        }
+        Ok(())
+    }
+
+    /// What the NodeClass does not say about the image is unknown. In those respects, a size must
+    /// support whatever the template's own size does.
+    fn check_image(self, size: &Size, image: Option<&Image>) -> Result<(), &'static str> {
+        let template_size = self.template_size.filter(|it| it.arch() == size.arch());
+        let matches_template_size = |features: [Feature; 2]| {
+            let Some(template_size) = template_size else { return true };
+            features.into_iter().all(|feature| !template_size.has(feature) || size.has(feature))
         };
-        let lacks_generation = match image.map_or(&[][..], |image| &image.hyper_v_generations) {
+
+        let generations = image.map(|it| it.hyper_v_generations.as_slice()).unwrap_or_default();
+        let has_generation = if !generations.is_empty() {
+            let mut numbered = (1..).zip(GENERATIONS);
+            numbered.any(|(number, feature)| generations.contains(&number) && size.has(feature))
+        } else if text(&self.spec["securityProfile"]["securityType"]).is_some() {
             // Both security types need an image of generation 2.
-            [] if text(&self.spec["securityProfile"]["securityType"]).is_some() => {
-                !size.has(Feature::Generation2)
-            }
-            [] => lacks_own(GENERATIONS),
-            stated => {
-                !(1..).zip(GENERATIONS).any(|(number, it)| stated.contains(&number) && size.has(it))
-            }
+            size.has(Feature::Generation2)
+        } else {
+            matches_template_size(GENERATIONS)
         };
-        let lacks_controller = match image.map_or(&[][..], |image| &image.disk_controllers) {
+        if !has_generation {
+            return Err(
+                "lacks a Hyper-V generation that the image may need (see spec.images of the \
+                 NodeClass)",
+            );
+        }
+
+        let controllers = image.map(|it| it.disk_controllers.as_slice()).unwrap_or_default();
+        let supports = |is_scsi| size.has(if is_scsi { Feature::Scsi } else { Feature::Nvme });
+        let has_controller = if controllers.is_empty() {
             // Azure picks SCSI where a size has both.
-            [] => own.is_some_and(|own| {
-                !size.has(if own.has(Feature::Scsi) { Feature::Scsi } else { Feature::Nvme })
-            }),
-            stated => !stated.iter().any(|it| {
-                size.has(if *it == DiskController::Scsi { Feature::Scsi } else { Feature::Nvme })
-            }),
+            template_size.is_none_or(|template_size| supports(template_size.has(Feature::Scsi)))
+        } else {
+            controllers.iter().any(|controller| supports(*controller == DiskController::Scsi))
         };
-        [
-            (
-                lacks_generation,
-                "lacks a Hyper-V generation that the image may need (see spec.images of the NodeClass)",
-            ),
-            (
-                lacks_controller,
-                "another disk controller, NVMe or SCSI, than the image is known to support (see spec.images of the NodeClass)",
-            ),
-            (lacks_own(CONFIDENTIAL), "another confidential type than the template's vmSize"),
-        ]
+        if !has_controller {
+            return Err(
+                "another disk controller, NVMe or SCSI, than the image is known to support (see \
+                 spec.images of the NodeClass)",
+            );
+        }
+
+        if !matches_template_size(CONFIDENTIAL) {
+            return Err("another confidential type than the template's vmSize");
+        }
+        Ok(())
     }
 }
 
@@ -156,12 +175,21 @@ mod tests {
 
     #[test]
     fn sizes_that_cannot_boot_a_template_are_named() {
-        let ephemeral = |placement: Value| json!({"osDisk": {"diffDiskSettings": {"option": "Local", "placement": placement}}});
-        let secured = |kind, own| json!({"vmSize": own, "securityProfile": {"securityType": kind}});
-        let own = |size| json!({"vmSize": size});
-        let modern = json!({"architecture": "amd64", "hyperVGenerations": [2], "diskControllers": ["SCSI", "NVMe"]});
-        let (none, only_generation) =
-            (Value::Null, json!({"architecture": "amd64", "hyperVGenerations": [2]}));
+        let ephemeral = |placement: Value| {
+            json!({
+                "osDisk": {"diffDiskSettings": {"option": "Local", "placement": placement}},
+            })
+        };
+        let secured =
+            |kind, size| json!({"vmSize": size, "securityProfile": {"securityType": kind}});
+        let sized = |size| json!({"vmSize": size});
+        let modern = json!({
+            "architecture": "amd64",
+            "hyperVGenerations": [2],
+            "diskControllers": ["SCSI", "NVMe"],
+        });
+        let only_generation = json!({"architecture": "amd64", "hyperVGenerations": [2]});
+        let none = Value::Null;
         let cases = [
             (json!({}), &none, "D4s_v5", ""),
             (ephemeral(none.clone()), &none, "D4s_v5", "no ephemeral"),
@@ -195,12 +223,12 @@ mod tests {
                 "A2_v2",
                 "encryptionAtHost",
             ),
-            (own("Standard_D4s_v3"), &none, "D4s_v6", "Hyper-V"),
-            (own("Standard_D4s_v3"), &only_generation, "D4s_v6", "NVMe"),
-            (own("Standard_D4s_v3"), &modern, "D4s_v6", ""),
-            (own("Standard_D4s_v3"), &modern, "D2_v2", "Hyper-V"),
-            (own("Standard_D4s_v6"), &none, "D4s_v5", "SCSI"),
-            (own("Standard_D4s_v6"), &none, "E4bs_v5", ""),
+            (sized("Standard_D4s_v3"), &none, "D4s_v6", "Hyper-V"),
+            (sized("Standard_D4s_v3"), &only_generation, "D4s_v6", "NVMe"),
+            (sized("Standard_D4s_v3"), &modern, "D4s_v6", ""),
+            (sized("Standard_D4s_v3"), &modern, "D2_v2", "Hyper-V"),
+            (sized("Standard_D4s_v6"), &none, "D4s_v5", "SCSI"),
+            (sized("Standard_D4s_v6"), &none, "E4bs_v5", ""),
             (secured("TrustedLaunch", "Standard_D4s_v5"), &none, "M32ts", "trusted launch"),
             (secured("TrustedLaunch", "Standard_D4s_v5"), &none, "NC24ads_A100_v4", ""),
             (secured("ConfidentialVM", "Standard_DC4as_v5"), &none, "DC4s_v3", "not confidential"),
@@ -214,18 +242,18 @@ mod tests {
             (json!({}), &none, "DC4as_v5", "only with"),
         ];
         for (spec, image, size, expected) in cases {
-            let boot = Boot {
+            let boot = BootRequirements {
                 spec: &spec,
                 disk_gib: 64,
-                own: text(&spec["vmSize"]).and_then(Size::named),
+                template_size: text(&spec["vmSize"]).and_then(Size::named),
             };
             let image: Option<Image> = serde_json::from_value(image.clone()).unwrap();
-            let refusal = boot
-                .refuses(Size::named(&format!("Standard_{size}")).unwrap(), image.as_ref())
+            let reason = boot
+                .incompatibility(Size::named(&format!("Standard_{size}")).unwrap(), image.as_ref())
                 .unwrap_or_default();
             assert!(
-                refusal.contains(expected) && refusal.is_empty() == expected.is_empty(),
-                "{spec} on {size}: {refusal}"
+                reason.contains(expected) && reason.is_empty() == expected.is_empty(),
+                "{spec} on {size}: {reason}"
             );
         }
     }

@@ -1,6 +1,7 @@
 //! The four settings of `azure.json` that decide whether a standalone VM joins a load balancer.
 //!
-//! The file holds credentials. Its other fields are passed over, and no text of it is kept, not even in an error.
+//! The file holds credentials. Its other fields are passed over, and no text of it is kept, not
+//! even in an error.
 
 use std::fmt;
 
@@ -33,6 +34,7 @@ pub struct Settings {
     pub has_basic_load_balancer: bool,
 }
 
+/// The file cannot be parsed. The parser's error is not kept, since it may quote a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Illegible;
 
@@ -72,14 +74,16 @@ impl<'de> Visitor<'de> for Settings {
                         "" | "vmss" => VmType::ScaleSet,
                         "vmssflex" => VmType::FlexibleScaleSet,
                         _ => VmType::Standard,
-                    }
+                    };
                 }
                 "loadbalancersku" => self.has_basic_load_balancer = word(&mut fields)? == "basic",
                 "disableavailabilitysetnodes" => {
-                    self.disables_availability_set_nodes = flag(&mut fields)?
+                    self.disables_availability_set_nodes = flag(&mut fields)?;
                 }
                 "enablevmssflexnodes" => self.enables_flexible_nodes = flag(&mut fields)?,
-                _ => _ = fields.next_value::<IgnoredAny>()?,
+                _ => {
+                    fields.next_value::<IgnoredAny>()?;
+                }
             }
         }
         Ok(self)
@@ -92,7 +96,7 @@ impl<'de> Deserialize<'de> for Settings {
     }
 }
 
-/// A Secret, sealed: it has no `Debug`, and gives out nothing but [`Settings`].
+/// A Secret whose content cannot leak: it has no `Debug`, and gives out nothing but [`Settings`].
 #[derive(Clone)]
 pub struct Secret(Value);
 
@@ -101,7 +105,7 @@ impl Secret {
         Self(object)
     }
 
-    /// `None` if it has no such key.
+    /// Returns `None` if the Secret has no such key.
     pub fn settings(&self, key: &str) -> Option<Result<Settings, Illegible>> {
         let plain = self.0["stringData"][key].as_str().map(Settings::read);
         plain.or_else(|| self.0["data"][key].as_str().map(Settings::read_base64))
@@ -110,7 +114,7 @@ impl Secret {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ConfigFile {
-    /// Written out in the object of this title.
+    /// The file is written out in the object that has this title.
     Inline(String, Result<Settings, Illegible>),
     InSecret {
         name: Text,
@@ -127,16 +131,23 @@ impl ConfigFile {
             if let Some((name, key)) = text(&secret["name"]).zip(text(&secret["key"])) {
                 return Some(Self::InSecret { name: name.into(), key: key.into() });
             }
-            let read =
-                if file["encoding"] == "base64" { Settings::read_base64 } else { Settings::read };
-            Some(Self::Inline(owner.title(), read(text(&file["content"])?)))
+            let content = text(&file["content"])?;
+            let settings = if file["encoding"] == "base64" {
+                Settings::read_base64(content)
+            } else {
+                Settings::read(content)
+            };
+            Some(Self::Inline(owner.title(), settings))
         };
         items(&spec["files"]).iter().filter(is_config).filter_map(read).collect()
     }
 
     /// Each provider has its own name for the field that holds the bootstrap config, or has none.
-    pub fn of_control_plane(plane: &Document) -> Vec<Self> {
-        let fields = plane.spec.as_object().into_iter().flat_map(|spec| spec.values());
-        fields.chain([&plane.spec]).flat_map(|spec| Self::all_in(plane, spec)).collect()
+    pub fn of_control_plane(control_plane: &Document) -> Vec<Self> {
+        let fields = control_plane.spec.as_object().into_iter().flat_map(|spec| spec.values());
+        fields
+            .chain([&control_plane.spec])
+            .flat_map(|spec| Self::all_in(control_plane, spec))
+            .collect()
     }
 }

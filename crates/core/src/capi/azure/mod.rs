@@ -4,7 +4,7 @@ mod boot;
 pub mod cloud_provider;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-pub(super) use boot::Boot;
+pub(super) use boot::BootRequirements;
 use serde_json::Value;
 
 use super::{
@@ -26,16 +26,18 @@ pub(super) const CLOUD_CONFIG_KEY: &str = "worker-node-azure.json";
 /// The zone label of a standalone VM outside every zone: its fault domain.
 const NO_ZONE: &str = "0";
 
-/// `None` for a Cluster that is not on Azure.
+/// Returns `None` for a Cluster that is not on Azure.
 pub fn region(cluster: Cluster) -> Result<Option<Text>, NotReady> {
     match cluster.infrastructure_ref().as_ref().map(|it| it.kind.kind.as_str()) {
-        Some(CLUSTER_KIND) => Ok(Some(region_name(
-            text(&cluster.infrastructure()?.spec["location"]).unwrap_or_default(),
-        ))),
+        Some(CLUSTER_KIND) => {
+            let location = text(&cluster.infrastructure()?.spec["location"]);
+            Ok(Some(region_name(location.unwrap_or_default())))
+        }
         Some(kind @ ("AzureManagedCluster" | "AzureASOManagedCluster")) => {
             let message = format!(
-                "Cluster {} is managed by AKS ({kind}), and CAPZ makes AzureMachines only in an {CLUSTER_KIND}, whose \
-                 network and credentials they use; on AKS, use its node auto-provisioning",
+                "Cluster {} is managed by AKS ({kind}), and CAPZ makes AzureMachines only in an \
+                 {CLUSTER_KIND}, whose network and credentials they use; on AKS, use its node \
+                 auto-provisioning",
                 cluster.title()
             );
             Err(NotReady::new(NotReady::UNSUPPORTED_CLUSTER, message))
@@ -52,7 +54,8 @@ pub(super) fn check(
 ) -> Result<(), NotReady> {
     let infrastructure = cluster.infrastructure()?;
     if infrastructure.kind != CLUSTER_KIND {
-        let (title, kind) = (cluster.title(), &infrastructure.kind);
+        let title = cluster.title();
+        let kind = &infrastructure.kind;
         let message =
             format!("Cluster {title} stands on a {kind}; AzureMachines need an {CLUSTER_KIND}");
         return Err(NotReady::new(NotReady::UNSUPPORTED_CLUSTER, message));
@@ -69,10 +72,11 @@ pub(super) fn check_subnet(
     template: &Document,
     infrastructure: &Document,
 ) -> Result<(), NotReady> {
-    let of_nodes = subnets(infrastructure).iter().filter(|subnet| subnet["role"] == "node");
-    if machine.subnet().is_empty() && of_nodes.count() > 1 {
+    let node_subnets = subnets(infrastructure).iter().filter(|subnet| subnet["role"] == "node");
+    if machine.subnet().is_empty() && node_subnets.count() > 1 {
         let message = format!(
-            "{} has several node subnets; name one in spec.template.spec.networkInterfaces[0].subnetName of {}",
+            "{} has several node subnets; name one in \
+             spec.template.spec.networkInterfaces[0].subnetName of {}",
             infrastructure.title(),
             template.title()
         );
@@ -96,18 +100,22 @@ pub(super) fn drop_throwaway_key(spec: &mut Value) {
 
 /// What a Windows node reports. The build is known only for CAPZ's own image.
 pub(super) fn windows_labels(template: &Document) -> Labels {
-    let (spec, mut labels) = (template.template_spec(), Labels::default());
-    if spec["osDisk"]["osType"] == "Windows" {
-        labels.set(keys::OS, "windows");
-        let build = match template.template_metadata("annotations").value("windowsServerVersion") {
-            _ if spec["image"].is_object() => None,
-            Some("windows-2019") => Some("10.0.17763"),
-            Some("windows-2022") | None => Some("10.0.20348"),
-            Some("windows-2025") => Some("10.0.26100"),
-            Some(_) => None,
-        };
-        build.into_iter().for_each(|build| labels.set(keys::WINDOWS_BUILD, build));
+    let spec = template.template_spec();
+    let mut labels = Labels::default();
+    if spec["osDisk"]["osType"] != "Windows" {
+        return labels;
     }
+    labels.set(keys::OS, "windows");
+    if spec["image"].is_object() {
+        return labels;
+    }
+    let build = match template.template_metadata("annotations").value("windowsServerVersion") {
+        Some("windows-2019") => "10.0.17763",
+        Some("windows-2022") | None => "10.0.20348",
+        Some("windows-2025") => "10.0.26100",
+        Some(_) => return labels,
+    };
+    labels.set(keys::WINDOWS_BUILD, build);
     labels
 }
 
@@ -117,7 +125,7 @@ pub(super) fn image_id(image: &Value) -> Option<String> {
             fields.iter().map(|field| text(&image[source][field])).collect();
         Some(parts?.join("/"))
     };
-    (path("computeGallery", &["gallery", "name", "version"]))
+    path("computeGallery", &["gallery", "name", "version"])
         .or_else(|| path("sharedGallery", &["gallery", "name", "version"]))
         .or_else(|| path("marketplace", &["publisher", "offer", "sku", "version"]))
 }

@@ -6,7 +6,10 @@ use serde_json::{Value, json};
 use crate::{
     api::profile::Form,
     capi::inventory::{items, text},
-    model::{map::SortedMap, taint::Taint},
+    model::{
+        map::SortedMap,
+        taint::{Effect, Taint},
+    },
 };
 
 /// The entries of a comma-separated argument.
@@ -26,7 +29,7 @@ pub fn joined<V: std::fmt::Display>(entries: &SortedMap<V>, separator: char) -> 
         .join(",")
 }
 
-fn of_item(item: &Value) -> Option<(&str, &str)> {
+fn name_and_value(item: &Value) -> Option<(&str, &str)> {
     let Some(entry) = text(item) else {
         return Some((text(&item["name"])?, item["value"].as_str().unwrap_or_default()));
     };
@@ -34,15 +37,16 @@ fn of_item(item: &Value) -> Option<(&str, &str)> {
     Some(entry.split_once(['=', ' ']).unwrap_or((entry, "")))
 }
 
-/// Names and values, in whatever form they are.
+/// Reads the names and values of a map or of a list, whichever the slot holds.
 pub fn read(slot: &Value) -> impl Iterator<Item = (&str, &str)> {
     let fields = slot.as_object().into_iter().flatten();
     fields
         .map(|(name, value)| (name.as_str(), value.as_str().unwrap_or_default()))
-        .chain(items(slot).iter().filter_map(of_item))
+        .chain(items(slot).iter().filter_map(name_and_value))
 }
 
-/// `None` removes the entry. A slot that exists keeps its form, which may be another API version's.
+/// A `value` of `None` removes the entry. A slot that exists keeps its form, which may be another
+/// API version's.
 pub fn write(slot: &mut Value, form: Form, name: &str, value: Option<&str>) {
     if !slot.is_array() && !slot.is_object() {
         *slot = if form == Form::Map { json!({}) } else { json!([]) };
@@ -50,30 +54,39 @@ pub fn write(slot: &mut Value, form: Form, name: &str, value: Option<&str>) {
     match slot {
         Value::Object(map) => {
             map.remove(name);
-            map.extend(value.map(|value| (name.into(), value.into())));
+            if let Some(value) = value {
+                map.insert(name.into(), value.into());
+            }
         }
         Value::Array(list) => {
-            list.retain(|item| of_item(item).is_none_or(|(own, _)| own != name));
-            list.extend(value.map(|value| match form {
+            list.retain(|item| name_and_value(item).is_none_or(|(existing, _)| existing != name));
+            let Some(value) = value else { return };
+            list.push(match form {
                 Form::Strings => format!("{name}={value}").into(),
                 Form::Flags => format!("--{name}={value}").into(),
                 Form::Map | Form::Objects => json!({"name": name, "value": value}),
-            }));
+            });
         }
         _ => {}
     }
 }
 
 pub fn read_taints(slot: &Value) -> Vec<Taint> {
-    let listed = items(slot)
-        .iter()
-        .filter_map(|it| text(it).map_or_else(|| Taint::deserialize(it), str::parse).ok());
-    let mapped = slot
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter_map(|(key, it)| format!("{key}={}", text(it)?).parse().ok());
-    listed.chain(mapped).collect()
+    let from_list = items(slot).iter().filter_map(|item| match text(item) {
+        Some(written) => written.parse().ok(),
+        None => Taint::deserialize(item).ok(),
+    });
+    let fields = slot.as_object().into_iter().flatten();
+    let from_map = fields.filter_map(|(key, value)| format!("{key}={}", text(value)?).parse().ok());
+    from_list.chain(from_map).collect()
+}
+
+fn effect_name(effect: Effect) -> &'static str {
+    match effect {
+        Effect::NoSchedule => "NoSchedule",
+        Effect::PreferNoSchedule => "PreferNoSchedule",
+        Effect::NoExecute => "NoExecute",
+    }
 }
 
 pub fn taints_as(form: Form, taints: &[Taint]) -> Value {
@@ -82,7 +95,7 @@ pub fn taints_as(form: Form, taints: &[Taint]) -> Value {
         Form::Strings | Form::Flags => taints.iter().map(ToString::to_string).collect(),
         Form::Map => taints
             .iter()
-            .map(|it| (it.key.to_string(), format!("{}:{:?}", it.value, it.effect)))
+            .map(|it| (it.key.to_string(), format!("{}:{}", it.value, effect_name(it.effect))))
             .collect(),
     }
 }

@@ -2,7 +2,7 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     api::node_class::Kubelet,
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// A text that is no YAML, such as one with template variables, holds none.
+/// Text that is not valid YAML, such as text with template variables, holds no documents.
 pub fn documents(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap_or_default()
 }
@@ -32,7 +32,7 @@ fn documents_in(file: &Value) -> Vec<Value> {
     }
 }
 
-/// In the order in which kubeadm and the kubelet read them.
+/// The files in `folder`, in the order in which kubeadm and the kubelet read them.
 fn files_under<'a>(
     spec: &'a Value,
     folder: Option<&str>,
@@ -47,28 +47,27 @@ fn files_under<'a>(
     files
 }
 
-/// A list is a JSON patch. To the fields that matter here, a strategic patch does what a merge patch does.
+/// A list is a JSON patch. To the fields that matter here, a strategic patch does what a merge
+/// patch does.
 fn apply(config: &mut Value, patch: &Value) {
     let Value::Array(operations) = patch else {
-        return if patch.is_object() {
-            merge(config, patch)
-        };
+        if patch.is_object() {
+            merge(config, patch);
+        }
+        return;
     };
     for operation in operations {
         let Some(path) = text(&operation["path"]).and_then(|path| path.strip_prefix('/')) else {
             continue;
         };
-        let (outer, inner) =
-            path.split_once('/').map_or((path, None), |(outer, inner)| (outer, Some(inner)));
         let value = match text(&operation["op"]) {
             Some("add" | "replace") => operation["value"].clone(),
             Some("remove") => Value::Null,
             _ => continue,
         };
-        let slot = FieldPath::from(outer).slot(config);
-        match inner {
-            Some(key) => merge(slot, &serde_json::json!({key: value})),
-            None => *slot = value,
+        match path.split_once('/') {
+            Some((field, key)) => merge(FieldPath::from(field).slot(config), &json!({key: value})),
+            None => *FieldPath::from(path).slot(config) = value,
         }
     }
 }
@@ -77,7 +76,8 @@ fn apply(config: &mut Value, patch: &Value) {
 pub fn add_files(
     config: &mut Value,
     spec: &Value,
-    [config_file, config_folder]: [Option<&str>; 2],
+    config_file: Option<&str>,
+    config_folder: Option<&str>,
 ) {
     let patches = text(&spec["joinConfiguration"]["patches"]["directory"]);
     let is_patch = |name: &str| {
@@ -89,15 +89,19 @@ pub fn add_files(
         .filter(|file| config_file.is_some_and(|path| file["path"] == path));
     let drop_ins = files_under(spec, config_folder, |name| name.ends_with(".conf"));
     let files = files_under(spec, patches, is_patch).into_iter().chain(named).chain(drop_ins);
-    files.flat_map(documents_in).for_each(|patch| apply(config, &patch));
+    for patch in files.flat_map(documents_in) {
+        apply(config, &patch);
+    }
 }
 
 pub fn read(config: &Value) -> Kubelet {
     let entries = |field: &str| {
-        config[field].as_object().into_iter().flatten().map(|(key, it)| (key.as_str(), it))
+        config[field].as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value))
     };
     let amounts = |field| {
-        entries(field).filter_map(|(key, it)| Some((key, Amount::deserialize(it).ok()?))).collect()
+        entries(field)
+            .filter_map(|(key, value)| Some((key, Amount::deserialize(value).ok()?)))
+            .collect()
     };
     Kubelet {
         max_pods: config["maxPods"]
@@ -107,7 +111,7 @@ pub fn read(config: &Value) -> Kubelet {
         kube_reserved: amounts("kubeReserved"),
         system_reserved: amounts("systemReserved"),
         eviction_hard: entries("evictionHard")
-            .filter_map(|(key, it)| Some((key, text(it)?.into())))
+            .filter_map(|(key, value)| Some((key, text(value)?.into())))
             .collect(),
     }
 }

@@ -19,14 +19,15 @@ fn covers(versions: &[String], api_version: &str) -> bool {
         || versions.iter().any(|version| api_version.rsplit('/').next() == Some(version))
 }
 
-/// `kind` is the clone's. An unknown one gets a profile that changes nothing.
+/// `kind` is that of the clone, not of its template. An unknown kind gets a profile that changes
+/// nothing.
 pub fn infrastructure<'a>(
     class: &'a NodeClassSpec,
     kind: &GroupKind,
     api_version: &str,
 ) -> &'a InfrastructureProfile {
     static UNKNOWN: LazyLock<InfrastructureProfile> = LazyLock::new(Default::default);
-    let built_in = INFRASTRUCTURE.iter().filter(|_| kind.group == INFRASTRUCTURE_GROUP);
+    let built_in = if kind.group == INFRASTRUCTURE_GROUP { INFRASTRUCTURE.as_slice() } else { &[] };
     let mut all = class.infrastructure_profile.iter().chain(built_in);
     all.find(|it| it.kind == kind.kind && covers(&it.versions, api_version)).unwrap_or(&UNKNOWN)
 }
@@ -37,7 +38,7 @@ pub fn bootstrap<'a>(
     api_version: &str,
 ) -> &'a BootstrapProfile {
     static UNKNOWN: LazyLock<BootstrapProfile> = LazyLock::new(Default::default);
-    let built_in = BOOTSTRAP.iter().filter(|_| kind.group == BOOTSTRAP_GROUP);
+    let built_in = if kind.group == BOOTSTRAP_GROUP { BOOTSTRAP.as_slice() } else { &[] };
     let mut all = class.bootstrap_profile.iter().chain(built_in);
     all.find(|it| it.kind == kind.kind && covers(&it.versions, api_version)).unwrap_or(&UNKNOWN)
 }
@@ -60,8 +61,9 @@ pub(super) mod tests {
     fn every_field_of_the_built_in_profiles_is_read() {
         let written = |text| {
             let mut all: Vec<Value> = serde_saphyr::from_str(text).unwrap();
-            all.iter_mut()
-                .for_each(|it| it.as_object_mut().unwrap().retain(|_, value| *value != json!([])));
+            for profile in &mut all {
+                profile.as_object_mut().unwrap().retain(|_, value| *value != json!([]));
+            }
             Value::from(all)
         };
         assert_eq!(json!(*INFRASTRUCTURE), written(include_str!("infrastructure.yaml")));
