@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// Keeps a typing error from taking the controller's memory.
+/// This limit keeps a typing error from taking the controller's memory.
 const MAX_PLACEHOLDERS: i64 = 100_000;
 
 /// A PodTemplate or workload that a buffer refers to.
@@ -45,7 +45,7 @@ impl PodModel {
     }
 }
 
-/// No pod can have such a name.
+/// The prefix of the names of a buffer's placeholders. No real pod has a colon in its name.
 fn placeholder_name(buffer: &NamespacedName) -> NamespacedName {
     NamespacedName::new(buffer.namespace(), &format!("buffer:{}", buffer.name()))
 }
@@ -64,34 +64,32 @@ impl Index {
         let (kind, name) =
             spec.model().map_err(|error| NotReady::new("ResolutionFailed", error))?;
         let key = NamespacedName::new(&metadata.namespace, name);
-        let model = self.pod_models.get(&(kind, key.clone())).ok_or_else(|| {
+        let Some(model) = self.pod_models.get(&(kind, key.clone())) else {
             let reason = if kind == Kind::PodTemplate {
                 "PodTemplateNotFound"
             } else {
                 "ScalableRefNotFound"
             };
-            NotReady::new(
-                reason,
-                format!("{} {key} does not exist; create it, or correct the name", kind.name()),
-            )
-        })?;
-        let share = spec
+            let message =
+                format!("{} {key} does not exist; create it, or correct the name", kind.name());
+            return Err(NotReady::new(reason, message));
+        };
+        let by_percentage = spec
             .percentage
             .map(|percent| (i64::from(percent) * i64::from(model.replicas) + 99) / 100);
-        let wanted = spec.replicas.map(i64::from).max(share);
+        let wanted = spec.replicas.map(i64::from).max(by_percentage);
         let requests = &model.pod.shape.requests;
-        let fitting = spec
+        let by_limits = spec
             .limits
             .iter()
             .filter_map(|(resource, limit)| limit.0.checked_div(requests.amount(resource).0));
-        match wanted.into_iter().chain(fitting).min().unwrap_or(0).max(0) {
-            count @ ..=MAX_PLACEHOLDERS => Ok((model, count as i32)),
-            count => {
-                let message =
-                    format!("spec asks for {count} pods; lower it to at most {MAX_PLACEHOLDERS}");
-                Err(NotReady::new("ResolutionFailed", message))
-            }
+        let count = wanted.into_iter().chain(by_limits).min().unwrap_or(0).max(0);
+        if count > MAX_PLACEHOLDERS {
+            let message =
+                format!("spec asks for {count} pods; lower it to at most {MAX_PLACEHOLDERS}");
+            return Err(NotReady::new("ResolutionFailed", message));
         }
+        Ok((model, count as i32))
     }
 
     pub(super) fn placeholders(&self) -> impl Iterator<Item = PendingPod> {
@@ -100,8 +98,8 @@ impl Index {
             Some((placeholder_name(key), self.resolve_buffer(buffer).ok()?))
         });
         resolved.flat_map(|(name, (model, count))| {
-            (0..count.unsigned_abs()).map(move |at| PendingPod {
-                name: name.indexed(at.into()),
+            (0..count.unsigned_abs()).map(move |number| PendingPod {
+                name: name.indexed(number.into()),
                 identity: model.pod.identity.clone(),
                 shape: model.pod.shape.clone(),
                 volumes: None,

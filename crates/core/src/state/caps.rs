@@ -1,7 +1,6 @@
 //! How much of a Cluster's caps is taken. Machines are counted, since a tenant cannot hide those.
 
 use super::{
-    fact::Claim,
     index::Index,
     launch_limits::{QuotaKey, RemainingQuota},
 };
@@ -11,64 +10,78 @@ use crate::{
     model::keys,
 };
 
+fn remaining_under(
+    cap: i64,
+    used: i64,
+    quota_key: QuotaKey,
+    unit: &str,
+    key: &str,
+) -> RemainingQuota {
+    let why = format!(
+        "another node would exceed the {cap} {unit} that the Cluster's annotation {key} allows"
+    );
+    RemainingQuota { quota_key, left: cap.saturating_sub(used), why }
+}
+
 impl Index {
-    fn cpus_of_size(&self, size: &str) -> i64 {
-        let mut listed = self
-            .offers
-            .classes
-            .values()
-            .flat_map(|it| &it.menus)
-            .flat_map(|it| it.instance_types.iter());
-        let known = Size::named(size).map(|size| size.quota().cpus);
-        known.or_else(|| Some(listed.find(|it| it.name == size)?.counted_cpus())).unwrap_or(0)
+    fn cpus_of_instance_type(&self, name: &str) -> i64 {
+        if let Some(size) = Size::named(name) {
+            return size.quota().cpus;
+        }
+        let menus = self.offers.classes.values().flat_map(|class| &class.menus);
+        let mut instance_types = menus.flat_map(|menu| menu.instance_types.iter());
+        instance_types.find(|it| it.name == name).map_or(0, |it| it.counted_cpus())
     }
 
     fn cpus_of_machine(&self, Machine { metadata, .. }: &Machine) -> i64 {
         let recorded = metadata.annotations.value(keys::CPUS).and_then(|cpus| cpus.parse().ok());
-        recorded.unwrap_or_else(|| {
-            self.cpus_of_size(metadata.labels.value(keys::INSTANCE_TYPE).unwrap_or_default())
-        })
+        let instance_type = metadata.labels.value(keys::INSTANCE_TYPE).unwrap_or_default();
+        recorded.unwrap_or_else(|| self.cpus_of_instance_type(instance_type))
     }
 
-    /// What the caps leave, after the Machines and after further ones of `coming` vCPUs each.
+    /// What the caps leave after the existing Machines and the `coming` ones, which are given by
+    /// their vCPUs.
     pub fn remaining_quotas_under(
         &self,
-        Caps { nodes, cpus }: Caps,
+        caps: Caps,
         coming: impl Iterator<Item = i64>,
     ) -> Vec<RemainingQuota> {
-        if nodes.or(cpus).is_none() {
-            return Vec::new();
+        let mut quotas = Vec::new();
+        if caps == Caps::default() {
+            return quotas;
         }
-        let all = self.machines.values().map(|machine| self.cpus_of_machine(machine)).chain(coming);
-        let (count, sum) =
-            all.fold((0, 0), |(count, sum), cpus| (count + 1, cpus.saturating_add(sum)));
-        let caps = [
-            (nodes, count, QuotaKey::AllMachines, "nodes", keys::MAX_NODES),
-            (cpus, sum, QuotaKey::AllCpus, "vCPUs", keys::MAX_CPUS),
-        ];
-        let remaining_quotas = caps.into_iter().filter_map(|(most, taken, quota_key, unit, key)| {
-            let why =
-                format!("another node would exceed the {} {unit} that the Cluster's annotation {key} allows", most?);
-            Some(RemainingQuota { quota_key, left: most?.saturating_sub(taken), why })
-        });
-        remaining_quotas.collect()
+        let mut nodes = 0;
+        let mut cpus = 0_i64;
+        let existing = self.machines.values().map(|machine| self.cpus_of_machine(machine));
+        for machine_cpus in existing.chain(coming) {
+            nodes += 1;
+            cpus = cpus.saturating_add(machine_cpus);
+        }
+        if let Some(cap) = caps.nodes {
+            quotas.push(remaining_under(
+                cap,
+                nodes,
+                QuotaKey::AllMachines,
+                "nodes",
+                keys::MAX_NODES,
+            ));
+        }
+        if let Some(cap) = caps.cpus {
+            quotas.push(remaining_under(cap, cpus, QuotaKey::AllCpus, "vCPUs", keys::MAX_CPUS));
+        }
+        quotas
     }
 
-    /// For the planner, which also counts the claims that are yet to get their Machine.
-    pub(super) fn cap_rations(&self) -> Vec<RemainingQuota> {
-        let caps = self
-            .offers
-            .classes
-            .values()
-            .map(|class| class.caps)
-            .find(|caps| *caps != Caps::default());
-        let is_coming =
-            |claim: &Claim| !claim.metadata.is_deleting() && self.machine_of(claim).is_none();
-        let coming = self.our_claims().filter(|claim| is_coming(claim));
-        let sizes = coming.filter_map(|claim| claim.metadata.labels.value(keys::INSTANCE_TYPE));
-        self.remaining_quotas_under(
-            caps.unwrap_or_default(),
-            sizes.map(|size| self.cpus_of_size(size)),
-        )
+    /// What the caps leave for the planner, which also counts the claims that are yet to get their
+    /// Machine.
+    pub(super) fn remaining_caps(&self) -> Vec<RemainingQuota> {
+        let mut all_caps = self.offers.classes.values().map(|class| class.caps);
+        let caps = all_caps.find(|caps| *caps != Caps::default()).unwrap_or_default();
+        let coming = self
+            .our_claims()
+            .filter(|claim| !claim.metadata.is_deleting() && self.machine_of(claim).is_none())
+            .filter_map(|claim| claim.metadata.labels.value(keys::INSTANCE_TYPE))
+            .map(|name| self.cpus_of_instance_type(name));
+        self.remaining_quotas_under(caps, coming)
     }
 }

@@ -1,20 +1,20 @@
-//! What is kept of the controllers of pods: how many pods they want, and what an eviction does to them.
+//! What is kept of the controllers of pods: how many pods they want, and what an eviction does to
+//! them.
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub use super::job_retries::Retries;
 use super::{
     index::Index,
+    job_retries::retries,
     pod::{Control, OwnerKind, PodRow},
     shape,
 };
 use crate::{
     api::{
-        controller::{
-            ControllerStatus, ExitCodeOperator, ExitCodes, FailureAction, FailureRule, Job,
-            PodManagementPolicy, Replicated,
-        },
+        controller::{ControllerStatus, Job, PodManagementPolicy, Replicated},
         kind::Kind,
         pod::PodTemplate,
     },
@@ -22,11 +22,7 @@ use crate::{
     model::{Text, labels::Selector, names::NamespacedName, pod::Shape, quantity::Resources},
 };
 
-const DEFAULT_BACKOFF_LIMIT: u32 = 6;
-/// How a container exits on SIGKILL and on SIGTERM.
-const EVICTION_EXIT_CODES: [i32; 2] = [137, 143];
-
-/// The controller of some pods. Its form is stored.
+/// Names the controller of some pods. Its fields are stored, so their names must not change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Workload {
     pub namespace: Text,
@@ -35,10 +31,12 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// `None` for a pod that nothing makes again on another node.
+    /// Returns `None` for a pod that no controller would recreate on another node.
     pub fn of(pod: &PodRow) -> Option<Self> {
+        if pod.belongs_to_node() {
+            return None;
+        }
         let kind = match pod.control {
-            _ if pod.belongs_to_node() => return None,
             Control::None => return None,
             Control::BuiltIn => pod.owner_kind,
             Control::Custom => OwnerKind::Other,
@@ -46,7 +44,7 @@ impl Workload {
         Some(Self { namespace: pod.identity.namespace.clone(), name: pod.owner.clone(), kind })
     }
 
-    /// `None` for a custom resource, which we cannot read.
+    /// Returns `None` for a custom resource, which we cannot read.
     pub fn watched_kind(&self) -> Option<Kind> {
         match self.kind {
             OwnerKind::Deployment => Some(Kind::Deployment),
@@ -61,23 +59,9 @@ impl Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{} {}/{}",
-            self.watched_kind().map_or("controller", Kind::name),
-            self.namespace,
-            self.name
-        )
+        let kind = self.watched_kind().map_or("controller", Kind::name);
+        write!(f, "{kind} {}/{}", self.namespace, self.name)
     }
-}
-
-/// How many more of a Job's pods can be evicted before the Job fails.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Retries {
-    /// `None` is no limit.
-    pub left: Option<u32>,
-    /// How often each index of an indexed Job may fail.
-    pub per_index: Option<u32>,
 }
 
 /// Why the API server refuses a controller's new pods.
@@ -93,15 +77,16 @@ pub struct Controller {
     pub selector: Selector,
     /// How many pods it wants to be running now.
     pub wanted: u32,
-    /// Those of a pod that is made from its template.
+    /// The requests of a pod that is made from its template.
     pub requests: Resources,
     pub retries: Retries,
     pub create_failure: Option<CreateFailure>,
-    /// Of a ReplicaSet.
+    /// The Deployment that owns it, if it is a ReplicaSet.
     pub deployment: Option<Text>,
     /// How long a pod must have been Ready to count as available.
     pub min_ready: Duration,
-    /// The first ordinal of a StatefulSet that makes its pods in order, while they are not all Ready.
+    /// The first ordinal of a StatefulSet that makes its pods in order, while they are not all
+    /// Ready.
     pub waits_from: Option<u32>,
 }
 
@@ -120,46 +105,6 @@ fn create_failure(status: &ControllerStatus) -> Option<CreateFailure> {
     Some(quota.map_or(CreateFailure::Other, |name| CreateFailure::Quota(name.into())))
 }
 
-fn may_match(codes: &ExitCodes) -> bool {
-    let is_listed = codes.operator == ExitCodeOperator::In;
-    EVICTION_EXIT_CODES.iter().any(|code| codes.values.contains(code) == is_listed)
-}
-
-/// The first rule that matches decides. Which exit code an evicted pod will have is not known, so the worst counts.
-fn action_on_eviction(rules: &[FailureRule]) -> FailureAction {
-    let mut worst = FailureAction::Ignore;
-    for rule in rules {
-        if rule
-            .on_pod_conditions
-            .iter()
-            .any(|it| it.type_ == "DisruptionTarget" && it.status != "False")
-        {
-            return worst.max(rule.action);
-        }
-        if rule.on_exit_codes.as_ref().is_some_and(may_match) {
-            worst = worst.max(rule.action);
-        }
-    }
-    worst.max(FailureAction::Count)
-}
-
-fn retries(Job { spec, status, .. }: &Job) -> Retries {
-    let default =
-        if spec.backoff_limit_per_index.is_some() { u32::MAX } else { DEFAULT_BACKOFF_LIMIT };
-    let failed = status.failed.saturating_add(status.uncounted_terminated_pods.failed.len() as u32);
-    match action_on_eviction(&spec.pod_failure_policy.rules) {
-        FailureAction::Ignore => Retries::default(),
-        FailureAction::Count => Retries {
-            left: Some(spec.backoff_limit.unwrap_or(default).saturating_sub(failed)),
-            per_index: spec.backoff_limit_per_index,
-        },
-        // A Job with a failed index ends as Failed too.
-        FailureAction::FailIndex | FailureAction::FailJob => {
-            Retries { left: Some(0), per_index: None }
-        }
-    }
-}
-
 impl Controller {
     pub fn of_replicas<S: Default>(
         object: Replicated<S>,
@@ -176,8 +121,8 @@ impl Controller {
             create_failure: create_failure(&status),
             deployment: metadata
                 .controller()
-                .filter(|it| it.kind == "Deployment")
-                .map(|it| it.name.clone()),
+                .filter(|owner| owner.kind == "Deployment")
+                .map(|owner| owner.name.clone()),
             min_ready: Duration::from_secs(spec.min_ready_seconds.into()),
             waits_from: (is_ordered && status.ready_replicas < wanted)
                 .then_some(spec.ordinals.start),
@@ -185,12 +130,12 @@ impl Controller {
     }
 
     pub fn of_job(job: Job) -> Self {
-        let ends = ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"];
+        let final_conditions = ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"];
         let has_ended = job
             .status
             .conditions
             .iter()
-            .any(|it| ends.contains(&it.type_.as_str()) && it.status == "True");
+            .any(|it| final_conditions.contains(&it.type_.as_str()) && it.status == "True");
         if has_ended || job.spec.suspend || job.metadata.is_deleting() {
             return Self::default();
         }
@@ -210,27 +155,33 @@ impl Controller {
 }
 
 impl Index {
-    /// `None` if it is gone, is a custom resource, or is a ReplicaSet that has been scaled to zero.
+    /// Returns `None` if the controller is gone, is a custom resource, or is a ReplicaSet that has
+    /// been scaled to zero.
     pub fn controller(&self, workload: &Workload) -> Option<&Controller> {
         let find = |kind, name| {
             self.controllers.get(&(kind, NamespacedName::new(&workload.namespace, name)))
         };
         let kind = workload.watched_kind()?;
-        find(kind, &workload.name).or_else(|| {
-            // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash. The Deployment stands in.
-            let (deployment, _) = workload.name.rsplit_once('-')?;
-            let may_lack_it = kind == Kind::ReplicaSet && self.inventory.origin == Origin::Files;
-            if may_lack_it { find(kind, deployment) } else { None }
-        })
+        if let Some(controller) = find(kind, &workload.name) {
+            return Some(controller);
+        }
+        if kind != Kind::ReplicaSet || self.inventory.origin != Origin::Files {
+            return None;
+        }
+        // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash. The Deployment
+        // stands in for it.
+        let (deployment, _) = workload.name.rsplit_once('-')?;
+        find(kind, deployment)
     }
 
-    /// Whoever says how many pods like this one are wanted. A Deployment moves that number between its ReplicaSets.
+    /// The workload that says how many pods like this one are wanted. That is the Deployment if
+    /// there is one, since it moves that number between its ReplicaSets.
     pub fn workload_of(&self, pod: &PodRow) -> Option<Workload> {
-        let own = Workload::of(pod)?;
-        Some(match self.controller(&own).and_then(|controller| controller.deployment.clone()) {
-            Some(name) => Workload { name, kind: OwnerKind::Deployment, ..own },
-            None => own,
-        })
+        let owner = Workload::of(pod)?;
+        match self.controller(&owner).and_then(|controller| controller.deployment.clone()) {
+            Some(name) => Some(Workload { name, kind: OwnerKind::Deployment, ..owner }),
+            None => Some(owner),
+        }
     }
 
     /// The earlier pod of its StatefulSet that must be Ready before this one would be made again.
@@ -239,25 +190,34 @@ impl Index {
         key: &NamespacedName,
         pod: &PodRow,
     ) -> Option<NamespacedName> {
-        let workload = Workload::of(pod).filter(|_| pod.owner_kind == OwnerKind::StatefulSet)?;
+        if pod.owner_kind != OwnerKind::StatefulSet {
+            return None;
+        }
+        let workload = Workload::of(pod)?;
         let first = self.controller(&workload)?.waits_from?;
-        let own: u32 = key.name().rsplit_once('-')?.1.parse().ok()?;
+        let (_, suffix) = key.name().rsplit_once('-')?;
+        let own_ordinal: u32 = suffix.parse().ok()?;
         let set = NamespacedName::new(&workload.namespace, &workload.name);
-        let mut earlier = (first..own).map(|ordinal| NamespacedName::indexed(&set, ordinal.into()));
+        let mut earlier =
+            (first..own_ordinal).map(|ordinal| NamespacedName::indexed(&set, ordinal.into()));
         earlier.find(|key| !self.pods.get(key).is_some_and(|pod| pod.is_placed() && pod.is_ready))
     }
 
-    /// The pod that would take this one's place. It is made from the template, whatever this one was resized to.
+    /// The pod that would take this one's place. It is made from the template, whatever this one
+    /// was resized to.
     pub fn successor_shape(&self, pod: &PodRow) -> Arc<Shape> {
-        let controller = Workload::of(pod).and_then(|workload| self.controller(&workload));
-        let Some(controller) = controller.filter(|_| !pod.is_sized_on_admission) else {
+        if pod.is_sized_on_admission {
+            return pod.shape.clone();
+        }
+        let Some(controller) = Workload::of(pod).and_then(|workload| self.controller(&workload))
+        else {
             return pod.shape.clone();
         };
-        if controller
+        let covers_template = controller
             .requests
             .iter()
-            .all(|(resource, amount)| *amount <= pod.shape.requests.amount(resource))
-        {
+            .all(|(resource, amount)| *amount <= pod.shape.requests.amount(resource));
+        if covers_template {
             return pod.shape.clone();
         }
         let mut shape = Shape::clone(&pod.shape);
@@ -280,7 +240,12 @@ mod tests {
     fn a_job_has_the_retries_that_its_limits_and_its_failure_policy_leave() {
         let on_eviction =
             |action| json!({"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]});
-        let on_exit = |operator, code| json!({"action": "FailJob", "onExitCodes": {"operator": operator, "values": [code]}});
+        let on_exit = |operator, code| {
+            json!({
+                "action": "FailJob",
+                "onExitCodes": {"operator": operator, "values": [code]},
+            })
+        };
         let ruled = |rules| json!({"backoffLimit": 2, "podFailurePolicy": {"rules": rules}});
         let cases = [
             (json!({}), json!({}), Some(6)),

@@ -2,29 +2,28 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
+pub use super::rows::{Daemon, NodeRow, Pdb};
 use super::{
     buffer::PodModel,
     controller::Controller,
     pod::PodRow,
-    volumes::{ClassRow, VolumeClaimRow, VolumeRow},
+    volumes::{StorageClassRow, VolumeClaimRow, VolumeRow},
 };
 use crate::{
     api::{
         buffer::{BufferSpec, BufferStatus},
         catalog::{CatalogSpec, CatalogStatus},
-        condition::Truth,
         controller::{Job, Replicated},
         kind::{GroupKind, Kind, Source},
         meta::{Lenient, Meta, MetaOnly, Object, Version},
-        node::{Node, NodeCondition},
+        node::Node,
         node_claim::{NodeClaimSpec, NodeClaimStatus},
         node_class::{NodeClassSpec, NodeClassStatus},
         node_pool::{NodePoolSpec, NodePoolStatus},
         overlay::{OverlaySpec, OverlayStatus},
-        pod::{Pod, PodTemplate},
+        pod::Pod,
         storage::{self, AttachmentSpec},
         workload::{DisruptionBudget, PodMaker, Selecting, Workload},
     },
@@ -35,10 +34,8 @@ use crate::{
     model::{
         FieldError, Text, keys,
         labels::{Labels, Selector},
-        names::{NamespacedName, ProviderId},
-        pod::{Identity, Shape},
+        names::NamespacedName,
         quantity::{Amount, Resources},
-        taint::Taint,
     },
 };
 
@@ -49,104 +46,7 @@ pub type Catalog = Object<CatalogSpec, CatalogStatus>;
 pub type Buffer = Object<BufferSpec, BufferStatus>;
 pub type OverlayRow = Object<OverlaySpec, OverlayStatus>;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct NodeRow {
-    pub metadata: Meta,
-    /// In the form to compare by.
-    pub provider_id: Option<ProviderId>,
-    pub provider_id_as_written: ProviderId,
-    pub taints: Vec<Taint>,
-    pub is_cordoned: bool,
-    pub is_ready: bool,
-    pub conditions: Box<[NodeCondition]>,
-    pub capacity: Resources,
-    pub allocatable: Resources,
-}
-
-impl From<Node> for NodeRow {
-    fn from(Node { mut metadata, spec, status }: Node) -> Self {
-        metadata.annotations.retain(|key, _| {
-            keys::in_domain(key, "karpenter.sh")
-                || keys::in_domain(key, "x-k8s.io")
-                || key == keys::SCALE_DOWN_DISABLED
-        });
-        Self {
-            metadata,
-            provider_id: Some(spec.provider_id.normalized()).filter(|id| !id.is_empty()),
-            provider_id_as_written: spec.provider_id,
-            taints: spec.taints,
-            is_cordoned: spec.unschedulable,
-            is_ready: status
-                .conditions
-                .iter()
-                .any(|it| it.type_ == "Ready" && it.status == Truth::True),
-            conditions: status.conditions.into(),
-            allocatable: if status.allocatable.is_empty() {
-                status.capacity.clone()
-            } else {
-                status.allocatable
-            },
-            capacity: status.capacity,
-        }
-    }
-}
-
-impl NodeRow {
-    pub fn has_taint(&self, key: &str) -> bool {
-        self.taints.iter().any(|taint| taint.key == key)
-    }
-
-    pub fn condition(&self, type_: &str) -> Option<&NodeCondition> {
-        self.conditions.iter().find(|condition| condition.type_ == type_)
-    }
-
-    /// When it last became Ready, or ceased to be.
-    pub fn readiness_changed_at(&self) -> Option<Timestamp> {
-        Some(self.condition("Ready")?.last_transition_time.as_ref()?.0)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Daemon {
-    pub identity: Arc<Identity>,
-    pub shape: Arc<Shape>,
-}
-
-impl Daemon {
-    pub fn of(namespace: &str, mut template: PodTemplate) -> Self {
-        template.spec.default_requests();
-        let identity = Identity { namespace: namespace.into(), labels: template.metadata.labels };
-        let shape = super::shape::shape(&identity, &template.spec, &Default::default());
-        Self { identity: Arc::new(identity), shape: Arc::new(shape) }
-    }
-}
-
-/// A PodDisruptionBudget.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Pdb {
-    pub selector: Option<Selector>,
-    pub disruptions_allowed: usize,
-    pub desired_healthy: usize,
-    pub never_allows: bool,
-    pub lets_unhealthy_go: bool,
-}
-
-impl From<&DisruptionBudget> for Pdb {
-    fn from(DisruptionBudget { spec, status, .. }: &DisruptionBudget) -> Self {
-        Self {
-            selector: spec.selector.clone(),
-            disruptions_allowed: status.disruptions_allowed.try_into().unwrap_or(0),
-            desired_healthy: status.desired_healthy.try_into().unwrap_or(0),
-            never_allows: spec
-                .max_unavailable
-                .as_ref()
-                .is_some_and(|most| *most == 0 || *most == "0%")
-                || spec.min_available.as_ref().is_some_and(|least| *least == "100%"),
-            lets_unhealthy_go: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
-        }
-    }
-}
-
+/// What is kept of one object.
 #[derive(Clone, Debug)]
 pub enum Row {
     Pool(Box<Pool>),
@@ -163,7 +63,7 @@ pub enum Row {
     Pdb(Pdb),
     VolumeClaim(VolumeClaimRow),
     Volume(VolumeRow),
-    StorageClass(ClassRow),
+    StorageClass(StorageClassRow),
     VolumeLimits(Resources),
     Attachment(AttachmentSpec),
     /// A Service's selector.
@@ -179,6 +79,7 @@ pub enum Row {
     Malformed(Box<Meta>, FieldError),
 }
 
+/// One version of one object.
 #[derive(Clone, Debug)]
 pub struct Fact {
     pub key: NamespacedName,
@@ -186,6 +87,7 @@ pub struct Fact {
     pub row: Row,
 }
 
+/// Deserializes an object. An error names the field that it is in.
 pub fn typed<'de, T: Deserialize<'de>>(
     object: impl Deserializer<'de> + Clone,
 ) -> Result<T, FieldError> {
@@ -204,8 +106,11 @@ impl Fact {
     ) -> Result<Self, FieldError> {
         Self::read_strictly(source, object.clone()).or_else(|error| {
             let MetaOnly { metadata } = typed(object)?;
-            let (key, version) = (metadata.namespaced_name(), metadata.resource_version);
-            Ok(Self { key, version, row: Row::Malformed(Box::new(metadata), error) })
+            Ok(Self {
+                key: metadata.namespaced_name(),
+                version: metadata.resource_version,
+                row: Row::Malformed(Box::new(metadata), error),
+            })
         })
     }
 
@@ -236,13 +141,15 @@ impl Fact {
                 return Ok(row!(|it: Document| Row::Machine(Box::new(it.into()))));
             }
             Source::Management(kind) if *kind == GroupKind::event() => {
-                return Ok(row!(|it: Warning| Row::Warning(
+                return Ok(row!(|it: WarningEvent| Row::Warning(
                     it.last_timestamp.unwrap_or_default(),
                     it.message
                 )));
             }
             Source::Management(_) => {
-                return Ok(row!(|it: Document| Row::Document(Arc::new(it.without_volatile_status()))));
+                return Ok(row!(|it: Document| Row::Document(Arc::new(
+                    it.without_volatile_status()
+                ))));
             }
             Source::Confidential(_) | Source::Crds => {
                 return Ok(row!(|it: MetaOnly| Row::Metadata(Box::new(it.metadata))));
@@ -289,7 +196,7 @@ impl Fact {
             Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet => {
                 row!(|it: Replicated<Selector>| Row::Controller(
                     kind,
-                    Controller::of_replicas(it, |it| it).into()
+                    Controller::of_replicas(it, |selector| selector).into()
                 ))
             }
             Kind::Job => row!(|it: Job| Row::Controller(kind, Controller::of_job(it).into())),
@@ -299,7 +206,7 @@ impl Fact {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Warning {
+struct WarningEvent {
     metadata: Meta,
     last_timestamp: Option<Text>,
     message: String,
@@ -315,7 +222,7 @@ fn pod_model(PodMaker { metadata, spec, template }: PodMaker) -> PodModel {
     )
 }
 
-/// Once a size is chosen, the list of hundreds of others would be most of our memory.
+/// Once an instance type is chosen, the list of hundreds of others would be most of our memory.
 fn without_fallbacks(mut claim: Claim) -> Claim {
     if claim.metadata.labels.contains(keys::INSTANCE_TYPE) {
         claim.spec.requirements.retain(|requirement| requirement.key != keys::INSTANCE_TYPE);

@@ -1,6 +1,7 @@
-//! What holds launches back besides the pools' own limits: shortages, quotas, caps, and blueprints that fail or are full.
+//! What holds launches back besides the pools' own limits: unavailable offerings, quotas, caps, and
+//! blueprints that fail or are full.
 
-use std::collections::BTreeMap;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use jiff::Timestamp;
 
@@ -9,7 +10,7 @@ use crate::{
     api::{
         catalog::{CapacityType, Quota, QuotaShare},
         condition::{INITIALIZED, REGISTERED},
-        learned::{FailingBlueprint, Learned, UnavailableOffering},
+        learned::{FailingBlueprint, Learned, LearnedQuota, UnavailableOffering},
     },
     capi::{blueprint::Blueprint, failure::ProviderError},
     catalog::{InstanceType, InstanceTypes, Offering, QuotaDraw, azure::Size, quota_family},
@@ -36,7 +37,7 @@ pub enum QuotaKey {
     AllMachines,
 }
 
-/// A machine, as far as it draws on a pot.
+/// A machine, as far as it draws on a quota.
 #[derive(Clone, Copy)]
 pub struct QuotaConsumer<'a> {
     pub class: &'a str,
@@ -60,9 +61,11 @@ impl QuotaKey {
                     && (family.is_none() || *family == machine.draw.family);
                 if applies { machine.draw.cpus } else { 0 }
             }
-            Self::Machines { blueprint, class } => (blueprint == machine.blueprint
-                && class.as_deref().is_none_or(|class| class == machine.class))
-            .into(),
+            Self::Machines { blueprint, class } => {
+                let applies = blueprint == machine.blueprint
+                    && class.as_deref().is_none_or(|class| class == machine.class);
+                i64::from(applies)
+            }
             Self::AllCpus => machine.draw.cpus,
             Self::AllMachines => 1,
         }
@@ -86,7 +89,7 @@ impl std::fmt::Display for QuotaKey {
 pub struct RemainingQuota {
     pub quota_key: QuotaKey,
     pub left: i64,
-    /// For a pod that it stands in the way of.
+    /// The explanation for a pod that this quota keeps from getting a node.
     pub why: String,
 }
 
@@ -97,7 +100,7 @@ pub struct LaunchLimits {
 }
 
 impl LaunchLimits {
-    /// The provider's words.
+    /// The provider's error message, if the offering is unavailable.
     pub fn shortage(
         &self,
         menu: &InstanceTypes,
@@ -106,8 +109,8 @@ impl LaunchLimits {
     ) -> Option<&str> {
         self.shortages
             .iter()
-            .find(|it| it.scope.covers(menu, size, offering))
-            .map(|it| it.setback.message.as_str())
+            .find(|unavailable| unavailable.scope.covers(menu, size, offering))
+            .map(|unavailable| unavailable.setback.message.as_str())
     }
 }
 
@@ -122,23 +125,25 @@ impl<'a> QuotaUsage<'a> {
             .map(|it| (&it.name, &it.quota))
             .collect();
         let draw = |claim: &Claim| {
-            let size = claim.metadata.labels.get(keys::INSTANCE_TYPE);
-            let known = size.and_then(|size| {
-                listed.get(size).copied().cloned().or_else(|| Size::named(size).map(Size::quota))
+            let instance_type = claim.metadata.labels.get(keys::INSTANCE_TYPE);
+            let known = instance_type.and_then(|name| match listed.get(name) {
+                Some(&draw) => Some(draw.clone()),
+                None => Size::named(name).map(Size::quota),
             });
             known.unwrap_or_else(|| QuotaDraw {
                 family: None,
                 cpus: claim.status.capacity.amount(CPU).whole_units(),
             })
         };
-        // A VM holds its quota until it is gone, and one may be made as soon as there is bootstrap data.
+        // A VM holds its quota until it is gone, and one may be made as soon as there is bootstrap
+        // data.
         let may_have_vm = |claim: &Claim| {
-            let trouble = index
+            let error = index
                 .infrastructure_of(claim)
-                .and_then(|(it, profile)| it.report.trouble(profile, &[]));
+                .and_then(|(machine, profile)| machine.report.trouble(profile, &[]));
             let is_wanted = !claim.metadata.is_deleting()
-                || index.machine_of(claim).is_some_and(|it| it.has_bootstrap_data);
-            is_wanted && !matches!(trouble, Some(ProviderError::Refused(_)))
+                || index.machine_of(claim).is_some_and(|machine| machine.has_bootstrap_data);
+            is_wanted && !matches!(error, Some(ProviderError::Refused(_)))
         };
         let holding = index
             .our_claims()
@@ -148,13 +153,9 @@ impl<'a> QuotaUsage<'a> {
 
     pub fn charged(&self, quota_key: &QuotaKey) -> impl Iterator<Item = (&'a Claim, i64)> {
         let charges = self.0.iter().map(|(claim, draw)| {
-            let (class, blueprint) = (
-                &claim.spec.node_class_ref.name,
-                claim.metadata.annotations.value(keys::BLUEPRINT),
-            );
             let machine = QuotaConsumer {
-                class,
-                blueprint: blueprint.unwrap_or_default(),
+                class: &claim.spec.node_class_ref.name,
+                blueprint: claim.metadata.annotations.value(keys::BLUEPRINT).unwrap_or_default(),
                 capacity_type: capacity_type(claim),
                 draw,
             };
@@ -167,7 +168,8 @@ impl<'a> QuotaUsage<'a> {
         self.charged(quota_key).fold(0, |sum, (_, charge)| sum.saturating_add(charge))
     }
 
-    /// An export's usage includes our nodes of that time, which are taken to be those at its first sight.
+    /// Our own part of the usage that an imported quota states. That usage includes the nodes that
+    /// we had when it was exported, which are taken to be those that we had when we first saw it.
     pub fn share(&self, quota: &Quota, recorded: &[QuotaShare]) -> QuotaShare {
         let known = recorded.iter().find(|share| share.quota == *quota).cloned();
         known.unwrap_or_else(|| QuotaShare {
@@ -175,13 +177,67 @@ impl<'a> QuotaUsage<'a> {
             own: self.total(&QuotaKey::of(quota)),
         })
     }
+
+    fn remaining(&self, quota_key: QuotaKey, limit: i64, why: String) -> RemainingQuota {
+        let left = limit.saturating_sub(self.total(&quota_key));
+        RemainingQuota { quota_key, left, why }
+    }
+
+    fn remaining_of_learned(&self, quota: &LearnedQuota) -> RemainingQuota {
+        let why = format!(
+            "{} is used up: {}",
+            describe(quota.capacity_type, quota.family.as_ref()),
+            quota.setback.message
+        );
+        let quota_key =
+            QuotaKey::Cpus { capacity_type: quota.capacity_type, family: quota.family.clone() };
+        self.remaining(quota_key, quota.cpus, why)
+    }
+
+    fn remaining_of_imported(
+        &self,
+        catalog: &str,
+        quota: &Quota,
+        shares: &[QuotaShare],
+    ) -> RemainingQuota {
+        let others = quota.used.saturating_sub(self.share(quota, shares).own).max(0);
+        let why = format!(
+            "another node would exceed {} in InstanceCatalog {catalog}: {} vCPUs, of which others \
+             use {others}",
+            describe(quota.capacity_type, quota.family.as_ref()),
+            quota.limit
+        );
+        self.remaining(QuotaKey::of(quota), quota.limit.saturating_sub(others), why)
+    }
+
+    /// A stopped blueprint may launch one machine as a probe, unless one is on its way or the last
+    /// has only just failed.
+    fn remaining_probes(
+        &self,
+        class: &ClassName,
+        failing: &FailingBlueprint,
+        now: Timestamp,
+    ) -> RemainingQuota {
+        let quota_key =
+            QuotaKey::Machines { blueprint: failing.name.clone(), class: Some(class.clone()) };
+        // An earlier node that registered and never got further may stay for good, and must not
+        // hold the probe back.
+        let is_on_its_way = |claim: &Claim| {
+            let is_probe = claim.metadata.created() >= failing.setback.since.0;
+            let awaited = if is_probe { INITIALIZED } else { REGISTERED };
+            !claim.metadata.is_deleting() && !claim.status.conditions.is_true(awaited)
+        };
+        let may_launch = !failing.setback.is_active(now)
+            && !self.charged(&quota_key).any(|(claim, _)| is_on_its_way(claim));
+        RemainingQuota { quota_key, left: may_launch.into(), why: failing.explanation() }
+    }
 }
 
 fn describe(capacity_type: CapacityType, family: Option<&Text>) -> String {
-    family.map_or_else(
-        || format!("the total {capacity_type} quota"),
-        |family| format!("the {capacity_type} quota of {family}"),
-    )
+    match family {
+        Some(family) => format!("the {capacity_type} quota of {family}"),
+        None => format!("the total {capacity_type} quota"),
+    }
 }
 
 impl Index {
@@ -189,7 +245,7 @@ impl Index {
         self.learned.get(class).or_else(|| Some(&self.classes.get(class)?.status.learned))
     }
 
-    /// Changes with whatever could make a blueprint's nodes come up again.
+    /// A hash that changes with whatever could make a blueprint's nodes come up again.
     pub fn edition(&self, class: &str, blueprint: &Blueprint) -> Text {
         let generation = self.classes.get(class).map(|class| class.metadata.generation);
         let parts = serde_json::json!([blueprint.lineage.recipe(), blueprint.version, generation]);
@@ -202,102 +258,55 @@ impl Index {
     ) -> impl Iterator<Item = &'a FailingBlueprint> {
         let failing =
             self.learned(class).into_iter().flat_map(|learned| &learned.failing_blueprints);
-        failing.filter(move |failing| {
-            let mut blueprints =
-                self.offers.classes.get(class).into_iter().flat_map(|it| &it.blueprints);
-            failing.is_stopped()
-                && blueprints.any(|it| {
-                    *it.name() == failing.name && self.edition(class, it) == failing.edition
-                })
+        failing.filter(move |failing| failing.is_stopped() && self.is_unchanged(class, failing))
+    }
+
+    /// Whether the blueprint still exists as it was when its nodes failed.
+    fn is_unchanged(&self, class: &str, failing: &FailingBlueprint) -> bool {
+        let Some(resolution) = self.offers.classes.get(class) else { return false };
+        resolution.blueprints.iter().any(|blueprint| {
+            *blueprint.name() == failing.name && self.edition(class, blueprint) == failing.edition
         })
     }
 
-    /// What one NodeClass has learned of the cloud holds for all, as they share a subscription and a region.
+    fn is_catalog_in_use(&self, name: &str) -> bool {
+        let mut references = self.classes.values().flat_map(|class| &class.spec.catalog_ref);
+        references.any(|reference| reference.name == name)
+    }
+
+    /// What one NodeClass has learned of the cloud holds for all, as they share a subscription and
+    /// a region.
     pub fn launch_limits(&self, now: Timestamp) -> LaunchLimits {
-        let (mut launch_limits, quota_usage) =
-            (LaunchLimits::default(), std::cell::LazyCell::new(|| QuotaUsage::of(self)));
-        let mut remaining_quota = |quota_key: QuotaKey, most: i64, why| {
-            launch_limits.remaining_quotas.push(RemainingQuota {
-                left: most.saturating_sub(quota_usage.total(&quota_key)),
-                quota_key,
-                why,
-            })
-        };
-        let learned = || self.classes.keys().filter_map(|class| self.learned(class));
-        for quota in learned().flat_map(|it| &it.quotas).filter(|it| it.setback.holds_at(now)) {
-            let why = format!(
-                "{} is used up: {}",
-                describe(quota.capacity_type, quota.family.as_ref()),
-                quota.setback.message
-            );
-            remaining_quota(
-                QuotaKey::Cpus { capacity_type: quota.capacity_type, family: quota.family.clone() },
-                quota.cpus,
-                why,
-            );
+        // Adding up the usage takes a pass over all claims, which only a quota makes necessary.
+        let usage = LazyCell::new(|| QuotaUsage::of(self));
+        let mut quotas = Vec::new();
+        let mut unavailable = Vec::new();
+        for learned in self.classes.keys().filter_map(|class| self.learned(class)) {
+            for quota in learned.quotas.iter().filter(|quota| quota.setback.is_active(now)) {
+                quotas.push(usage.remaining_of_learned(quota));
+            }
+            unavailable
+                .extend(learned.shortages.iter().filter(|it| it.setback.is_active(now)).cloned());
         }
-        for (name, catalog) in &self.catalogs {
-            let is_used = self
-                .classes
-                .values()
-                .any(|it| it.spec.catalog_ref.as_ref().is_some_and(|it| it.name == *name));
-            for quota in catalog.spec.quotas.iter().filter(|_| is_used) {
-                let others = quota
-                    .used
-                    .saturating_sub(quota_usage.share(quota, &catalog.status.quota_shares).own)
-                    .max(0);
-                let why = format!(
-                    "another node would exceed {} in InstanceCatalog {name}: {} vCPUs, of which others use {others}",
-                    describe(quota.capacity_type, quota.family.as_ref()),
-                    quota.limit
-                );
-                remaining_quota(QuotaKey::of(quota), quota.limit.saturating_sub(others), why);
+        for (name, catalog) in self.catalogs.iter().filter(|(name, _)| self.is_catalog_in_use(name))
+        {
+            for quota in &catalog.spec.quotas {
+                quotas.push(usage.remaining_of_imported(name, quota, &catalog.status.quota_shares));
             }
         }
         for menu in self.offers.classes.values().flat_map(|class| &class.menus) {
-            if let Some(most) = menu.most_machines {
-                let why = format!(
-                    "another node would exceed the max-size annotation of {}",
-                    menu.blueprint
-                );
-                remaining_quota(
-                    QuotaKey::Machines { blueprint: menu.blueprint.clone(), class: None },
-                    most,
-                    why,
-                );
-            }
+            let Some(limit) = menu.most_machines else { continue };
+            let why =
+                format!("another node would exceed the max-size annotation of {}", menu.blueprint);
+            let quota_key = QuotaKey::Machines { blueprint: menu.blueprint.clone(), class: None };
+            quotas.push(usage.remaining(quota_key, limit, why));
         }
         for class in self.classes.keys() {
-            launch_limits.remaining_quotas.extend(
-                self.stopped_blueprints(class).map(|it| probe(class, it, &quota_usage, now)),
-            );
+            for failing in self.stopped_blueprints(class) {
+                quotas.push(usage.remaining_probes(class, failing, now));
+            }
         }
-        launch_limits.remaining_quotas.extend(self.cap_rations());
-        launch_limits.shortages = learned()
-            .flat_map(|it| &it.shortages)
-            .filter(|it| it.setback.holds_at(now))
-            .cloned()
-            .collect();
-        launch_limits
+        quotas.extend(self.remaining_caps());
+        LaunchLimits { shortages: unavailable, remaining_quotas: quotas }
     }
-}
-
-/// One machine, unless one is on its way or the last has only just failed.
-fn probe(
-    class: &ClassName,
-    failing: &FailingBlueprint,
-    quota_usage: &QuotaUsage,
-    now: Timestamp,
-) -> RemainingQuota {
-    let quota_key =
-        QuotaKey::Machines { blueprint: failing.name.clone(), class: Some(class.clone()) };
-    // An earlier node that registered and never got further may stay for good, and must not hold the probe back.
-    let is_awaited = |(claim, _): (&Claim, i64)| {
-        let (conditions, is_probe) =
-            (&claim.status.conditions, claim.metadata.created() >= failing.setback.since.0);
-        !claim.metadata.is_deleting()
-            && !conditions.is_true(if is_probe { INITIALIZED } else { REGISTERED })
-    };
-    let may_go = !failing.setback.holds_at(now) && !quota_usage.charged(&quota_key).any(is_awaited);
-    RemainingQuota { quota_key, left: may_go.into(), why: failing.explanation() }
 }

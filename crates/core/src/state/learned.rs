@@ -15,7 +15,7 @@ use crate::{
         },
         profile::{FailureRule, FailureScope},
     },
-    capi::failure::LaunchError,
+    capi::failure::{LaunchError, QuotaFigures},
     catalog::{InstanceType, InstanceTypes, Offering},
     model::{
         Text,
@@ -23,20 +23,22 @@ use crate::{
     },
 };
 
-const MINUTE: Duration = Duration::from_secs(60);
-const USUAL_BACKOFF: Duration = Duration::from_secs(10 * 60);
+const DEFAULT_BACKOFF: Duration = Duration::from_secs(10 * 60);
+const MIN_BACKOFF: Duration = Duration::from_secs(2);
 const MAX_BACKOFF: Duration = Duration::from_secs(24 * 60 * 60);
-const MAX_PROBE_PAUSE: Duration = Duration::from_secs(30 * 60);
-/// A failure that comes back within this time after its back-off doubles it.
-const MEMORY: Duration = Duration::from_secs(6 * 60 * 60);
-const FAILURES_THAT_STOP: i32 = 3;
-/// Keeps the NodeClass small.
-const MAX_SHORTAGES: usize = 200;
+const MIN_PROBE_DELAY: Duration = Duration::from_secs(60);
+const MAX_PROBE_DELAY: Duration = Duration::from_secs(30 * 60);
+/// A failure that comes back within this time after its back-off has ended doubles the back-off.
+const BACKOFF_RESET_DELAY: Duration = Duration::from_secs(6 * 60 * 60);
+/// Launches from a blueprint stop when this many of its nodes in a row have failed to come up.
+const MAX_FAILED_STARTS: i32 = 3;
+/// This limit keeps the NodeClass small.
+const MAX_UNAVAILABLE_OFFERINGS: usize = 200;
 
-/// The vCPUs that our other claims have of a quota.
+/// The vCPUs that our other claims use of a quota.
 #[derive(Clone, Copy)]
 pub struct HeldCpus {
-    /// Those whose machine the cloud is known to have accepted.
+    /// The vCPUs of the machines that the cloud is known to have accepted.
     pub granted: i64,
     pub all: i64,
 }
@@ -51,55 +53,69 @@ impl StoredBackoff {
         }
     }
 
-    pub fn holds_at(&self, now: Timestamp) -> bool {
+    pub fn is_active(&self, now: Timestamp) -> bool {
         now < self.until.0
     }
 
-    /// The failures of one burst count once.
-    fn strike(&mut self, [first, longest]: [Duration; 2], message: &str, now: Timestamp) {
-        if !self.holds_at(now) {
-            let wait = first.saturating_mul(1 << self.strikes.clamp(0, 16)).min(longest.max(first));
-            (self.since, self.until) = (stored_time(now), stored_time(after(now, wait)));
-            (self.strikes, self.message) = (self.strikes.saturating_add(1), message.into());
+    /// Starts a back-off of `initial`, doubled for each earlier failure up to `max`. Failures
+    /// during a back-off are ignored, so that a burst counts once.
+    fn record_failure(&mut self, initial: Duration, max: Duration, message: &str, now: Timestamp) {
+        if self.is_active(now) {
+            return;
         }
+        let delay = initial.saturating_mul(1 << self.strikes.clamp(0, 16)).min(max.max(initial));
+        self.since = stored_time(now);
+        self.until = stored_time(after(now, delay));
+        self.strikes = self.strikes.saturating_add(1);
+        self.message = message.into();
     }
 }
 
 impl OfferingScope {
-    /// For a cause that is unknown, only the size and capacity type that failed.
-    fn of(
-        rule: Option<&FailureRule>,
-        ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering,
-    ) -> Self {
-        let rules_out = rule.map(|rule| rule.rules_out);
-        let family =
-            instance_type.quota.family.clone().filter(|_| rules_out == Some(FailureScope::Size));
-        Self {
-            instance_type: (rules_out != Some(FailureScope::Subnet))
-                .then(|| instance_type.name.clone()),
-            min_cpus: family.as_ref().map(|_| instance_type.quota.cpus),
-            quota_family: family,
-            zone: offering.zone.clone().filter(|_| rule.is_some_and(|rule| rule.this_zone_only)),
-            capacity_type: rule
-                .is_none_or(|rule| !rule.all_capacity_types)
-                .then_some(offering.capacity_type),
-            blueprint: (rules_out == Some(FailureScope::SizeFromTemplate))
-                .then(|| menu.blueprint.clone()),
-            subnet: (rules_out == Some(FailureScope::Subnet)).then(|| menu.subnet.clone()),
+    /// What a failure rules out. If its cause is unknown, that is only the instance type and
+    /// capacity type that failed.
+    fn of(rule: Option<&FailureRule>, chosen: &ChosenOffering) -> Self {
+        let ChosenOffering { menu, instance_type, offering, .. } = chosen;
+        let mut scope = Self {
+            instance_type: Some(instance_type.name.clone()),
+            capacity_type: Some(offering.capacity_type),
+            ..Self::default()
+        };
+        let Some(rule) = rule else { return scope };
+        if rule.this_zone_only {
+            scope.zone = offering.zone.clone();
         }
+        if rule.all_capacity_types {
+            scope.capacity_type = None;
+        }
+        match rule.rules_out {
+            FailureScope::Size => {
+                if let Some(family) = &instance_type.quota.family {
+                    scope.quota_family = Some(family.clone());
+                    scope.min_cpus = Some(instance_type.quota.cpus);
+                }
+            }
+            FailureScope::SizeFromTemplate => scope.blueprint = Some(menu.blueprint.clone()),
+            FailureScope::Subnet => {
+                scope.instance_type = None;
+                scope.subnet = Some(menu.subnet.clone());
+            }
+            _ => {}
+        }
+        scope
     }
 
     pub fn covers(&self, menu: &InstanceTypes, size: &InstanceType, offering: &Offering) -> bool {
-        let is_larger_kin = || {
+        let is_larger_in_family = || {
             self.quota_family.is_some()
                 && self.quota_family == size.quota.family
                 && Some(size.quota.cpus) >= self.min_cpus
         };
-        // A shortage of the open market does not touch what is reserved.
+        // A lack of unreserved capacity does not affect reservations.
         let is_exempt = offering.capacity_type == CapacityType::Reserved
             && self.subnet.is_none()
             && self.blueprint.is_none();
-        self.instance_type.as_ref().is_none_or(|name| *name == size.name || is_larger_kin())
+        self.instance_type.as_ref().is_none_or(|name| *name == size.name || is_larger_in_family())
             && self.zone.as_ref().is_none_or(|zone| offering.zone.as_ref() == Some(zone))
             && self.capacity_type.map_or(!is_exempt, |it| it == offering.capacity_type)
             && self.blueprint.as_ref().is_none_or(|name| *name == menu.blueprint)
@@ -109,99 +125,100 @@ impl OfferingScope {
 
 impl FailingBlueprint {
     pub fn is_stopped(&self) -> bool {
-        self.failures >= FAILURES_THAT_STOP
+        self.failures >= MAX_FAILED_STARTS
     }
 
     pub fn explanation(&self) -> String {
         format!(
-            "launches from {} are stopped, as its last {} nodes failed to come up ({}); one at a time is tried until \
-             one does, or the templates or the NodeClass change",
+            "launches from {} are stopped, as its last {} nodes failed to come up ({}); one at a \
+             time is tried until one does, or the templates or the NodeClass change",
             self.name, self.failures, self.setback.message
         )
     }
 }
 
-fn find_or_add<T>(all: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: impl FnOnce() -> T) -> &mut T {
-    let at = all.iter().position(is_it).unwrap_or_else(|| {
+fn find_or_add<T>(
+    all: &mut Vec<T>,
+    is_match: impl Fn(&T) -> bool,
+    new: impl FnOnce() -> T,
+) -> &mut T {
+    let position = all.iter().position(is_match).unwrap_or(all.len());
+    if position == all.len() {
         all.push(new());
-        all.len() - 1
-    });
-    &mut all[at]
+    }
+    &mut all[position]
 }
 
-/// The vCPUs that we can have of a quota that has just refused `asked` more. It is always less than was tried.
-fn allowance(refusal: &LaunchError, holding: HeldCpus, asked: i64) -> i64 {
-    match refusal.figures.filter(|it| it.limit.saturating_sub(it.used) < asked) {
-        // Which of our machines the cloud has counted is unknown. If too many are taken for it, the next error says so.
-        Some(figures) => (figures.limit - figures.used + holding.all.min(figures.used)).max(0),
-        None => holding.granted,
+/// The vCPUs that we can have of a quota that has just refused `requested` more. The result is
+/// always less than was tried.
+fn usable_cpus(error: &LaunchError, held: HeldCpus, requested: i64) -> i64 {
+    match error.figures {
+        // It is unknown which of our machines the cloud has counted. If this assumes too many, the
+        // next error corrects it.
+        Some(QuotaFigures { limit, used }) if limit.saturating_sub(used) < requested => {
+            (limit - used + held.all.min(used)).max(0)
+        }
+        _ => held.granted,
     }
 }
 
+fn initial_backoff(rule: Option<&FailureRule>, capacity_type: CapacityType) -> Duration {
+    let period = rule.and_then(|rule| match &rule.spot_backoff {
+        Some(period) if capacity_type == CapacityType::Spot => Some(period),
+        _ => rule.backoff.as_ref(),
+    });
+    period.and_then(Period::length).unwrap_or(DEFAULT_BACKOFF).max(MIN_BACKOFF)
+}
+
 impl Learned {
-    /// `holding` is asked for the quota family, or for `None` if all families count together.
+    /// Records a launch that the provider has refused. `held_cpus` is called with the quota family,
+    /// or with `None` if all families count together.
     pub fn note_refusal(
         &mut self,
-        refusal: &LaunchError,
-        choice: &ChosenOffering,
-        holding: impl Fn(Option<&Text>) -> HeldCpus,
+        error: &LaunchError,
+        chosen: &ChosenOffering,
+        held_cpus: impl Fn(Option<&Text>) -> HeldCpus,
         now: Timestamp,
     ) {
-        let (rule, capacity_type, draw) =
-            (refusal.rule.as_ref(), choice.offering.capacity_type, &choice.instance_type.quota);
-        let first = rule.and_then(|it| {
-            it.spot_backoff
-                .as_ref()
-                .filter(|_| capacity_type == CapacityType::Spot)
-                .or(it.backoff.as_ref())
-        });
-        let waits = [
-            first.and_then(Period::length).unwrap_or(USUAL_BACKOFF).max(Duration::from_secs(2)),
-            MAX_BACKOFF,
-        ];
+        let rule = error.rule.as_ref();
+        let capacity_type = chosen.offering.capacity_type;
+        let draw = &chosen.instance_type.quota;
         let family = match rule.map(|rule| rule.rules_out) {
             Some(FailureScope::TotalQuota) if draw.cpus > 0 => None,
             Some(FailureScope::FamilyQuota) if draw.family.is_some() => draw.family.clone(),
             _ => {
-                return self.rule_out(
-                    OfferingScope::of(rule, choice),
-                    choice,
-                    waits,
-                    &refusal.message,
-                    now,
-                );
+                self.mark_unavailable(error, chosen, now);
+                return;
             }
         };
-        let cpus = allowance(refusal, holding(family.as_ref()), draw.cpus);
-        let is_it =
-            |quota: &LearnedQuota| (quota.capacity_type, &quota.family) == (capacity_type, &family);
+        let cpus = usable_cpus(error, held_cpus(family.as_ref()), draw.cpus);
+        let is_match =
+            |quota: &LearnedQuota| quota.capacity_type == capacity_type && quota.family == family;
         let new = || LearnedQuota {
             capacity_type,
             family: family.clone(),
             cpus,
             setback: StoredBackoff::new(now),
         };
-        let quota = find_or_add(&mut self.quotas, is_it, new);
-        quota.cpus = if quota.setback.holds_at(now) { quota.cpus.min(cpus) } else { cpus };
-        quota.setback.strike(waits, &refusal.message, now);
+        let quota = find_or_add(&mut self.quotas, is_match, new);
+        quota.cpus = if quota.setback.is_active(now) { quota.cpus.min(cpus) } else { cpus };
+        let backoff = initial_backoff(rule, capacity_type);
+        quota.setback.record_failure(backoff, MAX_BACKOFF, &error.message, now);
     }
 
-    fn rule_out(
-        &mut self,
-        mut scope: OfferingScope,
-        choice: &ChosenOffering,
-        waits: [Duration; 2],
-        message: &str,
-        now: Timestamp,
-    ) {
-        if !scope.covers(choice.menu, choice.instance_type, choice.offering) {
-            scope.capacity_type = Some(choice.offering.capacity_type);
+    fn mark_unavailable(&mut self, error: &LaunchError, chosen: &ChosenOffering, now: Timestamp) {
+        let rule = error.rule.as_ref();
+        let capacity_type = chosen.offering.capacity_type;
+        let mut scope = OfferingScope::of(rule, chosen);
+        // A scope for all capacity types leaves out reservations, but must cover what has failed.
+        if !scope.covers(chosen.menu, chosen.instance_type, chosen.offering) {
+            scope.capacity_type = Some(capacity_type);
         }
         let new = || UnavailableOffering { scope: scope.clone(), setback: StoredBackoff::new(now) };
-        find_or_add(&mut self.shortages, |it| it.scope == scope, new)
-            .setback
-            .strike(waits, message, now);
-        if self.shortages.len() > MAX_SHORTAGES {
+        let unavailable = find_or_add(&mut self.shortages, |it| it.scope == scope, new);
+        let backoff = initial_backoff(rule, capacity_type);
+        unavailable.setback.record_failure(backoff, MAX_BACKOFF, &error.message, now);
+        if self.shortages.len() > MAX_UNAVAILABLE_OFFERINGS {
             self.shortages.sort_by_key(|it| std::cmp::Reverse(it.setback.since.0));
             self.shortages.pop();
         }
@@ -230,11 +247,12 @@ impl Learned {
             // The first probe may go at once.
             failing.setback = StoredBackoff { message: why.into(), ..StoredBackoff::new(now) };
         } else if launched >= failing.setback.since.0 {
-            failing.setback.strike([MINUTE, MAX_PROBE_PAUSE], why, now);
+            failing.setback.record_failure(MIN_PROBE_DELAY, MAX_PROBE_DELAY, why, now);
         }
     }
 
-    /// A node has come up, so its templates work, and a shortage that has lapsed is really over.
+    /// A node has come up, so its templates work, and its offering is really available again if its
+    /// back-off has ended.
     pub fn note_good_start(
         &mut self,
         ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering,
@@ -242,7 +260,7 @@ impl Learned {
     ) {
         self.failing_blueprints.retain(|it| it.name != menu.blueprint);
         self.shortages.retain(|it| {
-            it.setback.holds_at(now) || !it.scope.covers(menu, instance_type, offering)
+            it.setback.is_active(now) || !it.scope.covers(menu, instance_type, offering)
         });
     }
 
@@ -250,8 +268,8 @@ impl Learned {
     pub fn prune(&mut self, forget_before: Option<Timestamp>, now: Timestamp) {
         let is_recent =
             |since: Timestamp| forget_before.is_none_or(|moment| moment < since || now < moment);
-        let matters = |setback: &StoredBackoff| {
-            is_recent(setback.since.0) && now < after(setback.until.0, MEMORY)
+        let matters = |backoff: &StoredBackoff| {
+            is_recent(backoff.since.0) && now < after(backoff.until.0, BACKOFF_RESET_DELAY)
         };
         self.shortages.retain(|it| matters(&it.setback));
         self.quotas.retain(|it| matters(&it.setback));
@@ -264,7 +282,6 @@ impl Learned {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capi::failure::QuotaFigures;
 
     fn at(minute: i64) -> Timestamp {
         Timestamp::from_second(minute * 60).unwrap()
@@ -272,10 +289,10 @@ mod tests {
 
     #[test]
     fn a_backoff_doubles_only_when_the_failure_returns_after_it() {
-        let mut setback = StoredBackoff::new(at(0));
+        let mut backoff = StoredBackoff::new(at(0));
         let mut until = |minute| {
-            setback.strike([USUAL_BACKOFF, USUAL_BACKOFF * 3], "", at(minute));
-            setback.until.0.as_second() / 60
+            backoff.record_failure(DEFAULT_BACKOFF, DEFAULT_BACKOFF * 3, "", at(minute));
+            backoff.until.0.as_second() / 60
         };
         assert_eq!([0, 5, 10, 29, 30, 60].map(&mut until), [10, 10, 30, 30, 60, 90]);
     }
@@ -292,14 +309,15 @@ mod tests {
         ];
         for (figures, (granted, all), expected) in cases {
             let figures = figures.map(|(limit, used)| QuotaFigures { limit, used });
-            let refusal = LaunchError { message: String::new(), rule: None, figures };
-            assert_eq!(allowance(&refusal, HeldCpus { granted, all }, 8), expected, "{figures:?}");
+            let error = LaunchError { message: String::new(), rule: None, figures };
+            assert_eq!(usable_cpus(&error, HeldCpus { granted, all }, 8), expected, "{figures:?}");
         }
     }
 
     #[test]
     fn three_failures_stop_a_blueprint_and_only_failed_probes_lengthen_the_pause() {
-        let (mut learned, name) = (Learned::default(), Text::from("workers"));
+        let mut learned = Learned::default();
+        let name = Text::from("workers");
         let mut fail = |edition: &str, launched, now| {
             learned.note_failed_start(&name, &edition.into(), at(launched), "", at(now));
             (

@@ -18,15 +18,24 @@ use crate::{
     },
 };
 
-/// Device plugins report the others late, and take them back when they restart.
+/// Only these resources are measured. Device plugins report theirs late, and take them back when
+/// they restart.
 const MEASURED: [&str; 4] = [CPU, MEMORY, EPHEMERAL_STORAGE, PODS];
-/// Keeps the NodeClass small.
+/// This limit keeps the NodeClass small.
 const MAX_MEASUREMENTS: usize = 400;
 
-fn lower(own: &mut Resources, other: &Resources) {
-    other.iter().for_each(|(resource, amount)| {
-        own.insert(resource.clone(), own.get(resource).map_or(*amount, |it| *it.min(amount)))
-    });
+/// Lowers each amount to that in `limits`, and adds the resources that are missing.
+fn lower_to(resources: &mut Resources, limits: &Resources) {
+    for (resource, limit) in limits.iter() {
+        let lowest = resources.get(resource).map_or(limit, |amount| amount.min(limit));
+        resources.insert(resource.clone(), *lowest);
+    }
+}
+
+fn measured_part(reported: &Resources) -> Resources {
+    let mut kept = reported.clone();
+    kept.retain(|resource, amount| MEASURED.contains(&resource) && *amount > Amount::ZERO);
+    kept
 }
 
 impl Measurement {
@@ -38,11 +47,8 @@ impl Measurement {
         added: &Resources,
         now: Timestamp,
     ) -> Self {
-        let [capacity, mut allocatable] = [&node.capacity, &node.allocatable].map(|reported| {
-            let mut kept = reported.clone();
-            kept.retain(|resource, amount| MEASURED.contains(&resource) && *amount > Amount::ZERO);
-            kept
-        });
+        let capacity = measured_part(&node.capacity);
+        let mut allocatable = measured_part(&node.allocatable);
         // The planner takes an overlay's huge pages out of the memory itself.
         for pages in added.keys().filter(|it| it.starts_with(HUGE_PAGES_PREFIX)) {
             allocatable.add(&Resources::from_iter([(MEMORY, node.capacity.amount(pages))]));
@@ -58,19 +64,23 @@ impl Measurement {
 }
 
 impl Learned {
-    /// Nodes of one size differ a little. The smallest counts, so that a pod that fits the record fits the next node.
+    /// Nodes of one size differ a little. The smallest counts, so that a pod that fits the record
+    /// fits the next node.
     pub fn note_measurement(&mut self, new: Measurement, estimate: &InstanceType) {
-        let is_it = |it: &&mut Measurement| {
-            (&it.instance_type, &it.recipe) == (&new.instance_type, &new.recipe)
-        };
-        if let Some(old) = self.measurements.iter_mut().find(is_it) {
-            lower(&mut old.capacity, &new.capacity);
-            lower(&mut old.allocatable, &new.allocatable);
-        } else if new
+        let existing = self
+            .measurements
+            .iter_mut()
+            .find(|old| old.instance_type == new.instance_type && old.recipe == new.recipe);
+        if let Some(old) = existing {
+            lower_to(&mut old.capacity, &new.capacity);
+            lower_to(&mut old.allocatable, &new.allocatable);
+            return;
+        }
+        let matches_estimate = new
             .allocatable
             .iter()
-            .any(|(resource, amount)| estimate.allocatable.amount(resource) != *amount)
-        {
+            .all(|(resource, amount)| estimate.allocatable.amount(resource) == *amount);
+        if !matches_estimate {
             self.measurements.push(new);
             self.measurements.drain(..self.measurements.len().saturating_sub(MAX_MEASUREMENTS));
         }
@@ -79,25 +89,31 @@ impl Learned {
 
 fn corrected(estimated: &InstanceTypes, measurements: &[&Measurement]) -> InstanceTypes {
     let by_name: BTreeMap<_, _> = measurements.iter().map(|it| (&it.instance_type, *it)).collect();
-    let shape = |size: &InstanceType| [CPU, MEMORY].map(|resource| size.capacity.amount(resource));
-    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    let cpu_and_memory =
+        |size: &InstanceType| [CPU, MEMORY].map(|resource| size.capacity.amount(resource));
+    let mut by_cpu_and_memory = BTreeMap::<_, Vec<_>>::new();
     for size in estimated.instance_types.iter() {
-        alike.entry(shape(size)).or_default().extend(by_name.get(&size.name));
+        by_cpu_and_memory.entry(cpu_and_memory(size)).or_default().extend(by_name.get(&size.name));
     }
     let mut menu = estimated.clone();
     for size in Arc::make_mut(&mut menu.instance_types) {
-        let peers: &[&Measurement] = alike.get(&shape(size)).map_or(&[], Vec::as_slice);
+        let peers: &[&Measurement] =
+            by_cpu_and_memory.get(&cpu_and_memory(size)).map_or(&[], Vec::as_slice);
         match by_name.get(&size.name) {
-            Some(own) => {
-                size.capacity.overlay(&own.capacity);
-                size.allocatable.overlay(&own.allocatable);
+            Some(measured) => {
+                size.capacity.overlay(&measured.capacity);
+                size.allocatable.overlay(&measured.allocatable);
             }
-            // One short size may be a wrong entry. Two are a wrong estimate, or a pod would try dozens alike in turn.
+            // One size that falls short may be a wrong entry in the catalog. Two mean that the
+            // estimate is wrong for all sizes with this CPU and memory. Without this correction, a
+            // pod would try dozens of them in turn.
             None if peers.len() > 1 => {
-                let mut roomiest = Resources::default();
-                peers.iter().for_each(|peer| roomiest.raise_to(&peer.allocatable));
-                roomiest.retain(|resource, _| [CPU, MEMORY].contains(&resource));
-                lower(&mut size.allocatable, &roomiest);
+                let mut largest = Resources::default();
+                for peer in peers {
+                    largest.raise_to(&peer.allocatable);
+                }
+                largest.retain(|resource, _| [CPU, MEMORY].contains(&resource));
+                lower_to(&mut size.allocatable, &largest);
             }
             None => {}
         }
@@ -109,12 +125,12 @@ impl Resolution {
     pub fn corrected_by(mut self, learned: &Learned) -> Self {
         for (menu, blueprint) in self.menus.iter_mut().zip(&self.blueprints) {
             let recipe = blueprint.lineage.recipe();
-            let own: Vec<_> =
+            let measured: Vec<_> =
                 learned.measurements.iter().filter(|it| it.recipe == recipe).collect();
-            *menu = if own.is_empty() {
+            *menu = if measured.is_empty() {
                 blueprint.menu.clone()
             } else {
-                Arc::new(corrected(&blueprint.menu, &own))
+                Arc::new(corrected(&blueprint.menu, &measured))
             };
         }
         self
@@ -143,7 +159,8 @@ mod tests {
         };
         let mut learned = Learned::default();
         let mut seen = |at: usize, mebibytes| {
-            let (size, since) = (&menu.instance_types[at], stored_time(Timestamp::UNIX_EPOCH));
+            let size = &menu.instance_types[at];
+            let since = stored_time(Timestamp::UNIX_EPOCH);
             let new = Measurement {
                 instance_type: size.name.clone(),
                 recipe: "".into(),

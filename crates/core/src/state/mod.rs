@@ -2,9 +2,11 @@
 
 pub mod buffer;
 mod caps;
+mod chosen_offering;
 pub mod controller;
 pub mod fact;
 pub mod index;
+mod job_retries;
 pub mod launch_limits;
 pub mod learned;
 pub mod manifest;
@@ -13,7 +15,7 @@ pub mod node_usage;
 pub mod pod;
 pub mod pools;
 pub mod progress;
+mod rows;
 mod shape;
 pub mod snapshot;
-mod views;
 mod volumes;

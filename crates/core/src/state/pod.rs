@@ -24,13 +24,16 @@ use crate::{
     },
 };
 
-/// The names are stored.
+/// How long after its deletion timestamp a pod no longer holds up a drain.
+const STUCK_TERMINATING_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The kind of a pod's owner. The variants' names are stored, so they must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OwnerKind {
     DaemonSet,
     Node,
     StatefulSet,
-    /// Never a pod's own owner, but that of its ReplicaSet.
+    /// A Deployment never owns a pod directly. It owns the pod's ReplicaSet.
     Deployment,
     ReplicaSet,
     ReplicationController,
@@ -39,12 +42,23 @@ pub enum OwnerKind {
 }
 
 impl OwnerKind {
+    /// The kind as Kubernetes spells it.
     pub fn name(self) -> String {
-        format!("{self:?}")
+        let name = match self {
+            Self::DaemonSet => "DaemonSet",
+            Self::Node => "Node",
+            Self::StatefulSet => "StatefulSet",
+            Self::Deployment => "Deployment",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::ReplicationController => "ReplicationController",
+            Self::Job => "Job",
+            Self::Other => "Other",
+        };
+        name.into()
     }
 }
 
-/// What would make the pod again.
+/// What kind of controller would recreate the pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     None,
@@ -64,10 +78,10 @@ pub enum SafeToEvict {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stage {
-    /// Gated, or not yet tried by a scheduler.
+    /// The pod has a scheduling gate, or no scheduler has tried it yet.
     Waiting,
     Unschedulable,
-    /// Unschedulable, with a node in view: by preemption or by our steering.
+    /// The pod is unschedulable and has a nominated node, from preemption or from our steering.
     Nominated(NodeName),
     Bound(NodeName),
     Finished,
@@ -112,7 +126,7 @@ pub struct PodRow {
     pub uid: Uid,
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
-    /// Only for metrics, and so no part of its shape.
+    /// Limits are only for metrics, and so are no part of the shape.
     pub limits: Arc<Resources>,
     pub stage: Stage,
     pub phase: Phase,
@@ -141,13 +155,42 @@ pub struct PodRow {
 }
 
 fn safe_to_evict(Pod { metadata, .. }: &Pod) -> SafeToEvict {
+    if metadata.annotations.value(keys::DAEMONSET_POD) == Some("true") {
+        return SafeToEvict::True;
+    }
     match metadata.annotations.value(keys::SAFE_TO_EVICT) {
-        _ if metadata.annotations.value(keys::DAEMONSET_POD) == Some("true") => SafeToEvict::True,
         Some("true") => SafeToEvict::True,
         Some("false") => SafeToEvict::False,
         Some("on-completion") => SafeToEvict::OnCompletion,
         _ => SafeToEvict::Unset,
     }
+}
+
+fn owner_kind(pod: &Pod, owner: Option<&Owner>) -> OwnerKind {
+    if pod.metadata.annotations.contains("kubernetes.io/config.mirror") {
+        return OwnerKind::Node;
+    }
+    match owner.map(|owner| owner.kind.as_str()) {
+        Some("DaemonSet") => OwnerKind::DaemonSet,
+        Some("Node") => OwnerKind::Node,
+        Some("StatefulSet") => OwnerKind::StatefulSet,
+        Some("ReplicaSet") => OwnerKind::ReplicaSet,
+        Some("ReplicationController") => OwnerKind::ReplicationController,
+        Some("Job") => OwnerKind::Job,
+        _ => OwnerKind::Other,
+    }
+}
+
+fn volume_claims(pod: &Pod) -> Box<[Text]> {
+    let mut names = Vec::new();
+    for volume in &pod.spec.volumes {
+        if let Some(source) = &volume.persistent_volume_claim {
+            names.push(source.claim_name.clone());
+        } else if volume.ephemeral.is_some() {
+            names.push(format!("{}-{}", pod.metadata.name, volume.name).into());
+        }
+    }
+    names.into()
 }
 
 /// Other groups have kinds of the same names, such as Volcano's Job and OpenKruise's StatefulSet.
@@ -167,15 +210,20 @@ fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
     let Some(value) = pod.metadata.annotations.value(keys::DO_NOT_DISRUPT) else {
         return DoNotDisrupt::None;
     };
-    match (parse_go(value).filter(|span| !span.is_zero()), &pod.status.start_time) {
-        (None, _) if value != "true" => DoNotDisrupt::Invalid,
-        (Some(span), Some(start)) => DoNotDisrupt::Until(after(start.0, span)),
-        _ => DoNotDisrupt::Until(Timestamp::MAX),
+    if value == "true" {
+        return DoNotDisrupt::Until(Timestamp::MAX);
+    }
+    let Some(duration) = parse_go(value).filter(|duration| !duration.is_zero()) else {
+        return DoNotDisrupt::Invalid;
+    };
+    match &pod.status.start_time {
+        Some(start) => DoNotDisrupt::Until(after(start.0, duration)),
+        None => DoNotDisrupt::Until(Timestamp::MAX),
     }
 }
 
 fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
-    let refused = status
+    let is_unschedulable = status
         .conditions
         .iter()
         .any(|it| it.type_ == "PodScheduled" && it.reason == "Unschedulable");
@@ -183,7 +231,7 @@ fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
         Stage::Finished
     } else if !spec.node_name.is_empty() {
         Stage::Bound((&spec.node_name).into())
-    } else if !refused || metadata.is_deleting() {
+    } else if !is_unschedulable || metadata.is_deleting() {
         Stage::Waiting
     } else if status.nominated_node_name.is_empty() {
         Stage::Unschedulable
@@ -205,32 +253,15 @@ impl From<&Pod> for PodRow {
     fn from(pod: &Pod) -> Self {
         let Pod { metadata, spec, status } = pod;
         let owner = metadata.controller().or(metadata.owner_references.first());
-        let owner_kind = match owner.map(|owner| (owner.api_version.as_str(), owner.kind.as_str()))
-        {
-            _ if metadata.annotations.contains("kubernetes.io/config.mirror") => OwnerKind::Node,
-            Some((_, "DaemonSet")) => OwnerKind::DaemonSet,
-            Some((_, "Node")) => OwnerKind::Node,
-            Some((_, "StatefulSet")) => OwnerKind::StatefulSet,
-            Some((_, "ReplicaSet")) => OwnerKind::ReplicaSet,
-            Some((_, "ReplicationController")) => OwnerKind::ReplicationController,
-            Some((_, "Job")) => OwnerKind::Job,
-            _ => OwnerKind::Other,
-        };
+        let owner_kind = owner_kind(pod, owner);
         let identity =
             Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
         let mut shape = shape(&identity, spec, status);
         if owner_kind == OwnerKind::DaemonSet {
-            // Each names its own node here, which would give every daemon pod a shape of its own.
+            // Each DaemonSet pod names its own node in these terms, which would give every daemon
+            // pod a shape of its own.
             shape.required_terms.clear();
         }
-        let volume_claims =
-            spec.volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
-                Some(source) => Some(source.claim_name.clone()),
-                None => volume
-                    .ephemeral
-                    .as_ref()
-                    .map(|_| format!("{}-{}", metadata.name, volume.name).into()),
-            });
         let stage = stage(pod);
         let has_default_scheduler =
             ["", "default-scheduler"].contains(&spec.scheduler_name.as_str());
@@ -249,7 +280,7 @@ impl From<&Pod> for PodRow {
             phase: Phase::of(&status.phase),
             owner_kind,
             owner: owner.map(|owner| owner.name.clone()).unwrap_or_default(),
-            volume_claims: volume_claims.collect(),
+            volume_claims: volume_claims(pod),
             created: metadata.created(),
             deleted: metadata.deleted(),
             grace_seconds: spec
@@ -278,7 +309,7 @@ impl PodRow {
         }
     }
 
-    /// Whether it exists because its node does.
+    /// Whether it is a DaemonSet pod or a static pod, which exists because its node does.
     pub fn belongs_to_node(&self) -> bool {
         matches!(self.owner_kind, OwnerKind::DaemonSet | OwnerKind::Node)
     }
@@ -287,7 +318,8 @@ impl PodRow {
         matches!(self.stage, Stage::Unschedulable | Stage::Nominated(_)) && !self.belongs_to_node()
     }
 
-    /// Whether it will need another node if this one goes. A StatefulSet's next pod cannot exist before this one ends.
+    /// Whether it will need another node if this one goes. A StatefulSet's next pod cannot exist
+    /// before this one ends.
     pub fn is_reschedulable(&self) -> bool {
         self.node().is_some()
             && !self.belongs_to_node()
@@ -307,26 +339,28 @@ impl PodRow {
         taint.is_tolerated(&self.shape.tolerations)
     }
 
-    /// Whether its successor could land on the same node, however that is closed, for as long as the Node exists.
+    /// Whether its successor could land on the same node, however that is closed, for as long as
+    /// the Node exists.
     pub fn tolerates_closed_node(&self) -> bool {
         !self.belongs_to_node()
             && self.tolerates(&Taint::disrupted())
             && self.tolerates(&Taint::cordoned())
     }
 
-    /// Whether a drain waits for it. A DaemonSet whose pod tolerates our taint would only put it back.
+    /// Whether a drain waits for it. A DaemonSet whose pod tolerates our taint would only put it
+    /// back.
     pub fn is_drainable(&self, now: Timestamp) -> bool {
         let stays = match self.owner_kind {
             OwnerKind::Node => true,
             OwnerKind::DaemonSet => self.tolerates(&Taint::disrupted()),
             _ => false,
         };
-        let is_given_up =
-            self.deleted.is_some_and(|deleted| after(deleted, Duration::from_secs(60)) < now);
-        self.node().is_some() && !stays && !is_given_up
+        let is_stuck_terminating =
+            self.deleted.is_some_and(|deleted| after(deleted, STUCK_TERMINATING_TIMEOUT) < now);
+        self.node().is_some() && !stays && !is_stuck_terminating
     }
 
-    /// Earlier waves leave first.
+    /// A drain evicts pods in the order of this key, with critical pods last.
     pub fn drain_wave(&self) -> (bool, bool) {
         (self.is_critical, self.owner_kind == OwnerKind::DaemonSet)
     }

@@ -5,29 +5,19 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    fact::{Claim, Pool},
-    index::Index,
-};
+pub use super::chosen_offering::{ChosenOffering, capacity_type, price_at_launch};
+use super::{fact::Pool, index::Index};
 use crate::{
-    api::{
-        catalog::{CapacityType, CatalogSpec},
-        condition::INITIALIZED,
-        node_claim::NodeClassRef,
-        requirement,
-    },
+    api::{catalog::CatalogSpec, condition::INITIALIZED, node_claim::NodeClassRef, requirement},
     capi::{NotReady, class::Resolution},
     catalog::{
-        InstanceType, InstanceTypes, Offering, ProspectiveNode,
-        kubelet::without_huge_pages,
-        listing,
+        InstanceTypes, ProspectiveNode, listing,
         overlay::{Overlay, Overlays},
     },
     model::{
         Text, keys,
         labels::Labels,
         names::{ClassName, PoolName},
-        price::Price,
         quantity::{Amount, NODES, Resources},
         requirement::Requirements,
         taint::Taint,
@@ -37,7 +27,8 @@ use crate::{
 #[derive(Default)]
 pub struct Offers {
     pub classes: BTreeMap<ClassName, Arc<Resolution>>,
-    /// Stands in for NodeClasses that are absent or another provider's. Only planning from files has one.
+    /// This resolution stands in for NodeClasses that are absent or another provider's. Only
+    /// planning from files has one.
     pub substitute: Option<Arc<Resolution>>,
     pub overlays: Arc<Overlays>,
 }
@@ -64,14 +55,15 @@ impl PoolView {
         labels.set(keys::NODE_POOL, &pool.metadata.name);
         labels.set(keys::NODE_CLASS, &*template.spec.node_class_ref.name);
         let written = &template.spec.requirements;
-        let minimums =
-            written.iter().filter_map(|it| Some((keys::canonical(&it.key).into(), it.min_values?)));
+        let min_values = written.iter().filter_map(|requirement| {
+            Some((keys::canonical(&requirement.key).into(), requirement.min_values?))
+        });
         Self {
             name: (&pool.metadata.name).into(),
             weight: pool.spec.weight.unwrap_or(0),
             requirements: requirement::combine(written).and(&Requirements::of_labels(&labels)),
             labels,
-            min_values: minimums.collect(),
+            min_values: min_values.collect(),
             taints: template.spec.taints.clone(),
             startup_taints: template.spec.startup_taints.clone(),
             limits: pool.spec.limits.clone(),
@@ -81,64 +73,13 @@ impl PoolView {
     }
 }
 
-/// The size and offering that a claim's labels record.
-pub struct ChosenOffering<'a> {
-    pub blueprint: usize,
-    pub menu: &'a InstanceTypes,
-    pub instance_type: &'a InstanceType,
-    pub offering: &'a Offering,
-}
-
-impl<'a> ChosenOffering<'a> {
-    pub fn of(claim: &Claim, resolution: &'a Resolution) -> Option<Self> {
-        let (labels, annotations) = (&claim.metadata.labels, &claim.metadata.annotations);
-        let named = |menu: &Arc<InstanceTypes>| {
-            annotations.get(keys::BLUEPRINT).is_none_or(|name| *name == menu.blueprint)
-        };
-        let blueprint = resolution.menus.iter().position(named)?;
-        let menu = &resolution.menus[blueprint];
-        let instance_type = menu
-            .instance_types
-            .iter()
-            .find(|size| labels.get(keys::INSTANCE_TYPE) == Some(&size.name))?;
-        let offering = instance_type.offerings.iter().find(|offering| {
-            [keys::ZONE, keys::CAPACITY_TYPE]
-                .iter()
-                .all(|key| offering.labels.get(key) == labels.get(key))
-                && offering.reservation.as_ref().map(|it| &it.id)
-                    == annotations.get(keys::RESERVATION)
-        })?;
-        Some(Self { blueprint, menu, instance_type, offering })
-    }
-}
-
-pub fn price_at_launch(claim: &Claim) -> Price {
-    claim
-        .metadata
-        .annotations
-        .value(keys::PRICE)
-        .and_then(|price| price.parse().ok())
-        .unwrap_or_default()
-}
-
-pub fn capacity_type(claim: &Claim) -> CapacityType {
-    claim
-        .metadata
-        .labels
-        .value(keys::CAPACITY_TYPE)
-        .and_then(|it| it.parse().ok())
-        .unwrap_or(CapacityType::OnDemand)
-}
-
 impl Index {
     pub fn catalog(&self, name: &str) -> Result<&CatalogSpec, NotReady> {
-        let missing = || {
-            NotReady::new(
-                "CatalogNotFound",
-                format!("InstanceCatalog {name} of spec.catalogRef does not exist"),
-            )
+        let Some(catalog) = self.catalogs.get(name) else {
+            let message = format!("InstanceCatalog {name} of spec.catalogRef does not exist");
+            return Err(NotReady::new("CatalogNotFound", message));
         };
-        let spec = &self.catalogs.get(name).ok_or_else(missing)?.spec;
+        let spec = &catalog.spec;
         listing::check(spec).map_err(|error| {
             NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
         })?;
@@ -147,18 +88,20 @@ impl Index {
 
     pub fn resolution(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, NotReady> {
         let name = &class.name;
-        let own = self.offers.classes.get(name).filter(|_| class.is_ours());
-        let missing = || {
-            NotReady::new(
-                "NodeClassNotFound",
-                format!("{} {name} does not exist; create it", class.kind),
-            )
-        };
-        own.or(self.offers.substitute.as_ref()).ok_or_else(missing)
+        if class.is_ours()
+            && let Some(resolution) = self.offers.classes.get(name)
+        {
+            return Ok(resolution);
+        }
+        self.offers.substitute.as_ref().ok_or_else(|| {
+            let message = format!("{} {name} does not exist; create it", class.kind);
+            NotReady::new("NodeClassNotFound", message)
+        })
     }
 
     pub fn ready_class(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, NotReady> {
-        let (kind, name, resolution) = (&class.kind, &class.name, self.resolution(class)?);
+        let NodeClassRef { kind, name, .. } = class;
+        let resolution = self.resolution(class)?;
         if class.is_ours()
             && self.classes.get(name).is_some_and(|class| class.metadata.is_deleting())
         {
@@ -178,51 +121,55 @@ impl Index {
     /// Fails if the pool can launch nothing.
     pub fn class_of_pool(&self, pool: &Pool) -> Result<&Arc<Resolution>, String> {
         let class = &pool.spec.template.spec.node_class_ref;
-        match pool.spec.validate() {
-            _ if !class.is_ours() && self.offers.substitute.is_none() => {
-                Err(format!("its {} belongs to another provider", class.kind))
-            }
-            _ if pool.metadata.is_deleting() => Err("it is being deleted".into()),
-            Err(error) => Err(format!("it is invalid: {error}")),
-            Ok(()) => self.ready_class(class).map_err(|not_ready| not_ready.message),
+        if !class.is_ours() && self.offers.substitute.is_none() {
+            return Err(format!("its {} belongs to another provider", class.kind));
         }
+        if pool.metadata.is_deleting() {
+            return Err("it is being deleted".into());
+        }
+        if let Err(error) = pool.spec.validate() {
+            return Err(format!("it is invalid: {error}"));
+        }
+        self.ready_class(class).map_err(|not_ready| not_ready.message)
     }
 
     /// The pools that may grow, and why each of the others may not.
     pub fn pool_views(&self) -> (Vec<PoolView>, Vec<(PoolName, String)>) {
         let mut usage = self.usage();
-        let (mut usable, mut unusable) = (Vec::new(), Vec::new());
+        let mut usable = Vec::new();
+        let mut unusable = Vec::new();
         for (name, pool) in &self.pools {
-            let outcome = self.class_of_pool(pool).and_then(|class| match pool.spec.replicas {
-                Some(_) => Err("it is static (spec.replicas), so it does not grow for pods".into()),
-                None => Ok(class),
-            });
-            match outcome {
-                Ok(class) => usable.push(PoolView::of(
-                    pool,
-                    &class.menus,
-                    usage.remove(name).unwrap_or_default(),
-                )),
+            match self.class_of_pool(pool) {
                 Err(why) => unusable.push((name.clone(), why)),
+                Ok(_) if pool.spec.replicas.is_some() => {
+                    let why = "it is static (spec.replicas), so it does not grow for pods";
+                    unusable.push((name.clone(), why.into()));
+                }
+                Ok(class) => {
+                    let used = usage.remove(name).unwrap_or_default();
+                    usable.push(PoolView::of(pool, &class.menus, used));
+                }
             }
         }
         (usable, unusable)
     }
 
+    /// Works out which NodeOverlays apply, and which of them conflict.
     pub fn settle_overlays(&mut self) {
         let valid: Vec<_> = self
             .overlays
             .iter()
             .flat_map(|(name, overlay)| Overlay::new(name, &overlay.spec))
             .collect();
+        // The pools are needed only to find conflicts, and a conflict takes two overlays.
         let pools = if valid.len() > 1 { self.pool_views().0 } else { Vec::new() };
-        let sizes = pools.iter().flat_map(|pool| {
+        let instance_types = pools.iter().flat_map(|pool| {
             pool.menus
                 .iter()
                 .flat_map(|menu| menu.instance_types.iter())
-                .map(move |size| (pool, size))
+                .map(move |instance_type| (pool, instance_type))
         });
-        let nodes = sizes.flat_map(|(pool, instance_type)| {
+        let nodes = instance_types.flat_map(|(pool, instance_type)| {
             instance_type.offerings.iter().map(move |offering| ProspectiveNode {
                 given: &pool.labels,
                 instance_type,
@@ -232,52 +179,12 @@ impl Index {
         self.offers.overlays = Arc::new(Overlays::settle(valid, nodes));
     }
 
-    pub fn choice(&self, claim: &Claim) -> Option<ChosenOffering<'_>> {
-        ChosenOffering::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
-    }
-
-    /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
-    pub fn price(&self, claim: &Claim) -> Price {
-        let Some(ChosenOffering { instance_type, offering, .. }) = self.choice(claim) else {
-            return price_at_launch(claim);
-        };
-        let (change, _) = self.offers.overlays.effect_on(&ProspectiveNode {
-            given: &claim.metadata.labels,
-            instance_type,
-            offering,
-        });
-        change.map_or(offering.price, |change| change.apply(offering.price))
-    }
-
-    /// The capacity and the allocatable that a claim's node should report.
-    pub fn expected(&self, claim: &Claim) -> (Resources, Resources) {
-        let recorded = || (claim.status.capacity.clone(), claim.status.allocatable.clone());
-        if !claim.status.capacity.is_empty() {
-            return recorded();
-        }
-        let Some(ChosenOffering { instance_type, offering, .. }) = self.choice(claim) else {
-            return recorded();
-        };
-        let (_, added) = self.offers.overlays.effect_on(&ProspectiveNode {
-            given: &claim.metadata.labels,
-            instance_type,
-            offering,
-        });
-        let (mut capacity, mut allocatable) =
-            (instance_type.capacity.clone(), instance_type.allocatable.clone());
-        capacity.overlay(&added);
-        allocatable.overlay(&added);
-        without_huge_pages(&mut allocatable, &added);
-        (capacity, allocatable)
-    }
-
     /// The capacity of each pool's nodes, present and coming, with their number as `nodes`.
     pub fn usage(&self) -> BTreeMap<PoolName, Resources> {
         let mut usage = BTreeMap::<PoolName, Resources>::new();
         let mut count = |labels: &Labels, capacity: &Resources| {
-            if let Some(total) =
-                labels.get(keys::NODE_POOL).map(|pool| usage.entry(pool.into()).or_default())
-            {
+            if let Some(pool) = labels.get(keys::NODE_POOL) {
+                let total = usage.entry(pool.into()).or_default();
                 total.add(capacity);
                 total.insert(NODES, total.amount(NODES).plus(Amount::units(1)));
             }
@@ -290,9 +197,9 @@ impl Index {
             {
                 continue;
             }
-            let mut capacity = self.expected(claim).0;
-            if let Some(node) =
-                nodes.first().filter(|_| claim.status.conditions.is_true(INITIALIZED))
+            let (mut capacity, _) = self.expected(claim);
+            if claim.status.conditions.is_true(INITIALIZED)
+                && let Some(node) = nodes.first()
             {
                 capacity.overlay(&node.capacity);
             }

@@ -27,17 +27,21 @@ impl Progress {
         [Self::Launching, Self::Registering, Self::Initializing, Self::Running, Self::Terminating];
 
     pub fn of(claim: &Claim) -> Self {
-        let conditions = &claim.status.conditions;
-        match STAGES.iter().find(|(_, type_)| !conditions.is_true(type_)) {
-            _ if claim.metadata.is_deleting() => Self::Terminating,
-            Some((stage, _)) if !conditions.is_true(INITIALIZED) => *stage,
-            _ => Self::Running,
+        if claim.metadata.is_deleting() {
+            return Self::Terminating;
         }
+        let conditions = &claim.status.conditions;
+        if conditions.is_true(INITIALIZED) {
+            return Self::Running;
+        }
+        let unfinished = STAGES.iter().find(|(_, type_)| !conditions.is_true(type_));
+        unfinished.map_or(Self::Running, |(stage, _)| *stage)
     }
 
     /// The condition that says what a launch waits for.
     pub fn awaited(self, claim: &Claim) -> Option<&Condition> {
-        claim.status.conditions.get(STAGES.iter().find(|(stage, _)| *stage == self)?.1)
+        let (_, type_) = STAGES.iter().find(|(stage, _)| *stage == self)?;
+        claim.status.conditions.get(type_)
     }
 
     pub fn as_str(self) -> &'static str {

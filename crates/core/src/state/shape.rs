@@ -17,7 +17,8 @@ use crate::{
     },
 };
 
-/// During an in-place resize, the larger of what is wanted and what is held.
+/// During an in-place resize, a container's requests are the larger of what is desired and what is
+/// allocated.
 fn container_requests(container: &Container, statuses: &[ContainerStatus]) -> Resources {
     let mut requests = container.resources.requests.clone();
     if let Some(status) = statuses.iter().find(|status| status.name == container.name) {
@@ -27,13 +28,15 @@ fn container_requests(container: &Container, statuses: &[ContainerStatus]) -> Re
     requests
 }
 
-/// Of the containers that run together, or of an init container and the sidecars before it if that is more.
+/// The most that a pod needs at any time. That is the sum of the containers that run together, or
+/// an init container and the sidecars before it if that is more.
 fn peak(
     spec: &PodSpec,
     of_init: impl Fn(&Container) -> Resources,
     of_main: impl Fn(&Container) -> Resources,
 ) -> Resources {
-    let (mut running, mut starting) = (Resources::default(), Resources::default());
+    let mut running = Resources::default();
+    let mut starting = Resources::default();
     for container in &spec.init_containers {
         let mut amounts = of_init(container);
         amounts.add(&running);
@@ -42,19 +45,24 @@ fn peak(
             running = amounts;
         }
     }
-    spec.containers.iter().for_each(|container| running.add(&of_main(container)));
+    for container in &spec.containers {
+        running.add(&of_main(container));
+    }
     running.raise_to(&starting);
     running
 }
 
 pub fn containers_requests(spec: &PodSpec, status: &PodStatus) -> Resources {
-    let (init, main) = (&status.init_container_statuses, &status.container_statuses);
-    peak(spec, |it| container_requests(it, init), |it| container_requests(it, main))
+    peak(
+        spec,
+        |container| container_requests(container, &status.init_container_statuses),
+        |container| container_requests(container, &status.container_statuses),
+    )
 }
 
 pub fn limits(spec: &PodSpec) -> Resources {
-    let own = |container: &Container| container.resources.limits.clone();
-    let mut limits = peak(spec, own, own);
+    let limits_of = |container: &Container| container.resources.limits.clone();
+    let mut limits = peak(spec, limits_of, limits_of);
     limits.overlay(&spec.resources.limits);
     limits
 }
@@ -94,16 +102,19 @@ fn heaviest_first<T, U>(
     items.into_iter().map(convert).collect()
 }
 
-fn pod_terms(terms: &PodAffinity, own: &Identity) -> PodTerms {
+fn pod_terms(terms: &PodAffinity, identity: &Identity) -> PodTerms {
     let convert = |term: &AffinityTerm| {
         let mut selector = term.label_selector.clone();
         if let Some(selector) = &mut selector {
-            selector.narrow(&term.match_label_keys, Operator::In, &own.labels);
-            selector.narrow(&term.mismatch_label_keys, Operator::NotIn, &own.labels);
+            selector.narrow(&term.match_label_keys, Operator::In, &identity.labels);
+            selector.narrow(&term.mismatch_label_keys, Operator::NotIn, &identity.labels);
         }
-        let own_namespace = term.namespaces.is_empty() && term.namespace_selector.is_none();
-        let namespaces =
-            if own_namespace { vec![own.namespace.clone()] } else { term.namespaces.clone() };
+        let is_own_namespace = term.namespaces.is_empty() && term.namespace_selector.is_none();
+        let namespaces = if is_own_namespace {
+            vec![identity.namespace.clone()]
+        } else {
+            term.namespaces.clone()
+        };
         let pods =
             PodQuery { namespaces, namespace_selector: term.namespace_selector.clone(), selector };
         PodTerm { key: term.topology_key.clone(), pods }
@@ -118,10 +129,10 @@ fn pod_terms(terms: &PodAffinity, own: &Identity) -> PodTerms {
     }
 }
 
-pub fn spread(constraint: &SpreadConstraint, own: &Identity) -> Spread {
+pub fn spread(constraint: &SpreadConstraint, identity: &Identity) -> Spread {
     let mut selector = constraint.label_selector.clone();
     if let Some(selector) = &mut selector {
-        selector.narrow(&constraint.match_label_keys, Operator::In, &own.labels);
+        selector.narrow(&constraint.match_label_keys, Operator::In, &identity.labels);
     }
     Spread {
         key: constraint.topology_key.clone(),
@@ -135,12 +146,12 @@ pub fn spread(constraint: &SpreadConstraint, own: &Identity) -> Spread {
 }
 
 fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
-    let lasting = spec
+    let long_running = spec
         .init_containers
         .iter()
         .filter(|container| container.is_sidecar())
         .chain(&spec.containers);
-    let ports = lasting.flat_map(|container| &container.ports).map(|port| HostPort {
+    let ports = long_running.flat_map(|container| &container.ports).map(|port| HostPort {
         address: Some(port.host_ip.clone())
             .filter(|ip| !["", "0.0.0.0", "::"].contains(&ip.as_str())),
         port: if spec.host_network && port.host_port == 0 {
@@ -153,12 +164,12 @@ fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
     ports.filter(|port| port.port != 0).collect()
 }
 
-pub fn shape(own: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
+pub fn shape(identity: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
     let affinity = &spec.affinity;
     let mut preferred_terms = heaviest_first(
         &affinity.node_affinity.preferred,
-        |it| it.weight,
-        |it| node_term(&it.preference),
+        |term| term.weight,
+        |term| node_term(&term.preference),
     );
     preferred_terms.retain(|term| !term.names(NODE_NAME_FIELD, ""));
     Shape {
@@ -177,10 +188,10 @@ pub fn shape(own: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
         spreads: spec
             .topology_spread_constraints
             .iter()
-            .map(|constraint| spread(constraint, own))
+            .map(|constraint| spread(constraint, identity))
             .collect(),
-        affinity: pod_terms(&affinity.pod_affinity, own),
-        anti_affinity: pod_terms(&affinity.pod_anti_affinity, own),
+        affinity: pod_terms(&affinity.pod_affinity, identity),
+        anti_affinity: pod_terms(&affinity.pod_anti_affinity, identity),
         host_ports: host_ports(spec),
         uses_resource_claims: !spec.resource_claims.is_empty(),
     }
@@ -209,7 +220,11 @@ mod tests {
             ),
             (json!({"containers": [cpu(4)], "initContainers": [cpu(5), sidecar]}), json!({}), 6),
             (
-                json!({"containers": [cpu(1)], "resources": {"requests": {"cpu": 7}}, "overhead": {"cpu": 1}}),
+                json!({
+                    "containers": [cpu(1)],
+                    "resources": {"requests": {"cpu": 7}},
+                    "overhead": {"cpu": 1},
+                }),
                 json!({}),
                 8,
             ),

@@ -28,22 +28,26 @@ pub struct VolumeClaimRow {
     /// `None` is the default class; an empty name is no class.
     pub class: Option<Text>,
     pub volume: Option<Text>,
+    /// Why no pod can use the claim.
     problem: Option<&'static str>,
 }
 
 impl From<VolumeClaim> for VolumeClaimRow {
     fn from(VolumeClaim { metadata, spec, status }: VolumeClaim) -> Self {
         let volume = Some(spec.volume_name).filter(|name| !name.is_empty());
-        let bound = metadata.annotations.contains("pv.kubernetes.io/bind-completed")
+        let is_bound = metadata.annotations.contains("pv.kubernetes.io/bind-completed")
             || status.phase == "Bound";
-        let problems = [
-            (metadata.is_deleting(), "is being deleted"),
-            (status.phase == "Lost", "has lost its volume"),
-            // A manifest that names its volume has no status yet, and would be bound once applied.
-            (volume.is_some() && !bound && !status.phase.is_empty(), "is not completely bound yet"),
-        ];
-        let problem =
-            problems.into_iter().find(|(applies, _)| *applies).map(|(_, problem)| problem);
+        // A manifest that names its volume has no status yet, and would be bound once applied.
+        let is_being_bound = volume.is_some() && !is_bound && !status.phase.is_empty();
+        let problem = if metadata.is_deleting() {
+            Some("is being deleted")
+        } else if status.phase == "Lost" {
+            Some("has lost its volume")
+        } else if is_being_bound {
+            Some("is not completely bound yet")
+        } else {
+            None
+        };
         Self { class: spec.storage_class_name, volume, problem }
     }
 }
@@ -79,23 +83,22 @@ impl From<PersistentVolume> for VolumeRow {
 }
 
 #[derive(Clone, Debug)]
-pub struct ClassRow {
+pub struct StorageClassRow {
     terms: Vec<Requirements>,
     driver: Text,
-    waits_for_pod: bool,
-    /// Of several default classes, the newest counts.
+    waits_for_first_consumer: bool,
+    /// When the class was created, if it is a default class. The newest default class is used.
     default_since: Option<Timestamp>,
 }
 
-impl From<StorageClass> for ClassRow {
-    fn from(
-        StorageClass { metadata, provisioner, volume_binding_mode, allowed_topologies }: StorageClass,
-    ) -> Self {
+impl From<StorageClass> for StorageClassRow {
+    fn from(class: StorageClass) -> Self {
+        let StorageClass { metadata, provisioner, volume_binding_mode, allowed_topologies } = class;
         let terms = allowed_topologies.into_iter().map(|term| {
             let expressions = term
                 .match_label_expressions
                 .into_iter()
-                .map(|it| Expression::among(&it.key, it.values));
+                .map(|expression| Expression::among(&expression.key, expression.values));
             Requirements::of(&expressions.collect::<Vec<_>>())
         });
         let migrated = MIGRATED
@@ -107,7 +110,7 @@ impl From<StorageClass> for ClassRow {
         Self {
             terms: terms.collect(),
             driver: migrated.unwrap_or(provisioner),
-            waits_for_pod: volume_binding_mode == "WaitForFirstConsumer",
+            waits_for_first_consumer: volume_binding_mode == "WaitForFirstConsumer",
             default_since: is_default.then(|| metadata.created()),
         }
     }
@@ -131,7 +134,7 @@ pub struct Attachment {
 pub struct Storage {
     pub claims: BTreeMap<NamespacedName, VolumeClaimRow>,
     pub volumes: BTreeMap<Text, VolumeRow>,
-    pub classes: BTreeMap<Text, ClassRow>,
+    pub classes: BTreeMap<Text, StorageClassRow>,
     pub limits: BTreeMap<NodeName, Resources>,
     pub attachments: BTreeMap<Text, AttachmentSpec>,
 }
@@ -147,11 +150,10 @@ impl Storage {
         let row = self.claims.get(&claim)?;
         let driver = match &row.volume {
             Some(volume) => self.volumes.get(volume)?.driver.clone()?,
-            None => self
-                .classes
-                .get(row.class.as_ref().or_else(|| self.default_class())?)?
-                .driver
-                .clone(),
+            None => {
+                let class = row.class.as_ref().or_else(|| self.default_class())?;
+                self.classes.get(class)?.driver.clone()
+            }
         };
         Some(Attachment { driver, claim })
     }
@@ -162,25 +164,32 @@ impl Storage {
         is_staying: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<Requirements>, String> {
         let row = self.claims.get(claim).ok_or("does not exist")?;
-        row.problem.map_or(Ok(()), Err)?;
+        if let Some(problem) = row.problem {
+            return Err(problem.into());
+        }
         let Some(name) = &row.volume else {
             let name =
                 row.class.as_ref().or_else(|| self.default_class()).filter(|name| !name.is_empty());
             let name = name.ok_or("is unbound and has no StorageClass")?;
             return match self.classes.get(name) {
-                Some(class) if class.waits_for_pod => Ok(class.terms.clone()),
+                Some(class) if class.waits_for_first_consumer => Ok(class.terms.clone()),
                 Some(_) => Err(format!(
-                    "is unbound, and StorageClass {name} binds volumes immediately; wait for its volume"
+                    "is unbound, and StorageClass {name} binds volumes immediately; wait for its \
+                     volume"
                 )),
                 None => Err(format!("names StorageClass {name}, which does not exist")),
             };
         };
-        let volume = self.volumes.get(name).filter(|volume| !volume.is_deleting);
-        let volume = volume.ok_or_else(|| {
-            format!("names PersistentVolume {name}, which is missing or being deleted")
-        })?;
+        let Some(volume) = self.volumes.get(name).filter(|volume| !volume.is_deleting) else {
+            return Err(format!(
+                "names PersistentVolume {name}, which is missing or being deleted"
+            ));
+        };
         let mut terms = volume.terms.clone();
-        for term in terms.iter_mut().filter(|_| volume.is_node_local) {
+        if !volume.is_node_local {
+            return Ok(terms);
+        }
+        for term in &mut terms {
             // A local volume goes with its node, and the pod then gets a new one elsewhere.
             let hosts = term.get(keys::HOSTNAME).and_then(|hosts| hosts.listed());
             if !hosts.is_some_and(|hosts| hosts.iter().any(|host| is_staying(host))) {
@@ -203,10 +212,14 @@ impl Storage {
             let terms = self
                 .terms(&claim, is_staying)
                 .map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
-            volumes.placement.extend((!terms.is_empty()).then_some(terms));
-            volumes
-                .attachments
-                .extend(self.attachment(claim).filter(|new| !volumes.attachments.contains(new)));
+            if !terms.is_empty() {
+                volumes.placement.push(terms);
+            }
+            if let Some(attachment) = self.attachment(claim)
+                && !volumes.attachments.contains(&attachment)
+            {
+                volumes.attachments.push(attachment);
+            }
         }
         Ok(volumes)
     }

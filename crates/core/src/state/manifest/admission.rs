@@ -49,9 +49,8 @@ impl Admission {
         }
         let ranges =
             self.limit_ranges.values().filter(|range| range.metadata.namespace == namespace);
-        for item in
-            ranges.flat_map(|range| &range.spec.limits).filter(|item| item.subject == "Container")
-        {
+        let items = ranges.flat_map(|range| &range.spec.limits);
+        for item in items.filter(|item| item.subject == "Container") {
             for container in spec.all_containers() {
                 for defaults in [&item.default_request, &item.default, &item.max, &item.min] {
                     container.resources.requests.underlay(defaults);
@@ -63,16 +62,20 @@ impl Admission {
             spec.node_selector.underlay(&runtime.scheduling.node_selector);
             spec.tolerations.extend_from_slice(&runtime.scheduling.tolerations);
         }
-        spec.priority = spec.priority.or(match spec.priority_class_name.as_str() {
+        if spec.priority.is_none() {
+            spec.priority = self.priority_of(&spec.priority_class_name);
+        }
+    }
+
+    fn priority_of(&self, class_name: &str) -> Option<i32> {
+        match class_name {
             "system-node-critical" => Some(2_000_001_000),
             "system-cluster-critical" => Some(2_000_000_000),
-            "" => self
-                .priorities
-                .values()
-                .filter(|class| class.global_default)
-                .map(|class| class.value)
-                .min(),
+            "" => {
+                let defaults = self.priorities.values().filter(|class| class.global_default);
+                defaults.map(|class| class.value).min()
+            }
             name => self.priorities.get(name).map(|class| class.value),
-        });
+        }
     }
 }

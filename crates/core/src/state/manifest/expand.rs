@@ -4,20 +4,19 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 
-use super::{InputError, Manifests};
+use super::{InputError, Manifests, admission::Admission, volume_claims::VolumeClaimMaker};
 use crate::{
     api::{
         condition::Truth,
         kind::Kind,
         meta::{Lenient, Meta},
         pod::{Pod, PodTemplate, truth_of},
-        storage::{ClaimSpec, StorageClass, VolumeClaim},
+        storage::ClaimSpec,
         workload::Workload,
     },
-    catalog::azure::DISK_DRIVER,
     model::{FieldError, Text, labels::Selector, names::NamespacedName},
     state::{
-        controller,
+        controller::{Controller, Retries},
         fact::{Daemon, Row, typed},
         index::Index,
         pod::{Control, OwnerKind, PodRow, Stage},
@@ -26,230 +25,82 @@ use crate::{
 
 const MAX_PODS: u64 = 1_000_000;
 
-type ControllerKey = (Text, NamespacedName);
+/// A workload's kind and name.
+type WorkloadKey = (Text, NamespacedName);
 
-pub struct Controller {
+/// A Deployment, Job or other controller of pods, as a file describes it.
+pub struct WorkloadManifest {
     place: Arc<str>,
     metadata: Meta,
     template: PodTemplate,
     replicas: u32,
     first_ordinal: u32,
     claim_templates: Vec<Lenient<ClaimSpec>>,
-    retries: controller::Retries,
+    retries: Retries,
 }
 
-impl Controller {
+impl WorkloadManifest {
     pub fn read(place: Arc<str>, kind: &str, object: &Value) -> Result<Self, FieldError> {
         let Workload { metadata, mut spec, status } = typed(object)?;
-        let mut field = "spec.template";
+        let mut template_field = "spec.template";
         if kind == "CronJob" {
-            let suspend = spec.suspend;
-            (spec, field) =
-                (spec.job_template.unwrap_or_default().spec, "spec.jobTemplate.spec.template");
-            spec.suspend |= suspend;
+            let is_suspended = spec.suspend;
+            spec = spec.job_template.unwrap_or_default().spec;
+            spec.suspend |= is_suspended;
+            template_field = "spec.jobTemplate.spec.template";
         }
-        let template = spec.template.filter(|template| !template.spec.containers.is_empty());
-        let mut template = template
-            .ok_or_else(|| FieldError::new(field, "is missing, or has no spec.containers"))?;
-        let is_over = ["Complete", "Failed"]
+        let Some(mut template) = spec.template.filter(|it| !it.spec.containers.is_empty()) else {
+            return Err(FieldError::new(template_field, "is missing, or has no spec.containers"));
+        };
+        let has_ended = ["Complete", "Failed"]
             .iter()
-            .any(|end| truth_of(&status.conditions, end) == Truth::True);
+            .any(|type_| truth_of(&status.conditions, type_) == Truth::True);
         let replicas = match kind {
             "DaemonSet" => 0,
-            "Job" | "CronJob" if spec.suspend || is_over => 0,
+            "Job" | "CronJob" if spec.suspend || has_ended => 0,
             "Job" | "CronJob" => {
                 for key in ["job-name", "batch.kubernetes.io/job-name"] {
                     template.metadata.labels.set(key, &metadata.name);
                 }
-                spec.parallelism
-                    .unwrap_or(1)
-                    .min(spec.completions.unwrap_or(u32::MAX).saturating_sub(status.succeeded))
+                let remaining =
+                    spec.completions.unwrap_or(u32::MAX).saturating_sub(status.succeeded);
+                spec.parallelism.unwrap_or(1).min(remaining)
             }
             _ => spec.replicas.unwrap_or(1),
         };
-        let (first_ordinal, claim_templates) = (spec.ordinals.start, spec.volume_claim_templates);
         let retries = if kind == "Job" {
-            controller::Controller::of_job(typed(object)?).retries
+            Controller::of_job(typed(object)?).retries
         } else {
-            Default::default()
+            Retries::default()
         };
-        Ok(Self { place, metadata, template, replicas, first_ordinal, claim_templates, retries })
+        Ok(Self {
+            place,
+            metadata,
+            template,
+            replicas,
+            first_ordinal: spec.ordinals.start,
+            claim_templates: spec.volume_claim_templates,
+            retries,
+        })
     }
-}
 
-fn owner_of(metadata: &Meta) -> Option<ControllerKey> {
-    let owner = metadata.controller().or(metadata.owner_references.first())?;
-    Some((owner.kind.clone(), NamespacedName::new(&metadata.namespace, &owner.name)))
-}
-
-/// How many live pods each controller already has, directly or through a ReplicaSet or Job.
-fn count_owned(manifests: &Manifests) -> BTreeMap<ControllerKey, u32> {
-    let mut counts = BTreeMap::new();
-    let is_live = |pod: &&Pod| {
-        !pod.metadata.is_deleting() && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str())
-    };
-    let running = manifests
-        .index
-        .pods
-        .iter()
-        .filter(|(_, pod)| pod.deleted.is_none() && pod.stage != Stage::Finished);
-    let of_running = running.map(|(key, pod)| {
-        (pod.owner_kind.name().into(), NamespacedName::new(key.namespace(), &pod.owner))
-    });
-    for owner in manifests
-        .pods
-        .values()
-        .filter(is_live)
-        .filter_map(|pod| owner_of(&pod.metadata))
-        .chain(of_running)
-    {
-        let recorded =
-            manifests.controllers.get(&owner).and_then(|controller| owner_of(&controller.metadata));
-        // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash.
-        let by_name = || {
-            let (deployment, _) =
-                owner.1.name().rsplit_once('-').filter(|_| owner.0 == "ReplicaSet")?;
-            Some(("Deployment".into(), NamespacedName::new(owner.1.namespace(), deployment)))
-        };
-        for key in recorded.or_else(by_name).into_iter().chain([owner.clone()]) {
-            *counts.entry(key).or_default() += 1;
-        }
-    }
-    counts
-}
-
-/// Without a scheduler, every pod that could be scheduled counts as refused.
-fn row_of(pod: &Pod) -> PodRow {
-    let mut row = PodRow::from(pod);
-    let is_held =
-        !pod.spec.scheduling_gates.is_empty() || !pod.status.nominated_node_name.is_empty();
-    if row.stage == Stage::Waiting && !is_held && row.deleted.is_none() {
-        row.stage = Stage::Unschedulable;
-    }
-    row
-}
-
-/// The claims that controllers would create for a pod's volumes.
-struct ClaimMaker {
-    wanted_classes: Vec<Option<Text>>,
-}
-
-impl ClaimMaker {
-    fn ensure(
-        &mut self,
+    /// Adds the workload to the index, with `count` new pods.
+    fn add_to(
+        self,
         index: &mut Index,
-        namespace: &str,
-        name: String,
-        spec: &ClaimSpec,
-    ) -> Text {
-        index.storage.claims.entry(NamespacedName::new(namespace, &name)).or_insert_with(|| {
-            if !self.wanted_classes.contains(&spec.storage_class_name) {
-                self.wanted_classes.push(spec.storage_class_name.clone());
-            }
-            VolumeClaim { spec: spec.clone(), ..VolumeClaim::default() }.into()
-        });
-        name.into()
-    }
-
-    fn for_pod(&mut self, index: &mut Index, key: &NamespacedName, pod: &Pod) -> Vec<Text> {
-        let claims = pod.spec.volumes.iter().filter_map(|volume| {
-            match (&volume.persistent_volume_claim, &volume.ephemeral) {
-                (Some(source), _) => Some(source.claim_name.clone()),
-                (None, Some(source)) => {
-                    let name = format!("{}-{}", key.name(), volume.name);
-                    Some(self.ensure(
-                        index,
-                        key.namespace(),
-                        name,
-                        &source.volume_claim_template.spec,
-                    ))
-                }
-                (None, None) => None,
-            }
-        });
-        claims.collect()
-    }
-
-    /// An application's manifests leave StorageClasses to the cluster. Azure's are disks that wait for their pod.
-    fn assume_classes(mut self, index: &mut Index, warnings: &mut Vec<String>) {
-        if !index.storage.classes.is_empty() {
-            return;
-        }
-        let needs_default = index
-            .storage
-            .claims
-            .values()
-            .any(|claim| claim.class.is_none() && claim.volume.is_none());
-        self.wanted_classes.retain(|name| name.as_ref().is_some_and(|name| !name.is_empty()));
-        for name in self.wanted_classes.into_iter().chain(needs_default.then_some(None)) {
-            let mut class = StorageClass {
-                provisioner: DISK_DRIVER.into(),
-                volume_binding_mode: "WaitForFirstConsumer".into(),
-                ..StorageClass::default()
-            };
-            class
-                .metadata
-                .annotations
-                .set("storageclass.kubernetes.io/is-default-class", name.is_none().to_string());
-            let name = name.unwrap_or("(default)".into());
-            warnings.push(format!(
-                "the files hold no StorageClass; {name} is taken to be Azure disks in any zone"
-            ));
-            index.storage.classes.insert(name, class.into());
-        }
-    }
-}
-
-pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
-    let owned = count_owned(manifests);
-    let Manifests { index, admission, pods, controllers, warnings, .. } = manifests;
-    // A Deployment speaks for its ReplicaSets. A CronJob's running Jobs speak for it.
-    let running_owners = controllers
-        .iter()
-        .filter(|(_, it)| it.replicas > 0)
-        .filter_map(|(_, it)| owner_of(&it.metadata));
-    let busy: Vec<_> = running_owners.filter(|owner| owner.0 == "CronJob").collect();
-    let missing = |key: &ControllerKey, controller: &Controller| {
-        let deployed = owner_of(&controller.metadata)
-            .is_some_and(|it| it.0 == "Deployment" && controllers.contains_key(&it));
-        let wanted = if deployed || busy.contains(key) { 0 } else { controller.replicas };
-        wanted.saturating_sub(owned.get(key).copied().unwrap_or(0))
-    };
-    let counts: Vec<_> =
-        controllers.iter().map(|(key, controller)| missing(key, controller)).collect();
-    let mut total = pods.len() as u64;
-    for (controller, count) in controllers.values().zip(&counts) {
-        total += u64::from(*count);
-        if total > MAX_PODS {
-            let place = &controller.place;
-            return Err(InputError(format!(
-                "{place}: spec.replicas: this takes the input past the limit of {MAX_PODS} pods"
-            )));
-        }
-    }
-
-    let mut claims = ClaimMaker { wanted_classes: Vec::new() };
-    for (key, mut pod) in std::mem::take(pods) {
-        // A pod with a UID has been through a real server.
-        if pod.metadata.uid.is_empty() {
-            admission.admit(key.namespace(), &mut pod.spec);
-        }
-        let volume_claims = claims.for_pod(index, &key, &pod).into();
-        index.put(key, Row::Pod(PodRow { volume_claims, ..row_of(&pod) }));
-    }
-    for (((kind, key), controller), count) in std::mem::take(controllers).into_iter().zip(counts) {
-        let Controller { mut template, first_ordinal, claim_templates, replicas, retries, .. } =
-            controller;
+        (kind, key): WorkloadKey,
+        count: u32,
+        admission: &Admission,
+        claims: &mut VolumeClaimMaker,
+    ) {
         let namespace = key.namespace();
+        let mut template = self.template;
         admission.admit(namespace, &mut template.spec);
         if kind == "DaemonSet" {
             let daemon = Daemon::of(namespace, template);
             index.put(key, Row::Daemon(daemon));
-            continue;
+            return;
         }
-        let metadata = Meta { namespace: namespace.into(), ..template.metadata };
-        let pod = Pod { metadata, spec: template.spec, ..Pod::default() };
-        let mut row = index.share(row_of(&pod));
         let (watched_kind, owner_kind) = match kind.as_str() {
             "Job" | "CronJob" => (Kind::Job, OwnerKind::Job),
             "StatefulSet" => (Kind::StatefulSet, OwnerKind::StatefulSet),
@@ -258,41 +109,137 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
             }
             _ => (Kind::ReplicaSet, OwnerKind::ReplicaSet),
         };
-        (row.control, row.owner_kind, row.owner) =
-            (Control::BuiltIn, owner_kind, key.name().into());
+        let metadata = Meta { namespace: namespace.into(), ..template.metadata };
+        let pod = Pod { metadata, spec: template.spec, ..Pod::default() };
+        let mut row = index.intern(row_of(&pod));
+        row.control = Control::BuiltIn;
+        row.owner_kind = owner_kind;
+        row.owner = key.name().into();
         // kube-scheduler gives a Job's pods no default spreads.
         let selector = if owner_kind == OwnerKind::Job {
             Selector::default()
         } else {
             Selector::of(pod.metadata.labels.clone())
         };
-        let requests = row.shape.requests.clone();
-        let described = controller::Controller {
+        let controller = Controller {
             selector,
-            wanted: replicas,
-            requests,
-            retries,
-            ..Default::default()
+            wanted: self.replicas,
+            requests: row.shape.requests.clone(),
+            retries: self.retries,
+            ..Controller::default()
         };
-        index.put(key.clone(), Row::Controller(watched_kind, described.into()));
-        let mut names = (u64::from(first_ordinal)..).map(|n| NamespacedName::indexed(&key, n));
+        index.put(key.clone(), Row::Controller(watched_kind, controller.into()));
+
+        let mut names = (u64::from(self.first_ordinal)..).map(|ordinal| key.indexed(ordinal));
         for _ in 0..count {
             let Some(name) = names.find(|name| !index.pods.contains_key(name)) else { break };
-            let mut volume_claims = claims.for_pod(index, &name, &pod);
-            for Lenient { metadata, spec, .. } in &claim_templates {
-                volume_claims.push(claims.ensure(
-                    index,
-                    namespace,
-                    format!("{}-{}", metadata.name, name.name()),
-                    spec,
-                ));
+            let mut volume_claims = claims.for_pod(&mut index.storage, &name, &pod);
+            for Lenient { metadata, spec, .. } in &self.claim_templates {
+                let claim_name = format!("{}-{}", metadata.name, name.name());
+                volume_claims.push(claims.ensure(&mut index.storage, namespace, claim_name, spec));
             }
-            index.put_shared_pod(
-                name,
-                PodRow { volume_claims: volume_claims.into(), ..row.clone() },
-            );
+            let replica = PodRow { volume_claims: volume_claims.into(), ..row.clone() };
+            index.put_interned_pod(name, replica);
         }
     }
-    claims.assume_classes(index, warnings);
+}
+
+fn owner_of(metadata: &Meta) -> Option<WorkloadKey> {
+    let owner = metadata.controller().or(metadata.owner_references.first())?;
+    Some((owner.kind.clone(), NamespacedName::new(&metadata.namespace, &owner.name)))
+}
+
+/// A dump may lack a pod's ReplicaSet, whose name is the Deployment's and a hash.
+fn deployment_by_name((kind, key): &WorkloadKey) -> Option<WorkloadKey> {
+    if kind != "ReplicaSet" {
+        return None;
+    }
+    let (deployment, _) = key.name().rsplit_once('-')?;
+    Some(("Deployment".into(), NamespacedName::new(key.namespace(), deployment)))
+}
+
+/// How many live pods each workload already has, directly or through a ReplicaSet or Job.
+fn count_owned(manifests: &Manifests) -> BTreeMap<WorkloadKey, u32> {
+    let mut counts = BTreeMap::new();
+    let mut count = |owner: WorkloadKey| {
+        let recorded = manifests.workloads.get(&owner).and_then(|it| owner_of(&it.metadata));
+        if let Some(parent) = recorded.or_else(|| deployment_by_name(&owner)) {
+            *counts.entry(parent).or_default() += 1;
+        }
+        *counts.entry(owner).or_default() += 1;
+    };
+    for pod in manifests.pods.values() {
+        if !pod.metadata.is_deleting()
+            && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str())
+            && let Some(owner) = owner_of(&pod.metadata)
+        {
+            count(owner);
+        }
+    }
+    for (key, pod) in manifests.index.pods.iter() {
+        if pod.deleted.is_none() && pod.stage != Stage::Finished {
+            count((pod.owner_kind.name().into(), NamespacedName::new(key.namespace(), &pod.owner)));
+        }
+    }
+    counts
+}
+
+/// How many pods each workload lacks, in the order of `manifests.workloads`.
+fn count_missing(manifests: &Manifests) -> Result<Vec<u32>, InputError> {
+    let workloads = &manifests.workloads;
+    let owned = count_owned(manifests);
+    let running = workloads.values().filter(|workload| workload.replicas > 0);
+    let active_cron_jobs: Vec<_> = running
+        .filter_map(|workload| owner_of(&workload.metadata))
+        .filter(|(kind, _)| kind == "CronJob")
+        .collect();
+    let mut counts = Vec::new();
+    let mut total = manifests.pods.len() as u64;
+    for (key, workload) in workloads {
+        // A ReplicaSet's pods are counted by its Deployment, and a CronJob's by its running Jobs.
+        let has_deployment = owner_of(&workload.metadata)
+            .is_some_and(|owner| owner.0 == "Deployment" && workloads.contains_key(&owner));
+        let is_counted_elsewhere = has_deployment || active_cron_jobs.contains(key);
+        let wanted = if is_counted_elsewhere { 0 } else { workload.replicas };
+        let missing = wanted.saturating_sub(owned.get(key).copied().unwrap_or(0));
+        total += u64::from(missing);
+        if total > MAX_PODS {
+            let place = &workload.place;
+            return Err(InputError(format!(
+                "{place}: spec.replicas: this takes the input past the limit of {MAX_PODS} pods"
+            )));
+        }
+        counts.push(missing);
+    }
+    Ok(counts)
+}
+
+/// Files have no scheduler, so every pod that a scheduler would try counts as unschedulable.
+fn row_of(pod: &Pod) -> PodRow {
+    let mut row = PodRow::from(pod);
+    let is_gated_or_nominated =
+        !pod.spec.scheduling_gates.is_empty() || !pod.status.nominated_node_name.is_empty();
+    if row.stage == Stage::Waiting && !is_gated_or_nominated && row.deleted.is_none() {
+        row.stage = Stage::Unschedulable;
+    }
+    row
+}
+
+pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
+    let missing = count_missing(manifests)?;
+    let Manifests { index, admission, pods, workloads, warnings, .. } = manifests;
+    let mut claims = VolumeClaimMaker::default();
+    for (key, mut pod) in std::mem::take(pods) {
+        // A pod with a UID has been admitted by a real API server.
+        if pod.metadata.uid.is_empty() {
+            admission.admit(key.namespace(), &mut pod.spec);
+        }
+        let volume_claims = claims.for_pod(&mut index.storage, &key, &pod).into();
+        index.put(key, Row::Pod(PodRow { volume_claims, ..row_of(&pod) }));
+    }
+    for ((key, workload), count) in std::mem::take(workloads).into_iter().zip(missing) {
+        workload.add_to(index, key, count, admission, &mut claims);
+    }
+    claims.assume_classes(&mut index.storage, warnings);
     Ok(())
 }

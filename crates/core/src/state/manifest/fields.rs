@@ -18,16 +18,12 @@ fn schema_of(kind: &GroupKind) -> Option<&'static Value> {
     static OURS: LazyLock<Vec<(GroupKind, Value)>> = LazyLock::new(|| {
         let metadata = schema_for!(ObjectMeta).to_value();
         let described = api::crds().into_iter().filter_map(|crd| {
-            let mut schema = serde_json::to_value(
-                &crd.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema,
-            )
-            .ok()?;
+            let validation = crd.spec.versions.first()?.schema.as_ref()?;
+            let mut schema = serde_json::to_value(&validation.open_api_v3_schema).ok()?;
             schema["$defs"] = metadata["$defs"].clone();
-            for (field, of_field) in
-                [("apiVersion", Value::Null), ("kind", Value::Null), ("metadata", metadata.clone())]
-            {
-                schema["properties"][field] = of_field;
-            }
+            schema["properties"]["apiVersion"] = Value::Null;
+            schema["properties"]["kind"] = Value::Null;
+            schema["properties"]["metadata"] = metadata.clone();
             Some((GroupKind::new(&crd.spec.group, &crd.spec.names.kind), schema))
         });
         described.collect()
@@ -75,7 +71,8 @@ impl<'a> Walk<'a> {
     }
 
     fn check(&mut self, schema: &'a Value, value: &Value) {
-        let (schema, length) = (self.resolve(schema), self.path.len());
+        let schema = self.resolve(schema);
+        let length = self.path.len();
         match (value, schema["properties"].as_object()) {
             (Value::Array(items), _) => {
                 for (index, item) in items.iter().enumerate().filter(|(_, item)| item.is_object()) {
@@ -85,16 +82,20 @@ impl<'a> Walk<'a> {
                 }
             }
             (Value::Object(fields), Some(known)) => {
-                // A status is a server's own, and may come from a newer one.
-                for (name, field) in
-                    fields.iter().filter(|(name, _)| length > 0 || *name != "status")
-                {
-                    self.path.extend([if length > 0 { "." } else { "" }, name]);
-                    match known.get(name) {
-                        Some(schema) => self.check(schema, field),
-                        None => {
-                            self.found.push(FieldError::new(&self.path, advice(name, known.keys())))
-                        }
+                let is_root = length == 0;
+                for (name, field) in fields {
+                    // A status is written by a server, which may be newer than our schema.
+                    if is_root && name == "status" {
+                        continue;
+                    }
+                    if !is_root {
+                        self.path.push('.');
+                    }
+                    self.path.push_str(name);
+                    if let Some(schema) = known.get(name) {
+                        self.check(schema, field);
+                    } else {
+                        self.found.push(FieldError::new(&self.path, advice(name, known.keys())));
                     }
                     self.path.truncate(length);
                 }
@@ -105,10 +106,10 @@ impl<'a> Walk<'a> {
 }
 
 fn advice<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
-    let likeness = |other: &String| strsim::jaro(&name.to_lowercase(), &other.to_lowercase());
+    let similarity = |other: &String| strsim::jaro(&name.to_lowercase(), &other.to_lowercase());
     let closest = known
-        .filter(|other| likeness(other) > 0.8)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        .filter(|other| similarity(other) > 0.8)
+        .max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
     match closest {
         Some(closest) => format!("unknown field; did you mean {closest}?"),
         None => "unknown field; remove it or check its indentation".into(),
@@ -122,14 +123,15 @@ pub fn near_miss(skipped: &GroupKind) -> Option<String> {
         ("apps/v1", &["Deployment", "StatefulSet", "ReplicaSet", "DaemonSet"]),
         ("batch/v1", &["Job", "CronJob"]),
     ];
-    let is_built_in = !skipped.group.contains('.');
+    let is_custom_resource = skipped.group.contains('.');
+    if is_custom_resource {
+        return None;
+    }
     let mut known = WORKLOADS
         .into_iter()
         .flat_map(|(version, kinds)| kinds.iter().map(move |kind| (version, kind)));
     let is_close = |kind: &str| {
         strsim::damerau_levenshtein(&kind.to_lowercase(), &skipped.kind.to_lowercase()) <= 1
     };
-    known
-        .find(|(_, kind)| is_built_in && is_close(kind))
-        .map(|(version, kind)| format!("a {kind} of {version}"))
+    known.find(|(_, kind)| is_close(kind)).map(|(version, kind)| format!("a {kind} of {version}"))
 }

@@ -1,16 +1,20 @@
-//! Reading manifests and `kubectl get` dumps into an index, as an API server and its controllers would have them.
+//! Reading manifests and `kubectl get` dumps into an index, as an API server and its controllers
+//! would have them.
 
 mod admission;
 mod decode;
 mod expand;
 mod fields;
+mod load;
+mod volume_claims;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use decode::{MAX_FILE_BYTES, as_text, read_documents};
+pub use decode::{MAX_FILE_BYTES, as_text, decode_text, read_documents};
+pub use load::{Loaded, Setting};
 use serde_json::Value;
 
-use self::{admission::Admission, expand::Controller};
+use self::{admission::Admission, expand::WorkloadManifest};
 use super::{
     fact::{Fact, Row, typed},
     index::Index,
@@ -18,17 +22,14 @@ use super::{
 use crate::{
     api::{
         kind::{CAPI_GROUP, GroupKind, Kind, Source},
-        node_class::NodeClassSpec,
         pod::Pod,
     },
     capi::{
         azure::cloud_provider::Secret,
-        class::Resolution,
-        cluster::Cluster,
-        inventory::{Document, Origin, Presence, text},
+        inventory::{Document, text},
     },
-    catalog::{azure, listing},
-    model::{FieldError, Text, brief_list, keys, names::NamespacedName},
+    catalog::listing,
+    model::{FieldError, Text, keys, names::NamespacedName},
 };
 
 /// A fault in the input, with the file, document and field that it is in.
@@ -36,7 +37,8 @@ use crate::{
 #[error("{0}")]
 pub struct InputError(pub String);
 
-/// Whether the user named a file, or only the folder that it is in, which may hold other things too.
+/// Whether the user named a file, or only the folder that it is in, which may hold other things
+/// too.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Selection {
     Named,
@@ -51,22 +53,10 @@ pub struct Manifests {
     index: Index,
     admission: Admission,
     pods: BTreeMap<NamespacedName, Pod>,
-    controllers: BTreeMap<(Text, NamespacedName), Controller>,
+    workloads: BTreeMap<(Text, NamespacedName), WorkloadManifest>,
     documents: Vec<Document>,
+    /// Where in the files each object was last seen.
     seen: BTreeMap<(GroupKind, NamespacedName), Arc<str>>,
-}
-
-/// How to read the files as one cluster.
-#[derive(Clone, Default)]
-pub struct Setting {
-    pub cluster: Option<NamespacedName>,
-    pub region: Option<Text>,
-}
-
-pub struct Loaded {
-    pub index: Index,
-    pub cluster: Option<Text>,
-    pub warnings: Vec<String>,
 }
 
 impl Manifests {
@@ -105,7 +95,9 @@ impl Manifests {
             self.add(&place, object).map_err(|error| InputError(format!("{place}: {error}")))
         };
         read_documents(file, bytes, &mut visit)?;
-        self.warnings.extend(is_empty.then(|| format!("{file}: it holds no objects")));
+        if is_empty {
+            self.warnings.push(format!("{file}: it holds no objects"));
+        }
         Ok(())
     }
 
@@ -115,50 +107,25 @@ impl Manifests {
                 FieldError::new(field, "is missing; every object needs an apiVersion and a kind")
             })
         };
-        let (api_version, kind) = (Text::from(required("apiVersion")?), required("kind")?);
-        let group_kind = GroupKind::from_api_version(&api_version, kind);
+        let api_version = required("apiVersion")?;
+        let group_kind = GroupKind::from_api_version(api_version, required("kind")?);
         let known = Kind::find(&group_kind);
-        let is_ours = ["karpenter.sh", keys::GROUP].contains(&group_kind.group.as_str());
-        match known {
-            Some(kind) if is_ours && kind.api_version() != api_version => {
-                return Err(FieldError::new(
-                    "apiVersion",
-                    format!("{api_version} is not supported; use {}", kind.api_version()),
-                ));
+        let is_ours = is_ours(&group_kind);
+        if is_ours {
+            let Some(kind) = known else {
+                let problem = format!("{api_version} has no such kind; check its spelling");
+                return Err(FieldError::new("kind", problem));
+            };
+            if kind.api_version() != api_version {
+                let problem = format!("{api_version} is not supported; use {}", kind.api_version());
+                return Err(FieldError::new("apiVersion", problem));
             }
-            None if is_ours => {
-                return Err(FieldError::new(
-                    "kind",
-                    format!("{api_version} has no such kind; check its spelling"),
-                ));
-            }
-            _ => {}
         }
-        let role = match (group_kind.group.as_str(), group_kind.kind.as_str()) {
-            ("apps", "Deployment" | "ReplicaSet" | "StatefulSet" | "DaemonSet")
-            | ("batch", "Job" | "CronJob")
-            | ("", "ReplicationController") => Role::Controller,
-            ("", "Pod") => Role::Pod,
-            ("", "Secret") => Role::Secret,
-            ("", "LimitRange")
-            | ("node.k8s.io", "RuntimeClass")
-            | ("scheduling.k8s.io", "PriorityClass") => Role::Admission,
-            (group, _) if group.ends_with(CAPI_GROUP) && !is_ours => Role::Template,
-            (group, _)
-                if group.starts_with("infrastructure.") || group.starts_with("bootstrap.") =>
-            {
-                Role::Template
+        let Some(category) = Category::of(&group_kind) else {
+            if let Some(meant) = fields::near_miss(&group_kind) {
+                self.warnings.push(format!("{place}: skipped; did you mean {meant}?"));
             }
-            _ => match known {
-                Some(kind) => Role::Row(kind),
-                None => {
-                    self.warnings.extend(
-                        fields::near_miss(&group_kind)
-                            .map(|meant| format!("{place}: skipped; did you mean {meant}?")),
-                    );
-                    return Ok(());
-                }
-            },
+            return Ok(());
         };
         for unknown in fields::unknown(&group_kind, &object) {
             if is_ours {
@@ -173,24 +140,26 @@ impl Manifests {
                 .push(format!("{place}: replaces the object of the same name in {earlier}"));
         }
 
-        match role {
-            Role::Controller => {
-                let controller = Controller::read(place.clone(), &group_kind.kind, &object)?;
-                if let Some(kind) = known.filter(|kind| {
-                    matches!(kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet)
-                }) {
-                    self.index.put(
-                        key.clone(),
-                        Fact::read_strictly(&Source::PodModel(kind), &object)?.row,
-                    );
+        match category {
+            Category::Workload => {
+                let workload = WorkloadManifest::read(place.clone(), &group_kind.kind, &object)?;
+                if let Some(kind @ (Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet)) =
+                    known
+                {
+                    let fact = Fact::read_strictly(&Source::PodModel(kind), &object)?;
+                    self.index.put(key.clone(), fact.row);
                 }
-                self.controllers.insert((group_kind.kind, key), controller);
+                self.workloads.insert((group_kind.kind, key), workload);
             }
-            Role::Pod => drop(self.pods.insert(key, typed(&object)?)),
-            Role::Secret => drop(self.secrets.insert(key, Secret::of(object))),
-            Role::Admission => self.admission.add(&group_kind.kind, &object)?,
-            Role::Template => self.documents.push(typed(&object)?),
-            Role::Row(kind) => {
+            Category::Pod => {
+                self.pods.insert(key, typed(&object)?);
+            }
+            Category::Secret => {
+                self.secrets.insert(key, Secret::of(object));
+            }
+            Category::Admission => self.admission.add(&group_kind.kind, &object)?,
+            Category::Template => self.documents.push(typed(&object)?),
+            Category::Row(kind) => {
                 let Fact { key, row, .. } = Fact::read_strictly(&Source::Workload(kind), &object)?;
                 validate(&row)?;
                 if kind == Kind::NodePool {
@@ -201,144 +170,41 @@ impl Manifests {
         }
         Ok(())
     }
-
-    /// Makes the workloads' pods and resolves the NodeClasses.
-    pub fn load(mut self, setting: &Setting) -> Result<Loaded, InputError> {
-        let cluster = self.choose_cluster(setting.cluster.as_ref())?;
-        expand::expand(&mut self)?;
-        let Self { mut index, mut warnings, .. } = self;
-        let found = cluster.as_ref().and_then(|name| Cluster::find(&index.inventory, name).ok());
-        let own_region =
-            found.and_then(|it| it.infrastructure().ok()).and_then(|it| text(&it.spec["location"]));
-        let node_region =
-            index.nodes.values().find_map(|node| node.metadata.labels.value(keys::REGION));
-        let guessed = own_region
-            .or(node_region)
-            .map(azure::region_name)
-            .filter(|it| azure::regions().any(|known| known == it));
-        let chosen = setting.region.clone().or(guessed);
-        let region = chosen.as_deref().unwrap_or("eastus");
-        let hint = if chosen.is_none() { "; choose another with --region" } else { "" };
-        let built_in = format!("it is planned on the built-in Azure catalog for {region}{hint}");
-
-        let catalogs = |name: &str| index.catalog(name);
-        let mut classes = BTreeMap::new();
-        for (name, class) in &index.classes {
-            let resolution = match found {
-                Some(cluster) => Resolution::of(&class.spec, cluster, &catalogs),
-                None => Resolution::without_templates(&class.spec, region, &catalogs),
-            };
-            let resolution = resolution.corrected_by(&class.status.learned);
-            for blueprint in &resolution.status.blueprints {
-                warnings.extend(blueprint.warnings.iter().map(|it| {
-                    format!("{} {name}: {}: {it}", keys::NODE_CLASS_KIND, blueprint.name)
-                }));
-            }
-            if found.is_none() && class.spec.catalog_ref.is_none() {
-                warnings.push(format!(
-                    "{} {name}: the files hold no Cluster, so {built_in}",
-                    keys::NODE_CLASS_KIND
-                ));
-            }
-            classes.insert(name.clone(), Arc::new(resolution));
-        }
-        let mut substitute = None;
-        for (name, pool) in &index.pools {
-            let class = &pool.spec.template.spec.node_class_ref;
-            if !class.is_ours() || !classes.contains_key(&class.name) {
-                let state =
-                    if class.is_ours() { "is not in the files" } else { "is another provider's" };
-                warnings.push(format!(
-                    "NodePool {name}: {} {} {state}, so {built_in}",
-                    class.kind, class.name
-                ));
-                substitute.get_or_insert_with(|| {
-                    Resolution::without_templates(&NodeClassSpec::default(), region, &catalogs)
-                });
-            }
-            let keys =
-                pool.spec.template.spec.requirements.iter().map(|requirement| &requirement.key);
-            let foreign: Vec<_> = keys.filter(|key| keys::is_another_clouds(key)).collect();
-            if !foreign.is_empty() {
-                warnings.push(format!(
-                    "NodePool {name}: no Azure size has {}, so any size is taken to match",
-                    brief_list(foreign)
-                ));
-            }
-        }
-        index.offers.classes = classes;
-        index.offers.substitute = substitute.map(Arc::new);
-        index.settle_overlays();
-        let unresolved = index
-            .buffers
-            .iter()
-            .filter_map(|(key, buffer)| Some((key, index.resolve_buffer(buffer).err()?)));
-        warnings
-            .extend(unresolved.map(|(key, why)| format!("CapacityBuffer {key} is ignored: {why}")));
-        for (dropped, winner) in &index.offers.overlays.conflicts {
-            warnings.push(format!(
-                "NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same weight"
-            ));
-        }
-        Ok(Loaded { index, cluster, warnings })
-    }
-
-    fn choose_cluster(
-        &mut self,
-        wanted: Option<&NamespacedName>,
-    ) -> Result<Option<Text>, InputError> {
-        let clusters =
-            self.documents.iter().filter(|document| document.group_kind() == GroupKind::cluster());
-        let mut names: Vec<_> =
-            clusters.map(|cluster| cluster.metadata.namespaced_name()).collect();
-        names.sort();
-        names.dedup();
-        let inventory = &mut self.index.inventory;
-        inventory.origin = Origin::Files;
-        let name = match (wanted, names.as_slice()) {
-            (Some(wanted), _) if names.contains(wanted) => wanted,
-            (Some(wanted), _) => {
-                return Err(InputError(format!("the files hold no Cluster {wanted}")));
-            }
-            (None, []) => return Ok(None),
-            (None, [only]) => only,
-            (None, _) => {
-                return Err(InputError(format!(
-                    "the files hold Clusters {}; pick one with --cluster",
-                    brief_list(&names)
-                )));
-            }
-        };
-        inventory.namespace = name.namespace().into();
-        let (own, strays): (Vec<_>, Vec<_>) =
-            self.documents.drain(..).partition(|it| it.metadata.namespace == name.namespace());
-        own.into_iter().for_each(|document| inventory.insert(document.into()));
-        // A change that lacks its namespace would otherwise look like no change at all.
-        for stray in strays.iter().filter(|stray| stray.metadata.uid.is_empty()) {
-            if inventory
-                .all(&stray.group_kind())
-                .any(|it| it.metadata.name == stray.metadata.name && !it.metadata.uid.is_empty())
-            {
-                self.warnings.push(format!(
-                    "{} is ignored: set its metadata.namespace to the Cluster's, {}",
-                    stray.title(),
-                    name.namespace()
-                ));
-            }
-        }
-        let secrets = self.secrets.keys().filter(|secret| secret.namespace() == name.namespace());
-        inventory.secrets.extend(secrets.map(|secret| (secret.name().into(), Presence::Present)));
-        Ok(Some(name.name().into()))
-    }
 }
 
-enum Role {
-    Controller,
+/// What an object in a file is used for.
+enum Category {
+    Workload,
     Pod,
     Secret,
     Admission,
     Template,
     Row(Kind),
+}
+
+impl Category {
+    /// Returns `None` for a kind that plays no part in planning.
+    fn of(kind: &GroupKind) -> Option<Self> {
+        let is_template = kind.group.ends_with(CAPI_GROUP) && !is_ours(kind)
+            || kind.group.starts_with("infrastructure.")
+            || kind.group.starts_with("bootstrap.");
+        match (kind.group.as_str(), kind.kind.as_str()) {
+            ("apps", "Deployment" | "ReplicaSet" | "StatefulSet" | "DaemonSet")
+            | ("batch", "Job" | "CronJob")
+            | ("", "ReplicationController") => Some(Self::Workload),
+            ("", "Pod") => Some(Self::Pod),
+            ("", "Secret") => Some(Self::Secret),
+            ("", "LimitRange")
+            | ("node.k8s.io", "RuntimeClass")
+            | ("scheduling.k8s.io", "PriorityClass") => Some(Self::Admission),
+            _ if is_template => Some(Self::Template),
+            _ => Kind::find(kind).map(Self::Row),
+        }
+    }
+}
+
+fn is_ours(kind: &GroupKind) -> bool {
+    ["karpenter.sh", keys::GROUP].contains(&kind.group.as_str())
 }
 
 fn complete_metadata(
@@ -362,7 +228,11 @@ fn complete_metadata(
 /// What the CRDs' schemas and the controller would refuse.
 fn validate(row: &Row) -> Result<(), FieldError> {
     match row {
-        Row::Pool(pool) => pool.spec.validate().and(pool.spec.budgets().map(drop)),
+        Row::Pool(pool) => {
+            pool.spec.validate()?;
+            pool.spec.budgets()?;
+            Ok(())
+        }
         Row::Class(class) => class.spec.validate(),
         Row::Catalog(catalog) => listing::check(&catalog.spec),
         Row::Overlay(overlay) => overlay.spec.validate(),

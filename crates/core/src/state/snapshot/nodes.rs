@@ -1,15 +1,10 @@
 //! Nodes as the planner sees them: from their Node, their claim, or both.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{
-    fact::{Claim, NodeRow},
-    index::Index,
-    node_usage::NodeUsage,
-    snapshot::NodeView,
-};
+use super::NodeView;
 use crate::{
     api::condition::{INITIALIZED, REGISTERED},
     model::{
@@ -19,16 +14,22 @@ use crate::{
         quantity::Amount,
         taint::{self, Taint},
     },
+    state::{
+        fact::{Claim, NodeRow},
+        index::Index,
+        node_usage::NodeUsage,
+    },
 };
 
-/// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this often.
-const PLAN_LIFETIME: Duration = Duration::from_secs(5 * 60);
+/// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this
+/// often.
+const PLANNED_PODS_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 impl Index {
     pub(super) fn node_views(&self, now: Timestamp) -> Vec<NodeView> {
         // Nothing would finish the launch of an inherited claim, so only its Node counts, as it is.
         let claim_of =
-            |node| self.claim_of(node).map(|it| &**it).filter(|it| !self.is_inherited(it));
+            |node| self.claim_of(node).map(Arc::as_ref).filter(|claim| !self.is_inherited(claim));
         let mut views: Vec<_> =
             self.nodes.values().map(|node| self.view(Some(node), claim_of(node), now)).collect();
         let arrived: BTreeSet<_> = views.iter().filter_map(|view| view.claim.clone()).collect();
@@ -62,7 +63,7 @@ impl Index {
                 .node_usage
                 .volume_claims
                 .iter()
-                .filter_map(|it| self.storage.attachment(it.clone()))
+                .filter_map(|claim| self.storage.attachment(claim.clone()))
                 .collect();
             view.is_leaving = node.metadata.is_deleting() || node.has_taint(keys::DISRUPTED_TAINT);
         }
@@ -70,15 +71,11 @@ impl Index {
         view.claim = Some((&claim.metadata.name).into());
         view.is_leaving |= claim.metadata.is_deleting();
         view.is_initialized = claim.status.conditions.is_true(INITIALIZED);
-        if claim
-            .status
-            .conditions
-            .true_since(INITIALIZED)
-            .is_none_or(|since| now < after(since, PLAN_LIFETIME))
-        {
-            view.planned = still_awaited(claim, &view.node_usage);
+        let initialized_at = claim.status.conditions.true_since(INITIALIZED);
+        if initialized_at.is_none_or(|since| now < after(since, PLANNED_PODS_TIMEOUT)) {
+            view.planned = pods_yet_to_come(claim, &view.node_usage);
         } else if !self.buffers.is_empty() {
-            // A buffer's pods never come, so they are awaited for life.
+            // A buffer's pods never come, so their room is kept for as long as the node exists.
             view.planned = planned_pods(claim);
             view.planned.retain(|(key, _)| self.pod_models.values().any(|model| model.key == *key));
         }
@@ -92,7 +89,8 @@ impl Index {
         };
         view.taints.retain(|taint| !taint.is_transient() && !is_startup(taint));
         view.allocatable.retain(|_, amount| *amount > Amount::ZERO);
-        view.allocatable.underlay(&self.expected(claim).1);
+        let (_, expected_allocatable) = self.expected(claim);
+        view.allocatable.underlay(&expected_allocatable);
         if let Some(choice) = self.choice(claim) {
             view.volume_limits.underlay(&choice.instance_type.volume_limits);
         }
@@ -104,17 +102,16 @@ fn planned_pods(claim: &Claim) -> Vec<(ShapeKey, u32)> {
     ShapeKey::read_counts(claim.metadata.annotations.value(keys::PLANNED_PODS).unwrap_or_default())
 }
 
-fn still_awaited(claim: &Claim, node_usage: &NodeUsage) -> Vec<(ShapeKey, u32)> {
+/// The claim's planned pods, less those that are already bound to its node.
+fn pods_yet_to_come(claim: &Claim, usage: &NodeUsage) -> Vec<(ShapeKey, u32)> {
     let mut planned = planned_pods(claim);
-    for arrived in node_usage
-        .bound_pods
-        .iter()
-        .map(|resident| ShapeKey::of(&resident.identity, &resident.shape))
-    {
-        planned
-            .iter_mut()
-            .filter(|(key, _)| *key == arrived)
-            .for_each(|(_, count)| *count = count.saturating_sub(1));
+    for pod in &usage.bound_pods {
+        let arrived = ShapeKey::of(&pod.identity, &pod.shape);
+        for (key, count) in &mut planned {
+            if *key == arrived {
+                *count = count.saturating_sub(1);
+            }
+        }
     }
     planned
 }

@@ -1,0 +1,89 @@
+//! The offering that a claim was launched as, with its price and its capacity.
+
+use super::{fact::Claim, index::Index};
+use crate::{
+    api::{catalog::CapacityType, meta::Meta},
+    capi::class::Resolution,
+    catalog::{
+        InstanceType, InstanceTypes, Offering, ProspectiveNode, kubelet::without_huge_pages,
+    },
+    model::{keys, price::Price, quantity::Resources},
+};
+
+/// The instance type and offering that a claim's labels record.
+pub struct ChosenOffering<'a> {
+    /// The blueprint's position in the NodeClass's resolution.
+    pub blueprint: usize,
+    pub menu: &'a InstanceTypes,
+    pub instance_type: &'a InstanceType,
+    pub offering: &'a Offering,
+}
+
+impl<'a> ChosenOffering<'a> {
+    pub fn of(claim: &Claim, resolution: &'a Resolution) -> Option<Self> {
+        let Meta { labels, annotations, .. } = &claim.metadata;
+        let blueprint_name = annotations.get(keys::BLUEPRINT);
+        let blueprint = resolution
+            .menus
+            .iter()
+            .position(|menu| blueprint_name.is_none_or(|name| *name == menu.blueprint))?;
+        let menu = &resolution.menus[blueprint];
+        let name = labels.get(keys::INSTANCE_TYPE)?;
+        let instance_type = menu.instance_types.iter().find(|it| it.name == *name)?;
+        let offering = instance_type.offerings.iter().find(|offering| {
+            let reservation = offering.reservation.as_ref().map(|reservation| &reservation.id);
+            offering.labels.get(keys::ZONE) == labels.get(keys::ZONE)
+                && offering.labels.get(keys::CAPACITY_TYPE) == labels.get(keys::CAPACITY_TYPE)
+                && reservation == annotations.get(keys::RESERVATION)
+        })?;
+        Some(Self { blueprint, menu, instance_type, offering })
+    }
+
+    fn as_node(&self, claim: &'a Claim) -> ProspectiveNode<'a> {
+        ProspectiveNode {
+            given: &claim.metadata.labels,
+            instance_type: self.instance_type,
+            offering: self.offering,
+        }
+    }
+}
+
+pub fn price_at_launch(claim: &Claim) -> Price {
+    let recorded = claim.metadata.annotations.value(keys::PRICE);
+    recorded.and_then(|price| price.parse().ok()).unwrap_or_default()
+}
+
+pub fn capacity_type(claim: &Claim) -> CapacityType {
+    let label = claim.metadata.labels.value(keys::CAPACITY_TYPE);
+    label.and_then(|value| value.parse().ok()).unwrap_or(CapacityType::OnDemand)
+}
+
+impl Index {
+    pub fn choice(&self, claim: &Claim) -> Option<ChosenOffering<'_>> {
+        ChosenOffering::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
+    }
+
+    /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
+    pub fn price(&self, claim: &Claim) -> Price {
+        let Some(chosen) = self.choice(claim) else { return price_at_launch(claim) };
+        let list_price = chosen.offering.price;
+        let (change, _) = self.offers.overlays.effect_on(&chosen.as_node(claim));
+        change.map_or(list_price, |change| change.apply(list_price))
+    }
+
+    /// The capacity and the allocatable that a claim's node should report.
+    pub fn expected(&self, claim: &Claim) -> (Resources, Resources) {
+        let recorded = || (claim.status.capacity.clone(), claim.status.allocatable.clone());
+        if !claim.status.capacity.is_empty() {
+            return recorded();
+        }
+        let Some(chosen) = self.choice(claim) else { return recorded() };
+        let (_, added) = self.offers.overlays.effect_on(&chosen.as_node(claim));
+        let mut capacity = chosen.instance_type.capacity.clone();
+        let mut allocatable = chosen.instance_type.allocatable.clone();
+        capacity.overlay(&added);
+        allocatable.overlay(&added);
+        without_huge_pages(&mut allocatable, &added);
+        (capacity, allocatable)
+    }
+}

@@ -1,0 +1,150 @@
+//! The pods of a cluster: by name, by node, and by whether they wait for one.
+
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::Index;
+use crate::{
+    model::{Text, names::NamespacedName},
+    state::{
+        fact::Pdb,
+        node_usage::NodeUsage,
+        pod::{OwnerKind, PodRow, Stage},
+    },
+};
+
+/// All pods by name. The rows are boxed, since the nodes of a B-tree are often half empty.
+#[derive(Default)]
+pub struct Pods(BTreeMap<NamespacedName, Box<PodRow>>);
+
+impl Pods {
+    pub fn get(&self, key: &NamespacedName) -> Option<&PodRow> {
+        self.0.get(key).map(Box::as_ref)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn contains_key(&self, key: &NamespacedName) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub fn get_key_value(&self, key: &NamespacedName) -> Option<(&NamespacedName, &PodRow)> {
+        self.0.get_key_value(key).map(|(key, pod)| (key, &**pod))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&NamespacedName, &PodRow)> {
+        self.0.iter().map(|(key, pod)| (key, &**pod))
+    }
+
+    pub fn in_namespace(
+        &self,
+        namespace: &str,
+    ) -> impl Iterator<Item = (&NamespacedName, &PodRow)> + use<'_> {
+        let from_first = self.0.range(NamespacedName::new(namespace, "")..);
+        let namespace = Text::from(namespace);
+        from_first
+            .take_while(move |(key, _)| key.namespace() == namespace)
+            .map(|(key, pod)| (key, &**pod))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct NodePods {
+    pods: BTreeSet<NamespacedName>,
+    /// The usage is computed once per change, so that a snapshot costs little more than its nodes.
+    usage: OnceCell<Arc<NodeUsage>>,
+}
+
+impl Index {
+    /// Makes a pod share its shape, identity and limits with the pods that have equal ones.
+    pub(in crate::state) fn intern(&mut self, pod: PodRow) -> PodRow {
+        PodRow {
+            shape: self.shapes.share(pod.shape),
+            identity: self.identities.share(pod.identity),
+            limits: self.limits.share(pod.limits),
+            ..pod
+        }
+    }
+
+    pub(in crate::state) fn put_interned_pod(&mut self, key: NamespacedName, pod: PodRow) {
+        self.remove_pod(&key);
+        if pod.wants_capacity() {
+            self.pending.insert(key.clone());
+        } else if pod.is_untried && pod.stage == Stage::Waiting && !pod.belongs_to_node() {
+            self.untried.insert(key.clone());
+        }
+        if let Some(node) = pod.node() {
+            let on_node = self.pods_by_node.entry(node.clone()).or_default();
+            on_node.pods.insert(key.clone());
+            on_node.usage.take();
+            if pod.owner_kind == OwnerKind::DaemonSet {
+                self.track_newest_daemon_pod(&key, &pod);
+            }
+        }
+        self.pods.0.insert(key, pod.into());
+    }
+
+    fn track_newest_daemon_pod(&mut self, key: &NamespacedName, pod: &PodRow) {
+        let daemon_set = NamespacedName::new(key.namespace(), &pod.owner);
+        let newest = self.newest_daemon_pods.entry(daemon_set).or_insert_with(|| key.clone());
+        let is_newer = |other: &PodRow| (pod.created, key) > (other.created, &*newest);
+        if self.pods.get(newest).is_none_or(is_newer) {
+            *newest = key.clone();
+        }
+    }
+
+    pub(super) fn remove_pod(&mut self, key: &NamespacedName) {
+        let Some(pod) = self.pods.0.remove(key) else { return };
+        self.pending.remove(key);
+        self.untried.remove(key);
+        if let Some(node) = pod.node()
+            && let Some(on_node) = self.pods_by_node.get_mut(node)
+        {
+            on_node.pods.remove(key);
+            on_node.usage.take();
+            if on_node.pods.is_empty() {
+                self.pods_by_node.remove(node);
+            }
+        }
+        // The interners free only what nothing refers to, so the pod must go first.
+        drop(pod);
+        self.shapes.released();
+        self.identities.released();
+        self.limits.released();
+    }
+
+    /// The pods that are bound to a node and not finished.
+    pub fn pods_on(
+        &self,
+        node: &str,
+    ) -> impl Iterator<Item = (&NamespacedName, &PodRow)> + use<'_> {
+        let keys = self.pods_by_node.get(node).into_iter().flat_map(|on_node| &on_node.pods);
+        keys.filter_map(|key| self.pods.get_key_value(key))
+    }
+
+    pub fn node_usage(&self, node: &str) -> Arc<NodeUsage> {
+        let Some(on_node) = self.pods_by_node.get(node) else { return Arc::default() };
+        let compute = || Arc::new(NodeUsage::of(self.pods_on(node).map(|(_, pod)| pod)));
+        on_node.usage.get_or_init(compute).clone()
+    }
+
+    /// The PodDisruptionBudgets that cover a pod.
+    pub fn pdbs_of<'a>(
+        &'a self,
+        pod: &'a PodRow,
+    ) -> impl Iterator<Item = (&'a NamespacedName, &'a Pdb)> {
+        let namespace = &pod.identity.namespace;
+        let in_namespace = self
+            .pdbs
+            .range(NamespacedName::new(namespace, "")..)
+            .take_while(move |(key, _)| key.namespace() == namespace);
+        in_namespace.filter(|(_, pdb)| {
+            pdb.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels))
+        })
+    }
+}

@@ -1,0 +1,250 @@
+//! Takes a snapshot of the index.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{
+    Movable, PendingPod, Policy, Purpose, Role, Snapshot, UnsupportedPod, Volumes,
+    leaving::{is_covered_by_move, is_forcibly_disrupted},
+};
+use crate::{
+    api::pod::SpreadConstraint,
+    model::{
+        intern::Interner,
+        keys,
+        labels::Selector,
+        names::NamespacedName,
+        pod::{Identity, Shape, Spread},
+    },
+    state::{
+        controller::Workload,
+        fact::{Claim, Daemon},
+        index::Index,
+        node_usage::{BoundPod, NodeUsage},
+        pod::{PodRow, Stage},
+        shape,
+    },
+};
+
+/// Turns the index's pods into the planner's.
+struct PodConverter<'a> {
+    index: &'a Index,
+    policy: &'a Policy,
+    /// The hostnames of the nodes whose local volumes remain.
+    hostnames: BTreeSet<&'a str>,
+    shapes: Interner<Shape>,
+}
+
+impl PodConverter<'_> {
+    fn convert(
+        &mut self,
+        name: &NamespacedName,
+        pod: &PodRow,
+        role: Role,
+    ) -> Result<PendingPod, UnsupportedPod> {
+        let volumes = self.index.volumes_of(name, pod, &self.hostnames)?;
+        let mut shape =
+            if pod.node().is_some() { self.index.successor_shape(pod) } else { pod.shape.clone() };
+        if let Some(spreads) = self.index.default_spreads(pod, self.policy) {
+            shape = Arc::new(Shape { spreads, ..Shape::clone(&shape) });
+        }
+        if !Arc::ptr_eq(&shape, &pod.shape) {
+            shape = self.shapes.share(shape);
+        }
+        Ok(PendingPod { name: name.clone(), identity: pod.identity.clone(), shape, volumes, role })
+    }
+}
+
+impl Index {
+    pub fn snapshot(&self, policy: &Policy, purpose: Purpose, now: Timestamp) -> Snapshot {
+        let (pools, unusable_pools) = self.pool_views();
+        let nodes = self.node_views(now);
+        let mut snapshot =
+            Snapshot { pools, unusable_pools, nodes, ..self.bare_snapshot(policy, now) };
+
+        let mut waiting = self.pending_pods(purpose);
+        let mut movable = Vec::new();
+        let is_disruption = matches!(purpose, Purpose::Disruption(_));
+        for (position, view) in snapshot.nodes.iter_mut().enumerate() {
+            let claim = view.claim.as_ref().and_then(|name| self.claims.get(name)).map(Arc::as_ref);
+            let is_replacement =
+                claim.is_some_and(|claim| claim.metadata.annotations.contains(keys::REPLACES));
+            view.is_reserved = is_replacement && !view.is_initialized && !is_disruption;
+            let Some(node) = &view.node else { continue };
+            if let Purpose::Disruption(candidates) = purpose
+                && candidates.contains(node)
+            {
+                movable.push(position);
+            } else if view.is_leaving && self.plans_pods_of_leaving_node(claim, purpose, now) {
+                let (moving, staying): (Vec<_>, Vec<_>) = self
+                    .pods_on(node)
+                    .partition(|(_, pod)| self.needs_room_elsewhere(claim, pod, now));
+                view.node_usage = Arc::new(NodeUsage::of(staying.into_iter().map(|(_, pod)| pod)));
+                waiting.extend(moving);
+            }
+        }
+
+        // A pod whose local volume is on a movable node must not look as if it could leave.
+        let hostnames = snapshot
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(position, view)| !view.is_leaving || movable.contains(position))
+            .filter_map(|(_, view)| view.labels.value(keys::HOSTNAME))
+            .collect();
+        let mut converter =
+            PodConverter { index: self, policy, hostnames, shapes: Interner::default() };
+        for (name, pod) in waiting {
+            match converter.convert(name, pod, Role::Waiting) {
+                Ok(pod) => snapshot.pods.push(pod),
+                Err(why) => snapshot.refused.push((name.clone(), why)),
+            }
+        }
+        if !matches!(purpose, Purpose::Steering) {
+            snapshot.pods.extend(self.placeholders());
+        }
+        for position in movable {
+            let first = snapshot.pods.len();
+            let mut stuck = None;
+            let pods = self.pods_on(snapshot.nodes[position].name());
+            for (name, pod) in pods.filter(|(_, pod)| pod.is_reschedulable()) {
+                match converter.convert(name, pod, Role::Movable) {
+                    Ok(pod) => snapshot.pods.push(pod),
+                    Err(why) => stuck = Some((name.clone(), why)),
+                }
+            }
+            snapshot.movable.insert(position, Movable { pods: first..snapshot.pods.len(), stuck });
+        }
+        snapshot
+    }
+
+    fn pending_pods(&self, purpose: Purpose) -> Vec<(&NamespacedName, &PodRow)> {
+        // The pods and the pending names are both in name order, so one walk joins them.
+        let mut all = self.pods.iter();
+        let pending = self.pending.iter().filter_map(|key| all.find(|(name, _)| *name == key));
+        let mut pods: Vec<_> = pending.filter(|(_, pod)| !self.awaits_preemption(pod)).collect();
+        if matches!(purpose, Purpose::Disruption(_)) {
+            // Untried pods get no new node yet, but the room that they are about to take is not
+            // spare.
+            pods.extend(self.untried.iter().filter_map(|key| self.pods.get_key_value(key)));
+        }
+        pods
+    }
+
+    /// Whether the pods of a node that is being removed are planned as if they were pending.
+    fn plans_pods_of_leaving_node(
+        &self,
+        claim: Option<&Claim>,
+        purpose: Purpose,
+        now: Timestamp,
+    ) -> bool {
+        if matches!(purpose, Purpose::Steering) {
+            return false;
+        }
+        let Some(claim) = claim else { return true };
+        let is_left_to_move = matches!(purpose, Purpose::Provisioning)
+            && is_covered_by_move(claim, now)
+            && !is_forcibly_disrupted(claim);
+        !is_left_to_move && !self.may_be_deleted_by_mistake(claim)
+    }
+
+    /// A snapshot without pools, nodes or pods.
+    pub fn bare_snapshot(&self, policy: &Policy, now: Timestamp) -> Snapshot {
+        let mut reserved = BTreeMap::<_, Vec<_>>::new();
+        for claim in self.claims.values() {
+            let labels = &claim.metadata.labels;
+            if let Some(id) = claim.metadata.annotations.get(keys::RESERVATION)
+                && let Some(instance_type) = labels.get(keys::INSTANCE_TYPE)
+            {
+                let zones = reserved.entry((id.clone(), instance_type.clone())).or_default();
+                zones.push(labels.get(keys::ZONE).cloned());
+            }
+        }
+        Snapshot {
+            policy: policy.clone(),
+            overlays: self.offers.overlays.clone(),
+            daemons: self
+                .daemons
+                .iter()
+                .map(|(key, daemon)| self.as_running(key, daemon))
+                .collect(),
+            namespaces: self.namespaces.clone(),
+            reserved,
+            launch_limits: self.launch_limits(now),
+            ..Snapshot::default()
+        }
+    }
+
+    /// Whether a scheduler is making room for the pod. We nominate only our own nodes, and never
+    /// evict for a pod. Any other nomination is a scheduler's.
+    pub fn awaits_preemption(&self, pod: &PodRow) -> bool {
+        let Stage::Nominated(node) = &pod.stage else { return false };
+        let is_victim =
+            |other: &BoundPod| other.is_terminating && other.shape.priority < pod.shape.priority;
+        // A nomination can outlive its Node, and no room will come there.
+        let Some(row) = self.nodes.get(node) else { return false };
+        self.claim_of(row).is_none_or(|claim| !claim.spec.node_class_ref.is_ours())
+            || self.node_usage(node).bound_pods.iter().any(is_victim)
+    }
+
+    /// Admission may have changed what the template asks for, so a live pod's demand counts.
+    fn as_running(&self, key: &NamespacedName, daemon: &Daemon) -> Daemon {
+        let Some(pod) = self.newest_daemon_pods.get(key).and_then(|pod| self.pods.get(pod)) else {
+            return daemon.clone();
+        };
+        let shape = Shape { requests: pod.shape.requests.clone(), ..Shape::clone(&daemon.shape) };
+        Daemon { identity: daemon.identity.clone(), shape: Arc::new(shape) }
+    }
+
+    fn volumes_of(
+        &self,
+        name: &NamespacedName,
+        pod: &PodRow,
+        hostnames: &BTreeSet<&str>,
+    ) -> Result<Option<Box<Volumes>>, UnsupportedPod> {
+        if pod.shape.uses_resource_claims {
+            return Err(UnsupportedPod::ResourceClaims);
+        }
+        if pod.volume_claims.is_empty() {
+            return Ok(None);
+        }
+        let is_staying = |hostname: &str| hostnames.contains(hostname);
+        let volumes = self.storage.resolve(name.namespace(), &pod.volume_claims, &is_staying);
+        Ok(Some(Box::new(volumes.map_err(UnsupportedPod::Volume)?)))
+    }
+
+    /// The spreads that kube-scheduler gives a pod that has none. They select the pods of its
+    /// Services and of its controller.
+    fn default_spreads(&self, pod: &PodRow, policy: &Policy) -> Option<Vec<Spread>> {
+        if policy.default_spreads.is_empty() || !pod.shape.spreads.is_empty() {
+            return None;
+        }
+        let Identity { namespace, labels } = &*pod.identity;
+        let services = self
+            .services
+            .range(NamespacedName::new(namespace, "")..)
+            .take_while(|(key, _)| key.namespace() == namespace)
+            .map(|(_, selector)| selector);
+        let owner = Workload::of(pod)
+            .and_then(|workload| self.controller(&workload))
+            .map(|controller| &controller.selector);
+        let mut selector = Selector::default();
+        for part in services.filter(|service| service.matches(labels)).chain(owner) {
+            selector.match_labels.overlay(&part.match_labels);
+            selector.match_expressions.extend_from_slice(&part.match_expressions);
+        }
+        if selector.is_empty() {
+            return None;
+        }
+        let spreads = policy.default_spreads.iter().map(|default| {
+            let constraint =
+                SpreadConstraint { label_selector: Some(selector.clone()), ..default.clone() };
+            shape::spread(&constraint, &pod.identity)
+        });
+        Some(spreads.collect())
+    }
+}
