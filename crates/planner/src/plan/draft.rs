@@ -1,6 +1,9 @@
-//! From a planned node to the NodeClaim that asks for it.
+//! Writes the NodeClaim that asks for a planned node.
+//!
+//! The claim's labels and annotations record the offering that the planner chose. Its requirements
+//! say what else would do, in case that offering fails to launch.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use karpenter_capi_core::{
     api::{
@@ -26,46 +29,48 @@ use karpenter_capi_core::{
 
 use super::PlannedClaim;
 
+/// The NodeClaim CRD allows no more requirements than this.
 const MAX_REQUIREMENTS: usize = 100;
 
-/// What a claim records of the offering that was chosen for it.
+/// The annotations in which a claim records the offering that was chosen for it.
 pub fn recorded_choice(planned: &PlannedClaim) -> Labels {
     let mut annotations = Labels::default();
     annotations.set(keys::BLUEPRINT, &planned.blueprint);
     annotations.set(keys::PRICE, planned.price.to_string());
     annotations.set(keys::MIN_VALUES_RELAXED, planned.misses_min_values.to_string());
-    planned.reservation.iter().for_each(|id| annotations.set(keys::RESERVATION, id));
-    let overlaid = [
-        (keys::PRICE_OVERLAY_APPLIED, planned.is_price_overlaid),
-        (keys::CAPACITY_OVERLAY_APPLIED, planned.is_capacity_overlaid),
-    ];
-    overlaid
-        .into_iter()
-        .filter(|(_, applies)| *applies)
-        .for_each(|(key, _)| annotations.set(key, "true"));
+    if let Some(id) = &planned.reservation {
+        annotations.set(keys::RESERVATION, id);
+    }
+    if planned.is_price_overlaid {
+        annotations.set(keys::PRICE_OVERLAY_APPLIED, "true");
+    }
+    if planned.is_capacity_overlaid {
+        annotations.set(keys::CAPACITY_OVERLAY_APPLIED, "true");
+    }
     annotations
 }
 
+/// The requirements of the pool and of the claim's pods, narrowed to the claim's fallbacks.
 fn requirements(
-    view: &PoolView,
+    pool: &PoolView,
     planned: &PlannedClaim,
     snapshot: &Snapshot,
 ) -> Vec<NodeRequirement> {
-    let mut all = view.requirements.clone();
-    let shapes: BTreeMap<_, _> = planned
+    let mut all = pool.requirements.clone();
+    let distinct_shapes: BTreeMap<_, _> = planned
         .pods
         .iter()
         .map(|pod| &snapshot.pods[*pod].shape)
-        .map(|it| (std::sync::Arc::as_ptr(it), it))
+        .map(|shape| (Arc::as_ptr(shape), shape))
         .collect();
-    for shape in shapes.values() {
-        let met =
-            shape.alternatives().into_iter().find(|alternative| alternative.admit(&planned.labels));
-        all = all.and(&met.unwrap_or_default());
+    for shape in distinct_shapes.values() {
+        let met_term = shape.alternatives().into_iter().find(|term| term.admit(&planned.labels));
+        all = all.and(&met_term.unwrap_or_default());
     }
     all.retain(|key, _| {
         key != NODE_NAME_FIELD && (key == keys::NODE_POOL || !keys::is_restricted(key))
     });
+
     let fallbacks = &planned.fallbacks;
     all.require(&Expression::among(keys::INSTANCE_TYPE, fallbacks.instance_types.iter().cloned()));
     all.require(&Expression::among(
@@ -75,30 +80,31 @@ fn requirements(
     if !fallbacks.zones.is_empty() {
         all.require(&Expression::among(keys::ZONE, fallbacks.zones.iter().cloned()));
     }
+
     let mut written: Vec<NodeRequirement> = all.expressions().map(Into::into).collect();
     for requirement in &mut written {
-        let wanted = view
-            .min_values
-            .iter()
-            .filter(|(key, _)| *key == requirement.key)
-            .map(|(_, wanted)| *wanted)
-            .max();
-        let most = if requirement.operator == Operator::In {
-            requirement.values.len()
-        } else {
-            usize::MAX
-        };
-        requirement.min_values = wanted.map(|wanted| wanted.min(most));
+        requirement.min_values = min_values(pool, requirement);
     }
     if written.len() > MAX_REQUIREMENTS {
-        // The claim's labels say the rest.
+        // Requirements on the machine are kept first. The claim's labels say the rest.
         written.sort_by_key(|requirement| !keys::describes_machine(&requirement.key));
         written.truncate(MAX_REQUIREMENTS);
     }
     written
 }
 
-/// A claim with what every claim of the pool has.
+/// The pool's `minValues` for the requirement's key, but no more than the values that it lists.
+fn min_values(pool: &PoolView, requirement: &NodeRequirement) -> Option<usize> {
+    let for_key = pool.min_values.iter().filter(|(key, _)| *key == requirement.key);
+    let wanted = for_key.map(|(_, wanted)| *wanted).max()?;
+    if requirement.operator == Operator::In {
+        Some(wanted.min(requirement.values.len()))
+    } else {
+        Some(wanted)
+    }
+}
+
+/// A claim with only what every claim of the pool has.
 pub fn bare(pool: &Pool, name: &str) -> Claim {
     let template = &pool.spec.template;
     let mut annotations = template.metadata.annotations.clone();
@@ -139,9 +145,11 @@ pub fn spare(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
     claim
 }
 
+/// A claim for a node that was planned for pods. It records their shapes and their requests.
 pub fn planned(pool: &Pool, name: &str, planned: &PlannedClaim, snapshot: &Snapshot) -> Claim {
-    let (mut claim, mut counts) = (spare(pool, name, planned), BTreeMap::new());
+    let mut claim = spare(pool, name, planned);
     if let Some(view) = snapshot.pools.iter().find(|view| view.name == planned.pool) {
+        let mut counts = BTreeMap::new();
         for pod in planned.pods.iter().map(|pod| &snapshot.pods[*pod]) {
             *counts.entry(ShapeKey::of(&pod.identity, &pod.shape)).or_default() += 1;
         }

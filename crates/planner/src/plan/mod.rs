@@ -1,7 +1,30 @@
-//! The planner: from pending pods to the cheapest nodes that hold them. It is a pure function of its snapshot.
+//! The planner: from pending pods to the cheapest nodes that hold them.
 //!
-//! `problem` turns the snapshot into integers and bit sets. `search` proposes placements, with `pack` for the bulk.
-//! `ledger` alone decides whether a placement is allowed.
+//! It does the job of Karpenter's scheduler, as a pure function of a snapshot. A plan is made in
+//! three stages:
+//!
+//! 1. `problem` compiles the snapshot into integers and bit sets.
+//! 2. `search` proposes placements, with the bin packer in `pack` for most of the pods. The
+//!    `ledger` records them, and it alone decides whether a placement is allowed.
+//! 3. `output` turns the ledger into a [`Plan`], and `unschedulable` explains the pods left over.
+//!
+//! [`draft`] writes the NodeClaim for a planned node. `relocate` uses the same stages to simulate
+//! removing nodes, and `standalone` uses them to choose nodes that no pod asked for.
+//!
+//! # Terms
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | Offer | A node that could be launched: an offering with a NodePool's labels and taints |
+//! | Target | An offer or an existing node: anything that a pod's constraints are checked against |
+//! | Existing node | A node of the snapshot, whether it is registered or still in flight |
+//! | Planned node | A node that the plan launches. Its offer can change during the search |
+//! | Pod class | Pending pods that are interchangeable |
+//! | Relaxation level | A class's constraints after some of its preferences are dropped |
+//! | Topology counter | A count of certain pods for each node, or for each topology domain |
+//! | Topology rule | A test on a counter: a spread, an affinity, an anti-affinity or a host port |
+//! | Partition | Offers of one NodePool that no topology rule can tell apart |
+//! | Quota | A NodePool limit, a capacity reservation or a quota of the cloud's |
 
 pub mod draft;
 mod ledger;
@@ -10,15 +33,8 @@ mod pack;
 mod problem;
 mod relocate;
 mod search;
-mod spare;
-mod why;
-
-pub use output::{Plan, PlannedClaim, Target};
-pub use pack::Effort;
-pub use relocate::{Floor, Relocation, Relocator, Stranded, with_relocator};
-pub use spare::cheapest_nodes;
-
-pub use why::{Why, funnel::Funnel};
+mod standalone;
+mod unschedulable;
 
 use karpenter_capi_core::{
     model::names::NamespacedName,
@@ -26,62 +42,74 @@ use karpenter_capi_core::{
 };
 
 use self::{ledger::Ledger, problem::Problem};
+pub use self::{
+    output::{Plan, PlannedClaim, Target},
+    pack::Effort,
+    relocate::{Floor, Relocation, Relocator, Stranded, with_relocator},
+    standalone::cheapest_nodes,
+    unschedulable::{Why, funnel::Funnel},
+};
 
+/// Plans the snapshot's pods, and hands the finished ledger to `read`.
 fn solve<T>(snapshot: &Snapshot, read: impl FnOnce(&Ledger) -> T) -> T {
-    // A new node can add a domain to a spread that was not planned with it. Then plan again, knowing of that node.
-    let mut assumed = Vec::new();
+    // A new node can add a domain to a spread that was planned without it. The plan is then made
+    // again, with that domain counted from the start.
+    let mut assumed_launched = Vec::new();
     loop {
-        let problem = Problem::compile(snapshot, &assumed);
+        let problem = Problem::compile(snapshot, &assumed_launched);
         let ledger = search::solve(Ledger::new(&problem), Effort::Thorough);
-        let surprises =
-            problem.offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place));
-        if surprises.is_empty() {
+        let adding_domains = problem.offers_adding_domains(ledger.new_offers());
+        if adding_domains.is_empty() {
             return read(&ledger);
         }
-        assumed.extend(surprises);
+        assumed_launched.extend(adding_domains);
     }
 }
 
+/// Decides where the snapshot's pods go, and which nodes to launch for them.
 pub fn plan(snapshot: &Snapshot) -> Plan {
-    solve(snapshot, output::write)
+    solve(snapshot, output::full_plan)
 }
 
 /// What a plan does for one pod.
 pub enum Finding {
+    /// No node would help the pod.
     Refused(UnsupportedPod),
+    /// The whole plan, and the pod's node in it.
     Placed(Plan, Target),
-    /// One for each pool.
+    /// The pod gets no node. There is one funnel for each NodePool.
     Unplaced(Vec<Funnel>),
 }
 
+/// Plans all of the snapshot's pods, and reports on one of them.
 pub fn inquire(snapshot: &Snapshot, pod: &NamespacedName) -> Finding {
-    if let Some((_, refusal)) = snapshot.refused.iter().find(|(name, _)| name == pod) {
-        return Finding::Refused(refusal.clone());
+    if let Some((_, unsupported)) = snapshot.refused.iter().find(|(name, _)| name == pod) {
+        return Finding::Refused(unsupported.clone());
     }
+    let is_the_pod = |index: usize| snapshot.pods[index].name == *pod;
     solve(snapshot, |ledger| {
-        let (plan, is_it) = (output::write(ledger), |at: usize| snapshot.pods[at].name == *pod);
-        if let Some((_, target)) = plan.placements.iter().copied().find(|(at, _)| is_it(*at)) {
-            return Finding::Placed(plan, target);
+        let plan = output::full_plan(ledger);
+        if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
+            return Finding::Placed(plan, node);
         }
-        let group = ledger
-            .problem
-            .groups
-            .iter()
-            .position(|group| group.pods.iter().any(|at| is_it(*at as usize)));
-        let pools = snapshot.pools.iter().zip(ledger.problem.pool_masks());
-        let usable =
-            pools.filter_map(|(pool, offers)| Some(Funnel::of_pod(ledger, group?, pool, &offers)));
-        Finding::Unplaced(
-            usable
-                .chain(snapshot.unusable_pools.iter().map(|(name, why)| Funnel::closed(name, why)))
-                .collect(),
-        )
+        let problem = ledger.problem;
+        let class = problem.classes.iter().position(|class| class.pod_indexes().any(is_the_pod));
+        let mut funnels = Vec::new();
+        if let Some(class) = class {
+            for (pool, offers) in snapshot.pools.iter().zip(problem.offers_by_pool()) {
+                funnels.push(Funnel::of_pod(ledger, class, pool, &offers));
+            }
+        }
+        for (name, why) in &snapshot.unusable_pools {
+            funnels.push(Funnel::of_unusable_pool(name, why));
+        }
+        Finding::Unplaced(funnels)
     })
 }
 
-/// What each of the snapshot's pools offers, before any pod narrows it.
+/// What each of the snapshot's NodePools offers, before any pod narrows it.
 pub fn offers_of(snapshot: &Snapshot) -> Vec<Funnel> {
     let problem = Problem::compile(snapshot, &[]);
-    let (ledger, pools) = (Ledger::new(&problem), snapshot.pools.iter().zip(problem.pool_masks()));
-    pools.map(|(pool, offers)| Funnel::of_pool(&ledger, pool, &offers)).collect()
+    let pools = snapshot.pools.iter().zip(problem.offers_by_pool());
+    pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, &offers)).collect()
 }

@@ -1,6 +1,9 @@
-//! The finished plan, in names and prices again.
+//! The finished [`Plan`], and how it is read from a ledger.
+//!
+//! The search knows only pod classes and numbered offers. Here they turn back into particular pods,
+//! instance types, labels and prices.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use karpenter_capi_core::{
     api::catalog::CapacityType,
@@ -16,16 +19,17 @@ use karpenter_capi_core::{
 };
 
 use super::{
-    ledger::{BinId, Ledger},
+    ledger::{Ledger, NodeId, NodeState},
     problem::{
-        GroupId, Problem,
-        rooms::{Dimension, fits},
+        PodClass, PodClassId, Problem,
+        capacity::{Dimension, fits},
     },
-    why::{self, Why},
+    unschedulable::{self, Why},
 };
 
 const MAX_FALLBACKS: usize = 600;
 
+/// A node to launch.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedClaim {
     pub pool: PoolName,
@@ -37,7 +41,7 @@ pub struct PlannedClaim {
     pub taints: Vec<Taint>,
     /// Indexes into the snapshot's pods.
     pub pods: Vec<usize>,
-    /// Of its pods and DaemonSets.
+    /// What the node's pods and DaemonSets request together.
     pub requests: Resources,
     pub allocatable: Resources,
     pub fallbacks: Fallbacks,
@@ -46,15 +50,18 @@ pub struct PlannedClaim {
     pub is_capacity_overlaid: bool,
 }
 
-/// What else would hold a claim's pods. The chosen offering is among them.
+/// What else would hold a claim's pods. The chosen offering is included.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fallbacks {
-    /// Cheapest first.
+    /// The chosen instance type, and then the others from the cheapest up.
     pub instance_types: Vec<Text>,
+    /// The zones in which the chosen instance type would do.
     pub zones: BTreeSet<Text>,
+    /// The capacity types with which the chosen instance type would do.
     pub capacity_types: BTreeSet<CapacityType>,
 }
 
+/// The node that a plan puts a pod on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     /// An index into the snapshot's nodes.
@@ -66,10 +73,12 @@ pub enum Target {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub claims: Vec<PlannedClaim>,
-    /// Indexes into the snapshot's pods, in an order in which kube-scheduler would accept each placement.
+    /// Each placed pod, as an index into the snapshot's pods, with its node. kube-scheduler would
+    /// accept the placements in this order.
     pub placements: Vec<(usize, Target)>,
+    /// The pods that get no node, in name order.
     pub unplaced: Vec<(NamespacedName, Arc<Why>)>,
-    /// Pools whose own requirements leave no size, and why.
+    /// The pools whose own requirements leave no instance type, each with the reason.
     pub empty_pools: Vec<(PoolName, String)>,
 }
 
@@ -79,110 +88,139 @@ impl Plan {
     }
 }
 
-pub(super) fn write(ledger: &Ledger) -> Plan {
-    let Problem { snapshot, groups, .. } = ledger.problem;
-    let mut members: Vec<_> =
-        groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
-    let mut plan = placements(ledger, |group| members[group].next());
-    let pool_masks = ledger.problem.pool_masks();
-    for (group, pods) in
-        members.into_iter().enumerate().filter(|(group, _)| ledger.left[*group] > 0)
-    {
-        let why = Arc::new(why::explain(ledger, group, &pool_masks));
-        plan.unplaced.extend(pods.map(|pod| (snapshot.pods[pod].name.clone(), why.clone())));
+/// The plan with its placements, and with the reasons for unplaced pods and empty pools.
+pub(super) fn full_plan(ledger: &Ledger) -> Plan {
+    let Problem { snapshot, classes, .. } = ledger.problem;
+    let mut pods_by_class: Vec<_> = classes.iter().map(PodClass::pod_indexes).collect();
+    let mut plan = placements_only(ledger, |class| pods_by_class[class].next());
+
+    let offers_by_pool = ledger.problem.offers_by_pool();
+    for (class, remaining_pods) in pods_by_class.into_iter().enumerate() {
+        if ledger.unplaced[class] == 0 {
+            continue;
+        }
+        let why = Arc::new(unschedulable::explain(ledger, class, &offers_by_pool));
+        let names = remaining_pods.map(|pod| snapshot.pods[pod].name.clone());
+        plan.unplaced.extend(names.map(|name| (name, why.clone())));
     }
-    plan.unplaced.extend(
-        snapshot
-            .refused
-            .iter()
-            .map(|(pod, problem)| (pod.clone(), Arc::new(Why::Refused(problem.clone())))),
-    );
-    plan.unplaced.sort_by(|a, b| a.0.cmp(&b.0));
-    let empty = snapshot.pools.iter().zip(&pool_masks).filter(|(_, offers)| offers.is_empty());
-    plan.empty_pools =
-        empty.map(|(pool, _)| (pool.name.clone(), why::pool::narrow(pool).why_empty)).collect();
+    for (pod, unsupported) in &snapshot.refused {
+        plan.unplaced.push((pod.clone(), Arc::new(Why::Refused(unsupported.clone()))));
+    }
+    plan.unplaced.sort_by(|(a, _), (b, _)| a.cmp(b));
+
+    for (pool, offers) in snapshot.pools.iter().zip(&offers_by_pool) {
+        if offers.is_empty() {
+            let why = unschedulable::pool::apply_requirements(pool).why_empty;
+            plan.empty_pools.push((pool.name.clone(), why));
+        }
+    }
     plan
 }
 
-/// The new nodes and what goes where. `next_member` hands out each group's pods.
-pub(super) fn placements(
+/// A plan with only its claims and placements. `next_pod` hands out the pods of each class.
+pub(super) fn placements_only(
     ledger: &Ledger,
-    mut next_member: impl FnMut(GroupId) -> Option<usize>,
+    mut next_pod: impl FnMut(PodClassId) -> Option<usize>,
 ) -> Plan {
-    let places = &ledger.problem.places;
-    let mut bins: Vec<_> = ledger.new_bins().collect();
-    bins.sort_by_key(|bin| {
-        (places.offers[ledger.bin(*bin).place].pool, std::cmp::Reverse(ledger.bin(*bin).place))
+    let targets = &ledger.problem.targets;
+    // Claims are listed by pool, and the most expensive first within a pool.
+    let mut new_nodes: Vec<_> = ledger.new_nodes().collect();
+    new_nodes.sort_by_key(|node| {
+        let offer = ledger.node(*node).target;
+        (targets.offers[offer].pool, Reverse(offer))
     });
-    let mut targets: Vec<_> = (0..bins.iter().max().map_or(places.nodes.len(), |last| last + 1))
-        .map(Target::Existing)
-        .collect();
-    bins.iter().enumerate().for_each(|(claim, bin)| targets[*bin] = Target::New(claim));
-    let mut listed_for =
-        vec![usize::MAX; places.offers.iter().map(|offer| offer.size + 1).max().unwrap_or(0)];
-    let mut plan = Plan {
-        claims: bins.iter().map(|bin| claim(ledger, *bin, &mut listed_for)).collect(),
-        ..Plan::default()
-    };
-    for entry in &ledger.entries {
-        let Some(pod) = next_member(entry.pod.group) else { continue };
-        plan.placements.push((pod, targets[entry.bin]));
-        if let Target::New(claim) = targets[entry.bin] {
+    let node_count = new_nodes.iter().max().map_or(targets.nodes.len(), |last| last + 1);
+    let mut destinations: Vec<_> = (0..node_count).map(Target::Existing).collect();
+    for (claim, node) in new_nodes.iter().enumerate() {
+        destinations[*node] = Target::New(claim);
+    }
+
+    let type_count = targets.offers.iter().map(|offer| offer.instance_type_id + 1).max();
+    let mut last_listed_for = vec![NodeId::MAX; type_count.unwrap_or(0)];
+    let claims = new_nodes.iter().map(|node| claim(ledger, *node, &mut last_listed_for)).collect();
+    let mut plan = Plan { claims, ..Plan::default() };
+    for placement in &ledger.placements {
+        let Some(pod) = next_pod(placement.pod.class) else { continue };
+        let destination = destinations[placement.node];
+        plan.placements.push((pod, destination));
+        if let Target::New(claim) = destination {
             plan.claims[claim].pods.push(pod);
         }
     }
-    plan.claims.iter_mut().for_each(|claim| claim.pods.sort_unstable());
+    for claim in &mut plan.claims {
+        claim.pods.sort_unstable();
+    }
     plan
 }
 
-/// `listed_for` remembers, per size, the last bin whose fallbacks name it.
-fn claim(ledger: &Ledger, id: BinId, listed_for: &mut [BinId]) -> PlannedClaim {
-    let (problem, bin) = (ledger.problem, ledger.bin(id));
-    let Problem { snapshot, places, rooms, .. } = problem;
-    let offer = &places.offers[bin.place];
-
-    let mut fallbacks = Fallbacks::default();
-    let allowed = places.and(&bin.mask, problem.site(bin.place));
-    let fitting = places.offers_in(&allowed).filter(|other| fits(&bin.load, rooms.at(*other)));
-    for other in [offer].into_iter().chain(
-        fitting.map(|other| &places.offers[other]).filter(|other| other.variant == offer.variant),
-    ) {
-        if listed_for[other.size] != id && fallbacks.instance_types.len() < MAX_FALLBACKS {
-            listed_for[other.size] = id;
-            fallbacks.instance_types.push(other.instance_type.name.clone());
-        }
-        if other.size == offer.size {
-            fallbacks.zones.extend(other.offering.zone.clone());
-            fallbacks.capacity_types.insert(other.offering.capacity_type);
-        }
-    }
-
-    let resources =
-        rooms.dimensions.iter().zip(&bin.load).filter_map(|(dimension, amount)| match dimension {
-            Dimension::Resource(name) if *amount > 0 => Some((name.clone(), Amount(*amount))),
-            _ => None,
-        });
-    let mut requests: Resources = resources.collect();
-    rooms
-        .daemons
-        .iter()
-        .filter(|(_, runs)| runs.contains(bin.place))
-        .for_each(|(daemon, _)| requests.add(&daemon.shape.requests));
-    let variant = &places.variants[offer.variant];
+/// The claim for a new node, without its pods yet.
+fn claim(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> PlannedClaim {
+    let problem = ledger.problem;
+    let node = ledger.node(id);
+    let offer = &problem.targets.offers[node.target];
+    let template = &problem.targets.templates[offer.template];
+    let unmet_min_values = problem.unmet_min_values(node.target, &node.allowed, &node.requests);
     PlannedClaim {
-        pool: snapshot.pools[offer.pool].name.clone(),
-        blueprint: variant.menu.blueprint.clone(),
+        pool: problem.snapshot.pools[offer.pool].name.clone(),
+        blueprint: template.offered.blueprint.clone(),
         offering: OfferingId::of(offer.instance_type, offer.offering),
         reservation: offer.offering.reservation.as_ref().map(|reservation| reservation.id.clone()),
         price: offer.price,
-        labels: places.prospect(bin.place).labels(),
-        taints: variant.taints.clone(),
-        pods: Vec::with_capacity(bin.pods as usize),
-        requests,
+        labels: problem.targets.prospective_node(node.target).labels(),
+        taints: template.taints.clone(),
+        pods: Vec::with_capacity(node.pod_count as usize),
+        requests: requests_with_daemons(problem, node),
         allocatable: offer.allocatable().into_owned(),
-        fallbacks,
-        misses_min_values: problem.missed_minimum(bin.place, &bin.mask, &bin.load).is_some(),
+        fallbacks: fallbacks(ledger, id, last_listed_for),
+        misses_min_values: unmet_min_values.is_some(),
         is_price_overlaid: offer.is_price_overlaid,
-        is_capacity_overlaid: !offer.added.is_empty(),
+        is_capacity_overlaid: !offer.overlay_capacity.is_empty(),
     }
+}
+
+/// `last_listed_for` has, for each `instance_type_id`, the last node whose fallbacks name it. That
+/// keeps duplicates out without a set for each node.
+fn fallbacks(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Fallbacks {
+    let problem = ledger.problem;
+    let targets = &problem.targets;
+    let node = ledger.node(id);
+    let chosen = &targets.offers[node.target];
+    let allowed = targets.and(&node.allowed, problem.partition_of(node.target));
+    let others = targets
+        .offers_in(&allowed)
+        .filter(|other| fits(&node.requests, problem.free.at(*other)))
+        .map(|other| &targets.offers[other])
+        .filter(|other| other.template == chosen.template);
+
+    let mut fallbacks = Fallbacks::default();
+    for offer in [chosen].into_iter().chain(others) {
+        let last_node = &mut last_listed_for[offer.instance_type_id];
+        if *last_node != id && fallbacks.instance_types.len() < MAX_FALLBACKS {
+            *last_node = id;
+            fallbacks.instance_types.push(offer.instance_type.name.clone());
+        }
+        if offer.instance_type_id == chosen.instance_type_id {
+            if let Some(zone) = &offer.offering.zone {
+                fallbacks.zones.insert(zone.clone());
+            }
+            fallbacks.capacity_types.insert(offer.offering.capacity_type);
+        }
+    }
+    fallbacks
+}
+
+fn requests_with_daemons(problem: &Problem, node: &NodeState) -> Resources {
+    let amounts = problem.free.dimensions.iter().zip(&node.requests);
+    let mut requests: Resources = amounts
+        .filter_map(|(dimension, amount)| match dimension {
+            Dimension::Resource(name) if *amount > 0 => Some((name.clone(), Amount(*amount))),
+            _ => None,
+        })
+        .collect();
+    for (daemon, runs_on) in &problem.free.daemons {
+        if runs_on.contains(node.target) {
+            requests.add(&daemon.shape.requests);
+        }
+    }
+    requests
 }

@@ -1,9 +1,12 @@
-//! Trying out the removal of nodes: where their pods would go, and which new nodes that takes.
+//! Simulates the removal of nodes: where their pods would go, and which new nodes that takes.
+//!
+//! This is what `SimulateScheduling` is to Karpenter's disruption controller. The snapshot is
+//! compiled once, and each trial works on its own copy of the ledger. Nodes and pods are given as
+//! indexes into the snapshot.
 
 use std::{collections::BTreeMap, fmt};
 
 use karpenter_capi_core::{
-    api::catalog::CapacityType,
     catalog::{InstanceType, Offering},
     model::{keys, names::NamespacedName, price::Price, quantity::Resources},
     state::snapshot::{NodeView, Role, Snapshot},
@@ -12,36 +15,39 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Effort, Plan,
-    ledger::{BinId, Ledger},
+    ledger::{Ledger, NodeId, NodeState},
     output, pack,
-    problem::{GroupId, Problem, places::Mask, rooms::fits},
-    search::{self, rehearsal},
-    why,
+    problem::{PodClass, PodClassId, Problem, capacity::fits, targets::TargetSet},
+    search::{self, scheduler_simulation},
+    unschedulable,
 };
 
-/// A cluster in which every waiting pod has its place. It is compiled once, for any number of trials.
+/// The starting point for any number of trials: a cluster whose pending pods are already planned.
 #[derive(Clone)]
 pub struct Relocator<'p, 'a> {
     base: Ledger<'p, 'a>,
-    group_of: &'p [GroupId],
-    pool_masks: &'p [Mask],
-    /// The pods that are not bound to a node yet, but count on its room.
-    guests: BTreeMap<BinId, Vec<usize>>,
-    emptiest: Vec<BinId>,
+    /// The class of each of the snapshot's pods.
+    class_of: &'p [PodClassId],
+    offers_by_pool: &'p [TargetSet],
+    /// For each node, the pods that are not bound to it yet but count on its room.
+    expected_pods: BTreeMap<NodeId, Vec<usize>>,
+    /// The nodes that kube-scheduler is most likely to pick for evicted pods.
+    least_allocated: Vec<NodeId>,
 }
 
 /// One way to do without some nodes.
 pub struct Relocation<'p, 'a> {
     ledger: Ledger<'p, 'a>,
-    members: BTreeMap<GroupId, Vec<usize>>,
+    /// The pods that need another node, by class.
+    displaced: BTreeMap<PodClassId, Vec<usize>>,
 }
 
-/// Prices per hour.
+/// A lower bound on what a pool's pods can cost per hour.
 #[derive(Clone, Copy)]
 pub struct Floor {
-    /// With fractions of nodes, and no rules.
+    /// The price if fractions of nodes could be bought and pods had no constraints.
     pub fractional: f64,
-    /// The smallest node in each zone: roughly what whole nodes add to that.
+    /// The price of the cheapest node in each zone, which is roughly what whole nodes add.
     pub rounding: f64,
 }
 
@@ -58,27 +64,32 @@ impl fmt::Display for Stranded {
     }
 }
 
+/// Compiles the snapshot, plans its pending pods, and hands the result to `work`.
 pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T) -> T {
     let problem = Problem::compile(snapshot, &[]);
-    let (mut start, mut group_of) = (Ledger::new(&problem), vec![0; snapshot.pods.len()]);
-    for (id, group) in problem.groups.iter().enumerate() {
-        for pod in group.pods.iter().map(|pod| *pod as usize) {
-            group_of[pod] = id;
-            start.left[id] -= u32::from(snapshot.pods[pod].role == Role::Movable);
+    let mut start = Ledger::new(&problem);
+    let mut class_of = vec![0; snapshot.pods.len()];
+    for (id, class) in problem.classes.iter().enumerate() {
+        for pod in class.pod_indexes() {
+            class_of[pod] = id;
+            // A movable pod needs a node only in a trial that removes its own.
+            if snapshot.pods[pod].role == Role::Movable {
+                start.unplaced[id] -= 1;
+            }
         }
     }
-    let (base, pool_masks) = (search::solve(start, Effort::Quick), problem.pool_masks());
+    let base = search::solve(start, Effort::Quick);
+    let offers_by_pool = problem.offers_by_pool();
     let mut relocator = Relocator {
         base,
-        group_of: &group_of,
-        pool_masks: &pool_masks,
-        guests: BTreeMap::new(),
-        emptiest: Vec::new(),
+        class_of: &class_of,
+        offers_by_pool: &offers_by_pool,
+        expected_pods: BTreeMap::new(),
+        least_allocated: Vec::new(),
     };
-    // Movable pods come last in their groups.
-    let mut members: Vec<_> =
-        problem.groups.iter().map(|group| group.pods.iter().map(|pod| *pod as usize)).collect();
-    relocator.settle(|group| members[group].next());
+    // Movable pods come last in their classes, so none of them is handed out here.
+    let mut pods_by_class: Vec<_> = problem.classes.iter().map(PodClass::pod_indexes).collect();
+    relocator.commit(|class| pods_by_class[class].next());
     relocator.avoid(|node| !node.is_initialized || !node.is_ready);
     work(relocator)
 }
@@ -88,179 +99,196 @@ impl<'p, 'a> Relocator<'p, 'a> {
         self.base.problem.snapshot
     }
 
-    fn settle(&mut self, mut next_member: impl FnMut(GroupId) -> Option<usize>) {
-        for entry in self.base.settle() {
-            self.guests.entry(entry.bin).or_default().extend(next_member(entry.pod.group));
+    /// Turns the base's placements into expected pods. `next_pod` hands out the pods of each class.
+    fn commit(&mut self, mut next_pod: impl FnMut(PodClassId) -> Option<usize>) {
+        for placement in self.base.commit() {
+            let expected = self.expected_pods.entry(placement.node).or_default();
+            if let Some(pod) = next_pod(placement.pod.class) {
+                expected.push(pod);
+            }
         }
     }
 
-    /// Keeps relocated pods off these nodes.
+    /// Keeps relocated pods off these nodes, and off the nodes that are being removed.
     pub fn avoid(&mut self, is_avoided: impl Fn(&NodeView) -> bool) {
-        let nodes = self.snapshot().nodes.iter().enumerate();
-        nodes
-            .filter(|(_, node)| node.is_leaving || is_avoided(node))
-            .for_each(|(bin, _)| self.base.close(bin));
-        let mut as_scheduled = self.base.clone();
-        self.lift_placeholders(&mut as_scheduled);
-        self.emptiest = rehearsal::emptiest(&as_scheduled);
+        for (node, view) in self.snapshot().nodes.iter().enumerate() {
+            if view.is_leaving || is_avoided(view) {
+                self.base.close(node);
+            }
+        }
+        let mut as_scheduler_sees_it = self.base.clone();
+        self.displace_placeholders(&mut as_scheduler_sees_it);
+        self.least_allocated = scheduler_simulation::least_allocated_nodes(&as_scheduler_sees_it);
     }
 
     fn is_placeholder(&self, pod: usize) -> bool {
         self.snapshot().pods[pod].role == Role::Placeholder
     }
 
-    /// kube-scheduler does not see them, so an evicted pod may take their room. Returns those that were lifted.
-    fn lift_placeholders(&self, ledger: &mut Ledger) -> Vec<usize> {
-        let mut lifted = Vec::new();
-        for (bin, guests) in self.guests.range(ledger.existing_bins()) {
-            for pod in guests.iter().filter(|pod| self.is_placeholder(**pod)) {
-                if !ledger.is_closed(*bin) {
-                    ledger.lift(*bin, self.group_of[*pod]);
-                    lifted.push(*pod);
+    /// Takes the placeholders off the existing nodes that are open, and returns them.
+    /// kube-scheduler does not see placeholders, so an evicted pod may take their room.
+    fn displace_placeholders(&self, ledger: &mut Ledger) -> Vec<usize> {
+        let mut displaced = Vec::new();
+        for (&node, pods) in self.expected_pods.range(ledger.existing_nodes()) {
+            for &pod in pods {
+                if self.is_placeholder(pod) && !ledger.is_closed(node) {
+                    ledger.displace(node, self.class_of[pod]);
+                    displaced.push(pod);
                 }
             }
         }
-        lifted
+        displaced
     }
 
-    /// The least that a pool's present pods could cost. `None` if the pool can launch nothing.
+    /// The least that a pool's present pods could cost, or `None` if the pool can launch nothing.
     pub fn floor(&self, pool: &str) -> Option<Floor> {
-        let (problem, snapshot) = (self.base.problem, self.snapshot());
-        let offers =
-            &self.pool_masks[snapshot.pools.iter().position(|view| *view.name == *pool)?];
+        let problem = self.base.problem;
+        let snapshot = self.snapshot();
+        let index = snapshot.pools.iter().position(|view| *view.name == *pool)?;
+        let offers = &self.offers_by_pool[index];
         let mut used = Resources::default();
-        for node in
-            snapshot.nodes.iter().filter(|node| node.labels.value(keys::NODE_POOL) == Some(pool))
-        {
-            used.add(&node.node_usage.used);
-            used.deduct(&node.node_usage.used_by_daemons);
+        for node in &snapshot.nodes {
+            if node.labels.value(keys::NODE_POOL) == Some(pool) {
+                used.add(&node.node_usage.used);
+                used.deduct(&node.node_usage.used_by_daemons);
+            }
         }
-        let zones: FxHashSet<_> =
-            offers.bits().ones().map(|offer| &problem.places.offers[offer].offering.zone).collect();
-        let rounding = problem.price(offers.bits().minimum()?).per_hour() * zones.len() as f64;
-        Some(Floor {
-            fractional: pack::floor(problem, offers, &problem.rooms.vector(&used)),
-            rounding,
-        })
+        let zone_of = |offer: usize| &problem.targets.offers[offer].offering.zone;
+        let zones: FxHashSet<_> = offers.bits().ones().map(zone_of).collect();
+        let rounding = problem.price(offers.first()?).per_hour() * zones.len() as f64;
+        let fractional = pack::price_lower_bound(problem, offers, &problem.free.vector(&used));
+        Some(Floor { fractional, rounding })
     }
 
-    /// A real pod that counts on room on the node.
+    /// A real pod that is not bound to the node yet, but counts on its room.
     pub fn awaited_on(&self, node: usize) -> Option<&'a NamespacedName> {
-        let mut guests = self.guests.get(&node)?.iter().map(|pod| &self.snapshot().pods[*pod]);
-        guests.find(|pod| pod.role != Role::Placeholder).map(|pod| &pod.name)
+        let pod = self.expected_on(node).find(|pod| !self.is_placeholder(*pod))?;
+        Some(&self.snapshot().pods[pod].name)
     }
 
-    fn pods_of(&self, node: usize) -> impl Iterator<Item = usize> {
+    fn expected_on(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.expected_pods.get(&node).into_iter().flatten().copied()
+    }
+
+    /// The bound and expected pods that need another node if this one is removed.
+    fn pods_to_move(&self, node: usize) -> impl Iterator<Item = usize> {
         let bound = self.snapshot().movable.get(&node).map_or(0..0, |movable| movable.pods.clone());
-        bound.chain(self.guests.get(&node).into_iter().flatten().copied())
+        bound.chain(self.expected_on(node))
     }
 
-    /// Takes a node out for all later trials, if no pod needs it.
+    /// Takes a node out for all later trials, if no pod needs it. Returns whether it did.
     pub fn drop_if_unused(&mut self, node: usize) -> bool {
-        let is_stuck =
-            self.snapshot().movable.get(&node).is_none_or(|movable| movable.stuck.is_some());
-        let is_unused = !is_stuck && self.pods_of(node).next().is_none();
+        let is_removable =
+            self.snapshot().movable.get(&node).is_some_and(|movable| movable.stuck.is_none());
+        let is_unused = is_removable && self.pods_to_move(node).next().is_none();
         if is_unused {
-            self.base.remove(node, std::iter::empty());
+            self.base.remove_node(node, std::iter::empty());
         }
         is_unused
     }
 
-    /// Makes later trials start from this one's outcome.
-    pub fn accept(&mut self, Relocation { ledger, mut members }: Relocation<'p, 'a>) {
+    /// Makes later trials start from the outcome of this one.
+    pub fn accept(&mut self, Relocation { ledger, mut displaced }: Relocation<'p, 'a>) {
+        // The trial displaced the placeholders on open nodes, and has placed them again.
         let pods = &self.snapshot().pods;
-        for (_, guests) in self
-            .guests
-            .range_mut(ledger.existing_bins())
-            .filter(|(bin, _)| !ledger.is_closed(**bin))
-        {
-            guests.retain(|pod| pods[*pod].role != Role::Placeholder);
+        for (node, expected) in self.expected_pods.range_mut(ledger.existing_nodes()) {
+            if !ledger.is_closed(*node) {
+                expected.retain(|pod| pods[*pod].role != Role::Placeholder);
+            }
         }
         self.base = ledger;
-        self.settle(|group| members.get_mut(&group)?.pop());
+        self.commit(|class| displaced.get_mut(&class)?.pop());
     }
 
-    /// Each of `nodes` comes with its capacity, which its pool's limits get back.
-    fn vacate(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
-        let (snapshot, mut ledger, mut members) =
-            (self.snapshot(), self.base.clone(), BTreeMap::<_, Vec<_>>::new());
-        for (node, capacity) in nodes {
-            if let Some((pod, refusal)) =
-                snapshot.movable.get(node).and_then(|movable| movable.stuck.as_ref())
+    /// Starts a trial in which `nodes` are gone and their pods are unplaced. Each node comes with
+    /// its capacity, which its pool's limits get back.
+    fn remove_nodes(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
+        let snapshot = self.snapshot();
+        let mut ledger = self.base.clone();
+        let mut displaced = BTreeMap::<_, Vec<_>>::new();
+        for &(node, capacity) in nodes {
+            if let Some(movable) = snapshot.movable.get(&node)
+                && let Some((pod, unsupported)) = &movable.stuck
             {
-                return Err(Stranded { pod: pod.clone(), why: refusal.to_string() });
+                return Err(Stranded { pod: pod.clone(), why: unsupported.to_string() });
             }
-            ledger.remove(
-                *node,
-                self.guests.get(node).into_iter().flatten().map(|pod| self.group_of[*pod]),
-            );
-            for pod in self.pods_of(*node) {
-                ledger.left[self.group_of[pod]] += 1;
-                members.entry(self.group_of[pod]).or_default().push(pod);
+            ledger.remove_node(node, self.expected_on(node).map(|pod| self.class_of[pod]));
+            for pod in self.pods_to_move(node) {
+                ledger.unplaced[self.class_of[pod]] += 1;
+                displaced.entry(self.class_of[pod]).or_default().push(pod);
             }
-            let own = snapshot.nodes[*node].labels.value(keys::NODE_POOL);
-            if let Some(pool) = snapshot.pools.iter().position(|pool| Some(&*pool.name) == own) {
-                ledger.problem.quotas.credit(&mut ledger.balance, pool, capacity);
+            let name = snapshot.nodes[node].labels.value(keys::NODE_POOL);
+            if let Some(pool) = snapshot.pools.iter().position(|pool| Some(&*pool.name) == name) {
+                ledger.problem.quotas.refund_node(&mut ledger.balance, pool, capacity);
             }
         }
-        for pod in self.lift_placeholders(&mut ledger) {
-            members.entry(self.group_of[pod]).or_default().push(pod);
+        for pod in self.displace_placeholders(&mut ledger) {
+            displaced.entry(self.class_of[pod]).or_default().push(pod);
         }
-        Ok(Relocation { ledger, members })
+        Ok(Relocation { ledger, displaced })
     }
 
-    fn check(
+    /// Fails if a displaced pod has no node, or if its spread may not hold once the new nodes
+    /// exist.
+    fn check_all_placed(
         &self,
         ledger: &Ledger,
-        members: &BTreeMap<GroupId, Vec<usize>>,
+        displaced: &BTreeMap<PodClassId, Vec<usize>>,
     ) -> Result<(), Stranded> {
-        let name = |pods: &[usize]| self.snapshot().pods[pods[0]].name.clone();
-        if let Some((group, pods)) = members.iter().find(|(group, _)| ledger.left[**group] > 0) {
-            return Err(Stranded {
-                pod: name(pods),
-                why: why::explain(ledger, *group, self.pool_masks).to_string(),
-            });
+        let problem = ledger.problem;
+        let first_name = |pods: &[usize]| self.snapshot().pods[pods[0]].name.clone();
+        for (&class, pods) in displaced {
+            if ledger.unplaced[class] > 0 {
+                let why = unschedulable::explain(ledger, class, self.offers_by_pool).to_string();
+                return Err(Stranded { pod: first_name(pods), why });
+            }
         }
-        let adds_domain = !ledger
-            .problem
-            .offers_adding_domains(ledger.new_bins().map(|bin| ledger.bin(bin).place))
-            .is_empty();
-        let spreads =
-            |group: GroupId| ledger.problem.groups[group].sample.shape.must_spread_widely();
-        match members.iter().find(|(group, _)| adds_domain && spreads(**group)) {
-            Some((_, pods)) => Err(Stranded {
-                pod: name(pods),
-                why: "a new node would add a domain to its spread".into(),
-            }),
-            None => Ok(()),
+        if problem.offers_adding_domains(ledger.new_offers()).is_empty() {
+            return Ok(());
         }
+        for (&class, pods) in displaced {
+            if problem.classes[class].sample.shape.must_spread_widely() {
+                let why = "a new node would add a domain to its spread".into();
+                return Err(Stranded { pod: first_name(pods), why });
+            }
+        }
+        Ok(())
     }
 
-    /// The cheapest way found that also holds when kube-scheduler places the pods. If the plan already costs
-    /// `ceiling` or more, it is returned without a rehearsal.
+    /// The cheapest way found to do without `nodes` that also holds when kube-scheduler places the
+    /// pods. A plan that already costs `ceiling` or more is returned without simulating that.
     pub fn relocate(
         &self,
         nodes: &[(usize, &Resources)],
         effort: Effort,
         ceiling: Price,
     ) -> Result<Relocation<'p, 'a>, Stranded> {
-        let Relocation { ledger: start, members } = self.vacate(nodes)?;
+        let Relocation { ledger: start, displaced } = self.remove_nodes(nodes)?;
         let mut ledger = search::solve(start.clone(), effort);
-        self.check(&ledger, &members)?;
+        self.check_all_placed(&ledger, &displaced)?;
         if ledger.price() < ceiling {
-            let placeholders = members.values().flatten().filter(|pod| self.is_placeholder(**pod));
-            let unseen: Vec<_> = placeholders.map(|pod| self.group_of[*pod]).collect();
-            ledger = rehearsal::rehearse(&start, ledger, &self.emptiest, &unseen);
-            self.check(&ledger, &members)?;
+            let placeholders: Vec<_> = displaced
+                .values()
+                .flatten()
+                .filter(|pod| self.is_placeholder(**pod))
+                .map(|pod| self.class_of[*pod])
+                .collect();
+            ledger = scheduler_simulation::grow_until_schedulable(
+                &start,
+                ledger,
+                &self.least_allocated,
+                &placeholders,
+            );
+            self.check_all_placed(&ledger, &displaced)?;
         }
-        Ok(Relocation { ledger, members })
+        Ok(Relocation { ledger, displaced })
     }
 
-    /// Any way to do without new nodes or, if none is found, one with them.
+    /// Any way to do without `nodes` that needs no new node. If none is found, a way that does.
     pub fn verify(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
-        let mut scheduled = self.vacate(nodes)?;
-        rehearsal::schedule(&mut scheduled.ledger, &self.emptiest);
-        if scheduled.ledger.left.iter().all(|left| *left == 0) {
+        let mut scheduled = self.remove_nodes(nodes)?;
+        scheduler_simulation::schedule(&mut scheduled.ledger, &self.least_allocated);
+        if scheduled.ledger.unplaced.iter().all(|count| *count == 0) {
             return Ok(scheduled);
         }
         self.relocate(nodes, Effort::Quick, Price(0))
@@ -268,44 +296,44 @@ impl<'p, 'a> Relocator<'p, 'a> {
 }
 
 impl<'a> Relocation<'_, 'a> {
-    /// Of the new nodes.
+    /// The price of the new nodes.
     pub fn price(&self) -> Price {
         self.ledger.price()
     }
 
+    /// The instance type and offering of each new node.
     pub fn launches(&self) -> impl Iterator<Item = (&'a InstanceType, &'a Offering)> {
-        let offers = self
-            .ledger
-            .new_bins()
-            .map(|bin| &self.ledger.problem.places.offers[self.ledger.bin(bin).place]);
-        offers.map(|offer| (offer.instance_type, offer.offering))
+        let offers = &self.ledger.problem.targets.offers;
+        self.ledger.new_offers().map(|offer| (offers[offer].instance_type, offers[offer].offering))
     }
 
-    /// The fewest spot sizes that one of the new spot nodes could be while it costs less than `margin` more.
+    /// For each new spot node, counts the spot instance types that would hold its pods for less
+    /// than `margin` more. Returns the lowest count, or `usize::MAX` if there is no new spot node.
     pub fn fewest_spot_sizes(&self, margin: Price) -> usize {
-        let (ledger, Problem { places, rooms, .. }) = (&self.ledger, self.ledger.problem);
-        let is_spot =
-            |offer: usize| places.offers[offer].offering.capacity_type == CapacityType::Spot;
-        let counts =
-            ledger.new_bins().map(|bin| ledger.bin(bin)).filter(|bin| is_spot(bin.place)).map(
-                |bin| {
-                    let ceiling = places.offers[bin.place].price + margin;
-                    let cheap = places
-                        .offers_in(&bin.mask)
-                        .take_while(|offer| places.offers[*offer].price < ceiling);
-                    let fitting =
-                        cheap.filter(|offer| is_spot(*offer) && fits(&bin.load, rooms.at(*offer)));
-                    fitting
-                        .map(|offer| &places.offers[offer].instance_type.name)
-                        .collect::<FxHashSet<_>>()
-                        .len()
-                },
-            );
-        counts.min().unwrap_or(usize::MAX)
+        let Problem { targets, free, .. } = self.ledger.problem;
+        let offers = &targets.offers;
+        let count_instance_types = |node: &NodeState| {
+            let ceiling = offers[node.target].price + margin;
+            let names: FxHashSet<_> = targets
+                .offers_in(&node.allowed)
+                .take_while(|offer| offers[*offer].price < ceiling)
+                .filter(|offer| offers[*offer].is_spot() && fits(&node.requests, free.at(*offer)))
+                .map(|offer| &offers[offer].instance_type.name)
+                .collect();
+            names.len()
+        };
+        self.ledger
+            .new_nodes()
+            .map(|node| self.ledger.node(node))
+            .filter(|node| offers[node.target].is_spot())
+            .map(count_instance_types)
+            .min()
+            .unwrap_or(usize::MAX)
     }
 
+    /// The new nodes, and where each displaced pod goes.
     pub fn plan(&self) -> Plan {
-        let mut members = self.members.clone();
-        output::placements(&self.ledger, |group| members.get_mut(&group)?.pop())
+        let mut displaced = self.displaced.clone();
+        output::placements_only(&self.ledger, |class| displaced.get_mut(&class)?.pop())
     }
 }

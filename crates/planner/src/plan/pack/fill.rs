@@ -1,231 +1,282 @@
-//! Filling one node so that its resources run out together.
+//! Chooses the pods for one node, so that its resources run out together.
+//!
+//! The greedy packer supplies the option and the candidates. Mandatory pods go on first. Then come
+//! the pods whose requests best match the shape of the free capacity, and last a few swaps.
 
 use smallvec::SmallVec;
 
-use super::{Item, frontier::Kind};
-use crate::plan::problem::rooms::{Vector, fits};
+use super::{PackingItem, PodSetId, frontier::PackingOption};
+use crate::plan::problem::{
+    capacity::{ResourceVector, fits},
+    topology::CounterId,
+};
 
-/// How much a pod's size counts beside its fit. Large pods go first, and small ones are kept for the gaps.
+/// How much a pod's size counts beside its shape. Large pods go first, and small ones are kept for
+/// the gaps.
 const SIZE_WEIGHT: f32 = 0.05;
-/// A pick takes at most this fraction of the pods that would fit, so that later picks can correct its course.
-const STRIDE: u32 = 4;
+/// A pick takes the pods that would fit divided by this, so that later picks can correct its
+/// course.
+const PICK_DIVISOR: u32 = 4;
 const MAX_SWAPS: usize = 6;
+/// A swap must gain more than this, so that rounding errors do not count as gains.
+const MIN_SWAP_GAIN: f64 = 1e-12;
 
-/// A lot that the node may draw on.
+/// A pod set that the node may take pods from.
 #[derive(Clone, Copy)]
 pub struct Candidate {
-    pub lot: usize,
+    pub pod_set: PodSetId,
     pub available: u32,
-    pub worth: f64,
-    /// Added to its score.
+    /// What one pod's requests cost at the current resource prices.
+    pub value: f64,
+    /// This is added to the candidate's score.
     pub bias: f32,
-    /// Taken before anything else, up to this many.
-    pub due: u32,
+    /// Up to this many pods are taken before any others, and are never swapped out.
+    pub mandatory: u32,
 }
 
-/// Per host tally: the pods counted on the node, and the most that its pods allow.
-pub struct HostCounts {
-    counts: Vec<(u32, u32)>,
-    touched: Vec<usize>,
+#[derive(Clone, Copy)]
+struct PerNodeCount {
+    count: u32,
+    /// The highest count that the pods on the node allow.
+    max: u32,
 }
 
-impl HostCounts {
-    pub fn new(tallies: usize) -> Self {
-        Self { counts: vec![(0, u32::MAX); tallies], touched: Vec::new() }
+impl PerNodeCount {
+    const EMPTY: Self = Self { count: 0, max: u32::MAX };
+}
+
+/// The per-node topology counts of the node that is being filled. One is reused for all nodes.
+pub struct PerNodeCounts {
+    by_counter: Vec<PerNodeCount>,
+    /// The counters that need a reset before the next node.
+    touched: Vec<CounterId>,
+}
+
+impl PerNodeCounts {
+    pub fn new(counters: usize) -> Self {
+        Self { by_counter: vec![PerNodeCount::EMPTY; counters], touched: Vec::new() }
     }
 
     fn reset(&mut self) {
-        self.touched.drain(..).for_each(|tally| self.counts[tally] = (0, u32::MAX));
+        for counter in self.touched.drain(..) {
+            self.by_counter[counter] = PerNodeCount::EMPTY;
+        }
     }
 
-    fn allowance(&self, item: &Item) -> u32 {
-        let under_others = item
-            .marks
-            .iter()
-            .map(|tally| self.counts[*tally].1.saturating_sub(self.counts[*tally].0));
-        let under_own =
-            item.caps.iter().map(|cap| match cap.most.checked_sub(self.counts[cap.tally].0) {
-                Some(left) if cap.counts_itself => left,
+    /// How many more of the item's pods are allowed, by their own rules and those of the others.
+    fn allowance(&self, item: &PackingItem) -> u32 {
+        let by_others = item.counters.iter().map(|counter| {
+            let PerNodeCount { count, max } = self.by_counter[*counter];
+            max.saturating_sub(count)
+        });
+        let by_own = item.limits.iter().map(|limit| {
+            match limit.max.checked_sub(self.by_counter[limit.counter].count) {
+                Some(remaining) if limit.counts_itself => remaining,
                 Some(_) => u32::MAX,
                 None => 0,
-            });
-        under_others.chain(under_own).min().unwrap_or(u32::MAX)
+            }
+        });
+        by_others.chain(by_own).min().unwrap_or(u32::MAX)
     }
 
-    fn add(&mut self, item: &Item, change: i32) {
-        for tally in &item.marks {
-            self.counts[*tally].0 = self.counts[*tally].0.saturating_add_signed(change);
-            self.touched.push(*tally);
+    fn add(&mut self, item: &PackingItem, change: i32) {
+        for counter in &item.counters {
+            let entry = &mut self.by_counter[*counter];
+            entry.count = entry.count.saturating_add_signed(change);
+            self.touched.push(*counter);
         }
-        for cap in &item.caps {
-            self.counts[cap.tally].1 = self.counts[cap.tally].1.min(cap.most);
-            self.touched.push(cap.tally);
+        for limit in &item.limits {
+            let entry = &mut self.by_counter[limit.counter];
+            entry.max = entry.max.min(limit.max);
+            self.touched.push(limit.counter);
         }
     }
 }
 
-pub struct Filling<'f> {
-    items: &'f [Item<'f>],
+/// One node and the pods that are chosen for it. Its methods take an index into `candidates`.
+pub struct NodeFill<'f> {
+    items: &'f [PackingItem<'f>],
     candidates: &'f [Candidate],
-    hosts: &'f mut HostCounts,
-    pub free: Vector,
-    /// By candidate.
+    counts: &'f mut PerNodeCounts,
+    pub free: ResourceVector,
+    /// How many pods are taken from each candidate.
     pub taken: Vec<u32>,
-    pub effort: usize,
+    /// Roughly how many candidates were looked at.
+    pub work: usize,
 }
 
-impl<'f> Filling<'f> {
-    /// `utilization` is how full each resource should end up.
-    pub fn of(
-        kind: &Kind,
-        items: &'f [Item],
+impl<'f> NodeFill<'f> {
+    /// Fills a node of `option`. `utilization` is how full each resource should end up.
+    pub fn run(
+        option: &PackingOption,
+        items: &'f [PackingItem],
         candidates: &'f [Candidate],
         utilization: &[f64],
-        hosts: &'f mut HostCounts,
+        counts: &'f mut PerNodeCounts,
     ) -> Self {
-        hosts.reset();
-        let mut filling = Self {
+        counts.reset();
+        let mut fill = Self {
             items,
             candidates,
-            hosts,
-            free: kind.room.clone(),
+            counts,
+            free: option.capacity.clone(),
             taken: vec![0; candidates.len()],
-            effort: 0,
+            work: 0,
         };
-        for (at, candidate) in
-            candidates.iter().enumerate().filter(|(_, candidate)| candidate.due > 0)
-        {
-            filling
-                .take(at, filling.allowance(at).min(filling.fitting(at)).min(candidate.due) as i32);
+        for (index, candidate) in candidates.iter().enumerate() {
+            if candidate.mandatory > 0 {
+                let count = fill.allowance(index).min(fill.fitting(index)).min(candidate.mandatory);
+                fill.take(index, count as i32);
+            }
         }
-        filling.steer(kind, utilization);
+        fill.take_best_aligned(option, utilization);
         for _ in 0..MAX_SWAPS {
-            if !filling.swap() {
+            if !fill.swap() {
                 break;
             }
         }
-        filling
+        fill
     }
 
-    fn item(&self, at: usize) -> &'f Item<'f> {
-        &self.items[self.candidates[at].lot]
+    fn item(&self, index: usize) -> &'f PackingItem<'f> {
+        &self.items[self.candidates[index].pod_set]
     }
 
-    fn allowance(&self, at: usize) -> u32 {
-        self.hosts.allowance(self.item(at)).min(self.candidates[at].available - self.taken[at])
+    /// How many more of the candidate's pods are both available and allowed by per-node rules.
+    fn allowance(&self, index: usize) -> u32 {
+        let available = self.candidates[index].available - self.taken[index];
+        self.counts.allowance(self.item(index)).min(available)
     }
 
-    fn fitting(&self, at: usize) -> u32 {
+    /// How many more of the candidate's pods the free capacity holds.
+    fn fitting(&self, index: usize) -> u32 {
         let counts = self
             .free
             .iter()
-            .zip(self.item(at).demand)
-            .filter_map(|(free, demand)| free.checked_div(*demand));
+            .zip(self.item(index).requests)
+            .filter_map(|(free, requested)| free.checked_div(*requested));
         counts.min().unwrap_or(0).clamp(0, i32::MAX.into()) as u32
     }
 
-    fn take(&mut self, at: usize, count: i32) {
-        if count != 0 {
-            let item = self.item(at);
-            self.free
-                .iter_mut()
-                .zip(item.demand)
-                .for_each(|(free, demand)| *free -= demand * i64::from(count));
-            self.taken[at] = self.taken[at].saturating_add_signed(count);
-            self.hosts.add(item, count);
+    /// A negative `count` puts pods back.
+    fn take(&mut self, index: usize, count: i32) {
+        if count == 0 {
+            return;
         }
+        let item = self.item(index);
+        for (free, requested) in self.free.iter_mut().zip(item.requests) {
+            *free -= requested * i64::from(count);
+        }
+        self.taken[index] = self.taken[index].saturating_add_signed(count);
+        self.counts.add(item, count);
     }
 
-    /// Keeps adding the pods whose shape points most nearly along the room that is left.
-    fn steer(&mut self, kind: &Kind, utilization: &[f64]) {
-        let width = kind.room.len();
+    /// Keeps taking the pods whose requests, as a vector, point most nearly the same way as the
+    /// capacity that is still to be filled. Both are measured in shares of the node.
+    fn take_best_aligned(&mut self, option: &PackingOption, utilization: &[f64]) {
+        let width = option.capacity.len();
         let scale: SmallVec<[f32; 4]> =
-            kind.room.iter().map(|room| 1.0 / (*room).max(1) as f32).collect();
-        let (mut directions, mut open) =
-            (Vec::with_capacity(width * self.candidates.len()), Vec::new());
-        for at in 0..self.candidates.len() {
-            let shares = self
-                .item(at)
-                .demand
-                .iter()
-                .zip(&scale)
-                .map(|(demand, scale)| *demand as f32 * scale);
-            let size = shares
-                .clone()
-                .map(|share| share * share)
-                .sum::<f32>()
-                .sqrt()
-                .max(f32::MIN_POSITIVE);
+            option.capacity.iter().map(|amount| 1.0 / (*amount).max(1) as f32).collect();
+        // `directions` holds a unit vector for each candidate.
+        let mut directions = Vec::with_capacity(width * self.candidates.len());
+        let mut sizes = Vec::new();
+        for index in 0..self.candidates.len() {
+            let requests = self.item(index).requests.iter();
+            let shares = requests.zip(&scale).map(|(requested, scale)| *requested as f32 * scale);
+            let size = length(shares.clone());
             directions.extend(shares.map(|share| share / size));
-            open.push((at, size));
+            sizes.push((index, size));
         }
-        let largest = open.iter().map(|(_, size)| *size).fold(0.0, f32::max);
-        open.iter_mut().for_each(|(at, bonus)| {
-            *bonus = SIZE_WEIGHT * *bonus / largest + self.candidates[*at].bias
-        });
+        let largest = sizes.iter().map(|(_, size)| *size).fold(0.0, f32::max);
+        // From here on, each candidate that may still fit is paired with a bonus to its score.
+        let mut remaining = sizes;
+        for (index, size) in &mut remaining {
+            *size = SIZE_WEIGHT * *size / largest + self.candidates[*index].bias;
+        }
 
         loop {
-            let wanted = self.free.iter().zip(&scale).zip(utilization).map(
-                |((free, scale), utilization)| {
-                    let share = *free as f32 * scale;
-                    (share - (1.0 - *utilization as f32)).max(0.1 * share * *utilization as f32)
-                },
-            );
-            let mut heading: SmallVec<[f32; 4]> = wanted.collect();
-            let length =
-                heading.iter().map(|part| part * part).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
-            heading.iter_mut().for_each(|part| *part /= length);
-
-            self.effort += open.len();
-            let mut best = (f32::MIN, None);
-            open.retain(|(at, bonus)| {
-                let score = bonus
-                    + directions[at * width..][..width]
-                        .iter()
-                        .zip(&heading)
-                        .map(|(a, b)| a * b)
-                        .sum::<f32>();
-                if score <= best.0 {
+            let wanted = self.wanted_direction(&scale, utilization);
+            self.work += remaining.len();
+            let mut best_score = f32::MIN;
+            let mut best = None;
+            remaining.retain(|(index, bonus)| {
+                let direction = &directions[index * width..][..width];
+                let score = bonus + direction.iter().zip(&wanted).map(|(a, b)| a * b).sum::<f32>();
+                // Checking the fit is the slow part, so it is done only for a new best score.
+                if score <= best_score {
                     return true;
                 }
-                let is_possible =
-                    fits(self.item(*at).demand, &self.free) && self.allowance(*at) > 0;
-                if is_possible {
-                    best = (score, Some(*at));
+                let can_take =
+                    fits(self.item(*index).requests, &self.free) && self.allowance(*index) > 0;
+                if can_take {
+                    best_score = score;
+                    best = Some(*index);
                 }
-                is_possible
+                can_take
             });
-            let Some(at) = best.1 else { return };
-            self.take(at, (self.fitting(at) / STRIDE).clamp(1, self.allowance(at)) as i32);
+            let Some(index) = best else { return };
+            let count = (self.fitting(index) / PICK_DIVISOR).clamp(1, self.allowance(index));
+            self.take(index, count as i32);
         }
     }
 
-    /// Makes the one exchange of a pod, or addition of one, that gains most.
+    /// A unit vector along what is still to be filled. A resource that has reached its
+    /// `utilization` keeps a small weight.
+    #[inline]
+    fn wanted_direction(&self, scale: &[f32], utilization: &[f64]) -> SmallVec<[f32; 4]> {
+        let free_shares = self.free.iter().zip(scale).map(|(free, scale)| *free as f32 * scale);
+        let mut direction: SmallVec<[f32; 4]> = free_shares
+            .zip(utilization)
+            .map(|(share, utilization)| {
+                let utilization = *utilization as f32;
+                (share - (1.0 - utilization)).max(0.1 * share * utilization)
+            })
+            .collect();
+        let length = length(direction.iter().copied());
+        for part in &mut direction {
+            *part /= length;
+        }
+        direction
+    }
+
+    /// Makes the one exchange of a pod, or addition of a pod, that gains most value. Returns
+    /// whether there was one.
     fn swap(&mut self) -> bool {
-        let incoming: Vec<_> =
-            (0..self.candidates.len()).filter(|at| self.allowance(*at) > 0).collect();
-        let outgoing =
-            (0..self.candidates.len()).filter(|at| self.taken[*at] > self.candidates[*at].due);
-        let mut best = (1e-12, None);
-        for out in outgoing.map(Some).chain([None]) {
+        let indexes = 0..self.candidates.len();
+        let addable: Vec<_> = indexes.clone().filter(|index| self.allowance(*index) > 0).collect();
+        let removable =
+            indexes.filter(|index| self.taken[*index] > self.candidates[*index].mandatory);
+        let mut best_gain = MIN_SWAP_GAIN;
+        let mut best = None;
+        for removed in removable.map(Some).chain([None]) {
             let mut free = self.free.clone();
-            out.iter().for_each(|out| {
-                free.iter_mut()
-                    .zip(self.item(*out).demand)
-                    .for_each(|(free, demand)| *free += demand)
-            });
-            let lost = out.map_or(0.0, |out| self.candidates[out].worth);
-            self.effort += incoming.len() / 2;
-            for at in &incoming {
-                let gain = self.candidates[*at].worth - lost;
-                if gain > best.0 && fits(self.item(*at).demand, &free) {
-                    best = (gain, Some((out, *at)));
+            let mut lost = 0.0;
+            if let Some(removed) = removed {
+                for (free, requested) in free.iter_mut().zip(self.item(removed).requests) {
+                    *free += requested;
+                }
+                lost = self.candidates[removed].value;
+            }
+            self.work += addable.len() / 2;
+            for &added in &addable {
+                let gain = self.candidates[added].value - lost;
+                if gain > best_gain && fits(self.item(added).requests, &free) {
+                    best_gain = gain;
+                    best = Some((removed, added));
                 }
             }
         }
-        let Some((out, at)) = best.1 else { return false };
-        out.into_iter().for_each(|out| self.take(out, -1));
-        self.take(at, 1);
+        let Some((removed, added)) = best else { return false };
+        if let Some(removed) = removed {
+            self.take(removed, -1);
+        }
+        self.take(added, 1);
         true
     }
+}
+
+/// The Euclidean length of a vector. It is never zero, so it is safe to divide by.
+#[inline]
+fn length(parts: impl Iterator<Item = f32>) -> f32 {
+    parts.map(|part| part * part).sum::<f32>().sqrt().max(f32::MIN_POSITIVE)
 }

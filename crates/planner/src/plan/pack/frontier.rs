@@ -1,107 +1,130 @@
-//! The few offers of a set that no cheaper one outdoes.
+//! Reduces a set of offers to its Pareto frontier of price and capacity.
+//!
+//! An offer is of no use to the packer if another costs no more and has at least as much of every
+//! resource. Dropping those leaves only a few options for the packer to compare.
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::plan::problem::{
     Problem,
-    places::{Mask, Place},
-    rooms::{Balance, Vector, fits},
+    capacity::{ResourceVector, fits},
+    quotas::QuotaBalance,
+    targets::{TargetId, TargetSet},
 };
 
-/// Added to every price, so that between equals fewer nodes win, and a free node is not worth infinitely much.
+/// This is added to every price, so that fewer nodes win a tie, and so that a node that costs
+/// nothing does not have an infinite value for money.
 const NODE_SURCHARGE: f64 = 1e-6;
 
-pub struct Kind {
-    pub offer: Place,
+/// An offer on the frontier.
+pub struct PackingOption {
+    pub offer: TargetId,
+    /// The price per hour, with the surcharge.
     pub price: f64,
-    /// What may be filled. Under `minValues` that is only what enough other sizes hold too.
-    pub room: Vector,
+    /// What may be filled. Under `minValues`, that is only what enough other offers hold too.
+    pub capacity: ResourceVector,
 }
 
-/// Cheapest first.
-pub type Frontier = Rc<[Kind]>;
+/// The options for one set of offers, cheapest first.
+pub type Frontier = Rc<[PackingOption]>;
 
+/// A cache of frontiers, all under one balance of quotas.
 pub struct Frontiers<'p, 'a> {
     problem: &'p Problem<'a>,
-    pub balance: Balance,
-    known: FxHashMap<Mask, Frontier>,
-    suppliers: Vec<Mask>,
+    pub balance: QuotaBalance,
+    cache: FxHashMap<TargetSet, Frontier>,
+    /// For each dimension, the targets that have some of it free.
+    suppliers: Vec<TargetSet>,
 }
 
 impl<'p, 'a> Frontiers<'p, 'a> {
-    pub fn new(problem: &'p Problem<'a>, balance: Balance) -> Self {
-        let supplying = |dimension: usize| {
-            problem.places.mask_where(|place| problem.rooms.at(place)[dimension] > 0)
+    pub fn new(problem: &'p Problem<'a>, balance: QuotaBalance) -> Self {
+        let suppliers_of = |dimension: usize| {
+            problem.targets.set_where(|target| problem.free.at(target)[dimension] > 0)
         };
         Self {
             problem,
             balance,
-            known: FxHashMap::default(),
-            suppliers: (0..problem.rooms.dimensions.len()).map(supplying).collect(),
+            cache: FxHashMap::default(),
+            suppliers: (0..problem.free.dimensions.len()).map(suppliers_of).collect(),
         }
     }
 
-    /// The offers of `mask` that have some of every resource in `demand`.
-    pub fn supplying(&self, mask: &Mask, demand: &[i64]) -> Mask {
-        let needed = self.suppliers.iter().zip(demand).filter(|(_, amount)| **amount > 0);
-        needed.fold(mask.clone(), |mask, (suppliers, _)| self.problem.places.and(&mask, suppliers))
+    /// The `offers` that have some of every resource in `requests`.
+    pub fn supplying(&self, offers: &TargetSet, requests: &[i64]) -> TargetSet {
+        let mut offers = offers.clone();
+        for (suppliers, requested) in self.suppliers.iter().zip(requests) {
+            if *requested > 0 {
+                offers = self.problem.targets.and(&offers, suppliers);
+            }
+        }
+        offers
     }
 
-    /// Under the quotas as they were at the start.
-    pub fn of(&mut self, mask: &Mask) -> Frontier {
-        self.known
-            .entry(mask.clone())
-            .or_insert_with(|| affordable(self.problem, mask, &self.balance))
+    pub fn of(&mut self, offers: &TargetSet) -> Frontier {
+        self.cache
+            .entry(offers.clone())
+            .or_insert_with(|| affordable(self.problem, offers, &self.balance))
             .clone()
     }
 }
 
-pub fn affordable(problem: &Problem, mask: &Mask, balance: &Balance) -> Frontier {
-    let mut best: Vec<Place> = Vec::new();
-    for offer in
-        problem.places.offers_in(mask).filter(|offer| problem.quotas.affords(balance, *offer))
-    {
-        let room = problem.rooms.at(offer);
-        if room.iter().all(|amount| *amount >= 0)
-            && !best.iter().rev().any(|held| fits(room, problem.rooms.at(*held)))
-        {
-            best.retain(|held| {
-                problem.price(*held) < problem.price(offer) || !fits(problem.rooms.at(*held), room)
+/// The frontier of those `offers` that the quotas still allow.
+pub fn affordable(problem: &Problem, offers: &TargetSet, balance: &QuotaBalance) -> Frontier {
+    let mut frontier: Vec<TargetId> = Vec::new();
+    for offer in problem.targets.offers_in(offers) {
+        if !problem.quotas.affords(balance, offer) {
+            continue;
+        }
+        let free = problem.free.at(offer);
+        let holds_daemons = free.iter().all(|amount| *amount >= 0);
+        // Offers come cheapest first, so none that is already kept costs more than this one.
+        if holds_daemons && !frontier.iter().rev().any(|kept| fits(free, problem.free.at(*kept))) {
+            frontier.retain(|kept| {
+                problem.price(*kept) < problem.price(offer) || !fits(problem.free.at(*kept), free)
             });
-            best.push(offer);
+            frontier.push(offer);
         }
     }
-    let kind = |offer: Place| Kind {
+    let option = |offer: TargetId| PackingOption {
         offer,
         price: problem.price(offer).per_hour() + NODE_SURCHARGE,
-        room: shared_room(problem, offer, mask),
+        capacity: capacity_under_min_values(problem, offer, offers),
     };
-    best.into_iter().map(kind).collect()
+    frontier.into_iter().map(option).collect()
 }
 
-fn shared_room(problem: &Problem, offer: Place, mask: &Mask) -> Vector {
-    let own = problem.rooms.at(offer);
-    let mut room = Vector::from_slice(own);
+/// The offer's free capacity, cut down to what its closest alternatives hold too. A node that is
+/// filled no further than this meets its pool's `minValues`.
+fn capacity_under_min_values(
+    problem: &Problem,
+    offer: TargetId,
+    allowed: &TargetSet,
+) -> ResourceVector {
+    let own = problem.free.at(offer);
+    let mut capacity = ResourceVector::from_slice(own);
     for (key, wanted) in problem.min_values(offer) {
-        let column = problem.places.column(key);
-        let coverage = |other: Place| {
-            let shares = problem.rooms.at(other).iter().zip(own).filter(|(_, own)| **own > 0);
-            shares.map(|(other, own)| *other as f64 / *own as f64).fold(1.0, f64::min)
+        let column = problem.targets.label_column(key);
+        let coverage = |other: TargetId| {
+            let amounts = problem.free.at(other).iter().zip(own).filter(|(_, own)| **own > 0);
+            amounts.map(|(other, own)| *other as f64 / *own as f64).fold(1.0, f64::min)
         };
-        let mut others: Vec<_> =
-            problem.alternatives(offer, mask, key).map(|other| (coverage(other), other)).collect();
-        others.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let mut values = rustc_hash::FxHashSet::default();
-        let distinct = others
+        let mut alternatives: Vec<_> = problem
+            .min_values_alternatives(offer, allowed, key)
+            .map(|other| (coverage(other), other))
+            .collect();
+        alternatives.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+        let mut seen = FxHashSet::default();
+        let distinct = alternatives
             .iter()
-            .filter(|(_, other)| column.domain(*other).is_some_and(|value| values.insert(value)));
+            .filter(|(_, other)| column.domain(*other).is_some_and(|value| seen.insert(value)));
         for (_, other) in distinct.take(*wanted) {
-            room.iter_mut()
-                .zip(problem.rooms.at(*other))
-                .for_each(|(room, other)| *room = (*room).min(*other).max(0));
+            for (amount, other) in capacity.iter_mut().zip(problem.free.at(*other)) {
+                *amount = (*amount).min(*other).max(0);
+            }
         }
     }
-    room
+    capacity
 }

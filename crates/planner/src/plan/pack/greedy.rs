@@ -1,373 +1,388 @@
-//! Node by node: price the resources, fill a few promising kinds, and keep the best value for money.
+//! Packs pods one node at a time.
+//!
+//! The *current group* is the offer group with the fewest offers that still has pods, and the
+//! *seed* is its largest pod set. For each node, the packer:
+//!
+//! 1. prices the resources from the pods that are left;
+//! 2. shortlists a few options that hold the seed;
+//! 3. samples the pod sets that could share the node;
+//! 4. fills each shortlisted option, and keeps the one with the highest *efficiency*, which is the
+//!    value of its pods divided by its price.
 
-use rand::RngExt;
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Class, Item, Load,
-    fill::{Candidate, Filling, HostCounts},
-    frontier::{self, Frontier, Kind},
+    OfferGroup, PackedNode, PackingItem, PodSetId,
+    fill::{Candidate, NodeFill, PerNodeCounts},
+    frontier::{self, Frontier, PackingOption},
     lp::{Mix, cheapest_mix},
-    market::Market,
+    pricing::ResourcePricing,
 };
 use crate::plan::problem::{
     Problem,
-    rooms::{Balance, POD_SLOTS, Vector, fits},
+    capacity::{POD_SLOTS, ResourceVector, fits},
+    quotas::QuotaBalance,
+    targets::TargetId,
 };
 
-/// How many lots, or else pods, one node chooses from: of the focus class, and again of all others together.
-const WINDOW: usize = 64;
-const WINDOW_PODS: f64 = 256.0;
-const KINDS_TRIED: usize = 4;
-/// With this many nodes to come, later ones make up for a hasty choice.
-const FAR_FROM_THE_END: f64 = 250.0;
-/// What is left of a kind's shortfall after each node.
-const FORGETTING: f64 = 0.85;
-/// Repeating a node skews the mix of the rest, so it is done only while many nodes are still to come.
+/// A node chooses from this many pod sets of the current group, and from as many again of all the
+/// other groups together.
+const SAMPLE_SETS: usize = 64;
+/// If the sets are small, the sample grows until it holds about this many pods.
+const SAMPLE_PODS: f64 = 256.0;
+const SHORTLIST_LENGTH: usize = 4;
+/// The shortlist's length when repacking, or when many nodes are still to come.
+const QUICK_SHORTLIST_LENGTH: usize = 2;
+/// With more nodes than this still to come, later ones make up for a hasty choice.
+const MANY_NODES: f64 = 250.0;
+/// What remains of an option's penalty after each node.
+const PENALTY_DECAY: f64 = 0.85;
+/// Repeating a node skews the mix of the remaining pods. So one repeat is allowed for every this
+/// many nodes that are still to come.
 const NODES_PER_REPEAT: f64 = 16.0;
-/// A lot that needs this share of the nodes still to come must be on each of them.
-const URGENT: f64 = 0.8;
+/// A pod set that needs this share of the nodes still to come must be on each of them.
+const MANDATORY_URGENCY: f64 = 0.8;
 const URGENCY_BIAS: f32 = 0.2;
-/// Keeps pods that could go anywhere for the gaps of those that cannot.
-const FOCUS_BIAS: f32 = 0.1;
-/// A pod that is cheaper elsewhere only fills what nothing else can.
-const OUTSIDER_BIAS: f32 = -10.0;
+/// Favouring the current group keeps the pods that can go anywhere for filling gaps.
+const CURRENT_GROUP_BIAS: f32 = 0.1;
+/// A pod is a *filler* if it costs less than this share of its price here on its own group's nodes.
+const FILLER_PRICE_RATIO: f64 = 0.97;
+/// A filler only takes the room that no other pod can.
+const FILLER_BIAS: f32 = -10.0;
 
-/// What is left to pack of one class.
-struct Stock {
-    class: usize,
-    kinds: Frontier,
-    family: usize,
-    /// Largest first.
-    lots: Vec<usize>,
-    total: Vec<f64>,
+/// What is left to pack of one offer group.
+struct Backlog {
+    group: usize,
+    /// The group's options, less any that the quotas have ruled out since.
+    options: Frontier,
+    pricing_id: usize,
+    /// The sets that have pods left, with the largest pods first.
+    pod_sets: Vec<PodSetId>,
+    total_requests: Vec<f64>,
 }
 
 pub struct Packer<'p, 'a> {
     pub problem: &'p Problem<'a>,
-    pub items: &'p [Item<'p>],
-    classes: &'p [Class],
-    pub balance: Balance,
-    left: Vec<u32>,
-    hosts: HostCounts,
+    items: &'p [PackingItem<'p>],
+    groups: &'p [OfferGroup],
+    pub balance: QuotaBalance,
+    /// For each pod set, how many pods are left to pack.
+    unpacked: Vec<u32>,
+    per_node_counts: PerNodeCounts,
     pub random: ChaCha8Rng,
-    /// How far choices may stray from the best-looking, from 0 to 1.
+    /// How far choices may stray from the one that looks best, from 0 to 1.
     pub noise: f32,
-    pub effort: usize,
+    /// The work done so far. One unit is about the cost of looking at one candidate.
+    pub work: usize,
 }
 
-/// The state of one call to `pack`.
-struct Run {
-    /// The most confined class last: it is packed first.
-    stocks: Vec<Stock>,
-    /// Lots that allow only so many pods per node.
-    capped: Vec<usize>,
+/// The state of one call to [`Packer::pack`].
+struct PackingRun {
+    /// These are in descending order of group, so the current group is the last.
+    backlogs: Vec<Backlog>,
+    /// The sets that allow only so many of their pods on a node.
+    limited_sets: Vec<PodSetId>,
+    /// The latest mix for each `pricing_id`.
     mixes: FxHashMap<usize, Mix>,
-    /// By offer: how far it lately fell short of its promise. Fading, so that it gets another chance.
-    shortfalls: FxHashMap<usize, f64>,
+    /// How far each offer lately fell short of its highest possible efficiency. The penalty decays,
+    /// so that the offer gets another chance.
+    penalties: FxHashMap<TargetId, f64>,
 }
+
+/// An option that is worth filling, after the highest efficiency that it could reach.
+type Shortlisted<'o> = (f64, &'o PackingOption);
 
 impl<'p, 'a> Packer<'p, 'a> {
     pub fn new(
         problem: &'p Problem<'a>,
-        items: &'p [Item<'p>],
-        classes: &'p [Class],
-        balance: Balance,
+        items: &'p [PackingItem<'p>],
+        groups: &'p [OfferGroup],
+        balance: QuotaBalance,
     ) -> Self {
-        let (left, hosts) = (vec![0; items.len()], HostCounts::new(problem.topology.tallies.len()));
-        let random = rand::SeedableRng::seed_from_u64(0);
-        Self { problem, items, classes, balance, left, hosts, random, noise: 0.0, effort: 0 }
+        Self {
+            problem,
+            items,
+            groups,
+            balance,
+            unpacked: vec![0; items.len()],
+            per_node_counts: PerNodeCounts::new(problem.topology.counters.len()),
+            random: ChaCha8Rng::seed_from_u64(0),
+            noise: 0.0,
+            work: 0,
+        }
     }
 
-    fn start(&mut self, wanted: &[(usize, u32)]) -> Run {
-        let mut lots = Vec::new();
-        for (lot, count) in wanted {
-            lots.extend((self.left[*lot] == 0).then_some(*lot));
-            self.left[*lot] += count;
-        }
-        lots.sort_unstable_by_key(|lot| self.items[*lot].order);
-        let stock = |lots: &[usize]| {
-            let class = self.items[lots[0]].class;
-            let mut total = vec![0.0; self.problem.rooms.dimensions.len()];
-            lots.iter().for_each(|lot| {
-                add(&mut total, self.items[*lot].demand, f64::from(self.left[*lot]))
-            });
-            Stock {
-                class,
-                kinds: self.classes[class].kinds.clone(),
-                family: self.classes[class].family,
-                lots: lots.to_vec(),
-                total,
+    #[inline]
+    fn group_of(&self, set: PodSetId) -> &'p OfferGroup {
+        &self.groups[self.items[set].group]
+    }
+
+    fn start(&mut self, pods: &[(PodSetId, u32)]) -> PackingRun {
+        let mut sets = Vec::new();
+        for &(set, count) in pods {
+            if self.unpacked[set] == 0 {
+                sets.push(set);
             }
-        };
-        let stocks = lots
-            .chunk_by(|a, b| self.items[*a].class == self.items[*b].class)
-            .rev()
-            .map(stock)
-            .collect();
-        lots.retain(|lot| self.items[*lot].most_per_node.is_some());
-        Run { stocks, capped: lots, mixes: FxHashMap::default(), shortfalls: FxHashMap::default() }
-    }
-
-    fn nodes_needed(&self, lot: usize) -> f64 {
-        self.items[lot].most_per_node.map_or(0.0, |most| f64::from(self.left[lot].div_ceil(most)))
-    }
-
-    /// The demand of all classes that choose from the same kinds as `stock`, with the nodes that they need at least.
-    fn family_demand(&self, run: &Run, stock: &Stock) -> Vec<f64> {
-        let mut demand = vec![0.0; stock.total.len()];
-        for relative in run.stocks.iter().filter(|other| other.family == stock.family) {
-            demand
-                .iter_mut()
-                .zip(&relative.total)
-                .for_each(|(sum, amount)| *sum += amount.max(0.0));
+            self.unpacked[set] += count;
         }
-        let related = run
-            .capped
-            .iter()
-            .filter(|lot| self.classes[self.items[**lot].class].family == stock.family);
-        demand.push(related.map(|lot| self.nodes_needed(*lot)).fold(0.0, f64::max));
-        demand
+        sets.sort_unstable_by_key(|set| self.items[*set].rank);
+        let backlogs = sets
+            .chunk_by(|a, b| self.items[*a].group == self.items[*b].group)
+            .rev()
+            .map(|sets| self.backlog(sets))
+            .collect();
+        sets.retain(|set| self.items[*set].max_per_node.is_some());
+        PackingRun {
+            backlogs,
+            limited_sets: sets,
+            mixes: FxHashMap::default(),
+            penalties: FxHashMap::default(),
+        }
     }
 
-    fn market(&self, run: &Run, stock: &Stock) -> Market {
-        Market::new(stock.family, stock.kinds.clone(), self.family_demand(run, stock))
+    /// The `sets` must all be of one group.
+    fn backlog(&self, sets: &[PodSetId]) -> Backlog {
+        let group = self.items[sets[0]].group;
+        let mut total_requests = vec![0.0; self.problem.free.dimensions.len()];
+        for &set in sets {
+            add(&mut total_requests, self.items[set].requests, f64::from(self.unpacked[set]));
+        }
+        Backlog {
+            group,
+            options: self.groups[group].options.clone(),
+            pricing_id: self.groups[group].pricing_id,
+            pod_sets: sets.to_vec(),
+            total_requests,
+        }
     }
 
-    /// A price that packing `wanted` can hardly beat.
-    pub fn estimate(&mut self, wanted: &[(usize, u32)]) -> f64 {
-        let run = self.start(wanted);
-        let prices: FxHashMap<_, _> =
-            run.stocks.iter().map(|stock| (stock.family, stock)).collect();
-        let mut prices: Vec<_> =
-            prices.into_values().map(|stock| self.market(&run, stock).mix.price).collect();
+    /// The fewest nodes that the set's per-node rules allow for its remaining pods, or 0 without
+    /// any.
+    fn min_nodes(&self, set: PodSetId) -> f64 {
+        self.items[set].max_per_node.map_or(0.0, |max| f64::from(self.unpacked[set].div_ceil(max)))
+    }
+
+    /// Prices the resources by the demand of all groups that share the backlog's `pricing_id`.
+    fn pricing(&self, run: &PackingRun, backlog: &Backlog) -> ResourcePricing {
+        let id = backlog.pricing_id;
+        let mut demand = vec![0.0; backlog.total_requests.len()];
+        for other in run.backlogs.iter().filter(|other| other.pricing_id == id) {
+            for (sum, amount) in demand.iter_mut().zip(&other.total_requests) {
+                *sum += amount.max(0.0);
+            }
+        }
+        let limited = run.limited_sets.iter().filter(|set| self.group_of(**set).pricing_id == id);
+        demand.push(limited.map(|set| self.min_nodes(*set)).fold(0.0, f64::max));
+        ResourcePricing::new(id, backlog.options.clone(), demand)
+    }
+
+    /// A price that packing the `pods` can hardly beat.
+    pub fn estimate(&mut self, pods: &[(PodSetId, u32)]) -> f64 {
+        let run = self.start(pods);
+        let by_pricing_id: FxHashMap<_, _> =
+            run.backlogs.iter().map(|backlog| (backlog.pricing_id, backlog)).collect();
+        let mut prices: Vec<_> = by_pricing_id
+            .into_values()
+            .map(|backlog| self.pricing(&run, backlog).mix.price)
+            .collect();
+        // Sorting keeps the sum independent of the hash map's order.
         prices.sort_by(f64::total_cmp);
-        wanted.iter().for_each(|(lot, _)| self.left[*lot] = 0);
+        for (set, _) in pods {
+            self.unpacked[*set] = 0;
+        }
         prices.iter().sum()
     }
 
-    /// Pods that no affordable node holds are left out.
-    pub fn pack(&mut self, wanted: &[(usize, u32)]) -> Vec<Load> {
-        let (mut run, mut loads) = (self.start(wanted), Vec::new());
+    /// Packs the given number of pods of each set. Pods that no affordable node holds are left out.
+    pub fn pack(&mut self, pods: &[(PodSetId, u32)]) -> Vec<PackedNode> {
+        let mut run = self.start(pods);
+        let mut nodes = Vec::new();
         let quotas = &self.problem.quotas;
-        while let Some(focus) = run.stocks.last_mut() {
-            if !focus.kinds.iter().all(|kind| quotas.affords(&self.balance, kind.offer)) {
-                focus.kinds = frontier::affordable(
-                    self.problem,
-                    &self.classes[focus.class].offers,
-                    &self.balance,
-                );
-                self.effort += self.problem.places.offers.len() * 4;
+        while let Some(current) = run.backlogs.last_mut() {
+            if !current.options.iter().all(|option| quotas.affords(&self.balance, option.offer)) {
+                let offers = &self.groups[current.group].offers;
+                current.options = frontier::affordable(self.problem, offers, &self.balance);
+                self.work += self.problem.targets.offers.len() * 4;
             }
-            let seed = focus.lots[0];
-            let Some(load) = self.best_load(&mut run) else {
-                self.remove(&mut run, &[(seed, self.left[seed])]);
+            let seed = current.pod_sets[0];
+            let Some(node) = self.best_node(&mut run) else {
+                self.remove_pods(&mut run, &[(seed, self.unpacked[seed])]);
                 continue;
             };
-            // While plenty is left of all its lots, the same node would be chosen again.
-            let repeats = load
-                .lots
-                .iter()
-                .map(|(lot, count)| self.left[*lot] / count)
-                .min()
-                .unwrap_or(0)
-                .div_ceil(2);
-            let nodes_to_come = run
-                .mixes
-                .get(&self.classes[self.items[seed].class].family)
-                .map_or(0.0, |mix| mix.nodes);
-            for _ in 0..repeats.min(1 + (nodes_to_come / NODES_PER_REPEAT) as u32) {
-                if quotas.affords(&self.balance, load.offer) {
-                    quotas.charge(&mut self.balance, load.offer);
-                    self.remove(&mut run, &load.lots);
-                    loads.push(load.clone());
+            for _ in 0..self.copies(&run, &node, seed) {
+                if quotas.affords(&self.balance, node.offer) {
+                    quotas.charge(&mut self.balance, node.offer);
+                    self.remove_pods(&mut run, &node.pods);
+                    nodes.push(node.clone());
                 }
             }
         }
-        loads
+        nodes
     }
 
-    fn remove(&mut self, run: &mut Run, taken: &[(usize, u32)]) {
-        for (lot, count) in taken {
-            let item = &self.items[*lot];
-            self.left[*lot] -= count;
-            let Ok(at) = run.stocks.binary_search_by(|stock| item.class.cmp(&stock.class)) else {
+    /// How many times to use a node. While plenty is left of all its pod sets, the same node would
+    /// be chosen again, so copying it saves the work.
+    fn copies(&self, run: &PackingRun, node: &PackedNode, seed: PodSetId) -> u32 {
+        let possible = node.pods.iter().map(|(set, count)| self.unpacked[*set] / count).min();
+        let mix = run.mixes.get(&self.group_of(seed).pricing_id);
+        let nodes_to_come = mix.map_or(0.0, |mix| mix.nodes);
+        possible.unwrap_or(0).div_ceil(2).min(1 + (nodes_to_come / NODES_PER_REPEAT) as u32)
+    }
+
+    fn remove_pods(&mut self, run: &mut PackingRun, pods: &[(PodSetId, u32)]) {
+        for &(set, count) in pods {
+            let item = &self.items[set];
+            self.unpacked[set] -= count;
+            let Ok(index) = run.backlogs.binary_search_by(|backlog| item.group.cmp(&backlog.group))
+            else {
                 continue;
             };
-            let stock = &mut run.stocks[at];
-            add(&mut stock.total, item.demand, -f64::from(*count));
-            if self.left[*lot] == 0 {
-                let position =
-                    stock.lots.binary_search_by_key(&item.order, |lot| self.items[*lot].order);
-                position.into_iter().for_each(|position| _ = stock.lots.remove(position));
-                if stock.lots.is_empty() {
-                    run.stocks.remove(at);
-                }
-                if item.most_per_node.is_some() {
-                    run.capped.retain(|capped| capped != lot);
-                }
+            let backlog = &mut run.backlogs[index];
+            add(&mut backlog.total_requests, item.requests, -f64::from(count));
+            if self.unpacked[set] > 0 {
+                continue;
+            }
+            let rank_of = |other: &PodSetId| self.items[*other].rank;
+            if let Ok(position) = backlog.pod_sets.binary_search_by_key(&item.rank, rank_of) {
+                backlog.pod_sets.remove(position);
+            }
+            if backlog.pod_sets.is_empty() {
+                run.backlogs.remove(index);
+            }
+            if item.max_per_node.is_some() {
+                run.limited_sets.retain(|other| *other != set);
             }
         }
     }
 
-    /// The kinds that hold the seed and are worth filling, each with the value per dollar that it promises.
-    fn shortlist<'k>(
-        &mut self,
-        run: &mut Run,
-        market: &'k Market,
-        seed: usize,
-    ) -> Vec<(f64, &'k Kind)> {
-        let mut promising: Vec<_> =
-            market.supplies.iter().map(|it| market.promise(it)).zip(market.kinds.iter()).collect();
-        promising.retain(|(_, kind)| fits(self.items[seed].demand, &kind.room));
-        let for_all =
-            promising.iter().map(|(_, kind)| *kind).find(|kind| market.is_covered_by(kind));
-        for (promise, _) in promising.iter_mut().filter(|_| self.noise > 0.0) {
-            *promise *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15);
-        }
-        let outlook = |(promise, kind): &(f64, &Kind)| {
-            promise - run.shortfalls.get(&kind.offer).unwrap_or(&0.0)
-        };
-        promising.sort_by(|a, b| outlook(b).total_cmp(&outlook(a)));
-        run.shortfalls.values_mut().for_each(|shortfall| *shortfall *= FORGETTING);
-        promising.truncate(if self.noise > 0.0 || market.mix.nodes > FAR_FROM_THE_END {
-            2
-        } else {
-            KINDS_TRIED
+    /// The best next node, which holds a pod of the seed. Returns `None` if no option holds one.
+    fn best_node(&mut self, run: &mut PackingRun) -> Option<PackedNode> {
+        let current = run.backlogs.last()?;
+        let pricing = self.pricing(run, current);
+        let seed = current.pod_sets[0];
+        self.work += pricing.options.len() * 10;
+        let seed_requests = self.items[seed].requests;
+        let cheapest_for_seed =
+            pricing.options.iter().find(|option| fits(seed_requests, &option.capacity))?;
+        let shortlist = self.shortlist(run, &pricing, seed);
+        run.mixes.insert(pricing.id, pricing.mix.clone());
+        let sample = self.sample_candidates(run, &shortlist, &pricing.mix);
+        // If this could be the last node, it must take this many pods to be so.
+        let could_finish = pricing.options.iter().any(|option| pricing.fits_on_one(option));
+        let pods_to_finish: Option<u32> = could_finish.then(|| {
+            let own = sample.iter().filter(|candidate| !is_filler(candidate));
+            own.map(|candidate| candidate.available).sum()
         });
-        let is_missing =
-            |wanted: &&Kind| promising.iter().all(|(_, kind)| kind.offer != wanted.offer);
-        promising.extend(for_all.filter(is_missing).map(|kind| (f64::MAX, kind)));
-        promising
-    }
 
-    /// Fills one node of `kind`, and returns it with the cheapest kind that holds what went in.
-    fn fill<'k>(
-        &mut self,
-        market: &'k Market,
-        kind: &'k Kind,
-        candidates: &[Candidate],
-    ) -> (Load, &'k Kind) {
-        let filling =
-            Filling::of(kind, self.items, candidates, &market.mix.utilization, &mut self.hosts);
-        self.effort += filling.effort + candidates.len() * 4 + market.kinds.len() * 6;
-        // A node is worth what it takes off the price of the rest. That also shows when it skews their mix.
-        let (mut lots, mut rest, mut worth) = (Vec::new(), market.demand.clone(), market.mix.price);
-        for (candidate, count) in
-            candidates.iter().zip(filling.taken).filter(|(_, count)| *count > 0)
-        {
-            let item = &self.items[candidate.lot];
-            if self.classes[item.class].family == market.family {
-                add(&mut rest, item.demand, -f64::from(count));
-            } else {
-                worth += candidate.worth * f64::from(count);
-            }
-            lots.push((candidate.lot, count));
-        }
-        rest[kind.room.len()] -= 1.0;
-        worth -= cheapest_mix(&market.supplies, &rest).price;
-        let load: Vector =
-            kind.room.iter().zip(&filling.free).map(|(room, free)| room - free).collect();
-        let is_allowed = |offer| {
-            lots.iter().all(|(lot, _)| self.classes[self.items[*lot].class].offers.contains(offer))
-        };
-        let cheapest = market
-            .kinds
-            .iter()
-            .find(|it| fits(&load, &it.room) && is_allowed(it.offer))
-            .unwrap_or(kind);
-        (Load { offer: cheapest.offer, lots, worth }, cheapest)
-    }
-
-    /// The best next node. It holds a pod of the focus class's largest lot, the seed.
-    fn best_load(&mut self, run: &mut Run) -> Option<Load> {
-        let focus = run.stocks.last()?;
-        let (market, seed) = (self.market(run, focus), focus.lots[0]);
-        self.effort += market.kinds.len() * 10;
-        let smallest =
-            market.kinds.iter().find(|kind| fits(self.items[seed].demand, &kind.room))?;
-        let promising = self.shortlist(run, &market, seed);
-        run.mixes.insert(market.family, market.mix.clone());
-        let window = self.window(run, &promising, &market.mix);
-        let peers = window.iter().filter(|candidate| !is_outsider(candidate));
-        let last_pods = market
-            .kinds
-            .iter()
-            .any(|it| market.is_covered_by(it))
-            .then(|| peers.map(|it| it.available).sum());
-
-        let mut best: Option<(f64, Load)> = None;
-        for (promise, kind) in promising {
-            if self.noise == 0.0 && best.as_ref().is_some_and(|(value, _)| *value >= promise) {
+        let mut best: Option<(f64, PackedNode)> = None;
+        for (max_efficiency, option) in shortlist {
+            if self.noise == 0.0 && best.as_ref().is_some_and(|(best, _)| *best >= max_efficiency) {
                 continue;
             }
-            let (mut load, shrunk) = self.fill(
-                &market,
-                kind,
-                &self.candidates(&window, kind, seed, market.mix.price / kind.price),
-            );
-            run.shortfalls
-                .insert(kind.offer, (promise.min(1.0) - load.worth / kind.price).max(0.0));
-            if last_pods.is_some_and(|last: u32| {
-                load.lots.iter().map(|(_, count)| count).sum::<u32>() >= last
-            }) {
-                // Any other choice ends with one more node, on average half empty.
-                load.worth += smallest.price / 2.0;
+            let nodes_to_come = pricing.mix.price / option.price;
+            let candidates = self.candidates_for(&sample, option, seed, nodes_to_come);
+            let (mut node, cheapest) = self.fill(&pricing, option, &candidates);
+            let shortfall = max_efficiency.min(1.0) - node.value / option.price;
+            run.penalties.insert(option.offer, shortfall.max(0.0));
+            if let Some(needed) = pods_to_finish
+                && node.pods.iter().map(|(_, count)| count).sum::<u32>() >= needed
+            {
+                // Any other choice ends with one more node, which on average is half empty.
+                node.value += cheapest_for_seed.price / 2.0;
             }
-            let value = load.worth / shrunk.price;
-            if !load.lots.is_empty() && best.as_ref().is_none_or(|(held, _)| value > *held) {
-                best = Some((value, load));
+            let efficiency = node.value / cheapest.price;
+            if !node.pods.is_empty() && best.as_ref().is_none_or(|(best, _)| efficiency > *best) {
+                best = Some((efficiency, node));
             }
         }
-        best.map(|(_, load)| load)
+        best.map(|(_, node)| node)
     }
 
-    /// A sample of the lots that could share one of the `kinds` with the focus class, large and small.
-    fn window(&mut self, run: &mut Run, kinds: &[(f64, &Kind)], mix: &Mix) -> Vec<Candidate> {
-        let reaches = |class: usize| {
-            kinds.iter().any(|(_, kind)| self.classes[class].offers.contains(kind.offer))
+    /// The options that hold the seed and are worth filling, the most promising first.
+    fn shortlist<'o>(
+        &mut self,
+        run: &mut PackingRun,
+        pricing: &'o ResourcePricing,
+        seed: PodSetId,
+    ) -> Vec<Shortlisted<'o>> {
+        let efficiencies = pricing.supplies.iter().map(|supply| pricing.max_efficiency(supply));
+        let mut shortlist: Vec<_> = efficiencies.zip(pricing.options.iter()).collect();
+        shortlist.retain(|(_, option)| fits(self.items[seed].requests, &option.capacity));
+        let holding_all =
+            shortlist.iter().map(|(_, option)| *option).find(|option| pricing.fits_on_one(option));
+        if self.noise > 0.0 {
+            for (efficiency, _) in &mut shortlist {
+                *efficiency *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15);
+            }
+        }
+        let expected = |(efficiency, option): &Shortlisted| {
+            efficiency - run.penalties.get(&option.offer).unwrap_or(&0.0)
         };
-        let Some((focus, others)) = run.stocks.split_last() else { return Vec::new() };
-        let others: Vec<_> =
-            others.iter().rev().filter(|stock| reaches(stock.class)).take(WINDOW).collect();
-        // Lots of a pod or two make a poor choice unless there are many of them.
-        let breadth = |stock: &Stock| {
-            let pods_per_lot = stock.total[POD_SLOTS] / 1000.0 / stock.lots.len() as f64;
-            (WINDOW_PODS / pods_per_lot).max(WINDOW as f64) as usize
-        };
-        let mut lots: Vec<_> = sample(&focus.lots, breadth(focus)).collect();
-        lots.extend(
-            others
-                .iter()
-                .flat_map(|stock| sample(&stock.lots, breadth(stock).div_ceil(others.len()))),
-        );
-        let is_pressing = |lot: &usize| {
-            self.nodes_needed(*lot) >= mix.nodes / 2.0 && reaches(self.items[*lot].class)
-        };
-        lots.extend(run.capped.iter().copied().filter(is_pressing).take(WINDOW * 2));
-        lots.sort_unstable_by_key(|lot| self.items[*lot].order);
-        lots.dedup();
-        let unpriced = others.iter().filter(|stock| !run.mixes.contains_key(&stock.family));
-        let mixes: Vec<_> =
-            unpriced.map(|stock| (stock.family, self.market(run, stock).mix)).collect();
-        run.mixes.extend(mixes);
+        shortlist.sort_by(|a, b| expected(b).total_cmp(&expected(a)));
+        for penalty in run.penalties.values_mut() {
+            *penalty *= PENALTY_DECAY;
+        }
+        let is_quick = self.noise > 0.0 || pricing.mix.nodes > MANY_NODES;
+        shortlist.truncate(if is_quick { QUICK_SHORTLIST_LENGTH } else { SHORTLIST_LENGTH });
+        // The cheapest option that could take all remaining pods is always tried.
+        if let Some(holding_all) = holding_all
+            && shortlist.iter().all(|(_, option)| option.offer != holding_all.offer)
+        {
+            shortlist.push((f64::MAX, holding_all));
+        }
+        shortlist
+    }
 
-        let candidate = |lot: usize| {
-            let item = &self.items[lot];
-            let worth_in = |mix: &Mix| {
-                item.demand
-                    .iter()
-                    .zip(&mix.unit_prices)
-                    .map(|(amount, price)| *amount as f64 * price)
-                    .sum()
+    /// A sample of the pod sets, large and small, that could go on one of the shortlisted options.
+    fn sample_candidates(
+        &mut self,
+        run: &mut PackingRun,
+        shortlist: &[Shortlisted],
+        mix: &Mix,
+    ) -> Vec<Candidate> {
+        let can_join = |group: usize| {
+            shortlist.iter().any(|(_, option)| self.groups[group].offers.contains(option.offer))
+        };
+        let Some((current, others)) = run.backlogs.split_last() else { return Vec::new() };
+        let others: Vec<_> =
+            others.iter().rev().filter(|other| can_join(other.group)).take(SAMPLE_SETS).collect();
+
+        let mut sets: Vec<_> = evenly_spaced(&current.pod_sets, sample_size(current)).collect();
+        for other in &others {
+            sets.extend(evenly_spaced(&other.pod_sets, sample_size(other).div_ceil(others.len())));
+        }
+        // A set that needs at least half of the nodes still to come cannot wait to be sampled.
+        let is_urgent = |set: &PodSetId| {
+            self.min_nodes(*set) >= mix.nodes / 2.0 && can_join(self.items[*set].group)
+        };
+        sets.extend(run.limited_sets.iter().copied().filter(is_urgent).take(SAMPLE_SETS * 2));
+        sets.sort_unstable_by_key(|set| self.items[*set].rank);
+        sets.dedup();
+
+        let missing_mixes: Vec<_> = others
+            .iter()
+            .filter(|other| !run.mixes.contains_key(&other.pricing_id))
+            .map(|other| (other.pricing_id, self.pricing(run, other).mix))
+            .collect();
+        run.mixes.extend(missing_mixes);
+
+        let candidate = |set: PodSetId| {
+            let item = &self.items[set];
+            let value_in = |mix: &Mix| -> f64 {
+                let priced = item.requests.iter().zip(&mix.unit_prices);
+                priced.map(|(amount, price)| *amount as f64 * price).sum()
             };
-            let here: f64 = worth_in(mix);
-            let elsewhere = run.mixes.get(&self.classes[item.class].family).map_or(here, worth_in);
-            let bias = match () {
-                () if item.class == focus.class => FOCUS_BIAS,
-                () if elsewhere < 0.97 * here => OUTSIDER_BIAS,
-                () => 0.0,
+            let here = value_in(mix);
+            let own_mix = run.mixes.get(&self.groups[item.group].pricing_id);
+            let elsewhere = own_mix.map_or(here, value_in);
+            let bias = if item.group == current.group {
+                CURRENT_GROUP_BIAS
+            } else if elsewhere < FILLER_PRICE_RATIO * here {
+                FILLER_BIAS
+            } else {
+                0.0
             };
             let jitter = if self.noise > 0.0 {
                 self.noise * self.random.random_range(0.0..0.15)
@@ -375,53 +390,112 @@ impl<'p, 'a> Packer<'p, 'a> {
                 0.0
             };
             Candidate {
-                lot,
-                available: self.left[lot],
-                worth: here.min(elsewhere),
+                pod_set: set,
+                available: self.unpacked[set],
+                value: here.min(elsewhere),
                 bias: bias + jitter,
-                due: 0,
+                mandatory: 0,
             }
         };
-        lots.into_iter().map(candidate).collect()
+        sets.into_iter().map(candidate).collect()
     }
 
-    /// `nodes_to_come` is how many of this kind it would take to hold everything.
-    fn candidates(
+    /// The sampled candidates that may go on `option`, with the urgent ones favoured.
+    /// `nodes_to_come` is how many nodes of this option it would take to hold everything.
+    fn candidates_for(
         &self,
-        window: &[Candidate],
-        kind: &Kind,
-        seed: usize,
+        sample: &[Candidate],
+        option: &PackingOption,
+        seed: PodSetId,
         nodes_to_come: f64,
     ) -> Vec<Candidate> {
-        let usable = window
-            .iter()
-            .filter(|it| self.classes[self.items[it.lot].class].offers.contains(kind.offer));
-        let urged = usable.map(|candidate| {
-            let urgency = self.nodes_needed(candidate.lot) / nodes_to_come.max(1.0);
-            let is_due = urgency >= URGENT
-                && !is_outsider(candidate)
-                && self.nodes_needed(candidate.lot) > 1.0;
-            let due = self.items[candidate.lot].most_per_node.filter(|_| is_due).unwrap_or(0);
+        let with_urgency = |candidate: &Candidate| {
+            let set = candidate.pod_set;
+            let min_nodes = self.min_nodes(set);
+            let urgency = min_nodes / nodes_to_come.max(1.0);
+            let needs_every_node =
+                urgency >= MANDATORY_URGENCY && !is_filler(candidate) && min_nodes > 1.0;
+            let mandatory =
+                if needs_every_node { self.items[set].max_per_node.unwrap_or(0) } else { 0 };
             Candidate {
-                due: due.max(u32::from(candidate.lot == seed)),
+                mandatory: mandatory.max(u32::from(set == seed)),
                 bias: candidate.bias + URGENCY_BIAS * urgency.min(1.0) as f32,
                 ..*candidate
             }
-        });
-        urged.collect()
+        };
+        sample
+            .iter()
+            .filter(|candidate| self.group_of(candidate.pod_set).offers.contains(option.offer))
+            .map(with_urgency)
+            .collect()
+    }
+
+    /// Fills one node of `option`, and then shrinks it to the cheapest option that holds its pods.
+    /// Returns the node and that option.
+    fn fill<'o>(
+        &mut self,
+        pricing: &'o ResourcePricing,
+        option: &'o PackingOption,
+        candidates: &[Candidate],
+    ) -> (PackedNode, &'o PackingOption) {
+        let utilization = &pricing.mix.utilization;
+        let NodeFill { free, taken, work, .. } =
+            NodeFill::run(option, self.items, candidates, utilization, &mut self.per_node_counts);
+        self.work += work + candidates.len() * 4 + pricing.options.len() * 6;
+
+        // A node's value is what it takes off the price of the remaining pods. That also shows when
+        // it leaves them in a mix that is expensive to hold.
+        let mut pods = Vec::new();
+        let mut remaining_demand = pricing.demand.clone();
+        let mut value = pricing.mix.price;
+        for (candidate, count) in candidates.iter().zip(taken) {
+            if count == 0 {
+                continue;
+            }
+            let set = candidate.pod_set;
+            if self.group_of(set).pricing_id == pricing.id {
+                add(&mut remaining_demand, self.items[set].requests, -f64::from(count));
+            } else {
+                value += candidate.value * f64::from(count);
+            }
+            pods.push((set, count));
+        }
+        let min_nodes_row = option.capacity.len();
+        remaining_demand[min_nodes_row] -= 1.0;
+        value -= cheapest_mix(&pricing.supplies, &remaining_demand).price;
+
+        let requests: ResourceVector =
+            option.capacity.iter().zip(&free).map(|(capacity, free)| capacity - free).collect();
+        let is_allowed =
+            |offer| pods.iter().all(|(set, _)| self.group_of(*set).offers.contains(offer));
+        let cheapest = pricing
+            .options
+            .iter()
+            .find(|other| fits(&requests, &other.capacity) && is_allowed(other.offer))
+            .unwrap_or(option);
+        (PackedNode { offer: cheapest.offer, pods, value }, cheapest)
     }
 }
 
-fn is_outsider(candidate: &Candidate) -> bool {
-    candidate.bias <= OUTSIDER_BIAS / 2.0
+fn is_filler(candidate: &Candidate) -> bool {
+    candidate.bias <= FILLER_BIAS / 2.0
 }
 
-fn add(total: &mut [f64], demand: &[i64], times: f64) {
-    total.iter_mut().zip(demand).for_each(|(sum, amount)| *sum += *amount as f64 * times);
+fn add(total: &mut [f64], requests: &[i64], times: f64) {
+    for (sum, amount) in total.iter_mut().zip(requests) {
+        *sum += *amount as f64 * times;
+    }
 }
 
-/// Up to `count` evenly spaced entries, the first among them.
-fn sample(lots: &[usize], count: usize) -> impl Iterator<Item = usize> {
-    let count = count.min(lots.len());
-    (0..count).map(move |at| lots[at * (lots.len() - 1) / (count - 1).max(1)])
+/// How many of a backlog's sets to sample. Sets of a pod or two give a poor choice unless there are
+/// many of them.
+fn sample_size(backlog: &Backlog) -> usize {
+    let pods_per_set = backlog.total_requests[POD_SLOTS] / 1000.0 / backlog.pod_sets.len() as f64;
+    (SAMPLE_PODS / pods_per_set).max(SAMPLE_SETS as f64) as usize
+}
+
+/// Up to `count` evenly spaced sets, starting with the first.
+fn evenly_spaced(sets: &[PodSetId], count: usize) -> impl Iterator<Item = PodSetId> {
+    let count = count.min(sets.len());
+    (0..count).map(move |step| sets[step * (sets.len() - 1) / (count - 1).max(1)])
 }

@@ -1,96 +1,123 @@
-//! Taking a few nodes apart and packing their pods afresh, for as long as that is likely to pay.
+//! Lowers the price of a greedy packing by "ruin and recreate".
+//!
+//! Each attempt takes a few nodes apart and packs their pods again, with some noise. That goes on
+//! for as long as it is likely to pay. Work is counted and never timed, and the random generator
+//! has a fixed seed, so the same input gives the same result.
+
+use std::ops::Range;
 
 use karpenter_capi_core::model::price::Price;
 use rand::RngExt;
 
-use super::{Load, greedy::Packer};
+use super::{PackedNode, PodSetId, greedy::Packer};
 
+/// How hard the planner looks for a cheaper plan.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// For one of many trials.
+    /// The plan is one of many trials.
     Quick,
+    /// The plan is likely to be acted on.
     Thorough,
 }
 
 impl Effort {
-    /// Tries in a row that may gain nothing, per node.
-    fn patience(self) -> usize {
+    /// How many attempts in a row may gain nothing, for each node of the packing.
+    fn max_failures_per_node(self) -> usize {
         match self {
             Self::Quick => 10,
             Self::Thorough => 150,
         }
     }
 
-    /// In candidate lots looked at.
-    fn most(self) -> f64 {
+    /// The limit on the packer's `work`.
+    fn max_work(self) -> f64 {
         match self {
             Self::Quick => 1e5,
             Self::Thorough => 6e6,
         }
     }
 }
-/// The effort spent grows from none to all as the price exceeds the estimate by these factors.
-const WORTHWHILE: std::ops::Range<f64> = 1.007..1.04;
-/// How far above the best plan the search may wander, as a share of the nodes that it took apart.
-const LEEWAY: f64 = 0.01;
 
-pub fn improve(packer: &mut Packer, mut loads: Vec<Load>, effort: Effort) -> Vec<Load> {
+/// The work allowed grows from none to all as the price exceeds the estimate by these factors.
+const WORTHWHILE_GAP: Range<f64> = 1.007..1.04;
+/// How far above the best price an attempt may end, as a share of the nodes that it took apart.
+const MAX_REGRESSION: f64 = 0.01;
+/// The most nodes that are compared to find a wasteful one.
+const MAX_DRAWS: usize = 32;
+
+fn pods_of(nodes: &[PackedNode]) -> Vec<(PodSetId, u32)> {
+    nodes.iter().flat_map(|node| node.pods.iter().copied()).collect()
+}
+
+fn pod_count(nodes: &[PackedNode]) -> u64 {
+    nodes.iter().flat_map(|node| &node.pods).map(|(_, count)| u64::from(*count)).sum()
+}
+
+pub fn improve(packer: &mut Packer, mut nodes: Vec<PackedNode>, effort: Effort) -> Vec<PackedNode> {
     let problem = packer.problem;
-    let price = |loads: &[Load]| loads.iter().map(|load| problem.price(load.offer)).sum::<Price>();
-    let pods = |loads: &[Load]| {
-        loads.iter().flat_map(|load| &load.lots).map(|(_, count)| u64::from(*count)).sum::<u64>()
+    let price =
+        |nodes: &[PackedNode]| nodes.iter().map(|node| problem.price(node.offer)).sum::<Price>();
+    let estimate = packer.estimate(&pods_of(&nodes));
+    let work_allowed = |price: Price| {
+        let gap = price.per_hour() / estimate;
+        let share = (gap - WORTHWHILE_GAP.start) / (WORTHWHILE_GAP.end - WORTHWHILE_GAP.start);
+        effort.max_work() * share.min(1.0)
     };
-    let contents = |loads: &[Load]| {
-        loads.iter().flat_map(|load| load.lots.iter().copied()).collect::<Vec<_>>()
-    };
-    let estimate = packer.estimate(&contents(&loads));
-    let budget = |price: Price| {
-        effort.most()
-            * ((price.per_hour() / estimate - WORTHWHILE.start)
-                / (WORTHWHILE.end - WORTHWHILE.start))
-                .min(1.0)
-    };
-    let (mut best, mut best_price, mut fruitless) = (loads.clone(), price(&loads), 0);
-    packer.effort = 0;
-    while (packer.effort as f64) < budget(best_price) && fruitless < effort.patience() * loads.len()
+    let mut best = nodes.clone();
+    let mut best_price = price(&nodes);
+    let mut failures = 0;
+    packer.work = 0;
+    while (packer.work as f64) < work_allowed(best_price)
+        && failures < effort.max_failures_per_node() * nodes.len()
     {
-        let ruined = ruin(packer, &mut loads);
-        let balance = packer.balance.clone();
-        ruined.iter().for_each(|load| problem.quotas.refund(&mut packer.balance, load.offer));
+        let removed = remove_some(packer, &mut nodes);
+        let balance_before = packer.balance.clone();
+        for node in &removed {
+            problem.quotas.refund(&mut packer.balance, node.offer);
+        }
         packer.noise = packer.random.random_range(0.05..1.0);
-        let rebuilt = packer.pack(&contents(&ruined));
-        packer.effort += loads.len();
-        fruitless += 1;
-        // A slightly dearer plan is accepted too: it moves the gaps about, until they add up to a smaller node.
-        let total = price(&loads) + price(&rebuilt);
-        let leeway = LEEWAY * price(&ruined).per_hour();
-        if pods(&rebuilt) < pods(&ruined)
-            || price(&rebuilt) > price(&ruined) && total.per_hour() > best_price.per_hour() + leeway
-        {
-            packer.balance = balance;
-            loads.extend(ruined);
+        let repacked = packer.pack(&pods_of(&removed));
+        packer.work += nodes.len();
+        failures += 1;
+
+        // A slightly higher price is accepted too. That moves the gaps about, until they add up to
+        // a smaller node.
+        let total = price(&nodes) + price(&repacked);
+        let tolerance = MAX_REGRESSION * price(&removed).per_hour();
+        let is_too_expensive = price(&repacked) > price(&removed)
+            && total.per_hour() > best_price.per_hour() + tolerance;
+        if is_too_expensive || pod_count(&repacked) < pod_count(&removed) {
+            packer.balance = balance_before;
+            nodes.extend(removed);
             continue;
         }
-        loads.extend(rebuilt);
-        if (total, loads.len()) < (best_price, best.len()) {
-            (best, best_price, fruitless) = (loads.clone(), total, 0);
+        nodes.extend(repacked);
+        if (total, nodes.len()) < (best_price, best.len()) {
+            best = nodes.clone();
+            best_price = total;
+            failures = 0;
         }
     }
     best
 }
 
-/// Removes a wasteful node, and a few others.
-fn ruin(packer: &mut Packer, loads: &mut Vec<Load>) -> Vec<Load> {
-    let waste = |load: &Load| packer.problem.price(load.offer).per_hour() - load.worth;
-    let most = if packer.random.random_bool(0.2) { 12 } else { 4 };
-    let count = packer.random.random_range(2..=most).min(loads.len());
-    let mut ruined = Vec::new();
-    for contenders in
-        [loads.len().div_ceil(3), 2].into_iter().chain(std::iter::repeat(1)).take(count)
-    {
-        let drawn = (0..contenders.min(32)).map(|_| packer.random.random_range(0..loads.len()));
-        let worst = drawn.max_by(|a, b| waste(&loads[*a]).total_cmp(&waste(&loads[*b])));
-        ruined.extend(worst.map(|at| loads.swap_remove(at)));
+/// Removes a wasteful node and a few others, and returns them.
+fn remove_some(packer: &mut Packer, nodes: &mut Vec<PackedNode>) -> Vec<PackedNode> {
+    let waste = |node: &PackedNode| packer.problem.price(node.offer).per_hour() - node.value;
+    let max_count = if packer.random.random_bool(0.2) { 12 } else { 4 };
+    let count = packer.random.random_range(2..=max_count).min(nodes.len());
+    let mut removed = Vec::new();
+    for round in 0..count {
+        // Each round removes the most wasteful of the nodes that it draws.
+        let draws = match round {
+            0 => nodes.len().div_ceil(3).min(MAX_DRAWS),
+            1 => 2,
+            _ => 1,
+        };
+        let drawn = (0..draws).map(|_| packer.random.random_range(0..nodes.len()));
+        if let Some(worst) = drawn.max_by(|a, b| waste(&nodes[*a]).total_cmp(&waste(&nodes[*b]))) {
+            removed.push(nodes.swap_remove(worst));
+        }
     }
-    ruined
+    removed
 }

@@ -1,129 +1,172 @@
-//! Vector bin packing with prices. It proposes nodes; the ledger has the last word.
+//! Vector bin packing with prices: chooses the cheapest new nodes for many pods at once.
+//!
+//! The bulk search calls [`pack`] after it has pinned each pod to its topology domains. So the
+//! packer deals only with requests, quotas and per-node rules. Its result is a proposal, and the
+//! ledger checks each placement afterwards.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`frontier`] | Reduces a set of offers to the few that are worth considering |
+//! | [`pricing`], [`lp`] | Prices each resource, given the pods that are left |
+//! | [`greedy`] | Chooses one node after another |
+//! | [`fill`] | Chooses the pods for one node |
+//! | [`improve`] | Repacks a few nodes at a time, to lower the total price |
 
 mod fill;
 mod frontier;
 mod greedy;
 mod improve;
 mod lp;
-mod market;
+mod pricing;
+
+use std::cmp::Reverse;
 
 pub use frontier::Frontiers;
 pub use improve::Effort;
 use indexmap::IndexSet;
 
-use self::frontier::Frontier;
+use self::{frontier::Frontier, greedy::Packer, pricing::ResourcePricing};
 use super::{
-    ledger::Pod,
+    ledger::RelaxedPod,
     problem::{
         Problem,
-        places::{Mask, Place},
-        rooms::Vector,
-        topology::{TallyId, Test},
+        capacity::{ResourceVector, dominant_share},
+        targets::{TargetId, TargetSet},
+        topology::{CountTest, CounterId},
     },
 };
 
-/// Equal pods that may go on any of the same offers.
-pub struct Lot {
-    pub pod: Pod,
+/// A number of equal pods that may all go on the same offers.
+pub struct PodSet {
+    pub pod: RelaxedPod,
     pub count: u32,
-    pub offers: Mask,
-    pub demand: Vector,
+    pub offers: TargetSet,
+    /// What one pod requests.
+    pub requests: ResourceVector,
 }
 
-/// One node, and how many pods of each lot it holds.
+/// An index into the pod sets that are being packed, and into their `PackingItem`s.
+pub type PodSetId = usize;
+
+/// A node that the packer proposes.
 #[derive(Clone)]
-pub struct Load {
-    pub offer: Place,
-    pub lots: Vec<(usize, u32)>,
-    /// What its pods would cost in a perfect packing.
-    worth: f64,
+pub struct PackedNode {
+    pub offer: TargetId,
+    /// How many pods of each set the node holds.
+    pub pods: Vec<(PodSetId, u32)>,
+    /// What the pods would cost in a perfect packing.
+    value: f64,
 }
 
-/// The lots that have one set of offers. Classes with fewer offers have lower numbers.
-struct Class {
-    offers: Mask,
-    kinds: Frontier,
-    /// The same for classes whose kinds differ only in labels, such as one per zone.
-    family: usize,
+/// The offers that one or more pod sets may use. Groups with fewer offers have lower indexes.
+struct OfferGroup {
+    offers: TargetSet,
+    options: Frontier,
+    /// Groups whose options differ only in labels, such as one group for each zone, share this.
+    /// Their pods are priced together.
+    pricing_id: usize,
 }
 
-/// A ceiling on the pods that a host tally counts on one node.
-struct Cap {
-    tally: TallyId,
-    most: u32,
+/// The most pods that a per-node counter may count on a node that holds a certain pod.
+struct PerNodeLimit {
+    counter: CounterId,
+    max: u32,
+    /// Whether the counter counts that pod too.
     counts_itself: bool,
 }
 
-/// A lot, as the packer needs it.
-struct Item<'p> {
-    demand: &'p [i64],
-    class: usize,
-    /// Its rank by class, and then by falling size.
-    order: usize,
-    marks: Vec<TallyId>,
-    caps: Vec<Cap>,
-    most_per_node: Option<u32>,
+/// What the packer needs to know about one pod of a [`PodSet`].
+struct PackingItem<'p> {
+    requests: &'p [i64],
+    /// An index into the offer groups.
+    group: usize,
+    /// The item's position when all are sorted by group, and then from large to small.
+    rank: usize,
+    /// The per-node counters that the pod adds to.
+    counters: Vec<CounterId>,
+    limits: Vec<PerNodeLimit>,
+    /// How many of these pods can share a node, if their own rules limit that.
+    max_per_node: Option<u32>,
 }
 
-fn item<'p>(problem: &Problem, Lot { pod, demand, .. }: &'p Lot, class: usize) -> Item<'p> {
-    let (group, topology) = (&problem.groups[pod.group], &problem.topology);
-    let marks: Vec<_> =
-        group.marks.iter().copied().filter(|tally| topology.is_per_host(*tally)).collect();
-    let caps: Vec<_> = (group.stances[pod.stance]
-        .rules
-        .iter()
-        .filter(|rule| topology.is_per_host(rule.tally)))
-    .map(|rule| {
-        let before = if let Test::Near { slack, .. } = rule.test { slack } else { 0 };
-        let counts_itself = marks.contains(&rule.tally);
-        Cap { tally: rule.tally, most: before.saturating_add(counts_itself.into()), counts_itself }
-    })
-    .collect();
-    let most_per_node = caps.iter().filter(|cap| cap.counts_itself).map(|cap| cap.most).min();
-    Item { demand, class, order: 0, marks, caps, most_per_node }
+impl<'p> PackingItem<'p> {
+    fn new(problem: &Problem, PodSet { pod, requests, .. }: &'p PodSet, group: usize) -> Self {
+        let topology = &problem.topology;
+        let all_counters = problem.classes[pod.class].counters.iter().copied();
+        let counters: Vec<_> =
+            all_counters.filter(|counter| topology.is_per_node(*counter)).collect();
+        let mut limits = Vec::new();
+        for rule in &pod.constraints(problem).rules {
+            if !topology.is_per_node(rule.counter) {
+                continue;
+            }
+            let max_before = match rule.test {
+                CountTest::Skew { max_excess, .. } => max_excess,
+                CountTest::Zero | CountTest::AtLeastOne { .. } => 0,
+            };
+            let counts_itself = counters.contains(&rule.counter);
+            let max = max_before.saturating_add(counts_itself.into());
+            limits.push(PerNodeLimit { counter: rule.counter, max, counts_itself });
+        }
+        let max_per_node =
+            limits.iter().filter(|limit| limit.counts_itself).map(|limit| limit.max).min();
+        Self { requests, group, rank: 0, counters, limits, max_per_node }
+    }
 }
 
-/// A price that no packing of `demand` onto `offers` can beat: fractions of nodes, and no rules.
-pub fn floor(problem: &Problem, offers: &Mask, demand: &[i64]) -> f64 {
+/// A price that no packing of `requests` onto `offers` can beat. It allows fractions of nodes, and
+/// ignores rules and quotas.
+pub fn price_lower_bound(problem: &Problem, offers: &TargetSet, requests: &[i64]) -> f64 {
     let mut frontiers = Frontiers::new(problem, problem.quotas.unlimited());
-    let demand = demand.iter().map(|amount| *amount as f64).chain([0.0]).collect();
-    market::Market::new(0, frontiers.of(offers), demand).mix.price
+    let min_nodes = 0.0;
+    let demand = requests.iter().map(|amount| *amount as f64).chain([min_nodes]).collect();
+    ResourcePricing::new(0, frontiers.of(offers), demand).mix.price
 }
 
+/// Proposes nodes for the pods. Pods that no affordable node holds are left out.
 pub fn pack(
     problem: &Problem,
-    lots: &[Lot],
+    pod_sets: &[PodSet],
     frontiers: &mut Frontiers,
     effort: Effort,
-) -> Vec<Load> {
-    let mut masks: IndexSet<_> = lots.iter().map(|lot| &lot.offers).collect();
-    masks.sort_by_cached_key(|mask| mask.bits().count_ones(..));
-    let mut families = IndexSet::new();
-    let class = |offers: &&Mask| {
-        let kinds = frontiers.of(offers);
-        let terms: Vec<_> =
-            kinds.iter().map(|kind| (problem.price(kind.offer), kind.room.clone())).collect();
-        Class { offers: (*offers).clone(), kinds, family: families.insert_full(terms).0 }
-    };
-    let classes: Vec<_> = masks.iter().map(class).collect();
-    let mut items: Vec<_> = lots
-        .iter()
-        .map(|lot| item(problem, lot, masks.get_index_of(&lot.offers).unwrap_or(0)))
-        .collect();
+) -> Vec<PackedNode> {
+    let mut offer_sets: IndexSet<_> = pod_sets.iter().map(|set| &set.offers).collect();
+    offer_sets.sort_by_cached_key(|offers| offers.bits().count_ones(..));
 
-    let size = |item: &Item| {
-        let kinds = &classes[item.class].kinds;
-        kinds.get(kinds.len() / 2).map_or(0.0, |typical| {
-            super::problem::rooms::dominant_share(item.demand, &typical.room)
-        })
+    let mut pricing_ids = IndexSet::new();
+    let mut groups = Vec::with_capacity(offer_sets.len());
+    for &offers in &offer_sets {
+        let options = frontiers.of(offers);
+        let prices_and_capacities: Vec<_> = options
+            .iter()
+            .map(|option| (problem.price(option.offer), option.capacity.clone()))
+            .collect();
+        let (pricing_id, _) = pricing_ids.insert_full(prices_and_capacities);
+        groups.push(OfferGroup { offers: offers.clone(), options, pricing_id });
+    }
+
+    let group_of = |set: &PodSet| offer_sets.get_index_of(&set.offers).unwrap_or(0);
+    let mut items: Vec<_> =
+        pod_sets.iter().map(|set| PackingItem::new(problem, set, group_of(set))).collect();
+    assign_ranks(&mut items, &groups);
+
+    let counts: Vec<_> = pod_sets.iter().map(|set| set.count).enumerate().collect();
+    let mut packer = Packer::new(problem, &items, &groups, frontiers.balance.clone());
+    let nodes = packer.pack(&counts);
+    improve::improve(&mut packer, nodes, effort)
+}
+
+fn assign_ranks(items: &mut [PackingItem], groups: &[OfferGroup]) {
+    // A pod's size is its share of the group's median option.
+    let size = |item: &PackingItem| {
+        let options = &groups[item.group].options;
+        let median = options.get(options.len() / 2);
+        median.map_or(0.0, |median| dominant_share(item.requests, &median.capacity))
     };
     let mut ranking: Vec<_> = (0..items.len()).collect();
-    ranking.sort_by_cached_key(|lot| {
-        (items[*lot].class, std::cmp::Reverse(size(&items[*lot]).to_bits()))
-    });
-    ranking.into_iter().enumerate().for_each(|(order, lot)| items[lot].order = order);
-
-    let mut packer = greedy::Packer::new(problem, &items, &classes, frontiers.balance.clone());
-    let loads = packer.pack(&lots.iter().map(|lot| lot.count).enumerate().collect::<Vec<_>>());
-    improve::improve(&mut packer, loads, effort)
+    // Floats that are not negative sort like their bits.
+    ranking.sort_by_cached_key(|set| (items[*set].group, Reverse(size(&items[*set]).to_bits())));
+    for (rank, set) in ranking.into_iter().enumerate() {
+        items[set].rank = rank;
+    }
 }

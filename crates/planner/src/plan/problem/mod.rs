@@ -1,395 +1,292 @@
-//! A snapshot as integers and bit sets, with pods that behave alike merged into groups.
+//! Compiles a snapshot into integers and bit sets, so that the search compares no strings.
+//!
+//! A [`Problem`] holds everything that stays the same during a search. What changes is in the
+//! ledger.
+//!
+//! | Module | What it works out |
+//! |---|---|
+//! | [`offers`], [`open_labels`] | Every node that the NodePools could launch |
+//! | [`targets`] | Which offers and existing nodes meet a requirement or a toleration |
+//! | [`capacity`] | What each of them has free |
+//! | [`quotas`] | What launching an offer takes from limits, reservations and cloud quotas |
+//! | [`classes`] | Which pending pods are interchangeable |
+//! | [`topology`], [`pod_queries`] | The constraints that depend on where other pods run |
+//! | [`relaxation`] | Each class's constraints, as its preferences are dropped one by one |
 
+pub mod capacity;
+mod classes;
 pub mod offers;
-pub mod places;
-mod queries;
-pub mod rooms;
-pub mod stances;
+mod open_labels;
+mod pod_queries;
+pub mod quotas;
+pub mod relaxation;
+pub mod targets;
 pub mod topology;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use indexmap::IndexMap;
 use karpenter_capi_core::{
     model::{
         Text, keys,
         pod::{Identity, Shape},
         price::Price,
-        quantity::Amount,
-        requirement::Requirements,
     },
-    state::snapshot::{Attachment, PendingPod, Snapshot},
+    state::snapshot::{PendingPod, Snapshot},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use self::classes::{PodClass, PodClassId};
 use self::{
-    offers::LabelDemand,
-    places::{Mask, Place, Places},
-    queries::{Queries, QueryId},
-    rooms::{Dimension, Quotas, Rooms, Vector, fits},
-    stances::{OpenSpread, Stance, StanceMaker},
-    topology::{Counted, Scope, TallyId, Topology},
+    capacity::{FreeCapacity, fits},
+    open_labels::LabelDemand,
+    pod_queries::QueryIndex,
+    quotas::Quotas,
+    relaxation::{LevelBuilder, OpenSpread},
+    targets::{TargetId, TargetSet, Targets},
+    topology::{CountedPods, CounterId, CounterScope, Topology},
 };
-
-pub type GroupId = usize;
-
-/// A volume that several pods mount, and that a node attaches only once.
-pub type SharedVolume<'a> = (usize, &'a Attachment);
-
-pub struct Group<'a> {
-    /// Indexes into the snapshot's pods.
-    pub pods: Vec<u32>,
-    pub sample: &'a PendingPod,
-    pub demand: Vector,
-    pub shared_volumes: Vec<SharedVolume<'a>>,
-    pub stances: Vec<Stance<'a>>,
-    pub marks: Vec<TallyId>,
-    matched: Vec<QueryId>,
-}
-
-impl<'a> Group<'a> {
-    pub fn priority(&self) -> i32 {
-        self.sample.shape.priority
-    }
-
-    /// The stance with no preference left.
-    pub fn loosest(&self) -> usize {
-        self.stances.len() - 1
-    }
-}
 
 pub struct Problem<'a> {
     pub snapshot: &'a Snapshot,
-    pub places: Places<'a>,
-    pub rooms: Rooms<'a>,
+    pub targets: Targets<'a>,
+    pub free: FreeCapacity<'a>,
     pub quotas: Quotas,
     pub topology: Topology<'a>,
-    pub groups: Vec<Group<'a>>,
-    /// Offers by their pool's weight, heaviest first.
-    pub tiers: Vec<Mask>,
-    /// Sets of one pool's offers that no rule can tell apart, so that a planned node may change within one.
-    pub sites: Vec<Mask>,
-    site_of: Vec<usize>,
-    /// For each bound pod that some rule counts: its node's place, and a tally that it adds to. In order of place.
-    pub resident_marks: Vec<(Place, TallyId)>,
+    pub classes: Vec<PodClass<'a>>,
+    /// The offers, grouped by their NodePool's weight. The highest weight comes first.
+    pub offers_by_weight: Vec<TargetSet>,
+    /// A partition is a set of one pool's offers that no topology rule can tell apart. A planned
+    /// node can change to another offer of its partition without changing any topology counter.
+    pub partitions: Vec<TargetSet>,
+    /// For each offer, an index into `partitions`.
+    partition_indexes: Vec<usize>,
+    /// One entry for each counter that a bound pod adds to, with the pod's node. Sorted by node.
+    pub bound_pod_counters: Vec<(TargetId, CounterId)>,
     open_spreads: Vec<OpenSpread>,
 }
 
-/// Runs of pods with one shape and identity, as replicas in name order are.
-fn runs(pods: &[PendingPod]) -> impl Iterator<Item = &[PendingPod]> {
-    pods.chunk_by(|a, b| {
-        Arc::ptr_eq(&a.shape, &b.shape)
-            && Arc::ptr_eq(&a.identity, &b.identity)
-            && a.volumes == b.volumes
+impl<'a> Problem<'a> {
+    /// Topology spreads count the `assumed_launched` offers as if they were nodes already.
+    pub fn compile(snapshot: &'a Snapshot, assumed_launched: &[TargetId]) -> Self {
+        let distinct_pods = classes::distinct_pods(&snapshot.pods);
+        let shapes = || distinct_pods.iter().map(|pod| &*pod.shape);
+
+        // A label's value also decides which DaemonSets take room on a node.
+        let with_daemons = shapes().chain(snapshot.daemons.iter().map(|daemon| &*daemon.shape));
+        let (templates, offers) =
+            offers::enumerate(snapshot, &LabelDemand::of(with_daemons, &snapshot.pods));
+        let targets = Targets::new(templates, offers, &snapshot.nodes);
+
+        let requested = shapes().flat_map(|shape| shape.requests.keys()).collect();
+        let volumes = snapshot.pods.iter().flat_map(classes::attachments);
+        let drivers = volumes.map(|volume| &volume.driver).collect();
+        let free = FreeCapacity::new(snapshot, &targets, requested, drivers);
+
+        let mut topology = register_pods(snapshot, &distinct_pods);
+        let mut classes = classes::classify(snapshot, &free, &topology.queries);
+        let mut builder = LevelBuilder {
+            snapshot,
+            targets: &targets,
+            free: &free,
+            topology: &mut topology,
+            usable: usable_targets(snapshot, &targets),
+            assumed_launched,
+            open_spreads: Vec::new(),
+        };
+        for class in &mut classes {
+            class.levels = builder.levels(class.sample, &class.matched_queries);
+        }
+        let open_spreads = builder.open_spreads;
+
+        // All counters exist only now that every rule has been built.
+        for class in &mut classes {
+            class.counters =
+                topology.counters_of(&targets, &class.sample.shape, &class.matched_queries);
+        }
+        let bound_pod_counters = bound_pod_counters(&targets, &mut topology);
+
+        let (partitions, partition_indexes) = partition_offers(&targets, &topology);
+        let offers_by_weight = offers_by_weight(snapshot, &targets);
+        let quotas = Quotas::new(snapshot, &targets);
+        Self {
+            snapshot,
+            targets,
+            free,
+            quotas,
+            topology,
+            classes,
+            offers_by_weight,
+            partitions,
+            partition_indexes,
+            bound_pod_counters,
+            open_spreads,
+        }
+    }
+
+    /// The `launched` offers that give a topology spread a domain that it was not planned with.
+    pub fn offers_adding_domains(
+        &self,
+        launched: impl Iterator<Item = TargetId>,
+    ) -> BTreeSet<TargetId> {
+        let adds_domain = |offer: TargetId, spread: &OpenSpread| {
+            let scope = &self.topology.counters[spread.counter].scope;
+            let CounterScope::Domain { column, eligible } = scope else { return false };
+            eligible.contains(offer)
+                && column.domain(offer).is_some_and(|domain| !spread.domains.contains(&domain))
+        };
+        let mut offers: BTreeSet<_> = launched.collect();
+        offers.retain(|offer| self.open_spreads.iter().any(|spread| adds_domain(*offer, spread)));
+        offers
+    }
+
+    /// Each pool's offers, in the order of the snapshot's pools.
+    pub fn offers_by_pool(&self) -> Vec<TargetSet> {
+        let offers = &self.targets.offers;
+        let of_pool = |pool: usize| {
+            self.targets.set_of((0..offers.len()).filter(|offer| offers[*offer].pool == pool))
+        };
+        (0..self.snapshot.pools.len()).map(of_pool).collect()
+    }
+
+    pub fn price(&self, offer: TargetId) -> Price {
+        self.targets.offers[offer].price
+    }
+
+    pub fn weight(&self, offer: TargetId) -> i32 {
+        self.snapshot.pools[self.targets.offers[offer].pool].weight
+    }
+
+    pub fn partition_of(&self, offer: TargetId) -> &TargetSet {
+        &self.partitions[self.partition_indexes[offer]]
+    }
+
+    pub fn min_values(&self, offer: TargetId) -> &'a [(Text, usize)] {
+        &self.snapshot.pools[self.targets.offers[offer].pool].min_values
+    }
+
+    /// The `allowed` offers whose values of `key` count towards `minValues` for a node of `offer`.
+    pub fn min_values_alternatives(
+        &self,
+        offer: TargetId,
+        allowed: &TargetSet,
+        key: &str,
+    ) -> impl Iterator<Item = TargetId> {
+        let pool = self.targets.offers[offer].pool;
+        let partition = self.partition_of(offer);
+        // A spread pins a node to one zone, but its instance type is still offered in the others.
+        let crosses_partitions = [keys::ZONE, keys::CAPACITY_TYPE].contains(&key);
+        self.targets.offers_in(allowed).filter(move |other| {
+            if crosses_partitions {
+                self.targets.offers[*other].pool == pool
+            } else {
+                partition.contains(*other)
+            }
+        })
+    }
+
+    /// The first `minValues` that a node of `offer` would miss, if its pods ask for `requests` and
+    /// confine it to `allowed`.
+    pub fn unmet_min_values(
+        &self,
+        offer: TargetId,
+        allowed: &TargetSet,
+        requests: &[i64],
+    ) -> Option<&'a (Text, usize)> {
+        self.min_values(offer).iter().find(|(key, wanted)| {
+            let column = self.targets.label_column(key);
+            let mut seen = FxHashSet::default();
+            let distinct_values = self
+                .min_values_alternatives(offer, allowed, key)
+                .filter(|other| fits(requests, self.free.at(*other)))
+                .filter_map(|other| column.domain(other))
+                .filter(|value| seen.insert(*value));
+            distinct_values.take(*wanted).count() < *wanted
+        })
+    }
+}
+
+/// A topology without rules yet, which knows the pending pods' selectors, and the anti-affinity and
+/// host ports of both pending and bound pods.
+fn register_pods<'a>(snapshot: &'a Snapshot, distinct_pods: &[&'a PendingPod]) -> Topology<'a> {
+    let mut topology = Topology::new(QueryIndex::new(&snapshot.namespaces));
+    for pod in distinct_pods {
+        topology.queries.add_all_of(&pod.shape, &pod.identity.namespace);
+    }
+    let pending = distinct_pods.iter().map(|pod| &*pod.shape);
+    let bound =
+        snapshot.nodes.iter().flat_map(|node| &node.node_usage.bound_pods).map(|pod| &*pod.shape);
+    let mut seen = FxHashSet::default();
+    for shape in pending.chain(bound) {
+        let excludes_others =
+            !shape.anti_affinity.required.is_empty() || !shape.host_ports.is_empty();
+        if excludes_others && seen.insert(std::ptr::from_ref(shape)) {
+            topology.register_exclusions(shape);
+        }
+    }
+    topology
+}
+
+/// The nodes that can take pods, and the offers that have not failed to launch lately.
+fn usable_targets(snapshot: &Snapshot, targets: &Targets) -> TargetSet {
+    targets.set_where(|target| match targets.node_at(target) {
+        Some(node) => {
+            !node.is_leaving
+                && !node.is_reserved
+                && node.node_usage.used.exceeding(&node.allocatable).is_none()
+        }
+        None => targets.why_unavailable(snapshot, &targets.offers[target]).is_none(),
     })
 }
 
-fn label_demand<'a>(shapes: impl Iterator<Item = &'a Shape>, pods: &[PendingPod]) -> LabelDemand {
-    let mut demand = LabelDemand::default();
-    for shape in shapes {
-        for alternative in shape.alternatives() {
-            demand
-                .alternatives
-                .extend(shape.preferred_terms.iter().map(|term| alternative.and(term)));
-            demand.alternatives.insert(alternative);
-        }
-        let terms = [&shape.affinity, &shape.anti_affinity]
-            .into_iter()
-            .flat_map(|it| it.required.iter().chain(&it.preferred));
-        demand.topology_keys.extend(
-            terms
-                .map(|term| &term.key)
-                .chain(shape.spreads.iter().map(|spread| &spread.key))
-                .cloned(),
-        );
+fn bound_pod_counters(targets: &Targets, topology: &mut Topology) -> Vec<(TargetId, CounterId)> {
+    if topology.counters.is_empty() {
+        return Vec::new();
     }
-    demand.alternatives.extend(
-        pods.iter()
-            .flat_map(|pod| &pod.volumes)
-            .flat_map(|it| it.placement.iter().flatten().cloned()),
-    );
-    demand
-}
-
-fn attachments(pod: &PendingPod) -> &[Attachment] {
-    pod.volumes.as_ref().map_or(&[], |volumes| &volumes.attachments)
-}
-
-fn group<'a>(snapshot: &'a Snapshot, rooms: &Rooms, queries: &Queries) -> Vec<Group<'a>> {
-    let mut mounts = HashMap::<&Attachment, usize>::new();
-    snapshot
-        .pods
-        .iter()
-        .flat_map(attachments)
-        .for_each(|volume| *mounts.entry(volume).or_default() += 1);
-    let staying = snapshot
-        .nodes
-        .iter()
-        .enumerate()
-        .filter(|(at, it)| !it.is_leaving && !snapshot.movable.contains_key(at));
-    for volume in staying.flat_map(|(_, node)| &node.attachments) {
-        mounts.entry(volume).and_modify(|count| *count += 1);
-    }
-    type Key<'a> = (
-        *const Shape,
-        &'a Text,
-        Vec<QueryId>,
-        &'a [Vec<Requirements>],
-        Vector,
-        Vec<SharedVolume<'a>>,
-    );
-    let (mut groups, mut next) = (IndexMap::<Key, Group>::new(), 0);
-    for run in runs(&snapshot.pods) {
-        let sample = &run[0];
-        let (mut demand, mut shared_volumes) = (rooms.vector(&sample.shape.requests), Vec::new());
-        for volume in attachments(sample) {
-            match rooms.dimensions.get_index_of(&Dimension::Volumes(volume.driver.clone())) {
-                Some(dimension) if mounts.get(volume) > Some(&1) => {
-                    shared_volumes.push((dimension, volume))
-                }
-                Some(dimension) => demand[dimension] += Amount::units(1).0,
-                None => {}
-            }
-        }
-        let placement = sample.volumes.as_ref().map_or(&[][..], |volumes| &volumes.placement);
-        let matched = queries.matched_by(&sample.identity);
-        let key = (
-            Arc::as_ptr(&sample.shape),
-            &sample.identity.namespace,
-            matched,
-            placement,
-            demand,
-            shared_volumes,
-        );
-        let group =
-            groups.entry(key).or_insert_with_key(|(_, _, matched, _, demand, shared)| Group {
-                pods: Vec::new(),
-                sample,
-                demand: demand.clone(),
-                shared_volumes: shared.clone(),
-                stances: Vec::new(),
-                marks: Vec::new(),
-                matched: matched.clone(),
-            });
-        group.pods.extend(next..next + run.len() as u32);
-        next += run.len() as u32;
-    }
-    groups.into_values().collect()
-}
-
-fn resident_marks(places: &Places, topology: &mut Topology) -> Vec<(Place, TallyId)> {
-    let mut known = FxHashMap::<(*const Shape, *const Identity), Vec<TallyId>>::default();
+    let mut cache = FxHashMap::<(*const Shape, *const Identity), Vec<CounterId>>::default();
     let mut all = Vec::new();
-    for (place, node) in (places.offers.len()..).zip(places.nodes) {
-        for resident in &node.node_usage.bound_pods {
-            let marks = known
-                .entry((Arc::as_ptr(&resident.shape), Arc::as_ptr(&resident.identity)))
-                .or_insert_with(|| {
-                    let matched = topology.queries.matched_by(&resident.identity);
-                    topology.marks(places, &resident.shape, &matched)
-                });
-            // A pod on its way out repels and attracts nothing, but it still holds its ports.
-            let counts = |tally: &&TallyId| {
-                !resident.is_terminating
-                    || matches!(topology.tallies[**tally].counted, Counted::Listening(_))
-            };
-            all.extend(marks.iter().filter(counts).map(|tally| (place, *tally)));
+    for (target, node) in (targets.offers.len()..).zip(targets.nodes) {
+        for pod in &node.node_usage.bound_pods {
+            let key = (Arc::as_ptr(&pod.shape), Arc::as_ptr(&pod.identity));
+            let counters = cache.entry(key).or_insert_with(|| {
+                let matched_queries = topology.queries.matched_by(&pod.identity);
+                topology.counters_of(targets, &pod.shape, &matched_queries)
+            });
+            for &counter in counters.iter() {
+                // A terminating pod counts for no affinity or spread, but it still holds its ports.
+                if !pod.is_terminating
+                    || matches!(topology.counters[counter].pods, CountedPods::UsingHostPort(_))
+                {
+                    all.push((target, counter));
+                }
+            }
         }
     }
     all
 }
 
-impl<'a> Problem<'a> {
-    /// `assumed` are offers that spreads must count as nodes.
-    pub fn compile(snapshot: &'a Snapshot, assumed: &[Place]) -> Self {
-        let mut seen = FxHashSet::default();
-        let distinct: Vec<_> = runs(&snapshot.pods)
-            .map(|run| &run[0])
-            .filter(|pod| seen.insert((Arc::as_ptr(&pod.shape), &pod.identity.namespace)))
-            .collect();
-        let shapes = || distinct.iter().map(|pod| &*pod.shape);
-
-        // A label's value also decides which DaemonSets take room on a node.
-        let with_daemons = shapes().chain(snapshot.daemons.iter().map(|daemon| &*daemon.shape));
-        let (variants, offers) =
-            offers::enumerate(snapshot, &label_demand(with_daemons, &snapshot.pods));
-        let places = Places::new(variants, offers, &snapshot.nodes);
-        let requested = shapes().flat_map(|shape| shape.requests.keys()).collect();
-        let drivers =
-            snapshot.pods.iter().flat_map(attachments).map(|volume| &volume.driver).collect();
-        let rooms = Rooms::new(snapshot, &places, requested, drivers);
-
-        let mut topology = Topology::new(Queries::new(&snapshot.namespaces));
-        distinct
-            .iter()
-            .for_each(|pod| topology.queries.add_all_of(&pod.shape, &pod.identity.namespace));
-        let mut seen = FxHashSet::default();
-        let bound = snapshot
-            .nodes
-            .iter()
-            .flat_map(|node| &node.node_usage.bound_pods)
-            .map(|resident| &*resident.shape);
-        let defended = |shape: &&Shape| {
-            !shape.anti_affinity.required.is_empty() || !shape.host_ports.is_empty()
-        };
-        for shape in shapes()
-            .chain(bound)
-            .filter(defended)
-            .filter(|shape| seen.insert(std::ptr::from_ref(*shape)))
-        {
-            topology.note_defences(shape);
-        }
-
-        let mut groups = group(snapshot, &rooms, &topology.queries);
-        let usable =
-            places.mask_where(|place| match (places.node_at(place), places.offers.get(place)) {
-                (Some(node), _) => {
-                    !node.is_leaving
-                        && !node.is_reserved
-                        && node.node_usage.used.exceeding(&node.allocatable).is_none()
-                }
-                (None, offer) => offer.is_some_and(|it| places.shortage(snapshot, it).is_none()),
-            });
-        let open_spreads = Vec::new();
-        let mut maker = StanceMaker {
-            snapshot,
-            places: &places,
-            rooms: &rooms,
-            topology: &mut topology,
-            usable,
-            assumed,
-            open_spreads,
-        };
-        groups
-            .iter_mut()
-            .for_each(|group| group.stances = maker.stances(group.sample, &group.matched));
-        let open_spreads = maker.open_spreads;
-        groups.iter_mut().for_each(|group| {
-            group.marks = topology.marks(&places, &group.sample.shape, &group.matched)
-        });
-        let resident_marks = if topology.tallies.is_empty() {
-            Vec::new()
-        } else {
-            resident_marks(&places, &mut topology)
-        };
-
-        let by_pool = places.partition(&places.all_offers, |offer| places.offers[offer].pool);
-        let sites: Vec<_> = by_pool
-            .iter()
-            .flat_map(|pool| topology.split(&places, pool, 0..topology.tallies.len()))
-            .collect();
-        let mut site_of = vec![0; places.offers.len()];
-        sites
-            .iter()
-            .enumerate()
-            .for_each(|(site, mask)| mask.bits().ones().for_each(|offer| site_of[offer] = site));
-        let mut tiers = BTreeMap::<_, Vec<_>>::new();
-        places
-            .offers
-            .iter()
-            .enumerate()
-            .for_each(|(at, it)| tiers.entry(snapshot.pools[it.pool].weight).or_default().push(at));
-        let tiers = tiers.into_values().rev().map(|offers| places.mask_of(offers)).collect();
-        let quotas = Quotas::new(snapshot, &places);
-        Self {
-            snapshot,
-            places,
-            rooms,
-            quotas,
-            topology,
-            groups,
-            tiers,
-            sites,
-            site_of,
-            resident_marks,
-            open_spreads,
+/// Returns the partitions, and the index of each offer's partition.
+fn partition_offers(targets: &Targets, topology: &Topology) -> (Vec<TargetSet>, Vec<usize>) {
+    let by_pool = targets.split_by(&targets.all_offers, |offer| targets.offers[offer].pool);
+    let partitions: Vec<_> = by_pool
+        .iter()
+        .flat_map(|offers| topology.split(targets, offers, 0..topology.counters.len()))
+        .collect();
+    let mut indexes = vec![0; targets.offers.len()];
+    for (index, partition) in partitions.iter().enumerate() {
+        for offer in partition.bits().ones() {
+            indexes[offer] = index;
         }
     }
+    (partitions, indexes)
+}
 
-    /// Those of the `launched` offers that give some spread a domain that it was not planned with.
-    pub fn offers_adding_domains(&self, launched: impl Iterator<Item = Place>) -> BTreeSet<Place> {
-        let adds = |offer: &Place, spread: &OpenSpread| match &self.topology.tallies[spread.tally]
-            .scope
-        {
-            Scope::Domain { column, eligible } => {
-                eligible.contains(*offer)
-                    && column.domain(*offer).is_some_and(|domain| !spread.domains.contains(&domain))
-            }
-            Scope::Host => false,
-        };
-        let launched: BTreeSet<_> = launched.collect();
-        launched
-            .into_iter()
-            .filter(|offer| self.open_spreads.iter().any(|spread| adds(offer, spread)))
-            .collect()
+fn offers_by_weight(snapshot: &Snapshot, targets: &Targets) -> Vec<TargetSet> {
+    let mut by_weight = BTreeMap::<_, Vec<_>>::new();
+    for (id, offer) in targets.offers.iter().enumerate() {
+        by_weight.entry(snapshot.pools[offer.pool].weight).or_default().push(id);
     }
-
-    /// Each pool's offers.
-    pub fn pool_masks(&self) -> Vec<Mask> {
-        let offers = &self.places.offers;
-        let of_pool = |pool: usize| {
-            self.places.mask_of((0..offers.len()).filter(|offer| offers[*offer].pool == pool))
-        };
-        (0..self.snapshot.pools.len()).map(of_pool).collect()
-    }
-
-    pub fn price(&self, offer: Place) -> Price {
-        self.places.offers[offer].price
-    }
-
-    pub fn weight(&self, offer: Place) -> i32 {
-        self.snapshot.pools[self.places.offers[offer].pool].weight
-    }
-
-    pub fn site(&self, offer: Place) -> &Mask {
-        &self.sites[self.site_of[offer]]
-    }
-
-    pub fn min_values(&self, offer: Place) -> &'a [(Text, usize)] {
-        &self.snapshot.pools[self.places.offers[offer].pool].min_values
-    }
-
-    /// The offers within `mask` whose values of `key` count towards the `minValues` of a node that is `offer`.
-    pub fn alternatives(
-        &self,
-        offer: Place,
-        mask: &Mask,
-        key: &str,
-    ) -> impl Iterator<Item = Place> {
-        let (pool, site) = (self.places.offers[offer].pool, self.site(offer));
-        // A node is pinned to one zone for the sake of a spread, but its size is still on offer in the others.
-        let crosses_sites = [keys::ZONE, keys::CAPACITY_TYPE].contains(&key);
-        let offers = self.places.offers_in(mask);
-        offers.filter(move |other| {
-            if crosses_sites {
-                self.places.offers[*other].pool == pool
-            } else {
-                site.contains(*other)
-            }
-        })
-    }
-
-    /// The first `minValues` that a node would miss, holding `load` and confined to `mask`.
-    pub fn missed_minimum(
-        &self,
-        offer: Place,
-        mask: &Mask,
-        load: &[i64],
-    ) -> Option<&'a (Text, usize)> {
-        self.min_values(offer).iter().find(|(key, wanted)| {
-            let (column, mut values) = (self.places.column(key), FxHashSet::default());
-            let fitting = self
-                .alternatives(offer, mask, key)
-                .filter(|other| fits(load, self.rooms.at(*other)));
-            fitting
-                .filter_map(|other| column.domain(other))
-                .filter(|value| values.insert(*value))
-                .take(*wanted)
-                .count()
-                < *wanted
-        })
-    }
+    by_weight.into_values().rev().map(|offers| targets.set_of(offers)).collect()
 }

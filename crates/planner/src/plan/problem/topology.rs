@@ -1,223 +1,252 @@
-//! Spread, affinity, anti-affinity and host ports, all as tests on counts of pods.
+//! Topology spreads, pod affinity, pod anti-affinity and host ports, all as tests on counts of
+//! pods.
+//!
+//! This covers kube-scheduler's PodTopologySpread, InterPodAffinity and NodePorts filters. A
+//! [`TopologyCounter`] says which pods are counted, and per what, much like Karpenter's
+//! `TopologyGroup`. A [`TopologyRule`] says what the count must be where a pod goes. The counts
+//! themselves are in the ledger.
 
 use std::rc::Rc;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use karpenter_capi_core::model::{
     Text, keys,
     pod::{HostPort, PodTerm, Shape, Spread},
 };
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::{
-    places::{Column, Mask, Place, Places},
-    queries::{self, Queries, QueryId},
+    pod_queries::{self, QueryId, QueryIndex},
+    targets::{LabelColumn, TargetId, TargetSet, Targets},
 };
 
-pub type TallyId = usize;
+/// An index into the topology's counters.
+pub type CounterId = usize;
+
+/// The ids of a label column and of a set of targets. Together they identify a set of domains.
+pub type DomainsKey = (usize, u32);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Counted {
+pub enum CountedPods {
+    /// The pods that the query selects.
     Matching(QueryId),
-    /// Pods whose required anti-affinity keeps the query's pods away.
-    Repelling(QueryId),
-    Listening(HostPort),
+    /// The pods that have a required anti-affinity to the query's pods.
+    AntiAffineTo(QueryId),
+    UsingHostPort(HostPort),
 }
 
-pub enum Scope {
-    Host,
-    /// Only pods on `eligible` places count.
-    Domain {
-        column: Rc<Column>,
-        eligible: Mask,
-    },
+pub enum CounterScope {
+    /// There is a count for each node. This is the scope of the hostname key, and of host ports.
+    Node,
+    /// There is a count for each value of a label. Only pods on `eligible` targets are counted.
+    Domain { column: Rc<LabelColumn>, eligible: TargetSet },
 }
 
-/// A count of pods per node, or per value of a label.
-pub struct Tally {
-    pub counted: Counted,
-    pub scope: Scope,
+pub struct TopologyCounter {
+    pub pods: CountedPods,
+    pub scope: CounterScope,
 }
 
+/// What a count must be, before a pod is added, on the node or in the domain where the pod goes.
 #[derive(Clone)]
-pub enum Test {
+pub enum CountTest {
+    /// The count is zero, as anti-affinity and host ports demand.
     Zero,
-    /// At least one; or none anywhere in `unless_first`, for a pod that matches its own terms.
-    Some {
-        unless_first: Option<Rc<[TallyId]>>,
-    },
-    /// At most `slack` more than the emptiest of `domains`. Without domains, the emptiest holds none.
-    Near {
-        slack: u32,
-        domains: Rc<[usize]>,
-    },
+    /// The count is at least one, as affinity demands. A pod that matches its own terms may be the
+    /// first of its kind: it also passes while the `unless_all_zero` counters are zero everywhere.
+    AtLeastOne { unless_all_zero: Option<Rc<[CounterId]>> },
+    /// The count is at most `max_excess` above the lowest count in `domains`, as a spread demands.
+    /// Without domains, the lowest count is taken to be zero.
+    Skew { max_excess: u32, domains: Rc<[usize]> },
 }
 
-/// What a rule was made from, for messages.
+/// The part of a pod's spec that a rule was made from. Only messages use it.
 #[derive(Clone, Copy)]
-pub enum Origin<'a> {
+pub enum RuleSource<'a> {
     Spread(&'a Spread),
     Affinity(&'a PodTerm),
     AntiAffinity(&'a PodTerm),
-    OthersAntiAffinity(&'a PodTerm),
+    /// Another pod's required anti-affinity, which selects this pod.
+    InverseAntiAffinity(&'a PodTerm),
     HostPort(&'a HostPort),
 }
 
 #[derive(Clone)]
-pub struct Rule<'a> {
-    pub tally: TallyId,
-    pub test: Test,
-    pub origin: Origin<'a>,
+pub struct TopologyRule<'a> {
+    pub counter: CounterId,
+    pub test: CountTest,
+    pub source: RuleSource<'a>,
 }
 
 pub struct Topology<'a> {
-    pub queries: Queries<'a>,
-    pub tallies: Vec<Tally>,
-    numbers: FxHashMap<(Counted, Option<(usize, u32)>), TallyId>,
-    matching: FxHashMap<QueryId, Vec<TallyId>>,
+    pub queries: QueryIndex<'a>,
+    pub counters: Vec<TopologyCounter>,
+    /// A counter with the scope of a node has no `DomainsKey`.
+    counter_ids: FxHashMap<(CountedPods, Option<DomainsKey>), CounterId>,
+    /// The counters of the pods that each query selects.
+    counters_by_query: FxHashMap<QueryId, Vec<CounterId>>,
     /// The required anti-affinity terms of all pods, bound or pending, by query.
-    repellents: FxHashMap<QueryId, Vec<&'a PodTerm>>,
-    ports: IndexSet<&'a HostPort>,
-    domain_lists: FxHashMap<(usize, u32), Rc<[usize]>>,
+    anti_affinity_terms: FxHashMap<QueryId, Vec<&'a PodTerm>>,
+    /// The host ports of all pods, bound or pending.
+    host_ports: IndexSet<&'a HostPort>,
+    domains_cache: FxHashMap<DomainsKey, Rc<[usize]>>,
 }
 
 impl<'a> Topology<'a> {
-    pub fn new(queries: Queries<'a>) -> Self {
-        let (numbers, matching, repellents, ports, domain_lists) = Default::default();
-        Self { queries, tallies: Vec::new(), numbers, matching, repellents, ports, domain_lists }
+    pub fn new(queries: QueryIndex<'a>) -> Self {
+        Self {
+            queries,
+            counters: Vec::new(),
+            counter_ids: FxHashMap::default(),
+            counters_by_query: FxHashMap::default(),
+            anti_affinity_terms: FxHashMap::default(),
+            host_ports: IndexSet::new(),
+            domains_cache: FxHashMap::default(),
+        }
     }
 
-    /// Notes what a pod keeps away from itself. Call it for every pod before asking for any rule.
-    pub fn note_defences(&mut self, shape: &'a Shape) {
+    /// Records a pod's required anti-affinity and host ports, which keep other pods away from it.
+    /// Call this for every pod before asking for any rule.
+    pub fn register_exclusions(&mut self, shape: &'a Shape) {
         for term in &shape.anti_affinity.required {
-            let terms =
-                self.repellents.entry(self.queries.add(queries::of_term(term))).or_default();
+            let query = self.queries.add(pod_queries::of_term(term));
+            let terms = self.anti_affinity_terms.entry(query).or_default();
             if !terms.iter().any(|known| known.key == term.key) {
                 terms.push(term);
             }
         }
-        self.ports.extend(&shape.host_ports);
+        self.host_ports.extend(&shape.host_ports);
     }
 
-    fn scope_key(places: &Places, key: &str, eligible: &Mask) -> Option<(usize, u32)> {
-        (key != keys::HOSTNAME).then(|| (places.column(key).id, eligible.id()))
+    fn domains_key(targets: &Targets, key: &str, eligible: &TargetSet) -> Option<DomainsKey> {
+        if key == keys::HOSTNAME {
+            return None;
+        }
+        Some((targets.label_column(key).id, eligible.id()))
     }
 
-    pub fn tally(
+    /// Finds or creates the counter of `pods` for the topology key `key`.
+    pub fn counter(
         &mut self,
-        places: &Places,
-        counted: Counted,
+        targets: &Targets,
+        pods: CountedPods,
         key: &str,
-        eligible: &Mask,
-    ) -> TallyId {
-        let scope_key = Self::scope_key(places, key, eligible);
-        *self.numbers.entry((counted.clone(), scope_key)).or_insert_with(|| {
-            if let Counted::Matching(query) = counted {
-                self.matching.entry(query).or_default().push(self.tallies.len());
+        eligible: &TargetSet,
+    ) -> CounterId {
+        let domains_key = Self::domains_key(targets, key, eligible);
+        *self.counter_ids.entry((pods.clone(), domains_key)).or_insert_with(|| {
+            let id = self.counters.len();
+            if let CountedPods::Matching(query) = pods {
+                self.counters_by_query.entry(query).or_default().push(id);
             }
-            let scope = scope_key.map_or(Scope::Host, |_| Scope::Domain {
-                column: places.column(key),
-                eligible: eligible.clone(),
-            });
-            self.tallies.push(Tally { counted, scope });
-            self.tallies.len() - 1
+            let scope = match domains_key {
+                Some(_) => CounterScope::Domain {
+                    column: targets.label_column(key),
+                    eligible: eligible.clone(),
+                },
+                None => CounterScope::Node,
+            };
+            self.counters.push(TopologyCounter { pods, scope });
+            id
         })
     }
 
-    /// The values of `key` that occur among `places`.
-    pub fn domains(&mut self, column: &Column, among: &Mask) -> Rc<[usize]> {
-        let list = || {
-            among
-                .bits()
-                .ones()
-                .filter_map(|place| column.domain(place))
-                .collect::<IndexSet<_>>()
-                .into_iter()
-                .collect()
-        };
-        self.domain_lists.entry((column.id, among.id())).or_insert_with(list).clone()
+    /// The column's domains that occur among the given targets.
+    pub fn domains(&mut self, column: &LabelColumn, among: &TargetSet) -> Rc<[usize]> {
+        let domains = self.domains_cache.entry((column.id, among.id())).or_insert_with(|| {
+            let distinct: IndexSet<_> =
+                among.bits().ones().filter_map(|target| column.domain(target)).collect();
+            distinct.into_iter().collect()
+        });
+        domains.clone()
     }
 
-    /// The rules that other pods' anti-affinity and ports put on a pod.
-    pub fn imposed(
+    /// The rules that other pods' anti-affinity and host ports put on a pod.
+    pub fn rules_from_other_pods(
         &mut self,
-        places: &Places,
+        targets: &Targets,
         shape: &'a Shape,
-        matched: &[QueryId],
-    ) -> Vec<Rule<'a>> {
-        let mut wanted: Vec<(Counted, Text, Origin)> = Vec::new();
-        for query in matched {
-            let terms = self.repellents.get(query).into_iter().flatten();
-            wanted.extend(terms.map(|term| {
-                (Counted::Repelling(*query), term.key.clone(), Origin::OthersAntiAffinity(term))
-            }));
+        matched_queries: &[QueryId],
+    ) -> Vec<TopologyRule<'a>> {
+        let mut exclusions: Vec<(CountedPods, Text, RuleSource)> = Vec::new();
+        for query in matched_queries {
+            for term in self.anti_affinity_terms.get(query).into_iter().flatten() {
+                let source = RuleSource::InverseAntiAffinity(term);
+                exclusions.push((CountedPods::AntiAffineTo(*query), term.key.clone(), source));
+            }
         }
         for own in &shape.host_ports {
-            let clashing = self.ports.iter().filter(|port| port.clashes_with(own));
-            wanted.extend(clashing.map(|port| {
-                (Counted::Listening((*port).clone()), keys::HOSTNAME.into(), Origin::HostPort(own))
-            }));
+            for port in self.host_ports.iter().filter(|port| port.clashes_with(own)) {
+                let pods = CountedPods::UsingHostPort((*port).clone());
+                exclusions.push((pods, keys::HOSTNAME.into(), RuleSource::HostPort(own)));
+            }
         }
-        let rule = |(counted, key, origin): (_, Text, _)| Rule {
-            tally: self.tally(places, counted, &key, &places.everywhere),
-            test: Test::Zero,
-            origin,
-        };
-        wanted.into_iter().map(rule).collect()
+        exclusions
+            .into_iter()
+            .map(|(pods, key, source)| TopologyRule {
+                counter: self.counter(targets, pods, &key, &targets.all),
+                test: CountTest::Zero,
+                source,
+            })
+            .collect()
     }
 
-    /// The tallies that a pod adds to. Call it once all rules are made.
-    pub fn marks(&mut self, places: &Places, shape: &Shape, matched: &[QueryId]) -> Vec<TallyId> {
-        let mut marks: Vec<_> = matched
+    /// The counters that a pod adds to. Call this only after all rules have been built.
+    pub fn counters_of(
+        &mut self,
+        targets: &Targets,
+        shape: &Shape,
+        matched_queries: &[QueryId],
+    ) -> Vec<CounterId> {
+        let mut counters: Vec<_> = matched_queries
             .iter()
-            .filter_map(|query| self.matching.get(query))
+            .filter_map(|query| self.counters_by_query.get(query))
             .flatten()
             .copied()
             .collect();
         for term in &shape.anti_affinity.required {
-            let counted = Counted::Repelling(self.queries.add(queries::of_term(term)));
-            marks.extend(
-                self.numbers
-                    .get(&(counted, Self::scope_key(places, &term.key, &places.everywhere))),
-            );
-        }
-        marks.extend(
-            shape
-                .host_ports
-                .iter()
-                .filter_map(|port| self.numbers.get(&(Counted::Listening(port.clone()), None))),
-        );
-        marks.sort_unstable();
-        marks.dedup();
-        marks
-    }
-
-    pub fn is_per_host(&self, tally: TallyId) -> bool {
-        matches!(self.tallies[tally].scope, Scope::Host)
-    }
-
-    /// Splits `mask` into sets of places that are interchangeable as far as `tallies` can tell.
-    pub fn split(
-        &self,
-        places: &Places,
-        mask: &Mask,
-        tallies: impl Iterator<Item = TallyId>,
-    ) -> Vec<Mask> {
-        let (mut columns, mut eligibilities) = (indexmap::IndexMap::new(), IndexSet::new());
-        for tally in tallies {
-            if let Scope::Domain { column, eligible } = &self.tallies[tally].scope {
-                columns.insert(column.id, column);
-                eligibilities.insert(eligible);
+            let pods = CountedPods::AntiAffineTo(self.queries.add(pod_queries::of_term(term)));
+            let domains_key = Self::domains_key(targets, &term.key, &targets.all);
+            if let Some(counter) = self.counter_ids.get(&(pods, domains_key)) {
+                counters.push(*counter);
             }
         }
-        places.partition(mask, |place: Place| {
-            let membership =
-                eligibilities.iter().map(|eligible| eligible.contains(place).then_some(0));
-            columns
-                .values()
-                .map(|column| column.domain(place))
-                .chain(membership)
-                .collect::<smallvec::SmallVec<[_; 4]>>()
+        for port in &shape.host_ports {
+            let pods = CountedPods::UsingHostPort(port.clone());
+            if let Some(counter) = self.counter_ids.get(&(pods, None)) {
+                counters.push(*counter);
+            }
+        }
+        counters.sort_unstable();
+        counters.dedup();
+        counters
+    }
+
+    pub fn is_per_node(&self, counter: CounterId) -> bool {
+        matches!(self.counters[counter].scope, CounterScope::Node)
+    }
+
+    /// Splits `set` into subsets within which the `counters` cannot tell targets apart.
+    pub fn split(
+        &self,
+        targets: &Targets,
+        set: &TargetSet,
+        counters: impl Iterator<Item = CounterId>,
+    ) -> Vec<TargetSet> {
+        let mut columns = IndexMap::new();
+        let mut eligible_sets = IndexSet::new();
+        for counter in counters {
+            if let CounterScope::Domain { column, eligible } = &self.counters[counter].scope {
+                columns.insert(column.id, column);
+                eligible_sets.insert(eligible);
+            }
+        }
+        targets.split_by(set, |target: TargetId| {
+            let domains = columns.values().map(|column| column.domain(target));
+            let eligibility =
+                eligible_sets.iter().map(|eligible| eligible.contains(target).then_some(0));
+            domains.chain(eligibility).collect::<SmallVec<[_; 4]>>()
         })
     }
 }

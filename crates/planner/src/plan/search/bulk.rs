@@ -1,250 +1,286 @@
-//! Many pods at once: draft their domains, pack each domain's pods, then enter the result in the ledger.
+//! Places many pods at once, in three steps.
+//!
+//! 1. On a scratch copy of the ledger, each pod takes room on a node that is already there, or is
+//!    assigned to topology domains, such as a zone, in which a node can be launched.
+//! 2. The bin packer chooses new nodes for the pods that were assigned to domains.
+//! 3. The placements are replayed on the real ledger in the order of step 1, which is an order that
+//!    satisfies the topology rules. A pod that the ledger refuses stays unplaced.
 
 use std::{cmp::Reverse, rc::Rc};
 
 use rustc_hash::FxHashMap;
 
 use super::{
-    blend::{Seats, blend},
-    relaxing,
+    averaging::{self, PackedShares},
+    place_with_relaxation,
 };
 use crate::plan::{
-    ledger::{BinId, Ledger, Pod},
-    pack::{self, Effort, Frontiers, Lot},
+    ledger::{Ledger, NodeId, RelaxedPod},
+    pack::{self, Effort, Frontiers, PodSet, PodSetId},
     problem::{
-        GroupId, Problem,
-        places::{Mask, Place},
-        rooms::{dominant_share, fits},
-        topology::{Scope, Test},
+        PodClassId, Problem,
+        capacity::{dominant_share, fits},
+        targets::{TargetId, TargetSet},
+        topology::{CountTest, CounterScope, DomainsKey},
     },
 };
 
-#[derive(Clone, Copy)]
-enum Destination {
-    Bin(BinId),
-    Lot(usize),
-}
-
-/// Places that a pod's rules cannot tell apart, such as one zone.
-struct Cell {
-    mask: Mask,
-    /// Nodes that may have room, the next to try last.
-    bins: Vec<BinId>,
-    launch: Option<Launch>,
-}
-
-/// How a cell can grow.
-struct Launch {
-    offers: Mask,
-    example: Place,
-    /// The heaviest pool first, then the lowest price per pod.
-    rank: (usize, u64),
-    lot: Option<usize>,
-}
-
-/// A column and the places that count in it.
-type Viewpoint = (usize, u32);
-
-struct Draft<'p, 'a> {
-    problem: &'p Problem<'a>,
-    frontiers: Frontiers<'p, 'a>,
-    /// The nodes that could take any pod at all.
-    roomy: Vec<BinId>,
-    splits: FxHashMap<(Mask, Vec<Viewpoint>), Rc<[Mask]>>,
-    cells: FxHashMap<Pod, Vec<Cell>>,
-    pods_in_cell: FxHashMap<Mask, u32>,
-    lots: Vec<Lot>,
-    steps: Vec<(Pod, Destination)>,
-}
-
 /// Returns whether any pod was placed.
-pub fn place(ledger: &mut Ledger, groups: &[GroupId], effort: Effort) -> bool {
-    let groups: Vec<_> = groups.iter().copied().filter(|group| ledger.left[*group] > 0).collect();
-    if groups.is_empty() {
+pub fn place(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) -> bool {
+    let classes: Vec<_> =
+        classes.iter().copied().filter(|class| ledger.unplaced[*class] > 0).collect();
+    if classes.is_empty() {
         return false;
     }
-    let mut draft = Draft::new(ledger, &groups);
-    relaxing(&mut ledger.clone(), &groups, |scratch, pod| draft.take_turn(scratch, pod));
+    let mut assigner = DomainAssigner::new(ledger, &classes);
+    place_with_relaxation(&mut ledger.clone(), &classes, |scratch, pod| {
+        assigner.assign_class(scratch, pod);
+    });
 
-    let (lots, into) = blend(ledger.problem, &draft.lots);
-    let mut seats = vec![Seats::default(); lots.len()];
-    draft
-        .lots
-        .iter()
-        .zip(&into)
-        .for_each(|(part, lot)| seats[*lot].is_blend |= part.count < lots[*lot].count);
-    for load in pack::pack(ledger.problem, &lots, &mut draft.frontiers, effort) {
-        let bin = ledger.open(load.offer);
-        load.lots.into_iter().for_each(|(lot, count)| seats[lot].add(bin, count));
+    let (merged, merged_into) = averaging::merge(ledger.problem, &assigner.pod_sets);
+    let mut shares = vec![PackedShares::default(); merged.len()];
+    for (part, &set) in assigner.pod_sets.iter().zip(&merged_into) {
+        shares[set].is_averaged |= part.count < merged[set].count;
     }
-    let before = ledger.entries.len();
-    for (pod, destination) in draft.steps {
-        match destination {
-            Destination::Bin(bin) => _ = ledger.try_seat(pod, bin),
-            Destination::Lot(lot) => seats[into[lot]].seat(ledger, pod),
+    for packed in pack::pack(ledger.problem, &merged, &mut assigner.frontiers, effort) {
+        let node = ledger.add_node(packed.offer);
+        for (set, count) in packed.pods {
+            shares[set].add(node, count);
         }
     }
-    ledger.entries.len() > before
+
+    let before = ledger.placements.len();
+    for (pod, assignment) in assigner.assignments {
+        match assignment {
+            Assignment::Node(node) => {
+                ledger.try_place(pod, node);
+            }
+            Assignment::PodSet(set) => shares[merged_into[set]].place(ledger, pod),
+        }
+    }
+    ledger.placements.len() > before
 }
 
-impl<'p, 'a> Draft<'p, 'a> {
-    fn new(ledger: &Ledger<'p, 'a>, groups: &[GroupId]) -> Self {
-        let problem = ledger.problem;
-        let mut least = problem.groups[groups[0]].demand.clone();
-        for group in groups {
-            least
-                .iter_mut()
-                .zip(&problem.groups[*group].demand)
-                .for_each(|(least, demand)| *least = (*least).min(*demand));
-        }
-        let has_room = |bin: &BinId| {
-            let (bin, room) = (ledger.bin(*bin), problem.rooms.at(ledger.bin(*bin).place));
-            bin.load.iter().zip(&least).zip(room).all(|((load, least), room)| *least <= room - load)
+#[derive(Clone, Copy)]
+enum Assignment {
+    /// The pod goes on a node that the ledger already has.
+    Node(NodeId),
+    /// The pod goes wherever the packer puts this set.
+    PodSet(PodSetId),
+}
+
+/// The targets that are in the same domain for every topology key that matters to a pod. For a pod
+/// that only spreads over zones, a cell is a zone.
+struct TopologyCell {
+    targets: TargetSet,
+    /// The nodes that may have room. The next one to try is the last.
+    nodes: Vec<NodeId>,
+    /// This is `None` if no node can be launched for the pod in this cell.
+    launchable: Option<Launchable>,
+}
+
+impl TopologyCell {
+    /// Whether the pod's rules allow it in this cell now. Per-node rules are left for later.
+    fn allows(&self, ledger: &Ledger, pod: RelaxedPod) -> bool {
+        let example = match &self.launchable {
+            Some(launchable) => Some(launchable.best_offer),
+            None => self.targets.first(),
         };
-        let roomy = ledger
-            .existing_bins()
-            .chain(ledger.new_bins())
-            .filter(|bin| !ledger.is_closed(*bin))
-            .filter(has_room)
+        let Some(target) = example else { return false };
+        pod.constraints(ledger.problem).rules.iter().all(|rule| {
+            ledger.problem.topology.is_per_node(rule.counter)
+                || ledger.satisfies(rule, None, target)
+        })
+    }
+}
+
+/// What can be launched for a pod in one cell, from the pools with the highest weight that can.
+struct Launchable {
+    offers: TargetSet,
+    /// The offer on which the pod costs least.
+    best_offer: TargetId,
+    /// Lower is better: the position of the pools' weight, and then the bits of the pod's cost.
+    rank: (usize, u64),
+    /// The set that collects the pods that are assigned here, once there are any.
+    pod_set: Option<PodSetId>,
+}
+
+/// The state of the first step.
+struct DomainAssigner<'p, 'a> {
+    problem: &'p Problem<'a>,
+    frontiers: Frontiers<'p, 'a>,
+    /// The nodes that have room for at least the smallest requests.
+    nodes_with_room: Vec<NodeId>,
+    /// A cache of how sets of allowed targets divide into cells.
+    splits: FxHashMap<(TargetSet, Vec<DomainsKey>), Rc<[TargetSet]>>,
+    /// The cells of the classes that are waiting for another turn.
+    saved_cells: FxHashMap<RelaxedPod, Vec<TopologyCell>>,
+    /// How many pods of all classes need a new node in each cell.
+    pods_in_cell: FxHashMap<TargetSet, u32>,
+    pod_sets: Vec<PodSet>,
+    assignments: Vec<(RelaxedPod, Assignment)>,
+}
+
+impl<'p, 'a> DomainAssigner<'p, 'a> {
+    fn new(ledger: &Ledger<'p, 'a>, classes: &[PodClassId]) -> Self {
+        let problem = ledger.problem;
+        let mut smallest = problem.classes[classes[0]].requests.clone();
+        for class in classes {
+            for (min, requested) in smallest.iter_mut().zip(&problem.classes[*class].requests) {
+                *min = (*min).min(*requested);
+            }
+        }
+        let has_room = |node: NodeId| {
+            let node = ledger.node(node);
+            let amounts = problem.free.at(node.target).iter().zip(&node.requests);
+            amounts.zip(&smallest).all(|((free, placed), smallest)| *smallest <= free - placed)
+        };
+        let nodes_with_room = ledger
+            .existing_nodes()
+            .chain(ledger.new_nodes())
+            .filter(|node| !ledger.is_closed(*node) && has_room(*node))
             .collect();
-        let (splits, cells, pods_in_cell, lots, steps) = Default::default();
         Self {
             problem,
             frontiers: Frontiers::new(problem, ledger.balance.clone()),
-            roomy,
-            splits,
-            cells,
-            pods_in_cell,
-            lots,
-            steps,
+            nodes_with_room,
+            splits: FxHashMap::default(),
+            saved_cells: FxHashMap::default(),
+            pods_in_cell: FxHashMap::default(),
+            pod_sets: Vec::new(),
+            assignments: Vec::new(),
         }
     }
 
-    fn split(&mut self, pod: Pod) -> Rc<[Mask]> {
-        let (Problem { places, topology, .. }, group) =
-            (self.problem, &self.problem.groups[pod.group]);
-        let stance = &group.stances[pod.stance];
-        let tallies =
-            || stance.rules.iter().map(|rule| rule.tally).chain(group.marks.iter().copied());
-        let viewpoints = tallies().filter_map(|tally| match &topology.tallies[tally].scope {
-            Scope::Domain { column, eligible } => Some((column.id, eligible.id())),
-            Scope::Host => None,
+    /// The pod's allowed targets, divided into cells.
+    fn split(&mut self, pod: RelaxedPod) -> Rc<[TargetSet]> {
+        let problem = self.problem;
+        let Problem { targets, topology, .. } = problem;
+        let allowed = &pod.constraints(problem).allowed;
+        let domains_keys = pod.related_counters(problem).filter_map(|counter| {
+            match &topology.counters[counter].scope {
+                CounterScope::Domain { column, eligible } => Some((column.id, eligible.id())),
+                CounterScope::Node => None,
+            }
         });
-        let key = (stance.mask.clone(), viewpoints.collect());
-        self.splits
-            .entry(key)
-            .or_insert_with(|| topology.split(places, &stance.mask, tallies()).into())
-            .clone()
+        let split = || topology.split(targets, allowed, pod.related_counters(problem)).into();
+        self.splits.entry((allowed.clone(), domains_keys.collect())).or_insert_with(split).clone()
     }
 
-    fn launch(&mut self, ledger: &Ledger, pod: Pod, cell: &Mask) -> Option<Launch> {
-        let (problem, demand) = (self.problem, &self.problem.groups[pod.group].demand);
-        problem.tiers.iter().enumerate().find_map(|(tier, weighted)| {
-            let mut offers = self.frontiers.supplying(&problem.places.and(cell, weighted), demand);
+    fn launchable(
+        &mut self,
+        ledger: &Ledger,
+        pod: RelaxedPod,
+        cell: &TargetSet,
+    ) -> Option<Launchable> {
+        let problem = self.problem;
+        let requests = &problem.classes[pod.class].requests;
+        for (position, same_weight) in problem.offers_by_weight.iter().enumerate() {
+            let in_cell = problem.targets.and(cell, same_weight);
+            let mut offers = self.frontiers.supplying(&in_cell, requests);
             if problem.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty()) {
-                offers = ledger.keeping_minimums(pod, offers);
+                offers = ledger.meeting_min_values(pod, offers);
             }
             let frontier = self.frontiers.of(&offers);
-            let fitting = frontier.iter().filter(|kind| fits(demand, problem.rooms.at(kind.offer)));
-            let rates = fitting.map(|kind| {
-                (
-                    (kind.price * dominant_share(demand, problem.rooms.at(kind.offer))).to_bits(),
-                    kind.offer,
-                )
-            });
-            let (rate, example) = rates.min()?;
-            Some(Launch { offers, example, rank: (tier, rate), lot: None })
-        })
+            let costs = frontier
+                .iter()
+                .filter(|option| fits(requests, problem.free.at(option.offer)))
+                .map(|option| {
+                    let share = dominant_share(requests, problem.free.at(option.offer));
+                    // Floats that are not negative sort like their bits.
+                    ((option.price * share).to_bits(), option.offer)
+                });
+            if let Some((cost, best_offer)) = costs.min() {
+                let rank = (position, cost);
+                return Some(Launchable { offers, best_offer, rank, pod_set: None });
+            }
+        }
+        None
     }
 
-    fn cells(&mut self, ledger: &Ledger, pod: Pod) -> Vec<Cell> {
-        let masks = self.split(pod);
-        let cell = |mask: &Mask| {
-            let bins = self
-                .roomy
-                .iter()
-                .rev()
-                .copied()
-                .filter(|bin| mask.contains(ledger.bin(*bin).place))
-                .collect();
-            Cell { mask: mask.clone(), bins, launch: self.launch(ledger, pod, mask) }
-        };
-        let mut cells: Vec<_> = masks.iter().map(cell).collect();
-        // Between equals, join other pods rather than open a node alone, and otherwise even the cells out.
+    /// The pod's cells, with the best one to launch in first.
+    fn cells(&mut self, ledger: &Ledger, pod: RelaxedPod) -> Vec<TopologyCell> {
+        let split = self.split(pod);
+        let mut cells = Vec::with_capacity(split.len());
+        for targets in split.iter() {
+            let in_cell = |node: &NodeId| targets.contains(ledger.node(*node).target);
+            let nodes = self.nodes_with_room.iter().rev().copied().filter(in_cell).collect();
+            let launchable = self.launchable(ledger, pod, targets);
+            cells.push(TopologyCell { targets: targets.clone(), nodes, launchable });
+        }
+        // Between equally good cells, a pod joins other pods rather than need a node for itself.
+        // Beyond that, it goes to the cell with the fewest pods.
         cells.sort_by_key(|cell| {
-            let pods = self.pods_in_cell.get(&cell.mask).copied().unwrap_or(0);
-            (
-                Reverse(cell.launch.is_some()),
-                cell.launch.as_ref().map(|launch| launch.rank),
-                pods == 0,
-                pods,
-            )
+            let pods = self.pods_in_cell.get(&cell.targets).copied().unwrap_or(0);
+            let rank = cell.launchable.as_ref().map(|launchable| launchable.rank);
+            (Reverse(rank.is_some()), rank, pods == 0, pods)
         });
         cells
     }
 
-    fn take_turn(&mut self, ledger: &mut Ledger, pod: Pod) {
-        let mut cells = self.cells.remove(&pod).unwrap_or_else(|| self.cells(ledger, pod));
-        let (topology, rules) =
-            (&self.problem.topology, &self.problem.groups[pod.group].stances[pod.stance].rules);
-        // The first of a flock decides where all go, so it must not pick a domain that cannot grow.
-        let leads_flock =
-            rules.iter().any(|rule| matches!(rule.test, Test::Some { unless_first: Some(_) }));
-        while ledger.left[pod.group] > 0 {
-            let is_open = |ledger: &Ledger, cell: &Cell| {
-                let Some(place) = cell
-                    .launch
-                    .as_ref()
-                    .map(|it| it.example)
-                    .or_else(|| cell.mask.bits().minimum())
-                else {
-                    return false;
-                };
-                rules
-                    .iter()
-                    .all(|rule| topology.is_per_host(rule.tally) || ledger.obeys(rule, None, place))
-            };
-            let growing =
-                cells.iter().position(|cell| cell.launch.is_some() && is_open(ledger, cell));
-            let mut seated = false;
-            for cell in cells.iter_mut().filter(|cell| !cell.bins.is_empty()) {
-                if leads_flock && growing.is_some() && cell.launch.is_none()
-                    || !is_open(ledger, cell)
-                {
-                    continue;
-                }
-                while let Some(bin) = cell.bins.last().copied().filter(|_| !seated) {
-                    seated = ledger.try_seat(pod, bin);
-                    if seated {
-                        self.steps.push((pod, Destination::Bin(bin)));
-                    } else {
-                        cell.bins.pop();
-                    }
-                }
-            }
-            if seated {
+    /// Assigns as many pods of the class as its rules allow for now.
+    fn assign_class(&mut self, ledger: &mut Ledger, pod: RelaxedPod) {
+        let mut cells = self.saved_cells.remove(&pod).unwrap_or_else(|| self.cells(ledger, pod));
+        let rules = &pod.constraints(self.problem).rules;
+        let has_self_affinity = rules
+            .iter()
+            .any(|rule| matches!(rule.test, CountTest::AtLeastOne { unless_all_zero: Some(_) }));
+        while ledger.unplaced[pod.class] > 0 {
+            let launch_cell =
+                cells.iter().position(|cell| cell.launchable.is_some() && cell.allows(ledger, pod));
+            // The first pod with affinity to its own kind decides where all of them go, so it must
+            // not pick a cell that cannot grow.
+            let needs_launchable = has_self_affinity && launch_cell.is_some();
+            if let Some(node) = place_on_known_node(ledger, pod, &mut cells, needs_launchable) {
+                self.assignments.push((pod, Assignment::Node(node)));
                 continue;
             }
-            let Some(Cell { mask, launch: Some(launch), .. }) = growing.map(|at| &mut cells[at])
+            let Some(index) = launch_cell else { break };
+            let TopologyCell { targets, launchable: Some(launchable), .. } = &mut cells[index]
             else {
                 break;
             };
-            let lot = *launch.lot.get_or_insert_with(|| {
-                self.lots.push(Lot {
+            let set = *launchable.pod_set.get_or_insert_with(|| {
+                self.pod_sets.push(PodSet {
                     pod,
                     count: 0,
-                    offers: launch.offers.clone(),
-                    demand: self.problem.groups[pod.group].demand.clone(),
+                    offers: launchable.offers.clone(),
+                    requests: self.problem.classes[pod.class].requests.clone(),
                 });
-                self.lots.len() - 1
+                self.pod_sets.len() - 1
             });
-            self.lots[lot].count += 1;
-            *self.pods_in_cell.entry(mask.clone()).or_default() += 1;
-            self.steps.push((pod, Destination::Lot(lot)));
-            ledger.pencil_in(pod.group, launch.example);
+            self.pod_sets[set].count += 1;
+            *self.pods_in_cell.entry(targets.clone()).or_default() += 1;
+            self.assignments.push((pod, Assignment::PodSet(set)));
+            ledger.assume_in_domains(pod.class, launchable.best_offer);
         }
-        if ledger.left[pod.group] > 0 {
-            self.cells.insert(pod, cells);
+        if ledger.unplaced[pod.class] > 0 {
+            self.saved_cells.insert(pod, cells);
         }
     }
+}
+
+/// Places the pod on the first of the cells' nodes that admits it, and returns that node. A node
+/// that refuses the pod is dropped from its cell.
+fn place_on_known_node(
+    ledger: &mut Ledger,
+    pod: RelaxedPod,
+    cells: &mut [TopologyCell],
+    needs_launchable: bool,
+) -> Option<NodeId> {
+    for cell in cells {
+        if cell.nodes.is_empty()
+            || (needs_launchable && cell.launchable.is_none())
+            || !cell.allows(ledger, pod)
+        {
+            continue;
+        }
+        while let Some(&node) = cell.nodes.last() {
+            if ledger.try_place(pod, node) {
+                return Some(node);
+            }
+            cell.nodes.pop();
+        }
+    }
+    None
 }

@@ -1,192 +1,195 @@
-//! The order in which placements are tried.
+//! Decides which placements are proposed to the ledger, and in which order.
+//!
+//! [`solve`] takes these steps:
+//!
+//! 1. [`in_flight`] gives nodes that are still starting the pods that they were launched for.
+//! 2. [`one_by_one`] places the pods that must share a node or a volume.
+//! 3. [`bulk`] places the other pods with the bin packer, and `one_by_one` takes what is left over.
+//! 4. [`exhaustive`] looks for a better plan, if there are only a few pods.
+//! 5. [`zones`] and [`spot`] spread the new nodes over zones and instance types.
+//!
+//! [`scheduler_simulation`] is not one of the steps. Disruption uses it to check a finished plan.
 
-mod blend;
+mod averaging;
 mod bulk;
-mod careful;
-mod exact;
-pub mod rehearsal;
+mod exhaustive;
+mod in_flight;
+mod one_by_one;
+pub mod scheduler_simulation;
 mod spot;
+mod zones;
 
 use std::cmp::Reverse;
 
-use karpenter_capi_core::model::{keys, pod::ShapeKey};
+use karpenter_capi_core::model::quantity::Resources;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    ledger::{BinId, Ledger, Pod},
+    ledger::{Ledger, NodeId, RelaxedPod},
     pack::Effort,
     problem::{
-        GroupId, Problem,
-        places::Place,
-        rooms::{dominant_share, fits},
-        topology::Test,
+        PodClassId, Problem,
+        capacity::{dominant_share, fits},
+        targets::TargetId,
+        topology::{CountTest, CounterId},
     },
 };
 
+/// Places as many of the ledger's unplaced pods as it can, at the lowest price that it finds.
 pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
     let problem = start.problem;
-    let groups = hardest_first(&start);
-    seat_as_planned(&mut start);
+    let classes = hardest_first(&start);
+    in_flight::place_as_planned(&mut start);
 
     let mut ledger = start.clone();
-    place_all(&mut ledger, &groups, effort);
-    let lowest_placed =
-        ledger.entries.iter().map(|entry| problem.groups[entry.pod.group].priority()).min();
-    let was_crowded_out = |group: &GroupId| {
-        ledger.left[*group] > 0
-            && lowest_placed.is_some_and(|lowest| lowest < problem.groups[*group].priority())
-            && is_held_by_quota(&ledger, *group)
-    };
-    if groups.iter().any(was_crowded_out) {
+    place_all(&mut ledger, &classes, effort);
+    if has_priority_inversion(&ledger, &classes) {
         ledger = start.clone();
-        let mut served = 0;
-        for level in
-            groups.chunk_by(|a, b| problem.groups[*a].priority() == problem.groups[*b].priority())
-        {
-            // Earlier levels are tried again, as one of their pods may have waited for a lower one to follow.
-            served += level.len();
-            place_all(&mut ledger, &groups[..served], effort);
+        let priority = |class: &PodClassId| problem.classes[*class].priority();
+        let mut end = 0;
+        for same_priority in classes.chunk_by(|a, b| priority(a) == priority(b)) {
+            // Higher priorities are tried again, because one of their pods may have been waiting
+            // for a pod of lower priority to be placed.
+            end += same_priority.len();
+            place_all(&mut ledger, &classes[..end], effort);
         }
     }
     if effort == Effort::Thorough {
-        ledger = exact::improve(start, ledger);
+        ledger = exhaustive::improve(start, ledger);
     }
     // Moving a node to another zone, or shrinking one, can make room for a pod that was left over.
     loop {
-        balance_zones(&mut ledger);
-        if !place_leftovers(&mut ledger, &groups) {
-            spot::diversify(&mut ledger);
-            return ledger;
-        }
-    }
-}
-
-/// By priority; then those that only an existing node can take; then the most confined; then the largest.
-fn hardest_first(ledger: &Ledger) -> Vec<GroupId> {
-    let (problem, places) = (ledger.problem, &ledger.problem.places);
-    let mut largest = problem.rooms.vector(&Default::default());
-    for place in 0..places.len() {
-        largest
-            .iter_mut()
-            .zip(problem.rooms.at(place))
-            .for_each(|(most, room)| *most = (*most).max(*room));
-    }
-    let mut breadths = FxHashMap::default();
-    let mut groups: Vec<_> =
-        (0..problem.groups.len()).filter(|group| ledger.left[*group] > 0).collect();
-    groups.sort_by_cached_key(|group| {
-        let group = &problem.groups[*group];
-        let mask = &group.stances[group.loosest()].mask;
-        let breadth = *breadths
-            .entry(mask.id())
-            .or_insert_with(|| mask.bits().count_ones(..places.offers.len()));
-        (
-            Reverse(group.priority()),
-            breadth,
-            Reverse(dominant_share(&group.demand, &largest).to_bits()),
-        )
-    });
-    groups
-}
-
-/// Nodes on their way get back the kinds of pod that they were chosen for. A fresh packing could leave some over.
-fn seat_as_planned(ledger: &mut Ledger) {
-    let problem = ledger.problem;
-    let mut promises: Vec<_> = (problem.places.nodes.iter().enumerate())
-        .flat_map(|(bin, node)| node.planned.iter().map(move |(key, count)| (bin, *key, *count)))
-        .collect();
-    if promises.is_empty() {
-        return;
-    }
-    let mut by_key = FxHashMap::<_, Vec<_>>::default();
-    for (id, group) in problem.groups.iter().enumerate().filter(|(id, _)| ledger.left[*id] > 0) {
-        by_key
-            .entry(ShapeKey::of(&group.sample.identity, &group.sample.shape))
-            .or_default()
-            .push(id);
-    }
-    // A spread lets its pods in a few at a time, zone by zone.
-    let mut seated = None;
-    while seated.replace(ledger.entries.len()) != Some(ledger.entries.len()) {
-        promises.retain_mut(|(bin, key, count)| {
-            let groups = by_key.get(key).map_or(&[][..], Vec::as_slice);
-            for group in groups {
-                while *count > 0
-                    && ledger.try_seat(
-                        Pod { group: *group, stance: problem.groups[*group].loosest() },
-                        *bin,
-                    )
-                {
-                    *count -= 1;
-                }
-            }
-            *count > 0 && groups.iter().any(|group| ledger.left[*group] > 0)
-        });
-    }
-}
-
-fn place_all(ledger: &mut Ledger, groups: &[GroupId], effort: Effort) {
-    let problem = ledger.problem;
-    let joins_host = |rule: &&super::problem::topology::Rule| {
-        matches!(rule.test, Test::Some { .. }) && problem.topology.is_per_host(rule.tally)
-    };
-    let rules = |group: &GroupId| problem.groups[*group].stances[0].rules.iter().filter(joins_host);
-    let joined: FxHashSet<_> = groups.iter().flat_map(rules).map(|rule| rule.tally).collect();
-    // The packer knows nothing of pods that must share a node, or that share a volume.
-    let (entangled, plain): (Vec<_>, Vec<_>) = groups.iter().partition(|id| {
-        let group = &problem.groups[**id];
-        rules(id).next().is_some()
-            || !group.shared_volumes.is_empty()
-            || group.marks.iter().any(|mark| joined.contains(mark))
-    });
-    careful::place(ledger, &entangled);
-    // A round ends early when a pool's limit runs out. The next then turns to another pool.
-    for _ in 0..=problem.snapshot.pools.len() {
-        if !bulk::place(ledger, &plain, effort) {
+        zones::balance(&mut ledger);
+        if !place_leftovers(&mut ledger, &classes) {
             break;
         }
     }
-    shrink(ledger);
-    while place_leftovers(ledger, groups) {}
+    spot::diversify(&mut ledger);
+    ledger
+}
+
+/// The classes with unplaced pods, sorted by priority, then by fewest offers, then by size. Pods
+/// that only an existing node can take have no offers, so they come first within their priority.
+fn hardest_first(ledger: &Ledger) -> Vec<PodClassId> {
+    let problem = ledger.problem;
+    let targets = &problem.targets;
+    let mut largest = problem.free.vector(&Resources::default());
+    for target in 0..targets.len() {
+        for (max, free) in largest.iter_mut().zip(problem.free.at(target)) {
+            *max = (*max).max(*free);
+        }
+    }
+    let mut offer_counts = FxHashMap::default();
+    let mut classes: Vec<_> =
+        (0..problem.classes.len()).filter(|class| ledger.unplaced[*class] > 0).collect();
+    classes.sort_by_cached_key(|class| {
+        let class = &problem.classes[*class];
+        let allowed = class.allowed_when_relaxed();
+        let offer_count = *offer_counts
+            .entry(allowed.id())
+            .or_insert_with(|| allowed.bits().count_ones(..targets.offers.len()));
+        // Floats that are not negative sort like their bits.
+        let size = dominant_share(&class.requests, &largest).to_bits();
+        (Reverse(class.priority()), offer_count, Reverse(size))
+    });
+    classes
+}
+
+/// Whether a quota keeps a pod out although a pod of lower priority was placed.
+fn has_priority_inversion(ledger: &Ledger, classes: &[PodClassId]) -> bool {
+    let priority = |class: PodClassId| ledger.problem.classes[class].priority();
+    let placed = ledger.placements.iter().map(|placement| priority(placement.pod.class));
+    let Some(lowest_placed) = placed.min() else { return false };
+    classes.iter().any(|&class| {
+        ledger.unplaced[class] > 0
+            && lowest_placed < priority(class)
+            && is_blocked_by_quota(ledger, class)
+    })
+}
+
+fn is_blocked_by_quota(ledger: &Ledger, class: PodClassId) -> bool {
+    let Problem { targets, free, quotas, classes, .. } = ledger.problem;
+    let class = &classes[class];
+    targets.offers_in(class.allowed_when_relaxed()).any(|offer| {
+        fits(&class.requests, free.at(offer)) && !quotas.affords(&ledger.balance, offer)
+    })
+}
+
+/// The counters of the class's affinity terms, required or preferred, with the hostname key.
+fn same_node_affinities(problem: &Problem, class: PodClassId) -> impl Iterator<Item = CounterId> {
+    let rules = problem.classes[class].levels[0].rules.iter();
+    rules
+        .filter(|rule| matches!(rule.test, CountTest::AtLeastOne { .. }))
+        .map(|rule| rule.counter)
+        .filter(|counter| problem.topology.is_per_node(*counter))
+}
+
+fn place_all(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) {
+    let problem = ledger.problem;
+    let affinity_counters: FxHashSet<_> =
+        classes.iter().flat_map(|class| same_node_affinities(problem, *class)).collect();
+    // The packer knows nothing of pods that must share a node, or that share a volume.
+    let (colocated, packable): (Vec<_>, Vec<_>) = classes.iter().partition(|id| {
+        let class = &problem.classes[**id];
+        same_node_affinities(problem, **id).next().is_some()
+            || !class.shared_volumes.is_empty()
+            || class.counters.iter().any(|counter| affinity_counters.contains(counter))
+    });
+    one_by_one::place(ledger, &colocated);
+    // A round ends early when a pool's limit runs out. The next round then turns to another pool.
+    for _ in 0..=problem.snapshot.pools.len() {
+        if !bulk::place(ledger, &packable, effort) {
+            break;
+        }
+    }
+    shrink_nodes(ledger);
+    while place_leftovers(ledger, classes) {}
 }
 
 /// Returns whether any pod was placed.
-fn place_leftovers(ledger: &mut Ledger, groups: &[GroupId]) -> bool {
-    let before = ledger.entries.len();
-    careful::place(ledger, groups);
-    let has_placed = ledger.entries.len() > before;
-    if has_placed {
-        shrink(ledger);
+fn place_leftovers(ledger: &mut Ledger, classes: &[PodClassId]) -> bool {
+    let before = ledger.placements.len();
+    one_by_one::place(ledger, classes);
+    let placed_any = ledger.placements.len() > before;
+    if placed_any {
+        shrink_nodes(ledger);
     }
-    has_placed
+    placed_any
 }
 
-/// Offers each group its turn until none can place a pod, then has the rest give up one preference, and so on.
-fn relaxing(ledger: &mut Ledger, groups: &[GroupId], mut turn: impl FnMut(&mut Ledger, Pod)) {
+/// Calls `place` for each class in turn, until no class can place a pod. Then the classes with pods
+/// left go to their next relaxation level, and the turns start again.
+fn place_with_relaxation(
+    ledger: &mut Ledger,
+    classes: &[PodClassId],
+    mut place: impl FnMut(&mut Ledger, RelaxedPod),
+) {
     let problem = ledger.problem;
-    let mut waiting: Vec<_> = groups.iter().map(|group| Pod { group: *group, stance: 0 }).collect();
-    let mut is_due = vec![true; problem.groups.len()];
+    let mut queue: Vec<_> = classes.iter().map(|&class| RelaxedPod { class, level: 0 }).collect();
+    let mut is_worth_trying = vec![true; problem.classes.len()];
     loop {
         let mut placed_any = false;
-        waiting.retain(|pod| {
-            let before = ledger.left[pod.group];
-            if before > 0 && is_due[pod.group] {
-                turn(ledger, *pod);
+        queue.retain(|pod| {
+            let before = ledger.unplaced[pod.class];
+            if before > 0 && is_worth_trying[pod.class] {
+                place(ledger, *pod);
             }
-            let placed = ledger.left[pod.group] < before;
+            let placed = ledger.unplaced[pod.class] < before;
             placed_any |= placed;
-            // Only a rule can turn from no to yes as other pods are placed.
-            is_due[pod.group] =
-                placed || !problem.groups[pod.group].stances[pod.stance].rules.is_empty();
-            ledger.left[pod.group] > 0
+            // Only a topology rule can turn from no to yes as other pods are placed.
+            is_worth_trying[pod.class] = placed || !pod.constraints(problem).rules.is_empty();
+            ledger.unplaced[pod.class] > 0
         });
         if placed_any {
             continue;
         }
         let mut relaxed_any = false;
-        for pod in waiting.iter_mut().filter(|pod| pod.stance < problem.groups[pod.group].loosest())
-        {
-            (pod.stance, is_due[pod.group], relaxed_any) = (pod.stance + 1, true, true);
+        for pod in &mut queue {
+            if pod.level < problem.classes[pod.class].last_level() {
+                pod.level += 1;
+                is_worth_trying[pod.class] = true;
+                relaxed_any = true;
+            }
         }
         if !relaxed_any {
             return;
@@ -194,71 +197,30 @@ fn relaxing(ledger: &mut Ledger, groups: &[GroupId], mut turn: impl FnMut(&mut L
     }
 }
 
-fn is_held_by_quota(ledger: &Ledger, id: GroupId) -> bool {
-    let Problem { places, rooms, quotas, groups, .. } = ledger.problem;
-    let mut offers = places.offers_in(&groups[id].stances[groups[id].loosest()].mask);
-    offers.any(|offer| {
-        fits(&groups[id].demand, rooms.at(offer)) && !quotas.affords(&ledger.balance, offer)
+/// The offers, cheapest first, that hold a planned node's pods within the quotas. The caller must
+/// still mind the topology rules.
+fn substitutes<'l>(ledger: &'l Ledger, node: NodeId) -> impl Iterator<Item = TargetId> + 'l {
+    let Problem { targets, free, quotas, .. } = ledger.problem;
+    let node = ledger.node(node);
+    targets.offers_in(&node.allowed).filter(move |offer| {
+        fits(&node.requests, free.at(*offer))
+            && quotas.blocking(&ledger.balance, *offer, Some(node.target)).is_none()
     })
 }
 
-/// The offers, cheapest first, that a planned node could be instead.
-fn substitutes<'l>(ledger: &'l Ledger, bin: BinId) -> impl Iterator<Item = Place> + 'l {
-    let (Problem { places, rooms, quotas, .. }, bin) = (ledger.problem, ledger.bin(bin));
-    places.offers_in(&bin.mask).filter(move |offer| {
-        fits(&bin.load, rooms.at(*offer))
-            && quotas.blocking(&ledger.balance, *offer, Some(bin.place)).is_none()
-    })
-}
-
-fn shrink(ledger: &mut Ledger) {
+/// Discards the empty new nodes, and changes each other one to the cheapest offer that would do.
+fn shrink_nodes(ledger: &mut Ledger) {
     let problem = ledger.problem;
-    for bin in ledger.new_bins().rev().collect::<Vec<_>>() {
-        let current = ledger.bin(bin).place;
-        if ledger.bin(bin).pods == 0 {
-            ledger.release(bin);
+    let newest_first: Vec<_> = ledger.new_nodes().rev().collect();
+    for node in newest_first {
+        if ledger.node(node).pod_count == 0 {
+            ledger.discard(node);
             continue;
         }
-        let cheapest =
-            substitutes(ledger, bin).find(|offer| problem.site(current).contains(*offer));
-        cheapest.into_iter().for_each(|offer| ledger.resize(bin, offer));
-    }
-}
-
-/// Nodes that no rule ties to a zone go to their pool's emptiest one, where that costs nothing.
-fn balance_zones(ledger: &mut Ledger) {
-    let problem = ledger.problem;
-    let (places, zones) = (&problem.places, problem.places.column(keys::ZONE));
-    let is_tied = |Pod { group, stance }: Pod| {
-        let group = &problem.groups[group];
-        let ruled = group.stances[stance].rules.iter().map(|rule| &rule.tally);
-        ruled.chain(&group.marks).any(|tally| !problem.topology.is_per_host(*tally))
-    };
-    let tied: FxHashSet<_> =
-        ledger.entries.iter().filter(|entry| is_tied(entry.pod)).map(|entry| entry.bin).collect();
-    let (fixed, free): (Vec<_>, Vec<_>) = ledger.new_bins().partition(|bin| tied.contains(bin));
-    let mut nodes = FxHashMap::<_, usize>::default();
-    let ours = ledger
-        .existing_bins()
-        .filter(|bin| places.nodes[*bin].claim.is_some() && !places.nodes[*bin].is_leaving);
-    ours.chain(fixed)
-        .for_each(|bin| *nodes.entry(zones.domain(ledger.bin(bin).place)).or_default() += 1);
-    for bin in free {
-        let held = ledger.bin(bin);
-        let current = &places.offers[held.place];
-        let affordable =
-            substitutes(ledger, bin).take_while(|offer| problem.price(*offer) <= current.price);
-        let twins = affordable.filter(|offer| {
-            let other = &places.offers[*offer];
-            (other.size, other.offering.capacity_type)
-                == (current.size, current.offering.capacity_type)
-                && (*offer == held.place
-                    || problem.missed_minimum(*offer, &held.mask, &held.load).is_none())
-        });
-        let chosen = twins
-            .min_by_key(|offer| nodes.get(&zones.domain(*offer)).copied().unwrap_or(0))
-            .unwrap_or(held.place);
-        ledger.resize(bin, chosen);
-        *nodes.entry(zones.domain(chosen)).or_default() += 1;
+        let partition = problem.partition_of(ledger.node(node).target);
+        let cheapest = substitutes(ledger, node).find(|offer| partition.contains(*offer));
+        if let Some(offer) = cheapest {
+            ledger.resize(node, offer);
+        }
     }
 }

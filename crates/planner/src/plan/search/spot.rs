@@ -1,44 +1,55 @@
-//! Spreading spot nodes over sizes. A cloud takes one size's capacity back all at once.
+//! Spreads new spot nodes over instance types, as the last step of a search.
+//!
+//! A cloud takes back the spot capacity of one instance type all at once. So once the cluster has
+//! several spot nodes of a type, a less used type is worth a slightly higher price.
 
-use karpenter_capi_core::{api::catalog::CapacityType, model::keys};
+use karpenter_capi_core::model::keys;
 use rustc_hash::FxHashMap;
 
 use super::substitutes;
-use crate::plan::ledger::Ledger;
+use crate::plan::{ledger::Ledger, problem::targets::TargetId};
 
-/// Up to this many nodes of one size, the cheapest wins.
-const FEW: usize = 4;
-const DEARER_PERCENT: i64 = 5;
+/// Until the cluster has this many spot nodes of an instance type, the cheapest type wins.
+const MIN_NODES_TO_DIVERSIFY: usize = 4;
+const MAX_PREMIUM_PERCENT: i64 = 5;
 
 pub fn diversify(ledger: &mut Ledger) {
-    let (problem, offers) = (ledger.problem, &ledger.problem.places.offers);
-    let is_spot = |offer: usize| offers[offer].offering.capacity_type == CapacityType::Spot;
-    let bins: Vec<_> = ledger.new_bins().filter(|bin| is_spot(ledger.bin(*bin).place)).collect();
-    let mut counts = FxHashMap::<&str, usize>::default();
-    for node in
-        problem.places.nodes.iter().take_while(|_| !bins.is_empty()).filter(|node| !node.is_leaving)
-    {
-        let size = node
-            .labels
-            .value(keys::INSTANCE_TYPE)
-            .filter(|_| node.labels.value(keys::CAPACITY_TYPE) == Some("spot"));
-        size.into_iter().for_each(|size| *counts.entry(size).or_default() += 1);
+    let problem = ledger.problem;
+    let offers = &problem.targets.offers;
+    let spot_nodes: Vec<_> =
+        ledger.new_nodes().filter(|node| offers[ledger.node(*node).target].is_spot()).collect();
+    if spot_nodes.is_empty() {
+        return;
     }
-    for bin in bins {
-        let (own, count) = (ledger.bin(bin).place, |offer: &usize| {
-            counts.get(&*offers[*offer].instance_type.name).copied().unwrap_or(0)
-        });
-        let ceiling =
-            offers[own].price.0.saturating_add(offers[own].price.0 / 100 * DEARER_PERCENT);
-        let near = substitutes(ledger, bin)
-            .take_while(|offer| count(&own) >= FEW && offers[*offer].price.0 <= ceiling);
-        let alike = near.filter(|offer| {
-            is_spot(*offer)
-                && offers[*offer].offering.zone == offers[own].offering.zone
-                && problem.site(own).contains(*offer)
-        });
-        let chosen = alike.min_by_key(count).unwrap_or(own);
-        ledger.resize(bin, chosen);
-        *counts.entry(&offers[chosen].instance_type.name).or_default() += 1;
+    let mut nodes_by_type = FxHashMap::<&str, usize>::default();
+    for node in problem.targets.nodes {
+        if !node.is_leaving
+            && node.labels.value(keys::CAPACITY_TYPE) == Some("spot")
+            && let Some(instance_type) = node.labels.value(keys::INSTANCE_TYPE)
+        {
+            *nodes_by_type.entry(instance_type).or_default() += 1;
+        }
+    }
+    for node in spot_nodes {
+        let nodes_of_type = |offer: &TargetId| {
+            nodes_by_type.get(&*offers[*offer].instance_type.name).copied().unwrap_or(0)
+        };
+        let current = ledger.node(node).target;
+        let mut chosen = current;
+        if nodes_of_type(&current) >= MIN_NODES_TO_DIVERSIFY {
+            let price = offers[current].price.0;
+            let max_price = price.saturating_add(price / 100 * MAX_PREMIUM_PERCENT);
+            chosen = substitutes(ledger, node)
+                .take_while(|offer| offers[*offer].price.0 <= max_price)
+                .filter(|&offer| {
+                    offers[offer].is_spot()
+                        && offers[offer].offering.zone == offers[current].offering.zone
+                        && problem.partition_of(current).contains(offer)
+                })
+                .min_by_key(nodes_of_type)
+                .unwrap_or(current);
+        }
+        ledger.resize(node, chosen);
+        *nodes_by_type.entry(&offers[chosen].instance_type.name).or_default() += 1;
     }
 }

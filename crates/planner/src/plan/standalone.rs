@@ -1,4 +1,5 @@
-//! Nodes that are wanted for their own sake: a static pool's, or the one of a claim that a user wrote.
+//! Chooses nodes that no pending pod asked for: those of a static pool, or the node for a NodeClaim
+//! that a user wrote. It runs the ordinary planner on placeholder pods, one for each node.
 
 use std::sync::Arc;
 
@@ -12,9 +13,10 @@ use karpenter_capi_core::{
     state::snapshot::{PendingPod, Role, Snapshot},
 };
 
-use super::{PlannedClaim, plan, why::Why};
+use super::{PlannedClaim, plan, unschedulable::Why};
 
-/// The `count` cheapest nodes of the snapshot's one pool that hold `requests`, or why there is none.
+/// The `count` cheapest nodes that each hold `requests`, or the reason why there is none. The
+/// snapshot must have only one pool.
 pub fn cheapest_nodes(
     mut snapshot: Snapshot,
     requests: &Resources,
@@ -25,25 +27,22 @@ pub fn cheapest_nodes(
     shape
         .tolerations
         .push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
-    // A port that no real pod can have gives each stand-in a node of its own.
+    // A port that no real pod can have gives each placeholder a node of its own.
     shape.host_ports.push(HostPort { address: None, port: 0, protocol: Protocol::Tcp });
-    let stand_in = PendingPod {
+    let placeholder = PendingPod {
         name: NamespacedName::new("", ""),
         identity: Arc::default(),
         shape: shape.into(),
         volumes: None,
         role: Role::Placeholder,
     };
-    snapshot.pods = vec![stand_in; count];
+    snapshot.pods = vec![placeholder; count];
     let plan = plan(&snapshot);
-    match plan.unplaced.first().map(|(_, why)| &**why) {
-        Some(Why::Pools(pools) | Why::Shortage(pools)) if plan.claims.is_empty() => {
-            Err(pools.first().map(|(_, why)| why.clone()).unwrap_or_default())
-        }
-        _ => Ok(plan
-            .claims
-            .into_iter()
-            .map(|claim| PlannedClaim { pods: Vec::new(), ..claim })
-            .collect()),
+    if plan.claims.is_empty()
+        && let Some((_, why)) = plan.unplaced.first()
+        && let Why::Pools(pools) | Why::Shortage(pools) = &**why
+    {
+        return Err(pools.first().map(|(_, reason)| reason.clone()).unwrap_or_default());
     }
+    Ok(plan.claims.into_iter().map(|claim| PlannedClaim { pods: Vec::new(), ..claim }).collect())
 }

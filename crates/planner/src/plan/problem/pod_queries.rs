@@ -1,4 +1,5 @@
-//! The pod selectors in play, and which of them a pod matches.
+//! Numbers the pod selectors of affinity terms and topology spreads, and finds those that a pod
+//! matches. Topology counters refer to selectors by these numbers.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,7 +13,7 @@ use karpenter_capi_core::model::{
 
 pub type QueryId = usize;
 
-/// Pods that match every one of the parts.
+/// Selects the pods that match every one of its parts.
 pub type Query = Vec<PodQuery>;
 
 pub fn of_spread(spread: &Spread, namespace: &Text) -> Query {
@@ -32,24 +33,27 @@ pub fn of_required_affinity(shape: &Shape) -> Query {
     shape.affinity.required.iter().map(|term| term.pods.clone()).collect()
 }
 
-pub struct Queries<'a> {
+pub struct QueryIndex<'a> {
     all: IndexSet<Query>,
-    /// Queries under a label that every matching pod must have, so that a pod is tested against few.
+    /// Each query is filed under a label that its pods must have, so a pod is tested against few.
     by_label: HashMap<(Text, Text), Vec<QueryId>>,
-    unanchored: Vec<QueryId>,
+    /// The queries that require no particular label value. Every pod is tested against these.
+    unindexed: Vec<QueryId>,
     namespaces: &'a BTreeMap<Text, Labels>,
 }
 
-impl<'a> Queries<'a> {
+impl<'a> QueryIndex<'a> {
     pub fn new(namespaces: &'a BTreeMap<Text, Labels>) -> Self {
-        Self { all: IndexSet::new(), by_label: HashMap::new(), unanchored: Vec::new(), namespaces }
+        Self { all: IndexSet::new(), by_label: HashMap::new(), unindexed: Vec::new(), namespaces }
     }
 
+    /// Equal queries get the same id.
     pub fn add(&mut self, query: Query) -> QueryId {
         let (id, is_new) = self.all.insert_full(query);
-        let Some(selector) =
-            self.all[id].first().and_then(|part| part.selector.as_ref()).filter(|_| is_new)
-        else {
+        if !is_new {
+            return id;
+        }
+        let Some(selector) = self.all[id].first().and_then(|part| part.selector.as_ref()) else {
             return id;
         };
         let exact =
@@ -57,35 +61,39 @@ impl<'a> Queries<'a> {
         let listed = selector
             .match_expressions
             .iter()
-            .filter(|it| it.operator == Operator::In)
-            .map(|it| (&it.key, &it.values[..]));
-        let crowd = |key: &Text, value: &Text| {
+            .filter(|expression| expression.operator == Operator::In)
+            .map(|expression| (&expression.key, &expression.values[..]));
+        let filed_under = |key: &Text, value: &Text| {
             self.by_label.get(&(key.clone(), value.clone())).map_or(0, Vec::len)
         };
-        match exact
-            .chain(listed)
-            .min_by_key(|(key, values)| values.iter().map(|value| crowd(key, value)).sum::<usize>())
-        {
-            Some((key, values)) => {
-                values.iter().for_each(|value| {
-                    self.by_label.entry((key.clone(), value.clone())).or_default().push(id)
-                });
+        let least_used = exact.chain(listed).min_by_key(|(key, values)| {
+            values.iter().map(|value| filed_under(key, value)).sum::<usize>()
+        });
+        if let Some((key, values)) = least_used {
+            for value in values {
+                self.by_label.entry((key.clone(), value.clone())).or_default().push(id);
             }
-            None => self.unanchored.push(id),
+        } else {
+            self.unindexed.push(id);
         }
         id
     }
 
+    /// Adds the queries of a pod's affinity, anti-affinity and topology spreads.
     pub fn add_all_of(&mut self, shape: &Shape, namespace: &Text) {
         let terms = [
             &shape.affinity.preferred,
             &shape.anti_affinity.required,
             &shape.anti_affinity.preferred,
         ];
-        let affinity = Some(of_required_affinity(shape)).filter(|query| !query.is_empty());
-        let spreads = shape.spreads.iter().map(|spread| of_spread(spread, namespace));
-        for query in terms.into_iter().flatten().map(of_term).chain(affinity).chain(spreads) {
-            self.add(query);
+        for term in terms.into_iter().flatten() {
+            self.add(of_term(term));
+        }
+        if !shape.affinity.required.is_empty() {
+            self.add(of_required_affinity(shape));
+        }
+        for spread in &shape.spreads {
+            self.add(of_spread(spread, namespace));
         }
     }
 
@@ -98,17 +106,17 @@ impl<'a> Queries<'a> {
         part.matches(pod, &labels)
     }
 
-    /// In ascending order.
+    /// The queries that select the pod, in ascending order.
     pub fn matched_by(&self, pod: &Identity) -> Vec<QueryId> {
         if self.all.is_empty() {
             return Vec::new();
         }
-        let anchored = pod
+        let indexed = pod
             .labels
             .iter()
             .filter_map(|(key, value)| self.by_label.get(&(key.clone(), value.clone())))
             .flatten();
-        let candidates = anchored.chain(&self.unanchored).copied();
+        let candidates = indexed.chain(&self.unindexed).copied();
         let mut matched: Vec<_> = candidates
             .filter(|id| self.all[*id].iter().all(|part| self.matches(part, pod)))
             .collect();

@@ -1,0 +1,160 @@
+//! Everything that launching a node uses up: NodePool limits, capacity reservations and cloud
+//! quotas.
+//!
+//! [`Quotas`] knows what each offer is charged. The ledger and the packer each keep a
+//! [`QuotaBalance`] of what is left.
+
+use std::collections::BTreeMap;
+
+use karpenter_capi_core::{
+    model::{
+        Text, keys,
+        quantity::{Amount, NODES, Resources},
+    },
+    state::{launch_limits::QuotaConsumer, snapshot::Snapshot},
+};
+use smallvec::SmallVec;
+
+use super::targets::{TargetId, Targets};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Quota {
+    /// One entry of a NodePool's `spec.limits`.
+    PoolLimit { pool: usize, resource: Text },
+    /// A capacity reservation for one instance type.
+    Reservation { id: Text, instance_type: Text, zone: Option<Text> },
+    /// A quota of the cloud's, as an index into the snapshot's `remaining_quotas`.
+    Cloud(usize),
+}
+
+/// An index into [`Quotas::all`], and the amount that one node takes of that quota.
+type Charge = (usize, i64);
+
+pub struct Quotas {
+    pub all: Vec<Quota>,
+    /// What is left before any node is planned.
+    pub initial: QuotaBalance,
+    /// What each offer is charged.
+    charges: Vec<SmallVec<[Charge; 2]>>,
+}
+
+/// What is left of each quota.
+#[derive(Clone)]
+pub struct QuotaBalance(Vec<i64>);
+
+impl Quotas {
+    pub fn new(snapshot: &Snapshot, targets: &Targets) -> Self {
+        let mut indexes = BTreeMap::new();
+        let mut all = Vec::new();
+        let mut initial = Vec::new();
+        let mut index_of = |quota: Quota, remaining: i64| {
+            *indexes.entry(quota).or_insert_with_key(|quota| {
+                all.push(quota.clone());
+                initial.push(remaining);
+                all.len() - 1
+            })
+        };
+        let mut charges_by_offer = Vec::with_capacity(targets.offers.len());
+        for offer in &targets.offers {
+            let pool = &snapshot.pools[offer.pool];
+            let mut charges = SmallVec::new();
+            for (resource, limit) in pool.limits.iter() {
+                let charge = if resource == NODES {
+                    Amount::units(1)
+                } else if let Some(overlaid) = offer.overlay_capacity.get(resource) {
+                    *overlaid
+                } else {
+                    offer.instance_type.capacity.amount(resource)
+                };
+                let quota = Quota::PoolLimit { pool: offer.pool, resource: resource.clone() };
+                let remaining = limit.minus(pool.usage.amount(resource));
+                charges.push((index_of(quota, remaining.0), charge.0));
+            }
+            if let Some(reservation) = &offer.offering.reservation {
+                let id = reservation.id.clone();
+                let instance_type = offer.instance_type.name.clone();
+                let zones_in_use = snapshot.reserved.get(&(id.clone(), instance_type.clone()));
+                let taken = zones_in_use
+                    .into_iter()
+                    .flatten()
+                    .filter(|zone| reservation.zone.is_none() || **zone == reservation.zone)
+                    .count();
+                let quota =
+                    Quota::Reservation { id, instance_type, zone: reservation.zone.clone() };
+                charges.push((index_of(quota, reservation.count.saturating_sub(taken as i64)), 1));
+            }
+            for (index, remaining) in snapshot.launch_limits.remaining_quotas.iter().enumerate() {
+                let charge = remaining.quota_key.charge(QuotaConsumer {
+                    class: pool.labels.value(keys::NODE_CLASS).unwrap_or_default(),
+                    blueprint: &targets.templates[offer.template].offered.blueprint,
+                    capacity_type: offer.offering.capacity_type,
+                    draw: &offer.instance_type.quota,
+                });
+                if charge > 0 {
+                    charges.push((index_of(Quota::Cloud(index), remaining.left), charge));
+                }
+            }
+            charges_by_offer.push(charges);
+        }
+        Self { charges: charges_by_offer, all, initial: QuotaBalance(initial) }
+    }
+
+    /// The first quota that cannot pay for `offer`, once the offer that it replaces is refunded.
+    pub fn blocking(
+        &self,
+        balance: &QuotaBalance,
+        offer: TargetId,
+        replacing: Option<TargetId>,
+    ) -> Option<&Quota> {
+        let refund = |quota: usize| {
+            let charges = replacing.map_or(&[][..], |old| &self.charges[old]);
+            charges.iter().find(|(charged, _)| *charged == quota).map_or(0, |(_, amount)| *amount)
+        };
+        let exceeded = self.charges[offer]
+            .iter()
+            .find(|(quota, amount)| *amount > balance.0[*quota].saturating_add(refund(*quota)));
+        exceeded.map(|(quota, _)| &self.all[*quota])
+    }
+
+    pub fn unlimited(&self) -> QuotaBalance {
+        QuotaBalance(vec![i64::MAX; self.all.len()])
+    }
+
+    pub fn affords(&self, balance: &QuotaBalance, offer: TargetId) -> bool {
+        self.blocking(balance, offer, None).is_none()
+    }
+
+    pub fn charge(&self, balance: &mut QuotaBalance, offer: TargetId) {
+        for (quota, amount) in &self.charges[offer] {
+            balance.0[*quota] -= amount;
+        }
+    }
+
+    pub fn refund(&self, balance: &mut QuotaBalance, offer: TargetId) {
+        for (quota, amount) in &self.charges[offer] {
+            balance.0[*quota] += amount;
+        }
+    }
+
+    /// Gives a pool's limits back what one of its existing nodes, of this capacity, takes of them.
+    pub fn refund_node(&self, balance: &mut QuotaBalance, node_pool: usize, capacity: &Resources) {
+        for (quota, remaining) in self.all.iter().zip(&mut balance.0) {
+            if let Quota::PoolLimit { pool, resource } = quota
+                && *pool == node_pool
+            {
+                let taken =
+                    if resource == NODES { Amount::units(1) } else { capacity.amount(resource) };
+                *remaining = remaining.saturating_add(taken.0);
+            }
+        }
+    }
+
+    /// Whether `offer` takes no more of any quota than `other` does.
+    pub fn charges_no_more(&self, offer: TargetId, other: TargetId) -> bool {
+        self.charges[offer].iter().all(|(quota, amount)| {
+            self.charges[other]
+                .iter()
+                .any(|(other_quota, other_amount)| other_quota == quota && other_amount >= amount)
+        })
+    }
+}

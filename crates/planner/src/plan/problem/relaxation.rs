@@ -1,0 +1,331 @@
+//! Builds a pod's constraints at each level of relaxation.
+//!
+//! Like Karpenter's `Preferences.Relax`, the planner first treats a pod's preferences as
+//! requirements, and drops them one at a time while the pod fits nowhere. Here all the levels are
+//! built in advance, so relaxing a pod during the search only increments an index.
+
+use std::rc::Rc;
+
+use karpenter_capi_core::{
+    model::{
+        keys,
+        pod::{Identity, Inclusion, PodTerm, Shape, Spread, WhenUnsatisfiable},
+        requirement::{Expression, Operator, Requirement},
+    },
+    state::{
+        fact::Daemon,
+        snapshot::{MinValuesPolicy, PendingPod, PreferencePolicy, Snapshot},
+    },
+};
+
+use super::{
+    capacity::FreeCapacity,
+    pod_queries::{self, Query, QueryId},
+    targets::{SoftTaints, TargetId, TargetSet, Targets},
+    topology::{CountTest, CountedPods, CounterId, RuleSource, Topology, TopologyRule},
+};
+
+/// One set of constraints under which a pod may be placed.
+#[derive(Clone)]
+pub struct RelaxationLevel<'a> {
+    /// The targets that pass every constraint that does not depend on other pending pods.
+    pub allowed: TargetSet,
+    pub rules: Vec<TopologyRule<'a>>,
+    /// Whether the pod accepts a node that misses its pool's `minValues`.
+    pub waives_min_values: bool,
+}
+
+/// A spread with `nodeAffinityPolicy: Ignore`. A new node outside `domains` would add a domain to
+/// it, even if the spread's own pods cannot use that node.
+pub struct OpenSpread {
+    pub counter: CounterId,
+    pub domains: Rc<[usize]>,
+}
+
+/// A constraint that a pod can do without.
+enum Preference<'a> {
+    /// Preferred pod affinity or anti-affinity, or a `ScheduleAnyway` spread.
+    Topology(TopologyRule<'a>),
+    /// A preferred node affinity term. Only the heaviest term that is not yet dropped applies.
+    NodeAffinity(TargetSet),
+    /// The targets without a `PreferNoSchedule` taint that the pod does not tolerate.
+    NoSoftTaints(TargetSet),
+}
+
+pub struct LevelBuilder<'a, 'b> {
+    pub snapshot: &'a Snapshot,
+    pub targets: &'b Targets<'a>,
+    pub free: &'b FreeCapacity<'a>,
+    pub topology: &'b mut Topology<'a>,
+    /// The offers that have not failed to launch lately, and the nodes that can take pods.
+    pub usable: TargetSet,
+    /// The offers that an earlier attempt at this plan launched.
+    pub assumed_launched: &'b [TargetId],
+    pub open_spreads: Vec<OpenSpread>,
+}
+
+/// Why a pod cannot share a node with a DaemonSet's pod, if it cannot.
+pub fn daemon_conflict(pod: &PendingPod, daemon: &Daemon, topology: &Topology) -> Option<String> {
+    for own in &pod.shape.host_ports {
+        if daemon.shape.host_ports.iter().any(|port| port.clashes_with(own)) {
+            return Some(format!("host port {own}"));
+        }
+    }
+    let excludes = |shape: &Shape, other: &Identity| {
+        shape.anti_affinity.required.iter().any(|term| topology.queries.matches(&term.pods, other))
+    };
+    if excludes(&pod.shape, &daemon.identity) || excludes(&daemon.shape, &pod.identity) {
+        return Some("anti-affinity".into());
+    }
+    None
+}
+
+fn is_required(spread: &Spread) -> bool {
+    spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule
+}
+
+impl<'a> LevelBuilder<'a, '_> {
+    /// The pod's levels, strictest first. The last one has only what the pod requires.
+    pub fn levels(
+        &mut self,
+        pod: &'a PendingPod,
+        matched_queries: &[QueryId],
+    ) -> Vec<RelaxationLevel<'a>> {
+        let targets = self.targets;
+        let shape = &*pod.shape;
+        let required_rules = self.required_rules(pod, matched_queries);
+        let mut preferences = match self.snapshot.policy.preferences {
+            PreferencePolicy::Respect => self.preferences(pod, matched_queries),
+            PreferencePolicy::Ignore => Vec::new(),
+        };
+        // Soft taints are avoided under either policy, and that is the last preference to go.
+        let without_soft_taints = targets.tolerated_by(&shape.tolerations, SoftTaints::Avoid);
+        let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
+        if without_soft_taints != tolerated {
+            preferences.push(Preference::NoSoftTaints(without_soft_taints));
+        }
+
+        let required_targets = targets.and(&self.compatible_targets(pod), &tolerated);
+        let node_affinity_steps = self.node_affinity_steps(shape);
+        let mut levels = Vec::new();
+        for dropped in 0..=preferences.len() {
+            let mut allowed = required_targets.clone();
+            let mut rules = required_rules.clone();
+            let mut has_node_term = false;
+            for preference in &preferences[dropped..] {
+                match preference {
+                    Preference::Topology(rule) => rules.push(rule.clone()),
+                    Preference::NodeAffinity(_) if has_node_term => {}
+                    Preference::NodeAffinity(preferred) => {
+                        allowed = targets.and(&allowed, preferred);
+                        has_node_term = true;
+                    }
+                    Preference::NoSoftTaints(preferred) => {
+                        allowed = targets.and(&allowed, preferred);
+                    }
+                }
+            }
+            levels.extend(node_affinity_steps.iter().map(|step| RelaxationLevel {
+                allowed: targets.and(&allowed, step),
+                rules: rules.clone(),
+                waives_min_values: false,
+            }));
+        }
+
+        let has_min_values = self.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty());
+        if has_min_values && self.snapshot.policy.min_values == MinValuesPolicy::BestEffort {
+            levels = levels
+                .into_iter()
+                .flat_map(|it| [it.clone(), RelaxationLevel { waives_min_values: true, ..it }])
+                .collect();
+        }
+        levels
+    }
+
+    fn required_rules(
+        &mut self,
+        pod: &'a PendingPod,
+        matched_queries: &[QueryId],
+    ) -> Vec<TopologyRule<'a>> {
+        let shape = &*pod.shape;
+        let mut rules = self.topology.rules_from_other_pods(self.targets, shape, matched_queries);
+        let query = pod_queries::of_required_affinity(shape);
+        rules.extend(self.affinity_rules(&shape.affinity.required, query, matched_queries));
+        for term in &shape.anti_affinity.required {
+            rules.push(self.anti_affinity_rule(term));
+        }
+        let spreads: Vec<_> = shape.spreads.iter().filter(|spread| is_required(spread)).collect();
+        rules.extend(self.spread_rules(pod, &spreads, matched_queries));
+        rules
+    }
+
+    /// The preferences in the pod's spec, in the order in which they are dropped.
+    fn preferences(
+        &mut self,
+        pod: &'a PendingPod,
+        matched_queries: &[QueryId],
+    ) -> Vec<Preference<'a>> {
+        let shape = &*pod.shape;
+        let mut preferences = Vec::new();
+        for term in &shape.affinity.preferred {
+            let query = pod_queries::of_term(term);
+            let rules = self.affinity_rules(std::slice::from_ref(term), query, matched_queries);
+            preferences.extend(rules.into_iter().map(Preference::Topology));
+        }
+        for term in &shape.anti_affinity.preferred {
+            preferences.push(Preference::Topology(self.anti_affinity_rule(term)));
+        }
+        for term in &shape.preferred_terms {
+            preferences.push(Preference::NodeAffinity(self.targets.meeting_all(term)));
+        }
+        for spread in shape.spreads.iter().filter(|spread| !is_required(spread)) {
+            let rules = self.spread_rules(pod, &[spread], matched_queries);
+            preferences.extend(rules.into_iter().map(Preference::Topology));
+        }
+        preferences
+    }
+
+    /// The usable targets that suit the pod's node selector and volumes, and that run no DaemonSet
+    /// that conflicts with the pod.
+    fn compatible_targets(&self, pod: &PendingPod) -> TargetSet {
+        let targets = self.targets;
+        let mut allowed = targets.and(&self.usable, &targets.meeting_all(&pod.shape.node_selector));
+        for terms in pod.volumes.iter().flat_map(|volumes| &volumes.placement) {
+            allowed = targets.and(&allowed, &targets.meeting_any(terms));
+        }
+        for (daemon, runs_on) in &self.free.daemons {
+            if daemon_conflict(pod, daemon, self.topology).is_some() {
+                allowed = targets.without(&allowed, runs_on);
+            }
+        }
+        allowed
+    }
+
+    /// The targets that the required node affinity allows, widening by one term at each step. So a
+    /// new node meets the earliest term that can be met. An existing node may meet any term.
+    fn node_affinity_steps(&self, shape: &Shape) -> Vec<TargetSet> {
+        let targets = self.targets;
+        let terms = &shape.required_terms;
+        let any_term = targets.meeting_any(terms);
+        let mut steps = Vec::new();
+        // A spread counts the domains of all terms, so holding to one term would leave pods stuck.
+        if shape.spreads.is_empty() {
+            for count in 1..terms.len() {
+                let first_terms = targets.meeting_any(&terms[..count]);
+                steps.push(targets.or(&first_terms, &targets.and(&any_term, &targets.all_nodes)));
+            }
+        }
+        steps.push(any_term);
+        steps
+    }
+
+    fn anti_affinity_rule(&mut self, term: &'a PodTerm) -> TopologyRule<'a> {
+        let pods = CountedPods::Matching(self.topology.queries.add(pod_queries::of_term(term)));
+        let counter = self.topology.counter(self.targets, pods, &term.key, &self.targets.all);
+        TopologyRule { counter, test: CountTest::Zero, source: RuleSource::AntiAffinity(term) }
+    }
+
+    /// One rule for each term. All of them count the pods that `query` selects.
+    fn affinity_rules(
+        &mut self,
+        terms: &'a [PodTerm],
+        query: Query,
+        matched_queries: &[QueryId],
+    ) -> Vec<TopologyRule<'a>> {
+        if terms.is_empty() {
+            return Vec::new();
+        }
+        let targets = self.targets;
+        let query = self.topology.queries.add(query);
+        let counter_for = |term: &PodTerm| {
+            self.topology.counter(targets, CountedPods::Matching(query), &term.key, &targets.all)
+        };
+        let counters: Rc<[_]> = terms.iter().map(counter_for).collect();
+        let selects_itself = matched_queries.contains(&query);
+        let test =
+            CountTest::AtLeastOne { unless_all_zero: selects_itself.then(|| counters.clone()) };
+        terms
+            .iter()
+            .zip(counters.iter())
+            .map(|(term, counter)| TopologyRule {
+                counter: *counter,
+                test: test.clone(),
+                source: RuleSource::Affinity(term),
+            })
+            .collect()
+    }
+
+    /// One rule for each spread. As in kube-scheduler, a node counts for one of the `spreads` only
+    /// if it has the topology keys of all of them.
+    fn spread_rules(
+        &mut self,
+        pod: &PendingPod,
+        spreads: &[&'a Spread],
+        matched_queries: &[QueryId],
+    ) -> Vec<TopologyRule<'a>> {
+        let targets = self.targets;
+        let shape = &pod.shape;
+        let mut with_all_keys = targets.all.clone();
+        for spread in spreads.iter().filter(|spread| spread.key != keys::HOSTNAME) {
+            let exists = Expression {
+                key: spread.key.clone(),
+                operator: Operator::Exists,
+                values: Vec::new(),
+            };
+            let with_key = targets.meeting(&spread.key, &Requirement::from(&exists));
+            with_all_keys = targets.and(&with_all_keys, &with_key);
+        }
+        let mut rules = Vec::new();
+        for spread in spreads {
+            let selected = targets.selected_by(shape);
+            let mut eligible = with_all_keys.clone();
+            if spread.node_affinity_policy == Inclusion::Honor {
+                eligible = targets.and(&eligible, &selected);
+            }
+            if spread.node_taints_policy == Inclusion::Honor {
+                let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
+                eligible = targets.and(&eligible, &tolerated);
+            }
+            let query =
+                self.topology.queries.add(pod_queries::of_spread(spread, &pod.identity.namespace));
+            let pods = CountedPods::Matching(query);
+            let counter = self.topology.counter(targets, pods, &spread.key, &eligible);
+
+            let mut domains = Rc::from([]);
+            if spread.key != keys::HOSTNAME {
+                domains = self.spread_domains(spread, &selected, &eligible);
+                if spread.node_affinity_policy == Inclusion::Ignore {
+                    self.open_spreads.push(OpenSpread { counter, domains: domains.clone() });
+                }
+            }
+            // With fewer domains than `minDomains`, kube-scheduler takes the lowest count as zero.
+            if domains.len() < spread.min_domains as usize {
+                domains = Rc::from([]);
+            }
+            // A pod that its own spread selects uses up one of `maxSkew` itself.
+            let max_excess = spread.max_skew - u32::from(matched_queries.contains(&query));
+            rules.push(TopologyRule {
+                counter,
+                test: CountTest::Skew { max_excess, domains },
+                source: RuleSource::Spread(spread),
+            });
+        }
+        rules
+    }
+
+    /// The eligible domains that have a node, or in which one could be launched for the pod.
+    fn spread_domains(
+        &mut self,
+        spread: &Spread,
+        selected: &TargetSet,
+        eligible: &TargetSet,
+    ) -> Rc<[usize]> {
+        let targets = self.targets;
+        let mut possible = targets.or(&targets.and(selected, &self.usable), &targets.all_nodes);
+        if !self.assumed_launched.is_empty() {
+            let assumed = targets.set_of(self.assumed_launched.iter().copied());
+            possible = targets.or(&possible, &assumed);
+        }
+        self.topology.domains(&targets.label_column(&spread.key), &targets.and(&possible, eligible))
+    }
+}

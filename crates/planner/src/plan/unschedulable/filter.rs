@@ -1,0 +1,322 @@
+//! Applies a pod's constraints to one NodePool's offers, one at a time, until no offer is left.
+//!
+//! The constraint that removes the last offer is reported as the reason why the pool cannot take
+//! the pod. The pod's preferences are ignored, because they never keep it from a node.
+
+use std::collections::BTreeSet;
+
+use karpenter_capi_core::{
+    model::{
+        Text, brief_list, keys,
+        pod::NODE_NAME_FIELD,
+        quantity::Amount,
+        requirement::{Requirement, Requirements},
+        taint::Toleration,
+    },
+    state::pools::PoolView,
+};
+
+use super::{OPT_IN_HINT, describe_left_out, pool};
+use crate::plan::{
+    ledger::{Ledger, RelaxedPod},
+    problem::{
+        PodClassId, Problem,
+        capacity::{Dimension, fits},
+        offers::is_opted_into,
+        quotas::Quota,
+        relaxation::daemon_conflict,
+        targets::{SoftTaints, TargetId, TargetSet},
+        topology::{RuleSource, TopologyRule},
+    },
+};
+
+/// The constraints, in the order in which they are applied.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Constraint {
+    Taints,
+    NodeSelector,
+    NodeAffinity,
+    Volumes,
+    DaemonSets,
+    Requests,
+    Topology,
+    UnavailableOfferings,
+    MinValues,
+    Quotas,
+}
+
+pub struct OfferFilter<'l, 'p, 'a> {
+    ledger: &'l Ledger<'p, 'a>,
+    problem: &'p Problem<'a>,
+    pod: RelaxedPod,
+    pool: &'a PoolView,
+    /// The offers that are left. Once a constraint removes them all, these are the ones it removed.
+    offers: TargetSet,
+    /// Each constraint that was applied, with the offers that it left.
+    pub steps: Vec<(Constraint, TargetSet)>,
+}
+
+impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
+    pub fn new(
+        ledger: &'l Ledger<'p, 'a>,
+        class: PodClassId,
+        pool: &'a PoolView,
+        offers: &TargetSet,
+    ) -> Self {
+        let problem = ledger.problem;
+        let pod = RelaxedPod::fully_relaxed(problem, class);
+        Self { ledger, problem, pod, pool, offers: offers.clone(), steps: Vec::new() }
+    }
+
+    /// Applies the constraints. The error describes the one that left no offer.
+    pub fn run(&mut self) -> Result<(), String> {
+        if self.offers.is_empty() {
+            return Err(pool::apply_requirements(self.pool).why_empty);
+        }
+        let ledger = self.ledger;
+        let Problem { targets, free, topology, quotas, classes, .. } = self.problem;
+        let sample = classes[self.pod.class].sample;
+        let shape = &sample.shape;
+        let constraints = self.pod.constraints(self.problem);
+        let requests = ledger.requests_with(self.pod.class, None);
+
+        let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
+        self.keep(Constraint::Taints, &tolerated, |this| this.describe_taints(&shape.tolerations))?;
+
+        self.keep_meeting(Constraint::NodeSelector, std::slice::from_ref(&shape.node_selector))?;
+        self.keep_meeting(Constraint::NodeAffinity, &shape.required_terms)?;
+        for terms in sample.volumes.iter().flat_map(|volumes| &volumes.placement) {
+            self.keep_meeting(Constraint::Volumes, terms)?;
+        }
+
+        for (daemon, runs_on) in &free.daemons {
+            let Some(conflict) = daemon_conflict(sample, daemon, topology) else { continue };
+            let namespace = &daemon.identity.namespace;
+            self.keep(Constraint::DaemonSets, &targets.without(&targets.all, runs_on), |_| {
+                format!("the pod cannot share a node with a DaemonSet in {namespace}: {conflict}")
+            })?;
+        }
+
+        let large_enough = self.offers_where(|offer| fits(&requests, free.at(offer)));
+        self.keep(Constraint::Requests, &large_enough, |this| this.describe_requests(&requests))?;
+
+        for rule in &constraints.rules {
+            let satisfying = self.offers_where(|offer| ledger.satisfies(rule, None, offer));
+            self.keep(Constraint::Topology, &satisfying, |_| describe_rule(rule))?;
+        }
+
+        // Everything else that narrows `allowed` has been applied by now.
+        let allowed = &constraints.allowed;
+        self.keep(Constraint::UnavailableOfferings, allowed, Self::describe_unavailable)?;
+
+        let flexible = ledger.meeting_min_values(self.pod, self.offers.clone());
+        self.keep(Constraint::MinValues, &flexible, |this| {
+            this.describe_min_values(allowed, &requests)
+        })?;
+
+        let affordable = self.offers_where(|offer| quotas.affords(&ledger.balance, offer));
+        self.keep(Constraint::Quotas, &affordable, Self::describe_quota)
+    }
+
+    /// The offers that passed every constraint but the one that failed, if any did.
+    pub fn remaining(&self) -> impl Iterator<Item = TargetId> {
+        self.offers.bits().ones()
+    }
+
+    /// Whether a failed run ended for lack of the cloud's capacity or quota.
+    pub fn ended_in_shortage(&self) -> bool {
+        match self.steps.last() {
+            Some((Constraint::UnavailableOfferings, _)) => true,
+            Some((Constraint::Quotas, _)) => matches!(self.blocking_quota(), Some(Quota::Cloud(_))),
+            _ => false,
+        }
+    }
+
+    fn offers_where(&self, passes: impl Fn(TargetId) -> bool) -> TargetSet {
+        self.problem.targets.set_of(self.remaining().filter(|offer| passes(*offer)))
+    }
+
+    /// Keeps the offers that are in `passing`. If there are none, `describe` gives the error.
+    fn keep(
+        &mut self,
+        constraint: Constraint,
+        passing: &TargetSet,
+        describe: impl FnOnce(&Self) -> String,
+    ) -> Result<(), String> {
+        let left = self.problem.targets.and(&self.offers, passing);
+        self.steps.push((constraint, left.clone()));
+        if left.is_empty() {
+            return Err(describe(self));
+        }
+        self.offers = left;
+        Ok(())
+    }
+
+    /// Keeps the offers whose labels meet one of the `terms`.
+    fn keep_meeting(
+        &mut self,
+        constraint: Constraint,
+        terms: &[Requirements],
+    ) -> Result<(), String> {
+        let subject =
+            if constraint == Constraint::Volumes { "a volume of the pod" } else { "the pod" };
+        self.keep(constraint, &self.problem.targets.meeting_any(terms), |this| {
+            let unmet: Vec<_> = terms.iter().filter_map(|term| this.describe_term(term)).collect();
+            format!("{subject} needs {}", unmet.join(", or else "))
+        })
+    }
+
+    fn describe_taints(&self, tolerations: &[Toleration]) -> String {
+        let targets = &self.problem.targets;
+        let untolerated: BTreeSet<_> = self
+            .remaining()
+            .flat_map(|offer| &targets.templates[targets.offers[offer].template].taints)
+            .filter(|taint| taint.keeps_out(tolerations))
+            .collect();
+        format!("the pod does not tolerate the taint {}", brief_list(untolerated))
+    }
+
+    /// Describes the first of the term's requirements after which no offer is left.
+    fn describe_term(&self, term: &Requirements) -> Option<String> {
+        let targets = &self.problem.targets;
+        let mut offers = self.offers.clone();
+        for (key, requirement) in term.iter() {
+            let left = targets.and(&offers, &targets.meeting(key, requirement));
+            if left.is_empty() {
+                return Some(self.describe_requirement(key, requirement, &offers));
+            }
+            offers = left;
+        }
+        None
+    }
+
+    /// Describes a requirement that none of the `offers` meets.
+    fn describe_requirement(
+        &self,
+        key: &Text,
+        requirement: &Requirement,
+        offers: &TargetSet,
+    ) -> String {
+        let wanted = requirement.describe(key);
+        if key == NODE_NAME_FIELD || key == keys::HOSTNAME {
+            return format!(
+                "a particular node ({}), which no new one can be",
+                wanted.replace("field:", "matchFields ")
+            );
+        }
+        if let Some(left_out) = describe_left_out(self.pool, key, requirement) {
+            return format!("{wanted}, but {left_out}");
+        }
+        let mut instance_types =
+            self.pool.menus.iter().flat_map(|offered| offered.instance_types.iter());
+        let needs_opt_in = instance_types.any(|instance_type| {
+            !is_opted_into(self.pool, instance_type)
+                && instance_type.labels.contains(key)
+                && requirement.admits(instance_type.labels.value(key))
+        });
+        if needs_opt_in && !self.pool.requirements.contains(key) {
+            return format!("{wanted}, but {OPT_IN_HINT}");
+        }
+        let column = self.problem.targets.label_column(key);
+        let values: BTreeSet<_> = offers
+            .bits()
+            .ones()
+            .filter_map(|offer| Some(&column.values[column.domain(offer)?]))
+            .collect();
+        if values.is_empty() {
+            format!("{wanted}, but the pool's nodes have no such label")
+        } else {
+            format!("{wanted}, but the pool offers {}", brief_list(values))
+        }
+    }
+
+    fn describe_requests(&self, requests: &[i64]) -> String {
+        let free = &self.problem.free;
+        let mut requested = Vec::new();
+        let mut too_large = Vec::new();
+        for (index, (dimension, &amount)) in free.dimensions.iter().zip(requests).enumerate() {
+            let wanted = match dimension {
+                Dimension::Resource(name) => format!("{} {name}", Amount(amount)),
+                Dimension::Volumes(driver) => {
+                    format!("{} attached volumes of {driver}", Amount(amount))
+                }
+            };
+            let most = self.remaining().map(|offer| free.at(offer)[index]).max().unwrap_or(0);
+            if most < amount {
+                too_large.push(if most <= 0 {
+                    format!("{wanted}, and no size has any free")
+                } else {
+                    format!("{wanted}, and the largest size has {} free", Amount(most))
+                });
+            }
+            if amount > 0 {
+                requested.push(wanted);
+            }
+        }
+        if too_large.is_empty() {
+            format!("no one size has all of {} free", brief_list(requested))
+        } else {
+            format!("the pod needs {}", too_large.join(", and "))
+        }
+    }
+
+    fn describe_unavailable(&self) -> String {
+        let Problem { snapshot, targets, .. } = self.problem;
+        let failure = self
+            .remaining()
+            .find_map(|offer| targets.why_unavailable(snapshot, &targets.offers[offer]));
+        format!("every size that fits failed to launch lately: {}", failure.unwrap_or_default())
+    }
+
+    fn describe_min_values(&self, allowed: &TargetSet, requests: &[i64]) -> String {
+        let unmet = self
+            .remaining()
+            .find_map(|offer| self.problem.unmet_min_values(offer, allowed, requests));
+        let Some((key, wanted)) = unmet else { return String::new() };
+        format!("too few sizes fit the pod for minValues {wanted} of {key}")
+    }
+
+    fn blocking_quota(&self) -> Option<&'p Quota> {
+        self.remaining()
+            .find_map(|offer| self.problem.quotas.blocking(&self.ledger.balance, offer, None))
+    }
+
+    fn describe_quota(&self) -> String {
+        match self.blocking_quota() {
+            Some(Quota::PoolLimit { resource, .. }) => format!(
+                "another node would exceed its limit on {resource} (spec.limits: {})",
+                self.pool.limits.amount(resource)
+            ),
+            Some(Quota::Reservation { id, .. }) => {
+                format!("its capacity reservation {id} is used up")
+            }
+            Some(Quota::Cloud(index)) => {
+                self.problem.snapshot.launch_limits.remaining_quotas[*index].why.clone()
+            }
+            None => String::new(),
+        }
+    }
+}
+
+fn describe_rule(rule: &TopologyRule) -> String {
+    match rule.source {
+        RuleSource::Spread(spread) => format!(
+            "the pod's topology spread over {} (maxSkew {}, minDomains {}) allows no domain that \
+             the pool can supply",
+            spread.key, spread.max_skew, spread.min_domains
+        ),
+        RuleSource::Affinity(term) => format!(
+            "the pod's affinity needs {} in its {}, and no new node can have that",
+            term.pods, term.key
+        ),
+        RuleSource::AntiAffinity(term) => format!(
+            "the pod's anti-affinity to {} rules out every {} that the pool can supply",
+            term.pods, term.key
+        ),
+        RuleSource::InverseAntiAffinity(term) => format!(
+            "other pods' anti-affinity to {} rules out every {} that the pool can supply",
+            term.pods, term.key
+        ),
+        RuleSource::HostPort(port) => format!("host port {port} is taken"),
+    }
+}

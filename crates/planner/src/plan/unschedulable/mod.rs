@@ -1,0 +1,85 @@
+//! Explains why a pod got no node, NodePool by NodePool.
+//!
+//! The search does not record why it refused a placement, because that would slow it down. Instead,
+//! [`filter`] goes through the constraints again afterwards, for the pods that are left over.
+//! [`pool`] does the same for a pool's own requirements. [`funnel`] gives the long form of both,
+//! with counts and suggested fixes, for the `explain` command.
+
+mod filter;
+pub mod funnel;
+pub mod pool;
+
+use std::fmt;
+
+use karpenter_capi_core::{
+    model::{Text, keys, names::PoolName, requirement::Requirement},
+    state::{pools::PoolView, snapshot::UnsupportedPod},
+};
+
+use self::filter::OfferFilter;
+use super::{
+    ledger::Ledger,
+    problem::{PodClassId, targets::TargetSet},
+};
+
+const OPT_IN_HINT: &str = "burstable, fractional-GPU and confidential sizes are left out unless \
+                           the pool requires them by name or with \
+                           karpenter.cluster.x-k8s.io/size-class";
+
+/// Why a plan has no node for a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Why {
+    /// No node would help.
+    Refused(UnsupportedPod),
+    /// What stands in the way in each pool. The list is empty if there are no pools.
+    Pools(Vec<(PoolName, String)>),
+    /// What stands in the way in each pool, when one of them would take the pod if the cloud had
+    /// the capacity or the quota.
+    Shortage(Vec<(PoolName, String)>),
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Refused(unsupported) => unsupported.fmt(f),
+            Self::Pools(pools) if pools.is_empty() => f.write_str(
+                "there is no NodePool; create one, for example with `karpenter-capi init`",
+            ),
+            Self::Pools(pools) | Self::Shortage(pools) => {
+                let parts: Vec<_> = pools
+                    .iter()
+                    .map(|(pool, reason)| format!("NodePool {pool}: {reason}"))
+                    .collect();
+                f.write_str(&parts.join("; "))
+            }
+        }
+    }
+}
+
+/// Why no pool launches a node for the unplaced pods of `class`, given the finished ledger.
+pub fn explain(ledger: &Ledger, class: PodClassId, offers_by_pool: &[TargetSet]) -> Why {
+    let snapshot = ledger.problem.snapshot;
+    let mut reasons = Vec::new();
+    let mut is_shortage = false;
+    for (pool, offers) in snapshot.pools.iter().zip(offers_by_pool) {
+        let mut filter = OfferFilter::new(ledger, class, pool, offers);
+        let reason = filter.run().err();
+        is_shortage |= reason.is_none() || filter.ended_in_shortage();
+        let reason = reason.unwrap_or_else(|| "it has room, which the next round will use".into());
+        reasons.push((pool.name.clone(), reason));
+    }
+    reasons.extend_from_slice(&snapshot.unusable_pools);
+    if is_shortage { Why::Shortage(reasons) } else { Why::Pools(reasons) }
+}
+
+/// If the requirement names an instance type that the pool's NodeClass leaves out, says why.
+fn describe_left_out(pool: &PoolView, key: &str, requirement: &Requirement) -> Option<String> {
+    if ![keys::INSTANCE_TYPE, keys::SKU_NAME].contains(&key) {
+        return None;
+    }
+    let named = requirement.listed()?;
+    let is_named = |instance_type: &Text| named.contains(instance_type);
+    let mut left_out = pool.menus.iter().flat_map(|offered| &offered.left_out);
+    let (instance_type, why) = left_out.find(|(instance_type, _)| is_named(instance_type))?;
+    Some(format!("{instance_type} is left out: {why}"))
+}
