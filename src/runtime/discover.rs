@@ -1,89 +1,91 @@
-//! Finding the Cluster that the workload cluster is, when no flag names it.
+//! Finding the Cluster object of the workload cluster, when no flag names it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use karpenter_capi_core::{
-    api::{kind::Source, meta::MetaOnly},
+    api::{
+        kind::{Kind, Source},
+        meta::MetaOnly,
+    },
     capi::NotReady,
     model::{brief_list, keys, names::NamespacedName},
 };
 use karpenter_capi_engine::protocol::{ApiError, Input};
+use kube::core::params::ListParams;
 use serde::Deserialize;
 use tokio::sync::mpsc::Sender;
 
 use super::{
-    api::{Server, Servers, unanswered},
+    api::{ApiClient, ApiClients, local_error},
     watch::not_ready,
 };
 
-const RETRY: Duration = Duration::from_secs(3);
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
+const MAX_NODES_READ: u32 = 50;
 
 #[derive(Deserialize)]
 struct List {
     items: Vec<MetaOnly>,
 }
 
-fn read(text: Result<String, ApiError>) -> Result<Vec<MetaOnly>, ApiError> {
-    Ok(serde_json::from_str::<List>(&text?).map_err(unanswered)?.items)
+async fn list(
+    client: &ApiClient,
+    source: &Source,
+    namespace: &str,
+    params: &ListParams,
+) -> Result<Vec<MetaOnly>, ApiError> {
+    let request = client.collection(source, namespace).await?.list(params)?;
+    let text = client.read(request).await?;
+    Ok(serde_json::from_str::<List>(&text).map_err(local_error)?.items)
 }
 
-/// Cluster API writes each Node's Cluster on it.
-async fn named_by_nodes(servers: &Servers) -> Result<BTreeSet<NamespacedName>, ApiError> {
-    let nodes = read(servers.workload.get("/api/v1/nodes?limit=50").await)?;
+/// Cluster API annotates each Node with the Cluster that it belongs to.
+async fn clusters_named_by_nodes(
+    workload: &ApiClient,
+) -> Result<BTreeSet<NamespacedName>, ApiError> {
+    let params = ListParams::default().limit(MAX_NODES_READ);
+    let nodes = list(workload, &Kind::Node.into(), "", &params).await?;
     let names = nodes.iter().filter_map(|MetaOnly { metadata }| {
-        let [namespace, name] = [keys::CLUSTER_NAMESPACE, keys::CLUSTER_NAME]
-            .map(|key| metadata.annotations.value(key));
-        format!("{}/{}", namespace?, name?).parse().ok()
+        let namespace = metadata.annotations.value(keys::CLUSTER_NAMESPACE)?;
+        let name = metadata.annotations.value(keys::CLUSTER_NAME)?;
+        format!("{namespace}/{name}").parse().ok()
     });
     Ok(names.collect())
 }
 
-async fn clusters_in(management: &Server, namespace: &str) -> Result<Vec<MetaOnly>, ApiError> {
-    read(management.get(&management.collection(&Source::clusters(), namespace).await?).await)
-}
-
-async fn candidates(servers: &Servers) -> Result<BTreeSet<NamespacedName>, NotReady> {
-    let named = named_by_nodes(servers).await.map_err(|failure| {
-        not_ready(&karpenter_capi_core::api::kind::Kind::Node.into(), &failure)
-    })?;
-    if named.len() == 1 {
-        return Ok(named);
-    }
-    let management = &servers.management;
-    let clusters = match clusters_in(management, "").await {
+/// Lists the Clusters of all namespaces or, if that is forbidden, of the kubeconfig's namespace.
+async fn visible_clusters(management: &ApiClient) -> Result<Vec<MetaOnly>, ApiError> {
+    let params = ListParams::default();
+    match list(management, &Source::clusters(), "", &params).await {
         Err(ApiError { code: Some(403), .. }) => {
-            clusters_in(management, management.access.issued().client.default_namespace()).await
+            let client = management.access.issued().client;
+            list(management, &Source::clusters(), client.default_namespace(), &params).await
         }
-        other => other,
-    };
-    let clusters = clusters.map_err(|failure| not_ready(&Source::clusters(), &failure))?;
-    Ok(clusters.iter().map(|cluster| cluster.metadata.namespaced_name()).collect())
+        outcome => outcome,
+    }
 }
 
-/// Keeps trying until there is exactly one candidate. Several are an error, as only the operator can choose.
-pub async fn discover(
-    servers: Arc<Servers>,
-    mut named: Option<NamespacedName>,
-    inputs: Sender<Input>,
-) -> Result<()> {
-    let mut last = None;
+async fn candidates(clients: &ApiClients) -> Result<Vec<NamespacedName>, NotReady> {
+    let mut names = clusters_named_by_nodes(&clients.workload)
+        .await
+        .map_err(|error| not_ready(&Kind::Node.into(), &error))?;
+    if names.len() != 1 {
+        let clusters = visible_clusters(&clients.management)
+            .await
+            .map_err(|error| not_ready(&Source::clusters(), &error))?;
+        names = clusters.iter().map(|cluster| cluster.metadata.namespaced_name()).collect();
+    }
+    Ok(names.into_iter().collect())
+}
+
+/// Keeps trying until there is exactly one candidate. Several candidates are an error, because
+/// only the operator can choose between them.
+async fn wait_for_cluster(clients: &ApiClients, inputs: &Sender<Input>) -> Result<NamespacedName> {
+    let mut last_problem = None;
     loop {
-        let found = match named.take() {
-            Some(named) => Ok(BTreeSet::from([named])),
-            None => candidates(&servers).await,
-        };
-        let not_ready = match found.map(Vec::from_iter).as_deref() {
-            Ok([cluster]) => {
-                tracing::info!(%cluster, "serving this Cluster");
-                _ = inputs
-                    .send(Input::Cluster(Ok(servers
-                        .cluster
-                        .get_or_init(|| cluster.clone())
-                        .clone())))
-                    .await;
-                return Ok(());
-            }
+        let problem = match candidates(clients).await.as_deref() {
+            Ok([cluster]) => return Ok(cluster.clone()),
             Ok([]) => NotReady::new(
                 "ClusterNotFound",
                 "the management cluster has no Cluster; check --cluster-api-kubeconfig",
@@ -92,12 +94,29 @@ pub async fn discover(
                 "there are several Clusters ({}); name this one with --cluster NAMESPACE/NAME",
                 brief_list(several)
             ),
-            Err(not_ready) => not_ready.clone(),
+            Err(problem) => problem.clone(),
         };
-        if last.replace(not_ready.clone()).as_ref() != Some(&not_ready) {
-            tracing::error!(reason = not_ready.reason, "cannot find the Cluster: {not_ready}");
-            _ = inputs.send(Input::Cluster(Err(not_ready))).await;
+        if last_problem.as_ref() != Some(&problem) {
+            tracing::error!(reason = problem.reason, "cannot find the Cluster: {problem}");
+            last_problem = Some(problem.clone());
+            _ = inputs.send(Input::Cluster(Err(problem))).await;
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY_INTERVAL).await;
     }
+}
+
+/// Tells the clients and the engine which Cluster they serve.
+pub async fn discover(
+    clients: Arc<ApiClients>,
+    named: Option<NamespacedName>,
+    inputs: Sender<Input>,
+) -> Result<()> {
+    let cluster = match named {
+        Some(cluster) => cluster,
+        None => wait_for_cluster(&clients, &inputs).await?,
+    };
+    tracing::info!(%cluster, "serving this Cluster");
+    let cluster = clients.cluster.get_or_init(|| cluster).clone();
+    _ = inputs.send(Input::Cluster(Ok(cluster))).await;
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The loop that feeds one engine and carries out its effects.
+//! The loop that feeds inputs to one engine and carries out its effects.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,46 +16,49 @@ use tokio::{
         mpsc::{self, Receiver, Sender},
         oneshot,
     },
-    task::{AbortHandle, JoinSet},
+    task::{AbortHandle, JoinSet, block_in_place},
     time::Instant,
 };
 use tracing::Instrument;
 
 use super::{
     access::endpoints::Connection,
-    api::{Server, Servers},
+    api::{ApiClient, ApiClients},
     discover::discover,
     events,
     execute::execute,
     memory,
-    shared::SharedWatches,
-    tenure::Tenure,
+    permit::WritePermit,
+    shared_watches::SharedWatches,
     watch::Watcher,
 };
 
-/// An input can be a page of facts, so this also bounds the memory of a first list.
-const QUEUE: usize = 128;
+/// An input can be a whole page of a list, so this also bounds the memory of an initial list.
+const MAX_QUEUED_INPUTS: usize = 128;
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
-/// Each pass takes a thread and some memory. No cluster takes more than one of these.
-static PASSES: Semaphore = Semaphore::const_new(4);
-/// Likewise for plans, of which no cluster has more than four under way.
-static JOBS: Semaphore = Semaphore::const_new(8);
+/// Limits how many engines of a fleet run at once, since each takes a thread and some memory.
+static ENGINE_SLOTS: Semaphore = Semaphore::const_new(4);
+/// Limits how many planner tasks run at once. One cluster never has more than four under way.
+static PLANNER_SLOTS: Semaphore = Semaphore::const_new(8);
 
-/// Asks an engine for its metrics, between two passes.
-pub type Probe = Sender<oneshot::Sender<Readings>>;
+/// Asks an engine for its metrics. The driver answers whenever the engine is idle.
+pub type MetricsRequester = Sender<oneshot::Sender<Readings>>;
 
 pub struct Driver {
     pub engine: Engine,
-    pub servers: Arc<Servers>,
-    tenure: Arc<Tenure>,
-    shared: Option<Arc<SharedWatches>>,
+    pub clients: Arc<ApiClients>,
+    permit: Arc<WritePermit>,
+    shared_watches: Option<Arc<SharedWatches>>,
     started: Instant,
-    inputs: (Sender<Input>, Receiver<Input>),
-    received: Vec<Input>,
-    scrapes: (Probe, Receiver<oneshot::Sender<Readings>>),
+    input_sender: Sender<Input>,
+    input_receiver: Receiver<Input>,
+    /// The inputs that have been received but not yet given to the engine.
+    pending_inputs: Vec<Input>,
+    metrics_requester: MetricsRequester,
+    metrics_requests: Receiver<oneshot::Sender<Readings>>,
     events: Sender<Event>,
     calls: JoinSet<()>,
-    /// An error in one of these ends the run.
+    /// Watches and other background tasks. An error in any of them makes `drive` fail.
     background: JoinSet<Result<()>>,
     watches: BTreeMap<Source, AbortHandle>,
 }
@@ -64,43 +67,47 @@ impl Driver {
     pub fn new(
         connection: Connection,
         settings: Settings,
-        tenure: Arc<Tenure>,
-        shared: Option<Arc<SharedWatches>>,
+        permit: Arc<WritePermit>,
+        shared_watches: Option<Arc<SharedWatches>>,
     ) -> Self {
-        let (events, writer) =
-            events::start(Server::new(&connection.workload, connection.rate), tenure.clone());
+        let event_client = ApiClient::new(&connection.workload, connection.rate_limit);
+        let (events, event_writer) = events::start(event_client, permit.clone());
+        let (input_sender, input_receiver) = mpsc::channel(MAX_QUEUED_INPUTS);
+        let (metrics_requester, metrics_requests) = mpsc::channel(1);
         let mut driver = Self {
             engine: Engine::new(settings, super::entropy()),
-            servers: Servers::new(&connection),
-            tenure,
-            shared,
+            clients: ApiClients::new(&connection),
+            permit,
+            shared_watches,
             started: Instant::now(),
-            inputs: mpsc::channel(QUEUE),
-            received: Vec::new(),
-            scrapes: mpsc::channel(1),
+            input_sender,
+            input_receiver,
+            pending_inputs: Vec::new(),
+            metrics_requester,
+            metrics_requests,
             events,
             calls: JoinSet::new(),
             background: JoinSet::new(),
             watches: BTreeMap::new(),
         };
-        driver.spawn(writer.map(Ok));
-        driver.spawn(discover(driver.servers.clone(), connection.cluster, driver.inputs()));
+        driver.spawn(event_writer.map(Ok));
+        driver.spawn(discover(driver.clients.clone(), connection.cluster, driver.inputs()));
         driver
     }
 
     pub fn inputs(&self) -> Sender<Input> {
-        self.inputs.0.clone()
+        self.input_sender.clone()
     }
 
-    pub fn probe(&self) -> Probe {
-        self.scrapes.0.clone()
+    pub fn metrics_requester(&self) -> MetricsRequester {
+        self.metrics_requester.clone()
     }
 
     fn now(&self) -> Now {
         Now { wall: jiff::Timestamp::now(), uptime: self.started.elapsed() }
     }
 
-    /// It runs for as long as the driver exists.
+    /// Starts a background task, which is aborted when the driver is dropped.
     pub fn spawn(
         &mut self,
         task: impl Future<Output = Result<()>> + Send + 'static,
@@ -108,91 +115,115 @@ impl Driver {
         self.background.spawn(task.in_current_span())
     }
 
-    /// Runs until `observe` returns something. It may be dropped and called again.
+    /// Runs the engine until `observe` returns something. No input is lost if the future is
+    /// dropped, so this can be called again.
     pub async fn drive<T>(
         &mut self,
         mut observe: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Result<T> {
         loop {
-            let turn = PASSES.acquire().await;
+            let slot = ENGINE_SLOTS.acquire().await;
             let now = self.now();
-            // A large cluster's pass must not hold up the Leases, or the other clusters.
-            let effects =
-                tokio::task::block_in_place(|| self.engine.handle(self.received.drain(..), now));
-            drop(turn);
-            effects.into_iter().for_each(|effect| self.carry_out(effect));
+            // The engine of a large cluster must not hold up the Leases or the other clusters.
+            let effects = block_in_place(|| self.engine.handle(self.pending_inputs.drain(..), now));
+            drop(slot);
+            for effect in effects {
+                self.carry_out(effect);
+            }
             if let Some(result) = observe(&mut self.engine) {
                 return Ok(result);
             }
-            memory::give_back();
-            let alarm = self.started + self.engine.next_alarm();
-            loop {
-                tokio::select! {
-                    _ = self.inputs.1.recv_many(&mut self.received, QUEUE) => break,
-                    () = tokio::time::sleep_until(alarm) => break,
-                    Some(scraper) = self.scrapes.1.recv() => {
-                        let _turn = PASSES.acquire().await;
-                        _ = scraper.send(tokio::task::block_in_place(|| self.engine.readings(self.now())));
-                    }
-                    Some(ended) = self.calls.join_next() => ended.context("a call crashed")?,
-                    Some(ended) = self.background.join_next() => match ended {
-                        Err(error) if error.is_cancelled() => {}
-                        ended => ended.context("a task crashed")??,
-                    },
+            memory::release_unused();
+            self.wait_for_work().await?;
+        }
+    }
+
+    /// Runs the engine for a fixed time.
+    pub async fn drive_for(&mut self, duration: Duration) -> Result<()> {
+        tokio::time::timeout(duration, self.drive(|_| None)).await.unwrap_or(Ok(()))
+    }
+
+    /// Returns when there are inputs or the engine's next timer is due. Until then, it answers
+    /// requests for metrics and checks the tasks that end.
+    async fn wait_for_work(&mut self) -> Result<()> {
+        let timer = self.started + self.engine.next_alarm();
+        loop {
+            tokio::select! {
+                _ = self.input_receiver.recv_many(&mut self.pending_inputs, MAX_QUEUED_INPUTS) => {
+                    return Ok(());
                 }
+                () = tokio::time::sleep_until(timer) => return Ok(()),
+                Some(reply) = self.metrics_requests.recv() => {
+                    let _slot = ENGINE_SLOTS.acquire().await;
+                    let readings = block_in_place(|| self.engine.readings(self.now()));
+                    _ = reply.send(readings);
+                }
+                Some(ended) = self.calls.join_next() => ended.context("a call crashed")?,
+                Some(ended) = self.background.join_next() => match ended {
+                    Err(error) if error.is_cancelled() => {}
+                    ended => ended.context("a task crashed")??,
+                },
             }
         }
     }
 
-    fn watch(&mut self, source: Source) -> AbortHandle {
-        let cluster =
-            self.servers.cluster.get().filter(|_| !source.is_in_workload_cluster()).cloned();
-        let is_many = source == Source::machines() || matches!(source, Source::Infrastructure(_));
-        if let (Some(shared), Some(cluster), false) =
-            (self.shared.clone(), cluster.clone(), is_many)
+    fn start_watch(&mut self, source: Source) -> AbortHandle {
+        let mut namespace = String::new();
+        let mut selector = String::new();
+        if !source.is_in_workload_cluster()
+            && let Some(cluster) = self.clients.cluster.get()
         {
-            return self.spawn(shared.relay(source, cluster, self.inputs()).map(Ok));
+            namespace = cluster.namespace().into();
+            if source == Source::machines() || matches!(source, Source::Infrastructure(_)) {
+                // These kinds have many objects, so only those that we launched are watched.
+                selector =
+                    format!("{},{}={}", keys::NODE_CLAIM_UID, keys::CLUSTER_NAME, cluster.name());
+            } else if let Some(shared) = self.shared_watches.clone() {
+                let relay = shared.relay(source, cluster.clone(), self.inputs());
+                return self.spawn(relay.map(Ok));
+            }
         }
-        // Of Machines and infrastructure machines, only this Cluster's and only ours.
-        let own = cluster.as_ref().filter(|_| is_many);
-        let selector =
-            own.map(|it| format!("{},{}={}", keys::NODE_CLAIM_UID, keys::CLUSTER_NAME, it.name()));
         let watcher = Watcher {
-            server: self.servers.of(&source).clone(),
+            client: self.clients.of(&source).clone(),
             source,
-            namespace: cluster.map(|cluster| cluster.namespace().into()).unwrap_or_default(),
-            selector: selector.unwrap_or_default(),
-            sights: self.inputs(),
+            namespace,
+            selector,
+            sender: self.inputs(),
             wrap: Input::Watch,
         };
         self.spawn(watcher.run().map(Ok))
     }
 
     fn carry_out(&mut self, effect: Effect) {
-        let (servers, inputs) = (self.servers.clone(), self.inputs());
         match effect {
             Effect::Watch(source) => {
-                let task = self.watch(source.clone());
+                let task = self.start_watch(source.clone());
                 self.watches.insert(source, task);
             }
             Effect::Unwatch(source) => {
-                self.watches.remove(&source).iter().for_each(AbortHandle::abort)
+                if let Some(task) = self.watches.remove(&source) {
+                    task.abort();
+                }
             }
-            Effect::Call(subject, call) => {
-                let tenure = self.tenure.clone();
-                let make = async move {
-                    let outcome = execute(&servers, &tenure, &call).await;
-                    _ = inputs.send(Input::Reply(subject, outcome)).await;
+            Effect::Call(key, call) => {
+                let clients = self.clients.clone();
+                let permit = self.permit.clone();
+                let inputs = self.inputs();
+                let task = async move {
+                    let outcome = execute(&clients, &permit, &call).await;
+                    _ = inputs.send(Input::Reply(key, outcome)).await;
                 };
-                self.calls.spawn(make.in_current_span());
+                self.calls.spawn(task.in_current_span());
             }
-            Effect::PlannerTask(job) => {
+            Effect::PlannerTask(task) => {
+                let inputs = self.inputs();
                 self.spawn(async move {
-                    let (turn, started) = (JOBS.acquire().await, Instant::now());
-                    let finished = tokio::task::spawn_blocking(move || job.run()).await?;
-                    drop(turn);
-                    tracing::debug!(took = ?started.elapsed(), "{}", finished.task().done());
-                    _ = inputs.send(Input::PlannerResult(Box::new(finished))).await;
+                    let slot = PLANNER_SLOTS.acquire().await;
+                    let started = Instant::now();
+                    let result = tokio::task::spawn_blocking(move || task.run()).await?;
+                    drop(slot);
+                    tracing::debug!(took = ?started.elapsed(), "{}", result.task().done());
+                    _ = inputs.send(Input::PlannerResult(Box::new(result))).await;
                     Ok(())
                 });
             }
@@ -204,12 +235,10 @@ impl Driver {
         }
     }
 
-    /// Lets calls in flight land, so that the next leader sees them.
-    pub async fn finish(mut self) {
-        self.inputs.1.close();
-        _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, async {
-            while self.calls.join_next().await.is_some() {}
-        })
-        .await;
+    /// Waits for the calls in flight, so that the next leader sees their results.
+    pub async fn shut_down(mut self) {
+        self.input_receiver.close();
+        let all_calls = async { while self.calls.join_next().await.is_some() {} };
+        _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, all_calls).await;
     }
 }

@@ -1,126 +1,145 @@
-//! Making the engine's calls. Apart from events, Leases and CRDs, nothing else writes.
+//! Making the engine's API calls. The only other writes are those of events, Leases and CRDs.
 
-use http::{HeaderValue, Method, header};
+use http::Method;
 use karpenter_capi_core::{
     api::kind::{Kind, Source},
     model::brief_list,
     state::fact::Fact,
 };
 use karpenter_capi_engine::protocol::{Action, ApiError, Call, Reply};
-use serde_json::{Value, json, value::RawValue};
+use kube::core::params::{DeleteParams, Patch, Preconditions, ValidationDirective};
+use serde_json::{json, value::RawValue};
 
 use super::{
-    api::{METADATA_ONLY, Servers, escaped, request, unanswered},
-    tenure::{Right, Tenure},
+    api::{ApiClients, Collection, Request, local_error, metadata_only},
+    permit::{WritePermit, WriteScope},
     watch::Page,
 };
 
-pub const MANAGER: &str = "karpenter-capi";
-
-pub async fn execute(servers: &Servers, tenure: &Tenure, call: &Call) -> Result<Reply, ApiError> {
-    let outcome = match (attempt(servers, tenure, call, &call.action).await, &call.action) {
-        (Err(ApiError { code: Some(409), .. }), Action::Create(_)) => {
-            attempt(servers, tenure, call, &Action::Get).await
-        }
-        (outcome, _) => outcome,
-    };
-    outcome.map_err(|failure| {
-        if matches!(call.source, Source::Confidential(_)) {
-            without_values(failure)
-        } else {
-            failure
-        }
-    })
+/// Makes one call. If an object that is to be created already exists, the reply is that object.
+pub async fn execute(
+    clients: &ApiClients,
+    permit: &WritePermit,
+    call: &Call,
+) -> Result<Reply, ApiError> {
+    let mut outcome = attempt(clients, permit, call, &call.action).await;
+    let is_conflict = matches!(outcome, Err(ApiError { code: Some(409), .. }));
+    if is_conflict && matches!(call.action, Action::Create(_)) {
+        outcome = attempt(clients, permit, call, &Action::Get).await;
+    }
+    if matches!(call.source, Source::Confidential(_)) {
+        return outcome.map_err(redact);
+    }
+    outcome
 }
 
-/// A refusal can quote the fields of a bootstrap config, so only their names are kept.
-fn without_values(failure: ApiError) -> ApiError {
-    let is_about_permission = failure.code == Some(403)
-        && failure.message.contains(" cannot ")
-        && failure.message.contains("User ");
-    let Some(code) = failure.code.filter(|_| !is_about_permission) else { return failure };
-    let fields = brief_list(failure.fields.iter().filter(|field| !field.is_empty()));
+/// A server's error can quote the fields of a bootstrap config, so only their names are kept.
+fn redact(error: ApiError) -> ApiError {
+    let Some(code) = error.code else { return error };
+    // An RBAC denial quotes no field, and says which permission to grant. Only its wording tells it
+    // apart from an admission webhook's denial.
+    if code == 403 && error.message.contains(" cannot ") && error.message.contains("User ") {
+        return error;
+    }
+    let fields = brief_list(error.fields.iter().filter(|field| !field.is_empty()));
     let place = if fields.is_empty() { String::new() } else { format!(" for {fields}") };
     let message = format!(
         "the server answered {code}{place}; its words are withheld, as they may quote secrets"
     );
-    ApiError { message, ..failure }
+    ApiError { message, ..error }
 }
 
 async fn attempt(
-    servers: &Servers,
-    tenure: &Tenure,
+    clients: &ApiClients,
+    permit: &WritePermit,
     call: &Call,
     action: &Action,
 ) -> Result<Reply, ApiError> {
     if call.source == Source::clusters() {
-        return Ok(Reply::Object(Box::new(
-            servers.management.read_cluster(servers.cluster()?).await?,
-        )));
+        let cluster = clients.management.read_cluster(clients.cluster()?).await?;
+        return Ok(Reply::Object(Box::new(cluster)));
     }
-    let collection = servers.collection(&call.source, call.key.namespace()).await?;
-    let (name, write) = (call.key.name(), format!("fieldManager={MANAGER}"));
-    let object = format!("{collection}/{}", escaped(name));
-    // A field that the server would drop from a clone is an error, not a quietly different machine.
-    let validation = if matches!(call.source, Source::Workload(_)) { "Ignore" } else { "Strict" };
-    let (method, path, body): (_, _, Option<Value>) = match action {
-        Action::Get => (Method::GET, object, None),
-        Action::ListOnNode => (
-            Method::GET,
-            format!("{collection}?fieldSelector=spec.nodeName%3D{}", escaped(name)),
-            None,
-        ),
+    let collection = clients.collection(&call.source, call.key.namespace()).await?;
+    let mut request = build_request(&collection, call, action)?;
+    if matches!(call.source, Source::Confidential(_) | Source::Crds) {
+        request = metadata_only(request);
+    }
+    let client = clients.of(&call.source);
+    let text = if request.method() == Method::GET {
+        client.read(request).await?
+    } else {
+        let is_report = matches!(action, Action::PatchStatus(_)) && call.is_report();
+        let scope = if is_report { WriteScope::Reports } else { WriteScope::Changes };
+        client.send_if(request, || permit.check(scope)).await?
+    };
+    parse_reply(&call.source, action, &text)
+}
+
+fn build_request(
+    collection: &Collection,
+    call: &Call,
+    action: &Action,
+) -> Result<Request, ApiError> {
+    let name = call.key.name();
+    match action {
+        Action::Get => collection.get(name),
+        Action::ListOnNode => collection.list_by_fields(&format!("spec.nodeName={name}")),
         Action::ListWarnings(uid) => {
-            let selector = escaped(&format!("type=Warning,involvedObject.uid={uid}"));
-            (Method::GET, format!("{collection}?fieldSelector={selector}"), None)
+            collection.list_by_fields(&format!("type=Warning,involvedObject.uid={uid}"))
         }
-        Action::Create(body) => (
-            Method::POST,
-            format!("{collection}?{write}&fieldValidation={validation}"),
-            Some(body.clone()),
-        ),
-        Action::Patch(patch) => (Method::PATCH, format!("{object}?{write}"), Some(patch.clone())),
-        Action::PatchStatus(patch) => {
-            (Method::PATCH, format!("{object}/status?{write}"), Some(patch.clone()))
+        Action::Create(object) => {
+            // If the server dropped a field from a cloned template, the machine would quietly
+            // differ from it. Strict validation makes that an error.
+            let validation = match call.source {
+                Source::Workload(_) => ValidationDirective::Ignore,
+                _ => ValidationDirective::Strict,
+            };
+            collection.create_validated(object, &validation)
         }
+        Action::Patch(patch) => collection.patch(name, &Patch::Merge(patch)),
+        Action::PatchStatus(patch) => collection.patch_status(name, &Patch::Merge(patch)),
         Action::Delete { uid, version, grace_seconds, .. } => {
-            // In the foreground, the garbage collector would delete the VM before its node is drained.
-            let options = json!({
-                "propagationPolicy": "Background",
-                "gracePeriodSeconds": grace_seconds,
-                "preconditions": {"uid": uid, "resourceVersion": version},
-            });
-            (Method::DELETE, object, Some(options))
+            let params = DeleteParams {
+                grace_period_seconds: grace_seconds
+                    .map(|seconds| u32::try_from(seconds).unwrap_or(u32::MAX)),
+                preconditions: Some(Preconditions {
+                    uid: Some(uid.to_string()),
+                    resource_version: version.map(|version| version.0.to_string()),
+                }),
+                // With foreground deletion, the garbage collector would delete the VM before its
+                // node is drained.
+                ..DeleteParams::background()
+            };
+            collection.delete(name, &params)
         }
         Action::Evict(uid, _) => {
-            let metadata = json!({"name": name, "namespace": call.key.namespace()});
-            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": {"preconditions": {"uid": uid}}});
-            (Method::POST, format!("{object}/eviction"), Some(eviction))
+            let eviction = json!({
+                "apiVersion": "policy/v1",
+                "kind": "Eviction",
+                "metadata": {"name": name, "namespace": call.key.namespace()},
+                "deleteOptions": {"preconditions": {"uid": uid}},
+            });
+            collection.evict(name, &eviction)
         }
-    };
-    let may_send = || match action {
-        _ if method == Method::GET => Ok(()),
-        Action::PatchStatus(_) if call.is_report() => tenure.grants(Right::Report),
-        _ => tenure.grants(Right::Act),
-    };
-    let mut request = request(method.clone(), &path, body.as_ref())?;
-    if matches!(call.source, Source::Confidential(_) | Source::Crds) {
-        request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
     }
-    let text = servers.of(&call.source).send_if(request, may_send).await?;
-    let unreadable = |_| unanswered("the server's answer is not JSON");
-    Ok(match action {
-        Action::Delete { .. } | Action::Evict(..) => Reply::Done,
-        // The engine keeps no record of deleted pods, so a late reply must not carry one.
-        Action::PatchStatus(_) if call.source == Kind::Pod.into() => Reply::Done,
-        Action::ListOnNode | Action::ListWarnings(_) => Reply::Objects(
-            serde_json::from_str::<Page>(&text).map_err(unreadable)?.facts(&call.source)?,
-        ),
-        _ => {
-            let object: &RawValue = serde_json::from_str(&text).map_err(unreadable)?;
-            Reply::Object(Box::new(Fact::read(&call.source, object).map_err(unanswered)?))
+}
+
+fn parse_reply(source: &Source, action: &Action, text: &str) -> Result<Reply, ApiError> {
+    let not_json = |_| local_error("the server's answer is not JSON");
+    match action {
+        Action::Delete { .. } | Action::Evict(..) => Ok(Reply::Done),
+        // The engine keeps no record of deleted pods, so a late reply must not bring one back.
+        Action::PatchStatus(_) if *source == Kind::Pod.into() => Ok(Reply::Done),
+        Action::ListOnNode | Action::ListWarnings(_) => {
+            let page: Page = serde_json::from_str(text).map_err(not_json)?;
+            Ok(Reply::Objects(page.facts(source)?))
         }
-    })
+        Action::Get | Action::Create(_) | Action::Patch(_) | Action::PatchStatus(_) => {
+            let object: &RawValue = serde_json::from_str(text).map_err(not_json)?;
+            let fact = Fact::read(source, object).map_err(local_error)?;
+            Ok(Reply::Object(Box::new(fact)))
+        }
+    }
 }
 
 #[cfg(test)]
@@ -128,24 +147,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn refusals_of_bootstrap_configs_keep_only_field_names() {
-        let refusal = |code, message: &str| ApiError {
+    fn errors_about_bootstrap_configs_keep_only_field_names() {
+        let error = |code, message: &str| ApiError {
             code: Some(code),
             message: message.into(),
             fields: vec!["spec.files[0]".into()],
         };
         for code in [400, 403, 422, 500] {
-            let kept = without_values(refusal(
-                code,
-                "admission webhook denied the request: Invalid value: \"hunter2\"",
-            ))
-            .message;
+            let denial = "admission webhook denied the request: Invalid value: \"hunter2\"";
+            let kept = redact(error(code, denial)).message;
             assert!(kept.contains("spec.files[0]") && !kept.contains("hunter2"), "{kept}");
         }
-        let permission = refusal(
+        let permission = error(
             403,
             "kubeadmconfigs is forbidden: User \"u\" cannot create resource \"kubeadmconfigs\"",
         );
-        assert_eq!(without_values(permission.clone()), permission);
+        assert_eq!(redact(permission.clone()), permission);
     }
 }

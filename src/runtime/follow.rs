@@ -1,4 +1,4 @@
-//! Reading clusters as they change, for `status`. Nothing is written.
+//! Reading clusters as they change, for the `status` command. Nothing is written.
 
 use std::{
     collections::BTreeMap, convert::Infallible, ops::ControlFlow, sync::Arc, time::Duration,
@@ -9,33 +9,34 @@ use karpenter_capi_core::model::names::NamespacedName;
 use karpenter_capi_engine::{Engine, Settings};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Rate,
+    RateLimit,
     access::{Access, endpoints::Connection},
-    api::Server,
+    api::ApiClient,
     driver::Driver,
     fleet::{self, Options},
-    shared::SharedWatches,
+    reflector,
+    shared_watches::SharedWatches,
 };
 use crate::explain::{Asking, status::Status};
 
-const INTERVAL: Duration = Duration::from_millis(500);
-/// A cluster that is not read by then does not hold up the others.
-const PATIENCE: Duration = Duration::from_secs(20);
-const RETRY: Duration = Duration::from_secs(10);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
+/// A cluster that has not been read after this long no longer holds up the others.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(20);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
 
-fn unread(why: String) -> Status {
-    Status { problem: Some(why), ..Status::default() }
+fn unreadable(problem: String) -> Status {
+    Status { problem: Some(problem), ..Status::default() }
 }
 
 fn status(engine: &Engine, settings: &Settings) -> Option<Status> {
     let (index, not_ready) = engine.outlook()?;
     let status = Asking { index, policy: &settings.policy, now: jiff::Timestamp::now() }.status();
-    Some(Status { problem: not_ready.map(|it| it.message), ..status })
+    Some(Status { problem: not_ready.map(|not_ready| not_ready.message), ..status })
 }
 
 async fn follow<B>(
@@ -45,15 +46,17 @@ async fn follow<B>(
 ) -> Result<B> {
     let mut current = Some(driver.drive(|engine| status(engine, settings)).await?);
     loop {
-        if let Some(ControlFlow::Break(outcome)) = current.map(&mut show) {
+        if let Some(status) = current
+            && let ControlFlow::Break(outcome) = show(status)
+        {
             return Ok(outcome);
         }
-        timeout(INTERVAL, driver.drive(|_| None::<()>)).await.unwrap_or(Ok(()))?;
+        driver.drive_for(REFRESH_INTERVAL).await?;
         current = status(&driver.engine, settings);
     }
 }
 
-/// Calls `show` twice a second, until that breaks off.
+/// Calls `show` with one cluster's status twice a second, until it returns `Break`.
 pub async fn cluster<B>(
     connection: Connection,
     settings: Settings,
@@ -62,13 +65,14 @@ pub async fn cluster<B>(
     follow(Driver::new(connection, settings.clone(), Arc::default(), None), &settings, show).await
 }
 
-struct Followed {
+/// A cluster of a fleet, whose status a background task keeps up to date.
+struct FollowedCluster {
     status: watch::Receiver<Option<Status>>,
-    since: Instant,
+    started: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Followed {
+impl FollowedCluster {
     fn start(
         management: Arc<Access>,
         cluster: NamespacedName,
@@ -79,49 +83,51 @@ impl Followed {
         let task = async move {
             loop {
                 let attempt = async {
-                    let connection = fleet::connect(&management, &cluster, Rate::default()).await?;
-                    let driver = Driver::new(
-                        connection,
-                        settings.clone(),
-                        Arc::default(),
-                        Some(watches.clone()),
-                    );
-                    let publish = |it| {
-                        _ = publisher.send(Some(it));
+                    let connection =
+                        fleet::connect(&management, &cluster, RateLimit::default()).await?;
+                    let watches = Some(watches.clone());
+                    let driver = Driver::new(connection, settings.clone(), Arc::default(), watches);
+                    let publish = |status| {
+                        _ = publisher.send(Some(status));
                         ControlFlow::<Infallible>::Continue(())
                     };
                     follow(driver, &settings, publish).await
                 };
                 let Err(error) = attempt.await;
-                _ = publisher.send(Some(unread(format!("{error:#}"))));
-                sleep(RETRY).await;
+                _ = publisher.send(Some(unreadable(format!("{error:#}"))));
+                sleep(RETRY_DELAY).await;
             }
         };
-        Self { status, since: Instant::now(), _task: AbortOnDropHandle::new(tokio::spawn(task)) }
+        Self { status, started: Instant::now(), _task: AbortOnDropHandle::new(tokio::spawn(task)) }
     }
 
+    /// Returns `None` while the first status is still worth waiting for.
     fn latest(&self) -> Option<Status> {
-        let silence = || unread(format!("it has not answered within {}s", PATIENCE.as_secs()));
-        self.status.borrow().clone().or((self.since.elapsed() > PATIENCE).then(silence))
+        let status = self.status.borrow().clone();
+        if status.is_none() && self.started.elapsed() > SYNC_TIMEOUT {
+            let seconds = SYNC_TIMEOUT.as_secs();
+            return Some(unreadable(format!("it has not answered within {seconds}s")));
+        }
+        status
     }
 }
 
-/// Likewise, for every Cluster that a fleet with these options would serve.
+/// Calls `show` twice a second, until it returns `Break`, with the status of every Cluster that a
+/// fleet with these options would serve.
 pub async fn fleet<B>(
     management: Arc<Access>,
     settings: Settings,
     options: Options,
     mut show: impl FnMut(BTreeMap<NamespacedName, Status>) -> ControlFlow<B>,
 ) -> Result<B> {
-    let server = Server::new(&management, Rate::default());
-    let (mirrors, watches) = (
-        options.select(&server).await?,
-        SharedWatches::new(&server, options.namespaces.is_empty()),
-    );
-    let (mut followed, mut has_shown) = (BTreeMap::new(), false);
+    let client = ApiClient::new(&management, RateLimit::default());
+    let reflectors = options.watch_clusters(&client).await?;
+    let watches = SharedWatches::new(&client, options.namespaces.is_empty());
+    let mut followed = BTreeMap::new();
+    let mut has_shown = false;
     loop {
-        sleep(INTERVAL).await;
-        let clusters = match fleet::read(&mirrors) {
+        sleep(REFRESH_INTERVAL).await;
+        let clusters = match reflector::read_all(&reflectors) {
             Ok(Some(clusters)) => clusters,
             Err(not_ready) if !has_shown => {
                 return Err(not_ready).context("cannot list the Clusters");
@@ -130,15 +136,15 @@ pub async fn fleet<B>(
         };
         followed.retain(|key, _| clusters.contains_key(key));
         for key in clusters.into_keys() {
-            let start = || {
-                Followed::start(management.clone(), key.clone(), settings.clone(), watches.clone())
-            };
-            followed.entry(key.clone()).or_insert_with(start);
+            followed.entry(key.clone()).or_insert_with(|| {
+                FollowedCluster::start(management.clone(), key, settings.clone(), watches.clone())
+            });
         }
-        let all: Option<_> =
-            followed.iter().map(|(key, it)| Some((key.clone(), it.latest()?))).collect();
-        has_shown |= all.is_some();
-        if let Some(ControlFlow::Break(outcome)) = all.map(&mut show) {
+        let statuses: Option<_> =
+            followed.iter().map(|(key, cluster)| Some((key.clone(), cluster.latest()?))).collect();
+        let Some(statuses) = statuses else { continue };
+        has_shown = true;
+        if let ControlFlow::Break(outcome) = show(statuses) {
             return Ok(outcome);
         }
     }

@@ -1,4 +1,6 @@
-//! `/healthz`, `/readyz` and `/metrics`. A probe reads a published copy, and so never waits for an engine.
+//! `/healthz`, `/readyz` and `/metrics`.
+//!
+//! Health probes read a status that the engines publish, and so never wait for an engine.
 
 use std::{
     collections::BTreeMap,
@@ -19,75 +21,82 @@ use karpenter_capi_engine::{
 };
 use tokio::{net::TcpListener, sync::oneshot, time::Instant};
 
-use super::driver::Probe;
+use super::driver::MetricsRequester;
 
-/// A cluster whose engine is busy for longer gives only its vitals. Prometheus waits for 10 s.
+/// If an engine is busy for longer, a scrape gets only the metrics that come from its published
+/// status. Prometheus itself gives up after 10 seconds.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// What one cluster's engine last published.
 #[derive(Clone)]
-pub struct Posted {
+pub struct ClusterStatus {
     status: EngineStatus,
-    probe: Option<Probe>,
+    /// `None` while the cluster has no running engine.
+    metrics: Option<MetricsRequester>,
     unsynced_since: Option<Instant>,
 }
 
 #[derive(Clone, Default)]
-pub struct Published {
+pub struct ProcessStatus {
     pub is_ready: bool,
-    /// Those that this process serves. Outside a fleet there is one, without a name.
-    pub clusters: BTreeMap<Option<NamespacedName>, Posted>,
-    /// How many Clusters the fleet has, whoever serves them.
+    /// The clusters that this process serves. Outside a fleet there is one, without a name.
+    pub clusters: BTreeMap<Option<NamespacedName>, ClusterStatus>,
+    /// How many Clusters the fleet has, whichever replica serves them.
     pub fleet_size: Option<usize>,
 }
 
-impl Published {
-    pub fn post(
+impl ProcessStatus {
+    pub fn publish(
         &mut self,
         cluster: Option<NamespacedName>,
         status: EngineStatus,
-        probe: Option<&Probe>,
+        metrics: Option<&MetricsRequester>,
     ) {
-        let before = self.clusters.get(&cluster).and_then(|posted| posted.unsynced_since);
-        let unsynced_since = (!status.is_synced).then(|| before.unwrap_or_else(Instant::now));
-        self.clusters.insert(cluster, Posted { status, probe: probe.cloned(), unsynced_since });
+        let unsynced_since = if status.is_synced {
+            None
+        } else {
+            let earlier = self.clusters.get(&cluster).and_then(|last| last.unsynced_since);
+            Some(earlier.unwrap_or_else(Instant::now))
+        };
+        let metrics = metrics.cloned();
+        self.clusters.insert(cluster, ClusterStatus { status, metrics, unsynced_since });
     }
 }
 
+/// The status that the controller writes and the HTTP handlers read.
 #[derive(Clone, Default)]
-pub struct Board(Arc<Mutex<Published>>);
+pub struct SharedStatus(Arc<Mutex<ProcessStatus>>);
 
-impl Board {
-    pub fn edit(&self) -> MutexGuard<'_, Published> {
+impl SharedStatus {
+    pub fn lock(&self) -> MutexGuard<'_, ProcessStatus> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-async fn ready(State(board): State<Board>) -> (StatusCode, &'static str) {
-    match board.edit().is_ready {
-        true => (StatusCode::OK, "ok\n"),
-        false => {
-            (StatusCode::SERVICE_UNAVAILABLE, "the watches are not synced; the log says why\n")
-        }
+async fn readiness(State(status): State<SharedStatus>) -> (StatusCode, &'static str) {
+    if status.lock().is_ready {
+        (StatusCode::OK, "ok\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "the watches are not synced; the log says why\n")
     }
 }
 
-impl Posted {
-    async fn read(self) -> Readings {
-        let Self { status, probe, unsynced_since } = self;
-        let ask = async {
-            let (asker, answer) = oneshot::channel();
-            probe?.send(asker).await.ok()?;
-            answer.await.ok()
+impl ClusterStatus {
+    async fn readings(self) -> Readings {
+        let Self { status, metrics, unsynced_since } = self;
+        let ask_engine = async {
+            let (sender, reply) = oneshot::channel();
+            metrics?.send(sender).await.ok()?;
+            reply.await.ok()
         };
-        let mut readings =
-            tokio::time::timeout(SCRAPE_TIMEOUT, ask).await.ok().flatten().unwrap_or_default();
+        let mut readings = match tokio::time::timeout(SCRAPE_TIMEOUT, ask_engine).await {
+            Ok(Some(readings)) => readings,
+            _ => Readings::default(),
+        };
+        let unsynced_seconds = unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
         let meter = &mut readings.meter;
         meter.add(Metric::Synced, &[], status.is_synced.into());
-        meter.add(
-            Metric::UnsyncedTime,
-            &[],
-            unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64()),
-        );
+        meter.add(Metric::UnsyncedTime, &[], unsynced_seconds);
         meter.add(Metric::NodeCount, &[], status.nodes as f64);
         meter.add(
             Metric::UnschedulablePods,
@@ -102,37 +111,45 @@ impl Posted {
     }
 }
 
-async fn metrics(State(board): State<Board>) -> impl IntoResponse {
-    let (Published { clusters, fleet_size, .. }, mut own) =
-        (board.edit().clone(), Readings::default());
+/// The metrics that belong to no cluster.
+fn process_readings(fleet_size: Option<usize>) -> Readings {
+    let mut readings = Readings::default();
     let architecture =
         std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
-    own.meter.count(Metric::BuildInfo, &[env!("CARGO_PKG_VERSION"), &architecture]);
-    fleet_size.into_iter().for_each(|size| own.meter.add(Metric::FleetClusters, &[], size as f64));
-    let read = async |(name, posted): (Option<NamespacedName>, Posted)| {
-        (name.map(|name| name.to_string()).unwrap_or_default(), posted.read().await)
-    };
-    let mut all = futures::future::join_all(clusters.into_iter().map(read)).await;
-    all.push((String::new(), own));
-    let pieces = futures::stream::iter(Scrape(all).into_pieces().map(Ok::<_, Infallible>));
-    (
-        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        Body::from_stream(pieces),
-    )
+    readings.meter.count(Metric::BuildInfo, &[env!("CARGO_PKG_VERSION"), &architecture]);
+    if let Some(size) = fleet_size {
+        readings.meter.add(Metric::FleetClusters, &[], size as f64);
+    }
+    readings
 }
 
-pub async fn serve(health: SocketAddr, metrics_address: SocketAddr, board: &Board) -> Result<()> {
-    let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+async fn scrape(State(status): State<SharedStatus>) -> impl IntoResponse {
+    let ProcessStatus { clusters, fleet_size, .. } = status.lock().clone();
+    let read = async |(name, cluster): (Option<NamespacedName>, ClusterStatus)| {
+        let label = name.map(|name| name.to_string()).unwrap_or_default();
+        (label, cluster.readings().await)
+    };
+    let mut all = futures::future::join_all(clusters.into_iter().map(read)).await;
+    all.push((String::new(), process_readings(fleet_size)));
+    let pieces = futures::stream::iter(Scrape(all).into_pieces().map(Ok::<_, Infallible>));
+    let headers = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    (headers, Body::from_stream(pieces))
+}
+
+/// Starts both HTTP servers in the background.
+pub async fn serve(health: SocketAddr, metrics: SocketAddr, status: &SharedStatus) -> Result<()> {
+    let probes =
+        Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness));
     let servers = [
         ("--health-probe-port", health, probes),
-        ("--metrics-port", metrics_address, Router::new().route("/metrics", get(metrics))),
+        ("--metrics-port", metrics, Router::new().route("/metrics", get(scrape))),
     ];
     for (flag, address, router) in servers {
         let listener = TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot listen on {address}; choose another {flag}"))?;
         tracing::info!(address = %listener.local_addr()?, flag, "listening");
-        tokio::spawn(axum::serve(listener, router.with_state(board.clone())).into_future());
+        tokio::spawn(axum::serve(listener, router.with_state(status.clone())).into_future());
     }
     Ok(())
 }

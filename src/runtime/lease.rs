@@ -1,219 +1,294 @@
-//! Taking and keeping a Lease. Only this process's monotonic clock judges expiry, so clocks need not agree.
+//! Acquiring and renewing a Lease.
+//!
+//! Expiry is judged only by this process's monotonic clock, so the holders' clocks need not agree.
 
 use std::{sync::Arc, time::Duration};
 
-use http::Method;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference},
+};
 use karpenter_capi_core::{
-    api::meta::Owner,
-    capi::inventory::{Document, text},
+    capi::inventory::Document,
     model::{
         keys,
         names::{NamespacedName, suffixed},
-        path::merge,
     },
 };
 use karpenter_capi_engine::protocol::ApiError;
-use serde_json::{Value, json};
+use kube::core::params::DeleteParams;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    api::{Server, escaped, request, unanswered},
-    execute::MANAGER,
-};
+use super::api::{ApiClient, Collection, MANAGER, Request, local_error};
 
-pub const DURATION: Duration = Duration::from_secs(15);
-/// Shorter than the duration, so that a holder has stopped writing before another can start.
-pub const TERM: Duration = Duration::from_secs(10);
-pub const RENEWAL: Duration = Duration::from_secs(3);
-pub const POLL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long others wait after the last renewal before they take the Lease over.
+pub const LEASE_DURATION: Duration = Duration::from_secs(15);
+/// How long the holder may write after a renewal. It is shorter than the Lease's duration, so that
+/// one holder has stopped writing before the next can start.
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(3);
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub fn own_identity() -> String {
+/// A holder identity that no other process has.
+pub fn unique_identity() -> String {
     suffixed(&std::env::var("HOSTNAME").unwrap_or(MANAGER.into()), super::entropy())
 }
 
-/// The Lease that whoever serves a Cluster holds, in any mode.
+/// Names the Lease that a controller must hold to serve a Cluster, alone or as part of a fleet.
 pub fn key_for(cluster: &NamespacedName) -> NamespacedName {
     NamespacedName::new(cluster.namespace(), &format!("{}-{MANAGER}", cluster.name()))
 }
 
-/// A Lease's `spec`, and since when it has been like that.
-#[derive(Clone)]
-pub struct Sighting {
-    pub spec: Value,
-    pub since: Instant,
+/// The holder that a Lease names, whether or not the Lease has expired.
+pub fn holder_of(spec: &LeaseSpec) -> Option<&str> {
+    spec.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }
 
-impl Sighting {
-    /// `None` once it has been released, or has expired.
+/// A Lease's `spec`, and when this process first saw it like that.
+#[derive(Clone)]
+pub struct ObservedLease {
+    pub spec: LeaseSpec,
+    pub observed_at: Instant,
+}
+
+impl ObservedLease {
+    /// Returns `None` if the Lease has been released or has expired.
     pub fn holder(&self) -> Option<&str> {
-        let duration =
-            self.spec["leaseDurationSeconds"].as_u64().map_or(DURATION, Duration::from_secs);
-        text(&self.spec["holderIdentity"]).filter(|_| self.since.elapsed() < duration)
+        let seconds = self.spec.lease_duration_seconds.and_then(|it| u64::try_from(it).ok());
+        if self.observed_at.elapsed() >= seconds.map_or(LEASE_DURATION, Duration::from_secs) {
+            return None;
+        }
+        holder_of(&self.spec)
     }
 }
 
+/// The result of one attempt to acquire or renew a Lease.
 #[derive(Debug, PartialEq)]
-pub enum Standing {
-    OursUntil(Instant),
-    HeldBy(String),
+pub enum LeaseOutcome {
+    /// This process holds the Lease, and may write until the given deadline.
+    HeldUntil(Instant),
+    /// This process does not hold the Lease. The text names the holder, for the log.
+    HeldByOther(String),
 }
 
-pub struct Lease {
-    server: Arc<Server>,
+/// One candidate's handle on one Lease.
+pub struct LeaseLock {
+    client: Arc<ApiClient>,
     pub key: NamespacedName,
     identity: String,
-    /// Its labels and owner.
-    metadata: Value,
-    pub rival: Option<Sighting>,
-    /// As we last wrote it, so that a renewal is one request.
-    written: Option<Value>,
+    /// A label that the Lease gets when we acquire it, as a key and a value.
+    label: Option<(String, String)>,
+    /// The owner that the Lease gets when we acquire it.
+    owner: Option<OwnerReference>,
+    /// The Lease as we last saw it while it was not ours.
+    pub observed: Option<ObservedLease>,
+    /// The Lease as we last wrote it, so that a renewal takes only one request.
+    written: Option<Lease>,
 }
 
-impl Lease {
-    pub fn new(server: &Arc<Server>, key: NamespacedName, identity: &str, metadata: Value) -> Self {
+impl LeaseLock {
+    pub fn new(client: &Arc<ApiClient>, key: NamespacedName, identity: &str) -> Self {
         Self {
-            server: server.clone(),
+            client: client.clone(),
             key,
             identity: identity.into(),
-            metadata,
-            rival: None,
+            label: None,
+            owner: None,
+            observed: None,
             written: None,
         }
     }
 
-    /// The Cluster owns it, so that it goes with the Cluster.
-    pub fn of_cluster(server: &Arc<Server>, cluster: &Document, identity: &str) -> Self {
-        let owner = Owner::new(&cluster.api_version, "Cluster", &cluster.metadata);
-        let metadata = json!({"labels": {keys::MANAGED_BY: MANAGER}, "ownerReferences": [owner]});
-        Self::new(server, key_for(&cluster.metadata.namespaced_name()), identity, metadata)
+    pub fn with_label(self, key: &str, value: &str) -> Self {
+        Self { label: Some((key.into(), value.into())), ..self }
     }
 
-    async fn send(&self, method: Method, body: Option<&Value>) -> Result<Value, ApiError> {
-        let mut path = format!(
-            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
-            escaped(self.key.namespace())
-        );
-        if method != Method::POST {
-            path = format!("{path}/{}", escaped(self.key.name()));
+    /// The Cluster owns its Lease, so that the Lease is deleted with it.
+    pub fn for_cluster(client: &Arc<ApiClient>, cluster: &Document, identity: &str) -> Self {
+        let owner = OwnerReference {
+            api_version: cluster.api_version.to_string(),
+            kind: "Cluster".into(),
+            name: cluster.metadata.name.to_string(),
+            uid: cluster.metadata.uid.to_string(),
+            ..OwnerReference::default()
+        };
+        let lock = Self::new(client, key_for(&cluster.metadata.namespaced_name()), identity);
+        Self { owner: Some(owner), ..lock.with_label(keys::MANAGED_BY, MANAGER) }
+    }
+
+    fn leases(&self) -> Collection {
+        Collection::leases(self.key.namespace())
+    }
+
+    fn is_ours(&self, lease: &Lease) -> bool {
+        lease.spec.as_ref().and_then(holder_of) == Some(&self.identity)
+    }
+
+    async fn send(&self, request: Request) -> Result<Lease, ApiError> {
+        let text = self.client.send_now(request, REQUEST_TIMEOUT).await?;
+        serde_json::from_str(&text).map_err(local_error)
+    }
+
+    async fn read(&self) -> Result<Option<Lease>, ApiError> {
+        match self.send(self.leases().get(self.key.name())?).await {
+            Ok(lease) => Ok(Some(lease)),
+            Err(ApiError { code: Some(404), .. }) => Ok(None),
+            Err(error) => Err(error),
         }
-        let answer = self.server.send_at_once(request(method, &path, body)?, PATIENCE).await?;
-        serde_json::from_str(&answer).map_err(unanswered)
     }
 
-    async fn read(&self) -> Result<Value, ApiError> {
-        match self.send(Method::GET, None).await {
-            Err(ApiError { code: Some(404), .. }) => Ok(Value::Null),
-            read => read,
+    /// Edits a Lease that is not ours so that it names us as its holder.
+    fn take_over(&self, lease: &mut Lease, now: MicroTime) {
+        let ObjectMeta { labels, owner_references, .. } = &mut lease.metadata;
+        if let Some((key, value)) = self.label.clone() {
+            labels.get_or_insert_default().insert(key, value);
         }
-    }
-
-    async fn write(&mut self, mut lease: Value) -> Result<Standing, ApiError> {
-        let (asked, now) = (Instant::now(), MicroTime(jiff::Timestamp::now()));
-        let method = if lease.is_null() { Method::POST } else { Method::PUT };
-        if lease["spec"]["holderIdentity"] != self.identity {
-            let transitions = lease["spec"]["leaseTransitions"]
-                .as_i64()
-                .map_or(0, |count| count.saturating_add(1));
-            let spec = json!({"holderIdentity": self.identity, "acquireTime": now, "leaseTransitions": transitions});
-            merge(&mut lease, &json!({"metadata": self.metadata, "spec": spec}));
+        if let Some(owner) = self.owner.clone() {
+            *owner_references = Some(vec![owner]);
         }
-        let spec = json!({"renewTime": now, "leaseDurationSeconds": DURATION.as_secs()});
-        merge(&mut lease, &json!({"metadata": {"name": self.key.name()}, "spec": spec}));
-        (self.written, self.rival) = (Some(self.send(method, Some(&lease)).await?), None);
-        Ok(Standing::OursUntil(asked + TERM))
+        let spec = lease.spec.get_or_insert_default();
+        spec.holder_identity = Some(self.identity.clone());
+        spec.acquire_time = Some(now);
+        spec.lease_transitions =
+            Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
     }
 
-    /// Takes or renews it. If anyone has had it since we last did, or it was deleted, that is said once first.
-    pub async fn claim(&mut self) -> Result<Standing, ApiError> {
+    /// Creates the Lease, or replaces `existing`. The server refuses with 409 if someone else has
+    /// written the Lease in the meantime.
+    async fn write(&mut self, existing: Option<Lease>) -> Result<LeaseOutcome, ApiError> {
+        let started = Instant::now();
+        let now = MicroTime(jiff::Timestamp::now());
+        let exists = existing.is_some();
+        let mut lease = existing.unwrap_or_default();
+        if !self.is_ours(&lease) {
+            self.take_over(&mut lease, now.clone());
+        }
+        lease.metadata.name = Some(self.key.name().into());
+        let spec = lease.spec.get_or_insert_default();
+        spec.renew_time = Some(now);
+        spec.lease_duration_seconds = Some(LEASE_DURATION.as_secs() as i32);
+        let request = if exists {
+            self.leases().replace(self.key.name(), &lease)?
+        } else {
+            self.leases().create(&lease)?
+        };
+        self.written = Some(self.send(request).await?);
+        self.observed = None;
+        Ok(LeaseOutcome::HeldUntil(started + RENEW_DEADLINE))
+    }
+
+    /// If the Lease was deleted or has had another holder since we last wrote it, this returns
+    /// `HeldByOther` once, even if the Lease is free by now. The caller so learns of the gap.
+    pub async fn try_acquire_or_renew(&mut self) -> Result<LeaseOutcome, ApiError> {
         if let Some(written) = self.written.clone() {
-            match self.write(written).await {
+            match self.write(Some(written)).await {
                 Err(ApiError { code: Some(404 | 409), .. }) => {}
                 outcome => return outcome,
             }
         }
         let found = self.read().await?;
-        if found["spec"]["holderIdentity"] != self.identity {
-            // Deleting a Lease does not stop its holder at once.
-            if !found.is_null()
-                && self.rival.as_ref().is_none_or(|rival| rival.spec != found["spec"])
-            {
-                self.rival = Some(Sighting { spec: found["spec"].clone(), since: Instant::now() });
+        if !found.as_ref().is_some_and(|lease| self.is_ours(lease)) {
+            // Deleting a Lease does not stop its holder at once. So if the Lease is gone, the last
+            // observation counts until it expires.
+            if let Some(lease) = &found {
+                self.observe(lease.spec.clone().unwrap_or_default());
             }
-            let holder = self.rival.as_ref().and_then(Sighting::holder);
-            if self.written.take().is_some() || holder.is_some() {
-                return Ok(Standing::HeldBy(holder.unwrap_or("nobody").into()));
+            let was_ours = self.written.take().is_some();
+            let holder = self.observed.as_ref().and_then(ObservedLease::holder);
+            if was_ours || holder.is_some() {
+                return Ok(LeaseOutcome::HeldByOther(holder.unwrap_or("nobody").into()));
             }
         }
         match self.write(found).await {
             Err(ApiError { code: Some(409), .. }) if self.written.is_none() => {
-                Ok(Standing::HeldBy("another".into()))
+                Ok(LeaseOutcome::HeldByOther("another".into()))
             }
             outcome => outcome,
         }
     }
 
-    /// Returns when the first term ends.
-    pub async fn acquire(&mut self) -> Instant {
-        let mut last = None;
-        loop {
-            let (lease, outcome) = (self.key.clone(), self.claim().await);
-            match &outcome {
-                Ok(Standing::OursUntil(end)) => return *end,
-                _ if last.as_ref() == Some(&outcome) => {}
-                Ok(Standing::HeldBy(holder)) => {
-                    tracing::info!(%lease, holder, "waiting: another controller holds the lease")
-                }
-                Err(why) => {
-                    tracing::error!(%lease, "cannot take the lease, so nothing is launched or removed: {}", why.message)
-                }
-            }
-            last = Some(outcome);
-            sleep(POLL).await;
+    fn observe(&mut self, spec: LeaseSpec) {
+        if self.observed.as_ref().is_none_or(|observed| observed.spec != spec) {
+            self.observed = Some(ObservedLease { spec, observed_at: Instant::now() });
         }
     }
 
-    /// Renews it, passing on each term's end, until it is lost. An outage only lets a term run out.
-    pub async fn keep(&mut self, extend: impl Fn(Option<Instant>)) {
+    /// Waits until the Lease is ours, and returns the first deadline for writes.
+    pub async fn acquire(&mut self) -> Instant {
+        let mut last_outcome = None;
+        loop {
+            let outcome = self.try_acquire_or_renew().await;
+            match &outcome {
+                Ok(LeaseOutcome::HeldUntil(deadline)) => return *deadline,
+                _ if last_outcome.as_ref() == Some(&outcome) => {}
+                Ok(LeaseOutcome::HeldByOther(holder)) => tracing::info!(
+                    lease = %self.key,
+                    holder,
+                    "waiting: another controller holds the lease"
+                ),
+                Err(error) => tracing::error!(
+                    lease = %self.key,
+                    "cannot take the lease, so nothing is launched or removed: {}",
+                    error.message
+                ),
+            }
+            last_outcome = Some(outcome);
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    /// Renews the Lease until it is lost. `set_deadline` gets each new deadline for writes, and
+    /// `None` on the loss. An outage is no loss: it only lets the last deadline pass.
+    pub async fn renew_until_lost(&mut self, set_deadline: impl Fn(Option<Instant>)) {
         let mut is_failing = false;
         loop {
-            sleep(if is_failing { POLL } else { RENEWAL }).await;
-            let outcome = self.claim().await;
+            sleep(if is_failing { RETRY_INTERVAL } else { RENEW_INTERVAL }).await;
+            let outcome = self.try_acquire_or_renew().await;
             match &outcome {
-                Ok(Standing::OursUntil(end)) => extend(Some(*end)),
-                Ok(Standing::HeldBy(holder)) => {
-                    extend(None);
-                    return tracing::warn!(lease = %self.key, holder, "lost the lease");
+                Ok(LeaseOutcome::HeldUntil(deadline)) => set_deadline(Some(*deadline)),
+                Ok(LeaseOutcome::HeldByOther(holder)) => {
+                    set_deadline(None);
+                    tracing::warn!(lease = %self.key, holder, "lost the lease");
+                    return;
                 }
                 Err(_) if is_failing => {}
-                Err(why) => {
-                    tracing::warn!(lease = %self.key, "cannot renew the lease; writes stop until it is: {}", why.message)
-                }
+                Err(error) => tracing::warn!(
+                    lease = %self.key,
+                    "cannot renew the lease; writes stop until it is renewed: {}",
+                    error.message
+                ),
             }
             is_failing = outcome.is_err();
         }
     }
 
-    /// Lets the next controller start at once.
+    /// Gives the Lease up, so that the next controller need not wait for it to expire.
     pub async fn release(&mut self) {
-        let give_up = async |lease: &Self| {
-            let mut found = lease.read().await?;
-            if found["spec"]["holderIdentity"] == lease.identity {
-                found["spec"]["holderIdentity"].take();
-                lease.send(Method::PUT, Some(&found)).await?;
-            }
-            Ok::<_, ApiError>(())
-        };
-        if self.written.take().is_some()
-            && give_up(self).await.is_err_and(|why| why.code != Some(404))
+        if self.written.take().is_none() {
+            return;
+        }
+        if let Err(error) = self.clear_holder().await
+            && error.code != Some(404)
         {
             tracing::warn!(lease = %self.key, "could not release the lease; it will expire");
         }
     }
 
-    /// For one that only shows that its holder is alive.
+    async fn clear_holder(&self) -> Result<(), ApiError> {
+        if let Some(mut lease) = self.read().await?
+            && self.is_ours(&lease)
+        {
+            lease.spec.get_or_insert_default().holder_identity = None;
+            self.send(self.leases().replace(self.key.name(), &lease)?).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the Lease, whoever holds it. This is only for Leases that serve as heartbeats.
     pub async fn delete(&self) {
-        _ = self.send(Method::DELETE, None).await;
+        if let Ok(request) = self.leases().delete(self.key.name(), &DeleteParams::default()) {
+            _ = self.client.send_now(request, REQUEST_TIMEOUT).await;
+        }
     }
 }

@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-const INTERVAL: Duration = Duration::from_secs(10);
+const RELEASE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// What one thread allocates and another frees stays with the first until that asks for more, or calls this.
-pub fn give_back() {
-    thread_local!(static LAST: Cell<Instant> = Cell::new(Instant::now()));
-    if LAST.get().elapsed() >= INTERVAL {
-        LAST.set(Instant::now());
+/// Memory that one thread allocates and another frees stays with the first thread, until that
+/// thread allocates again or calls this function.
+pub fn release_unused() {
+    thread_local!(static LAST_RELEASE: Cell<Instant> = Cell::new(Instant::now()));
+    if LAST_RELEASE.get().elapsed() >= RELEASE_INTERVAL {
+        LAST_RELEASE.set(Instant::now());
         mimalloc::collect(true);
     }
 }

@@ -1,7 +1,9 @@
-//! The engine's edges: connections, watches, calls, leadership, and the only clocks.
+//! Everything that the engine needs from the outside world: connections, watches, API calls,
+//! leader election and clocks.
 
 pub mod access;
 mod api;
+mod cluster_lease;
 mod discover;
 mod driver;
 mod events;
@@ -12,13 +14,14 @@ mod http;
 pub mod inspect;
 mod lease;
 mod memory;
-mod shared;
+mod permit;
+mod reflector;
+mod shared_watches;
 pub mod single;
-mod tenure;
 pub mod uninstall;
 mod watch;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use karpenter_capi_engine::{Engine, Settings, Survey};
@@ -26,18 +29,20 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::{access::endpoints::Connection, driver::Driver};
 
-pub use api::Rate;
+pub use api::RateLimit;
 
-pub struct Serving {
+/// Where a controller listens, and how its replicas elect a leader.
+pub struct ServeOptions {
     pub health: SocketAddr,
     pub metrics: SocketAddr,
     /// `None` turns leader election off.
     pub election: Option<Election>,
 }
 
+/// Names the Lease that is used for leader election.
 pub struct Election {
     pub name: String,
-    /// `None` is the kubeconfig's.
+    /// `None` stands for the kubeconfig's namespace.
     pub namespace: Option<String>,
 }
 
@@ -48,33 +53,36 @@ impl Election {
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    // The allocator keeps memory for each thread, and work goes round all that a burst has left.
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder
+    // The allocator keeps memory for each thread, and tokio spreads work over every thread that a
+    // burst has left behind. So there are few threads, and idle ones exit quickly.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .thread_keep_alive(Duration::from_millis(20))
-        .on_thread_park(memory::give_back);
-    let runtime = builder.enable_all().build()?;
+        .on_thread_park(memory::release_unused)
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(work);
     // A plan or a download that is still running is of no use now.
     runtime.shutdown_background();
     outcome
 }
 
-/// Listens from now on, and ends at the first signal to stop.
+/// Starts listening for SIGINT, SIGTERM and SIGHUP. The future completes at the first of them.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    let mut signals = kinds
-        .into_iter()
-        .map(signal)
-        .collect::<Result<Vec<_>, _>>()
-        .context("cannot listen for signals")?;
+    let listen = |kind| signal(kind).context("cannot listen for signals");
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut hangup = listen(SignalKind::hangup())?;
     Ok(async move {
-        _ = futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv())))
-            .await
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
     })
 }
 
+/// A number that differs with every call.
 pub fn entropy() -> u64 {
     use std::hash::BuildHasher;
     std::hash::RandomState::new().hash_one(std::process::id())
@@ -82,5 +90,5 @@ pub fn entropy() -> u64 {
 
 /// Reads a cluster once, and writes nothing.
 pub async fn survey(connection: Connection, settings: Settings) -> Result<Survey> {
-    Driver::new(connection, settings, Default::default(), None).drive(Engine::survey).await
+    Driver::new(connection, settings, Arc::default(), None).drive(Engine::survey).await
 }

@@ -1,8 +1,8 @@
-//! List, then watch, for ever; each object is reduced to a fact as it arrives.
+//! Listing and then watching one kind, for ever. Each object is reduced to a fact as it arrives.
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderValue, Method, header};
+use http::{HeaderValue, header};
 use http_body_util::BodyExt;
 use karpenter_capi_core::{
     api::{
@@ -13,7 +13,10 @@ use karpenter_capi_core::{
     state::fact::Fact,
 };
 use karpenter_capi_engine::protocol::{ApiError, WatchEvent};
-use kube::client::Body;
+use kube::{
+    client::Body,
+    core::params::{ListParams, WatchParams},
+};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
@@ -21,13 +24,19 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::api::{MAX_ANSWER, Server, TOO_LONG, escaped, request, unanswered};
+use super::api::{ApiClient, Collection, MAX_RESPONSE_BYTES, Request, RequestError, local_error};
 
-const PAGE: usize = 500;
-/// Short, so that a connection that died quietly is noticed soon.
-const WATCH_SECONDS: u64 = 60;
-const MAX_PAUSE: Duration = Duration::from_secs(10);
+const MAX_PAGE_SIZE: u32 = 500;
+/// The server ends each watch after this long. It is short, so that a connection that has died
+/// quietly is noticed soon.
+const SERVER_TIMEOUT_SECONDS: u32 = 60;
+/// We end a watch ourselves if the server has not done so by then.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(SERVER_TIMEOUT_SECONDS as u64 + 15);
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
+/// One page of a list.
 #[derive(Deserialize)]
 pub struct Page<'a> {
     metadata: PageMeta,
@@ -40,7 +49,7 @@ pub struct Page<'a> {
 struct PageMeta {
     resource_version: Version,
     #[serde(rename = "continue")]
-    next: String,
+    continue_token: String,
 }
 
 impl Page<'_> {
@@ -48,22 +57,25 @@ impl Page<'_> {
         self.items
             .iter()
             .flatten()
-            .map(|item| Fact::read(source, *item).map_err(unanswered))
+            .map(|item| Fact::read(source, *item).map_err(local_error))
             .collect()
     }
 }
 
+/// One line of a watch's response.
 #[derive(Deserialize)]
-struct Change<'a> {
+struct RawEvent<'a> {
     #[serde(rename = "type")]
-    kind: &'a str,
+    type_: &'a str,
     object: &'a RawValue,
 }
 
-pub fn not_ready(source: &Source, failure: &ApiError) -> NotReady {
+/// Says why a kind cannot be read, and what the operator can do about it.
+pub fn not_ready(source: &Source, error: &ApiError) -> NotReady {
     let is_workload = matches!(source, Source::Workload(_));
-    let (server, message) = (if is_workload { "workload" } else { "management" }, &failure.message);
-    match failure.code {
+    let server = if is_workload { "workload" } else { "management" };
+    let message = &error.message;
+    match error.code {
         Some(401) => NotReady::new(
             "Unauthorized",
             format!("the {server} API server refuses our credentials; renew them"),
@@ -75,13 +87,15 @@ pub fn not_ready(source: &Source, failure: &ApiError) -> NotReady {
         Some(404) if is_workload => NotReady::new(
             NotReady::CRD_NOT_FOUND,
             format!(
-                "the {source} CRD is not installed; apply the files in crds/, or run the fleet with --install-crds"
+                "the {source} CRD is not installed; apply the files in crds/, or run the fleet \
+                 with --install-crds"
             ),
         ),
         Some(404) => NotReady::new(
             NotReady::CRD_NOT_FOUND,
             format!(
-                "the management cluster has no {source} CRD; install its provider, or point --cluster-api-kubeconfig at the cluster that has it"
+                "the management cluster has no {source} CRD; install its provider, or point \
+                 --cluster-api-kubeconfig at the cluster that has it"
             ),
         ),
         _ => NotReady::new(
@@ -91,135 +105,147 @@ pub fn not_ready(source: &Source, failure: &ApiError) -> NotReady {
     }
 }
 
-/// Hands on each sight, as whatever its receiver takes.
+/// Sends the watch events of one kind to a channel.
 pub struct Watcher<T> {
     pub source: Source,
-    pub server: Arc<Server>,
-    /// Empty for all.
+    pub client: Arc<ApiClient>,
+    /// The namespace to watch, or empty for all namespaces.
     pub namespace: String,
+    /// A label selector, or empty for all objects.
     pub selector: String,
-    pub sights: Sender<T>,
+    pub sender: Sender<T>,
+    /// Turns an event into what the channel carries.
     pub wrap: fn(Source, WatchEvent) -> T,
 }
 
 impl<T> Watcher<T> {
+    /// Runs until the channel is closed.
     pub async fn run(self) {
-        let (mut pause, mut page_size) = (Duration::ZERO, PAGE);
-        while !self.sights.is_closed() {
+        let mut backoff = Duration::ZERO;
+        let mut page_size = MAX_PAGE_SIZE;
+        while !self.sender.is_closed() {
             let started = Instant::now();
-            match (self.follow(page_size).await, &self.source) {
-                // The version expired: list again.
-                (Ok(()), _) => {}
-                (Err(failure), _) if failure.message == TOO_LONG && page_size > 1 => {
-                    page_size = page_size.div_ceil(5)
+            match self.list_and_watch(page_size).await {
+                Ok(()) => {}
+                Err(RequestError::ResponseTooLarge) if page_size > 1 => {
+                    page_size = page_size.div_ceil(5);
                 }
-                (Err(ApiError { code: Some(404), .. }), Source::Workload(kind))
-                    if kind.is_optional() =>
-                {
-                    self.report(WatchEvent::ListFinished(Version::default())).await;
-                }
-                (Err(failure), source) => {
-                    self.server.forget_versions();
-                    self.report(WatchEvent::Unreadable(not_ready(source, &failure))).await;
-                }
+                Err(error) => self.report_error(&error.into()).await,
             }
-            pause = if started.elapsed() > MAX_PAUSE {
+            backoff = if started.elapsed() > MAX_BACKOFF {
                 Duration::ZERO
             } else {
-                (pause * 2).clamp(Duration::from_millis(250), MAX_PAUSE)
+                (backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF)
             };
-            sleep(pause).await;
+            sleep(backoff).await;
         }
     }
 
-    async fn report(&self, sight: WatchEvent) {
-        _ = self.sights.send((self.wrap)(self.source.clone(), sight)).await;
+    async fn report(&self, event: WatchEvent) {
+        _ = self.sender.send((self.wrap)(self.source.clone(), event)).await;
     }
 
-    async fn list(&self, path: &str, page_size: usize) -> Result<Version, ApiError> {
-        let mut next = String::new();
-        loop {
-            let (facts, position) = {
-                let text = self
-                    .server
-                    .get(&format!("{path}&limit={page_size}&continue={}", escaped(&next)))
-                    .await?;
-                let page: Page = serde_json::from_str(&text).map_err(unanswered)?;
-                (page.facts(&self.source)?, page.metadata)
-            };
-            self.report(WatchEvent::Listed(facts)).await;
-            if position.next.is_empty() {
-                return Ok(position.resource_version);
-            }
-            next = position.next;
+    async fn report_error(&self, error: &ApiError) {
+        let is_optional = matches!(&self.source, Source::Workload(kind) if kind.is_optional());
+        if is_optional && error.code == Some(404) {
+            // An optional kind that is not installed simply has no objects.
+            self.report(WatchEvent::ListFinished(Version::default())).await;
+        } else {
+            self.client.forget_versions();
+            self.report(WatchEvent::Unreadable(not_ready(&self.source, error))).await;
         }
     }
 
-    async fn follow(&self, page_size: usize) -> Result<(), ApiError> {
+    /// Returns `Ok` when the watch cannot be resumed, so that the kind has to be listed again.
+    async fn list_and_watch(&self, page_size: u32) -> Result<(), RequestError> {
         self.report(WatchEvent::ListStarted).await;
-        let (collection, address) = (
-            self.server.collection(&self.source, &self.namespace).await?,
-            self.server.access.issued().address,
-        );
-        let path = format!("{collection}?labelSelector={}", escaped(&self.selector));
-        let mut version = self.list(&path, page_size).await?;
-        let mut listed = Some(WatchEvent::ListFinished(version));
-        // One server's versions mean nothing to another.
-        while self.server.access.issued().address == address {
-            let query = format!(
-                "{path}&watch=1&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={}",
-                version.0
-            );
-            let mut watch = request(Method::GET, &query, None)?;
-            watch
-                .headers_mut()
-                .insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            let deadline = Instant::now() + Duration::from_secs(WATCH_SECONDS + 15);
-            let opened = timeout_at(deadline, self.server.open(watch)).await;
-            let body = opened.map_err(|_| unanswered("a watch got no answer"))??;
-            // Not before the watch is open: a list that cannot be followed would go stale unnoticed.
-            if let Some(listed) = listed.take() {
-                self.report(listed).await;
+        let collection = self.client.collection(&self.source, &self.namespace).await?;
+        let address = self.client.access.issued().address;
+        let mut version = self.list(&collection, page_size).await?;
+        let mut list_finished = Some(WatchEvent::ListFinished(version));
+        // One server's resource versions mean nothing to another server.
+        while self.client.access.issued().address == address {
+            let request = self.watch_request(&collection, version)?;
+            let deadline = Instant::now() + CLIENT_TIMEOUT;
+            let Ok(response) = timeout_at(deadline, self.client.stream(request)).await else {
+                return Err(local_error("a watch got no answer").into());
+            };
+            let body = response?;
+            // The list counts as finished only once the watch is open. A list that cannot be
+            // watched would go stale unnoticed.
+            if let Some(event) = list_finished.take() {
+                self.report(event).await;
             }
-            if timeout_at(deadline, self.take_lines(body, &mut version)).await == Ok(None) {
+            if timeout_at(deadline, self.read_events(body, &mut version)).await == Ok(None) {
                 break;
             }
-            sleep(Duration::from_millis(100)).await;
+            sleep(RECONNECT_DELAY).await;
         }
         Ok(())
     }
 
-    /// `None` when the watch cannot go on from `version`.
-    async fn take_lines(&self, mut body: Body, version: &mut Version) -> Option<()> {
+    /// Reports every page, and returns the resource version to watch from.
+    async fn list(&self, collection: &Collection, page_size: u32) -> Result<Version, RequestError> {
+        let mut params = ListParams::default().labels(&self.selector).limit(page_size);
+        loop {
+            let (facts, metadata) = self.read_page(collection.list(&params)?).await?;
+            self.report(WatchEvent::Listed(facts)).await;
+            if metadata.continue_token.is_empty() {
+                return Ok(metadata.resource_version);
+            }
+            params.continue_token = Some(metadata.continue_token);
+        }
+    }
+
+    async fn read_page(&self, request: Request) -> Result<(Vec<Fact>, PageMeta), RequestError> {
+        let text = self.client.send_if(request, || Ok(())).await?;
+        let page: Page = serde_json::from_str(&text).map_err(local_error)?;
+        Ok((page.facts(&self.source)?, page.metadata))
+    }
+
+    fn watch_request(&self, collection: &Collection, from: Version) -> Result<Request, ApiError> {
+        let params = WatchParams::default().labels(&self.selector).timeout(SERVER_TIMEOUT_SECONDS);
+        let mut request = collection.watch(&params, &from.0.to_string())?;
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        Ok(request)
+    }
+
+    /// Reports events until the response ends, and advances `version` past each. Returns `None` if
+    /// the watch cannot be resumed from that version.
+    async fn read_events(&self, mut body: Body, version: &mut Version) -> Option<()> {
         let mut line = Vec::new();
         while let Some(Ok(frame)) = body.frame().await {
-            for part in frame
-                .data_ref()
-                .into_iter()
-                .flat_map(|data| data.split_inclusive(|byte| *byte == b'\n'))
-            {
+            let Some(data) = frame.data_ref() else { continue };
+            for part in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(part);
-                if part.ends_with(b"\n") || line.len() > MAX_ANSWER {
-                    *version = self.take_line(&std::mem::take(&mut line)).await?;
+                if part.ends_with(b"\n") || line.len() > MAX_RESPONSE_BYTES {
+                    *version = self.read_event(&std::mem::take(&mut line)).await?;
                 }
             }
         }
         Some(())
     }
 
-    async fn take_line(&self, line: &[u8]) -> Option<Version> {
-        let change: Change = serde_json::from_slice(line).ok()?;
-        if ["ADDED", "MODIFIED"].contains(&change.kind) {
-            let fact = Fact::read(&self.source, change.object).ok()?;
-            let version = fact.version;
-            self.report(WatchEvent::Changed(Box::new(fact))).await;
-            return Some(version);
+    /// Returns the event's resource version, or `None` if it is an error or cannot be parsed.
+    async fn read_event(&self, line: &[u8]) -> Option<Version> {
+        let event: RawEvent = serde_json::from_slice(line).ok()?;
+        let metadata = || MetaOnly::deserialize(event.object).ok().map(|object| object.metadata);
+        match event.type_ {
+            "ADDED" | "MODIFIED" => {
+                let fact = Fact::read(&self.source, event.object).ok()?;
+                let version = fact.version;
+                self.report(WatchEvent::Changed(Box::new(fact))).await;
+                Some(version)
+            }
+            "DELETED" => {
+                let metadata = metadata()?;
+                let version = metadata.resource_version;
+                self.report(WatchEvent::Deleted(metadata.namespaced_name(), version)).await;
+                Some(version)
+            }
+            "ERROR" => None,
+            // A bookmark only advances the version.
+            _ => Some(metadata()?.resource_version),
         }
-        let MetaOnly { metadata } = MetaOnly::deserialize(change.object).ok()?;
-        if change.kind == "DELETED" {
-            self.report(WatchEvent::Deleted(metadata.namespaced_name(), metadata.resource_version))
-                .await;
-        }
-        (change.kind != "ERROR").then_some(metadata.resource_version)
     }
 }

@@ -1,15 +1,15 @@
-//! Where the flags say that the workload and the management API server are.
+//! Connecting to the API servers of the workload and the management cluster, as the flags ask.
 
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use karpenter_capi_core::model::names::NamespacedName;
-use kube::Config;
+use kube::{Config, config::Kubeconfig};
 use serde_json::json;
 
 use super::{Access, Origin};
-use crate::runtime::api::Rate;
+use crate::runtime::api::RateLimit;
 
 #[derive(Default)]
 pub struct Endpoints {
@@ -18,7 +18,7 @@ pub struct Endpoints {
     pub management: Management,
 }
 
-/// With none of these, the workload cluster manages itself.
+/// The `--cluster-api-*` flags. If none is set, the workload cluster manages itself.
 #[derive(Default)]
 pub struct Management {
     pub kubeconfig: Option<PathBuf>,
@@ -33,7 +33,7 @@ pub struct Connection {
     pub workload: Arc<Access>,
     pub management: Arc<Access>,
     pub cluster: Option<NamespacedName>,
-    pub rate: Rate,
+    pub rate_limit: RateLimit,
 }
 
 async fn from_file(flag: &str, path: &PathBuf) -> Result<Arc<Access>> {
@@ -50,51 +50,60 @@ async fn own_cluster(kubeconfig: Option<&PathBuf>) -> Result<Arc<Access>> {
         {
             Access::in_pod(config).await
         }
-        None => Access::open(Origin::Ambient)
+        None => Access::open(Origin::Environment)
             .await
             .context("no cluster to connect to; pass --kubeconfig or set KUBECONFIG"),
     }
 }
 
 impl Management {
-    /// `None` if the workload cluster manages itself.
+    /// Returns `None` if the workload cluster manages itself.
     pub async fn access(&self) -> Result<Option<Arc<Access>>> {
-        let has_details = self.token.is_some()
+        let has_url_options = self.token.is_some()
             || self.certificate_authority.is_some()
             || self.skips_tls_verification;
-        let url = match (&self.kubeconfig, &self.url) {
-            (Some(path), None) if !has_details => {
-                return from_file("--cluster-api-kubeconfig", path).await.map(Some);
-            }
-            (Some(_), _) => {
+        if let Some(path) = &self.kubeconfig {
+            if self.url.is_some() || has_url_options {
                 bail!(
-                    "--cluster-api-kubeconfig excludes the other --cluster-api flags; keep one or the other"
-                )
+                    "--cluster-api-kubeconfig excludes the other --cluster-api flags; keep one or \
+                     the other"
+                );
             }
-            (None, None) if has_details => {
-                bail!("the --cluster-api flags need --cluster-api-url too")
+            return Ok(Some(from_file("--cluster-api-kubeconfig", path).await?));
+        }
+        let Some(url) = &self.url else {
+            if has_url_options {
+                bail!("the --cluster-api flags need --cluster-api-url too");
             }
-            (None, None) => return Ok(None),
-            (None, Some(url)) => url,
+            return Ok(None);
         };
-        let authority =
-            self.certificate_authority.as_ref().map(|data| match data.contains("-----BEGIN") {
-                true => BASE64_STANDARD.encode(data),
-                false => data.split_whitespace().collect(),
-            });
-        let server = json!({
-            "server": url, "certificate-authority-data": authority, "insecure-skip-tls-verify": self.skips_tls_verification,
+        let access = Access::open(Origin::Inline(self.kubeconfig_for(url)?))
+            .await
+            .context("cannot use --cluster-api-url and --cluster-api-certificate-authority-data")?;
+        Ok(Some(access))
+    }
+
+    fn kubeconfig_for(&self, url: &str) -> Result<Box<Kubeconfig>> {
+        let authority = self.certificate_authority.as_ref().map(|data| {
+            if data.contains("-----BEGIN") {
+                BASE64_STANDARD.encode(data)
+            } else {
+                data.split_whitespace().collect()
+            }
         });
-        let kubeconfig = serde_json::from_value(json!({
+        let cluster = json!({
+            "server": url,
+            "certificate-authority-data": authority,
+            "insecure-skip-tls-verify": self.skips_tls_verification,
+        });
+        let context = json!({"cluster": "management", "user": "management"});
+        let user = json!({"token": self.token.as_deref().map(str::trim)});
+        Ok(serde_json::from_value(json!({
             "current-context": "management",
-            "contexts": [{"name": "management", "context": {"cluster": "management", "user": "management"}}],
-            "clusters": [{"name": "management", "cluster": server}],
-            "users": [{"name": "management", "user": {"token": self.token.as_deref().map(str::trim)}}],
-        }))?;
-        let access = Access::open(Origin::Given(kubeconfig)).await;
-        access
-            .map(Some)
-            .context("cannot use --cluster-api-url and --cluster-api-certificate-authority-data")
+            "contexts": [{"name": "management", "context": context}],
+            "clusters": [{"name": "management", "cluster": cluster}],
+            "users": [{"name": "management", "user": user}],
+        }))?)
     }
 }
 
@@ -103,13 +112,13 @@ impl Endpoints {
         own_cluster(self.kubeconfig.as_ref()).await
     }
 
-    pub async fn connect(self, rate: Rate) -> Result<Connection> {
+    pub async fn connect(self, rate_limit: RateLimit) -> Result<Connection> {
         let workload = self.workload().await?;
         let management = self.management.access().await?.unwrap_or_else(|| workload.clone());
-        Ok(Connection { workload, management, cluster: self.cluster, rate })
+        Ok(Connection { workload, management, cluster: self.cluster, rate_limit })
     }
 
-    /// For a fleet, whose workload clusters are found there.
+    /// Connects only to the management cluster, where a fleet finds its workload clusters.
     pub async fn management(self) -> Result<Arc<Access>> {
         match self.management.access().await? {
             Some(access) => Ok(access),

@@ -1,4 +1,4 @@
-//! From a kubeconfig to a client, as kubectl would have it.
+//! Building a client from a kubeconfig, by the same rules as kubectl.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use kube::{
     config::{Kubeconfig, KubeconfigError},
 };
 use rustls_pki_types::{CertificateDer, pem::PemObject};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::proxy;
-use crate::runtime::api::failure_of;
+use crate::runtime::api::kube_error;
 
-/// A parser's message quotes the file, credentials and all.
+/// Leaves out the parser's message, which quotes the file and so its credentials.
 pub fn without_contents(error: KubeconfigError) -> anyhow::Error {
     match error {
         KubeconfigError::Parse(_) => {
@@ -24,66 +24,78 @@ pub fn without_contents(error: KubeconfigError) -> anyhow::Error {
     }
 }
 
-/// Fails if it could run a program, or send one of our files, such as our own token, to a server of its choice.
+/// Fails if the kubeconfig could run a program, or could send one of our files, such as our own
+/// token, to a server of its choice.
 pub fn check_self_contained(kubeconfig: &Kubeconfig) -> Result<()> {
-    const USER: [&str; 5] =
+    const USER_FIELDS: [&str; 5] =
         ["exec", "auth-provider", "tokenFile", "client-certificate", "client-key"];
-    let users =
-        kubeconfig.auth_infos.iter().map(|it| ("users[].user", json!(it.auth_info), &USER[..]));
-    let clusters = kubeconfig
-        .clusters
-        .iter()
-        .map(|it| ("clusters[].cluster", json!(it.cluster), &["certificate-authority"][..]));
-    for (place, entry, fields) in users.chain(clusters) {
-        if let Some(field) = fields.iter().find(|field| !entry[**field].is_null()) {
-            bail!(
-                "{place}.{field} would run a program or read a file; embed a token or the certificate data instead"
-            );
-        }
+    for user in &kubeconfig.auth_infos {
+        check_unset("users[].user", &json!(user.auth_info), &USER_FIELDS)?;
+    }
+    for cluster in &kubeconfig.clusters {
+        check_unset("clusters[].cluster", &json!(cluster.cluster), &["certificate-authority"])?;
     }
     Ok(())
 }
 
-/// Certificates that are embedded, or else in a file.
-pub fn authorities(data: Option<&String>, file: Option<&String>) -> Result<Option<Vec<Vec<u8>>>> {
-    let pem = match (data.filter(|it| !it.is_empty()), file.filter(|it| !it.is_empty())) {
-        (Some(data), _) => BASE64_STANDARD
-            .decode(data.split_whitespace().collect::<String>())
-            .context("its certificate authority data is not base64")?,
-        (_, Some(file)) => std::fs::read(file).with_context(|| format!("cannot read {file}"))?,
-        _ => return Ok(None),
-    };
-    let all: Vec<_> =
-        CertificateDer::pem_slice_iter(&pem).flatten().map(|it| it.to_vec()).collect();
-    if all.is_empty() {
-        bail!("its certificate authority holds no PEM certificate");
+fn check_unset(place: &str, entry: &Value, fields: &[&str]) -> Result<()> {
+    if let Some(field) = fields.iter().find(|field| !entry[**field].is_null()) {
+        bail!(
+            "{place}.{field} would run a program or read a file; embed a token or the certificate \
+             data instead"
+        );
     }
-    Ok(Some(all))
+    Ok(())
 }
 
-/// kube's own loader differs from kubectl over proxies, and refuses some values of `NO_PROXY` outright.
-pub fn config(kubeconfig: &Kubeconfig, context: &str) -> Result<Config> {
-    let context = (kubeconfig
+/// Reads CA certificates from embedded data or, if there is none, from a file.
+pub fn root_certificates(
+    data: Option<&String>,
+    file: Option<&String>,
+) -> Result<Option<Vec<Vec<u8>>>> {
+    let pem = if let Some(data) = data.filter(|data| !data.is_empty()) {
+        BASE64_STANDARD
+            .decode(data.split_whitespace().collect::<String>())
+            .context("its certificate authority data is not base64")?
+    } else if let Some(file) = file.filter(|file| !file.is_empty()) {
+        std::fs::read(file).with_context(|| format!("cannot read {file}"))?
+    } else {
+        return Ok(None);
+    };
+    let certificates: Vec<_> =
+        CertificateDer::pem_slice_iter(&pem).flatten().map(|der| der.to_vec()).collect();
+    if certificates.is_empty() {
+        bail!("its certificate authority holds no PEM certificate");
+    }
+    Ok(Some(certificates))
+}
+
+/// Takes the place of kube's own loader, which cannot be kept from choosing a proxy by rules that
+/// differ from kubectl's. The `proxy` module lists the differences.
+pub fn config(kubeconfig: &Kubeconfig, context_name: &str) -> Result<Config> {
+    let context = kubeconfig
         .contexts
         .iter()
-        .find(|it| it.name == context)
-        .and_then(|it| it.context.as_ref()))
-    .with_context(|| format!("it has no context {context:?}; set its current-context"))?;
-    let cluster = (kubeconfig
+        .find(|named| named.name == context_name)
+        .and_then(|named| named.context.as_ref())
+        .with_context(|| format!("it has no context {context_name:?}; set its current-context"))?;
+    let cluster = kubeconfig
         .clusters
         .iter()
-        .find(|it| it.name == context.cluster)
-        .and_then(|it| it.cluster.as_ref()))
-    .with_context(|| format!("it has no cluster {:?}", context.cluster))?;
+        .find(|named| named.name == context.cluster)
+        .and_then(|named| named.cluster.as_ref())
+        .with_context(|| format!("it has no cluster {:?}", context.cluster))?;
     let server = cluster.server.as_deref().context("its cluster has no server")?;
     let mut config = Config::new(server.parse().context("its cluster's server is not a URL")?);
-    let user = kubeconfig.auth_infos.iter().find(|it| Some(&it.name) == context.user.as_ref());
-    config.auth_info = user.and_then(|it| it.auth_info.clone()).unwrap_or_default();
-    if let Some(exec) = config.auth_info.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
+    let user = kubeconfig.auth_infos.iter().find(|user| Some(&user.name) == context.user.as_ref());
+    config.auth_info = user.and_then(|user| user.auth_info.clone()).unwrap_or_default();
+    if let Some(exec) = &mut config.auth_info.exec
+        && exec.provide_cluster_info
+    {
         exec.cluster = Some(cluster.try_into().map_err(without_contents)?);
     }
     config.default_namespace = context.namespace.clone().unwrap_or("default".into());
-    config.root_cert = authorities(
+    config.root_cert = root_certificates(
         cluster.certificate_authority_data.as_ref(),
         cluster.certificate_authority.as_ref(),
     )?;
@@ -95,14 +107,14 @@ pub fn config(kubeconfig: &Kubeconfig, context: &str) -> Result<Config> {
 }
 
 pub async fn client(mut config: Config) -> Result<Client> {
-    // The engine owns back-off. The client's own would retry a refused eviction for minutes.
+    // The engine decides when to retry. kube would retry a refused eviction for minutes.
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(10));
-    // A credential plugin runs while the client is built.
+    // Building a client runs its credential plugin, which blocks.
     let built = tokio::task::spawn_blocking(|| {
         proxy::with_socks_login(&config).unwrap_or_else(|| config.try_into())
     });
-    built.await?.map_err(|error| anyhow!("cannot set up a client: {}", failure_of(error).message))
+    built.await?.map_err(|error| anyhow!("cannot set up a client: {}", kube_error(error).message))
 }
 
 #[cfg(test)]
@@ -112,7 +124,10 @@ mod tests {
     #[test]
     fn a_secret_may_only_embed() {
         let check = |user, cluster| {
-            let both = json!({"users": [{"name": "a"}, {"name": "b", "user": user}], "clusters": [{"name": "c", "cluster": cluster}]});
+            let both = json!({
+                "users": [{"name": "a"}, {"name": "b", "user": user}],
+                "clusters": [{"name": "c", "cluster": cluster}],
+            });
             check_self_contained(&serde_json::from_value(both).unwrap())
                 .map_err(|error| error.to_string())
         };

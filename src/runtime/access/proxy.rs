@@ -1,8 +1,12 @@
-//! Which proxy a server is reached through, by the rules that kubectl has from Go.
+//! Choosing the proxy for a server, by the rules that kubectl inherits from Go.
+//!
+//! kube has rules of its own, which cannot be called or adjusted from outside. Unlike kubectl, it
+//! applies `NO_PROXY` to a kubeconfig's `proxy-url`, fails on an empty entry in `NO_PROXY`, sends
+//! loopback addresses through the proxy, and ignores `HTTP_PROXY`.
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use http::Uri;
 use hyper_util::{
     client::legacy::{
@@ -16,86 +20,91 @@ use kube::{Client, Config, client::ConfigExt};
 use percent_encoding::percent_decode_str;
 use tower::{BoxError, ServiceBuilder};
 
+/// Reads an environment variable by its upper-case name, or else by its lower-case name.
 fn variable(name: &str) -> Option<String> {
-    [name.into(), name.to_lowercase()]
-        .iter()
-        .find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
+    let read = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    read(name).or_else(|| read(&name.to_lowercase()))
+}
+
+fn is_plain_http(server: &Uri) -> bool {
+    server.scheme_str() == Some("http")
+}
+
+/// Whether one entry of `NO_PROXY` covers a host and port.
+fn covers(entry: &str, host: &str, port: u16) -> bool {
+    let address = host.parse::<IpAddr>().ok();
+    let network = entry.parse::<IpNet>().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from));
+    if let Ok(network) = network {
+        return address.is_some_and(|address| network.contains(&address));
+    }
+    let pattern = entry.strip_suffix(&format!(":{port}")).unwrap_or(entry).trim_matches(['[', ']']);
+    match pattern.trim_start_matches('*') {
+        "" => pattern == "*",
+        suffix if suffix.starts_with('.') => host.ends_with(suffix),
+        domain => host == domain || (address.is_none() && host.ends_with(&format!(".{domain}"))),
+    }
 }
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase();
-    let port =
-        server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 });
-    let address = host.parse::<IpAddr>().ok();
-    let covers = |entry: &str| {
-        if let Ok(network) =
-            entry.parse::<IpNet>().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from))
-        {
-            return address.is_some_and(|address| network.contains(&address));
-        }
-        let name =
-            entry.strip_suffix(&format!(":{port}")).unwrap_or(entry).trim_matches(['[', ']']);
-        match name.trim_start_matches('*') {
-            "" => name == "*",
-            suffix if suffix.starts_with('.') => host.ends_with(suffix),
-            name => host == name || address.is_none() && host.ends_with(&format!(".{name}")),
-        }
-    };
+    let port = server.port_u16().unwrap_or(if is_plain_http(server) { 80 } else { 443 });
     host == "localhost"
-        || address.is_some_and(|address| address.is_loopback())
-        || no_proxy.to_lowercase().split(',').map(str::trim).any(covers)
+        || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        || no_proxy.to_lowercase().split(',').any(|entry| covers(entry.trim(), &host, port))
 }
 
-/// `own` is the kubeconfig's `proxy-url`, from which nothing is exempt.
-pub fn choose(own: Option<&str>, server: &Uri) -> Result<Option<Uri>> {
-    let ambient = || {
-        let proxy = variable(if server.scheme_str() == Some("http") {
-            "HTTP_PROXY"
-        } else {
-            "HTTPS_PROXY"
-        });
-        proxy.filter(|_| !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()))
-    };
-    let Some(url) = own.filter(|url| !url.is_empty()).map(String::from).or_else(ambient) else {
+fn from_environment(server: &Uri) -> Option<String> {
+    if is_exempt(server, &variable("NO_PROXY").unwrap_or_default()) {
+        return None;
+    }
+    variable(if is_plain_http(server) { "HTTP_PROXY" } else { "HTTPS_PROXY" })
+}
+
+/// `configured` is the kubeconfig's `proxy-url`, to which `NO_PROXY` does not apply.
+pub fn choose(configured: Option<&str>, server: &Uri) -> Result<Option<Uri>> {
+    let configured = configured.filter(|url| !url.is_empty()).map(String::from);
+    let Some(url) = configured.or_else(|| from_environment(server)) else {
         return Ok(None);
     };
     let url = if url.contains("://") { url } else { format!("http://{url}") };
-    // It may hold a password, so it is not shown.
-    let proxy = url
-        .parse::<Uri>()
-        .ok()
-        .filter(|it| matches!(it.scheme_str(), Some("http" | "https" | "socks5" | "socks5h")));
-    proxy.map(Some).ok_or_else(|| {
-        anyhow!("its proxy-url, or HTTPS_PROXY, is not an http, https or socks5 URL")
-    })
+    if let Ok(proxy) = url.parse::<Uri>()
+        && matches!(proxy.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"))
+    {
+        return Ok(Some(proxy));
+    }
+    // The URL may hold a password, so the error does not show it.
+    bail!("its proxy-url, or HTTPS_PROXY, is not an http, https or socks5 URL")
 }
 
-/// kube's own client leaves out a SOCKS proxy's user and password.
+/// Builds the client if its proxy is a SOCKS proxy with a user and password, which kube's own
+/// client would leave out. Returns `None` in every other case.
 pub fn with_socks_login(config: &Config) -> Option<Result<Client, kube::Error>> {
-    let proxy = config
-        .proxy_url
-        .as_ref()
-        .filter(|it| it.scheme_str().is_some_and(|it| it.starts_with("socks")))?;
-    let login = proxy.authority()?.as_str().rsplit_once('@')?.0;
-    let login: [&str; 2] = login.split_once(':').unwrap_or((login, "")).into();
-    let [user, password] =
-        login.map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
-    let mut plain = HttpConnector::new();
-    plain.enforce_http(false);
-    plain.set_connect_timeout(config.connect_timeout);
-    let build = || {
-        let socks = SocksV5::new(proxy.clone(), plain).with_auth(user, password);
-        let connector = config.rustls_https_connector_with_connector(socks)?;
-        let transport = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .build(connector);
-        let layers =
-            ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(config.auth_layer()?);
-        let service =
-            layers.layer(config.extra_headers_layer()?).map_err(BoxError::from).service(transport);
-        Ok(Client::new(service, &config.default_namespace))
-    };
-    Some(build())
+    let proxy = config.proxy_url.as_ref()?;
+    if !proxy.scheme_str()?.starts_with("socks") {
+        return None;
+    }
+    let (login, _) = proxy.authority()?.as_str().rsplit_once('@')?;
+    Some(socks_client(config, proxy, login))
+}
+
+fn socks_client(config: &Config, proxy: &Uri, login: &str) -> Result<Client, kube::Error> {
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_connect_timeout(config.connect_timeout);
+    let socks = SocksV5::new(proxy.clone(), tcp).with_auth(decoded(user), decoded(password));
+    let connector = config.rustls_https_connector_with_connector(socks)?;
+    let transport = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(connector);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(transport);
+    Ok(Client::new(service, &config.default_namespace))
 }
 
 #[cfg(test)]

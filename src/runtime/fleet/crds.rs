@@ -1,8 +1,7 @@
-//! Installing and upgrading our CRDs in a workload cluster, unless they are someone else's.
+//! Installing and upgrading our CRDs in a workload cluster, unless someone else manages them.
 
 use std::sync::LazyLock;
 
-use http::{HeaderValue, Method, header};
 use karpenter_capi_core::{
     api::{
         self,
@@ -12,72 +11,73 @@ use karpenter_capi_core::{
     model::{keys, path::merge},
 };
 use karpenter_capi_engine::protocol::ApiError;
+use kube::core::params::Patch;
 use serde_json::{Value, json};
 
 use crate::runtime::{
-    api::{CRDS, METADATA_ONLY, Server, request, unanswered},
-    execute::MANAGER,
-    tenure::{Right, Tenure},
+    api::{ApiClient, Collection, MANAGER, local_error, metadata_only},
+    permit::{WritePermit, WriteScope},
 };
 
-/// As text, which takes a tenth of the memory.
-static OURS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
-    let marks = json!({"labels": {keys::MANAGED_BY: MANAGER}, "annotations": {keys::CRD_REVISION: api::CRD_REVISION.to_string()}});
-    let marked = |crd| {
+/// The name and the manifest of each CRD. As text, a manifest takes a tenth of the memory.
+static OUR_CRDS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
+    let metadata = json!({
+        "labels": {keys::MANAGED_BY: MANAGER},
+        "annotations": {keys::CRD_REVISION: api::CRD_REVISION.to_string()},
+    });
+    let name_and_manifest = |crd| {
         let mut crd = json!(crd);
-        merge(&mut crd["metadata"], &marks);
+        merge(&mut crd["metadata"], &metadata);
         (text(&crd["metadata"]["name"]).unwrap_or_default().into(), crd.to_string())
     };
-    api::crds().into_iter().map(marked).collect()
+    api::crds().into_iter().map(name_and_manifest).collect()
 });
 
-/// Only forwards, so that an older replica undoes nothing.
-fn is_due(Meta { labels, annotations, .. }: &Meta) -> bool {
+/// Only a CRD of ours is replaced, and only by a newer revision, so that an older replica undoes
+/// nothing.
+fn needs_upgrade(Meta { labels, annotations, .. }: &Meta) -> bool {
     let is_ours = labels.value(keys::MANAGED_BY) == Some(MANAGER)
         && !labels.keys().chain(annotations.keys()).any(|key| keys::is_tracking(key));
     let revision = annotations.value(keys::CRD_REVISION).and_then(|revision| revision.parse().ok());
     is_ours && revision.is_none_or(|revision: u32| revision < api::CRD_REVISION)
 }
 
-async fn install_one(
-    workload: &Server,
-    tenure: &Tenure,
-    name: &str,
-    crd: &str,
-) -> Result<(), ApiError> {
-    let mut read = request(Method::GET, &format!("{CRDS}/{name}"), None)?;
-    read.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
-    let version = match workload.send_if(read, || Ok(())).await {
-        Err(ApiError { code: Some(404), .. }) => None,
-        found => match serde_json::from_str(&found?).map_err(unanswered)? {
-            MetaOnly { metadata } if is_due(&metadata) => Some(metadata.resource_version),
-            _ => return Ok(()),
-        },
+async fn read_metadata(workload: &ApiClient, name: &str) -> Result<Option<Meta>, ApiError> {
+    let text = match workload.read(metadata_only(Collection::crds().get(name)?)).await {
+        Err(ApiError { code: Some(404), .. }) => return Ok(None),
+        outcome => outcome?,
     };
-    let mut crd: Value = serde_json::from_str(crd).map_err(unanswered)?;
+    let MetaOnly { metadata } = serde_json::from_str(&text).map_err(local_error)?;
+    Ok(Some(metadata))
+}
+
+async fn install_one(
+    workload: &ApiClient,
+    permit: &WritePermit,
+    name: &str,
+    manifest: &str,
+) -> Result<(), ApiError> {
+    let installed = read_metadata(workload, name).await?;
+    if installed.as_ref().is_some_and(|metadata| !needs_upgrade(metadata)) {
+        return Ok(());
+    }
+    let version = installed.map(|metadata| metadata.resource_version);
+    let mut crd: Value = serde_json::from_str(manifest).map_err(local_error)?;
     merge(&mut crd["metadata"], &json!({"resourceVersion": version}));
-    // Without force, the server refuses to change a field that someone else has set.
-    let mut apply =
-        request(Method::PATCH, &format!("{CRDS}/{name}?fieldManager={MANAGER}"), Some(&crd))?;
-    apply
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/apply-patch+yaml"));
-    workload.send_if(apply, || tenure.grants(Right::Act)).await?;
-    tracing::info!(
-        crd = name,
-        "{} a CRD",
-        if version.is_some() { "upgraded" } else { "installed" }
-    );
+    // The apply is not forced, so the server refuses to change a field that someone else has set.
+    let apply = Collection::crds().patch(name, &Patch::Apply(&crd))?;
+    workload.send_if(apply, || permit.check(WriteScope::Changes)).await?;
+    let verb = if version.is_some() { "upgraded" } else { "installed" };
+    tracing::info!(crd = name, "{verb} a CRD");
     Ok(())
 }
 
-/// Returns whether the server answered.
-pub async fn install(workload: &Server, tenure: &Tenure) -> bool {
-    for (name, crd) in OURS.iter() {
-        if let Err(ApiError { code, message, .. }) = install_one(workload, tenure, name, crd).await
-        {
-            tracing::warn!(crd = name, "a CRD is left as it is: {message}");
-            if matches!(code, None | Some(401 | 429 | 500..)) {
+/// Returns `false` after an error that may soon pass, so that an early retry is worthwhile.
+pub async fn install(workload: &ApiClient, permit: &WritePermit) -> bool {
+    for (name, manifest) in OUR_CRDS.iter() {
+        if let Err(error) = install_one(workload, permit, name, manifest).await {
+            tracing::warn!(crd = name, "cannot install or upgrade a CRD: {}", error.message);
+            if matches!(error.code, None | Some(401 | 429 | 500..)) {
                 return false;
             }
         }

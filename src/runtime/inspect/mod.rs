@@ -1,4 +1,6 @@
-//! Reading what `doctor` checks. Nothing is stored on a server: the only requests that are not reads are reviews.
+//! Reading what `doctor` checks.
+//!
+//! Nothing is stored on a server. Apart from reads, the only requests are self-subject reviews.
 
 mod probe;
 
@@ -11,14 +13,13 @@ use karpenter_capi_core::{
     state::snapshot::Policy,
 };
 use karpenter_capi_engine::Settings;
-use serde_json::Value;
 use tokio::time::timeout;
 
-use self::probe::Probe;
+use self::probe::ServerProbe;
 use super::{
-    Election, Rate,
+    Election, RateLimit,
     access::endpoints::{Connection, Endpoints},
-    api::{METADATA_ONLY, escaped},
+    api::Collection,
     lease,
 };
 use crate::doctor::{
@@ -27,51 +28,54 @@ use crate::doctor::{
     controller::Leases,
     crds::{self, Definition},
     permissions::{Audit, Permission, Usage},
-    servers::{Contact, Contacts},
+    servers::Contacts,
 };
 
-/// Listing a large cluster takes many requests.
+/// Listing a large cluster takes many requests, so it gets this multiple of the request timeout.
 const REQUESTS_PER_SURVEY: u32 = 12;
 
-pub struct Inquiry {
+/// What `doctor` is asked to check in a live cluster.
+pub struct Inspector {
     pub endpoints: Endpoints,
     pub policy: Policy,
-    /// Whose permissions to ask about in each cluster, if not our own.
+    /// The user whose permissions are checked in the workload cluster, if not our own.
     pub workload_user: Option<String>,
+    /// The user whose permissions are checked in the management cluster, if not our own.
     pub management_user: Option<String>,
     pub election: Option<Election>,
-    /// For one request.
-    pub patience: Duration,
+    pub request_timeout: Duration,
 }
 
-/// The servers that can be used.
+/// A probe of each server that can be used.
 struct Probes {
-    workload: Option<Probe>,
-    management: Option<Probe>,
+    workload: Option<ServerProbe>,
+    management: Option<ServerProbe>,
 }
 
 impl Probes {
-    fn of(&self, side: Side) -> Option<&Probe> {
+    fn of(&self, side: Side) -> Option<&ServerProbe> {
         if side == Side::Workload { self.workload.as_ref() } else { self.management.as_ref() }
     }
 
-    async fn definitions(&self, case: Option<&Case>) -> Vec<Definition> {
-        let mut managed: Vec<GroupKind> = crds::core_kinds().into();
-        managed.extend(case.iter().flat_map(|case| case.provider_kinds()).map(|(_, kind)| kind));
-        let own = self
-            .workload
-            .iter()
-            .flat_map(|it| crds::own_kinds().into_iter().map(|kind| it.own_definition(kind)));
-        let managed = self
-            .management
-            .iter()
-            .flat_map(|it| managed.iter().map(|kind| it.managed_definition(kind)));
-        let (mut all, managed) = tokio::join!(join_all(own), join_all(managed));
-        all.extend(managed);
+    async fn crds(&self, case: Option<&Case>) -> Vec<Definition> {
+        let mut management_kinds: Vec<GroupKind> = crds::core_kinds().into();
+        if let Some(case) = case {
+            management_kinds.extend(case.provider_kinds().into_iter().map(|(_, kind)| kind));
+        }
+        let own = async {
+            let Some(probe) = &self.workload else { return Vec::new() };
+            join_all(crds::own_kinds().into_iter().map(|kind| probe.own_crd(kind))).await
+        };
+        let management = async {
+            let Some(probe) = &self.management else { return Vec::new() };
+            join_all(management_kinds.iter().map(|kind| probe.management_crd(kind))).await
+        };
+        let (mut all, management) = tokio::join!(own, management);
+        all.extend(management);
         all
     }
 
-    /// Adds what the controller itself never reads.
+    /// Adds to the case what the controller itself never reads.
     async fn complete(&self, case: &mut Case) {
         let Some(workload) = &self.workload else { return };
         case.server_version = Some(workload.version.clone());
@@ -79,28 +83,16 @@ impl Probes {
             let probe = self.of(side)?;
             Some(async move { (key.clone(), probe.secret(&key).await) })
         }));
-        let metadata = async |path: &str| match workload.read(path, Some(METADATA_ONLY)).await {
-            Reading::Found(mut object) => {
-                Reading::Found(object.get_mut("metadata").map(Value::take).unwrap_or_default())
-            }
-            other => other,
-        };
+        let kind = Kind::InstanceCatalog;
+        let all_catalogs = Collection::new(kind.group(), kind.version(), "", kind.plural());
         let catalogs = join_all(case.index().catalogs.keys().map(async |name| {
-            let kind = Kind::InstanceCatalog;
-            match metadata(&format!(
-                "/apis/{}/{}/{}",
-                kind.api_version(),
-                kind.plural(),
-                escaped(name)
-            ))
-            .await
-            {
+            match workload.metadata(&all_catalogs, name).await {
                 Reading::Found(metadata) => Some((name.clone(), metadata)),
                 _ => None,
             }
         }));
-        let status =
-            metadata("/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status");
+        let config_maps = Collection::new("", "v1", "kube-system", "configmaps");
+        let status = workload.metadata(&config_maps, "cluster-autoscaler-status");
         let (secrets, catalogs, status) = tokio::join!(secrets, catalogs, status);
         case.secrets = secrets.into_iter().collect();
         case.catalog_metadata = catalogs.into_iter().flatten().collect();
@@ -109,70 +101,73 @@ impl Probes {
 
     async fn leases(
         &self,
-        election: Option<&NamespacedName>,
-        of_cluster: Option<&NamespacedName>,
+        election_lease: Option<&NamespacedName>,
+        cluster_lease: Option<&NamespacedName>,
     ) -> Option<Leases> {
-        let (workload, management) = (self.workload.as_ref(), self.management.as_ref()?);
-        let (of_election, held) = tokio::join!(
-            OptionFuture::from(workload.zip(election).map(|(probe, key)| probe.tenancy(key))),
-            OptionFuture::from(of_cluster.map(|key| management.tenancy(key))),
-        );
-        Some(Leases {
-            of_cluster: of_cluster.cloned().zip(held),
-            of_election: of_election.unwrap_or(Reading::Absent),
-        })
+        let management = self.management.as_ref()?;
+        let read_election = async {
+            match (&self.workload, election_lease) {
+                (Some(workload), Some(key)) => workload.lease_state(key).await,
+                _ => Reading::Absent,
+            }
+        };
+        let read_cluster = OptionFuture::from(cluster_lease.map(|key| management.lease_state(key)));
+        let (of_election, cluster_state) = tokio::join!(read_election, read_cluster);
+        Some(Leases { of_cluster: cluster_lease.cloned().zip(cluster_state), of_election })
     }
 }
 
-impl Inquiry {
-    async fn contact(&self) -> (Contacts, Probes) {
-        let late = || {
-            anyhow::anyhow!(
-                "no credentials came within {}s; see --request-timeout",
-                self.patience.as_secs()
-            )
+impl Inspector {
+    /// Puts a timeout on loading credentials, since a credential plugin can hang.
+    async fn load_credentials<T>(
+        &self,
+        load: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let Ok(outcome) = timeout(self.request_timeout, load).await else {
+            let seconds = self.request_timeout.as_secs();
+            anyhow::bail!("no credentials came within {seconds}s; see --request-timeout");
         };
-        let workload = async {
-            let access = timeout(self.patience, self.endpoints.workload())
-                .await
-                .unwrap_or_else(|_| Err(late()));
-            Probe::greet(access, self.patience).await
-        };
-        let management = async {
-            let access = timeout(self.patience, self.endpoints.management.access())
-                .await
-                .unwrap_or_else(|_| Err(late()));
-            Some(Probe::greet(access.transpose()?, self.patience).await)
-        };
-        let ((contact, workload), apart) = tokio::join!(workload, management);
-        let (other, management): (Option<Contact>, _) = apart.unzip();
-        let management = management.unwrap_or_else(|| workload.clone());
-        (Contacts { workload: contact, management: other }, Probes { workload, management })
+        outcome
     }
 
-    async fn read_case(&self, probes: &Probes) -> Option<Result<Case, String>> {
-        let (workload, management) =
-            (probes.workload.as_ref()?.access(), probes.management.as_ref()?.access());
-        let connection = Connection {
-            workload,
-            management,
-            cluster: self.endpoints.cluster.clone(),
-            rate: Rate::default(),
+    async fn connect(&self) -> (Contacts, Probes) {
+        let connect_workload = async {
+            let access = self.load_credentials(self.endpoints.workload()).await;
+            ServerProbe::connect(access, self.request_timeout).await
         };
-        let patience = self.patience.saturating_mul(REQUESTS_PER_SURVEY);
-        let survey =
-            match timeout(patience, super::survey(connection, Settings::new(self.policy.clone())))
-                .await
-            {
-                Ok(Ok(survey)) => survey,
-                Ok(Err(error)) => return Some(Err(format!("{error:#}"))),
-                Err(_) => {
-                    return Some(Err(format!(
-                        "reading it took over {}s; raise --request-timeout",
-                        patience.as_secs()
-                    )));
-                }
-            };
+        let connect_management = async {
+            let access = self.load_credentials(self.endpoints.management.access()).await;
+            Some(ServerProbe::connect(access.transpose()?, self.request_timeout).await)
+        };
+        let ((workload_contact, workload), separate_management) =
+            tokio::join!(connect_workload, connect_management);
+        let (management_contact, management) = match separate_management {
+            Some((contact, probe)) => (Some(contact), probe),
+            None => (None, workload.clone()),
+        };
+        let contacts = Contacts { workload: workload_contact, management: management_contact };
+        (contacts, Probes { workload, management })
+    }
+
+    /// Returns `None` if either server cannot be used.
+    async fn read_case(&self, probes: &Probes) -> Option<Result<Case, String>> {
+        let connection = Connection {
+            workload: probes.workload.as_ref()?.access(),
+            management: probes.management.as_ref()?.access(),
+            cluster: self.endpoints.cluster.clone(),
+            rate_limit: RateLimit::default(),
+        };
+        let survey_timeout = self.request_timeout.saturating_mul(REQUESTS_PER_SURVEY);
+        let survey = super::survey(connection, Settings::new(self.policy.clone()));
+        let survey = match timeout(survey_timeout, survey).await {
+            Ok(Ok(survey)) => survey,
+            Ok(Err(error)) => return Some(Err(format!("{error:#}"))),
+            Err(_) => {
+                let seconds = survey_timeout.as_secs();
+                let problem = format!("reading it took over {seconds}s; raise --request-timeout");
+                return Some(Err(problem));
+            }
+        };
         let mut case = Case::new(survey, self.policy.clone(), jiff::Timestamp::now());
         probes.complete(&mut case).await;
         Some(Ok(case))
@@ -186,23 +181,27 @@ impl Inquiry {
         }
     }
 
-    /// A controller in a pod keeps that Lease in its ServiceAccount's namespace.
-    fn election_lease(&self, workload: &Probe) -> Option<NamespacedName> {
+    /// Unless a flag says otherwise, a controller in a pod keeps its leader election Lease in the
+    /// namespace of its ServiceAccount.
+    fn election_lease(&self, workload: &ServerProbe) -> Option<NamespacedName> {
         let election = self.election.as_ref()?;
-        let account = self
-            .user(Side::Workload)
-            .or(workload.user.as_deref())
-            .filter(|_| election.namespace.is_none());
-        let home =
-            account.and_then(|user| user.strip_prefix("system:serviceaccount:")?.split(':').next());
-        let namespace = home.map_or_else(|| election.namespace_on(&workload.access()), Into::into);
-        Some(NamespacedName::new(&namespace, &election.name))
+        if election.namespace.is_none()
+            && let Some(user) = self.user(Side::Workload).or(workload.user.as_deref())
+            && let Some(account) = user.strip_prefix("system:serviceaccount:")
+            && let Some(namespace) = account.split(':').next()
+        {
+            return Some(NamespacedName::new(namespace, &election.name));
+        }
+        Some(NamespacedName::new(&election.namespace_on(&workload.access()), &election.name))
     }
 
     async fn audit(&self, probes: &Probes, side: Side, usage: &Usage<'_>) -> Option<Audit> {
         let probe = probes.of(side)?;
-        let needed: Vec<Permission> =
-            usage.needed().into_iter().filter(|it| it.target.side == side).collect();
+        let needed: Vec<Permission> = usage
+            .needed()
+            .into_iter()
+            .filter(|permission| permission.target.side == side)
+            .collect();
         Some(Audit {
             side,
             user: self.user(side).or(probe.user.as_deref()).unwrap_or("this user").into(),
@@ -213,32 +212,31 @@ impl Inquiry {
     }
 
     pub async fn inspect(self) -> Inspection {
-        let (contacts, probes) = self.contact().await;
-        let case = self.read_case(&probes).await;
-        let read = case.iter().flatten().next();
+        let (contacts, probes) = self.connect().await;
+        let outcome = self.read_case(&probes).await;
+        let case = outcome.as_ref().and_then(|outcome| outcome.as_ref().ok());
         let cluster =
-            read.and_then(Case::cluster).map(|cluster| cluster.document.metadata.namespaced_name());
+            case.and_then(Case::cluster).map(|cluster| cluster.document.metadata.namespaced_name());
         let cluster_lease =
             cluster.as_ref().or(self.endpoints.cluster.as_ref()).map(lease::key_for);
         let election = probes.workload.as_ref().and_then(|workload| self.election_lease(workload));
-        let definitions = probes.definitions(read).await;
-        let (election, cluster_lease) = (election.as_ref(), cluster_lease.as_ref());
+        let definitions = probes.crds(case).await;
         let usage = Usage {
             policy: &self.policy,
-            case: read,
+            case,
             definitions: &definitions,
-            election,
-            cluster_lease,
+            election: election.as_ref(),
+            cluster_lease: cluster_lease.as_ref(),
         };
-        let audits = join_all(
-            [Side::Workload, Side::Management].map(|side| self.audit(&probes, side, &usage)),
-        );
-        let (audits, leases) = tokio::join!(audits, probes.leases(election, cluster_lease));
+        let audits =
+            [Side::Workload, Side::Management].map(|side| self.audit(&probes, side, &usage));
+        let leases = probes.leases(election.as_ref(), cluster_lease.as_ref());
+        let (audits, leases) = tokio::join!(join_all(audits), leases);
         Inspection {
             contacts,
             audits: audits.into_iter().flatten().collect(),
             definitions,
-            case,
+            case: outcome,
             leases,
         }
     }

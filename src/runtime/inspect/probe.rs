@@ -1,10 +1,11 @@
-//! Single questions to one API server, none of which waits long.
+//! Single requests to one API server for `doctor`, each with a short timeout.
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use http::{HeaderValue, Method, Request, header};
+use http::HeaderValue;
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use karpenter_capi_core::{
     api::kind::{GroupKind, Kind, Source},
     capi::{azure::cloud_provider::Secret, inventory::text},
@@ -23,170 +24,160 @@ use crate::{
         servers::{Contact, Greeting},
     },
     runtime::{
-        Rate,
+        RateLimit,
         access::Access,
-        api::{CRDS, Server, escaped, request, unanswered},
+        api::{ApiClient, Collection, Request, local_error, metadata_only},
         lease,
     },
 };
 
-const REVIEWS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_REVIEWS: usize = 16;
 
+/// A client of a server that has answered and has accepted our credentials.
 #[derive(Clone)]
-pub struct Probe {
-    server: Arc<Server>,
-    patience: Duration,
+pub struct ServerProbe {
+    client: Arc<ApiClient>,
+    request_timeout: Duration,
+    /// The server's Kubernetes version.
     pub version: String,
+    /// The user that the server takes us for, if it can say.
     pub user: Option<String>,
 }
 
 impl<T> From<Result<T, ApiError>> for Reading<T> {
-    fn from(answer: Result<T, ApiError>) -> Self {
-        match answer {
+    fn from(outcome: Result<T, ApiError>) -> Self {
+        match outcome {
             Ok(found) => Self::Found(found),
             Err(ApiError { code: Some(404), .. }) => Self::Absent,
-            Err(failure) => Self::Unknown(failure.message),
+            Err(error) => Self::Unknown(error.message),
         }
     }
 }
 
-impl Probe {
-    /// There is a probe only of a server that answers, and accepts the credentials.
-    pub async fn greet(
+impl ServerProbe {
+    /// Returns how the attempt went and, if it succeeded, a probe of the server.
+    pub async fn connect(
         access: anyhow::Result<Arc<Access>>,
-        patience: Duration,
+        request_timeout: Duration,
     ) -> (Contact, Option<Self>) {
         let access = match access {
             Ok(access) => access,
             Err(error) => return (Contact::Unconfigured(format!("{error:#}")), None),
         };
-        // Without any user and password that the URL has.
+        // The address is shown, so any user and password in the URL are left out.
         let uri = access.issued().address;
-        let address = uri
-            .authority()
-            .and_then(|it| it.as_str().rsplit('@').next())
-            .unwrap_or_default()
-            .into();
+        let host = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+        let address = host.unwrap_or_default().into();
         let probe = Self {
-            server: Server::new(&access, Rate::default()),
-            patience,
+            client: ApiClient::new(&access, RateLimit::default()),
+            request_timeout,
             version: String::new(),
             user: None,
         };
-        let contact = Contact::Tried { address, answer: probe.ask_who_we_are().await };
-        let greeted = contact.greeting().map(|it| Self {
-            version: it.version.clone(),
-            user: it.user.clone(),
+        let contact = Contact::Tried { address, answer: probe.version_and_user().await };
+        let probe = contact.greeting().map(|server| Self {
+            version: server.version.clone(),
+            user: server.user.clone(),
             ..probe
         });
-        (contact, greeted)
+        (contact, probe)
     }
 
-    async fn ask_who_we_are(&self) -> Result<Greeting, ApiError> {
-        let about = self.get("/version").await?;
-        let version = text(&about["gitVersion"])
-            .ok_or_else(|| unanswered("it is no Kubernetes API server"))?;
+    async fn version_and_user(&self) -> Result<Greeting, ApiError> {
+        let request = http::Request::get("/version").body(Vec::new()).map_err(local_error)?;
+        let build_info = self.send(request).await?;
+        let Some(version) = text(&build_info["gitVersion"]) else {
+            return Err(local_error("it is not a Kubernetes API server"));
+        };
+        let reviews = Collection::new("authentication.k8s.io", "v1", "", "selfsubjectreviews");
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-        let review = request(
-            Method::POST,
-            "/apis/authentication.k8s.io/v1/selfsubjectreviews",
-            Some(&review),
-        )?;
-        let user = match self.send(review).await {
+        let user = match self.send(reviews.create(&review)?).await {
             Err(ApiError { code: Some(404), .. }) => None,
-            answer => text(&answer?["status"]["userInfo"]["username"]).map(Into::into),
+            outcome => text(&outcome?["status"]["userInfo"]["username"]).map(Into::into),
         };
         Ok(Greeting { version: version.into(), user })
     }
 
     pub fn access(&self) -> Arc<Access> {
-        self.server.access.clone()
+        self.client.access.clone()
     }
 
-    async fn send(&self, request: Request<Vec<u8>>) -> Result<Value, ApiError> {
-        let answer = self.server.send_at_once(request, self.patience).await?;
-        serde_json::from_str(&answer).map_err(|_| unanswered("its answer is not JSON"))
+    async fn send(&self, request: Request) -> Result<Value, ApiError> {
+        let text = self.client.send_now(request, self.request_timeout).await?;
+        serde_json::from_str(&text).map_err(|_| local_error("its answer is not JSON"))
     }
 
-    async fn get(&self, path: &str) -> Result<Value, ApiError> {
-        self.send(request(Method::GET, path, None)?).await
+    async fn get(&self, collection: &Collection, name: &str) -> Result<Value, ApiError> {
+        self.send(collection.get(name)?).await
     }
 
-    pub async fn read(&self, path: &str, accepted: Option<&'static str>) -> Reading<Value> {
+    /// Reads only the `metadata` of an object.
+    pub async fn metadata(&self, collection: &Collection, name: &str) -> Reading<Value> {
         let read = async {
-            let mut request = request(Method::GET, path, None)?;
-            request
-                .headers_mut()
-                .extend(accepted.map(|form| (header::ACCEPT, HeaderValue::from_static(form))));
-            self.send(request).await
+            let mut object = self.send(metadata_only(collection.get(name)?)).await?;
+            Ok(object.get_mut("metadata").map(Value::take).unwrap_or_default())
         };
         read.await.into()
     }
 
     pub async fn secret(&self, key: &NamespacedName) -> Reading<Secret> {
-        let path = format!(
-            "/api/v1/namespaces/{}/secrets/{}",
-            escaped(key.namespace()),
-            escaped(key.name())
-        );
-        // Whatever stands between us and the server could quote the Secret in an error.
-        let withheld = |failure: ApiError| match failure.code {
-            Some(403) => ApiError { message: "that is forbidden".into(), ..failure },
-            Some(code) => ApiError { message: format!("the server answered {code}"), ..failure },
-            None => failure,
+        // A proxy between us and the server could quote the Secret in an error.
+        let redact = |error: ApiError| match error.code {
+            Some(403) => ApiError { message: "that is forbidden".into(), ..error },
+            Some(code) => ApiError { message: format!("the server answered {code}"), ..error },
+            None => error,
         };
-        self.get(&path).await.map(Secret::of).map_err(withheld).into()
+        let outcome = self.get(&Collection::secrets(key.namespace()), key.name()).await;
+        outcome.map(Secret::of).map_err(redact).into()
     }
 
-    async fn served(&self, group: &str, version: &str, plural: &str) -> Result<Served, ApiError> {
-        let crd = self.get(&format!("{CRDS}/{}", escaped(&format!("{plural}.{group}")))).await?;
+    async fn crd(&self, group: &str, version: &str, plural: &str) -> Result<Served, ApiError> {
+        let crd = self.get(&Collection::crds(), &format!("{plural}.{group}")).await?;
         Ok(Served { crd, version: version.into(), plural: plural.into() })
     }
 
-    pub async fn own_definition(&self, kind: Kind) -> Definition {
-        let found = self.served(kind.group(), kind.version(), kind.plural()).await.into();
+    /// Reads one of our own CRDs.
+    pub async fn own_crd(&self, kind: Kind) -> Definition {
+        let found = self.crd(kind.group(), kind.version(), kind.plural()).await.into();
         Definition { kind: GroupKind::new(kind.group(), kind.name()), found }
     }
 
-    pub async fn managed_definition(&self, kind: &GroupKind) -> Definition {
+    /// Reads a CRD of Cluster API or of a provider, with the version that the controller would use.
+    pub async fn management_crd(&self, kind: &GroupKind) -> Definition {
         let read = async {
-            // The path that the controller would use ends in the version and the plural.
-            let path = timeout(
-                self.patience,
-                self.server.collection(&Source::Management(kind.clone()), ""),
-            )
-            .await;
-            let path = path.map_err(|_| unanswered("no answer"))??;
-            let mut segments = path.rsplit('/');
-            let (plural, version) =
-                (segments.next().unwrap_or_default(), segments.next().unwrap_or_default());
-            self.served(&kind.group, version, plural).await
+            let source = Source::Management(kind.clone());
+            let lookup = timeout(self.request_timeout, self.client.collection(&source, "")).await;
+            let collection = lookup.map_err(|_| local_error("no answer"))??;
+            let (version, plural) = collection.version_and_plural();
+            self.crd(&kind.group, version, plural).await
         };
         Definition { kind: kind.clone(), found: read.await.into() }
     }
 
-    /// Our clock may disagree with the holder's, so a Lease that looks old is given the time of one renewal.
-    pub async fn tenancy(&self, key: &NamespacedName) -> Reading<Tenancy> {
-        let (namespace, name) = (escaped(key.namespace()), escaped(key.name()));
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
+    async fn lease_spec(&self, key: &NamespacedName) -> Result<LeaseSpec, ApiError> {
+        let lease = self.get(&Collection::leases(key.namespace()), key.name()).await?;
+        let lease: Lease = serde_json::from_value(lease).map_err(local_error)?;
+        Ok(lease.spec.unwrap_or_default())
+    }
+
+    /// Finds out whether a Lease is being renewed. Our clock may disagree with the holder's, so a
+    /// Lease that looks old is read again after the time of one renewal.
+    pub async fn lease_state(&self, key: &NamespacedName) -> Reading<Tenancy> {
         let read = async {
-            let first = self.get(&path).await?;
-            let Some(holder) = text(&first["spec"]["holderIdentity"]) else {
+            let first = self.lease_spec(key).await?;
+            let Some(holder) = lease::holder_of(&first) else {
                 return Ok(Tenancy::Released);
             };
-            let renewed = text(&first["spec"]["renewTime"]).and_then(|time| time.parse().ok());
-            if renewed.is_some_and(|at| {
-                Timestamp::now().duration_since(at).unsigned_abs() < lease::DURATION
-            }) {
+            if let Some(renewed) = &first.renew_time
+                && Timestamp::now().duration_since(renewed.0).unsigned_abs() < lease::LEASE_DURATION
+            {
                 return Ok(Tenancy::Renewed(holder.into()));
             }
-            sleep(lease::RENEWAL + lease::POLL).await;
-            let has_changed = self.get(&path).await?["spec"] != first["spec"];
-            Ok(if has_changed {
-                Tenancy::Renewed(holder.into())
-            } else {
-                Tenancy::Lapsed(holder.into())
-            })
+            sleep(lease::RENEW_INTERVAL + lease::RETRY_INTERVAL).await;
+            if self.lease_spec(key).await? == first {
+                return Ok(Tenancy::Lapsed(holder.into()));
+            }
+            Ok(Tenancy::Renewed(holder.into()))
         };
         read.await.into()
     }
@@ -199,35 +190,46 @@ impl Probe {
         let (resource, subresource) =
             target.resource.split_once('/').unwrap_or((&target.resource, ""));
         let attributes = json!({
-            "verb": verb, "group": target.group, "resource": resource, "subresource": subresource,
-            "namespace": target.namespace, "name": target.name,
+            "verb": verb,
+            "group": target.group,
+            "resource": resource,
+            "subresource": subresource,
+            "namespace": target.namespace,
+            "name": target.name,
         });
         let review = json!({
-            "apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview",
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
             "spec": {"resourceAttributes": attributes},
         });
-        let mut review = request(
-            Method::POST,
-            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
-            Some(&review),
-        )?;
+        let reviews = Collection::new("authorization.k8s.io", "v1", "", "selfsubjectaccessreviews");
+        let mut request = reviews.create(&review)?;
         if let Some(user) = user {
-            // The server then adds a ServiceAccount's groups itself.
-            let user = HeaderValue::from_bytes(user.as_bytes()).map_err(unanswered)?;
-            review.headers_mut().insert("impersonate-user", user);
+            // No groups are impersonated, because the server adds a ServiceAccount's groups itself.
+            let user = HeaderValue::from_bytes(user.as_bytes()).map_err(local_error)?;
+            request.headers_mut().insert("impersonate-user", user);
         }
-        Ok(self.send(review).await?["status"]["allowed"] == true)
+        Ok(self.send(request).await?["status"]["allowed"] == true)
     }
 
-    /// Those of the permissions that `user`, or else we, lack.
+    /// Returns the permissions that `user` lacks. Without a user, it checks our own.
     pub async fn denied(
         &self,
         needed: Vec<Permission>,
         user: Option<&str>,
     ) -> Result<Vec<Permission>, ApiError> {
-        let reviews = stream::iter(needed)
-            .map(async |it| Ok::<_, ApiError>((!self.allows(&it, user).await?).then_some(it)));
-        let answers: Vec<_> = reviews.buffered(REVIEWS_AT_ONCE).try_collect().await?;
-        Ok(answers.into_iter().flatten().collect())
+        let mut reviews = stream::iter(needed)
+            .map(async |permission| {
+                let is_allowed = self.allows(&permission, user).await?;
+                Ok::<_, ApiError>((permission, is_allowed))
+            })
+            .buffered(MAX_CONCURRENT_REVIEWS);
+        let mut denied = Vec::new();
+        while let Some((permission, is_allowed)) = reviews.try_next().await? {
+            if !is_allowed {
+                denied.push(permission);
+            }
+        }
+        Ok(denied)
     }
 }
