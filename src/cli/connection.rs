@@ -8,48 +8,59 @@ use karpenter_capi_core::{model::names::NamespacedName, state::snapshot::Policy}
 use karpenter_capi_engine::{Settings, Survey};
 
 use crate::runtime::{
-    self, Rate,
+    self, RateLimit,
     access::endpoints::{Endpoints, Management},
 };
 
 #[derive(Args)]
 #[command(next_help_heading = "Clusters")]
 pub struct ConnectionFlags {
-    /// The workload cluster's kubeconfig [default: $KUBECONFIG, the pod's service account, or ~/.kube/config].
+    /// The kubeconfig of the workload cluster [default: $KUBECONFIG, then the pod's ServiceAccount,
+    /// then ~/.kube/config].
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The Cluster object [default: the one that the Nodes name, or the only one].
+    /// The Cluster object that describes the workload cluster [default: the one named in the Nodes'
+    /// annotations, or the only one].
     #[arg(long, env = "CLUSTER_API_CLUSTER", value_name = "NAMESPACE/NAME")]
     pub cluster: Option<NamespacedName>,
-    /// The management cluster's kubeconfig [default: the workload cluster manages itself].
+    /// The kubeconfig of the management cluster [default: the workload cluster manages itself].
     #[arg(long, env, value_name = "FILE")]
     cluster_api_kubeconfig: Option<String>,
-    /// The management cluster's API server, in place of a kubeconfig.
+    /// The URL of the management cluster's API server. Use it in place of --cluster-api-kubeconfig.
     #[arg(long, env, value_name = "URL")]
     cluster_api_url: Option<String>,
     /// A bearer token for --cluster-api-url.
     #[arg(long, env, value_name = "TOKEN", hide_env_values = true)]
     cluster_api_token: Option<String>,
-    /// The certificate authority of --cluster-api-url, as PEM or as base64 of it.
+    /// The CA certificate for --cluster-api-url, as PEM or as base64-encoded PEM.
     #[arg(long, env, value_name = "PEM", hide_env_values = true, allow_hyphen_values = true)]
     cluster_api_certificate_authority_data: Option<String>,
-    /// Trust any certificate from --cluster-api-url.
-    #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Do not verify the TLS certificate of --cluster-api-url.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "false",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     cluster_api_skip_tls_verify: bool,
 }
 
-/// A chart sets a variable that it has no value for to the empty string.
-pub fn given(value: &Option<String>) -> Option<String> {
+/// Treats an empty value as unset, because a Helm chart sets a variable that it has no value for to
+/// the empty string.
+pub fn non_empty(value: &Option<String>) -> Option<String> {
     value.clone().filter(|value| !value.is_empty())
 }
 
 impl ConnectionFlags {
     pub fn endpoints(&self) -> Endpoints {
         let management = Management {
-            kubeconfig: given(&self.cluster_api_kubeconfig).map(Into::into),
-            url: given(&self.cluster_api_url),
-            token: given(&self.cluster_api_token),
-            certificate_authority: given(&self.cluster_api_certificate_authority_data),
+            kubeconfig: non_empty(&self.cluster_api_kubeconfig).map(Into::into),
+            url: non_empty(&self.cluster_api_url),
+            token: non_empty(&self.cluster_api_token),
+            certificate_authority: non_empty(&self.cluster_api_certificate_authority_data),
             skips_tls_verification: self.cluster_api_skip_tls_verify,
         };
         Endpoints { kubeconfig: self.kubeconfig.clone(), cluster: self.cluster.clone(), management }
@@ -58,7 +69,8 @@ impl ConnectionFlags {
     pub fn survey(&self, policy: Policy) -> anyhow::Result<Survey> {
         let settings = Settings::new(policy);
         let read = async {
-            runtime::survey(self.endpoints().connect(Rate::default()).await?, settings).await
+            let connection = self.endpoints().connect(RateLimit::default()).await?;
+            runtime::survey(connection, settings).await
         };
         runtime::block_on(read).context("cannot read the live cluster")
     }

@@ -15,17 +15,21 @@ use karpenter_capi_core::{
 };
 
 use super::{
-    Format, connection::ConnectionFlags, election::ElectionFlags, files, plan::known_region,
-    policy::PolicyFlags, print, print_json, tell,
+    connection::ConnectionFlags,
+    election::ElectionFlags,
+    exit_code, files,
+    output::{Format, print, print_json, print_warnings},
+    plan::parse_known_region,
+    policy::PolicyFlags,
 };
 use crate::{
     doctor::{Diagnosis, Entry, case::Case, finding::Verdict},
     report::{counted, printable},
-    runtime::{self, inspect::Inquiry},
+    runtime::{self, inspect::Inspector},
 };
 
 const EXAMPLES: &str = "\
-Exits with 1 if a check fails. Warnings leave it at 0.
+The exit code is 1 if a check fails, and 0 if there are only warnings.
 
 Examples:
   karpenter-capi doctor
@@ -36,23 +40,25 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Check files in place of a live cluster: YAML or JSON, a folder, or - for standard input.
+    /// Check these manifests in place of a live cluster. Each is a YAML or JSON file, a folder, or
+    /// - for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
-    /// The Azure region to check pools against when the files hold no Cluster.
-    #[arg(long, value_parser = known_region, requires = "files")]
+    /// The Azure region to check NodePools against, if the files hold no Cluster.
+    #[arg(long, value_parser = parse_known_region, requires = "files")]
     region: Option<Text>,
-    /// How to print the findings.
+    /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
-    /// Check this user's permissions, such as the controller's, in place of your own.
-    #[arg(long = "as", value_name = "USER", conflicts_with = "files", value_parser = user)]
+    /// Check the permissions of this user, such as the controller's ServiceAccount, in place of
+    /// your own.
+    #[arg(long = "as", value_name = "USER", conflicts_with = "files", value_parser = parse_user)]
     user: Option<String>,
-    /// Likewise in the management cluster [default: that of --as].
-    #[arg(long, value_name = "USER", conflicts_with = "files", value_parser = user)]
+    /// Check the permissions of this user in the management cluster [default: the value of --as].
+    #[arg(long, value_name = "USER", conflicts_with = "files", value_parser = parse_user)]
     cluster_api_as: Option<String>,
-    /// How long to wait for each answer of a server or a credential plugin.
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = patience)]
+    /// How long to wait for each response from an API server or a credential plugin.
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_timeout)]
     request_timeout: Duration,
     #[command(flatten)]
     election: ElectionFlags,
@@ -62,15 +68,18 @@ pub struct Arguments {
     connection: ConnectionFlags,
 }
 
-fn user(text: &str) -> Result<String, &'static str> {
-    let is_name = !text.trim().is_empty() && !text.contains(char::is_control);
-    is_name.then(|| text.into()).ok_or("write a user, such as system:serviceaccount:NAMESPACE:NAME")
+fn parse_user(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() || text.contains(char::is_control) {
+        return Err("write a user, such as system:serviceaccount:NAMESPACE:NAME");
+    }
+    Ok(text.into())
 }
 
-fn patience(text: &str) -> Result<Duration, &'static str> {
-    parse_go(text)
-        .filter(|span| (1..=3600).contains(&span.as_secs()))
-        .ok_or("write from 1s to 1h, such as 30s")
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    match parse_go(text) {
+        Some(timeout) if (1..=3600).contains(&timeout.as_secs()) => Ok(timeout),
+        _ => Err("write a duration from 1s to 1h, such as 30s"),
+    }
 }
 
 impl Arguments {
@@ -79,24 +88,22 @@ impl Arguments {
         if !self.files.is_empty() {
             let setting =
                 Setting { cluster: self.connection.cluster.clone(), region: self.region.clone() };
-            let (case, warnings) = Case::of_files(
-                files::read(&self.files)?,
-                &setting,
-                policy,
-                jiff::Timestamp::now(),
-            )?;
-            warnings.iter().for_each(|warning| tell("warning", warning));
+            let manifests = files::read(&self.files)?;
+            let (case, warnings) =
+                Case::of_files(manifests, &setting, policy, jiff::Timestamp::now())?;
+            print_warnings(&warnings);
             return Ok(Diagnosis::of_files(&case));
         }
-        let inquiry = Inquiry {
+        let inspector = Inspector {
             endpoints: self.connection.endpoints(),
             policy,
             workload_user: self.user.clone(),
             management_user: self.cluster_api_as.clone().or(self.user.clone()),
             election: self.election.election(),
-            patience: self.request_timeout,
+            request_timeout: self.request_timeout,
         };
-        Ok(Diagnosis::of_servers(&runtime::block_on(async { Ok(inquiry.inspect().await) })?))
+        let inspection = runtime::block_on(async { Ok(inspector.inspect().await) })?;
+        Ok(Diagnosis::of_servers(&inspection))
     }
 }
 
@@ -104,9 +111,10 @@ fn write_text(out: &mut dyn Write, diagnosis: &Diagnosis) -> io::Result<()> {
     const STATUS_WIDTH: usize = "not checked".len();
     let Diagnosis { findings, failures, warnings, not_checked } = diagnosis;
     let width = findings.iter().map(|entry| entry.check.len()).max().unwrap_or(0);
-    let (margin, bold) = (" ".repeat(STATUS_WIDTH + width + 4), Style::new().bold());
-    let shown = |text: &str| printable(text).replace('\n', &format!("\n{margin}"));
-    for (at, Entry { check, finding }) in findings.iter().enumerate() {
+    let margin = " ".repeat(STATUS_WIDTH + width + 4);
+    let bold = Style::new().bold();
+    let indented = |text: &str| printable(text).replace('\n', &format!("\n{margin}"));
+    for (position, Entry { check, finding }) in findings.iter().enumerate() {
         let (status, style) = match finding.verdict {
             Verdict::Passed => ("ok", AnsiColor::Green.on_default()),
             Verdict::NotChecked => ("not checked", Style::new().dimmed()),
@@ -116,15 +124,17 @@ fn write_text(out: &mut dyn Write, diagnosis: &Diagnosis) -> io::Result<()> {
         writeln!(
             out,
             "{style}{status:STATUS_WIDTH$}{style:#}  {check:width$}  {}",
-            shown(&finding.message)
+            indented(&finding.message)
         )?;
-        // Findings in a row that one change fixes get it once.
-        let next = findings
-            .get(at + 1)
+        // If consecutive findings have the same fix, it is printed only after the last of them.
+        let next_fix = findings
+            .get(position + 1)
             .filter(|next| next.check == *check)
             .and_then(|next| next.finding.fix());
-        if let Some(fix) = finding.fix().filter(|fix| Some(*fix) != next) {
-            writeln!(out, "{margin}{bold}fix:{bold:#} {}", shown(fix))?;
+        if let Some(fix) = finding.fix()
+            && Some(fix) != next_fix
+        {
+            writeln!(out, "{margin}{bold}fix:{bold:#} {}", indented(fix))?;
         }
     }
     writeln!(
@@ -141,5 +151,5 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         Format::Text => print(|out| write_text(out, &diagnosis))?,
         Format::Json => print_json(&diagnosis)?,
     }
-    Ok(ExitCode::from(u8::from(diagnosis.failures > 0)))
+    Ok(exit_code(diagnosis.failures > 0))
 }

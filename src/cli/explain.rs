@@ -12,7 +12,10 @@ use karpenter_capi_core::{
 };
 
 use super::{
-    Format, connection::ConnectionFlags, files, policy::PolicyFlags, print, print_json, tell,
+    connection::ConnectionFlags,
+    files,
+    output::{Format, print, print_json, print_warnings},
+    policy::PolicyFlags,
 };
 use crate::{
     explain::{Asking, Question},
@@ -21,16 +24,16 @@ use crate::{
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Kind {
-    /// Why it waits.
+    /// Why the pod is pending.
     #[value(alias = "pods", alias = "po")]
     Pod,
-    /// Why it has its size, and why it still exists.
+    /// Why the node has its size, and why it still exists.
     #[value(alias = "nodes", alias = "no")]
     Node,
-    /// Likewise, or how far its launch has got.
+    /// How far the NodeClaim's launch has got, why it has its size, and why it still exists.
     #[value(alias = "nodeclaims")]
     Nodeclaim,
-    /// What it can launch, and what holds it back.
+    /// What the NodePool can launch, and what holds it back.
     #[value(alias = "nodepools")]
     Nodepool,
 }
@@ -41,18 +44,19 @@ enum Kind {
   karpenter-capi explain node demo-default-8f3k2 -o json
   karpenter-capi explain nodepool default -f examples/cluster.yaml -f examples/nodepool.yaml")]
 pub struct Arguments {
-    /// What to explain.
+    /// The kind of object to explain.
     #[arg(ignore_case = true)]
     kind: Kind,
-    /// Its name. A pod's may be NAMESPACE/NAME.
+    /// The name of the object. For a pod, you can also write NAMESPACE/NAME.
     name: String,
-    /// A pod's namespace.
+    /// The namespace of the pod.
     #[arg(short, long, value_name = "NAMESPACE", default_value = "default")]
     namespace: String,
-    /// Read these files, folders or - as `plan` does, and no cluster.
+    /// Read these manifests in place of a live cluster. Each is a YAML or JSON file, a folder, or -
+    /// for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The form of the output.
+    /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
     #[command(flatten)]
@@ -68,14 +72,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         survey.workload?;
         (survey.index, survey.unreadable.iter().map(ToString::to_string).collect())
     } else {
-        let loaded = files::read(&arguments.files)?
-            .load(&Setting { cluster: arguments.connection.cluster.clone(), region: None })?;
+        let setting = Setting { cluster: arguments.connection.cluster.clone(), region: None };
+        let loaded = files::read(&arguments.files)?.load(&setting)?;
         (loaded.index, loaded.warnings)
     };
-    warnings.iter().for_each(|warning: &String| tell("warning", warning));
+    print_warnings(&warnings);
     let name = arguments.name.as_str();
-    let (namespace, pod) = name.split_once('/').unwrap_or((&arguments.namespace, name));
-    let (pod, now) = (NamespacedName::new(namespace, pod), jiff::Timestamp::now());
+    let (namespace, pod_name) = name.split_once('/').unwrap_or((&arguments.namespace, name));
+    let pod = NamespacedName::new(namespace, pod_name);
+    let now = jiff::Timestamp::now();
     let question = match arguments.kind {
         Kind::Pod => Question::Pod(&pod),
         Kind::Node => Question::Node(name),
@@ -84,10 +89,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     };
     let answer = Asking { index: &index, policy: &policy, now }
         .explain(question)
-        .map_err(|it| InputError(it.to_string()))?;
+        .map_err(|error| InputError(error.to_string()))?;
     match arguments.output {
         Format::Text => {
-            print(|out| out.write_all(report::explanation::render(&answer, now).as_bytes()))?
+            let text = report::explanation::render(&answer, now);
+            print(|out| out.write_all(text.as_bytes()))?;
         }
         Format::Json => print_json(&answer)?,
     }

@@ -1,4 +1,4 @@
-//! `-f FILE|DIR|-`.
+//! Reading what `-f` names: files, folders, or `-` for standard input.
 
 use std::{
     collections::BTreeSet,
@@ -28,8 +28,18 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>, InputError> {
     Ok(bytes)
 }
 
-/// The manifests under a folder, in name order. Hidden entries are skipped, and links are followed once.
-fn list(
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+fn is_manifest(path: &Path) -> bool {
+    let Some(extension) = path.extension() else { return false };
+    ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+/// Collects the manifests under a folder, in the order of their names. It skips hidden entries, and
+/// visits a folder only once, however many links lead to it.
+fn find_manifests(
     folder: &Path,
     visited: &mut BTreeSet<PathBuf>,
     found: &mut Vec<PathBuf>,
@@ -41,13 +51,13 @@ fn list(
         entries.map(|entry| Ok(entry?.path())).collect::<io::Result<BTreeSet<_>>>()
     });
     for path in entries.map_err(unreadable(folder))? {
-        let is_manifest = path.extension().is_some_and(|it| {
-            ["yaml", "yml", "json"].iter().any(|known| it.eq_ignore_ascii_case(known))
-        });
-        match path.file_name().map(|name| name.as_encoded_bytes()) {
-            Some([b'.', ..]) => {}
-            _ if path.is_dir() => list(&path, visited, found)?,
-            _ => found.extend(is_manifest.then_some(path)),
+        if is_hidden(&path) {
+            continue;
+        }
+        if path.is_dir() {
+            find_manifests(&path, visited, found)?;
+        } else if is_manifest(&path) {
+            found.push(path);
         }
     }
     Ok(())
@@ -66,7 +76,7 @@ pub fn read_into(mut manifests: Manifests, paths: &[PathBuf]) -> Result<Manifest
             continue;
         }
         let mut found = Vec::new();
-        list(path, &mut BTreeSet::new(), &mut found)?;
+        find_manifests(path, &mut BTreeSet::new(), &mut found)?;
         if found.is_empty() {
             return Err(InputError(format!(
                 "{}: the folder holds no .yaml, .yml or .json file",

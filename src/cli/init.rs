@@ -16,24 +16,30 @@ use karpenter_capi_core::{
     },
 };
 
-use super::{connection::ConnectionFlags, files, print_data, tell};
+use super::{
+    connection::ConnectionFlags,
+    files,
+    output::{print_data, print_message},
+};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
   karpenter-capi init > pool.yaml
   karpenter-capi init -f examples/cluster.yaml --from demo-workers")]
 pub struct Arguments {
-    /// The Cluster and its templates: files, folders, or - for standard input [default: read the live cluster].
+    /// Read the Cluster and its templates from these files or folders, or from standard input with
+    /// - [default: read the live cluster].
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
-    /// The MachineDeployment whose templates new nodes are cloned from [default: the first Linux one].
+    /// The MachineDeployment whose templates new nodes are cloned from [default: the first one that
+    /// runs Linux].
     #[arg(long, value_name = "MACHINEDEPLOYMENT")]
     from: Option<String>,
     #[command(flatten)]
     connection: ConnectionFlags,
 }
 
-/// A MachineDeployment, and the label that picks it.
+/// A MachineDeployment, and the label by which a NodeClass can select it.
 struct Candidate {
     name: String,
     key: &'static str,
@@ -44,7 +50,7 @@ impl Candidate {
     fn all(cluster: Cluster) -> Vec<Self> {
         let deployed = cluster.members(&GroupKind::machine_deployment()).map(|deployment| {
             let name = deployment.metadata.name.to_string();
-            // Under a ClusterClass the name is generated, and the label is what lasts.
+            // Under a ClusterClass the name is generated, and only this label is stable.
             match deployment.metadata.labels.value(keys::TOPOLOGY_DEPLOYMENT_NAME) {
                 Some(value) => {
                     Self { name, key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: value.into() }
@@ -64,6 +70,10 @@ impl Candidate {
         all
     }
 
+    fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.value == name
+    }
+
     fn resolve(&self, cluster: Cluster, index: &Index) -> Resolution {
         let selector = Selector::of(Labels::from_iter([(self.key, self.value.as_str().into())]));
         let class =
@@ -72,7 +82,7 @@ impl Candidate {
     }
 }
 
-const ON_AZURE: &str = "
+const AZURE_REQUIREMENTS: &str = "
         - key: karpenter.sh/capacity-type
           operator: In
           values: [on-demand] # add spot for workloads that can be interrupted
@@ -82,19 +92,21 @@ const ON_AZURE: &str = "
         - key: karpenter.azure.com/sku-cpu
           operator: Lt
           values: [\"65\"]";
-const ELSEWHERE: &str =
+const NO_REQUIREMENTS: &str =
     " [] # each MachineDeployment is one size; a catalogRef in the NodeClass gives more";
 
-/// A Cluster that is still to be made from its ClusterClass has no AzureCluster yet.
+/// A Cluster whose ClusterClass has not been applied yet has no AzureCluster, so its templates
+/// decide.
 fn is_on_azure(cluster: Cluster) -> bool {
-    let has_template =
-        || cluster.inventory.documents.keys().any(|it| it.kind == azure::TEMPLATE_KIND);
-    cluster.infrastructure_ref().map_or_else(has_template, |it| it.kind.kind.starts_with("Azure"))
+    match cluster.infrastructure_ref() {
+        Some(reference) => reference.kind.kind.starts_with("Azure"),
+        None => cluster.inventory.documents.keys().any(|key| key.kind == azure::TEMPLATE_KIND),
+    }
 }
 
 fn manifest(Candidate { key, value, .. }: &Candidate, cluster: Cluster) -> String {
     let value = serde_json::Value::from(value.as_str());
-    let requirements = if is_on_azure(cluster) { ON_AZURE } else { ELSEWHERE };
+    let requirements = if is_on_azure(cluster) { AZURE_REQUIREMENTS } else { NO_REQUIREMENTS };
     format!(
         "apiVersion: karpenter.cluster.x-k8s.io/v1alpha1
 kind: ClusterAPINodeClass
@@ -126,64 +138,75 @@ spec:
     )
 }
 
+fn runs_linux(class: &Resolution) -> bool {
+    let mut instance_types = class.menus.iter().flat_map(|menu| menu.instance_types.iter());
+    instance_types.any(|instance_type| instance_type.labels.value(keys::OS) == Some("linux"))
+}
+
+/// Fails if the NodeClass can never work, and warns of whatever else is wrong with it.
+fn check_class(class: Resolution, cluster: Cluster) -> Result<(), InputError> {
+    if let Some(not_ready) = class.not_ready {
+        if not_ready.is_unsupported() {
+            return Err(InputError(not_ready.message));
+        }
+        // Under a ClusterClass, the MachineDeployments and the AzureCluster exist only on a server.
+        let has_deployments = cluster.members(&GroupKind::machine_deployment()).next().is_some();
+        // Only the Secrets of existing NodeClasses have been looked up.
+        if has_deployments && not_ready.reason != NotReady::SECRET_UNREADABLE {
+            print_message("warning", &format!("no node can be launched yet: {not_ready}"));
+        }
+    }
+    for warning in class.status.blueprints.iter().flat_map(|blueprint| &blueprint.warnings) {
+        print_message("warning", warning);
+    }
+    Ok(())
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let (index, name) = if arguments.files.is_empty() {
+    let (index, cluster_name) = if arguments.files.is_empty() {
         let survey = arguments.connection.survey(Default::default())?;
         let name = survey.cluster?;
         survey.index.inventory.readable(&GroupKind::machine_deployment())?;
         (survey.index, name)
     } else {
-        let loaded = files::read(&arguments.files)?
-            .load(&Setting { cluster: arguments.connection.cluster.clone(), region: None })?;
+        let setting = Setting { cluster: arguments.connection.cluster.clone(), region: None };
+        let loaded = files::read(&arguments.files)?.load(&setting)?;
         let missing =
             || InputError("the files hold no Cluster; pass the cluster's manifest with -f".into());
         (loaded.index, loaded.cluster.ok_or_else(missing)?)
     };
-    let (index, cluster) = (&index, Cluster::find(&index.inventory, &name)?);
-    if let Some(not_ready) = azure::region(cluster).err().filter(NotReady::is_unsupported) {
+    let cluster = Cluster::find(&index.inventory, &cluster_name)?;
+    if let Err(not_ready) = azure::region(cluster)
+        && not_ready.is_unsupported()
+    {
         return Err(InputError(not_ready.message).into());
     }
     let candidates = Candidate::all(cluster);
     let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
-    let wanted = candidates.iter().filter(|it| {
-        arguments.from.as_ref().is_none_or(|from| [&it.name, &it.value].contains(&from))
-    });
-    let runs_linux = |class: &Resolution| {
-        class
-            .menus
-            .iter()
-            .flat_map(|menu| menu.instance_types.iter())
-            .any(|size| size.labels.value(keys::OS) == Some("linux"))
-    };
-    let chosen = wanted
-        .map(|candidate| (candidate, candidate.resolve(cluster, index)))
-        .min_by_key(|(_, class)| !runs_linux(class));
-    let (chosen, class) = chosen.ok_or_else(|| match &arguments.from {
-        Some(from) if !names.is_empty() => InputError(format!("Cluster {} has no MachineDeployment {from}; it has {names}", cluster.title())),
-        _ => InputError(format!(
-            "Cluster {} has no MachineDeployment to clone; write a NodeClass with infrastructureTemplateRef and bootstrapTemplateRef",
-            cluster.title()
-        )),
-    })?;
-    match class.not_ready {
-        Some(not_ready) if not_ready.is_unsupported() => {
-            return Err(InputError(not_ready.message).into());
-        }
-        // Its MachineDeployments and AzureCluster come into being only on a server.
-        _ if cluster.members(&GroupKind::machine_deployment()).next().is_none() => {}
-        // Only the Secrets of existing NodeClasses have been looked up.
-        Some(not_ready) if not_ready.reason == NotReady::SECRET_UNREADABLE => {}
-        Some(not_ready) => tell("warning", &format!("no node can be launched yet: {not_ready}")),
-        None => {}
-    }
-    class
-        .status
-        .blueprints
+    let best = candidates
         .iter()
-        .flat_map(|it| &it.warnings)
-        .for_each(|warning| tell("warning", warning));
+        .filter(|candidate| arguments.from.as_ref().is_none_or(|from| candidate.is_named(from)))
+        .map(|candidate| (candidate, candidate.resolve(cluster, &index)))
+        .min_by_key(|(_, class)| !runs_linux(class));
+    let Some((chosen, class)) = best else {
+        let title = cluster.title();
+        let problem = match &arguments.from {
+            Some(from) if !names.is_empty() => {
+                format!("Cluster {title} has no MachineDeployment {from}; it has {names}")
+            }
+            _ => format!(
+                "Cluster {title} has no MachineDeployment to clone; write a NodeClass with \
+                 infrastructureTemplateRef and bootstrapTemplateRef"
+            ),
+        };
+        return Err(InputError(problem).into());
+    };
+    check_class(class, cluster)?;
     if arguments.from.is_none() && candidates.len() > 1 {
-        tell("note", &format!("cloning {}; --from picks another of {names}", chosen.name));
+        print_message(
+            "note",
+            &format!("cloning {}; use --from to pick another of {names}", chosen.name),
+        );
     }
     print_data(|out| out.write_all(manifest(chosen, cluster).as_bytes()))?;
     Ok(ExitCode::SUCCESS)

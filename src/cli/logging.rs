@@ -25,29 +25,35 @@ enum LogLevel {
 #[derive(Args)]
 #[command(next_help_heading = "Logging")]
 pub struct LogFlags {
-    /// The least level that is logged.
+    /// Log only messages of this level or a more severe one.
     #[arg(long, env, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     log_level: LogLevel,
-    /// Where the JSON log lines go: stdout, stderr or files, separated by commas.
+    /// Where to write the log, which has one JSON object on each line. Name stdout, stderr or
+    /// files, separated by commas.
     #[arg(long, env, value_name = "PATHS", default_value = "stdout", value_delimiter = ',')]
     log_output_paths: Vec<String>,
 }
 
+fn open(path: &str) -> anyhow::Result<BoxMakeWriter> {
+    match path {
+        "stdout" | "" => Ok(BoxMakeWriter::new(io::stdout)),
+        "stderr" => Ok(BoxMakeWriter::new(io::stderr)),
+        _ => {
+            let file = OpenOptions::new()
+                .create(true)
+                .append(true)
+                .open(path)
+                .with_context(|| format!("cannot open --log-output-paths {path}"))?;
+            Ok(BoxMakeWriter::new(Arc::new(file)))
+        }
+    }
+}
+
 impl LogFlags {
     pub fn start(&self) -> anyhow::Result<()> {
-        let mut all = BoxMakeWriter::new(io::sink);
+        let mut writers = BoxMakeWriter::new(io::sink);
         for path in &self.log_output_paths {
-            let one = match path.as_str() {
-                "stdout" | "" => BoxMakeWriter::new(io::stdout),
-                "stderr" => BoxMakeWriter::new(io::stderr),
-                file => {
-                    let opened = OpenOptions::new().create(true).append(true).open(file);
-                    BoxMakeWriter::new(Arc::new(
-                        opened.with_context(|| format!("cannot open --log-output-paths {file}"))?,
-                    ))
-                }
-            };
-            all = BoxMakeWriter::new(all.and(one));
+            writers = BoxMakeWriter::new(writers.and(open(path)?));
         }
         let level = match self.log_level {
             LogLevel::Debug => Level::DEBUG,
@@ -55,14 +61,14 @@ impl LogFlags {
             LogLevel::Warn => Level::WARN,
             LogLevel::Error => Level::ERROR,
         };
-        // Only our own lines: the Kubernetes client logs servers' answers, which can quote secrets.
+        // Only our own lines are logged, because kube logs responses, which can quote secrets.
         let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
         let lines = layer()
             .json()
             .flatten_event(true)
             .with_span_list(false)
             .with_target(false)
-            .with_writer(all);
+            .with_writer(writers);
         Ok(tracing_subscriber::registry().with(lines).with(ours).try_init()?)
     }
 }

@@ -1,4 +1,4 @@
-//! The command line. Exit codes: 0 done, 1 failed, 2 bad input.
+//! The command line. It exits with 0 on success, 1 on a failure and 2 on bad input.
 
 mod catalog;
 mod connection;
@@ -11,6 +11,7 @@ mod files;
 mod fleet;
 mod init;
 mod logging;
+mod output;
 mod plan;
 mod policy;
 mod render;
@@ -18,16 +19,12 @@ mod run;
 mod status;
 mod uninstall;
 
-use std::{
-    io::{ErrorKind, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use karpenter_capi_core::state::manifest::InputError;
 
-use crate::report::printable;
+use self::output::{print_data, print_message};
 
 /// Karpenter for Cluster API clusters, Azure first.
 #[derive(Parser)]
@@ -39,7 +36,7 @@ use crate::report::printable;
   karpenter-capi run --dry-run         what would the controller do?
   karpenter-capi explain pod shop/web  why does this pod wait?
 
-Linked onto your PATH as kubectl-karpenter, it is also `kubectl karpenter`."
+To run it as `kubectl karpenter`, link it onto your PATH under the name kubectl-karpenter."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -53,27 +50,29 @@ enum Command {
     /// Scale a workload up and down on a local control plane with a simulated cloud.
     #[cfg(feature = "demo")]
     Demo(demo::Arguments),
-    /// Print a NodeClass and a NodePool for a cluster, to keep in Git.
+    /// Print a NodeClass and a NodePool for a cluster, which you can keep in Git.
     Init(init::Arguments),
-    /// Check a cluster, or its files, for what would keep nodes from launching or working.
+    /// Check a cluster, or its manifests, for problems that would keep nodes from launching or
+    /// working.
     Doctor(doctor::Arguments),
-    /// Show pools, nodes, prices, and launches and removals under way.
+    /// Show NodePools, nodes and prices, and the launches and removals that are under way.
     Status(status::Arguments),
-    /// Say why a pod waits, why a node has its size or still exists, or what a pool can launch.
+    /// Explain why a pod is pending, why a node has its size or still exists, or what a NodePool
+    /// can launch.
     Explain(explain::Arguments),
     /// Show which nodes some workloads need, and what they would cost.
     Plan(plan::Arguments),
     /// Print the Machine, infrastructure machine and bootstrap config that one launch would create.
     Render(render::Arguments),
-    /// Look at sizes and prices, or import your subscription's.
+    /// Look up instance types and prices, or import those of your subscription.
     #[command(subcommand)]
     Catalog(catalog::Command),
-    /// Take a cluster out of the autoscaler's hands, keeping its nodes or removing them.
+    /// Stop autoscaling a cluster, and either keep its nodes or remove them.
     Uninstall(uninstall::Arguments),
-    /// Print a shell's completions.
+    /// Print a completion script for a shell.
     #[command(after_help = "Examples:\n  source <(karpenter-capi completions bash)")]
     Completions {
-        /// The shell.
+        /// The shell to print the script for.
         shell: clap_complete::Shell,
     },
 }
@@ -82,24 +81,28 @@ pub fn command() -> clap::Command {
     Cli::command()
 }
 
-/// kubectl runs a plugin by its file's name, and usage lines should say what the user typed.
+/// When kubectl runs this program as a plugin, the usage lines say `kubectl NAME`, as the user
+/// typed.
 fn parse() -> Cli {
     let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let plugin = program.file_name().and_then(|name| name.to_str()?.strip_prefix("kubectl-"));
-    let command = plugin
-        .into_iter()
-        .fold(command(), |it, name| it.bin_name(format!("kubectl {}", name.replace('_', "-"))));
+    let mut command = command();
+    if let Some(name) = plugin {
+        command = command.bin_name(format!("kubectl {}", name.replace('_', "-")));
+    }
     Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
-    // The generator panics if it cannot write.
+    // The generator panics if it cannot write, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command(), env!("CARGO_PKG_NAME"), &mut script);
-    // For bash it spells the hyphen in our name in two ways, so that no command's flags would be found.
+    // For bash, the generator spells the hyphen in our name in two ways. Unless that is mended,
+    // the flags of subcommands are never completed.
     let script =
         String::from_utf8_lossy(&script).replace("karpenter__subcmd__capi", "karpenter__capi");
-    print_data(|out| out.write_all(script.as_bytes())).map(|()| ExitCode::SUCCESS)
+    print_data(|out| out.write_all(script.as_bytes()))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn main() -> ExitCode {
@@ -117,65 +120,15 @@ pub fn main() -> ExitCode {
         Command::Catalog(command) => catalog::run(&command),
         Command::Uninstall(arguments) => uninstall::run(&arguments),
     };
-    outcome.unwrap_or_else(|error| {
-        tell("error", &format!("{error:#}"));
-        ExitCode::from(if error.is::<InputError>() { 2 } else { 1 })
-    })
-}
-
-fn tell(level: &str, message: &str) {
-    // There is nowhere left to report a failure to write here.
-    _ = writeln!(std::io::stderr(), "{level}: {}", printable(message));
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum ManifestFormat {
-    Yaml,
-    Json,
-}
-
-fn print_manifest(manifest: &impl serde::Serialize, format: ManifestFormat) -> anyhow::Result<()> {
-    let text = match format {
-        ManifestFormat::Yaml => serde_saphyr::to_string(manifest)?,
-        ManifestFormat::Json => return print_json(manifest),
-    };
-    print_data(|out| out.write_all(text.as_bytes()))
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
-fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
-    print_data(|out| {
-        serde_json::to_writer_pretty(&mut *out, value)
-            .map_err(Into::into)
-            .and_then(|()| writeln!(out))
-    })
-}
-
-/// Colour reaches only a terminal that wants it.
-fn print(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
-    print_to(anstream::stdout().lock(), write)
-}
-
-/// Byte for byte, for programs to read.
-fn print_data(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
-    print_to(std::io::stdout().lock(), write)
-}
-
-/// A reader that stops early, as `head` does, is no failure.
-fn print_to(
-    out: impl Write,
-    write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
-) -> anyhow::Result<()> {
-    let mut out = std::io::BufWriter::new(out);
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(anyhow::Error::new(error).context("cannot write the output"))
+    match outcome {
+        Ok(code) => code,
+        Err(error) => {
+            print_message("error", &format!("{error:#}"));
+            ExitCode::from(if error.is::<InputError>() { 2 } else { 1 })
         }
-        _ => Ok(()),
     }
+}
+
+fn exit_code(has_failed: bool) -> ExitCode {
+    if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -7,6 +7,7 @@ use karpenter_capi_core::{
     catalog::azure,
     model::{Text, names::NamespacedName},
     state::{
+        index::Index,
         manifest::{Manifests, Setting},
         snapshot::{Policy, Purpose},
     },
@@ -14,7 +15,10 @@ use karpenter_capi_core::{
 use karpenter_capi_planner::{disrupt::preview::preview, plan};
 
 use super::{
-    connection::ConnectionFlags, files, policy::PolicyFlags, print, print_data, print_json, tell,
+    connection::ConnectionFlags,
+    exit_code, files,
+    output::{print, print_data, print_json, print_warnings},
+    policy::PolicyFlags,
 };
 use crate::report::{self, Report};
 
@@ -31,19 +35,26 @@ enum Format {
   karpenter-capi plan --live -f new-pool.yaml
   karpenter-capi plan -f manifests/ -o html > plan.html")]
 pub struct Arguments {
-    /// YAML or JSON to read: a file, a folder, or - for standard input.
-    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required_unless_present = "live")]
+    /// The manifests to plan for. Each is a YAML or JSON file, a folder, or - for standard input.
+    #[arg(
+        short = 'f',
+        long = "filename",
+        value_name = "FILE",
+        num_args = 1..,
+        required_unless_present = "live"
+    )]
     files: Vec<PathBuf>,
     /// Plan for the live cluster, as it would be with the files applied. Nothing is written.
     #[arg(long, conflicts_with = "region")]
     live: bool,
-    /// The Azure region to price pools in when the files hold no Cluster [default: the Nodes', else eastus].
-    #[arg(long, value_parser = known_region)]
+    /// The Azure region whose prices are used, if the files hold no Cluster [default: the region of
+    /// the Nodes, or else eastus].
+    #[arg(long, value_parser = parse_known_region)]
     region: Option<Text>,
-    /// The form of the output.
+    /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Format,
-    /// Exit with 1 if any pod cannot be placed.
+    /// Exit with code 1 if any pod cannot be scheduled.
     #[arg(long)]
     fail_on_unschedulable: bool,
     #[command(flatten)]
@@ -52,39 +63,55 @@ pub struct Arguments {
     connection: ConnectionFlags,
 }
 
-pub fn known_region(text: &str) -> Result<Text, String> {
+pub fn parse_known_region(text: &str) -> Result<Text, String> {
     let region = azure::region_name(text);
-    let known = azure::regions().any(|known| known == region);
-    known.then_some(region).ok_or_else(|| {
-        format!("the built-in catalog has {}", azure::regions().collect::<Vec<_>>().join(", "))
-    })
+    if !azure::regions().any(|known| known == region) {
+        let known: Vec<_> = azure::regions().collect();
+        return Err(format!("the built-in catalog has only these regions: {}", known.join(", ")));
+    }
+    Ok(region)
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let policy = Policy { leaves_slack: arguments.live, ..arguments.policy.policy()? };
-    let mut setting =
-        Setting { cluster: arguments.connection.cluster.clone(), region: arguments.region.clone() };
-    let (started, index, warnings) = if arguments.live {
+/// The cluster to plan for.
+struct PlanInput {
+    index: Index,
+    warnings: Vec<String>,
+    /// When the reading of files and servers ended. The reported planning time starts here.
+    started: Instant,
+}
+
+impl PlanInput {
+    fn load(manifests: Manifests, setting: &Setting) -> anyhow::Result<Self> {
+        let started = Instant::now();
+        let loaded = manifests.load(setting)?;
+        Ok(Self { index: loaded.index, warnings: loaded.warnings, started })
+    }
+
+    fn read(arguments: &Arguments, policy: &Policy) -> anyhow::Result<Self> {
+        let mut setting = Setting {
+            cluster: arguments.connection.cluster.clone(),
+            region: arguments.region.clone(),
+        };
+        if !arguments.live {
+            return Self::load(files::read(&arguments.files)?, &setting);
+        }
         let survey = arguments.connection.survey(policy.clone())?;
         survey.workload?;
         let unreadable: Vec<_> = survey.unreadable.iter().map(ToString::to_string).collect();
         if arguments.files.is_empty() {
-            (Instant::now(), survey.index, unreadable)
-        } else {
-            setting.cluster =
-                Some(NamespacedName::new(&survey.index.inventory.namespace, &survey.cluster?));
-            let (manifests, started) = (
-                files::read_into(Manifests::over(survey.index), &arguments.files)?,
-                Instant::now(),
-            );
-            let loaded = manifests.load(&setting)?;
-            (started, loaded.index, [unreadable, loaded.warnings].concat())
+            return Ok(Self { index: survey.index, warnings: unreadable, started: Instant::now() });
         }
-    } else {
-        let (manifests, started) = (files::read(&arguments.files)?, Instant::now());
-        let loaded = manifests.load(&setting)?;
-        (started, loaded.index, loaded.warnings)
-    };
+        setting.cluster =
+            Some(NamespacedName::new(&survey.index.inventory.namespace, &survey.cluster?));
+        let manifests = files::read_into(Manifests::over(survey.index), &arguments.files)?;
+        let input = Self::load(manifests, &setting)?;
+        Ok(Self { warnings: [unreadable, input.warnings].concat(), ..input })
+    }
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let policy = Policy { leaves_slack: arguments.live, ..arguments.policy.policy()? };
+    let PlanInput { index, warnings, started } = PlanInput::read(arguments, &policy)?;
     let now = jiff::Timestamp::now();
     let snapshot = index.snapshot(&policy, Purpose::Provisioning, now);
     let plan = plan::plan(&snapshot);
@@ -92,13 +119,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     report.planning_seconds = started.elapsed().as_secs_f64();
 
     report.changes = preview(index, &Policy { leaves_slack: true, ..policy }, now).map(Into::into);
-    report.warnings.iter().for_each(|warning| tell("warning", warning));
+    print_warnings(&report.warnings);
     match arguments.output {
         Format::Table => print(|out| out.write_all(report::table::render(&report).as_bytes()))?,
         Format::Html => print_data(|out| out.write_all(report::html::render(&report).as_bytes()))?,
         Format::Json => print_json(&report)?,
     }
-    Ok(ExitCode::from(u8::from(
-        arguments.fail_on_unschedulable && !report.unschedulable.is_empty(),
-    )))
+    Ok(exit_code(arguments.fail_on_unschedulable && !report.unschedulable.is_empty()))
 }

@@ -1,6 +1,6 @@
-//! The planning settings that `run` and `plan` share.
+//! The planning settings that `run`, `plan`, `explain` and `doctor` share.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::{ArgAction, Args, ValueEnum};
 use karpenter_capi_core::{
@@ -32,34 +32,47 @@ enum MinValues {
 #[derive(Args)]
 #[command(next_help_heading = "Planning")]
 pub struct PolicyFlags {
-    /// Whether preferred affinities and ScheduleAnyway spreads may cause new nodes.
+    /// Whether nodes are launched to satisfy preferred affinities and ScheduleAnyway topology
+    /// spread constraints.
     #[arg(long, env, value_name = "POLICY", default_value = "Respect", ignore_case = true)]
     preference_policy: Preferences,
-    /// Whether a node may be launched that cannot meet its pool's minValues.
+    /// Whether a node may be launched even though it cannot meet its NodePool's minValues.
     #[arg(long, env, value_name = "POLICY", default_value = "Strict", ignore_case = true)]
     min_values_policy: MinValues,
-    /// Pods with dynamic resource claims are never planned for, so only true is accepted.
-    #[arg(long, env, value_name = "BOOL", default_value = "true", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Ignore pods that use dynamic resource allocation. Nodes are never launched for such pods, so
+    /// only true is accepted.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "true",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     ignore_dra_requests: bool,
-    /// YAML or JSON, or a file of it, with kube-scheduler's podTopologySpread.defaultConstraints.
+    /// Your kube-scheduler's podTopologySpread.defaultConstraints, as YAML or JSON, or as the path
+    /// of a file that holds them.
     #[arg(long, env, value_name = "CONFIG")]
     scheduler_config: Option<String>,
 
-    /// Name=true or Name=false, separated by commas. SpotToSpotConsolidation is off; ReservedCapacity, NodeOverlay,
-    /// NodeRepair, StaticCapacity and CapacityBuffer are on.
-    #[arg(long, env, value_name = "GATES", default_value = "", value_parser = gates)]
+    /// Turn features on or off with Name=true or Name=false, separated by commas. By default,
+    /// SpotToSpotConsolidation is off, and ReservedCapacity, NodeOverlay, NodeRepair,
+    /// StaticCapacity and CapacityBuffer are on.
+    #[arg(long, env, value_name = "GATES", default_value = "", value_parser = parse_gates)]
     feature_gates: Gates,
 }
 
-/// Unknown names are ignored, as upstream does.
-fn gates(text: &str) -> Result<Gates, String> {
+/// Unknown names are ignored, as they are by upstream Karpenter.
+fn parse_gates(text: &str) -> Result<Gates, String> {
     let mut gates = Gates::default();
     for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
         let parsed = entry
             .split_once('=')
             .and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
-        let (name, is_on) =
-            parsed.ok_or_else(|| format!("{entry:?} is not Name=true or Name=false"))?;
+        let Some((name, is_on)) = parsed else {
+            return Err(format!("{entry:?} is not Name=true or Name=false"));
+        };
         match name {
             "ReservedCapacity" => gates.reserved_capacity = is_on,
             "NodeOverlay" => gates.node_overlay = is_on,
@@ -95,24 +108,23 @@ fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
         "nodeTaintsPolicy",
         "matchLabelKeys",
     ];
-    let bytes = if Path::new(config).is_file() {
-        files::read_bytes(&PathBuf::from(config))?
-    } else {
-        config.into()
-    };
-    let fault = |problem: String| InputError(format!("--scheduler-config: {problem}"));
+    let path = Path::new(config);
+    let bytes = if path.is_file() { files::read_bytes(path)? } else { config.into() };
+    let invalid = |problem: String| InputError(format!("--scheduler-config: {problem}"));
     let mut spreads = Vec::new();
     read_documents("--scheduler-config", &bytes, &mut |_, document| {
-        let config: SchedulerConfig = typed(&document).map_err(|error| fault(error.to_string()))?;
-        for (at, constraint) in config.pod_topology_spread.default_constraints.iter().enumerate() {
-            let place = format!("podTopologySpread.defaultConstraints[{at}]");
+        let config: SchedulerConfig =
+            typed(&document).map_err(|error| invalid(error.to_string()))?;
+        let constraints = config.pod_topology_spread.default_constraints;
+        for (position, constraint) in constraints.iter().enumerate() {
+            let place = format!("podTopologySpread.defaultConstraints[{position}]");
             if let Some(field) = constraint.keys().find(|field| !FIELDS.contains(&field.as_str())) {
-                return Err(fault(format!(
+                return Err(invalid(format!(
                     "{place}.{field}: unknown field; use {}",
                     FIELDS.join(", ")
                 )));
             }
-            spreads.push(typed(constraint).map_err(|error| fault(format!("{place}: {error}")))?);
+            spreads.push(typed(constraint).map_err(|error| invalid(format!("{place}: {error}")))?);
         }
         Ok(())
     })?;
@@ -135,12 +147,10 @@ impl PolicyFlags {
                 MinValues::Strict => MinValuesPolicy::Strict,
                 MinValues::BestEffort => MinValuesPolicy::BestEffort,
             },
-            default_spreads: self
-                .scheduler_config
-                .as_deref()
-                .map(default_spreads)
-                .transpose()?
-                .unwrap_or_default(),
+            default_spreads: match &self.scheduler_config {
+                Some(config) => default_spreads(config)?,
+                None => Vec::new(),
+            },
             gates: self.feature_gates,
             leaves_slack: false,
         })

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use clap::Args;
 use karpenter_capi_core::{
     api::catalog::CapacityType,
@@ -20,94 +20,108 @@ use karpenter_capi_core::{
 };
 use serde_json::json;
 
-use super::{ManifestFormat, files, print_manifest, tell};
+use super::{
+    files,
+    output::{ManifestFormat, print_manifest, print_warnings},
+};
 
-/// Only a server can give the real ones.
+/// Stands in for the UIDs, which only an API server can assign.
 const PLACEHOLDER_UID: &str = "00000000-0000-0000-0000-000000000000";
 
 #[derive(Args)]
 #[command(after_help = "Examples:
-  karpenter-capi render -f examples/cluster.yaml examples/nodepool.yaml --instance-type Standard_D8s_v5")]
+  karpenter-capi render -f examples/cluster.yaml examples/nodepool.yaml \
+--instance-type Standard_D8s_v5")]
 pub struct Arguments {
-    /// The cluster's templates, a NodeClass and a NodePool: files, folders, or - for standard input.
+    /// The manifests of the cluster's templates, a NodeClass and a NodePool. Each is a file, a
+    /// folder, or - for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required = true)]
     files: Vec<PathBuf>,
-    /// The size, such as Standard_D8s_v5 [default: the template's own].
+    /// The instance type, such as Standard_D8s_v5 [default: the one in the template].
     #[arg(long, value_name = "SIZE")]
     instance_type: Option<String>,
-    /// The zone as Nodes are labelled, such as westeurope-2 [default: the size's first].
+    /// The zone, written as in a Node's label, such as westeurope-2 [default: the instance type's
+    /// first zone].
     #[arg(long)]
     zone: Option<String>,
-    /// on-demand, spot or reserved [default: on-demand, unless the size has only one].
+    /// The capacity type, which is on-demand, spot or reserved [default: on-demand, unless the
+    /// instance type is offered as only one other].
     #[arg(long, value_name = "TYPE")]
     capacity_type: Option<CapacityType>,
     /// The NodePool to launch from [default: the first in the files].
     #[arg(long, value_name = "NAME")]
     node_pool: Option<String>,
-    /// The Cluster, if the files hold several.
+    /// The Cluster to use, if the files hold several.
     #[arg(long, value_name = "NAMESPACE/NAME")]
     cluster: Option<NamespacedName>,
-    /// The form of the output.
+    /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
     output: ManifestFormat,
 }
 
+/// What one launch is made from.
+type Choice<'a> = (&'a Blueprint, &'a InstanceType, &'a Offering);
+
 impl Arguments {
-    fn find_in<'a>(
-        &self,
-        blueprint: &'a Blueprint,
-    ) -> anyhow::Result<(&'a Blueprint, &'a InstanceType, &'a Offering)> {
-        let size = self
-            .instance_type
-            .as_deref()
-            .or(blueprint.own_size())
-            .context("name a size with --instance-type")?;
+    fn find_instance_type<'a>(&self, blueprint: &'a Blueprint) -> anyhow::Result<&'a InstanceType> {
+        let Some(size) = self.instance_type.as_deref().or(blueprint.own_size()) else {
+            bail!("name a size with --instance-type");
+        };
         if let Some(reason) = blueprint.menu.left_out.get(size) {
             bail!("{size} cannot boot {}: {reason}", blueprint.infrastructure.title());
         }
         let instance_types = &blueprint.menu.instance_types;
-        let instance_type = instance_types.iter().find(|it| it.name == size).ok_or_else(|| {
-            let similar = instance_types.iter().find(|it| it.name.eq_ignore_ascii_case(size));
-            match (similar, instance_types.as_slice()) {
-                (None, [only]) => anyhow!(
-                    "{} has only the size {}; a NodeClass with a catalogRef has more",
-                    blueprint.name(),
-                    only.name
-                ),
-                _ => anyhow!(
-                    "the catalog has no size {size} in this region{}",
-                    similar.map_or(String::new(), |it| format!("; write {}", it.name))
-                ),
-            }
-        })?;
-        let mut types = instance_type.offerings.iter().map(|offering| offering.capacity_type);
-        let only = types.next().filter(|first| types.all(|other| other == *first));
-        let capacity_type = self.capacity_type.or(only).unwrap_or(CapacityType::OnDemand);
-        let offered = || {
-            instance_type
-                .offerings
-                .iter()
-                .filter(|offering| offering.capacity_type == capacity_type)
-        };
-        offered()
-            .next()
-            .with_context(|| format!("{size} is not offered as {capacity_type} in this region"))?;
-        let offering = offered().find(|offering| {
-            self.zone.is_none() || offering.zone.as_deref() == self.zone.as_deref()
-        });
-        let offering = offering.with_context(|| {
-            match brief_list(offered().filter_map(|offering| offering.zone.as_ref())) {
-                zones if zones.is_empty() => {
-                    format!("{size} runs outside every zone in this region; leave out --zone")
-                }
-                zones => format!(
-                    "{size} is not offered in zone {}; choose from {zones}",
-                    self.zone.as_deref().unwrap_or_default()
-                ),
-            }
-        })?;
-        Ok((blueprint, instance_type, offering))
+        if let Some(found) = instance_types.iter().find(|it| it.name == size) {
+            return Ok(found);
+        }
+        if let Some(similar) = instance_types.iter().find(|it| it.name.eq_ignore_ascii_case(size)) {
+            bail!("the catalog has no size {size} in this region; write {}", similar.name);
+        }
+        if let [only] = instance_types.as_slice() {
+            bail!(
+                "{} has only the size {}; a NodeClass with a catalogRef has more",
+                blueprint.name(),
+                only.name
+            );
+        }
+        bail!("the catalog has no size {size} in this region")
     }
+
+    fn find_offering<'a>(&self, instance_type: &'a InstanceType) -> anyhow::Result<&'a Offering> {
+        let size = &instance_type.name;
+        let capacity_type = self
+            .capacity_type
+            .or(only_capacity_type(instance_type))
+            .unwrap_or(CapacityType::OnDemand);
+        let offerings: Vec<_> = instance_type
+            .offerings
+            .iter()
+            .filter(|offering| offering.capacity_type == capacity_type)
+            .collect();
+        let Some(first) = offerings.first() else {
+            bail!("{size} is not offered as {capacity_type} in this region");
+        };
+        let Some(zone) = self.zone.as_deref() else { return Ok(first) };
+        if let Some(found) = offerings.iter().find(|it| it.zone.as_deref() == Some(zone)) {
+            return Ok(found);
+        }
+        let zones = brief_list(offerings.iter().filter_map(|offering| offering.zone.as_ref()));
+        if zones.is_empty() {
+            bail!("{size} runs outside every zone in this region; leave out --zone");
+        }
+        bail!("{size} is not offered in zone {zone}; choose from {zones}")
+    }
+
+    fn find_in<'a>(&self, blueprint: &'a Blueprint) -> anyhow::Result<Choice<'a>> {
+        let instance_type = self.find_instance_type(blueprint)?;
+        Ok((blueprint, instance_type, self.find_offering(instance_type)?))
+    }
+}
+
+fn only_capacity_type(instance_type: &InstanceType) -> Option<CapacityType> {
+    let (first, others) = instance_type.offerings.split_first()?;
+    let is_only = others.iter().all(|other| other.capacity_type == first.capacity_type);
+    is_only.then_some(first.capacity_type)
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
@@ -123,16 +137,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let pool = index.pools.get(name).ok_or_else(|| missing(&format!("NodePool {name}")))?;
     let class = index
         .ready_class(&pool.spec.template.spec.node_class_ref)
-        .map_err(|it| InputError(format!("NodePool {name}: {it}")))?;
-    warnings.iter().for_each(|warning| tell("warning", warning));
+        .map_err(|error| InputError(format!("NodePool {name}: {error}")))?;
+    print_warnings(&warnings);
 
-    let found = class
-        .blueprints
-        .iter()
-        .map(|blueprint| arguments.find_in(blueprint))
-        .reduce(|first, next| first.or_else(|error| next.or(Err(error))));
+    // The first blueprint that offers what was asked for is used. If none does, the error is that
+    // of the first blueprint.
+    let choices = || class.blueprints.iter().map(|blueprint| arguments.find_in(blueprint));
+    let choice = choices().find(Result::is_ok).or_else(|| choices().next());
     let (blueprint, instance_type, offering) =
-        found.context("the NodeClass has no blueprint")??;
+        choice.context("the NodeClass has no blueprint")??;
     let view = PoolView::of(pool, &[], Default::default());
     let mut given = blueprint.menu.labels.clone();
     given.overlay(&view.labels);

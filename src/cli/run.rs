@@ -18,7 +18,7 @@ use super::{
     connection::ConnectionFlags, election::ElectionFlags, fleet::FleetFlags, logging::LogFlags,
     policy::PolicyFlags,
 };
-use crate::runtime::{self, Rate, Serving, fleet};
+use crate::runtime::{self, RateLimit, ServeOptions, fleet};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -26,35 +26,69 @@ use crate::runtime::{self, Rate, Serving, fleet};
   karpenter-capi run --kubeconfig workload.yaml --cluster-api-kubeconfig management.yaml
   karpenter-capi run --fleet --install-crds")]
 pub struct Arguments {
-    /// Decide, log and export metrics, but write nothing: no NodeClaim, event, status or Lease.
-    #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Make decisions, log them and export metrics, but write nothing to any cluster, not even
+    /// events or Leases.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "false",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     dry_run: bool,
-    /// The longest that a batch of pending pods stays open.
-    #[arg(long, env, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    /// The longest time for which pending pods are collected into one batch before nodes are
+    /// planned for them.
+    #[arg(long, env, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     batch_max_duration: Duration,
-    /// How long a batch waits for one more pod.
-    #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = duration)]
+    /// A batch of pending pods ends early if no new pod arrives for this long.
+    #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
     batch_idle_duration: Duration,
-    /// Hold new nodes closed for up to 30 s while pending pods are nominated to them, so that plans come true.
-    #[arg(long, env, value_name = "BOOL", default_value = "true", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Keep a new node closed for up to 30 seconds while pending pods are nominated to it, so that
+    /// they land where they were planned.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "true",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     pod_steering: bool,
 
-    /// The port of /healthz and /readyz.
+    /// The port that serves /healthz and /readyz.
     #[arg(long, env, value_name = "PORT", default_value = "8081")]
     health_probe_port: u16,
-    /// The port of /metrics.
+    /// The port that serves /metrics.
     #[arg(long, env, value_name = "PORT", default_value = "8080")]
     metrics_port: u16,
-    /// Leave the series of each node and pod out of /metrics.
-    #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Leave the metrics about individual nodes and pods out of /metrics.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "false",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     disable_cluster_state_observability: bool,
-    /// The address of both ports [default: every address in a pod, else 127.0.0.1].
+    /// The address that the health and metrics ports listen on [default: all addresses when running
+    /// in a pod, otherwise 127.0.0.1].
     #[arg(long, env, value_name = "IP")]
     bind_address: Option<IpAddr>,
-    /// Requests per second to each API server.
-    #[arg(long, env, value_name = "N", default_value = "200", value_parser = clap::value_parser!(u32).range(1..))]
+    /// The sustained number of requests per second that may be sent to each API server.
+    #[arg(
+        long,
+        env,
+        value_name = "N",
+        default_value = "200",
+        value_parser = clap::value_parser!(u32).range(1..)
+    )]
     kube_client_qps: u32,
-    /// Requests that may be made at once above that rate.
+    /// The number of requests that may be sent in a burst, above the rate of --kube-client-qps.
     #[arg(long, env, value_name = "N", default_value = "300")]
     kube_client_burst: u32,
     #[command(flatten)]
@@ -63,10 +97,21 @@ pub struct Arguments {
     connection: ConnectionFlags,
     #[command(flatten)]
     fleet: FleetFlags,
-    /// Install our CRDs where they are missing, and upgrade those that were installed this way.
-    #[arg(long, env, help_heading = "Fleet", value_name = "BOOL", default_value = "false", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    /// Install this controller's CRDs in workload clusters that lack them, and upgrade the CRDs
+    /// that were installed this way.
+    #[arg(
+        long,
+        env,
+        help_heading = "Fleet",
+        value_name = "BOOL",
+        default_value = "false",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
     install_crds: bool,
-    /// A cluster with more pods, Nodes and other watched objects is not served, so that it cannot take all memory.
+    /// Do not serve a cluster that has more than this many pods, Nodes and other watched objects,
+    /// so that one cluster cannot use up all memory.
     #[arg(long, env, help_heading = "Fleet", value_name = "N", default_value = "500000")]
     max_objects_per_cluster: usize,
     #[command(flatten)]
@@ -74,12 +119,12 @@ pub struct Arguments {
     #[command(flatten)]
     logging: LogFlags,
     #[command(flatten)]
-    _accepted: WithoutEffect,
+    _ignored: IgnoredFlags,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Accepted for compatibility with upstream Karpenter, without effect")]
-struct WithoutEffect {
+struct IgnoredFlags {
     #[arg(long, env, value_name = "BOOL", num_args = 0..=1)]
     enable_profiling: Option<Option<bool>>,
     #[arg(long, env, value_name = "BOOL", num_args = 0..=1)]
@@ -94,14 +139,14 @@ struct WithoutEffect {
     karpenter_service: Option<String>,
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     parse_go(text).ok_or("write a duration such as 10s or 500ms")
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let fleet = arguments.fleet.options(&arguments.connection)?.map(|options| fleet::Options {
         installs_crds: arguments.install_crds && !arguments.dry_run,
-        most_objects: arguments.max_objects_per_cluster,
+        max_objects: arguments.max_objects_per_cluster,
         ..options
     });
     if arguments.install_crds && fleet.is_none() {
@@ -118,24 +163,28 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     };
     arguments.logging.start()?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), dry_run = arguments.dry_run, "starting");
-    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    let address = arguments
-        .bind_address
-        .unwrap_or(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into());
-    let serving = Serving {
+    let address = arguments.bind_address.unwrap_or_else(default_bind_address);
+    let serve_options = ServeOptions {
         health: (address, arguments.health_probe_port).into(),
         metrics: (address, arguments.metrics_port).into(),
-        election: arguments.election.election().filter(|_| !arguments.dry_run),
+        election: if arguments.dry_run { None } else { arguments.election.election() },
     };
-    let rate = Rate { per_second: arguments.kube_client_qps, burst: arguments.kube_client_burst };
+    let rate_limit =
+        RateLimit { per_second: arguments.kube_client_qps, burst: arguments.kube_client_burst };
     runtime::block_on(async {
         let endpoints = arguments.connection.endpoints();
-        match fleet {
-            Some(options) => {
-                fleet::run(endpoints.management().await?, rate, settings, serving, options).await
-            }
-            None => runtime::single::run(endpoints.connect(rate).await?, settings, serving).await,
+        if let Some(options) = fleet {
+            let management = endpoints.management().await?;
+            fleet::run(management, rate_limit, settings, serve_options, options).await
+        } else {
+            let connection = endpoints.connect(rate_limit).await?;
+            runtime::single::run(connection, settings, serve_options).await
         }
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn default_bind_address() -> IpAddr {
+    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    IpAddr::V4(if is_in_pod { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST })
 }

@@ -1,7 +1,7 @@
 //! `karpenter-capi status`.
 
 use std::{
-    io::{IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     ops::ControlFlow,
     process::ExitCode,
 };
@@ -12,10 +12,15 @@ use karpenter_capi_core::capi::terms::Trust;
 use karpenter_capi_engine::Settings;
 use serde::Serialize;
 
-use super::{Format, connection::ConnectionFlags, fleet::FleetFlags, print, print_json};
+use super::{
+    connection::ConnectionFlags,
+    exit_code,
+    fleet::FleetFlags,
+    output::{Format, print, print_json},
+};
 use crate::{
     report::status::{render, render_fleet},
-    runtime::{self, Rate, follow},
+    runtime::{self, RateLimit, follow},
 };
 
 #[derive(Args)]
@@ -24,10 +29,11 @@ use crate::{
   karpenter-capi status --watch
   karpenter-capi status --fleet -o json")]
 pub struct Arguments {
-    /// Show it again whenever it changes. As JSON, each state is one line.
+    /// Keep running, and show the status again whenever it changes. With -o json, each status is
+    /// one line.
     #[arg(short, long)]
     watch: bool,
-    /// The form of the output.
+    /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
     #[command(flatten)]
@@ -36,61 +42,65 @@ pub struct Arguments {
     fleet: FleetFlags,
 }
 
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
+
+fn write_page(page: &str, clears_screen: bool) -> io::Result<()> {
+    if clears_screen {
+        io::stdout().write_all(CLEAR_SCREEN)?;
+    }
+    writeln!(anstream::stdout(), "{page}")
+}
+
 impl Arguments {
-    /// Shows each state that differs from the last. Breaks off once nobody wants more.
-    fn screen<T: Serialize + PartialEq>(
+    /// Returns a function that prints a status. Without `--watch` it returns `Break` after the
+    /// first status, and otherwise once the output is closed.
+    fn printer<T: Serialize + PartialEq>(
         &self,
-        text: impl Fn(&T) -> String,
+        to_text: impl Fn(&T) -> String,
     ) -> impl FnMut(T) -> ControlFlow<Result<T>> {
-        let (mut last, is_redrawn) =
-            (None, self.output == Format::Text && std::io::stdout().is_terminal());
-        move |state| {
+        let redraws = self.output == Format::Text && io::stdout().is_terminal();
+        let mut last = None;
+        move |status| {
             if !self.watch {
-                let shown = match self.output {
-                    Format::Text => print(|out| out.write_all(text(&state).as_bytes())),
-                    Format::Json => print_json(&state),
+                let printed = match self.output {
+                    Format::Text => print(|out| out.write_all(to_text(&status).as_bytes())),
+                    Format::Json => print_json(&status),
                 };
-                return ControlFlow::Break(shown.map(|()| state));
+                return ControlFlow::Break(printed.map(|()| status));
             }
-            // On a terminal the ages move on too.
-            if is_redrawn || last.as_ref() != Some(&state) {
+            // A terminal is redrawn even if nothing has changed, so that the ages stay current.
+            if redraws || last.as_ref() != Some(&status) {
                 let page = match self.output {
-                    Format::Text => text(&state),
-                    Format::Json => serde_json::json!(state).to_string(),
+                    Format::Text => to_text(&status),
+                    Format::Json => serde_json::json!(status).to_string(),
                 };
-                let clear =
-                    std::io::stdout().write_all(if is_redrawn { b"\x1b[H\x1b[2J" } else { b"" });
-                if clear.and_then(|()| writeln!(anstream::stdout(), "{page}")).is_err() {
-                    return ControlFlow::Break(Ok(state));
+                if write_page(&page, redraws).is_err() {
+                    return ControlFlow::Break(Ok(status));
                 }
             }
-            last = Some(state);
+            last = Some(status);
             ControlFlow::Continue(())
         }
     }
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let (fleet, endpoints) =
-        (arguments.fleet.options(&arguments.connection)?, arguments.connection.endpoints());
+    let fleet = arguments.fleet.options(&arguments.connection)?;
+    let endpoints = arguments.connection.endpoints();
     let settings = Settings::new(Default::default());
     let has_problem = runtime::block_on(async {
-        match fleet {
-            Some(options) => {
-                let (settings, screen) =
-                    (Settings { trust: Trust::Tenant, ..settings }, arguments.screen(render_fleet));
-                let all = follow::fleet(endpoints.management().await?, settings, options, screen)
-                    .await??;
-                Ok(all.values().any(|status| status.problem.is_some()))
-            }
-            None => {
-                let screen = arguments.screen(|status| render(status, jiff::Timestamp::now()));
-                Ok(follow::cluster(endpoints.connect(Rate::default()).await?, settings, screen)
-                    .await??
-                    .problem
-                    .is_some())
-            }
+        if let Some(options) = fleet {
+            let settings = Settings { trust: Trust::Tenant, ..settings };
+            let printer = arguments.printer(render_fleet);
+            let management = endpoints.management().await?;
+            let statuses = follow::fleet(management, settings, options, printer).await??;
+            Ok(statuses.values().any(|status| status.problem.is_some()))
+        } else {
+            let printer = arguments.printer(|status| render(status, jiff::Timestamp::now()));
+            let connection = endpoints.connect(RateLimit::default()).await?;
+            let status = follow::cluster(connection, settings, printer).await??;
+            Ok(status.problem.is_some())
         }
     });
-    Ok(ExitCode::from(u8::from(has_problem.context("cannot read the live cluster")?)))
+    Ok(exit_code(has_problem.context("cannot read the live cluster")?))
 }

@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use clap::{ArgGroup, Args};
 
-use super::{connection::ConnectionFlags, print};
+use super::{connection::ConnectionFlags, output::print};
 use crate::{
     report::printable,
-    runtime::{self, Rate, uninstall::Uninstall},
+    runtime::{self, RateLimit, uninstall::Uninstall},
 };
 
 #[derive(Args)]
@@ -19,7 +19,8 @@ pub struct Arguments {
     /// Leave the nodes running as plain Machines. Stop the controller first.
     #[arg(long, group = "nodes")]
     keep_nodes: bool,
-    /// Delete every NodePool, NodeClaim and NodeClass of ours, and wait while the controller drains the nodes.
+    /// Delete all NodePools, NodeClaims and NodeClasses that this controller manages, and wait
+    /// while it drains their nodes.
     #[arg(long, group = "nodes")]
     remove_nodes: bool,
     #[command(flatten)]
@@ -27,19 +28,24 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let say = |line: &str| _ = print(|out| writeln!(out, "{}", printable(line)));
     runtime::block_on(async {
-        let uninstall =
-            Uninstall::new(arguments.connection.endpoints().connect(Rate::default()).await?, say);
+        let connection = arguments.connection.endpoints().connect(RateLimit::default()).await?;
+        let uninstall = Uninstall::new(connection, print_progress);
         if arguments.keep_nodes {
             uninstall.keep_nodes().await
         } else {
             uninstall.remove_nodes().await
         }
     })?;
-    say(match arguments.keep_nodes {
-        true => "Done. The nodes keep running, and the NodePools and the CRDs can be deleted.",
-        false => "Done. The nodes are gone, and the controller and the CRDs can be deleted.",
+    print_progress(if arguments.keep_nodes {
+        "Done. The nodes keep running, and the NodePools and the CRDs can be deleted."
+    } else {
+        "Done. The nodes are gone, and the controller and the CRDs can be deleted."
     });
     Ok(ExitCode::SUCCESS)
+}
+
+fn print_progress(line: &str) {
+    // A failure to print must not stop an uninstall halfway.
+    _ = print(|out| writeln!(out, "{}", printable(line)));
 }

@@ -1,7 +1,7 @@
 //! `karpenter-capi catalog`.
 
+mod browse;
 mod import;
-mod look;
 
 use std::process::ExitCode;
 
@@ -9,19 +9,20 @@ use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List sizes with their prices, cheapest first.
-    List(Box<look::ListArguments>),
-    /// Show all that is known of one size.
-    Show(look::ShowArguments),
-    /// Print an InstanceCatalog from your subscription's exports, to keep in Git.
+    /// List instance types with their prices, cheapest first.
+    List(Box<browse::ListArguments>),
+    /// Show everything that is known about one instance type.
+    Show(browse::ShowArguments),
+    /// Print an InstanceCatalog, which you can keep in Git, from your Azure subscription's sizes,
+    /// prices and quotas.
     Import(import::Arguments),
 }
 
 pub fn run(command: &Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::List(arguments) => look::list(arguments),
-        Command::Show(arguments) => look::show(arguments),
-        Command::Import(arguments) => import::run(arguments),
+        Command::List(arguments) => browse::list(arguments)?,
+        Command::Show(arguments) => browse::show(arguments)?,
+        Command::Import(arguments) => import::run(arguments)?,
     }
-    .map(|()| ExitCode::SUCCESS)
+    Ok(ExitCode::SUCCESS)
 }

@@ -13,7 +13,10 @@ use karpenter_capi_core::{
 use karpenter_capi_simulator::Conditions;
 
 use self::tour::Tour;
-use super::{files, print, tell};
+use super::{
+    files,
+    output::{print, print_message},
+};
 use crate::{
     demo::{
         bench::{Bench, Figures},
@@ -33,31 +36,41 @@ enum Format {
   karpenter-capi demo
   karpenter-capi demo --keep")]
 pub struct Arguments {
-    /// Afterwards, leave everything running until Ctrl-C, and print the kubeconfig.
+    /// When the demo ends, print the path of its kubeconfig and leave the cluster running until you
+    /// press Ctrl-C.
     #[arg(long)]
     keep: bool,
 
-    /// In place of the tour, run these NodePools, NodeClasses and workloads until they settle, and print their price.
+    /// Skip the tour. Run the NodePools, NodeClasses and workloads in this file until the nodes
+    /// stop changing, and print their price.
     #[arg(long, value_name = "FILE", help_heading = "Measuring")]
     workload: Option<PathBuf>,
 
-    /// The InstanceCatalog that the workload's NodeClass names. The simulated cloud has its sizes.
+    /// A file with the InstanceCatalog that the workload's NodeClass names. The simulated cloud
+    /// offers its instance types.
     #[arg(long, value_name = "FILE", requires = "workload", help_heading = "Measuring")]
     catalog: Option<PathBuf>,
 
-    /// How long a node takes to become ready, at least and at most.
-    #[arg(long, value_name = "MIN..MAX", default_value = "5s..25s", value_parser = span, requires = "workload", help_heading = "Measuring")]
+    /// The shortest and the longest time that a simulated node takes to become ready.
+    #[arg(
+        long,
+        value_name = "MIN..MAX",
+        default_value = "5s..25s",
+        value_parser = parse_duration_range,
+        requires = "workload",
+        help_heading = "Measuring"
+    )]
     boot_time: Range<Duration>,
 
     /// How many nodes can be starting at once [default: any number].
     #[arg(long, value_name = "N", requires = "workload", help_heading = "Measuring")]
     boot_concurrency: Option<std::num::NonZeroUsize>,
 
-    /// Once settled, delete every second Deployment and measure again.
+    /// Once the nodes have stopped changing, delete every second Deployment and measure again.
     #[arg(long, requires = "workload", help_heading = "Measuring")]
     halve: bool,
 
-    /// The form of the figures.
+    /// The output format of the measurements.
     #[arg(
         short,
         long,
@@ -68,37 +81,43 @@ pub struct Arguments {
     )]
     output: Format,
 
-    /// Flags for `run`.
+    /// Flags to pass on to `karpenter-capi run`.
     #[arg(last = true, value_name = "FLAG")]
     flags: Vec<String>,
 }
 
-fn span(text: &str) -> Result<Range<Duration>, &'static str> {
-    let range =
-        text.split_once("..").and_then(|(least, most)| Some(parse_go(least)?..parse_go(most)?));
-    range
-        .filter(|range| !range.is_empty())
-        .ok_or("write a shorter and a longer duration, such as 2m..6m")
+fn parse_duration_range(text: &str) -> Result<Range<Duration>, &'static str> {
+    if let Some((min, max)) = text.split_once("..")
+        && let Some(min) = parse_go(min)
+        && let Some(max) = parse_go(max)
+        && min < max
+    {
+        return Ok(min..max);
+    }
+    Err("write MIN..MAX, with MIN below MAX, such as 2m..6m")
 }
 
 /// Checks the files as `plan` does, before any server is started.
 fn read_objects(paths: &[PathBuf]) -> Result<Vec<serde_json::Value>, InputError> {
-    let (mut objects, mut manifests) = (Vec::new(), Manifests::default());
+    let mut objects = Vec::new();
+    let mut manifests = Manifests::default();
     for path in paths {
-        let (name, bytes) = (path.display().to_string(), files::read_bytes(path)?);
+        let name = path.display().to_string();
+        let bytes = files::read_bytes(path)?;
         manifests.read(&name, &bytes, Selection::Named)?;
         read_documents(&name, &bytes, &mut |_, object| {
             objects.push(object);
             Ok(())
         })?;
     }
-    let missing = || {
-        InputError("the files hold no NodePool; add one, with its NodeClass, to --workload".into())
-    };
-    manifests.first_pool.map(|_| objects).ok_or_else(missing)
+    if manifests.first_pool.is_none() {
+        let problem = "the files hold no NodePool; add one, with its NodeClass, to --workload";
+        return Err(InputError(problem.into()));
+    }
+    Ok(objects)
 }
 
-fn show(figures: &Figures, format: Format) -> Result<()> {
+fn print_figures(figures: &Figures, format: Format) -> Result<()> {
     print(|out| {
         if format == Format::Json {
             return writeln!(out, "{:#}", serde_json::json!(figures));
@@ -109,29 +128,32 @@ fn show(figures: &Figures, format: Format) -> Result<()> {
             ("settled", Some(figures.settled)),
             ("halved", figures.halved),
         ];
-        rows.into_iter().filter_map(|(when, it)| Some((when, it?))).try_for_each(|(when, it)| {
+        for (when, row) in rows {
+            let Some(row) = row else { continue };
             writeln!(
                 out,
                 "{when:11} {:8.0} {:8.3} {:6} {:9} {:8}",
-                it.seconds, it.price_per_hour, it.nodes, it.launched, it.evicted
-            )
-        })
+                row.seconds, row.price_per_hour, row.nodes, row.launched, row.evicted
+            )?;
+        }
+        Ok(())
     })
 }
 
-/// It runs until it is dropped.
-enum Played {
+/// A demo that has ended. Its control plane keeps running until this is dropped.
+enum FinishedDemo {
     Tour(Box<Tour>),
     Bench(Box<Bench>),
 }
 
-async fn play(arguments: &Arguments) -> Result<Played> {
+async fn play(arguments: &Arguments) -> Result<FinishedDemo> {
     let Some(workload) = &arguments.workload else {
         let mut tour = Tour::start(&arguments.flags).await?;
-        return tour.play().await.map(|()| Played::Tour(Box::new(tour)));
+        tour.play().await?;
+        return Ok(FinishedDemo::Tour(Box::new(tour)));
     };
-    let objects =
-        read_objects(&arguments.catalog.iter().chain([workload]).cloned().collect::<Vec<_>>())?;
+    let paths: Vec<_> = arguments.catalog.iter().chain([workload]).cloned().collect();
+    let objects = read_objects(&paths)?;
     let concurrency = arguments.boot_concurrency.map_or(usize::MAX, usize::from);
     let cloud = Conditions {
         boot_time: arguments.boot_time.clone(),
@@ -139,25 +161,33 @@ async fn play(arguments: &Arguments) -> Result<Played> {
         seed: runtime::entropy(),
         ..Conditions::default()
     };
-    tell(
+    print_message(
         "note",
         "starting a control plane on loopback, and creating the pods; the cloud is simulated",
     );
     let mut bench = Bench::start(objects, cloud, &arguments.flags).await?;
-    show(&bench.measure(arguments.halve, |line| tell("note", line)).await?, arguments.output)?;
-    Ok(Played::Bench(Box::new(bench)))
+    let figures = bench.measure(arguments.halve, |line| print_message("note", line)).await?;
+    print_figures(&figures, arguments.output)?;
+    Ok(FinishedDemo::Bench(Box::new(bench)))
 }
 
-fn invite(plane: &Plane, format: Format) -> Result<()> {
-    let (kubeconfig, log) = (plane.kubeconfig(), plane.file("karpenter-capi.log"));
+fn print_instructions(plane: &Plane, format: Format) -> Result<()> {
+    let kubeconfig = plane.kubeconfig();
+    let log = plane.file("karpenter-capi.log");
     let text = format!(
-        "\nThe cluster stays up until Ctrl-C. In another terminal:\n\n  export KUBECONFIG={}\n  kubectl get deployments\n  kubectl get nodeclaims --watch\n  tail -f {}",
+        "
+The cluster stays up until Ctrl-C. In another terminal:
+
+  export KUBECONFIG={}
+  kubectl get deployments
+  kubectl get nodeclaims --watch
+  tail -f {}",
         kubeconfig.display(),
         log.display()
     );
     match format {
         Format::Table => print(|out| writeln!(out, "{text}"))?,
-        Format::Json => tell("note", &text),
+        Format::Json => print_message("note", &text),
     }
     Ok(())
 }
@@ -165,17 +195,17 @@ fn invite(plane: &Plane, format: Format) -> Result<()> {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     runtime::block_on(async {
         let mut stop = std::pin::pin!(runtime::stop_signal()?);
-        let played = tokio::select! {
+        let demo = tokio::select! {
             biased;
             () = &mut stop => return Ok(ExitCode::from(130)),
-            played = play(arguments) => played?,
+            demo = play(arguments) => demo?,
         };
         if arguments.keep {
-            let plane = match &played {
-                Played::Tour(tour) => &tour.plane,
-                Played::Bench(bench) => &bench.plane,
+            let plane = match &demo {
+                FinishedDemo::Tour(tour) => &tour.plane,
+                FinishedDemo::Bench(bench) => &bench.plane,
             };
-            invite(plane, arguments.output)?;
+            print_instructions(plane, arguments.output)?;
             stop.await;
         }
         Ok(ExitCode::SUCCESS)

@@ -8,10 +8,10 @@ use karpenter_capi_simulator::{
     Conditions, Kinds,
     objects::{documents, has_condition, name},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    cli::print,
+    cli::output::print,
     demo::{
         admin::{Admin, until},
         live::{Managers, Simulator},
@@ -21,13 +21,17 @@ use crate::{
     },
 };
 
-const PATIENCE: Duration = Duration::from_secs(240);
+const STEP_TIMEOUT: Duration = Duration::from_secs(240);
 
-fn say(line: &str) -> Result<()> {
+fn print_line(line: &str) -> Result<()> {
     print(|out| writeln!(out, "{line}"))
 }
 
-/// Fields end in this order: the controller before the servers that it talks to.
+fn is_deleting(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+/// Fields are dropped in this order, so the controller stops before the servers that it talks to.
 pub struct Tour {
     controller: Process,
     simulator: Simulator,
@@ -39,20 +43,21 @@ pub struct Tour {
 
 impl Tour {
     pub async fn start(flags: &[String]) -> Result<Self> {
-        say(
-            "Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback.",
+        print_line(
+            "Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on \
+             loopback.",
         )?;
-        say(
-            "Cluster API, Azure and the kubelets are simulated; prices are list prices for westeurope.",
+        print_line(
+            "Cluster API, Azure and the kubelets are simulated; prices are list prices for \
+             westeurope.",
         )?;
         let plane = stage::example_cluster().await?;
         let admin = plane.admin.clone();
         admin.apply_yaml(include_str!("../../../examples/nodepool.yaml")).await?;
         for mut workload in documents(include_str!("../../../examples/workload.yaml"))? {
-            workload
-                .pointer_mut("/spec/replicas")
-                .into_iter()
-                .for_each(|replicas| *replicas = 0.into());
+            if let Some(replicas) = workload.pointer_mut("/spec/replicas") {
+                *replicas = 0.into();
+            }
             admin.apply(&workload).await?;
         }
         let conditions = Conditions {
@@ -83,7 +88,7 @@ impl Tour {
         )
         .await?;
         let admin = self.admin.clone();
-        until("every node to be removed", PATIENCE, async || {
+        until("every node to be removed", STEP_TIMEOUT, async || {
             self.observe().await?;
             Ok(stage::leftovers(&admin, &admin, Kinds::AZURE).await?.is_empty().then_some(()))
         })
@@ -96,68 +101,64 @@ impl Tour {
         if running > 0 {
             bail!("{running} simulated VMs are still running");
         }
-        say(&format!(
+        print_line(&format!(
             "\nEvery pod ran, and nothing is left of the {started} machines that were launched."
         ))
     }
 
     async fn scale(&mut self, title: &str, replicas: &[(&str, u32)], total: usize) -> Result<()> {
-        say(&format!("\n{title}:"))?;
+        print_line(&format!("\n{title}:"))?;
         for (deployment, replicas) in replicas {
             self.admin
                 .patch("Deployment", deployment, json!({"spec": {"replicas": replicas}}))
                 .await?;
         }
-        until(&format!("{total} running pods"), PATIENCE, async || {
+        until(&format!("{total} running pods"), STEP_TIMEOUT, async || {
             Ok((self.observe().await? == (total, 0)).then_some(()))
         })
         .await
     }
 
-    /// Prints the cluster's state if it has changed, and returns its running and pending pods.
+    /// Prints the cluster's state if it has changed, and returns how many pods are running and how
+    /// many are pending.
     async fn observe(&mut self) -> Result<(usize, usize)> {
         self.plane.check_running()?;
         self.controller.check_running()?;
-        let (pods, claims) =
-            (self.admin.list("Pod", "app!=agent").await?, self.admin.list("NodeClaim", "").await?);
+        let pods = self.admin.list("Pod", "app!=agent").await?;
+        let claims = self.admin.list("NodeClaim", "").await?;
         let running = pods.iter().filter(|pod| stage::is_running(pod)).count();
         let pending = pods.iter().filter(|pod| pod["status"]["phase"] == "Pending").count();
-        let leaving = claims
-            .iter()
-            .filter(|claim| claim["metadata"]["deletionTimestamp"].is_string())
-            .count();
+        let leaving = claims.iter().filter(|claim| is_deleting(claim)).count();
         let starting = claims
             .iter()
-            .filter(|claim| {
-                !has_condition(claim, "Ready") && claim["metadata"]["deletionTimestamp"].is_null()
-            })
+            .filter(|claim| !has_condition(claim, "Ready") && !is_deleting(claim))
             .count();
-        let (ready, price) = (
-            claims.len() - leaving - starting,
-            claims.iter().map(price_of).sum::<Price>().per_hour(),
-        );
+        let ready = claims.len() - leaving - starting;
+        let price = claims.iter().map(price_of).sum::<Price>().per_hour();
         let line = format!(
-            "pods: {running:2} running, {pending:2} pending   nodes: {ready} ready, {starting} starting, {leaving} leaving   ${price:.3}/h"
+            "pods: {running:2} running, {pending:2} pending   \
+             nodes: {ready} ready, {starting} starting, {leaving} leaving   ${price:.3}/h"
         );
         if line != self.last_line {
-            say(&format!("  {:3}s   {line}", self.started.elapsed().as_secs()))?;
+            print_line(&format!("  {:3}s   {line}", self.started.elapsed().as_secs()))?;
             self.last_line = line;
         }
         Ok((running, pending))
     }
 
     async fn show_nodes(&self) -> Result<()> {
-        say("\nThe nodes, each cloned from the cluster's one template:")?;
+        print_line("\nThe nodes, each cloned from the cluster's one template:")?;
         let pods = self.admin.list("Pod", "app!=agent").await?;
         for claim in self.admin.list("NodeClaim", "").await? {
-            let [size, zone] = [keys::INSTANCE_TYPE, keys::ZONE]
-                .map(|key| claim["metadata"]["labels"][key].as_str().unwrap_or_default());
-            let held = pods
+            let labels = &claim["metadata"]["labels"];
+            let size = labels[keys::INSTANCE_TYPE].as_str().unwrap_or_default();
+            let zone = labels[keys::ZONE].as_str().unwrap_or_default();
+            let pod_count = pods
                 .iter()
                 .filter(|pod| pod["spec"]["nodeName"] == claim["status"]["nodeName"])
                 .count();
-            say(&format!(
-                "  {}   {size:20} {zone}   {held:2} pods   ${:.3}/h",
+            print_line(&format!(
+                "  {}   {size:20} {zone}   {pod_count:2} pods   ${:.3}/h",
                 name(&claim),
                 price_of(&claim).per_hour()
             ))?;
