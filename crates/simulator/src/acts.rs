@@ -1,4 +1,5 @@
-//! What users, their tools and the cloud can do to a cluster. Storms and scripted scenarios share these.
+//! What users, their tools and the cloud can do to a cluster. Storms and scripted scenarios share
+//! these.
 
 use std::{rc::Rc, time::Duration};
 
@@ -58,31 +59,37 @@ impl World {
         self.store.edit(&object, patch.clone());
     }
 
-    /// On purpose, as with kubectl.
+    /// Deletes an object on purpose, as a user does with kubectl.
     pub fn delete(&mut self, kind: &str, name: &str) {
         let Some(object) = self.get(kind, name) else { return };
         match kind {
-            "NodeClaim" => _ = self.witness.ordered.insert(node_of(&object).into(), self.clock),
-            "Node" | "Machine" => _ = self.witness.ordered.insert(name.into(), self.clock),
-            _ => _ = self.witness.touched.insert(name.into(), self.clock),
-        }
+            "NodeClaim" => self.witness.ordered.insert(node_of(&object).into(), self.clock),
+            "Node" | "Machine" => self.witness.ordered.insert(name.into(), self.clock),
+            _ => self.witness.touched.insert(name.into(), self.clock),
+        };
         if kind == "NodePool" {
-            self.witness.deleted_pools.extend(text(&object["metadata"]["uid"]).map(String::from));
+            self.note_deleted_pool(&object);
         }
         self.store.remove(&object);
     }
 
+    fn note_deleted_pool(&mut self, pool: &Value) {
+        if let Some(uid) = text(&pool["metadata"]["uid"]) {
+            self.witness.deleted_pools.insert(uid.into());
+        }
+    }
+
     pub fn delete_pool(&mut self, name: &str, propagation: Propagation) {
-        if let Some(pool) =
-            self.get("NodePool", name).filter(|_| propagation == Propagation::Foreground)
+        if propagation == Propagation::Foreground
+            && let Some(pool) = self.get("NodePool", name)
         {
-            self.witness.deleted_pools.extend(text(&pool["metadata"]["uid"]).map(String::from));
+            self.note_deleted_pool(&pool);
             self.store.remove_in_foreground(&pool);
         }
         self.delete("NodePool", name);
     }
 
-    /// As GitOps does it. The new pool may come a little after the old one is pruned.
+    /// Renames a pool as GitOps does. The new pool is created `gap` after the old one is pruned.
     pub fn rename_pool(&mut self, old: &str, new: &str, propagation: Propagation, gap: Duration) {
         let Some(mut pool) = self.get("NodePool", old).map(|pool| as_in_git(&pool)) else { return };
         pool["metadata"]["name"] = new.into();
@@ -90,15 +97,15 @@ impl World {
         self.after(gap, |world| world.create(pool));
     }
 
-    /// Every node drifts.
+    /// Edits the bootstrap template, so that every node drifts.
     pub fn edit_template(&mut self) {
-        let commands = json!({"spec": {"template": {"spec": {"preKubeadmCommands": [self.serial.to_string()]}}}});
-        self.edit("KubeadmConfigTemplate", &commands, |_| true);
+        let spec = json!({"preKubeadmCommands": [self.serial.to_string()]});
+        self.edit_all("KubeadmConfigTemplate", &json!({"spec": {"template": {"spec": spec}}}));
         self.witness.edited_at = Some(self.clock);
     }
 
     pub fn pause(&mut self, is_paused: bool) {
-        self.edit("Cluster", &json!({"spec": {"paused": is_paused}}), |_| true);
+        self.edit_all("Cluster", &json!({"spec": {"paused": is_paused}}));
     }
 
     pub fn stall_scheduler(&mut self, is_stalled: bool) {
@@ -107,22 +114,16 @@ impl World {
         self.after(Duration::ZERO, |_| {});
     }
 
-    pub fn set_fate(&mut self, node: &str, fate: Fate) {
-        self.seal_fate(node, fate);
-    }
-
+    /// Brings back a VM that is cut off or stopped.
     pub fn recover(&mut self, node: &str) {
-        if self
-            .cloud
-            .vms
-            .get(node)
-            .is_some_and(|vm| matches!(vm.fate, Fate::CutOff | Fate::Stopped))
-        {
-            self.seal_fate(node, Fate::Running);
+        let Some(vm) = self.cloud.vms.get(node) else { return };
+        if matches!(vm.fate, Fate::CutOff | Fate::Stopped) {
+            self.set_fate(node, Fate::Running);
         }
     }
 
-    /// Past every finalizer. Returns the objects as a backup would have them.
+    /// Removes all objects of a kind despite their finalizers, and returns them as a backup would
+    /// have them.
     fn wipe(&mut self, kind: &str) -> Vec<Value> {
         let own = self.store.all(kind).filter(|object| name(object) != "control-plane");
         let mut all: Vec<_> = own.map(|object| Value::clone(object)).collect();
@@ -142,32 +143,39 @@ impl World {
     pub fn restore(&mut self, restore: Restore) {
         self.note_lost_claims();
         match restore {
-            Restore::WithoutClaims => drop(self.wipe("NodeClaim")),
+            Restore::WithoutClaims => {
+                self.wipe("NodeClaim");
+            }
             Restore::WithoutNodes { register_after } => {
                 self.wipe("NodeClaim");
                 let nodes = self.wipe("Node");
-                self.witness
-                    .touched
-                    .extend(nodes.iter().map(|node| (name(node).into(), self.clock)));
+                for node in &nodes {
+                    self.witness.touched.insert(name(node).into(), self.clock);
+                }
                 self.after(register_after, move |world| {
-                    nodes.iter().for_each(|node| world.register_again(name(node)))
+                    for node in &nodes {
+                        world.register_again(name(node));
+                    }
                 });
             }
-            Restore::Anew { keeps_owners } => {
-                for mut object in [keys::NODE_CLASS_KIND, "NodePool", "NodeClaim"]
-                    .map(|kind| self.wipe(kind))
-                    .concat()
-                {
-                    object.as_object_mut().map(|fields| fields.remove("status"));
-                    if object["kind"] == "NodePool" {
-                        object["metadata"]["finalizers"] = json!([keys::POOL_FINALIZER]);
-                    }
-                    if !keeps_owners {
-                        object["metadata"]["ownerReferences"] = json!([]);
-                    }
-                    self.store.create(object);
-                }
+            Restore::Anew { keeps_owners } => self.recreate_own_objects(keeps_owners),
+        }
+    }
+
+    fn recreate_own_objects(&mut self, keeps_owners: bool) {
+        let kinds = [keys::NODE_CLASS_KIND, "NodePool", "NodeClaim"];
+        let backup = kinds.map(|kind| self.wipe(kind)).concat();
+        for mut object in backup {
+            if let Some(fields) = object.as_object_mut() {
+                fields.remove("status");
             }
+            if object["kind"] == "NodePool" {
+                object["metadata"]["finalizers"] = json!([keys::POOL_FINALIZER]);
+            }
+            if !keeps_owners {
+                object["metadata"]["ownerReferences"] = json!([]);
+            }
+            self.store.create(object);
         }
     }
 
@@ -184,7 +192,8 @@ impl World {
         }
     }
 
-    /// Once they are gone and `delay` has passed, they are installed again with the NodeClass and the pools.
+    /// Deletes CRDs. Once they are gone and `delay` has passed, they are installed again with the
+    /// NodeClass and the pools.
     pub fn delete_crds_for(&mut self, kinds: &[&str], delay: Duration) {
         let own =
             [keys::NODE_CLASS_KIND, "NodePool"].into_iter().flat_map(|kind| self.store.all(kind));
@@ -198,21 +207,23 @@ impl World {
     }
 
     fn install_again(&mut self, in_git: Vec<Value>) {
-        if OWN_KINDS
-            .iter()
-            .any(|kind| self.has_crd(kind.name()) && self.is_crd_deleted(kind.name()))
-        {
-            return self.after(Duration::from_secs(30), |world| world.install_again(in_git));
+        let is_terminating = |kind: &str| self.has_crd(kind) && self.is_crd_deleted(kind);
+        if OWN_KINDS.iter().any(|kind| is_terminating(kind.name())) {
+            self.after(Duration::from_secs(30), |world| world.install_again(in_git));
+            return;
         }
         self.note_lost_claims();
         self.install_crds();
-        in_git.into_iter().for_each(|object| self.create(object));
+        for object in in_git {
+            self.create(object);
+        }
     }
 
-    /// As `clusterctl move` does, it waits until every Machine has a Node.
+    /// Moves the Cluster as `clusterctl move` does, which first waits until every Machine has a
+    /// Node.
     pub fn move_cluster(&mut self) {
-        let is_leaving = |it: &Rc<Value>| {
-            is_deleting(it) || !it["metadata"]["annotations"][keys::MOVE].is_null()
+        let is_leaving = |claim: &Rc<Value>| {
+            is_deleting(claim) || !claim["metadata"]["annotations"][keys::MOVE].is_null()
         };
         let is_at_rest =
             self.store.all("Machine").all(|machine| self.store.has("Node", name(machine)))
@@ -230,30 +241,26 @@ impl World {
 
     /// Until the Cluster goes too, only the pause tells a move from a loss of every Machine.
     fn remove_originals(&mut self) {
-        self.store
-            .all("Machine")
-            .cloned()
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|it| self.store.remove(it));
+        for machine in self.list("Machine") {
+            self.store.remove(&machine);
+        }
         let mut moved =
             ["KubeadmConfig", "AzureMachine", "Machine"].map(|kind| self.wipe(kind)).concat();
         self.after(Duration::from_secs(3), |world| {
             moved.extend(world.wipe("Cluster"));
             let delay = world.faults.delay() * 10;
-            world.after(delay, |world| world.arrive(moved));
+            world.after(delay, |world| world.finish_move(moved));
         });
     }
 
-    fn arrive(&mut self, objects: Vec<Value>) {
+    /// Creates the moved objects, owners first, and unpauses the Cluster.
+    fn finish_move(&mut self, objects: Vec<Value>) {
         for mut object in objects.into_iter().rev() {
-            if let Some(owner) = object.pointer_mut("/metadata/ownerReferences/0") {
-                let [kind, name] =
-                    ["kind", "name"].map(|field| text(&owner[field]).unwrap_or_default());
-                owner["uid"] = self
-                    .get(kind, name)
-                    .map(|it| it["metadata"]["uid"].clone())
-                    .unwrap_or_default();
+            if let Some(reference) = object.pointer_mut("/metadata/ownerReferences/0") {
+                let kind = text(&reference["kind"]).unwrap_or_default();
+                let name = text(&reference["name"]).unwrap_or_default();
+                let uid = self.get(kind, name).map(|owner| owner["metadata"]["uid"].clone());
+                reference["uid"] = uid.unwrap_or_default();
             }
             self.store.create(object);
         }
@@ -262,12 +269,27 @@ impl World {
     }
 
     pub fn delete_cluster(&mut self) {
-        self.edit(
+        self.edit_all(
             "Cluster",
             &json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}}),
-            |_| true,
         );
         self.delete("Cluster", "demo");
         self.script.is_cluster_deleted = true;
+    }
+
+    pub(super) fn edit_all(&mut self, kind: &str, patch: &Value) {
+        for object in self.list(kind) {
+            self.store.edit(&object, patch.clone());
+        }
+    }
+
+    /// Patches an object in any namespace. Unlike [`Self::patch`], this does not count as a user's
+    /// change.
+    pub(super) fn edit_named(&mut self, kind: &str, wanted: &str, patch: &Value) {
+        let named = self.store.all(kind).filter(|object| name(object) == wanted);
+        let objects: Vec<_> = named.cloned().collect();
+        for object in objects {
+            self.store.edit(&object, patch.clone());
+        }
     }
 }

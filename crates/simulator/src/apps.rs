@@ -6,7 +6,8 @@ use karpenter_capi_core::model::{keys, quantity::Amount};
 use serde_json::{Value, json};
 
 pub const GRACE_SECONDS: u64 = 10;
-/// The label by which pools and workloads choose each other. It outlasts a pool's renaming.
+/// The label by which pools and workloads choose each other. The label stays the same when a pool
+/// is renamed.
 pub const TEAM: &str = "example.com/team";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,7 +21,7 @@ pub enum Owner {
     DaemonSet,
     /// A controller that karpenter-capi cannot read.
     Custom,
-    /// Its pods are made once.
+    /// Bare pods, which are created once and never replaced.
     Nobody,
 }
 
@@ -43,7 +44,8 @@ pub enum Tolerance {
 pub enum Trouble {
     Refused,
     Crashing,
-    /// They have no probe, and so are Ready for the first three seconds of every forty.
+    /// The pods crash in a loop. They have no probe, and so are Ready for the first three seconds
+    /// of every forty.
     Looping,
 }
 
@@ -59,7 +61,7 @@ pub struct App {
     pub placement: Placement,
     pub team: Option<String>,
     pub tolerance: Tolerance,
-    /// Its PodDisruptionBudget's `maxUnavailable`.
+    /// The `maxUnavailable` of the app's PodDisruptionBudget.
     pub most_unavailable: Option<usize>,
     pub annotation: Option<(&'static str, &'static str)>,
     pub start_time: Duration,
@@ -87,7 +89,7 @@ impl App {
         }
     }
 
-    /// Likewise, with a node for each pod.
+    /// A ReplicaSet of pods that ask for half a CPU, and that each need a node of their own.
     pub fn apart(name: &str, replicas: usize) -> Self {
         Self { placement: Placement::Apart, ..Self::new(name, replicas) }
     }
@@ -100,7 +102,7 @@ impl App {
         self.annotation.map_or(json!({}), |(key, value)| json!({key: value}))
     }
 
-    /// Its controller's API version and kind.
+    /// The API version and kind of the pods' controller.
     pub(super) fn controller(&self) -> Option<(&'static str, &'static str)> {
         match self.owner {
             Owner::ReplicaSet => Some(("apps/v1", "ReplicaSet")),
@@ -118,30 +120,41 @@ impl App {
 
     pub(super) fn template(&self, demand: [i64; 2]) -> Value {
         let requests = json!({"cpu": Amount(demand[0]), "memory": Amount(demand[1])});
-        let mut spec = json!({"containers": [{"resources": {"requests": requests}}], "terminationGracePeriodSeconds": GRACE_SECONDS});
+        let mut spec = json!({
+            "containers": [{"resources": {"requests": requests}}],
+            "terminationGracePeriodSeconds": GRACE_SECONDS,
+        });
         match self.placement {
             Placement::Anywhere => {}
             Placement::Spread => {
                 spec["topologySpreadConstraints"] = json!([{
-                    "topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": self.selector(),
+                    "topologyKey": keys::ZONE,
+                    "maxSkew": 1,
+                    "whenUnsatisfiable": "DoNotSchedule",
+                    "labelSelector": self.selector(),
                 }]);
             }
             Placement::Apart => {
-                spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
-                    json!([{"topologyKey": keys::HOSTNAME, "labelSelector": self.selector()}]);
+                let term = json!({"topologyKey": keys::HOSTNAME, "labelSelector": self.selector()});
+                spec["affinity"]["podAntiAffinity"] =
+                    json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
             }
         }
         match self.tolerance {
             Tolerance::None => {}
             Tolerance::OurTaint => {
-                spec["tolerations"] = json!([{"key": keys::DISRUPTED_TAINT, "operator": "Exists"}])
+                spec["tolerations"] = json!([{"key": keys::DISRUPTED_TAINT, "operator": "Exists"}]);
             }
             Tolerance::Everything => spec["tolerations"] = json!([{"operator": "Exists"}]),
         }
         if let Some(team) = &self.team {
             spec["nodeSelector"] = json!({TEAM: team});
         }
-        let metadata = json!({"namespace": "default", "labels": {"app": self.name}, "annotations": self.annotations()});
+        let metadata = json!({
+            "namespace": "default",
+            "labels": {"app": self.name},
+            "annotations": self.annotations(),
+        });
         json!({"kind": "Pod", "metadata": metadata, "spec": spec})
     }
 }

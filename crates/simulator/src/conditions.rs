@@ -21,7 +21,7 @@ impl Kinds {
 #[derive(Clone)]
 pub struct Conditions {
     pub kinds: Kinds,
-    /// Whose Machines are played, where the management cluster has several Clusters.
+    /// The Cluster whose Machines are simulated, if the management cluster has several.
     pub cluster: Option<String>,
     /// How many VMs are being created at once.
     pub concurrency: usize,
@@ -31,7 +31,7 @@ pub struct Conditions {
     pub shortfalls: Vec<Shortfall>,
     pub nodes_join: bool,
     pub region: String,
-    /// Sizes that are as a catalog says. Any other is as the built-in facts have it.
+    /// Instance types from a catalog. Any other is looked up in the built-in catalog.
     pub sizes: Vec<InstanceTypeSpec>,
     pub seed: u64,
 }
@@ -50,11 +50,11 @@ impl Conditions {
 
 impl Order {
     pub fn of(machine: &Value, infrastructure: &Value) -> Self {
-        let (zone, is_spot) = (
-            text(&machine["spec"]["failureDomain"]),
-            infrastructure["spec"]["spotVMOptions"].is_object(),
-        );
-        Self { size: kubelet::size_of(infrastructure).into(), zone: zone.map(Into::into), is_spot }
+        Self {
+            size: kubelet::size_of(infrastructure).into(),
+            zone: text(&machine["spec"]["failureDomain"]).map(Into::into),
+            is_spot: infrastructure["spec"]["spotVMOptions"].is_object(),
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::objects::name;
 pub const OWN_KINDS: [Kind; 3] = [Kind::ClusterAPINodeClass, Kind::NodeClaim, Kind::NodePool];
 pub const CRD: &str = "CustomResourceDefinition";
 
-/// As it is kept in Git.
+/// The object as it is kept in Git, without its status or anything that the server adds.
 pub fn as_in_git(object: &Value) -> Value {
     json!({"kind": object["kind"], "metadata": {"name": name(object)}, "spec": object["spec"]})
 }
@@ -19,7 +19,8 @@ pub fn as_in_git(object: &Value) -> Value {
 impl World {
     pub(super) fn install_crds(&mut self) {
         for kind in OWN_KINDS {
-            self.store.create(json!({"kind": CRD, "metadata": {"name": kind.crd_name(), "finalizers": ["clean-up"]}}));
+            let metadata = json!({"name": kind.crd_name(), "finalizers": ["clean-up"]});
+            self.store.create(json!({"kind": CRD, "metadata": metadata}));
         }
     }
 
@@ -27,12 +28,10 @@ impl World {
         OWN_KINDS.iter().all(|own| own.name() != kind || self.store.has(CRD, &own.crd_name()))
     }
 
+    /// Whether `kind` is one of ours, and its CRD is gone or is being deleted.
     pub(super) fn is_crd_deleted(&self, kind: &str) -> bool {
-        let crd = OWN_KINDS
-            .iter()
-            .find(|own| own.name() == kind)
-            .map(|own| self.store.find(CRD, "", &own.crd_name()));
-        crd.is_some_and(|crd| crd.is_none_or(|crd| is_deleting(&crd)))
+        let Some(own) = OWN_KINDS.iter().find(|own| own.name() == kind) else { return false };
+        self.store.find(CRD, "", &own.crd_name()).is_none_or(|crd| is_deleting(&crd))
     }
 
     pub(super) fn delete_crd(&mut self, kind: Kind) {
@@ -42,13 +41,13 @@ impl World {
     }
 
     /// A deleted CRD takes its objects along, and goes once their finalizers have let them go.
-    pub(super) fn tend_crds(&mut self) {
+    pub(super) fn reconcile_crds(&mut self) {
         for crd in self.store.all(CRD).filter(|crd| is_deleting(crd)).cloned().collect::<Vec<_>>() {
             let Some(kind) = OWN_KINDS.into_iter().find(|kind| kind.crd_name() == name(&crd))
             else {
                 continue;
             };
-            for object in self.store.all(kind.name()).cloned().collect::<Vec<_>>() {
+            for object in self.list(kind.name()) {
                 self.store.remove(&object);
             }
             if self.store.all(kind.name()).next().is_none() {

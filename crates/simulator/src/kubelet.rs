@@ -13,12 +13,21 @@ use serde_json::{Value, json};
 
 use crate::{Conditions, objects::name};
 
-/// A machine that names no size is the cloud's size `default`.
+/// The instance type that an infrastructure machine names, or `default` if it names none.
 pub fn size_of(infrastructure: &Value) -> &str {
     ["vmSize", "instanceType"]
         .into_iter()
         .find_map(|field| text(&infrastructure["spec"][field]))
         .unwrap_or("default")
+}
+
+/// The arguments are a list in Cluster API's v1beta2, and a map in v1beta1.
+fn kubelet_argument<'a>(registration: &'a Value, wanted: &str) -> Option<&'a str> {
+    let arguments = &registration["kubeletExtraArgs"];
+    match items(arguments).iter().find(|argument| argument["name"] == wanted) {
+        Some(argument) => text(&argument["value"]),
+        None => text(&arguments[wanted]),
+    }
 }
 
 pub fn node(
@@ -29,59 +38,45 @@ pub fn node(
     cloud: &Conditions,
 ) -> Option<Value> {
     let registration = &config["spec"]["joinConfiguration"]["nodeRegistration"];
-    let argument = |wanted: &str| {
-        let listed = items(&registration["kubeletExtraArgs"])
-            .iter()
-            .find(|argument| argument["name"] == wanted);
-        text(
-            listed.map_or(&registration["kubeletExtraArgs"][wanted], |argument| &argument["value"]),
-        )
+    let vm_size = size_of(infrastructure);
+    let region = &cloud.region;
+    let size = match cloud.sizes.iter().find(|size| size.name == vm_size) {
+        Some(size) => size.clone(),
+        None => Size::named(vm_size)?.instance_type(),
     };
-    let (vm_size, region) = (size_of(infrastructure), &cloud.region);
-    let size = cloud
-        .sizes
-        .iter()
-        .find(|size| size.name == vm_size)
-        .cloned()
-        .or_else(|| Some(Size::named(vm_size)?.instance_type()))?;
     let arch = size
         .labels
         .value(keys::ARCH)
         .or_else(|| Some(Size::named(vm_size)?.arch()))
         .unwrap_or("amd64");
-    let is_numbered = |zone: &str| zone.parse::<u8>().is_ok();
-    let zone = text(&machine["spec"]["failureDomain"]).map_or("0".into(), |it| {
-        if is_numbered(it) { format!("{region}-{it}") } else { it.into() }
-    });
+    let zone = match text(&machine["spec"]["failureDomain"]) {
+        Some(domain) if domain.parse::<u8>().is_ok() => format!("{region}-{domain}"),
+        Some(domain) => domain.into(),
+        None => "0".into(),
+    };
     let mut labels = json!({
         keys::HOSTNAME: name(machine), keys::OS: "linux", keys::ARCH: arch,
         keys::INSTANCE_TYPE: size.name, keys::REGION: region, keys::ZONE: zone,
     });
-    for (key, value) in argument("node-labels")
-        .unwrap_or_default()
-        .split(',')
-        .filter_map(|pair| pair.split_once('='))
-    {
+    let node_labels = kubelet_argument(registration, "node-labels").unwrap_or_default();
+    for (key, value) in node_labels.split(',').filter_map(|pair| pair.split_once('=')) {
         labels[key] = value.into();
     }
     let mut taints = items(&registration["taints"]).to_vec();
     taints.push(json!({"key": keys::CAPI_UNINITIALIZED_TAINT, "effect": "NoSchedule"}));
 
     let mut capacity = size.capacity.clone();
-    let most_pods =
-        argument("max-pods").and_then(|pods| pods.parse().ok()).or(capacity.get(PODS).copied());
-    capacity.insert(PODS, most_pods.unwrap_or(Amount::units(110)));
-    capacity.insert(
-        EPHEMERAL_STORAGE,
-        Amount::mebibytes(
-            infrastructure["spec"]["osDisk"]["diskSizeGB"].as_i64().unwrap_or(30) * 990,
-        ),
-    );
+    let max_pods = kubelet_argument(registration, "max-pods").and_then(|pods| pods.parse().ok());
+    let max_pods = max_pods.or(capacity.get(PODS).copied()).unwrap_or(Amount::units(110));
+    capacity.insert(PODS, max_pods);
+    let disk_gigabytes = infrastructure["spec"]["osDisk"]["diskSizeGB"].as_i64().unwrap_or(30);
+    capacity.insert(EPHEMERAL_STORAGE, Amount::mebibytes(disk_gigabytes * 990));
     let mut allocatable = capacity.clone();
     let mut overhead = size.overhead.clone();
     overhead.underlay(&[(MEMORY, Amount::mebibytes(100))].into_iter().collect());
     allocatable.deduct(&overhead);
-    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": stored_time(jiff::Timestamp::now())});
+    let now = stored_time(jiff::Timestamp::now());
+    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": now});
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",

@@ -1,7 +1,8 @@
-//! The production engine in virtual time, against a modelled cluster and cloud. A day takes under a second.
+//! The production engine in virtual time, against a modelled cluster and cloud. A day takes under a
+//! second.
 //!
-//! It shows what no real-time test can: that rare orders of events break no promise. What the servers really do is
-//! the business of the live tests.
+//! The simulation shows what no real-time test can: that rare orders of events break no promise.
+//! The live tests cover what real servers do.
 
 mod acts;
 mod apps;
@@ -13,7 +14,9 @@ mod install;
 pub mod kubelet;
 mod machines;
 pub mod objects;
+mod operator;
 mod pods;
+mod requests;
 mod scenario;
 mod scheduler;
 mod script;
@@ -23,12 +26,17 @@ mod shortfall;
 mod store;
 mod trace;
 mod voluntary;
+mod watches;
 mod witness;
+mod workload_controllers;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use karpenter_capi_core::{api::kind::Source, model::duration::after};
+use karpenter_capi_core::{
+    api::kind::Source,
+    model::{duration::after, keys},
+};
 use karpenter_capi_engine::protocol::{Call, Input, ReconcileKey};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -55,19 +63,22 @@ pub use self::{
     shortfall::{Denial, Order, Shortfall},
 };
 
-/// How long a controller takes to see a change and act on it, where nothing is late.
-const NEWS: Duration = Duration::from_secs(2);
-/// 2026-01-01, at midnight.
+/// How long a controller takes to see a change and act on it, when no watch or request is delayed.
+const PROPAGATION_DELAY: Duration = Duration::from_secs(2);
+/// An engine that runs more often than this without time passing is in a busy loop.
+const MAX_STEPS_IN_PLACE: u32 = 10_000;
+/// Virtual time starts on 2026-01-01, at midnight.
 const START: Timestamp = Timestamp::constant(1_767_225_600, 0);
 
-/// A fault that is planted between the engine and the world, to show that the audit notices what follows.
+/// A fault that is planted between the engine and the world, to show that the audit notices what
+/// follows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sabotage {
     HideBudgets,
     HideProtections,
     InflateNodes,
     HidePause,
-    /// A create whose answer is lost has landed under another name.
+    /// A create whose response is lost takes effect under another name.
     GenerateNames,
     /// A Machine is deleted without Cluster API's clean-up.
     StripFinalizers,
@@ -81,12 +92,11 @@ impl Sabotage {
             (Self::HideBudgets, "NodePool") => object["spec"]["disruption"]["budgets"] = json!([]),
             (Self::HideProtections, "Pod") => object["metadata"]["annotations"] = json!({}),
             (Self::InflateNodes, "Node") => {
-                object["status"]["allocatable"] = json!({"cpu": 99, "memory": "1Ti", "pods": 110})
+                object["status"]["allocatable"] = json!({"cpu": 99, "memory": "1Ti", "pods": 110});
             }
             (Self::HidePause, "Cluster") => object["spec"]["paused"] = false.into(),
             (Self::ForgetTemplates, "NodeClaim") => {
-                object["metadata"]["annotations"][karpenter_capi_core::model::keys::POOL_HASH] =
-                    "0".into()
+                object["metadata"]["annotations"][keys::POOL_HASH] = "0".into();
             }
             _ => {}
         }
@@ -94,15 +104,17 @@ impl Sabotage {
     }
 }
 
-/// What happened, by name, and how often.
+/// How often each kind of thing has happened, by its name.
 pub type Tally = BTreeMap<String, u64>;
 
-enum Due {
+/// Something that is scheduled for a moment in virtual time.
+enum Step {
     Input(ControllerId, Input),
     Call(ControllerId, Option<ReconcileKey>, Call),
     List(ControllerId, Source),
-    Happening(Box<dyn FnOnce(&mut World)>),
-    Reaction,
+    Callback(Box<dyn FnOnce(&mut World)>),
+    /// The simulated controllers of Kubernetes and Cluster API run.
+    Reconcile,
 }
 
 pub struct World {
@@ -111,9 +123,10 @@ pub struct World {
     script: Script,
     faults: Faults,
     sabotage: Option<Sabotage>,
-    queue: BTreeMap<(Duration, u64), Due>,
+    queue: BTreeMap<(Duration, u64), Step>,
+    /// Orders the steps that are due at the same moment.
     serial: u64,
-    reacts_at: Option<Duration>,
+    reconcile_at: Option<Duration>,
     store: Store,
     cloud: Cloud,
     workloads: Workloads,
@@ -123,35 +136,36 @@ pub struct World {
     /// When the latest controller started.
     started_at: Duration,
     witness: Witness,
-    /// How long a change may take to reach a controller, and its next write to land.
+    /// How long a change may take to reach a controller, and that controller's next write to take
+    /// effect.
     news: Duration,
-    broken_promise: Option<String>,
-    /// Until when two leaders' writes may be landing.
+    violation: Option<String>,
+    /// Until this moment, the writes of two leaders may both take effect.
     rivalry_ends: Duration,
     pods_are_late_until: Duration,
-    /// If they are wanted: every write and event.
+    /// Every write and event, if the run records them.
     trace: Option<Vec<String>>,
     digest: Option<trace::Digest>,
     last_write: (Duration, String),
     tally: Tally,
-    /// If they are wanted: `/metrics` at each moment, every few seconds.
+    /// The text of `/metrics` every few seconds, if the run records it.
     scrapes: Option<Vec<(Duration, String)>>,
 }
 
 /// Plays one seed. The error is the first promise that was broken.
 pub fn play(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Result<Tally, String> {
     let mut world = World::new(seed, weather, sabotage);
-    let outcome = world.run().and_then(|()| world.audit_end());
-    outcome.map(|()| world.tally.clone()).map_err(|broken| {
-        format!(
-            "seed {seed}, {weather:?} of {:?}, at {}s: {broken}",
-            world.script.scenarios,
-            world.clock.as_secs()
-        )
-    })
+    if let Err(violation) = world.run().and_then(|()| world.audit_end()) {
+        let scenarios = &world.script.scenarios;
+        let second = world.clock.as_secs();
+        return Err(format!(
+            "seed {seed}, {weather:?} of {scenarios:?}, at {second}s: {violation}"
+        ));
+    }
+    Ok(world.tally)
 }
 
-/// Likewise, with what Prometheus would have scraped.
+/// Plays one seed, and also returns what Prometheus would have scraped.
 pub fn play_scraped(seed: u64, weather: Weather) -> Result<(Tally, Vec<String>), String> {
     let mut world = World { scrapes: Some(Vec::new()), ..World::new(seed, weather, None) };
     world.run()?;
@@ -171,17 +185,18 @@ pub fn trace(seed: u64, weather: Weather) -> u64 {
     digest.0
 }
 
-/// Replaces the pods of a settled cluster, `pods` times in all, and calls `look` after each tenth of them.
-pub fn churn(pods: u64, mut look: impl FnMut()) -> Result<(), String> {
+/// Replaces the pods of a settled cluster, `pods` times in all, and calls `measure` after each
+/// tenth of them.
+pub fn churn(pods: u64, mut measure: impl FnMut()) -> Result<(), String> {
     let mut world = World::new(0, Weather::Scripted, None);
     world.create(pool("default"));
     world.deploy(App::apart("web", 3));
     for tenth in 1..=10 {
-        while world.workloads.born < pods * tenth / 10 {
+        while world.workloads.pods_created < pods * tenth / 10 {
             world.run_for(Duration::from_secs(5))?;
             world.churn_pods();
         }
-        look();
+        measure();
     }
     Ok(())
 }
@@ -208,15 +223,17 @@ impl World {
     fn new(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut faults = if matches!(weather, Weather::Storm(_)) {
-            Faults::some(seed)
+            Faults::mixed(seed)
         } else {
             Faults::none(seed)
         };
         if let Weather::Crash(_, write) = weather {
             faults.crash_at_write = write;
         }
-        // A watch can be late, expire and be late again, and the write that follows can land late.
-        let news = NEWS + if faults.has_delays() { MAX_DELAY * 4 } else { Duration::ZERO };
+        // A watch can be late, expire and be late again, and the write that follows can be late
+        // too.
+        let news =
+            PROPAGATION_DELAY + if faults.has_delays() { MAX_DELAY * 4 } else { Duration::ZERO };
         let mut world = Self {
             clock: Duration::ZERO,
             script: Script::new(&mut random, weather),
@@ -225,7 +242,7 @@ impl World {
             sabotage,
             queue: BTreeMap::new(),
             serial: 0,
-            reacts_at: None,
+            reconcile_at: None,
             store: Store::default(),
             cloud: Cloud::default(),
             workloads: Workloads::default(),
@@ -234,7 +251,7 @@ impl World {
             started_at: Duration::ZERO,
             witness: Witness::default(),
             news,
-            broken_promise: None,
+            violation: None,
             rivalry_ends: Duration::ZERO,
             pods_are_late_until: Duration::ZERO,
             trace: None,
@@ -265,13 +282,13 @@ impl World {
         self.last_write = (self.clock, what);
     }
 
-    fn after(&mut self, delay: Duration, happening: impl FnOnce(&mut Self) + 'static) {
-        self.schedule(delay, Due::Happening(Box::new(happening)));
+    fn after(&mut self, delay: Duration, callback: impl FnOnce(&mut Self) + 'static) {
+        self.schedule(delay, Step::Callback(Box::new(callback)));
     }
 
-    fn schedule(&mut self, delay: Duration, due: Due) {
+    fn schedule(&mut self, delay: Duration, step: Step) {
         self.serial += 1;
-        self.queue.insert((self.clock + delay, self.serial), due);
+        self.queue.insert((self.clock + delay, self.serial), step);
     }
 
     fn run(&mut self) -> Result<(), String> {
@@ -281,40 +298,50 @@ impl World {
             let next = alarms.chain(self.queue.keys().next().map(|(at, _)| *at)).min();
             let next = next.ok_or("no controller is left")?.max(self.clock);
             steps_in_place = if next == self.clock { steps_in_place + 1 } else { 0 };
-            if steps_in_place > 10_000 {
+            if steps_in_place > MAX_STEPS_IN_PLACE {
                 return Err("the engine spins".into());
             }
             self.clock = next;
             self.store.now = self.wall();
-            while let Some(entry) =
-                self.queue.first_entry().filter(|entry| entry.key().0 <= self.clock)
+            while let Some(entry) = self.queue.first_entry()
+                && entry.key().0 <= self.clock
             {
-                match entry.remove() {
-                    Due::Input(id, input) => {
-                        _ = self.controllers.get_mut(&id).map(|it| it.inputs.push(input))
-                    }
-                    Due::Call(id, subject, call) => self.land(id, subject, call)?,
-                    Due::List(id, source) => self.list_for(id, &source),
-                    Due::Happening(happening) => {
-                        happening(self);
-                        self.schedule(Duration::ZERO, Due::Reaction);
-                    }
-                    Due::Reaction => self.react(),
-                }
+                let step = entry.remove();
+                self.take_step(step)?;
                 self.publish();
-                self.broken_promise.take().map_or(Ok(()), Err)?;
+                if let Some(violation) = self.violation.take() {
+                    return Err(violation);
+                }
             }
             self.run_controllers();
         }
         Ok(())
     }
 
-    fn react(&mut self) {
-        self.reacts_at.take_if(|at| *at <= self.clock);
-        self.tend_crds();
+    fn take_step(&mut self, step: Step) -> Result<(), String> {
+        match step {
+            Step::Input(id, input) => {
+                if let Some(controller) = self.controllers.get_mut(&id) {
+                    controller.inputs.push(input);
+                }
+            }
+            Step::Call(id, key, call) => self.serve(id, key, call)?,
+            Step::List(id, source) => self.list_for(id, &source),
+            Step::Callback(callback) => {
+                callback(self);
+                self.schedule(Duration::ZERO, Step::Reconcile);
+            }
+            Step::Reconcile => self.reconcile_cluster(),
+        }
+        Ok(())
+    }
+
+    fn reconcile_cluster(&mut self) {
+        self.reconcile_at.take_if(|at| *at <= self.clock);
+        self.reconcile_crds();
         self.store.collect_garbage();
-        self.tend_machines();
-        self.tend_pods();
+        self.reconcile_machines();
+        self.reconcile_pods();
         self.observe();
     }
 }

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 use rand::RngExt;
 use serde_json::{Value, json};
 
-use super::{Due, World, store::is_deleting};
+use super::{Step, World, store::is_deleting, wall_at};
 use crate::{Conditions, Order, kubelet, objects::name};
 
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
@@ -22,13 +22,13 @@ const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
     Running,
-    /// It has had notice of its eviction.
+    /// The VM has had notice of its eviction.
     Doomed,
-    /// It runs, and the control plane does not hear from it.
+    /// The VM runs, but the control plane does not hear from it.
     CutOff,
-    /// It is powered off, and the cloud controller says so. It may be started again.
+    /// The VM is powered off, and the cloud controller says so. It may be started again.
     Stopped,
-    /// Its kubelet has stopped for good.
+    /// The VM's kubelet has stopped for good.
     Broken,
     Gone(Sign),
 }
@@ -42,6 +42,7 @@ pub enum Sign {
 }
 
 impl Fate {
+    /// Whether the control plane hears from the VM's kubelet.
     pub fn answers(self) -> bool {
         matches!(self, Self::Running | Self::Doomed)
     }
@@ -51,18 +52,18 @@ pub struct Vm {
     pub order: Order,
     pub pool: String,
     pub created: Duration,
-    /// A pause can keep a Machine waiting for its VM.
+    /// This can be long before `created`, as a pause can keep a Machine waiting for its VM.
     pub machine_created: Duration,
     pub ready_at: Duration,
     pub has_booted: bool,
-    /// Its allocatable CPU and memory, in thousandths.
+    /// The allocatable CPU and memory, in thousandths.
     pub size: [i64; 2],
-    /// As its kubelet registers it.
+    /// The Node as the kubelet registers it.
     pub node: Option<Value>,
-    /// Since when its Node has been missing.
+    /// When the Node went missing, if it is missing.
     pub unregistered_at: Option<Duration>,
     pub fate: Fate,
-    /// When its fate last changed.
+    /// When the VM last had a change of state, other than from one kind of outage to another.
     pub since: Duration,
 }
 
@@ -72,30 +73,37 @@ pub struct Cloud {
     pub vms: BTreeMap<String, Vm>,
 }
 
-/// As Cluster API puts them on every Node.
+/// The annotations that Cluster API puts on every Node.
 pub fn cluster_annotations(namespace: &str) -> Value {
     json!({keys::CLUSTER_NAME: "demo", keys::CLUSTER_NAMESPACE: namespace})
 }
 
+/// A Node's allocatable CPU and memory, in thousandths.
+fn allocatable(node: &Value) -> Option<[i64; 2]> {
+    let amount =
+        |resource: &str| text(&node["status"]["allocatable"][resource])?.parse::<Amount>().ok();
+    Some([amount("cpu")?.0, amount("memory")?.0])
+}
+
 impl World {
-    pub(super) fn tend_machines(&mut self) {
+    pub(super) fn reconcile_machines(&mut self) {
         let mut has_lost_node = false;
         for (name, vm) in self.cloud.vms.iter_mut().filter(|(_, vm)| vm.has_booted) {
             if self.store.has("Node", name) {
                 vm.unregistered_at = None;
             } else if vm.unregistered_at.is_none() {
-                (vm.unregistered_at, has_lost_node) = (Some(self.clock), true);
+                vm.unregistered_at = Some(self.clock);
+                has_lost_node = true;
             }
         }
         if has_lost_node {
-            self.await_pod_clean_up();
+            self.schedule_pod_clean_up();
         }
-        let Some(cluster) =
-            self.store.find("Cluster", "default", "demo").filter(|it| it["spec"]["paused"] != true)
-        else {
+        let Some(cluster) = self.store.find("Cluster", "default", "demo") else { return };
+        if cluster["spec"]["paused"] == true {
             return;
-        };
-        for machine in self.store.all("Machine").cloned().collect::<Vec<_>>() {
+        }
+        for machine in self.list("Machine") {
             let is_up = self.cloud.vms.get(name(&machine)).is_some_and(|vm| vm.has_booted);
             if is_deleting(&machine) {
                 self.tear_down(&machine);
@@ -114,56 +122,63 @@ impl World {
 
     fn tear_down(&mut self, machine: &Value) {
         if let Some(vm) = self.cloud.vms.remove(name(machine)) {
-            self.witness.note_end_of(name(machine), vm.pool, self.clock);
+            self.witness.note_vm_deleted(name(machine), vm.pool, self.clock);
         }
         let node = self.store.find("Node", "", name(machine));
-        self.children(machine)
-            .into_iter()
-            .chain([node])
-            .flatten()
-            .for_each(|object| self.store.remove(&object));
+        let [azure_machine, config] = self.children(machine);
+        for object in [azure_machine, config, node].into_iter().flatten() {
+            self.store.remove(&object);
+        }
         self.store.edit(machine, json!({"metadata": {"finalizers": []}}));
     }
 
-    fn bring_up(&mut self, machine: &Value) -> Option<()> {
+    fn bring_up(&mut self, machine: &Value) {
         if items(&machine["metadata"]["finalizers"]).is_empty() {
             self.store.edit(machine, json!({"metadata": {"finalizers": [FINALIZER]}}));
         }
-        let [Some(azure_machine), Some(config)] = self.children(machine) else { return None };
+        let [Some(azure_machine), Some(config)] = self.children(machine) else { return };
         let Some(vm) = self.cloud.vms.get_mut(name(machine)) else {
             if azure_machine["status"].is_null() {
-                self.order_vm(machine, &azure_machine);
+                self.create_vm(machine, &azure_machine);
             }
-            return None;
+            return;
         };
         vm.has_booted = vm.ready_at <= self.clock;
-        let id = vm.has_booted.then(|| format!("azure:///{}", name(machine)))?;
+        if !vm.has_booted {
+            return;
+        }
+        let id = format!("azure:///{}", name(machine));
         self.store.edit(machine, json!({"spec": {"providerID": id}}));
-        let mut node =
-            kubelet::node(machine, &azure_machine, &config, &id, &self.cloud.conditions)?;
-        node["spec"]["taints"]
-            .as_array_mut()?
-            .retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
+        let conditions = &self.cloud.conditions;
+        let Some(mut node) = kubelet::node(machine, &azure_machine, &config, &id, conditions)
+        else {
+            return;
+        };
+        let Some(taints) = node["spec"]["taints"].as_array_mut() else { return };
+        taints.retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
         node["status"]["conditions"][0]["lastTransitionTime"] = json!(stored_time(self.store.now));
         node["metadata"]["annotations"] = cluster_annotations("default");
-        let amount = |resource| {
-            text(&node["status"]["allocatable"][resource]).and_then(|it| it.parse::<Amount>().ok())
-        };
-        (vm.size, vm.node) = ([amount("cpu")?.0, amount("memory")?.0], Some(node.clone()));
-        if self.cloud.conditions.nodes_join {
+        let Some(size) = allocatable(&node) else { return };
+        vm.size = size;
+        vm.node = Some(node.clone());
+        if conditions.nodes_join {
             self.store.create(node);
             self.store.edit(machine, json!({"status": {"nodeRef": {"name": name(machine)}}}));
         }
-        Some(())
     }
 
-    fn order_vm(&mut self, machine: &Value, azure_machine: &Value) {
+    fn create_vm(&mut self, machine: &Value, azure_machine: &Value) {
         self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
         let order = Order::of(machine, azure_machine);
         if let Some(denial) =
             self.cloud.conditions.denial(&order, self.cloud.vms.values().map(|vm| &vm.order))
         {
-            let failed = json!({"type": denial.condition, "status": "False", "reason": "Failed", "message": denial.error});
+            let failed = json!({
+                "type": denial.condition,
+                "status": "False",
+                "reason": "Failed",
+                "message": denial.error,
+            });
             self.store.edit(azure_machine, json!({"status": {"conditions": [failed]}}));
             self.witness.refused_at = Some(self.clock);
             return;
@@ -187,48 +202,46 @@ impl World {
         };
         self.cloud.vms.insert(name(machine).into(), vm);
         self.count("VMs");
-        self.schedule(boot_time, Due::Reaction);
+        self.schedule(boot_time, Step::Reconcile);
     }
 
-    /// A VM that is broken or gone stays so.
-    pub(super) fn seal_fate(&mut self, node: &str, fate: Fate) -> Option<()> {
-        let vm = self
-            .cloud
-            .vms
-            .get_mut(node)
-            .filter(|vm| !matches!(vm.fate, Fate::Broken | Fate::Gone(_)))?;
+    /// Changes the state of a VM, and shows that on its Node. A VM that is broken or gone stays so.
+    pub fn set_fate(&mut self, node: &str, fate: Fate) {
+        let Some(vm) = self.cloud.vms.get_mut(node) else { return };
+        if matches!(vm.fate, Fate::Broken | Fate::Gone(_)) {
+            return;
+        }
         let was = std::mem::replace(&mut vm.fate, fate);
         if was.answers() != fate.answers() || fate.answers() {
             vm.since = self.clock;
         }
         self.witness.note_fate(node, was, fate, self.clock);
-        let (since, has_notice) =
-            (stored_time(super::wall_at(vm.since)), fate == Fate::Doomed || was == Fate::Doomed);
-        self.await_pod_clean_up();
+        let since = stored_time(wall_at(vm.since));
+        self.schedule_pod_clean_up();
         if fate == Fate::Gone(Sign::ProviderReports) {
             let deleted = json!({"status": {"vmState": "Deleted", "failureReason": "UpdateError"}});
-            self.edit("AzureMachine", &deleted, |name| name == node);
+            self.edit_named("AzureMachine", node, &deleted);
         }
-        let object = self.store.find("Node", "", node)?;
+        let Some(object) = self.store.find("Node", "", node) else { return };
         let condition =
             |type_, status| json!({"type": type_, "status": status, "lastTransitionTime": since});
         let mut conditions =
             vec![condition("Ready", if fate.answers() { "True" } else { "Unknown" })];
-        conditions.extend(has_notice.then(|| condition("PreemptionScheduled", "True")));
+        if fate == Fate::Doomed || was == Fate::Doomed {
+            conditions.push(condition("PreemptionScheduled", "True"));
+        }
         let mut taints = items(&object["spec"]["taints"]).to_vec();
         taints.retain(|taint| taint["key"] != UNREACHABLE_TAINT && taint["key"] != SHUTDOWN_TAINT);
-        let is_shut_down = matches!(fate, Fate::Stopped | Fate::Gone(Sign::ShutdownTaint));
-        for (key, applies) in [(UNREACHABLE_TAINT, !fate.answers()), (SHUTDOWN_TAINT, is_shut_down)]
-        {
-            taints.extend(applies.then(|| json!({"key": key, "effect": "NoSchedule"})));
+        if !fate.answers() {
+            taints.push(json!({"key": UNREACHABLE_TAINT, "effect": "NoSchedule"}));
         }
-        self.store.edit(
-            &object,
-            json!({"spec": {"taints": taints}, "status": {"conditions": conditions}}),
-        );
+        if matches!(fate, Fate::Stopped | Fate::Gone(Sign::ShutdownTaint)) {
+            taints.push(json!({"key": SHUTDOWN_TAINT, "effect": "NoSchedule"}));
+        }
+        let patch = json!({"spec": {"taints": taints}, "status": {"conditions": conditions}});
+        self.store.edit(&object, patch);
         if fate == Fate::Gone(Sign::NodeDeleted) {
             self.store.remove(&object);
         }
-        Some(())
     }
 }

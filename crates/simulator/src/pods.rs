@@ -1,28 +1,29 @@
-//! The controllers of pods, PodDisruptionBudgets, the eviction API, and what kubelets do with pods.
+//! Pods: the eviction API, and what kubelets and the control plane do with them.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use karpenter_capi_core::{
-    api::condition::stored_time,
-    capi::inventory::{items, text},
-    model::{keys, quantity::Amount},
+    api::condition::stored_time, capi::inventory::text, model::quantity::Amount,
 };
 use karpenter_capi_engine::protocol::ApiError;
 use serde_json::{Value, json};
 
 use super::{
-    Due, World,
+    Step, World,
     apps::{App, GRACE_SECONDS, Owner, Tolerance, Trouble},
-    store::refusal,
+    store::api_error,
     wall_at,
     witness::Excuse,
+    workload_controllers::{ControllerState, PdbStatus},
 };
 use crate::objects::name;
 
-/// How long Kubernetes leaves the pods of a Node that is missing, and of one that is not Ready.
-const POD_GC: Duration = Duration::from_secs(40);
-const TAINT_EVICTION: Duration = Duration::from_secs(300);
-/// A pod's requests and a controller's are told apart by the annotation of the Vertical Pod Autoscaler.
+/// How long Kubernetes leaves the pods of a Node that is missing.
+const POD_GC_DELAY: Duration = Duration::from_secs(40);
+/// How long Kubernetes leaves the pods of a Node that is not Ready.
+const TAINT_EVICTION_DELAY: Duration = Duration::from_secs(300);
+/// The Vertical Pod Autoscaler puts this annotation on a pod whose requests differ from its
+/// controller's.
 pub const SIZED_ON_ADMISSION: &str = "vpaUpdates";
 
 #[derive(Clone, Default, PartialEq)]
@@ -35,8 +36,8 @@ pub struct Pod {
     pub is_ready: bool,
     pub ready_at: Duration,
     pub nominated: Option<String>,
-    pub was_tried: bool,
-    /// Set once it is terminating.
+    pub is_unschedulable: bool,
+    /// When the grace period ends, if the pod is terminating.
     pub ends_at: Option<Duration>,
 }
 
@@ -48,25 +49,27 @@ impl Pod {
 
 pub struct Workload {
     pub app: App,
-    /// How many pods it has ever made, and how many of a Job's have failed.
-    made: usize,
+    /// How many pods the workload has ever created.
+    pub pods_created: usize,
+    /// How many of a Job's pods have failed.
     pub failed: u32,
-    /// When one of them last failed other than by an eviction.
+    /// When a pod last failed other than by a voluntary eviction.
     pub failed_elsewhere_at: Option<Duration>,
-    /// What was last written of its controller and of its PodDisruptionBudget.
-    published: (Option<ControllerFigures>, Option<(usize, usize)>),
-    /// When its owner last changed it, and when one of its pods last came, went or changed its readiness.
+    /// What was last written to the workload's controller.
+    pub published_controller: Option<ControllerState>,
+    /// What was last written to the workload's PodDisruptionBudget.
+    pub published_pdb: Option<PdbStatus>,
+    /// When the user last changed the workload.
     pub edited_at: Option<Duration>,
+    /// When a pod last came, went or changed its readiness.
     pub changed_at: Duration,
 }
 
 impl Workload {
     pub fn wanted(&self) -> usize {
-        match self.app.owner {
-            _ if self.app.is_deleted => 0,
-            Owner::Job { backoff_limit } if self.failed > backoff_limit => 0,
-            _ => self.app.replicas,
-        }
+        let has_failed =
+            matches!(self.app.owner, Owner::Job { backoff_limit } if self.failed > backoff_limit);
+        if self.app.is_deleted || has_failed { 0 } else { self.app.replicas }
     }
 }
 
@@ -74,8 +77,9 @@ impl Workload {
 pub struct Workloads {
     pub all: Vec<Workload>,
     pub pods: BTreeMap<String, Pod>,
-    pub born: u64,
-    /// By the name of the StatefulSet's pod that it belongs to.
+    /// How many pods have ever been created.
+    pub pods_created: u64,
+    /// The zone of each disk, by the name of the StatefulSet's pod that it belongs to.
     pub disk_zones: BTreeMap<String, String>,
     pub is_scheduler_stalled: bool,
 }
@@ -85,7 +89,7 @@ impl Workloads {
         &self.all[pod.app].app
     }
 
-    /// Without those that are terminating, or a DaemonSet's.
+    /// The pods on a node, without those that are terminating or belong to a DaemonSet.
     pub fn on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (&'a String, &'a Pod)> {
         self.pods
             .iter()
@@ -100,8 +104,8 @@ impl Workloads {
     }
 
     pub fn disruptions_allowed(&self, app: usize) -> Option<usize> {
-        let most = self.all[app].app.most_unavailable?;
-        Some((self.ready(app) + most).saturating_sub(self.all[app].wanted()))
+        let max_unavailable = self.all[app].app.most_unavailable?;
+        Some((self.ready(app) + max_unavailable).saturating_sub(self.all[app].wanted()))
     }
 }
 
@@ -109,19 +113,23 @@ fn time(clock: Duration) -> Value {
     json!(stored_time(wall_at(clock)))
 }
 
+fn unschedulable() -> Value {
+    json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"})
+}
+
 impl World {
     pub(super) fn add_app(&mut self, app: App) {
-        let published = (None, None);
         self.workloads.all.push(Workload {
             app,
-            made: 0,
+            pods_created: 0,
             failed: 0,
             failed_elsewhere_at: None,
-            published,
+            published_controller: None,
+            published_pdb: None,
             edited_at: None,
             changed_at: self.clock,
         });
-        self.schedule(Duration::ZERO, Due::Reaction);
+        self.schedule(Duration::ZERO, Step::Reconcile);
     }
 
     pub(super) fn edit_app(&mut self, id: usize, edit: impl FnOnce(&mut App)) {
@@ -130,13 +138,13 @@ impl World {
         edit(&mut workload.app);
         workload.edited_at = Some(self.clock);
         if workload.app.annotation != before {
-            let own: Vec<_> =
-                self.workloads.pods.clone().into_iter().filter(|(_, pod)| pod.app == id).collect();
-            for (name, pod) in own {
-                self.write_pod(&name, pod);
+            for (name, pod) in self.workloads.pods.clone() {
+                if pod.app == id {
+                    self.write_pod(&name, pod);
+                }
             }
         }
-        self.schedule(Duration::ZERO, Due::Reaction);
+        self.schedule(Duration::ZERO, Step::Reconcile);
     }
 
     pub(super) fn write_pod(&mut self, name: &str, pod: Pod) {
@@ -148,7 +156,12 @@ impl World {
         metadata["creationTimestamp"] = time(pod.created);
         metadata["finalizers"] = json!(["kubelet"]);
         if let Some((api_version, kind)) = app.controller() {
-            metadata["ownerReferences"] = json!([{"apiVersion": api_version, "kind": kind, "name": app.name, "controller": true}]);
+            metadata["ownerReferences"] = json!([{
+                "apiVersion": api_version,
+                "kind": kind,
+                "name": app.name,
+                "controller": true,
+            }]);
         }
         if let Some(end) = pod.ends_at {
             metadata["deletionTimestamp"] = time(end);
@@ -158,13 +171,13 @@ impl World {
                 json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
         }
         object["spec"]["nodeName"] = pod.node.clone().unwrap_or_default().into();
-        let condition = match (&pod.node, pod.was_tried) {
-            (None, true) => {
-                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"})
-            }
-            _ => json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }}),
+        let condition = if pod.node.is_none() && pod.is_unschedulable {
+            unschedulable()
+        } else {
+            json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }})
         };
-        object["status"] = json!({"conditions": [condition], "nominatedNodeName": pod.nominated.clone().unwrap_or_default()});
+        let nominated = pod.nominated.as_deref().unwrap_or_default();
+        object["status"] = json!({"conditions": [condition], "nominatedNodeName": nominated});
         self.store.put(object);
         self.workloads.all[pod.app].changed_at = self.clock;
         self.workloads.pods.insert(name.into(), pod);
@@ -193,35 +206,32 @@ impl World {
         }
     }
 
-    /// A hundred pods come, each with labels and requests of its own, and go again: finished, or never scheduled.
+    /// A hundred pods come, each with labels and requests of its own, and go again: finished, or
+    /// never scheduled.
     pub(super) fn churn_pods(&mut self) {
         let nodes: Vec<_> = self.cloud.vms.keys().cloned().collect();
-        let passing = self
-            .store
-            .all("Pod")
-            .filter(|pod| name(pod).starts_with("job-"))
-            .cloned()
-            .collect::<Vec<_>>();
-        passing.iter().for_each(|pod| self.store.erase(pod));
+        let previous: Vec<_> =
+            self.store.all("Pod").filter(|pod| name(pod).starts_with("job-")).cloned().collect();
+        for pod in previous {
+            self.store.erase(&pod);
+        }
         for node in nodes.iter().map(Some).chain([None]).cycle().take(100) {
-            self.workloads.born += 1;
-            let (job, cpu) =
-                (format!("job-{}", self.workloads.born), Amount(self.workloads.born as i64));
+            self.workloads.pods_created += 1;
+            let job = format!("job-{}", self.workloads.pods_created);
+            let licences = Amount(self.workloads.pods_created as i64);
             let container =
-                json!({"resources": {"requests": {"cpu": "1m", "example.com/licence": cpu}}});
-            let refused =
-                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+                json!({"resources": {"requests": {"cpu": "1m", "example.com/licence": licences}}});
             self.store.create(json!({
                 "kind": "Pod",
                 "metadata": {"namespace": "default", "name": job, "labels": {"job": job}},
                 "spec": {"nodeName": node.cloned().unwrap_or_default(), "containers": [container]},
-                "status": {"conditions": [refused]},
+                "status": {"conditions": [unschedulable()]},
             }));
         }
         self.publish();
     }
 
-    /// `None` if the pod of that name is gone, or is another.
+    /// Returns `None` if the pod of that name is gone, or has another UID.
     pub(super) fn pod_with_uid(&self, name: &str, uid: &str) -> Option<&Pod> {
         self.workloads
             .pods
@@ -237,23 +247,25 @@ impl World {
         } else if pod.ends_at.is_none_or(|end| self.clock + grace < end) {
             self.note_end(&pod);
             self.write_pod(name, Pod { ends_at: Some(self.clock + grace), ..pod });
-            self.schedule(grace, Due::Reaction);
+            self.schedule(grace, Step::Reconcile);
         }
     }
 
     /// Whether the eviction API would let the pod go.
     pub(super) fn may_evict(&self, pod: &Pod) -> bool {
-        let workload = &self.workloads.all[pod.app];
-        let Some(most) = workload.app.most_unavailable.filter(|_| pod.ends_at.is_none()) else {
+        if pod.ends_at.is_some() {
             return true;
-        };
-        self.workloads.ready(pod.app) + most >= workload.wanted() + usize::from(pod.is_ready)
+        }
+        let workload = &self.workloads.all[pod.app];
+        let Some(max_unavailable) = workload.app.most_unavailable else { return true };
+        self.workloads.ready(pod.app) + max_unavailable
+            >= workload.wanted() + usize::from(pod.is_ready)
     }
 
     pub(super) fn evict(&mut self, name: &str, uid: &str) -> Result<(), ApiError> {
-        let pod = self.pod_with_uid(name, uid).ok_or_else(|| refusal(404, "not found"))?;
+        let pod = self.pod_with_uid(name, uid).ok_or_else(|| api_error(404, "not found"))?;
         if !self.may_evict(pod) {
-            return Err(refusal(429, "it would violate the pod's disruption budget"));
+            return Err(api_error(429, "it would violate the pod's disruption budget"));
         }
         self.count("evictions");
         self.delete_pod(name, None);
@@ -267,7 +279,7 @@ impl World {
         }
     }
 
-    pub(super) fn tend_pods(&mut self) {
+    pub(super) fn reconcile_pods(&mut self) {
         let bound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_some());
         let changes: Vec<_> =
             bound.filter_map(|(name, pod)| Some((name.clone(), self.next_change(pod)?))).collect();
@@ -284,190 +296,62 @@ impl World {
             }
         }
         for app in 0..self.workloads.all.len() {
-            self.keep_replicas(app);
+            self.reconcile_replicas(app);
         }
         self.bind_pods();
         for app in 0..self.workloads.all.len() {
             self.publish_controller(app);
-            self.publish_budget(app);
+            self.publish_pdb(app);
         }
     }
 
-    /// What its kubelet does next or, without one, the control plane.
+    /// What the pod's kubelet does to it next or, if the kubelet is silent, what the control plane
+    /// does.
     fn next_change(&self, pod: &Pod) -> Option<Change> {
-        let (app, node) = (self.workloads.app_of(pod), pod.node.as_deref()?);
-        let Some(vm) = self.cloud.vms.get(node) else { return Some(Change::Remove) };
-        if vm.unregistered_at.is_some_and(|since| since + POD_GC <= self.clock) {
+        let app = self.workloads.app_of(pod);
+        let Some(vm) = self.cloud.vms.get(pod.node.as_deref()?) else {
+            return Some(Change::Remove);
+        };
+        if vm.unregistered_at.is_some_and(|since| since + POD_GC_DELAY <= self.clock) {
             return Some(Change::Remove);
         }
         if !vm.fate.answers() {
-            let outstays = app.tolerance == Tolerance::Everything || app.owner == Owner::DaemonSet;
-            return match pod.is_ready {
-                true => Some(Change::Write(Pod { is_ready: false, ..pod.clone() })),
-                false
-                    if outstays
-                        || pod.ends_at.is_some()
-                        || self.clock < vm.since + TAINT_EVICTION =>
-                {
-                    None
-                }
-                false => Some(Change::Delete),
-            };
+            if pod.is_ready {
+                return Some(Change::Write(Pod { is_ready: false, ..pod.clone() }));
+            }
+            let tolerates_unreachable =
+                app.tolerance == Tolerance::Everything || app.owner == Owner::DaemonSet;
+            let is_evicted = !tolerates_unreachable
+                && pod.ends_at.is_none()
+                && vm.since + TAINT_EVICTION_DELAY <= self.clock;
+            return is_evicted.then_some(Change::Delete);
         }
         if let Some(end) = pod.ends_at {
             return (end <= self.clock).then_some(Change::Remove);
         }
-        let may_start = match app
-            .trouble
-            .filter(|_| self.workloads.all[pod.app].edited_at <= Some(pod.bound_at))
-        {
-            Some(Trouble::Crashing) => false,
-            Some(Trouble::Looping) => (self.clock - pod.bound_at).as_secs() % 40 < 3,
+        let is_bound_since_edit = self.workloads.all[pod.app].edited_at <= Some(pod.bound_at);
+        let may_run = match app.trouble {
+            Some(Trouble::Crashing) if is_bound_since_edit => false,
+            Some(Trouble::Looping) if is_bound_since_edit => {
+                (self.clock - pod.bound_at).as_secs() % 40 < 3
+            }
             _ => true,
         };
-        if pod.is_ready && !may_start && app.trouble == Some(Trouble::Looping) {
+        if pod.is_ready && !may_run && app.trouble == Some(Trouble::Looping) {
             return Some(Change::Write(Pod { is_ready: false, ..pod.clone() }));
         }
-        (!pod.is_ready && may_start && pod.bound_at + app.start_time <= self.clock).then(|| {
+        if !pod.is_ready && may_run && pod.bound_at + app.start_time <= self.clock {
             let demand = [app.shrinks_to.unwrap_or(pod.demand[0]), pod.demand[1]];
-            Change::Write(Pod { is_ready: true, ready_at: self.clock, demand, ..pod.clone() })
-        })
+            let started = Pod { is_ready: true, ready_at: self.clock, demand, ..pod.clone() };
+            return Some(Change::Write(started));
+        }
+        None
     }
 
-    /// Wakes the world for what Kubernetes does to the pods of a Node that is lost.
-    pub(super) fn await_pod_clean_up(&mut self) {
-        self.schedule(POD_GC, Due::Reaction);
-        self.schedule(TAINT_EVICTION, Due::Reaction);
-    }
-
-    fn create_pod(&mut self, id: usize, name: Option<String>, node: Option<String>) {
-        self.workloads.born += 1;
-        self.workloads.all[id].made += 1;
-        let app = &self.workloads.all[id].app;
-        let name = name.unwrap_or_else(|| format!("{}-{:05}", app.name, self.workloads.born));
-        let pod = Pod {
-            app: id,
-            demand: app.demand,
-            created: self.clock,
-            bound_at: self.clock,
-            node,
-            ..Pod::default()
-        };
-        if app.owner == Owner::StatefulSet {
-            let metadata = json!({"namespace": "default", "name": name});
-            let spec = json!({"storageClassName": "disk"});
-            self.store.create(
-                json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}),
-            );
-        }
-        self.write_pod(&name, pod);
-    }
-
-    fn keep_replicas(&mut self, id: usize) {
-        let workload = &self.workloads.all[id];
-        let (app, wanted, made) = (&workload.app, workload.wanted(), workload.made);
-        let may_create = app.trouble != Some(Trouble::Refused);
-        let own =
-            self.workloads.pods.iter().filter(|(_, pod)| pod.app == id && pod.ends_at.is_none());
-        let (surplus, missing): (Vec<String>, Vec<_>) = match app.owner {
-            Owner::DaemonSet => {
-                let has_pod = |node: &str| {
-                    self.workloads
-                        .pods
-                        .values()
-                        .any(|pod| pod.app == id && pod.node.as_deref() == Some(node))
-                };
-                let bare = self
-                    .cloud
-                    .vms
-                    .keys()
-                    .filter(|node| !has_pod(node) && self.admits_daemons(node, app));
-                (Vec::new(), bare.map(|node| (None, Some(node.clone()))).collect())
-            }
-            Owner::StatefulSet => {
-                let names: Vec<_> =
-                    (0..wanted).map(|ordinal| format!("{}-{ordinal}", app.name)).collect();
-                let surplus = own
-                    .map(|(name, _)| name.clone())
-                    .filter(|name| !names.contains(name))
-                    .collect();
-                let missing =
-                    names.into_iter().filter(|name| !self.workloads.pods.contains_key(name));
-                (surplus, missing.map(|name| (Some(name), None)).collect())
-            }
-            _ => {
-                let mut own: Vec<_> = own.collect();
-                own.sort_by_key(|(_, pod)| !pod.is_ready);
-                let count = if app.owner == Owner::Nobody { made } else { own.len() };
-                let surplus = own.into_iter().skip(wanted).map(|(name, _)| name.clone()).collect();
-                (surplus, vec![(None, None); wanted.saturating_sub(count)])
-            }
-        };
-        let failed = workload.failed;
-        for name in surplus {
-            self.delete_pod(&name, None);
-        }
-        self.workloads.all[id].failed = failed;
-        for (name, node) in missing.into_iter().filter(|_| may_create) {
-            self.create_pod(id, name, node);
-        }
-    }
-
-    fn admits_daemons(&self, node: &str, app: &App) -> bool {
-        self.store.find("Node", "", node).is_some_and(|node| {
-            let mut taints = items(&node["spec"]["taints"]).iter();
-            app.tolerance != Tolerance::None
-                || !taints.any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
-        })
-    }
-
-    fn publish_controller(&mut self, id: usize) {
-        let workload = &mut self.workloads.all[id];
-        let (app, wanted) = (&workload.app, workload.wanted());
-        let Some((_, kind)) = app.controller() else { return };
-        let is_refused = app.trouble == Some(Trouble::Refused);
-        let state = (!app.is_deleted).then_some((wanted, workload.failed, is_refused));
-        if std::mem::replace(&mut workload.published.0, state) == state {
-            return;
-        }
-        let mut spec = json!({"selector": app.selector(), "template": app.template(app.demand), "replicas": wanted});
-        let mut status = json!({"failed": workload.failed});
-        if let Owner::Job { backoff_limit } = app.owner {
-            spec["backoffLimit"] = backoff_limit.into();
-            spec["parallelism"] = wanted.into();
-        }
-        if is_refused {
-            let message = "pods are forbidden: exceeded quota: tight, requested: pods=1";
-            status["conditions"] =
-                json!([{"type": "ReplicaFailure", "status": "True", "message": message}]);
-        }
-        let metadata = json!({"namespace": "default", "name": app.name});
-        let object = self
-            .store
-            .put(json!({"kind": kind, "metadata": metadata, "spec": spec, "status": status}));
-        if state.is_none() {
-            self.store.remove(&object);
-        }
-    }
-
-    fn publish_budget(&mut self, id: usize) {
-        let allowed = self.workloads.disruptions_allowed(id);
-        let workload = &mut self.workloads.all[id];
-        let (app, wanted) = (&workload.app, workload.wanted());
-        let state = allowed.zip(app.most_unavailable.map(|most| wanted.saturating_sub(most)));
-        if std::mem::replace(&mut workload.published.1, state) == state {
-            return;
-        }
-        let (allowed, desired) = state.unwrap_or_default();
-        let budget = self.store.put(json!({
-            "kind": "PodDisruptionBudget",
-            "metadata": {"namespace": "default", "name": app.name},
-            "spec": {"maxUnavailable": app.most_unavailable, "selector": app.selector()},
-            "status": {"disruptionsAllowed": allowed, "desiredHealthy": desired},
-        }));
-        if state.is_none() {
-            self.store.remove(&budget);
-        }
+    /// Schedules the moments at which Kubernetes acts on the pods of a Node that is lost.
+    pub(super) fn schedule_pod_clean_up(&mut self) {
+        self.schedule(POD_GC_DELAY, Step::Reconcile);
+        self.schedule(TAINT_EVICTION_DELAY, Step::Reconcile);
     }
 }
 
@@ -476,5 +360,3 @@ enum Change {
     Delete,
     Write(Pod),
 }
-
-type ControllerFigures = (usize, u32, bool);

@@ -1,4 +1,4 @@
-//! A scheduler, and the disks that follow its pods. It shares no code with the planner.
+//! A scheduler, and the disks that follow its pods. The scheduler shares no code with the planner.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use karpenter_capi_core::{
 use serde_json::json;
 
 use super::{
-    Due, World,
+    Step, World,
     apps::{App, Owner, Placement, TEAM, Tolerance},
     pods::Pod,
 };
@@ -20,7 +20,7 @@ pub const DISK_DRIVER: &str = "disk.csi.azure.com";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
     Open,
-    /// It has only our taint `disrupted`.
+    /// The node has only our taint `disrupted`.
     Disrupted,
     Closed,
 }
@@ -34,7 +34,7 @@ pub struct Host {
     size: [i64; 2],
     /// CPU and memory, in thousandths.
     free: [i64; 2],
-    /// Of its pods that are not terminating.
+    /// The app of each pod on the node that is not terminating.
     apps: Vec<usize>,
 }
 
@@ -49,12 +49,12 @@ pub struct Guest<'a> {
 
 impl Host {
     pub fn has_room(&self, Guest { id, app, demand, disk_zone }: &Guest) -> bool {
-        let is_let_in = match app.tolerance {
+        let tolerates_taints = match app.tolerance {
             Tolerance::None => self.access == Access::Open,
             Tolerance::OurTaint => self.access != Access::Closed,
             Tolerance::Everything => true,
         };
-        is_let_in
+        tolerates_taints
             && demand[0] <= self.free[0]
             && demand[1] <= self.free[1]
             && (app.team.is_none() || app.team == self.team)
@@ -72,9 +72,9 @@ fn keeps_spread(hosts: &[Host], host: &Host, Guest { id, app, .. }: &Guest) -> b
     let eligible = || hosts.iter().filter(|other| app.team.is_none() || app.team == other.team);
     let count = |zone: &str| {
         eligible()
-            .filter(|it| it.zone == zone)
-            .flat_map(|it| &it.apps)
-            .filter(|it| *it == id)
+            .filter(|other| other.zone == zone)
+            .flat_map(|other| &other.apps)
+            .filter(|app| *app == id)
             .count()
     };
     let own = count(&host.zone);
@@ -93,11 +93,11 @@ impl World {
                 _ => Access::Closed,
             };
             let label = |key| text(&node["metadata"]["labels"][key]).map(String::from);
-            let (zone, team) = (label(keys::ZONE).unwrap_or_default(), label(TEAM));
+
             hosts.push(Host {
                 name: name.clone(),
-                zone,
-                team,
+                zone: label(keys::ZONE).unwrap_or_default(),
+                team: label(TEAM),
                 access,
                 size: vm.size,
                 free: vm.size,
@@ -105,13 +105,8 @@ impl World {
             });
         }
         for pod in self.workloads.pods.values() {
-            let Some(at) = pod
-                .node
-                .as_ref()
-                .and_then(|node| hosts.binary_search_by(|it| it.name.cmp(node)).ok())
-            else {
-                continue;
-            };
+            let Some(node) = &pod.node else { continue };
+            let Ok(at) = hosts.binary_search_by(|host| host.name.cmp(node)) else { continue };
             hosts[at].take(pod.app, pod.demand);
             if pod.ends_at.is_some() {
                 hosts[at].apps.pop();
@@ -129,7 +124,8 @@ impl World {
         }
     }
 
-    /// A nominated pod goes first, to its node. Any other goes to the emptiest.
+    /// Binds pending pods. A nominated pod goes first, to its node. Any other goes to the emptiest
+    /// node.
     pub(super) fn bind_pods(&mut self) {
         let unbound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_none());
         let mut unbound: Vec<_> = unbound.map(|(name, pod)| (name.clone(), pod.clone())).collect();
@@ -138,38 +134,38 @@ impl World {
         }
         unbound.sort_by_key(|(_, pod)| (pod.nominated.is_none(), pod.created));
         let mut hosts = self.hosts();
-        for (name, old) in unbound {
-            let guest = self.guest(&name, &old, old.demand);
+        for (name, pod) in unbound {
+            let guest = self.guest(&name, &pod, pod.demand);
             let admits = |host: &Host| {
                 host.has_room(&guest)
                     && (guest.app.placement != Placement::Spread
                         || keeps_spread(&hosts, host, &guest))
             };
             let score = |host: &Host| {
-                let spare = [0, 1].map(|at| (host.free[at] - old.demand[at]) * 100 / host.size[at]);
-                (old.nominated.as_ref() == Some(&host.name), spare[0] + spare[1])
+                let spare = [0, 1].map(|at| (host.free[at] - pod.demand[at]) * 100 / host.size[at]);
+                (pod.nominated.as_ref() == Some(&host.name), spare[0] + spare[1])
             };
             let best = (0..hosts.len())
                 .filter(|at| admits(&hosts[*at]))
                 .max_by_key(|at| score(&hosts[*at]));
-            let (has_disk, start_time) =
-                (guest.app.owner == Owner::StatefulSet, guest.app.start_time);
+            let has_disk = guest.app.owner == Owner::StatefulSet;
+            let start_time = guest.app.start_time;
             match best {
                 Some(at) => {
-                    hosts[at].take(old.app, old.demand);
+                    hosts[at].take(pod.app, pod.demand);
                     if has_disk {
                         self.attach_disk(&name, &hosts[at]);
                     }
                     self.write_pod(
                         &name,
-                        Pod { node: Some(hosts[at].name.clone()), bound_at: self.clock, ..old },
+                        Pod { node: Some(hosts[at].name.clone()), bound_at: self.clock, ..pod },
                     );
                     if start_time > Duration::ZERO {
-                        self.schedule(start_time, Due::Reaction);
+                        self.schedule(start_time, Step::Reconcile);
                     }
                 }
-                None if old.was_tried => {}
-                None => self.write_pod(&name, Pod { was_tried: true, ..old }),
+                None if pod.is_unschedulable => {}
+                None => self.write_pod(&name, Pod { is_unschedulable: true, ..pod }),
             }
         }
     }
@@ -177,13 +173,15 @@ impl World {
     /// The pod, its claim, its volume and their attachment have one name.
     fn attach_disk(&mut self, name: &str, host: &Host) {
         if self.workloads.disk_zones.insert(name.into(), host.zone.clone()).is_none() {
-            let term = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [host.zone]}]});
-            let spec = json!({"csi": {"driver": DISK_DRIVER}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+            let in_zone = json!({"key": keys::ZONE, "operator": "In", "values": [host.zone]});
+            let required = json!({"nodeSelectorTerms": [{"matchExpressions": [in_zone]}]});
+            let spec =
+                json!({"csi": {"driver": DISK_DRIVER}, "nodeAffinity": {"required": required}});
             self.store.create(
                 json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}),
             );
             let bound = json!({"spec": {"volumeName": name}, "status": {"phase": "Bound"}});
-            self.edit("PersistentVolumeClaim", &bound, |own| own == name);
+            self.edit_named("PersistentVolumeClaim", name, &bound);
         }
         let spec = json!({"nodeName": host.name, "source": {"persistentVolumeName": name}});
         self.store

@@ -1,4 +1,4 @@
-//! A seed's cluster.
+//! Builds the cluster that a seed starts with: its catalog, pools and workloads.
 
 use std::time::Duration;
 
@@ -19,12 +19,13 @@ use super::{
     scheduler::DISK_DRIVER,
     store::Store,
 };
-use crate::objects::{documents, name};
+use crate::objects::documents;
 
 pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
-/// The time that the cluster gets to recover. Every back-off, and everything that is learned of the cloud, ends within it.
-pub const AFTERMATH: Duration = Duration::from_secs(34 * 3600);
+/// The time that the cluster gets to recover. Every back-off, and everything that is learned of the
+/// cloud, ends within it.
+pub const RECOVERY_TIMEOUT: Duration = Duration::from_secs(34 * 3600);
 /// The time that a steady load gets to settle before its day begins.
 pub const SETTLING: Duration = Duration::from_secs(3 * 3600);
 pub const SLOW_BOOT: std::ops::Range<Duration> = Duration::from_secs(120)..Duration::from_secs(360);
@@ -33,9 +34,10 @@ pub const SLOW_BOOT: std::ops::Range<Duration> = Duration::from_secs(120)..Durat
 pub enum Weather {
     Steady,
     Changing,
-    /// In a small cluster the controller dies just after this write has landed, and nothing else goes wrong.
+    /// In a small cluster the controller dies just after this write has taken effect, and nothing
+    /// else goes wrong.
     Crash(Scenario, Option<u64>),
-    /// With every kind of fault, and mostly with a second scenario.
+    /// The scenario runs under every kind of fault, and mostly with a second scenario.
     Storm(Scenario),
     /// A test says what happens.
     Scripted,
@@ -45,7 +47,7 @@ pub struct Script {
     pub weather: Weather,
     pub length: Duration,
     pub scenarios: Vec<Scenario>,
-    pub chases_spot: bool,
+    pub spot_to_spot_consolidation: bool,
     pub is_cluster_deleted: bool,
     /// When the users lifted their protections, after which everything must come to rest.
     pub lifted_at: Option<Duration>,
@@ -59,23 +61,25 @@ impl Script {
     pub fn new(random: &mut ChaCha8Rng, weather: Weather) -> Self {
         let (length, scenarios) = match weather {
             Weather::Steady => (DAY + SETTLING, Vec::new()),
-            Weather::Changing => (DAY + AFTERMATH, Vec::new()),
+            Weather::Changing => (DAY + RECOVERY_TIMEOUT, Vec::new()),
             Weather::Scripted => (Duration::ZERO, Vec::new()),
-            Weather::Crash(scenario, _) => (AFTERMATH, vec![scenario]),
+            Weather::Crash(scenario, _) => (RECOVERY_TIMEOUT, vec![scenario]),
             Weather::Storm(first) => {
-                let second =
-                    Scenario::ALL.choose(random).copied().filter(|second| second.can_join(first));
-                (
-                    AFTERMATH,
-                    [first].into_iter().chain(second.filter(|_| random.random_bool(0.7))).collect(),
-                )
+                let mut scenarios = vec![first];
+                if let Some(&second) = Scenario::ALL.choose(random)
+                    && second.can_join(first)
+                    && random.random_bool(0.7)
+                {
+                    scenarios.push(second);
+                }
+                (RECOVERY_TIMEOUT, scenarios)
             }
         };
         Self {
             weather,
             length,
             scenarios,
-            chases_spot: random.random_bool(0.5),
+            spot_to_spot_consolidation: random.random_bool(0.5),
             is_cluster_deleted: false,
             lifted_at: None,
         }
@@ -86,7 +90,12 @@ impl Script {
     }
 }
 
-fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &[String]) -> App {
+fn random_team(random: &mut ChaCha8Rng, teams: &[String]) -> Option<String> {
+    let team = teams.choose(random)?;
+    if random.random_bool(0.8) { Some(team.clone()) } else { None }
+}
+
+fn random_app(random: &mut ChaCha8Rng, id: usize, max_replicas: usize, teams: &[String]) -> App {
     use Owner::*;
     let job = Job { backoff_limit: pick(random, [0, 1, 6]) };
     let owner = pick(
@@ -125,10 +134,10 @@ fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &
             random,
             [Placement::Anywhere, Placement::Anywhere, spread, Placement::Apart],
         ),
-        team: teams.choose(random).cloned().filter(|_| random.random_bool(0.8)),
+        team: random_team(random, teams),
         annotation: random.random_bool(0.2).then_some(annotation),
         start_time: Duration::from_secs(pick(random, [0, 0, 0, 5, 20, 100])),
-        ..App::new(&format!("app{id}"), random.random_range(1..=most_replicas))
+        ..App::new(&format!("app{id}"), random.random_range(1..=max_replicas))
     };
     if random.random_bool(0.15) {
         app.tolerance =
@@ -142,46 +151,74 @@ fn random_app(random: &mut ChaCha8Rng, id: usize, most_replicas: usize, teams: &
 }
 
 fn catalog(random: &mut ChaCha8Rng) -> Value {
-    let shapes = [2, 4, 8].into_iter().flat_map(|cpus| [2, 4, 8].map(|ratio| (cpus, cpus * ratio)));
-    let sizes = shapes.map(|(cpus, gibibytes)| {
-        let price = (0.03 * f64::from(cpus) + 0.004 * f64::from(gibibytes)) * random.random_range(0.9..1.1);
-        let offerings = [("on-demand", price), ("spot", price * random.random_range(0.2..0.6))].map(|(capacity_type, price)| {
-            json!({"capacityType": capacity_type, "price": format!("{price:.4}"), "zones": ["westeurope-1", "westeurope-2", "westeurope-3"]})
-        });
-        json!({"name": format!("size-{cpus}-{gibibytes}"), "capacity": {"cpu": cpus, "memory": format!("{gibibytes}Gi")}, "offerings": offerings})
-    });
-    json!({"instanceTypes": sizes.collect::<Vec<_>>()})
+    let offering = |capacity_type: &str, price: f64| {
+        let zones = ["westeurope-1", "westeurope-2", "westeurope-3"];
+        json!({"capacityType": capacity_type, "price": format!("{price:.4}"), "zones": zones})
+    };
+    let mut instance_types = Vec::new();
+    for cpus in [2, 4, 8] {
+        for gibibytes_per_cpu in [2, 4, 8] {
+            let gibibytes = cpus * gibibytes_per_cpu;
+            let base_price = 0.03 * f64::from(cpus) + 0.004 * f64::from(gibibytes);
+            let price = base_price * random.random_range(0.9..1.1);
+            let spot_price = price * random.random_range(0.2..0.6);
+            instance_types.push(json!({
+                "name": format!("size-{cpus}-{gibibytes}"),
+                "capacity": {"cpu": cpus, "memory": format!("{gibibytes}Gi")},
+                "offerings": [offering("on-demand", price), offering("spot", spot_price)],
+            }));
+        }
+    }
+    json!({"instanceTypes": instance_types})
 }
 
 /// A NodePool of on-demand nodes with the defaults of its CRD.
 pub fn pool(name: &str) -> Value {
+    let class = json!({"group": keys::GROUP, "kind": keys::NODE_CLASS_KIND, "name": "default"});
+    let on_demand = json!({"key": keys::CAPACITY_TYPE, "operator": "In", "values": ["on-demand"]});
     let spec = json!({
-        "disruption": {"consolidationPolicy": "WhenEmptyOrUnderutilized", "consolidateAfter": "0s", "budgets": [{"nodes": "10%"}]},
-        "template": {"spec": {
-            "nodeClassRef": {"group": keys::GROUP, "kind": keys::NODE_CLASS_KIND, "name": "default"},
-            "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": ["on-demand"]}],
-            "expireAfter": "720h",
-        }},
+        "disruption": {
+            "consolidationPolicy": "WhenEmptyOrUnderutilized",
+            "consolidateAfter": "0s",
+            "budgets": [{"nodes": "10%"}],
+        },
+        "template": {
+            "spec": {"nodeClassRef": class, "requirements": [on_demand], "expireAfter": "720h"},
+        },
     });
     json!({"kind": "NodePool", "metadata": {"name": name}, "spec": spec})
 }
 
-/// What every workload cluster has. Its control plane's Node may say which Cluster's namespace it belongs to.
-pub fn furnish(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
+/// Creates what every workload cluster has. If `namespace` is given, the control plane's Node names
+/// it as its Cluster's namespace.
+pub fn create_base_objects(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
     store.create(json!({"kind": "Namespace", "metadata": {"name": "kube-system"}}));
-    let metadata = json!({"name": "control-plane", "annotations": namespace.map_or(json!({}), cluster_annotations)});
+    let annotations = namespace.map_or(json!({}), cluster_annotations);
     let taint = json!({"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"});
-    let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-    store.create(json!({"kind": "Node", "metadata": metadata, "spec": {"taints": [taint]}, "status": status}));
-    let metadata = json!({"name": "disk"});
-    store.create(json!({"kind": "StorageClass", "metadata": metadata, "provisioner": DISK_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}));
+    store.create(json!({
+        "kind": "Node",
+        "metadata": {"name": "control-plane", "annotations": annotations},
+        "spec": {"taints": [taint]},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    }));
+    store.create(json!({
+        "kind": "StorageClass",
+        "metadata": {"name": "disk"},
+        "provisioner": DISK_DRIVER,
+        "volumeBindingMode": "WaitForFirstConsumer",
+    }));
     store.create(json!({"kind": "InstanceCatalog", "metadata": {"name": "own"}, "spec": sizes}));
-    store.create(json!({"kind": keys::NODE_CLASS_KIND, "metadata": {"name": "default"}, "spec": {"catalogRef": {"name": "own"}}}));
+    store.create(json!({
+        "kind": keys::NODE_CLASS_KIND,
+        "metadata": {"name": "default"},
+        "spec": {"catalogRef": {"name": "own"}},
+    }));
 }
 
 impl World {
     fn random_pool(&mut self, name: &str, may_have_spot: bool) -> Value {
-        let (random, is_day) = (&mut self.random, self.script.weather == Weather::Changing);
+        let random = &mut self.random;
+        let is_day = self.script.weather == Weather::Changing;
         let mut budgets =
             vec![json!({"nodes": pick(random, ["10%", "10%", "1", "2", "34%", "100%"])})];
         let reasons = Vec::from_iter(pick(
@@ -202,10 +239,14 @@ impl World {
         // Where nothing is consolidated, every node that goes without a cause stands out.
         let keeps_nodes = self.script.scenarios.iter().any(|scenario| scenario.keeps_nodes())
             && random.random_bool(0.7);
-        let wait = if keeps_nodes { "Never" } else { pick(random, ["0s", "0s", "30s", "5m"]) };
+        let consolidate_after =
+            if keeps_nodes { "Never" } else { pick(random, ["0s", "0s", "30s", "5m"]) };
         let mut pool = pool(name);
-        pool["spec"]["disruption"] =
-            json!({"consolidationPolicy": policy, "consolidateAfter": wait, "budgets": budgets});
+        pool["spec"]["disruption"] = json!({
+            "consolidationPolicy": policy,
+            "consolidateAfter": consolidate_after,
+            "budgets": budgets,
+        });
         let template = &mut pool["spec"]["template"]["spec"];
         let needs_spot =
             self.script.has(Scenario::SpotEviction) || self.script.has(Scenario::SpotWave);
@@ -223,7 +264,9 @@ impl World {
         for mut object in documents(include_str!("cluster.yaml")).unwrap_or_default() {
             object["status"] =
                 json!({"controlPlaneReady": true, "failureDomains": {"1": {}, "2": {}, "3": {}}});
-            object.pointer_mut("/spec/template/spec/files").map(Value::take);
+            if let Some(files) = object.pointer_mut("/spec/template/spec/files") {
+                *files = Value::Null;
+            }
             self.store.create(object);
         }
         let sizes = catalog(&mut self.random);
@@ -231,7 +274,11 @@ impl World {
             typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
         self.cloud.conditions.boot_time = Duration::from_secs(5)..Duration::from_secs(25);
         self.install_crds();
-        furnish(&mut self.store, &sizes, self.random.random_bool(0.7).then_some("default"));
+        create_base_objects(
+            &mut self.store,
+            &sizes,
+            self.random.random_bool(0.7).then_some("default"),
+        );
         match self.script.weather {
             Weather::Scripted => return,
             Weather::Crash(..) => self.set_up_small(),
@@ -248,7 +295,7 @@ impl World {
         self.plan();
     }
 
-    /// At least two nodes, and few writes.
+    /// Sets up a cluster that has at least two nodes and takes few writes.
     fn set_up_small(&mut self) {
         let pool = self.random_pool("default", true);
         self.store.create(pool);
@@ -259,13 +306,13 @@ impl World {
 
     fn set_up_storm(&mut self) {
         // Most races need only a few nodes, and a large cluster takes a hundred times as long.
-        let (apps, most_replicas, nodes) = match self.random.random_range(0..100) {
+        let (apps, max_replicas, nodes) = match self.random.random_range(0..100) {
             0 => (5, 8, self.random.random_range(15..42)),
             1..10 => (3, 5, self.random.random_range(5..12)),
             _ => (self.random.random_range(1..3), 3, self.random.random_range(2..4)),
         };
         let pools = pick(&mut self.random, [1, 1, 1, 2, 3]);
-        self.set_up_mixed(pools, apps, most_replicas);
+        self.set_up_mixed(pools, apps, max_replicas);
         let most_unavailable = pick(&mut self.random, [None, None, None, Some(1)]);
         self.add_app(App { most_unavailable, ..App::apart("wide", nodes) });
         if self.random.random_bool(0.2) {
@@ -274,23 +321,25 @@ impl World {
     }
 
     fn set_up_day(&mut self) {
-        let (pools, apps) = (pick(&mut self.random, [1, 1, 2]), self.random.random_range(3..7));
+        let pools = pick(&mut self.random, [1, 1, 2]);
+        let apps = self.random.random_range(3..7);
         self.set_up_mixed(pools, apps, 8);
         if self.random.random_bool(0.5) {
             self.cloud.conditions.boot_time = SLOW_BOOT;
         }
         if self.random.random_bool(0.25) {
-            let (metadata, model) = (
-                json!({"namespace": "default", "name": "spare"}),
-                random_app(&mut self.random, 99, 1, &[]),
-            );
+            let metadata = json!({"namespace": "default", "name": "spare"});
+            let model = random_app(&mut self.random, 99, 1, &[]);
+            let template = model.template(model.demand);
             self.store
-                .create(json!({"kind": "PodTemplate", "metadata": metadata, "template": model.template(model.demand)}));
-            self.store.create(json!({"kind": "CapacityBuffer", "metadata": metadata, "spec": {"podTemplateRef": {"name": "spare"}, "replicas": 3}}));
+                .create(json!({"kind": "PodTemplate", "metadata": metadata, "template": template}));
+            let spec = json!({"podTemplateRef": {"name": "spare"}, "replicas": 3});
+            self.store
+                .create(json!({"kind": "CapacityBuffer", "metadata": metadata, "spec": spec}));
         }
     }
 
-    fn set_up_mixed(&mut self, pools: usize, apps: usize, most_replicas: usize) {
+    fn set_up_mixed(&mut self, pools: usize, apps: usize, max_replicas: usize) {
         let teams: Vec<_> = (1..pools).map(|team| format!("team{team}")).collect();
         for name in ["default"].into_iter().chain(teams.iter().map(String::as_str)) {
             let mut pool = self.random_pool(name, true);
@@ -300,7 +349,7 @@ impl World {
             self.store.create(pool);
         }
         for id in 0..apps {
-            let app = random_app(&mut self.random, id, most_replicas, &teams);
+            let app = random_app(&mut self.random, id, max_replicas, &teams);
             self.add_app(app);
         }
         if self.random.random_bool(0.25) {
@@ -313,11 +362,5 @@ impl World {
                 ..App::new("agent", 0)
             });
         }
-    }
-
-    pub(super) fn edit(&mut self, kind: &str, patch: &Value, is_meant: impl Fn(&str) -> bool) {
-        let objects: Vec<_> =
-            self.store.all(kind).filter(|object| is_meant(name(object))).cloned().collect();
-        objects.iter().for_each(|object| self.store.edit(object, patch.clone()));
     }
 }

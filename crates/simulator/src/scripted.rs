@@ -1,16 +1,18 @@
-//! The world as a test drives it: apply objects, break something, run, assert. The audit watches all the while.
+//! The world as a test drives it: apply objects, break something, run, assert. The audit watches
+//! all the while.
 
 use std::{rc::Rc, time::Duration};
 
 use karpenter_capi_engine::protocol::Call;
 use serde_json::Value;
 
-use super::{App, Due, Weather, World};
+use super::{App, Step, Weather, World};
 use crate::objects::name;
 
-const STEP: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Makes the next call whose description contains `words` land late, and its sender crash if `crashes`.
+/// Delays the next request whose description contains `words`. If `crashes` is set, the controller
+/// also crashes as it sends the request.
 pub struct Snag {
     pub words: String,
     pub delay: Duration,
@@ -23,21 +25,21 @@ impl World {
         Self { trace: Some(Vec::new()), ..Self::new(0, Weather::Scripted, None) }
     }
 
-    /// The error is the first promise that was broken.
+    /// Runs for a span of virtual time. The error is the first promise that was broken.
     pub fn run_for(&mut self, span: Duration) -> Result<(), String> {
         self.publish();
         self.script.length = self.clock + span;
-        self.schedule(span, Due::Reaction);
-        self.run().map_err(|broken| format!("at {}s: {broken}", self.clock.as_secs()))
+        self.schedule(span, Step::Reconcile);
+        self.run().map_err(|violation| format!("at {}s: {violation}", self.clock.as_secs()))
     }
 
-    /// Fails if `holds` has not come true within `patience`.
+    /// Fails if `holds` has not come true within `timeout`.
     pub fn run_until(
         &mut self,
-        patience: Duration,
+        timeout: Duration,
         holds: impl Fn(&Self) -> bool,
     ) -> Result<(), String> {
-        let end = self.clock + patience;
+        let end = self.clock + timeout;
         while !holds(self) {
             if self.clock >= end {
                 return Err(format!(
@@ -46,7 +48,7 @@ impl World {
                     self.last_write.1
                 ));
             }
-            self.run_for(STEP)?;
+            self.run_for(POLL_INTERVAL)?;
         }
         Ok(())
     }
@@ -55,7 +57,7 @@ impl World {
     pub fn settle(&mut self) -> Result<(), String> {
         self.publish();
         self.script.lifted_at = Some(self.clock);
-        self.script.length = self.clock + super::script::AFTERMATH;
+        self.script.length = self.clock + super::script::RECOVERY_TIMEOUT;
         let outcome = self.run().and_then(|()| self.audit_end());
         self.script.lifted_at = None;
         outcome
@@ -69,12 +71,13 @@ impl World {
         self.store.all(kind).cloned().collect()
     }
 
-    /// In the workload cluster of the controller that [`Self::start_stranger`] has started.
+    /// Gets an object from the workload cluster of the controller that [`Self::start_stranger`] has
+    /// started.
     pub fn get_elsewhere(&self, kind: &str, name: &str) -> Option<Rc<Value>> {
         self.other_cluster.find(kind, "", name)
     }
 
-    /// Past every finalizer, as when it is lost.
+    /// Removes an object despite its finalizers, as if it had been lost.
     pub fn erase(&mut self, kind: &str, name: &str) {
         if let Some(object) = self.get(kind, name) {
             self.store.erase(&object);
@@ -109,7 +112,7 @@ impl World {
         own.filter_map(|(name, pod)| Some((name.clone(), pod.node.clone()?))).collect()
     }
 
-    /// Their names are those of their Machines and Nodes.
+    /// The names of the VMs, which are also those of their Machines and Nodes.
     pub fn vms(&self) -> Vec<String> {
         self.cloud.vms.keys().cloned().collect()
     }
@@ -134,17 +137,17 @@ impl World {
     }
 
     pub fn set_boot_time(&mut self, boot_time: Duration) {
-        self.cloud.conditions.boot_time = boot_time..boot_time + STEP;
+        self.cloud.conditions.boot_time = boot_time..boot_time + POLL_INTERVAL;
     }
 
-    /// From now on, changes to this kind reach the controllers that much later.
+    /// From now on, changes to this kind take `lag` to reach the controllers.
     pub fn delay_watch(&mut self, kind: &str, lag: Duration) {
         self.faults.watch_lags.insert(kind.into(), lag);
-        self.news = self.news.max(lag + STEP * 20);
+        self.news = self.news.max(lag + POLL_INTERVAL * 20);
     }
 
     pub fn snag(&mut self, snag: Snag) {
-        self.news = self.news.max(snag.delay + STEP * 20);
+        self.news = self.news.max(snag.delay + POLL_INTERVAL * 20);
         self.faults.snag = Some(snag);
     }
 

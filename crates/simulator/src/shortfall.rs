@@ -14,12 +14,12 @@ pub struct Order {
 pub enum Shortfall {
     /// This size is not sold to the subscription.
     Sku(String),
-    /// In this zone, or in all.
+    /// Azure has no capacity for this size in the zone or, without a zone, in the region.
     Allocation {
         size: String,
         zone: Option<String>,
     },
-    /// For spot only.
+    /// Azure has no spot capacity for this size in the zone or, without a zone, in the region.
     Overconstrained {
         size: String,
         zone: Option<String>,
@@ -30,7 +30,7 @@ pub enum Shortfall {
     },
     RegionalQuota(i64),
     SpotQuota(i64),
-    /// Addresses, one per VM.
+    /// The subnet has this many addresses, and each VM takes one.
     Subnet(usize),
     /// An allocation fails, Azure keeps the VM, and CAPZ's next pass calls it ready.
     KeptVm(String),
@@ -42,12 +42,14 @@ pub struct Denial {
     pub error: String,
 }
 
-/// The Azure SDK's error inside CAPZ's.
-fn worded(service: &str, code: &str, message: &str) -> String {
-    let (rule, body) = ("-".repeat(80), json!({"error": {"code": code, "message": message}}));
+/// The Azure SDK's error, wrapped in CAPZ's.
+fn capz_error(service: &str, code: &str, message: &str) -> String {
+    let rule = "-".repeat(80);
+    let body = json!({"error": {"code": code, "message": message}});
     format!(
-        "{service} failed to create or update. err: failed to create or update resource simulated/vm (service: {service}): \
-         PUT https://example.com/vm\n{rule}\nRESPONSE 409: 409 Conflict\nERROR CODE: {code}\n{rule}\n{body:#}\n{rule}\n"
+        "{service} failed to create or update. err: failed to create or update resource \
+         simulated/vm (service: {service}): PUT https://example.com/vm\n{rule}\n\
+         RESPONSE 409: 409 Conflict\nERROR CODE: {code}\n{rule}\n{body:#}\n{rule}\n"
     )
 }
 
@@ -59,18 +61,20 @@ fn over_quota<'a>(
     region: &str,
 ) -> Option<String> {
     let cpus = |order: &Order| Size::named(&order.size).map_or(0, |size| size.quota().cpus);
-    let (used, asked) =
-        (others.filter(|it| it.is_spot == order.is_spot).map(cpus).sum::<i64>(), cpus(order));
-    (used + asked > limit).then(|| {
-        format!(
-            "Operation could not be completed as it results in exceeding approved {name} quota. Additional details - Deployment \
-             Model: Resource Manager, Location: {region}, Current Limit: {limit}, Current Usage: {used}, Additional Required: {asked}"
-        )
-    })
+    let used: i64 = others.filter(|other| other.is_spot == order.is_spot).map(cpus).sum();
+    let asked = cpus(order);
+    if used + asked <= limit {
+        return None;
+    }
+    Some(format!(
+        "Operation could not be completed as it results in exceeding approved {name} quota. \
+         Additional details - Deployment Model: Resource Manager, Location: {region}, \
+         Current Limit: {limit}, Current Usage: {used}, Additional Required: {asked}"
+    ))
 }
 
 impl Shortfall {
-    /// `running` are the VMs that exist.
+    /// How Azure refuses the order, if this shortfall applies. `running` are the VMs that exist.
     pub fn denies<'a>(
         &self,
         order: &Order,
@@ -78,51 +82,49 @@ impl Shortfall {
         region: &str,
     ) -> Option<Denial> {
         const QUOTA: &str = "OperationNotAllowed";
-        let names = |size: &String, zone: &Option<String>| {
+        let applies_to = |size: &String, zone: &Option<String>| {
             *size == order.size && (zone.is_none() || *zone == order.zone)
         };
         let no_capacity = |place| {
             format!(
-                "Allocation failed. We do not have sufficient capacity for the requested VM size in this {place}."
+                "Allocation failed. We do not have sufficient capacity for the requested VM size \
+                 in this {place}."
             )
         };
         let (code, message) = match self {
             Self::Sku(size) if *size == order.size => (
                 "SkuNotAvailable",
                 format!(
-                    "Following SKUs have failed for Capacity Restrictions: {size}' is currently not available in location '{region}'."
+                    "Following SKUs have failed for Capacity Restrictions: {size}' is currently \
+                     not available in location '{region}'."
                 ),
             ),
-            Self::Allocation { size, zone: zone @ Some(_) } if names(size, zone) => {
+            Self::Allocation { size, zone: zone @ Some(_) } if applies_to(size, zone) => {
                 ("ZonalAllocationFailed", no_capacity("zone"))
             }
             Self::Allocation { size, zone: None } | Self::KeptVm(size) if *size == order.size => {
                 ("AllocationFailed", no_capacity("region"))
             }
-            Self::Overconstrained { size, zone } if names(size, zone) && order.is_spot => {
+            Self::Overconstrained { size, zone } if applies_to(size, zone) && order.is_spot => {
                 let code = if zone.is_some() {
                     "OverconstrainedZonalAllocationRequest"
                 } else {
                     "OverconstrainedAllocationRequest"
                 };
-                (code, "Allocation failed. Constraints applied are:\n  - Low Priority VMs\n  - VM Size\n".into())
+                let message = "Allocation failed. Constraints applied are:\n  - Low Priority \
+                               VMs\n  - VM Size\n";
+                (code, message.into())
             }
             Self::FamilyQuota { family, limit } if !order.is_spot => {
-                let is_kin = |it: &&Order| {
-                    Size::named(&it.size).and_then(|size| size.quota().family)
+                let is_in_family = |order: &Order| {
+                    Size::named(&order.size).and_then(|size| size.quota().family)
                         == Some(quota_family(family))
                 };
-                Some(order).filter(is_kin)?;
-                (
-                    QUOTA,
-                    over_quota(
-                        &format!("{family} Cores"),
-                        *limit,
-                        order,
-                        running.filter(is_kin),
-                        region,
-                    )?,
-                )
+                if !is_in_family(order) {
+                    return None;
+                }
+                let others = running.filter(|other| is_in_family(other));
+                (QUOTA, over_quota(&format!("{family} Cores"), *limit, order, others, region)?)
             }
             Self::RegionalQuota(limit) if !order.is_spot => {
                 (QUOTA, over_quota("Total Regional Cores", *limit, order, running, region)?)
@@ -131,7 +133,7 @@ impl Shortfall {
                 (QUOTA, over_quota("LowPriorityCores", *limit, order, running, region)?)
             }
             Self::Subnet(addresses) => {
-                let error = worded(
+                let error = capz_error(
                     "interfaces",
                     "SubnetIsFull",
                     "Subnet node-subnet does not have enough capacity for 1 IP addresses.",
@@ -141,8 +143,8 @@ impl Shortfall {
             }
             _ => return None,
         };
-        let condition = (!matches!(self, Self::KeptVm(_))).then_some("VMRunning");
-        Some(Denial { condition, error: worded("virtualmachine", code, &message) })
+        let condition = if matches!(self, Self::KeptVm(_)) { None } else { Some("VMRunning") };
+        Some(Denial { condition, error: capz_error("virtualmachine", code, &message) })
     }
 }
 
@@ -167,9 +169,11 @@ mod tests {
         },
     };
 
-    /// Launches a D8s_v5 in zone 1. Returns the minutes of back-off, and which of some other launches it rules out.
-    fn lesson(shortfall: &Shortfall, capacity_type: CapacityType) -> (i64, String) {
-        let (class, now) = (NodeClassSpec::default(), Timestamp::UNIX_EPOCH);
+    /// Launches a D8s_v5 in zone 1. Returns the minutes of back-off, and which of some other
+    /// launches it rules out.
+    fn learn_from(shortfall: &Shortfall, capacity_type: CapacityType) -> (i64, String) {
+        let class = NodeClassSpec::default();
+        let now = Timestamp::UNIX_EPOCH;
         let resolution = Resolution::without_templates(&class, "westeurope", &|_| unreachable!());
         let choice = |size: &str, zone: &str, capacity_type| {
             let menu = &resolution.menus[0];
@@ -194,20 +198,21 @@ mod tests {
         };
         let Denial { condition, error } =
             shortfall.denies(&order, [].iter(), "westeurope").unwrap();
-        let failed = json!({"conditions": [{"type": condition, "status": "False", "reason": "Failed", "message": error}]});
-        let report = Report::read(&if condition.is_some() {
-            failed
-        } else {
-            json!({"ready": true, "vmState": "Failed"})
-        });
+        let (status, events) = match condition {
+            Some(type_) => {
+                let failed =
+                    json!({"type": type_, "status": "False", "reason": "Failed", "message": error});
+                (json!({"conditions": [failed]}), Vec::new())
+            }
+            None => (json!({"ready": true, "vmState": "Failed"}), vec![error]),
+        };
+        let report = Report::read(&status);
         let profile = profile::infrastructure(
             &class,
             &GroupKind::parse("AzureMachine.infrastructure.cluster.x-k8s.io"),
             "v1beta1",
         );
-        let Some(ProviderError::Refused(refusal)) = report
-            .trouble(profile, Vec::from_iter(condition.is_none().then_some(error)).as_slice())
-        else {
+        let Some(ProviderError::Refused(refusal)) = report.trouble(profile, &events) else {
             panic!("{shortfall:?} is no refusal")
         };
         assert!(
@@ -255,7 +260,7 @@ mod tests {
                             > it.cpus
                     })
             };
-        let setback = learned
+        let backoff = learned
             .shortages
             .iter()
             .map(|it| &it.setback)
@@ -263,13 +268,14 @@ mod tests {
             .next();
         let names: Vec<_> =
             others.iter().filter(|(_, it)| is_ruled_out(it)).map(|(name, _)| *name).collect();
-        (setback.unwrap().until.0.as_second() / 60, names.join(" "))
+        (backoff.unwrap().until.0.as_second() / 60, names.join(" "))
     }
 
     #[test]
     fn each_refusal_rules_out_its_own_scope_for_its_own_time() {
         use {CapacityType::*, Shortfall::*};
-        let (size, zone) = (|| String::from("Standard_D8s_v5"), || Some(String::from("1")));
+        let size = || String::from("Standard_D8s_v5");
+        let zone = || Some(String::from("1"));
         let family = |limit| FamilyQuota { family: "standardDSv5Family".into(), limit };
         let cases = [
             (Sku(size()), OnDemand, 23 * 60, "itself zone larger"),
@@ -287,7 +293,7 @@ mod tests {
         ];
         for (shortfall, capacity_type, minutes, ruled_out) in cases {
             assert_eq!(
-                lesson(&shortfall, capacity_type),
+                learn_from(&shortfall, capacity_type),
                 (minutes, ruled_out.into()),
                 "{shortfall:?}"
             );

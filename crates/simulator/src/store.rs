@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use jiff::Timestamp;
+use json_patch::merge;
 use karpenter_capi_core::{
     api::{condition::stored_time, meta::Version},
     capi::inventory::{items, text},
@@ -17,18 +18,29 @@ pub struct Store {
     pub version: u64,
     pub now: Timestamp,
     may_have_garbage: bool,
-    /// Since they were last taken. `None` is a deletion.
-    pub changes: Vec<(Text, NamespacedName, Version, Option<Rc<Value>>)>,
+    /// The changes that have not been sent down the watches yet.
+    pub changes: Vec<Change>,
 }
 
-pub fn refusal(code: u16, message: &str) -> ApiError {
+pub struct Change {
+    pub kind: Text,
+    pub key: NamespacedName,
+    pub version: Version,
+    /// `None` if the object is gone.
+    pub object: Option<Rc<Value>>,
+}
+
+pub fn api_error(code: u16, message: &str) -> ApiError {
     ApiError { code: Some(code), message: message.into(), fields: Vec::new() }
 }
 
 pub fn key_of(object: &Value) -> NamespacedName {
-    let [namespace, name] =
-        ["namespace", "name"].map(|field| text(&object["metadata"][field]).unwrap_or_default());
-    NamespacedName::new(namespace, name)
+    let field = |field: &str| text(&object["metadata"][field]).unwrap_or_default();
+    NamespacedName::new(field("namespace"), field("name"))
+}
+
+fn kind_name(object: &Value) -> &str {
+    text(&object["kind"]).unwrap_or_default()
 }
 
 pub fn is_deleting(object: &Value) -> bool {
@@ -41,19 +53,6 @@ fn is_deleted_in_foreground(object: &Value) -> bool {
     items(&object["metadata"]["finalizers"]).iter().any(|finalizer| finalizer == FOREGROUND)
 }
 
-fn merge(object: &mut Value, patch: &Value) {
-    let Value::Object(changes) = patch else { return object.clone_from(patch) };
-    if !object.is_object() {
-        *object = json!({});
-    }
-    for (field, change) in changes {
-        match (change, object.as_object_mut()) {
-            (Value::Null, Some(fields)) => drop(fields.remove(field)),
-            _ => merge(&mut object[field], change),
-        }
-    }
-}
-
 impl Store {
     pub fn all(&self, kind: &str) -> impl Iterator<Item = &Rc<Value>> {
         self.kinds.get(kind).into_iter().flat_map(BTreeMap::values)
@@ -63,39 +62,45 @@ impl Store {
         self.kinds.get(kind)?.get(&NamespacedName::new(namespace, name)).cloned()
     }
 
-    /// For a kind that is not namespaced.
+    /// Whether an object exists, for a kind that is not namespaced.
     pub fn has(&self, kind: &str, name: &str) -> bool {
         self.find(kind, "", name).is_some()
     }
 
     pub fn get(&self, kind: &str, key: &NamespacedName) -> Result<&Rc<Value>, ApiError> {
-        self.kinds.get(kind).and_then(|all| all.get(key)).ok_or_else(|| refusal(404, "not found"))
+        self.kinds.get(kind).and_then(|all| all.get(key)).ok_or_else(|| api_error(404, "not found"))
     }
 
-    /// Writes without a question. A deleted object goes once its last finalizer has.
+    /// Writes without checking any precondition. A deleted object goes once its last finalizer has.
     pub fn put(&mut self, mut object: Value) -> Rc<Value> {
-        let (kind, key) = (Text::from(text(&object["kind"]).unwrap_or_default()), key_of(&object));
+        let kind = Text::from(kind_name(&object));
+        let key = key_of(&object);
         self.version += 1;
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
         let is_gone = is_deleting(&object) && items(&object["metadata"]["finalizers"]).is_empty();
-        let (object, all) = (Rc::new(object), self.kinds.entry(kind.clone()).or_default());
+        let object = Rc::new(object);
+        let all = self.kinds.entry(kind.clone()).or_default();
         let old = if is_gone { all.remove(&key) } else { all.insert(key.clone(), object.clone()) };
         let has_new_owners = old.is_none_or(|old| {
             old["metadata"]["ownerReferences"] != object["metadata"]["ownerReferences"]
         });
         self.may_have_garbage |= kind != "Pod" && (is_gone || has_new_owners);
-        self.changes.push((kind, key, Version(self.version), (!is_gone).then(|| object.clone())));
+        let stored = if is_gone { None } else { Some(object.clone()) };
+        self.changes.push(Change { kind, key, version: Version(self.version), object: stored });
         object
     }
 
-    /// If the name is taken, the object that has it.
+    /// Creates the object. If its name is taken, returns the object that has the name instead.
     pub fn create(&mut self, mut object: Value) -> Rc<Value> {
-        if let Ok(existing) = self.get(text(&object["kind"]).unwrap_or_default(), &key_of(&object))
-        {
+        if let Ok(existing) = self.get(kind_name(&object), &key_of(&object)) {
             return existing.clone();
         }
-        let born = json!({"uid": format!("uid-{}", self.version), "generation": 1, "creationTimestamp": stored_time(self.now)});
-        merge(&mut object["metadata"], &born);
+        let generated = json!({
+            "uid": format!("uid-{}", self.version),
+            "generation": 1,
+            "creationTimestamp": stored_time(self.now),
+        });
+        merge(&mut object["metadata"], &generated);
         self.put(object)
     }
 
@@ -108,7 +113,7 @@ impl Store {
         let old = self.get(kind, key)?;
         let expected = &patch["metadata"]["resourceVersion"];
         if !expected.is_null() && *expected != old["metadata"]["resourceVersion"] {
-            return Err(refusal(409, "the object has changed"));
+            return Err(api_error(409, "the object has changed"));
         }
         let mut new = Value::clone(old);
         merge(&mut new, patch);
@@ -119,66 +124,64 @@ impl Store {
         Ok(if new == **old { old.clone() } else { self.put(new) })
     }
 
-    /// For the world's own controllers, whose view is never stale.
+    /// Patches an object for one of the simulated controllers, whose view is never stale.
     pub fn edit(&mut self, object: &Value, patch: Value) {
-        _ = self.patch(text(&object["kind"]).unwrap_or_default(), &key_of(object), &patch);
+        _ = self.patch(kind_name(object), &key_of(object), &patch);
     }
 
     pub fn remove(&mut self, object: &Value) {
-        _ = self.delete(text(&object["kind"]).unwrap_or_default(), &key_of(object), None, None);
+        _ = self.delete(kind_name(object), &key_of(object), None, None);
     }
 
-    /// Whatever finalizers it has.
+    /// Removes an object despite its finalizers.
     pub fn erase(&mut self, object: &Value) {
-        self.edit(
-            object,
-            json!({"metadata": {"finalizers": [], "deletionTimestamp": stored_time(self.now)}}),
-        );
+        let metadata = json!({"finalizers": [], "deletionTimestamp": stored_time(self.now)});
+        self.edit(object, json!({"metadata": metadata}));
     }
 
-    /// Deletes what has lost all its owners, or has one that is deleted in the foreground. Pods' owners are not modelled.
+    /// Deletes what has lost all its owners, or has one that is deleted in the foreground. Pods'
+    /// owners are not modelled.
     pub fn collect_garbage(&mut self) {
         if !std::mem::take(&mut self.may_have_garbage) {
             return;
         }
-        let is_there = |owner: &Value| {
-            let mut all = self.all(text(&owner["kind"]).unwrap_or_default());
-            all.any(|it| it["metadata"]["uid"] == owner["uid"] && !is_deleted_in_foreground(it))
-        };
-        let owned = ["NodeClaim", "Node", "Machine", "AzureMachine", "KubeadmConfig"]
-            .into_iter()
-            .flat_map(|it| self.all(it));
-        let garbage = owned.filter(|object| {
-            let owners = items(&object["metadata"]["ownerReferences"]);
-            !owners.is_empty() && !owners.iter().any(is_there)
-        });
-        garbage.cloned().collect::<Vec<_>>().iter().for_each(|object| self.remove(object));
-        for pool in self
-            .all("NodePool")
-            .filter(|pool| is_deleted_in_foreground(pool))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            let is_its = |claim: &Rc<Value>| {
+        let kinds = ["NodeClaim", "Node", "Machine", "AzureMachine", "KubeadmConfig"];
+        let dependents = kinds.into_iter().flat_map(|kind| self.all(kind));
+        let garbage: Vec<_> =
+            dependents.filter(|object| self.is_garbage(object)).cloned().collect();
+        for object in garbage {
+            self.remove(&object);
+        }
+        let pools: Vec<_> =
+            self.all("NodePool").filter(|pool| is_deleted_in_foreground(pool)).cloned().collect();
+        for pool in pools {
+            let is_dependent = |claim: &Rc<Value>| {
                 claim["metadata"]["ownerReferences"][0]["uid"] == pool["metadata"]["uid"]
             };
-            if !self.all("NodeClaim").any(is_its) {
-                let others: Vec<_> = items(&pool["metadata"]["finalizers"])
-                    .iter()
-                    .filter(|it| *it != FOREGROUND)
-                    .collect();
-                self.edit(&pool, json!({"metadata": {"finalizers": others}}));
+            if !self.all("NodeClaim").any(is_dependent) {
+                let mut finalizers = items(&pool["metadata"]["finalizers"]).to_vec();
+                finalizers.retain(|finalizer| finalizer != FOREGROUND);
+                self.edit(&pool, json!({"metadata": {"finalizers": finalizers}}));
             }
         }
     }
 
+    fn is_garbage(&self, object: &Value) -> bool {
+        let has_live_owner = |reference: &Value| {
+            self.all(kind_name(reference)).any(|owner| {
+                owner["metadata"]["uid"] == reference["uid"] && !is_deleted_in_foreground(owner)
+            })
+        };
+        let references = items(&object["metadata"]["ownerReferences"]);
+        !references.is_empty() && !references.iter().any(has_live_owner)
+    }
+
     pub fn remove_in_foreground(&mut self, object: &Value) {
-        let finalizers: Vec<_> = items(&object["metadata"]["finalizers"])
-            .iter()
-            .cloned()
-            .chain([FOREGROUND.into()])
-            .collect();
-        self.edit(object, json!({"metadata": {"finalizers": finalizers, "deletionTimestamp": stored_time(self.now)}}));
+        let mut finalizers = items(&object["metadata"]["finalizers"]).to_vec();
+        finalizers.push(FOREGROUND.into());
+        let metadata =
+            json!({"finalizers": finalizers, "deletionTimestamp": stored_time(self.now)});
+        self.edit(object, json!({"metadata": metadata}));
         self.may_have_garbage = true;
     }
 
@@ -191,16 +194,13 @@ impl Store {
     ) -> Result<(), ApiError> {
         let metadata = &self.get(kind, key)?["metadata"];
         if uid.is_some_and(|uid| metadata["uid"] != uid)
-            || version.is_some_and(|it| metadata["resourceVersion"] != json!(it))
+            || version.is_some_and(|version| metadata["resourceVersion"] != json!(version))
         {
-            return Err(refusal(409, "a precondition failed"));
+            return Err(api_error(409, "a precondition failed"));
         }
         if metadata["deletionTimestamp"].is_null() {
-            self.patch(
-                kind,
-                key,
-                &json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}),
-            )?;
+            let patch = json!({"metadata": {"deletionTimestamp": stored_time(self.now)}});
+            self.patch(kind, key, &patch)?;
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! What a user who watched the cluster would remember. The audit judges by this, and never by the engine's reasons.
+//! What a user who watched the cluster would remember. The audit judges by this, and never by the
+//! engine's reasons.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,18 +12,19 @@ use super::machines::Fate;
 /// Why a node may go, as it was when the engine first acted on it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Excuse {
-    /// None: budgets and every protection hold.
+    /// Nothing forces the node to go, so budgets and every protection apply.
     Voluntary,
-    /// The user has deleted its claim, its Node or its Cluster.
+    /// The user has deleted the node's claim, its Node or its Cluster.
     Ordered,
-    /// Its VM has had notice, is lost or has been broken for long enough, or it never came into service.
+    /// The node's VM has had an interruption notice, is lost or has been broken for long enough, or
+    /// it never came into service.
     Failed,
 }
 
 pub struct Taking {
     pub excuse: Excuse,
     pub at: Duration,
-    /// When its claim was found to be back, as after a restore.
+    /// When the node's claim was found to be back, as after a restore.
     pub undone_at: Option<Duration>,
 }
 
@@ -41,7 +43,7 @@ pub struct Witness {
     pub ordered: BTreeMap<String, Duration>,
     /// When the user last changed a node, by its name, or a pool.
     pub touched: BTreeMap<String, Duration>,
-    /// Each node's spells of not answering, with how it ended up.
+    /// Each node's latest outage, with the state that its VM was last in during it.
     pub outages: BTreeMap<String, (Range<Duration>, Fate)>,
     /// The pools of the VMs that have gone, and when each went.
     pub ended: Vec<(String, Duration)>,
@@ -59,44 +61,54 @@ pub struct Witness {
     pub idle_since: BTreeMap<String, Duration>,
 }
 
-/// The times in which something held. The last may not have ended.
+/// The periods in which a condition held. The last ends at `Duration::MAX` while it still holds.
 #[derive(Default)]
 pub struct Spells(pub Vec<Range<Duration>>);
 
 impl Spells {
     pub fn note(&mut self, holds: bool, now: Duration) {
-        match self.0.last_mut().filter(|last| last.end == Duration::MAX) {
-            Some(open) if !holds => open.end = now,
-            None if holds => self.0.push(now..Duration::MAX),
-            _ => {}
+        if let Some(last) = self.0.last_mut()
+            && last.end == Duration::MAX
+        {
+            if !holds {
+                last.end = now;
+            }
+        } else if holds {
+            self.0.push(now..Duration::MAX);
         }
     }
 
-    /// Those that have lasted long enough for a controller to have seen them.
-    pub fn seen(&self, now: Duration, news: Duration) -> impl Iterator<Item = Range<Duration>> {
+    /// The periods that have lasted longer than `delay`, so that a controller has seen them.
+    pub fn seen(&self, now: Duration, delay: Duration) -> impl Iterator<Item = Range<Duration>> {
         self.0
             .iter()
-            .map(move |spell| spell.start..spell.end.min(now))
-            .filter(move |it| it.start + news < it.end)
+            .map(move |period| period.start..period.end.min(now))
+            .filter(move |period| period.start + delay < period.end)
     }
 }
 
 impl Witness {
-    /// Replicas are alike, so the pod that is back is taken to be the one that settles a node, if there is one.
+    /// Notes that an evicted pod is back. Replicas are alike, so it is credited to the node that
+    /// waits for the fewest pods.
     pub fn note_ready(&mut self, app: usize) {
-        let owed_by = |node: &str| self.debts.iter().filter(|debt| debt.node == node).count();
-        let own = (0..self.debts.len()).filter(|at| self.debts[*at].app == app);
-        if let Some(paid) = own.min_by_key(|at| owed_by(&self.debts[*at].node)) {
-            self.debts.remove(paid);
+        let awaited_by = |node: &str| self.debts.iter().filter(|debt| debt.node == node).count();
+        let of_app = (0..self.debts.len()).filter(|index| self.debts[*index].app == app);
+        if let Some(index) = of_app.min_by_key(|index| awaited_by(&self.debts[*index].node)) {
+            self.debts.remove(index);
         }
     }
 
     pub fn note_fate(&mut self, node: &str, was: Fate, fate: Fate, now: Duration) {
-        match self.outages.get_mut(node).filter(|_| !was.answers()) {
-            Some((spell, _)) if fate.answers() => spell.end = now,
-            Some((_, latest)) => *latest = fate,
-            None if fate.answers() => {}
-            None => _ = self.outages.insert(node.into(), (now..Duration::MAX, fate)),
+        if !was.answers()
+            && let Some((outage, latest)) = self.outages.get_mut(node)
+        {
+            if fate.answers() {
+                outage.end = now;
+            } else {
+                *latest = fate;
+            }
+        } else if !fate.answers() {
+            self.outages.insert(node.into(), (now..Duration::MAX, fate));
         }
         self.touched.insert(node.into(), now);
         if matches!(fate, Fate::Gone(_)) {
@@ -104,7 +116,7 @@ impl Witness {
         }
     }
 
-    pub fn note_end_of(&mut self, node: &str, pool: String, now: Duration) {
+    pub fn note_vm_deleted(&mut self, node: &str, pool: String, now: Duration) {
         self.ended.push((pool, now));
         self.idle_since.remove(node);
     }
