@@ -13,8 +13,8 @@ use super::{Reading, case::Case, finding::Finding, pools};
 
 const NAME: &str = "cluster-autoscaler";
 const NODE_GROUP: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group";
-/// It writes its status every ten seconds or so.
-const SILENCE: SignedDuration = SignedDuration::from_mins(5);
+/// cluster-autoscaler writes its status about every ten seconds while it runs.
+const MAX_STATUS_AGE: SignedDuration = SignedDuration::from_mins(5);
 
 /// The annotation is written like `2026-09-15 04:05:52.35 +0000 UTC`.
 fn last_updated(metadata: &Value) -> Option<Timestamp> {
@@ -31,10 +31,11 @@ fn is_autoscaler(pod: &PodRow) -> bool {
     is_named && pod.stage != Stage::Finished && pod.deleted.is_none()
 }
 
-/// It may run in the management cluster, where only its status gives it away.
-fn sign_of_life(case: &Case) -> Option<String> {
+/// Evidence that cluster-autoscaler runs. If it runs in the management cluster, only its status
+/// ConfigMap shows that.
+fn evidence_of_running(case: &Case) -> Option<String> {
     if let Some(Reading::Found(status)) = &case.autoscaler_status
-        && last_updated(status).is_some_and(|at| case.now.duration_since(at) < SILENCE)
+        && last_updated(status).is_some_and(|at| case.now.duration_since(at) < MAX_STATUS_AGE)
     {
         return Some(format!("ConfigMap kube-system/{NAME}-status is fresh"));
     }
@@ -45,17 +46,17 @@ fn sign_of_life(case: &Case) -> Option<String> {
         .map(|(key, _)| format!("pod {key}"))
 }
 
-/// What it is told to scale.
+/// The MachineDeployments and MachineSets that are annotated for cluster-autoscaler.
 fn node_groups(case: &Case) -> Vec<String> {
     let Some(cluster) = case.cluster() else { return Vec::new() };
     let members = [GroupKind::machine_deployment(), GroupKind::machine_set()]
         .map(|kind| cluster.members(&kind));
-    let groups = members.into_iter().flatten().filter(|it| {
+    let groups = members.into_iter().flatten().filter(|group| {
         // A MachineSet inherits its MachineDeployment's annotations.
-        it.metadata.controller().is_none_or(|owner| owner.kind != "MachineDeployment")
+        group.metadata.controller().is_none_or(|owner| owner.kind != "MachineDeployment")
             && ["min", "max"]
                 .iter()
-                .all(|end| it.metadata.annotations.contains(&format!("{NODE_GROUP}-{end}-size")))
+                .all(|end| group.metadata.annotations.contains(&format!("{NODE_GROUP}-{end}-size")))
     });
     groups.map(|group| group.title()).collect()
 }
@@ -65,10 +66,11 @@ pub fn check(case: &Case) -> Vec<Finding> {
     let fix = format!(
         "stop it, or remove the annotation {NODE_GROUP}-min-size; `run --dry-run` can run beside it"
     );
-    vec![match (sign_of_life(case), &case.autoscaler_status) {
+    let finding = match (evidence_of_running(case), &case.autoscaler_status) {
         (Some(sign), _) if groups.is_empty() => Finding::warning(
             format!(
-                "it runs ({sign}), and if it scales any nodes of this cluster, both launch for the same pods"
+                "it runs ({sign}), and if it scales any nodes of this cluster, both launch for \
+                 the same pods"
             ),
             "stop it, unless it serves another cluster, or only pods that no NodePool takes",
         ),
@@ -86,11 +88,10 @@ pub fn check(case: &Case) -> Vec<Finding> {
         (None, Some(Reading::Unknown(why))) => {
             Finding::not_checked(format!("cannot read its status: {why}"))
         }
-        (None, _) => {
-            return pools::unseen(case)
-                .unwrap_or_else(|| vec![Finding::passed("there is no sign of it")]);
-        }
-    }]
+        (None, _) => pools::workload_unreadable(case)
+            .unwrap_or_else(|| Finding::passed("there is no sign of it")),
+    };
+    vec![finding]
 }
 
 #[cfg(test)]
@@ -108,7 +109,8 @@ mod tests {
             ("04:04:00 +0000 UTC", false),
         ];
         for (time, is_alive) in cases {
-            let annotations = json!({"cluster-autoscaler.kubernetes.io/last-updated": format!("2026-09-15 {time}")});
+            let time = format!("2026-09-15 {time}");
+            let annotations = json!({"cluster-autoscaler.kubernetes.io/last-updated": time});
             case.autoscaler_status = Some(Reading::Found(json!({"annotations": annotations})));
             assert_eq!(check(&case)[0].fix().is_some(), is_alive, "{time}");
         }

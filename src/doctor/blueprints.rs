@@ -19,8 +19,8 @@ use super::{
 };
 
 impl Candidate<'_> {
-    fn trouble(&self, not_ready: &NotReady) -> Finding {
-        Finding::from(not_ready).softened_if(self.class.can_launch()).about(&self.title())
+    fn finding_for(&self, not_ready: &NotReady) -> Finding {
+        Finding::from(not_ready).warning_if(self.class.can_launch()).about(&self.title())
     }
 
     fn version(&self) -> Result<String, NotReady> {
@@ -29,87 +29,85 @@ impl Candidate<'_> {
     }
 
     /// Whether another check reports this problem.
-    fn is_reported_apart(&self, problem: &str) -> bool {
-        let reviewed = self
-            .review
-            .iter()
-            .flat_map(|it| [it.secrets.clone().err(), it.subnet.clone().and_then(Result::err)]);
-        reviewed
-            .chain([self.version().err()])
-            .flatten()
-            .any(|not_ready| not_ready.message == problem)
+    fn is_reported_elsewhere(&self, problem: &str) -> bool {
+        let is_problem = |not_ready: &NotReady| not_ready.message == problem;
+        if let Some(review) = &self.review
+            && (review.secrets.as_ref().is_err_and(is_problem)
+                || matches!(&review.subnet, Some(Err(not_ready)) if is_problem(not_ready)))
+        {
+            return true;
+        }
+        self.version().as_ref().is_err_and(is_problem)
     }
 }
 
-fn judge_blueprint(candidate: &Candidate, status: &BlueprintStatus) -> Vec<Finding> {
+fn diagnose_blueprint(candidate: &Candidate, status: &BlueprintStatus) -> Vec<Finding> {
     let templates = brief_list(
         [&status.infrastructure_template, &status.bootstrap_template].into_iter().flatten(),
     );
     let finding = match &status.problem {
-        Some(problem) if candidate.is_reported_apart(problem) => {
+        Some(problem) if candidate.is_reported_elsewhere(problem) => {
             Finding::passed(format!("found {templates}"))
         }
-        Some(problem) => Finding::stating(problem),
+        Some(problem) => Finding::from_message(problem),
         None if status.instance_types == 0 => Finding::failed(
             format!(
                 "no size in the catalog can be launched; left out are {}",
                 status.left_out.join(", ")
             ),
-            "change the template or the catalog; `karpenter-capi catalog list --left-out` names each size",
+            "change the template or the catalog; `karpenter-capi catalog list --left-out` names \
+             each size",
         ),
         None => Finding::passed(format!(
             "found {templates}; sizes that boot them: {}",
             status.instance_types
         )),
     };
-    let warnings =
-        status.warnings.iter().map(|warning| Finding::stating(warning).softened_if(true));
-    let all = [finding.softened_if(candidate.class.can_launch())].into_iter().chain(warnings);
-    all.map(|finding| finding.about(&format!("{}, {}", candidate.class.title(), candidate.title())))
-        .collect()
+    let subject = format!("{}, {}", candidate.class.title(), candidate.title());
+    let mut findings = vec![finding.warning_if(candidate.class.can_launch()).about(&subject)];
+    for warning in &status.warnings {
+        findings.push(Finding::from_message(warning).warning_if(true).about(&subject));
+    }
+    findings
 }
 
 /// What is wrong with a NodeClass as a whole, unless another check reports it.
-fn judge_class(case: &Case, class: &Class) -> Option<Finding> {
-    let not_ready = class
-        .resolution
-        .not_ready
-        .as_ref()
-        .filter(|_| class.resolution.status.blueprints.is_empty())?;
-    let is_reported_apart = catalog::is_concerned(not_ready)
-        || cluster::obstacles(case, case.cluster()?).contains(not_ready);
-    let is_to_be_expected =
+fn diagnose_class(case: &Case, class: &Class) -> Option<Finding> {
+    let not_ready = class.resolution.not_ready.as_ref()?;
+    if !class.resolution.status.blueprints.is_empty() {
+        return None;
+    }
+    let is_reported_elsewhere = catalog::is_catalog_problem(not_ready)
+        || cluster::problems(case, case.cluster()?).contains(not_ready);
+    let is_expected =
         not_ready.reason == "BlueprintNotFound" && (class.name.is_none() || case.awaits_topology());
-    (!is_reported_apart && !is_to_be_expected)
-        .then(|| Finding::from(not_ready).about(&class.title()))
+    if is_reported_elsewhere || is_expected {
+        return None;
+    }
+    Some(Finding::from(not_ready).about(&class.title()))
 }
 
 pub fn check_templates(case: &Case) -> Vec<Finding> {
     let mut findings: Vec<_> =
-        case.classes.iter().filter_map(|class| judge_class(case, class)).collect();
+        case.classes.iter().filter_map(|class| diagnose_class(case, class)).collect();
     for candidate in case.candidates() {
-        let own = candidate
-            .class
-            .resolution
-            .status
-            .blueprints
-            .iter()
-            .filter(|it| it.name == candidate.sources.name);
-        findings.extend(own.flat_map(|status| judge_blueprint(&candidate, status)));
+        for status in &candidate.class.resolution.status.blueprints {
+            if status.name == candidate.sources.name {
+                findings.extend(diagnose_blueprint(&candidate, status));
+            }
+        }
     }
-    let stopped =
-        case.index().classes.keys().flat_map(|name| case.index().stopped_blueprints(name));
-    findings.extend(stopped.map(|failing| {
-        Finding::failed(
-            failing.explanation(),
-            "read the boot log of one of its machines, and correct the templates",
-        )
-    }));
+    for class in case.index().classes.keys() {
+        for stopped in case.index().stopped_blueprints(class) {
+            let fix = "read the boot log of one of its machines, and correct the templates";
+            findings.push(Finding::failed(stopped.explanation(), fix));
+        }
+    }
     findings
 }
 
-fn judge_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
-    let secret = case.beside_cluster(name);
+fn diagnose_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
+    let secret = case.in_cluster_namespace(name);
     let mut files = candidate.review.iter().flat_map(|review| &review.cloud_configs);
     let missing_key = files.find_map(|file| match (file, case.secrets.get(&secret)?) {
         (ConfigFile::InSecret { name: named, key }, Reading::Found(found)) if named == name => {
@@ -125,9 +123,11 @@ fn judge_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
         (Some(Presence::Present), _) => Finding::passed(format!("Secret {secret} exists")),
         (Some(Presence::Absent), _) if candidate.sources.deployment.is_some() => Finding::warning(
             format!(
-                "Secret {secret} does not exist, so each Machine gets the azure.json that CAPZ writes for it"
+                "Secret {secret} does not exist, so each Machine gets the azure.json that CAPZ \
+                 writes for it"
             ),
-            "if it is your own, create it; CAPZ's is named after the AzureMachineTemplate, with -azure-json",
+            "if it is your own, create it; CAPZ's is named after the AzureMachineTemplate, with \
+             -azure-json",
         ),
         (Some(Presence::Absent), _) => {
             Finding::passed("each Machine gets the azure.json that CAPZ writes for it")
@@ -142,86 +142,76 @@ fn judge_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
 pub fn check_secrets(case: &Case) -> Vec<Finding> {
     let mut findings = Vec::new();
     for candidate in case.candidates() {
+        let Some(review) = &candidate.review else { continue };
+        if let Err(not_ready) = &review.secrets {
+            findings.push(candidate.finding_for(not_ready));
+            continue;
+        }
         let names = candidate.sources.secrets(candidate.cluster);
-        match candidate.review.as_ref().map(|review| &review.secrets) {
-            None => {}
-            Some(Err(not_ready)) => findings.push(candidate.trouble(not_ready)),
-            Some(Ok(())) if names.is_empty() => {
-                findings.push(Finding::passed("it reads none").about(&candidate.title()))
-            }
-            Some(Ok(())) => {
-                findings.extend(
-                    names
-                        .iter()
-                        .map(|name| judge_secret(case, &candidate, name).about(&candidate.title())),
-                );
-            }
+        if names.is_empty() {
+            findings.push(Finding::passed("it reads none").about(&candidate.title()));
+        }
+        for name in &names {
+            findings.push(diagnose_secret(case, &candidate, name).about(&candidate.title()));
         }
     }
     findings
 }
 
-pub fn check_subnets(case: &Case) -> Vec<Finding> {
-    let judge = |candidate: &Candidate| {
-        let subnet = match &candidate.review.as_ref()?.subnet {
-            None => return Some(Finding::not_checked("only an AzureCluster's subnets are known")),
-            Some(Err(not_ready)) => return Some(candidate.trouble(not_ready)),
-            Some(Ok(subnet)) => subnet,
-        };
-        let network = candidate.cluster.infrastructure().ok()?;
-        // CAPZ names those that have no name yet.
-        let listed: Option<Vec<_>> =
-            azure::subnets(network).iter().map(|subnet| text(&subnet["name"])).collect();
-        let finding = match listed.unwrap_or_default() {
-            _ if subnet.is_empty() => {
-                Finding::passed("its nodes go in the cluster's one node subnet")
-            }
-            listed if listed.is_empty() || listed.contains(&subnet.as_str()) => {
-                Finding::passed(format!("its nodes go in {subnet}"))
-            }
-            listed => Finding::warning(
-                format!(
-                    "it names the subnet {subnet}, and {} has only {}",
-                    network.title(),
-                    brief_list(listed)
-                ),
-                "correct subnetName in the template, or add the subnet to spec.networkSpec.subnets",
-            ),
-        };
-        Some(finding.about(&candidate.title()))
+fn diagnose_subnet(candidate: &Candidate) -> Option<Finding> {
+    let subnet = match &candidate.review.as_ref()?.subnet {
+        None => return Some(Finding::not_checked("only an AzureCluster's subnets are known")),
+        Some(Err(not_ready)) => return Some(candidate.finding_for(not_ready)),
+        Some(Ok(subnet)) => subnet,
     };
-    case.candidates().iter().filter_map(judge).collect()
+    let network = candidate.cluster.infrastructure().ok()?;
+    // CAPZ names the subnets that have no name yet, so the list counts only if all have one.
+    let listed: Option<Vec<_>> =
+        azure::subnets(network).iter().map(|subnet| text(&subnet["name"])).collect();
+    let listed = listed.unwrap_or_default();
+    let finding = if subnet.is_empty() {
+        Finding::passed("its nodes go in the cluster's one node subnet")
+    } else if listed.is_empty() || listed.contains(&subnet.as_str()) {
+        Finding::passed(format!("its nodes go in {subnet}"))
+    } else {
+        let listed = brief_list(listed);
+        Finding::warning(
+            format!("it names the subnet {subnet}, and {} has only {listed}", network.title()),
+            "correct subnetName in the template, or add the subnet to spec.networkSpec.subnets",
+        )
+    };
+    Some(finding.about(&candidate.title()))
+}
+
+pub fn check_subnets(case: &Case) -> Vec<Finding> {
+    case.candidates().iter().filter_map(diagnose_subnet).collect()
+}
+
+fn diagnose_version(case: &Case, candidate: &Candidate) -> Finding {
+    let version = match candidate.version() {
+        Ok(version) => version,
+        Err(not_ready) => return candidate.finding_for(&not_ready),
+    };
+    // A server that was built without its version says v0.0.0.
+    let reported = case.server_version.as_deref().filter(|version| !version.starts_with("v0."));
+    let passed = |control_plane| {
+        Finding::passed(format!("new nodes run {version}, and the control plane {control_plane}"))
+    };
+    let finding = if let Some((control_plane, _)) = candidate.cluster.control_plane_versions() {
+        passed(control_plane)
+    } else if let Some(reported) = reported {
+        let spec = &candidate.class.spec;
+        match preflight::check_against(&version, (reported, None), spec, &candidate.sources) {
+            Ok(()) => passed(reported),
+            // The controller does not hold launches back for the version that a server reports.
+            Err(not_ready) => Finding::from(&not_ready).warning_if(true),
+        }
+    } else {
+        Finding::not_checked(format!("new nodes run {version}, and the control plane's is unknown"))
+    };
+    finding.about(&candidate.title())
 }
 
 pub fn check_versions(case: &Case) -> Vec<Finding> {
-    let judge = |candidate: &Candidate| {
-        let version = match candidate.version() {
-            Ok(version) => version,
-            Err(not_ready) => return candidate.trouble(&not_ready),
-        };
-        // A server that was built without its version says v0.0.0.
-        let reported = case.server_version.as_deref().filter(|version| !version.starts_with("v0."));
-        let beside = |plane| {
-            Finding::passed(format!("new nodes run {version}, and the control plane {plane}"))
-        };
-        let finding = match (candidate.cluster.control_plane_versions(), reported) {
-            (Some((plane, _)), _) => beside(plane),
-            // The controller does not hold launches back for this one.
-            (None, Some(plane)) => preflight::check_against(
-                &version,
-                (plane, None),
-                &candidate.class.spec,
-                &candidate.sources,
-            )
-            .map_or_else(
-                |not_ready| Finding::from(&not_ready).softened_if(true),
-                |()| beside(plane),
-            ),
-            (None, None) => Finding::not_checked(format!(
-                "new nodes run {version}, and the control plane's is unknown"
-            )),
-        };
-        finding.about(&candidate.title())
-    };
-    case.candidates().iter().map(judge).collect()
+    case.candidates().iter().map(|candidate| diagnose_version(case, candidate)).collect()
 }

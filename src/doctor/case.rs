@@ -9,14 +9,8 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{
-        NotReady,
-        azure::cloud_provider::Secret,
-        class::Resolution,
-        cluster::Cluster,
-        inventory::{Origin, Reference},
-        review::Review,
-        sources::Sources,
-        terms::Trust,
+        NotReady, azure::cloud_provider::Secret, class::Resolution, cluster::Cluster,
+        inventory::Origin, review::Review, sources::Sources, terms::Trust,
     },
     model::{
         Text, keys,
@@ -36,20 +30,21 @@ pub struct Case {
     pub survey: Survey,
     pub policy: Policy,
     pub now: Timestamp,
-    /// Those of [`Self::wanted_secrets`]. Files may lack any.
+    /// The Secrets that [`Self::wanted_secrets`] names. Files may lack any of them.
     pub secrets: BTreeMap<NamespacedName, Reading<Secret>>,
     /// The metadata of cluster-autoscaler's status ConfigMap. `None` for files.
     pub autoscaler_status: Option<Reading<serde_json::Value>>,
     /// The metadata of each InstanceCatalog on a server.
     pub catalog_metadata: BTreeMap<Text, serde_json::Value>,
-    /// Of the workload API server.
+    /// The version of the workload cluster's API server.
     pub server_version: Option<String>,
     pub(super) is_region_assumed: bool,
     pub(super) classes: Vec<Class>,
 }
 
 pub(super) struct Class {
-    /// `None` for the one that stands in where there is none yet, so that the templates are checked all the same.
+    /// `None` for the placeholder that is used while there is no NodeClass, so that the templates
+    /// are still checked.
     pub name: Option<ClassName>,
     pub spec: NodeClassSpec,
     pub resolution: Arc<Resolution>,
@@ -76,12 +71,14 @@ pub enum Part {
 
 impl Class {
     pub fn title(&self) -> String {
-        self.name
-            .as_ref()
-            .map_or("a NodeClass with no settings".into(), |name| format!("NodeClass {name}"))
+        match &self.name {
+            Some(name) => format!("NodeClass {name}"),
+            None => "a NodeClass with no settings".into(),
+        }
     }
 
-    /// Whether any of its blueprints can be launched, so that another's trouble stops nothing.
+    /// Whether any of its blueprints can be launched, in which case a problem with another
+    /// blueprint stops nothing.
     pub fn can_launch(&self) -> bool {
         self.resolution.blueprints.iter().any(|blueprint| blueprint.hold.is_none())
     }
@@ -95,9 +92,11 @@ impl Candidate<'_> {
 
 impl Case {
     pub fn new(mut survey: Survey, policy: Policy, now: Timestamp) -> Self {
-        let (index, name) = (&mut survey.index, survey.cluster.clone().unwrap_or_default());
-        let is_enrolled =
-            |it: Cluster| it.document.metadata.labels.value(keys::ENABLED) == Some("true");
+        let index = &mut survey.index;
+        let name = survey.cluster.clone().unwrap_or_default();
+        let is_enrolled = |cluster: Cluster| {
+            cluster.document.metadata.labels.value(keys::ENABLED) == Some("true")
+        };
         if Cluster::find(&index.inventory, &name).is_ok_and(is_enrolled) {
             index.inventory.trust = Trust::Tenant;
         }
@@ -105,17 +104,25 @@ impl Case {
             let cluster = Cluster::find(&index.inventory, &name).ok()?;
             Some(Arc::new(Resolution::of(spec, cluster, &|name| index.catalog(name))))
         };
-        let named = index.classes.iter().filter_map(|(name, class)| {
-            // They were resolved on an operator's terms.
-            let of_tenant =
-                (index.inventory.trust == Trust::Tenant).then(|| resolve(&class.spec)).flatten();
-            let resolution = of_tenant.or_else(|| index.offers.classes.get(name).cloned())?;
-            Some(Class { name: Some(name.clone()), spec: class.spec.clone(), resolution })
-        });
-        let mut classes: Vec<_> = named.collect();
+        let mut classes = Vec::new();
+        for (name, class) in &index.classes {
+            // The index has resolved each NodeClass with an operator's trust, which a tenant lacks.
+            let as_tenant =
+                if index.inventory.trust == Trust::Tenant { resolve(&class.spec) } else { None };
+            if let Some(resolution) = as_tenant.or_else(|| index.offers.classes.get(name).cloned())
+            {
+                classes.push(Class {
+                    name: Some(name.clone()),
+                    spec: class.spec.clone(),
+                    resolution,
+                });
+            }
+        }
         if classes.is_empty() {
             let spec = NodeClassSpec::default();
-            classes.extend(resolve(&spec).map(|resolution| Class { name: None, spec, resolution }));
+            if let Some(resolution) = resolve(&spec) {
+                classes.push(Class { name: None, spec, resolution });
+            }
         }
         Self {
             survey,
@@ -130,7 +137,7 @@ impl Case {
         }
     }
 
-    /// Also returns the loader's warnings.
+    /// Reads the cluster from files, and also returns the loader's warnings.
     pub fn of_files(
         manifests: Manifests,
         setting: &Setting,
@@ -140,7 +147,7 @@ impl Case {
         let secrets = manifests
             .secrets
             .iter()
-            .map(|(key, it)| (key.clone(), Reading::Found(it.clone())))
+            .map(|(key, secret)| (key.clone(), Reading::Found(secret.clone())))
             .collect();
         let loaded = manifests.load(setting)?;
         let is_region_assumed = loaded.cluster.is_none() && setting.region.is_none();
@@ -149,7 +156,8 @@ impl Case {
             .ok_or_else(|| NotReady::new("ClusterNotFound", "the files hold no Cluster"));
         let survey =
             Survey { index: loaded.index, workload: Ok(()), cluster, unreadable: Vec::new() };
-        Ok((Self { secrets, is_region_assumed, ..Self::new(survey, policy, now) }, loaded.warnings))
+        let case = Self { secrets, is_region_assumed, ..Self::new(survey, policy, now) };
+        Ok((case, loaded.warnings))
     }
 
     pub fn index(&self) -> &Index {
@@ -168,17 +176,18 @@ impl Case {
         Cluster::find(&self.index().inventory, self.survey.cluster.as_ref().ok()?).ok()
     }
 
-    /// Whether the files hold a Cluster whose workers Cluster API has yet to generate from its ClusterClass.
+    /// Whether the files hold a Cluster whose workers Cluster API has yet to generate from its
+    /// ClusterClass.
     pub(super) fn awaits_topology(&self) -> bool {
-        let is_bare = |cluster: Cluster| {
+        let lacks_workers = |cluster: Cluster| {
             cluster.document.spec["topology"].is_object()
                 && cluster.members(&GroupKind::machine_deployment()).next().is_none()
         };
-        !self.is_live() && self.cluster().is_some_and(is_bare)
+        !self.is_live() && self.cluster().is_some_and(lacks_workers)
     }
 
     /// Why a check may have had nothing to look at.
-    pub(super) fn lack(&self) -> &'static str {
+    pub(super) fn why_not_checked(&self) -> &'static str {
         match self.cluster() {
             None if self.is_live() => "the Cluster could not be read",
             None => "the files hold no Cluster",
@@ -191,39 +200,40 @@ impl Case {
 
     pub(super) fn candidates(&self) -> Vec<Candidate<'_>> {
         let Some(cluster) = self.cluster() else { return Vec::new() };
-        let valid = self.classes.iter().filter(|class| class.spec.validate().is_ok());
-        let all = valid.flat_map(|class| {
-            Sources::of_class(&class.spec, cluster).into_iter().map(move |it| (class, it))
-        });
-        all.map(|(class, sources)| Candidate {
-            class,
-            cluster,
-            review: Review::of(&sources, &class.spec, cluster),
-            sources,
-        })
-        .collect()
+        let mut candidates = Vec::new();
+        for class in self.classes.iter().filter(|class| class.spec.validate().is_ok()) {
+            for sources in Sources::of_class(&class.spec, cluster) {
+                let review = Review::of(&sources, &class.spec, cluster);
+                candidates.push(Candidate { class, cluster, sources, review });
+            }
+        }
+        candidates
     }
 
     /// The providers' kinds that this cluster uses.
     pub fn provider_kinds(&self) -> BTreeSet<(Part, GroupKind)> {
-        let Some(cluster) = self.cluster() else { return BTreeSet::new() };
-        let kind = |reference: Option<Reference>| reference.map(|it| it.kind);
-        let mut all = vec![
-            (Part::ControlPlane, kind(cluster.control_plane_ref())),
-            (Part::InfrastructureCluster, kind(cluster.infrastructure_ref())),
-        ];
-        for sources in
-            self.candidates().into_iter().map(|it| it.sources).filter(Sources::is_supported)
-        {
-            let (machine, config) = (kind(sources.infrastructure), kind(sources.bootstrap));
-            all.push((Part::InfrastructureMachine, machine.as_ref().map(GroupKind::of_clone)));
-            all.push((Part::BootstrapConfig, config.as_ref().map(GroupKind::of_clone)));
-            all.extend([
-                (Part::InfrastructureTemplate, machine),
-                (Part::BootstrapTemplate, config),
-            ]);
+        let mut kinds = BTreeSet::new();
+        let Some(cluster) = self.cluster() else { return kinds };
+        if let Some(reference) = cluster.control_plane_ref() {
+            kinds.insert((Part::ControlPlane, reference.kind));
         }
-        all.into_iter().filter_map(|(part, kind)| Some((part, kind?))).collect()
+        if let Some(reference) = cluster.infrastructure_ref() {
+            kinds.insert((Part::InfrastructureCluster, reference.kind));
+        }
+        for Candidate { sources, .. } in self.candidates() {
+            if !sources.is_supported() {
+                continue;
+            }
+            if let Some(template) = sources.infrastructure {
+                kinds.insert((Part::InfrastructureMachine, template.kind.of_clone()));
+                kinds.insert((Part::InfrastructureTemplate, template.kind));
+            }
+            if let Some(template) = sources.bootstrap {
+                kinds.insert((Part::BootstrapConfig, template.kind.of_clone()));
+                kinds.insert((Part::BootstrapTemplate, template.kind));
+            }
+        }
+        kinds
     }
 
     /// The Secrets that may hold a cloud provider's configuration. No other is read.
@@ -231,7 +241,7 @@ impl Case {
         cloud_provider::secrets(self)
     }
 
-    pub(super) fn beside_cluster(&self, name: &str) -> NamespacedName {
+    pub(super) fn in_cluster_namespace(&self, name: &str) -> NamespacedName {
         NamespacedName::new(&self.index().inventory.namespace, name)
     }
 }
@@ -246,17 +256,11 @@ impl Case {
             more,
         ];
         let mut manifests = Manifests::default();
-        manifests
-            .read(
-                "example",
-                files.join("\n---\n").as_bytes(),
-                karpenter_capi_core::state::manifest::Selection::Named,
-            )
-            .unwrap();
-        let mut case =
-            Self::of_files(manifests, &Setting::default(), Policy::default(), now.parse().unwrap())
-                .unwrap()
-                .0;
+        let selection = karpenter_capi_core::state::manifest::Selection::Named;
+        manifests.read("example", files.join("\n---\n").as_bytes(), selection).unwrap();
+        let now = now.parse().unwrap();
+        let (mut case, _) =
+            Self::of_files(manifests, &Setting::default(), Policy::default(), now).unwrap();
         case.survey.index.inventory.origin = Origin::Server;
         case
     }

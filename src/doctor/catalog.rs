@@ -15,13 +15,14 @@ use super::{
     finding::Finding,
 };
 
-const MAX_DAYS: i64 = 180;
+const MAX_AGE_DAYS: i64 = 180;
 
-pub(super) fn is_concerned(not_ready: &NotReady) -> bool {
+/// Whether a problem is about the catalog, so that this check reports it.
+pub(super) fn is_catalog_problem(not_ready: &NotReady) -> bool {
     ["CatalogNotFound", "CatalogInvalid", "UnknownRegion"].contains(&not_ready.reason)
 }
 
-/// When anyone last changed more than its status.
+/// When the object was created or its spec was last changed.
 fn last_change(metadata: &Value) -> Option<Timestamp> {
     let writes = items(&metadata["managedFields"])
         .iter()
@@ -30,18 +31,18 @@ fn last_change(metadata: &Value) -> Option<Timestamp> {
     times.filter_map(|time| text(time)?.parse().ok()).max()
 }
 
-fn judge_age(case: &Case, catalog: &str, date: Timestamp, fix: &str) -> Finding {
+fn diagnose_age(case: &Case, catalog: &str, date: Timestamp, fix: &str) -> Finding {
     let days = (case.now.duration_since(date).as_hours() / 24).max(0);
     let message = format!("{catalog} is from {}, {days} days ago", date.strftime("%F"));
-    if days > MAX_DAYS {
+    if days > MAX_AGE_DAYS {
         return Finding::warning(format!("{message}, so sizes are chosen by old prices"), fix);
     }
     Finding::passed(message)
 }
 
-fn judge(case: &Case, class: &Class) -> Option<Finding> {
-    if let Some(not_ready) =
-        class.resolution.not_ready.as_ref().filter(|not_ready| is_concerned(not_ready))
+fn diagnose(case: &Case, class: &Class) -> Option<Finding> {
+    if let Some(not_ready) = &class.resolution.not_ready
+        && is_catalog_problem(not_ready)
     {
         return Some(Finding::from(not_ready).about(&class.title()));
     }
@@ -51,33 +52,25 @@ fn judge(case: &Case, class: &Class) -> Option<Finding> {
                 Finding::passed("none is used: each blueprint is one size").about(&class.title()),
             );
         }
-        let fix = "upgrade karpenter-capi, or name the output of `karpenter-capi catalog import` in spec.catalogRef";
-        return Some(judge_age(
-            case,
-            "the built-in catalog",
-            format!("{}T00:00:00Z", azure::date()).parse().ok()?,
-            fix,
-        ));
+        let fix = "upgrade karpenter-capi, or name the output of `karpenter-capi catalog import` \
+                   in spec.catalogRef";
+        let date = format!("{}T00:00:00Z", azure::date()).parse().ok()?;
+        return Some(diagnose_age(case, "the built-in catalog", date, fix));
     };
     let title = format!("InstanceCatalog {name}");
     if case.index().catalog(name).ok()?.azure.is_none() {
         return Some(Finding::passed(format!("{title} is valid")));
     }
-    Some(match case.catalog_metadata.get(name.as_str()).and_then(last_change) {
-        Some(date) => judge_age(
-            case,
-            &title,
-            date,
-            "run `karpenter-capi catalog import` on new exports, and apply it",
-        ),
-        None => {
-            Finding::not_checked(format!("{title} is valid, but only a live cluster knows its age"))
-        }
-    })
+    let Some(date) = case.catalog_metadata.get(name.as_str()).and_then(last_change) else {
+        let why = format!("{title} is valid, but only a live cluster knows its age");
+        return Some(Finding::not_checked(why));
+    };
+    let fix = "run `karpenter-capi catalog import` on new exports, and apply it";
+    Some(diagnose_age(case, &title, date, fix))
 }
 
 pub fn check(case: &Case) -> Vec<Finding> {
-    case.classes.iter().filter_map(|class| judge(case, class)).collect()
+    case.classes.iter().filter_map(|class| diagnose(case, class)).collect()
 }
 
 #[cfg(test)]
@@ -90,7 +83,7 @@ mod tests {
     #[test]
     fn the_built_in_catalog_is_old_after_half_a_year() {
         let mut case = Case::example("", &format!("{}T12:00:00Z", azure::date()));
-        case.now += SignedDuration::from_hours(24 * MAX_DAYS);
+        case.now += SignedDuration::from_hours(24 * MAX_AGE_DAYS);
         assert_eq!(check(&case)[0].fix(), None);
         case.now += SignedDuration::from_hours(24);
         assert!(check(&case)[0].fix().is_some() && check(&case)[0].message.contains("181 days"));
@@ -99,10 +92,12 @@ mod tests {
     #[test]
     fn an_import_is_as_old_as_the_last_change_to_its_spec() {
         let objects = "
-{apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: ClusterAPINodeClass, metadata: {name: default}, spec: {catalogRef: {name: ours}}}
+{apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: ClusterAPINodeClass,
+ metadata: {name: default}, spec: {catalogRef: {name: ours}}}
 ---
 {apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: InstanceCatalog, metadata: {name: ours},
- spec: {azure: {region: westeurope, sizes: [{name: Standard_D4s_v5, zones: [1], onDemand: '0.2'}]}}}";
+ spec: {azure: {region: westeurope,
+  sizes: [{name: Standard_D4s_v5, zones: [1], onDemand: '0.2'}]}}}";
         let mut case = Case::example(objects, "2027-01-01T00:00:00Z");
         for (part, is_old) in [("f:spec", false), ("f:status", true)] {
             let write = json!({"time": "2026-12-01T00:00:00Z", "fieldsV1": {part: {}}});

@@ -1,4 +1,5 @@
-//! Whether cloud-provider-azure would put our VMs, which are in no scale set or availability set, behind a Service.
+//! Whether cloud-provider-azure would put our VMs, which are in no scale set or availability set,
+//! behind a Service.
 
 use std::collections::BTreeSet;
 
@@ -16,85 +17,96 @@ use super::{Reading, Side, case::Case, finding::Finding};
 enum Reader {
     /// cloud-controller-manager, which reads the control plane's file.
     Manager,
-    /// It may also take its configuration from a Secret of a fixed name in the workload cluster.
+    /// cloud-controller-manager may also take its configuration from a Secret of a fixed name in
+    /// the workload cluster.
     ManagerIfPresent,
     Workers,
 }
 
 fn files(case: &Case) -> Vec<(Reader, ConfigFile)> {
-    let of_plane =
-        case.cluster().and_then(|it| it.control_plane()).map(ConfigFile::of_control_plane);
-    let of_workers =
-        case.candidates().into_iter().filter_map(|it| it.review).flat_map(|it| it.cloud_configs);
+    let mut files = Vec::new();
+    if let Some(control_plane) = case.cluster().and_then(|cluster| cluster.control_plane()) {
+        for file in ConfigFile::of_control_plane(control_plane) {
+            files.push((Reader::Manager, file));
+        }
+    }
     let in_cluster =
         ConfigFile::InSecret { name: "azure-cloud-provider".into(), key: "cloud-config".into() };
-    (of_plane.into_iter().flatten().map(|file| (Reader::Manager, file)))
-        .chain([(Reader::ManagerIfPresent, in_cluster)])
-        .chain(of_workers.map(|file| (Reader::Workers, file)))
-        .collect()
+    files.push((Reader::ManagerIfPresent, in_cluster));
+    for review in case.candidates().into_iter().filter_map(|candidate| candidate.review) {
+        files.extend(review.cloud_configs.into_iter().map(|file| (Reader::Workers, file)));
+    }
+    files
 }
 
 fn locate(case: &Case, reader: Reader, secret: &str) -> (Side, NamespacedName) {
     match reader {
         Reader::ManagerIfPresent => (Side::Workload, NamespacedName::new("kube-system", secret)),
-        _ => (Side::Management, case.beside_cluster(secret)),
+        _ => (Side::Management, case.in_cluster_namespace(secret)),
     }
 }
 
-fn is_elsewhere(case: &Case) -> bool {
+fn is_another_provider(case: &Case) -> bool {
     case.cluster().is_some_and(|cluster| azure::region(cluster) == Ok(None))
         && !case.awaits_topology()
 }
 
 pub(super) fn secrets(case: &Case) -> BTreeSet<(Side, NamespacedName)> {
+    if is_another_provider(case) {
+        return BTreeSet::new();
+    }
     let named = files(case).into_iter().filter_map(|(reader, file)| match file {
         ConfigFile::InSecret { name, .. } => Some(locate(case, reader, &name)),
         ConfigFile::Inline(..) => None,
     });
-    named.filter(|_| !is_elsewhere(case)).collect()
+    named.collect()
 }
 
-fn judge(settings: Settings) -> Vec<Finding> {
-    let fault = |problem: &str, change: &str| {
-        Finding::failed(
-            problem,
-            format!("{change}, and restart cloud-controller-manager once it has the new file"),
-        )
+fn diagnose(settings: Settings) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut fail = |problem: &str, change: &str| {
+        let fix =
+            format!("{change}, and restart cloud-controller-manager once it has the new file");
+        findings.push(Finding::failed(problem, fix));
     };
-    let of_type = match settings.vm_type {
+    match settings.vm_type {
         VmType::ScaleSet
             if settings.disables_availability_set_nodes && !settings.enables_flexible_nodes =>
         {
-            Some(fault(
-                "with vmType vmss and disableAvailabilitySetNodes, every node is taken for a scale set's, so a \
-             LoadBalancer Service leaves ours out, or fails with \"can not extract scale set name from \
-             ipConfigurationID\"",
+            fail(
+                "with vmType vmss and disableAvailabilitySetNodes, every node is taken for a \
+                 scale set's, so a LoadBalancer Service leaves ours out, or fails with \
+                 \"can not extract scale set name from ipConfigurationID\"",
                 "set disableAvailabilitySetNodes to false",
-            ))
+            );
         }
-        VmType::FlexibleScaleSet => Some(fault(
-            "with vmType vmssflex, only the VMs of flexible scale sets are found, and ours are in none",
+        VmType::FlexibleScaleSet => fail(
+            "with vmType vmssflex, only the VMs of flexible scale sets are found, and ours are in \
+             none",
             "set vmType to vmss and enableVmssFlexNodes to true",
-        )),
-        VmType::Standard if settings.disables_availability_set_nodes => Some(fault(
-            "disableAvailabilitySetNodes without vmType vmss keeps the cloud provider from starting",
+        ),
+        VmType::Standard if settings.disables_availability_set_nodes => fail(
+            "disableAvailabilitySetNodes without vmType vmss keeps the cloud provider from \
+             starting",
             "set disableAvailabilitySetNodes to false",
-        )),
-        _ => None,
-    };
-    let of_balancer = settings.has_basic_load_balancer.then(|| {
-        fault(
-            "a Basic load balancer serves one availability set or scale set, and our VMs are in none",
+        ),
+        _ => {}
+    }
+    if settings.has_basic_load_balancer {
+        fail(
+            "a Basic load balancer serves one availability set or scale set, and our VMs are in \
+             none",
             "move to a Standard load balancer, set loadBalancerSku to standard",
-        )
-    });
-    let mut findings: Vec<_> = of_type.into_iter().chain(of_balancer).collect();
-    findings
-        .extend(findings.is_empty().then(|| Finding::passed("standalone VMs join load balancers")));
+        );
+    }
+    if findings.is_empty() {
+        findings.push(Finding::passed("standalone VMs join load balancers"));
+    }
     findings
 }
 
-/// Where a file is and what it says, or else what there is to tell of it.
+/// Returns where a file is and what it says. If it cannot be read, the error is the finding to
+/// report, if any.
 fn read(
     case: &Case,
     reader: Reader,
@@ -130,27 +142,30 @@ fn read(
 }
 
 pub fn check(case: &Case) -> Vec<Finding> {
-    if is_elsewhere(case) {
+    if is_another_provider(case) {
         return vec![Finding::not_checked("only Azure's is known")];
     }
     let all: Vec<_> =
         files(case).into_iter().map(|(reader, file)| (reader, read(case, reader, file))).collect();
-    let knows_managers =
+    let has_manager_file =
         all.iter().any(|(reader, read)| *reader != Reader::Workers && read.is_ok());
     let mut findings = Vec::new();
     for (reader, read) in all {
         match read {
-            // The workers' file only hints at the one that counts.
-            Ok((place, settings)) => findings.extend(judge(settings).into_iter().map(|it| {
-                it.about(&place).softened_if(reader == Reader::Workers && knows_managers)
-            })),
-            Err(finding) => findings.extend(finding),
+            Ok((place, settings)) => {
+                // The workers' file only hints at what cloud-controller-manager's file says.
+                let is_only_hint = reader == Reader::Workers && has_manager_file;
+                for finding in diagnose(settings) {
+                    findings.push(finding.about(&place).warning_if(is_only_hint));
+                }
+            }
+            Err(Some(finding)) => findings.push(finding),
+            Err(None) => {}
         }
     }
     let has_templates = case.candidates().iter().any(|candidate| candidate.review.is_some());
-    findings.extend(
-        (findings.is_empty() && has_templates)
-            .then(|| Finding::not_checked("no template has an azure.json")),
-    );
+    if findings.is_empty() && has_templates {
+        findings.push(Finding::not_checked("no template has an azure.json"));
+    }
     findings
 }

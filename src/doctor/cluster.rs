@@ -1,4 +1,4 @@
-//! Whether the Cluster takes Machines, and lets them be.
+//! Whether the Cluster accepts new Machines, and whether a MachineSet would adopt ours.
 
 use karpenter_capi_core::{
     api::kind::GroupKind,
@@ -10,8 +10,8 @@ use karpenter_capi_core::{
 
 use super::{case::Case, finding::Finding};
 
-/// What stands in the way of every NodeClass.
-pub(super) fn obstacles(case: &Case, cluster: Cluster) -> Vec<NotReady> {
+/// The problems of the Cluster that keep every NodeClass from launching.
+pub(super) fn problems(case: &Case, cluster: Cluster) -> Vec<NotReady> {
     // Files have no status.
     let state = if case.is_live() { cluster.accepts_machines() } else { cluster.active() };
     [state.err(), azure::region(cluster).err(), cluster.caps().err()]
@@ -22,33 +22,33 @@ pub(super) fn obstacles(case: &Case, cluster: Cluster) -> Vec<NotReady> {
 
 pub fn check(case: &Case) -> Vec<Finding> {
     let Some(cluster) = case.cluster() else {
-        return case
-            .survey
-            .cluster
-            .as_ref()
-            .err()
-            .filter(|_| case.is_live())
-            .map(Finding::from)
-            .into_iter()
-            .collect();
+        return match &case.survey.cluster {
+            Err(not_ready) if case.is_live() => vec![Finding::from(not_ready)],
+            _ => Vec::new(),
+        };
     };
-    let mut findings: Vec<_> = obstacles(case, cluster).iter().map(Finding::from).collect();
+    let mut findings: Vec<_> = problems(case, cluster).iter().map(Finding::from).collect();
     let state = if case.is_live() { "takes Machines" } else { "is not paused" };
     let terms = if case.is_in_fleet() { ", and is checked as a fleet's tenant" } else { "" };
-    findings.extend(
-        findings
-            .is_empty()
-            .then(|| Finding::passed(format!("Cluster {} {state}{terms}", cluster.title()))),
-    );
+    if findings.is_empty() {
+        findings.push(Finding::passed(format!("Cluster {} {state}{terms}", cluster.title())));
+    }
     findings
 }
 
-/// The controller's own check, on a launch of the blueprint's first offering.
-fn adoption(cluster: Cluster, blueprint: &Blueprint, of_pool: &Labels) -> Option<NotReady> {
+/// Runs the controller's own check for adoption on a launch of the blueprint's first offering.
+fn adoption_problem(
+    cluster: Cluster,
+    blueprint: &Blueprint,
+    pool_labels: &Labels,
+) -> Option<NotReady> {
     let mut given = blueprint.menu.labels.clone();
-    given.overlay(of_pool);
-    let (instance_type, offering) =
-        blueprint.menu.instance_types.iter().find_map(|it| Some((it, it.offerings.first()?)))?;
+    given.overlay(pool_labels);
+    let (instance_type, offering) = blueprint
+        .menu
+        .instance_types
+        .iter()
+        .find_map(|size| Some((size, size.offerings.first()?)))?;
     let launch = Launch {
         blueprint,
         name: Default::default(),
@@ -67,7 +67,8 @@ pub fn check_adoption(case: &Case) -> Vec<Finding> {
     if !case.is_live() && cluster.inventory.all(&GroupKind::machine_set()).next().is_none() {
         return vec![Finding::not_checked("the files hold no MachineSet")];
     }
-    let (mut findings, mut was_tried) = (Vec::new(), false);
+    let mut findings = Vec::new();
+    let mut has_blueprint = false;
     for class in &case.classes {
         let pools = case.index().pools.values().filter(|pool| {
             let reference = &pool.spec.template.spec.node_class_ref;
@@ -75,19 +76,21 @@ pub fn check_adoption(case: &Case) -> Vec<Finding> {
         });
         let mut labels: Vec<_> =
             pools.map(|pool| PoolView::of(pool, &[], Default::default()).labels).collect();
-        labels.extend(labels.is_empty().then(Labels::default));
+        if labels.is_empty() {
+            labels.push(Labels::default());
+        }
         for blueprint in &class.resolution.blueprints {
-            let obstacles = labels.iter().filter_map(|labels| adoption(cluster, blueprint, labels));
-            findings
-                .extend(obstacles.map(|it| {
-                    Finding::from(&it).about(&format!("blueprint {}", blueprint.name()))
-                }));
-            was_tried = true;
+            has_blueprint = true;
+            for pool_labels in &labels {
+                if let Some(not_ready) = adoption_problem(cluster, blueprint, pool_labels) {
+                    let subject = format!("blueprint {}", blueprint.name());
+                    findings.push(Finding::from(&not_ready).about(&subject));
+                }
+            }
         }
     }
-    findings.extend(
-        (was_tried && findings.is_empty())
-            .then(|| Finding::passed("none would adopt a Machine of ours")),
-    );
+    if has_blueprint && findings.is_empty() {
+        findings.push(Finding::passed("none would adopt a Machine of ours"));
+    }
     findings
 }

@@ -6,7 +6,7 @@ use super::{Reading, finding::Finding};
 
 pub enum Tenancy {
     Renewed(String),
-    /// Its holder stopped without releasing it.
+    /// The holder stopped without releasing the Lease.
     Lapsed(String),
     Released,
 }
@@ -14,7 +14,7 @@ pub enum Tenancy {
 pub struct Leases {
     /// `None` if the Cluster is unknown.
     pub of_cluster: Option<(NamespacedName, Reading<Tenancy>)>,
-    /// The one by which replicas elect a leader.
+    /// The Lease by which replicas elect a leader.
     pub of_election: Reading<Tenancy>,
 }
 
@@ -29,14 +29,16 @@ pub fn check(Leases { of_cluster, of_election }: &Leases) -> Finding {
         ),
         (Some((key, Reading::Found(Tenancy::Lapsed(holder)))), _) => Finding::failed(
             format!("no controller is running: {holder} has stopped renewing the Lease {key}"),
-            "see in its log why it crashed or cannot reach the management cluster, and start it again",
+            "see in its log why it crashed or cannot reach the management cluster, and start it \
+             again",
         ),
         (Some((key, Reading::Unknown(why))), _) => {
             Finding::not_checked(format!("cannot read the Lease {key}: {why}"))
         }
         (Some((key, _)), _) => Finding::warning(
             format!("no controller is running: nobody holds the Lease {key}"),
-            "start `karpenter-capi run`, or label the Cluster for a fleet; until then no node is launched or removed",
+            "start `karpenter-capi run`, or label the Cluster for a fleet; until then no node is \
+             launched or removed",
         ),
         (None, _) => Finding::not_checked("the Cluster could not be read"),
     }

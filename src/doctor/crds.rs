@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 
 use super::{Reading, case::Case, finding::Finding};
 
-/// Of Cluster API's own kinds, and of its contract with providers. The newest is first.
-const SUPPORTED: [&str; 2] = ["v1beta2", "v1beta1"];
+/// The supported versions of Cluster API's own kinds and of its contract with providers, newest
+/// first.
+const SUPPORTED_VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 
 pub struct Served {
     pub crd: Value,
-    /// The one that the controller would use.
+    /// The version that the controller would use.
     pub version: Text,
     pub plural: Text,
 }
@@ -45,7 +46,7 @@ pub fn core_kinds() -> [GroupKind; 4] {
 fn schema<'a>(crd: &'a Value, version: &str) -> Option<&'a Value> {
     let served = items(&crd["spec"]["versions"])
         .iter()
-        .find(|it| it["name"] == version && it["served"] == true);
+        .find(|entry| entry["name"] == version && entry["served"] == true);
     served.map(|version| &version["schema"]["openAPIV3Schema"])
 }
 
@@ -56,45 +57,52 @@ fn dropped_fields(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
     }
     let is_open = theirs["x-kubernetes-preserve-unknown-fields"] == true
         || !theirs["additionalProperties"].is_null();
-    let fields = ours["properties"].as_object().into_iter().flatten().filter(|_| !is_open);
-    let dropped = fields.flat_map(|(field, own)| {
+    if is_open {
+        return Vec::new();
+    }
+    let mut dropped = Vec::new();
+    for (field, our_schema) in ours["properties"].as_object().into_iter().flatten() {
         let path = if path.is_empty() { field.clone() } else { format!("{path}.{field}") };
-        theirs["properties"]
-            .get(field)
-            .map_or_else(|| vec![path.clone()], |theirs| dropped_fields(&path, own, theirs))
-    });
-    dropped.collect()
+        match theirs["properties"].get(field) {
+            Some(their_schema) => dropped.extend(dropped_fields(&path, our_schema, their_schema)),
+            None => dropped.push(path),
+        }
+    }
+    dropped
 }
 
-fn judge_own(kind: Kind, served: Option<&Served>) -> Option<Finding> {
+fn diagnose_own(kind: Kind, served: Option<&Served>) -> Option<Finding> {
     const APPLY: &str =
         "in the workload cluster, run `kubectl apply --server-side --force-conflicts -f crds/`";
-    let (name, version) = (kind.name(), kind.version());
-    let fault = |problem: String| Finding::failed(format!("the {name} CRD {problem}"), APPLY);
+    let name = kind.name();
+    let version = kind.version();
+    let failure = |problem: String| Finding::failed(format!("the {name} CRD {problem}"), APPLY);
     let Some(served) = served else {
-        return Some(fault("is not installed".into()).softened_if(kind.is_optional()));
+        return Some(failure("is not installed".into()).warning_if(kind.is_optional()));
     };
     let Some(theirs) = schema(&served.crd, version) else {
-        return Some(fault(format!("does not serve {version}")).softened_if(kind.is_optional()));
+        return Some(failure(format!("does not serve {version}")).warning_if(kind.is_optional()));
     };
     let ours = json!(api::crds().into_iter().find(|crd| crd.spec.names.kind == name));
     let dropped = dropped_fields("", schema(&ours, version)?, theirs);
+    if dropped.is_empty() {
+        return None;
+    }
+    let problem = format!("is older or another project's, and drops {}", brief_list(dropped));
     // We store nothing in the newer fields of upstream's kinds unless a user asks for them.
-    (!dropped.is_empty()).then(|| {
-        fault(format!("is older or another project's, and drops {}", brief_list(dropped)))
-            .softened_if(kind.group() != keys::GROUP)
-    })
+    Some(failure(problem).warning_if(kind.group() != keys::GROUP))
 }
 
 fn unsupported(what: &str, version: &str) -> Finding {
-    let problem = format!("{what} is at {version}, and only {} work", SUPPORTED.join(" and "));
+    let problem =
+        format!("{what} is at {version}, and only {} work", SUPPORTED_VERSIONS.join(" and "));
     Finding::failed(
         problem,
         "use a release of Cluster API that has one of those; `clusterctl upgrade plan` lists them",
     )
 }
 
-fn judge_managed(kind: &GroupKind, served: Option<&Served>) -> Option<Finding> {
+fn diagnose_cluster_api(kind: &GroupKind, served: Option<&Served>) -> Option<Finding> {
     let Some(Served { crd, version, .. }) = served else {
         return Some(Finding::failed(
             format!("the management cluster has no {} CRD", kind.kind),
@@ -102,23 +110,27 @@ fn judge_managed(kind: &GroupKind, served: Option<&Served>) -> Option<Finding> {
         ));
     };
     if kind.group == CAPI_GROUP {
-        return (!SUPPORTED.contains(&version.as_str()))
-            .then(|| unsupported(&format!("the {} CRD", kind.kind), version));
+        if SUPPORTED_VERSIONS.contains(&version.as_str()) {
+            return None;
+        }
+        return Some(unsupported(&format!("the {} CRD", kind.kind), version));
     }
-    let declared = SUPPORTED
-        .iter()
-        .find_map(|it| text(&crd["metadata"]["labels"][format!("{CAPI_GROUP}/{it}")]));
-    (!declared.is_some_and(|all| all.split('_').any(|it| it == version))).then(|| {
-        let labels = SUPPORTED.map(|contract| format!("{CAPI_GROUP}/{contract}")).join(" or ");
-        Finding::failed(
-            format!("the {} CRD has no label {labels} that names a version it serves", kind.kind),
-            "install a release of its provider for this Cluster API contract, with clusterctl",
-        )
-    })
+    let labels = SUPPORTED_VERSIONS.map(|contract| format!("{CAPI_GROUP}/{contract}"));
+    let declared = labels.iter().find_map(|label| text(&crd["metadata"]["labels"][label]));
+    if declared.is_some_and(|versions| versions.split('_').any(|listed| listed == version)) {
+        return None;
+    }
+    let labels = labels.join(" or ");
+    Some(Finding::failed(
+        format!("the {} CRD has no label {labels} that names a version it serves", kind.kind),
+        "install a release of its provider for this Cluster API contract, with clusterctl",
+    ))
 }
 
 pub fn check(definitions: &[Definition]) -> Vec<Finding> {
-    let (mut findings, mut sound, mut unread) = (Vec::new(), Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut valid = Vec::new();
+    let mut unread = Vec::new();
     for Definition { kind, found } in definitions {
         let served = match found {
             Reading::Found(served) => Some(served),
@@ -128,24 +140,27 @@ pub fn check(definitions: &[Definition]) -> Vec<Finding> {
                 continue;
             }
         };
-        match Kind::find(kind)
-            .map_or_else(|| judge_managed(kind, served), |own| judge_own(own, served))
-        {
-            Some(finding) => findings.push(finding),
-            None => sound.extend(served.map(|served| (kind, &served.version))),
+        let problem = match Kind::find(kind) {
+            Some(own) => diagnose_own(own, served),
+            None => diagnose_cluster_api(kind, served),
+        };
+        if let Some(finding) = problem {
+            findings.push(finding);
+        } else if let Some(served) = served {
+            valid.push((kind, &served.version));
         }
     }
     if let Some((_, why)) = unread.first() {
         let kinds = brief_list(unread.iter().map(|(kind, _)| kind));
         findings.push(Finding::not_checked(format!("cannot read the CRDs of {kinds}: {why}")));
     }
-    if !sound.is_empty() {
-        let core = sound.iter().find(|(kind, _)| **kind == GroupKind::machine());
+    if !valid.is_empty() {
+        let core = valid.iter().find(|(kind, _)| **kind == GroupKind::machine());
         let core =
             core.map(|(_, version)| format!(", with Cluster API at {version}")).unwrap_or_default();
         findings.push(Finding::passed(format!(
             "{} of {} CRDs are as needed{core}",
-            sound.len(),
+            valid.len(),
             definitions.len()
         )));
     }
@@ -157,7 +172,7 @@ pub fn check_files(case: &Case) -> Vec<Finding> {
     let documents = core_kinds().into_iter().flat_map(|kind| case.index().inventory.all(&kind));
     let outdated = documents.filter_map(|document| {
         let (_, version) = document.api_version.split_once('/')?;
-        (!SUPPORTED.contains(&version)).then(|| unsupported(&document.title(), version))
+        (!SUPPORTED_VERSIONS.contains(&version)).then(|| unsupported(&document.title(), version))
     });
     outdated.collect()
 }
@@ -168,7 +183,7 @@ mod tests {
     use crate::doctor::finding::Verdict;
     use karpenter_capi_core::model::path::merge;
 
-    fn judged(kind: GroupKind, crd: Value, version: &str) -> Finding {
+    fn diagnosed(kind: GroupKind, crd: Value, version: &str) -> Finding {
         let found =
             Reading::Found(Served { crd, version: version.into(), plural: Text::default() });
         check(&[Definition { kind, found }]).remove(0)
@@ -176,7 +191,10 @@ mod tests {
 
     #[test]
     fn our_crds_must_serve_our_version_and_keep_our_fields() {
-        let without = |field: &str| json!({"schema": {"openAPIV3Schema": {"properties": {"spec": {"properties": {field: null}}}}}});
+        let without = |field: &str| {
+            let spec = json!({"properties": {field: null}});
+            json!({"schema": {"openAPIV3Schema": {"properties": {"spec": spec}}}})
+        };
         let cases = [
             (Kind::NodePool, json!({}), "1 of 1 CRDs", false),
             (Kind::NodePool, json!({"name": "v1beta1"}), "does not serve v1", true),
@@ -188,7 +206,7 @@ mod tests {
             let mut crd =
                 json!(api::crds().into_iter().find(|crd| crd.spec.names.kind == kind.name()));
             merge(&mut crd["spec"]["versions"][0], &change);
-            let finding = judged(GroupKind::new(kind.group(), kind.name()), crd, kind.version());
+            let finding = diagnosed(GroupKind::new(kind.group(), kind.name()), crd, kind.version());
             assert!(
                 finding.message.contains(message) && finding.is_failure() == is_failure,
                 "{finding:?}"
@@ -207,7 +225,7 @@ mod tests {
             (GroupKind::machine(), json!({}), "v1alpha4", false),
         ];
         for (kind, labels, version, passes) in cases {
-            let finding = judged(kind, json!({"metadata": {"labels": labels}}), version);
+            let finding = diagnosed(kind, json!({"metadata": {"labels": labels}}), version);
             assert_eq!(
                 (finding.verdict == Verdict::Passed, finding.is_failure()),
                 (passes, !passes),

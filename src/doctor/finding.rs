@@ -37,19 +37,20 @@ impl Finding {
     }
 
     /// A failure from one of the controller's messages, which end in their fix after a semicolon.
-    pub fn stating(message: impl ToString) -> Self {
+    pub fn from_message(message: impl ToString) -> Self {
         let message = message.to_string();
         let (problem, fix) =
             message.rsplit_once("; ").unwrap_or((&message, "correct the object that it names"));
         Self::failed(problem, fix)
     }
 
+    /// Prefixes the message with the object that it is about.
     pub fn about(self, subject: &str) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
-    /// A failure becomes a warning.
-    pub fn softened_if(self, is_harmless: bool) -> Self {
+    /// Turns a failure into a warning if it is harmless.
+    pub fn warning_if(self, is_harmless: bool) -> Self {
         match self.verdict {
             Verdict::Failed { fix } if is_harmless => Self::warning(self.message, fix),
             _ => self,
@@ -78,10 +79,11 @@ impl From<&NotReady> for Finding {
                 "wait for it; `clusterctl describe cluster` shows how far it is"
             }
             "ClusterPaused" => {
-                let problem = Self::stating(not_ready).message;
+                let problem = Self::from_message(not_ready).message;
                 return Self::failed(
                     format!("{problem}, so no node is launched or removed"),
-                    "set its spec.paused to false, and remove any annotation cluster.x-k8s.io/paused",
+                    "set its spec.paused to false, and remove any annotation \
+                     cluster.x-k8s.io/paused",
                 );
             }
             "ClusterDeleting" => {
@@ -92,7 +94,7 @@ impl From<&NotReady> for Finding {
             }
             "Unreachable" => "check the server's health and the way to it",
             NotReady::SECRET_UNREADABLE => "grant get on that Secret, as config/rbac.yaml does",
-            _ => return Self::stating(not_ready),
+            _ => return Self::from_message(not_ready),
         };
         Self::failed(not_ready, fix)
     }

@@ -1,4 +1,5 @@
-//! Checks of a set-up, each with its fix. They judge what was read, from servers or from files, and read nothing.
+//! Checks of a set-up, each with its fix. The checks look at what was read from servers or from
+//! files, and read nothing themselves.
 
 mod autoscaler;
 mod blueprints;
@@ -35,7 +36,10 @@ pub enum Side {
 
 impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(if *self == Self::Workload { "workload" } else { "management" })
+        f.write_str(match self {
+            Self::Workload => "workload",
+            Self::Management => "management",
+        })
     }
 }
 
@@ -57,10 +61,10 @@ pub struct Inspection {
     pub leases: Option<Leases>,
 }
 
-type Examine = fn(&Case) -> Vec<Finding>;
+type Check = fn(&Case) -> Vec<Finding>;
 
 /// The checks that need no server. Their names are a released format.
-const OF_OBJECTS: [(&str, Examine); 12] = [
+const OBJECT_CHECKS: [(&str, Check); 12] = [
     ("cluster", cluster::check),
     ("nodeclasses", pools::check_classes),
     ("templates", blueprints::check_templates),
@@ -82,7 +86,7 @@ pub struct Entry {
     pub finding: Finding,
 }
 
-/// Its JSON form is a released format: fields may be added, never changed.
+/// The JSON form of a diagnosis is a released format: fields may be added, never changed.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Diagnosis {
@@ -95,7 +99,9 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// A check that found nothing to look at has not passed. `otherwise` says why.
     fn record(&mut self, check: &'static str, mut findings: Vec<Finding>, otherwise: &str) {
-        findings.extend(findings.is_empty().then(|| Finding::not_checked(otherwise)));
+        if findings.is_empty() {
+            findings.push(Finding::not_checked(otherwise));
+        }
         for finding in findings {
             if self.findings.iter().any(|known| known.check == check && known.finding == finding) {
                 continue;
@@ -110,10 +116,10 @@ impl Diagnosis {
         }
     }
 
-    fn examine(&mut self, case: &Case) {
-        OF_OBJECTS
-            .iter()
-            .for_each(|(check, examine)| self.record(check, examine(case), case.lack()));
+    fn check_objects(&mut self, case: &Case) {
+        for (name, check) in OBJECT_CHECKS {
+            self.record(name, check(case), case.why_not_checked());
+        }
     }
 
     pub fn of_files(case: &Case) -> Self {
@@ -123,44 +129,45 @@ impl Diagnosis {
         diagnosis.record("crds", crds::check_files(case), LIVE_ONLY);
         diagnosis.record("permissions", Vec::new(), LIVE_ONLY);
         diagnosis.record("controller", Vec::new(), LIVE_ONLY);
-        diagnosis.examine(case);
+        diagnosis.check_objects(case);
         diagnosis
     }
 
-    pub fn of_servers(
-        Inspection { contacts, definitions, audits, case, leases }: &Inspection,
-    ) -> Self {
+    pub fn of_servers(inspection: &Inspection) -> Self {
         const UNREAD: &str = "the cluster could not be read";
-        let read = case.iter().flatten().next();
-        let of_servers = [
+        let Inspection { contacts, definitions, audits, case, leases } = inspection;
+        let unreadable = match case {
+            Some(Ok(case)) => case.survey.unreadable.as_slice(),
+            _ => &[],
+        };
+        let server_checks = [
             ("servers", servers::check(contacts), &["Unreachable", "Unauthorized"][..]),
             ("crds", crds::check(definitions), &["CRDNotFound"]),
             ("permissions", audits.iter().flat_map(permissions::check).collect(), &["Forbidden"]),
             ("controller", leases.iter().map(controller::check).collect(), &[]),
         ];
         let mut diagnosis = Self::default();
-        for (check, mut findings, reasons) in of_servers {
-            // A kind that could not be listed is news only if the check has no failure to explain it.
+        for (check, mut findings, reasons) in server_checks {
+            // A kind that could not be listed is reported only if no failure explains it already.
             if !findings.iter().any(Finding::is_failure) {
-                let unreadable = read.iter().flat_map(|case| &case.survey.unreadable);
-                findings.extend(
-                    unreadable.filter(|it| reasons.contains(&it.reason)).map(Finding::from),
-                );
+                let related =
+                    unreadable.iter().filter(|not_ready| reasons.contains(&not_ready.reason));
+                findings.extend(related.map(Finding::from));
             }
             diagnosis.record(check, findings, UNREAD);
         }
+        let mut errors = Vec::new();
         match case {
-            Some(Ok(case)) => diagnosis.examine(case),
-            unread => {
-                let mut why: Vec<_> = unread
-                    .iter()
-                    .filter_map(|it| it.as_ref().err())
-                    .map(Finding::stating)
-                    .collect();
-                OF_OBJECTS.iter().for_each(|(check, _)| {
-                    diagnosis.record(check, std::mem::take(&mut why), UNREAD)
-                });
+            Some(Ok(case)) => {
+                diagnosis.check_objects(case);
+                return diagnosis;
             }
+            Some(Err(error)) => errors.push(Finding::from_message(error)),
+            None => {}
+        }
+        // Only the first check reports the error.
+        for (check, _) in OBJECT_CHECKS {
+            diagnosis.record(check, std::mem::take(&mut errors), UNREAD);
         }
         diagnosis
     }

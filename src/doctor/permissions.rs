@@ -39,10 +39,11 @@ struct Rule {
 pub struct Target {
     pub side: Side,
     pub group: Text,
-    /// With any subresource after a slash.
+    /// The resource, with any subresource after a slash.
     pub resource: Text,
-    /// Empty for all, as is `name`.
+    /// Empty for all namespaces.
     pub namespace: Text,
+    /// Empty for all names.
     pub name: Text,
 }
 
@@ -73,42 +74,46 @@ pub struct Audit {
     pub is_partial: bool,
 }
 
-fn shipped() -> Vec<Permission> {
-    let mut all = Vec::new();
-    // A test holds that the file can be read.
-    _ = read_documents(
-        "rbac.yaml",
-        include_bytes!("../../config/rbac.yaml"),
-        &mut |_, document| {
-            let Role { metadata, rules } = Role::deserialize(document).unwrap_or_default();
-            let side = if metadata.name.ends_with("-management") {
-                Side::Management
-            } else {
-                Side::Workload
-            };
-            for Rule { api_groups, resources, verbs } in rules {
-                for (group, resource) in
-                    api_groups.iter().flat_map(|group| resources.iter().map(move |it| (group, it)))
-                {
-                    let (group, resource, namespace) =
-                        (group.clone(), resource.clone(), metadata.namespace.clone());
-                    let target = Target { side, group, resource, namespace, name: Text::default() };
-                    all.extend(
-                        verbs
-                            .iter()
-                            .map(|verb| Permission { target: target.clone(), verb: verb.clone() }),
-                    );
+impl Role {
+    fn permissions(&self) -> Vec<Permission> {
+        let is_management = self.metadata.name.ends_with("-management");
+        let side = if is_management { Side::Management } else { Side::Workload };
+        let mut permissions = Vec::new();
+        for rule in &self.rules {
+            for group in &rule.api_groups {
+                for resource in &rule.resources {
+                    let target = Target {
+                        side,
+                        group: group.clone(),
+                        resource: resource.clone(),
+                        namespace: self.metadata.namespace.clone(),
+                        name: Text::default(),
+                    };
+                    for verb in &rule.verbs {
+                        permissions.push(Permission { target: target.clone(), verb: verb.clone() });
+                    }
                 }
             }
-            Ok(())
-        },
-    );
+        }
+        permissions
+    }
+}
+
+fn shipped() -> Vec<Permission> {
+    let mut all = Vec::new();
+    let rbac = include_bytes!("../../config/rbac.yaml");
+    // A test checks that the file can be read.
+    _ = read_documents("rbac.yaml", rbac, &mut |_, document| {
+        all.extend(Role::deserialize(document).unwrap_or_default().permissions());
+        Ok(())
+    });
     all
 }
 
 impl Part {
-    /// Any provider's kind needs what the file grants on this one.
-    fn exemplar(self) -> &'static str {
+    /// The resource that `config/rbac.yaml` has for this part. Any other provider's kind needs the
+    /// same verbs.
+    fn shipped_resource(self) -> &'static str {
         match self {
             Self::ControlPlane => "kubeadmcontrolplanes",
             Self::InfrastructureCluster => "azureclusters",
@@ -121,12 +126,12 @@ impl Part {
 }
 
 impl Target {
-    fn is_providers(&self) -> bool {
+    fn belongs_to_provider(&self) -> bool {
         self.group.ends_with(CAPI_GROUP) && self.group != CAPI_GROUP && self.group != keys::GROUP
     }
 
-    /// What is lost without it, if the controller works all the same.
-    fn only_serves(&self) -> Option<&'static str> {
+    /// What is lost without this permission, if the controller still works without it.
+    fn optional_purpose(&self) -> Option<&'static str> {
         match (self.side, self.resource.as_str()) {
             (Side::Workload, "pods/status") => {
                 Some("steering pods, which --pod-steering=false turns off")
@@ -144,17 +149,23 @@ impl Target {
             (" ", &self.name),
             (" in namespace ", &self.namespace),
         ];
-        let present = parts.into_iter().filter(|(_, part)| !part.is_empty());
-        present.fold(resource.into(), |text, (joint, part)| format!("{text}{joint}{part}"))
+        let mut description = resource.to_string();
+        for (separator, part) in parts {
+            if !part.is_empty() {
+                description.push_str(separator);
+                description.push_str(part);
+            }
+        }
+        description
     }
 }
 
 impl Usage<'_> {
     fn uses(&self, Permission { target, verb }: &Permission) -> bool {
-        let is_it = |kind: &&Kind| {
+        let is_target = |kind: &&Kind| {
             kind.group() == target.group && target.resource.split('/').next() == Some(kind.plural())
         };
-        match Kind::ALL.iter().find(is_it) {
+        match Kind::ALL.iter().find(is_target) {
             Some(Kind::NodeOverlay) => self.policy.gates.node_overlay,
             Some(Kind::CapacityBuffer) => self.policy.gates.capacity_buffer,
             Some(Kind::Service) => !self.policy.default_spreads.is_empty(),
@@ -171,22 +182,27 @@ impl Usage<'_> {
     /// The Secrets that the controller asks for by name.
     fn secrets(&self) -> Vec<Text> {
         let Some(case) = self.case else { return Vec::new() };
-        let of_fleet = case
-            .cluster()
-            .filter(|_| case.is_in_fleet())
-            .map(|it| format!("{}-kubeconfig", it.name()).into());
-        case.index().inventory.secrets.keys().cloned().chain(of_fleet).collect()
+        let mut secrets: Vec<_> = case.index().inventory.secrets.keys().cloned().collect();
+        if case.is_in_fleet()
+            && let Some(cluster) = case.cluster()
+        {
+            secrets.push(format!("{}-kubeconfig", cluster.name()).into());
+        }
+        secrets
     }
 
-    /// What a shipped permission comes to in this cluster.
+    /// What a shipped permission applies to in this cluster.
     fn targets(
         &self,
         Permission { target, verb }: &Permission,
         kinds: &[(Part, &Text, &Text)],
     ) -> Vec<Target> {
+        if target.namespace.is_empty() {
+            return vec![target.clone()];
+        }
         let lease = match target.side {
-            _ if target.namespace.is_empty() => return vec![target.clone()],
-            Side::Workload => self.election.filter(|_| !self.case.is_some_and(Case::is_in_fleet)),
+            Side::Workload if self.case.is_some_and(Case::is_in_fleet) => None,
+            Side::Workload => self.election,
             Side::Management => self.cluster_lease,
         };
         let Some(lease) = lease else { return Vec::new() };
@@ -196,37 +212,35 @@ impl Usage<'_> {
             "secrets" => {
                 self.secrets().into_iter().map(|name| Target { name, ..target.clone() }).collect()
             }
-            resource if target.is_providers() => {
-                (kinds.iter().filter(|(part, ..)| part.exemplar() == resource))
-                    .map(|&(_, group, plural)| Target {
-                        group: group.clone(),
-                        resource: plural.clone(),
-                        ..target.clone()
-                    })
-                    .collect()
-            }
+            resource if target.belongs_to_provider() => kinds
+                .iter()
+                .filter(|(part, ..)| part.shipped_resource() == resource)
+                .map(|&(_, group, plural)| Target {
+                    group: group.clone(),
+                    resource: plural.clone(),
+                    ..target.clone()
+                })
+                .collect(),
             _ => vec![target],
         }
     }
 
     pub fn needed(&self) -> BTreeSet<Permission> {
         let used = self.case.map(Case::provider_kinds).unwrap_or_default();
-        let served = used.iter().filter_map(|(part, kind)| {
-            match &self.definitions.iter().find(|definition| definition.kind == *kind)?.found {
-                Reading::Found(served) => Some((*part, &kind.group, &served.plural)),
-                _ => None,
+        let mut kinds = Vec::new();
+        for (part, kind) in &used {
+            let definition = self.definitions.iter().find(|definition| definition.kind == *kind);
+            if let Some(Definition { found: Reading::Found(served), .. }) = definition {
+                kinds.push((*part, &kind.group, &served.plural));
             }
-        });
-        let kinds: Vec<_> = served.collect();
-        let narrowed = shipped().into_iter().filter(|permission| self.uses(permission)).flat_map(
-            |permission| {
-                let targets = self.targets(&permission, &kinds);
-                targets
-                    .into_iter()
-                    .map(move |target| Permission { target, verb: permission.verb.clone() })
-            },
-        );
-        narrowed.collect()
+        }
+        let mut needed = BTreeSet::new();
+        for permission in shipped().iter().filter(|permission| self.uses(permission)) {
+            for target in self.targets(permission, &kinds) {
+                needed.insert(Permission { target, verb: permission.verb.clone() });
+            }
+        }
+        needed
     }
 }
 
@@ -247,15 +261,16 @@ pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Fin
         }
     };
     let mut verbs = BTreeMap::<_, Vec<_>>::new();
-    denied.iter().for_each(|permission| {
-        verbs.entry(&permission.target).or_default().push(permission.verb.as_str())
-    });
+    for permission in denied {
+        verbs.entry(&permission.target).or_default().push(permission.verb.as_str());
+    }
     let fix = format!(
-        "apply config/rbac.yaml to the {side} cluster, with this user, namespace and provider in its roles"
+        "apply config/rbac.yaml to the {side} cluster, with this user, namespace and provider in \
+         its roles"
     );
     let missing = verbs.into_iter().map(|(target, verbs)| {
         let problem = format!("{user} cannot {} {}", verbs.join(", "), target.describe());
-        match target.only_serves() {
+        match target.optional_purpose() {
             Some(purpose) => Finding::warning(format!("{problem}, which is for {purpose}"), &fix),
             None => Finding::failed(problem, &fix),
         }
@@ -281,8 +296,10 @@ mod tests {
 
     #[test]
     fn the_shipped_roles_are_narrowed_to_this_cluster() {
-        let class = "{apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: ClusterAPINodeClass, metadata: {name: default}, spec: {
-            infrastructureTemplateRef: {kind: AcmeMachineTemplate, name: a}, bootstrapTemplateRef: {kind: KubeadmConfigTemplate, name: a}}}";
+        let class = "{apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: ClusterAPINodeClass,
+            metadata: {name: default}, spec: {
+            infrastructureTemplateRef: {kind: AcmeMachineTemplate, name: a},
+            bootstrapTemplateRef: {kind: KubeadmConfigTemplate, name: a}}}";
         let case = Case::example(class, "2026-09-01T00:00:00Z");
         let define = |(_, kind): (_, GroupKind)| {
             let plural = format!("{}s", kind.kind.to_lowercase()).into();
@@ -323,12 +340,12 @@ mod tests {
         {
             assert_eq!(needed.iter().find(|it| it.contains(unused)), None);
         }
-        let exemplars =
+        let parts =
             case.provider_kinds().into_iter().map(|(part, _)| part).chain([Part::ControlPlane]);
         assert!(
-            exemplars
-                .into_iter()
-                .all(|part| shipped().iter().any(|it| it.target.resource == part.exemplar()))
+            parts.into_iter().all(|part| shipped()
+                .iter()
+                .any(|it| it.target.resource == part.shipped_resource()))
         );
     }
 }

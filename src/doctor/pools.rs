@@ -1,4 +1,5 @@
-//! Whether there are pools and NodeClasses, and whether each pool can launch a node. The planner is asked.
+//! Whether there are pools and NodeClasses, and whether the planner finds a node that each pool can
+//! launch.
 
 use std::collections::BTreeMap;
 
@@ -10,21 +11,24 @@ use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
 
 use super::{case::Case, finding::Finding};
 
-const INIT: &str = "apply what `karpenter-capi init` prints";
+const INIT_FIX: &str = "apply what `karpenter-capi init` prints";
 
-/// A pool with no limits and no nodes. `None` if it is not ours to launch from, or its NodeClass has no sizes.
+/// A pool with no limits and no nodes. `None` if it is not ours to launch from, or its NodeClass
+/// has no sizes.
 pub(super) fn view(case: &Case, pool: &Pool) -> Option<PoolView> {
     let reference = &pool.spec.template.spec.node_class_ref;
     let named = case.classes.iter().find(|class| class.name.as_ref() == Some(&reference.name));
-    // The stand-in is Azure's catalog, whatever the Cluster.
-    let substitute = case.index().offers.substitute.as_ref().filter(|_| case.cluster().is_none());
+    // The substitute is always Azure's catalog, so it is used only where there is no Cluster.
+    let substitute =
+        if case.cluster().is_none() { case.index().offers.substitute.as_ref() } else { None };
     let menus = &named.map(|class| &class.resolution).or(substitute)?.menus;
     let mut view = PoolView {
         limits: Resources::default(),
         ..PoolView::of(pool, menus, Resources::default())
     };
-    view.requirements
-        .retain(|key, _| !case.is_region_assumed || ![keys::ZONE, keys::REGION].contains(&key));
+    if case.is_region_assumed {
+        view.requirements.retain(|key, _| ![keys::ZONE, keys::REGION].contains(&key));
+    }
     (reference.is_ours() && pool.spec.validate().is_ok() && !menus.is_empty()).then_some(view)
 }
 
@@ -32,7 +36,7 @@ fn snapshot(case: &Case, pool: PoolView) -> Snapshot {
     Snapshot { pools: vec![pool], ..case.index().bare_snapshot(&case.policy, case.now) }
 }
 
-/// The cheapest node that holds `requests`, were no quota or reservation used up.
+/// The cheapest node that holds `requests`, if no quota or reservation were used up.
 pub(super) fn cheapest(
     case: &Case,
     pool: &PoolView,
@@ -48,18 +52,19 @@ pub(super) fn cheapest(
         .ok_or_else(|| "the planner finds no node for it".into())
 }
 
-fn judge_sizes(case: &Case, pool: &Pool, mut view: PoolView) -> Finding {
+fn diagnose_sizes(case: &Case, pool: &Pool, mut view: PoolView) -> Finding {
     let node = match cheapest(case, &view, &Resources::default()) {
         Ok(node) => node,
         Err(why) => {
-            let fix = "loosen spec.template.spec.requirements; `karpenter-capi catalog list` shows the sizes";
+            let fix = "loosen spec.template.spec.requirements; `karpenter-capi catalog list` \
+                       shows the sizes";
             return Finding::failed(format!("no size satisfies it: {why}"), fix);
         }
     };
     // A static pool is meant to be full.
     if pool.spec.replicas.is_none() {
-        (view.limits, view.usage) =
-            (pool.spec.limits.clone(), case.index().usage().remove(&view.name).unwrap_or_default());
+        view.limits = pool.spec.limits.clone();
+        view.usage = case.index().usage().remove(&view.name).unwrap_or_default();
         if let Err(why) = cheapest_nodes(snapshot(case, view), &Resources::default(), 1) {
             return Finding::warning(
                 format!("it cannot grow now: {why}"),
@@ -73,7 +78,7 @@ fn judge_sizes(case: &Case, pool: &Pool, mut view: PoolView) -> Finding {
     ))
 }
 
-fn judge(case: &Case, pool: &Pool) -> Finding {
+fn diagnose(case: &Case, pool: &Pool) -> Finding {
     let class = &pool.spec.template.spec.node_class_ref;
     if !class.is_ours() {
         return Finding::warning(
@@ -94,80 +99,87 @@ fn judge(case: &Case, pool: &Pool) -> Finding {
             "create it again once it is gone",
         );
     }
-    if let Err(error) = pool.spec.validate().and(pool.spec.budgets().map(drop)) {
-        return Finding::stating(error);
+    if let Err(error) = pool.spec.validate().and_then(|()| pool.spec.budgets()) {
+        return Finding::from_message(error);
     }
-    view(case, pool).map_or_else(
-        || Finding::not_checked(format!("NodeClass {} gives it no sizes", class.name)),
-        |view| judge_sizes(case, pool, view),
-    )
+    match view(case, pool) {
+        Some(view) => diagnose_sizes(case, pool, view),
+        None => Finding::not_checked(format!("NodeClass {} gives it no sizes", class.name)),
+    }
 }
 
-/// Why the pools and NodeClasses that were read may not be all.
-pub(super) fn unseen(case: &Case) -> Option<Vec<Finding>> {
-    case.survey
-        .workload
-        .as_ref()
-        .err()
-        .map(|_| vec![Finding::not_checked("the workload cluster could not be read")])
+/// Says so if the workload cluster could not be read, in which case objects may be missing.
+pub(super) fn workload_unreadable(case: &Case) -> Option<Finding> {
+    match case.survey.workload {
+        Ok(()) => None,
+        Err(_) => Some(Finding::not_checked("the workload cluster could not be read")),
+    }
 }
 
-fn none_of(case: &Case, kind: &str) -> Finding {
-    match case.is_live() {
-        true => Finding::failed(format!("there is no {kind}, so no node is launched"), INIT),
-        false => Finding::warning(
+fn missing_kind(case: &Case, kind: &str) -> Finding {
+    if case.is_live() {
+        Finding::failed(format!("there is no {kind}, so no node is launched"), INIT_FIX)
+    } else {
+        Finding::warning(
             format!("the files hold no {kind}"),
-            format!("add yours with -f, or {INIT}"),
-        ),
+            format!("add yours with -f, or {INIT_FIX}"),
+        )
     }
 }
 
 pub fn check(case: &Case) -> Vec<Finding> {
-    unseen(case).unwrap_or_else(|| {
-        let pools = &case.index().pools;
-        let judged =
-            pools.iter().map(|(name, pool)| judge(case, pool).about(&format!("NodePool {name}")));
-        judged.chain(pools.is_empty().then(|| none_of(case, "NodePool"))).collect()
-    })
+    if let Some(finding) = workload_unreadable(case) {
+        return vec![finding];
+    }
+    let pools = &case.index().pools;
+    if pools.is_empty() {
+        return vec![missing_kind(case, "NodePool")];
+    }
+    pools
+        .iter()
+        .map(|(name, pool)| diagnose(case, pool).about(&format!("NodePool {name}")))
+        .collect()
 }
 
 pub fn check_classes(case: &Case) -> Vec<Finding> {
-    let (index, mut findings) = (case.index(), Vec::new());
-    if let Some(unseen) = unseen(case) {
-        return unseen;
+    if let Some(finding) = workload_unreadable(case) {
+        return vec![finding];
     }
+    let index = case.index();
     let names = brief_list(index.classes.keys());
-    for (pool, class) in
-        index.pools.iter().map(|(name, pool)| (name, &pool.spec.template.spec.node_class_ref))
-    {
-        let problem = format!("NodePool {pool} names NodeClass {}, which", class.name);
-        findings.extend(match index.classes.get(&class.name) {
-            _ if !class.is_ours() => None,
-            Some(found) => found.metadata.is_deleting().then(|| {
-                Finding::failed(
-                    format!("{problem} is being deleted"),
-                    "name another in nodeClassRef, or delete the pool",
-                )
-            }),
-            // A change may be to a pool alone.
-            None if index.classes.is_empty() && !case.is_live() => {
-                Some(Finding::warning(format!("{problem} is not in the files"), "add it with -f"))
+    let mut findings = Vec::new();
+    for (name, pool) in &index.pools {
+        let reference = &pool.spec.template.spec.node_class_ref;
+        if !reference.is_ours() {
+            continue;
+        }
+        let subject = format!("NodePool {name} names NodeClass {}, which", reference.name);
+        if let Some(class) = index.classes.get(&reference.name) {
+            if class.metadata.is_deleting() {
+                let fix = "name another in nodeClassRef, or delete the pool";
+                findings.push(Finding::failed(format!("{subject} is being deleted"), fix));
             }
-            None if index.classes.is_empty() => {
-                Some(Finding::failed(format!("{problem} does not exist"), INIT))
-            }
-            None => Some(Finding::failed(
-                format!(
-                    "{problem} {}",
-                    if case.is_live() { "does not exist" } else { "is not in the files" }
-                ),
+            continue;
+        }
+        let absence = if case.is_live() { "does not exist" } else { "is not in the files" };
+        let problem = format!("{subject} {absence}");
+        findings.push(if !index.classes.is_empty() {
+            Finding::failed(
+                problem,
                 format!("create it, or set nodeClassRef.name to one of {names}"),
-            )),
+            )
+        } else if case.is_live() {
+            Finding::failed(problem, INIT_FIX)
+        } else {
+            // The files may be a change to a pool alone.
+            Finding::warning(problem, "add it with -f")
         });
     }
-    findings.extend(findings.is_empty().then(|| match index.classes.is_empty() {
-        true => none_of(case, keys::NODE_CLASS_KIND),
-        false => Finding::passed(format!("found {names}")),
-    }));
-    findings
+    if !findings.is_empty() {
+        return findings;
+    }
+    if index.classes.is_empty() {
+        return vec![missing_kind(case, keys::NODE_CLASS_KIND)];
+    }
+    vec![Finding::passed(format!("found {names}"))]
 }

@@ -33,7 +33,7 @@ impl Contact {
         }
     }
 
-    fn judge(&self, side: Side) -> Finding {
+    fn diagnose(&self, side: Side) -> Finding {
         let flag = if side == Side::Workload { "--kubeconfig" } else { "--cluster-api-kubeconfig" };
         let (address, answer) = match self {
             Self::Unconfigured(why) => {
@@ -62,7 +62,8 @@ impl Contact {
             Err(ApiError { message, .. }) => Finding::failed(
                 format!("{server} is unreachable: {message}"),
                 format!(
-                    "check the address in {flag}; a private cluster needs a route or a proxy-url from here"
+                    "check the address in {flag}; a private cluster needs a route or a proxy-url \
+                     from here"
                 ),
             ),
         }
@@ -70,6 +71,9 @@ impl Contact {
 }
 
 pub fn check(Contacts { workload, management }: &Contacts) -> Vec<Finding> {
-    let of_management = management.iter().map(|contact| contact.judge(Side::Management));
-    [workload.judge(Side::Workload)].into_iter().chain(of_management).collect()
+    let mut findings = vec![workload.diagnose(Side::Workload)];
+    if let Some(management) = management {
+        findings.push(management.diagnose(Side::Management));
+    }
+    findings
 }

@@ -25,13 +25,17 @@ fn bar(node: &NewNode, resource: &str) -> Markup {
     let total = node.share(node.requests, resource);
     let title =
         |pod, requests: &Resources| format!("{pod}: {} {resource}", requests.amount(resource));
+    let daemons_style = format!("width:{:.2}%", (total - pods).max(0.0));
+    let pod_style = |pod, requests: &Resources| {
+        format!("width:{:.2}%;--hue:{}", node.share(requests, resource), hue(pod))
+    };
     html! {
         .resource {
             span { (resource) }
             .bar {
-                i.daemons style=(format!("width:{:.2}%", (total - pods).max(0.0))) title="DaemonSets" {}
+                i.daemons style=(daemons_style) title="DaemonSets" {}
                 @for (pod, requests) in node.pods.iter().zip(&node.pod_requests) {
-                    i style=(format!("width:{:.2}%;--hue:{}", node.share(requests, resource), hue(pod))) title=(title(pod, requests)) {}
+                    i style=(pod_style(pod, requests)) title=(title(pod, requests)) {}
                 }
             }
             span { (format!("{total:.0}%")) }
@@ -47,14 +51,24 @@ fn card(node: &NewNode) -> Markup {
                 h3 { (node.instance_type) }
                 span { (format!("{:.3} / h", node.price_per_hour.per_hour())) }
             }
-            p { (node.node_pool) " · " @if !node.zone.is_empty() { (node.zone) " · " } (node.capacity_type) }
-            @for resource in [CPU, MEMORY].into_iter().chain(extended.map(|name| name.as_str())) { (bar(node, resource)) }
+            p {
+                (node.node_pool) " · "
+                @if !node.zone.is_empty() { (node.zone) " · " }
+                (node.capacity_type)
+            }
+            @for resource in [CPU, MEMORY].into_iter().chain(extended.map(|name| name.as_str())) {
+                (bar(node, resource))
+            }
             details {
                 summary { (counted(node.pods.len(), "pod")) }
                 ul { @for pod in &node.pods { li style=(format!("--hue:{}", hue(pod))) { (pod) } } }
             }
         }
     }
+}
+
+fn pod_list<'a>(pods: impl Iterator<Item = &'a NamespacedName>) -> String {
+    pods.map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
 pub fn render(report: &Report) -> String {
@@ -74,14 +88,19 @@ pub fn render(report: &Report) -> String {
                     h2 { (counted(report.unschedulable.len(), "pod")) " cannot be placed" }
                     dl {
                         @for run in report.unschedulable_runs() {
-                            dt { (run.iter().map(|entry| entry.pod.to_string()).collect::<Vec<_>>().join(", ")) }
+                            dt { (pod_list(run.iter().map(|entry| entry.pod))) }
                             dd { (run[0].reason) }
                         }
                     }
                 }
                 @if let Some(changes) = &report.changes {
                     h2 { (changes.summary()) }
-                    dl { @for (heading, entries) in changes.sections() { dt { (heading) } @for entry in entries { dd { (entry) } } } }
+                    dl {
+                        @for (heading, entries) in changes.sections() {
+                            dt { (heading) }
+                            @for entry in entries { dd { (entry) } }
+                        }
+                    }
                 }
                 main { @for node in &report.node_claims { (card(node)) } }
                 @if let Some(heading) = report.pods_on_existing_nodes() {
@@ -89,7 +108,7 @@ pub fn render(report: &Report) -> String {
                     dl {
                         @for node in &report.existing_nodes {
                             dt { (node.name) }
-                            dd { (node.pods.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")) }
+                            dd { (pod_list(node.pods.iter().copied())) }
                         }
                     }
                 }

@@ -12,6 +12,7 @@ use karpenter_capi_core::{
     api::catalog::CapacityType,
     model::{
         Text,
+        labels::Labels,
         names::{NamespacedName, PoolName},
         price::Price,
         quantity::Resources,
@@ -23,7 +24,7 @@ use serde::{Serialize, Serializer};
 
 pub use karpenter_capi_core::model::counted;
 
-/// Its JSON form is a released format: fields may be added, never changed.
+/// The JSON form of a report is a released format: fields may be added, never changed.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report<'a> {
@@ -44,7 +45,7 @@ pub struct Report<'a> {
 pub struct NewNode<'a> {
     pub node_pool: &'a PoolName,
     pub instance_type: &'a str,
-    /// Empty outside every zone.
+    /// Empty if the node is in no zone.
     pub zone: &'a str,
     pub capacity_type: CapacityType,
     #[serde(serialize_with = "as_number")]
@@ -52,7 +53,7 @@ pub struct NewNode<'a> {
     pub pods: Vec<&'a NamespacedName>,
     pub requests: &'a Resources,
     pub allocatable: &'a Resources,
-    pub labels: &'a karpenter_capi_core::model::labels::Labels,
+    pub labels: &'a Labels,
     pub fallback_instance_types: &'a [Text],
     #[serde(skip)]
     pub pod_requests: Vec<&'a Resources>,
@@ -96,7 +97,7 @@ impl<'a> Report<'a> {
         let mut existing_nodes: Vec<_> = snapshot
             .nodes
             .iter()
-            .map(|it| ExistingNode { name: it.name(), pods: Vec::new() })
+            .map(|node| ExistingNode { name: node.name(), pods: Vec::new() })
             .collect();
         for (pod, target) in &plan.placements {
             if let Target::Existing(node) = target {
@@ -127,8 +128,9 @@ impl<'a> Report<'a> {
 
     pub fn summary(&self) -> String {
         let pods = self.node_claims.iter().map(|node| node.pods.len()).sum();
-        let (nodes, hourly, monthly) =
-            (self.node_claims.len(), self.price_per_hour.per_hour(), self.price_per_month);
+        let nodes = self.node_claims.len();
+        let hourly = self.price_per_hour.per_hour();
+        let monthly = self.price_per_month;
         format!(
             "{} for {}: {hourly:.3} per hour, {monthly:.2} per month",
             counted(nodes, "new node"),
@@ -138,16 +140,14 @@ impl<'a> Report<'a> {
 
     pub fn pods_on_existing_nodes(&self) -> Option<String> {
         let pods = self.existing_nodes.iter().map(|node| node.pods.len()).sum();
-        (pods > 0).then(|| {
-            format!(
-                "{} on {}",
-                counted(pods, "more pod"),
-                counted(self.existing_nodes.len(), "existing node")
-            )
-        })
+        if pods == 0 {
+            return None;
+        }
+        let nodes = self.existing_nodes.len();
+        Some(format!("{} on {}", counted(pods, "more pod"), counted(nodes, "existing node")))
     }
 
-    /// Neighbours with the same reason, together.
+    /// The unschedulable pods, in runs of neighbours that have the same reason.
     pub fn unschedulable_runs(&self) -> impl Iterator<Item = &[Unschedulable<'a>]> {
         self.unschedulable.chunk_by(|a, b| a.reason == b.reason)
     }

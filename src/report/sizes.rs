@@ -21,7 +21,7 @@ use super::printable;
 #[serde(rename_all = "camelCase")]
 pub struct Size<'a> {
     #[serde(skip)]
-    size: &'a InstanceType,
+    instance_type: &'a InstanceType,
     name: &'a str,
     #[serde(skip_serializing_if = "str::is_empty")]
     blueprint: &'a str,
@@ -49,15 +49,21 @@ pub struct LeftOut<'a> {
 }
 
 impl<'a> LeftOut<'a> {
-    pub fn all_of(menu: &'a InstanceTypes) -> impl Iterator<Item = Self> {
-        menu.left_out.iter().map(|(name, reason)| Self { name, blueprint: &menu.blueprint, reason })
+    pub fn all_of(instance_types: &'a InstanceTypes) -> impl Iterator<Item = Self> {
+        instance_types.left_out.iter().map(|(name, reason)| Self {
+            name,
+            blueprint: &instance_types.blueprint,
+            reason,
+        })
     }
 }
 
-/// As the provider advertises it, where that is known.
+/// The memory that the provider advertises, or the capacity where that is not known.
 pub fn nominal_memory(size: &InstanceType) -> Amount {
-    let advertised =
-        size.labels.value("karpenter.azure.com/sku-memory").and_then(|it| it.parse().ok());
+    let advertised = size
+        .labels
+        .value("karpenter.azure.com/sku-memory")
+        .and_then(|mebibytes| mebibytes.parse().ok());
     advertised.map_or(size.capacity.amount(MEMORY), Amount::mebibytes)
 }
 
@@ -65,44 +71,45 @@ pub fn gpus(size: &InstanceType) -> i64 {
     size.capacity
         .iter()
         .filter(|(resource, _)| resource.ends_with("/gpu"))
-        .map(|(_, it)| it.whole_units())
+        .map(|(_, amount)| amount.whole_units())
         .sum()
 }
 
 impl<'a> Size<'a> {
-    /// `None` if it has no offering that is wanted.
+    /// Returns `None` if the instance type has no offering that is wanted.
     pub fn of(
-        menu: &'a InstanceTypes,
+        instance_types: &'a InstanceTypes,
         size: &'a InstanceType,
         is_wanted: impl Fn(&Offering) -> bool,
     ) -> Option<Self> {
         let wanted: Vec<_> = size.offerings.iter().filter(|offering| is_wanted(offering)).collect();
-        let alike =
+        if wanted.is_empty() {
+            return None;
+        }
+        let same_price =
             wanted.chunk_by(|a, b| (a.capacity_type, a.price) == (b.capacity_type, b.price));
-        let offerings = alike.map(|all| {
-            let zones = all.iter().filter_map(|it| it.zone.as_deref()).collect();
-            Priced { capacity_type: all[0].capacity_type, zones, price: all[0].price }
+        let offerings = same_price.map(|group| Priced {
+            capacity_type: group[0].capacity_type,
+            zones: group.iter().filter_map(|offering| offering.zone.as_deref()).collect(),
+            price: group[0].price,
         });
-        let InstanceType { name, capacity, allocatable, labels, quota, .. } = size;
-        let (blueprint, quota_family) = (&menu.blueprint, quota.family.as_deref());
-        let offerings: Vec<_> = offerings.collect();
-        (!offerings.is_empty()).then_some(Self {
-            size,
-            name,
-            blueprint,
-            capacity,
-            allocatable,
-            quota_family,
-            labels,
-            offerings,
+        Some(Self {
+            instance_type: size,
+            name: &size.name,
+            blueprint: &instance_types.blueprint,
+            capacity: &size.capacity,
+            allocatable: &size.allocatable,
+            quota_family: size.quota.family.as_deref(),
+            labels: &size.labels,
+            offerings: offerings.collect(),
         })
     }
 
     fn price(&self, capacity_type: CapacityType) -> Option<Price> {
         self.offerings
             .iter()
-            .filter(|it| it.capacity_type == capacity_type)
-            .map(|it| it.price)
+            .filter(|offering| offering.capacity_type == capacity_type)
+            .map(|offering| offering.price)
             .min()
     }
 
@@ -118,30 +125,35 @@ fn listed(words: impl IntoIterator<Item = impl ToString>) -> String {
 
 /// The first column names the blueprint, and is shown only if there are several.
 fn render<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let (mut table, rows) = (Table::new(), rows.collect::<Vec<_>>());
+    let mut table = Table::new();
+    let rows: Vec<_> = rows.collect();
     let first = usize::from(rows.iter().all(|row| row[0] == rows[0][0]));
     table
         .load_style(presets::NOTHING)
         .set_header(&header[first..])
         .add_rows(rows.iter().map(|row| &row[first..]));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     printable(&table.trim_fmt()) + "\n"
 }
 
 pub fn table(sizes: &[Size]) -> String {
-    let rows = sizes.iter().map(|it| {
+    let rows = sizes.iter().map(|size| {
         let price = |capacity_type| {
-            listed(it.price(capacity_type).map(|price| format!("{:.4}", price.per_hour())))
+            listed(size.price(capacity_type).map(|price| format!("{:.4}", price.per_hour())))
         };
-        let zones: BTreeSet<_> = it.offerings.iter().flat_map(|offering| &offering.zones).collect();
+        let zones: BTreeSet<_> =
+            size.offerings.iter().flat_map(|offering| &offering.zones).collect();
+        let gibibytes =
+            nominal_memory(size.instance_type).whole_units() as f64 / f64::from(1 << 30);
         [
-            it.blueprint.into(),
-            it.name.into(),
-            it.capacity.amount(CPU).to_string(),
-            format!("{:.1}Gi", nominal_memory(it.size).whole_units() as f64 / f64::from(1 << 30))
-                .replace(".0G", "G"),
-            gpus(it.size).to_string(),
-            listed(it.labels.value(keys::ARCH)),
+            size.blueprint.into(),
+            size.name.into(),
+            size.capacity.amount(CPU).to_string(),
+            format!("{gibibytes:.1}Gi").replace(".0G", "G"),
+            gpus(size.instance_type).to_string(),
+            listed(size.labels.value(keys::ARCH)),
             price(CapacityType::OnDemand),
             price(CapacityType::Spot),
             listed(zones),
@@ -156,7 +168,7 @@ pub fn table(sizes: &[Size]) -> String {
 pub fn left_out_table(sizes: &[LeftOut]) -> String {
     render(
         ["BLUEPRINT", "SIZE", "REASON"],
-        sizes.iter().map(|it| [it.blueprint, it.name, it.reason].map(Into::into)),
+        sizes.iter().map(|size| [size.blueprint, size.name, size.reason].map(Into::into)),
     )
 }
 
@@ -171,8 +183,13 @@ pub fn details(size: &Size) -> String {
         format!("Quota family: {}", listed(size.quota_family)),
         "Offerings:".into(),
     ];
-    lines.extend(size.offerings.iter().map(|it| {
-        format!("  {:9}  {} per hour  {}", it.capacity_type.as_str(), it.price, listed(&it.zones))
+    lines.extend(size.offerings.iter().map(|offering| {
+        format!(
+            "  {:9}  {} per hour  {}",
+            offering.capacity_type.as_str(),
+            offering.price,
+            listed(&offering.zones)
+        )
     }));
     lines.push("Labels:".into());
     lines.extend(size.labels.iter().map(|(key, value)| format!("  {key}={value}")));

@@ -20,35 +20,44 @@ fn table<T, const N: usize>(
     items: &[T],
     row: impl Fn(&T) -> [String; N],
 ) -> Option<String> {
-    (!items.is_empty()).then(|| columns(headers, items.iter().map(row)))
+    if items.is_empty() { None } else { Some(columns(headers, items.iter().map(row))) }
 }
 
-pub fn render(status: &Status, now: Timestamp) -> String {
-    let (percent, price) = (|share: u32| format!("{share}%"), |price: f64| format!("{price:.3}"));
-    let pools = table(
-        ["NODEPOOL", " NODES", " CPU", " MEMORY", " PRICE/H", "LIMITS", "STATE"],
-        &status.node_pools,
-        |pool| {
-            [
-                pool.name.to_string(),
-                pool.nodes.to_string(),
-                percent(pool.fullness.cpu_percent),
-                percent(pool.fullness.memory_percent),
-                price(pool.price_per_hour),
-                brief_list(
-                    pool.limits
-                        .iter()
-                        .map(|(it, limit)| format!("{}/{limit} {it}", pool.usage.amount(it))),
-                ),
-                pool.problem.clone().unwrap_or("Ready".into()),
-            ]
-        },
-    );
+fn percent(share: u32) -> String {
+    format!("{share}%")
+}
+
+fn price(per_hour: f64) -> String {
+    format!("{per_hour:.3}")
+}
+
+fn pools_table(status: &Status) -> Option<String> {
+    let headers = ["NODEPOOL", " NODES", " CPU", " MEMORY", " PRICE/H", "LIMITS", "STATE"];
+    table(headers, &status.node_pools, |pool| {
+        let limits = pool
+            .limits
+            .iter()
+            .map(|(resource, limit)| format!("{}/{limit} {resource}", pool.usage.amount(resource)));
+        [
+            pool.name.to_string(),
+            pool.nodes.to_string(),
+            percent(pool.fullness.cpu_percent),
+            percent(pool.fullness.memory_percent),
+            price(pool.price_per_hour),
+            brief_list(limits),
+            pool.problem.clone().unwrap_or("Ready".into()),
+        ]
+    })
+}
+
+fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
     let headers = [
         "NODE", "NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H",
         " AGE", "STATE",
     ];
-    let nodes = table(headers, &status.nodes, |node| {
+    table(headers, &status.nodes, |node| {
+        let readiness = if node.ready { "Ready" } else { "NotReady" };
+        let drift = if node.drifted { ",Drifted" } else { "" };
         [
             node.name.to_string(),
             node.node_pool.to_string(),
@@ -60,62 +69,71 @@ pub fn render(status: &Status, now: Timestamp) -> String {
             percent(node.fullness.memory_percent),
             price(node.price_per_hour),
             since(node.created_at, now),
-            format!(
-                "{}{}",
-                if node.ready { "Ready" } else { "NotReady" },
-                if node.drifted { ",Drifted" } else { "" }
-            ),
+            format!("{readiness}{drift}"),
         ]
-    });
-    let launches =
-        table(["LAUNCHING", "OFFERING", "STAGE", " AGE", "WAITS FOR"], &status.launches, |it| {
-            let awaited = it.cloud_error.as_ref().unwrap_or(&it.waits_for).clone();
-            [
-                it.node_claim.to_string(),
-                it.offering.clone(),
-                it.stage.as_str().into(),
-                since(it.created_at, now),
-                awaited,
-            ]
-        });
-    let disruptions =
-        table(["LEAVING", "OFFERING", "REASON", " FOR", "DETAIL"], &status.disruptions, |it| {
-            let lasted = it.since.map(|start| since(start, now)).unwrap_or_default();
-            [
-                it.node_claim.to_string(),
-                it.offering.clone(),
-                it.reason.to_string(),
-                lasted,
-                it.detail.clone(),
-            ]
-        });
-    let ruled_out = table(["RULED OUT", " NEXT TRY", "REASON"], &status.ruled_out, |it| {
+    })
+}
+
+fn launches_table(status: &Status, now: Timestamp) -> Option<String> {
+    table(["LAUNCHING", "OFFERING", "STAGE", " AGE", "WAITS FOR"], &status.launches, |launch| {
         [
-            it.offerings.clone(),
-            it.until.map(|end| since(now, end)).unwrap_or_default(),
-            it.reason.clone(),
+            launch.node_claim.to_string(),
+            launch.offering.clone(),
+            launch.stage.as_str().into(),
+            since(launch.created_at, now),
+            launch.cloud_error.as_ref().unwrap_or(&launch.waits_for).clone(),
         ]
-    });
-    let problem = status
-        .problem
-        .as_ref()
-        .map(|why| styled(BAD, &format!("Nothing is launched or removed: {why}")));
-    let pools = pools.or(status
-        .problem
-        .is_none()
-        .then(|| "There is no NodePool; `karpenter-capi init` prints one.".into()));
-    let summary = format!(
+    })
+}
+
+fn disruptions_table(status: &Status, now: Timestamp) -> Option<String> {
+    table(["LEAVING", "OFFERING", "REASON", " FOR", "DETAIL"], &status.disruptions, |disruption| {
+        [
+            disruption.node_claim.to_string(),
+            disruption.offering.clone(),
+            disruption.reason.to_string(),
+            disruption.since.map(|start| since(start, now)).unwrap_or_default(),
+            disruption.detail.clone(),
+        ]
+    })
+}
+
+fn ruled_out_table(status: &Status, now: Timestamp) -> Option<String> {
+    table(["RULED OUT", " NEXT TRY", "REASON"], &status.ruled_out, |entry| {
+        let next_try = entry.until.map(|end| since(now, end)).unwrap_or_default();
+        [entry.offerings.clone(), next_try, entry.reason.clone()]
+    })
+}
+
+pub fn render(status: &Status, now: Timestamp) -> String {
+    let mut parts = Vec::new();
+    if let Some(why) = &status.problem {
+        parts.push(styled(BAD, &format!("Nothing is launched or removed: {why}")));
+    } else if status.node_pools.is_empty() {
+        parts.push("There is no NodePool; `karpenter-capi init` prints one.".into());
+    }
+    let tables = [
+        pools_table(status),
+        nodes_table(status, now),
+        launches_table(status, now),
+        disruptions_table(status, now),
+        ruled_out_table(status, now),
+    ];
+    parts.extend(tables.into_iter().flatten());
+    parts.push(format!(
         "{} of ours at {} per hour, {}, {}",
         counted(status.nodes.len(), "node"),
         price(status.price_per_hour),
         counted(status.other_nodes, "other node"),
         counted(status.pending_pods, "pending pod")
-    );
-    let parts = [problem, pools, nodes, launches, disruptions, ruled_out, Some(summary)];
-    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n") + "\n"
+    ));
+    parts.join("\n\n") + "\n"
 }
 
 pub fn render_fleet(fleet: &BTreeMap<NamespacedName, Status>) -> String {
+    if fleet.is_empty() {
+        return "No Cluster matches --cluster-selector.\n".into();
+    }
     let headers = [
         "CLUSTER",
         " POOLS",
@@ -127,29 +145,25 @@ pub fn render_fleet(fleet: &BTreeMap<NamespacedName, Status>) -> String {
         " RULED OUT",
         "STATE",
     ];
-    let rows = fleet.iter().map(|(name, it)| {
-        let of_pool = || {
-            it.node_pools.iter().find_map(|pool| {
+    let rows = fleet.iter().map(|(name, status)| {
+        let pool_problem = || {
+            status.node_pools.iter().find_map(|pool| {
                 Some(format!("NodePool {}: {}", pool.name, pool.problem.as_ref()?))
             })
         };
         [
             name.to_string(),
-            it.node_pools.len().to_string(),
-            it.nodes.len().to_string(),
-            format!("{:.3}", it.price_per_hour),
-            it.pending_pods.to_string(),
-            it.launches.len().to_string(),
-            it.disruptions.len().to_string(),
-            it.ruled_out.len().to_string(),
-            it.problem.clone().or_else(of_pool).unwrap_or("Ready".into()),
+            status.node_pools.len().to_string(),
+            status.nodes.len().to_string(),
+            price(status.price_per_hour),
+            status.pending_pods.to_string(),
+            status.launches.len().to_string(),
+            status.disruptions.len().to_string(),
+            status.ruled_out.len().to_string(),
+            status.problem.clone().or_else(pool_problem).unwrap_or("Ready".into()),
         ]
     });
-    let price = fleet.values().fold(0.0, |sum, it| sum + it.price_per_hour);
-    let summary = format!("{} at {price:.3} per hour\n", counted(fleet.len(), "cluster"));
-    if fleet.is_empty() {
-        "No Cluster matches --cluster-selector.\n".into()
-    } else {
-        format!("{}\n\n{summary}", columns(headers, rows))
-    }
+    let total = fleet.values().fold(0.0, |sum, status| sum + status.price_per_hour);
+    let summary = format!("{} at {} per hour\n", counted(fleet.len(), "cluster"), price(total));
+    format!("{}\n\n{summary}", columns(headers, rows))
 }

@@ -13,7 +13,7 @@ pub fn styled(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", printable(text))
 }
 
-/// A header that starts with a space is of a column of figures.
+/// Lays out a table. A header that starts with a space marks a right-aligned column of figures.
 pub fn columns<const N: usize>(
     headers: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

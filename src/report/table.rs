@@ -5,7 +5,7 @@ use karpenter_capi_core::model::quantity::{CPU, MEMORY};
 use super::{Report, counted, printable, style::columns};
 
 pub fn render(report: &Report) -> String {
-    let (mut table, mut lines) = (String::new(), Vec::new());
+    let mut table = String::new();
     if !report.node_claims.is_empty() {
         let headers =
             ["NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H"];
@@ -23,8 +23,10 @@ pub fn render(report: &Report) -> String {
         });
         table = columns(headers, rows) + "\n\n";
     }
-    lines.push(report.summary());
-    lines.extend(report.pods_on_existing_nodes());
+    let mut lines = vec![report.summary()];
+    if let Some(line) = report.pods_on_existing_nodes() {
+        lines.push(line);
+    }
     if !report.unschedulable.is_empty() {
         lines.push(format!("\n{} cannot be placed:", counted(report.unschedulable.len(), "pod")));
     }
