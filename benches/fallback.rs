@@ -1,4 +1,5 @@
-//! From Azure's error to the fallback Machine, on a real control plane: `cargo bench --bench fallback`.
+//! From Azure's error to the fallback Machine, on a real control plane:
+//! `cargo bench --bench fallback`.
 
 use std::{
     path::Path,
@@ -15,13 +16,14 @@ use karpenter_capi_simulator::{Conditions, objects::name};
 use serde_json::{Value, json};
 
 const RUNS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Until the first fallback Machine exists, and until all do.
+/// Returns the milliseconds until the first fallback Machine exists, and until all do.
 async fn measure(nodes: usize) -> Result<[u128; 2]> {
-    let (plane, mut watches) = (stage::example_cluster().await?, tokio::task::JoinSet::new());
+    let plane = stage::example_cluster().await?;
+    let mut watches = tokio::task::JoinSet::new();
     let admin = &plane.admin;
-    // The cloud takes no order, so every launch is still waiting when the first is refused.
+    // The cloud starts no VM, so every launch is still waiting when the first is refused.
     let _cloud = Simulator::start(
         admin,
         admin,
@@ -31,31 +33,48 @@ async fn measure(nodes: usize) -> Result<[u128; 2]> {
     .await?;
     let machines = Mirror::start(admin, "Machine", &mut watches).await?;
     admin.apply_yaml(include_str!("../examples/nodepool.yaml")).await?;
-    let container = json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
+    let container = json!({
+        "name": "main",
+        "image": "example.com/app",
+        "ports": [{"containerPort": 80, "hostPort": 80}],
+    });
     let template =
         json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
-    let spec = json!({"replicas": nodes, "selector": {"matchLabels": {"app": "web"}}, "template": template});
-    admin
-        .apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
-        .await?;
+    let spec = json!({
+        "replicas": nodes,
+        "selector": {"matchLabels": {"app": "web"}},
+        "template": template,
+    });
+    let deployment = json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "web"},
+        "spec": spec,
+    });
+    admin.apply(&deployment).await?;
     let _controller =
         plane.start_autoscaler(Path::new(env!("CARGO_BIN_EXE_karpenter-capi")), &[])?;
     let has_data = |machine: &&std::sync::Arc<Value>| {
         machine["spec"]["bootstrap"]["dataSecretName"].is_string()
     };
-    let old = until("the Machines", PATIENCE, async || {
+    let old = until("the Machines", TIMEOUT, async || {
         Ok(Some(machines.objects()).filter(|all| all.values().filter(has_data).count() == nodes))
     })
     .await?;
 
-    let failed = json!({"type": "VMRunning", "status": "False", "reason": "Failed", "message": "ERROR CODE: AllocationFailed"});
-    let (refused, started) =
-        (old.values().next().map(|it| name(it)).unwrap_or_default(), Instant::now());
+    let failed = json!({
+        "type": "VMRunning",
+        "status": "False",
+        "reason": "Failed",
+        "message": "ERROR CODE: AllocationFailed",
+    });
+    let refused = old.values().next().map(|machine| name(machine)).unwrap_or_default();
+    let started = Instant::now();
     admin.patch_status("AzureMachine", refused, json!({"conditions": [failed]})).await?;
     let mut millis = [0; 2];
     for (wanted, elapsed) in [1, nodes].into_iter().zip(&mut millis) {
         while machines.objects().keys().filter(|name| !old.contains_key(*name)).count() < wanted {
-            anyhow::ensure!(started.elapsed() < PATIENCE, "no fallback came");
+            anyhow::ensure!(started.elapsed() < TIMEOUT, "no fallback came");
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         *elapsed = started.elapsed().as_millis();
@@ -71,7 +90,8 @@ async fn main() -> Result<()> {
             millis.push(measure(nodes).await?);
         }
         println!(
-            "{nodes:2} launches: the first and the last fallback Machine existed {millis:?} ms after the error"
+            "{nodes:2} launches: the first and the last fallback Machine existed {millis:?} ms \
+             after the error"
         );
     }
     Ok(())

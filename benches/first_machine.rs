@@ -1,4 +1,5 @@
-//! From the close of a batch to its first Machine, on a real control plane: `cargo bench --bench first_machine`.
+//! From the close of a batch to its first Machine, on a real control plane:
+//! `cargo bench --bench first_machine`.
 
 use std::{path::Path, time::Duration};
 
@@ -13,10 +14,9 @@ const RUNS: usize = 3;
 /// When the controller first logged a message that starts with `start`.
 fn first(log: &str, start: &str) -> Option<Timestamp> {
     let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    lines.find(|line| line["message"].as_str().is_some_and(|it| it.starts_with(start)))?["timestamp"]
-        .as_str()?
-        .parse()
-        .ok()
+    let line =
+        lines.find(|line| line["message"].as_str().is_some_and(|text| text.starts_with(start)))?;
+    line["timestamp"].as_str()?.parse().ok()
 }
 
 async fn measure(pods: usize) -> Result<i128> {
@@ -40,10 +40,9 @@ async fn measure(pods: usize) -> Result<i128> {
         .context("no worker Deployment")?;
     workers["spec"]["replicas"] = pods.into();
     admin.apply(&workers).await?;
-    Ok(logged("did create Machine")
-        .await?
-        .duration_since(logged("closed a batch").await?)
-        .as_millis())
+    let created = logged("did create Machine").await?;
+    let closed = logged("closed a batch").await?;
+    Ok(created.duration_since(closed).as_millis())
 }
 
 #[tokio::main]

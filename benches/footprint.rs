@@ -1,6 +1,8 @@
-//! Memory, CPU and writes of the release binary on a real control plane. `cargo bench --bench footprint -- CASE`:
+//! Memory, CPU and writes of the release binary on a real control plane.
+//! `cargo bench --bench footprint -- CASE`:
 //!
-//! - `idle NODES [FILE]`: a settled cluster of 30 pods a node, or of a file's JSON lines, and then a relist.
+//! - `idle NODES [FILE]`: a settled cluster of 30 pods a node, or of a file's JSON lines, and then
+//!   a relist.
 //! - `fleet CLUSTERS`: that many Clusters on one 20-node server, and then a takeover.
 //! - `cycle NODES`: that many nodes up and down again.
 //! - `churn PODS`: that many pods through the engine, in virtual time and in this process.
@@ -25,7 +27,7 @@ use karpenter_capi_simulator::{
 };
 use serde_json::{Value, json};
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+const TIMEOUT: Duration = Duration::from_secs(1800);
 const MINUTE: Duration = Duration::from_secs(60);
 const POOL: &str = include_str!("../examples/nodepool.yaml");
 
@@ -54,20 +56,22 @@ impl Controller {
             line.starts_with("karpenter_cluster_state_synced") && line.ends_with(" 1")
         };
         let count = async || fetch(self.port, "/metrics").await.lines().filter(is_synced).count();
-        until("the watches to sync", PATIENCE, async || {
-            Ok((count().await == clusters).then_some(()))
-        })
+        until(
+            "the watches to sync",
+            TIMEOUT,
+            async || Ok((count().await == clusters).then_some(())),
+        )
         .await
     }
 
     fn report(&self, when: &str) -> Result<()> {
-        let [now, peak] =
-            [mebibytes(self.process.id(), "VmRSS")?, mebibytes(self.process.id(), "VmHWM")?];
+        let now = mebibytes(self.process.id(), "VmRSS")?;
+        let peak = mebibytes(self.process.id(), "VmHWM")?;
         println!("{when}: {now:.1} MiB, peak {peak:.1} MiB");
         Ok(())
     }
 
-    /// In its second minute.
+    /// Reports the controller's use of CPU in the second minute from now.
     async fn report_idle(&self) -> Result<()> {
         tokio::time::sleep(MINUTE).await;
         let before = self.process.cpu_time()?;
@@ -81,13 +85,28 @@ fn settled_cluster(nodes: usize) -> impl Iterator<Item = Value> {
     let ready = json!([{"type": "Ready", "status": "True"}]);
     let status =
         json!({"capacity": {"cpu": 16, "memory": "64Gi", "pods": 110}, "conditions": ready});
-    let node = move |at| json!({"kind": "Node", "metadata": {"name": format!("node-{at}")}, "status": status});
+    let node = move |at| {
+        json!({
+            "kind": "Node",
+            "metadata": {"name": format!("node-{at}")},
+            "status": status,
+        })
+    };
     let pod = move |at| {
-        let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "250m"}}});
+        let container = json!({
+            "name": "main",
+            "image": "example.com/app",
+            "resources": {"requests": {"cpu": "250m"}},
+        });
         let metadata =
             json!({"name": format!("pod-{at}"), "labels": {"app": format!("app-{}", at / 50)}});
         let spec = json!({"nodeName": format!("node-{}", at % nodes), "containers": [container]});
-        json!({"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": "Running", "conditions": ready}})
+        json!({
+            "kind": "Pod",
+            "metadata": metadata,
+            "spec": spec,
+            "status": {"phase": "Running", "conditions": ready},
+        })
     };
     (0..nodes).map(node).chain((0..nodes * 30).map(pod))
 }
@@ -96,19 +115,22 @@ async fn fill(admin: &Admin, objects: impl Iterator<Item = Value>) -> Result<()>
     let create = async |object: Value| {
         admin.create(&object).await?;
         let kind = object["kind"].as_str().unwrap_or_default();
-        admin.patch_status(kind, name(&object), object["status"].clone()).await.map(drop)
+        admin.patch_status(kind, name(&object), object["status"].clone()).await?;
+        anyhow::Ok(())
     };
     futures::stream::iter(objects).map(create).buffer_unordered(16).try_collect().await
 }
 
-/// Without the scheduler and the controller manager, which would only take time from the server.
+/// A cluster without the scheduler and the controller manager, which would only take time from the
+/// API server.
 async fn bare_cluster() -> Result<Plane> {
     let plane = Plane::start().await?;
     plane
         .admin
         .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
         .await?;
-    plane.admin.apply_yaml(POOL).await.map(|()| plane)
+    plane.admin.apply_yaml(POOL).await?;
+    Ok(plane)
 }
 
 async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
@@ -118,8 +140,8 @@ async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
         Some(lines) => fill(&plane.admin, lines.lines().flat_map(serde_json::from_str)).await?,
         None => fill(&plane.admin, settled_cluster(nodes)).await?,
     }
-    let (started, controller) =
-        (Instant::now(), Controller::start(&plane, &plane.kubeconfig(), &[])?);
+    let started = Instant::now();
+    let controller = Controller::start(&plane, &plane.kubeconfig(), &[])?;
     controller.await_synced(1).await?;
     let counted = format!("karpenter_cluster_state_node_count {nodes}\n");
     ensure!(
@@ -131,7 +153,7 @@ async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
     plane.restart_api_server().await?;
     let has_relisted =
         |line: &str| line.contains("can read again") && line.contains(r#""kind":"Pod""#);
-    until("a relist", PATIENCE, async || {
+    until("a relist", TIMEOUT, async || {
         Ok(controller.process.log().lines().any(has_relisted).then_some(()))
     })
     .await?;
@@ -140,14 +162,15 @@ async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
 }
 
 async fn fleet(clusters: usize) -> Result<()> {
-    let (management, workload) = (bare_cluster().await?, bare_cluster().await?);
+    let management = bare_cluster().await?;
+    let workload = bare_cluster().await?;
     fill(&workload.admin, settled_cluster(20)).await?;
     let kubeconfig = std::fs::read_to_string(workload.kubeconfig())?;
     for at in 0..clusters {
         stage::add_to_fleet(&management.admin, &format!("cluster-{at}"), &kubeconfig).await?;
     }
-    let (started, first) =
-        (Instant::now(), Controller::start(&management, &management.kubeconfig(), &["--fleet"])?);
+    let started = Instant::now();
+    let first = Controller::start(&management, &management.kubeconfig(), &["--fleet"])?;
     first.await_synced(clusters).await?;
     first.report(&format!("{clusters} clusters synced after {:.1?}", started.elapsed()))?;
     first.report_idle().await?;
@@ -157,9 +180,9 @@ async fn fleet(clusters: usize) -> Result<()> {
     let second = Controller::start(&management, &management.kubeconfig(), &["--fleet"])?;
     tokio::try_join!(first.await_synced(clusters.div_ceil(2)), second.await_synced(clusters / 2))?;
     drop(first);
-    let (killed, taken) =
-        (Instant::now(), || second.process.log().matches("took the Cluster's lease").count());
-    until("a takeover", PATIENCE, async || Ok((taken() >= clusters).then_some(()))).await?;
+    let killed = Instant::now();
+    let taken = || second.process.log().matches("took the Cluster's lease").count();
+    until("a takeover", TIMEOUT, async || Ok((taken() >= clusters).then_some(()))).await?;
     let held = killed.elapsed();
     second.await_synced(clusters).await?;
     println!(
@@ -169,13 +192,15 @@ async fn fleet(clusters: usize) -> Result<()> {
     Ok(())
 }
 
-/// By the server's audit log: the controller's writes that are not to pods, events or Leases.
+/// Counts the controller's writes in the server's audit log, except those to pods, events and
+/// Leases.
 fn writes(log: &Path) -> Result<std::collections::BTreeMap<String, usize>> {
     let mut all = std::collections::BTreeMap::new();
     for entry in std::fs::read_to_string(log)?.lines().flat_map(serde_json::from_str::<Value>) {
-        let (object, code) = (&entry["objectRef"], &entry["responseStatus"]["code"]);
+        let object = &entry["objectRef"];
+        let code = &entry["responseStatus"]["code"];
         let parts = [&entry["verb"], &object["resource"], &object["subresource"]]
-            .map(|it| it.as_str().unwrap_or_default());
+            .map(|part| part.as_str().unwrap_or_default());
         if !["pods", "events", "leases"].contains(&parts[1]) {
             *all.entry(format!("{} {code}", parts.join(" "))).or_default() += 1;
         }
@@ -185,9 +210,19 @@ fn writes(log: &Path) -> Result<std::collections::BTreeMap<String, usize>> {
 
 async fn cycle(nodes: usize) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (policy, log) = (folder.path().join("policy"), folder.path().join("log"));
-    let rule = json!({"level": "Metadata", "users": ["system:serviceaccount:kube-system:karpenter-capi"], "verbs": ["create", "update", "patch", "delete"]});
-    let rules = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
+    let policy = folder.path().join("policy");
+    let log = folder.path().join("log");
+    let rule = json!({
+        "level": "Metadata",
+        "users": ["system:serviceaccount:kube-system:karpenter-capi"],
+        "verbs": ["create", "update", "patch", "delete"],
+    });
+    let rules = json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [rule],
+    });
     std::fs::write(&policy, rules.to_string())?;
     let auditing = [
         format!("--audit-policy-file={}", policy.display()),
@@ -209,34 +244,47 @@ async fn cycle(nodes: usize) -> Result<()> {
     controller.await_synced(1).await?;
     controller.report("at the start")?;
 
-    let container = json!({"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]});
+    let container = json!({
+        "name": "main",
+        "image": "example.com/app",
+        "ports": [{"containerPort": 80, "hostPort": 80}],
+    });
     let template =
         json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
-    let spec = json!({"replicas": nodes, "selector": {"matchLabels": {"app": "web"}}, "template": template});
+    let spec = json!({
+        "replicas": nodes,
+        "selector": {"matchLabels": {"app": "web"}},
+        "template": template,
+    });
     let started = Instant::now();
-    admin
-        .apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
-        .await?;
+    let deployment = json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "web"},
+        "spec": spec,
+    });
+    admin.apply(&deployment).await?;
     let all_run = async || {
         Ok(admin
             .get("Deployment", "web")
             .await?
-            .filter(|it| it["status"]["readyReplicas"] == nodes))
+            .filter(|deployment| deployment["status"]["readyReplicas"] == nodes))
     };
-    until("all pods to run", PATIENCE, all_run).await?;
+    until("all pods to run", TIMEOUT, all_run).await?;
     controller.report(&format!(
         "{} nodes up after {:.0?}",
         simulator.cloud().running(),
         started.elapsed()
     ))?;
     admin.patch("Deployment", "web", json!({"spec": {"replicas": 0}})).await?;
-    until("the VMs to go", PATIENCE, async || Ok((simulator.cloud().running() == 0).then_some(())))
+    until("the VMs to go", TIMEOUT, async || Ok((simulator.cloud().running() == 0).then_some(())))
         .await?;
     let nothing_left =
         async || Ok(stage::leftovers(admin, admin, Kinds::AZURE).await?.is_empty().then_some(()));
-    until("nothing to be left", PATIENCE, nothing_left).await?;
+    until("nothing to be left", TIMEOUT, nothing_left).await?;
     controller.report(&format!("nothing left after {:.0?}", started.elapsed()))?;
-    let (writes, launched) = (writes(&log)?, simulator.cloud().started.len());
+    let writes = writes(&log)?;
+    let launched = simulator.cloud().started.len();
     let each = writes.values().sum::<usize>() as f64 / launched as f64;
     println!("{launched} nodes launched, {each:.1} writes each: {writes:#?}");
     tokio::time::sleep(MINUTE).await;
@@ -254,7 +302,8 @@ fn churn(pods: u64) -> Result<()> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let arguments: Vec<_> =
+        std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => idle(1000, None).await,
         ["idle", nodes] => idle(nodes.parse()?, None).await,

@@ -1,4 +1,5 @@
-//! Time, memory and price of `karpenter-capi plan` on generated workloads: `cargo bench --bench planning [-- SEED]`.
+//! Time, memory and price of `karpenter-capi plan` on generated workloads:
+//! `cargo bench --bench planning [-- SEED]`.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -53,55 +54,69 @@ const WORKLOADS: [(&str, u32, u32, &[App]); 6] = [
     ),
 ];
 
-/// Each size's room for pods, and its price: three shapes, in generations that differ only in price.
+/// Each size's room for pods, and its price: three shapes, in generations that differ only in
+/// price.
 fn sizes() -> Vec<(Amounts, f64)> {
     let shapes = [(2048.0, 0.040), (4096.0, 0.046), (8192.0, 0.060)];
-    let all = (0..24).flat_map(|age| {
-        [2, 4, 8, 16, 32, 48, 64, 96, 128].map(|cores| (f64::from(age), f64::from(cores)))
-    });
-    let size = |(age, cores): (f64, f64), (memory, rate): (f64, f64)| {
-        (
-            [cores * 990.0 - 350.0, (cores * memory * 0.92 - 1500.0).floor()],
-            (cores * rate * (1.0 + age / 50.0) * 1e4).round() / 1e4,
-        )
-    };
-    all.flat_map(|base| shapes.map(|shape| size(base, shape))).collect()
+    let mut sizes = Vec::new();
+    for age in (0..24).map(f64::from) {
+        for cores in [2, 4, 8, 16, 32, 48, 64, 96, 128].map(f64::from) {
+            for (memory, rate) in shapes {
+                let allocatable =
+                    [cores * 990.0 - 350.0, f64::floor(cores * memory * 0.92 - 1500.0)];
+                let price = f64::round(cores * rate * (1.0 + age / 50.0) * 1e4) / 1e4;
+                sizes.push((allocatable, price));
+            }
+        }
+    }
+    sizes
 }
 
-/// The cheapest fractional mix of sizes with room for `demand`. In two dimensions, it takes at most two sizes.
+/// The cheapest fractional mix of sizes with room for `demand`. In two dimensions, it takes at most
+/// two sizes.
 fn lower_bound(sizes: &[(Amounts, f64)], [cpu, memory]: Amounts) -> f64 {
-    let alone = sizes.iter().map(|(room, price)| price * f64::max(cpu / room[0], memory / room[1]));
-    let pairs = sizes.iter().flat_map(|a| sizes.iter().map(move |b| (a, b))).filter_map(
-        |((a, a_price), (b, b_price))| {
+    let mut cheapest = f64::MAX;
+    for (a, a_price) in sizes {
+        cheapest = cheapest.min(a_price * f64::max(cpu / a[0], memory / a[1]));
+        for (b, b_price) in sizes {
             let determinant = a[0] * b[1] - a[1] * b[0];
-            let (of_a, of_b) = (
-                (cpu * b[1] - memory * b[0]) / determinant,
-                (memory * a[0] - cpu * a[1]) / determinant,
-            );
-            (determinant > 0.0 && of_a >= 0.0 && of_b >= 0.0)
-                .then_some(of_a * a_price + of_b * b_price)
-        },
-    );
-    alone.chain(pairs).fold(f64::MAX, f64::min)
+            let count_a = (cpu * b[1] - memory * b[0]) / determinant;
+            let count_b = (memory * a[0] - cpu * a[1]) / determinant;
+            if determinant > 0.0 && count_a >= 0.0 && count_b >= 0.0 {
+                cheapest = cheapest.min(count_a * a_price + count_b * b_price);
+            }
+        }
+    }
+    cheapest
 }
 
 fn quantities([cpu, memory]: Amounts) -> Value {
     json!({"cpu": format!("{cpu}m"), "memory": format!("{memory}Mi")})
 }
 
+fn object(api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
 fn pool(sizes: &[(Amounts, f64)]) -> Vec<Value> {
-    let types = sizes.iter().enumerate().map(|(at, (room, price))| {
-        let offerings = [json!({"capacityType": "on-demand", "zones": ["z-1", "z-2", "z-3"], "price": price})];
-        json!({"name": format!("s{at}"), "capacity": quantities(*room), "overhead": {"memory": 0}, "offerings": offerings})
+    let types = sizes.iter().enumerate().map(|(index, (allocatable, price))| {
+        let zones = ["z-1", "z-2", "z-3"];
+        json!({
+            "name": format!("s{index}"),
+            "capacity": quantities(*allocatable),
+            "overhead": {"memory": 0},
+            "offerings": [{"capacityType": "on-demand", "zones": zones, "price": price}],
+        })
     });
-    let (ours, class) = ("karpenter.cluster.x-k8s.io/v1alpha1", "ClusterAPINodeClass");
-    let template = json!({"spec": {"requirements": [], "nodeClassRef": {"group": "karpenter.cluster.x-k8s.io", "kind": class, "name": "x"}}});
-    let objects = [
-        (ours, "InstanceCatalog", json!({"instanceTypes": types.collect::<Value>()})),
-        (ours, class, json!({"catalogRef": {"name": "x"}})),
-        ("karpenter.sh/v1", "NodePool", json!({"template": template})),
-    ];
-    objects.map(|(version, kind, spec)| json!({"apiVersion": version, "kind": kind, "metadata": {"name": "x"}, "spec": spec})).into()
+    let ours = "karpenter.cluster.x-k8s.io/v1alpha1";
+    let class = "ClusterAPINodeClass";
+    let class_ref = json!({"group": "karpenter.cluster.x-k8s.io", "kind": class, "name": "x"});
+    let template = json!({"spec": {"requirements": [], "nodeClassRef": class_ref}});
+    vec![
+        object(ours, "InstanceCatalog", "x", json!({"instanceTypes": types.collect::<Value>()})),
+        object(ours, class, "x", json!({"catalogRef": {"name": "x"}})),
+        object("karpenter.sh/v1", "NodePool", "x", json!({"template": template})),
+    ]
 }
 
 fn deployment(app: App, name: &str, replicas: u32, random: &mut ChaCha8Rng) -> (Value, Amounts) {
@@ -117,8 +132,18 @@ fn deployment(app: App, name: &str, replicas: u32, random: &mut ChaCha8Rng) -> (
         _ => [pick(&[200.0, 300.0, 600.0, 1200.0]), pick(&[256.0, 768.0, 1536.0, 4096.0])],
     };
     let selector = json!({"matchLabels": {"app": name}});
-    let spread = |key, skew| json!([{"topologyKey": key, "maxSkew": skew, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}]);
-    let term = |key| json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": key, "labelSelector": selector}]});
+    let spread = |key, skew| {
+        json!([{
+            "topologyKey": key,
+            "maxSkew": skew,
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": selector,
+        }])
+    };
+    let term = |key| {
+        let term = json!({"topologyKey": key, "labelSelector": selector});
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]})
+    };
     let mut spec = match app {
         App::ZoneSpread => json!({"topologySpreadConstraints": spread(ZONE, 1)}),
         App::HostSpread => json!({"topologySpreadConstraints": spread(HOST, 2)}),
@@ -127,11 +152,9 @@ fn deployment(app: App, name: &str, replicas: u32, random: &mut ChaCha8Rng) -> (
         _ => json!({}),
     };
     spec["containers"] = json!([{"name": "main", "resources": {"requests": quantities(demand)}}]);
-    let spec = json!({"replicas": replicas, "template": {"metadata": {"labels": {"app": name}}, "spec": spec}});
-    (
-        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}),
-        demand,
-    )
+    let template = json!({"metadata": {"labels": {"app": name}}, "spec": spec});
+    let spec = json!({"replicas": replicas, "template": template});
+    (object("apps/v1", "Deployment", name, spec), demand)
 }
 
 /// The plan, and the process's peak memory in MiB where the system tells it.
@@ -144,7 +167,8 @@ fn plan(input: &str) -> Result<(Value, Option<u64>)> {
         .spawn()?;
     child.stdin.take().context("no input")?.write_all(input.as_bytes())?;
     let mut output = BufReader::new(child.stdout.take().context("no output")?);
-    // At its first byte the plan is complete, and a large one keeps the process alive until it is read.
+    // At its first byte the plan is complete, and a large one keeps the process alive until it is
+    // read.
     output.fill_buf()?;
     let status =
         std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
@@ -157,17 +181,18 @@ fn plan(input: &str) -> Result<(Value, Option<u64>)> {
 }
 
 fn main() -> Result<()> {
-    let (seed, sizes) =
-        (std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1), sizes());
+    let seed = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1);
+    let sizes = sizes();
     println!("workload      pods  nodes  price/bound  median ms  peak MiB");
-    for (name, pods, most, apps) in WORKLOADS {
-        let (mut random, mut objects, mut total, mut left) =
-            (ChaCha8Rng::seed_from_u64(seed), pool(&sizes), [0.0; 2], pods);
+    for (name, pods, max_replicas, apps) in WORKLOADS {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut objects = pool(&sizes);
+        let mut total = [0.0; 2];
+        let mut left = pods;
         while left > 0 {
             let app = apps[random.random_range(0..apps.len())];
-            let replicas = random
-                .random_range(1..=if matches!(app, App::OnePerHost) { 5 } else { most })
-                .min(left);
+            let max_replicas = if matches!(app, App::OnePerHost) { 5 } else { max_replicas };
+            let replicas = random.random_range(1..=max_replicas).min(left);
             let (object, demand) =
                 deployment(app, &format!("app{}", objects.len()), replicas, &mut random);
             objects.push(object);
@@ -181,10 +206,8 @@ fn main() -> Result<()> {
         let (plan, peak) = &runs[RUNS / 2];
         ensure!(plan["unschedulable"] == json!([]), "{name} left pods over");
         let ratio = plan["pricePerHour"].as_f64().unwrap_or(f64::NAN) / lower_bound(&sizes, total);
-        let (nodes, peak) = (
-            plan["nodeClaims"].as_array().map_or(0, Vec::len),
-            peak.map_or("-".into(), |mib| mib.to_string()),
-        );
+        let nodes = plan["nodeClaims"].as_array().map_or(0, Vec::len);
+        let peak = peak.map_or("-".into(), |mib| mib.to_string());
         println!(
             "{name:10} {pods:7} {nodes:6} {ratio:12.3} {:10.0} {peak:>9}",
             seconds(plan) * 1000.0

@@ -1,4 +1,5 @@
-//! Rewrites the built-in Azure catalog from `sizes.csv`, `prices.csv` and `regions.csv` (see `docs/catalog.md`).
+//! Rewrites the built-in Azure catalog from `sizes.csv`, `prices.csv` and `regions.csv` (see
+//! `docs/catalog.md`).
 
 use std::{collections::BTreeMap, fmt::Write, fs, path::Path};
 
@@ -56,7 +57,9 @@ fn size_table(sizes: &[Row]) -> Result<String> {
         }
         table.push('+');
         for (column, word, letter) in FEATURES {
-            table.extend(cell(size, column)?.contains(word).then_some(letter));
+            if cell(size, column)?.contains(word) {
+                table.push(letter);
+            }
         }
         table.push('\n');
     }
@@ -64,7 +67,8 @@ fn size_table(sizes: &[Row]) -> Result<String> {
 }
 
 fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String> {
-    let (mut offered, mut newest) = (BTreeMap::new(), "");
+    let mut offered = BTreeMap::new();
+    let mut newest = "";
     for row in prices {
         if cell(row, "offered")? != "false" {
             offered.insert((cell(row, "region")?, cell(row, "size")?), row);
@@ -76,7 +80,8 @@ fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String>
          # sizes.txt the Linux price in USD per hour, as ON_DEMAND[/SPOT], or - where the size is not offered.\n{newest}\n"
     );
     for region in regions {
-        let (name, zones) = (cell(region, "region")?, cell(region, "zones")?);
+        let name = cell(region, "region")?;
+        let zones = cell(region, "zones")?;
         write!(table, "{name} {}", if zones.is_empty() { "0" } else { zones })?;
         for size in sizes {
             let Some(row) = offered.get(&(name, cell(size, "name")?)) else {
@@ -98,8 +103,9 @@ fn main() -> Result<()> {
     let folder =
         std::env::args_os().nth(1).context("usage: generate_catalog FOLDER_WITH_CSV_FILES")?;
     let folder = Path::new(&folder);
-    let (sizes, regions, prices) =
-        (read(folder, "sizes.csv")?, read(folder, "regions.csv")?, read(folder, "prices.csv")?);
+    let sizes = read(folder, "sizes.csv")?;
+    let regions = read(folder, "regions.csv")?;
+    let prices = read(folder, "prices.csv")?;
     let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/catalog/azure");
     fs::write(target.join("sizes.txt"), size_table(&sizes)?)?;
     fs::write(target.join("prices.txt"), price_table(&sizes, &regions, &prices)?)?;

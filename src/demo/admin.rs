@@ -29,28 +29,26 @@ pub struct Admin {
 /// Polls until `check` gives a value.
 pub async fn until<T>(
     what: &str,
-    patience: Duration,
+    timeout: Duration,
     mut check: impl AsyncFnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let deadline = tokio::time::Instant::now() + patience;
+    let deadline = tokio::time::Instant::now() + timeout;
     while tokio::time::Instant::now() < deadline {
         if let Some(value) = check().await? {
             return Ok(value);
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    bail!("waited {}s in vain for {what}", patience.as_secs())
+    bail!("waited {}s in vain for {what}", timeout.as_secs())
 }
 
 impl Admin {
     pub async fn connect(kubeconfig: &Path) -> Result<Self> {
-        Ok(Self {
-            client: Access::open(Origin::File(kubeconfig.into())).await?.issued().client,
-            kinds: Arc::default(),
-        })
+        let access = Access::open(Origin::File(kubeconfig.into())).await?;
+        Ok(Self { client: access.issued().client, kinds: Arc::default() })
     }
 
-    /// By its kind alone, at the version that the server prefers.
+    /// Finds a resource by its kind alone, at the version that the server prefers.
     async fn resource(&self, kind: &str) -> Result<(ApiResource, Scope)> {
         let known = || self.kinds.lock().unwrap_or_else(PoisonError::into_inner);
         if !known().contains_key(kind) {
@@ -100,17 +98,14 @@ impl Admin {
     }
 
     pub async fn get(&self, kind: &str, name: &str) -> Result<Option<Value>> {
-        match self
-            .client
-            .request(Request::get(self.path(kind, name).await?).body(Vec::new())?)
-            .await
-        {
+        let request = Request::get(self.path(kind, name).await?).body(Vec::new())?;
+        match self.client.request(request).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             found => Ok(Some(found?)),
         }
     }
 
-    /// In every namespace.
+    /// Lists the objects of a kind in every namespace.
     pub async fn list(&self, kind: &str, selector: &str) -> Result<Vec<Value>> {
         let path = <DynamicObject as kube::Resource>::url_path(&self.resource(kind).await?.0, None);
         let mut list: Value = serde_json::from_str(
@@ -131,36 +126,24 @@ impl Admin {
     }
 
     pub async fn patch_status(&self, kind: &str, name: &str, status: Value) -> Result<Value> {
-        self.send(
-            Method::PATCH,
-            &format!("{}/status", self.path(kind, name).await?),
-            &json!({"status": status}),
-        )
-        .await
+        let path = format!("{}/status", self.path(kind, name).await?);
+        self.send(Method::PATCH, &path, &json!({"status": status})).await
     }
 
     pub async fn delete(&self, kind: &str, name: &str, options: Value) -> Result<Value> {
         self.send(Method::DELETE, &self.path(kind, name).await?, &options).await
     }
 
-    /// Server-side and strictly, at the object's own API version.
+    /// Applies server-side with strict validation, at the object's own API version.
     pub async fn apply(&self, object: &Value) -> Result<Value> {
-        let (kind, namespace) = (
-            text(&object["kind"]).unwrap_or_default(),
-            text(&object["metadata"]["namespace"]).unwrap_or("default"),
-        );
+        let kind = text(&object["kind"]).unwrap_or_default();
+        let namespace = text(&object["metadata"]["namespace"]).unwrap_or("default");
         let preferred = format!("/{}/", self.resource(kind).await?.0.api_version);
         let own = format!("/{}/", text(&object["apiVersion"]).unwrap_or_default());
-        let path = self
-            .path(kind, &format!("{namespace}/{}", name(object)))
-            .await?
-            .replacen(&preferred, &own, 1);
-        self.send(
-            Method::PATCH,
-            &format!("{path}?fieldManager=admin&force=true&fieldValidation=Strict"),
-            object,
-        )
-        .await
+        let path = self.path(kind, &format!("{namespace}/{}", name(object))).await?;
+        let path = path.replacen(&preferred, &own, 1);
+        let path = format!("{path}?fieldManager=admin&force=true&fieldValidation=Strict");
+        self.send(Method::PATCH, &path, object).await
     }
 
     pub async fn apply_yaml(&self, yaml: &str) -> Result<()> {
@@ -170,7 +153,7 @@ impl Admin {
         Ok(())
     }
 
-    /// Returns once the server serves them all.
+    /// Applies the CRDs, and returns once the server serves them all.
     pub async fn install_crds(&self, crds: &[Value]) -> Result<()> {
         for crd in crds {
             self.apply(crd).await?;

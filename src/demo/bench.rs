@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use super::{
-    admin::{Admin, until},
+    admin::until,
     live::{Managers, Mirror, Simulator},
     plane::Plane,
     process::Process,
@@ -29,9 +29,9 @@ use super::{
 };
 
 /// How long all pods must run, with no node coming or going, for the cluster to count as settled.
-const QUIET: Duration = Duration::from_secs(120);
+const QUIET_PERIOD: Duration = Duration::from_secs(120);
 
-/// Its JSON form is a released format.
+/// The JSON form of a checkpoint is a released format.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
@@ -51,7 +51,7 @@ pub struct Figures {
     pub halved: Option<Checkpoint>,
 }
 
-/// Fields end in this order: clients before their servers.
+/// The fields are dropped in this order, so clients end before their servers.
 pub struct Bench {
     controller: Process,
     _simulator: Simulator,
@@ -76,23 +76,20 @@ fn is_daemon(pod: &Value) -> bool {
     pod["metadata"]["ownerReferences"][0]["kind"] == "DaemonSet"
 }
 
-/// The objects that the API server says it has created of a resource or subresource.
-async fn created(admin: &Admin) -> Result<[u64; 2]> {
-    let metrics = admin.text("/metrics").await?;
-    Ok([r#"resource="nodeclaims""#, r#"subresource="eviction""#].map(|label| {
-        let is_counted = |line: &&str| {
-            line.starts_with(r#"apiserver_request_total{code="201""#) && line.contains(label)
-        };
-        metrics
-            .lines()
-            .filter(is_counted)
-            .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
-            .sum()
-    }))
+/// How many objects the API server's metrics say it has created, of the resource or subresource
+/// that `label` selects.
+fn created(metrics: &str, label: &str) -> u64 {
+    metrics
+        .lines()
+        .filter(|line| line.starts_with(r#"apiserver_request_total{code="201""#))
+        .filter(|line| line.contains(label))
+        .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
+        .sum()
 }
 
 impl Bench {
-    /// Applies the objects, waits until every pod has been refused by the scheduler, and starts the controller.
+    /// Applies the objects, waits until every pod has been refused by the scheduler, and starts the
+    /// controller.
     pub async fn start(
         mut objects: Vec<Value>,
         mut cloud: Conditions,
@@ -103,25 +100,24 @@ impl Bench {
                 Listing::of(&typed(&catalog["spec"])?)?.sizes.into_iter().map(|listed| listed.size),
             );
         }
-        let zone = cloud
-            .sizes
-            .iter()
-            .flat_map(|size| &size.offerings)
-            .flat_map(|offering| &offering.zones)
-            .next();
-        cloud.region = zone
-            .and_then(|zone| zone.rsplit_once('-'))
-            .map_or(cloud.region.clone(), |(region, _)| region.into());
+        let offerings = cloud.sizes.iter().flat_map(|size| &size.offerings);
+        let first_zone = offerings.flat_map(|offering| &offering.zones).next();
+        if let Some((region, _)) = first_zone.and_then(|zone| zone.rsplit_once('-')) {
+            cloud.region = region.into();
+        }
         let plane = stage::example_cluster().await?;
-        let (admin, mut watches) = (&plane.admin, JoinSet::new());
+        let admin = &plane.admin;
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
         // The simulated image boots on every size of its architecture.
-        let image = json!({"architecture": "amd64", "hyperVGenerations": [1, 2], "diskControllers": ["SCSI", "NVMe"]});
-        for class in objects
-            .iter_mut()
-            .filter(|it| it["kind"] == keys::NODE_CLASS_KIND && it["spec"]["images"].is_null())
-        {
-            merge(class, &json!({"spec": {"images": [image]}}));
+        let image = json!({
+            "architecture": "amd64",
+            "hyperVGenerations": [1, 2],
+            "diskControllers": ["SCSI", "NVMe"],
+        });
+        for object in &mut objects {
+            if object["kind"] == keys::NODE_CLASS_KIND && object["spec"]["images"].is_null() {
+                merge(object, &json!({"spec": {"images": [image]}}));
+            }
         }
         objects.sort_by_key(|object| (object["kind"] != "Namespace", replicas(object) > 0));
         for object in &objects {
@@ -131,10 +127,9 @@ impl Bench {
                 .with_context(|| format!("cannot apply {} {}", object["kind"], name(object)))?;
         }
         objects.retain(|object| replicas(object) > 0);
-        let (pods, claims) = (
-            Mirror::start(admin, "Pod", &mut watches).await?,
-            Mirror::start(admin, "NodeClaim", &mut watches).await?,
-        );
+        let mut watches = JoinSet::new();
+        let pods = Mirror::start(admin, "Pod", &mut watches).await?;
+        let claims = Mirror::start(admin, "NodeClaim", &mut watches).await?;
         let wanted: usize = objects.iter().map(replicas).sum();
         let was_tried = |pod: &&std::sync::Arc<Value>| {
             !is_daemon(pod) && !items(&pod["status"]["conditions"]).is_empty()
@@ -166,10 +161,12 @@ impl Bench {
     }
 
     async fn checkpoint(&self) -> Result<Checkpoint> {
-        let (claims, seconds) =
-            (self.claims.objects(), (self.started.elapsed().as_secs_f64() * 10.0).round() / 10.0);
+        let claims = self.claims.objects();
+        let seconds = (self.started.elapsed().as_secs_f64() * 10.0).round() / 10.0;
         let price: Price = claims.values().map(|claim| stage::price_of(claim)).sum();
-        let [launched, evicted] = created(&self.plane.admin).await?;
+        let metrics = self.plane.admin.text("/metrics").await?;
+        let launched = created(&metrics, r#"resource="nodeclaims""#);
+        let evicted = created(&metrics, r#"subresource="eviction""#);
         Ok(Checkpoint {
             seconds,
             price_per_hour: price.per_hour(),
@@ -179,22 +176,28 @@ impl Bench {
         })
     }
 
-    /// When all pods first ran, and when the quiet began. `progress` hears of each change.
+    /// Waits for the cluster to settle. Returns when all pods first ran, and when the last change
+    /// was. `progress` is called at each change.
     async fn settle(
         &mut self,
         progress: &mut impl FnMut(&str),
     ) -> Result<(Checkpoint, Checkpoint)> {
         let wanted: usize = self.workloads.iter().map(replicas).sum();
-        let (mut first, mut quiet) = (None, None);
-        let (mut last, mut changed_at) = ((BTreeSet::new(), String::new()), Instant::now());
+        let mut all_running = None;
+        let mut settled = None;
+        let mut last_claims = BTreeSet::new();
+        let mut last_line = String::new();
+        let mut changed_at = Instant::now();
         loop {
-            self.plane.check_running().and_then(|()| self.controller.check_running())?;
-            let (pods, claims) = (self.pods.objects(), self.claims.objects());
-            let own = || {
+            self.plane.check_running()?;
+            self.controller.check_running()?;
+            let pods = self.pods.objects();
+            let claims = self.claims.objects();
+            let workload_pods = || {
                 pods.values().filter(|pod| !is_daemon(pod) && pod["status"]["phase"] != "Succeeded")
             };
-            let (running, all) =
-                (own().filter(|pod| stage::is_running(pod)).count(), own().count());
+            let running = workload_pods().filter(|pod| stage::is_running(pod)).count();
+            let all = workload_pods().count();
             let is_at_rest = |claim: &Value| {
                 has_condition(claim, "Ready")
                     && !has_condition(claim, "DisruptionReason")
@@ -204,34 +207,38 @@ impl Bench {
             let price =
                 claims.values().map(|claim| stage::price_of(claim)).sum::<Price>().per_hour();
             let line = format!(
-                "{running} of {wanted} pods run on {} nodes, {moving} coming or going, {price:.3} per hour",
+                "{running} of {wanted} pods run on {} nodes, {moving} coming or going, {price:.3} \
+                 per hour",
                 claims.len()
             );
-            let state = (claims.keys().cloned().collect(), line);
-            if state != last {
-                progress(&format!("{:5}s  {}", self.started.elapsed().as_secs(), state.1));
-                (last, changed_at, quiet) = (state, Instant::now(), None);
+            let claim_names: BTreeSet<_> = claims.keys().cloned().collect();
+            if claim_names != last_claims || line != last_line {
+                progress(&format!("{:5}s  {line}", self.started.elapsed().as_secs()));
+                last_claims = claim_names;
+                last_line = line;
+                changed_at = Instant::now();
+                settled = None;
             }
             let all_run = running == all && running == wanted;
-            if all_run && (first.is_none() || moving == 0 && quiet.is_none()) {
+            if all_run && (all_running.is_none() || moving == 0 && settled.is_none()) {
                 let checkpoint = self.checkpoint().await?;
-                (first, quiet) = (first.or(Some(checkpoint)), (moving == 0).then_some(checkpoint));
+                all_running.get_or_insert(checkpoint);
+                settled = (moving == 0).then_some(checkpoint);
             }
-            match first.zip(quiet) {
-                Some(checkpoints) if changed_at.elapsed() >= QUIET => return Ok(checkpoints),
-                None if moving == 0 && changed_at.elapsed() >= QUIET => {
-                    bail!(
-                        "{}, and nothing is being launched{}",
-                        last.1,
-                        self.last_complaint().await?
-                    )
+            if changed_at.elapsed() >= QUIET_PERIOD {
+                if let Some(checkpoints) = all_running.zip(settled) {
+                    return Ok(checkpoints);
                 }
-                _ => tokio::time::sleep(Duration::from_millis(500)).await,
+                if moving == 0 {
+                    let reason = self.last_scheduling_failure().await?;
+                    bail!("{last_line}, and nothing is being launched{reason}");
+                }
             }
+            tokio::time::sleep(Duration::from_millis(500)).await;
         }
     }
 
-    async fn last_complaint(&self) -> Result<String> {
+    async fn last_scheduling_failure(&self) -> Result<String> {
         let events = self.plane.admin.list("Event", "").await?;
         let ours = events.iter().rfind(|event| {
             event["reason"] == "FailedScheduling"
@@ -252,7 +259,8 @@ impl Bench {
         if !halves {
             return Ok(Figures { all_running, settled, halved: None });
         }
-        let (mut deployments, mut kept) = (0, Vec::new());
+        let mut deployments = 0;
+        let mut kept = Vec::new();
         for object in std::mem::take(&mut self.workloads) {
             deployments += usize::from(object["kind"] == "Deployment");
             if object["kind"] == "Deployment" && deployments % 2 == 0 {
@@ -265,7 +273,9 @@ impl Bench {
                 kept.push(object);
             }
         }
-        (self.workloads, self.started) = (kept, Instant::now());
-        Ok(Figures { all_running, settled, halved: Some(self.settle(&mut progress).await?.1) })
+        self.workloads = kept;
+        self.started = Instant::now();
+        let (_, halved) = self.settle(&mut progress).await?;
+        Ok(Figures { all_running, settled, halved: Some(halved) })
     }
 }

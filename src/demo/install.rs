@@ -1,4 +1,5 @@
-//! Finding etcd, the Kubernetes servers and the tools that tests use, or installing them once from conda-forge.
+//! Finding etcd, the Kubernetes servers and the tools that tests use, or installing them once from
+//! conda-forge.
 
 use std::{
     env,
@@ -33,7 +34,7 @@ const SERVERS: [Package; 2] = [
     },
 ];
 
-/// Only tests ask for these.
+/// Only tests ask for these tools.
 const TOOLS: [Package; 7] = [
     Package {
         file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
@@ -72,23 +73,25 @@ const TOOLS: [Package; 7] = [
     },
 ];
 
-/// Looks in `KUBEBUILDER_ASSETS`, then on `PATH`, then in the user's cache, which it fills if need be. A tool that can be
-/// installed is not taken from `PATH`, since another version of a linter finds other faults.
+/// Looks in `KUBEBUILDER_ASSETS`, then on `PATH`, then in the user's cache, which it fills if need
+/// be. A tool that can be installed is not taken from `PATH`, since another version of a linter
+/// finds other faults.
 pub fn program(name: &str) -> Result<PathBuf> {
     let can_install = (env::consts::OS, env::consts::ARCH) == ("linux", "x86_64");
-    let holds_it = |package: &&Package| package.programs.contains(&name);
-    let (server, tool) =
-        (SERVERS.iter().find(holds_it), TOOLS.iter().find(holds_it).filter(|_| can_install));
+    let has_program = |package: &&Package| package.programs.contains(&name);
+    let server = SERVERS.iter().find(has_program);
+    let tool = if can_install { TOOLS.iter().find(has_program) } else { None };
     let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
-    let path = env::var_os("PATH").filter(|_| tool.is_none());
+    let path = if tool.is_none() { env::var_os("PATH") } else { None };
     let folders = assets.into_iter().chain(path.iter().flat_map(env::split_paths));
-    if let Some(found) = folders.map(|folder| folder.join(name)).find(|it| it.is_file()) {
+    if let Some(found) = folders.map(|folder| folder.join(name)).find(|file| file.is_file()) {
         return Ok(found);
     }
     let (package, advice) = match (server, tool) {
         (Some(server), _) => (
             server,
-            "put etcd, kube-apiserver, kube-controller-manager and kube-scheduler on PATH or in KUBEBUILDER_ASSETS",
+            "put etcd, kube-apiserver, kube-controller-manager and kube-scheduler on PATH or in \
+             KUBEBUILDER_ASSETS",
         ),
         (_, Some(tool)) => (tool, "put it in KUBEBUILDER_ASSETS"),
         _ => bail!("{name} was not found; put it on PATH"),
@@ -114,7 +117,8 @@ fn cache() -> Result<PathBuf> {
     Ok(cache)
 }
 
-/// A conda package is a `.tar.bz2`, or a `.conda`: a zip file in which `pkg-NAME.tar.zst` holds the programs.
+/// A conda package is a `.tar.bz2`, or a `.conda`: a zip file in which `pkg-NAME.tar.zst` holds the
+/// programs.
 fn unpack(package: &Path, folder: &Path) -> Result<()> {
     let file = File::open(package)?;
     if package.extension().is_some_and(|extension| extension == "bz2") {
@@ -138,16 +142,19 @@ fn find(folder: &Path, name: &str) -> Option<PathBuf> {
 impl Package {
     fn install(&self) -> Result<PathBuf> {
         let cache = cache()?;
-        let (folder, scratch) = (cache.join(&self.sha256[..16]), cache.join("partial"));
+        let folder = cache.join(&self.sha256[..16]);
+        let scratch = cache.join("partial");
         let lock = File::create(cache.join("lock"))?;
         lock.lock()?;
         if self.programs.iter().all(|program| folder.join(program).is_file()) {
             return Ok(folder);
         }
-        // Whatever an interrupted install left.
-        _ = (fs::remove_dir_all(&scratch), fs::remove_dir_all(&folder));
-        let (archive, unpacked, kept) =
-            (scratch.join(self.file), scratch.join("unpacked"), scratch.join("kept"));
+        // An interrupted install may have left either folder behind.
+        _ = fs::remove_dir_all(&scratch);
+        _ = fs::remove_dir_all(&folder);
+        let archive = scratch.join(self.file);
+        let unpacked = scratch.join("unpacked");
+        let kept = scratch.join("kept");
         fs::create_dir_all(&kept)?;
         _ = writeln!(
             io::stderr(),
@@ -178,22 +185,20 @@ impl Package {
         let url = channel.platform_url(Subdir::Linux64).join(self.file)?;
         #[allow(
             deprecated,
-            reason = "the Kubernetes client uses ring, and a second provider would have to be chosen between"
+            reason = "the Kubernetes client uses ring, and a second provider would have to be \
+                      chosen between"
         )]
         let provider = std::sync::Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(provider);
-        let config = ureq::Agent::config_builder()
+        let agent = ureq::Agent::config_builder()
             .tls_config(tls.build())
-            .timeout_connect(Some(Duration::from_secs(30)));
-        let body = config
+            .timeout_connect(Some(Duration::from_secs(30)))
             .timeout_global(Some(Duration::from_secs(1800)))
             .build()
-            .new_agent()
-            .get(url.as_str())
-            .call()?
-            .into_body();
+            .new_agent();
+        let body = agent.get(url.as_str()).call()?.into_body();
         let bar = if io::stderr().is_terminal() {
             ProgressBar::new(body.content_length().unwrap_or(0))
         } else {

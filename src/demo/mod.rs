@@ -1,4 +1,5 @@
-//! A real control plane on loopback, and a simulated Cluster API, cloud and kubelets to play against it.
+//! A real control plane on loopback, and a simulated Cluster API, cloud and kubelets to play
+//! against it.
 
 pub mod admin;
 pub mod bench;

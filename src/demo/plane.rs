@@ -21,13 +21,13 @@ use super::{
 
 const CONTROLLERS: &str =
     "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
-const STARTUP: Duration = Duration::from_secs(120);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Plane {
-    /// Before the folder, so that they end before their files go.
+    /// This field comes before `folder`, so that the processes end before their files go.
     processes: Vec<Process>,
     folder: TempDir,
-    /// Of each process.
+    /// The program and the arguments of each process.
     commands: Vec<(&'static str, Vec<String>)>,
     pub url: String,
     pub token: String,
@@ -36,12 +36,15 @@ pub struct Plane {
 }
 
 fn write_kubeconfig(path: &Path, url: &str, authority: &str, token: &str) -> Result<()> {
+    let context = json!({"cluster": "local", "user": "local", "namespace": "default"});
+    let authority = BASE64_STANDARD.encode(authority);
+    let cluster = json!({"server": url, "certificate-authority-data": authority});
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": "local",
-        "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local", "namespace": "default"}}],
-        "clusters": [{"name": "local", "cluster": {"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)}}],
+        "contexts": [{"name": "local", "context": context}],
+        "clusters": [{"name": "local", "cluster": cluster}],
         "users": [{"name": "local", "user": {"token": token}}],
     });
     Ok(fs::write(path, serde_json::to_string_pretty(&kubeconfig)?)?)
@@ -58,7 +61,7 @@ impl Plane {
         Self::start_with(&[]).await
     }
 
-    /// With further arguments for the API server.
+    /// Starts etcd and the API server, with further arguments for the API server.
     pub async fn start_with(arguments: &[String]) -> Result<Self> {
         // Another program can take a port between our finding it free and using it.
         match Self::try_start(arguments).await {
@@ -76,17 +79,17 @@ impl Plane {
             tempfile::Builder::new().prefix("karpenter-capi-").permissions(private).tempdir()?;
         let file = |name: &str| folder.path().join(name).display().to_string();
         let [client, peer, secure] = free_ports()?.map(|port| format!("127.0.0.1:{port}"));
-        let (signer, server) = (
-            rcgen::KeyPair::generate()?,
-            rcgen::generate_simple_self_signed(["127.0.0.1", "kubernetes"].map(String::from))?,
-        );
+        let signer = rcgen::KeyPair::generate()?;
+        let server =
+            rcgen::generate_simple_self_signed(["127.0.0.1", "kubernetes"].map(String::from))?;
         let token = format!("{:016x}{:016x}", crate::runtime::entropy(), crate::runtime::entropy());
         fs::write(file("sa.key"), signer.serialize_pem())?;
         fs::write(file("sa.pub"), signer.public_key_pem())?;
         fs::write(file("tls.key"), server.signing_key.serialize_pem())?;
         fs::write(file("tls.crt"), server.cert.pem())?;
         fs::write(file("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
-        let (url, certificate_authority) = (format!("https://{secure}"), server.cert.pem());
+        let url = format!("https://{secure}");
+        let certificate_authority = server.cert.pem();
         write_kubeconfig(&folder.path().join("kubeconfig"), &url, &certificate_authority, &token)?;
 
         let etcd = [
@@ -127,7 +130,8 @@ impl Plane {
             certificate_authority,
             admin,
         };
-        plane.start_missing().await.map(|()| plane)
+        plane.start_missing().await?;
+        Ok(plane)
     }
 
     async fn start_missing(&mut self) -> Result<()> {
@@ -150,10 +154,12 @@ impl Plane {
             }
             anyhow::Ok(())
         };
-        tokio::time::timeout(STARTUP, ready).await.context("kube-apiserver did not become ready")?
+        tokio::time::timeout(STARTUP_TIMEOUT, ready)
+            .await
+            .context("kube-apiserver did not become ready")?
     }
 
-    /// Kills it and starts another on the same etcd.
+    /// Kills the API server and starts another on the same etcd.
     pub async fn restart_api_server(&mut self) -> Result<()> {
         drop(self.processes.remove(1));
         self.processes
@@ -165,13 +171,16 @@ impl Plane {
         self.copy_data("etcd", "backup").await
     }
 
-    /// Resource versions go back too.
+    /// Restores etcd from the backup. Resource versions go back too.
     pub async fn restore(&mut self) -> Result<()> {
         self.copy_data("backup", "etcd").await
     }
 
     async fn copy_data(&mut self, from: &str, to: &str) -> Result<()> {
-        std::iter::from_fn(|| self.processes.pop()).for_each(drop);
+        // Clients end before their servers.
+        while let Some(process) = self.processes.pop() {
+            drop(process);
+        }
         _ = fs::remove_dir_all(self.file(to));
         let copied = tokio::process::Command::new("cp")
             .arg("-R")
@@ -218,7 +227,10 @@ impl Plane {
     }
 
     pub fn check_running(&mut self) -> Result<()> {
-        self.processes.iter_mut().try_for_each(Process::check_running)
+        for process in &mut self.processes {
+            process.check_running()?;
+        }
+        Ok(())
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -236,7 +248,7 @@ impl Plane {
         }
         let account = objects
             .iter()
-            .find(|it| it["kind"] == "ServiceAccount")
+            .find(|object| object["kind"] == "ServiceAccount")
             .context("there is no ServiceAccount")?;
         let name = format!(
             "{}/{}",
@@ -253,9 +265,11 @@ impl Plane {
         Ok(text(&request["status"]["token"]).unwrap_or_default().into())
     }
 
-    /// A kubeconfig for someone other than the administrator, or for a way in other than the front door.
+    /// Writes a kubeconfig for a user other than the administrator, or for another address such as
+    /// a proxy's.
     pub fn kubeconfig_for(&self, name: &str, url: &str, token: &str) -> Result<PathBuf> {
-        write_kubeconfig(&self.file(name), url, &self.certificate_authority, token)
-            .map(|()| self.file(name))
+        let path = self.file(name);
+        write_kubeconfig(&path, url, &self.certificate_authority, token)?;
+        Ok(path)
     }
 }

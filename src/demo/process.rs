@@ -17,7 +17,8 @@ pub struct Process {
 }
 
 impl Process {
-    /// It inherits no environment, so that no ambient kubeconfig, proxy or setting reaches it.
+    /// The process inherits no environment, so that no ambient kubeconfig, proxy or setting reaches
+    /// it.
     pub fn start(
         program: &Path,
         arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
@@ -28,12 +29,9 @@ impl Process {
         // Go's servers spend about a fifth less CPU when they collect garbage less often.
         command.args(arguments).env_clear().env("GOGC", "400");
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        Ok(Self {
-            child: command
-                .spawn()
-                .with_context(|| format!("cannot start {}", program.display()))?,
-            log,
-        })
+        let child =
+            command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+        Ok(Self { child, log })
     }
 
     pub fn id(&self) -> u32 {
@@ -44,7 +42,7 @@ impl Process {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 
-    /// In hundredths of a second, as Linux counts it.
+    /// The CPU time that the process has used. Linux counts it in hundredths of a second.
     pub fn cpu_time(&self) -> Result<Duration> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
         let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
@@ -76,7 +74,7 @@ impl Drop for Process {
 
 /// A field of `/proc/PID/status` that is in kB, such as `VmRSS` or its peak `VmHWM`.
 pub fn mebibytes(process: u32, field: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", process))?;
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
     let line = status.lines().find_map(|line| line.strip_prefix(field)).context("no such field")?;
     Ok(line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>()? / 1024.0)
 }
@@ -94,7 +92,8 @@ pub async fn fetch(port: u16, path: &str) -> String {
 
 /// Ports that were free a moment ago.
 pub fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let (mut ports, mut held) = ([0; N], Vec::new());
+    let mut ports = [0; N];
+    let mut held = Vec::new();
     for port in &mut ports {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         *port = listener.local_addr()?.port();

@@ -43,18 +43,29 @@ pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
 
 pub fn stand_in_crd(group: &str, version: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let schema = json!({
+        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+    });
     // Providers are still on the older contract, whatever their own version.
     let contract = if group.starts_with("infrastructure.") { "v1beta1" } else { version };
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{group}"), "labels": {format!("cluster.x-k8s.io/{contract}"): version}},
+        "metadata": {
+            "name": format!("{plural}.{group}"),
+            "labels": {format!("cluster.x-k8s.io/{contract}"): version},
+        },
         "spec": {
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
+            "versions": [{
+                "name": version,
+                "served": true,
+                "storage": true,
+                "schema": schema,
+                "subresources": {"status": {}},
+            }],
         },
     })
 }
@@ -70,7 +81,8 @@ pub async fn set_up_example(mut plane: Plane) -> Result<Plane> {
     plane.start_controllers().await?;
     plane.start_scheduler().await?;
     admin.apply_yaml(include_str!("../../examples/cluster.yaml")).await?;
-    bring_up(&admin, &admin, "demo").await.map(|()| plane)
+    bring_up(&admin, &admin, "demo").await?;
+    Ok(plane)
 }
 
 /// Does for a Cluster what Cluster API and CAPZ do once its control plane is up.
@@ -81,20 +93,33 @@ pub async fn bring_up(management: &Admin, workload: &Admin, cluster: &str) -> Re
             .unwrap_or_default();
         management.apply(&cloud_config_secret(template)).await?;
     }
+    let role = "node-role.kubernetes.io/control-plane";
     let node = json!({
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": {"name": "control-plane", "labels": {"node-role.kubernetes.io/control-plane": "", "kubernetes.io/hostname": "control-plane"}},
-        "spec": {"taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]},
-        "status": {"capacity": {"cpu": "4", "memory": "16Gi", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]},
+        "metadata": {
+            "name": "control-plane",
+            "labels": {role: "", "kubernetes.io/hostname": "control-plane"},
+        },
+        "spec": {"taints": [{"key": role, "effect": "NoSchedule"}]},
+        "status": {
+            "capacity": {"cpu": "4", "memory": "16Gi", "pods": "110"},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        },
     });
-    workload.create(&node).await.map(drop)
+    workload.create(&node).await?;
+    Ok(())
 }
 
 /// The Secret in which Cluster API keeps a workload cluster's kubeconfig.
 pub fn kubeconfig_secret(cluster: &str, kubeconfig: &str) -> Value {
     let metadata = json!({"name": format!("{cluster}-kubeconfig")});
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"value": kubeconfig}})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "stringData": {"value": kubeconfig},
+    })
 }
 
 /// The Cluster of `examples/cluster.yaml` under another name, labelled for a fleet.
@@ -105,10 +130,9 @@ pub async fn add_to_fleet(management: &Admin, cluster: &str, kubeconfig: &str) -
     management.apply(&cloud_config_secret(&format!("{cluster}-workers"))).await?;
     management.apply(&kubeconfig_secret(cluster, kubeconfig)).await?;
     initialize(management, cluster).await?;
-    management
-        .patch("Cluster", cluster, json!({"metadata": {"labels": {keys::ENABLED: "true"}}}))
-        .await
-        .map(drop)
+    let label = json!({"metadata": {"labels": {keys::ENABLED: "true"}}});
+    management.patch("Cluster", cluster, label).await?;
+    Ok(())
 }
 
 /// Gives a Cluster the status that it has once its control plane is up.
@@ -122,14 +146,21 @@ pub async fn initialize(management: &Admin, cluster: &str) -> Result<()> {
     } else {
         let initialization =
             json!({"controlPlaneInitialized": true, "infrastructureProvisioned": true});
-        json!({"initialization": initialization, "failureDomains": zones.map(|zone| json!({"name": zone}))})
+        let domains = zones.map(|zone| json!({"name": zone}));
+        json!({"initialization": initialization, "failureDomains": domains})
     };
-    management.patch_status("Cluster", cluster, status).await.map(drop)
+    management.patch_status("Cluster", cluster, status).await?;
+    Ok(())
 }
 
 pub fn cloud_config_secret(owner: &str) -> Value {
     let metadata = json!({"name": format!("{owner}-azure-json")});
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"worker-node-azure.json": "{}"}})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "stringData": {"worker-node-azure.json": "{}"},
+    })
 }
 
 /// The objects that launches have made and that still exist, as `KIND/NAME`.
@@ -148,13 +179,9 @@ pub async fn leftovers(
     ];
     for (server, kind) in kinds {
         let selector = if kind == "NodeClaim" { "" } else { keys::NODE_CLAIM };
-        left.extend(
-            server
-                .list(kind, selector)
-                .await?
-                .iter()
-                .map(|object| format!("{kind}/{}", name(object))),
-        );
+        for object in server.list(kind, selector).await? {
+            left.push(format!("{kind}/{}", name(&object)));
+        }
     }
     Ok(left)
 }

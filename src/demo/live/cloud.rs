@@ -8,45 +8,57 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use super::{Move, World, holds, is_deleting, patch, patch_status, toggle_finalizer};
+use super::{Snapshot, Write, has_finalizer, is_deleting, patch, patch_status, toggle_finalizer};
 use crate::demo::stage::cloud_config_secret;
 
 const FINALIZER: &str = "azuremachine.infrastructure.cluster.x-k8s.io";
 
 fn vm_condition(type_: &str, reason: &str, message: &str) -> Value {
     let since = karpenter_capi_core::api::condition::stored_time(jiff::Timestamp::now());
-    json!({"conditions": [{"type": type_, "status": "False", "reason": reason, "message": message, "lastTransitionTime": since}]})
+    json!({
+        "conditions": [{
+            "type": type_,
+            "status": "False",
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": since,
+        }],
+    })
 }
 
 fn provider_id(name: &str) -> String {
     format!(
-        "azure:///subscriptions/0/resourceGroups/simulated/providers/Microsoft.Compute/virtualMachines/{name}"
+        "azure:///subscriptions/0/resourceGroups/simulated/providers/\
+         Microsoft.Compute/virtualMachines/{name}"
     )
 }
 
-fn report<'a>(
-    world: &World<'a>,
-    azure_machine: &Value,
-    Denial { condition, error }: Denial,
-) -> Move<'a> {
-    let (management, kind) = (world.management, world.kinds.machine);
-    if let Some(type_) = condition {
-        return patch_status(
-            management,
-            kind,
-            azure_machine,
-            vm_condition(type_, "Failed", &error),
-        );
+/// Reports a refusal as CAPZ does: in a condition, or else in an Event and the VM's state.
+fn report<'a>(snapshot: &Snapshot<'a>, azure_machine: &Value, denial: Denial) -> Write<'a> {
+    let management = snapshot.management;
+    let kind = snapshot.kinds.machine;
+    if let Some(type_) = denial.condition {
+        let status = vm_condition(type_, "Failed", &denial.error);
+        return patch_status(management, kind, azure_machine, status);
     }
     let metadata = &azure_machine["metadata"];
-    let subject = json!({"kind": kind, "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
     let event = json!({
-        "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "capz-"},
-        "involvedObject": subject, "type": "Warning", "reason": "ReconcileError", "message": error,
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": "capz-"},
+        "involvedObject": {
+            "kind": kind,
+            "namespace": metadata["namespace"],
+            "name": metadata["name"],
+            "uid": metadata["uid"],
+        },
+        "type": "Warning",
+        "reason": "ReconcileError",
+        "message": denial.error,
     });
-    let id = json!({"spec": {"providerID": provider_id(name(azure_machine))}});
-    let (name, status) =
-        (name(azure_machine).to_string(), json!({"ready": true, "vmState": "Failed"}));
+    let name = name(azure_machine).to_string();
+    let id = json!({"spec": {"providerID": provider_id(&name)}});
+    let status = json!({"ready": true, "vmState": "Failed"});
     Box::pin(async move {
         management.create(&event).await?;
         management.patch(kind, &name, id).await?;
@@ -86,47 +98,63 @@ impl Cloud {
         self.vms.len()
     }
 
-    /// Each registers again if its Node is missing.
+    /// Each kubelet registers again if its Node is missing.
     pub fn restart_kubelets(&mut self) {
-        self.vms.values_mut().for_each(|vm| vm.has_joined = false);
+        for vm in self.vms.values_mut() {
+            vm.has_joined = false;
+        }
     }
 
-    pub(super) fn moves<'a>(&mut self, world: &World<'a>) -> Vec<Move<'a>> {
-        let mut queue: Vec<_> = world.infrastructure.values().collect();
+    pub(super) fn writes<'a>(&mut self, snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
+        let mut queue: Vec<_> = snapshot.infrastructure.values().collect();
         queue.sort_by_key(|azure_machine| text(&azure_machine["metadata"]["creationTimestamp"]));
-        queue.into_iter().filter_map(|azure_machine| self.next_move(world, azure_machine)).collect()
+        queue
+            .into_iter()
+            .filter_map(|azure_machine| self.next_write(snapshot, azure_machine))
+            .collect()
     }
 
-    fn next_move<'a>(&mut self, world: &World<'a>, azure_machine: &Value) -> Option<Move<'a>> {
-        let (management, kind, name, now) =
-            (world.management, world.kinds.machine, name(azure_machine), Instant::now());
-        // Like CAPZ, it does nothing for an AzureMachine without its Machine, not even delete the VM.
-        let machine =
-            world.machines.get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
+    fn next_write<'a>(
+        &mut self,
+        snapshot: &Snapshot<'a>,
+        azure_machine: &Value,
+    ) -> Option<Write<'a>> {
+        let management = snapshot.management;
+        let kind = snapshot.kinds.machine;
+        let name = name(azure_machine);
+        let now = Instant::now();
+        // Like CAPZ, this does nothing for an AzureMachine without its Machine, not even delete the
+        // VM.
+        let machine = snapshot
+            .machines
+            .get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
         if is_deleting(azure_machine) {
             self.vms.remove(name);
-            return holds(azure_machine, FINALIZER)
-                .then(|| toggle_finalizer(management, kind, azure_machine, FINALIZER));
+            if !has_finalizer(azure_machine, FINALIZER) {
+                return None;
+            }
+            return Some(toggle_finalizer(management, kind, azure_machine, FINALIZER));
         }
-        if !holds(azure_machine, FINALIZER) {
+        if !has_finalizer(azure_machine, FINALIZER) {
             return Some(toggle_finalizer(management, kind, azure_machine, FINALIZER));
         }
         let is_clone =
             azure_machine["metadata"]["annotations"]["cluster.x-k8s.io/cloned-from-groupkind"]
                 .is_string();
-        if !is_clone && !world.secrets.contains_key(&format!("{name}-azure-json")) {
+        if !is_clone && !snapshot.secrets.contains_key(&format!("{name}-azure-json")) {
             let secret = cloud_config_secret(name);
             return Some(Box::pin(async move { management.create(&secret).await }));
         }
-        text(&machine["spec"]["bootstrap"]["dataSecretName"])?;
+        let has_bootstrap_data = text(&machine["spec"]["bootstrap"]["dataSecretName"]).is_some();
+        if !has_bootstrap_data {
+            return None;
+        }
         let config =
-            world.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
+            snapshot.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
 
         if !self.vms.contains_key(name) {
-            if self.refused.contains_key(name)
-                || self.vms.values().filter(|vm| now < vm.ready_at).count()
-                    >= self.conditions.concurrency
-            {
+            let booting = self.vms.values().filter(|vm| now < vm.ready_at).count();
+            if self.refused.contains_key(name) || booting >= self.conditions.concurrency {
                 return None;
             }
             let order = Order::of(machine, azure_machine);
@@ -134,46 +162,40 @@ impl Cloud {
                 self.conditions.denial(&order, self.vms.values().map(|vm| &vm.order))
             {
                 self.refused.insert(name.into(), order);
-                return Some(report(world, azure_machine, denial));
+                return Some(report(snapshot, azure_machine, denial));
             }
             let ready_at = now + self.random.random_range(self.conditions.boot_time.clone());
             self.vms.insert(name.into(), Vm { order, ready_at, has_joined: false });
             self.started.push(name.into());
-            return Some(patch_status(
-                management,
-                kind,
-                azure_machine,
-                vm_condition("VMRunning", "Creating", ""),
-            ));
+            let status = vm_condition("VMRunning", "Creating", "");
+            return Some(patch_status(management, kind, azure_machine, status));
         }
         let vm = self.vms.get_mut(name)?;
         let id = provider_id(name);
-        vm.has_joined |= world.nodes.contains_key(name);
+        vm.has_joined |= snapshot.nodes.contains_key(name);
         if !vm.has_joined
             && self.conditions.nodes_join
             && now + self.conditions.node_lead >= vm.ready_at
         {
-            let (workload, node) = (
-                world.workload,
-                kubelet::node(machine, azure_machine, config, &id, &self.conditions)?,
-            );
+            let workload = snapshot.workload;
+            let node = kubelet::node(machine, azure_machine, config, &id, &self.conditions)?;
             return Some(Box::pin(async move { workload.create(&node).await }));
         }
-        match (
-            azure_machine["spec"]["providerID"].is_null(),
-            azure_machine["status"]["ready"] == true,
-        ) {
-            _ if now < vm.ready_at => None,
-            (true, _) => {
-                Some(patch(management, kind, azure_machine, json!({"spec": {"providerID": id}})))
-            }
-            (false, false) => Some(patch_status(
+        if now < vm.ready_at {
+            return None;
+        }
+        if azure_machine["spec"]["providerID"].is_null() {
+            return Some(patch(
                 management,
                 kind,
                 azure_machine,
-                json!({"ready": true, "vmState": "Succeeded", "conditions": null}),
-            )),
-            (false, true) => None,
+                json!({"spec": {"providerID": id}}),
+            ));
         }
+        if azure_machine["status"]["ready"] != true {
+            let status = json!({"ready": true, "vmState": "Succeeded", "conditions": null});
+            return Some(patch_status(management, kind, azure_machine, status));
+        }
+        None
     }
 }

@@ -1,43 +1,50 @@
-//! Kubelets: they open their Nodes, and run whatever is bound to them.
+//! Kubelets: they make their Nodes schedulable, and run whatever is bound to them.
+
+use std::collections::BTreeSet;
 
 use karpenter_capi_core::capi::inventory::text;
 use karpenter_capi_simulator::objects::has_condition;
 use serde_json::json;
 
-use super::{Move, World, delete, is_deleting, patch, patch_status, without_taint};
+use super::{Snapshot, Write, delete, is_deleting, patch, patch_status, without_taint};
 
-pub(super) fn node_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
-    let workload = world.workload;
-    let opened =
-        world.nodes.values().filter(|node| has_condition(node, "Ready")).filter_map(|node| {
-            let taints = without_taint(node, "node.kubernetes.io/not-ready")?;
-            Some(patch(workload, "Node", node, json!({"spec": {"taints": taints}})))
-        });
-    opened.collect()
+pub(super) fn node_writes<'a>(snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
+    let mut writes = Vec::new();
+    for node in snapshot.nodes.values() {
+        if has_condition(node, "Ready")
+            && let Some(taints) = without_taint(node, "node.kubernetes.io/not-ready")
+        {
+            writes.push(patch(
+                snapshot.workload,
+                "Node",
+                node,
+                json!({"spec": {"taints": taints}}),
+            ));
+        }
+    }
+    writes
 }
 
-pub(super) fn pod_moves<'a>(world: &World<'a>) -> Vec<Move<'a>> {
-    let workload = world.workload;
-    let dead = world.nodes.iter().filter(|(_, node)| !has_condition(node, "Ready"));
-    let dead: std::collections::BTreeSet<_> = dead.map(|(name, _)| name.as_str()).collect();
-    let pods = world
-        .pods
-        .values()
-        .filter(|pod| text(&pod["spec"]["nodeName"]).is_some_and(|node| !dead.contains(node)))
-        .filter_map(|pod| {
-            if is_deleting(pod) {
-                return Some(delete(workload, "Pod", pod));
-            }
+pub(super) fn pod_writes<'a>(snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
+    let not_ready: BTreeSet<_> = snapshot
+        .nodes
+        .iter()
+        .filter(|(_, node)| !has_condition(node, "Ready"))
+        .map(|(name, _)| name.as_str())
+        .collect();
+    let mut writes = Vec::new();
+    for pod in snapshot.pods.values() {
+        if text(&pod["spec"]["nodeName"]).is_none_or(|node| not_ready.contains(node)) {
+            continue;
+        }
+        if is_deleting(pod) {
+            writes.push(delete(snapshot.workload, "Pod", pod));
+        } else if pod["status"]["phase"] == "Pending" {
             let conditions =
                 ["PodScheduled", "Ready"].map(|type_| json!({"type": type_, "status": "True"}));
-            (pod["status"]["phase"] == "Pending").then(|| {
-                patch_status(
-                    workload,
-                    "Pod",
-                    pod,
-                    json!({"phase": "Running", "conditions": conditions}),
-                )
-            })
-        });
-    pods.collect()
+            let status = json!({"phase": "Running", "conditions": conditions});
+            writes.push(patch_status(snapshot.workload, "Pod", pod, status));
+        }
+    }
+    writes
 }

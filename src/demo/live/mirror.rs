@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::demo::admin::Admin;
 
-/// By name; pods, whose names can repeat, by UID.
+/// Objects by name. Pods are by UID, since their names can repeat across namespaces.
 pub type Objects = Arc<BTreeMap<String, Arc<Value>>>;
 
 pub struct Mirror(Arc<Mutex<Objects>>);
@@ -28,48 +28,52 @@ impl Mirror {
         kind: &'static str,
         tasks: &mut JoinSet<()>,
     ) -> Result<Self> {
-        Self::of_some(server, kind, "", tasks).await
+        Self::with_selector(server, kind, "", tasks).await
     }
 
-    pub async fn of_some(
+    pub async fn with_selector(
         server: &Admin,
         kind: &'static str,
         selector: &str,
         tasks: &mut JoinSet<()>,
     ) -> Result<Self> {
-        let (objects, mut listed) = (Arc::<Mutex<Objects>>::default(), BTreeMap::new());
+        let objects = Arc::<Mutex<Objects>>::default();
         let mirror = Self(objects.clone());
         let entry = move |object| {
             let object: Value = json!(object);
-            (
-                if kind == "Pod" {
-                    object["metadata"]["uid"].to_string()
-                } else {
-                    name(&object).into()
-                },
-                Arc::new(object),
-            )
+            let key = if kind == "Pod" {
+                object["metadata"]["uid"].to_string()
+            } else {
+                name(&object).into()
+            };
+            (key, Arc::new(object))
         };
-        tasks.spawn(
-            watcher(server.api(kind).await?, Config::default().labels(selector))
-                .default_backoff()
-                .for_each(move |event| {
-                    let mut objects = objects.lock().unwrap_or_else(PoisonError::into_inner);
-                    match event {
-                        Ok(Event::Init) => listed.clear(),
-                        Ok(Event::InitApply(object)) => listed.extend([entry(object)]),
-                        Ok(Event::InitDone) => *objects = Arc::new(std::mem::take(&mut listed)),
-                        Ok(Event::Apply(object)) => {
-                            Arc::make_mut(&mut objects).extend([entry(object)])
-                        }
-                        Ok(Event::Delete(object)) => {
-                            _ = Arc::make_mut(&mut objects).remove(&entry(object).0)
-                        }
-                        Err(_) => {}
+        let config = Config::default().labels(selector);
+        let mut events = watcher(server.api(kind).await?, config).default_backoff().boxed();
+        tasks.spawn(async move {
+            let mut listed = BTreeMap::new();
+            while let Some(event) = events.next().await {
+                let mut objects = objects.lock().unwrap_or_else(PoisonError::into_inner);
+                match event {
+                    Ok(Event::Init) => listed.clear(),
+                    Ok(Event::InitApply(object)) => {
+                        let (key, object) = entry(object);
+                        listed.insert(key, object);
                     }
-                    std::future::ready(())
-                }),
-        );
+                    Ok(Event::InitDone) => *objects = Arc::new(std::mem::take(&mut listed)),
+                    Ok(Event::Apply(object)) => {
+                        let (key, object) = entry(object);
+                        Arc::make_mut(&mut objects).insert(key, object);
+                    }
+                    Ok(Event::Delete(object)) => {
+                        let (key, _) = entry(object);
+                        Arc::make_mut(&mut objects).remove(&key);
+                    }
+                    // The watcher tries again by itself.
+                    Err(_) => {}
+                }
+            }
+        });
         Ok(mirror)
     }
 

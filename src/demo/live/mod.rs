@@ -1,4 +1,5 @@
-//! Stand-ins for Cluster API, CAPZ with its cloud, and the kubelets. They know objects only as JSON.
+//! Stand-ins for Cluster API, CAPZ with its cloud, and the kubelets. They know objects only as
+//! JSON.
 
 mod cloud;
 mod cluster_api;
@@ -22,7 +23,7 @@ use super::admin::Admin;
 
 pub use self::{cloud::Cloud, mirror::Mirror};
 
-const TICK: Duration = Duration::from_millis(40);
+const RECONCILE_INTERVAL: Duration = Duration::from_millis(40);
 
 /// Whether Cluster API itself is simulated too.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +39,7 @@ pub struct Simulator {
 }
 
 /// What the servers held at one moment.
-struct World<'a> {
+struct Snapshot<'a> {
     management: &'a Admin,
     workload: &'a Admin,
     kinds: Kinds,
@@ -51,19 +52,27 @@ struct World<'a> {
     pods: Objects,
 }
 
-impl<'a> World<'a> {
-    fn all_kinds(Kinds { machine, config }: Kinds) -> [&'static str; 7] {
-        ["Cluster", "Machine", machine, config, "Secret", "Node", "Pod"]
-    }
+/// The API servers, and what is mirrored from them.
+struct Servers {
+    management: Admin,
+    workload: Admin,
+    kinds: Kinds,
+    /// The mirrors are in the order of [`mirrored_kinds`].
+    mirrors: Vec<Mirror>,
+}
 
-    /// `mirrors` are in the order of [`Self::all_kinds`].
-    fn of(management: &'a Admin, workload: &'a Admin, kinds: Kinds, mirrors: &[Mirror]) -> Self {
+fn mirrored_kinds(Kinds { machine, config }: Kinds) -> [&'static str; 7] {
+    ["Cluster", "Machine", machine, config, "Secret", "Node", "Pod"]
+}
+
+impl Servers {
+    fn snapshot(&self) -> Snapshot<'_> {
         let [clusters, machines, infrastructure, configs, secrets, nodes, pods] =
-            std::array::from_fn(|at| mirrors[at].objects());
-        Self {
-            management,
-            workload,
-            kinds,
+            std::array::from_fn(|index| self.mirrors[index].objects());
+        Snapshot {
+            management: &self.management,
+            workload: &self.workload,
+            kinds: self.kinds,
             clusters,
             machines,
             infrastructure,
@@ -76,7 +85,7 @@ impl<'a> World<'a> {
 }
 
 /// One write. It may fail on a stale view; the next tick then tries again.
-type Move<'a> = BoxFuture<'a, Result<Value>>;
+type Write<'a> = BoxFuture<'a, Result<Value>>;
 
 impl Simulator {
     pub async fn start(
@@ -85,70 +94,48 @@ impl Simulator {
         conditions: Conditions,
         managers: Managers,
     ) -> Result<Self> {
-        Self::tend(Arc::new(Mutex::new(Cloud::new(conditions))), management, workload, managers)
-            .await
+        Self::start_with(
+            Arc::new(Mutex::new(Cloud::new(conditions))),
+            management,
+            workload,
+            managers,
+        )
+        .await
     }
 
-    /// With the same VMs, after a server has been restored or replaced.
+    /// Carries on with the same VMs after a server has been restored or replaced.
     pub async fn reconnect(self, management: &Admin, workload: &Admin) -> Result<Self> {
         drop(self._tasks);
-        Self::tend(self.cloud, management, workload, Managers::Simulated).await
+        Self::start_with(self.cloud, management, workload, Managers::Simulated).await
     }
 
-    async fn tend(
+    async fn start_with(
         cloud: Arc<Mutex<Cloud>>,
         management: &Admin,
         workload: &Admin,
         managers: Managers,
     ) -> Result<Self> {
-        let (mut tasks, mut mirrors) = (JoinSet::new(), Vec::new());
+        let mut tasks = JoinSet::new();
+        let mut mirrors = Vec::new();
         let Conditions { kinds, cluster, .. } =
             cloud.lock().unwrap_or_else(PoisonError::into_inner).conditions.clone();
-        for kind in World::all_kinds(kinds) {
+        for kind in mirrored_kinds(kinds) {
             let server = if ["Node", "Pod"].contains(&kind) { workload } else { management };
-            let own = cluster
-                .as_ref()
-                .filter(|_| kind == "Machine")
-                .map(|name| format!("{}={name}", keys::CLUSTER_NAME));
-            mirrors
-                .push(Mirror::of_some(server, kind, &own.unwrap_or_default(), &mut tasks).await?);
+            let selector = match &cluster {
+                Some(name) if kind == "Machine" => format!("{}={name}", keys::CLUSTER_NAME),
+                _ => String::new(),
+            };
+            mirrors.push(Mirror::with_selector(server, kind, &selector, &mut tasks).await?);
         }
-        let mirrors: Arc<[Mirror]> = mirrors.into();
-        // Two loops, so that thousands of pods starting do not hold up the next VM.
-        for plays_pods in [false, true] {
-            let (management, workload, cloud, mirrors) =
-                (management.clone(), workload.clone(), cloud.clone(), mirrors.clone());
-            tasks.spawn(async move {
-                loop {
-                    let world = World::of(&management, &workload, kinds, &mirrors);
-                    let mut moves = if plays_pods {
-                        kubelet::pod_moves(&world)
-                    } else {
-                        kubelet::node_moves(&world)
-                    };
-                    if !plays_pods {
-                        moves.extend(
-                            cloud.lock().unwrap_or_else(PoisonError::into_inner).moves(&world),
-                        );
-                        moves.extend(if managers == Managers::Simulated {
-                            cluster_api::moves(&world)
-                        } else {
-                            Vec::new()
-                        });
-                    }
-                    // A large cluster is looked over less often, as that takes time from the servers.
-                    let pause = TICK
-                        + TICK
-                            * u32::try_from(world.pods.len() / 400).unwrap_or(0)
-                            * u32::from(plays_pods);
-                    drop(world);
-                    futures::stream::iter(moves)
-                        .for_each_concurrent(8, |write| async { _ = write.await })
-                        .await;
-                    tokio::time::sleep(pause).await;
-                }
-            });
-        }
+        let servers = Arc::new(Servers {
+            management: management.clone(),
+            workload: workload.clone(),
+            kinds,
+            mirrors,
+        });
+        // There are two loops, so that thousands of pods starting do not hold up the next VM.
+        tasks.spawn(run_machines(servers.clone(), cloud.clone(), managers));
+        tasks.spawn(run_pods(servers));
         Ok(Self { cloud, _tasks: tasks })
     }
 
@@ -157,22 +144,54 @@ impl Simulator {
     }
 }
 
+async fn run_machines(servers: Arc<Servers>, cloud: Arc<Mutex<Cloud>>, managers: Managers) {
+    loop {
+        let snapshot = servers.snapshot();
+        let mut writes = kubelet::node_writes(&snapshot);
+        writes.extend(cloud.lock().unwrap_or_else(PoisonError::into_inner).writes(&snapshot));
+        if managers == Managers::Simulated {
+            writes.extend(cluster_api::writes(&snapshot));
+        }
+        // While a snapshot is held, a mirror copies its objects at the next change.
+        drop(snapshot);
+        send_all(writes).await;
+        tokio::time::sleep(RECONCILE_INTERVAL).await;
+    }
+}
+
+async fn run_pods(servers: Arc<Servers>) {
+    loop {
+        let snapshot = servers.snapshot();
+        let writes = kubelet::pod_writes(&snapshot);
+        // A large cluster is looked over less often, as that takes time from the servers.
+        let pause = RECONCILE_INTERVAL
+            + RECONCILE_INTERVAL * u32::try_from(snapshot.pods.len() / 400).unwrap_or(0);
+        drop(snapshot);
+        send_all(writes).await;
+        tokio::time::sleep(pause).await;
+    }
+}
+
+async fn send_all(writes: Vec<Write<'_>>) {
+    futures::stream::iter(writes).for_each_concurrent(8, |write| async { _ = write.await }).await;
+}
+
 fn is_deleting(object: &Value) -> bool {
     object["metadata"]["deletionTimestamp"].is_string()
 }
 
-fn holds(object: &Value, finalizer: &str) -> bool {
+fn has_finalizer(object: &Value, finalizer: &str) -> bool {
     items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer)
 }
 
-fn locator(object: &Value) -> String {
+fn namespaced_name(object: &Value) -> String {
     format!("{}/{}", object["metadata"]["namespace"].as_str().unwrap_or_default(), name(object))
 }
 
-/// Applies only to the version that was seen.
-fn patch<'a>(server: &'a Admin, kind: &'static str, object: &Value, mut patch: Value) -> Move<'a> {
+/// The patch applies only to the version that was seen.
+fn patch<'a>(server: &'a Admin, kind: &'static str, object: &Value, mut patch: Value) -> Write<'a> {
     patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
-    let name = locator(object);
+    let name = namespaced_name(object);
     Box::pin(async move { server.patch(kind, &name, patch).await })
 }
 
@@ -181,16 +200,15 @@ fn patch_status<'a>(
     kind: &'static str,
     object: &Value,
     status: Value,
-) -> Move<'a> {
-    let name = locator(object);
+) -> Write<'a> {
+    let name = namespaced_name(object);
     Box::pin(async move { server.patch_status(kind, &name, status).await })
 }
 
-fn delete<'a>(server: &'a Admin, kind: &'static str, object: &Value) -> Move<'a> {
-    let (name, options) = (
-        locator(object),
-        json!({"gracePeriodSeconds": 0, "preconditions": {"uid": object["metadata"]["uid"]}}),
-    );
+fn delete<'a>(server: &'a Admin, kind: &'static str, object: &Value) -> Write<'a> {
+    let name = namespaced_name(object);
+    let uid = &object["metadata"]["uid"];
+    let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
     Box::pin(async move { server.delete(kind, &name, options).await })
 }
 
@@ -200,20 +218,23 @@ fn toggle_finalizer<'a>(
     kind: &'static str,
     object: &Value,
     finalizer: &str,
-) -> Move<'a> {
+) -> Write<'a> {
     let mut finalizers: Vec<_> = items(&object["metadata"]["finalizers"])
         .iter()
         .filter(|held| *held != finalizer)
         .cloned()
         .collect();
-    finalizers.extend((!is_deleting(object)).then(|| finalizer.into()));
+    if !is_deleting(object) {
+        finalizers.push(finalizer.into());
+    }
     patch(server, kind, object, json!({"metadata": {"finalizers": finalizers}}))
 }
 
+/// The Node's other taints, or `None` if it does not have this one.
 fn without_taint(node: &Value, key: &str) -> Option<Value> {
     let taints = items(&node["spec"]["taints"]);
-    taints
-        .iter()
-        .any(|taint| taint["key"] == key)
-        .then(|| json!(taints.iter().filter(|taint| taint["key"] != key).collect::<Vec<_>>()))
+    if !taints.iter().any(|taint| taint["key"] == key) {
+        return None;
+    }
+    Some(taints.iter().filter(|taint| taint["key"] != key).cloned().collect())
 }
