@@ -106,7 +106,7 @@ fn main() -> Result<()> {
     let sizes = read(folder, "sizes.csv")?;
     let regions = read(folder, "regions.csv")?;
     let prices = read(folder, "prices.csv")?;
-    let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/catalog/azure");
+    let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/core/src/catalog/azure");
     fs::write(target.join("sizes.txt"), size_table(&sizes)?)?;
     fs::write(target.join("prices.txt"), price_table(&sizes, &regions, &prices)?)?;
     Ok(())
