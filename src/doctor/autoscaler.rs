@@ -79,7 +79,7 @@ pub fn check(case: &Case) -> Vec<Finding> {
             fix,
         ),
         (None, None) if groups.is_empty() => {
-            Finding::not_checked("it is not in the files, but may run all the same")
+            Finding::not_checked("it is not in the files, but it may still be running")
         }
         (None, None | Some(Reading::Unknown(_))) if !groups.is_empty() => Finding::warning(
             format!("if it runs, it scales {groups}, and both launch nodes for the same pods"),

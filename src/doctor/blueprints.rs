@@ -149,7 +149,7 @@ pub fn check_secrets(case: &Case) -> Vec<Finding> {
         }
         let names = candidate.sources.secrets(candidate.cluster);
         if names.is_empty() {
-            findings.push(Finding::passed("it reads none").about(&candidate.title()));
+            findings.push(Finding::passed("it reads no Secret").about(&candidate.title()));
         }
         for name in &names {
             findings.push(diagnose_secret(case, &candidate, name).about(&candidate.title()));
@@ -195,7 +195,9 @@ fn diagnose_version(case: &Case, candidate: &Candidate) -> Finding {
     // A server that was built without its version says v0.0.0.
     let reported = case.server_version.as_deref().filter(|version| !version.starts_with("v0."));
     let passed = |control_plane| {
-        Finding::passed(format!("new nodes run {version}, and the control plane {control_plane}"))
+        Finding::passed(format!(
+            "new nodes run {version}, and the control plane runs {control_plane}"
+        ))
     };
     let finding = if let Some((control_plane, _)) = candidate.cluster.control_plane_versions() {
         passed(control_plane)
@@ -207,7 +209,9 @@ fn diagnose_version(case: &Case, candidate: &Candidate) -> Finding {
             Err(not_ready) => Finding::from(&not_ready).warning_if(true),
         }
     } else {
-        Finding::not_checked(format!("new nodes run {version}, and the control plane's is unknown"))
+        Finding::not_checked(format!(
+            "new nodes run {version}, and the control plane's version is unknown"
+        ))
     };
     finding.about(&candidate.title())
 }

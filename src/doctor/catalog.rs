@@ -49,7 +49,8 @@ fn diagnose(case: &Case, class: &Class) -> Option<Finding> {
     let Some(name) = class.spec.catalog_ref.as_ref().map(|reference| &reference.name) else {
         if !class.resolution.status.catalog.as_ref()?.starts_with("built-in") {
             return Some(
-                Finding::passed("none is used: each blueprint is one size").about(&class.title()),
+                Finding::passed("it uses no catalog, so each blueprint is one size")
+                    .about(&class.title()),
             );
         }
         let fix = "upgrade karpenter-capi, or name the output of `karpenter-capi catalog import` \

@@ -143,7 +143,7 @@ fn read(
 
 pub fn check(case: &Case) -> Vec<Finding> {
     if is_another_provider(case) {
-        return vec![Finding::not_checked("only Azure's is known")];
+        return vec![Finding::not_checked("only Azure's cloud provider can be checked")];
     }
     let all: Vec<_> =
         files(case).into_iter().map(|(reader, file)| (reader, read(case, reader, file))).collect();

@@ -90,7 +90,7 @@ pub fn check_adoption(case: &Case) -> Vec<Finding> {
         }
     }
     if has_blueprint && findings.is_empty() {
-        findings.push(Finding::passed("none would adopt a Machine of ours"));
+        findings.push(Finding::passed("no MachineSet would adopt a Machine of ours"));
     }
     findings
 }

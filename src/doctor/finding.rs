@@ -92,7 +92,7 @@ impl From<&NotReady> for Finding {
             "CatalogNotFound" => {
                 "apply it, or correct spec.catalogRef; `karpenter-capi catalog import` prints one"
             }
-            "Unreachable" => "check the server's health and the way to it",
+            "Unreachable" => "check the server's health and the network path to it",
             NotReady::SECRET_UNREADABLE => "grant get on that Secret, as config/rbac.yaml does",
             _ => return Self::from_message(not_ready),
         };

@@ -252,7 +252,7 @@ pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Fin
                 Some(403) => {
                     "use credentials that may impersonate that user, or the user's own without --as"
                 }
-                _ => "check the server's health and the way to it",
+                _ => "check the server's health and the network path to it",
             };
             return vec![Finding::failed(
                 format!("cannot ask the {side} cluster what {user} may do: {message}"),
@@ -278,11 +278,11 @@ pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Fin
     let mut findings: Vec<_> = missing.collect();
     if *is_partial {
         findings.push(Finding::not_checked(
-            "those in the Cluster's namespace, which is unknown; pass --cluster",
+            "permissions in the Cluster's namespace, which is unknown; pass --cluster",
         ));
     } else if findings.is_empty() {
         findings.push(Finding::passed(format!(
-            "{user} has all {asked} that are needed in the {side} cluster"
+            "{user} has all {asked} permissions that are needed in the {side} cluster"
         )));
     }
     findings
