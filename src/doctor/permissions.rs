@@ -336,7 +336,7 @@ mod tests {
             assert!(needed.iter().any(|it| it == expected), "{expected} is not in {needed:#?}");
         }
         for unused in
-            ["azuremachine", "aws", "controlplanes", "services", "deployments.apps", "secrets"]
+            ["azuremachine", "aws", "controlplanes", "services", "get deployments", "secrets"]
         {
             assert_eq!(needed.iter().find(|it| it.contains(unused)), None);
         }
