@@ -14,12 +14,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_engine::metrics::{Metric, Per};
 use karpenter_capi_planner::{
-    disrupt::{
-        Horizon, Move,
-        budgets::{DisruptionBudgets, DisruptionState},
-        candidates::Candidates,
-        simulation::{DisruptionSimulation, shortlist},
-    },
+    disrupt::{Horizon, Move, pipeline::Pipeline},
     plan::Target,
 };
 use serde_json::{Value, json};
@@ -59,24 +54,26 @@ fn load(manifests: &[u8]) -> Result<Loaded, String> {
         .map_err(|error| error.0)
 }
 
-/// How long each of several decisions takes on one cluster, from its index to a ruling, and what they find.
+/// Times several searches for a consolidation in one cluster, and says what they find.
 pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, String), String> {
-    let (index, now, mut found) =
-        (load(manifests)?.index, jiff::Timestamp::UNIX_EPOCH, String::new());
-    let policy = Policy { leaves_slack: true, ..Policy::default() };
-    let times = (0..runs).map(|_| {
+    let pipeline = Pipeline {
+        index: &load(manifests)?.index,
+        policy: &Policy { leaves_slack: true, ..Policy::default() },
+        horizon: Horizon::Eventually,
+        now: jiff::Timestamp::UNIX_EPOCH,
+    };
+    let mut times = Vec::new();
+    let mut found = String::new();
+    for _ in 0..runs {
         let started = std::time::Instant::now();
-        let mut census = Candidates::take(&index, policy.gates, Horizon::Eventually, now);
-        census.candidates.retain(|node| !node.is_empty);
-        let allowances = DisruptionBudgets::count(&index, Horizon::Eventually, now, |_| {
-            DisruptionState::Serving
+        let shortlist = pipeline.shortlist(&pipeline.stored_budgets(), |candidates| {
+            candidates.nodes.retain(|node| !node.is_empty);
         });
-        shortlist(&mut census, &allowances, &index, now);
-        let result = DisruptionSimulation::new(census, allowances, &index, &policy, now).survey();
+        let result = shortlist.simulation.map(|it| it.find_moves()).unwrap_or_default();
         found = result.moves.first().map_or("no move".into(), Move::summary);
-        started.elapsed()
-    });
-    Ok((times.collect(), found))
+        times.push(started.elapsed());
+    }
+    Ok((times, found))
 }
 
 /// What `plan -o json` prints, and under `order` each placement as `[pod, node name or claim index]`.
@@ -116,10 +113,11 @@ pub fn durations(text: &str) -> [Option<Duration>; 2] {
 pub fn crd_files() -> Result<Vec<(String, String)>, String> {
     let file = |crd: &_| {
         let crd: Value = json!(crd);
-        let (group, plural) =
-            (crd["spec"]["group"].as_str(), crd["spec"]["names"]["plural"].as_str());
+        let group = crd["spec"]["group"].as_str();
+        let plural = crd["spec"]["names"]["plural"].as_str();
         let yaml = serde_saphyr::to_string(&crd).map_err(|error| error.to_string())?;
-        let header = "# Generated from src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
+        let header =
+            "# Generated from crates/core/src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
         Ok((
             format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()),
             format!("{header}{yaml}"),

@@ -26,7 +26,7 @@ pub struct Launch {
     pub created_at: jiff::Timestamp,
     pub machine: Option<Text>,
     pub waits_for: String,
-    /// As the infrastructure machine's status has it.
+    /// The error in the infrastructure machine's status.
     pub cloud_error: Option<String>,
 }
 
@@ -49,7 +49,7 @@ pub(super) fn offering_of(claim: &Claim) -> String {
     }
 }
 
-/// Without `pods`, which every pod asks for.
+/// Lists the resources without `pods`, which every pod asks for.
 fn amounts(resources: &Resources) -> String {
     let main = [CPU, MEMORY]
         .into_iter()
@@ -84,7 +84,8 @@ impl Asking<'_> {
     }
 
     fn life_of(self, claim: &Arc<Claim>) -> Explanation {
-        let (name, stage) = (&claim.metadata.name, Progress::of(claim));
+        let name = &claim.metadata.name;
+        let stage = Progress::of(claim);
         if !claim.spec.node_class_ref.is_ours() || self.index.is_inherited(claim) {
             let summary = format!(
                 "NodeClaim {name} was made by another Karpenter provider, so karpenter-capi leaves its node alone."
@@ -133,7 +134,8 @@ impl Asking<'_> {
     }
 
     fn size(self, claim: &Claim) -> Size {
-        let (node, requests) = (self.index.nodes_of(claim).pop(), &claim.spec.resources.requests);
+        let node = self.index.nodes_of(claim).pop();
+        let requests = &claim.spec.resources.requests;
         let origin = match self.index.pool_of(claim) {
             None => {
                 "It belongs to no NodePool, and got the cheapest offering that meets its own spec."
@@ -183,14 +185,16 @@ impl Asking<'_> {
         };
         snapshot.launch_limits.remaining_quotas.clear();
         let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
-        Some(match best.price < self.index.price(claim) {
-            true => format!(
-                "{} would hold that for {:.3} per hour today. A quota, a shortage, the spreading of spot nodes or \
-                 other prices spoke against it then.",
-                best.offering,
-                best.price.per_hour()
-            ),
-            false => "No offering that its pool and its pods allow holds that for less.".into(),
-        })
+        if best.price >= self.index.price(claim) {
+            return Some(
+                "No offering that its pool and its pods allow holds that for less.".into(),
+            );
+        }
+        Some(format!(
+            "{} would hold that for {:.3} per hour today. A quota, a shortage, the spreading of spot \
+             nodes or other prices spoke against it then.",
+            best.offering,
+            best.price.per_hour()
+        ))
     }
 }

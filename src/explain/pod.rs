@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         snapshot::{Purpose, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{Finding, Target, inquire};
+use karpenter_capi_planner::plan::{Finding, PlannedClaim, Target, inquire};
 
 use super::{Asking, Explanation, NotFound, age};
 
@@ -58,14 +58,16 @@ impl Asking<'_> {
                 "No NodePool can launch a node for it.".into()
             }
             Finding::Placed(plan, Target::New(at)) => {
-                let (claim, waited) = (&plan.claims[at], self.seconds_since(pod.created));
+                let claim = &plan.claims[at];
+                let waited = self.seconds_since(pod.created);
                 if self.index.inventory.origin == Origin::Server && waited > PLANNED_WITHIN_SECONDS {
                     answer.notes.push(format!(
                         "The pod is {} old and has no NodeClaim. If none comes, `karpenter-capi doctor` shows whether a controller runs.",
                         age(waited)
                     ));
                 }
-                let (offering, pool, price) = (&claim.offering, &claim.pool, claim.price.per_hour());
+                let PlannedClaim { offering, pool, .. } = claim;
+                let price = claim.price.per_hour();
                 format!("The next round launches {offering} for it, in NodePool {pool}, at {price:.3} per hour.")
             }
             Finding::Placed(_, Target::Existing(at)) => self.awaits_node(&snapshot, at, answer),

@@ -7,11 +7,7 @@ use karpenter_capi_core::{
     state::{fact::Pool, pools::PoolView, snapshot::Snapshot},
 };
 use karpenter_capi_planner::{
-    disrupt::{
-        Horizon,
-        budgets::{DisruptionBudgets, DisruptionState},
-        candidates::stop_of,
-    },
+    disrupt::{Horizon, candidates::stop_of, pipeline::Pipeline, statics::is_in_pool},
     plan::{Funnel, cheapest_nodes, offers_of},
 };
 
@@ -20,56 +16,33 @@ use super::{Asking, Explanation, NotFound, status::ruled_out};
 impl Asking<'_> {
     pub(super) fn pool(self, name: &str) -> Result<Explanation, NotFound> {
         let index = self.index;
-        let pool = index
-            .pools
-            .get(name)
-            .ok_or_else(|| NotFound::among("NodePool", name, index.pools.keys()))?;
+        let Some(pool) = index.pools.get(name) else {
+            return Err(NotFound::among("NodePool", name, index.pools.keys()));
+        };
         let usage = index.usage().remove(name).unwrap_or_default();
-        let mut answer =
-            Explanation { kind: "NodePool", name: name.into(), ..Explanation::default() };
-        let limits = pool
-            .spec
-            .limits
-            .iter()
-            .map(|(it, limit)| format!("{} of {limit} {it}", usage.amount(it)));
-        answer.notes.extend(
-            (!pool.spec.limits.is_empty())
-                .then(|| format!("Of spec.limits it uses {}.", brief_list(limits))),
-        );
-        answer.notes.extend(pool.spec.replicas.map(|count| {
-            format!("It is static: it keeps {count} nodes, and does not grow for pods.")
-        }));
-        answer.notes.extend(self.budgets(pool));
-        answer.notes.extend(
-            ruled_out(index, self.now)
-                .iter()
-                .map(|it| format!("Ruled out: {}: {}.", it.offerings, it.reason)),
-        );
+        let mut answer = Explanation {
+            kind: "NodePool",
+            name: name.into(),
+            notes: self.notes_on(pool, &usage),
+            ..Explanation::default()
+        };
         let class = match index.class_of_pool(pool) {
             Ok(class) => class,
             Err(why) => {
-                return Ok(Explanation {
-                    summary: format!("It can launch nothing: {why}."),
-                    ..answer
-                });
+                answer.summary = format!("It can launch nothing: {why}.");
+                return Ok(answer);
             }
         };
         let mut left_out = BTreeMap::<_, usize>::new();
-        class
-            .menus
-            .iter()
-            .flat_map(|menu| menu.left_out.values())
-            .for_each(|why| *left_out.entry(*why).or_default() += 1);
-        answer.notes.extend(
-            left_out
-                .iter()
-                .map(|(why, count)| format!("Sizes that its templates leave out, {count}: {why}.")),
-        );
+        for why in class.menus.iter().flat_map(|menu| menu.left_out.values()) {
+            *left_out.entry(*why).or_default() += 1;
+        }
+        for (why, count) in left_out {
+            answer.notes.push(format!("Sizes that its templates leave out, {count}: {why}."));
+        }
 
-        let snapshot = Snapshot {
-            pools: vec![PoolView::of(pool, &class.menus, usage)],
-            ..index.bare_snapshot(self.policy, self.now)
-        };
+        let pools = vec![PoolView::of(pool, &class.menus, usage)];
+        let snapshot = Snapshot { pools, ..index.bare_snapshot(self.policy, self.now) };
         answer.node_pools = offers_of(&snapshot);
         answer.summary =
             match cheapest_nodes(snapshot, &Resources::default(), 1).map(|mut all| all.pop()) {
@@ -81,8 +54,31 @@ impl Asking<'_> {
                 ),
                 unmet => format!("It can launch nothing: {}.", unmet.err().unwrap_or_default()),
             };
-        answer.node_pools.iter_mut().for_each(|funnel| funnel.not_ready = None);
+        // The summary has said it already.
+        for funnel in &mut answer.node_pools {
+            funnel.not_ready = None;
+        }
         Ok(answer)
+    }
+
+    fn notes_on(self, pool: &Pool, usage: &Resources) -> Vec<String> {
+        let mut notes = Vec::new();
+        if !pool.spec.limits.is_empty() {
+            let limits = pool.spec.limits.iter();
+            let used = limits.map(|(resource, limit)| {
+                format!("{} of {limit} {resource}", usage.amount(resource))
+            });
+            notes.push(format!("Of spec.limits it uses {}.", brief_list(used)));
+        }
+        if let Some(count) = pool.spec.replicas {
+            notes
+                .push(format!("It is static: it keeps {count} nodes, and does not grow for pods."));
+        }
+        notes.extend(self.budgets(pool));
+        for ruled_out in ruled_out(self.index, self.now) {
+            notes.push(format!("Ruled out: {}: {}.", ruled_out.offerings, ruled_out.reason));
+        }
+        notes
     }
 
     fn budgets(self, pool: &Pool) -> Option<String> {
@@ -94,14 +90,21 @@ impl Asking<'_> {
                 "None of its nodes is removed until its budgets are valid: {error}."
             ));
         }
-        self.index.our_claims().find(|claim| {
-            self.index.pool_of(claim).is_some_and(|it| it.metadata.name == pool.metadata.name)
-        })?;
-        let allowances = DisruptionBudgets::count(self.index, Horizon::Now, self.now, |_| {
-            DisruptionState::Serving
-        });
-        let each = DisruptionReason::ALL
-            .map(|reason| format!("{} as {reason:?}", allowances.left(Some(pool), reason)));
-        Some(format!("Its budgets now let these many more nodes go: {}.", brief_list(each)))
+        if !self.index.our_claims().any(|claim| is_in_pool(claim, pool)) {
+            return None;
+        }
+        let pipeline = Pipeline {
+            index: self.index,
+            policy: self.policy,
+            horizon: Horizon::Now,
+            now: self.now,
+        };
+        let budgets = pipeline.stored_budgets();
+        let left =
+            DisruptionReason::ALL.map(|it| format!("{} as {it}", budgets.left(Some(pool), it)));
+        Some(format!(
+            "Its disruption budgets now allow this many more nodes to go: {}.",
+            brief_list(left)
+        ))
     }
 }

@@ -27,7 +27,7 @@ pub struct Status {
     pub problem: Option<String>,
     pub price_per_hour: f64,
     pub pending_pods: usize,
-    /// Those that we did not launch.
+    /// How many nodes we did not launch.
     pub other_nodes: usize,
     pub node_pools: Vec<PoolStatus>,
     pub nodes: Vec<NodeStatus>,
@@ -131,7 +131,8 @@ pub(super) fn ruled_out(index: &Index, now: Timestamp) -> Vec<RuledOut> {
 
 impl Asking<'_> {
     pub fn status(self) -> Status {
-        let (index, mut usage) = (self.index, self.index.usage());
+        let index = self.index;
+        let mut usage = index.usage();
         let is_starting = |claim: &&Arc<Claim>| {
             ![Progress::Running, Progress::Terminating].contains(&Progress::of(claim))
         };
@@ -178,7 +179,8 @@ impl Asking<'_> {
     }
 
     fn fullness(self, claims: &[&Arc<Claim>]) -> Fullness {
-        let (mut room, mut used) = (Resources::default(), Resources::default());
+        let mut room = Resources::default();
+        let mut used = Resources::default();
         for node in claims.iter().flat_map(|claim| self.index.nodes_of(claim)) {
             room.add(&node.allocatable);
             used.add(&self.index.node_usage(&node.metadata.name).used);
@@ -190,9 +192,8 @@ impl Asking<'_> {
     }
 
     fn node_status(self, claim: &Arc<Claim>) -> Option<NodeStatus> {
-        let (node, label) = (self.index.nodes_of(claim).pop()?, |key| {
-            claim.metadata.labels.get(key).cloned().unwrap_or_default()
-        });
+        let node = self.index.nodes_of(claim).pop()?;
+        let label = |key| claim.metadata.labels.get(key).cloned().unwrap_or_default();
         Some(NodeStatus {
             name: node.metadata.name.clone(),
             node_claim: claim.metadata.name.clone(),
@@ -210,12 +211,15 @@ impl Asking<'_> {
     }
 
     fn disruption(self, claim: &Claim) -> Option<Disruption> {
-        let (conditions, deleted) = (&claim.status.conditions, claim.metadata.deleted());
+        let conditions = &claim.status.conditions;
+        let deleted = claim.metadata.deleted();
         let chosen = conditions.get(DISRUPTION_REASON);
+        let detail = match deleted {
+            Some(_) => protection::deletion_waits_for(self.index, claim, self.now),
+            None => chosen?.message.clone(),
+        };
         Some(Disruption {
-            detail: deleted
-                .map(|_| protection::hindrance(self.index, claim, self.now))
-                .or(chosen.map(|it| it.message.clone()))?,
+            detail,
             node_claim: claim.metadata.name.clone(),
             offering: offering_of(claim),
             reason: chosen.map_or("Deleted".into(), |it| it.reason.clone()),

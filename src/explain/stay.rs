@@ -3,134 +3,100 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::{
-    api::condition::{DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
+    api::condition::{DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED, Truth},
     capi::inventory::Origin,
-    model::keys,
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
-    Horizon, Reason,
-    budgets::{DisruptionBudgets, DisruptionState},
-    candidates::{Candidates, Ineligible},
-    protection,
-    simulation::{BlockedCandidate, DisruptionSimulation, shortlist},
+    Horizon, Reason, blocker::BlockedCandidate, budgets::DisruptionBudgets, candidates::Candidate,
+    pipeline::Pipeline, protection,
 };
 
 use super::{Asking, age};
 
-fn because(exemption: &Ineligible) -> String {
-    match exemption {
-        Ineligible::PoolUnusable => {
-            "Its NodePool is being deleted, or is no longer one that this controller scales.".into()
-        }
-        Ineligible::PoolStopped(why) => format!("{why}."),
-        Ineligible::NoPool => "It has no NodePool, so it is never consolidated.".into(),
-        Ineligible::Static => {
-            "Its NodePool is static (spec.replicas), so it is never consolidated.".into()
-        }
-        Ineligible::Never => "Its NodePool has consolidateAfter: Never.".into(),
-        Ineligible::WithinConsolidateAfter => {
-            "A pod came or went within its NodePool's consolidateAfter.".into()
-        }
-        Ineligible::OnlyWhenEmpty => {
-            "Its NodePool's consolidationPolicy is WhenEmpty, and it has pods.".into()
-        }
-        Ineligible::NotReady => "It is not Ready, so it is left to repair.".into(),
-        Ineligible::InvalidThresholds(error) => format!("Its NodePool is invalid: {error}."),
-        Ineligible::TooYoung(until) => {
-            format!("It is not consolidated before {until} ({}).", keys::MINIMUM_NODE_AGE)
-        }
-        Ineligible::ClassNotReady(why) => format!("Nothing could replace it, as {why}."),
-        Ineligible::PoolGrowing => "Its NodePool is growing, and its room may be needed.".into(),
-    }
-}
-
-fn refused(BlockedCandidate { reason, why, .. }: BlockedCandidate) -> String {
-    format!("Not removed as {reason:?}: {why}.")
-}
-
 impl Asking<'_> {
     pub(super) fn stays(self, claim: &Arc<Claim>) -> Vec<String> {
         let conditions = &claim.status.conditions;
-        let drift = conditions.get(DRIFTED).filter(|_| conditions.is_true(DRIFTED));
-        let mut reasons: Vec<_> =
-            drift.map(|it| format!("It has drifted: {}.", it.message)).into_iter().collect();
-        let deferral =
-            conditions.get(REPAIR_DEFERRED).filter(|_| conditions.is_true(REPAIR_DEFERRED));
-        reasons.extend(deferral.map(|it| format!("Its repair waits: {}.", it.message)));
-        match (claim.metadata.deleted(), conditions.get(DISRUPTION_REASON)) {
-            (Some(since), _) => {
-                reasons.push(format!(
-                    "It has been deleting for {}: {}.",
-                    age(self.seconds_since(since)),
-                    protection::hindrance(self.index, claim, self.now)
-                ));
-            }
-            (None, Some(chosen)) => {
-                reasons.push(format!("It is about to go as {}: {}.", chosen.reason, chosen.message))
-            }
-            (None, None) => reasons.extend(self.trial(claim)),
+        let message_if_true = |type_| {
+            conditions.get(type_).filter(|it| it.status == Truth::True).map(|it| &it.message)
+        };
+        let mut reasons = Vec::new();
+        if let Some(message) = message_if_true(DRIFTED) {
+            reasons.push(format!("It has drifted: {message}."));
+        }
+        if let Some(message) = message_if_true(REPAIR_DEFERRED) {
+            reasons.push(format!("Its repair waits: {message}."));
+        }
+        if let Some(since) = claim.metadata.deleted() {
+            let waits_for = protection::deletion_waits_for(self.index, claim, self.now);
+            let lasted = age(self.seconds_since(since));
+            reasons.push(format!("It has been deleting for {lasted}: {waits_for}."));
+        } else if let Some(chosen) = conditions.get(DISRUPTION_REASON) {
+            reasons.push(format!("It is about to go as {}: {}.", chosen.reason, chosen.message));
+        } else {
+            reasons.extend(self.simulate_removal(claim));
         }
         reasons
     }
 
-    /// The controller's own look for moves, with this node as the only candidate.
-    fn trial(self, claim: &Claim) -> Vec<String> {
-        let (index, name) = (self.index, claim.metadata.name.as_str());
-        // In files, nobody has written the conditions that say that a wait is over.
-        let horizon = if index.inventory.origin == Origin::Server {
-            Horizon::Now
-        } else {
-            Horizon::Eventually
+    /// Runs the controller's own search for moves, with this node as the only candidate.
+    fn simulate_removal(self, claim: &Claim) -> Vec<String> {
+        let name = claim.metadata.name.as_str();
+        // In files, nobody has written the conditions that end a waiting period.
+        let horizon = match self.index.inventory.origin {
+            Origin::Server => Horizon::Now,
+            Origin::Files => Horizon::Eventually,
         };
-        let mut census = Candidates::take(index, self.policy.gates, horizon, self.now);
-        let mut reasons: Vec<_> = census
-            .ineligible
-            .iter()
-            .filter(|(it, _)| **it == *name)
-            .map(|(_, it)| because(it))
-            .collect();
-        census.candidates.retain(|node| node.claim.metadata.name == name);
-        let Some(node) = census.candidates.first().cloned() else {
-            reasons.extend(
-                index.nodes_of(claim).is_empty().then(|| "Its Node cannot be found.".into()),
-            );
-            return reasons;
-        };
-        let allowances =
-            DisruptionBudgets::count(index, horizon, self.now, |_| DisruptionState::Serving);
-        for reason in
-            node.grounds().filter(|it| allowances.left(node.pool(), it.for_budgets()) == 0)
-        {
-            let (allowed, used) = (
-                allowances.allowed(node.pool(), reason.for_budgets()),
-                allowances.used(node.pool()),
-            );
-            reasons.push(format!(
-                "Not removed as {reason:?}: spec.disruption.budgets of NodePool {} allows {allowed} at a time now, with {used} leaving or not Ready.",
-                node.pool_name()
-            ));
+        let pipeline = Pipeline { index: self.index, policy: self.policy, horizon, now: self.now };
+        let budgets = pipeline.stored_budgets();
+        let mut reasons = Vec::new();
+        let shortlist = pipeline.shortlist(&budgets, |candidates| {
+            let ineligible = candidates.ineligible.iter().filter(|(claim, _)| **claim == *name);
+            reasons.extend(ineligible.map(|(_, why)| format!("{why}.")));
+            candidates.nodes.retain(|node| node.claim.metadata.name == name);
+            if let Some(node) = candidates.nodes.first() {
+                reasons.extend(used_up_budgets(node, &budgets));
+            }
+        });
+        if self.index.nodes_of(claim).is_empty() {
+            reasons.push("Its Node cannot be found.".into());
         }
-        reasons.extend(
-            shortlist(&mut census, &allowances, index, self.now).protected.into_iter().map(refused),
-        );
-        if !census.candidates.is_empty() {
-            let result =
-                DisruptionSimulation::new(census, allowances, index, self.policy, self.now)
-                    .survey();
-            let is_alone = result.refusals.iter().any(|it| it.reason == Reason::Underutilized);
-            reasons.extend(result.refusals.into_iter().map(refused));
-            reasons.extend(is_alone.then(|| {
-                "It may still go together with other nodes; `plan --live` shows such moves.".into()
-            }));
-            reasons.extend(result.moves.iter().map(|it| {
-                format!(
-                    "It can go as {:?}: {}. If it stays, its events say what the controller waits for.",
-                    it.reason,
-                    it.summary()
-                )
-            }));
+        reasons.extend(shortlist.protected.iter().map(sentence));
+        let Some(simulation) = shortlist.simulation else { return reasons };
+        let result = simulation.find_moves();
+        reasons.extend(result.blocked.iter().map(sentence));
+        if result.blocked.iter().any(|blocked| blocked.reason == Reason::Underutilized) {
+            reasons.push(
+                "It may still go together with other nodes; `plan --live` shows such moves.".into(),
+            );
+        }
+        for found in &result.moves {
+            reasons.push(format!(
+                "It can go as {}: {}. If it stays, its events say what the controller waits for.",
+                found.reason,
+                found.summary()
+            ));
         }
         reasons
     }
+}
+
+fn sentence(blocked: &BlockedCandidate) -> String {
+    format!("{}.", blocked.message())
+}
+
+fn used_up_budgets(node: &Candidate, budgets: &DisruptionBudgets) -> Vec<String> {
+    let mut sentences = Vec::new();
+    for reason in node.reasons() {
+        if budgets.left(node.pool(), reason.for_budgets()) == 0 {
+            sentences.push(format!(
+                "Not removed as {reason}: spec.disruption.budgets of NodePool {} allows {} at a time \
+                 now, with {} leaving or not Ready.",
+                node.pool_name(),
+                budgets.allowed(node.pool(), reason.for_budgets()),
+                budgets.used(node.pool())
+            ));
+        }
+    }
+    sentences
 }

@@ -1,10 +1,7 @@
 //! What the controller would do to the nodes that a cluster already has.
 
 use karpenter_capi_core::model::{Text, brief_list, price::Price};
-use karpenter_capi_planner::disrupt::{
-    Reason,
-    preview::{Motive, Preview},
-};
+use karpenter_capi_planner::disrupt::preview::{Preview, Step};
 use serde::Serialize;
 
 use super::as_number;
@@ -52,40 +49,41 @@ struct Added {
     price_per_hour: Price,
 }
 
-impl From<Preview> for Changes {
-    fn from(Preview { drifted, steps, blocked, before, after, is_complete }: Preview) -> Self {
-        let word = |reason: Reason| format!("{reason:?}");
-        let moves = steps.into_iter().map(|step| Move {
-            reason: if let Motive::Disruption(reason) = step.motive {
-                word(reason)
-            } else {
-                "Scaling".into()
-            },
-            saving_per_hour: Price(
-                step.price_removed.0 - step.added.iter().map(|(_, it)| it.price).sum::<Price>().0,
-            )
-            .per_hour(),
-            removed: step.removed,
-            pods_moved: step.pods,
-            added: (step.added.into_iter())
-                .map(|(name, node)| Added {
-                    name,
-                    instance_type: node.offering.instance_type,
-                    zone: node.offering.zone.unwrap_or_default(),
-                    price_per_hour: node.price,
-                })
-                .collect(),
+impl From<Step> for Move {
+    fn from(step: Step) -> Self {
+        let price_added: Price = step.added.iter().map(|(_, node)| node.price).sum();
+        let added = step.added.into_iter().map(|(name, node)| Added {
+            name,
+            instance_type: node.offering.instance_type,
+            zone: node.offering.zone.unwrap_or_default(),
+            price_per_hour: node.price,
         });
         Self {
-            drifted: drifted
-                .into_iter()
-                .map(|(node, it)| Explained { node, reason: it.reason.into(), message: it.message })
-                .collect(),
-            moves: moves.collect(),
-            blocked: blocked
-                .into_iter()
-                .map(|(node, (reason, message))| Explained { node, reason: word(reason), message })
-                .collect(),
+            reason: step.reason.as_str().into(),
+            saving_per_hour: Price(step.price_removed.0 - price_added.0).per_hour(),
+            removed: step.removed,
+            pods_moved: step.pods,
+            added: added.collect(),
+        }
+    }
+}
+
+impl From<Preview> for Changes {
+    fn from(Preview { drifted, steps, blocked, before, after, is_complete }: Preview) -> Self {
+        let drifted = drifted.into_iter().map(|(node, drift)| Explained {
+            node,
+            reason: drift.reason.into(),
+            message: drift.message,
+        });
+        let blocked = blocked.into_iter().map(|(node, (reason, blocker))| Explained {
+            node,
+            reason: reason.to_string(),
+            message: blocker.to_string(),
+        });
+        Self {
+            drifted: drifted.collect(),
+            moves: steps.into_iter().map(Move::from).collect(),
+            blocked: blocked.collect(),
             price_per_hour_before: before,
             price_per_hour_after: after,
             complete: is_complete,
@@ -111,7 +109,8 @@ impl Changes {
                 format!(
                     "{reason}: {}; {:+.3} per hour, {} moved",
                     parts.join("; "),
-                    -saving_per_hour,
+                    // A plain negation would print "-0.000" for a move that changes nothing.
+                    0.0 - saving_per_hour,
                     super::counted(*pods_moved, "pod")
                 )
             },
@@ -125,8 +124,8 @@ impl Changes {
     }
 
     pub fn summary(&self) -> String {
-        let (before, after) =
-            (self.price_per_hour_before.per_hour(), self.price_per_hour_after.per_hour());
+        let before = self.price_per_hour_before.per_hour();
+        let after = self.price_per_hour_after.per_hour();
         let when = if self.complete {
             "once the cluster has settled"
         } else {

@@ -16,8 +16,8 @@ use http::{StatusCode, header};
 use karpenter_capi_core::model::names::NamespacedName;
 use karpenter_capi_engine::{
     EngineStatus,
-    job::PlannerTaskKind,
     metrics::{Metric, Readings, Scrape},
+    task::PlannerTaskKind,
 };
 use tokio::{net::TcpListener, sync::oneshot, time::Instant};
 
@@ -105,7 +105,7 @@ impl ClusterStatus {
         );
         for deletion in status.deletions.iter() {
             let age = jiff::Timestamp::now().duration_since(deletion.since).as_secs();
-            meter.add(Metric::DeletionAge, &[deletion.kind, &deletion.name], age as f64);
+            meter.add(Metric::DeletionAge, &[deletion.kind.as_str(), &deletion.name], age as f64);
         }
         readings
     }

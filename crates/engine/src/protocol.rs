@@ -18,16 +18,18 @@ use karpenter_capi_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{
-    gate::Permit,
-    job::{PlannerResult, PlannerTask},
+use crate::{
+    task::{PlannerResult, PlannerTask},
+    termination::gate::Permit,
 };
+
+pub use crate::events::{Event, EventReason, Severity};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
-    /// For stored timestamps and schedules.
+    /// The wall clock, for stored timestamps and for schedules.
     pub wall: Timestamp,
-    /// Since the start, for batching and back-off. It never jumps.
+    /// The time since the process started, for batching and back-off. It never jumps.
     pub uptime: Duration,
 }
 
@@ -38,16 +40,17 @@ pub enum Input {
     Leading,
     Lease(LeaseState),
     Watch(Source, WatchEvent),
-    Reply(ReconcileKey, Result<Reply, ApiError>),
+    Reply(ReconcileKey, Outcome),
     PlannerResult(Box<PlannerResult>),
 }
 
-/// Whether this controller holds the Cluster's Lease. Without it, it only says why it does nothing.
+/// Whether this controller holds the Cluster's Lease. Without the Lease it only reports why it does
+/// nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum LeaseState {
     #[default]
     Held,
-    /// Its server does not answer, so that nobody else is likely to hold it.
+    /// The Lease's API server does not answer, so nobody else is likely to hold it either.
     OutOfReach(NotReady),
     Denied(NotReady),
 }
@@ -69,7 +72,8 @@ pub enum Effect {
     Event(Event),
 }
 
-/// What a call is made on behalf of. Each has at most one call in flight.
+/// An object to reconcile. Each has at most one call in flight. Within a pass, objects are
+/// reconciled in the order of these variants.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ReconcileKey {
     Claim(ClaimName),
@@ -99,9 +103,9 @@ pub enum Action {
     },
     Evict(Uid, Permit),
     Get,
-    /// The pods that are bound to the named node.
+    /// Lists the pods that are bound to the named node.
     ListOnNode,
-    /// The Warning events of the object that has this UID.
+    /// Lists the Warning events of the object that has this UID.
     ListWarnings(Uid),
 }
 
@@ -113,7 +117,7 @@ pub struct Call {
     pub action: Action,
 }
 
-/// Never shows a body, which may hold bootstrap data.
+/// This never shows a body, which may hold bootstrap data.
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let verb = match self.action {
@@ -150,9 +154,19 @@ impl Call {
         !matches!(self.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_))
     }
 
-    /// Whether it only updates the status of one of our own objects.
+    /// Whether the call only updates the status of one of our own objects.
     pub fn is_report(&self) -> bool {
         matches!(self.action, Action::PatchStatus(_)) && self.source != Kind::Pod.into()
+    }
+
+    /// Whether the error only shows that the object has changed or gone, or that a
+    /// PodDisruptionBudget is at work.
+    pub fn is_routine(&self, error: &ApiError) -> bool {
+        match self.action {
+            Action::Create(_) => false,
+            Action::Evict(..) => matches!(error.code, Some(404 | 409 | 429)),
+            _ => matches!(error.code, Some(404 | 409)),
+        }
     }
 
     pub fn add_finalizer(kind: Kind, object: &Meta, finalizer: &str) -> Self {
@@ -161,20 +175,28 @@ impl Call {
         Self::patch(kind, object, json!({"metadata": {"finalizers": finalizers}}))
     }
 
+    /// The patch that removes the finalizer, if the object has it.
+    pub fn release(kind: Kind, object: &Meta, finalizer: &str) -> Option<Self> {
+        object.has_finalizer(finalizer).then(|| Self::remove_finalizer(kind, object, finalizer))
+    }
+
     pub fn remove_finalizer(kind: Kind, object: &Meta, finalizer: &str) -> Self {
         let finalizers: Vec<_> =
             object.finalizers.iter().filter(|held| *held != finalizer).collect();
         Self::patch(kind, object, json!({"metadata": {"finalizers": finalizers}}))
     }
 
-    /// `None` if the status is already as wanted.
+    /// The patch that turns the status `old` into `new`, unless they are equal.
     pub fn status<S: Serialize + PartialEq>(
         kind: Kind,
         object: &Meta,
         old: &S,
         new: &S,
     ) -> Option<Self> {
-        let status = (old != new).then(|| replacing(&json!(old), json!(new)))?;
+        if old == new {
+            return None;
+        }
+        let status = replacing(&json!(old), json!(new));
         let patch =
             json!({"metadata": {"resourceVersion": object.resource_version}, "status": status});
         Some(Self {
@@ -204,61 +226,11 @@ pub enum Reply {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiError {
-    /// `None` when the server did not answer, so that a write may or may not have landed.
+    /// This is `None` if the server did not answer. A write may or may not have landed then.
     pub code: Option<u16>,
     pub message: String,
     /// The fields that the server found fault with.
     pub fields: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Severity {
-    Normal,
-    Warning,
-}
-
-#[derive(Clone, Debug)]
-pub struct Event {
-    pub kind: Kind,
-    pub key: NamespacedName,
-    pub uid: Uid,
-    pub severity: Severity,
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Event {
-    pub fn on(
-        kind: Kind,
-        object: &Meta,
-        severity: Severity,
-        reason: &'static str,
-        message: impl ToString,
-    ) -> Self {
-        Self {
-            kind,
-            key: object.namespaced_name(),
-            uid: object.uid.clone(),
-            severity,
-            reason,
-            message: message.to_string(),
-        }
-    }
-
-    pub fn on_pod(
-        key: &NamespacedName,
-        uid: &Uid,
-        severity: Severity,
-        reason: &'static str,
-        message: impl ToString,
-    ) -> Self {
-        Self {
-            kind: Kind::Pod,
-            key: key.clone(),
-            uid: uid.clone(),
-            severity,
-            reason,
-            message: message.to_string(),
-        }
-    }
-}
+pub type Outcome = Result<Reply, ApiError>;

@@ -24,7 +24,7 @@ impl Digest {
                 Effect::Unwatch(source) => self.add(&format!("{clock:?} stop watching {source}")),
                 Effect::PlannerTask(_) => self.add(&format!("{clock:?} job")),
                 Effect::Call(_, call) => {
-                    self.add(&format!("{clock:?} {call} {}", body_of(&call.action)))
+                    self.add(&format!("{clock:?} {call} {}", body_of(&call.action)));
                 }
                 Effect::Event(event) => {
                     events.push(format!(

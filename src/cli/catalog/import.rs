@@ -10,7 +10,7 @@ use karpenter_capi_core::{
         region_name,
     },
     model::{Text, names::is_dns_subdomain},
-    state::manifest::{InputError, as_text},
+    state::manifest::{InputError, decode_text},
 };
 use serde_json::{Value, json};
 
@@ -65,8 +65,9 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
 }
 
 fn read(path: &Path) -> Result<Export, InputError> {
-    Export::read(&path.display().to_string(), &as_text(&files::read_bytes(path)?))
-        .map_err(InputError)
+    let name = path.display().to_string();
+    let bytes = files::read_bytes(path)?;
+    Export::read(&name, &decode_text(&name, &bytes)?).map_err(InputError)
 }
 
 /// Writes each object of a list on a line of its own, with its name first. The values are written

@@ -49,6 +49,16 @@ pub enum Truth {
     Unknown,
 }
 
+impl std::fmt::Display for Truth {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::True => "True",
+            Self::False => "False",
+            Self::Unknown => "Unknown",
+        })
+    }
+}
+
 impl Truth {
     pub fn of(text: &str) -> Self {
         match text {

@@ -19,6 +19,16 @@ pub enum DisruptionReason {
     Drifted,
 }
 
+impl std::fmt::Display for DisruptionReason {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Empty => "Empty",
+            Self::Drifted => "Drifted",
+            Self::Underutilized => "Underutilized",
+        })
+    }
+}
+
 impl DisruptionReason {
     pub const ALL: [Self; 3] = [Self::Underutilized, Self::Empty, Self::Drifted];
 }

@@ -1,149 +1,168 @@
-//! Removing nodes of our own accord: looking for moves, validating them, and seeing them through.
+//! Voluntary disruption: searching for moves, validating them, and seeing them through.
+//!
+//! A move goes through the phases of [`moves::Phase`]. This component decides when a move's nodes
+//! may be drained, and termination then drains them.
 
-mod look;
-mod moves;
-mod setbacks;
-mod verify;
+pub mod backoff;
+pub mod changes;
+pub mod check;
+pub mod claim_steps;
+pub mod evicted;
+pub mod moves;
+pub mod search;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
+use jiff::Timestamp;
 use karpenter_capi_core::{
-    api::kind::Kind,
-    capi::NotReady,
-    model::names::ClaimName,
+    model::names::PoolName,
     state::{fact::Claim, snapshot::is_retired},
 };
 use karpenter_capi_planner::disrupt::{
     Horizon,
+    blocker::Blocker,
     budgets::{DisruptionBudgets, DisruptionState},
-    candidates::Candidates,
-    simulation::DisruptionSimulation,
 };
 
-use super::{Engine, claim::Turn, protocol::ReconcileKey};
-
-pub use moves::{Fault, MoveId, Phase, Underway};
-pub use setbacks::Backoff;
-
-#[derive(Default)]
-pub struct Disruption {
-    moves: BTreeMap<MoveId, Underway>,
-    has_resumed: bool,
-    look: look::Look,
-    /// The moves that a job is checking.
-    verifying: Option<Vec<MoveId>>,
-    /// When the pods that were last evicted will have landed, and whether they had when the check began.
-    transit_ends: Duration,
-    was_calm: bool,
-    pub(super) setbacks: setbacks::Setbacks,
-}
+use crate::{
+    disruption::{
+        backoff::{Backoff, DisruptionBackoff},
+        changes::may_make_a_node_removable,
+        check::DrainCheck,
+        evicted::EvictedPods,
+        moves::{ActiveMove, Fault, MoveId, Phase},
+        search::Search,
+    },
+    outbox::Outbox,
+    per_claim::PerClaim,
+    provisioner::Provisioner,
+    termination::departures::Departures,
+    view::{Change, View},
+};
 
 /// How often a move that is under way is looked at.
 const TICK: Duration = Duration::from_millis(500);
 
+#[derive(Default)]
+pub struct Disruption {
+    pub backoff: DisruptionBackoff,
+    pub evicted_pods: EvictedPods,
+    moves: BTreeMap<MoveId, ActiveMove>,
+    claims: PerClaim<CandidateState>,
+    search: Search,
+    check: DrainCheck,
+    has_resumed: bool,
+}
+
+/// What disruption remembers of one claim. Times are uptimes.
+#[derive(Default)]
+struct CandidateState {
+    /// The move that removes the claim.
+    move_id: Option<MoveId>,
+    /// The claim is a replacement in a move that has timed out.
+    is_timed_out_replacement: bool,
+    last_pod_event: Option<Timestamp>,
+    empty_since: Option<Duration>,
+    /// The epoch in which a simulation of the node's removal last came to nothing.
+    tried_in: u64,
+    /// This holds the node back after a move of it has failed.
+    retry: Backoff,
+}
+
+/// What disruption's steps read, and where their results go.
+pub struct DisruptionContext<'a> {
+    pub view: &'a View,
+    pub out: &'a mut Outbox,
+    pub provisioner: &'a Provisioner,
+    pub departures: &'a Departures,
+}
+
 impl Disruption {
     pub fn next_alarm(&self, uptime: Duration) -> Option<Duration> {
-        let ticks = self.moves.values().any(|underway| underway.phase != Phase::Draining);
-        [
-            ticks.then_some(uptime + TICK),
-            self.look.next_alarm().map(|at| if at <= uptime { uptime + TICK } else { at }),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        let next_tick = uptime + TICK;
+        let has_moves = self.moves.values().any(|active| active.phase != Phase::Draining);
+        // A search that is overdue waits for a move to be stored, and must not spin meanwhile.
+        let search = self.search.next_alarm().map(|at| if at <= uptime { next_tick } else { at });
+        let alarms = [has_moves.then_some(next_tick), search, self.evicted_pods.next_alarm()];
+        alarms.into_iter().flatten().min()
+    }
+
+    /// Takes up what an earlier controller has stored, on the first pass as the leader.
+    pub fn resume_once(&mut self, cx: &mut DisruptionContext) {
+        if !self.has_resumed {
+            self.has_resumed = true;
+            self.resume_moves(cx);
+            self.backoff.resume_paused_rollouts(cx.view);
+        }
+    }
+
+    pub fn forget_claim(&mut self, name: &str) {
+        self.claims.remove(name);
+    }
+
+    pub fn on_change(&mut self, view: &View, out: &mut Outbox, change: Change) {
+        if let Some(claim) = change.new_claim()
+            && let Some(earlier) = self.claims.observe(claim)
+            && let Some(id) = earlier.move_id
+        {
+            let blocker = Blocker::ClaimRecreated(change.key.name().into());
+            self.cancel_move(view, out, &id, Fault::Nobody, &blocker);
+        }
+        for claim in change.claims_with_pod_event(view) {
+            let state = self.claims.entry(&claim);
+            state.last_pod_event = Some(view.now.wall);
+            state.empty_since = None;
+        }
+        self.evicted_pods.on_change(&view.index, change);
+        if may_make_a_node_removable(&view.index, change) {
+            self.invalidate_candidates(view, out);
+        }
+    }
+
+    /// `retiring` are the pools that were deleted on purpose.
+    pub fn review_evicted_pods(
+        &mut self,
+        cx: &mut DisruptionContext,
+        retiring: &BTreeSet<PoolName>,
+    ) {
+        if self.evicted_pods.review(cx.view, cx.out, &cx.provisioner.rooms, retiring) {
+            enqueue_retiring_claims(cx.view, cx.out);
+            self.search.run_soon(&cx.view.index);
+        }
+    }
+
+    pub fn on_rooms_planned(&mut self, view: &View, out: &mut Outbox) {
+        self.evicted_pods.review_soon();
+        enqueue_retiring_claims(view, out);
+    }
+
+    /// When a pod last came to the claim's node or left it, as far as this process has seen.
+    pub fn last_pod_event(&self, claim: &str) -> Option<Timestamp> {
+        self.claims.get(claim)?.last_pod_event
+    }
+
+    /// The budgets, with the decisions that are not stored yet.
+    pub fn budgets(&self, view: &View, departures: &Departures) -> DisruptionBudgets {
+        let unstored_state = |claim: &Claim| {
+            let name = claim.metadata.name.as_str();
+            let by_move = match self.move_of(name).map(|active| &active.phase) {
+                None => DisruptionState::Serving,
+                Some(Phase::ApprovedToDrain(_) | Phase::Draining) => DisruptionState::Disrupted,
+                Some(_) => DisruptionState::Reserved,
+            };
+            by_move.max(departures.disruption_state(name))
+        };
+        let mut budgets =
+            DisruptionBudgets::count(&view.index, Horizon::Now, view.now.wall, unstored_state);
+        self.evicted_pods.count_against(&mut budgets, &view.index);
+        budgets
     }
 }
 
-impl Engine {
-    pub(super) fn disrupt(&mut self) {
-        if !std::mem::replace(&mut self.disruption.has_resumed, true) {
-            self.resume_moves();
-            self.resume_halts();
-        }
-        if self.sees_all_protections().is_err() || self.resolving.is_due {
-            return self.postpone_look();
-        }
-        self.advance_moves();
-        self.verify_moves();
-        self.look_for_moves();
-    }
-
-    /// Fails while something that could speak against a removal is out of sight.
-    pub(super) fn sees_all_protections(&self) -> Result<(), NotReady> {
-        self.active_cluster()?;
-        let kinds = [Kind::PodDisruptionBudget, Kind::DaemonSet];
-        for kind in kinds.into_iter().chain(Kind::POD_CONTROLLERS) {
-            self.feeds.current(&kind.into())?;
-        }
-        self.sees_buffers()
-    }
-
-    pub(super) fn review_returns(&mut self) {
-        let can_see = self.sees_all_protections().is_ok();
-        let retiring = self.index.pools.iter().filter(|(_, pool)| self.is_deletion_meant(pool));
-        let retiring = retiring.map(|(name, _)| name.clone()).collect();
-        let changed =
-            self.returns.review(&self.index, &mut self.rooms, &retiring, self.now.uptime, can_see);
-        if changed.is_empty() {
-            return;
-        }
-        for (claim, pool) in changed {
-            self.agenda.mark(ReconcileKey::Claim(claim));
-            self.agenda.mark(ReconcileKey::Pool(pool));
-        }
-        self.mark_retired_claims();
-        self.look_soon();
-    }
-
-    pub(super) fn mark_retired_claims(&mut self) {
-        for (name, _) in self.index.claims.iter().filter(|(_, claim)| is_retired(claim)) {
-            self.agenda.mark(ReconcileKey::Claim(name.clone()));
-        }
-    }
-
-    pub(super) fn move_of(&self, claim: &str) -> Option<&Underway> {
-        self.disruption.moves.get(self.claims.get(claim)?.move_id.as_ref()?)
-    }
-
-    fn remembered_standing(&self, claim: &Claim) -> DisruptionState {
-        let name = claim.metadata.name.as_str();
-        let memo = self.claims.get(name);
-        let turn = memo.map(|memo| memo.turn).unwrap_or_default();
-        match self.move_of(name).map(|underway| &underway.phase) {
-            _ if turn == Turn::Going || memo.is_some_and(|memo| memo.may_drain) => {
-                DisruptionState::Going
-            }
-            Some(Phase::Cleared { .. } | Phase::Draining) => DisruptionState::Going,
-            Some(_) => DisruptionState::Promised,
-            None if turn == Turn::Promised => DisruptionState::Promised,
-            None => DisruptionState::Serving,
-        }
-    }
-
-    pub(super) fn allowances(&self) -> DisruptionBudgets {
-        let mut allowances =
-            DisruptionBudgets::count(&self.index, Horizon::Now, self.now.wall, |claim| {
-                self.remembered_standing(claim)
-            });
-        self.returns.withhold_from(&mut allowances, &self.index);
-        allowances
-    }
-
-    fn simulation(
-        &self,
-        census: Candidates,
-        allowances: DisruptionBudgets,
-    ) -> DisruptionSimulation {
-        DisruptionSimulation::new(
-            census,
-            allowances,
-            &self.index,
-            &self.settings.policy,
-            self.now.wall,
-        )
-    }
-
-    fn mark_claims<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimName>) {
-        claims.into_iter().for_each(|claim| self.agenda.mark(ReconcileKey::Claim(claim.clone())));
-    }
+fn enqueue_retiring_claims(view: &View, out: &mut Outbox) {
+    let retiring = view.index.claims.iter().filter(|(_, claim)| is_retired(claim));
+    out.enqueue_claims(retiring.map(|(name, _)| name));
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,43 +16,52 @@ use karpenter_capi_core::{
         names::{ClaimName, Uid},
         price::Price,
     },
-    state::{fact::Claim, snapshot::Snapshot},
+    state::{
+        fact::{Claim, Pool},
+        index::Index,
+        snapshot::Snapshot,
+    },
 };
 use karpenter_capi_planner::{
     disrupt::{
         Move, Reason,
+        blocker::{BlockedCandidate, Blocker},
         budgets::DisruptionBudgets,
-        simulation::{BlockedCandidate, take_budget},
-        statics::StaticPool,
+        candidates::Candidate,
+        cause::{Cause, LaunchCause},
+        displaced::MissingPods,
+        statics::{StaticPool, is_in_pool, replaced_by, replacements},
     },
     plan::{Plan, draft},
 };
-use rand::RngExt;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::{
-    Engine,
-    claim::Cause,
-    metrics::{Metric, move_labels},
-    protocol::Severity,
+    disruption::{Disruption, DisruptionContext},
+    events::{EventReason, normal},
+    metrics::MoveLabels,
+    outbox::Outbox,
+    protocol::ReconcileKey,
+    view::View,
 };
 
-/// For a binding that the scheduler decided on just before it saw our taint.
-const SETTLING: Duration = Duration::from_millis(500);
-/// What a replacement gets to initialize, unless its NodeClass says otherwise, and a move after an outage.
-const PATIENCE: Duration = Duration::from_secs(10 * 60);
-
-/// How long a move keeps its nodes closed while its pool's disruption has stopped.
-const MAX_STOP: Duration = Duration::from_secs(5 * 60);
+/// This is time for a binding that kube-scheduler decided on just before it saw our taint.
+const SETTLE_DELAY: Duration = Duration::from_millis(500);
+/// The least time that a move gets, also after an outage. A replacement gets as long to initialize,
+/// unless its NodeClass says otherwise.
+const MOVE_TIMEOUT: Duration = Duration::from_mins(10);
+/// How long a move keeps its nodes tainted while its pool's disruption has stopped.
+const MAX_STOP: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct MoveId(Text);
 
-/// The annotation `move`. Its form is stored.
+/// The annotation `move`, which is stored as JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Order {
+pub struct StoredMove {
     pub id: MoveId,
     pub reason: Reason,
     pub replacements: Vec<ClaimName>,
@@ -62,35 +72,45 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Phase {
-    /// Its claims are being annotated, and its Nodes tainted.
+    /// The move's claims are being annotated, and its Nodes tainted.
     Recording,
-    /// For the replacements, and then until this uptime.
+    /// The move waits for its replacements, and then until this uptime.
     Waiting(Duration),
-    Verifying,
-    /// Its claims may be deleted until then, if their nodes hold no pods but these.
-    Cleared {
-        until: Duration,
-        pods: BTreeSet<Uid>,
-    },
+    /// A simulation is checking that the pods still have somewhere to go.
+    Checking,
+    ApprovedToDrain(Approval),
+    /// All of the move's claims are deleted.
     Draining,
 }
 
-pub struct Underway {
-    pub order: Order,
-    /// The order as its claims must carry it.
-    pub stored: Text,
-    pub phase: Phase,
+#[derive(Clone, Debug, PartialEq)]
+pub struct Approval {
+    /// The uptime after which the move has to be checked again.
+    pub until: Duration,
+    /// The pods that the check found room for.
+    pub pods: BTreeSet<Uid>,
+    /// The claims on whose nodes a live list has since shown no other pods.
+    pub listed: BTreeSet<ClaimName>,
+}
+
+pub struct ActiveMove {
+    pub(super) stored: StoredMove,
+    /// The value that the claims' annotation must have.
+    pub(super) annotation: Text,
+    pub(super) phase: Phase,
     pub(super) claims: BTreeSet<ClaimName>,
-    /// Replacements that are created once the order is stored.
+    /// The replacements that are created once the move is stored.
     drafts: Vec<Claim>,
-    /// Why one of its replacements was deleted.
-    loss: Option<(Cause, String)>,
+    /// Why we deleted one of the replacements.
+    lost_replacement: Option<(Cause, String)>,
+    /// Since when the check before the drain has been failing.
     pub(super) blocked_since: Option<Duration>,
-    /// Since when evicted pods that are overdue have kept it waiting.
+    /// Since when the move has waited for evicted pods that are overdue.
     stopped_since: Option<Duration>,
 }
 
-/// Whose fault it is that a move is called off.
+/// Whose fault it is that a move is cancelled. This decides what backs off.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
     /// The cluster or its settings have changed.
     Nobody,
@@ -100,436 +120,428 @@ pub enum Fault {
     Replacement,
 }
 
-impl Underway {
-    fn new(order: Order, claims: BTreeSet<ClaimName>) -> Self {
-        let stored = serde_json::json!(order).to_string().into();
+pub(super) struct Cancellation(pub Fault, pub Blocker);
+
+impl ActiveMove {
+    fn new(stored: StoredMove, claims: BTreeSet<ClaimName>, drafts: Vec<Claim>) -> Self {
         Self {
-            order,
+            annotation: json!(stored).to_string().into(),
             stored,
             phase: Phase::Recording,
             claims,
-            drafts: Vec::new(),
-            loss: None,
+            drafts,
+            lost_replacement: None,
             blocked_since: None,
             stopped_since: None,
         }
     }
 
-    fn has_launched(&self) -> bool {
-        self.drafts.is_empty()
+    pub fn replacements(&self) -> &[ClaimName] {
+        &self.stored.replacements
+    }
+
+    /// The move's claims that have not been deleted yet.
+    pub(super) fn live_claims<'a>(&self, index: &'a Index) -> impl Iterator<Item = &'a Arc<Claim>> {
+        let claims = self.claims.iter().filter_map(|name| index.claims.get(name));
+        claims.filter(|claim| !claim.metadata.is_deleting())
+    }
+
+    /// The replacements that are not initialized yet.
+    pub(super) fn awaited_replacements(&self, index: &Index) -> Vec<ClaimName> {
+        let is_initialized = |name: &ClaimName| {
+            index.claims.get(name).is_some_and(|claim| claim.status.conditions.is_true(INITIALIZED))
+        };
+        self.stored.replacements.iter().filter(|name| !is_initialized(name)).cloned().collect()
+    }
+
+    fn is_recorded(&self, index: &Index) -> bool {
+        self.live_claims(index).all(|claim| {
+            claim.metadata.annotations.get(keys::MOVE) == Some(&self.annotation)
+                && index.node_of(claim).is_none_or(|node| node.has_taint(keys::DISRUPTED_TAINT))
+        })
+    }
+
+    /// Takes the move to its next phase if it is ready for that.
+    fn advance(&mut self, view: &View, out: &mut Outbox) -> Result<(), Cancellation> {
+        let index = &view.index;
+        let uptime = view.now.uptime;
+        match &self.phase {
+            Phase::Recording if self.is_recorded(index) => {
+                self.launch_replacements(view, out);
+                return Ok(());
+            }
+            // The drafts are not in the index yet. A resumed move has no drafts, and its nodes are
+            // not tainted again for a replacement that will never come.
+            Phase::Recording if !self.drafts.is_empty() => {}
+            Phase::ApprovedToDrain(approval) if approval.until <= uptime => {
+                self.phase = Phase::Waiting(uptime);
+                return Ok(());
+            }
+            _ => self.check_replacements(index)?,
+        }
+        if matches!(self.phase, Phase::Waiting(_)) && !self.awaited_replacements(index).is_empty() {
+            self.phase = Phase::Waiting(uptime + SETTLE_DELAY);
+        }
+        self.check_deadline(view)
+    }
+
+    /// Pods that start slowly stop a pool for a while, and that is no reason to give up replacements
+    /// that are paid for.
+    fn check_not_stopped(
+        &mut self,
+        missing: Option<MissingPods>,
+        uptime: Duration,
+    ) -> Result<(), Cancellation> {
+        let Some(missing) = missing else {
+            self.stopped_since = None;
+            return Ok(());
+        };
+        let since = *self.stopped_since.get_or_insert(uptime);
+        let has_launched = self.drafts.is_empty() && !self.stored.replacements.is_empty();
+        if has_launched && uptime < since + MAX_STOP {
+            return Ok(());
+        }
+        Err(Cancellation(Fault::Nobody, Blocker::PodsNotBack(missing)))
+    }
+
+    fn launch_replacements(&mut self, view: &View, out: &mut Outbox) {
+        self.phase = Phase::Waiting(view.now.uptime + SETTLE_DELAY);
+        if self.drafts.is_empty() {
+            return;
+        }
+        let StoredMove { reason, summary, replacements, .. } = &self.stored;
+        let launching = normal(EventReason::DisruptionLaunching, format!("{reason}: {summary}"));
+        let waiting =
+            format!("Waiting for NodeClaim {} to be initialized", brief_list(replacements));
+        for name in &self.claims {
+            out.emit_on_claim_and_node(view, name, launching.clone());
+            out.emit_on_claim_and_node(
+                view,
+                name,
+                normal(EventReason::DisruptionWaitingReadiness, &waiting),
+            );
+        }
+        for draft in std::mem::take(&mut self.drafts) {
+            out.draft(draft);
+        }
+    }
+
+    fn check_replacements(&self, index: &Index) -> Result<(), Cancellation> {
+        let is_gone =
+            |name: &&ClaimName| index.claims.get(*name).is_none_or(|it| it.metadata.is_deleting());
+        let Some(claim) = self.stored.replacements.iter().find(is_gone).cloned() else {
+            return Ok(());
+        };
+        let Some((cause, why)) = self.lost_replacement.clone() else {
+            return Err(Cancellation(Fault::Move, Blocker::ReplacementGone(claim)));
+        };
+        let fault = if cause.blames_templates() { Fault::Replacement } else { Fault::Move };
+        Err(Cancellation(fault, Blocker::ReplacementGivenUp { claim, why }))
+    }
+
+    fn check_deadline(&self, view: &View) -> Result<(), Cancellation> {
+        let now = view.now.wall;
+        let active_since = view.activity.active_since().unwrap_or(now);
+        if now < self.stored.deadline.0.max(after(active_since, MOVE_TIMEOUT)) {
+            return Ok(());
+        }
+        let late = self.awaited_replacements(&view.index);
+        if late.is_empty() || !self.drafts.is_empty() {
+            return Err(Cancellation(Fault::Move, Blocker::MoveTimedOut));
+        }
+        Err(Cancellation(Fault::Replacement, Blocker::ReplacementsTimedOut(late)))
     }
 }
 
-impl Engine {
-    /// Takes up the moves that an earlier controller stored.
-    pub(super) fn resume_moves(&mut self) {
-        let mut stored = BTreeMap::<MoveId, (Order, BTreeSet<_>)>::new();
-        for claim in self.index.our_claims() {
-            let order = claim
-                .metadata
-                .annotations
-                .value(keys::MOVE)
-                .and_then(|it| serde_json::from_str::<Order>(it).ok());
-            if let Some(order) = order {
-                stored
-                    .entry(order.id.clone())
-                    .or_insert((order, BTreeSet::new()))
-                    .1
-                    .insert((&claim.metadata.name).into());
+impl Disruption {
+    pub fn move_of(&self, claim: &str) -> Option<&ActiveMove> {
+        self.moves.get(self.claims.get(claim)?.move_id.as_ref()?)
+    }
+
+    /// Whether the claim's move has launched a replacement, which then counts in its place.
+    pub fn has_launched_replacement(&self, claim: &Claim) -> bool {
+        self.move_of(&claim.metadata.name)
+            .is_some_and(|it| it.drafts.len() < it.stored.replacements.len())
+    }
+
+    /// Whether the claim was launched for a move that has timed out, and is still not initialized.
+    pub fn is_timed_out_replacement(&self, claim: &Claim) -> bool {
+        !claim.status.conditions.is_true(INITIALIZED)
+            && self
+                .claims
+                .get(&claim.metadata.name)
+                .is_some_and(|state| state.is_timed_out_replacement)
+    }
+
+    pub fn launch_cause(&self, claim: &str) -> LaunchCause {
+        let mut moves = self.moves.values().map(|active| &active.stored);
+        match moves.find(|stored| stored.replacements.iter().any(|name| **name == *claim)) {
+            Some(stored) => LaunchCause::Replacement(stored.reason),
+            None => LaunchCause::Provisioned,
+        }
+    }
+
+    pub fn on_deletion_decided(&mut self, claim: &ClaimName, cause: Cause, why: &str) {
+        for active in self.moves.values_mut() {
+            if active.stored.replacements.contains(claim) {
+                active.lost_replacement = Some((cause, why.into()));
             }
         }
-        for (order, claims) in stored.into_values() {
-            tracing::info!(reason = ?order.reason, "resuming a move: {}", order.summary);
-            self.enter_move(Underway::new(order, claims));
+    }
+
+    pub(super) fn resume_moves(&mut self, cx: &mut DisruptionContext) {
+        let mut found = BTreeMap::new();
+        for claim in cx.view.index.our_claims() {
+            let Some(annotation) = claim.metadata.annotations.value(keys::MOVE) else { continue };
+            let Ok(stored) = serde_json::from_str::<StoredMove>(annotation) else { continue };
+            let (_, claims) = found.entry(stored.id.clone()).or_insert((stored, BTreeSet::new()));
+            claims.insert((&claim.metadata.name).into());
+        }
+        for (stored, claims) in found.into_values() {
+            tracing::info!(reason = %stored.reason, "resuming a move: {}", stored.summary);
+            self.add_move(cx.out, ActiveMove::new(stored, claims, Vec::new()));
         }
     }
 
-    fn enter_move(&mut self, underway: Underway) {
-        for name in &underway.claims {
-            self.claims.entry(name.clone()).or_default().move_id = Some(underway.order.id.clone());
+    fn add_move(&mut self, out: &mut Outbox, active: ActiveMove) {
+        for name in &active.claims {
+            self.claims.entry(name).move_id = Some(active.stored.id.clone());
         }
-        self.mark_claims(&underway.claims);
-        self.disruption.moves.insert(underway.order.id.clone(), underway);
+        out.enqueue_claims(&active.claims);
+        self.moves.insert(active.stored.id.clone(), active);
     }
 
-    /// Returns the nodes of those that cannot begin.
+    /// Returns the nodes of the moves that cannot begin.
     pub(super) fn begin_moves(
         &mut self,
+        cx: &mut DisruptionContext,
         moves: Vec<Move>,
         snapshot: &Snapshot,
     ) -> Vec<BlockedCandidate> {
-        let (mut refusals, mut allowances) = (Vec::new(), None);
+        let mut blocked = Vec::new();
+        if moves.is_empty() {
+            return blocked;
+        }
+        let mut budgets = self.budgets(cx.view, cx.departures);
         for mut decided in moves {
-            let mut remaining = allowances.get_or_insert_with(|| self.allowances()).clone();
-            match self
-                .check_current(&decided, &mut remaining)
-                .and_then(|()| self.add_static_replacement(&mut decided))
-            {
-                Ok(()) => {
-                    allowances = Some(remaining);
-                    self.begin_move(&decided, snapshot);
-                }
-                Err(why) => {
-                    let reason = decided.reason;
-                    refusals.extend(decided.nodes.into_iter().map(|node| BlockedCandidate {
-                        node,
-                        reason,
-                        why: why.clone(),
-                    }));
-                }
+            let mut remaining = budgets.clone();
+            let checked = self
+                .check_still_allowed(cx, &decided, &mut remaining)
+                .and_then(|()| self.add_static_replacement(cx.view, &mut decided));
+            if let Err(blocker) = checked {
+                let nodes = decided.nodes.iter();
+                blocked.extend(
+                    nodes.map(|it| BlockedCandidate::new(it, decided.reason, blocker.clone())),
+                );
+                continue;
+            }
+            budgets = remaining;
+            self.begin_move(cx, &decided, snapshot);
+        }
+        blocked
+    }
+
+    /// The cluster may have changed while the simulation ran.
+    fn check_still_allowed(
+        &self,
+        cx: &DisruptionContext,
+        decided: &Move,
+        budgets: &mut DisruptionBudgets,
+    ) -> Result<(), Blocker> {
+        let view = cx.view;
+        view.sees_all_protections().map_err(Blocker::CannotObserve)?;
+        for node in &decided.nodes {
+            let name = node.name();
+            let is_free =
+                view.index.claims.get(&name).is_some_and(|claim| !claim.metadata.is_deleting())
+                    && self.claims.get(&name).is_some_and(|state| state.move_id.is_none())
+                    && cx.provisioner.nominated_until(&name) <= view.now.uptime;
+            if !is_free || !budgets.take_for(node, decided.reason) {
+                return Err(Blocker::JustTaken);
             }
         }
-        refusals
-    }
-
-    /// The cluster has moved on while the decision was made.
-    fn check_current(
-        &self,
-        Move { reason, nodes, .. }: &Move,
-        allowances: &mut DisruptionBudgets,
-    ) -> Result<(), String> {
-        self.sees_all_protections().map_err(|not_ready| not_ready.message)?;
-        let is_free = |name: &ClaimName| {
-            let is_unwanted = |memo: &crate::claim::Memo| {
-                memo.move_id.is_none() && memo.shielded_until <= self.now.uptime
-            };
-            self.claims.get(name).is_some_and(is_unwanted)
-                && self.index.claims.get(name).is_some_and(|it| !it.metadata.is_deleting())
-        };
-        let is_allowed = nodes
-            .iter()
-            .all(|node| is_free(&node.name()) && take_budget(allowances, node, *reason));
-        is_allowed
-            .then_some(())
-            .ok_or_else(|| "the node or its pool's budget has just been taken".into())
-    }
-
-    fn add_static_replacement(&mut self, decided: &mut Move) -> Result<(), String> {
-        let Some(pool) = decided
-            .nodes
-            .first()
-            .filter(|node| node.is_static())
-            .and_then(|node| node.pool.clone())
-        else {
-            return Ok(());
-        };
-        let stand_ins = self.stand_ins(&pool);
-        if let Some(is_initialized) =
-            decided.nodes.first().and_then(|node| stand_ins.get(&node.name()))
-        {
-            decided.plan.claims.clear();
-            return is_initialized
-                .then_some(())
-                .ok_or_else(|| "its replacement is still starting".into());
-        }
-        let bare = self.bare_snapshot();
-        let is_replaced = |claim: &Claim| {
-            self.is_replaced(claim) || stand_ins.contains_key(claim.metadata.name.as_str())
-        };
-        let mut roster = StaticPool::of(&self.index, &pool, is_replaced)
-            .ok_or("its pool cannot be scaled now")?;
-        if roster.is_above_replicas() {
-            return Err("its pool has more nodes than spec.replicas".into());
-        }
-        let drafts = self.disruption.moves.values().flat_map(|underway| &underway.drafts);
-        let unborn = drafts.filter(|draft| {
-            draft.metadata.labels.get(keys::NODE_POOL) == Some(&pool.metadata.name)
-        });
-        roster.headroom = roster.headroom.saturating_sub(unborn.count());
-        decided.plan.claims = roster.new_nodes(bare, 1)?;
         Ok(())
     }
 
-    /// Whether its replacement is counted in its place. That stays so while further ones are being added.
-    pub(crate) fn is_replaced(&self, claim: &Claim) -> bool {
-        self.move_of(&claim.metadata.name)
-            .is_some_and(|it| it.drafts.len() < it.order.replacements.len())
+    /// A static node is replaced one for one, whatever its pods need.
+    fn add_static_replacement(&self, view: &View, decided: &mut Move) -> Result<(), Blocker> {
+        let Some(node) = decided.nodes.first().filter(|node| node.is_static()) else {
+            return Ok(());
+        };
+        let Some(pool) = node.pool() else { return Ok(()) };
+        let replaced = replacements(&view.index, pool, view.now.wall);
+        if let Some(replacement) = replaced.get(&node.name()) {
+            if !replacement.status.conditions.is_true(INITIALIZED) {
+                return Err(Blocker::ReplacementStarting);
+            }
+            decided.plan.claims.clear();
+            return Ok(());
+        }
+        let is_replaced = |claim: &Claim| {
+            self.has_launched_replacement(claim)
+                || replaced.contains_key(claim.metadata.name.as_str())
+        };
+        let mut static_pool =
+            StaticPool::of(&view.index, pool, is_replaced).ok_or(Blocker::PoolCannotScale)?;
+        if static_pool.is_above_replicas() {
+            return Err(Blocker::AboveReplicas);
+        }
+        let drafts = self.moves.values().flat_map(|active| &active.drafts);
+        let drafted = drafts.filter(|draft| is_in_pool(draft, pool)).count();
+        static_pool.headroom = static_pool.headroom.saturating_sub(drafted);
+        decided.plan.claims =
+            static_pool.new_nodes(view.bare_snapshot(), 1).map_err(Blocker::CannotLaunch)?;
+        Ok(())
     }
 
-    fn begin_move(&mut self, decided: &Move, snapshot: &Snapshot) {
-        let order = Order {
-            id: MoveId(format!("{:016x}", self.random.random::<u64>()).into()),
+    fn begin_move(&mut self, cx: &mut DisruptionContext, decided: &Move, snapshot: &Snapshot) {
+        let stored = StoredMove {
+            id: MoveId(cx.out.random_id()),
             reason: decided.reason,
             replacements: Vec::new(),
-            deadline: stored_time(self.now.wall),
+            deadline: stored_time(cx.view.now.wall),
             saving_per_hour: Price((decided.price_before().0 - decided.plan.price().0).max(0)),
             summary: decided.summary(),
         };
-        self.count_move(decided);
-        tracing::info!(reason = ?order.reason, "starting a move: {}", order.summary);
-        self.amend_move(
-            order,
-            decided.nodes.iter().map(|node| node.name()).collect(),
-            &decided.plan,
-            snapshot,
-        );
+        cx.out.metrics.count_move(decided);
+        tracing::info!(reason = %stored.reason, "starting a move: {}", stored.summary);
+        let claims = decided.nodes.iter().map(Candidate::name).collect();
+        self.record_move(cx, stored, claims, &decided.plan, snapshot);
     }
 
-    /// Gives a move the plan's new nodes as further replacements.
-    pub(super) fn amend_move(
+    /// Starts a move over from `Recording`, with the plan's new nodes as further replacements.
+    pub(super) fn record_move(
         &mut self,
-        mut order: Order,
+        cx: &mut DisruptionContext,
+        mut stored: StoredMove,
         claims: BTreeSet<ClaimName>,
         plan: &Plan,
         snapshot: &Snapshot,
     ) {
-        let (mut drafts, mut patience) = (Vec::new(), PATIENCE);
+        let view = cx.view;
+        let mut drafts = Vec::new();
+        let mut timeout = MOVE_TIMEOUT;
         for planned in &plan.claims {
-            let name = self.name_claim(&planned.pool);
-            // Without its pool it is never created, and the move is called off.
-            order.replacements.push(name.clone());
-            let Some(pool) = self.index.pools.get(&planned.pool) else { continue };
+            let name = cx.out.new_claim_name(view, &planned.pool);
+            stored.replacements.push(name.clone());
+            // Without its pool the replacement is never created, and the move is cancelled.
+            let Some(pool) = view.index.pools.get(&planned.pool) else { continue };
             let mut claim = draft::planned(pool, &name, planned, snapshot);
-            // In a static pool, the replacement of a stand-in stands in for the same node.
-            let leaving = claims.iter().filter_map(|it| self.index.claims.get(it));
-            let originals = leaving
-                .filter(|_| pool.spec.replicas.is_some())
-                .flat_map(|it| self.replaced_by(it));
-            let replaced =
-                claims.iter().map(|it| &**it).chain(originals.map(|it| it.metadata.name.as_str()));
-            claim.metadata.annotations.set(keys::REPLACES, brief_list(replaced));
-            let timeouts = self.timeouts(&claim);
-            let stages = [
-                timeouts.for_launch(),
-                timeouts.for_registration(),
-                timeouts.for_initialization().unwrap_or(PATIENCE),
-            ];
-            patience =
-                patience.max(stages.into_iter().fold(Duration::ZERO, Duration::saturating_add));
+            claim
+                .metadata
+                .annotations
+                .set(keys::REPLACES, replaces_annotation(&view.index, pool, &claims));
+            let timeouts = view.timeouts(&claim);
+            let start_timeout = timeouts
+                .for_launch()
+                .saturating_add(timeouts.for_registration())
+                .saturating_add(timeouts.for_initialization().unwrap_or(MOVE_TIMEOUT));
+            timeout = timeout.max(start_timeout);
             drafts.push(claim);
         }
-        order.deadline = stored_time(after(self.now.wall, patience));
-        self.enter_move(Underway { drafts, ..Underway::new(order, claims) });
+        stored.deadline = stored_time(after(view.now.wall, timeout));
+        self.add_move(cx.out, ActiveMove::new(stored, claims, drafts));
     }
 
-    pub(super) fn live_claims<'a>(
-        &'a self,
-        underway: &'a Underway,
-    ) -> impl Iterator<Item = &'a std::sync::Arc<Claim>> {
-        underway
-            .claims
-            .iter()
-            .filter_map(|name| self.index.claims.get(name))
-            .filter(|claim| !claim.metadata.is_deleting())
-    }
-
-    /// The reason of the move that a claim is a replacement in.
-    pub(crate) fn reason_to_launch(&self, claim: &str) -> Option<Reason> {
-        let mut orders = self.disruption.moves.values().map(|underway| &underway.order);
-        orders
-            .find(|order| order.replacements.iter().any(|name| **name == *claim))
-            .map(|order| order.reason)
-    }
-
-    pub(crate) fn note_lost_replacement(&mut self, name: &ClaimName, cause: Cause, why: &str) {
-        let waiting = self
-            .disruption
-            .moves
-            .values_mut()
-            .filter(|underway| underway.order.replacements.contains(name));
-        waiting.for_each(|underway| underway.loss = Some((cause, why.into())));
-    }
-
-    pub(crate) fn call_off(&mut self, id: &MoveId, fault: Fault, why: &str) {
-        let Some(underway) = self.disruption.moves.remove(id) else { return };
-        let (reason, claims) =
-            (underway.order.reason, self.live_claims(&underway).cloned().collect::<Vec<_>>());
-        tracing::info!(?reason, "calling off a move: {why}");
-        let labels = move_labels(reason, underway.claims.len(), underway.order.replacements.len());
-        match fault {
-            Fault::Nobody if reason.renews() => {}
-            Fault::Nobody => {
-                self.metrics.meter.add(Metric::FailedValidations, &labels[2..], claims.len() as f64)
-            }
-            Fault::Move | Fault::Replacement => {
-                self.metrics.meter.count(Metric::QueueFailures, &labels)
-            }
-        }
-        for claim in &claims {
-            let name = ClaimName::from(&claim.metadata.name);
-            let event = if reason == Reason::Underutilized {
-                "ConsolidationRejected"
-            } else {
-                "DisruptionBlocked"
-            };
-            self.tell_of(
-                &name,
-                Severity::Normal,
-                event,
-                &format!("The removal as {reason:?} is called off: {why}"),
-            );
-            self.claims.entry(name).or_default().move_id = None;
-            self.note_setback(claim, reason, &fault, why);
-        }
-        self.mark_claims(&underway.claims);
-        self.stir();
-    }
-
-    pub(crate) fn set_phase(&mut self, id: &MoveId, phase: Phase) {
-        self.disruption
-            .moves
-            .get_mut(id)
-            .into_iter()
-            .for_each(|underway| underway.phase = phase.clone());
-    }
-
-    pub(super) fn advance_moves(&mut self) {
-        for id in self.disruption.moves.keys().cloned().collect::<Vec<_>>() {
-            if let Err((fault, why)) = self.advance_move(&id) {
-                self.call_off(&id, fault, &why);
-            }
-        }
-    }
-
-    fn advance_move(&mut self, id: &MoveId) -> Result<(), (Fault, String)> {
-        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get(id)) else {
-            return Ok(());
-        };
-        if self.live_claims(underway).next().is_none() {
-            match underway.phase {
-                Phase::Draining
-                    if underway.claims.iter().any(|name| self.index.claims.contains_key(name)) => {}
-                Phase::Draining => drop(self.disruption.moves.remove(id)),
-                _ => {
-                    let Order { reason, saving_per_hour, .. } = underway.order;
-                    self.metrics.meter.add(
-                        Metric::Savings,
-                        &[Cause::Voluntary(reason).as_str()],
-                        saving_per_hour.per_hour(),
-                    );
-                    self.set_phase(id, Phase::Draining);
+    pub fn advance_moves(&mut self, cx: &mut DisruptionContext) {
+        let view = cx.view;
+        let index = &view.index;
+        let ids: Vec<_> = self.moves.keys().cloned().collect();
+        for id in ids {
+            let Some(active) = self.moves.get_mut(&id) else { continue };
+            if active.live_claims(index).next().is_none() {
+                if active.phase != Phase::Draining {
+                    active.phase = Phase::Draining;
+                    cx.out
+                        .metrics
+                        .count_saving(active.stored.reason, active.stored.saving_per_hour);
+                } else if !active.claims.iter().any(|name| index.claims.contains_key(name)) {
+                    self.moves.remove(&id);
                 }
+                continue;
             }
-            return Ok(());
-        }
-        let stop =
-            self.live_claims(underway).find_map(|claim| self.returns.stop(&self.index, claim));
-        self.check_not_stopped(id, stop)?;
-        let Some(underway) = self.disruption.moves.get(id) else { return Ok(()) };
-        let is_stored = |claim: &std::sync::Arc<Claim>| {
-            claim.metadata.annotations.get(keys::MOVE) == Some(&underway.stored)
-                && self
-                    .index
-                    .node_of(claim)
-                    .is_none_or(|node| node.has_taint(keys::DISRUPTED_TAINT))
-        };
-        match underway.phase {
-            Phase::Recording if self.live_claims(underway).all(is_stored) => {
-                self.launch_replacements(id)
-            }
-            Phase::Recording => {
-                // A resumed move has no drafts. Its nodes are not closed again for a replacement that will never come.
-                if underway.drafts.is_empty() {
-                    self.check_replacements(underway)?;
-                }
-                self.check_deadline(id)?;
-            }
-            Phase::Cleared { until, .. } if until <= uptime => {
-                self.set_phase(id, Phase::Waiting(uptime))
-            }
-            _ => {
-                self.check_replacements(underway)?;
-                if matches!(underway.phase, Phase::Waiting(_))
-                    && self.awaited_replacements(underway).next().is_some()
-                {
-                    self.set_phase(id, Phase::Waiting(uptime + SETTLING));
-                }
-                self.check_deadline(id)?;
+            let missing =
+                active.live_claims(index).find_map(|it| self.evicted_pods.overdue_for(index, it));
+            let advanced = active
+                .check_not_stopped(missing, view.now.uptime)
+                .and_then(|()| active.advance(view, cx.out));
+            if let Err(Cancellation(fault, blocker)) = advanced {
+                self.cancel_move(view, cx.out, &id, fault, &blocker);
             }
         }
-        Ok(())
     }
 
-    /// Pods that start slowly stop a pool for a while, and that is no reason to give up the room that is ready.
-    fn check_not_stopped(
+    pub fn cancel_move_of(
         &mut self,
+        view: &View,
+        out: &mut Outbox,
+        claim: &str,
+        blocker: &Blocker,
+    ) {
+        if let Some(id) = self.move_of(claim).map(|active| active.stored.id.clone()) {
+            self.cancel_move(view, out, &id, Fault::Nobody, blocker);
+        }
+    }
+
+    /// Ends a move. Its claims open their nodes again when they are next reconciled.
+    pub(super) fn cancel_move(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
         id: &MoveId,
-        stop: Option<String>,
-    ) -> Result<(), (Fault, String)> {
-        let (uptime, Some(underway)) = (self.now.uptime, self.disruption.moves.get_mut(id)) else {
-            return Ok(());
-        };
-        let Some(why) = stop else {
-            underway.stopped_since = None;
-            return Ok(());
-        };
-        let since = *underway.stopped_since.get_or_insert(uptime);
-        let has_room_to_lose = underway.has_launched() && !underway.order.replacements.is_empty();
-        if has_room_to_lose && uptime < since + MAX_STOP {
-            Ok(())
-        } else {
-            Err((Fault::Nobody, why))
+        fault: Fault,
+        blocker: &Blocker,
+    ) {
+        let Some(active) = self.moves.remove(id) else { return };
+        let reason = active.stored.reason;
+        let claims: Vec<_> = active.live_claims(&view.index).collect();
+        tracing::info!(%reason, "calling off a move: {blocker}");
+        let labels = MoveLabels::new(reason, active.claims.len(), active.stored.replacements.len());
+        match fault {
+            Fault::Nobody if reason.is_drift_or_expiry() => {}
+            Fault::Nobody => out.metrics.count_failed_validation(labels, claims.len()),
+            Fault::Move | Fault::Replacement => out.metrics.count_failed_move(labels),
         }
-    }
-
-    fn launch_replacements(&mut self, id: &MoveId) {
-        let Some(underway) = self.disruption.moves.get_mut(id) else { return };
-        underway.phase = Phase::Waiting(self.now.uptime + SETTLING);
-        let Order { reason, summary, replacements, .. } = underway.order.clone();
-        let (claims, drafts) = (underway.claims.clone(), std::mem::take(&mut underway.drafts));
-        if !drafts.is_empty() {
-            let waiting =
-                format!("Waiting for NodeClaim {} to be initialized", brief_list(&replacements));
-            for name in &claims {
-                self.tell_of(
-                    name,
-                    Severity::Normal,
-                    "DisruptionLaunching",
-                    &format!("{reason:?}: {summary}"),
-                );
-                self.tell_of(name, Severity::Normal, "DisruptionWaitingReadiness", &waiting);
+        let event = match reason {
+            Reason::Underutilized => EventReason::ConsolidationRejected,
+            Reason::Empty | Reason::Drifted | Reason::Expired => EventReason::DisruptionBlocked,
+        };
+        let note = normal(event, format!("The removal as {reason} is called off: {blocker}"));
+        for claim in claims {
+            let name = ClaimName::from(&claim.metadata.name);
+            out.emit_on_claim_and_node(view, &name, note.clone());
+            let state = self.claims.entry(&name);
+            state.move_id = None;
+            if fault != Fault::Nobody {
+                state.retry.after_failed_move(reason, view.now.uptime);
             }
-        }
-        drafts.into_iter().for_each(|draft| self.enter_draft(draft));
-    }
-
-    fn check_replacements(&self, underway: &Underway) -> Result<(), (Fault, String)> {
-        let is_gone = |name: &&ClaimName| {
-            self.index.claims.get(*name).is_none_or(|claim| claim.metadata.is_deleting())
-        };
-        let Some(name) = underway.order.replacements.iter().find(is_gone) else { return Ok(()) };
-        Err(match &underway.loss {
-            Some((cause, why)) => {
-                let fault = if cause.blames_templates() { Fault::Replacement } else { Fault::Move };
-                (fault, format!("its replacement {name} was given up: {why}"))
+            let Some(pool) = view.index.pool_of(claim) else { continue };
+            out.queue.enqueue(ReconcileKey::Pool((&pool.metadata.name).into()));
+            if fault == Fault::Replacement && reason.is_drift_or_expiry() {
+                self.backoff.pause_rollout(view, out, pool, blocker);
             }
-            None => (Fault::Move, format!("its replacement {name} is gone")),
-        })
-    }
-
-    pub(super) fn awaited_replacements<'a>(
-        &'a self,
-        underway: &'a Underway,
-    ) -> impl Iterator<Item = &'a ClaimName> {
-        let is_up = |name: &ClaimName| {
-            self.index.claims.get(name).is_some_and(|it| it.status.conditions.is_true(INITIALIZED))
-        };
-        underway.order.replacements.iter().filter(move |name| !is_up(name))
-    }
-
-    fn check_deadline(&mut self, id: &MoveId) -> Result<(), (Fault, String)> {
-        let (now, Some(underway)) = (self.now.wall, self.disruption.moves.get(id)) else {
-            return Ok(());
-        };
-        if now < underway.order.deadline.0.max(after(self.active_since.unwrap_or(now), PATIENCE)) {
-            return Ok(());
-        }
-        let late: Vec<_> = self
-            .awaited_replacements(underway)
-            .filter(|_| underway.has_launched())
-            .cloned()
-            .collect();
-        if late.is_empty() {
-            return Err((Fault::Move, "it has taken too long".into()));
         }
         // Nothing else would ever remove a node that never initializes and that no pod waits for.
-        for name in &late {
-            self.claims.entry(name.clone()).or_default().is_overdue = true;
+        if let Blocker::ReplacementsTimedOut(late) = blocker {
+            for name in late {
+                self.claims.entry(name).is_timed_out_replacement = true;
+            }
+            out.enqueue_claims(late);
         }
-        self.mark_claims(&late);
-        Err((
-            Fault::Replacement,
-            format!("its replacement {} was not initialized in time", brief_list(&late)),
-        ))
+        out.enqueue_claims(&active.claims);
+        self.invalidate_candidates(view, out);
     }
+}
+
+/// In a static pool, the replacement of a replacement also stands in for the original node.
+fn replaces_annotation(index: &Index, pool: &Pool, claims: &BTreeSet<ClaimName>) -> String {
+    let mut names: Vec<&str> = claims.iter().map(|name| &**name).collect();
+    if pool.spec.replicas.is_some() {
+        for leaving in claims.iter().filter_map(|name| index.claims.get(name)) {
+            names.extend(
+                replaced_by(index, leaving).map(|original| original.metadata.name.as_str()),
+            );
+        }
+    }
+    brief_list(names)
 }

@@ -9,13 +9,13 @@ use karpenter_capi_core::model::Text;
 
 use super::{Form, Metric};
 
-/// Whoever can write a NodeClaim chooses its labels.
+/// Whoever can write a NodeClaim chooses its labels, so the series are capped.
 const MAX_SERIES: usize = 5000;
 const QUANTILES: [f64; 5] = [0.0, 0.5, 0.9, 0.99, 1.0];
 /// A summary's quantiles are of this many of its latest observations.
 const WINDOW: usize = 500;
-/// Long enough for a deleted pool's last counts to be scraped.
-const LINGERING: Duration = Duration::from_secs(15 * 60);
+/// This is long enough for a deleted pool's last counts to be scraped.
+const ORPHAN_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Default)]
 struct Cell {
@@ -47,8 +47,8 @@ pub struct Meter(BTreeMap<(Metric, Vec<Text>), Cell>);
 impl Meter {
     /// Adds to a counter or gauge, or observes. `labels` are the values, in the definition's order.
     pub fn add(&mut self, metric: Metric, labels: &[&str], value: f64) {
-        let (definition, key) =
-            (metric.definition(), (metric, labels.iter().map(Text::new).collect()));
+        let definition = metric.definition();
+        let key = (metric, labels.iter().map(Text::new).collect());
         debug_assert_eq!(labels.len(), definition.labels.len(), "{metric:?}");
         if definition.form != Form::Gauge
             && self.0.len() >= MAX_SERIES
@@ -57,15 +57,15 @@ impl Meter {
             return;
         }
         let cell = self.0.entry(key).or_default();
-        (cell.sum, cell.count) = (cell.sum + value, cell.count + 1);
+        cell.sum += value;
+        cell.count += 1;
         match definition.form {
             Form::Counter | Form::Gauge => {}
             Form::Histogram(bounds) => {
                 cell.buckets.resize(bounds.len(), 0);
-                cell.buckets
-                    .iter_mut()
-                    .zip(bounds)
-                    .for_each(|(count, bound)| *count += u64::from(value <= *bound));
+                for (count, bound) in cell.buckets.iter_mut().zip(bounds) {
+                    *count += u64::from(value <= *bound);
+                }
             }
             Form::Summary => {
                 cell.latest.truncate(WINDOW - 1);
@@ -88,7 +88,7 @@ impl Meter {
                 .find(|(label, _)| **label == "nodepool");
             let is_orphan = pool.is_some_and(|(_, pool)| !pool.is_empty() && !has_pool(pool));
             cell.orphaned_at = is_orphan.then(|| cell.orphaned_at.unwrap_or(uptime));
-            cell.orphaned_at.is_none_or(|at| uptime < at + LINGERING)
+            cell.orphaned_at.is_none_or(|at| uptime < at + ORPHAN_LIFETIME)
         });
     }
 
@@ -109,9 +109,9 @@ impl Meter {
                 Form::Histogram(bounds) => {
                     let buckets =
                         bounds.iter().zip(&cell.buckets).chain([(&f64::INFINITY, &cell.count)]);
-                    buckets.for_each(|(bound, count)| {
-                        line("_bucket", Some(("le", *bound)), *count as f64)
-                    });
+                    for (bound, count) in buckets {
+                        line("_bucket", Some(("le", *bound)), *count as f64);
+                    }
                 }
                 Form::Summary => {
                     let mut sorted = Vec::from(cell.latest.clone());
@@ -141,14 +141,16 @@ mod tests {
     #[test]
     fn buckets_accumulate_and_quantiles_follow_the_latest() {
         let mut meter = Meter::default();
-        [0.25, 0.5, 11.0]
-            .into_iter()
-            .for_each(|score| meter.add(Metric::BalancedScore, &["a", "b", "c"], score));
+        for score in [0.25, 0.5, 11.0] {
+            meter.add(Metric::BalancedScore, &["a", "b", "c"], score);
+        }
         assert_eq!(
             values(&meter, Metric::BalancedScore),
             [0., 1., 1., 2., 2., 2., 2., 2., 3., 11.75, 3.]
         );
-        (1..=600).for_each(|seconds| meter.add(Metric::PodStartup, &[], seconds.into()));
+        for seconds in 1..=600 {
+            meter.add(Metric::PodStartup, &[], seconds.into());
+        }
         assert_eq!(
             values(&meter, Metric::PodStartup),
             [101., 350., 550., 595., 600., 180_300., 600.]
@@ -158,11 +160,12 @@ mod tests {
     #[test]
     fn series_are_bounded_and_go_after_their_pool() {
         let mut meter = Meter::default();
-        (0..2 * MAX_SERIES)
-            .for_each(|pool| meter.count(Metric::NodesDrained, &[&pool.to_string()]));
+        for pool in 0..2 * MAX_SERIES {
+            meter.count(Metric::NodesDrained, &[&pool.to_string()]);
+        }
         meter.prune(Duration::ZERO, |pool| pool == "7");
         assert_eq!(values(&meter, Metric::NodesDrained).len(), MAX_SERIES);
-        meter.prune(LINGERING, |pool| pool == "7");
+        meter.prune(ORPHAN_LIFETIME, |pool| pool == "7");
         assert_eq!(values(&meter, Metric::NodesDrained), [1.0]);
     }
 }

@@ -1,4 +1,5 @@
-//! Metrics. Counts are kept as things happen. Gauges are read from the index at a scrape, so none outlives its object.
+//! Metrics. Counters are kept as things happen. Gauges are read from the index at a scrape, so that
+//! none outlives its object.
 
 mod counting;
 mod gauges;
@@ -10,21 +11,22 @@ mod waits;
 
 use std::{collections::BTreeMap, time::Duration};
 
+use jiff::Timestamp;
 use karpenter_capi_core::model::names::NamespacedName;
 
-use super::job::PlannerTaskKind;
+use crate::task::PlannerTaskKind;
 
-pub(super) use counting::move_labels;
+pub(crate) use counting::{ClaimCauses, MoveLabels};
 pub use meter::{Line, Meter};
 pub use names::{Definition, Form, Metric, Per};
 pub use objects::{NODE_LABELS, Objects};
 pub use scrape::{Scrape, type_of};
 
 #[derive(Default)]
-pub struct Metrics {
-    pub(super) meter: Meter,
+pub(crate) struct Metrics {
+    pub meter: Meter,
     waits: BTreeMap<NamespacedName, waits::Wait>,
-    /// When each job began, and how many pods it has.
+    /// The uptime at which each running task began, and how many pods it has.
     running: BTreeMap<PlannerTaskKind, (Duration, usize)>,
     ignored_pods: usize,
 }
@@ -36,6 +38,6 @@ pub struct Readings {
     pub objects: Objects,
 }
 
-fn seconds_between(start: jiff::Timestamp, end: jiff::Timestamp) -> f64 {
+fn seconds_between(start: Timestamp, end: Timestamp) -> f64 {
     end.duration_since(start).as_secs_f64().max(0.0)
 }

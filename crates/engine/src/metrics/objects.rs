@@ -31,7 +31,7 @@ const POD_LABELS: usize = 5;
 struct Node {
     row: Arc<NodeRow>,
     node_usage: Arc<NodeUsage>,
-    /// Set if it is ours.
+    /// This is set if the node is ours.
     price: Option<Price>,
 }
 
@@ -74,8 +74,8 @@ impl Node {
             ("node_name", self.row.metadata.name.as_str()),
             ("managed", truth(self.price.is_some())),
         ];
-        let (labels, mut overhead): (Vec<_>, Resources) =
-            (own.into_iter().chain(self.labels()).collect(), self.row.capacity.clone());
+        let labels: Vec<_> = own.into_iter().chain(self.labels()).collect();
+        let mut overhead: Resources = self.row.capacity.clone();
         let amounts = match metric {
             Metric::Allocatable => &self.row.allocatable,
             Metric::PodRequests => &self.node_usage.used,
@@ -87,16 +87,14 @@ impl Node {
                 &overhead
             }
             Metric::NodeAge => {
-                return emit(Line::plain(
-                    &labels,
-                    seconds_between(self.row.metadata.created(), now.wall),
-                ));
+                emit(Line::plain(&labels, seconds_between(self.row.metadata.created(), now.wall)));
+                return;
             }
             _ => {
-                return self
-                    .price
-                    .into_iter()
-                    .for_each(|price| emit(Line::plain(&labels, price.per_hour())));
+                if let Some(price) = self.price {
+                    emit(Line::plain(&labels, price.per_hour()));
+                }
+                return;
             }
         };
         for (resource, amount) in amounts.iter() {
@@ -190,7 +188,8 @@ impl Objects {
             Per::Cluster => {}
             Per::Node => self.nodes[at].lines(metric, self.now, emit),
             Per::Pod => {
-                let (pod, owner) = (&self.pods[at], self.pods[at].owner());
+                let pod = &self.pods[at];
+                let owner = pod.owner();
                 let node = pod.node.map(|at| &self.nodes[at as usize]);
                 let own = [
                     ("owner", owner.as_str()),
@@ -208,20 +207,21 @@ impl Objects {
             }
             Per::WaitingPod => {
                 let (pod, age, wait) = self.waiting[at];
-                let (pod, since) =
-                    (&self.pods[pod], |start| self.now.uptime.saturating_sub(start).as_secs_f64());
-                let (placed, is_unbound) =
-                    (wait.and_then(|wait| wait.placed).map(since), pod.node.is_none());
+                let pod = &self.pods[pod];
+                let since = |start| self.now.uptime.saturating_sub(start).as_secs_f64();
+                let placed = wait.and_then(|wait| wait.placed).map(since);
+                let is_unbound = pod.node.is_none();
                 let value = match metric {
                     Metric::Unstarted => Some(age),
-                    Metric::Unbound => is_unbound.then_some(age),
                     Metric::PlannedUnstarted => placed,
-                    Metric::PlannedUnbound => placed.filter(|_| is_unbound),
-                    _ => wait
-                        .filter(|wait| is_unbound && !wait.is_decided)
-                        .map(|wait| since(wait.seen)),
+                    _ if !is_unbound => None,
+                    Metric::Unbound => Some(age),
+                    Metric::PlannedUnbound => placed,
+                    _ => wait.filter(|wait| !wait.is_decided).map(|wait| since(wait.seen)),
                 };
-                value.into_iter().for_each(|value| emit(Line::plain(&pod.name(), value)));
+                if let Some(value) = value {
+                    emit(Line::plain(&pod.name(), value));
+                }
             }
         }
     }

@@ -4,7 +4,7 @@ use std::{fmt::Write, ops::Range};
 
 use crate::metrics::{Definition, Form, Line, Metric, Readings};
 
-/// Nodes or pods per piece.
+/// How many nodes or pods go into one piece.
 const PIECE: usize = 200;
 
 /// Readings, each with its label `cluster`, which is left out if empty.
@@ -61,13 +61,14 @@ impl Scrape {
     }
 
     fn objects(&self, metric: Metric, cluster: usize, range: Range<usize>) -> String {
-        let ((cluster, readings), name, mut text) =
-            (&self.0[cluster], metric.definition().name, String::new());
-        range.for_each(|at| {
+        let (cluster, readings) = &self.0[cluster];
+        let name = metric.definition().name;
+        let mut text = String::new();
+        for at in range {
             readings
                 .objects
-                .lines(metric, at, &mut |line| write_line(&mut text, name, cluster, line))
-        });
+                .lines(metric, at, &mut |line| write_line(&mut text, name, cluster, line));
+        }
         text
     }
 

@@ -11,79 +11,87 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::plan::Plan;
 
-use super::{Metric, seconds_between};
-use crate::Engine;
+use super::{Metric, Metrics, seconds_between};
+use crate::view::View;
 
-/// Of a pod that was unschedulable, until it runs. As uptimes.
+/// The wait of a pod that was unschedulable, until it runs. Times are uptimes.
 #[derive(Clone, Copy)]
 pub struct Wait {
     pub seen: Duration,
+    /// Whether a plan has dealt with the pod.
     pub is_decided: bool,
+    /// Since when plans have had a place for the pod.
     pub placed: Option<Duration>,
 }
 
-impl Engine {
-    pub(super) fn count_pod(&mut self, key: &NamespacedName, new: &PodRow) {
-        let (metrics, uptime) = (&mut self.metrics, self.now.uptime);
-        let old = self.index.pods.get(key).filter(|old| old.uid == new.uid);
+impl Metrics {
+    pub(super) fn count_pod(&mut self, view: &View, key: &NamespacedName, new: &PodRow) {
+        let old = view.index.pods.get(key).filter(|old| old.uid == new.uid);
         if old.is_none() {
-            metrics.waits.remove(key);
+            self.waits.remove(key);
         }
         if new.wants_capacity() {
-            metrics.waits.entry(key.clone()).or_insert(Wait {
-                seen: uptime,
+            self.waits.entry(key.clone()).or_insert(Wait {
+                seen: view.now.uptime,
                 is_decided: false,
                 placed: None,
             });
         }
         let Some(old) = old else { return };
-        let milestones = [
-            (
-                old.node().is_none() && new.node().is_some(),
-                Metric::PodBound,
-                Metric::PlannedPodBound,
-            ),
-            (
-                old.phase == Phase::Pending && new.phase == Phase::Running,
-                Metric::PodStartup,
-                Metric::PlannedPodStartup,
-            ),
-        ];
-        for (_, since_creation, since_plan) in
-            milestones.into_iter().filter(|(is_reached, ..)| *is_reached)
-        {
-            metrics.meter.add(since_creation, &[], seconds_between(new.created, self.now.wall));
-            if let Some(placed) = metrics.waits.get(key).and_then(|wait| wait.placed) {
-                metrics.meter.add(since_plan, &[], uptime.saturating_sub(placed).as_secs_f64());
+        let mut observe = |since_creation, since_plan| {
+            self.meter.add(since_creation, &[], seconds_between(new.created, view.now.wall));
+            if let Some(placed) = self.waits.get(key).and_then(|wait| wait.placed) {
+                self.meter.add(
+                    since_plan,
+                    &[],
+                    view.now.uptime.saturating_sub(placed).as_secs_f64(),
+                );
             }
+        };
+        if old.node().is_none() && new.node().is_some() {
+            observe(Metric::PodBound, Metric::PlannedPodBound);
+        }
+        if old.phase == Phase::Pending && new.phase == Phase::Running {
+            observe(Metric::PodStartup, Metric::PlannedPodStartup);
         }
         if new.phase != Phase::Pending {
-            metrics.waits.remove(key);
+            self.waits.remove(key);
         }
     }
 
-    pub(super) fn count_plan(&mut self, snapshot: &Snapshot, plan: &Plan) {
-        let (metrics, uptime) = (&mut self.metrics, self.now.uptime);
-        metrics.ignored_pods = snapshot.refused.len();
-        let placed = plan.placements.iter().map(|(pod, _)| (&snapshot.pods[*pod].name, true));
-        for (pod, is_placed) in placed.chain(plan.unplaced.iter().map(|(pod, _)| (pod, false))) {
-            if !self.index.pending.contains(pod) {
-                continue;
+    pub(super) fn count_plan(&mut self, view: &View, snapshot: &Snapshot, plan: &Plan) {
+        self.ignored_pods = snapshot.refused.len();
+        for (pod, _) in &plan.placements {
+            if let Some(wait) = self.count_decision(view, &snapshot.pods[*pod].name) {
+                wait.placed.get_or_insert(view.now.uptime);
             }
-            // It may have been pending since before this controller led.
-            let wait = metrics.waits.entry(pod.clone()).or_insert(Wait {
-                seen: uptime,
-                is_decided: true,
-                placed: None,
-            });
-            if !std::mem::replace(&mut wait.is_decided, true) {
-                metrics.meter.add(
-                    Metric::PodDecision,
-                    &[],
-                    uptime.saturating_sub(wait.seen).as_secs_f64(),
-                );
-            }
-            wait.placed = is_placed.then(|| wait.placed.unwrap_or(uptime));
         }
+        for (pod, _) in &plan.unplaced {
+            if let Some(wait) = self.count_decision(view, pod) {
+                wait.placed = None;
+            }
+        }
+    }
+
+    fn count_decision(&mut self, view: &View, pod: &NamespacedName) -> Option<&mut Wait> {
+        if !view.index.pending.contains(pod) {
+            return None;
+        }
+        let uptime = view.now.uptime;
+        // A pod without a wait has been pending since before this controller led.
+        let wait = self.waits.entry(pod.clone()).or_insert(Wait {
+            seen: uptime,
+            is_decided: true,
+            placed: None,
+        });
+        if !wait.is_decided {
+            wait.is_decided = true;
+            self.meter.add(
+                Metric::PodDecision,
+                &[],
+                uptime.saturating_sub(wait.seen).as_secs_f64(),
+            );
+        }
+        Some(wait)
     }
 }

@@ -1,4 +1,4 @@
-//! The nodes that qualify for removal by what is stored of them, and on what grounds.
+//! The nodes that qualify for voluntary disruption, and for which reasons.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,9 +14,7 @@ use karpenter_capi_core::{
         },
         node_pool::ConsolidationPolicy,
     },
-    capi::NotReady,
     model::{
-        FieldError,
         duration::after,
         keys,
         names::{ClaimName, PoolName},
@@ -32,8 +30,9 @@ use karpenter_capi_core::{
     },
 };
 
-use super::{
+use crate::disrupt::{
     Horizon, Reason,
+    blocker::Ineligible,
     drift::{self, DriftCheck},
     thresholds::{MinimumSaving, Thresholds},
 };
@@ -49,16 +48,19 @@ pub struct Candidate {
     pub claim: Arc<Claim>,
     pub node: Arc<NodeRow>,
     pub pool: Option<Arc<Pool>>,
-    pub node_usage: Arc<NodeUsage>,
+    pub usage: Arc<NodeUsage>,
     pub price: Price,
+    /// Whether the node qualifies as `Empty`.
     pub is_empty: bool,
-    pub renewal: Option<DriftOrExpiry>,
-    /// Set if it may be consolidated.
+    /// This is set if the node qualifies as `Drifted` or `Expired`.
+    pub outdated: Option<DriftOrExpiry>,
+    /// This is set if the node qualifies as `Underutilized`.
     pub minimum_saving: Option<MinimumSaving>,
-    /// Lower for those that have waited longer for a trial.
+    /// This is lower for a node that has waited longer for a simulation.
     pub last_tried: u64,
 }
 
+/// When the claim's `expireAfter` ends.
 pub fn expiry(claim: &Claim) -> Option<Timestamp> {
     Some(after(claim.metadata.creation_timestamp.as_ref()?.0, claim.spec.expire_after.length()?))
 }
@@ -70,17 +72,17 @@ pub fn stop_of(pool: &Pool) -> Option<&str> {
 }
 
 impl Candidate {
-    /// Without any grounds yet.
+    /// A candidate that does not qualify for any reason yet. A claim without a Node is none.
     pub fn of(index: &Index, claim: &Arc<Claim>) -> Option<Self> {
         let node = index.nodes_of(claim).into_iter().next()?;
         Some(Self {
             claim: claim.clone(),
             pool: index.pool_of(claim).cloned(),
-            node_usage: index.node_usage(&node.metadata.name),
+            usage: index.node_usage(&node.metadata.name),
             price: price_at_launch(claim),
             node,
             is_empty: false,
-            renewal: None,
+            outdated: None,
             minimum_saving: None,
             last_tried: 0,
         })
@@ -102,42 +104,45 @@ impl Candidate {
         self.pool().is_some_and(|pool| pool.spec.replicas.is_some())
     }
 
-    /// In the order in which they are tried.
-    pub fn grounds(&self) -> impl Iterator<Item = Reason> {
-        let (empty, renewal) =
-            (self.is_empty.then_some(Reason::Empty), self.renewal.as_ref().map(|it| it.reason));
-        [empty, renewal, self.minimum_saving.map(|_| Reason::Underutilized)].into_iter().flatten()
+    /// The reasons for which the node qualifies, in the order in which they are tried.
+    pub fn reasons(&self) -> impl Iterator<Item = Reason> {
+        let empty = self.is_empty.then_some(Reason::Empty);
+        let outdated = self.outdated.as_ref().map(|outdated| outdated.reason);
+        let underutilized = self.minimum_saving.map(|_| Reason::Underutilized);
+        [empty, outdated, underutilized].into_iter().flatten()
     }
 
-    /// Whether the reason for which it was chosen still holds.
-    pub fn is_still_due(&self, reason: Reason) -> bool {
-        let disruption = self
+    pub fn qualifies(&self) -> bool {
+        self.reasons().next().is_some()
+    }
+
+    /// Whether the reason for which the node was chosen still holds.
+    pub fn still_qualifies(&self, reason: Reason) -> bool {
+        if self.pool().is_some_and(|pool| pool.metadata.is_deleting()) {
+            return false;
+        }
+        let policy = self
             .pool()
-            .map(|it| &it.spec.disruption)
-            .filter(|it| it.consolidate_after.length().is_some());
+            .map(|pool| &pool.spec.disruption)
+            .filter(|disruption| disruption.consolidate_after.length().is_some())
+            .map(|disruption| &disruption.consolidation_policy);
         match reason {
-            _ if self.pool().is_some_and(|pool| pool.metadata.is_deleting()) => false,
-            Reason::Empty => disruption.is_some() && self.node_usage.eviction_cost == 0.0,
-            Reason::Underutilized => disruption
-                .is_some_and(|it| it.consolidation_policy != ConsolidationPolicy::WhenEmpty),
+            Reason::Empty => policy.is_some() && self.usage.eviction_cost == 0.0,
+            Reason::Underutilized => policy.is_some_and(|it| *it != ConsolidationPolicy::WhenEmpty),
             Reason::Drifted => self.claim.status.conditions.is_true(DRIFTED),
             Reason::Expired => true,
         }
     }
 
-    pub fn has_grounds(&self) -> bool {
-        self.grounds().next().is_some()
-    }
-
     pub fn disruption_cost(&self) -> f64 {
-        1.0 + self.node_usage.eviction_cost
+        1.0 + self.usage.eviction_cost
     }
 
-    /// Roughly what its unused CPU and memory cost, per pod that would have to move.
-    pub fn promise(&self) -> f64 {
-        let used = |it| {
-            self.node_usage.used.amount(it).0 as f64
-                / self.node.allocatable.amount(it).0.max(1) as f64
+    /// Roughly what the node's unused CPU and memory cost, for each pod that would have to move.
+    pub fn waste_per_eviction(&self) -> f64 {
+        let used = |resource| {
+            let allocatable = self.node.allocatable.amount(resource).0.max(1);
+            self.usage.used.amount(resource).0 as f64 / allocatable as f64
         };
         self.price.per_hour() * (1.0 - (used(CPU) + used(MEMORY)) / 2.0) / self.disruption_cost()
     }
@@ -151,174 +156,191 @@ pub struct PoolTotal {
     pub disruption_cost: f64,
 }
 
-/// Why a node is no candidate on some ground.
-pub enum Ineligible {
-    PoolUnusable,
-    /// With the message of its pool's condition.
-    PoolStopped(String),
-    NoPool,
-    Static,
-    Never,
-    WithinConsolidateAfter,
-    OnlyWhenEmpty,
-    NotReady,
-    InvalidThresholds(FieldError),
-    TooYoung(Timestamp),
-    ClassNotReady(NotReady),
-    PoolGrowing,
+impl PoolTotal {
+    pub(super) fn add(&mut self, node: &Candidate) {
+        self.nodes += 1;
+        self.price = self.price + node.price;
+        self.disruption_cost += node.disruption_cost();
+    }
 }
 
 #[derive(Default)]
 pub struct Candidates {
-    pub candidates: Vec<Candidate>,
+    pub nodes: Vec<Candidate>,
     pub ineligible: Vec<(ClaimName, Ineligible)>,
     pub totals: BTreeMap<PoolName, PoolTotal>,
-    /// Nodes inside their `consolidateAfter`, which consolidation leaves in peace.
+    /// Consolidation neither removes these nodes nor moves pods onto them.
     pub within_consolidate_after: BTreeSet<ClaimName>,
-    /// Nodes that are to be renewed themselves, and so are no lasting home.
+    /// These nodes have drifted or expired, so a pod that moved onto one would soon move again.
     pub outdated: BTreeSet<ClaimName>,
-    /// When the next node comes of age or expires.
+    /// When the next node expires, or reaches the minimum age for consolidation.
     pub next_eligible_at: Option<Timestamp>,
 }
 
 impl Candidates {
-    pub fn take(index: &Index, gates: Gates, horizon: Horizon, now: Timestamp) -> Self {
-        let mut census = Self::default();
-        let initialized =
-            index.our_claims().filter(|claim| claim.status.conditions.is_true(INITIALIZED));
-        for mut candidate in initialized.filter_map(|claim| Candidate::of(index, claim)) {
-            let Candidate { claim, node, .. } = &candidate;
-            if claim.metadata.is_deleting() || node.metadata.is_deleting() {
+    pub fn find(index: &Index, gates: Gates, horizon: Horizon, now: Timestamp) -> Self {
+        let mut found = Self::default();
+        for claim in index.our_claims() {
+            if !claim.status.conditions.is_true(INITIALIZED) || claim.metadata.is_deleting() {
                 continue;
             }
-            let total = census.totals.entry(candidate.pool_name()).or_default();
-            total.nodes += 1;
-            total.price = total.price + candidate.price;
-            total.disruption_cost += candidate.disruption_cost();
-
-            let is_usable = |pool: &Pool| {
-                !pool.metadata.is_deleting() && pool.spec.template.spec.node_class_ref.is_ours()
-            };
-            let is_chosen = claim.status.conditions.get(DISRUPTION_REASON).is_some()
-                || node.has_taint(keys::DISRUPTED_TAINT);
-            if !candidate.pool().is_none_or(is_usable)
-                || candidate.is_static() && !gates.static_capacity
-            {
-                census.ineligible.push((candidate.name(), Ineligible::PoolUnusable));
-            } else if let Some(why) =
-                candidate.pool().and_then(stop_of).filter(|_| horizon == Horizon::Now)
-            {
-                census.ineligible.push((candidate.name(), Ineligible::PoolStopped(why.into())));
-            } else if !is_chosen {
-                census.weigh_renewal(index, &mut candidate, horizon, now);
-                let exemption = census.weigh_consolidation(&mut candidate, horizon, now).err();
-                census.ineligible.extend(exemption.map(|it| (candidate.name(), it)));
-                // Should a pod be left over, nothing could be launched for it.
-                if let Some(Err(why)) = candidate
-                    .pool()
-                    .map(|it| index.ready_class(&it.spec.template.spec.node_class_ref))
-                {
-                    (candidate.renewal, candidate.minimum_saving) = (None, None);
-                    census.ineligible.push((candidate.name(), Ineligible::ClassNotReady(why)));
-                }
-                census.candidates.extend(candidate.has_grounds().then_some(candidate));
+            let Some(candidate) = Candidate::of(index, claim) else { continue };
+            if candidate.node.metadata.is_deleting() {
+                continue;
+            }
+            found.totals.entry(candidate.pool_name()).or_default().add(&candidate);
+            let is_in_a_move = claim.status.conditions.get(DISRUPTION_REASON).is_some()
+                || candidate.node.has_taint(keys::DISRUPTED_TAINT);
+            if let Err(why) = check_pool(&candidate, gates, horizon) {
+                found.ineligible.push((candidate.name(), why));
+            } else if !is_in_a_move {
+                found.consider(index, candidate, horizon, now);
             }
         }
         if horizon == Horizon::Now {
-            census.spare_growing_pools(index);
+            found.skip_growing_pools(index);
         }
-        census
+        found
+    }
+
+    fn consider(&mut self, index: &Index, mut node: Candidate, horizon: Horizon, now: Timestamp) {
+        self.check_drift_and_expiry(index, &mut node, horizon, now);
+        if let Err(why) = self.check_consolidation(&mut node, horizon, now) {
+            self.ineligible.push((node.name(), why));
+        }
+        // If a pod were left over, nothing could be launched for it.
+        if let Some(pool) = node.pool()
+            && let Err(why) = index.ready_class(&pool.spec.template.spec.node_class_ref)
+        {
+            node.outdated = None;
+            node.minimum_saving = None;
+            self.ineligible.push((node.name(), Ineligible::ClassNotReady(why)));
+        }
+        if node.qualifies() {
+            self.nodes.push(node);
+        }
     }
 
     /// Until most of a scale-up has arrived, room that looks spare is about to be used.
-    fn spare_growing_pools(&mut self, index: &Index) {
+    fn skip_growing_pools(&mut self, index: &Index) {
         let mut counts = BTreeMap::<_, (usize, usize)>::new();
         for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
-            let (starting, all) =
-                counts.entry(claim.metadata.labels.value(keys::NODE_POOL)).or_default();
+            let pool = claim.metadata.labels.value(keys::NODE_POOL);
+            let (starting, all) = counts.entry(pool).or_default();
             let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
             *starting += usize::from(is_for_pods && !claim.status.conditions.is_true(REGISTERED));
             *all += 1;
         }
-        for node in &mut self.candidates {
-            if counts
-                .get(&node.claim.metadata.labels.value(keys::NODE_POOL))
-                .is_some_and(|(starting, all)| starting * 10 > *all)
-            {
-                self.ineligible.extend(
-                    node.minimum_saving.take().map(|_| (node.name(), Ineligible::PoolGrowing)),
-                );
+        for node in &mut self.nodes {
+            let pool = node.claim.metadata.labels.value(keys::NODE_POOL);
+            let is_growing = counts.get(&pool).is_some_and(|(starting, all)| starting * 10 > *all);
+            if is_growing && node.minimum_saving.take().is_some() {
+                self.ineligible.push((node.name(), Ineligible::PoolGrowing));
             }
         }
     }
 
-    fn has_come(&mut self, moment: Timestamp, now: Timestamp) -> bool {
+    /// Whether `moment` has come. If not, it is noted in `next_eligible_at`.
+    fn has_reached(&mut self, moment: Timestamp, now: Timestamp) -> bool {
         if now < moment {
-            self.next_eligible_at =
-                Some(self.next_eligible_at.map_or(moment, |earlier| earlier.min(moment)));
+            self.next_eligible_at = Some(self.next_eligible_at.map_or(moment, |at| at.min(moment)));
         }
         moment <= now
     }
 
-    fn weigh_renewal(
+    fn check_drift_and_expiry(
         &mut self,
         index: &Index,
-        candidate: &mut Candidate,
+        node: &mut Candidate,
         horizon: Horizon,
         now: Timestamp,
     ) {
-        let claim = &candidate.claim;
-        let drifted = claim
-            .status
-            .conditions
-            .true_since(DRIFTED)
-            .or((horizon == Horizon::Eventually).then_some(now));
-        // The condition outlasts a spell in which nothing can be judged. Acting on it does not.
-        let drifted =
-            drifted.filter(|_| matches!(drift::judge(index, claim, now), DriftCheck::Drifted(_)));
-        let expired = expiry(claim).filter(|end| self.has_come(*end, now));
-        let renewal = |reason| move |since| DriftOrExpiry { reason, since };
-        let due = drifted.map(renewal(Reason::Drifted)).or(expired.map(renewal(Reason::Expired)));
-        self.outdated.extend(due.is_some().then(|| candidate.name()));
-        candidate.renewal = due.filter(|_| candidate.node.is_ready);
+        let claim = &node.claim;
+        let mut outdated = None;
+        if let Some(since) = expiry(claim)
+            && self.has_reached(since, now)
+        {
+            outdated = Some(DriftOrExpiry { reason: Reason::Expired, since });
+        }
+        let drifted_since = match (claim.status.conditions.true_since(DRIFTED), horizon) {
+            (None, Horizon::Eventually) => Some(now),
+            (stored, _) => stored,
+        };
+        // The condition stays while drift cannot be checked, and the node must not go meanwhile.
+        if let Some(since) = drifted_since
+            && matches!(drift::check(index, claim, now), DriftCheck::Drifted(_))
+        {
+            outdated = Some(DriftOrExpiry { reason: Reason::Drifted, since });
+        }
+        if outdated.is_some() {
+            self.outdated.insert(node.name());
+        }
+        if node.node.is_ready {
+            node.outdated = outdated;
+        }
     }
 
-    fn weigh_consolidation(
+    fn check_consolidation(
         &mut self,
-        candidate: &mut Candidate,
+        node: &mut Candidate,
         horizon: Horizon,
         now: Timestamp,
     ) -> Result<(), Ineligible> {
-        let pool = candidate.pool.clone().ok_or(Ineligible::NoPool)?;
-        let (conditions, disruption) = (&candidate.claim.status.conditions, &pool.spec.disruption);
-        if candidate.is_static() {
+        let pool = node.pool.clone().ok_or(Ineligible::NoPool)?;
+        if node.is_static() {
             return Err(Ineligible::Static);
         }
-        disruption.consolidate_after.length().ok_or(Ineligible::Never)?;
-        if horizon == Horizon::Now && !conditions.is_true(CONSOLIDATABLE) {
-            self.within_consolidate_after.insert(candidate.name());
+        if pool.spec.disruption.consolidate_after.length().is_none() {
+            return Err(Ineligible::Never);
+        }
+        if horizon == Horizon::Now && !node.claim.status.conditions.is_true(CONSOLIDATABLE) {
+            self.within_consolidate_after.insert(node.name());
             return Err(Ineligible::WithinConsolidateAfter);
         }
-        candidate.is_empty = candidate.node_usage.eviction_cost == 0.0;
-        let exemption = match Thresholds::of(&pool) {
-            _ if !candidate.node.is_ready => Ineligible::NotReady,
-            _ if disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
-                Ineligible::OnlyWhenEmpty
-            }
-            Err(error) => Ineligible::InvalidThresholds(error),
-            Ok(thresholds) => {
-                let of_age =
-                    after(conditions.true_since(INITIALIZED).unwrap_or(now), thresholds.node_age);
-                candidate.minimum_saving = (horizon == Horizon::Eventually
-                    || self.has_come(of_age, now))
-                .then_some(thresholds.saving);
-                Ineligible::TooYoung(of_age)
-            }
-        };
-        if candidate.is_empty || candidate.minimum_saving.is_some() {
-            Ok(())
-        } else {
-            Err(exemption)
+        node.is_empty = node.usage.eviction_cost == 0.0;
+        match self.check_underutilized(node, &pool, horizon, now) {
+            Ok(saving) => node.minimum_saving = Some(saving),
+            Err(_) if node.is_empty => {}
+            Err(why) => return Err(why),
         }
+        Ok(())
+    }
+
+    /// Returns what a consolidation of the node must save.
+    fn check_underutilized(
+        &mut self,
+        node: &Candidate,
+        pool: &Pool,
+        horizon: Horizon,
+        now: Timestamp,
+    ) -> Result<MinimumSaving, Ineligible> {
+        if !node.node.is_ready {
+            return Err(Ineligible::NodeNotReady);
+        }
+        if pool.spec.disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty {
+            return Err(Ineligible::OnlyWhenEmpty);
+        }
+        let thresholds = Thresholds::of(pool).map_err(Ineligible::InvalidThresholds)?;
+        let initialized = node.claim.status.conditions.true_since(INITIALIZED).unwrap_or(now);
+        let old_enough_at = after(initialized, thresholds.node_age);
+        if horizon == Horizon::Now && !self.has_reached(old_enough_at, now) {
+            return Err(Ineligible::TooYoung(old_enough_at));
+        }
+        Ok(thresholds.saving)
+    }
+}
+
+/// Fails if none of the pool's nodes may be disrupted, for any reason.
+fn check_pool(node: &Candidate, gates: Gates, horizon: Horizon) -> Result<(), Ineligible> {
+    let Some(pool) = node.pool() else { return Ok(()) };
+    if pool.metadata.is_deleting()
+        || !pool.spec.template.spec.node_class_ref.is_ours()
+        || (node.is_static() && !gates.static_capacity)
+    {
+        return Err(Ineligible::PoolUnusable);
+    }
+    match stop_of(pool) {
+        Some(why) if horizon == Horizon::Now => Err(Ineligible::PoolStopped(why.into())),
+        _ => Ok(()),
     }
 }

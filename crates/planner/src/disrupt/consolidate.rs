@@ -1,4 +1,5 @@
-//! Replacing N nodes with M cheaper ones, where M may be none. The move that saves most per evicted pod wins.
+//! Replacing N nodes with M cheaper ones, where M may be zero. The move that saves the most for
+//! each evicted pod wins. [`Consolidation::evaluate`] holds the rules that a move must meet.
 
 use std::{
     cell::RefCell,
@@ -11,31 +12,38 @@ use karpenter_capi_core::{
     state::pools::capacity_type,
 };
 
-use super::{
-    Move, Reason,
-    candidates::{Candidate, PoolTotal},
-    simulation::{BlockedCandidate, DisruptionSimulation, SimulationResult, take_budget},
-    thresholds::MinimumSaving,
+use super::simulation::avoiding;
+use crate::{
+    disrupt::{
+        Move, Reason,
+        blocker::{BlockedCandidate, Blocker, ScoreRule},
+        candidates::{Candidate, PoolTotal},
+        simulation::{DisruptionSimulation, SimulationResult},
+        thresholds::MinimumSaving,
+    },
+    plan::{Effort, Floor, Relocation, Relocator},
 };
-use crate::plan::{Effort, Floor, Relocation, Relocator};
 
-/// Every pair of this many of the most promising nodes is tried.
+/// Every pair among this many of the most wasteful nodes is tried.
 const PAIRED: usize = 6;
-const PREFIXES: [usize; 7] = [3, 4, 6, 8, 12, 16, 32];
+/// This many of the most wasteful nodes are tried together.
+const GROUP_SIZES: [usize; 7] = [3, 4, 6, 8, 12, 16, 32];
 const MIN_BALANCED_SCORE: f64 = 0.5;
-/// With fewer cheaper sizes to choose from, spot nodes would chase the cheapest, which is the first to be taken away.
-const MIN_SPOT_SIZES: usize = 15;
-
-/// How far above its floor a pool may be and count as close to it.
+/// With fewer cheaper instance types to choose from, spot nodes would chase the cheapest one, which
+/// is the first to be interrupted.
+const MIN_SPOT_TYPES: usize = 15;
+/// How far above its lowest possible price a pool may be, and still count as near it.
 const TOLERATED_WASTE: f64 = 0.07;
+/// How many nodes may fail to join a move before no further one is tried.
+const MAX_FAILED_ADDITIONS: usize = 3;
 
-/// The last few percent take the most evictions, and kube-scheduler's placing is likely to give them back.
-fn is_tight(price: Price, Floor { fractional, rounding }: Floor) -> bool {
+/// The last few percent take the most evictions, and kube-scheduler is likely to give them back.
+fn is_near_lowest_price(price: Price, Floor { fractional, rounding }: Floor) -> bool {
     let tolerated = fractional * TOLERATED_WASTE;
     price.per_hour() <= fractional + tolerated + rounding.min(tolerated)
 }
 
-/// A move's share of a pool's price, over its share of the pool's disruption.
+/// The share of a pool's price that a move saves, over the share of its pods that the move evicts.
 pub struct Score {
     pub pool: PoolName,
     pub value: f64,
@@ -47,14 +55,15 @@ impl Score {
     }
 }
 
-struct Worthwhile<'p, 'a, 'c> {
+/// A consolidation whose pods fit, with what it saves.
+struct Proposal<'p, 'a, 'c> {
     nodes: Vec<&'c Candidate>,
     relocation: Relocation<'p, 'a>,
     saving: Price,
 }
 
-impl Worthwhile<'_, '_, '_> {
-    fn rate(&self) -> f64 {
+impl Proposal<'_, '_, '_> {
+    fn saving_per_eviction(&self) -> f64 {
         self.saving.per_hour() / self.nodes.iter().map(|node| node.disruption_cost()).sum::<f64>()
     }
 
@@ -67,254 +76,269 @@ impl Worthwhile<'_, '_, '_> {
     }
 }
 
-struct Scales<'d, 'p, 'a> {
-    simulation: &'d DisruptionSimulation,
+struct Consolidation<'s, 'p, 'a> {
+    simulation: &'s DisruptionSimulation,
     relocator: Relocator<'p, 'a>,
-    /// The pools that are close to their floor.
-    tight: BTreeSet<PoolName>,
-    /// Those that `Balanced` pools have given.
+    near_lowest_price: BTreeSet<PoolName>,
+    /// The scores that were computed for `Balanced` pools, which metrics report.
     scores: RefCell<Vec<Score>>,
 }
 
-impl<'d, 'p, 'a> Scales<'d, 'p, 'a> {
-    fn new(simulation: &'d DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
-        let by_default = simulation
-            .census
-            .candidates
+impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
+    fn new(simulation: &'s DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
+        let candidates = &simulation.candidates;
+        // A pool that sets its own minimum saving is held to that alone.
+        let mut near_lowest_price: BTreeSet<_> = candidates
+            .nodes
             .iter()
-            .filter(|node| node.minimum_saving == Some(MinimumSaving::Default));
-        let mut tight: BTreeSet<_> = by_default.map(Candidate::pool_name).collect();
-        tight.retain(|pool| {
-            simulation
-                .census
-                .totals
-                .get(pool)
-                .zip(relocator.floor(pool))
-                .is_some_and(|(total, floor)| is_tight(total.price, floor))
+            .filter(|node| node.minimum_saving == Some(MinimumSaving::Default))
+            .map(Candidate::pool_name)
+            .collect();
+        near_lowest_price.retain(|pool| {
+            match (candidates.totals.get(pool), relocator.floor(pool)) {
+                (Some(total), Some(floor)) => is_near_lowest_price(total.price, floor),
+                _ => false,
+            }
         });
         Self {
             simulation,
-            relocator: DisruptionSimulation::avoiding(
-                relocator,
-                &simulation.census.within_consolidate_after,
-            ),
-            tight,
+            relocator: avoiding(relocator, &candidates.within_consolidate_after),
+            near_lowest_price,
             scores: RefCell::default(),
         }
     }
 
-    fn within_budgets<'c>(
-        &self,
-        nodes: impl IntoIterator<Item = &'c Candidate>,
-    ) -> Vec<&'c Candidate> {
-        let mut allowances = self.simulation.allowances.clone();
-        nodes
-            .into_iter()
-            .filter(|node| take_budget(&mut allowances, node, Reason::Underutilized))
-            .collect()
+    fn within_budgets<'c>(&self, nodes: &[&'c Candidate]) -> Vec<&'c Candidate> {
+        let mut budgets = self.simulation.budgets.clone();
+        nodes.iter().copied().filter(|node| budgets.take_for(node, Reason::Underutilized)).collect()
     }
 
-    fn weigh<'c>(
+    /// Applies every rule of consolidation to one set of nodes.
+    fn evaluate<'c>(
         &self,
         nodes: &[&'c Candidate],
         effort: Effort,
-    ) -> Result<Worthwhile<'p, 'a, 'c>, String> {
-        if self.within_budgets(nodes.iter().copied()).len() < nodes.len() {
-            return Err("spec.disruption.budgets has no room for it now".into());
+    ) -> Result<Proposal<'p, 'a, 'c>, Blocker> {
+        if self.within_budgets(nodes).len() < nodes.len() {
+            return Err(Blocker::NoBudgetLeft);
         }
-        nodes.iter().try_for_each(|node| self.simulation.check_unawaited(&self.relocator, node))?;
-        let before: Price = nodes.iter().map(|node| node.price).sum();
-        let least = nodes
-            .iter()
-            .filter_map(|node| Some(node.minimum_saving?.of(before)))
-            .max()
-            .unwrap_or_default();
-        let ceiling = Price(before.0 - least.0 + 1);
-        let relocation = self
-            .relocator
-            .relocate(&self.simulation.vacating(nodes), effort, ceiling)
-            .map_err(|it| it.to_string())?;
-        let saving = Price(before.0 - relocation.price().0);
-        let sizes = || brief_list(relocation.launches().map(|(size, _)| &size.name));
+        for node in nodes {
+            self.simulation.check_no_pod_expected(&self.relocator, node)?;
+        }
+        let price: Price = nodes.iter().map(|node| node.price).sum();
+        let minimums = nodes.iter().filter_map(|node| Some(node.minimum_saving?.of(price)));
+        let minimum = minimums.max().unwrap_or_default();
+        let ceiling = Price(price.0 - minimum.0 + 1);
+        let vacated = self.simulation.to_vacate(nodes);
+        let relocation = self.relocator.relocate(&vacated, effort, ceiling)?;
+        let saving = Price(price.0 - relocation.price().0);
         if saving.0 <= 0 && relocation.launches().next().is_some() {
-            let (before, after) = (before.per_hour(), relocation.price().per_hour());
-            return Err(format!(
-                "it costs {before:.3} per hour, and its cheapest replacement ({}) {after:.3}",
-                sizes()
-            ));
+            return Err(Blocker::NoCheaperReplacement {
+                price: price.per_hour(),
+                instance_types: brief_list(relocation.launches().map(|(type_, _)| &type_.name)),
+                replacement_price: relocation.price().per_hour(),
+            });
         }
-        if saving < least {
-            let (saving, least) = (saving.per_hour(), least.per_hour());
-            return Err(format!(
-                "a move would save {saving:.3} per hour, below the minimum of {least:.3} ({})",
-                keys::MINIMUM_SAVING
-            ));
+        if saving < minimum {
+            let saving = saving.per_hour();
+            return Err(Blocker::SavingTooSmall { saving, minimum: minimum.per_hour() });
         }
-        let found = Worthwhile { nodes: nodes.to_vec(), relocation, saving };
-        check_not_idle(&found)
-            .and_then(|()| self.check_spot(&found))
-            .and_then(|()| self.check_balance(&found, before))
-            .map(|()| found)
+        let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
+        check_other_instance_type(&proposal)?;
+        self.check_spot_to_spot(&proposal)?;
+        self.check_worth_evictions(&proposal, price)?;
+        Ok(proposal)
     }
 
-    fn check_spot(
-        &self,
-        Worthwhile { nodes, relocation, saving }: &Worthwhile,
-    ) -> Result<(), String> {
-        let is_spot_to_spot =
-            nodes.iter().all(|node| capacity_type(&node.claim) == CapacityType::Spot)
-                && relocation
-                    .launches()
-                    .any(|(_, offering)| offering.capacity_type == CapacityType::Spot);
-        let gain = format!("cheaper spot capacity would save {:.3} per hour", saving.per_hour());
-        match is_spot_to_spot.then(|| relocation.fewest_spot_sizes(*saving)) {
-            Some(_) if !self.simulation.snapshot.policy.gates.spot_to_spot_consolidation => {
-                Err(format!("{gain}, but the feature gate SpotToSpotConsolidation is off"))
-            }
-            Some(sizes) if nodes.len() == 1 && sizes < MIN_SPOT_SIZES => Err(format!(
-                "{gain}, but that needs {MIN_SPOT_SIZES} cheaper sizes to choose from, and there are {sizes}"
-            )),
-            _ => Ok(()),
+    fn check_spot_to_spot(&self, proposal: &Proposal) -> Result<(), Blocker> {
+        let Proposal { nodes, relocation, .. } = proposal;
+        let is_spot_to_spot = nodes.iter().all(|it| capacity_type(&it.claim) == CapacityType::Spot)
+            && relocation.launches().any(|(_, it)| it.capacity_type == CapacityType::Spot);
+        if !is_spot_to_spot {
+            return Ok(());
         }
+        let saving = proposal.saving.per_hour();
+        if !self.simulation.snapshot.policy.gates.spot_to_spot_consolidation {
+            return Err(Blocker::SpotToSpotOff { saving });
+        }
+        let found = relocation.fewest_spot_sizes(proposal.saving);
+        if nodes.len() == 1 && found < MIN_SPOT_TYPES {
+            return Err(Blocker::TooFewSpotTypes { saving, needed: MIN_SPOT_TYPES, found });
+        }
+        Ok(())
     }
 
-    /// The saving is shared out by price. Each `Balanced` or tight pool weighs its share against the disruption it bears.
-    fn check_balance(&self, found: &Worthwhile, before: Price) -> Result<(), String> {
+    /// The saving is shared out among the pools by price. A pool that is `Balanced`, or near its
+    /// lowest possible price, weighs its share against the evictions that it bears.
+    fn check_worth_evictions(&self, proposal: &Proposal, price: Price) -> Result<(), Blocker> {
         let is_balanced = |node: &Candidate| {
-            node.pool().is_some_and(|pool| {
-                pool.spec.disruption.consolidation_policy == ConsolidationPolicy::Balanced
-            })
+            let policy = node.pool().map(|pool| &pool.spec.disruption.consolidation_policy);
+            policy == Some(&ConsolidationPolicy::Balanced)
         };
+        let share = |part: Price, whole: Price| part.0 as f64 / whole.0.max(1) as f64;
         let mut parts = BTreeMap::<PoolName, PoolTotal>::new();
-        for node in found
-            .nodes
-            .iter()
-            .filter(|node| is_balanced(node) || self.tight.contains(&node.pool_name()))
-        {
-            let part = parts.entry(node.pool_name()).or_default();
-            (part.price, part.disruption_cost) =
-                (part.price + node.price, part.disruption_cost + node.disruption_cost());
-        }
-        parts.into_iter().try_for_each(|(pool, part)| {
-            let total = self.simulation.census.totals.get(&pool).copied().unwrap_or(part);
-            let share = |part: Price, whole: Price| part.0 as f64 / whole.0.max(1) as f64;
-            let score = share(found.saving, total.price) * share(part.price, before) * total.disruption_cost / part.disruption_cost;
-            if found.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool) {
-                self.scores.borrow_mut().push(Score { pool: pool.clone(), value: score });
+        for node in &proposal.nodes {
+            if is_balanced(node) || self.near_lowest_price.contains(&node.pool_name()) {
+                parts.entry(node.pool_name()).or_default().add(node);
             }
-            (score >= MIN_BALANCED_SCORE).then_some(()).ok_or_else(|| {
-                let saving = found.saving.per_hour();
-                let judge = if self.tight.contains(&pool) { "a pool this close to its lowest possible price" } else { "the policy Balanced" };
-                format!("saving {saving:.3} per hour scores {score:.2} against the pods that move, and {judge} needs {MIN_BALANCED_SCORE}")
-            })
-        })
+        }
+        for (pool, part) in parts {
+            let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
+            let share_saved = share(proposal.saving, total.price) * share(part.price, price);
+            let value = share_saved * total.disruption_cost / part.disruption_cost;
+            let score = Score { pool: pool.clone(), value };
+            let passes = score.passes();
+            if proposal.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool) {
+                self.scores.borrow_mut().push(score);
+            }
+            if !passes {
+                return Err(Blocker::NotWorthEvictions {
+                    saving: proposal.saving.per_hour(),
+                    score: value,
+                    needed: MIN_BALANCED_SCORE,
+                    rule: if self.near_lowest_price.contains(&pool) {
+                        ScoreRule::NearLowestPrice
+                    } else {
+                        ScoreRule::Balanced
+                    },
+                });
+            }
+        }
+        Ok(())
     }
 
-    /// Adds further moves that work alone, while they keep at least half of their saving.
+    /// Adds nodes that could also be consolidated alone, while they keep at least half of the
+    /// saving that they would bring alone. After each success it tries twice as many at once.
     fn extend<'c>(
         &self,
-        mut best: Worthwhile<'p, 'a, 'c>,
-        singles: &[(&'c Candidate, Price)],
-    ) -> Worthwhile<'p, 'a, 'c> {
-        let is_taken = |node: &Candidate| best.nodes.iter().any(|taken| std::ptr::eq(*taken, node));
-        let others: Vec<_> = singles.iter().filter(|(node, _)| !is_taken(node)).collect();
-        let (mut rest, mut stride, mut failures) = (&others[..], 1, 0);
-        while !rest.is_empty() && failures < 3 {
-            let (more, later) = rest.split_at(stride.min(rest.len()));
-            let nodes: Vec<_> =
-                best.nodes.iter().copied().chain(more.iter().map(|(node, _)| *node)).collect();
-            let wanted = best.saving.0 + more.iter().map(|(_, saving)| saving.0).sum::<i64>() / 2;
-            match self.weigh(&nodes, Effort::Quick).ok().filter(|joint| joint.saving.0 >= wanted) {
-                Some(joint) => (best, rest, stride) = (joint, later, stride * 2),
-                None if stride > 1 => stride = 1,
-                None => (rest, failures) = (later, failures + 1),
+        mut best: Proposal<'p, 'a, 'c>,
+        singles: &[Single<'c>],
+    ) -> Proposal<'p, 'a, 'c> {
+        let is_taken = |node: &Candidate| best.nodes.iter().any(|it| std::ptr::eq(*it, node));
+        let others: Vec<_> = singles.iter().filter(|single| !is_taken(single.node)).collect();
+        let mut rest = &others[..];
+        let mut step = 1;
+        let mut failures = 0;
+        while !rest.is_empty() && failures < MAX_FAILED_ADDITIONS {
+            let (more, later) = rest.split_at(step.min(rest.len()));
+            let mut nodes = best.nodes.clone();
+            nodes.extend(more.iter().map(|single| single.node));
+            let wanted = best.saving.0 + more.iter().map(|it| it.saving.0).sum::<i64>() / 2;
+            match self.evaluate(&nodes, Effort::Quick) {
+                Ok(joint) if joint.saving.0 >= wanted => {
+                    best = joint;
+                    rest = later;
+                    step *= 2;
+                }
+                _ if step > 1 => step = 1,
+                _ => {
+                    rest = later;
+                    failures += 1;
+                }
             }
         }
         best
     }
 }
 
-/// Replacing several nodes with one like them evicts that one's pods for nothing.
-fn check_not_idle(Worthwhile { nodes, relocation, .. }: &Worthwhile) -> Result<(), String> {
-    let [(size, offering)] = relocation.launches().collect::<Vec<_>>()[..] else { return Ok(()) };
-    let is_same = |node: &&Candidate| {
-        node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&size.name)
-            && node.price <= relocation.price()
-            && capacity_type(&node.claim) == offering.capacity_type
-    };
-    if nodes.iter().any(is_same) {
-        Err(format!("the replacement would be another {}", size.name))
-    } else {
-        Ok(())
-    }
+/// A node that can be consolidated alone.
+struct Single<'c> {
+    node: &'c Candidate,
+    saving: Price,
+    saving_per_eviction: f64,
 }
 
+/// Replacing several nodes with one that is like one of them evicts that one's pods for nothing.
+fn check_other_instance_type(proposal: &Proposal) -> Result<(), Blocker> {
+    let launches: Vec<_> = proposal.relocation.launches().collect();
+    let [(instance_type, offering)] = launches[..] else { return Ok(()) };
+    let is_same = |node: &&Candidate| {
+        node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&instance_type.name)
+            && node.price <= proposal.relocation.price()
+            && capacity_type(&node.claim) == offering.capacity_type
+    };
+    if proposal.nodes.iter().any(is_same) {
+        return Err(Blocker::SameInstanceType(instance_type.name.clone()));
+    }
+    Ok(())
+}
+
+/// The sets of several nodes that are worth a try. `nodes` has the most wasteful first.
+fn sets_to_try<'c>(
+    consolidation: &Consolidation,
+    nodes: &[&'c Candidate],
+) -> Vec<Vec<&'c Candidate>> {
+    let mut sets = Vec::new();
+    let paired = &nodes[..nodes.len().min(PAIRED)];
+    for (at, first) in paired.iter().enumerate() {
+        sets.extend(paired[at + 1..].iter().map(|second| vec![*first, *second]));
+    }
+    let allowed = consolidation.within_budgets(nodes);
+    let mut sizes = GROUP_SIZES.map(|size| size.min(allowed.len())).to_vec();
+    sizes.dedup();
+    sets.extend(sizes.into_iter().filter(|size| *size > 2).map(|size| allowed[..size].to_vec()));
+    sets
+}
+
+/// Finds the best consolidation among the simulation's candidates, if there is one.
 pub(super) fn search(
     simulation: &DisruptionSimulation,
     relocator: &Relocator,
     result: &mut SimulationResult,
 ) {
     let mut nodes: Vec<_> =
-        simulation.census.candidates.iter().filter(|node| node.minimum_saving.is_some()).collect();
-    nodes.sort_by(|a, b| b.promise().total_cmp(&a.promise()));
-    let scales = Scales::new(simulation, relocator);
-    let (mut best, mut singles, mut refusals) = (None::<Worthwhile>, Vec::new(), Vec::new());
-    let mut consider = |found| match &best {
-        Some(held) if held.rate() >= Worthwhile::rate(&found) => {}
-        _ => best = Some(found),
+        simulation.candidates.nodes.iter().filter(|node| node.minimum_saving.is_some()).collect();
+    nodes.sort_by(|a, b| b.waste_per_eviction().total_cmp(&a.waste_per_eviction()));
+    let consolidation = Consolidation::new(simulation, relocator);
+    let mut best = None::<Proposal>;
+    let mut consider = |proposal| match &best {
+        Some(held) if held.saving_per_eviction() >= Proposal::saving_per_eviction(&proposal) => {}
+        _ => best = Some(proposal),
     };
-    for node in &nodes {
-        match scales.weigh(&[node], Effort::Quick) {
-            Ok(found) => {
-                singles.push((found.rate(), (*node, found.saving)));
-                consider(found);
+
+    let mut singles = Vec::new();
+    let mut blocked = Vec::new();
+    for &node in &nodes {
+        match consolidation.evaluate(&[node], Effort::Quick) {
+            Ok(proposal) => {
+                let saving_per_eviction = proposal.saving_per_eviction();
+                singles.push(Single { node, saving: proposal.saving, saving_per_eviction });
+                consider(proposal);
             }
-            Err(why) => refusals.push(BlockedCandidate {
-                node: (*node).clone(),
-                reason: Reason::Underutilized,
-                why,
-            }),
+            Err(blocker) => {
+                blocked.push(BlockedCandidate::new(node, Reason::Underutilized, blocker));
+            }
         }
     }
-
-    nodes.retain(|node| simulation.check_unawaited(relocator, node).is_ok());
-    let (few, most) =
-        (&nodes[..nodes.len().min(PAIRED)], scales.within_budgets(nodes.iter().copied()));
-    let pairs = few
-        .iter()
-        .enumerate()
-        .flat_map(|(at, first)| few[at + 1..].iter().map(|second| vec![*first, *second]));
-    let mut lengths = PREFIXES.map(|length| length.min(most.len())).to_vec();
-    lengths.dedup();
-    let prefixes =
-        lengths.into_iter().filter(|length| *length > 2).map(|length| most[..length].to_vec());
-    pairs.chain(prefixes).flat_map(|set| scales.weigh(&set, Effort::Quick)).for_each(consider);
+    nodes.retain(|node| simulation.check_no_pod_expected(relocator, node).is_ok());
+    for set in sets_to_try(&consolidation, &nodes) {
+        if let Ok(proposal) = consolidation.evaluate(&set, Effort::Quick) {
+            consider(proposal);
+        }
+    }
 
     if let Some(best) = best {
-        singles.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let best =
-            scales.extend(best, &singles.into_iter().map(|(_, single)| single).collect::<Vec<_>>());
-        refusals
-            .retain(|refusal| !best.nodes.iter().any(|node| node.name() == refusal.node.name()));
+        singles.sort_by(|a, b| b.saving_per_eviction.total_cmp(&a.saving_per_eviction));
+        let best = consolidation.extend(best, &singles);
+        blocked.retain(|it| !best.nodes.iter().any(|node| node.name() == it.node.name()));
         result.moves.push(best.into_move());
     }
-    result.refusals.extend(refusals);
-    result.scores = scales.scores.take();
+    result.blocked.extend(blocked);
+    result.scores = consolidation.scores.take();
 }
 
-pub(super) fn confirm(
+/// Evaluates all of the simulation's candidates as one move, with a quick and a thorough search.
+pub(super) fn validate(
     simulation: &DisruptionSimulation,
     relocator: &Relocator,
-) -> Result<Move, String> {
-    let (scales, nodes) = (
-        Scales::new(simulation, relocator),
-        simulation.census.candidates.iter().collect::<Vec<_>>(),
-    );
-    match [Effort::Quick, Effort::Thorough].map(|effort| scales.weigh(&nodes, effort)) {
-        [Ok(quick), Ok(thorough)] => {
-            Ok(if thorough.saving >= quick.saving { thorough } else { quick })
-        }
-        [quick, thorough] => thorough.or(quick),
-    }
-    .map(Worthwhile::into_move)
+) -> Result<Move, Blocker> {
+    let consolidation = Consolidation::new(simulation, relocator);
+    let nodes: Vec<_> = simulation.candidates.nodes.iter().collect();
+    let quick = consolidation.evaluate(&nodes, Effort::Quick);
+    let thorough = consolidation.evaluate(&nodes, Effort::Thorough);
+    let best = match (quick, thorough) {
+        (Ok(quick), Ok(thorough)) if quick.saving > thorough.saving => quick,
+        (quick, thorough) => thorough.or(quick)?,
+    };
+    Ok(best.into_move())
 }

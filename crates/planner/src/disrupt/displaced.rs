@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use karpenter_capi_core::{
     model::{
-        Text,
+        Text, counted,
         names::{ClaimName, NamespacedName, NodeName},
     },
     state::{
@@ -16,7 +16,7 @@ use karpenter_capi_core::{
 };
 use serde::{Deserialize, Serialize};
 
-/// A workload as it was before a drain. Its form is stored.
+/// A workload as it was before a drain. This is stored as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Baseline {
@@ -24,7 +24,7 @@ pub struct Baseline {
     pub workload: Workload,
     pub ready: usize,
     pub ready_elsewhere: usize,
-    /// Its pods that were not Ready, on other nodes or on none.
+    /// How many of its pods were not Ready, on other nodes or on none.
     pub unready: usize,
     /// When its newest pod was created. Any later one is a successor.
     pub newest: Timestamp,
@@ -32,7 +32,7 @@ pub struct Baseline {
     pub as_new: usize,
 }
 
-/// The annotation `displaced`: what a drain has to give back. Its form is stored.
+/// The annotation `displaced`: what a drain has to give back. This is stored as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Displacement {
@@ -44,6 +44,7 @@ pub struct Displacement {
     pub is_retirement: bool,
 }
 
+/// How far a workload has recovered from a drain.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Comeback {
     /// As many pods are Ready as before, or as are still wanted, and none is left on the node.
@@ -56,6 +57,7 @@ pub enum Comeback {
     },
 }
 
+/// Why a workload lacks a pod.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Lack {
     #[error("pod {0} has a node but is not Ready")]
@@ -76,16 +78,26 @@ pub enum Lack {
     NotCreated,
 }
 
+/// A workload that lacks pods since a drain.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{workload} lacks {} since node {node} was drained: {cause}", counted(*.pods, "Ready pod"))]
+pub struct MissingPods {
+    pub workload: Workload,
+    pub pods: usize,
+    pub node: NodeName,
+    pub cause: Lack,
+}
+
 type Pods<'a> = Vec<(&'a NamespacedName, &'a PodRow)>;
 
-/// The pods of some workloads.
+/// The pods of some workloads, grouped by workload.
 pub struct Members<'a> {
     index: &'a Index,
     pods: BTreeMap<Workload, Pods<'a>>,
 }
 
 impl<'a> Members<'a> {
-    /// It takes one pass over each namespace.
+    /// This takes one pass over each namespace.
     pub fn of(index: &'a Index, workloads: impl Iterator<Item = Workload>) -> Self {
         let mut pods: BTreeMap<_, Pods> =
             workloads.map(|workload| (workload, Vec::new())).collect();
@@ -147,7 +159,8 @@ impl<'a> Members<'a> {
     }
 
     pub fn comeback(&self, before: &Baseline, node: &str) -> Comeback {
-        let (workload, pods) = (&before.workload, self.pods(&before.workload));
+        let workload = &before.workload;
+        let pods = self.pods(workload);
         let controller = self.index.controller(workload);
         let wanted = match workload.watched_kind() {
             Some(_) => controller.map_or(0, |controller| controller.wanted as usize),
@@ -165,7 +178,7 @@ impl<'a> Members<'a> {
             count(&|pod| pod.created == before.newest).saturating_sub(before.as_new);
         let bystanders =
             count(&|pod| is_unready(pod) && !is_successor(pod)).saturating_sub(early_successors);
-        // Nor does one that was still starting, and is Ready now, make up for a pod that we took.
+        // A pod that was still starting, and is Ready now, does not make up for one that we took.
         let recovered = count(&|pod| {
             pod.is_placed() && pod.is_ready && !is_successor(pod) && !is_on(pod, node)
         })
@@ -221,7 +234,8 @@ fn is_on(pod: &PodRow, node: &str) -> bool {
     pod.node().is_some_and(|own| **own == *node)
 }
 
-/// Of the workloads that have a Ready pod on the node. One that is already broken cannot be expected back.
+/// The baselines of the workloads that have a Ready pod on the node. A workload that is already
+/// broken cannot be expected back.
 pub fn baselines(
     index: &Index,
     node: &str,

@@ -17,8 +17,8 @@ use karpenter_capi_core::{
     },
 };
 
-/// A size that has just been launched exists, whatever the catalog says.
-const CATALOG_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+/// An instance type that has just been launched exists, whatever the catalog says.
+const CATALOG_GRACE: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drift {
@@ -28,18 +28,19 @@ pub struct Drift {
 
 #[derive(Debug, PartialEq)]
 pub enum DriftCheck {
-    /// With the annotations that bring the claim's records up to date.
+    /// The claim has not drifted. This holds the annotations that bring its records up to date.
     Current(Labels),
     Drifted(Drift),
-    /// The pool is invalid, or the templates are out of sight or held back.
+    /// The pool is invalid, or the templates cannot be read or used now.
     Unknown,
 }
 
+/// From this time on, the claim drifts if its offering is not in the catalog.
 pub fn catalog_counts_from(claim: &Claim) -> Timestamp {
-    after(claim.metadata.created(), CATALOG_TIMEOUT)
+    after(claim.metadata.created(), CATALOG_GRACE)
 }
 
-pub fn judge(index: &Index, claim: &Claim, now: Timestamp) -> DriftCheck {
+pub fn check(index: &Index, claim: &Claim, now: Timestamp) -> DriftCheck {
     let pool = index.pool_of(claim).filter(|pool| pool.spec.template.spec.node_class_ref.is_ours());
     let Some(pool) = pool else { return DriftCheck::Current(Labels::default()) };
     let mut records = Labels::default();
@@ -64,10 +65,8 @@ fn drifted(reason: &'static str, message: String) -> Result<(), DriftCheck> {
 fn against_pool(claim: &Claim, pool: &Pool, records: &mut Labels) -> Result<(), DriftCheck> {
     let annotations = &claim.metadata.annotations;
     let Some(old) = annotations.value(keys::POOL_HASH) else { return Ok(()) };
-    let (new, is_comparable) = (
-        pool.spec.template_hash(),
-        annotations.value(keys::POOL_HASH_VERSION) == Some(HASH_VERSION),
-    );
+    let new = pool.spec.template_hash();
+    let is_comparable = annotations.value(keys::POOL_HASH_VERSION) == Some(HASH_VERSION);
     if old == new || !is_comparable {
         if !is_comparable || !annotations.contains(keys::POOL_FIELDS) {
             records.set(keys::POOL_HASH, new);
@@ -86,8 +85,8 @@ fn against_pool(claim: &Claim, pool: &Pool, records: &mut Labels) -> Result<(), 
 }
 
 fn against_requirements(claim: &Claim, pool: &Pool) -> Result<(), DriftCheck> {
-    let (requirements, labels) =
-        (requirement::combine(&pool.spec.template.spec.requirements), &claim.metadata.labels);
+    let requirements = requirement::combine(&pool.spec.template.spec.requirements);
+    let labels = &claim.metadata.labels;
     let Some((key, unmet)) = requirements.iter().find(|(key, it)| !it.admits(labels.value(key)))
     else {
         return Ok(());
@@ -106,8 +105,8 @@ fn describe(
     claim: &Claim,
     blueprint: &Blueprint,
 ) -> Result<(), DriftCheck> {
-    let (infrastructure, bootstrap) =
-        (blueprint.infrastructure.title(), blueprint.bootstrap.title());
+    let infrastructure = blueprint.infrastructure.title();
+    let bootstrap = blueprint.bootstrap.title();
     match difference {
         Difference::Version(change) => {
             drifted("KubernetesVersionDrifted", format!("The Kubernetes {change}"))
@@ -127,30 +126,32 @@ fn describe(
 
 fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Result<(), DriftCheck> {
     let class = index.ready_class(&claim.spec.node_class_ref).map_err(|_| DriftCheck::Unknown)?;
-    let [name, stored] =
-        [keys::BLUEPRINT, keys::LINEAGE].map(|key| claim.metadata.annotations.value(key));
+    let name = claim.metadata.annotations.value(keys::BLUEPRINT);
+    let stored = claim.metadata.annotations.value(keys::LINEAGE);
     let own = class.blueprints.iter().find(|blueprint| name == Some(blueprint.name()));
     if own.is_some_and(|own| stored == Some(&own.stored_lineage)) {
         return Ok(());
     }
-    // Its own is there but unusable, as in the middle of a rotation. The others say nothing of it.
+    // The claim's own blueprint is listed but unusable, as in the middle of a template rotation.
     if own.is_none() && class.status.blueprints.iter().any(|listed| name == Some(&listed.name)) {
         return Err(DriftCheck::Unknown);
     }
     let recorded = stored.and_then(Lineage::read);
     let mut first_drift = None;
     for blueprint in own.map_or(&class.blueprints[..], std::slice::from_ref) {
-        // A claim without a record is taken to be current, but for the version, which its Machine knows.
+        // A claim from a hand-written or abridged dump has no lineage. It is taken to be current,
+        // except for the Kubernetes version, which its Machine knows.
         let lineage = recorded.clone().unwrap_or_else(|| {
             let mut assumed = blueprint.lineage.clone();
-            let version = index.machine_of(claim).and_then(|machine| machine.version.as_ref());
-            version.into_iter().for_each(|version| assumed.version = version.to_string());
+            if let Some(version) = index.machine_of(claim).and_then(|it| it.version.as_ref()) {
+                assumed.version = version.to_string();
+            }
             assumed
         });
         let arch = claim.metadata.labels.value(keys::ARCH).unwrap_or_default();
         match blueprint.difference(&lineage, capacity_type(claim), arch) {
             Some(difference) => {
-                first_drift = first_drift.or_else(|| Some(describe(&difference, claim, blueprint)))
+                first_drift.get_or_insert_with(|| describe(&difference, claim, blueprint));
             }
             None if recorded.is_none() && own.is_none() && class.blueprints.len() > 1 => {
                 return Ok(());
@@ -165,35 +166,29 @@ fn against_templates(index: &Index, claim: &Claim, records: &mut Labels) -> Resu
     first_drift.unwrap_or(Ok(()))
 }
 
-/// Only a catalog that the user wrote counts. The built-in one changes with our releases and an imported one with
-/// every export, and neither must replace a node.
+/// Only a catalog that the user wrote counts. The built-in one changes with our releases, and an
+/// imported one with every export. Neither change must replace a node.
 fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), DriftCheck> {
-    let (Some(class), Some(size)) = (
-        index.classes.get(&claim.spec.node_class_ref.name),
-        claim.metadata.labels.get(keys::INSTANCE_TYPE),
-    ) else {
-        return Ok(());
-    };
-    let catalog =
-        class.spec.catalog_ref.as_ref().and_then(|reference| index.catalogs.get(&reference.name));
+    let Some(class) = index.classes.get(&claim.spec.node_class_ref.name) else { return Ok(()) };
+    let Some(size) = claim.metadata.labels.get(keys::INSTANCE_TYPE) else { return Ok(()) };
     let reservation = claim.metadata.annotations.get(keys::RESERVATION);
-    if class
-        .spec
-        .capacity_reservations
-        .iter()
-        .any(|it| Some(&it.id) == reservation && it.instance_type == *size)
-    {
+    let mut reservations = class.spec.capacity_reservations.iter();
+    if reservations.any(|it| Some(&it.id) == reservation && it.instance_type == *size) {
         return Ok(());
     }
-    let Some(catalog) = catalog.filter(|it| {
-        it.spec.azure.is_none() || it.spec.instance_types.iter().any(|it| it.name == *size)
-    }) else {
+    let catalog = class.spec.catalog_ref.as_ref().and_then(|it| index.catalogs.get(&it.name));
+    let written_by_user = catalog.filter(|catalog| {
+        catalog.spec.azure.is_none()
+            || catalog.spec.instance_types.iter().any(|it| it.name == *size)
+    });
+    let Some(catalog) = written_by_user else {
         let Some(id) = reservation else { return Ok(()) };
-        let (kind, name) = (keys::NODE_CLASS_KIND, &class.metadata.name);
-        return drifted(
-            "NodeClassDrifted",
-            format!("{kind} {name}: spec.capacityReservations no longer has {size} in {id}"),
+        let message = format!(
+            "{} {}: spec.capacityReservations no longer has {size} in {id}",
+            keys::NODE_CLASS_KIND,
+            class.metadata.name
         );
+        return drifted("NodeClassDrifted", message);
     };
     let Some(zone) = claim.metadata.labels.get(keys::ZONE) else { return Ok(()) };
     let capacity_type = capacity_type(claim);

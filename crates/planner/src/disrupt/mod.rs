@@ -1,18 +1,26 @@
-//! Which nodes should go, and what takes their place. Pure functions of the index, shared by `run` and `plan`.
+//! Which nodes should go, and what takes their place.
 //!
-//! A `Candidates` finds the nodes that qualify. A `DisruptionSimulation` holds the few that are worth a trial, and decides on them.
+//! Everything here is a pure function of the index. [`pipeline::Pipeline`] is the entry point: it
+//! finds the candidates, applies budgets and protections, and prepares the simulation that decides
+//! on a [`Move`]. The controller, the dry run, the preview of `plan` and `explain` all use it.
 
+pub mod blocker;
 pub mod budgets;
 pub mod candidates;
+pub mod cause;
 pub mod consolidate;
 pub mod displaced;
 pub mod drift;
 pub mod health;
+pub mod pipeline;
 pub mod preview;
 pub mod protection;
+pub mod repair_brake;
 pub mod simulation;
 pub mod statics;
 pub mod thresholds;
+
+use std::fmt;
 
 use karpenter_capi_core::model::{brief_list, budget::DisruptionReason, price::Price};
 use serde::{Deserialize, Serialize};
@@ -20,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use self::candidates::Candidate;
 use crate::plan::Plan;
 
-/// Why a node is removed of our own accord. The names are stored.
+/// Why a node is disrupted voluntarily. The variants' names are stored in the annotation `move`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
     Empty,
@@ -30,7 +38,19 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Budgets have no word for expiry, which renews a node as drift does.
+    pub const ALL: [Self; 4] = [Self::Empty, Self::Underutilized, Self::Drifted, Self::Expired];
+
+    /// The word that conditions, events and JSON output use.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Empty => "Empty",
+            Self::Underutilized => "Underutilized",
+            Self::Drifted => "Drifted",
+            Self::Expired => "Expired",
+        }
+    }
+
+    /// Budgets have no reason for expiry, so it counts as drift.
     pub fn for_budgets(self) -> DisruptionReason {
         match self {
             Self::Empty => DisruptionReason::Empty,
@@ -39,19 +59,28 @@ impl Reason {
         }
     }
 
-    pub fn renews(self) -> bool {
+    /// Whether the node has to be replaced even if that saves nothing.
+    pub fn is_drift_or_expiry(self) -> bool {
         matches!(self, Self::Drifted | Self::Expired)
     }
 }
 
-/// Whether waits and schedules count, as they do for the controller, or are taken to pass, as in a preview.
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Whether waiting periods and schedules count.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Horizon {
+    /// They count, as they do for the controller.
     Now,
+    /// They are taken to have passed, as in a preview.
     Eventually,
 }
 
-/// Nodes to remove together, and the nodes that replace them.
+/// Nodes to remove together, and the nodes that replace them. Upstream calls this a command.
 pub struct Move {
     pub reason: Reason,
     pub nodes: Vec<Candidate>,
@@ -64,18 +93,20 @@ impl Move {
     }
 
     pub fn pods(&self) -> usize {
-        self.nodes.iter().map(|node| node.node_usage.reschedulable).sum()
+        self.nodes.iter().map(|node| node.usage.reschedulable).sum()
     }
 
     pub fn summary(&self) -> String {
-        let names = brief_list(self.nodes.iter().map(|it| &it.node.metadata.name));
-        let action =
-            match brief_list(self.plan.claims.iter().map(|claim| &claim.offering.instance_type)) {
-                sizes if sizes.is_empty() => format!("removing {names}"),
-                sizes => format!("replacing {names} with {sizes}"),
-            };
-        let change = self.price_before().per_hour() - self.plan.price().per_hour();
-        let effect = if change < 0.0 { "adds" } else { "saves" };
-        format!("{action} {effect} {:.3} per hour; pods to move: {}", change.abs(), self.pods())
+        let names = brief_list(self.nodes.iter().map(|candidate| &candidate.node.metadata.name));
+        let instance_types =
+            brief_list(self.plan.claims.iter().map(|claim| &claim.offering.instance_type));
+        let action = if instance_types.is_empty() {
+            format!("removing {names}")
+        } else {
+            format!("replacing {names} with {instance_types}")
+        };
+        let saving = self.price_before().per_hour() - self.plan.price().per_hour();
+        let effect = if saving < 0.0 { "adds" } else { "saves" };
+        format!("{action} {effect} {:.3} per hour; pods to move: {}", saving.abs(), self.pods())
     }
 }

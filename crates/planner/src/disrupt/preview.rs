@@ -1,6 +1,6 @@
-//! Playing the controller's decisions on a copy of a cluster until it has nothing left to do.
+//! Playing the controller's decisions on a copy of a cluster, until it has nothing left to do.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
@@ -11,7 +11,7 @@ use karpenter_capi_core::{
     },
     model::{
         Text, keys,
-        names::{ClaimName, NamespacedName, NodeName, PoolName, ProviderId},
+        names::{ClaimName, NamespacedName, NodeName, ProviderId},
         price::Price,
     },
     state::{
@@ -22,30 +22,41 @@ use karpenter_capi_core::{
     },
 };
 
-use super::{
-    Horizon, Move, Reason,
-    budgets::{DisruptionBudgets, DisruptionState},
-    candidates::{Candidate, Candidates},
-    drift::{self, Drift, DriftCheck},
-    protection,
-    simulation::{BlockedCandidate, DisruptionSimulation, shortlist},
-    statics::StaticPool,
+use crate::{
+    disrupt::{
+        Horizon, Move, Reason,
+        blocker::{BlockedCandidate, Blocker},
+        drift::{self, Drift, DriftCheck},
+        pipeline::Pipeline,
+        protection,
+        simulation::{DisruptionSimulation, SimulationResult},
+        statics::StaticPool,
+    },
+    plan::{self, Plan, PlannedClaim, Target, draft},
 };
-use crate::plan::{self, Plan, PlannedClaim, Target, draft};
 
 const MAX_DECISIONS: usize = 300;
-/// Decisions times nodes: a large cluster gets fewer, as each takes longer.
-const EFFORT: usize = 100_000;
+/// A limit on decisions times nodes. A large cluster gets fewer decisions, as each takes longer.
+const MAX_EFFORT: usize = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Motive {
+pub enum StepReason {
     Disruption(Reason),
-    /// A static pool's `replicas`, or pods that wait.
+    /// Pods are pending, or a static pool is not at its `replicas`.
     Scaling,
 }
 
+impl StepReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Disruption(reason) => reason.as_str(),
+            Self::Scaling => "Scaling",
+        }
+    }
+}
+
 pub struct Step {
-    pub motive: Motive,
+    pub reason: StepReason,
     pub removed: Vec<Text>,
     pub added: Vec<(Text, PlannedClaim)>,
     pub pods: usize,
@@ -54,17 +65,18 @@ pub struct Step {
 
 #[derive(Default)]
 pub struct Preview {
-    /// By node.
+    /// The nodes that have drifted, by name.
     pub drifted: Vec<(Text, Drift)>,
     pub steps: Vec<Step>,
-    /// Nodes that should go and cannot, and why.
-    pub blocked: BTreeMap<Text, (Reason, String)>,
+    /// The nodes that should go and cannot, by name.
+    pub blocked: BTreeMap<Text, (Reason, Blocker)>,
     pub before: Price,
     pub after: Price,
+    /// This is false if the preview stopped at its limit of decisions.
     pub is_complete: bool,
 }
 
-struct Play<'a> {
+struct Playback<'a> {
     index: Index,
     policy: &'a Policy,
     now: Timestamp,
@@ -76,50 +88,52 @@ fn node_name(claim: &Claim) -> Text {
     claim.status.node_name.as_ref().map_or_else(|| claim.metadata.name.clone(), Text::from)
 }
 
-/// `None` if the cluster has no node of ours, and no static pool.
+/// Returns `None` if the cluster has no node of ours, and no static pool.
 pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview> {
-    if index.our_claims().next().is_none()
-        && index.pools.values().all(|pool| pool.spec.replicas.is_none())
-    {
+    let has_static_pool = index.pools.values().any(|pool| pool.spec.replicas.is_some());
+    if index.our_claims().next().is_none() && !has_static_pool {
         return None;
     }
-    let mut play = Play { index, policy, now, launched: 0, preview: Preview::default() };
-    play.preview.before = play.price();
-    for claim in play
-        .index
-        .our_claims()
-        .filter(|it| !it.metadata.is_deleting() && it.status.conditions.is_true(LAUNCHED))
-    {
-        if let DriftCheck::Drifted(drift) = drift::judge(&play.index, claim, now) {
-            play.preview.drifted.push((node_name(claim), drift));
+    let mut playback = Playback { index, policy, now, launched: 0, preview: Preview::default() };
+    playback.preview.before = playback.price();
+    playback.list_drifted();
+    if policy.gates.static_capacity {
+        for pool in playback.index.pools.clone().into_values() {
+            playback.scale_static_pool(&pool);
         }
     }
-    play.scale_static_pools();
-    play.provision();
-    play.disrupt();
-    play.preview.after = play.price();
-    Some(play.preview)
+    playback.provision();
+    playback.disrupt();
+    playback.preview.after = playback.price();
+    Some(playback.preview)
 }
 
-impl Play<'_> {
+impl Playback<'_> {
     fn price(&self) -> Price {
-        self.index
-            .our_claims()
-            .filter(|claim| !claim.metadata.is_deleting())
-            .map(|claim| self.index.price(claim))
-            .sum()
+        let staying = self.index.our_claims().filter(|claim| !claim.metadata.is_deleting());
+        staying.map(|claim| self.index.price(claim)).sum()
     }
 
-    fn launch(&mut self, planned: &PlannedClaim) -> Option<(Text, PlannedClaim)> {
+    fn list_drifted(&mut self) {
+        for claim in self.index.our_claims() {
+            if !claim.metadata.is_deleting()
+                && claim.status.conditions.is_true(LAUNCHED)
+                && let DriftCheck::Drifted(drift) = drift::check(&self.index, claim, self.now)
+            {
+                self.preview.drifted.push((node_name(claim), drift));
+            }
+        }
+    }
+
+    /// Adds an initialized claim and its Node to the index, and returns their name.
+    fn launch(&mut self, planned: &PlannedClaim) -> Option<Text> {
         self.launched += 1;
         let name = Text::from(format!("(new {})", self.launched));
-        let (mut claim, id) = (
-            draft::spare(self.index.pools.get(&planned.pool)?, &name, planned),
-            ProviderId::from(&name),
-        );
+        let id = ProviderId::from(&name);
+        let mut claim = draft::spare(self.index.pools.get(&planned.pool)?, &name, planned);
         claim.metadata.creation_timestamp = Some(stored_time(self.now));
-        (claim.status.provider_id, claim.status.node_name) =
-            (Some(id.clone()), Some((&name).into()));
+        claim.status.provider_id = Some(id.clone());
+        claim.status.node_name = Some((&name).into());
         claim.status.conditions.set(INITIALIZED, ConditionUpdate::holds(INITIALIZED), 0, self.now);
         let node = NodeRow {
             metadata: Meta {
@@ -138,10 +152,10 @@ impl Play<'_> {
         };
         self.index.put(NamespacedName::new("", &name), Row::Claim(Box::new(claim)));
         self.index.put(NamespacedName::new("", &name), Row::Node(Box::new(node)));
-        Some((name, planned.clone()))
+        Some(name)
     }
 
-    fn restage(&mut self, key: &NamespacedName, stage: Stage) {
+    fn set_stage(&mut self, key: &NamespacedName, stage: Stage) {
         if let Some(pod) = self.index.pods.get(key).cloned() {
             self.index.put(key.clone(), Row::Pod(PodRow { stage, ..pod }));
         }
@@ -150,183 +164,174 @@ impl Play<'_> {
     /// Pods that no plan has moved away are left pending.
     fn remove(&mut self, claim: &Claim) {
         let node = node_name(claim);
-        let pods =
-            self.index.pods_on(&node).map(|(key, pod)| (key.clone(), pod.is_reschedulable()));
-        for (key, is_reschedulable) in pods.collect::<Vec<_>>() {
-            self.restage(
-                &key,
-                if is_reschedulable { Stage::Unschedulable } else { Stage::Finished },
-            );
+        let pods: Vec<_> = self
+            .index
+            .pods_on(&node)
+            .map(|(key, pod)| (key.clone(), pod.is_reschedulable()))
+            .collect();
+        for (key, is_reschedulable) in pods {
+            let stage = if is_reschedulable { Stage::Unschedulable } else { Stage::Finished };
+            self.set_stage(&key, stage);
         }
         self.index.remove(&Kind::Node.into(), &NamespacedName::new("", &node));
         self.index.remove(&Kind::NodeClaim.into(), &NamespacedName::new("", &claim.metadata.name));
         self.preview.blocked.remove(&node);
     }
 
-    fn apply(&mut self, motive: Motive, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
-        let pods = removed
-            .iter()
-            .map(|claim| self.index.node_usage(&node_name(claim)).reschedulable)
-            .sum();
+    fn apply(&mut self, reason: StepReason, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
+        let pods =
+            removed.iter().map(|it| self.index.node_usage(&node_name(it)).reschedulable).sum();
         let price_removed = removed.iter().map(|claim| self.index.price(claim)).sum();
-        let added: Vec<_> = plan.claims.iter().filter_map(|planned| self.launch(planned)).collect();
+        let mut added = Vec::new();
+        for planned in &plan.claims {
+            if let Some(name) = self.launch(planned) {
+                added.push((name, planned.clone()));
+            }
+        }
         for (pod, target) in &plan.placements {
             let node = match *target {
                 Target::New(claim) => added.get(claim).map(|(name, _)| NodeName::from(name)),
                 Target::Existing(node) => snapshot.nodes[node].node.clone(),
             };
-            node.into_iter()
-                .for_each(|node| self.restage(&snapshot.pods[*pod].name, Stage::Bound(node)));
+            if let Some(node) = node {
+                self.set_stage(&snapshot.pods[*pod].name, Stage::Bound(node));
+            }
         }
-        removed.iter().for_each(|claim| self.remove(claim));
+        for claim in removed {
+            self.remove(claim);
+        }
         if !removed.is_empty() || !added.is_empty() {
             let removed = removed.iter().map(|claim| node_name(claim)).collect();
-            self.preview.steps.push(Step { motive, removed, added, pods, price_removed });
+            self.preview.steps.push(Step { reason, removed, added, pods, price_removed });
         }
     }
 
     fn provision(&mut self) {
         let snapshot = self.index.snapshot(self.policy, Purpose::Provisioning, self.now);
-        self.apply(Motive::Scaling, &[], &plan::plan(&snapshot), &snapshot);
+        self.apply(StepReason::Scaling, &[], &plan::plan(&snapshot), &snapshot);
     }
 
-    fn spares(&self, pool: &Pool, count: impl Fn(&StaticPool) -> usize) -> Result<Plan, String> {
-        let roster =
-            StaticPool::of(&self.index, pool, |_| false).ok_or("its pool is not usable")?;
-        let claims =
-            roster.new_nodes(self.index.bare_snapshot(self.policy, self.now), count(&roster))?;
+    fn plan_static_nodes(
+        &self,
+        pool: &Pool,
+        count: impl Fn(&StaticPool) -> usize,
+    ) -> Result<Plan, Blocker> {
+        let pool = StaticPool::of(&self.index, pool, |_| false).ok_or(Blocker::PoolUnusable)?;
+        let snapshot = self.index.bare_snapshot(self.policy, self.now);
+        let claims = pool.new_nodes(snapshot, count(&pool)).map_err(Blocker::CannotLaunch)?;
         Ok(Plan { claims, ..Plan::default() })
     }
 
-    fn scale_static_pools(&mut self) {
-        for pool in
-            self.index.pools.clone().into_values().filter(|_| self.policy.gates.static_capacity)
-        {
-            let Some(surplus) =
-                StaticPool::of(&self.index, &pool, |_| false).map(|it| it.surplus(self.now))
-            else {
-                continue;
-            };
-            let mut surplus: Vec<_> =
-                surplus.iter().filter_map(|name| self.index.claims.get(name).cloned()).collect();
-            surplus.retain(|claim| {
-                let Some(node) = self.index.node_of(claim) else { return true };
-                protection::lasting(&self.index, claim, &node, Reason::Drifted, self.now).is_none()
+    fn scale_static_pool(&mut self, pool: &Pool) {
+        let Some(static_pool) = StaticPool::of(&self.index, pool, |_| false) else { return };
+        let mut surplus = Vec::new();
+        for name in static_pool.surplus(self.now) {
+            let Some(claim) = self.index.claims.get(&name) else { continue };
+            let is_protected = self.index.node_of(claim).is_some_and(|node| {
+                protection::lasting(&self.index, claim, &node, Reason::Drifted, self.now).is_some()
             });
-            self.apply(
-                Motive::Scaling,
-                &surplus.iter().map(|it| &**it).collect::<Vec<_>>(),
-                &Plan::default(),
-                &Snapshot::default(),
-            );
-            for _ in 0..MAX_DECISIONS {
-                let Some(plan) =
-                    self.spares(&pool, |it| it.missing()).ok().filter(|it| !it.claims.is_empty())
-                else {
-                    break;
-                };
-                self.apply(Motive::Scaling, &[], &plan, &Snapshot::default());
+            if !is_protected {
+                surplus.push(claim.clone());
+            }
+        }
+        let surplus: Vec<_> = surplus.iter().map(Arc::as_ref).collect();
+        self.apply(StepReason::Scaling, &surplus, &Plan::default(), &Snapshot::default());
+        for _ in 0..MAX_DECISIONS {
+            match self.plan_static_nodes(pool, |pool| pool.missing()) {
+                Ok(plan) if !plan.claims.is_empty() => {
+                    self.apply(StepReason::Scaling, &[], &plan, &Snapshot::default());
+                }
+                _ => break,
             }
         }
     }
 
-    fn note(&mut self, refusals: Vec<BlockedCandidate>) {
-        for BlockedCandidate { node, reason, why } in
-            refusals.into_iter().filter(|it| it.reason != Reason::Underutilized)
+    /// A node that is merely not worth consolidating is not reported as blocked.
+    fn note_blocked(&mut self, blocked: Vec<BlockedCandidate>) {
+        for BlockedCandidate { node, reason, blocker } in blocked {
+            if reason != Reason::Underutilized {
+                self.preview.blocked.insert(node_name(&node.claim), (reason, blocker));
+            }
+        }
+    }
+
+    fn carry_out(&mut self, decided: &Move, snapshot: &Snapshot) -> Result<(), Blocker> {
+        let reason = StepReason::Disruption(decided.reason);
+        let removed: Vec<_> = decided.nodes.iter().map(|node| node.claim.as_ref()).collect();
+        if let Some(node) = decided.nodes.first()
+            && node.is_static()
+            && let Some(pool) = node.pool()
         {
-            self.preview.blocked.insert(node_name(&node.claim), (reason, why));
+            let replacement = self.plan_static_nodes(pool, |_| 1)?;
+            self.apply(reason, &removed, &replacement, snapshot);
+            self.provision();
+        } else {
+            self.apply(reason, &removed, &decided.plan, snapshot);
         }
+        Ok(())
     }
 
-    fn note_unbudgeted(
+    /// Prepares a simulation of the nodes that have not been tried in this epoch.
+    fn shortlist(
         &mut self,
-        nodes: &[Candidate],
-        pool: &PoolName,
-        allowances: &DisruptionBudgets,
-    ) {
-        for node in nodes.iter().filter(|node| node.pool_name() == *pool) {
-            let reason = node
-                .renewal
-                .as_ref()
-                .map(|it| it.reason)
-                .or(node.is_empty.then_some(Reason::Empty));
-            if let Some(reason) =
-                reason.filter(|reason| allowances.allowed(node.pool(), reason.for_budgets()) == 0)
-            {
-                let why = format!("spec.disruption.budgets of NodePool {pool} allows none");
-                self.preview.blocked.insert(node_name(&node.claim), (reason, why));
-            }
-        }
-    }
-
-    /// Returns why a static node could not be replaced.
-    fn carry_out(
-        &mut self,
-        Move { reason, nodes, plan }: Move,
-        snapshot: &Snapshot,
-    ) -> Option<BlockedCandidate> {
-        let (motive, removed) =
-            (Motive::Disruption(reason), nodes.iter().map(|node| &*node.claim).collect::<Vec<_>>());
-        match nodes
-            .first()
-            .filter(|node| node.is_static())
-            .and_then(|node| Some((node, node.pool()?)))
-        {
-            Some((node, pool)) => {
-                let spare = match self.spares(pool, |_| 1) {
-                    Ok(spare) => spare,
-                    Err(why) => return Some(BlockedCandidate { node: node.clone(), reason, why }),
+        last_tried: &BTreeMap<ClaimName, u64>,
+        epoch: u64,
+    ) -> Option<DisruptionSimulation> {
+        let pipeline = Pipeline {
+            index: &self.index,
+            policy: self.policy,
+            horizon: Horizon::Eventually,
+            now: self.now,
+        };
+        let budgets = pipeline.stored_budgets();
+        let mut without_budget = Vec::new();
+        let shortlist = pipeline.shortlist(&budgets, |candidates| {
+            candidates.nodes.retain_mut(|node| {
+                node.last_tried = last_tried.get(&node.name()).copied().unwrap_or(0);
+                node.last_tried < epoch && node.claim.metadata.labels.contains(keys::NODE_CLASS)
+            });
+            for node in &candidates.nodes {
+                let reason = match &node.outdated {
+                    Some(outdated) => outdated.reason,
+                    None if node.is_empty => Reason::Empty,
+                    None => continue,
                 };
-                self.apply(motive, &removed, &spare, snapshot);
-                self.provision();
+                if budgets.allowed(node.pool(), reason.for_budgets()) == 0 {
+                    let blocker = Blocker::BudgetAllowsNone(node.pool_name());
+                    without_budget.push(BlockedCandidate::new(node, reason, blocker));
+                }
             }
-            None => self.apply(motive, &removed, &plan, snapshot),
-        }
-        None
+        });
+        without_budget.retain(|it| shortlist.without_budget.contains_key(&it.node.pool_name()));
+        self.note_blocked(without_budget);
+        self.note_blocked(shortlist.protected);
+        shortlist.simulation
     }
 
     fn disrupt(&mut self) {
-        // A node is tried again once a move has changed the cluster.
-        let (mut tried, mut epoch) = (BTreeMap::<ClaimName, u64>::new(), 1);
-        for _ in 0..MAX_DECISIONS.min(EFFORT / self.index.nodes.len().max(1)) {
-            let mut census =
-                Candidates::take(&self.index, self.policy.gates, Horizon::Eventually, self.now);
-            let allowances =
-                DisruptionBudgets::count(&self.index, Horizon::Eventually, self.now, |_| {
-                    DisruptionState::Serving
-                });
-            census
-                .candidates
-                .iter_mut()
-                .for_each(|node| node.last_tried = tried.get(&node.name()).copied().unwrap_or(0));
-            census.candidates.retain(|node| {
-                node.last_tried < epoch && node.claim.metadata.labels.contains(keys::NODE_CLASS)
-            });
-            let all = census.candidates.clone();
-            let blockers = shortlist(&mut census, &allowances, &self.index, self.now);
-            blockers
-                .unbudgeted
-                .keys()
-                .for_each(|pool| self.note_unbudgeted(&all, pool, &allowances));
-            self.note(blockers.protected);
-            if census.candidates.is_empty() {
+        // The epoch grows whenever a move changes the cluster. Each node is tried once in an epoch.
+        let mut epoch = 1;
+        let mut last_tried = BTreeMap::new();
+        for _ in 0..MAX_DECISIONS.min(MAX_EFFORT / self.index.nodes.len().max(1)) {
+            let Some(simulation) = self.shortlist(&last_tried, epoch) else {
                 self.preview.is_complete = true;
                 return;
+            };
+            let steps_before = self.preview.steps.len();
+            let SimulationResult { moves, mut blocked, .. } = simulation.find_moves();
+            for decided in moves {
+                if let Err(blocker) = self.carry_out(&decided, &simulation.snapshot)
+                    && let Some(node) = decided.nodes.first()
+                {
+                    blocked.push(BlockedCandidate::new(node, decided.reason, blocker));
+                }
             }
-            let simulation =
-                DisruptionSimulation::new(census, allowances, &self.index, self.policy, self.now);
-            let (mut result, steps) = (simulation.survey(), self.preview.steps.len());
-            result.refusals.extend(
-                result
-                    .moves
-                    .into_iter()
-                    .filter_map(|it| self.carry_out(it, &simulation.snapshot))
-                    .collect::<Vec<_>>(),
-            );
-            tried.extend(result.refusals.iter().map(|refusal| (refusal.node.name(), epoch)));
-            result.refusals.retain(|refusal| self.index.claims.contains_key(&refusal.node.name()));
-            self.note(result.refusals);
-            epoch += u64::from(self.preview.steps.len() > steps);
+            last_tried.extend(blocked.iter().map(|it| (it.node.name(), epoch)));
+            blocked.retain(|it| self.index.claims.contains_key(&it.node.name()));
+            self.note_blocked(blocked);
+            if self.preview.steps.len() > steps_before {
+                epoch += 1;
+            }
         }
     }
 }

@@ -21,7 +21,7 @@ use karpenter_capi_core::{
 
 use super::{Reason, candidates::stop_of};
 
-/// Each says how it is lifted.
+/// Each variant's message says how the user lifts the protection.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Protection {
     #[error("it has the annotation {0}; remove that to let it go")]
@@ -61,7 +61,7 @@ pub enum Protection {
 
 impl Protection {
     /// Whether it may be the doing of another drain, and end when that drain's pods are back.
-    pub fn may_pass(&self, index: &Index) -> bool {
+    pub fn may_be_temporary(&self, index: &Index) -> bool {
         match self {
             Self::WaitsForPredecessor { .. } => true,
             Self::Pdb { pdb, .. } | Self::PdbOfTolerantPods { pdb, .. } => {
@@ -72,9 +72,9 @@ impl Protection {
     }
 }
 
-/// With a deadline for its drain, a node is renewed whatever its pods say.
+/// With a `terminationGracePeriod`, a drifted or expired node is replaced whatever its pods say.
 pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
-    reason.renews() && claim.spec.termination_grace_period.is_some()
+    reason.is_drift_or_expiry() && claim.spec.termination_grace_period.is_some()
 }
 
 fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
@@ -101,7 +101,7 @@ fn retries_of(index: &Index, job: &Workload) -> Retries {
     match index.controller(job) {
         Some(controller) => controller.retries,
         None if index.inventory.origin == Origin::Files => Retries::default(),
-        // Its watch is behind that of the pods.
+        // The watch of Jobs is behind that of the pods.
         None => Retries { left: Some(0), per_index: None },
     }
 }
@@ -111,20 +111,21 @@ fn pods_of_job(index: &Index, job: &Workload, node: &str) -> usize {
     index.pods_on(node).filter(|(_, pod)| pod.owner_kind == OwnerKind::Job && is_its(pod)).count()
 }
 
-/// The Job's pods on other nodes that go before this one. Of two that are both closed, the first by name does.
+/// The Job's pods on other nodes that go before this one. Of two that are both tainted, the first by name does.
 fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
-    let mut line = Vec::new();
+    let mut leaving = Vec::new();
     for claim in index.claims.values() {
         let Some(name) = claim.status.node_name.as_deref() else { continue };
         let row = index.nodes.get(name);
         if claim.metadata.is_deleting()
             || row.is_some_and(|row| row.has_taint(keys::DISRUPTED_TAINT))
         {
-            line.push((row.is_some(), !claim.metadata.is_deleting(), name));
+            leaving.push((row.is_some(), !claim.metadata.is_deleting(), name));
         }
     }
-    line.sort_unstable();
-    line.iter()
+    leaving.sort_unstable();
+    leaving
+        .iter()
         .take_while(|(.., name)| *name != node)
         .map(|(.., name)| pods_of_job(index, job, name))
         .sum()
@@ -137,7 +138,7 @@ fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
     }
     let (Some(left), Some(node)) = (left, pod.node()) else { return false };
     if index.controller(job).is_some_and(|controller| controller.wanted.saturating_mul(2) <= left) {
-        // It could lose every pod, and as many that are still ending.
+        // The Job could lose every pod, and as many that are still ending.
         return false;
     }
     let here = pods_of_job(index, job, node);
@@ -201,7 +202,7 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
                 return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }
             [(name, pdb)] if pod.tolerates_closed_node() => {
-                tolerant.entry(name).or_insert((pdb, 0)).1 += 1
+                tolerant.entry(name).or_insert((pdb, 0)).1 += 1;
             }
             [_] => {}
             ref several => {
@@ -226,7 +227,7 @@ fn of_stateful_sets(index: &Index, node: &str) -> Option<Protection> {
     })
 }
 
-/// All but those that another drain may cause for a moment.
+/// The first protection of the node, apart from those that another drain may cause for a moment.
 pub fn lasting(
     index: &Index,
     claim: &Claim,
@@ -240,6 +241,7 @@ pub fn lasting(
     of_node(claim, node).or_else(|| of_pods(index, &node.metadata.name, now))
 }
 
+/// The first protection that keeps the node from being removed for `reason`.
 pub fn any(
     index: &Index,
     claim: &Claim,
@@ -289,7 +291,7 @@ impl RetriesUsed {
 }
 
 /// What a claim's deletion waits for.
-pub fn hindrance(index: &Index, claim: &Claim, now: Timestamp) -> String {
+pub fn deletion_waits_for(index: &Index, claim: &Claim, now: Timestamp) -> String {
     let mut stages = [DRAINED, VOLUMES_DETACHED]
         .into_iter()
         .filter_map(|type_| claim.status.conditions.get(type_));

@@ -1,12 +1,12 @@
-//! The few nodes that get a trial, with all that the trial needs. Deciding on them reads nothing else.
+//! Simulating where the pods of a few candidates would go. A simulation holds all that it needs, so
+//! it can run on another thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
     model::{
-        budget::DisruptionReason,
-        names::{ClaimName, NamespacedName, NodeName, PoolName},
+        names::{ClaimName, NamespacedName, NodeName},
         price::Price,
         quantity::Resources,
     },
@@ -16,197 +16,103 @@ use karpenter_capi_core::{
     },
 };
 
-use super::{
-    Move, Reason,
-    budgets::DisruptionBudgets,
-    candidates::{Candidate, Candidates},
-    consolidate,
-    protection::{self, RetriesUsed},
+use super::pipeline::MAX_SIMULATED;
+use crate::{
+    disrupt::{
+        Move, Reason,
+        blocker::{BlockedCandidate, Blocker},
+        budgets::DisruptionBudgets,
+        candidates::{Candidate, Candidates, DriftOrExpiry},
+        consolidate,
+    },
+    plan::{Effort, Plan, Relocator, Stranded, with_relocator},
 };
-use crate::plan::{Effort, Plan, Relocator, Stranded, with_relocator};
-
-/// Per ground and decision. It bounds the work of a decision, and the size of a move.
-const MAX_TRIED: usize = 32;
-
-/// Why a node stays.
-pub struct BlockedCandidate {
-    pub node: Candidate,
-    pub reason: Reason,
-    pub why: String,
-}
 
 #[derive(Default)]
 pub struct SimulationResult {
     pub moves: Vec<Move>,
-    pub refusals: Vec<BlockedCandidate>,
+    pub blocked: Vec<BlockedCandidate>,
+    /// The scores of the moves that were tried in pools with the policy `Balanced`.
     pub scores: Vec<consolidate::Score>,
-}
-
-/// What stood in the way before any trial.
-#[derive(Default)]
-pub struct DisruptionBlockers {
-    pub protected: Vec<BlockedCandidate>,
-    /// Pools with a node that qualifies, and a budget that allows none.
-    pub unbudgeted: BTreeMap<PoolName, BTreeSet<DisruptionReason>>,
 }
 
 pub struct DisruptionSimulation {
     pub snapshot: Snapshot,
-    pub(super) census: Candidates,
-    pub(super) allowances: DisruptionBudgets,
-    places: BTreeMap<NodeName, usize>,
-}
-
-/// A node that is not Ready already counts as disrupted, and would otherwise block its own removal.
-pub fn take_budget(allowances: &mut DisruptionBudgets, node: &Candidate, reason: Reason) -> bool {
-    match node.node.is_ready {
-        true => allowances.take(node.pool(), reason.for_budgets()),
-        false => allowances.allowed(node.pool(), reason.for_budgets()) > 0,
-    }
-}
-
-/// Narrows the census to the candidates that budgets and protections allow, and of those to the most promising.
-pub fn shortlist(
-    census: &mut Candidates,
-    allowances: &DisruptionBudgets,
-    index: &Index,
-    now: Timestamp,
-) -> DisruptionBlockers {
-    let (mut blockers, all) = (DisruptionBlockers::default(), &mut census.candidates);
-    let mut retries = RetriesUsed::default();
-    let mut admits = |node: &Candidate, reason: Reason| {
-        let ground = reason.for_budgets();
-        if allowances.allowed(node.pool(), ground) == 0 {
-            blockers.unbudgeted.entry(node.pool_name()).or_default().insert(ground);
-            return false;
-        }
-        if node.node.is_ready && allowances.left(node.pool(), ground) == 0 {
-            return false;
-        }
-        let mut protection = protection::any(index, &node.claim, &node.node, reason, now);
-        if protection.is_none() && !protection::overrides_pods(&node.claim, reason) {
-            protection = retries.take(index, &node.node).err();
-        }
-        let Some(protection) = protection else { return true };
-        blockers.protected.push(BlockedCandidate {
-            node: node.clone(),
-            reason,
-            why: protection.to_string(),
-        });
-        false
-    };
-    for node in all.iter_mut().filter(|node| node.is_empty) {
-        node.is_empty = admits(node, Reason::Empty);
-        node.minimum_saving = node.minimum_saving.filter(|_| node.is_empty);
-    }
-
-    all.sort_by_key(|node| {
-        node.renewal
-            .as_ref()
-            .map(|it| (node.last_tried, node.node_usage.reschedulable > 0, it.since))
-    });
-    let mut renewals = 0;
-    for node in all.iter_mut() {
-        node.renewal = node
-            .renewal
-            .take()
-            .filter(|renewal| renewals < MAX_TRIED && admits(node, renewal.reason));
-        renewals += usize::from(node.renewal.is_some());
-    }
-
-    // Half go to the most promising, and half to those that have waited longest, so that none waits for ever.
-    let mut waiting: Vec<_> = (0..all.len())
-        .filter_map(|at| Some((at, all[at].minimum_saving.take()?, all[at].promise())))
-        .collect();
-    waiting.sort_by(|a, b| a.2.total_cmp(&b.2));
-    let mut chosen = 0;
-    for most in [MAX_TRIED / 2, MAX_TRIED] {
-        while chosen < most
-            && let Some((at, saving, _)) = waiting.pop()
-        {
-            all[at].minimum_saving = admits(&all[at], Reason::Underutilized).then_some(saving);
-            chosen += usize::from(all[at].minimum_saving.is_some());
-        }
-        waiting.sort_by_key(|(at, ..)| std::cmp::Reverse(all[*at].last_tried));
-    }
-    all.retain(Candidate::has_grounds);
-    blockers
+    pub(super) candidates: Candidates,
+    pub(super) budgets: DisruptionBudgets,
+    /// Each candidate's index among the snapshot's nodes.
+    positions: BTreeMap<NodeName, usize>,
 }
 
 impl DisruptionSimulation {
-    pub fn new(
-        mut census: Candidates,
-        allowances: DisruptionBudgets,
+    pub(super) fn new(
+        mut candidates: Candidates,
+        budgets: DisruptionBudgets,
         index: &Index,
         policy: &Policy,
         now: Timestamp,
     ) -> Self {
-        for node in &mut census.candidates {
-            let at_launch = std::mem::replace(&mut node.price, index.price(&node.claim));
-            census
-                .totals
-                .entry(node.pool_name())
-                .and_modify(|total| total.price.0 += node.price.0 - at_launch.0);
+        // Looking up today's price is too slow for every node of a cluster, so it is done here.
+        for node in &mut candidates.nodes {
+            let at_launch = node.price;
+            node.price = index.price(&node.claim);
+            if let Some(total) = candidates.totals.get_mut(&node.pool_name()) {
+                total.price.0 += node.price.0 - at_launch.0;
+            }
         }
-        let names =
-            census.candidates.iter().map(|node| (&node.node.metadata.name).into()).collect();
+        let names = candidates.nodes.iter().map(|node| (&node.node.metadata.name).into()).collect();
         let snapshot = index.snapshot(policy, Purpose::Disruption(&names), now);
-        let places = snapshot
-            .movable
-            .keys()
-            .filter_map(|at| Some((snapshot.nodes[*at].node.clone()?, *at)))
-            .collect();
-        Self { snapshot, census, allowances, places }
+        let mut positions = BTreeMap::new();
+        for &at in snapshot.movable.keys() {
+            if let Some(name) = &snapshot.nodes[at].node {
+                positions.insert(name.clone(), at);
+            }
+        }
+        Self { snapshot, candidates, budgets, positions }
     }
 
-    pub fn claims(&self) -> Vec<ClaimName> {
-        self.census.candidates.iter().map(Candidate::name).collect()
+    pub fn candidates(&self) -> &[Candidate] {
+        &self.candidates.nodes
     }
 
-    /// The pods that these claims' nodes had to move.
-    pub fn tenants(&self, claims: &BTreeSet<ClaimName>) -> BTreeSet<&NamespacedName> {
-        let Snapshot { movable, nodes, pods, .. } = &self.snapshot;
-        let own = movable.iter().filter(|(at, _)| {
-            nodes[**at].claim.as_ref().is_some_and(|claim| claims.contains(claim))
-        });
-        own.flat_map(|(_, movable)| &pods[movable.pods.clone()]).map(|pod| &pod.name).collect()
+    /// The pods that have to move off these claims' nodes.
+    pub fn pods_to_move(&self, claims: &BTreeSet<ClaimName>) -> BTreeSet<&NamespacedName> {
+        let mut names = BTreeSet::new();
+        for (&at, movable) in &self.snapshot.movable {
+            if self.snapshot.nodes[at].claim.as_ref().is_some_and(|claim| claims.contains(claim)) {
+                names.extend(self.snapshot.pods[movable.pods.clone()].iter().map(|pod| &pod.name));
+            }
+        }
+        names
     }
 
-    pub(super) fn place(&self, node: &Candidate) -> usize {
-        self.places[node.node.metadata.name.as_str()]
+    fn position(&self, node: &Candidate) -> usize {
+        self.positions[node.node.metadata.name.as_str()]
     }
 
-    pub(super) fn vacating<'c>(&self, nodes: &[&'c Candidate]) -> Vec<(usize, &'c Resources)> {
-        nodes.iter().map(|node| (self.place(node), &node.node.capacity)).collect()
+    /// The nodes in the form that [`Relocator::relocate`] takes.
+    pub(super) fn to_vacate<'c>(&self, nodes: &[&'c Candidate]) -> Vec<(usize, &'c Resources)> {
+        nodes.iter().map(|node| (self.position(node), &node.node.capacity)).collect()
     }
 
-    pub(super) fn avoiding<'p, 'a>(
-        relocator: &Relocator<'p, 'a>,
-        claims: &BTreeSet<ClaimName>,
-    ) -> Relocator<'p, 'a> {
-        let mut narrower = relocator.clone();
-        narrower.avoid(|node: &NodeView| {
-            node.claim.as_ref().is_some_and(|claim| claims.contains(claim))
-        });
-        narrower
-    }
-
-    /// Fails if a pod that is pending, or leaving another node, counts on this one.
-    pub(super) fn check_unawaited(
+    /// Fails if a pod that is pending, or is leaving another node, counts on this node.
+    pub(super) fn check_no_pod_expected(
         &self,
         relocator: &Relocator,
         node: &Candidate,
-    ) -> Result<(), String> {
-        relocator
-            .awaited_on(self.place(node))
-            .map_or(Ok(()), |pod| Err(format!("pod {pod} is expected on it")))
+    ) -> Result<(), Blocker> {
+        match relocator.awaited_on(self.position(node)) {
+            Some(pod) => Err(Blocker::PodExpected(pod.clone())),
+            None => Ok(()),
+        }
     }
 
-    /// The first of these that finds anything: empty nodes, renewals, a consolidation.
-    pub fn survey(&self) -> SimulationResult {
+    /// Tries empty nodes, then drift and expiry, then consolidation, and stops at the first of
+    /// these that finds a move.
+    pub fn find_moves(&self) -> SimulationResult {
         with_relocator(&self.snapshot, |relocator| {
             let mut result = SimulationResult::default();
-            for method in [Self::empty, Self::renew, consolidate::search] {
+            for method in [Self::remove_empty, Self::replace_outdated, consolidate::search] {
                 if result.moves.is_empty() {
                     method(self, &relocator, &mut result);
                 }
@@ -215,134 +121,162 @@ impl DisruptionSimulation {
         })
     }
 
-    /// The consolidation of all the docket's nodes together, worked out afresh.
-    pub fn confirm(&self) -> Result<Move, String> {
-        with_relocator(&self.snapshot, |relocator| consolidate::confirm(self, &relocator))
+    /// Works out afresh the consolidation of all the candidates together.
+    pub fn validate(&self) -> Result<Move, Blocker> {
+        with_relocator(&self.snapshot, |relocator| consolidate::validate(self, &relocator))
     }
 
-    /// For each set of nodes that is about to be drained: the further nodes that its pods need, normally none.
-    pub fn verify(&self, sets: &[Vec<ClaimName>]) -> Vec<Result<Plan, Stranded>> {
+    /// For each set of nodes that is about to be drained, returns the further nodes that its pods
+    /// need. Normally they need none.
+    pub fn check_before_drain(&self, sets: &[Vec<ClaimName>]) -> Vec<Result<Plan, Stranded>> {
         let by_name: BTreeMap<_, _> =
-            self.census.candidates.iter().map(|node| (node.name(), node)).collect();
+            self.candidates.nodes.iter().map(|node| (node.name(), node)).collect();
         with_relocator(&self.snapshot, |mut relocator| {
-            let mut verify = |set: &Vec<ClaimName>| {
-                let mut nodes: Vec<_> =
-                    set.iter().filter_map(|name| by_name.get(name).copied()).collect();
-                nodes.retain(|node| !relocator.drop_if_unused(self.place(node)));
-                if nodes.is_empty() {
-                    return Ok(Plan::default());
-                }
-                let relocation = relocator.verify(&self.vacating(&nodes))?;
-                let plan = relocation.plan();
-                if plan.claims.is_empty() {
-                    relocator.accept(relocation);
-                }
-                Ok(plan)
-            };
-            sets.iter().map(&mut verify).collect()
+            let mut outcomes = Vec::new();
+            for set in sets {
+                let nodes = set.iter().filter_map(|name| by_name.get(name).copied()).collect();
+                outcomes.push(self.check_set(&mut relocator, nodes));
+            }
+            outcomes
         })
     }
 
-    fn empty(&self, relocator: &Relocator, result: &mut SimulationResult) {
-        let (mut relocator, mut allowances) = (relocator.clone(), self.allowances.clone());
-        let (mut trials, all) = (0, self.census.candidates.iter().filter(|node| node.is_empty));
-        for node in all {
-            let mut remaining = allowances.clone();
-            if !take_budget(&mut remaining, node, Reason::Empty) {
+    fn check_set(
+        &self,
+        relocator: &mut Relocator,
+        mut nodes: Vec<&Candidate>,
+    ) -> Result<Plan, Stranded> {
+        nodes.retain(|node| !relocator.drop_if_unused(self.position(node)));
+        if nodes.is_empty() {
+            return Ok(Plan::default());
+        }
+        let relocation = relocator.verify(&self.to_vacate(&nodes))?;
+        let plan = relocation.plan();
+        if plan.claims.is_empty() {
+            relocator.accept(relocation);
+        }
+        Ok(plan)
+    }
+
+    fn remove_empty(&self, relocator: &Relocator, result: &mut SimulationResult) {
+        let mut relocator = relocator.clone();
+        let mut budgets = self.budgets.clone();
+        let mut simulated = 0;
+        for node in self.candidates.nodes.iter().filter(|node| node.is_empty) {
+            let mut remaining = budgets.clone();
+            if !remaining.take_for(node, Reason::Empty) {
                 continue;
             }
-            let outcome = self.check_unawaited(&relocator, node).and_then(|()| {
-                if relocator.drop_if_unused(self.place(node)) {
-                    return Ok(Some(Plan::default()));
-                }
-                // Placeholders, and pods that cost nothing to evict, still need room elsewhere.
-                trials += 1;
-                if trials > MAX_TRIED {
-                    return Ok(None);
-                }
-                let relocation = relocator
-                    .relocate(&self.vacating(&[node]), Effort::Quick, Price(1))
-                    .map_err(|it| it.to_string())?;
-                let plan = relocation.plan();
-                if !plan.claims.is_empty() {
-                    return Err("its room is needed, by a CapacityBuffer or by pods that cost nothing to evict".into());
-                }
-                relocator.accept(relocation);
-                Ok(Some(plan))
-            });
+            let outcome = if let Err(blocker) = self.check_no_pod_expected(&relocator, node) {
+                Err(blocker)
+            } else if relocator.drop_if_unused(self.position(node)) {
+                Ok(Plan::default())
+            } else if simulated < MAX_SIMULATED {
+                simulated += 1;
+                self.relocate_without_launch(&mut relocator, node)
+            } else {
+                continue;
+            };
             match outcome {
-                Ok(Some(plan)) => {
-                    allowances = remaining;
+                Ok(plan) => {
+                    budgets = remaining;
                     result.moves.push(Move {
                         reason: Reason::Empty,
                         nodes: vec![node.clone()],
                         plan,
                     });
                 }
-                Ok(None) => {}
-                Err(why) => result.refusals.push(BlockedCandidate {
-                    node: node.clone(),
-                    reason: Reason::Empty,
-                    why,
-                }),
+                Err(blocker) => {
+                    result.blocked.push(BlockedCandidate::new(node, Reason::Empty, blocker));
+                }
             }
         }
     }
 
-    /// As many of one pool's outdated nodes as its budget allows, together, so that their pods are packed afresh.
-    fn renew(&self, relocator: &Relocator, result: &mut SimulationResult) {
-        let lasting = Self::avoiding(relocator, &self.census.outdated);
-        let relocate = |nodes: &[&Candidate], effort| {
-            let (vacating, any_price) = (self.vacating(nodes), Price(i64::MAX));
-            lasting
-                .relocate(&vacating, effort, any_price)
-                .or_else(|_| relocator.relocate(&vacating, effort, any_price))
-        };
-        let (mut chosen, mut allowances, mut ground) = (Vec::new(), self.allowances.clone(), None);
-        for node in &self.census.candidates {
-            let Some(reason) = node.renewal.as_ref().map(|renewal| renewal.reason) else {
-                continue;
-            };
-            let is_alike =
-                ground.as_ref().is_none_or(|ground| *ground == (reason, node.pool_name()));
-            if !is_alike || allowances.left(node.pool(), reason.for_budgets()) == 0 {
-                continue;
-            }
-            // A static node's replacement is its pool's business. Its pods are checked once that is up.
-            let fits = || match node.is_static() {
-                true => Ok(()),
-                false => relocate(&[node], Effort::Quick).map(drop).map_err(|it| it.to_string()),
-            };
-            match self.check_unawaited(relocator, node).and_then(|()| fits()) {
-                Ok(()) => {
-                    allowances.take(node.pool(), reason.for_budgets());
-                    ground = Some((reason, node.pool_name()));
-                    chosen.push(node);
-                }
-                Err(why) => {
-                    result.refusals.push(BlockedCandidate { node: node.clone(), reason, why })
-                }
-            }
+    /// An empty node may hold a buffer's placeholders, or pods that cost nothing to evict. Those
+    /// still need room elsewhere.
+    fn relocate_without_launch(
+        &self,
+        relocator: &mut Relocator,
+        node: &Candidate,
+    ) -> Result<Plan, Blocker> {
+        let relocation = relocator.relocate(&self.to_vacate(&[node]), Effort::Quick, Price(1))?;
+        let plan = relocation.plan();
+        if !plan.claims.is_empty() {
+            return Err(Blocker::RoomNeeded);
         }
-        let Some((reason, _)) = ground else { return };
-        let together = |nodes: &[&Candidate], plan| Move {
-            reason,
-            nodes: nodes.iter().copied().cloned().collect(),
-            plan,
-        };
-        if chosen.iter().any(|node| node.is_static()) {
-            return result
-                .moves
-                .extend(chosen.chunks(1).map(|node| together(node, Plan::default())));
-        }
-        // Each fits alone. Together they may not, under a limit.
-        let counts =
-            std::iter::successors(Some(chosen.len()), |count| (*count > 1).then_some(count / 2));
-        let mut tries = counts
-            .map(|count| (&chosen[..count], Effort::Thorough))
-            .chain([(&chosen[..1], Effort::Quick)]);
-        result.moves.extend(tries.find_map(|(nodes, effort)| {
-            Some(together(nodes, relocate(nodes, effort).ok()?.plan()))
-        }));
+        relocator.accept(relocation);
+        Ok(plan)
     }
+
+    /// Takes as many drifted or expired nodes of one pool as its budget allows. They go in one
+    /// move, so that their pods are packed afresh.
+    fn replace_outdated(&self, relocator: &Relocator, result: &mut SimulationResult) {
+        let to_current_nodes = avoiding(relocator, &self.candidates.outdated);
+        let relocate = |nodes: &[&Candidate], effort| {
+            let vacated = self.to_vacate(nodes);
+            let any_price = Price(i64::MAX);
+            to_current_nodes
+                .relocate(&vacated, effort, any_price)
+                .or_else(|_| relocator.relocate(&vacated, effort, any_price))
+        };
+        let check = |node: &Candidate| -> Result<(), Blocker> {
+            self.check_no_pod_expected(relocator, node)?;
+            // A static pool launches the replacement itself. The pods are checked once that is up.
+            if !node.is_static() {
+                relocate(&[node], Effort::Quick)?;
+            }
+            Ok(())
+        };
+
+        let mut chosen = Vec::new();
+        let mut budgets = self.budgets.clone();
+        let mut reason_and_pool = None;
+        for node in &self.candidates.nodes {
+            let Some(DriftOrExpiry { reason, .. }) = node.outdated else { continue };
+            let own = (reason, node.pool_name());
+            let is_alike = reason_and_pool.as_ref().is_none_or(|first| *first == own);
+            if !is_alike || budgets.left(node.pool(), reason.for_budgets()) == 0 {
+                continue;
+            }
+            if let Err(blocker) = check(node) {
+                result.blocked.push(BlockedCandidate::new(node, reason, blocker));
+                continue;
+            }
+            budgets.take(node.pool(), reason.for_budgets());
+            reason_and_pool = Some(own);
+            chosen.push(node);
+        }
+        let Some((reason, _)) = reason_and_pool else { return };
+        if chosen.iter().any(|node| node.is_static()) {
+            for node in chosen {
+                result.moves.push(Move {
+                    reason,
+                    nodes: vec![node.clone()],
+                    plan: Plan::default(),
+                });
+            }
+            return;
+        }
+        // Each node's pods fit alone. Under a limit they may not fit together, so fewer are tried.
+        let halves = std::iter::successors(Some(chosen.len()), |count| Some(count / 2));
+        let attempts = halves.take_while(|count| *count > 0).map(|count| (count, Effort::Thorough));
+        for (count, effort) in attempts.chain([(1, Effort::Quick)]) {
+            if let Ok(relocation) = relocate(&chosen[..count], effort) {
+                let nodes = chosen[..count].iter().copied().cloned().collect();
+                result.moves.push(Move { reason, nodes, plan: relocation.plan() });
+                return;
+            }
+        }
+    }
+}
+
+/// A relocator that puts no pod on these claims' nodes.
+pub(super) fn avoiding<'p, 'a>(
+    relocator: &Relocator<'p, 'a>,
+    claims: &BTreeSet<ClaimName>,
+) -> Relocator<'p, 'a> {
+    let mut narrower = relocator.clone();
+    narrower.avoid(|node: &NodeView| node.claim.as_ref().is_some_and(|it| claims.contains(it)));
+    narrower
 }

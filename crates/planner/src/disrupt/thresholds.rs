@@ -1,4 +1,5 @@
-//! What a consolidation must be worth. NodePool has no fields for it, so it is read from the pool's annotations.
+//! What a consolidation must be worth. NodePool has no fields for this, so it is read from the
+//! pool's annotations.
 
 use std::time::Duration;
 
@@ -11,9 +12,9 @@ const DEFAULT_PERCENT: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MinimumSaving {
-    /// [`DEFAULT_PERCENT`], and more in a pool that is close to its floor.
+    /// [`DEFAULT_PERCENT`], and more in a pool that is near its lowest possible price.
     Default,
-    /// Of the price of the nodes that are removed.
+    /// A percentage of the price of the nodes that are removed.
     Percent(f64),
     PerHour(Price),
 }
@@ -21,7 +22,7 @@ pub enum MinimumSaving {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Thresholds {
     pub saving: MinimumSaving,
-    /// Since the node was initialized.
+    /// How long ago a node must have been initialized.
     pub node_age: Duration,
 }
 

@@ -36,11 +36,6 @@ pub fn decode_text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Inpu
     Ok(text)
 }
 
-/// Decodes like [`decode_text`], but replaces malformed bytes with U+FFFD instead of failing.
-pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
-    UTF_8.decode(bytes).0
-}
-
 /// Calls `visit` with each object and its position, looking inside Lists.
 pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), InputError> {
     if bytes.len() > MAX_FILE_BYTES {

@@ -10,7 +10,7 @@ mod volume_claims;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use decode::{MAX_FILE_BYTES, as_text, decode_text, read_documents};
+pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
 pub use load::{Loaded, Setting};
 use serde_json::Value;
 
@@ -222,6 +222,10 @@ fn complete_metadata(
     let key = NamespacedName::new(namespace, name);
     object["metadata"]["name"] = key.name().into();
     object["metadata"]["namespace"] = key.namespace().into();
+    // Nothing is written back from a file, and a dump that was shared often has a placeholder here.
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        metadata.remove("resourceVersion");
+    }
     Ok(key)
 }
 

@@ -1,0 +1,356 @@
+//! From pending pods, through a batch and a plan, to NodeClaims and events.
+
+pub mod batch;
+pub mod buffers;
+pub mod rooms;
+pub mod steering;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use karpenter_capi_core::{
+    api::kind::Kind,
+    model::{
+        Text, keys,
+        names::{ClaimName, NamespacedName, NodeName},
+        quantity::{Amount, NODES, Resources},
+    },
+    state::{
+        fact::{Claim, Row},
+        index::Index,
+        pod::PodRow,
+        pools::PoolView,
+        snapshot::{Purpose, Role, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
+    },
+};
+use karpenter_capi_planner::{
+    disrupt::cause::Cause,
+    plan::{Plan, PlannedClaim, Target, draft},
+};
+
+use crate::{
+    events::{EventReason, Note, normal, warning},
+    nodeclaim::launcher::Launcher,
+    outbox::{Message, Outbox},
+    per_claim::PerClaim,
+    provisioner::{batch::Batch, buffers::Buffers, rooms::Rooms},
+    task::PlannerTask,
+    termination::departures::Departures,
+    view::{Change, View},
+};
+
+/// CAPZ creates this many VMs at a time.
+const PROVIDER_CONCURRENCY: usize = 10;
+/// The shortest time for which a node that pods were planned for is safe from disruption.
+const MIN_NOMINATION: Duration = Duration::from_secs(10);
+const STORAGE_KINDS: [Kind; 3] =
+    [Kind::PersistentVolumeClaim, Kind::PersistentVolume, Kind::StorageClass];
+
+#[derive(Default)]
+pub struct Provisioner {
+    pub batch: Batch,
+    pub buffers: Buffers,
+    pub rooms: Rooms,
+    claims: PerClaim<PlannedPods>,
+}
+
+/// What the latest plans expect of one claim.
+#[derive(Default)]
+struct PlannedPods {
+    /// Until this uptime pods are about to land on the node, so it is not disrupted.
+    nominated_until: Duration,
+    /// The pending pods that were planned for the claim, until it has a Node.
+    waiting: BTreeSet<NamespacedName>,
+}
+
+impl Provisioner {
+    pub fn nominated_until(&self, claim: &str) -> Duration {
+        self.claims.get(claim).map(|planned| planned.nominated_until).unwrap_or_default()
+    }
+
+    pub fn forget_claim(&mut self, name: &str) {
+        self.claims.remove(name);
+    }
+
+    pub fn on_change(&mut self, view: &View, departures: &Departures, change: Change) {
+        let index = &view.index;
+        let name = change.key.name();
+        let uptime = view.now.uptime;
+        match change.new {
+            Some(Row::Pod(new)) => {
+                let was_pending = index.pods.get(change.key).is_some_and(PodRow::wants_capacity);
+                if !was_pending && new.wants_capacity() {
+                    self.batch.note_pending_pod(uptime);
+                }
+                if was_pending && new.node().is_some() {
+                    self.batch.note_binding(uptime);
+                }
+            }
+            Some(Row::Claim(new)) => {
+                self.claims.observe(new);
+                if new.status.node_name.is_some() {
+                    self.claims.entry(&name.into()).waiting.clear();
+                }
+                let Some(old) = index.claims.get(name) else { return };
+                if old.metadata.is_deleting() == new.metadata.is_deleting() {
+                    return;
+                }
+                if is_forcibly_disrupted(new) || is_last_refused(index, departures, name) {
+                    self.batch.close_at_once();
+                } else {
+                    self.batch.trigger(uptime);
+                }
+            }
+            Some(Row::Node(new)) => {
+                let is_newly_tainted = new.has_taint(keys::DISRUPTED_TAINT)
+                    && index.nodes.get(name).is_some_and(|it| !it.has_taint(keys::DISRUPTED_TAINT));
+                if is_newly_tainted
+                    && index.claim_of(new).is_some_and(|it| it.metadata.is_deleting())
+                {
+                    self.batch.trigger(uptime);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Starts a plan if the batch is due, and if anything needs a node.
+    pub fn close_batch(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        launcher: &Launcher,
+        awaits_evicted_pods: bool,
+    ) {
+        let index = &view.index;
+        let uptime = view.now.uptime;
+        if self.batch.next_alarm(&view.settings).is_none_or(|due| uptime < due) {
+            return;
+        }
+        if self.batch.is_only_a_retry() && is_provider_busy(index, launcher) {
+            self.batch.postpone(uptime);
+            return;
+        }
+        self.batch.close();
+        let has_retiring_node = index.claims.values().any(|claim| is_retired(claim));
+        let has_pods = !index.pending.is_empty()
+            || has_retiring_node
+            || index.claims.values().any(|claim| claim.metadata.is_deleting())
+            || index.nodes.values().any(|node| node.metadata.is_deleting());
+        if !has_pods && index.buffers.is_empty() {
+            return;
+        }
+        tracing::debug!(pending = index.pending.len(), "closed a batch");
+        if has_pods {
+            self.batch.retry_later(uptime);
+        }
+        if let Err(not_ready) = view.sees_workload() {
+            for pod in &index.pending {
+                out.emit_on_pod(view, pod, cannot_launch(&not_ready));
+            }
+            return;
+        }
+        let mut snapshot = view.snapshot(Purpose::Provisioning);
+        let sees_storage = STORAGE_KINDS.into_iter().try_for_each(|kind| view.sees(kind));
+        if let Err(not_ready) = &sees_storage {
+            for (_, unsupported) in &mut snapshot.refused {
+                if let UnsupportedPod::Volume(why) = unsupported {
+                    *why = format!("its volumes cannot be checked: {not_ready}");
+                }
+            }
+        }
+        if snapshot.pods.is_empty() && snapshot.refused.is_empty() {
+            return;
+        }
+        // While a kind cannot be read, every pool looks unable to take a pod.
+        if (awaits_evicted_pods || has_retiring_node)
+            && sees_storage.is_ok()
+            && view.sees_all_protections().is_ok()
+            && !view.is_resolving()
+        {
+            self.rooms.expect_plan(index);
+        }
+        self.batch.start_planning();
+        out.start(view, PlannerTask::Provision(snapshot));
+    }
+
+    /// Drafts the plan's claims, and tells each pod what it waits for.
+    pub fn on_plan(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        launcher: &Launcher,
+        snapshot: &Snapshot,
+        plan: &Plan,
+    ) {
+        let uptime = view.now.uptime;
+        let is_outdated = self.batch.is_plan_outdated();
+        let unplaced = plan.unplaced.iter().filter(|(pod, _)| view.index.pods.contains_key(pod));
+        self.batch.finish(unplaced.count());
+        if is_outdated {
+            self.rooms = Rooms::default();
+            self.batch.close_at_once();
+            return;
+        }
+        if self.rooms.take_plan(snapshot, plan, uptime) {
+            out.post(Message::RoomsPlanned);
+        }
+        if !self.buffers.on_plan(out, snapshot, plan) {
+            self.batch.retry_later(uptime);
+        }
+        let mut pools: BTreeMap<_, _> =
+            view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
+        let mut drafted = Vec::new();
+        for planned in &plan.claims {
+            let pool = pools.get_mut(&planned.pool);
+            drafted.push(pool.and_then(|pool| draft_claim(view, out, snapshot, planned, pool)));
+        }
+        if drafted.contains(&None) {
+            self.batch.trigger(uptime);
+        }
+        for (pod, target) in &plan.placements {
+            let pod = &snapshot.pods[*pod];
+            if pod.role == Role::Placeholder {
+                continue;
+            }
+            let (claim, node) = match *target {
+                Target::New(at) => (drafted[at].as_ref(), None),
+                Target::Existing(at) => {
+                    (snapshot.nodes[at].claim.as_ref(), snapshot.nodes[at].node.as_ref())
+                }
+            };
+            let mut problem = None;
+            if let Some(claim) = claim
+                && (matches!(target, Target::New(_)) || view.index.claims.contains_key(claim))
+            {
+                self.nominate(view, claim, node.is_none().then_some(&pod.name));
+                problem = launcher.problem(claim);
+            }
+            if let Some(note) = placement_note(claim, node, problem) {
+                out.emit_on_pod(view, &pod.name, note);
+            }
+        }
+        report_unplaced(view, out, plan);
+    }
+
+    fn nominate(&mut self, view: &View, claim: &ClaimName, waiting_pod: Option<&NamespacedName>) {
+        let length = view.settings.batch_max.saturating_mul(2).max(MIN_NOMINATION);
+        let planned = self.claims.entry(claim);
+        planned.nominated_until = view.now.uptime.saturating_add(length);
+        planned.waiting.extend(waiting_pod.cloned());
+    }
+
+    /// Tells the pods that waited for the claim why they are planned again.
+    pub fn on_launch_refused(&mut self, view: &View, out: &mut Outbox, claim: &Claim, why: &str) {
+        let Some(planned) = self.claims.get_mut(&claim.metadata.name) else { return };
+        for pod in std::mem::take(&mut planned.waiting) {
+            if view.index.pending.contains(&pod) {
+                let message = format!("Planning again, as {why}");
+                out.emit_on_pod(view, &pod, warning(EventReason::FailedScheduling, message));
+            }
+        }
+    }
+}
+
+/// The pods of all refused claims are planned again together, once the last of those is deleted.
+fn is_last_refused(index: &Index, departures: &Departures, name: &str) -> bool {
+    let is_refused = |name: &str| departures.cause(name) == Some(Cause::InsufficientCapacity);
+    let mut others = index.claims.values().map(|it| &it.metadata).filter(|it| it.name != name);
+    is_refused(name) && !others.any(|other| !other.is_deleting() && is_refused(&other.name))
+}
+
+/// Nodes that open one by one get other pods than were planned, which leaves a few pods over each
+/// time. While a new Machine would only queue, those pods are left to add up, so that they get a few
+/// fitting nodes and not many small ones.
+fn is_provider_busy(index: &Index, launcher: &Launcher) -> bool {
+    let mut queued = 0;
+    for claim in index.our_claims() {
+        if claim.status.provider_id.is_some() || claim.metadata.is_deleting() {
+            continue;
+        }
+        // A plan is also how pods hear of a claim's problem.
+        if launcher.problem(&claim.metadata.name).is_some() {
+            return false;
+        }
+        queued += 1;
+    }
+    queued >= PROVIDER_CONCURRENCY
+}
+
+/// Returns `None` if the cluster has changed so that the planned node is no longer right.
+fn draft_claim(
+    view: &View,
+    out: &mut Outbox,
+    snapshot: &Snapshot,
+    planned: &PlannedClaim,
+    pool: &mut PoolView,
+) -> Option<ClaimName> {
+    let index = &view.index;
+    let planned_with = snapshot.pools.iter().find(|old| old.name == pool.name)?;
+    if planned_with.requirements != pool.requirements || planned_with.taints != pool.taints {
+        return None;
+    }
+    let is_leaving = |node: &NodeName| {
+        snapshot.nodes.iter().any(|it| it.is_leaving && it.node.as_ref() == Some(node))
+    };
+    let needs_node = |pod: &PodRow| pod.wants_capacity() || pod.node().is_some_and(is_leaving);
+    let mut pods = planned.pods.iter().map(|pod| &snapshot.pods[*pod]);
+    if !pods
+        .any(|it| it.role == Role::Placeholder || index.pods.get(&it.name).is_some_and(needs_node))
+    {
+        return None;
+    }
+    let name = out.new_claim_name(view, &planned.pool);
+    let claim = draft::planned(index.pools.get(&planned.pool)?, &name, planned, snapshot);
+
+    let mut usage = pool.usage.clone();
+    usage.add(&index.expected(&claim).0);
+    usage.add(&Resources::from_iter([(Text::from(NODES), Amount::units(1))]));
+    if pool.limits.iter().any(|(resource, limit)| usage.amount(resource) > *limit) {
+        return None;
+    }
+    pool.usage = usage;
+    out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price: planned.price });
+    out.draft(claim);
+    Some(name)
+}
+
+fn placement_note(
+    claim: Option<&ClaimName>,
+    node: Option<&NodeName>,
+    problem: Option<&str>,
+) -> Option<Note> {
+    let place = match (claim, node) {
+        (Some(claim), Some(node)) => format!("nodeclaim/{claim}, node/{node}"),
+        (Some(claim), None) => format!("nodeclaim/{claim}"),
+        (None, Some(node)) => format!("node/{node}"),
+        (None, None) => return None,
+    };
+    Some(match problem {
+        Some(problem) => {
+            warning(EventReason::FailedScheduling, format!("Waiting for {place}: {problem}"))
+        }
+        None => normal(EventReason::Nominated, format!("Pod should schedule on: {place}")),
+    })
+}
+
+fn cannot_launch(why: &impl std::fmt::Display) -> Note {
+    warning(EventReason::FailedScheduling, format!("No node can be launched: {why}"))
+}
+
+fn report_unplaced(view: &View, out: &mut Outbox, plan: &Plan) {
+    let mut logged = BTreeSet::new();
+    for (pod, why) in &plan.unplaced {
+        if out.emit_on_pod(view, pod, cannot_launch(why)) && logged.insert(why.to_string()) {
+            tracing::warn!(%pod, "no node can be launched: {why}");
+        }
+    }
+    for (name, why) in &plan.empty_pools {
+        if let Some(pool) = view.index.pools.get(name) {
+            let note = warning(EventReason::NoCompatibleInstanceTypes, why);
+            out.emit(view, note.on(Kind::NodePool, &pool.metadata));
+        }
+    }
+}

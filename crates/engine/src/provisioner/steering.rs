@@ -1,0 +1,328 @@
+//! Making plans come true. New nodes keep a hold taint until their pods are nominated, and are then
+//! opened together.
+//!
+//! kube-scheduler tries a pod's nominated node first, and keeps that room from other pods. It still
+//! does all binding.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use karpenter_capi_core::{
+    api::{condition::INITIALIZED, kind::Kind},
+    model::{
+        keys,
+        names::{ClaimName, NamespacedName, NodeName, Uid},
+    },
+    state::{
+        fact::NodeRow,
+        index::Index,
+        pod::{PodRow, Stage},
+        snapshot::{NodeView, Purpose, Snapshot},
+    },
+};
+use karpenter_capi_planner::plan::{Plan, Target};
+use serde_json::json;
+
+use crate::{
+    flow::{Flow, request},
+    nodeclaim::launcher::Launcher,
+    outbox::{Message, Outbox},
+    protocol::{Action, ApiError, Call, Outcome, ReconcileKey},
+    task::PlannerTask,
+    view::{Change, View},
+};
+
+/// Nominating starts this long after the first held node became usable, as it takes a while.
+const NOMINATE_DELAY: Duration = Duration::from_secs(12);
+/// Further nodes are waited for until this long after the first held node became usable.
+const GATHER_TIMEOUT: Duration = Duration::from_secs(24);
+/// This leaves time for the write that opens the node, within the 30 s that the manual promises.
+const MAX_HOLD: Duration = Duration::from_secs(28);
+/// A nomination that has led nowhere by then is taken back.
+const NOMINATION_LIFETIME: Duration = Duration::from_secs(60);
+/// One idle tick also lets kube-scheduler see the last nomination before it sees the nodes open.
+const TICK: Duration = Duration::from_millis(250);
+/// Other calls must not queue behind thousands of nominations.
+const MAX_IN_FLIGHT: usize = 24;
+/// A scheduler that keeps retrying a pod keeps dropping its nomination, so plans are limited.
+const MAX_PLANS: u32 = 3;
+
+struct Nomination {
+    uid: Uid,
+    /// `None` takes the nomination back.
+    node: Option<NodeName>,
+    expires_at: Duration,
+}
+
+#[derive(Default)]
+pub struct Steering {
+    /// The held claims, each with the uptime since which its node has been usable but for our taint.
+    held: BTreeMap<ClaimName, Duration>,
+    /// The claims whose hold taint may be removed now.
+    released: BTreeSet<ClaimName>,
+    is_planning: bool,
+    /// Whether a node has come, or the scheduler has dropped a nomination, since the last plan.
+    needs_plan: bool,
+    /// How many plans were made since the last node came.
+    plans: u32,
+    nominations: BTreeMap<NamespacedName, Nomination>,
+    to_write: VecDeque<NamespacedName>,
+    in_flight: BTreeSet<NamespacedName>,
+    /// Whether anything was being planned or written at the last tick.
+    was_busy: bool,
+    next_tick: Duration,
+}
+
+/// Whether it matters how the pending pods are placed. Pods that are all alike fill nodes in the
+/// same way in any order.
+pub fn wants_steering(view: &View) -> bool {
+    if !view.settings.steers_pods {
+        return false;
+    }
+    let mut pending = view.index.pending.iter().filter_map(|key| view.index.pods.get(key));
+    let Some(first) = pending.next() else { return false };
+    first.shape.must_spread_widely() || pending.any(|pod| !Arc::ptr_eq(&pod.shape, &first.shape))
+}
+
+/// kube-scheduler counts the pods that are nominated to a node as if they were in its zone already.
+/// Several pods of one spread would thus block each other, and lose their nominations. They fill the
+/// room that the others leave instead.
+fn is_steerable(pod: &PodRow) -> bool {
+    pod.follows_nomination && !pod.shape.must_spread_widely()
+}
+
+fn nominated_node(pod: &PodRow) -> Option<&NodeName> {
+    if let Stage::Nominated(node) = &pod.stage { Some(node) } else { None }
+}
+
+/// Pending pods that can take each other's place, and the held nodes that are planned for them.
+#[derive(Default)]
+struct Interchangeable<'a> {
+    pods: Vec<(&'a NamespacedName, &'a PodRow)>,
+    nodes: Vec<&'a NodeName>,
+}
+
+impl Steering {
+    pub fn next_alarm(&self) -> Option<Duration> {
+        (!self.held.is_empty() || !self.nominations.is_empty()).then_some(self.next_tick)
+    }
+
+    pub fn knows(&self, claim: &str) -> bool {
+        self.held.contains_key(claim) || self.is_released(claim)
+    }
+
+    pub fn is_released(&self, claim: &str) -> bool {
+        self.released.contains(claim)
+    }
+
+    pub fn hold(&mut self, claim: ClaimName, since: Duration) {
+        if !self.knows(&claim) {
+            self.held.insert(claim, since);
+            self.needs_plan = true;
+            self.plans = 0;
+        }
+    }
+
+    pub fn forget_claim(&mut self, claim: &str) {
+        self.held.remove(claim);
+        self.released.remove(claim);
+    }
+
+    pub fn on_change(&mut self, view: &View, change: Change) {
+        if !change.is_of(Kind::Pod) || !self.nominations.contains_key(change.key) {
+            return;
+        }
+        let Some(new) = change.new_pod().filter(|pod| pod.wants_capacity()) else {
+            self.nominations.remove(change.key);
+            return;
+        };
+        let was_nominated = view.index.pods.get(change.key).and_then(nominated_node).is_some();
+        if was_nominated && nominated_node(new).is_none() {
+            self.nominations.remove(change.key);
+            self.needs_plan = true;
+        }
+    }
+
+    pub fn run(&mut self, view: &View, out: &mut Outbox, launcher: &Launcher) {
+        let uptime = view.now.uptime;
+        if self.next_alarm().is_some_and(|due| due <= uptime) {
+            self.next_tick = uptime + TICK;
+            self.withdraw_expired_nominations(uptime);
+            if let Some(since) = self.held.values().min() {
+                self.plan_or_open(view, out, launcher, uptime.saturating_sub(*since));
+            }
+        }
+        while self.in_flight.len() < MAX_IN_FLIGHT
+            && let Some(pod) = self.to_write.pop_front()
+        {
+            self.in_flight.insert(pod.clone());
+            out.queue.enqueue(ReconcileKey::Nomination(pod));
+        }
+    }
+
+    fn expects_more_nodes(&self, index: &Index, launcher: &Launcher) -> bool {
+        let is_open = |node: &Arc<NodeRow>| {
+            node.metadata.labels.contains(keys::REGISTERED) && !node.has_taint(keys::HOLD_TAINT)
+        };
+        index.claims.iter().any(|(name, claim)| {
+            !claim.status.conditions.is_true(INITIALIZED)
+                && !claim.metadata.is_deleting()
+                && claim.metadata.annotations.contains(keys::PLANNED_PODS)
+                && !claim.metadata.annotations.contains(keys::REPLACES)
+                && !self.knows(name)
+                && launcher.problem(name).is_none()
+                && !index.nodes_of(claim).iter().any(is_open)
+        })
+    }
+
+    /// `waited` is how long the first held node has been usable.
+    fn plan_or_open(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        launcher: &Launcher,
+        waited: Duration,
+    ) {
+        let has_all_nodes =
+            waited >= GATHER_TIMEOUT || !self.expects_more_nodes(&view.index, launcher);
+        if self.plans >= MAX_PLANS {
+            self.needs_plan = false;
+        }
+        let is_busy = self.is_planning || !self.to_write.is_empty() || !self.in_flight.is_empty();
+        let is_done = has_all_nodes && !self.was_busy && !is_busy && !self.needs_plan;
+        self.was_busy = is_busy;
+        if is_done || waited >= MAX_HOLD || !wants_steering(view) {
+            self.release_held_nodes(view, out);
+        } else if self.needs_plan && !is_busy && (has_all_nodes || waited >= NOMINATE_DELAY) {
+            self.needs_plan = false;
+            self.is_planning = true;
+            self.plans += 1;
+            out.start(view, PlannerTask::Steer(view.snapshot(Purpose::Steering)));
+        }
+    }
+
+    fn release_held_nodes(&mut self, view: &View, out: &mut Outbox) {
+        let nominations = self.nominations.len();
+        tracing::debug!(nodes = self.held.len(), nominations, "opening new nodes");
+        out.enqueue_claims(self.held.keys());
+        self.released.extend(std::mem::take(&mut self.held).into_keys());
+        if view.settings.steers_pods && !view.index.pending.is_empty() {
+            out.post(Message::NodesOpening);
+        }
+    }
+
+    pub fn on_plan(&mut self, view: &View, snapshot: &Snapshot, plan: &Plan) {
+        self.is_planning = false;
+        let mut groups = indexmap::IndexMap::<_, Interchangeable>::new();
+        for (at, target) in &plan.placements {
+            let pod = &snapshot.pods[*at];
+            let Some(row) = view.index.pods.get(&pod.name) else { continue };
+            if !row.wants_capacity() || !is_steerable(row) {
+                continue;
+            }
+            // A pod with volumes is like no other.
+            let own_volumes = pod.volumes.as_ref().map(|_| at);
+            let likeness = (Arc::as_ptr(&pod.shape), Arc::as_ptr(&pod.identity), own_volumes);
+            let group = groups.entry(likeness).or_default();
+            group.pods.push((&pod.name, row));
+            if let Target::Existing(node) = *target
+                && let NodeView { claim: Some(claim), node: Some(node), .. } = &snapshot.nodes[node]
+                && self.held.contains_key(claim)
+            {
+                group.nodes.push(node);
+            }
+        }
+        for group in groups.into_values() {
+            self.nominate(group, view.now.uptime + NOMINATION_LIFETIME);
+        }
+    }
+
+    /// A pod keeps its nomination if the plan has any pod like it on that node, which saves a write.
+    fn nominate(
+        &mut self,
+        Interchangeable { pods, mut nodes }: Interchangeable,
+        expires_at: Duration,
+    ) {
+        let mut unsettled = Vec::new();
+        for (key, pod) in pods {
+            let nominated = self.nominations.get(key).and_then(|it| it.node.as_ref());
+            if let Some(at) = nodes.iter().position(|node| nominated == Some(*node)) {
+                nodes.swap_remove(at);
+            } else {
+                unsettled.push((key, pod));
+            }
+        }
+        unsettled.sort_by_key(|(key, _)| !self.nominations.contains_key(*key));
+        for (key, pod) in unsettled {
+            let node = nodes.pop().cloned();
+            if node.is_some() || self.nominations.get(key).is_some_and(|it| it.node.is_some()) {
+                self.nominations
+                    .insert(key.clone(), Nomination { uid: pod.uid.clone(), node, expires_at });
+                self.to_write.push_back(key.clone());
+            }
+        }
+    }
+
+    fn withdraw_expired_nominations(&mut self, uptime: Duration) {
+        self.nominations.retain(|key, nomination| {
+            if uptime < nomination.expires_at {
+                return true;
+            }
+            if nomination.node.take().is_none() {
+                return false;
+            }
+            nomination.expires_at = uptime + NOMINATION_LIFETIME;
+            self.to_write.push_back(key.clone());
+            true
+        });
+    }
+
+    pub fn reconcile_nomination(&mut self, view: &View, key: &NamespacedName) -> Flow {
+        if self.in_flight.contains(key)
+            && let Some(call) = self.nomination_patch(view, key)
+        {
+            return request(call);
+        }
+        self.in_flight.remove(key);
+        Ok(())
+    }
+
+    fn nomination_patch(&self, view: &View, key: &NamespacedName) -> Option<Call> {
+        let Nomination { uid, node, .. } = self.nominations.get(key)?;
+        let pod = view.index.pods.get(key)?;
+        if pod.uid != *uid
+            || !pod.wants_capacity()
+            || nominated_node(pod) == node.as_ref()
+            || view.index.awaits_preemption(pod)
+        {
+            return None;
+        }
+        // With the version, a nomination that preemption makes meanwhile is never overwritten.
+        let version = view.watches.version_of(Kind::Pod, key)?;
+        let patch = json!({
+            "metadata": {"resourceVersion": version},
+            "status": {"nominatedNodeName": node},
+        });
+        Some(Call {
+            source: Kind::Pod.into(),
+            key: key.clone(),
+            action: Action::PatchStatus(patch),
+        })
+    }
+
+    pub fn on_nomination_reply(&mut self, key: &NamespacedName, outcome: &Outcome) {
+        self.in_flight.remove(key);
+        match outcome {
+            Ok(_) | Err(ApiError { code: Some(404), .. }) => {}
+            Err(ApiError { code: Some(409), .. }) => {
+                self.nominations.remove(key);
+                self.needs_plan = true;
+            }
+            // The rest would fail too, as they do without the permission. The nodes open unsteered.
+            Err(_) => self.to_write.clear(),
+        }
+    }
+}

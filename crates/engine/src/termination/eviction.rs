@@ -1,0 +1,156 @@
+//! Making one pod leave a draining node. Each pod is reconciled apart from its claim, so that it
+//! backs off by itself.
+
+use std::time::Duration;
+
+use karpenter_capi_core::{
+    api::kind::Kind,
+    model::names::{ClaimName, NamespacedName, NodeName, Uid},
+    state::pod::PodRow,
+};
+
+use crate::{
+    claim_context::ClaimContext,
+    disruption::Disruption,
+    events::{EventReason, Note, normal, warning},
+    flow::{Flow, Yield, request},
+    outbox::{Message, Outbox},
+    protocol::{ApiError, Call, Outcome, ReconcileKey},
+    termination::{
+        Termination,
+        gate::{PodRemoval, Request},
+    },
+    view::View,
+};
+
+/// How often an eviction looks whether a move's check has finished.
+const CHECK_POLL: Duration = Duration::from_millis(200);
+
+/// A pod that its node's drain wants gone now.
+#[derive(Clone)]
+pub struct Eviction {
+    uid: Uid,
+    node: NodeName,
+    claim: ClaimName,
+    removal: PodRemoval,
+    is_answered: bool,
+}
+
+impl Termination {
+    /// Returns whether the API server has answered the request, one way or the other.
+    pub(super) fn remove_pod(
+        &mut self,
+        cx: &mut ClaimContext,
+        key: &NamespacedName,
+        pod: &PodRow,
+        removal: PodRemoval,
+    ) -> bool {
+        if let Some(asked) = self.evictions.get(key)
+            && asked.uid == pod.uid
+            && asked.removal == removal
+        {
+            return asked.is_answered;
+        }
+        let eviction = Eviction {
+            uid: pod.uid.clone(),
+            node: pod.node().cloned().unwrap_or_default(),
+            claim: cx.name.clone(),
+            removal,
+            is_answered: false,
+        };
+        self.evictions.insert(key.clone(), eviction);
+        cx.out.queue.enqueue(ReconcileKey::Eviction(key.clone()));
+        false
+    }
+
+    pub fn reconcile_eviction(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        disruption: &Disruption,
+        key: &NamespacedName,
+    ) -> Flow {
+        let Some(eviction) = self.evictions.get(key) else { return Ok(()) };
+        let Some(call) = self.call_for(view, key, eviction) else {
+            // The drain has other pods waiting for this one's answer.
+            if !eviction.is_answered {
+                out.poll(view, &ReconcileKey::Claim(eviction.claim.clone()), 1);
+            }
+            self.evictions.remove(key);
+            return Ok(());
+        };
+        let can_wait =
+            eviction.removal == PodRemoval::Evict && view.index.nodes.contains_key(&eviction.node);
+        if can_wait && disruption.is_checking_room(view) {
+            out.requeue_after(view, &ReconcileKey::Eviction(key.clone()), CHECK_POLL);
+            return Err(Yield::Wait);
+        }
+        request(call)
+    }
+
+    /// Returns `None` if the pod has left, or if the gate no longer allows its removal.
+    fn call_for(&self, view: &View, key: &NamespacedName, eviction: &Eviction) -> Option<Call> {
+        let pod = view.index.pods.get(key).filter(|pod| pod.uid == eviction.uid)?;
+        if eviction.removal == PodRemoval::ForceDelete
+            && pod.deleted.is_some_and(|end| end <= view.now.wall)
+        {
+            return None;
+        }
+        let claim = view.index.claims.get(&eviction.claim)?;
+        self.authorize(view, claim, Request::Pod(claim, key, eviction.removal)).ok()
+    }
+
+    pub fn on_eviction_reply(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        key: &NamespacedName,
+        outcome: &Outcome,
+    ) {
+        let Some(eviction) = self.evictions.get_mut(key) else { return };
+        if !eviction.is_answered {
+            eviction.is_answered = true;
+            out.queue.enqueue(ReconcileKey::Claim(eviction.claim.clone()));
+        }
+        let Eviction { uid, node, claim, removal, .. } = eviction.clone();
+        match outcome {
+            Ok(_) => {
+                out.post(Message::PodEvicted);
+                out.metrics.count_drained_pod(self.departures.cause(&claim));
+                out.emit(view, removal_note(removal, &node).on_pod(key, &uid));
+            }
+            Err(ApiError { code: Some(404 | 409), .. }) => {}
+            Err(error) => {
+                // Only a node's first pod is reported. Pods that take turns at failing would make
+                // every message a new one.
+                let first = self.evictions.iter().find(|(_, other)| other.node == node);
+                if first.is_some_and(|(first, _)| first == key)
+                    && let Some(node) = view.index.nodes.get(&node)
+                {
+                    let message = format!("Cannot evict pod {key}: {}", error.message);
+                    out.emit(
+                        view,
+                        warning(EventReason::FailedDraining, message)
+                            .on(Kind::Node, &node.metadata),
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn removal_note(removal: PodRemoval, node: &NodeName) -> Note {
+    match removal {
+        PodRemoval::Evict => normal(
+            EventReason::Evicted,
+            format!("Evicted from node {node}, which is being removed"),
+        ),
+        PodRemoval::ForceDelete => {
+            normal(EventReason::Disrupted, format!("Deleted: the VM of node {node} is gone"))
+        }
+        PodRemoval::Delete => normal(
+            EventReason::Disrupted,
+            format!("Deleted: node {node} is broken, or its terminationGracePeriod is ending"),
+        ),
+    }
+}
