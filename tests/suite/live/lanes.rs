@@ -61,50 +61,65 @@ impl<'a> Lane<'a> {
             .unwrap()
     }
 
-    /// Waits for `count` claims at rest, none of them among `old`. Meanwhile `check` sees each state.
+    /// Waits for `count` settled claims, none of which is among `old`. Meanwhile `check` sees each
+    /// state of the lane's claims.
     pub async fn await_claims(
         &self,
         count: usize,
         old: &[Value],
         mut check: impl FnMut(&[Value]),
     ) -> Vec<Value> {
-        let is_new = |claim: &Value| old.iter().all(|old| name(old) != name(claim));
-        let is_at_rest = |claim: &Value| {
-            has_condition(claim, "Ready")
-                && !is_deleting(claim)
-                && !has_condition(claim, "DisruptionReason")
-        };
-        until(&format!("{count} new claims in {}", self.name), async || {
-            let claims = self.claims().await;
-            check(&claims);
-            Some(claims).filter(|all| {
-                all.len() == count && all.iter().all(|it| is_new(it) && is_at_rest(it))
-            })
-        })
-        .await
+        self.watch_claims(count, old, |own, _| check(own)).await
     }
 
     pub async fn settled(&self, count: usize) -> Vec<Value> {
         self.await_claims(count, &[], |_| {}).await
     }
 
-    /// As [`Self::await_claims`], and no old node drains while a new one is still starting.
+    /// Waits like [`Self::await_claims`], and fails if an old node drains before its replacements
+    /// are initialized.
     pub async fn await_replaced_first(&self, count: usize, old: &[Value]) -> Vec<Value> {
-        self.await_claims(count, old, |claims| {
-            for leaving in claims.iter().filter(|claim| is_deleting(claim)) {
-                let order: Value = serde_json::from_str(text(
-                    &leaving["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/move"],
-                ))
-                .unwrap();
-                let is_up = |wanted: &Value| {
-                    claims.iter().any(|it| *wanted == name(it) && has_condition(it, "Initialized"))
-                };
+        // One move can span several lanes, so a replacement may belong to another NodePool.
+        self.watch_claims(count, old, |own, all| {
+            let is_initialized = |wanted: &Value| {
+                all.iter()
+                    .any(|claim| *wanted == name(claim) && has_condition(claim, "Initialized"))
+            };
+            for leaving in own.iter().filter(|claim| is_deleting(claim)) {
+                let stored = &leaving["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/move"];
+                let stored: Value = serde_json::from_str(text(stored)).unwrap();
                 assert!(
-                    order["replacements"].as_array().unwrap().iter().all(is_up),
+                    stored["replacements"].as_array().unwrap().iter().all(is_initialized),
                     "{} drains too early",
                     name(leaving)
                 );
             }
+        })
+        .await
+    }
+
+    /// Gives `check` the lane's claims and the whole cluster's, both from the same list.
+    async fn watch_claims(
+        &self,
+        count: usize,
+        old: &[Value],
+        mut check: impl FnMut(&[Value], &[Value]),
+    ) -> Vec<Value> {
+        let is_own =
+            |claim: &&Value| claim["metadata"]["labels"]["karpenter.sh/nodepool"] == self.name;
+        let is_new = |claim: &Value| old.iter().all(|old| name(old) != name(claim));
+        let is_settled = |claim: &Value| {
+            has_condition(claim, "Ready")
+                && !is_deleting(claim)
+                && !has_condition(claim, "DisruptionReason")
+        };
+        until(&format!("{count} new claims in {}", self.name), async || {
+            let all = self.rig.list("NodeClaim").await;
+            let own: Vec<_> = all.iter().filter(is_own).cloned().collect();
+            check(&own, &all);
+            let is_done =
+                own.len() == count && own.iter().all(|claim| is_new(claim) && is_settled(claim));
+            is_done.then_some(own)
         })
         .await
     }

@@ -362,8 +362,9 @@ async fn a_partition_costs_no_vm_and_tolerations_start_again_after_it() {
     let shutdown =
         json!({"key": "node.cloudprovider.kubernetes.io/shutdown", "effect": "NoSchedule"});
     rig.patch("Node", &node_of(&claims[0]), json!({"spec": {"taints": [shutdown]}})).await;
+    // An event may count two or three broken nodes, as it is not repeated when only a number changes.
     for claim in &claims {
-        rig.await_event(&node_of(claim), "NodeRepairBlocked", "3 of the 4 nodes of the cluster")
+        rig.await_event(&node_of(claim), "NodeRepairBlocked", "of the 4 nodes of the cluster")
             .await;
     }
     rig.patch("Node", &node_of(&claims[0]), json!({"spec": {"taints": null}})).await;

@@ -194,6 +194,10 @@ async fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
     let long_dead =
         json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     rig.workload.patch_status("Node", &broken, json!({"conditions": [long_dead]})).await.unwrap();
+    // The toleration counts from the rebuilding of the claim, however long the node has been broken.
+    let repair =
+        json!({"conditions": [{"type": "Ready", "status": "Unknown", "toleration": "5s"}]});
+    rig.apply([class(json!({"repair": repair}))]).await;
     rig.await_gone("Machine", &broken).await;
     rig.await_gone("Node", &broken).await;
     let survivor = pods.iter().find(|pod| pod["spec"]["nodeName"] == kept.as_str()).unwrap();

@@ -16,19 +16,18 @@ fn claims(input: impl AsRef<[u8]>) -> Value {
     run(&["plan", "-f", "-", "-o", "json"], input).json()["nodeClaims"].take()
 }
 
+fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(bytes).collect()
+}
+
 #[test]
 fn files_as_people_save_them_give_the_same_plan() {
     let yaml = example();
-    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| {
-        text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()
-    };
     let documents: Vec<Value> = serde_saphyr::from_multiple(&yaml).unwrap();
     let variants = [
         format!("\u{feff}{yaml}").into_bytes(),
         utf16(&format!("\u{feff}{}", yaml.replace('\n', "\r\n")), u16::to_le_bytes),
         utf16(&format!("\u{feff}{yaml}"), u16::to_be_bytes),
-        utf16(&yaml, u16::to_le_bytes),
-        [b"# caf\xe9\n", yaml.as_bytes()].concat(),
         format!("---\n# nothing\n---\n{}\n...\n---\n", yaml.replace("---\n", "---\n\n---\n"))
             .into_bytes(),
         yaml.replacen("matchLabels: {app: web}", "matchLabels: &web {app: web}", 1)
@@ -50,6 +49,16 @@ fn files_as_people_save_them_give_the_same_plan() {
     assert!(expected[0]["pods"].is_array());
     for (at, variant) in variants.iter().enumerate() {
         assert_eq!(claims(variant), expected, "variant {at}");
+    }
+}
+
+#[test]
+fn an_encoding_that_would_have_to_be_guessed_is_refused() {
+    let yaml = example();
+    let without_byte_order_mark = utf16(&yaml, u16::to_le_bytes);
+    let latin_1 = [b"# caf\xe9\n", yaml.as_bytes()].concat();
+    for input in [without_byte_order_mark, latin_1] {
+        run(&["plan", "-f", "-"], input).assert_exits(2, &["standard input", "not text in UTF-8"]);
     }
 }
 
