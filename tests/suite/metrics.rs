@@ -10,7 +10,7 @@ use karpenter_capi::{demo::install, testkit::metric_table};
 use karpenter_capi_simulator::{Scenario, Weather, objects::documents, play_scraped};
 use serde_json::{Value, json};
 
-use crate::support::{items, project, read, skip, text};
+use crate::support::{items, project, read, text};
 
 /// The runtime adds these, or the simulated world lacks what they measure. `live/observing.rs` sees them.
 pub const ONLY_LIVE: [&str; 15] = [
@@ -44,10 +44,10 @@ pub fn sum(scrape: &str, name: &str, labels: &[&str]) -> Option<f64> {
         .reduce(|a, b| a + b)
 }
 
-/// Returns its exit code and all that it says. conda-forge does not have it, so only `.ci/run` installs it.
-pub fn promtool(arguments: &[&str], input: &str) -> Option<(i32, String)> {
-    let program =
-        install::program("promtool").inspect_err(|error| skip(&error.to_string())).ok()?;
+/// Returns promtool's exit code and all of its output. conda-forge has no promtool, so the tests
+/// cannot install it themselves.
+pub fn promtool(arguments: &[&str], input: &str) -> (i32, String) {
+    let program = install::program("promtool").expect("this test needs promtool on PATH");
     let mut command = Command::new(program);
     let mut child = command
         .args(arguments)
@@ -58,10 +58,8 @@ pub fn promtool(arguments: &[&str], input: &str) -> Option<(i32, String)> {
         .unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
-    Some((
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    ))
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().unwrap(), said)
 }
 
 /// Of each series, with its labels.
@@ -156,7 +154,8 @@ fn counts_match_the_world_and_every_series_is_exported() {
 }
 
 #[test]
-fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
+#[ignore = "needs promtool"]
+fn promtool_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, content: Value| {
         std::fs::write(folder.path().join(name), content.to_string()).unwrap();
@@ -167,7 +166,7 @@ fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
         .map(|(at, expr)| json!({"record": format!("query:{at}"), "expr": expr}))
         .collect();
     let queries = write("queries", json!({"groups": [{"name": "all", "rules": rules}]}));
-    let Some(checked) = promtool(&["check", "rules", &queries], "") else { return };
+    let checked = promtool(&["check", "rules", &queries], "");
     assert_eq!(checked.0, 0, "{}", checked.1);
 
     // Each series when all is well, and when it makes one alert fire.
@@ -201,7 +200,6 @@ fn prometheus_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
     let tested = promtool(
         &["test", "rules", &write("tests", json!({"rule_files": [file], "tests": tests}))],
         "",
-    )
-    .unwrap();
+    );
     assert_eq!(tested.0, 0, "{}", tested.1);
 }

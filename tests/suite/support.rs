@@ -43,23 +43,19 @@ pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
     found
 }
 
-/// Says that a test is skipped, past the harness's capture of output.
-pub fn skip(why: &str) {
-    _ = writeln!(
-        std::io::stderr(),
-        "SKIPPED {}: {why}",
-        std::thread::current().name().unwrap_or_default()
-    );
+/// Reads an environment variable that an ignored test cannot run without.
+pub fn required_variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("this test needs {name}; see docs/testing.md"))
 }
 
-/// The folder of upstream CRDs, templates and samples, which are not part of this repository.
-pub fn reference_data() -> Option<String> {
-    let folder = std::env::var("KARPENTER_CAPI_REFERENCE").unwrap_or_else(|_| project("../shared"));
-    let is_there = Path::new(&folder).join("upstream").is_dir();
-    if !is_there {
-        skip("there is no reference data; see docs/testing.md");
-    }
-    is_there.then_some(folder)
+/// Returns the folder of upstream CRDs, templates and samples, which are not in this repository.
+pub fn reference_data() -> String {
+    let folder = required_variable("KARPENTER_CAPI_REFERENCE");
+    assert!(
+        Path::new(&folder).join("upstream").is_dir(),
+        "KARPENTER_CAPI_REFERENCE is {folder}, which has no folder `upstream`; see docs/testing.md"
+    );
+    folder
 }
 
 /// A count that an environment variable can raise for a longer run.

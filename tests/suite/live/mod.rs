@@ -31,5 +31,4 @@ mod schemas;
 mod steering;
 mod stored;
 mod tenants;
-mod upgrading;
 mod upstream;

@@ -95,8 +95,8 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
     exported
 }
 
-#[tokio::test]
-async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
+/// Checks what each command shows at each step, and returns the last scrape of the metrics.
+async fn observe_a_launch_and_a_removal() -> String {
     let mut rig = Rig::prepare(Setup::default()).await;
     rig.apply([
         class(json!({})),
@@ -188,14 +188,6 @@ async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
             .filter(|it| sum(it, "deletion_age_seconds", &[]).is_some())
     });
     let scrape = age.await.split_once("\r\n\r\n").unwrap().1.to_string();
-    // Upstream's names break two of Prometheus's conventions.
-    let (_, remarks) = promtool(&["check", "metrics"], &scrape).unwrap_or_default();
-    assert!(
-        remarks
-            .lines()
-            .all(|line| line.contains("\"_count\" suffix") || line.contains("\"_total\" suffix")),
-        "{remarks}"
-    );
     exported += &scrape;
     ONLY_LIVE
         .iter()
@@ -212,4 +204,26 @@ async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
     rig.patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;
     let paused = ask(&rig, &["status"]).await;
     assert!(paused.code == 1 && paused.stdout.contains("paused"), "{paused:?}");
+    scrape
+}
+
+#[tokio::test]
+async fn every_step_of_a_launch_and_a_removal_can_be_seen() {
+    observe_a_launch_and_a_removal().await;
+}
+
+#[tokio::test]
+#[ignore = "needs promtool"]
+async fn promtool_accepts_a_live_scrape() {
+    // Fail before the long run if promtool is missing.
+    promtool(&["--version"], "");
+    let scrape = observe_a_launch_and_a_removal().await;
+    // Upstream's names break two of Prometheus's conventions.
+    let (_, remarks) = promtool(&["check", "metrics"], &scrape);
+    assert!(
+        remarks
+            .lines()
+            .all(|line| line.contains("\"_count\" suffix") || line.contains("\"_total\" suffix")),
+        "{remarks}"
+    );
 }

@@ -12,7 +12,7 @@ use karpenter_capi_simulator::{Conditions, objects::documents};
 use serde_json::{Value, json};
 
 use super::rig::*;
-use crate::support::{project, read, reference_data, skip, text};
+use crate::support::{project, read, reference_data, required_variable, text};
 
 /// Fields end in this order: clients before their servers.
 pub struct Peers {
@@ -24,13 +24,10 @@ pub struct Peers {
 
 impl Peers {
     /// With the core and the kubeadm manager, and without an infrastructure provider's CRDs.
-    pub async fn start() -> Option<Self> {
-        let Ok(folder) = std::env::var("CAPI_MANAGERS") else {
-            skip("CAPI_MANAGERS is not set; see docs/testing.md");
-            return None;
-        };
-        let (reference, interfaces) =
-            (reference_data()?, read("/proc/net/route").lines().count() - 1);
+    pub async fn start() -> Self {
+        let folder = required_variable("CAPI_MANAGERS");
+        let reference = reference_data();
+        let interfaces = read("/proc/net/route").lines().count() - 1;
         assert_eq!(
             interfaces, 0,
             "the managers listen on every interface; run this in a network namespace of its own"
@@ -53,7 +50,7 @@ impl Peers {
         ];
         peers.start_manager("core", "source/config", &flags).await;
         peers.start_manager("kubeadm", "source/bootstrap/kubeadm/config", &flags).await;
-        Some(peers)
+        peers
     }
 
     /// Its lease is taken, so none of its controllers starts, and nothing is sent to Azure.

@@ -88,8 +88,9 @@ async fn observe(rig: &Rig) -> Value {
 }
 
 #[tokio::test]
+#[ignore = "needs the real managers in CAPI_MANAGERS, and KARPENTER_CAPI_REFERENCE"]
 async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
-    let Some(mut peers) = Peers::start().await else { return };
+    let mut peers = Peers::start().await;
     let (setup, pool) = capz(&peers.reference, "default");
     let of_azure: Vec<_> = setup
         .provider_crds
@@ -115,7 +116,7 @@ async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
 
 /// Brings up one of upstream's ClusterClass clusters, runs a pod, and changes the class's worker template.
 async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: &str) {
-    let Some(mut peers) = Peers::start().await else { return };
+    let mut peers = Peers::start().await;
     let path = format!("{}/upstream/clusters/{file}.yaml", peers.reference);
     let mut objects = documents(&read(&path)).unwrap();
     objects.sort_by_key(|object| (object["kind"] == "Cluster", object["kind"] == "ClusterClass"));
@@ -227,6 +228,7 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
 }
 
 #[tokio::test]
+#[ignore = "needs the real managers in CAPI_MANAGERS, and KARPENTER_CAPI_REFERENCE"]
 async fn capzs_cluster_class_is_followed_through_a_rotation() {
     rotate(
         "capz-topology",
@@ -239,6 +241,7 @@ async fn capzs_cluster_class_is_followed_through_a_rotation() {
 }
 
 #[tokio::test]
+#[ignore = "needs the real managers in CAPI_MANAGERS, and KARPENTER_CAPI_REFERENCE"]
 async fn dockers_cluster_class_is_followed_through_a_rotation() {
     let kinds = Kinds { machine: "DevMachine", ..Kinds::AZURE };
     rotate(
@@ -252,8 +255,9 @@ async fn dockers_cluster_class_is_followed_through_a_rotation() {
 }
 
 #[tokio::test]
+#[ignore = "needs the real managers in CAPI_MANAGERS, and KARPENTER_CAPI_REFERENCE"]
 async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
-    let Some(mut peers) = Peers::start().await else { return };
+    let mut peers = Peers::start().await;
     peers.start_capz_webhooks().await;
     let server = &peers.rig.management;
     let stand_ins = [

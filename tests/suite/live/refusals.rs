@@ -6,7 +6,7 @@ use karpenter_capi_simulator::{Conditions, Shortfall};
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};
-use crate::support::{read, skip, text};
+use crate::support::{read, text};
 
 const STRACE: &str = "/usr/bin/strace";
 
@@ -133,7 +133,18 @@ fn assert_only_reached(trace: &str, server: &str) {
 }
 
 #[tokio::test]
-async fn pods_run_whatever_azure_refuses_and_only_the_api_server_is_reached() {
+async fn pods_run_whatever_azure_refuses() {
+    run_into_every_refusal(false).await;
+}
+
+#[tokio::test]
+#[ignore = "needs strace"]
+async fn strace_shows_that_only_the_api_server_is_reached() {
+    assert!(Path::new(STRACE).exists(), "this test needs {STRACE}");
+    run_into_every_refusal(true).await;
+}
+
+async fn run_into_every_refusal(is_traced: bool) {
     let mut rig = Rig::prepare(Setup { cloud: cloud(), ..Setup::default() }).await;
     rig.apply([class(json!({}))]).await;
     let (account, trace) =
@@ -148,7 +159,6 @@ async fn pods_run_whatever_azure_refuses_and_only_the_api_server_is_reached() {
         "-o",
         &trace,
     ];
-    let is_traced = Path::new(STRACE).exists();
     rig.controller =
         Some(rig.spawn_under(if is_traced { &tracer } else { &[] }, "traced", &[&account]));
     tokio::join!(
@@ -159,9 +169,8 @@ async fn pods_run_whatever_azure_refuses_and_only_the_api_server_is_reached() {
         a_size_with_less_memory_than_stated_is_launched_once(&rig),
         a_pod_with_no_other_size_hears_azures_words(&rig),
     );
-    match is_traced {
-        true => assert_only_reached(&read(&trace), &rig.planes[0].url),
-        false => skip("there is no strace, so the controller's connections are not checked"),
+    if is_traced {
+        assert_only_reached(&read(&trace), &rig.planes[0].url);
     }
 
     // A new process knows what the last one learned.

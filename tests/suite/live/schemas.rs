@@ -113,7 +113,8 @@ fn plan_judges_pools_as_the_server_does() {
 }
 
 #[tokio::test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 async fn upstreams_crds_give_the_same_verdicts() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     check_pools(crds_in(format!("{reference}/upstream/crds/karpenter"))).await;
 }

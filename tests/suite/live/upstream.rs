@@ -53,8 +53,9 @@ pub fn capz(reference: &str, flavor: &str) -> (Setup, String) {
 }
 
 #[tokio::test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 async fn capzs_default_cluster_scales_up_and_down() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     let (mut setup, pool) = capz(&reference, "default");
     setup.own_crds.retain(|crd| crd["spec"]["group"] != "karpenter.cluster.x-k8s.io");
     setup
@@ -72,8 +73,9 @@ async fn capzs_default_cluster_scales_up_and_down() {
 }
 
 #[tokio::test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 async fn v1beta2_clones_pass_the_real_schemas() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     Rig::start(setup(&reference, "v1beta2", Setup::default().cluster))
         .await
         .scale_up_and_down()
@@ -81,8 +83,9 @@ async fn v1beta2_clones_pass_the_real_schemas() {
 }
 
 #[tokio::test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 async fn pods_without_requests_get_the_nodes_that_max_pods_demands() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     let (setup, pool) = capz(&reference, "private");
     let mut rig = Rig::prepare(setup).await;
     rig.workload.apply_yaml(&pool).await.unwrap();
@@ -104,8 +107,9 @@ async fn pods_without_requests_get_the_nodes_that_max_pods_demands() {
 }
 
 #[tokio::test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 async fn a_gpu_pod_gets_the_cheapest_whole_card_in_the_templates_subnet() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     let (mut setup, general) = capz(&reference, "custom-vnet");
     for object in &mut setup.cluster {
         if let Some(subnets) =

@@ -266,8 +266,9 @@ fn a_whole_region_with_something_to_say_of_every_size_fits_in_kubectls_annotatio
 }
 
 #[test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 fn every_real_export_imports_and_agrees_with_the_built_in_facts() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     for file in files_in(format!("{reference}/azure/samples"), "json") {
         let name = file.file_name().unwrap().to_str().unwrap();
         let flag =

@@ -435,8 +435,9 @@ fn without_a_server_there_are_findings_all_the_same() {
 }
 
 #[test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 fn capz_own_cluster_templates_pass() {
-    let Some(folder) = reference_data() else { return };
+    let folder = reference_data();
     for flavor in [
         "default",
         "custom-vnet",

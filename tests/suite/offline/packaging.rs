@@ -106,7 +106,7 @@ mod release {
         let shellcheck = program("shellcheck").unwrap();
         output_of(
             Command::new(&shellcheck)
-                .args([".ci/run", ".github/package-chart"])
+                .args([".ci/run", ".ci/python", ".github/package-chart"])
                 .current_dir(project("")),
         );
         let mut actionlint = Command::new(program("actionlint").unwrap());

@@ -365,8 +365,9 @@ fn surprising_azure_sizes_are_opt_in() {
 }
 
 #[test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 fn every_upstream_manifest_plans() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     let folder = format!("{reference}/upstream/manifests");
     let (fallback, web) = (
         format!("{folder}/azure-general-purpose.yaml"),

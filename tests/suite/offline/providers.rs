@@ -241,8 +241,9 @@ fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
 }
 
 #[test]
+#[ignore = "needs upstream files in KARPENTER_CAPI_REFERENCE"]
 fn every_upstream_cluster_renders_or_says_what_is_missing() {
-    let Some(reference) = reference_data() else { return };
+    let reference = reference_data();
     for file in files_in(format!("{reference}/upstream/clusters"), "yaml") {
         let (name, cluster) = (file.file_stem().unwrap().to_str().unwrap(), read(&file));
         let init = run(&["init", "-f", "-"], &cluster);
