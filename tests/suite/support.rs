@@ -19,17 +19,6 @@ pub fn read(path: impl AsRef<Path>) -> String {
         .unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
 }
 
-/// With `variable` set, the file is written instead.
-pub fn assert_generated(file: &str, content: &str, variable: &str) {
-    if std::env::var_os(variable).is_some() {
-        std::fs::write(project(file), content).unwrap();
-    }
-    assert!(
-        read(project(file)) == content,
-        "{file} is out of date; run this test with {variable}=1"
-    );
-}
-
 pub fn files_in(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
@@ -114,14 +103,8 @@ pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// Lays `patch` over `object`, as a merge patch would.
+/// Applies `patch` to `object` as a JSON merge patch.
 pub fn merged(mut object: Value, patch: Value) -> Value {
-    let (Value::Object(fields), Value::Object(changes)) = (&mut object, &patch) else {
-        return patch;
-    };
-    for (field, change) in changes {
-        let old = fields.remove(field).unwrap_or_default();
-        fields.extend((!change.is_null()).then(|| (field.clone(), merged(old, change.clone()))));
-    }
+    json_patch::merge(&mut object, &patch);
     object
 }

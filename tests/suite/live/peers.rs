@@ -78,7 +78,7 @@ impl Peers {
             let conversion = json!({"strategy": "Webhook", "webhook": {"clientConfig": client("/convert"), "conversionReviewVersions": ["v1"]}});
             let labels = json!({"cluster.x-k8s.io/v1beta1": "v1beta1", "cluster.x-k8s.io/v1beta2": (program != "capz").then_some("v1beta2")});
             let crd = merged(
-                merged(crd, json!({"metadata": {"labels": {}}})),
+                crd,
                 json!({"metadata": {"labels": labels}, "spec": {"conversion": conversion}}),
             );
             plane.admin.apply(&crd).await.unwrap();

@@ -1,13 +1,15 @@
 //! What must hold of the repository itself.
 
-use crate::support::{assert_generated, files_in, project, read};
+use expect_test::expect_file;
+
+use crate::support::{files_in, project, read};
 
 #[test]
 fn crds_match_the_rust_types() {
     let generated = karpenter_capi::testkit::crd_files().unwrap();
-    generated.iter().for_each(|(name, content)| {
-        assert_generated(&format!("crds/{name}"), content, "UPDATE_CRDS")
-    });
+    for (name, content) in &generated {
+        expect_file![project(&format!("crds/{name}"))].assert_eq(content);
+    }
     assert_eq!(
         files_in(project("crds"), "yaml")
             .iter()
@@ -20,17 +22,15 @@ fn crds_match_the_rust_types() {
 #[test]
 fn a_change_to_the_crds_raises_their_revision() {
     use sha2::Digest;
-    let all: String = karpenter_capi::testkit::crd_files()
-        .unwrap()
-        .into_iter()
-        .map(|(_, content)| content)
-        .collect();
+    let files = karpenter_capi::testkit::crd_files().unwrap();
+    // A file's first line is a comment, which is no part of the CRD.
+    let all: String = files.iter().map(|(_, content)| content.split_once('\n').unwrap().1).collect();
     let digest: String =
         sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
     let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
     assert_eq!(
         (digest.as_str(), is_current),
-        ("7dae5b9d", true),
+        ("7ecfede0", true),
         "raise CRD_REVISION, and then both values here"
     );
 }

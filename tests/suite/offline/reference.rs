@@ -1,9 +1,10 @@
-//! The reference pages are generated from the code: `UPDATE_DOCS=1 cargo test reference`.
+//! The reference pages are generated from the code: `UPDATE_EXPECT=1 cargo test reference`.
 
+use expect_test::expect_file;
 use karpenter_capi::testkit::{command, crds, metric_table};
 use serde_json::Value;
 
-use crate::support::{assert_generated, items, project, run, text};
+use crate::support::{items, project, run, text};
 
 fn table(headers: &[&str], rows: Vec<Vec<String>>) -> String {
     let cell = |cell: &String| cell.replace('|', "\\|").replace('<', "&lt;").replace('\n', " ");
@@ -118,17 +119,13 @@ fn fields(schema: &Value, path: &str, rows: &mut Vec<Vec<String>>) {
 fn the_reference_matches_the_code() {
     let page = |title: &str, body: String| {
         format!(
-            "# {title}\n\nGenerated from the code by `UPDATE_DOCS=1 cargo test reference`.\n{body}"
+            "# {title}\n\nGenerated from the code by `UPDATE_EXPECT=1 cargo test reference`.\n{body}"
         )
     };
     let mut program = command();
     program.build();
     if cfg!(feature = "demo") {
-        assert_generated(
-            "docs/reference/commands.md",
-            &page("Commands and flags", commands(&program, "")),
-            "UPDATE_DOCS",
-        );
+        expect_file![project("docs/reference/commands.md")].assert_eq(&page("Commands and flags", commands(&program, "")));
     }
     let kinds = crds().into_iter().map(|crd| {
         let (spec, mut rows) = (&crd["spec"], Vec::new());
@@ -144,17 +141,13 @@ fn the_reference_matches_the_code() {
             table(&["Field", "Type", "Default", "Meaning"], rows)
         )
     });
-    assert_generated("docs/reference/fields.md", &page("Fields", kinds.collect()), "UPDATE_DOCS");
+    expect_file![project("docs/reference/fields.md")].assert_eq(&page("Fields", kinds.collect()));
     let metrics = metric_table().into_iter().map(|[name, form, labels, help]| {
         vec![code([format!("karpenter_{name}")]), form, labels, help]
     });
     let note = "\nIn a fleet, a cluster's series also have the label `cluster`. An empty label is left out.\n";
     let metrics = table(&["Name", "Type", "Labels", "Meaning"], metrics.collect());
-    assert_generated(
-        "docs/reference/metrics.md",
-        &page("Metrics", format!("{note}{metrics}")),
-        "UPDATE_DOCS",
-    );
+    expect_file![project("docs/reference/metrics.md")].assert_eq(&page("Metrics", format!("{note}{metrics}")));
 }
 
 #[test]
@@ -175,5 +168,5 @@ fn the_readmes_picture_is_what_plan_prints() {
          <rect width=\"100%\" height=\"100%\" rx=\"6\" fill=\"#161b22\"/>\n{}</svg>\n",
         session.lines().enumerate().map(line).collect::<String>()
     );
-    assert_generated("docs/plan.svg", &picture, "UPDATE_DOCS");
+    expect_file![project("docs/plan.svg")].assert_eq(&picture);
 }
