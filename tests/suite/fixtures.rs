@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 pub struct Provider {
     pub machine: &'static str,
     pub config: &'static str,
-    /// Of the infrastructure template.
+    /// The spec of the infrastructure template.
     pub spec: Value,
     pub status: Value,
-    /// Of the MachineDeployment.
+    /// The annotations of the MachineDeployment.
     pub annotations: Value,
     pub replicas: u32,
 }
@@ -32,14 +32,27 @@ impl Provider {
         let template = |group: &str, kind: &str, suffix: &str, spec: &Value| {
             let (kind, version) = kind.split_once('/').unwrap();
             json!({
-                "apiVersion": format!("{group}.cluster.x-k8s.io/{version}"), "kind": format!("{kind}{suffix}Template"),
-                "metadata": {"name": "workers"}, "spec": {"template": {"spec": spec}},
+                "apiVersion": format!("{group}.cluster.x-k8s.io/{version}"),
+                "kind": format!("{kind}{suffix}Template"),
+                "metadata": {"name": "workers"},
+                "spec": {"template": {"spec": spec}},
             })
         };
         let mut machine = template("infrastructure", self.machine, "Machine", &self.spec);
         let config = template("bootstrap", self.config, "Config", &json!({}));
-        let reference = |it: &Value| json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "name": "workers"});
-        let spec = json!({"clusterName": "demo", "version": "v1.34.3", "infrastructureRef": reference(&machine), "bootstrap": {"configRef": reference(&config)}});
+        let reference = |it: &Value| {
+            json!({
+                "apiVersion": it["apiVersion"],
+                "kind": it["kind"],
+                "name": "workers",
+            })
+        };
+        let spec = json!({
+            "clusterName": "demo",
+            "version": "v1.34.3",
+            "infrastructureRef": reference(&machine),
+            "bootstrap": {"configRef": reference(&config)},
+        });
         let deployment = json!({
             "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment",
             "metadata": {"name": "my-cluster-md-0", "annotations": self.annotations},
@@ -48,7 +61,12 @@ impl Provider {
         if !self.status.is_null() {
             machine["status"] = self.status.clone();
         }
-        let cluster = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": {}});
+        let cluster = json!({
+            "apiVersion": "cluster.x-k8s.io/v1beta2",
+            "kind": "Cluster",
+            "metadata": {"name": "demo"},
+            "spec": {},
+        });
         vec![cluster, deployment, machine, config]
     }
 
@@ -59,7 +77,17 @@ impl Provider {
 
 /// A Deployment whose pods each need a node of their own.
 pub fn solitary_pods(replicas: u32) -> String {
-    let container = json!({"name": "main", "ports": [{"containerPort": 80, "hostPort": 80}], "resources": {"requests": {"cpu": 1}}});
+    let container = json!({
+        "name": "main",
+        "ports": [{"containerPort": 80, "hostPort": 80}],
+        "resources": {"requests": {"cpu": 1}},
+    });
     let spec = json!({"replicas": replicas, "template": {"spec": {"containers": [container]}}});
-    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}).to_string()
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "web"},
+        "spec": spec,
+    })
+    .to_string()
 }

@@ -1,4 +1,5 @@
-//! One binary for all tests that use the program from outside, since each binary links the whole crate.
+//! One binary for all tests that use the program from outside, since each binary links the whole
+//! crate.
 
 #![allow(
     clippy::unwrap_used,
@@ -16,6 +17,6 @@ mod model;
 mod offline;
 mod support;
 
-// The program's own. Simulated runs spend much of their time allocating.
+// The program uses this allocator too. Simulated runs spend much of their time allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

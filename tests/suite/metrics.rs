@@ -1,4 +1,5 @@
-//! Metrics say what happened in the simulated world, and hold every series that the dashboard and the alerts use.
+//! Metrics say what happened in the simulated world, and hold every series that the dashboard and
+//! the alerts use.
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +13,8 @@ use serde_json::{Value, json};
 
 use crate::support::{items, project, read, text};
 
-/// The runtime adds these, or the simulated world lacks what they measure. `live/observing.rs` sees them.
+/// The runtime adds these, or the simulated world lacks what they measure. `live/observing.rs` sees
+/// them.
 pub const ONLY_LIVE: [&str; 15] = [
     "nodepools_limit",
     "nodes_total_pod_limits",
@@ -31,7 +33,7 @@ pub const ONLY_LIVE: [&str; 15] = [
     "dry_run_price_per_hour",
 ];
 
-/// Of the series of this name that have all of `labels`.
+/// Adds up the series of this name that have all of `labels`.
 pub fn sum(scrape: &str, name: &str, labels: &[&str]) -> Option<f64> {
     let is_wanted = |line: &&str| {
         line.strip_prefix("karpenter_").and_then(|rest| rest.split(['{', ' ']).next()) == Some(name)
@@ -62,7 +64,7 @@ pub fn promtool(arguments: &[&str], input: &str) -> (i32, String) {
     (output.status.code().unwrap(), said)
 }
 
-/// Of each series, with its labels.
+/// Returns the name of each series, with its labels.
 fn names_in(scrapes: &[String]) -> impl Iterator<Item = String> {
     let lines =
         scrapes.iter().flat_map(|scrape| scrape.lines()).filter(|line| !line.starts_with('#'));
@@ -82,9 +84,8 @@ fn counts_match_the_world_and_every_series_is_exported() {
     let mut series = BTreeSet::new();
     for (seed, scenario) in (0..).zip(Scenario::ALL) {
         let (tally, scrapes) = play_scraped(seed, Weather::Crash(scenario, None)).unwrap();
-        let (last, world) = (scrapes.last().unwrap(), |what: &str| {
-            tally.get(what).map_or(0.0, |count| *count as f64)
-        });
+        let last = scrapes.last().unwrap();
+        let world = |what: &str| tally.get(what).map_or(0.0, |count| *count as f64);
         for reason in ["Empty", "Underutilized", "Drifted", "Expired"] {
             let counted = sum(
                 last,
@@ -147,9 +148,9 @@ fn counts_match_the_world_and_every_series_is_exported() {
             .split("by (")
             .skip(1)
             .flat_map(|rest| rest.split(')').next().unwrap().split(", "));
-        grouped.for_each(|label| {
-            assert!(known.contains(&format!("`{label}`")), "{query} has no label {label}")
-        });
+        for label in grouped {
+            assert!(known.contains(&format!("`{label}`")), "{query} has no label {label}");
+        }
     }
 }
 
@@ -184,17 +185,24 @@ fn promtool_accepts_the_queries_and_each_alert_fires_only_when_it_should() {
     ];
     let test = |firing: Option<&str>| {
         let input = cases.map(|(alert, name, well, ill)| {
-            json!({"series": format!("karpenter_{name}"), "values": if firing == Some(alert) && !ill.is_empty() { ill } else { well }})
+            json!({
+                "series": format!("karpenter_{name}"),
+                "values": if firing == Some(alert) && !ill.is_empty() { ill } else { well },
+            })
         });
         let expected: Vec<_> = firing
             .iter()
             .map(|alert| json!({"labels": format!("{{alertname='{alert}'}}"), "value": 1}))
             .collect();
-        let check = json!({"expr": "count by (alertname) (ALERTS{alertstate='firing'})", "eval_time": "55m", "exp_samples": expected});
+        let check = json!({
+            "expr": "count by (alertname) (ALERTS{alertstate='firing'})",
+            "eval_time": "55m",
+            "exp_samples": expected,
+        });
         json!({"interval": "1m", "input_series": input, "promql_expr_test": [check]})
     };
-    let (alerts, file): (BTreeSet<_>, _) =
-        (cases.iter().map(|case| case.0).collect(), project("config/monitoring/alerts.yaml"));
+    let alerts: BTreeSet<_> = cases.iter().map(|case| case.0).collect();
+    let file = project("config/monitoring/alerts.yaml");
     assert_eq!(alerts.len(), read(&file).matches("- alert:").count());
     let tests: Vec<_> = alerts.into_iter().map(Some).chain([None]).map(test).collect();
     let tested = promtool(

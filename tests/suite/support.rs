@@ -74,7 +74,7 @@ impl Outcome {
     }
 }
 
-/// With no environment, so that no ambient kubeconfig is read.
+/// Runs the program with no environment, so that it reads no ambient kubeconfig.
 pub fn run(arguments: &[&str], input: impl AsRef<[u8]>) -> Outcome {
     let mut command = Command::new(PROGRAM);
     command.args(arguments).env_clear().env("KUBECONFIG", "/nonexistent");

@@ -9,14 +9,24 @@ use crate::support::items;
 const D: [&str; 4] = ["Standard_D2s_v5", "Standard_D4s_v5", "Standard_D8s_v5", "Standard_D16s_v5"];
 
 fn of_cpu(cpu: &str) -> Value {
-    json!({"spec": {"containers": [{"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}}]}})
+    json!({
+        "spec": {
+            "containers": [
+                {
+                    "name": "main",
+                    "image": "example.com/app",
+                    "resources": {"requests": {"cpu": cpu}},
+                },
+            ],
+        },
+    })
 }
 
 async fn an_oversized_node_becomes_two_once_its_pods_may_go(rig: &Rig) {
     let lane = Lane::open(rig, "split", sized(&D, "on-demand"), 16, of_cpu("1")).await;
     let old = lane.settled(1).await;
     rig.await_event(&node_of(&old[0]), "Unconsolidatable", "per hour").await;
-    rig.apply([guard("split")]).await;
+    rig.apply([pdb("split")]).await;
     rig.await_event(&node_of(&old[0]), "DisruptionBlocked", "PodDisruptionBudget default/split")
         .await;
     rig.scale("split", 6).await;
@@ -29,7 +39,18 @@ async fn an_oversized_node_becomes_two_once_its_pods_may_go(rig: &Rig) {
 }
 
 async fn three_nodes_become_one_when_the_budget_allows(rig: &Rig) {
-    let closed = json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Underutilized"], "schedule": "* * * * *", "duration": "1h"}]}});
+    let closed = json!({
+        "disruption": {
+            "budgets": [
+                {
+                    "nodes": "0",
+                    "reasons": ["Underutilized"],
+                    "schedule": "* * * * *",
+                    "duration": "1h",
+                },
+            ],
+        },
+    });
     let lane =
         Lane::open(rig, "merge", merged(sized(&D[1..2], "on-demand"), closed), 3, of_cpu("2500m"))
             .await;
@@ -45,7 +66,8 @@ async fn a_replacement_that_is_sold_out_calls_the_move_off(rig: &Rig) {
     let sizes = ["Standard_E2s_v5", "Standard_E8s_v5"];
     rig.cloud().conditions.shortfalls.push(Shortfall::Sku(sizes[0].into()));
     let lane = Lane::open(rig, "scarce", sized(&sizes[1..], "on-demand"), 1, json!({})).await;
-    let (old, pods) = (lane.settled(1).await, rig.pods("scarce").await);
+    let old = lane.settled(1).await;
+    let pods = rig.pods("scarce").await;
     lane.edit_pool(sized(&sizes, "on-demand")).await;
     rig.await_event(&node_of(&old[0]), "ConsolidationRejected", "SkuNotAvailable").await;
     let kept = lane.settled(1).await.remove(0);
@@ -87,14 +109,14 @@ async fn nodes_are_consolidated() {
 async fn spot_gives_way_to_cheaper_spot(rig: &Rig) {
     let lane = Lane::open(rig, "spot", sized(&D[3..], "spot"), 1, json!({})).await;
     let old = lane.settled(1).await;
-    lane.edit_pool(
-        json!({"template": {"spec": {"requirements": [requiring("karpenter.sh/capacity-type", &["spot"])]}}}),
-    )
+    lane.edit_pool(json!({
+        "template": {
+            "spec": {"requirements": [requiring("karpenter.sh/capacity-type", &["spot"])]},
+        },
+    }))
     .await;
-    assert_eq!(
-        lane.await_replaced_first(1, &old).await[0]["metadata"]["labels"]["karpenter.sh/capacity-type"],
-        "spot"
-    );
+    let new = lane.await_replaced_first(1, &old).await;
+    assert_eq!(new[0]["metadata"]["labels"]["karpenter.sh/capacity-type"], "spot");
 }
 
 async fn balanced_refuses_a_small_saving_and_takes_a_large_one(rig: &Rig) {

@@ -1,4 +1,5 @@
-//! A node's whole life, while the controller is killed, its connections are cut, or a server restarts.
+//! A node's whole life, while the controller is killed, its connections are cut, or a server
+//! restarts.
 
 use std::{
     sync::{
@@ -38,7 +39,8 @@ async fn await_settled(rig: &Rig, count: usize) {
         has_condition(claim, "Ready") && !has_condition(claim, "Drifted") && !is_deleting(claim)
     };
     until(&format!("{count} settled claims"), async || {
-        let (claims, nodes) = (rig.list("NodeClaim").await, rig.list("Node").await);
+        let claims = rig.list("NodeClaim").await;
+        let nodes = rig.list("Node").await;
         let machines = rig.list("Machine").await;
         let has_machine =
             |node: &&Value| machines.iter().any(|it| name(it) == name(node) && !is_deleting(it));
@@ -51,8 +53,9 @@ async fn await_settled(rig: &Rig, count: usize) {
     .await;
 }
 
-/// Launched, replaced for drift, and removed with their pool: each by exactly one VM.
-async fn live_and_die(rig: &Rig) {
+/// Launches nodes, replaces them for drift, and removes them with their NodePool. Each launch must
+/// start exactly one VM.
+async fn launch_replace_and_remove(rig: &Rig) {
     rig.apply([deployment("web", NODES as u32, solitary())]).await;
     await_settled(rig, NODES).await;
     rig.await_running("web", NODES).await;
@@ -80,24 +83,30 @@ async fn live_and_die(rig: &Rig) {
 
 #[tokio::test]
 async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
-    let (rig, landed, allowed) =
-        (prepare(Setup::default()).await, Arc::new(Notify::new()), Arc::new(AtomicIsize::new(0)));
-    let (held, left) = (landed.clone(), allowed.clone());
+    let rig = prepare(Setup::default()).await;
+    let landed = Arc::new(Notify::new());
+    let allowed = Arc::new(AtomicIsize::new(0));
+    let held = landed.clone();
+    let left = allowed.clone();
     // A process's last write lands, and it never hears of that.
     let gate = Gate::before(&rig.planes[0], move |request| {
-        match is_write(request).then(|| left.fetch_sub(1, Ordering::Relaxed)) {
-            Some(1) => Fate::Hold(held.clone()),
-            Some(..=0) => Fate::Hang,
+        if !is_write(request) {
+            return Fate::Pass;
+        }
+        match left.fetch_sub(1, Ordering::Relaxed) {
+            1 => Fate::Hold(held.clone()),
+            ..=0 => Fate::Hang,
             _ => Fate::Pass,
         }
     })
     .await;
-    let (kubeconfig, mut kills) =
-        (format!("--kubeconfig={}", gate.kubeconfig(&rig.planes[0]).display()), 0);
+    let kubeconfig = format!("--kubeconfig={}", gate.kubeconfig(&rig.planes[0]).display());
+    let mut kills = 0;
     let kill_again_and_again = async {
         let mut attempts = 0;
         loop {
-            // Each write is a process's last, but a move is called off unless one process gets as far as its replacement.
+            // Each write is a process's last, but a move is called off unless one process gets as
+            // far as its replacement.
             let claims = rig.list("NodeClaim").await;
             let is_due = claims.len() == NODES
                 && claims.iter().any(|it| has_condition(it, "Drifted") && !is_deleting(it));
@@ -115,7 +124,7 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
         }
     };
     tokio::select! {
-        () = live_and_die(&rig) => {}
+        () = launch_replace_and_remove(&rig) => {}
         () = kill_again_and_again => {}
     }
     assert!(kills > 50, "only {kills} kills");
@@ -126,13 +135,16 @@ async fn cut_connections_and_restarts_of_both_servers_leak_and_double_nothing() 
     let mut rig = prepare(Setup { has_two_servers: true, ..Setup::default() }).await;
     let writes = Arc::new(AtomicUsize::new(0));
     let counted = writes.clone();
-    let judge = move |request: &_| match is_write(request)
-        .then(|| counted.fetch_add(1, Ordering::Relaxed) % 7)
-    {
-        Some(0 | 3) => Fate::CutAfter,
-        Some(1) => Fate::CutBefore,
-        Some(5) => Fate::Refuse(StatusCode::TOO_MANY_REQUESTS),
-        _ => Fate::Pass,
+    let judge = move |request: &_| {
+        if !is_write(request) {
+            return Fate::Pass;
+        }
+        match counted.fetch_add(1, Ordering::Relaxed) % 7 {
+            0 | 3 => Fate::CutAfter,
+            1 => Fate::CutBefore,
+            5 => Fate::Refuse(StatusCode::TOO_MANY_REQUESTS),
+            _ => Fate::Pass,
+        }
     };
     let gates = [
         Gate::before(&rig.planes[0], judge.clone()).await,
@@ -144,7 +156,7 @@ async fn cut_connections_and_restarts_of_both_servers_leak_and_double_nothing() 
         &format!("--kubeconfig={workload}"),
         &format!("--cluster-api-kubeconfig={management}"),
     ]);
-    live_and_die(&rig).await;
+    launch_replace_and_remove(&rig).await;
     assert!(writes.load(Ordering::Relaxed) > 100);
 
     terminate(rig.controller.take().unwrap()).await;

@@ -1,4 +1,5 @@
-//! The operator's kubeconfigs work as they do for kubectl. Plugins, issuers and proxies are local stand-ins.
+//! The operator's kubeconfigs work as they do for kubectl. Plugins, issuers and proxies are local
+//! stand-ins.
 
 use std::{
     path::PathBuf,
@@ -55,7 +56,9 @@ async fn counted(stream: &mut BufReader<TcpStream>) -> std::io::Result<Vec<u8>> 
 async fn proxy(plane: &Plane, notes: Notes) -> String {
     let target = plane.url.replace("https://", "");
     serve(move |client| {
-        let (mut client, notes, target) = (BufReader::new(client), notes.clone(), target.clone());
+        let mut client = BufReader::new(client);
+        let notes = notes.clone();
+        let target = target.clone();
         async move {
             let mut asked = Vec::new();
             if client.fill_buf().await?.first() == Some(&5) {
@@ -104,11 +107,18 @@ async fn init(kubeconfig: PathBuf, variables: &[(&str, &str)]) -> Result<(), Str
 
 async fn authorities_names_and_proxies(plane: &Plane) {
     let notes = Notes::default();
-    let (proxy, port) = (proxy(plane, notes.clone()).await, plane.url.rsplit(':').next().unwrap());
+    let proxy = proxy(plane, notes.clone()).await;
+    let port = plane.url.rsplit(':').next().unwrap();
     std::fs::write(plane.file("ca.crt"), &plane.certificate_authority).unwrap();
-    // Only the proxy knows the first name. The second is this machine, and is not exempt by itself as loopback is.
+    // Only the proxy knows the first name. The second is this machine, and is not exempt by itself
+    // as loopback is.
     let [hidden, direct] = ["api.invalid", "0.0.0.0"].map(|host| {
-        json!({"server": format!("https://{host}:{port}"), "tls-server-name": "kubernetes", "certificate-authority-data": null, "certificate-authority": "ca.crt"})
+        json!({
+            "server": format!("https://{host}:{port}"),
+            "tls-server-name": "kubernetes",
+            "certificate-authority-data": null,
+            "certificate-authority": "ca.crt",
+        })
     });
     let through = |url: String| merged(hidden.clone(), json!({"proxy-url": url}));
     let cases = [
@@ -141,7 +151,8 @@ async fn authorities_names_and_proxies(plane: &Plane) {
     assert!(init(misnamed, &[]).await.unwrap_err().contains("certificate"));
 }
 
-/// A controller behind a gate that takes only the last of `issued`, and the tokens that it has taken.
+/// A controller behind a gate that takes only the last of `issued`, and the tokens that it has
+/// taken.
 async fn guarded(plane: &Plane, name: &str, user: Value, issued: Notes) -> (Process, Gate, Notes) {
     let taken = Notes::default();
     let noted = taken.clone();
@@ -183,19 +194,29 @@ async fn await_taken(taken: &Notes, count: usize) {
     .await;
 }
 
-/// As kubelogin is called. A token that says when it expires is renewed before, and any other once it is refused.
+/// As kubelogin is called. A token that says when it expires is renewed before, and any other once
+/// it is refused.
 async fn plugin(plane: &Plane, name: &str, tells_expiry: bool) {
-    let (issued, answer) = (Notes::default(), plane.file(&format!("{name}.json")));
+    let issued = Notes::default();
+    let answer = plane.file(&format!("{name}.json"));
     let issue = |token: &str| {
         let expiry =
             tells_expiry.then(|| jiff::Timestamp::now() + jiff::SignedDuration::from_secs(65));
-        let credential = json!({"kind": "ExecCredential", "status": {"token": token, "expirationTimestamp": expiry}});
+        let credential = json!({
+            "kind": "ExecCredential",
+            "status": {"token": token, "expirationTimestamp": expiry},
+        });
         std::fs::write(answer.with_extension("new"), credential.to_string()).unwrap();
         std::fs::rename(answer.with_extension("new"), &answer).unwrap();
         issued.lock().unwrap().push(token.into());
     };
     let script = r#"case "$KUBERNETES_EXEC_INFO" in *127.0.0.1*) /bin/cat "$ANSWER" ;; *) echo hunter2; exit 3 ;; esac"#;
-    let mut exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script], "env": [{"name": "ANSWER", "value": answer}]});
+    let mut exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "/bin/sh",
+        "args": ["-c", script],
+        "env": [{"name": "ANSWER", "value": answer}],
+    });
     let failure =
         init(kubeconfig(plane, name, json!({}), json!({"token": null, "exec": exec})), &[])
             .await
@@ -220,20 +241,35 @@ async fn oidc(plane: &Plane) {
     let tls = rustls::ServerConfig::builder()
         .with_no_client_auth()
         .with_single_cert(vec![identity.cert.der().clone()], key);
-    let (acceptor, issued) = (TlsAcceptor::from(Arc::new(tls.unwrap())), Notes::default());
+    let acceptor = TlsAcceptor::from(Arc::new(tls.unwrap()));
+    let issued = Notes::default();
     let tokens = issued.clone();
     let issuer = serve(move |stream| {
-        let (acceptor, tokens) = (acceptor.clone(), tokens.clone());
+        let acceptor = acceptor.clone();
+        let tokens = tokens.clone();
         async move {
-            let (address, mut stream) = (stream.local_addr()?, BufReader::new(acceptor.accept(stream).await?));
+            let address = stream.local_addr()?;
+            let mut stream = BufReader::new(acceptor.accept(stream).await?);
             let mut answer = json!({"token_endpoint": format!("https://{address}/token")});
             if head(&mut stream).await?.starts_with("POST /token") {
                 let form = String::from_utf8_lossy(stream.fill_buf().await?).into_owned();
                 let mut tokens = tokens.lock().unwrap();
-                assert_eq!(form, format!("grant_type=refresh_token&refresh_token=r{}&client_id=app", tokens.len()));
-                let claims = json!({"exp": jiff::Timestamp::now().as_second() + 13, "jti": tokens.len()});
+                assert_eq!(
+                    form,
+                    format!(
+                        "grant_type=refresh_token&refresh_token=r{}&client_id=app",
+                        tokens.len()
+                    )
+                );
+                let claims = json!({
+                    "exp": jiff::Timestamp::now().as_second() + 13,
+                    "jti": tokens.len(),
+                });
                 tokens.push(format!("e30.{}.x", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string())));
-                answer = json!({"id_token": tokens.last(), "refresh_token": format!("r{}", tokens.len())});
+                answer = json!({
+                    "id_token": tokens.last(),
+                    "refresh_token": format!("r{}", tokens.len()),
+                });
             }
             stream.write_all(format!("HTTP/1.0 200 OK\r\n\r\n{answer}").as_bytes()).await?;
             stream.shutdown().await
@@ -241,7 +277,12 @@ async fn oidc(plane: &Plane) {
     })
     .await;
     let authority = BASE64_STANDARD.encode(identity.cert.pem());
-    let config = json!({"idp-issuer-url": format!("https://{issuer}"), "idp-certificate-authority-data": authority, "client-id": "app", "refresh-token": "r0"});
+    let config = json!({
+        "idp-issuer-url": format!("https://{issuer}"),
+        "idp-certificate-authority-data": authority,
+        "client-id": "app",
+        "refresh-token": "r0",
+    });
     let (_controller, _gate, taken) = guarded(
         plane,
         "oidc",

@@ -1,4 +1,5 @@
-//! `doctor` on one server, from empty to sound, and then broken in the ways that only a server can show.
+//! `doctor` on one server, from empty to sound, and then broken in the ways that only a server can
+//! show.
 
 use karpenter_capi::demo::{
     plane::Plane,
@@ -56,7 +57,8 @@ impl Report {
 #[tokio::test]
 async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     let plane = Plane::start().await.unwrap();
-    let (admin, own) = (&plane.admin, format!("--kubeconfig={}", plane.kubeconfig().display()));
+    let admin = &plane.admin;
+    let own = format!("--kubeconfig={}", plane.kubeconfig().display());
     let apply = async |object: Value| admin.apply(&object).await.unwrap();
     let patch = async |kind, name, patch| admin.patch(kind, name, patch).await.unwrap();
     let through = |flag: &str, url: &str, token: &str| {
@@ -149,9 +151,12 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     .await;
     let metadata = |name| json!({"name": name, "namespace": "kube-system"});
     let data = json!({"cloud-config": "aadClientSecret: hunter2\nloadBalancerSku: basic"});
-    apply(
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata("azure-cloud-provider"), "stringData": data}),
-    )
+    apply(json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata("azure-cloud-provider"),
+        "stringData": data,
+    }))
     .await;
     let updated = jiff::Timestamp::now().strftime("%F %T +0000 UTC").to_string();
     let status = merged(
@@ -159,19 +164,26 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
         json!({"annotations": {"cluster-autoscaler.kubernetes.io/last-updated": updated}}),
     );
     apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": status})).await;
-    let of_gpus = json!([{"key": "karpenter.azure.com/sku-gpu-manufacturer", "operator": "In", "values": ["nvidia"]}]);
+    let of_gpus = json!([
+        {"key": "karpenter.azure.com/sku-gpu-manufacturer", "operator": "In", "values": ["nvidia"]},
+    ]);
     apply(pool("gpu", json!({"template": {"spec": {"requirements": of_gpus}}}))).await;
     apply(pool("stray", json!({"template": {"spec": {"nodeClassRef": {"name": "typo"}}}}))).await;
     let imported = run(&["catalog", "import", "--region=westeurope", "-o", "json"], "").json();
     apply(imported).await;
     let class_named = |name, spec| merged(class(spec), json!({"metadata": {"name": name}}));
     apply(class_named("imported", json!({"catalogRef": {"name": "westeurope"}}))).await;
-    let files = json!({"files": [{"path": "/etc/token", "contentFrom": {"secret": {"name": "token", "key": "value"}}}]});
+    let files = json!({
+        "files": [
+            {"path": "/etc/token", "contentFrom": {"secret": {"name": "token", "key": "value"}}},
+        ],
+    });
     let needy = json!({"metadata": {"name": "needy"}, "spec": {"template": {"spec": files}}});
     apply(merged(example("cluster", "KubeadmConfigTemplate"), needy)).await;
     let templates = json!({
         "infrastructureTemplateRef": {"kind": "AzureMachineTemplate", "name": "demo-workers"},
-        "bootstrapTemplateRef": {"kind": "KubeadmConfigTemplate", "name": "needy"}, "version": "v1.34.3",
+        "bootstrapTemplateRef": {"kind": "KubeadmConfigTemplate", "name": "needy"},
+        "version": "v1.34.3",
     });
     apply(class_named("needy", templates)).await;
     patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;

@@ -20,7 +20,10 @@ async fn each_missing_piece_is_named_on_the_class_and_the_pod() {
     rig.await_reason("NodePool", "default", "Ready", "NodeClassNotFound").await;
 
     rig.delete("AzureMachineTemplate", "demo-workers").await;
-    let files = json!([{"path": "/a", "contentFrom": {"secret": {"name": "licence", "key": "a"}}}, {"path": "/b", "content": "hunter2"}]);
+    let files = json!([
+        {"path": "/a", "contentFrom": {"secret": {"name": "licence", "key": "a"}}},
+        {"path": "/b", "content": "hunter2"},
+    ]);
     rig.patch(
         "KubeadmConfigTemplate",
         "demo-workers",
@@ -43,9 +46,12 @@ async fn each_missing_piece_is_named_on_the_class_and_the_pod() {
         rig.await_event("web", "FailedScheduling", named).await;
         assert!(rig.log().contains(named) && rig.probe("/readyz").await == "200");
     }
-    rig.apply([
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "licence"}, "stringData": {"a": "hunter2"}}),
-    ])
+    rig.apply([json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "licence"},
+        "stringData": {"a": "hunter2"},
+    })])
     .await;
     rig.await_running("web", 1).await;
     let status = &rig.get(CLASS, "default").await["status"];

@@ -26,7 +26,9 @@ fn enabled(value: Value) -> Value {
 fn lax_crds() -> Vec<Value> {
     let mut crds = crds_in(project("crds"));
     for version in crds.iter_mut().filter_map(|crd| crd.pointer_mut("/spec/versions/0")) {
-        version["schema"] = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        version["schema"] = json!({
+            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+        });
         version.as_object_mut().unwrap().retain(|field, _| {
             !["selectableFields", "additionalPrinterColumns"].contains(&field.as_str())
         });
@@ -35,7 +37,8 @@ fn lax_crds() -> Vec<Value> {
     crds
 }
 
-/// Clusters that hang, flood, are too large, cannot be reached, or have a kubeconfig that must not be used.
+/// Clusters that hang, flood, are too large, cannot be reached, or have a kubeconfig that must not
+/// be used.
 async fn add_bad_clusters(manager: &Manager, plane: &Plane) -> [Gate; 2] {
     let gates =
         [Gate::before(plane, |_| Fate::Hang).await, Gate::before(plane, |_| Fate::Flood).await];
@@ -50,7 +53,11 @@ async fn add_bad_clusters(manager: &Manager, plane: &Plane) -> [Gate; 2] {
     let own: Value = serde_json::from_str(&read(plane.kubeconfig())).unwrap();
     let as_user =
         |user| merged(own.clone(), json!({"users": [{"name": "local", "user": user}]})).to_string();
-    let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/touch", "args": [plane.file("ran")]});
+    let plugin = json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "/bin/touch",
+        "args": [plane.file("ran")],
+    });
     let kubeconfigs = [
         ("slow", read(gates[0].kubeconfig(plane))),
         ("flood", read(gates[1].kubeconfig(plane))),
@@ -87,8 +94,14 @@ async fn bad_clusters_are_named(replica: &Replica, manager: &Manager, plane: &Pl
 async fn rotate(rig: &Rig, from: &str, to: &str) {
     let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": to}});
     let binding = json!({
-        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": to},
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": to},
+        "roleRef": {
+            "apiGroup": "rbac.authorization.k8s.io",
+            "kind": "ClusterRole",
+            "name": "cluster-admin",
+        },
         "subjects": [{"kind": "ServiceAccount", "name": to, "namespace": "default"}],
     });
     let kubeconfig = rig.planes[0].as_service_account(&[account, binding]).await.unwrap();
@@ -122,7 +135,8 @@ async fn replicas_share_and_take_over(manager: &Manager, first: Replica, alpha: 
 #[tokio::test]
 async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     let manager = Manager::start().await;
-    let (management, lax) = (&manager.plane.admin, lax_crds());
+    let management = &manager.plane.admin;
+    let lax = lax_crds();
     let (alpha, beta, third) = tokio::join!(
         Rig::join(management, "alpha", &[]),
         Rig::join(management, "beta", &lax),

@@ -17,7 +17,7 @@ pub enum Fate {
     Refuse(StatusCode),
     CutBefore,
     CutAfter,
-    /// It lands, this is notified, and no answer ever comes.
+    /// The request is forwarded and the `Notify` is woken, but no answer ever comes.
     Hold(Arc<Notify>),
     Hang,
     /// An answer that never ends.
@@ -33,14 +33,14 @@ fn cut() -> Response {
     Body::from_stream(futures::stream::iter([Err::<Vec<u8>, _>("cut")])).into_response()
 }
 
-/// Leases and events are not the engine's.
+/// Writes to Leases and Events do not count, as they are not the engine's.
 pub fn is_write(request: &Parts) -> bool {
     request.method != http::Method::GET
         && !["/leases", "/events"].iter().any(|it| request.uri.path().contains(it))
 }
 
 impl Gate {
-    /// What passes does so as the administrator.
+    /// Starts a gate that forwards requests with the administrator's credentials.
     pub async fn before(
         plane: &Plane,
         judge: impl Fn(&Parts) -> Fate + Clone + Send + Sync + 'static,
@@ -48,12 +48,11 @@ impl Gate {
         let client = plane.admin.client.clone();
         let handle = move |request: Request| async move {
             let (mut parts, body) = request.into_parts();
-            let (fate, body) =
-                (judge(&parts), to_bytes(body, usize::MAX).await.unwrap_or_default());
+            let fate = judge(&parts);
+            let body = to_bytes(body, usize::MAX).await.unwrap_or_default();
             parts.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            [header::AUTHORIZATION, header::HOST]
-                .iter()
-                .for_each(|name| _ = parts.headers.remove(name));
+            parts.headers.remove(header::AUTHORIZATION);
+            parts.headers.remove(header::HOST);
             let forward = client.send(http::Request::from_parts(parts, body.into()));
             match fate {
                 Fate::Pass => forward.await.map_or_else(|_| cut(), |answer| answer.map(Body::new)),
@@ -72,8 +71,8 @@ impl Gate {
                 }
             }
         };
-        let (listener, mut server) =
-            (TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut server = JoinSet::new();
         let url = format!("http://{}", listener.local_addr().unwrap());
         server
             .spawn(async { axum::serve(listener, Router::new().fallback(handle)).await.unwrap() });

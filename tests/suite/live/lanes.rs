@@ -32,7 +32,7 @@ pub fn size_of(claim: &Value) -> &str {
 }
 
 impl<'a> Lane<'a> {
-    /// Returns once its pods run.
+    /// Creates the lane's NodePool and Deployment, and returns once the pods run.
     pub async fn open(
         rig: &'a Rig,
         name: &'static str,
@@ -40,13 +40,20 @@ impl<'a> Lane<'a> {
         replicas: u32,
         template: Value,
     ) -> Self {
-        let any_age = json!({"metadata": {"annotations": {"karpenter.cluster.x-k8s.io/minimum-node-age": "0s"}}});
+        let any_age = json!({
+            "metadata": {"annotations": {"karpenter.cluster.x-k8s.io/minimum-node-age": "0s"}},
+        });
         let template = merged(
             template,
-            json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": name}, "terminationGracePeriodSeconds": 1}}),
+            json!({
+                "spec": {
+                    "nodeSelector": {"karpenter.sh/nodepool": name},
+                    "terminationGracePeriodSeconds": 1,
+                },
+            }),
         );
         rig.apply([deployment(name, replicas, template)]).await;
-        // So that they are planned in one batch, however slow the scheduler is.
+        // This wait gets the pods planned in one batch, however slow the scheduler is.
         rig.await_unschedulable(name, replicas as usize).await;
         rig.apply([merged(pool(name, spec), any_age)]).await;
         rig.await_running(name, replicas as usize).await;

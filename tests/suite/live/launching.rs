@@ -63,16 +63,30 @@ async fn a_v1beta1_cluster_on_another_server_scales_up_and_down() {
 #[tokio::test]
 async fn templates_labels_taints_and_kubelet_settings_reach_the_node() {
     let mut rig = Rig::prepare(Setup::default()).await;
-    let registration = json!({"kubeletExtraArgs": [{"name": "node-labels", "value": "own=template"}], "taints": [{"key": "own", "effect": "NoSchedule"}]});
-    let config = json!({"metadata": {"name": "direct"}, "spec": {"template": {"spec": {"joinConfiguration": {"nodeRegistration": registration}}}}});
+    let registration = json!({
+        "kubeletExtraArgs": [{"name": "node-labels", "value": "own=template"}],
+        "taints": [{"key": "own", "effect": "NoSchedule"}],
+    });
+    let config = json!({
+        "metadata": {"name": "direct"},
+        "spec": {"template": {"spec": {"joinConfiguration": {"nodeRegistration": registration}}}},
+    });
     let references = json!({
         "infrastructureTemplateRef": {"kind": "AzureMachineTemplate", "name": "demo-workers"},
         "bootstrapTemplateRef": {"kind": "KubeadmConfigTemplate", "name": "direct"},
         "version": "1.34.2",
         "kubelet": {"maxPods": 4},
     });
-    let template = json!({"metadata": {"labels": {"node-role.kubernetes.io/batch": ""}}, "spec": {"startupTaints": [{"key": "warming", "effect": "NoSchedule"}]}});
-    let wishes = json!({"spec": {"nodeSelector": {"own": "template", "node-role.kubernetes.io/batch": ""}, "tolerations": [{"key": "own"}]}});
+    let template = json!({
+        "metadata": {"labels": {"node-role.kubernetes.io/batch": ""}},
+        "spec": {"startupTaints": [{"key": "warming", "effect": "NoSchedule"}]},
+    });
+    let wishes = json!({
+        "spec": {
+            "nodeSelector": {"own": "template", "node-role.kubernetes.io/batch": ""},
+            "tolerations": [{"key": "own"}],
+        },
+    });
     let config = merged(example("cluster", "KubeadmConfigTemplate"), config);
     rig.apply([
         config,
@@ -118,13 +132,22 @@ async fn templates_labels_taints_and_kubelet_settings_reach_the_node() {
 async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
     let rig = Rig::start(Setup::default()).await;
     let spec = json!({
-        "nodeClassRef": {"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "default"},
-        "requirements": [{"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["westeurope-3"]}],
+        "nodeClassRef": {
+            "group": "karpenter.cluster.x-k8s.io",
+            "kind": "ClusterAPINodeClass",
+            "name": "default",
+        },
+        "requirements": [
+            {"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["westeurope-3"]},
+        ],
         "resources": {"requests": {"cpu": "7"}},
     });
-    rig.apply([
-        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": "mine"}, "spec": spec}),
-    ])
+    rig.apply([json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "metadata": {"name": "mine"},
+        "spec": spec,
+    })])
     .await;
     let claim = rig.await_ready_claims(1).await.remove(0);
     assert_eq!(
@@ -188,7 +211,12 @@ async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
     let mut rig = Rig::prepare(Setup::default()).await;
     let foreign = pool(
         "foreign",
-        json!({"weight": 99, "template": {"spec": {"nodeClassRef": {"group": "karpenter.azure.com", "kind": "AKSNodeClass"}}}}),
+        json!({
+            "weight": 99,
+            "template": {
+                "spec": {"nodeClassRef": {"group": "karpenter.azure.com", "kind": "AKSNodeClass"}},
+            },
+        }),
     );
     rig.apply([
         class(json!({})),

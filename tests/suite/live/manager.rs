@@ -9,8 +9,8 @@ use karpenter_capi::demo::{
 };
 use karpenter_capi_simulator::objects::documents;
 
-use super::rig::until;
-use crate::support::{PROGRAM, project, read};
+use super::rig::{last_lines, until};
+use crate::support::{PROGRAM, files_in, project, read};
 
 pub struct Manager {
     pub plane: Plane,
@@ -56,15 +56,13 @@ impl Manager {
 
 impl Drop for Manager {
     fn drop(&mut self) {
-        for log in crate::support::files_in(self.plane.file(""), "log")
-            .iter()
-            .filter(|_| std::thread::panicking())
-        {
-            if log.file_stem().unwrap().to_str().unwrap().parse::<u16>().is_ok() {
-                let log = read(log);
-                log.lines()
-                    .skip(log.lines().count().saturating_sub(40))
-                    .for_each(|line| eprintln!("{line}"));
+        if !std::thread::panicking() {
+            return;
+        }
+        for file in files_in(self.plane.file(""), "log") {
+            // A replica's log is named after its port.
+            if file.file_stem().unwrap().to_str().unwrap().parse::<u16>().is_ok() {
+                eprintln!("{}", last_lines(&read(file), 40));
             }
         }
     }

@@ -28,10 +28,12 @@ async fn watch_dry_run(shell: &Shell, before: &str, command: &str) {
     child.kill().await.unwrap();
 }
 
-/// Starts and ends without our CRDs. The shell's kubeconfig is the management cluster's.
+/// The cluster starts and ends without our CRDs. The shell's kubeconfig is the management
+/// cluster's.
 pub async fn getting_started_works(rig: &Rig, shell: &Shell) {
     let page = read(project("docs/getting-started.md")).replace("my-cluster", "demo");
-    let (mut variables, mut container) = (String::new(), None);
+    let mut variables = String::new();
+    let mut container = None;
     for block in blocks(&page, "sh") {
         if block.contains("--dry-run") {
             watch_dry_run(shell, &variables, block).await;

@@ -1,4 +1,5 @@
-//! The real program against a real control plane. Cluster API, the cloud and the kubelets are simulated.
+//! The real program against a real control plane. Cluster API, the cloud and the kubelets are
+//! simulated.
 
 mod commands;
 mod consolidating;

@@ -26,7 +26,11 @@ async fn move_objects(source: &Admin, target: &Admin) {
     for kind in MOVED {
         for object in source.list(kind, "").await.unwrap() {
             all.push((kind, name(&object)));
-            let anew = json!({"kind": kind, "status": null, "metadata": {"uid": null, "resourceVersion": null, "managedFields": null}});
+            let anew = json!({
+                "kind": kind,
+                "status": null,
+                "metadata": {"uid": null, "resourceVersion": null, "managedFields": null},
+            });
             let mut copy = merged(object, anew);
             if let Some(owner) = copy.pointer_mut("/metadata/ownerReferences/0") {
                 owner["uid"] =
@@ -54,7 +58,8 @@ async fn uninstall(rig: &Rig, manager: &Manager, manner: &'static str) -> Outcom
         .unwrap()
 }
 
-/// Each has a claim that is Ready and current, and no other VM was ever started.
+/// Checks that each Machine has a claim that is Ready and current, and no other VM was ever
+/// started.
 async fn assert_managed(rig: &Rig, machines: &[String]) {
     let claims = rig.await_ready_claims(machines.len()).await;
     assert!(!claims.iter().any(|claim| has_condition(claim, "Drifted")), "{claims:#?}");
@@ -65,10 +70,11 @@ async fn assert_managed(rig: &Rig, machines: &[String]) {
 
 #[tokio::test]
 async fn nodes_outlive_a_move_a_restore_and_an_uninstall_until_they_are_removed() {
-    let ((source, target), crds) =
-        (tokio::join!(Manager::start(), Manager::start()), crds_in(project("crds")));
+    let (source, target) = tokio::join!(Manager::start(), Manager::start());
+    let crds = crds_in(project("crds"));
     let mut rig = Rig::join(&source.plane.admin, "demo", &crds).await;
-    let (old, new) = (source.replica(&[]), target.replica(&["--namespace=default"]));
+    let old = source.replica(&[]);
+    let new = target.replica(&["--namespace=default"]);
     let own =
         [class(json!({})), pool("default", json!({"disruption": {"consolidateAfter": "Never"}}))];
     rig.apply(own.iter().cloned().chain([deployment("web", 1, solitary())])).await;

@@ -57,9 +57,9 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
     let writes = Arc::new(Mutex::new(Vec::new()));
     let seen = writes.clone();
     let gate = Gate::before(&rig.planes[0], move |request| {
-        seen.lock()
-            .unwrap()
-            .extend((request.method != http::Method::GET).then(|| request.uri.to_string()));
+        if request.method != http::Method::GET {
+            seen.lock().unwrap().push(request.uri.to_string());
+        }
         Fate::Pass
     })
     .await;
@@ -141,7 +141,7 @@ async fn observe_a_launch_and_a_removal() -> String {
     );
 
     rig.cloud().conditions.boot_time = Duration::from_secs(8)..Duration::from_secs(9);
-    rig.apply([pool("default", sized(&["Standard_D2s_v5"], "on-demand")), guard("web")]).await;
+    rig.apply([pool("default", sized(&["Standard_D2s_v5"], "on-demand")), pdb("web")]).await;
     await_answer(
         &rig,
         &["explain", "pod", &pod],
@@ -163,7 +163,11 @@ async fn observe_a_launch_and_a_removal() -> String {
     await_sum(port, "nodepools_cost_total", &[], 2.0 * price).await;
     await_sum(port, "pods_state", &["phase=\"Running\"", "instance_type=\"Standard_D2s_v5\""], 2.0)
         .await;
-    let agent = json!({"name": "agent", "image": "example.com/agent", "resources": {"limits": {"cpu": "100m"}}});
+    let agent = json!({
+        "name": "agent",
+        "image": "example.com/agent",
+        "resources": {"limits": {"cpu": "100m"}},
+    });
     let template = json!({"spec": {"template": {"spec": {"containers": [agent]}}}});
     rig.apply([merged(example("workload", "DaemonSet"), template)]).await;
     await_sum(
@@ -189,9 +193,9 @@ async fn observe_a_launch_and_a_removal() -> String {
     });
     let scrape = age.await.split_once("\r\n\r\n").unwrap().1.to_string();
     exported += &scrape;
-    ONLY_LIVE
-        .iter()
-        .for_each(|name| assert!(sum(&exported, name, &[]).is_some(), "{name} is missing"));
+    for name in ONLY_LIVE {
+        assert!(sum(&exported, name, &[]).is_some(), "{name} is missing");
+    }
 
     let states: Vec<Value> = watch.log().lines().flat_map(serde_json::from_str).collect();
     assert!(states.windows(2).all(|pair| pair[0] != pair[1]));

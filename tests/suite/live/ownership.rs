@@ -1,4 +1,5 @@
-//! Losing our own objects loses no node, and nothing is written for a Cluster that is not ours to serve.
+//! Losing our own objects loses no node, and nothing is written for a Cluster that is not ours to
+//! serve.
 
 use karpenter_capi::demo::plane::Plane;
 use karpenter_capi_simulator::objects::has_condition;
@@ -36,7 +37,8 @@ async fn assert_reinstalled(rig: &mut Rig, crds: &[Value], own: &[Value], pods: 
 
 #[tokio::test]
 async fn a_static_pool_outlives_the_deletion_of_our_crds_with_and_without_a_controller() {
-    let (mut rig, crds) = (Rig::prepare(Setup::default()).await, crds_in(project("crds")));
+    let mut rig = Rig::prepare(Setup::default()).await;
+    let crds = crds_in(project("crds"));
     let spec = merged(sized(&["Standard_D2s_v5"], "on-demand"), json!({"replicas": 3}));
     let own = [class(json!({})), merged(pool("default", spec), json!({"spec": {"limits": null}}))];
     rig.apply(own.iter().cloned().chain([deployment("web", 3, merged(solitary(), protected()))]))
@@ -67,8 +69,8 @@ async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
     for object in [class(json!({})), pool("default", json!({}))] {
         other.admin.apply(&object).await.unwrap();
     }
-    let (machines, lease) =
-        (rig.list("Machine").await, rig.get("Lease", "demo-karpenter-capi").await);
+    let machines = rig.list("Machine").await;
+    let lease = rig.get("Lease", "demo-karpenter-capi").await;
     let flags = [
         format!("--kubeconfig={}", other.kubeconfig().display()),
         format!("--cluster-api-kubeconfig={}", rig.planes[0].kubeconfig().display()),
@@ -84,12 +86,17 @@ async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
         says("was not made for this workload cluster").await
     })
     .await;
-    let annotations = json!({"cluster.x-k8s.io/cluster-name": "demo", "cluster.x-k8s.io/cluster-namespace": "staging"});
+    let annotations = json!({
+        "cluster.x-k8s.io/cluster-name": "demo",
+        "cluster.x-k8s.io/cluster-namespace": "staging",
+    });
     other
         .admin
-        .create(
-            &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "theirs", "annotations": annotations}}),
-        )
+        .create(&json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": "theirs", "annotations": annotations},
+        }))
         .await
         .unwrap();
     logged(&stranger, &["these Nodes belong to Cluster staging/demo"]).await;

@@ -1,4 +1,5 @@
-//! The real Cluster API managers and CAPZ's real webhooks, on a plane of ours. See `docs/testing.md`.
+//! The real Cluster API managers and CAPZ's real webhooks, on a plane of ours. See
+//! `docs/testing.md`.
 
 use std::path::Path;
 
@@ -14,7 +15,7 @@ use serde_json::{Value, json};
 use super::rig::*;
 use crate::support::{project, read, reference_data, required_variable, text};
 
-/// Fields end in this order: clients before their servers.
+/// Fields are dropped in this order, so clients stop before their servers.
 pub struct Peers {
     managers: Vec<Process>,
     pub rig: Rig,
@@ -23,7 +24,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// With the core and the kubeadm manager, and without an infrastructure provider's CRDs.
+    /// Starts the core and the kubeadm manager, without an infrastructure provider's CRDs.
     pub async fn start() -> Self {
         let folder = required_variable("CAPI_MANAGERS");
         let reference = reference_data();
@@ -53,14 +54,17 @@ impl Peers {
         peers
     }
 
-    /// Its lease is taken, so none of its controllers starts, and nothing is sent to Azure.
+    /// CAPZ's Lease is taken, so none of its controllers starts, and nothing is sent to Azure.
     pub async fn start_capz_webhooks(&mut self) {
         let spec = json!({"holderIdentity": "nobody", "leaseDurationSeconds": 1_000_000});
         let metadata = json!({"name": "controller-leader-election-capz"});
         self.rig
-            .apply([
-                json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec}),
-            ])
+            .apply([json!({
+                "apiVersion": "coordination.k8s.io/v1",
+                "kind": "Lease",
+                "metadata": metadata,
+                "spec": spec,
+            })])
             .await;
         self.start_manager(
             "capz",
@@ -71,12 +75,24 @@ impl Peers {
     }
 
     async fn start_manager(&mut self, program: &str, config: &str, flags: &[&str]) {
-        let ([webhook, health], plane, folder) =
-            (free_ports().unwrap(), &self.rig.planes[0], &self.folder);
-        let client = |path: &str| json!({"url": format!("https://127.0.0.1:{webhook}{path}"), "caBundle": BASE64_STANDARD.encode(&plane.certificate_authority)});
+        let [webhook, health] = free_ports().unwrap();
+        let plane = &self.rig.planes[0];
+        let folder = &self.folder;
+        let client = |path: &str| {
+            json!({
+                "url": format!("https://127.0.0.1:{webhook}{path}"),
+                "caBundle": BASE64_STANDARD.encode(&plane.certificate_authority),
+            })
+        };
         for crd in crds_in(format!("{folder}/{config}/crd/bases")) {
-            let conversion = json!({"strategy": "Webhook", "webhook": {"clientConfig": client("/convert"), "conversionReviewVersions": ["v1"]}});
-            let labels = json!({"cluster.x-k8s.io/v1beta1": "v1beta1", "cluster.x-k8s.io/v1beta2": (program != "capz").then_some("v1beta2")});
+            let conversion = json!({
+                "strategy": "Webhook",
+                "webhook": {"clientConfig": client("/convert"), "conversionReviewVersions": ["v1"]},
+            });
+            let labels = json!({
+                "cluster.x-k8s.io/v1beta1": "v1beta1",
+                "cluster.x-k8s.io/v1beta2": (program != "capz").then_some("v1beta2"),
+            });
             let crd = merged(
                 crd,
                 json!({"metadata": {"labels": labels}, "spec": {"conversion": conversion}}),
@@ -99,10 +115,8 @@ impl Peers {
             format!("--health-addr=127.0.0.1:{health}"),
             "--diagnostics-address=0".into(),
         ];
-        let (arguments, log) = (
-            usual.iter().map(String::as_str).chain(flags.iter().copied()),
-            plane.file(&format!("{program}.log")),
-        );
+        let arguments = usual.iter().map(String::as_str).chain(flags.iter().copied());
+        let log = plane.file(&format!("{program}.log"));
         let mut manager =
             Process::start(Path::new(&format!("{folder}/{program}")), arguments, log).unwrap();
         until(program, async || {
@@ -127,8 +141,17 @@ impl Peers {
     pub async fn give_credentials(&self, cluster: &str) {
         let plane = &self.rig.planes[0];
         let secret = |suffix: &str, data: Value| {
-            let metadata = json!({"name": format!("{cluster}-{suffix}"), "labels": {"cluster.x-k8s.io/cluster-name": cluster}});
-            json!({"apiVersion": "v1", "kind": "Secret", "type": "cluster.x-k8s.io/secret", "metadata": metadata, "stringData": data})
+            let metadata = json!({
+                "name": format!("{cluster}-{suffix}"),
+                "labels": {"cluster.x-k8s.io/cluster-name": cluster},
+            });
+            json!({
+                "apiVersion": "v1",
+                "kind": "Secret",
+                "type": "cluster.x-k8s.io/secret",
+                "metadata": metadata,
+                "stringData": data,
+            })
         };
         let authority =
             json!({"tls.crt": plane.certificate_authority, "tls.key": read(plane.file("tls.key"))});

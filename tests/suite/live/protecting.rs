@@ -17,7 +17,13 @@ fn relabelled() -> Value {
 }
 
 async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
-    rig.apply([json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "rationed"}, "value": 0})]).await;
+    rig.apply([json!({
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": "rationed"},
+        "value": 0,
+    })])
+    .await;
     let template = merged(solitary(), json!({"spec": {"priorityClassName": "rationed"}}));
     let spec = merged(
         sized(&[SMALL], "on-demand"),
@@ -25,10 +31,19 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     );
     let lane = Lane::open(rig, "rollout", spec, 3, template).await;
     let old = lane.settled(3).await;
-    let scope = json!({"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["rationed"]}]});
+    let scope = json!({
+        "matchExpressions": [
+            {"scopeName": "PriorityClass", "operator": "In", "values": ["rationed"]},
+        ],
+    });
     let spec = json!({"hard": {"pods": "0"}, "scopeSelector": scope});
-    rig.apply([json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "tight"}, "spec": spec})])
-        .await;
+    rig.apply([json!({
+        "apiVersion": "v1",
+        "kind": "ResourceQuota",
+        "metadata": {"name": "tight"},
+        "spec": spec,
+    })])
+    .await;
     // The quota's own controller does not run here.
     rig.workload
         .patch_status(
@@ -76,14 +91,20 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     assert_eq!(rig.cloud().started.iter().filter(|vm| vm.starts_with("demo-rollout-")).count(), 6);
 }
 
-/// A lane whose one node has drifted and is far too large, once the pod that `deploy` makes runs on it.
+/// A lane whose one node has drifted and is far too large, once the pod that `deploy` makes runs on
+/// it.
 async fn tempted<'a>(
     rig: &'a Rig,
     name: &'static str,
     deploy: impl FnOnce(Value) -> Vec<Value>,
 ) -> (Lane<'a>, Value) {
     let lane = Lane { rig, name };
-    let template = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": name}, "terminationGracePeriodSeconds": 1}});
+    let template = json!({
+        "spec": {
+            "nodeSelector": {"karpenter.sh/nodepool": name},
+            "terminationGracePeriodSeconds": 1,
+        },
+    });
     rig.apply([pool(name, sized(&[LARGE], "on-demand"))]).await;
     rig.apply(deploy(deployment(name, 1, template)["spec"]["template"].take())).await;
     let pod = rig.await_running(name, 1).await.remove(0);
@@ -110,10 +131,16 @@ async fn what_cannot_come_back_stays(rig: &Rig) {
         )]
     };
     let job = |template| {
-        let spec = json!({"backoffLimit": 0, "template": merged(template, json!({"spec": {"restartPolicy": "Never"}}))});
-        vec![
-            json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": spec}),
-        ]
+        let spec = json!({
+            "backoffLimit": 0,
+            "template": merged(template, json!({"spec": {"restartPolicy": "Never"}})),
+        });
+        vec![json!({
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": "job"},
+            "spec": spec,
+        })]
     };
     let unsafe_to_evict = |template| {
         vec![deployment(
@@ -125,7 +152,7 @@ async fn what_cannot_come_back_stays(rig: &Rig) {
     tokio::join!(
         async {
             assert_held_until_annotated(rig, tempted(rig, "bare", bare).await, "has no controller")
-                .await
+                .await;
         },
         async {
             assert_held_until_annotated(
@@ -133,7 +160,7 @@ async fn what_cannot_come_back_stays(rig: &Rig) {
                 tempted(rig, "job", job).await,
                 "would fail Job default/job",
             )
-            .await
+            .await;
         },
         async {
             assert_held_until_annotated(
@@ -141,7 +168,7 @@ async fn what_cannot_come_back_stays(rig: &Rig) {
                 tempted(rig, "unsafe", unsafe_to_evict).await,
                 "\"false\"",
             )
-            .await
+            .await;
         },
     );
 }
@@ -156,7 +183,8 @@ async fn an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(rig
     rig.apply([pool("ordered", sized(&[SMALL], "on-demand")), set]).await;
     rig.await_running("ordered", 2).await;
     lane.settled(2).await;
-    let (first, second) = (rig.get("Pod", "ordered-0").await, rig.get("Pod", "ordered-1").await);
+    let first = rig.get("Pod", "ordered-0").await;
+    let second = rig.get("Pod", "ordered-1").await;
     let kept = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
     rig.patch("Node", text(&first["spec"]["nodeName"]), kept).await;
     let set_ready = async |status| {
@@ -184,7 +212,7 @@ async fn an_ordered_stateful_set_keeps_the_pods_that_it_could_not_make_again(rig
 async fn a_budget_protects_a_pod_that_tolerates_everything(rig: &Rig) {
     let tolerant = |template| {
         let template = merged(template, json!({"spec": {"tolerations": [{"operator": "Exists"}]}}));
-        vec![guard("tolerant"), deployment("tolerant", 1, template)]
+        vec![pdb("tolerant"), deployment("tolerant", 1, template)]
     };
     let (_, pod) = tempted(rig, "tolerant", tolerant).await;
     let node = text(&pod["spec"]["nodeName"]);
@@ -205,11 +233,16 @@ async fn a_budget_protects_a_pod_that_tolerates_everything(rig: &Rig) {
 }
 
 async fn a_pod_that_was_shrunk_in_place_gets_room_for_its_successor(rig: &Rig) {
-    let container = |cpu| json!([{"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}}]);
+    let container = |cpu| {
+        json!([
+            {"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}},
+        ])
+    };
     let sizes = sized(&[SMALL, "Standard_D4s_v5"], "on-demand");
     let lane =
         Lane::open(rig, "shrunk", sizes, 1, json!({"spec": {"containers": container("3")}})).await;
-    let (old, mut pod) = (lane.settled(1).await, rig.pods("shrunk").await.remove(0));
+    let old = lane.settled(1).await;
+    let mut pod = rig.pods("shrunk").await.remove(0);
     pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = "200m".into();
     pod["metadata"]["resourceVersion"].take();
     let resize = format!("{}/resize", rig.workload.path("Pod", &name(&pod)).await.unwrap());
@@ -270,7 +303,8 @@ async fn set_ready(rig: &Rig, node: &str, status: &str) {
 
 async fn a_draining_spot_node_outlasts_a_moment_of_not_being_ready(rig: &Rig) {
     let lane = Lane::open(rig, "blip", sized(&[SMALL], "spot"), 1, protected()).await;
-    let (claim, pod) = (lane.settled(1).await.remove(0), name(&rig.pods("blip").await[0]));
+    let claim = lane.settled(1).await.remove(0);
+    let pod = name(&rig.pods("blip").await[0]);
     rig.delete("Node", &node_of(&claim)).await;
     rig.await_event(&node_of(&claim), "FailedDraining", "do-not-disrupt").await;
     set_ready(rig, &node_of(&claim), "Unknown").await;
@@ -291,13 +325,14 @@ async fn a_draining_spot_node_outlasts_a_moment_of_not_being_ready(rig: &Rig) {
 }
 
 async fn a_node_without_our_finalizer_is_drained(rig: &mut Rig) {
-    rig.apply([guard("unheld")]).await;
+    rig.apply([pdb("unheld")]).await;
     let claim = Lane::open(rig, "unheld", sized(&[SMALL], "on-demand"), 1, json!({}))
         .await
         .settled(1)
         .await
         .remove(0);
-    let (node, pod) = (node_of(&claim), name(&rig.pods("unheld").await[0]));
+    let node = node_of(&claim);
+    let pod = name(&rig.pods("unheld").await[0]);
     rig.controller = None;
     rig.patch("Node", &node, json!({"metadata": {"finalizers": null}})).await;
     rig.delete("NodeClaim", &name(&claim)).await;
@@ -362,7 +397,8 @@ async fn a_partition_costs_no_vm_and_tolerations_start_again_after_it() {
     let shutdown =
         json!({"key": "node.cloudprovider.kubernetes.io/shutdown", "effect": "NoSchedule"});
     rig.patch("Node", &node_of(&claims[0]), json!({"spec": {"taints": [shutdown]}})).await;
-    // An event may count two or three broken nodes, as it is not repeated when only a number changes.
+    // An event may count two or three broken nodes, as it is not repeated when only a number
+    // changes.
     for claim in &claims {
         rig.await_event(&node_of(claim), "NodeRepairBlocked", "of the 4 nodes of the cluster")
             .await;

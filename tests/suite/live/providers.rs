@@ -1,4 +1,5 @@
-//! A cluster that comes from the Go provider: on AWS, sized by annotations, with a bootstrap kind that we do not know.
+//! A cluster that comes from the Go provider: on AWS, sized by annotations, with a bootstrap kind
+//! that we do not know.
 
 use karpenter_capi::demo::stage::{self, Contract, is_running, stand_in_crd};
 use karpenter_capi_simulator::{Conditions, Kinds};
@@ -48,31 +49,90 @@ fn setup() -> Setup {
 
 /// A NodeClaim, its Node and a MachineSet's Machine, as the Go provider leaves them.
 async fn inherit(rig: &Rig, name: &str, annotations: Value) {
-    let (id, finalizers) = (format!("aws:///zone/{name}"), ["karpenter.sh/termination"]);
-    let labels = json!({"karpenter.sh/nodepool": "default", "karpenter.cluster.x-k8s.io/clusterapinodeclass": "default", "old": name});
-    let class = json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "default"});
-    let metadata = json!({"name": name, "labels": labels, "annotations": annotations, "finalizers": finalizers});
+    let id = format!("aws:///zone/{name}");
+    let finalizers = ["karpenter.sh/termination"];
+    let labels = json!({
+        "karpenter.sh/nodepool": "default",
+        "karpenter.cluster.x-k8s.io/clusterapinodeclass": "default",
+        "old": name,
+    });
+    let class = json!({
+        "group": "karpenter.cluster.x-k8s.io",
+        "kind": "ClusterAPINodeClass",
+        "name": "default",
+    });
+    let metadata = json!({
+        "name": name,
+        "labels": labels,
+        "annotations": annotations,
+        "finalizers": finalizers,
+    });
     let spec = json!({"nodeClassRef": class, "requirements": [], "expireAfter": "1s"});
     let claim = rig
         .workload
-        .create(&json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec}))
+        .create(&json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
+            "metadata": metadata,
+            "spec": spec,
+        }))
         .await
         .unwrap();
-    let holds = |type_| json!({"type": type_, "status": "True", "reason": type_, "lastTransitionTime": "2020-01-01T00:00:00Z"});
-    let status = json!({"providerID": id, "nodeName": name, "conditions": (["Launched", "Registered", "Initialized"].map(holds))});
+    let holds = |type_| {
+        json!({
+            "type": type_,
+            "status": "True",
+            "reason": type_,
+            "lastTransitionTime": "2020-01-01T00:00:00Z",
+        })
+    };
+    let status = json!({
+        "providerID": id,
+        "nodeName": name,
+        "conditions": (["Launched", "Registered", "Initialized"].map(holds)),
+    });
     rig.workload.patch_status("NodeClaim", name, status).await.unwrap();
-    let owner = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": name, "uid": claim["metadata"]["uid"]});
+    let owner = json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "name": name,
+        "uid": claim["metadata"]["uid"],
+    });
     let node = json!({
-        "apiVersion": "v1", "kind": "Node", "spec": {"providerID": id},
-        "metadata": {"name": name, "labels": labels, "finalizers": finalizers, "ownerReferences": [owner]},
-        "status": {"capacity": {"cpu": "1", "memory": "1Gi", "pods": "10"}, "conditions": [holds("Ready")]},
+        "apiVersion": "v1",
+        "kind": "Node",
+        "spec": {"providerID": id},
+        "metadata": {
+            "name": name,
+            "labels": labels,
+            "finalizers": finalizers,
+            "ownerReferences": [owner],
+        },
+        "status": {
+            "capacity": {"cpu": "1", "memory": "1Gi", "pods": "10"},
+            "conditions": [holds("Ready")],
+        },
     });
     rig.workload.create(&node).await.unwrap();
-    let spec = json!({"clusterName": "demo", "providerID": id, "infrastructureRef": {"name": name}, "bootstrap": {"dataSecretName": name}});
-    let metadata = json!({"name": name, "labels": {"cluster.x-k8s.io/set-name": "set", "node.cluster.x-k8s.io/karpenter-member": ""}});
-    rig.apply([
-        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": metadata, "spec": spec}),
-    ])
+    let spec = json!({
+        "clusterName": "demo",
+        "providerID": id,
+        "infrastructureRef": {"name": name},
+        "bootstrap": {"dataSecretName": name},
+    });
+    let metadata = json!({
+        "name": name,
+        "labels": {
+            "cluster.x-k8s.io/set-name": "set",
+            "node.cluster.x-k8s.io/karpenter-member": "",
+        },
+    });
+    rig.apply([json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Machine",
+        "metadata": metadata,
+        "spec": spec,
+    })])
     .await;
 }
 

@@ -16,21 +16,18 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(url: &str) -> Self {
-        let (target, listener) = (
-            url.trim_start_matches("https://").to_string(),
-            TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        );
-        let (url, connections) = (
-            format!("https://{}", listener.local_addr().unwrap()),
-            Arc::new(Mutex::new(Some(JoinSet::new()))),
-        );
-        let (mut tasks, shared) = (JoinSet::new(), connections.clone());
+        let target = url.trim_start_matches("https://").to_string();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("https://{}", listener.local_addr().unwrap());
+        let connections = Arc::new(Mutex::new(Some(JoinSet::new())));
+        let mut tasks = JoinSet::new();
+        let shared = connections.clone();
         tasks.spawn(async move {
             while let Ok((mut client, _)) = listener.accept().await {
                 let mut server = TcpStream::connect(&target).await.unwrap();
                 if let Some(open) = shared.lock().unwrap().as_mut() {
                     open.spawn(async move {
-                        _ = tokio::io::copy_bidirectional(&mut client, &mut server).await
+                        _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
                     });
                 }
             }

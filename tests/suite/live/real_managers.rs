@@ -26,29 +26,48 @@ async fn seed(rig: &Rig, cluster: Vec<Value>) {
         };
         rig.apply([merged(object, json!({"spec": change}))]).await;
     }
-    let zones = json!({"1": {"controlPlane": true}, "2": {"controlPlane": true}, "3": {"controlPlane": true}});
+    let zones = json!({
+        "1": {"controlPlane": true},
+        "2": {"controlPlane": true},
+        "3": {"controlPlane": true},
+    });
     rig.management
         .patch_status("AzureCluster", CLUSTER, json!({"ready": true, "failureDomains": zones}))
         .await
         .unwrap();
 
-    let (id, infrastructure) = ("azure:///control-plane", "infrastructure.cluster.x-k8s.io");
-    let metadata = json!({"name": "control-plane", "labels": merged(labels.clone(), json!({"cluster.x-k8s.io/control-plane": ""}))});
+    let id = "azure:///control-plane";
+    let infrastructure = "infrastructure.cluster.x-k8s.io";
+    let metadata = json!({
+        "name": "control-plane",
+        "labels": merged(labels.clone(), json!({"cluster.x-k8s.io/control-plane": ""})),
+    });
     let reference =
         json!({"apiGroup": infrastructure, "kind": "AzureMachine", "name": "control-plane"});
-    let machine = json!({"clusterName": CLUSTER, "version": "v1.34.1", "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": reference});
+    let machine = json!({
+        "clusterName": CLUSTER,
+        "version": "v1.34.1",
+        "bootstrap": {"dataSecretName": "none"},
+        "infrastructureRef": reference,
+    });
     let vm = json!({"vmSize": "Standard_D2s_v3", "osDisk": {"osType": "Linux"}, "providerID": id});
-    let node = json!({"providerID": id, "taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]});
+    let node = json!({
+        "providerID": id,
+        "taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}],
+    });
     let objects = [
         (format!("{infrastructure}/v1beta1"), "AzureMachine", vm),
         ("cluster.x-k8s.io/v1beta2".into(), "Machine", machine),
         ("v1".into(), "Node", node),
     ];
-    rig.apply(
-        objects.map(
-            |(version, kind, spec)| json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}),
-        ),
-    )
+    rig.apply(objects.map(|(version, kind, spec)| {
+        json!({
+            "apiVersion": version,
+            "kind": kind,
+            "metadata": metadata,
+            "spec": spec,
+        })
+    }))
     .await;
     rig.management
         .patch_status("AzureMachine", "control-plane", json!({"ready": true}))
@@ -61,14 +80,16 @@ async fn observe(rig: &Rig) -> Value {
     rig.apply([deployment("probe", 1, json!({}))]).await;
     let name = text(&rig.await_running("probe", 1).await[0]["spec"]["nodeName"]).to_string();
     let claim = rig.await_ready_claims(1).await.remove(0);
-    let (machine, node) = (rig.get("Machine", &name).await, rig.get("Node", &name).await);
+    let machine = rig.get("Machine", &name).await;
+    let node = rig.get("Node", &name).await;
     let annotations = ["machine", "cluster-name", "cluster-namespace"]
         .map(|key| &node["metadata"]["annotations"][format!("cluster.x-k8s.io/{key}")]);
     let owners: Vec<_> = items(&machine["metadata"]["ownerReferences"])
         .iter()
         .map(|owner| [&owner["kind"], &owner["controller"]])
         .collect();
-    let (spec, status) = (&machine["spec"], &machine["status"]);
+    let spec = &machine["spec"];
+    let status = &machine["status"];
     let facts = json!([
         machine["metadata"]["finalizers"],
         owners,
@@ -114,7 +135,8 @@ async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
     assert_eq!(observe(&simulated).await, observed);
 }
 
-/// Brings up one of upstream's ClusterClass clusters, runs a pod, and changes the class's worker template.
+/// Brings up one of upstream's ClusterClass clusters, runs a pod, and changes the class's worker
+/// template.
 async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: &str) {
     let mut peers = Peers::start().await;
     let path = format!("{}/upstream/clusters/{file}.yaml", peers.reference);
@@ -126,8 +148,8 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
             .any(|group| text(&it["apiVersion"]).starts_with(group))
     });
     let crds = foreign.flat_map(|object| {
-        let ((group, version), kind) =
-            (text(&object["apiVersion"]).split_once('/').unwrap(), text(&object["kind"]));
+        let (group, version) = text(&object["apiVersion"]).split_once('/').unwrap();
+        let kind = text(&object["kind"]);
         [kind, kind.trim_end_matches("Template")].map(|kind| stand_in_crd(group, version, kind))
     });
     let size = json!({"name": "default", "capacity": {"cpu": 4, "memory": "8Gi"}, "offerings": []});
@@ -143,7 +165,10 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
         .as_array_mut()
         .unwrap()
     {
-        let annotations = json!({"capacity.cluster-autoscaler.kubernetes.io/cpu": "4", "capacity.cluster-autoscaler.kubernetes.io/memory": "8Gi"});
+        let annotations = json!({
+            "capacity.cluster-autoscaler.kubernetes.io/cpu": "4",
+            "capacity.cluster-autoscaler.kubernetes.io/memory": "8Gi",
+        });
         *group =
             merged(group.take(), json!({"replicas": 0, "metadata": {"annotations": annotations}}));
     }
@@ -154,10 +179,11 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
         .await;
     }
 
-    let (infrastructure, version) =
-        (format!("{provider}Cluster"), &objects.last().unwrap()["spec"]["topology"]["version"]);
+    let infrastructure = format!("{provider}Cluster");
+    let version = &objects.last().unwrap()["spec"]["topology"]["version"];
     let made = async |kind: &str| name(&until(kind, async || rig.list(kind).await.pop()).await);
-    let (cluster, control_plane) = (made(&infrastructure).await, made("KubeadmControlPlane").await);
+    let cluster = made(&infrastructure).await;
+    let control_plane = made("KubeadmControlPlane").await;
     rig.patch(
         &infrastructure,
         &cluster,
@@ -173,10 +199,18 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
         .await
         .unwrap();
     let replicas = rig.get("KubeadmControlPlane", &control_plane).await["spec"]["replicas"].take();
-    let mut status = json!({"initialized": true, "ready": true, "initialization": {"controlPlaneInitialized": true}, "version": version, "externalManagedControlPlane": true});
-    ["replicas", "readyReplicas", "updatedReplicas", "upToDateReplicas", "availableReplicas"]
-        .iter()
-        .for_each(|it| status[it] = replicas.clone());
+    let mut status = json!({
+        "initialized": true,
+        "ready": true,
+        "initialization": {"controlPlaneInitialized": true},
+        "version": version,
+        "externalManagedControlPlane": true,
+    });
+    for field in
+        ["replicas", "readyReplicas", "updatedReplicas", "upToDateReplicas", "availableReplicas"]
+    {
+        status[field] = replicas.clone();
+    }
     rig.management.patch_status("KubeadmControlPlane", &control_plane, status).await.unwrap();
 
     rig.workload
@@ -194,12 +228,11 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
     rig.await_running("web", 1).await;
 
     let template_of = async || {
-        rig.list("MachineDeployment").await[0]["spec"]["template"]["spec"]["infrastructureRef"]["name"].take()
+        let mut deployments = rig.list("MachineDeployment").await;
+        deployments[0]["spec"]["template"]["spec"]["infrastructureRef"]["name"].take()
     };
-    let (before, mut class) = (
-        template_of().await,
-        objects.iter().find(|it| it["kind"] == "ClusterClass").unwrap().clone(),
-    );
+    let before = template_of().await;
+    let mut class = objects.iter().find(|it| it["kind"] == "ClusterClass").unwrap().clone();
     let worker = &mut class["spec"]["workers"]["machineDeployments"][0];
     let pointer = ["/infrastructure/templateRef/name", "/template/infrastructure/ref/name"]
         .into_iter()
@@ -275,12 +308,15 @@ async fn capzs_webhooks_accept_the_clones_of_every_flavor() {
             .await
             .map_err(|it| format!("{it:#}"))
     };
-    let group = "/subscriptions/00000000-0000-0000-0000-000000000001/resourceGroups/a/providers/Microsoft.Compute/capacityReservationGroups/b";
-    let reserved = json!([{"id": group, "instanceType": "Standard_D8ds_v5", "zone": "westeurope-1", "count": 1}]);
+    let group = "/subscriptions/00000000-0000-0000-0000-000000000001/resourceGroups/a/\
+        providers/Microsoft.Compute/capacityReservationGroups/b";
+    let reserved = json!([
+        {"id": group, "instanceType": "Standard_D8ds_v5", "zone": "westeurope-1", "count": 1},
+    ]);
     let mut admitted = 0;
     for file in files_in(format!("{}/upstream/clusters", peers.reference), "yaml") {
-        let (flavor, mut objects) =
-            (file.file_stem().unwrap().to_str().unwrap(), documents(&read(&file)).unwrap());
+        let flavor = file.file_stem().unwrap().to_str().unwrap();
+        let mut objects = documents(&read(&file)).unwrap();
         if !objects.iter().any(|object| object["kind"] == "AzureCluster") {
             continue;
         }

@@ -23,7 +23,11 @@ fn cloud() -> Conditions {
         Shortfall::KeptVm("Standard_E2as_v5".into()),
         Shortfall::Sku("Standard_E2s_v4".into()),
     ];
-    let short = json!({"name": "Standard_D4s_v4", "capacity": {"cpu": 4, "memory": "12Gi"}, "offerings": []});
+    let short = json!({
+        "name": "Standard_D4s_v4",
+        "capacity": {"cpu": 4, "memory": "12Gi"},
+        "offerings": [],
+    });
     Conditions {
         shortfalls,
         sizes: vec![serde_json::from_value(short).unwrap()],
@@ -45,7 +49,8 @@ async fn labels(lane: &Lane<'_>, count: usize, key: &str) -> Vec<String> {
 async fn a_family_quota_is_used_up_and_the_rest_goes_to_another_family(rig: &Rig) {
     let sizes = ["Standard_D2as_v5", "Standard_D2ds_v5"];
     let lane = Lane::open(rig, "quota", sized(&sizes, "on-demand"), 6, solitary()).await;
-    // If a launch that was given up had got its quota after all, consolidation uses that once it is free.
+    // If a launch that was given up had got its quota after all, consolidation uses that once it is
+    // free.
     let expected = [0, 0, 1, 1, 1, 1].map(|at| sizes[at]);
     until("the quota to be used", async || {
         (labels(&lane, 6, "node.kubernetes.io/instance-type").await == expected).then_some(())
@@ -147,8 +152,8 @@ async fn strace_shows_that_only_the_api_server_is_reached() {
 async fn run_into_every_refusal(is_traced: bool) {
     let mut rig = Rig::prepare(Setup { cloud: cloud(), ..Setup::default() }).await;
     rig.apply([class(json!({}))]).await;
-    let (account, trace) =
-        (rig.as_service_account().await, rig.planes[0].file("trace").display().to_string());
+    let account = rig.as_service_account().await;
+    let trace = rig.planes[0].file("trace").display().to_string();
     let tracer = [
         STRACE,
         "-D",

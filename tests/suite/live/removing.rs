@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::rig::*;
 use crate::support::{items, text};
 
-/// The one claim's name, and its Node's, which is also its Machine's.
+/// Returns the names of the only NodeClaim and of its Node. The Machine is named like the Node.
 async fn only_node(rig: &Rig) -> (String, String) {
     let claim = rig.await_ready_claims(1).await.remove(0);
     (name(&claim), text(&claim["status"]["nodeName"]).into())
@@ -28,7 +28,7 @@ async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
         ("precious", small(protected())),
         ("critical", critical),
     ];
-    rig.apply([class(json!({})), pool("default", json!({})), guard("guarded")]).await;
+    rig.apply([class(json!({})), pool("default", json!({})), pdb("guarded")]).await;
     rig.apply(workloads.clone().map(|(app, template)| deployment(app, 1, template))).await;
     rig.run(&[]);
     let mut pods = Vec::new();
@@ -36,8 +36,18 @@ async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
         pods.push(name(&rig.await_running(app, 1).await[0]));
     }
     let (claim, node) = only_node(&rig).await;
-    let spec = json!({"attacher": "disk.csi.azure.com", "nodeName": node, "source": {"persistentVolumeName": "data"}});
-    rig.apply([json!({"apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": "data"}, "spec": spec})]).await;
+    let spec = json!({
+        "attacher": "disk.csi.azure.com",
+        "nodeName": node,
+        "source": {"persistentVolumeName": "data"},
+    });
+    rig.apply([json!({
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "VolumeAttachment",
+        "metadata": {"name": "data"},
+        "spec": spec,
+    })])
+    .await;
     let still_running = async |from: usize| {
         for pod in &pods[from..] {
             assert!(is_running(&rig.get("Pod", pod).await), "{pod} left too early");
@@ -50,10 +60,8 @@ async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
     rig.await_event(&node, "FailedDraining", "disruption budget").await;
     rig.await_running("plain", 1).await;
     still_running(1).await;
-    assert_eq!(
-        rig.get("Node", &node).await["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"],
-        "karpenter"
-    );
+    let labels = rig.get("Node", &node).await["metadata"]["labels"].take();
+    assert_eq!(labels["node.kubernetes.io/exclude-from-external-load-balancers"], "karpenter");
     rig.delete("PodDisruptionBudget", "guarded").await;
     rig.await_gone("Pod", &pods[1]).await;
     rig.await_running("guarded", 1).await;
@@ -78,7 +86,7 @@ async fn the_grace_period_overrides_every_protection() {
     rig.apply([
         class(json!({})),
         pool("default", grace),
-        guard("web"),
+        pdb("web"),
         deployment("web", 1, template),
     ])
     .await;
@@ -111,12 +119,12 @@ async fn a_deleted_pool_retires_its_nodes_within_its_budget() {
             .delete("NodePool", "default", json!({"propagationPolicy": policy}))
             .await
             .unwrap();
-        let mut most_draining = 0;
+        let mut max_draining = 0;
         until("the pool to go", async || {
-            let (is_gone, claims) =
-                (rig.get("NodePool", "default").await.is_null(), rig.list("NodeClaim").await);
+            let is_gone = rig.get("NodePool", "default").await.is_null();
+            let claims = rig.list("NodeClaim").await;
             assert!(!is_gone || claims.is_empty(), "the pool went before its nodes");
-            most_draining = most_draining.max(
+            max_draining = max_draining.max(
                 claims
                     .iter()
                     .filter(|claim| condition(claim, "Drained")["reason"] == "Draining")
@@ -125,7 +133,7 @@ async fn a_deleted_pool_retires_its_nodes_within_its_budget() {
             is_gone.then_some(())
         })
         .await;
-        assert_eq!(most_draining, 1, "{policy}");
+        assert_eq!(max_draining, 1, "{policy}");
         rig.await_nothing_left().await;
     }
 }
@@ -167,11 +175,20 @@ async fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
     let pods = rig.await_running("web", 2).await;
     let claims = rig.await_ready_claims(2).await;
     let [kept, broken] = [0, 1].map(|at| text(&claims[at]["status"]["nodeName"]).to_string());
-    let spec = json!({"clusterName": "demo", "infrastructureRef": {"kind": "AzureMachine", "name": "theirs"}});
-    let metadata = json!({"name": "theirs", "labels": {"cluster.x-k8s.io/cluster-name": "demo", "karpenter.sh/nodepool": "default"}});
-    rig.apply([
-        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": metadata, "spec": spec}),
-    ])
+    let spec = json!({
+        "clusterName": "demo",
+        "infrastructureRef": {"kind": "AzureMachine", "name": "theirs"},
+    });
+    let metadata = json!({
+        "name": "theirs",
+        "labels": {"cluster.x-k8s.io/cluster-name": "demo", "karpenter.sh/nodepool": "default"},
+    });
+    rig.apply([json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Machine",
+        "metadata": metadata,
+        "spec": spec,
+    })])
     .await;
 
     rig.controller = None;
@@ -194,7 +211,8 @@ async fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
     let long_dead =
         json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     rig.workload.patch_status("Node", &broken, json!({"conditions": [long_dead]})).await.unwrap();
-    // The toleration counts from the rebuilding of the claim, however long the node has been broken.
+    // The toleration counts from the rebuilding of the claim, however long the node has been
+    // broken.
     let repair =
         json!({"conditions": [{"type": "Ready", "status": "Unknown", "toleration": "5s"}]});
     rig.apply([class(json!({"repair": repair}))]).await;

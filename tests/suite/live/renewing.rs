@@ -25,7 +25,8 @@ fn machine_template(name: &str, spec: Value) -> Value {
     )
 }
 
-/// As a ClusterClass does: a new template, a new reference, and the old template deleted.
+/// Changes the template as a ClusterClass does: a new template, a new reference, and the old
+/// template deleted.
 async fn rotate(rig: &Rig, old: &str, new: &str, spec: Value) {
     rig.apply([machine_template(new, spec)]).await;
     rig.patch(
@@ -52,9 +53,10 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
     let mut rig = Rig::without_pools().await;
     let lane = Lane::open(&rig, "web", budget("0"), 2, solitary()).await;
     let old = lane.settled(2).await;
-    let (claim, recorded) = (name(&old[0]), old[0]["metadata"]["annotations"][LINEAGE].clone());
+    let claim = name(&old[0]);
+    let recorded = old[0]["metadata"]["annotations"][LINEAGE].clone();
 
-    // As the first release left it.
+    // Remove the records that the first release did not store.
     let unrecorded = json!({LINEAGE: null, "karpenter.cluster.x-k8s.io/nodepool-fields": null});
     rig.patch("NodeClaim", &claim, json!({"metadata": {"annotations": unrecorded}})).await;
     await_current(&lane, |annotations| annotations[LINEAGE] == recorded).await;
@@ -113,7 +115,8 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
         .json()["changes"]
             .take()
     };
-    let (idle, proposed) = (preview(json!({})), preview(larger.clone()));
+    let idle = preview(json!({}));
+    let proposed = preview(larger.clone());
     assert_eq!(
         [&idle["drifted"], &idle["moves"], &proposed["drifted"], &proposed["moves"]]
             .map(|it| items(it).len()),
@@ -133,7 +136,8 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
     let message = rig.await_reason("NodeClaim", &claim, "Drifted", "TemplateDrifted").await;
     assert_eq!(
         message,
-        "AzureMachineTemplate/larger: spec.template.spec.osDisk.diskSizeGB changed from \"64\" to \"128\""
+        "AzureMachineTemplate/larger: spec.template.spec.osDisk.diskSizeGB changed from \"64\" to \
+         \"128\""
     );
     until("a replacement to boot", async || (rig.cloud().started.len() == 3).then_some(())).await;
     rig.run(&[]);
@@ -161,7 +165,12 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
 #[tokio::test]
 async fn nodes_follow_an_upgrade_once_the_control_plane_has_and_stop_if_they_cannot_join() {
     let rig = Rig::without_pools().await;
-    let plane = json!({"apiVersion": "controlplane.cluster.x-k8s.io/v1beta2", "kind": "KubeadmControlPlane", "metadata": {"name": "plane"}, "spec": {"version": "v1.34.3"}});
+    let plane = json!({
+        "apiVersion": "controlplane.cluster.x-k8s.io/v1beta2",
+        "kind": "KubeadmControlPlane",
+        "metadata": {"name": "plane"},
+        "spec": {"version": "v1.34.3"},
+    });
     rig.apply([plane, class(json!({"timeouts": {"registration": "3s"}}))]).await;
     let reach = async |version| {
         rig.management
@@ -170,7 +179,11 @@ async fn nodes_follow_an_upgrade_once_the_control_plane_has_and_stop_if_they_can
             .unwrap()
     };
     reach("v1.34.3").await;
-    let reference = json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "plane"});
+    let reference = json!({
+        "apiGroup": "controlplane.cluster.x-k8s.io",
+        "kind": "KubeadmControlPlane",
+        "name": "plane",
+    });
     rig.patch("Cluster", "demo", json!({"spec": {"controlPlaneRef": reference}})).await;
     let lane = Lane::open(&rig, "web", budget("1"), 2, solitary()).await;
     let old = lane.settled(2).await;
@@ -245,7 +258,15 @@ async fn a_batch_expires_one_node_at_a_time(rig: &Rig) {
 
 async fn a_static_pool_scales_and_drifts_one_for_one(rig: &Rig) {
     let lane = Lane { rig, name: "fixed" };
-    rig.apply([pool("fixed", json!({"replicas": 0, "limits": {"cpu": null, "nodes": 3}, "template": {"spec": {"taints": [{"key": "fixed", "effect": "NoSchedule"}]}}}))]).await;
+    rig.apply([pool(
+        "fixed",
+        json!({
+            "replicas": 0,
+            "limits": {"cpu": null, "nodes": 3},
+            "template": {"spec": {"taints": [{"key": "fixed", "effect": "NoSchedule"}]}},
+        }),
+    )])
+    .await;
     let path = format!("{}/scale", rig.workload.path("NodePool", "fixed").await.unwrap());
     let scale = async |replicas| {
         rig.workload
@@ -273,8 +294,17 @@ async fn a_static_pool_scales_and_drifts_one_for_one(rig: &Rig) {
 async fn a_buffer_gets_room_keeps_it_and_gives_it_back(rig: &Rig) {
     let lane =
         Lane::open(rig, "spare", sized(&["Standard_D2s_v5"], "on-demand"), 4, json!({})).await;
-    let spec = json!({"scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": "missing"}, "percentage": 100});
-    rig.apply([json!({"apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer", "metadata": {"name": "spare"}, "spec": spec})]).await;
+    let spec = json!({
+        "scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": "missing"},
+        "percentage": 100,
+    });
+    rig.apply([json!({
+        "apiVersion": "autoscaling.x-k8s.io/v1beta1",
+        "kind": "CapacityBuffer",
+        "metadata": {"name": "spare"},
+        "spec": spec,
+    })])
+    .await;
     rig.await_reason("CapacityBuffer", "spare", "ReadyForProvisioning", "ScalableRefNotFound")
         .await;
     rig.patch("CapacityBuffer", "spare", json!({"spec": {"scalableRef": {"name": "spare"}}})).await;

@@ -16,7 +16,13 @@ fn frozen(capacity_type: &str) -> Value {
 async fn set_conditions(rig: &Rig, claim: &Value, conditions: &[(&str, &str, &str)]) {
     let conditions: Vec<_> = conditions
         .iter()
-        .map(|(type_, status, since)| json!({"type": type_, "status": status, "lastTransitionTime": since}))
+        .map(|(type_, status, since)| {
+            json!({
+                "type": type_,
+                "status": status,
+                "lastTransitionTime": since,
+            })
+        })
         .collect();
     rig.workload
         .patch_status("Node", &node_of(claim), json!({"conditions": conditions}))
@@ -35,7 +41,8 @@ async fn taint(rig: &Rig, claim: &Value, key: &str) {
 
 async fn a_notice_starts_a_replacement_even_for_a_protected_pod(rig: &Rig) {
     let lane = Lane::open(rig, "notice", frozen("spot"), 1, protected()).await;
-    let (old, pod) = (lane.settled(1).await, name(&rig.pods("notice").await[0]));
+    let old = lane.settled(1).await;
+    let pod = name(&rig.pods("notice").await[0]);
     set_conditions(
         rig,
         &old[0],

@@ -19,7 +19,7 @@ use crate::support::{PROGRAM, files_in, items, project, read, text};
 
 pub use crate::support::merged;
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub struct Setup {
     pub own_crds: Vec<Value>,
@@ -46,7 +46,7 @@ impl Default for Setup {
     }
 }
 
-/// Fields end in this order: clients before their servers.
+/// Fields are dropped in this order, so clients stop before their servers.
 pub struct Rig {
     pub controller: Option<Process>,
     pub simulator: Option<Simulator>,
@@ -58,17 +58,17 @@ pub struct Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        if let Some(controller) = self.controller.as_ref().filter(|_| std::thread::panicking()) {
-            let log = controller.log();
-            eprintln!(
-                "the controller's log ends:\n{}",
-                log.lines()
-                    .skip(log.lines().count().saturating_sub(60))
-                    .collect::<Vec<_>>()
-                    .join("\n")
-            );
+        if std::thread::panicking()
+            && let Some(controller) = &self.controller
+        {
+            eprintln!("the controller's log ends:\n{}", last_lines(&controller.log(), 60));
         }
     }
+}
+
+pub fn last_lines(log: &str, count: usize) -> String {
+    let lines: Vec<_> = log.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }
 
 pub fn name(object: &Value) -> String {
@@ -83,7 +83,7 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
 }
 
 pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    admin::until(what, PATIENCE, async || Ok(check().await)).await.unwrap()
+    admin::until(what, WAIT_TIMEOUT, async || Ok(check().await)).await.unwrap()
 }
 
 pub async fn logged(process: &Process, parts: &[&str]) {
@@ -94,15 +94,13 @@ pub async fn logged(process: &Process, parts: &[&str]) {
     .await;
 }
 
-/// Returns once it has exited, as it must without an error.
+/// Sends SIGTERM, and waits for the process to exit without an error.
 pub async fn terminate(mut process: Process) {
     let kill = std::process::Command::new("sh")
         .args(["-c", &format!("kill -TERM {}", process.id())])
         .status();
-    assert!(
-        kill.unwrap().success()
-            && until("a clean exit", async || process.exit_status()).await.success()
-    );
+    assert!(kill.unwrap().success());
+    assert!(until("a clean exit", async || process.exit_status()).await.success());
 }
 
 pub fn example(file: &str, kind: &str) -> Value {
@@ -121,29 +119,52 @@ pub fn class(spec: Value) -> Value {
     merged(example("nodepool", "ClusterAPINodeClass"), json!({"spec": spec}))
 }
 
-/// Pods of half a CPU, with `template` laid over.
+/// Returns a Deployment of pods that request half a CPU, with `template` merged in.
 pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
-    let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "500m"}}});
+    let container = json!({
+        "name": "main",
+        "image": "example.com/app",
+        "resources": {"requests": {"cpu": "500m"}},
+    });
     let template = merged(
         json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}),
         template,
     );
-    let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template});
+    let spec = json!({
+        "replicas": replicas,
+        "selector": {"matchLabels": {"app": name}},
+        "template": template,
+    });
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec})
 }
 
 /// A pod template for pods that each need a node of their own.
 pub fn solitary() -> Value {
-    json!({"spec": {"containers": [{"name": "main", "image": "example.com/app", "ports": [{"containerPort": 80, "hostPort": 80}]}]}})
+    json!({
+        "spec": {
+            "containers": [
+                {
+                    "name": "main",
+                    "image": "example.com/app",
+                    "ports": [{"containerPort": 80, "hostPort": 80}],
+                },
+            ],
+        },
+    })
 }
 
 pub fn is_deleting(object: &Value) -> bool {
     object["metadata"]["deletionTimestamp"].is_string()
 }
 
-pub fn guard(app: &str) -> Value {
+pub fn pdb(app: &str) -> Value {
     let spec = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": app}}});
-    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app}, "spec": spec})
+    json!({
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": app},
+        "spec": spec,
+    })
 }
 
 pub fn protected() -> Value {
@@ -151,14 +172,14 @@ pub fn protected() -> Value {
 }
 
 impl Rig {
-    /// Everything but the controller, its NodeClass and its NodePool.
+    /// Starts everything but the controller, and creates no NodeClass or NodePool.
     pub async fn prepare(setup: Setup) -> Self {
         let mut planes = vec![Plane::start().await.unwrap()];
         if setup.has_two_servers {
             planes.push(Plane::start().await.unwrap());
         }
-        let (workload, management) =
-            (planes[0].admin.clone(), planes.last().unwrap().admin.clone());
+        let workload = planes[0].admin.clone();
+        let management = planes.last().unwrap().admin.clone();
         workload.install_crds(&setup.own_crds).await.unwrap();
         management.install_crds(&setup.provider_crds).await.unwrap();
         for plane in &mut planes {
@@ -215,12 +236,12 @@ impl Rig {
         );
     }
 
-    /// Sorted.
+    /// Returns the names of all objects of a kind, sorted.
     pub async fn names(&self, kind: &str) -> Vec<String> {
         self.list(kind).await.iter().map(name).collect()
     }
 
-    /// With the controller running, and the example's NodeClass and NodePool.
+    /// Starts the servers and the controller, with the example's NodeClass and NodePool.
     pub async fn start(setup: Setup) -> Self {
         let mut rig = Self::prepare(setup).await;
         rig.apply([class(json!({})), pool("default", json!({}))]).await;
@@ -228,7 +249,7 @@ impl Rig {
         rig
     }
 
-    /// With the controller running, and only the example's NodeClass.
+    /// Starts the servers and the controller, with the example's NodeClass and no NodePool.
     pub async fn without_pools() -> Self {
         let mut rig = Self::prepare(Setup::default()).await;
         rig.apply([class(json!({}))]).await;
@@ -245,7 +266,8 @@ impl Rig {
         )
     }
 
-    /// Starts the controller, after killing any that runs. `flags` replace the usual ones of the same name.
+    /// Starts the controller, after killing any that runs. `flags` replace the usual ones of the
+    /// same name.
     pub fn run(&mut self, flags: &[&str]) {
         self.controller = None;
         self.controller = Some(self.spawn("controller", flags));
@@ -270,13 +292,10 @@ impl Rig {
             "--disable-leader-election=true".into(),
             "--log-level=debug".into(),
         ];
-        let own_way_in = flags.iter().any(|flag| flag.starts_with("--cluster-api"));
-        usual.extend(
-            self.planes
-                .get(1)
-                .filter(|_| !own_way_in)
-                .map(|it| format!("--cluster-api-kubeconfig={}", it.kubeconfig().display())),
-        );
+        let names_management_cluster = flags.iter().any(|flag| flag.starts_with("--cluster-api"));
+        if !names_management_cluster && let Some(management) = self.planes.get(1) {
+            usual.push(format!("--cluster-api-kubeconfig={}", management.kubeconfig().display()));
+        }
         usual.retain(|usual| {
             !flags.iter().any(|flag| flag.split('=').next() == usual.split('=').next())
         });
@@ -316,7 +335,7 @@ impl Rig {
         self.server_of(kind).list(kind, "").await.unwrap()
     }
 
-    /// Null if there is none.
+    /// Returns null if there is no such object.
     pub async fn get(&self, kind: &str, name: &str) -> Value {
         self.server_of(kind).get(kind, name).await.unwrap().unwrap_or_default()
     }
@@ -388,7 +407,8 @@ impl Rig {
         .collect()
     }
 
-    /// Returns the message of an event of ours that has `part`, on an object whose name starts with `object`.
+    /// Returns the message of an event of ours that has `part`, on an object whose name starts with
+    /// `object`.
     pub async fn await_event(&self, object: &str, reason: &str, part: &str) -> String {
         until(&format!("a {reason} event on {object} with {part:?}"), async || {
             let events = self.events(reason).await;
@@ -414,16 +434,16 @@ impl Rig {
         assert_eq!(self.cloud().running(), 0, "a VM leaked");
     }
 
-    /// The main job.
+    /// Scales a Deployment up and back to zero, and checks what is launched and that nothing is
+    /// left.
     pub async fn scale_up_and_down(&self) {
         self.apply([deployment("web", 20, json!({}))]).await;
         self.await_running("web", 20).await;
         let claims = self.list("NodeClaim").await;
         for claim in self.await_ready_claims(claims.len()).await {
-            let (labels, machine) = (
-                &claim["metadata"]["labels"],
-                text(&claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/machine"]),
-            );
+            let labels = &claim["metadata"]["labels"];
+            let machine =
+                text(&claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/machine"]);
             assert_eq!(
                 self.get("AzureMachine", machine).await["spec"]["vmSize"],
                 labels["node.kubernetes.io/instance-type"]

@@ -28,7 +28,8 @@ async fn verdict(admin: &Admin, pod: &str) -> Option<String> {
     panic!("the scheduler never looked at {pod}");
 }
 
-/// The scheduler tries a nominated node first. Unlike a selector, that changes nothing about the pod's spreads.
+/// The scheduler tries a nominated node first. Unlike a selector, that changes nothing about the
+/// pod's spreads.
 async fn is_accepted(admin: &Admin, pod: &Pod, node: &str) -> bool {
     admin
         .create(&merged(
@@ -52,23 +53,33 @@ async fn build(admin: &Admin, cluster: &Cluster, world: &World<'_>) {
         admin.create(&manifest).await.unwrap();
         admin.patch("Node", &name(&manifest), json!({"spec": manifest["spec"]})).await.unwrap();
         let host = &node.labels[HOST];
-        for daemon in cluster.daemons_on(node).filter(|_| node.is_new) {
-            admin
-                .create(
-                    &Pod { name: format!("{}-{host}", daemon.name), ..daemon.clone() }
-                        .manifest(Some(host)),
-                )
-                .await
-                .unwrap();
+        if node.is_new {
+            for daemon in cluster.daemons_on(node) {
+                let pod = Pod { name: format!("{}-{host}", daemon.name), ..daemon.clone() };
+                admin.create(&pod.manifest(Some(host))).await.unwrap();
+            }
         }
     }
     for (pod, node) in &cluster.bound {
         admin.create(&pod.manifest(Some(&world.nodes[*node].labels[HOST]))).await.unwrap();
     }
     // Nodes reach the scheduler in order, so once it has used this one it has seen all the others.
-    let (labels, status) = (json!({"last": "true"}), json!({"capacity": {"pods": "1"}}));
-    admin.create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "last", "labels": labels}, "status": status})).await.unwrap();
-    let spec = json!({"nodeSelector": labels, "tolerations": [{"operator": "Exists"}], "containers": [{"name": "c", "image": "example.com/c"}]});
+    let labels = json!({"last": "true"});
+    let status = json!({"capacity": {"pods": "1"}});
+    admin
+        .create(&json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": "last", "labels": labels},
+            "status": status,
+        }))
+        .await
+        .unwrap();
+    let spec = json!({
+        "nodeSelector": labels,
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [{"name": "c", "image": "example.com/c"}],
+    });
     admin
         .create(
             &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "last"}, "spec": spec}),
@@ -101,7 +112,8 @@ async fn kube_scheduler_accepts_every_planned_placement() {
     for object in constants() {
         admin.create(&object).await.unwrap();
     }
-    let (mut accepted, mut refused) = (0, 0);
+    let mut accepted = 0;
+    let mut refused = 0;
     for seed in 0..scale("SCHEDULER_SEEDS", 30) {
         let cluster = cluster(seed, Scale::Full);
         let world = World::follow(&cluster, &cluster.plan()).unwrap();

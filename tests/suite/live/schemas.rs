@@ -11,9 +11,11 @@ fn with_template(spec: Value) -> Value {
 }
 
 fn requiring(key: &str, operator: &str, values: Value, min_values: Option<u32>) -> Value {
-    with_template(
-        json!({"requirements": [{"key": key, "operator": operator, "values": values, "minValues": min_values}]}),
-    )
+    with_template(json!({
+        "requirements": [
+            {"key": key, "operator": operator, "values": values, "minValues": min_values},
+        ],
+    }))
 }
 
 /// Changes to a valid pool, and whether they leave it valid.
@@ -41,9 +43,12 @@ fn pool_cases() -> Vec<(Value, bool)> {
         (labelled("karpenter.sh/capacity-type"), true),
         (labelled("sub.karpenter.sh/x"), false),
         (
-            budget(
-                json!({"nodes": "0", "schedule": "@daily", "duration": "1h30m0s", "reasons": ["Empty"]}),
-            ),
+            budget(json!({
+                "nodes": "0",
+                "schedule": "@daily",
+                "duration": "1h30m0s",
+                "reasons": ["Empty"],
+            })),
             true,
         ),
         (budget(json!({"nodes": "101%"})), false),
@@ -64,7 +69,11 @@ async fn check_pools(crds: Vec<Value>) -> Plane {
         assert_eq!(outcome.is_ok(), is_valid, "{change}: {outcome:?}");
     }
     let stored = plane.admin.create(&pool("bare", json!({"disruption": null}))).await.unwrap();
-    let defaults = json!({"consolidateAfter": "0s", "consolidationPolicy": "WhenEmptyOrUnderutilized", "budgets": [{"nodes": "10%"}]});
+    let defaults = json!({
+        "consolidateAfter": "0s",
+        "consolidationPolicy": "WhenEmptyOrUnderutilized",
+        "budgets": [{"nodes": "10%"}],
+    });
     assert_eq!(
         (&stored["spec"]["disruption"], &stored["spec"]["template"]["spec"]["expireAfter"]),
         (&defaults, &json!("720h"))
@@ -78,7 +87,12 @@ async fn check_pools(crds: Vec<Value>) -> Plane {
             "{change}"
         );
     }
-    let claim = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": "c"}, "spec": stored["spec"]["template"]["spec"]});
+    let claim = json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "metadata": {"name": "c"},
+        "spec": stored["spec"]["template"]["spec"],
+    });
     plane.admin.create(&claim).await.unwrap();
     assert!(
         plane.admin.patch("NodeClaim", "c", json!({"spec": {"expireAfter": "1h"}})).await.is_err()

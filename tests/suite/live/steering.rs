@@ -11,12 +11,23 @@ const HOLD: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 
 fn needing(cpu: &str, more: Value) -> Value {
     merged(
-        json!({"spec": {"containers": [{"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu}}}]}}),
+        json!({
+            "spec": {
+                "containers": [
+                    {
+                        "name": "main",
+                        "image": "example.com/app",
+                        "resources": {"requests": {"cpu": cpu}},
+                    },
+                ],
+            },
+        }),
         more,
     )
 }
 
-/// Three nodes hold these only with all the small pods on one. Left alone, kube-scheduler spreads them.
+/// Three nodes hold these only with all the small pods on one. Left alone, kube-scheduler spreads
+/// them.
 async fn start_with_tight_fit(rig: &mut Rig, flags: &[&str]) {
     let spec = merged(
         sized(&["Standard_D4s_v5"], "on-demand"),
@@ -56,7 +67,13 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
 
     // One node of the next batch comes at once, and the other not for an hour.
     rig.cloud().conditions.concurrency = 0;
-    let never = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "polite"}, "value": 0, "preemptionPolicy": "Never"});
+    let never = json!({
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": "polite"},
+        "value": 0,
+        "preemptionPolicy": "Never",
+    });
     let polite = needing("3", json!({"spec": {"priorityClassName": "polite"}}));
     rig.apply([
         never,
@@ -121,7 +138,12 @@ async fn with_steering_off_nothing_is_held_or_nominated_and_a_preempting_pod_get
         .unwrap();
     let urgent = needing(
         "4",
-        json!({"spec": {"priorityClassName": "system-cluster-critical", "nodeSelector": {"wanted": "yes"}}}),
+        json!({
+            "spec": {
+                "priorityClassName": "system-cluster-critical",
+                "nodeSelector": {"wanted": "yes"},
+            },
+        }),
     );
     rig.apply([deployment("urgent", 1, urgent)]).await;
     until("a preemption", async || {

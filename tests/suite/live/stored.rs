@@ -1,4 +1,5 @@
-//! Objects as each release wrote them, in `tests/stored`. Every later release must take them as they are.
+//! Objects as each release wrote them, in `tests/stored`. Every later release must take them as
+//! they are.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +31,12 @@ async fn record(file: &str) {
     let one =
         |capacity_type| merged(sized(&["Standard_D4s_v5"], capacity_type), json!({"replicas": 1}));
     let taints = json!([{"key": "team", "value": "a", "effect": "NoSchedule"}]);
-    let marked = json!({"template": {"metadata": {"labels": {"team": "a"}}, "spec": {"taints": taints, "terminationGracePeriod": "1h"}}});
+    let marked = json!({
+        "template": {
+            "metadata": {"labels": {"team": "a"}},
+            "spec": {"taints": taints, "terminationGracePeriod": "1h"},
+        },
+    });
     let pools = [
         ("spot", one("spot")),
         ("marked", merged(one("on-demand"), marked)),
@@ -68,13 +74,15 @@ async fn record(file: &str) {
 
 /// A server gives out its own UIDs, so every mention of one is rewritten.
 async fn load(rig: &Rig, lines: &str) -> Vec<Value> {
-    let (mut uids, mut loaded) = (BTreeMap::<String, String>::new(), Vec::new());
+    let mut uids = BTreeMap::<String, String>::new();
+    let mut loaded = Vec::new();
     for line in lines.lines() {
         let mut object: Value = serde_json::from_str(
             &uids.iter().fold(line.into(), |line: String, (old, new)| line.replace(old, new)),
         )
         .unwrap();
-        let (kind, old) = (text(&object["kind"]).to_string(), object["metadata"]["uid"].take());
+        let kind = text(&object["kind"]).to_string();
+        let old = object["metadata"]["uid"].take();
         object["metadata"]["resourceVersion"].take();
         if kind != "Namespace" {
             rig.workload.create(&object).await.unwrap();

@@ -1,4 +1,5 @@
-//! What a fleet's workload cluster cannot do, even with CRDs that check nothing. `fleet.rs` runs these.
+//! What a fleet's workload cluster cannot do, even with CRDs that check nothing. `fleet.rs` runs
+//! these.
 
 use serde_json::{Value, json};
 
@@ -15,7 +16,12 @@ fn claim(name: &str, more: Value) -> Value {
     let class = json!({"group": "karpenter.cluster.x-k8s.io", "kind": CLASS, "name": "default"});
     let spec = json!({"nodeClassRef": class, "requirements": []});
     merged(
-        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": name}, "spec": spec}),
+        json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
+            "metadata": {"name": name},
+            "spec": spec,
+        }),
         more,
     )
 }
@@ -40,7 +46,10 @@ async fn templates_are_only_lent(rig: &Rig) {
     .await;
     rig.await_reason(CLASS, "theirs", "Ready", "Ready").await;
 
-    let commands = json!({"kind": "KubeadmConfig", "labels": {"field": "preKubeadmCommands", "form": "Strings"}});
+    let commands = json!({
+        "kind": "KubeadmConfig",
+        "labels": {"field": "preKubeadmCommands", "form": "Strings"},
+    });
     let powers = [
         ("bootstrapProfile", commands),
         ("infrastructureProfile", json!({"kind": "AzureMachine", "sizeField": "identity"})),
@@ -73,7 +82,10 @@ async fn templates_are_only_lent(rig: &Rig) {
 
 /// A claim that says that a Machine and its Node are its own, and is then deleted.
 async fn lay_claim(rig: &Rig, claim_name: &str, machine: &str, provider_id: &str) {
-    let annotations = json!({ours("machine"): machine, ours("infrastructure-kind"): "AzureMachine.infrastructure.cluster.x-k8s.io"});
+    let annotations = json!({
+        ours("machine"): machine,
+        ours("infrastructure-kind"): "AzureMachine.infrastructure.cluster.x-k8s.io",
+    });
     rig.apply([claim(
         claim_name,
         json!({"metadata": {"annotations": annotations, "finalizers": ["example.com/hold"]}}),
@@ -96,20 +108,34 @@ pub async fn stay_apart(rig: &Rig, other: &Rig) {
     templates_are_only_lent(rig).await;
 
     let victim = other.await_ready_claims(1).await.remove(0);
-    let (machine, id) =
-        (text(&victim["status"]["nodeName"]), text(&victim["status"]["providerID"]));
+    let machine = text(&victim["status"]["nodeName"]);
+    let id = text(&victim["status"]["providerID"]);
     lay_claim(rig, &name(&victim), machine, id).await;
-    let labels = json!({"cluster.x-k8s.io/cluster-name": "beta", "cluster.x-k8s.io/control-plane": "", ours("nodeclaim"): "head", ours("nodeclaim-uid"): "0"});
-    let (metadata, spec) = (
-        json!({"name": "head", "labels": labels}),
-        json!({"clusterName": "beta", "providerID": "azure:///head"}),
-    );
-    rig.apply([
-        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": metadata, "spec": spec}),
-    ])
+    let labels = json!({
+        "cluster.x-k8s.io/cluster-name": "beta",
+        "cluster.x-k8s.io/control-plane": "",
+        ours("nodeclaim"): "head",
+        ours("nodeclaim-uid"): "0",
+    });
+    let metadata = json!({"name": "head", "labels": labels});
+    let spec = json!({"clusterName": "beta", "providerID": "azure:///head"});
+    rig.apply([json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Machine",
+        "metadata": metadata,
+        "spec": spec,
+    })])
     .await;
     let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-    rig.workload.create(&json!({"kind": "Node", "metadata": {"name": "head"}, "spec": {"providerID": "azure:///head"}, "status": status})).await.unwrap();
+    rig.workload
+        .create(&json!({
+            "kind": "Node",
+            "metadata": {"name": "head"},
+            "spec": {"providerID": "azure:///head"},
+            "status": status,
+        }))
+        .await
+        .unwrap();
     lay_claim(rig, "head", "head", "azure:///head").await;
     for object in [
         rig.get("Machine", machine).await,

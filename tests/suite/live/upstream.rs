@@ -94,7 +94,12 @@ async fn pods_without_requests_get_the_nodes_that_max_pods_demands() {
     rig.apply([deployment(
         "web",
         500,
-        json!({"spec": {"nodeSelector": selector, "containers": [{"name": "c", "image": "example.com/c"}]}}),
+        json!({
+            "spec": {
+                "nodeSelector": selector,
+                "containers": [{"name": "c", "image": "example.com/c"}],
+            },
+        }),
     )])
     .await;
     rig.await_running("web", 500).await;
@@ -124,8 +129,15 @@ async fn a_gpu_pod_gets_the_cheapest_whole_card_in_the_templates_subnet() {
     let mut rig = Rig::prepare(setup).await;
     rig.workload.apply_yaml(&general).await.unwrap();
     rig.run(&[]);
-    let taints = json!([{"key": "sku", "value": "gpu", "effect": "NoSchedule"}, {"key": "pool-type", "value": "t4", "effect": "NoSchedule"}]);
-    let container = json!({"name": "c", "image": "example.com/c", "resources": {"limits": {"nvidia.com/gpu": 1}}});
+    let taints = json!([
+        {"key": "sku", "value": "gpu", "effect": "NoSchedule"},
+        {"key": "pool-type", "value": "t4", "effect": "NoSchedule"},
+    ]);
+    let container = json!({
+        "name": "c",
+        "image": "example.com/c",
+        "resources": {"limits": {"nvidia.com/gpu": 1}},
+    });
     rig.apply([deployment(
         "train",
         1,

@@ -7,7 +7,8 @@ use super::*;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
-    /// Small enough for brute force, and without the preferences and weights that make a dearer plan right.
+    /// Small enough for brute force, and without the preferences and weights that make a dearer
+    /// plan right.
     Tiny,
     Full,
 }
@@ -112,10 +113,10 @@ impl Dice {
                 .iter()
                 .map(ToString::to_string)
                 .collect(),
-            least_families: self.full_only(12).then_some(2),
+            min_families: self.full_only(12).then_some(2),
             taint: self.maybe(25, |dice| dice.pick(&["NoSchedule", soft])),
-            most_cores: self.maybe(20, |dice| dice.pick(&[4, 8, 20, 50])),
-            most_nodes: self.maybe(15, |dice| dice.pick(&[1, 2, 5])),
+            max_cores: self.maybe(20, |dice| dice.pick(&[4, 8, 20, 50])),
+            max_nodes: self.maybe(15, |dice| dice.pick(&[1, 2, 5])),
         }
     }
 
@@ -141,13 +142,14 @@ impl Dice {
 
     fn spread(&mut self, own: &str, key: &'static str) -> Spread {
         let is_required = !self.full_only(25);
+        let app = self.app(own);
+        let max_skew = self.pick(&[1, 1, 2]);
+        let min_domains = self.maybe(15, |dice| dice.pick(&[2, 3, 4]));
         Spread {
             key,
-            app: self.app(own),
-            max_skew: self.pick(&[1, 1, 2]),
-            min_domains: self
-                .maybe(15, |dice| dice.pick(&[2, 3, 4]))
-                .filter(|_| is_required && key != HOST),
+            app,
+            max_skew,
+            min_domains: if is_required && key != HOST { min_domains } else { None },
             by_version: self.chance(20),
             honors_affinity: !self.full_only(25),
             honors_taints: self.chance(30),
@@ -199,7 +201,8 @@ impl Dice {
 
     fn replicas(&mut self, app: usize, counts: &[usize], prefix: &str) -> Vec<Pod> {
         let template = self.pod(format!("a{app}"));
-        let (own_disks, shares_disk) = (self.pick(&[0, 0, 0, 0, 1, 2]), self.chance(8));
+        let own_disks = self.pick(&[0, 0, 0, 0, 1, 2]);
+        let shares_disk = self.chance(8);
         self.several(counts, |dice, at| {
             let name = format!("{prefix}{app}-{at}");
             let zones = dice.zones();
@@ -225,7 +228,7 @@ impl Dice {
             main: [self.pick(&[100, 400]), 200, 1, 0, 0],
             tolerates: self.chance(70),
             terms: self.maybe(50, |dice| vec![dice.rule(true)]).into_iter().collect(),
-            port: self.maybe(10, |_| (443, None)).filter(|_| at == 0),
+            port: (self.chance(10) && at == 0).then_some((443, None)),
             ..Pod::default()
         }
     }

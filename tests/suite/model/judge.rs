@@ -69,7 +69,8 @@ impl Cluster {
                     (CAPACITY, capacity_type.to_string()),
                 ]);
                 labels.extend(team.map(|team| (TEAM, team.clone())));
-                let (mut capacity, mut price) = (size.capacity, *price);
+                let mut capacity = size.capacity;
+                let mut price = *price;
                 if self.overlaid.as_ref() == Some(&size.family) {
                     (capacity[3], price) = (1, price * 3 / 2);
                 }
@@ -83,8 +84,9 @@ impl Cluster {
                     price,
                     is_new: true,
                 };
-                offers
-                    .extend(pool.rules.iter().all(|rule| rule.holds(&node.labels)).then_some(node));
+                if pool.rules.iter().all(|rule| rule.holds(&node.labels)) {
+                    offers.push(node);
+                }
             }
         }
         offers
@@ -122,12 +124,9 @@ impl<'a> World<'a> {
         node.labels.insert(HOST, format!("new{}", self.nodes.len()));
         let members =
             self.nodes.iter().chain([&node]).filter(|it| it.labels.get(POOL) == Some(&pool.name));
+        require(pool.max_nodes.is_none_or(|max| members.clone().count() <= max), "limit on nodes")?;
         require(
-            pool.most_nodes.is_none_or(|most| members.clone().count() <= most),
-            "limit on nodes",
-        )?;
-        require(
-            pool.most_cores
+            pool.max_cores
                 .is_none_or(|most| members.map(|it| it.capacity[0]).sum::<i64>() <= most * 1000),
             "limit on cpu",
         )?;
@@ -213,10 +212,9 @@ impl<'a> World<'a> {
     pub fn admits(&self, pod: &Pod, at: usize) -> Result<(), &'static str> {
         let node = &self.nodes[at];
         self.holds(node, &[self.pods_on(at), vec![pod]].concat())?;
-        pod.spreads
-            .iter()
-            .filter(|it| it.is_required)
-            .try_for_each(|spread| self.check_spread(pod, node, spread))?;
+        for spread in pod.spreads.iter().filter(|spread| spread.is_required) {
+            self.check_spread(pod, node, spread)?;
+        }
         let is_near = |key, other: usize| {
             node.labels
                 .get(key)
@@ -250,7 +248,8 @@ impl<'a> World<'a> {
     }
 
     fn check_min_values(&self, at: usize) -> Result<(), &'static str> {
-        let (node, pods) = (&self.nodes[at], self.pods_on(at));
+        let node = &self.nodes[at];
+        let pods = self.pods_on(at);
         let holds_all =
             |offer: &&Node| (1..=pods.len()).all(|count| self.holds(offer, &pods[..count]).is_ok());
         let own = self.offers.iter().filter(|offer| offer.labels[POOL] == node.labels[POOL]);
@@ -258,7 +257,7 @@ impl<'a> World<'a> {
             own.filter(holds_all).map(|offer| &offer.labels[FAMILY]).collect::<BTreeSet<_>>().len()
         };
         require(
-            self.cluster.pool_of(node).least_families.is_none_or(|least| families() >= least),
+            self.cluster.pool_of(node).min_families.is_none_or(|least| families() >= least),
             "minValues",
         )
     }
@@ -299,7 +298,9 @@ impl<'a> World<'a> {
             world.admits(pod, at).map_err(|broken| format!("{step} breaks: {broken}"))?;
             world.placed.push((pod, at));
         }
-        (cluster.nodes.len()..world.nodes.len()).try_for_each(|at| world.check_min_values(at))?;
+        for at in cluster.nodes.len()..world.nodes.len() {
+            world.check_min_values(at)?;
+        }
         let reported: BTreeSet<_> = items(&plan["unschedulable"])
             .iter()
             .map(|entry| text(&entry["pod"]).to_string())
@@ -315,7 +316,7 @@ impl<'a> World<'a> {
             let mut fits = false;
             world.each_placement(pod, &mut |world| {
                 let node = &world.nodes[world.placed.last().unwrap().1];
-                fits |= !node.is_new || world.cluster.pool_of(node).least_families.is_none();
+                fits |= !node.is_new || world.cluster.pool_of(node).min_families.is_none();
             });
             require(!fits, "a pod is left out")
                 .map_err(|broken| format!("{broken} though it fits: {}", pod.id()))?;
@@ -331,7 +332,9 @@ impl<'a> World<'a> {
                 world.placed.pop();
             }
         };
-        (0..self.nodes.len()).for_each(|at| try_on(self, at));
+        for at in 0..self.nodes.len() {
+            try_on(self, at);
+        }
         for offer in 0..self.offers.len() {
             if self.holds(&self.offers[offer], &[pod]).is_ok()
                 && self.open(self.offers[offer].clone()).is_ok()

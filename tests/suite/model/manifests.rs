@@ -48,7 +48,7 @@ fn terms(terms: &[Term]) -> Value {
             Namespaces::Listed(namespace) => written["namespaces"] = json!([namespace]),
             Namespaces::All => written["namespaceSelector"] = json!({}),
             Namespaces::Labelled => {
-                written["namespaceSelector"] = json!({"matchLabels": {"tier": "back"}})
+                written["namespaceSelector"] = json!({"matchLabels": {"tier": "back"}});
             }
         }
         written
@@ -57,30 +57,44 @@ fn terms(terms: &[Term]) -> Value {
         .iter()
         .filter(|term| !term.is_required)
         .map(|term| json!({"weight": 10, "podAffinityTerm": one(term)}));
+    let required = terms.iter().filter(|term| term.is_required).map(one);
     json!({
-        "requiredDuringSchedulingIgnoredDuringExecution": terms.iter().filter(|term| term.is_required).map(one).collect::<Value>(),
+        "requiredDuringSchedulingIgnoredDuringExecution": required.collect::<Value>(),
         "preferredDuringSchedulingIgnoredDuringExecution": preferred.collect::<Value>(),
     })
 }
 
 impl Pod {
     pub fn manifest(&self, node: Option<&str>) -> Value {
-        let container = |name: &str, [cpu, memory, _, gpus, huge_pages]: Amounts| json!({"name": name, "image": "example.com/app", "resources": {"limits": resources([cpu, memory, 0, gpus, huge_pages])}});
-        let (mut main, mut sidecar) =
-            (container("main", self.main), container("sidecar", [self.sidecar, 0, 0, 0, 0]));
+        let container = |name: &str, [cpu, memory, _, gpus, huge_pages]: Amounts| {
+            json!({
+                "name": name,
+                "image": "example.com/app",
+                "resources": {"limits": resources([cpu, memory, 0, gpus, huge_pages])},
+            })
+        };
+        let mut main = container("main", self.main);
+        let mut sidecar = container("sidecar", [self.sidecar, 0, 0, 0, 0]);
         main["ports"] = self
             .port
             .iter()
-            .map(|(port, address)| json!({"containerPort": port, "hostPort": port, "hostIP": address}))
+            .map(|(port, address)| {
+                json!({
+                    "containerPort": port,
+                    "hostPort": port,
+                    "hostIP": address,
+                })
+            })
             .collect();
         sidecar["restartPolicy"] = "Always".into();
         let policy = |honors| if honors { "Honor" } else { "Ignore" };
         let spreads = self.spreads.iter().map(|spread| {
+            let action = if spread.is_required { "DoNotSchedule" } else { "ScheduleAnyway" };
             json!({
                 "topologyKey": spread.key,
                 "maxSkew": spread.max_skew,
                 "minDomains": spread.min_domains,
-                "whenUnsatisfiable": if spread.is_required { "DoNotSchedule" } else { "ScheduleAnyway" },
+                "whenUnsatisfiable": action,
                 "labelSelector": {"matchLabels": {"app": spread.app}},
                 "matchLabelKeys": spread.by_version.then_some(["version"]),
                 "nodeAffinityPolicy": policy(spread.honors_affinity),
@@ -89,6 +103,9 @@ impl Pod {
         });
         let required: Vec<_> =
             self.terms.iter().map(|term| json!({"matchExpressions": rules(term)})).collect();
+        let required = (!required.is_empty()).then(|| json!({"nodeSelectorTerms": required}));
+        let selector: Labels =
+            self.selector.iter().map(|rule| (rule.key, rule.values[0].clone())).collect();
         let preferred = (!self.preferred.is_empty()).then(|| {
             [json!({"weight": 1, "preference": {"matchExpressions": rules(&self.preferred)}})]
         });
@@ -102,10 +119,10 @@ impl Pod {
             "containers": [main],
             "initContainers": [sidecar, container("init", [self.init, 0, 0, 0, 0])],
             "tolerations": self.tolerates.then(|| [json!({"key": TAINT, "operator": "Exists"})]),
-            "nodeSelector": self.selector.iter().map(|rule| (rule.key, rule.values[0].clone())).collect::<Labels>(),
+            "nodeSelector": selector,
             "affinity": {
                 "nodeAffinity": {
-                    "requiredDuringSchedulingIgnoredDuringExecution": (!required.is_empty()).then(|| json!({"nodeSelectorTerms": required})),
+                    "requiredDuringSchedulingIgnoredDuringExecution": required,
                     "preferredDuringSchedulingIgnoredDuringExecution": preferred,
                 },
                 "podAffinity": terms(&self.near),
@@ -114,24 +131,34 @@ impl Pod {
             "topologySpreadConstraints": spreads.collect::<Value>(),
             "volumes": volumes.collect::<Value>(),
         });
-        let metadata = json!({"namespace": self.namespace, "labels": {"app": self.app, "version": self.version}});
+        let metadata = json!({
+            "namespace": self.namespace,
+            "labels": {"app": self.app, "version": self.version},
+        });
         object("v1", "Pod", &self.name, json!({"metadata": metadata, "spec": spec}))
     }
 }
 
 impl Node {
-    /// Its CSINode, and then itself.
+    /// Returns the node's CSINode and its Node, in the order in which they are created.
     pub fn manifests(&self) -> [Value; 2] {
         let name = &self.labels[HOST];
         let driver = json!({"name": DRIVER, "nodeID": name, "allocatable": {"count": self.disks}});
-        let status = json!({"capacity": resources(self.capacity), "allocatable": resources(self.allocatable)});
+        let status = json!({
+            "capacity": resources(self.capacity),
+            "allocatable": resources(self.allocatable),
+        });
         [
             object("storage.k8s.io/v1", "CSINode", name, json!({"spec": {"drivers": [driver]}})),
             object(
                 "v1",
                 "Node",
                 name,
-                json!({"metadata": {"labels": self.labels}, "spec": {"taints": taints(self.taint)}, "status": status}),
+                json!({
+                    "metadata": {"labels": self.labels},
+                    "spec": {"taints": taints(self.taint)},
+                    "status": status,
+                }),
             ),
         ]
     }
@@ -145,22 +172,39 @@ impl Pool {
                 .then(|| json!({"key": TEAM, "operator": "In", "values": self.teams})),
         );
         requirements.extend(
-            self.least_families
+            self.min_families
                 .map(|least| json!({"key": FAMILY, "operator": "Exists", "minValues": least})),
         );
-        let class = json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "class"});
-        let template = json!({"spec": {"nodeClassRef": class, "requirements": requirements, "taints": taints(self.taint)}});
-        let spec = json!({"template": template, "weight": self.weight, "limits": {"cpu": self.most_cores, "nodes": self.most_nodes}});
+        let class = json!({
+            "group": "karpenter.cluster.x-k8s.io",
+            "kind": "ClusterAPINodeClass",
+            "name": "class",
+        });
+        let template = json!({
+            "spec": {
+                "nodeClassRef": class,
+                "requirements": requirements,
+                "taints": taints(self.taint),
+            },
+        });
+        let spec = json!({
+            "template": template,
+            "weight": self.weight,
+            "limits": {"cpu": self.max_cores, "nodes": self.max_nodes},
+        });
         object("karpenter.sh/v1", "NodePool", &self.name, json!({"spec": spec}))
     }
 }
 
 impl Size {
     fn entry(&self) -> Value {
-        let offerings = self
-            .offerings
-            .iter()
-            .map(|(zone, kind, price)| json!({"zones": [zone], "capacityType": kind, "price": *price as f64 / 1000.0}));
+        let offerings = self.offerings.iter().map(|(zone, kind, price)| {
+            json!({
+                "zones": [zone],
+                "capacityType": kind,
+                "price": *price as f64 / 1000.0,
+            })
+        });
         json!({
             "name": self.name,
             "labels": {FAMILY: self.family, CORES: (self.capacity[0] / 1000).to_string()},
@@ -192,15 +236,32 @@ impl Cluster {
             .flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, &it.zone))))
             .collect();
         let both = volumes.into_iter().flat_map(|(name, (namespace, zone))| {
-            let term = |zone| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]}]}});
-            let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
-            let volume = json!({"accessModes": modes, "capacity": size, "csi": {"driver": DRIVER, "volumeHandle": name}, "nodeAffinity": zone.as_ref().map(term)});
-            let claim = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": name});
-            let metadata = json!({"namespace": namespace, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
-            [
-                object("v1", "PersistentVolume", name, json!({"spec": volume})),
-                object("v1", "PersistentVolumeClaim", name, json!({"metadata": metadata, "spec": claim})),
-            ]
+            let term = |zone| json!({
+                "required": {
+                    "nodeSelectorTerms": [
+                        {"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]},
+                    ],
+                },
+            });
+            let modes = ["ReadWriteMany"];
+            let size = json!({"storage": "1Gi"});
+            let volume = json!({
+                "accessModes": modes,
+                "capacity": size,
+                "csi": {"driver": DRIVER, "volumeHandle": name},
+                "nodeAffinity": zone.as_ref().map(term),
+            });
+            let claim = json!({
+                "accessModes": modes,
+                "resources": {"requests": size},
+                "volumeName": name,
+            });
+            let metadata = json!({
+                "namespace": namespace,
+                "annotations": {"pv.kubernetes.io/bind-completed": "yes"},
+            });
+            let claim = json!({"metadata": metadata, "spec": claim});
+[object("v1", "PersistentVolume", name, json!({"spec": volume})), object("v1", "PersistentVolumeClaim", name, claim)]
         });
         both.collect()
     }
@@ -218,7 +279,11 @@ impl Cluster {
                 group,
                 "InstanceCatalog",
                 "sizes",
-                json!({"spec": {"instanceTypes": self.sizes.iter().map(Size::entry).collect::<Value>()}}),
+                json!({
+                    "spec": {
+                        "instanceTypes": self.sizes.iter().map(Size::entry).collect::<Value>(),
+                    },
+                }),
             ),
         ];
         all.extend(
@@ -229,8 +294,11 @@ impl Cluster {
         );
         all.extend(self.overlaid.iter().map(|family| {
             let requirements = [json!({"key": FAMILY, "operator": "In", "values": [family]})];
-            let spec =
-                json!({"requirements": requirements, "priceAdjustment": "+50%", "capacity": {"example.com/gpu": 1}});
+            let spec = json!({
+                "requirements": requirements,
+                "priceAdjustment": "+50%",
+                "capacity": {"example.com/gpu": 1},
+            });
             object("karpenter.sh/v1alpha1", "NodeOverlay", "overlay", json!({"spec": spec}))
         }));
         all.extend(self.daemons.iter().map(|daemon| {

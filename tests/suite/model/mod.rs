@@ -49,11 +49,11 @@ pub struct Pool {
     pub weight: Option<i32>,
     pub rules: Vec<Rule>,
     pub teams: Vec<String>,
-    pub least_families: Option<usize>,
-    /// The effect of its taint.
+    pub min_families: Option<usize>,
+    /// The effect of the pool's taint, if it has one.
     pub taint: Option<&'static str>,
-    pub most_cores: Option<i64>,
-    pub most_nodes: Option<usize>,
+    pub max_cores: Option<i64>,
+    pub max_nodes: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,7 +98,7 @@ pub struct Pod {
     pub app: String,
     pub version: String,
     pub main: Amounts,
-    /// In millicores.
+    /// The sidecar's request, in millicores.
     pub sidecar: i64,
     pub init: i64,
     pub is_urgent: bool,
@@ -133,7 +133,7 @@ pub struct Node {
     pub capacity: Amounts,
     pub allocatable: Amounts,
     pub disks: usize,
-    /// In thousandths. Nodes that exist cost nothing more.
+    /// The price in thousandths. A node that already exists costs nothing more.
     pub price: i64,
     pub is_new: bool,
 }

@@ -24,9 +24,9 @@ fn on(command: &str, parts: &[&str]) -> Outcome {
 
 fn count_by(plan: &Value, field: &str) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    items(&plan["nodeClaims"])
-        .iter()
-        .for_each(|claim| *counts.entry(text(&claim[field]).into()).or_default() += 1);
+    for claim in items(&plan["nodeClaims"]) {
+        *counts.entry(text(&claim[field]).into()).or_default() += 1;
+    }
     counts
 }
 
@@ -54,7 +54,9 @@ fn a_size_that_is_left_out_is_named_with_the_reason() {
     let left_out = on("catalog list --left-out NC6s_v3", &[&cluster()]).json();
     assert_eq!(
         left_out,
-        json!([{"name": "Standard_NC6s_v3", "blueprint": "demo-workers", "reason": "retired by Azure"}])
+        json!([
+            {"name": "Standard_NC6s_v3", "blueprint": "demo-workers", "reason": "retired by Azure"},
+        ])
     );
     let pinned = solitary_pods(1).replace(
         r#""containers""#,
@@ -108,7 +110,14 @@ fn a_region_without_zones_gets_no_failure_domain() {
 
 #[test]
 fn reservations_are_used_first_and_only_as_far_as_they_go() {
-    let reserved = |size, zone, count| json!({"id": "/groups/prod", "instanceType": size, "zone": zone, "count": count});
+    let reserved = |size, zone, count| {
+        json!({
+            "id": "/groups/prod",
+            "instanceType": size,
+            "zone": zone,
+            "count": count,
+        })
+    };
     let all = [
         reserved("Standard_D4s_v5", "westeurope-1", 1),
         reserved("Standard_D4s_v5", "westeurope-2", 2),
@@ -134,9 +143,20 @@ fn reservations_are_used_first_and_only_as_far_as_they_go() {
 
 #[test]
 fn many_spot_nodes_are_spread_over_sizes_of_nearly_the_same_price() {
-    let size = |(name, price)| json!({"name": name, "capacity": {"cpu": 2, "memory": "8Gi"}, "offerings": [{"capacityType": "spot", "price": price}]});
+    let size = |(name, price)| {
+        json!({
+            "name": name,
+            "capacity": {"cpu": 2, "memory": "8Gi"},
+            "offerings": [{"capacityType": "spot", "price": price}],
+        })
+    };
     let sizes = [("a", "0.100"), ("b", "0.102"), ("c", "0.104"), ("dear", "0.110")].map(size);
-    let catalog = json!({"apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1", "kind": "InstanceCatalog", "metadata": {"name": "c"}, "spec": {"instanceTypes": sizes}});
+    let catalog = json!({
+        "apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1",
+        "kind": "InstanceCatalog",
+        "metadata": {"name": "c"},
+        "spec": {"instanceTypes": sizes},
+    });
     let pair = pair(json!({"catalogRef": {"name": "c"}}))
         .replace("[on-demand]", "[spot]")
         .replace("operator: In\n          values: [D, E, F]", "operator: DoesNotExist");

@@ -47,16 +47,30 @@ fn sku(name: &str, capabilities: Value, more: Value) -> Value {
         .collect();
     let places = json!([{"location": "WestEurope", "zones": ["3", "1", "2"]}]);
     merged(
-        json!({"resourceType": "virtualMachines", "name": name, "locations": ["WestEurope"], "locationInfo": places, "capabilities": listed}),
+        json!({
+            "resourceType": "virtualMachines",
+            "name": name,
+            "locations": ["WestEurope"],
+            "locationInfo": places,
+            "capabilities": listed,
+        }),
         more,
     )
 }
 
 fn price(price: f64, more: Value) -> Value {
     let row = json!({
-        "currencyCode": "USD", "retailPrice": price, "armRegionName": "westeurope", "effectiveStartDate": "2020-01-01T00:00:00Z",
-        "productName": "Dsv5 Series Linux", "skuName": "D4s v5", "serviceName": "Virtual Machines", "unitOfMeasure": "1 Hour",
-        "type": "Consumption", "isPrimaryMeterRegion": false, "armSkuName": "Standard_D4s_v5",
+        "currencyCode": "USD",
+        "retailPrice": price,
+        "armRegionName": "westeurope",
+        "effectiveStartDate": "2020-01-01T00:00:00Z",
+        "productName": "Dsv5 Series Linux",
+        "skuName": "D4s v5",
+        "serviceName": "Virtual Machines",
+        "unitOfMeasure": "1 Hour",
+        "type": "Consumption",
+        "isPrimaryMeterRegion": false,
+        "armSkuName": "Standard_D4s_v5",
     });
     merged(row, more)
 }
@@ -64,8 +78,11 @@ fn price(price: f64, more: Value) -> Value {
 fn page(rows: &[Value], skip: Option<u32>) -> (&'static str, String) {
     (
         "prices",
-        json!({"Items": rows, "NextPageLink": skip.map(|skip| format!("https://example.com/?$skip={skip}"))})
-            .to_string(),
+        json!({
+            "Items": rows,
+            "NextPageLink": skip.map(|skip| format!("https://example.com/?$skip={skip}")),
+        })
+        .to_string(),
     )
 }
 
@@ -108,18 +125,32 @@ fn list_filters_and_show_explains() {
 
 #[test]
 fn restrictions_zones_and_unknown_sizes_come_from_the_sku_export() {
-    let zonal = |zones: Value| json!({"restrictions": [{"type": "Zone", "values": ["westeurope"], "restrictionInfo": {"zones": zones}}]});
-    let future = json!({"vCPUs": "8", "vCPUsAvailable": "4", "MemoryGB": "7.5", "CpuArchitectureType": "Arm64", "GPUs": "1"});
-    let rows = json!({"value": [
-        sku("Standard_D4s_v5", json!({"LowPriorityCapable": "False"}), zonal(json!(["1", "4"]))),
-        sku("Standard_D8s_v5", json!({}), zonal(json!(["1", "2", "3"]))),
-        sku("Standard_D16s_v5", json!({}), json!({"restrictions": [{"type": "Location", "values": ["WestEurope"]}]})),
-        sku("Standard_D32s_v5", json!({}), json!({"locations": ["eastus"]})),
-        sku("Standard_D48s_v5", json!({}), json!({"resourceType": "disks"})),
-        sku("Standard_NP10s", json!({"GPUs": "1"}), json!({})),
-        sku("Standard_NX8-4ps_B9_v9", future, json!({"family": "Standard NXv9 Family"})),
-        sku("Standard_Unpriced", json!({"vCPUs": "2", "MemoryGB": "4"}), json!({})),
-    ]});
+    let zonal = |zones: Value| {
+        json!({
+            "restrictions": [
+                {"type": "Zone", "values": ["westeurope"], "restrictionInfo": {"zones": zones}},
+            ],
+        })
+    };
+    let future = json!({
+        "vCPUs": "8",
+        "vCPUsAvailable": "4",
+        "MemoryGB": "7.5",
+        "CpuArchitectureType": "Arm64",
+        "GPUs": "1",
+    });
+    let rows = json!({
+        "value": [
+            sku("Standard_D4s_v5", json!({"LowPriorityCapable": "False"}), zonal(json!(["1", "4"]))),
+            sku("Standard_D8s_v5", json!({}), zonal(json!(["1", "2", "3"]))),
+            sku("Standard_D16s_v5", json!({}), json!({"restrictions": [{"type": "Location", "values": ["WestEurope"]}]})),
+            sku("Standard_D32s_v5", json!({}), json!({"locations": ["eastus"]})),
+            sku("Standard_D48s_v5", json!({}), json!({"resourceType": "disks"})),
+            sku("Standard_NP10s", json!({"GPUs": "1"}), json!({})),
+            sku("Standard_NX8-4ps_B9_v9", future, json!({"family": "Standard NXv9 Family"})),
+            sku("Standard_Unpriced", json!({"vCPUs": "2", "MemoryGB": "4"}), json!({})),
+        ],
+    });
     let catalog = import(&[
         ("skus", rows.to_string()),
         page(&[price(1.0, json!({"armSkuName": "Standard_NX8-4ps_B9_v9"}))], None),
@@ -185,7 +216,9 @@ fn only_the_current_linux_price_counts() {
 #[test]
 fn an_export_that_is_cut_short_or_of_the_wrong_kind_is_named() {
     let row = [price(0.5, json!({}))];
-    let (first, second, last) = (page(&row, Some(1)), page(&row, Some(2)), page(&row, None));
+    let first = page(&row, Some(1));
+    let second = page(&row, Some(2));
+    let last = page(&row, None);
     assert!(!import(&[last.clone(), first.clone(), second.clone()]).stderr.contains("warning"));
     import(&[first.clone(), second.clone()])
         .assert_exits(0, &["export-1.json: the export is incomplete"]);
@@ -250,7 +283,11 @@ fn the_planner_stays_within_the_imported_quota() {
 #[test]
 fn a_whole_region_with_something_to_say_of_every_size_fits_in_kubectls_annotation() {
     let all = run(&["catalog", "list", "--region=westeurope", "-o=json"], "").json();
-    let facts = json!({"EphemeralOSDiskSupported": "True", "CachedDiskBytes": "1999000000000", "DiskControllerTypes": "SCSI,NVMe"});
+    let facts = json!({
+        "EphemeralOSDiskSupported": "True",
+        "CachedDiskBytes": "1999000000000",
+        "DiskControllerTypes": "SCSI,NVMe",
+    });
     let names = items(&all).iter().map(|size| text(&size["name"]));
     let catalog = import(&[(
         "skus",

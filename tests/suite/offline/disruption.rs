@@ -1,4 +1,5 @@
-//! What becomes of the nodes that a cluster already has, one case per rule, through `plan`'s preview.
+//! What becomes of the nodes that a cluster already has, one case per rule, through `plan`'s
+//! preview.
 
 use serde_json::{Value, json};
 
@@ -12,7 +13,7 @@ impl Dump {
         changes
     }
 
-    /// Each as `REASON: REMOVED -> ADDED`.
+    /// Describes each move as `REASON: REMOVED -> ADDED`.
     fn moves(&self) -> Vec<String> {
         let sorted = |names: Vec<&str>| {
             names
@@ -61,9 +62,15 @@ fn protected() -> Value {
     json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
 }
 
-fn guard(name: &str, allowed: u32) -> Value {
+fn pdb(name: &str, allowed: u32) -> Value {
     let spec = json!({"selector": {"matchLabels": {"app": "a"}}});
-    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": spec, "status": {"disruptionsAllowed": allowed}})
+    json!({
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": name},
+        "spec": spec,
+        "status": {"disruptionsAllowed": allowed},
+    })
 }
 
 #[test]
@@ -75,7 +82,8 @@ fn n_nodes_become_m() {
     );
     assert_eq!(Dump::new().node("a", "large", cores(2)).moves(), ["Underutilized: a -> small"]);
     let ill_shaped = Dump::new().node("a", "huge", [cores(8), vec![pod("1", "30Gi")]].concat());
-    // Not straight to large and roomy: kube-scheduler would give the large one the pod that only needs memory.
+    // Not straight to large and roomy: kube-scheduler would give the large one the pod that only
+    // needs memory.
     assert_eq!(
         ill_shaped.moves(),
         ["Underutilized: a -> large medium medium", "Underutilized: (new 1) -> roomy"]
@@ -158,8 +166,8 @@ fn spot_gives_way_to_spot_only_behind_its_gate_and_with_sizes_to_spare() {
         Dump { flags: flags.into(), ..dump.edit("Node", labels.clone()).edit("NodeClaim", labels) }
             .moves()
     };
-    let (gate, third) =
-        (["--feature-gates=SpotToSpotConsolidation=true"], || vec![pod("2500m", "1Gi")]);
+    let gate = ["--feature-gates=SpotToSpotConsolidation=true"];
+    let third = || vec![pod("2500m", "1Gi")];
     let three = any.clone().node("a", "medium", third()).node("b", "medium", third()).node(
         "c",
         "medium",
@@ -179,14 +187,14 @@ fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
         .node("a", "large", cores(2))
         .edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}));
     assert_eq!(expired.moves(), ["Expired: a -> small"]);
-    assert_eq!(expired.clone().with(guard("g", 1)).moves().len(), 1);
+    assert_eq!(expired.clone().with(pdb("g", 1)).moves().len(), 1);
     let by_pods = [
         (expired.clone().edit("Pod", protected()), "pod default/a-0 has the annotation"),
         (
-            expired.clone().with(guard("g", 0)),
+            expired.clone().with(pdb("g", 0)),
             "PodDisruptionBudget default/g allows no eviction of pod default/a-0",
         ),
-        (expired.clone().with(guard("g", 1)).with(guard("h", 1)), "several PodDisruptionBudgets"),
+        (expired.clone().with(pdb("g", 1)).with(pdb("h", 1)), "several PodDisruptionBudgets"),
     ];
     let deadline = json!({"spec": {"terminationGracePeriod": "1h"}});
     for (dump, why) in by_pods {
@@ -202,21 +210,34 @@ fn protections_hold_every_move_but_a_renewal_with_a_deadline() {
         .clone()
         .pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}}))
         .assert_blocked("budgets");
-    let unhealthy = expired.with(merged(
-        guard("g", 0),
-        json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}}),
-    ));
+    let unhealthy = expired
+        .with(merged(pdb("g", 0), json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}})));
     assert_eq!(unhealthy.edit("Pod", json!({"status": null})).moves().len(), 1);
 }
 
 #[test]
 fn what_cannot_come_back_keeps_its_node_until_it_is_said_to_be_safe_to_evict() {
     let wasteful = Dump::new().node("a", "large", cores(1));
-    let safe = |value| json!({"metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": value}}});
-    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "j", "controller": true});
+    let safe = |value| {
+        json!({
+            "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": value}},
+        })
+    };
+    let owner = json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "name": "j",
+        "uid": "j",
+        "controller": true,
+    });
     let job = |retries| {
         let spec = json!({"backoffLimit": retries, "parallelism": 0, "template": pod("1", "1Gi")});
-        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j", "uid": "j"}, "spec": spec});
+        let job = json!({
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": "j", "uid": "j"},
+            "spec": spec,
+        });
         wasteful.clone().with(job).edit("Pod", json!({"metadata": {"ownerReferences": [owner]}}))
     };
     assert_eq!(job(1).moves(), ["Underutilized: a -> small"]);
@@ -236,7 +257,7 @@ fn what_cannot_come_back_keeps_its_node_until_it_is_said_to_be_safe_to_evict() {
     }
     let tolerant = wasteful.edit("Pod", json!({"spec": {"tolerations": [{"operator": "Exists"}]}}));
     assert_eq!(tolerant.moves(), ["Underutilized: a -> small"]);
-    assert_eq!(tolerant.with(guard("g", 0)).moves(), NONE);
+    assert_eq!(tolerant.with(pdb("g", 0)).moves(), NONE);
 }
 
 #[test]
@@ -254,8 +275,25 @@ fn a_node_stays_while_one_of_its_pods_has_nowhere_to_go() {
         json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]}}),
     );
     expired(on_disk.clone()).assert_blocked("PersistentVolumeClaim v does not exist");
-    let here = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]}]}]}});
-    let volume = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "v"}, "spec": spec});
+    let here = json!({
+        "required": {
+            "nodeSelectorTerms": [
+                {
+                    "matchExpressions": [
+                        {"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]},
+                    ],
+                },
+            ],
+        },
+    });
+    let volume = |kind, spec| {
+        json!({
+            "apiVersion": "v1",
+            "kind": kind,
+            "metadata": {"name": "v"},
+            "spec": spec,
+        })
+    };
     let local = expired(on_disk).with(volume("PersistentVolumeClaim", json!({"volumeName": "v"})));
     local
         .with(volume("PersistentVolume", json!({"local": {"path": "/"}, "nodeAffinity": here})))
@@ -280,7 +318,16 @@ fn drift_names_its_cause_and_a_hash_of_another_release_is_none() {
         "requires node.kubernetes.io/instance-type In [medium], and the node has \"small\""
     ));
     assert_eq!(narrowed.moves(), ["Drifted: a -> medium"]);
-    let hashed = |version| json!({"metadata": {"annotations": {"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": version}}});
+    let hashed = |version| {
+        json!({
+            "metadata": {
+                "annotations": {
+                    "karpenter.sh/nodepool-hash": "1",
+                    "karpenter.sh/nodepool-hash-version": version,
+                },
+            },
+        })
+    };
     assert!(
         drift(&full.clone().edit("NodeClaim", hashed("capi-1"))).starts_with("NodePoolDrifted")
     );
@@ -311,7 +358,9 @@ fn a_static_pool_gives_up_what_costs_least_and_is_never_consolidated() {
         (1, vec!["Scaling: b c d ->"]),
         (9, vec!["Scaling:  -> small small"]),
     ];
-    expected.into_iter().for_each(|(replicas, moves)| assert_eq!(scaled(replicas), moves));
+    for (replicas, moves) in expected {
+        assert_eq!(scaled(replicas), moves);
+    }
     let expired = Dump::new()
         .node("a", "small", cores(1))
         .edit("NodeClaim", json!({"spec": {"expireAfter": "1h"}}))
@@ -324,8 +373,18 @@ fn a_static_pool_gives_up_what_costs_least_and_is_never_consolidated() {
 fn a_buffer_keeps_its_room() {
     let buffered = |spec: Value| {
         let spec = merged(json!({"scalableRef": {"kind": "Deployment", "name": "web"}}), spec);
-        let buffer = json!({"apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer", "metadata": {"name": "b"}, "spec": spec});
-        let web = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": {"replicas": 3, "template": pod("1", "1Gi")}});
+        let buffer = json!({
+            "apiVersion": "autoscaling.x-k8s.io/v1beta1",
+            "kind": "CapacityBuffer",
+            "metadata": {"name": "b"},
+            "spec": spec,
+        });
+        let web = json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "web"},
+            "spec": {"replicas": 3, "template": pod("1", "1Gi")},
+        });
         Dump::new().node("a", "large", vec![]).with(buffer).with(web).moves()
     };
     assert_eq!(buffered(json!({"replicas": 5})), NONE);

@@ -13,7 +13,11 @@ fn set_up(changes: &[Value]) -> String {
         .map(|name| read(project(&format!("examples/{name}.yaml"))))
         .join("\n---\n");
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&examples).unwrap();
-    let reference = json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "demo"});
+    let reference = json!({
+        "apiGroup": "controlplane.cluster.x-k8s.io",
+        "kind": "KubeadmControlPlane",
+        "name": "demo",
+    });
     let sound = [
         object("", "Cluster", "demo", json!({"controlPlaneRef": reference})),
         object(
@@ -57,13 +61,18 @@ fn machine_set(labels: Value) -> Value {
 }
 
 fn secret(data: Value) -> Value {
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "demo-workers-azure-json"}, "stringData": data})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "demo-workers-azure-json"},
+        "stringData": data,
+    })
 }
 
 fn cloud_config(settings: Value) -> Value {
-    secret(
-        json!({"worker-node-azure.json": merged(json!({"aadClientSecret": CREDENTIAL}), settings).to_string()}),
-    )
+    secret(json!({
+        "worker-node-azure.json": merged(json!({"aadClientSecret": CREDENTIAL}), settings).to_string(),
+    }))
 }
 
 fn requiring(key: &str, value: &str) -> Value {
@@ -96,7 +105,8 @@ fn doctor(input: &str) -> (Outcome, Vec<Value>) {
     (outcome, findings.cloned().collect())
 }
 
-/// The findings that have a fix must be just these, each as a check, a status and part of the message.
+/// The findings that have a fix must be just these, each as a check, a status and part of the
+/// message.
 #[track_caller]
 fn assert_finds(changes: &[Value], expected: &[(&str, &str, &str)]) {
     let (outcome, mut findings) = doctor(&set_up(changes));
@@ -310,7 +320,10 @@ fn a_gpu_pool_needs_a_device_plugin_that_runs_on_its_nodes() {
         &[pool(), plugin(json!({"nodeSelector": {"accelerator": "x"}}))],
         &[("gpus", "failed", "needs accelerator")],
     );
-    let fitting = json!({"tolerations": [{"key": "gpu", "operator": "Exists"}], "nodeSelector": {"nvidia.com/gpu.present": "true"}});
+    let fitting = json!({
+        "tolerations": [{"key": "gpu", "operator": "Exists"}],
+        "nodeSelector": {"nvidia.com/gpu.present": "true"},
+    });
     assert_finds(&[pool(), taint(), plugin(fitting)], &[]);
     assert_finds(&[pool(), workload("Deployment", "gpu-operator", json!({}))], &[]);
 

@@ -24,11 +24,23 @@ pub fn class_ref() -> Value {
 }
 
 pub fn requiring(key: &str, values: &[&str]) -> Value {
-    json!({"spec": {"template": {"spec": {"requirements": [{"key": key, "operator": "In", "values": values}]}}}})
+    json!({
+        "spec": {
+            "template": {
+                "spec": {"requirements": [{"key": key, "operator": "In", "values": values}]},
+            },
+        },
+    })
 }
 
 pub fn pod(cpu: &str, memory: &str) -> Value {
-    json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {"cpu": cpu, "memory": memory}}}]}})
+    json!({
+        "spec": {
+            "containers": [
+                {"name": "c", "resources": {"requests": {"cpu": cpu, "memory": memory}}},
+            ],
+        },
+    })
 }
 
 pub fn cores(count: usize) -> Vec<Value> {
@@ -37,8 +49,16 @@ pub fn cores(count: usize) -> Vec<Value> {
 
 impl Dump {
     pub fn new() -> Self {
-        let spec = json!({"template": {"spec": {"nodeClassRef": class_ref()}}, "disruption": {"budgets": [{"nodes": "100%"}]}});
-        let pool = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "p"}, "spec": spec});
+        let spec = json!({
+            "template": {"spec": {"nodeClassRef": class_ref()}},
+            "disruption": {"budgets": [{"nodes": "100%"}]},
+        });
+        let pool = json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodePool",
+            "metadata": {"name": "p"},
+            "spec": spec,
+        });
         Self {
             pool: merged(pool, requiring("karpenter.sh/capacity-type", &["on-demand"])),
             objects: Vec::new(),
@@ -57,19 +77,22 @@ impl Dump {
 
     /// Lays `patch` over every object of a kind.
     pub fn edit(mut self, kind: &str, patch: Value) -> Self {
-        self.objects
-            .iter_mut()
-            .filter(|it| it["kind"] == kind)
-            .for_each(|it| *it = merged(it.take(), patch.clone()));
+        for object in self.objects.iter_mut().filter(|object| object["kind"] == kind) {
+            json_patch::merge(object, &patch);
+        }
         self
     }
 
-    /// With a claim that has only what the first release stored.
+    /// Adds a Node, with a claim that has only what the first release stored.
     pub fn node(mut self, name: &str, size: &str, pods: Vec<Value>) -> Self {
         let (_, cpus, memory, _) = SIZES.into_iter().find(|known| known.0 == size).unwrap();
         let labels = json!({
-            "karpenter.sh/nodepool": "p", "karpenter.cluster.x-k8s.io/clusterapinodeclass": "c", "kubernetes.io/hostname": name,
-            "node.kubernetes.io/instance-type": size, "topology.kubernetes.io/zone": "z-1", "karpenter.sh/capacity-type": "on-demand",
+            "karpenter.sh/nodepool": "p",
+            "karpenter.cluster.x-k8s.io/clusterapinodeclass": "c",
+            "kubernetes.io/hostname": name,
+            "node.kubernetes.io/instance-type": size,
+            "topology.kubernetes.io/zone": "z-1",
+            "karpenter.sh/capacity-type": "on-demand",
         });
         let metadata =
             json!({"name": name, "labels": labels, "creationTimestamp": "2020-01-01T00:00:00Z"});
@@ -78,14 +101,49 @@ impl Dump {
             json!(types.iter().map(|it| json!({"type": it, "status": "True"})).collect::<Vec<_>>())
         };
         let spec = json!({"nodeClassRef": class_ref(), "requirements": [], "expireAfter": "Never"});
-        let status = json!({"providerID": name, "nodeName": name, "conditions": holding(&["Launched", "Registered", "Initialized"])});
-        self.objects.push(json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec, "status": status}));
+        let status = json!({
+            "providerID": name,
+            "nodeName": name,
+            "conditions": holding(&["Launched", "Registered", "Initialized"]),
+        });
+        self.objects.push(json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
+            "metadata": metadata,
+            "spec": spec,
+            "status": status,
+        }));
         let status = json!({"capacity": capacity, "conditions": holding(&["Ready"])});
-        self.objects.push(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"providerID": name}, "status": status}));
+        self.objects.push(json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": metadata,
+            "spec": {"providerID": name},
+            "status": status,
+        }));
         self.objects.extend(pods.into_iter().enumerate().map(|(at, pod)| {
-            let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "a", "uid": "a", "controller": true});
-            let metadata = json!({"name": format!("{name}-{at}"), "labels": {"app": "a"}, "ownerReferences": [owner]});
-            merged(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"nodeName": name}, "status": {"conditions": holding(&["Ready"])}}), pod)
+            let owner = json!({
+                "apiVersion": "apps/v1",
+                "kind": "ReplicaSet",
+                "name": "a",
+                "uid": "a",
+                "controller": true,
+            });
+            let metadata = json!({
+                "name": format!("{name}-{at}"),
+                "labels": {"app": "a"},
+                "ownerReferences": [owner],
+            });
+            merged(
+                json!({
+                    "apiVersion": "v1",
+                    "kind": "Pod",
+                    "metadata": metadata,
+                    "spec": {"nodeName": name},
+                    "status": {"conditions": holding(&["Ready"])},
+                }),
+                pod,
+            )
         }));
         self
     }
@@ -95,9 +153,20 @@ impl Dump {
         let sizes = SIZES.map(|(name, cpus, memory, price)| {
             let offerings = [("on-demand", price), ("spot", price / 2.0)]
                 .map(|(it, price)| json!({"capacityType": it, "zones": ["z-1"], "price": price}));
-            json!({"name": name, "capacity": {"cpu": cpus, "memory": format!("{memory}Gi")}, "offerings": offerings})
+            json!({
+                "name": name,
+                "capacity": {"cpu": cpus, "memory": format!("{memory}Gi")},
+                "offerings": offerings,
+            })
         });
-        let ours = |kind, spec| json!({"apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1", "kind": kind, "metadata": {"name": "c"}, "spec": spec});
+        let ours = |kind, spec| {
+            json!({
+                "apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1",
+                "kind": kind,
+                "metadata": {"name": "c"},
+                "spec": spec,
+            })
+        };
         let given = [
             ours("InstanceCatalog", json!({"instanceTypes": sizes})),
             ours("ClusterAPINodeClass", json!({"catalogRef": {"name": "c"}})),

@@ -1,5 +1,5 @@
-//! Each example of a pool does what it says, on the Cluster of `examples/cluster.yaml`. Those that install the controller
-//! are in `live/installing`.
+//! Each example of a pool does what it says, on the Cluster of `examples/cluster.yaml`. Those that
+//! install the controller are in `live/installing`.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,13 @@ fn pods(replicas: u32, requests: Value, more: Value) -> String {
     let spec =
         merged(json!({"containers": [{"name": "main", "resources": {"limits": requests}}]}), more);
     let spec = json!({"replicas": replicas, "template": {"spec": spec}});
-    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "app"}, "spec": spec}).to_string()
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "app"},
+        "spec": spec,
+    })
+    .to_string()
 }
 
 fn tolerating(key: &str) -> Value {
@@ -72,7 +78,14 @@ fn the_spot_pool_falls_back_to_on_demand() {
         ["on-demand"]
     );
     let until = "2999-01-01T00:00:00Z";
-    let quota = json!({"capacityType": "spot", "cpus": 0, "message": "", "since": until, "until": until, "strikes": 1});
+    let quota = json!({
+        "capacityType": "spot",
+        "cpus": 0,
+        "message": "",
+        "since": until,
+        "until": until,
+        "strikes": 1,
+    });
     let refused = pool.replacen(
         "---\n",
         &format!("status: {}\n---\n", json!({"learned": {"quotas": [quota]}})),
@@ -83,7 +96,8 @@ fn the_spot_pool_falls_back_to_on_demand() {
 
 #[test]
 fn the_gpu_pool_takes_only_pods_that_tolerate_it_and_at_most_eight_cards() {
-    let (pool, card) = (example("pools/gpu"), json!({"nvidia.com/gpu": 1}));
+    let pool = example("pools/gpu");
+    let card = json!({"nvidia.com/gpu": 1});
     let plan =
         on("plan", &[&cluster(), &pool, &pods(9, card, tolerating("nvidia.com/gpu"))]).json();
     assert_eq!(items(&plan["unschedulable"]).len(), 1);

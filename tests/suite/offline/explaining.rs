@@ -54,8 +54,12 @@ fn a_pod_is_told_what_each_constraint_removed_and_each_fix_works() {
 
 #[test]
 fn each_reason_for_a_pod_to_wait_is_named() {
-    let taint = json!({"spec": {"template": {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}}});
-    let volume = json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "lost"}}]}});
+    let taint = json!({
+        "spec": {"template": {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}},
+    });
+    let volume = json!({
+        "spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "lost"}}]},
+    });
     let cases = [
         (taint, json!({}), "Fix: give the pod a toleration for gpu"),
         (
@@ -92,12 +96,17 @@ fn each_reason_for_a_pod_to_wait_is_named() {
 #[test]
 fn each_reason_for_a_node_to_stay_is_named() {
     let wasteful = || Dump::new().node("a", "huge", cores(1));
-    let guard = json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "g"}, "spec": {"maxUnavailable": 0, "selector": {}}});
+    let pdb = json!({
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "g"},
+        "spec": {"maxUnavailable": 0, "selector": {}},
+    });
     let protected = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
     let cases = [
         (wasteful(), "It can go as Underutilized: replacing a with small saves 0.900 per hour"),
         (
-            wasteful().with(guard),
+            wasteful().with(pdb),
             "PodDisruptionBudget default/g allows no eviction of pod default/a-0",
         ),
         (wasteful().edit("Pod", protected), "pod default/a-0 has the annotation"),
@@ -125,7 +134,8 @@ fn each_reason_for_a_node_to_stay_is_named() {
         ),
     ];
     for (dump, expected) in cases {
-        let (node, claim) = (explain(&dump, "node", "a"), explain(&dump, "nodeclaim", "a"));
+        let node = explain(&dump, "node", "a");
+        let claim = explain(&dump, "nodeclaim", "a");
         assert!(
             text(&node["stays"][0]).contains(expected) && node["stays"] == claim["stays"],
             "{expected}: {node:#}"

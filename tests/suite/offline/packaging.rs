@@ -119,7 +119,8 @@ mod release {
 
     #[test]
     fn the_released_chart_names_the_released_image_and_holds_the_crds() {
-        let (helm, folder) = (program("helm").unwrap(), tempfile::tempdir().unwrap());
+        let helm = program("helm").unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let in_folder = |program: &Path| {
             let mut command = Command::new(program);
             command

@@ -25,7 +25,8 @@ fn pool(name: &str, spec: &str, requirements: &str) -> String {
     let class = "{group: karpenter.cluster.x-k8s.io, kind: ClusterAPINodeClass, name: c}";
     let template = format!("{{spec: {{nodeClassRef: {class}, requirements: [{requirements}]}}}}");
     format!(
-        "{{apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {{name: {name}}}, spec: {{template: {template}, {spec}}}}}"
+        "{{apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {{name: {name}}}, spec: \
+         {{template: {template}, {spec}}}}}"
     )
 }
 
@@ -38,7 +39,8 @@ fn workload(kind: &str, name: &str, own: &str, cpu: &str, pod: &str) -> String {
         "{{metadata: {{labels: {{app: {name}}}}}, spec: {{containers: {containers}, {pod}}}}}"
     );
     format!(
-        "{{apiVersion: {group}/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{template: {template}, {own}}}}}"
+        "{{apiVersion: {group}/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{template: \
+         {template}, {own}}}}}"
     )
 }
 
@@ -54,7 +56,7 @@ fn plan_with(flags: &[&str], documents: &[&str]) -> Value {
     .json()
 }
 
-/// With one on-demand pool.
+/// Plans with one on-demand NodePool.
 fn plan(documents: &[&str]) -> Value {
     plan_with(&[], &[&[pool("default", "", ON_DEMAND).as_str()], documents].concat())
 }
@@ -106,8 +108,8 @@ fn a_heavier_pool_is_used_whatever_it_costs_until_its_limit() {
 
 #[test]
 fn a_binding_limit_serves_higher_priority_first() {
-    let (low, high) =
-        (deployment("a-low", 30, "1", "priority: 1"), deployment("z-high", 12, "1", "priority: 9"));
+    let low = deployment("a-low", 30, "1", "priority: 1");
+    let high = deployment("z-high", 12, "1", "priority: 9");
     let plan = plan_with(&[], &[&pool("default", "limits: {cpu: 16}", ON_DEMAND), &low, &high]);
     assert_eq!(
         (unplaced(&plan).len(), unplaced(&plan).iter().all(|pod| pod.contains("low"))),
@@ -139,7 +141,8 @@ fn preferences_cost_money_until_they_cannot_be_met() {
     let term =
         "{topologyKey: topology.kubernetes.io/zone, labelSelector: {matchLabels: {app: web}}}";
     let apart = format!(
-        "affinity: {{podAntiAffinity: {{preferredDuringSchedulingIgnoredDuringExecution: [{{weight: 1, podAffinityTerm: {term}}}]}}}}"
+        "affinity: {{podAntiAffinity: {{preferredDuringSchedulingIgnoredDuringExecution: \
+         [{{weight: 1, podAffinityTerm: {term}}}]}}}}"
     );
     let documents = [pool("default", "", ON_DEMAND), deployment("web", 12, "100m", &apart)];
     let with_policy =
@@ -155,16 +158,19 @@ fn preferences_cost_money_until_they_cannot_be_met() {
 fn node_terms_are_tried_in_order_and_preferences_by_weight() {
     let term = |zone| {
         format!(
-            "{{matchExpressions: [{{key: topology.kubernetes.io/zone, operator: In, values: [{zone}]}}]}}"
+            "{{matchExpressions: [{{key: topology.kubernetes.io/zone, operator: In, values: \
+             [{zone}]}}]}}"
         )
     };
     let [none, second, third] = ["z-9", "z-2", "z-3"].map(term);
     let cases = [
         format!(
-            "requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{none}, {third}, {second}]}}"
+            "requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{none}, \
+             {third}, {second}]}}"
         ),
         format!(
-            "preferredDuringSchedulingIgnoredDuringExecution: [{{weight: 1, preference: {second}}}, {{weight: 9, preference: {none}}}, {{weight: 5, preference: {third}}}]"
+            "preferredDuringSchedulingIgnoredDuringExecution: [{{weight: 1, preference: \
+             {second}}}, {{weight: 9, preference: {none}}}, {{weight: 5, preference: {third}}}]"
         ),
     ];
     for affinity in cases {
@@ -223,7 +229,8 @@ fn a_stateful_sets_disks_count_against_the_size() {
 
 #[test]
 fn default_spreads_apply_to_pods_without_their_own() {
-    let config = "podTopologySpread: {defaultConstraints: [{topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}]}";
+    let config = "podTopologySpread: {defaultConstraints: [{topologyKey: \
+        topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}]}";
     let plan = plan_with(
         &["--scheduler-config", config],
         &[&pool("default", "", ON_DEMAND), &deployment("web", 3, "100m", "")],
@@ -237,7 +244,8 @@ fn default_spreads_apply_to_pods_without_their_own() {
 fn the_heaviest_overlay_wins_and_a_conflicting_one_is_dropped_whole() {
     let overlay = |name, spec| {
         format!(
-            "{{apiVersion: karpenter.sh/v1alpha1, kind: NodeOverlay, metadata: {{name: {name}}}, spec: {{requirements: [], {spec}}}}}"
+            "{{apiVersion: karpenter.sh/v1alpha1, kind: NodeOverlay, metadata: {{name: {name}}}, \
+             spec: {{requirements: [], {spec}}}}}"
         )
     };
     let overlays = [
@@ -257,21 +265,22 @@ fn the_heaviest_overlay_wins_and_a_conflicting_one_is_dropped_whole() {
 fn admission_defaults_are_applied() {
     let bare = |extra: &str| {
         format!(
-            "{{apiVersion: v1, kind: Pod, metadata: {{name: p}}, spec: {{containers: [{{name: c}}], {extra}}}}}"
+            "{{apiVersion: v1, kind: Pod, metadata: {{name: p}}, spec: {{containers: [{{name: \
+             c}}], {extra}}}}}"
         )
     };
-    let range = "{apiVersion: v1, kind: LimitRange, metadata: {name: r}, spec: {limits: [{type: Container, default: {cpu: 3}}]}}";
-    let runtime = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: kata}, handler: kata, overhead: {podFixed: {cpu: 2}}}";
+    let range = "{apiVersion: v1, kind: LimitRange, metadata: {name: r}, spec: {limits: [{type: \
+        Container, default: {cpu: 3}}]}}";
+    let runtime = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: kata}, \
+        handler: kata, overhead: {podFixed: {cpu: 2}}}";
     let cases = [
         (vec![range], "", "3"),
         (vec![range, runtime], "runtimeClassName: kata", "5"),
         (vec![], "resources: {limits: {cpu: 6}}", "6"),
     ];
     for (others, extra, cpu) in cases {
-        assert_eq!(
-            plan(&[&[bare(extra).as_str()], &others[..]].concat())["nodeClaims"][0]["requests"]["cpu"],
-            cpu
-        );
+        let planned = plan(&[&[bare(extra).as_str()], &others[..]].concat());
+        assert_eq!(planned["nodeClaims"][0]["requests"]["cpu"], cpu);
     }
 }
 
@@ -283,12 +292,14 @@ fn a_dump_is_not_counted_twice() {
             "[{{apiVersion: apps/v1, kind: {owner_kind}, name: {owner}, uid: u, controller: true}}]"
         );
         format!(
-            "{{apiVersion: {group}, kind: {kind}, metadata: {{name: {name}, ownerReferences: {owners}}}, spec: {{{rest}}}}}"
+            "{{apiVersion: {group}, kind: {kind}, metadata: {{name: {name}, ownerReferences: \
+             {owners}}}, spec: {{{rest}}}}}"
         )
     };
     let containers = "containers: [{name: c, resources: {requests: {cpu: 1}}}]";
     let plan = plan(&[
-        "{apiVersion: v1, kind: Node, metadata: {name: old}, status: {allocatable: {cpu: 2, pods: 9}}}",
+        "{apiVersion: v1, kind: Node, metadata: {name: old}, status: {allocatable: {cpu: 2, pods: \
+         9}}}",
         &deployment("web", 3, "1", ""),
         &owned(
             "ReplicaSet",
@@ -312,7 +323,8 @@ fn a_dump_is_not_counted_twice() {
 
 #[test]
 fn a_reason_names_what_is_at_fault() {
-    let by_name = "affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{matchFields: [{key: metadata.name, operator: In, values: [n]}]}]}}}";
+    let by_name = "affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: \
+        {nodeSelectorTerms: [{matchFields: [{key: metadata.name, operator: In, values: [n]}]}]}}}";
     let cases = [
         ("64", "", &["64 cpu", "8 free"][..]),
         ("1", "nodeSelector: {team: blue}", &["team In [blue]", "no such label"]),
@@ -369,10 +381,8 @@ fn surprising_azure_sizes_are_opt_in() {
 fn every_upstream_manifest_plans() {
     let reference = reference_data();
     let folder = format!("{reference}/upstream/manifests");
-    let (fallback, web) = (
-        format!("{folder}/azure-general-purpose.yaml"),
-        deployment("probe", 3, "1", "tolerations: [{operator: Exists}]"),
-    );
+    let fallback = format!("{folder}/azure-general-purpose.yaml");
+    let web = deployment("probe", 3, "1", "tolerations: [{operator: Exists}]");
     for file in crate::support::files_in(&folder, "yaml") {
         let plan = run(
             &["plan", "-o", "json", "-f", &fallback, "-f", file.to_str().unwrap(), "-f", "-"],

@@ -24,7 +24,8 @@ fn a_change_to_the_crds_raises_their_revision() {
     use sha2::Digest;
     let files = karpenter_capi::testkit::crd_files().unwrap();
     // A file's first line is a comment, which is no part of the CRD.
-    let all: String = files.iter().map(|(_, content)| content.split_once('\n').unwrap().1).collect();
+    let all: String =
+        files.iter().map(|(_, content)| content.split_once('\n').unwrap().1).collect();
     let digest: String =
         sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
     let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
@@ -35,7 +36,8 @@ fn a_change_to_the_crds_raises_their_revision() {
     );
 }
 
-/// Cargo keeps the crates in order. Within a crate, a module may use only those that are listed before it.
+/// Cargo keeps the crates in order. Within a crate, a module may use only those that are listed
+/// before it.
 const LAYERS: [(&str, &[&str]); 3] = [
     ("crates/core/src", &["model", "api", "catalog", "capi", "state"]),
     ("crates/planner/src", &["plan", "disrupt"]),

@@ -22,7 +22,8 @@ fn saved(seed: u64, cluster: &Cluster) -> String {
 
 #[test]
 fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
-    let (mut placed, mut reasons) = (0, String::new());
+    let mut placed = 0;
+    let mut reasons = String::new();
     let seeds = scale("SEEDS", 500);
     for seed in 0..seeds {
         let cluster = cluster(seed, Scale::Full);

@@ -92,7 +92,10 @@ fn each_example_plans_and_puts_size_spot_and_zone_where_its_provider_has_them() 
             "Acme/v1",
             json!({"billing": {"account": "a"}}),
             "two --capacity-type spot",
-            json!({"hardware": {"plan": "two"}, "billing": {"account": "a", "interruptible": true}}),
+            json!({
+                "hardware": {"plan": "two"},
+                "billing": {"account": "a", "interruptible": true},
+            }),
             json!("north"),
         ),
     ];
@@ -113,7 +116,8 @@ fn each_example_plans_and_puts_size_spot_and_zone_where_its_provider_has_them() 
 
 #[test]
 fn labels_and_taints_go_where_each_bootstrap_provider_has_them() {
-    let (label, taint) = ("karpenter.sh/nodepool=aws", "karpenter.sh/unregistered:NoExecute");
+    let label = "karpenter.sh/nodepool=aws";
+    let taint = "karpenter.sh/unregistered:NoExecute";
     let cases = [
         (
             "RKE2/v1beta2",
@@ -178,7 +182,14 @@ fn unknown_kinds_work_as_far_as_they_can_and_say_where_they_cannot() {
 fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
     let annotated = |more: Value| {
         let mut all = merged(
-            json!({"cpu": "4", "memory": "16G", "gpu-count": "1", "maxPods": "20", "labels": "team=a,topology.kubernetes.io/zone=z", "taints": "gpu=1:PreferNoSchedule"}),
+            json!({
+                "cpu": "4",
+                "memory": "16G",
+                "gpu-count": "1",
+                "maxPods": "20",
+                "labels": "team=a,topology.kubernetes.io/zone=z",
+                "taints": "gpu=1:PreferNoSchedule",
+            }),
             more,
         );
         let named = all.as_object_mut().unwrap().iter().map(|(key, value)| {
@@ -194,9 +205,10 @@ fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
         let spec = json!({"instanceType": "g4dn.xlarge", "spotMarketOptions": {}});
         Provider { spec, annotations: named.collect(), replicas: 2, ..Provider::default() }.yaml()
     };
-    let limited = annotated(
-        json!({"cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "5", "karpenter.cluster.x-k8s.io/price-per-hour": "0.5"}),
-    );
+    let limited = annotated(json!({
+        "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "5",
+        "karpenter.cluster.x-k8s.io/price-per-hour": "0.5",
+    }));
     let pool = run(&["init", "-f", "-"], &limited).stdout;
     let plan = on("plan", &[&limited, &pool, &solitary_pods(4)]).json();
     let claim = &plan["nodeClaims"][0];
@@ -245,7 +257,8 @@ fn without_a_catalog_a_blueprint_is_one_size_within_its_max_size() {
 fn every_upstream_cluster_renders_or_says_what_is_missing() {
     let reference = reference_data();
     for file in files_in(format!("{reference}/upstream/clusters"), "yaml") {
-        let (name, cluster) = (file.file_stem().unwrap().to_str().unwrap(), read(&file));
+        let name = file.file_stem().unwrap().to_str().unwrap();
+        let cluster = read(&file);
         let init = run(&["init", "-f", "-"], &cluster);
         let render =
             |flags: &str, pair: &str| on(format!("render {flags}").trim(), &[&cluster, pair]);
@@ -265,7 +278,7 @@ fn every_upstream_cluster_renders_or_says_what_is_missing() {
         match name.split('-').next().unwrap() {
             _ if name == "capz-aks-byo" => init.assert_exits(2, &["managed by AKS"]),
             _ if name.ends_with("topology") => {
-                render("", &init.stdout).assert_exits(2, &["ClusterClass", "kubectl get"])
+                render("", &init.stdout).assert_exits(2, &["ClusterClass", "kubectl get"]);
             }
             "capz" | "k3s" => {
                 let list = render("--instance-type Standard_D8ds_v5", &init.stdout).json();

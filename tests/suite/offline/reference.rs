@@ -23,41 +23,37 @@ fn code(all: impl IntoIterator<Item = impl ToString>) -> String {
     all.into_iter().map(|it| format!("`{}`", it.to_string())).collect::<Vec<_>>().join(", ")
 }
 
+/// Returns a flag's row: its name, its environment variable, its default and its meaning.
 fn flag(argument: &clap::Arg) -> Vec<String> {
-    let value = argument
-        .get_value_names()
-        .and_then(|names| names.first())
-        .filter(|_| argument.get_action().takes_values());
-    let names = [
-        argument.get_short().map(|it| format!("-{it},")),
-        argument.get_long().map(|it| format!("--{it}")),
-    ];
-    let name: Vec<_> =
-        names.into_iter().chain([value.map(ToString::to_string)]).flatten().collect();
-    let choices = argument
-        .get_possible_values()
-        .into_iter()
-        .map(|it| it.get_name().to_string())
-        .filter(|it| it != "true" && it != "false");
-    let (help, choices) =
-        (argument.get_help().map(ToString::to_string).unwrap_or_default(), code(choices));
-    assert!(
-        !help.is_empty()
-            || argument.get_help_heading().is_some_and(|it| it.contains("without effect")),
-        "{name:?} has no help"
-    );
-    vec![
-        code([name.join(" ")]),
-        code(argument.get_env().map(|it| it.display())),
-        code(
-            argument.get_default_values().iter().map(|it| it.display()).filter(|_| value.is_some()),
-        ),
-        match (help.is_empty(), choices.is_empty()) {
-            (true, _) => "Upstream's; without effect".into(),
-            (_, true) => help,
-            _ => format!("{help}. One of {choices}"),
-        },
-    ]
+    let mut name = Vec::new();
+    if let Some(short) = argument.get_short() {
+        name.push(format!("-{short},"));
+    }
+    if let Some(long) = argument.get_long() {
+        name.push(format!("--{long}"));
+    }
+    let mut default = String::new();
+    if argument.get_action().takes_values()
+        && let Some([value, ..]) = argument.get_value_names()
+    {
+        name.push(value.to_string());
+        default = code(argument.get_default_values().iter().map(|value| value.display()));
+    }
+    let choices = argument.get_possible_values();
+    let choices = choices.iter().map(|choice| choice.get_name());
+    let choices = code(choices.filter(|choice| !["true", "false"].contains(choice)));
+    let help = argument.get_help().map(ToString::to_string).unwrap_or_default();
+    let meaning = if help.is_empty() {
+        let heading = argument.get_help_heading().unwrap_or_default();
+        assert!(heading.contains("without effect"), "{name:?} has no help");
+        "Upstream's; without effect".into()
+    } else if choices.is_empty() {
+        help
+    } else {
+        format!("{help}. One of {choices}")
+    };
+    let variable = code(argument.get_env().map(|variable| variable.display()));
+    vec![code([name.join(" ")]), variable, default, meaning]
 }
 
 fn commands(parent: &clap::Command, path: &str) -> String {
@@ -92,23 +88,16 @@ fn fields(schema: &Value, path: &str, rows: &mut Vec<Vec<String>>) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
         let (inner, mark) =
             if field["type"] == "array" { (&field["items"], "[]") } else { (field, "") };
-        let (path, choices) = (
-            format!("{path}{name}{mark}"),
-            code(items(&inner["enum"]).iter().filter_map(Value::as_str)),
-        );
+        let path = format!("{path}{name}{mark}");
+        let choices = code(items(&inner["enum"]).iter().filter_map(Value::as_str));
         let form = if choices.is_empty() {
             inner["type"].as_str().unwrap_or("quantity").into()
         } else {
             choices
         };
-        let required =
-            items(&schema["required"]).contains(&name.as_str().into()).then(|| "Required".into());
-        rows.push(vec![
-            code([&path]),
-            form,
-            required.unwrap_or_else(|| code(field.get("default"))),
-            text(&field["description"]).into(),
-        ]);
+        let is_required = items(&schema["required"]).contains(&name.as_str().into());
+        let default = if is_required { "Required".into() } else { code(field.get("default")) };
+        rows.push(vec![code([&path]), form, default, text(&field["description"]).into()]);
         if name != "conditions" {
             fields(inner, &format!("{path}."), rows);
         }
@@ -119,23 +108,24 @@ fn fields(schema: &Value, path: &str, rows: &mut Vec<Vec<String>>) {
 fn the_reference_matches_the_code() {
     let page = |title: &str, body: String| {
         format!(
-            "# {title}\n\nGenerated from the code by `UPDATE_EXPECT=1 cargo test reference`.\n{body}"
+            "# {title}\n\nGenerated from the code by `UPDATE_EXPECT=1 cargo test reference`.\n\
+             {body}"
         )
     };
     let mut program = command();
     program.build();
     if cfg!(feature = "demo") {
-        expect_file![project("docs/reference/commands.md")].assert_eq(&page("Commands and flags", commands(&program, "")));
+        expect_file![project("docs/reference/commands.md")]
+            .assert_eq(&page("Commands and flags", commands(&program, "")));
     }
     let kinds = crds().into_iter().map(|crd| {
-        let (spec, mut rows) = (&crd["spec"], Vec::new());
+        let spec = &crd["spec"];
+        let mut rows = Vec::new();
         fields(&spec["versions"][0]["schema"]["openAPIV3Schema"], "", &mut rows);
         rows.retain(|row| row[0].contains('.'));
-        let (kind, group, version) = (
-            text(&spec["names"]["kind"]),
-            text(&spec["group"]),
-            text(&spec["versions"][0]["name"]),
-        );
+        let kind = text(&spec["names"]["kind"]);
+        let group = text(&spec["group"]);
+        let version = text(&spec["versions"][0]["name"]);
         format!(
             "\n## {kind}\n\n`{group}/{version}`\n{}",
             table(&["Field", "Type", "Default", "Meaning"], rows)
@@ -145,9 +135,11 @@ fn the_reference_matches_the_code() {
     let metrics = metric_table().into_iter().map(|[name, form, labels, help]| {
         vec![code([format!("karpenter_{name}")]), form, labels, help]
     });
-    let note = "\nIn a fleet, a cluster's series also have the label `cluster`. An empty label is left out.\n";
+    let note = "\nIn a fleet, a cluster's series also have the label `cluster`. An empty label is \
+        left out.\n";
     let metrics = table(&["Name", "Type", "Labels", "Meaning"], metrics.collect());
-    expect_file![project("docs/reference/metrics.md")].assert_eq(&page("Metrics", format!("{note}{metrics}")));
+    expect_file![project("docs/reference/metrics.md")]
+        .assert_eq(&page("Metrics", format!("{note}{metrics}")));
 }
 
 #[test]
@@ -161,8 +153,8 @@ fn the_readmes_picture_is_what_plan_prints() {
         let line = line.replace('&', "&amp;").replace('<', "&lt;").replace(' ', "\u{a0}");
         format!("<text x=\"16\" y=\"{}\" fill=\"{fill}\">{line}</text>\n", 28 + 20 * at)
     };
-    let (width, height) =
-        (32 + 9 * session.lines().map(str::len).max().unwrap(), 26 + 20 * session.lines().count());
+    let width = 32 + 9 * session.lines().map(str::len).max().unwrap();
+    let height = 26 + 20 * session.lines().count();
     let picture = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"monospace\" font-size=\"14\">\n\
          <rect width=\"100%\" height=\"100%\" rx=\"6\" fill=\"#161b22\"/>\n{}</svg>\n",

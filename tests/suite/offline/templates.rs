@@ -19,8 +19,16 @@ fn example() -> String {
 #[test]
 fn a_clone_keeps_the_template_and_changes_only_size_zone_and_capacity_type() {
     let cluster = example()
-        .replace("      osDisk:", "      failureDomain: '1'\n      providerID: stale\n      identity: UserAssigned\n      osDisk:")
-        .replace("      labels:\n        workers: demo", "      labels: {workers: demo, team: a, app.kubernetes.io/instance: argo, cluster.x-k8s.io/deployment-name: x}");
+        .replace(
+            "      osDisk:",
+            "      failureDomain: '1'\n      providerID: stale\n      \
+            identity: UserAssigned\n      osDisk:",
+        )
+        .replace(
+            "      labels:\n        workers: demo",
+            "      labels: {workers: demo, team: a, \
+            app.kubernetes.io/instance: argo, cluster.x-k8s.io/deployment-name: x}",
+        );
     let list = render(
         &cluster,
         "--instance-type Standard_D8s_v5 --zone westeurope-2 --capacity-type spot",
@@ -75,7 +83,8 @@ fn what_cannot_be_launched_is_refused_with_the_reason() {
     let ephemeral = example()
         .replace("osType: Linux", "osType: Linux\n        diffDiskSettings: {option: Local}");
     let adopting = format!(
-        "{}---\n{{apiVersion: cluster.x-k8s.io/v1beta2, kind: MachineSet, metadata: {{name: greedy}}, spec: {{selector: {{matchLabels: {{cluster.x-k8s.io/cluster-name: demo}}}}}}}}",
+        "{}---\n{{apiVersion: cluster.x-k8s.io/v1beta2, kind: MachineSet, metadata: {{name: \
+         greedy}}, spec: {{selector: {{matchLabels: {{cluster.x-k8s.io/cluster-name: demo}}}}}}}}",
         example()
     );
     let cases = [
@@ -95,7 +104,8 @@ fn what_cannot_be_launched_is_refused_with_the_reason() {
     }
     let two_subnets = example().replace(
         "location: westeurope",
-        "location: westeurope\n  networkSpec: {subnets: [{name: a, role: node}, {name: b, role: node}]}",
+        "location: westeurope\n  networkSpec: {subnets: [{name: a, role: node}, {name: b, role: \
+         node}]}",
     );
     render(&two_subnets, "--instance-type Standard_D4s_v5").assert_exits(2, &["subnetName"]);
 }

@@ -7,7 +7,7 @@ use karpenter_capi_simulator::{Sabotage, Tally, Weather, play};
 use crate::support::scale;
 
 /// Prints every write if `STORY=1`.
-pub fn tell_story() {
+pub fn log_writes_if_asked() {
     if scale("STORY", 0) > 0 {
         _ = tracing_subscriber::fmt()
             .without_time()
@@ -18,24 +18,29 @@ pub fn tell_story() {
     }
 }
 
-/// On every core.
+/// Plays the runs on every core, and adds up their tallies.
 pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
-    tell_story();
-    let (left, outcome) = (Mutex::new(runs.iter()), Mutex::new((Tally::new(), Vec::new())));
+    log_writes_if_asked();
+    let left = Mutex::new(runs.iter());
+    let outcome = Mutex::new((Tally::new(), Vec::new()));
     let work = || {
         for (seed, weather) in std::iter::from_fn(|| left.lock().unwrap().next()) {
             let played = play(*seed, *weather, None);
             let (total, broken) = &mut *outcome.lock().unwrap();
             match played {
-                Ok(tally) => tally
-                    .into_iter()
-                    .for_each(|(what, count)| *total.entry(what).or_default() += count),
+                Ok(tally) => {
+                    for (what, count) in tally {
+                        *total.entry(what).or_default() += count;
+                    }
+                }
                 Err(promise) => broken.push(promise),
             }
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
     });
     let (total, broken) = outcome.into_inner().unwrap();
     println!("{} runs: {total:#?}", runs.len());
@@ -61,8 +66,13 @@ fn changing_days_break_no_promise_and_end_settled() {
         "Lost",
         "ScaledDown",
     ];
-    for removal in removals.iter().filter(|_| scale("DAYS", 40) >= 40) {
-        assert!(total.contains_key(&format!("removed: {removal}")), "no day had a node {removal}");
+    if scale("DAYS", 40) >= 40 {
+        for removal in removals {
+            assert!(
+                total.contains_key(&format!("removed: {removal}")),
+                "no day had a node {removal}"
+            );
+        }
     }
 }
 
@@ -73,16 +83,16 @@ fn a_steady_day_gets_no_write_and_no_event() {
 
 #[test]
 fn the_audit_notices_each_kind_of_broken_promise() {
-    let lies = [
+    let faults = [
         (Sabotage::HideBudgets, "a budget allows"),
         (Sabotage::HideProtections, "protection"),
         (Sabotage::InflateNodes, "nowhere to go"),
     ];
-    for (lie, finding) in lies {
+    for (fault, finding) in faults {
         let is_noticed = |seed| {
-            play(seed, Weather::Changing, Some(lie)).is_err_and(|broken| broken.contains(finding))
+            play(seed, Weather::Changing, Some(fault)).is_err_and(|broken| broken.contains(finding))
         };
-        assert!((0..30).any(is_noticed), "{lie:?} went unnoticed");
+        assert!((0..30).any(is_noticed), "{fault:?} went unnoticed");
     }
 }
 

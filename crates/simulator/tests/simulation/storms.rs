@@ -22,7 +22,8 @@ fn a_crash_after_any_write_of_any_scenario_breaks_no_promise() {
 
 #[test]
 fn storms_leak_nothing_double_nothing_keep_the_budgets_and_end_settled() {
-    let (first, count) = (scale("FIRST_STORM", 0), scale("STORMS", 280));
+    let first = scale("FIRST_STORM", 0);
+    let count = scale("STORMS", 280);
     let total =
         play_all(&(first..first + count).map(|seed| (seed, storm(seed))).collect::<Vec<_>>());
     let faults =
@@ -32,9 +33,11 @@ fn storms_leak_nothing_double_nothing_keep_the_budgets_and_end_settled() {
         ["Empty", "Underutilized", "Drifted", "NodePoolDeleted", "Unhealthy", "Lost", "ScaledDown"];
     let expected =
         faults.map(|it| format!("fault: {it}")).chain(removals.map(|it| format!("removed: {it}")));
-    expected
-        .filter(|_| count >= 280)
-        .for_each(|what| assert!(total.contains_key(&what), "no storm had: {what}"));
+    if count >= 280 {
+        for what in expected {
+            assert!(total.contains_key(&what), "no storm had: {what}");
+        }
+    }
 }
 
 #[test]
@@ -56,6 +59,7 @@ fn planted_faults_are_caught() {
 
 #[test]
 fn a_storm_always_plays_the_same() {
-    (0..14)
-        .for_each(|seed| assert_eq!(play(seed, storm(seed), None), play(seed, storm(seed), None)));
+    for seed in 0..14 {
+        assert_eq!(play(seed, storm(seed), None), play(seed, storm(seed), None));
+    }
 }

@@ -1,10 +1,11 @@
-//! Shows that a refactoring has changed nothing that the engine does. See "Refactoring" in `docs/testing.md`.
+//! Shows that a refactoring has changed nothing that the engine does. See "Refactoring" in
+//! `docs/testing.md`.
 
 use std::path::Path;
 
 use karpenter_capi_simulator::{Weather, trace};
 
-use crate::{days::tell_story, storms::storm, support::scale};
+use crate::{days::log_writes_if_asked, storms::storm, support::scale};
 
 /// Each line names a run and has a digest of everything that the engine did in it.
 fn all_traces() -> Vec<String> {
@@ -17,7 +18,7 @@ fn all_traces() -> Vec<String> {
 #[test]
 #[ignore = "needs TRACES, the file that it records into or compares with"]
 fn traces_are_as_recorded() {
-    tell_story();
+    log_writes_if_asked();
     let file = std::env::var("TRACES").expect("set TRACES to the name of a file");
     let traces = all_traces();
     if !Path::new(&file).exists() {

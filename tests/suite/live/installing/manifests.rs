@@ -29,11 +29,16 @@ fn load(file: &str) -> Vec<Value> {
 /// Each rule that the objects give their ServiceAccount, with the namespace in which it holds.
 fn grants(objects: &[Value]) -> BTreeSet<(String, String)> {
     let account = &the(objects, "ServiceAccount")["metadata"];
-    let subject = json!({"kind": "ServiceAccount", "name": account["name"], "namespace": account["namespace"]});
+    let subject = json!({
+        "kind": "ServiceAccount",
+        "name": account["name"],
+        "namespace": account["namespace"],
+    });
     let mut all = BTreeSet::new();
     for binding in objects.iter().filter(|object| text(&object["kind"]).ends_with("RoleBinding")) {
         assert_eq!(binding["subjects"], json!([subject]));
-        let (wanted, namespace) = (&binding["roleRef"], &binding["metadata"]["namespace"]);
+        let wanted = &binding["roleRef"];
+        let namespace = &binding["metadata"]["namespace"];
         let role = objects.iter().find(|role| {
             [&role["kind"], &role["metadata"]["name"], &role["metadata"]["namespace"]]
                 == [&wanted["kind"], &wanted["name"], namespace]
@@ -58,7 +63,7 @@ fn released(placement: &str) -> BTreeSet<(String, String)> {
     grants(&objects)
 }
 
-/// Without the names and the settings, which the two tools give in different ways.
+/// Leaves out the names and the settings, which the two tools give in different ways.
 fn comparable(mut pod: Value) -> Value {
     let container =
         merged(pod["containers"][0].take(), json!({"args": null, "env": null, "envFrom": null}));
@@ -68,13 +73,19 @@ fn comparable(mut pod: Value) -> Value {
 
 #[tokio::test]
 async fn the_chart_and_the_overlays_agree_and_grant_what_is_released() {
-    let (shell, options) =
-        (Shell::with(&["helm", "kustomize"]), ["network-policy", "service-monitor"]);
+    let shell = Shell::with(&["helm", "kustomize"]);
+    let options = ["network-policy", "service-monitor"];
     for (placement, namespace) in
         [("self-managed", "kube-system"), ("management", "team"), ("fleet", "karpenter-capi")]
     {
-        let mut values = json!({"placement": placement, "networkPolicy": {"enabled": true}, "serviceMonitor": {"enabled": true}});
-        let mut more = json!({"components": options.map(|name| format!("config/kustomize/components/{name}"))});
+        let mut values = json!({
+            "placement": placement,
+            "networkPolicy": {"enabled": true},
+            "serviceMonitor": {"enabled": true},
+        });
+        let mut more = json!({
+            "components": options.map(|name| format!("config/kustomize/components/{name}")),
+        });
         if placement != "fleet" {
             (values["cluster"], more) =
                 ("team/prod-1".into(), for_cluster("team/prod-1", &options));
@@ -124,7 +135,8 @@ async fn the_chart_and_the_overlays_agree_and_grant_what_is_released() {
 
 #[tokio::test]
 async fn two_clusters_of_one_namespace_share_no_object() {
-    let (shell, mut seen) = (Shell::with(&["helm", "kustomize"]), BTreeSet::new());
+    let shell = Shell::with(&["helm", "kustomize"]);
+    let mut seen = BTreeSet::new();
     let page = read(project("docs/installing.md"));
     for cluster in ["prod", "test"] {
         let documented = blocks(&page, "yaml")[0]
@@ -159,21 +171,30 @@ async fn two_clusters_of_one_namespace_share_no_object() {
 #[tokio::test]
 async fn values_stay_text() {
     let hostile = "a: \"b\"\n---\nkind: Secret # {{ .Release.Name }} $(HOME) <no value> é\\";
-    let (texts, rule) = (json!({hostile: hostile}), json!({"apiGroups": [hostile]}));
+    let texts = json!({hostile: hostile});
+    let rule = json!({"apiGroups": [hostile]});
     let values = json!({
-        "placement": "fleet", "fleet": {"clusterSelector": hostile, "namespaces": ["1e3"]},
-        "image": {"repository": "{{x}}#", "tag": "1.10"}, "imagePullSecrets": [{"name": hostile}],
-        "env": [{"name": "A", "value": hostile}], "priorityClassName": "null", "rbac": {"extraRules": [rule]},
+        "placement": "fleet",
+        "fleet": {"clusterSelector": hostile, "namespaces": ["1e3"]},
+        "image": {"repository": "{{x}}#", "tag": "1.10"},
+        "imagePullSecrets": [{"name": hostile}],
+        "env": [{"name": "A", "value": hostile}],
+        "priorityClassName": "null",
+        "rbac": {"extraRules": [rule]},
         "podLabels": merged(texts.clone(), json!({"app.kubernetes.io/name": "other"})),
-        "podAnnotations": texts, "nodeSelector": texts, "tolerations": [texts],
+        "podAnnotations": texts,
+        "nodeSelector": texts,
+        "tolerations": [texts],
         "serviceMonitor": {"enabled": true, "labels": texts},
         "networkPolicy": {"enabled": true, "metricsFrom": [texts], "apiServers": [texts]},
     });
     let objects = Shell::with(&["helm"]).template("007", "123", values).await;
-    let (all, quoted) = (json!(objects).to_string(), json!(hostile).to_string());
+    let all = json!(objects).to_string();
+    let quoted = json!(hostile).to_string();
     assert_eq!(all.matches(&quoted).count(), 17, "{all}");
     assert!(objects.iter().all(|object| object["kind"] != "Secret"));
-    let (deployment, container) = (the(&objects, "Deployment"), &pod(&objects)["containers"][0]);
+    let deployment = the(&objects, "Deployment");
+    let container = &pod(&objects)["containers"][0];
     assert!(
         items(&container["args"])
             .contains(&format!("--cluster-selector={}", hostile.replace('$', "$$")).into())
@@ -193,9 +214,16 @@ async fn every_setting_is_a_flag_that_run_accepts() {
     let spread =
         json!({"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"});
     let settings = json!({
-        "batchIdleDuration": "500ms", "batchMaxDuration": "1m30s", "featureGates": "NodeRepair=false,NodeOverlay=true",
-        "kubeClientBurst": 0, "kubeClientQps": 50, "logLevel": "debug", "maxObjectsPerCluster": 2_000_000,
-        "minValuesPolicy": "BestEffort", "podSteering": false, "preferencePolicy": "Ignore",
+        "batchIdleDuration": "500ms",
+        "batchMaxDuration": "1m30s",
+        "featureGates": "NodeRepair=false,NodeOverlay=true",
+        "kubeClientBurst": 0,
+        "kubeClientQps": 50,
+        "logLevel": "debug",
+        "maxObjectsPerCluster": 2_000_000,
+        "minValuesPolicy": "BestEffort",
+        "podSteering": false,
+        "preferencePolicy": "Ignore",
         "schedulerConfig": {"podTopologySpread": {"defaultConstraints": [spread]}},
     });
     let schema: Value =
@@ -246,12 +274,13 @@ async fn bad_values_are_refused_by_name() {
 
 #[tokio::test]
 async fn the_examples_for_kustomize_flux_and_argo_cd_build() {
-    let (shell, image) =
-        (Shell::with(&["helm", "kustomize"]), format!("{IMAGE}:{}", env!("CARGO_PKG_VERSION")));
+    let shell = Shell::with(&["helm", "kustomize"]);
+    let image = format!("{IMAGE}:{}", env!("CARGO_PKG_VERSION"));
     let build = async |example| {
         documents(&shell.run(&format!("kustomize build examples/{example}")).await).unwrap()
     };
-    let (private, fleet) = (build("private-cluster").await, build("fleet").await);
+    let private = build("private-cluster").await;
+    let fleet = build("fleet").await;
     let ways_out = items(&the(&private, "NetworkPolicy")["spec"]["egress"]);
     assert!(
         ways_out

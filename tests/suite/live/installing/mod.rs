@@ -16,7 +16,8 @@ use crate::support::{items, project, read, text};
 
 const CRD: &str = "CustomResourceDefinition";
 
-/// Without our CRDs. Its tools act on the last server, where the controller's pods go.
+/// Starts servers without our CRDs. The shell's tools act on the last server, where the
+/// controller's pods go.
 async fn prepare(has_two_servers: bool, tools: &[&str]) -> (Rig, Shell) {
     let shell = Shell::with(tools);
     let rig =
@@ -45,7 +46,7 @@ async fn launch_a_node(rig: &Rig) {
     rig.scale("probe", 0).await;
 }
 
-/// The main job, without the wait for consolidation.
+/// Launches a node and removes it, without waiting for consolidation.
 async fn serve_briefly(rig: &Rig) {
     let container = Container::start(host(rig)).await;
     launch_a_node(rig).await;
@@ -100,7 +101,10 @@ async fn a_self_managed_cluster_is_served_from_the_chart_and_from_the_overlay() 
     // All that time our own nodes were the only Linux ones.
     assert!(controller_pods(host(&rig)).await.iter().all(|pod| pod["spec"]["nodeName"].is_null()));
     rig.await_event("karpenter-capi-", "FailedScheduling", "clusterapinodeclass").await;
-    let annotations = json!({"cluster.x-k8s.io/cluster-name": "demo", "cluster.x-k8s.io/cluster-namespace": "default"});
+    let annotations = json!({
+        "cluster.x-k8s.io/cluster-name": "demo",
+        "cluster.x-k8s.io/cluster-namespace": "default",
+    });
     let as_real = json!({"labels": {"kubernetes.io/os": "linux"}, "annotations": annotations});
     rig.patch("Node", "control-plane", json!({"metadata": as_real})).await;
     shell.run("kubectl rollout status -n kube-system deployment/karpenter-capi --timeout=3m").await;
@@ -111,7 +115,10 @@ async fn a_self_managed_cluster_is_served_from_the_chart_and_from_the_overlay() 
     let current = columns().await;
     let outdate = r#"[{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]"#;
     shell
-        .run(&format!("kubectl patch crd nodepools.karpenter.sh --field-manager helm --type json -p '{outdate}'"))
+        .run(&format!(
+            "kubectl patch crd nodepools.karpenter.sh --field-manager helm --type json \
+            -p '{outdate}'"
+        ))
         .await;
     shell.run(&format!("{helm} $(helm upgrade --help | grep -o -m1 -e --force-conflicts)")).await;
     assert_eq!(columns().await, current);
@@ -124,7 +131,8 @@ async fn a_self_managed_cluster_is_served_from_the_chart_and_from_the_overlay() 
     the_server_accepts_the_examples(&shell).await;
 }
 
-/// The module is called as examples/README.md has it, with the kubeconfigs that getting started has left.
+/// The module is called as examples/README.md has it, with the kubeconfigs that getting started has
+/// left.
 async fn terraform_enables_a_cluster_and_takes_it_back(rig: &Rig, shell: &Shell) {
     let readme = read(project("examples/README.md"));
     let call = manual::blocks(&readme, "hcl")[0].replace("my-cluster", "demo");
@@ -138,7 +146,12 @@ async fn terraform_enables_a_cluster_and_takes_it_back(rig: &Rig, shell: &Shell)
             "provider_installation {{\n dev_overrides {{ \"hashicorp/helm\" = {folder:?} }}\n}}"
         ),
     );
-    shell.run("tofu fmt -check -diff main.tf examples/terraform && tofu get && tofu apply -auto-approve").await;
+    shell
+        .run(
+            "tofu fmt -check -diff main.tf examples/terraform && tofu get && tofu apply \
+        -auto-approve",
+        )
+        .await;
     assert!(
         text(&controller_pods(host(rig)).await[0]["spec"]["containers"][0]["image"])
             .starts_with(IMAGE)

@@ -1,4 +1,5 @@
-//! In place of a kubelet: runs the program as an installed pod says, with its account, variables and volumes.
+//! In place of a kubelet: runs the program as an installed pod says, with its account, variables
+//! and volumes.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -45,7 +46,8 @@ async fn data(plane: &Plane, pod: &Value, kind: &str, name: &Value) -> BTreeMap<
 }
 
 async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
-    let (container, mut all) = (&pod["spec"]["containers"][0], BTreeMap::new());
+    let container = &pod["spec"]["containers"][0];
+    let mut all = BTreeMap::new();
     for source in items(&container["envFrom"]) {
         all.extend(data(plane, pod, "ConfigMap", &source["configMapRef"]["name"]).await);
     }
@@ -59,7 +61,8 @@ async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
     all
 }
 
-/// Writes the account's files and the volumes under `root`. Returns a kubeconfig in place of the in-cluster settings.
+/// Writes the account's files and the volumes under `root`. Returns a kubeconfig in place of the
+/// in-cluster settings.
 async fn mount(plane: &Plane, pod: &Value, root: &str) -> String {
     let write = |folder: &str, file: &str, content: &str| {
         std::fs::create_dir_all(format!("{root}{folder}")).unwrap();
@@ -72,11 +75,14 @@ async fn mount(plane: &Plane, pod: &Value, root: &str) -> String {
             .iter()
             .find(|volume| volume["name"] == mount["name"])
             .unwrap();
-        let files = match volume["secret"].is_object() {
-            true => data(plane, pod, "Secret", &volume["secret"]["secretName"]).await,
-            false => data(plane, pod, "ConfigMap", &volume["configMap"]["name"]).await,
+        let files = if volume["secret"].is_object() {
+            data(plane, pod, "Secret", &volume["secret"]["secretName"]).await
+        } else {
+            data(plane, pod, "ConfigMap", &volume["configMap"]["name"]).await
         };
-        files.iter().for_each(|(file, content)| write(text(&mount["mountPath"]), file, content));
+        for (file, content) in &files {
+            write(text(&mount["mountPath"]), file, content);
+        }
     }
     let account = format!(
         "{}/{}",
@@ -94,9 +100,10 @@ impl Container {
     pub async fn start(plane: &Plane) -> Self {
         let both = async || Some(controller_pods(plane).await).filter(|pods| pods.len() == 2);
         let pod = &until("the controller's two pods", both).await[0];
-        let (container, root) =
-            (&pod["spec"]["containers"][0], plane.file(&format!("{}.root", name(pod))));
-        let (root, mut variables) = (root.to_str().unwrap(), variables(plane, pod).await);
+        let container = &pod["spec"]["containers"][0];
+        let root = plane.file(&format!("{}.root", name(pod)));
+        let root = root.to_str().unwrap();
+        let mut variables = variables(plane, pod).await;
         variables.insert("KUBECONFIG".into(), mount(plane, pod, root).await);
 
         let ports: Vec<_> =
@@ -135,7 +142,7 @@ impl Container {
         started
     }
 
-    /// It must have been refused nothing.
+    /// Stops the container, and fails if the API server has refused it anything.
     pub async fn stop(mut self) {
         assert!(!self.process.as_ref().unwrap().log().contains("forbidden"));
         terminate(self.process.take().unwrap()).await;
@@ -144,7 +151,9 @@ impl Container {
 
 impl Drop for Container {
     fn drop(&mut self) {
-        if let Some(process) = self.process.as_ref().filter(|_| std::thread::panicking()) {
+        if std::thread::panicking()
+            && let Some(process) = &self.process
+        {
             eprintln!("the pod's log:\n{}", process.log());
         }
     }

@@ -1,4 +1,5 @@
-//! A user's terminal: the real tools, the project's folders, and nothing of the ambient environment.
+//! A user's terminal: the real tools, the project's folders, and nothing of the ambient
+//! environment.
 
 use std::{os::unix::fs::symlink, path::PathBuf, process::Stdio};
 
@@ -50,9 +51,8 @@ impl Shell {
     }
 
     pub async fn attempt(&self, script: &str) -> Outcome {
-        let (output, text) = (self.command(script).output().await.unwrap(), |bytes| {
-            String::from_utf8(bytes).unwrap()
-        });
+        let output = self.command(script).output().await.unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
         Outcome {
             code: output.status.code().unwrap(),
             stdout: text(output.stdout),
@@ -83,7 +83,11 @@ impl Shell {
 
     /// Builds a user's kustomization of an overlay, with `more` laid over it.
     pub async fn kustomize(&self, overlay: &str, more: Value) -> Vec<Value> {
-        let image = json!({"name": "KARPENTER_CAPI_IMAGE", "newName": IMAGE, "newTag": env!("CARGO_PKG_VERSION")});
+        let image = json!({
+            "name": "KARPENTER_CAPI_IMAGE",
+            "newName": IMAGE,
+            "newTag": env!("CARGO_PKG_VERSION"),
+        });
         let usual =
             json!({"resources": [format!("config/kustomize/{overlay}")], "images": [image]});
         self.write("kustomization.yaml", merged(usual, more));
@@ -100,6 +104,8 @@ pub fn for_cluster(cluster: &str, components: &[&str]) -> Value {
     let literal = format!("CLUSTER_API_CLUSTER={cluster}");
     json!({
         "components": components.collect::<Vec<_>>(),
-        "configMapGenerator": [{"name": "karpenter-capi", "behavior": "merge", "literals": [literal]}],
+        "configMapGenerator": [
+            {"name": "karpenter-capi", "behavior": "merge", "literals": [literal]},
+        ],
     })
 }

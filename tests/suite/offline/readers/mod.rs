@@ -44,8 +44,16 @@ fn any_text_is_read_or_refused_as_a_value() {
 
 fn leaves<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
     match value {
-        Value::Object(fields) => fields.values_mut().for_each(|field| leaves(field, found)),
-        Value::Array(items) => items.iter_mut().for_each(|item| leaves(item, found)),
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                leaves(field, found);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                leaves(item, found);
+            }
+        }
         leaf => found.push(leaf),
     }
 }
@@ -63,10 +71,11 @@ fn a_manifest_with_extreme_values_is_planned_or_refused() {
         json!(""),
         json!(null),
     ];
-    let (seeds, mut planned) = (scale("SEEDS", 250), 0);
+    let seeds = scale("SEEDS", 250);
+    let mut planned = 0;
     for seed in 0..seeds {
-        let (mut manifests, mut random) =
-            (json!(cluster(seed, Scale::Full).manifests()), ChaCha8Rng::seed_from_u64(seed));
+        let mut manifests = json!(cluster(seed, Scale::Full).manifests());
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut all = Vec::new();
         leaves(&mut manifests, &mut all);
         let is_amount = |leaf: &&mut Value| {
@@ -75,8 +84,8 @@ fn a_manifest_with_extreme_values_is_planned_or_refused() {
         };
         all.retain(|leaf| is_amount(leaf) || random.random_bool(0.02));
         for _ in 0..random.random_range(1..6) {
-            let (at, extreme) =
-                (random.random_range(0..all.len()), random.random_range(0..extremes.len()));
+            let at = random.random_range(0..all.len());
+            let extreme = random.random_range(0..extremes.len());
             *all[at] = extremes[extreme].clone();
         }
         planned += u64::from(checks::manifest(manifests.to_string().as_bytes()));

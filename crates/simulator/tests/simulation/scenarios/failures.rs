@@ -45,9 +45,13 @@ fn many_failures_at_once_cost_no_vm_also_while_the_nodes_come_back_one_by_one() 
 fn a_node_that_stays_broken_is_repaired_a_toleration_after_the_brake_has_lifted() {
     let mut world = one_node_pools(5, json!({}));
     let vms = world.vms();
-    vms.iter().for_each(|vm| world.set_fate(vm, Fate::CutOff));
+    for vm in &vms {
+        world.set_fate(vm, Fate::CutOff);
+    }
     world.run_for(minutes(30)).unwrap();
-    vms[1..].iter().for_each(|vm| world.recover(vm));
+    for vm in &vms[1..] {
+        world.recover(vm);
+    }
     world.run_for(seconds(590)).unwrap();
     assert_eq!(deleting_claims(&world), 0);
     world.run_until(minutes(2), |world| !world.vms().contains(&vms[0])).unwrap();
@@ -60,7 +64,9 @@ fn every_sign_of_a_lost_vm_is_braked_and_one_alone_is_not() {
         let vms = world.vms();
         world.set_fate(&vms[0], Fate::Gone(sign));
         world.run_until(minutes(3), |world| !world.vms().contains(&vms[0])).unwrap();
-        vms[1..].iter().for_each(|vm| world.set_fate(vm, Fate::Gone(sign)));
+        for vm in &vms[1..] {
+            world.set_fate(vm, Fate::Gone(sign));
+        }
         world.run_for(minutes(30)).unwrap();
         assert_eq!((survivors(&world, &vms), deleting_claims(&world)), (4, 0), "{sign:?}");
         delete_claim_of(&mut world, &vms[1]);
@@ -74,7 +80,9 @@ fn spot_vms_that_are_all_taken_back_are_replaced_at_once() {
         let mut world =
             running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 8) }]);
         let vms = world.vms();
-        vms.iter().for_each(|vm| world.set_fate(vm, Fate::Gone(sign)));
+        for vm in &vms {
+            world.set_fate(vm, Fate::Gone(sign));
+        }
         world.run_until(seconds(3), |world| world.tally("VMs") == 16).unwrap();
         world
             .run_until(minutes(2), |world| {
@@ -89,7 +97,8 @@ fn a_draining_spot_node_that_is_not_ready_for_a_moment_keeps_its_protected_pod()
     for kind in ["NodeClaim", "Node"] {
         let mut world =
             running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }]);
-        let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
+        let pods = world.pods("precious");
+        let node = node_of(&world, "precious");
         world.delete(
             kind,
             &if kind == "Node" { node.clone() } else { world.claim_of(&node).unwrap() },
@@ -108,7 +117,8 @@ fn a_node_that_has_lost_our_finalizer_is_drained_all_the_same() {
     for pause in [0, 60] {
         let mut world =
             running(json!({}), [App { most_unavailable: Some(0), ..App::new("db", 1) }]);
-        let (pods, node) = (world.pods("db"), node_of(&world, "db"));
+        let pods = world.pods("db");
+        let node = node_of(&world, "db");
         world.patch("Node", &node, &json!({"metadata": {"finalizers": []}}));
         if pause > 0 {
             world.run_for(seconds(pause)).unwrap();
@@ -133,7 +143,8 @@ fn a_grace_period_does_not_run_during_a_pause() {
             grace_period("10m"),
             [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }],
         );
-        let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
+        let pods = world.pods("precious");
+        let node = node_of(&world, "precious");
         delete_claim_of(&mut world, &node);
         world.run_for(minutes(4)).unwrap();
         world.pause(true);
@@ -154,7 +165,8 @@ fn a_grace_period_starts_with_the_drain_and_not_while_no_controller_runs() {
         grace_period("10m"),
         [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("precious", 1) }],
     );
-    let (pods, node) = (world.pods("precious"), node_of(&world, "precious"));
+    let pods = world.pods("precious");
+    let node = node_of(&world, "precious");
     world.kill_controller();
     delete_claim_of(&mut world, &node);
     world.run_for(minutes(60)).unwrap();
@@ -184,10 +196,14 @@ fn a_toleration_does_not_run_during_a_pause() {
 #[test]
 fn a_stale_node_with_the_same_provider_id_does_not_get_the_vm_repaired() {
     let mut world = running(json!({}), [App::new("web", 1)]);
-    let (vms, live) = (world.vms(), world.get("Node", &node_of(&world, "web")).unwrap());
+    let vms = world.vms();
+    let live = world.get("Node", &node_of(&world, "web")).unwrap();
     let dead =
         json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2025-01-01T00:00:00Z"});
-    let twin = json!({"metadata": {"name": "a-stale-twin", "resourceVersion": null}, "status": {"conditions": [dead]}});
+    let twin = json!({
+        "metadata": {"name": "a-stale-twin", "resourceVersion": null},
+        "status": {"conditions": [dead]},
+    });
     world.create(merged(Value::clone(&live), twin));
     world.run_for(minutes(30)).unwrap();
     world.delete("Node", "a-stale-twin");

@@ -1,4 +1,5 @@
-//! Scripted scenarios in virtual time: apply objects, break something, run, assert. The world's audit watches too.
+//! Scripted scenarios in virtual time: apply objects, break something, run, assert. The world's
+//! audit watches too.
 
 mod comebacks;
 mod failures;
@@ -50,10 +51,12 @@ fn grace_period(period: &str) -> Value {
 
 /// One pool named `default`, with the apps running on it.
 fn running(spec: Value, apps: impl IntoIterator<Item = App>) -> World {
-    crate::days::tell_story();
+    crate::days::log_writes_if_asked();
     let mut world = World::scripted();
     world.create(pool_with("default", spec));
-    apps.into_iter().for_each(|app| world.deploy(app));
+    for app in apps {
+        world.deploy(app);
+    }
     world.run_for(minutes(5)).unwrap();
     assert!(!world.vms().is_empty());
     world

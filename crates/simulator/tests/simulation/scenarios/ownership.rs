@@ -8,7 +8,8 @@ fn deleting_our_crds_keeps_every_vm_and_pod_for_a_later_install() {
     for kinds in [&all[..], &all[..1], &all[1..2], &all[2..]] {
         for is_stopped in [false, true] {
             let mut world = running(budget("100%"), [App::apart("web", 3)]);
-            let (vms, pods) = (world.vms(), world.pods("web"));
+            let vms = world.vms();
+            let pods = world.pods("web");
             if is_stopped {
                 world.kill_controller();
             }
@@ -42,7 +43,8 @@ fn deleting_our_crds_keeps_every_vm_and_pod_for_a_later_install() {
 fn a_pool_that_is_pruned_just_before_the_crds_keeps_its_nodes() {
     for propagation in [Propagation::Background, Propagation::Foreground] {
         let mut world = running(budget("100%"), [App::apart("web", 3)]);
-        let (vms, pods) = (world.vms(), world.pods("web"));
+        let vms = world.vms();
+        let pods = world.pods("web");
         world.delete_pool("default", propagation);
         world.run_for(seconds(5)).unwrap();
         world.delete_crds_for(&["ClusterAPINodeClass", "NodeClaim", "NodePool"], minutes(60));
@@ -57,7 +59,8 @@ fn a_pool_that_is_pruned_just_before_the_crds_keeps_its_nodes() {
 #[test]
 fn a_pool_that_vanishes_past_our_finalizer_keeps_its_nodes() {
     let mut world = running(json!({}), [App::apart("web", 3)]);
-    let (vms, pods) = (world.vms(), world.pods("web"));
+    let vms = world.vms();
+    let pods = world.pods("web");
     world.erase("NodePool", "default");
     world.settle().unwrap();
     assert_eq!((world.vms(), world.pods("web")), (vms, pods));
@@ -76,7 +79,8 @@ fn a_static_pool_neither_grows_nor_shrinks_while_its_claims_are_rebuilt() {
             json!({"replicas": 3}),
             [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 3) }],
         );
-        let (vms, pods) = (world.vms(), world.pods("web"));
+        let vms = world.vms();
+        let pods = world.pods("web");
         world.kill_controller();
         world.restore(restore);
         world.start_controller();
@@ -110,9 +114,16 @@ fn the_controller_of_another_cluster_touches_nothing_and_says_why() {
         for is_stamped in [true, false] {
             let mut world = running(json!({}), [App::apart("web", 2)]);
             let vms = world.vms();
-            for machine in vms.iter().filter(|_| !is_stamped) {
-                let unstamped = json!({"karpenter.cluster.x-k8s.io/workload-cluster-uid": null});
-                world.patch("Machine", machine, &json!({"metadata": {"annotations": unstamped}}));
+            if !is_stamped {
+                for machine in &vms {
+                    let unstamped =
+                        json!({"karpenter.cluster.x-k8s.io/workload-cluster-uid": null});
+                    world.patch(
+                        "Machine",
+                        machine,
+                        &json!({"metadata": {"annotations": unstamped}}),
+                    );
+                }
             }
             world.start_stranger(namespace);
             world.run_for(minutes(60)).unwrap();
@@ -144,13 +155,16 @@ fn a_claim_that_is_made_anew_does_not_inherit_a_pending_deletion() {
 #[test]
 fn a_machine_whose_claims_name_is_taken_gets_another_and_outlasts_a_blip() {
     let mut world = running(never_consolidated(), [App::new("web", 1)]);
-    let (pods, node) = (world.pods("web"), node_of(&world, "web"));
+    let pods = world.pods("web");
+    let node = node_of(&world, "web");
     let claim = world.claim_of(&node).unwrap();
     let class = json!({"group": "example.com", "kind": "OtherNodeClass", "name": "other"});
     world.erase("NodeClaim", &claim);
-    world.create(
-        json!({"kind": "NodeClaim", "metadata": {"name": claim}, "spec": {"nodeClassRef": class, "requirements": []}}),
-    );
+    world.create(json!({
+        "kind": "NodeClaim",
+        "metadata": {"name": claim},
+        "spec": {"nodeClassRef": class, "requirements": []},
+    }));
     world.run_for(minutes(2)).unwrap();
     world.set_fate(&node, Fate::CutOff);
     world.run_for(minutes(2)).unwrap();

@@ -6,7 +6,8 @@ use super::*;
 fn tempted(app: App, spec: Value) -> (World, String) {
     let spec = merged(spec, json!({"template": {"spec": {"expireAfter": "1h"}}}));
     let mut world = running(spec, [App { demand: [6000, 1000], ..App::new("filler", 1) }]);
-    let (name, node) = (app.name.clone(), node_of(&world, "filler"));
+    let name = app.name.clone();
+    let node = node_of(&world, "filler");
     world.deploy(app);
     world.run_until(seconds(10), |world| world.ready_pods(&name) > 0).unwrap();
     world.change_app("filler", |app| app.replicas = 0);
@@ -44,10 +45,8 @@ fn a_pod_that_could_not_come_back_or_is_annotated_keeps_its_node_until_that_is_l
 
 #[test]
 fn scale_down_disabled_keeps_a_node() {
-    let (key, (mut world, node)) = (
-        "cluster-autoscaler.kubernetes.io/scale-down-disabled",
-        tempted(App::new("web", 1), json!({})),
-    );
+    let key = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+    let (mut world, node) = tempted(App::new("web", 1), json!({}));
     world.patch("Node", &node, &json!({"metadata": {"annotations": {key: "true"}}}));
     outlasts_every_reason(&mut world);
     assert_said(&world, &["event DisruptionBlocked", key, "remove that"]);

@@ -38,8 +38,8 @@ fn moves_of_two_reasons_keep_to_the_tighter_budget() {
 fn a_move_of_the_cluster_that_one_watch_shows_late_loses_no_node() {
     for late in ["Cluster", "Machine", "AzureMachine"] {
         let mut world = running(json!({}), [App::apart("web", 2)]);
-        let (vms, uid) =
-            (world.vms(), world.get("Cluster", "demo").unwrap()["metadata"]["uid"].clone());
+        let vms = world.vms();
+        let uid = world.get("Cluster", "demo").unwrap()["metadata"]["uid"].clone();
         world.delay_watch(late, minutes(4));
         world.move_cluster();
         world.settle().unwrap();
@@ -207,7 +207,8 @@ fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_clo
         grace_period("10m"),
         [App { annotation: Some(DO_NOT_DISRUPT), ..App::new("web", 1) }],
     );
-    let (pods, node) = (world.pods("web"), node_of(&world, "web"));
+    let pods = world.pods("web");
+    let node = node_of(&world, "web");
     for restore in [Restore::Anew { keeps_owners: false }, Restore::WithoutClaims] {
         delete_claim_of(&mut world, &node);
         world.run_for(minutes(2)).unwrap();

@@ -1,4 +1,5 @@
-//! The nodes of a pool that is deleted, renamed or scaled down go only once their pods have somewhere to go.
+//! The nodes of a pool that is deleted, renamed or scaled down go only once their pods have
+//! somewhere to go.
 
 use super::*;
 
@@ -6,7 +7,8 @@ const BOTH: [Propagation; 2] = [Propagation::Background, Propagation::Foreground
 
 /// Fails if the app's pods ever wait for a node.
 fn run_without_a_gap(world: &mut World, app: &str, old: &[String]) {
-    let (replicas, mut short_for) = (world.ready_pods(app), 0);
+    let replicas = world.ready_pods(app);
+    let mut short_for = 0;
     for _ in 0..1800 {
         world.run_for(seconds(1)).unwrap();
         short_for = if world.ready_pods(app) < replicas { short_for + 1 } else { 0 };
