@@ -1,4 +1,4 @@
-# Generated from crates/core/src/api. To update: UPDATE_CRDS=1 cargo test crds
+# Generated from crates/core/src/api. To update: UPDATE_EXPECT=1 cargo test crds
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

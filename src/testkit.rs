@@ -117,7 +117,7 @@ pub fn crd_files() -> Result<Vec<(String, String)>, String> {
         let plural = crd["spec"]["names"]["plural"].as_str();
         let yaml = serde_saphyr::to_string(&crd).map_err(|error| error.to_string())?;
         let header =
-            "# Generated from crates/core/src/api. To update: UPDATE_CRDS=1 cargo test crds\n";
+            "# Generated from crates/core/src/api. To update: UPDATE_EXPECT=1 cargo test crds\n";
         Ok((
             format!("{}_{}.yaml", group.unwrap_or_default(), plural.unwrap_or_default()),
             format!("{header}{yaml}"),

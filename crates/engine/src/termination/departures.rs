@@ -18,6 +18,9 @@ pub struct Departures(pub(super) PerClaim<Departure>);
 pub(super) struct Departure {
     /// Why we are deleting the claim.
     pub cause: Option<Cause>,
+    /// Whether the API server refused our last deletion because the claim had changed. Someone else
+    /// may have deleted it first.
+    pub was_overtaken: bool,
     /// The node's place in its deleted pool's budget, for as long as that is not stored.
     pub turn: DisruptionState,
     pub drain: DrainPhase,
@@ -57,7 +60,7 @@ impl Departures {
     pub fn is_meant_to_go(&self, claim: &Claim) -> bool {
         let name = claim.metadata.name.as_str();
         has_begun_draining(claim)
-            || self.cause(name).is_some()
+            || self.0.get(name).is_some_and(|it| it.cause.is_some() && !it.was_overtaken)
             || self.drain_phase(name) != DrainPhase::NotBegun
     }
 

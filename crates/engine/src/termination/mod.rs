@@ -41,7 +41,7 @@ use crate::{
     flow::{Flow, Yield, request},
     nodepool::NodePools,
     outbox::{Message, Outbox},
-    protocol::{Action, Call, Outcome, ReconcileKey, Reply},
+    protocol::{Action, ApiError, Call, Outcome, ReconcileKey, Reply},
     provisioner::rooms::Rooms,
     termination::{
         deletions::Deletions,
@@ -118,6 +118,9 @@ impl Termination {
         if call.source == Kind::NodePool.into() {
             state.has_read_pool |=
                 outcome.as_ref().err().is_none_or(|error| call.is_routine(error));
+        }
+        if call.source == Kind::NodeClaim.into() && matches!(call.action, Action::Delete { .. }) {
+            state.was_overtaken = matches!(outcome, Err(ApiError { code: Some(409), .. }));
         }
         if let (Action::ListOnNode, Ok(Reply::Objects(pods))) = (&call.action, outcome)
             && state.drain != DrainPhase::NotBegun

@@ -154,8 +154,12 @@ impl Termination {
         if node.metadata.labels.contains(keys::INITIALIZED) && !cx.is_stored(INITIALIZED) {
             return !node.is_ready;
         }
-        let has_place =
-            is_retired(cx.claim) || self.state(cx.name).turn != DisruptionState::Serving;
+        // A deleted claim whose node is tainted counts against the budget already, and would
+        // otherwise wait for its own place.
+        let is_counted = cx.claim.metadata.is_deleting() && node.has_taint(keys::DISRUPTED_TAINT);
+        let has_place = is_counted
+            || is_retired(cx.claim)
+            || self.state(cx.name).turn != DisruptionState::Serving;
         if has_place || !needs_budget(cx, node) {
             return true;
         }

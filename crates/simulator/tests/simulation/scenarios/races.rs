@@ -304,3 +304,32 @@ fn a_pod_that_tolerates_our_taint_does_not_land_on_a_node_that_is_drained() {
     assert!(world.pods("late").iter().all(|(_, own)| *own != node));
     world.settle().unwrap();
 }
+
+#[test]
+fn a_node_that_is_tainted_already_does_not_wait_for_its_own_place_in_the_budget() {
+    let mut world = running(budget("1"), [App::apart("web", 2)]);
+    let node = node_of(&world, "web");
+    world.kill_controller();
+    delete_claim_of(&mut world, &node);
+    let taint = json!({"key": "karpenter.sh/disrupted", "effect": "NoSchedule"});
+    world.patch("Node", &node, &json!({"spec": {"taints": [taint]}}));
+    world.rename_pool("default", "new", Propagation::Foreground, Duration::ZERO);
+    world.start_controller();
+    world.settle().unwrap();
+    assert!(world.get("NodePool", "default").is_none());
+    assert_eq!(world.ready_pods("web"), 2);
+}
+
+#[test]
+fn a_move_that_the_deletion_of_our_crds_overtakes_drains_nothing() {
+    let mut world = running(json!({}), [App::new("web", 1)]);
+    let node = node_of(&world, "web");
+    snag(&mut world, "list the pods of Node", 0, false);
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), World::is_snagged).unwrap();
+    world.delay_watch("NodeClaim", seconds(5));
+    world.delete_crds_for(&["NodeClaim"], minutes(5));
+    world.run_for(minutes(2)).unwrap();
+    assert_said(&world, &["delete NodeClaim"]);
+    assert_eq!((node_of(&world, "web"), world.tally("evictions")), (node, 0));
+}
