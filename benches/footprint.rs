@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt};
 use karpenter_capi::demo::{
     admin::{Admin, until},
     live::{Managers, Simulator},
-    plane::Plane,
+    plane::ControlPlane,
     process::{Process, fetch, free_ports, mebibytes},
     stage::{self, Contract},
 };
@@ -37,7 +37,7 @@ struct Controller {
 }
 
 impl Controller {
-    fn start(plane: &Plane, kubeconfig: &Path, flags: &[&str]) -> Result<Self> {
+    fn start(plane: &ControlPlane, kubeconfig: &Path, flags: &[&str]) -> Result<Self> {
         let [port] = free_ports()?;
         let own =
             [format!("--kubeconfig={}", kubeconfig.display()), format!("--metrics-port={port}")];
@@ -123,8 +123,8 @@ async fn fill(admin: &Admin, objects: impl Iterator<Item = Value>) -> Result<()>
 
 /// A cluster without the scheduler and the controller manager, which would only take time from the
 /// API server.
-async fn bare_cluster() -> Result<Plane> {
-    let plane = Plane::start().await?;
+async fn bare_cluster() -> Result<ControlPlane> {
+    let plane = ControlPlane::start().await?;
     plane
         .admin
         .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
@@ -228,7 +228,7 @@ async fn cycle(nodes: usize) -> Result<()> {
         format!("--audit-policy-file={}", policy.display()),
         format!("--audit-log-path={}", log.display()),
     ];
-    let plane = stage::set_up_example(Plane::start_with(&auditing).await?).await?;
+    let plane = stage::set_up_example(ControlPlane::start_with(&auditing).await?).await?;
     let admin = &plane.admin;
     admin.apply_yaml(POOL).await?;
     let disruption = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]});

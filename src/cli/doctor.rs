@@ -23,7 +23,7 @@ use super::{
     policy::PolicyFlags,
 };
 use crate::{
-    doctor::{Diagnosis, Entry, case::Case, finding::Verdict},
+    doctor::{Diagnosis, Entry, case::ClusterState, finding::Verdict},
     report::{counted, printable},
     runtime::{self, inspect::Inspector},
 };
@@ -90,7 +90,7 @@ impl Arguments {
                 Setting { cluster: self.connection.cluster.clone(), region: self.region.clone() };
             let manifests = files::read(&self.files)?;
             let (case, warnings) =
-                Case::of_files(manifests, &setting, policy, jiff::Timestamp::now())?;
+                ClusterState::of_files(manifests, &setting, policy, jiff::Timestamp::now())?;
             print_warnings(&warnings);
             return Ok(Diagnosis::of_files(&case));
         }

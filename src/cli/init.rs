@@ -139,7 +139,10 @@ spec:
 }
 
 fn runs_linux(class: &Resolution) -> bool {
-    let mut instance_types = class.menus.iter().flat_map(|menu| menu.instance_types.iter());
+    let mut instance_types = class
+        .instance_type_sets
+        .iter()
+        .flat_map(|instance_type_set| instance_type_set.instance_types.iter());
     instance_types.any(|instance_type| instance_type.labels.value(keys::OS) == Some("linux"))
 }
 

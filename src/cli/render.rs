@@ -64,13 +64,13 @@ type Choice<'a> = (&'a Blueprint, &'a InstanceType, &'a Offering);
 
 impl Arguments {
     fn find_instance_type<'a>(&self, blueprint: &'a Blueprint) -> anyhow::Result<&'a InstanceType> {
-        let Some(size) = self.instance_type.as_deref().or(blueprint.own_size()) else {
+        let Some(size) = self.instance_type.as_deref().or(blueprint.template_size()) else {
             bail!("name a size with --instance-type");
         };
-        if let Some(reason) = blueprint.menu.left_out.get(size) {
+        if let Some(reason) = blueprint.instance_type_set.left_out.get(size) {
             bail!("{size} cannot boot {}: {reason}", blueprint.infrastructure.title());
         }
-        let instance_types = &blueprint.menu.instance_types;
+        let instance_types = &blueprint.instance_type_set.instance_types;
         if let Some(found) = instance_types.iter().find(|it| it.name == size) {
             return Ok(found);
         }
@@ -147,7 +147,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let (blueprint, instance_type, offering) =
         choice.context("the NodeClass has no blueprint")??;
     let view = PoolView::of(pool, &[], Default::default());
-    let mut given = blueprint.menu.labels.clone();
+    let mut given = blueprint.instance_type_set.labels.clone();
     given.overlay(&view.labels);
     let uid = Uid::from(PLACEHOLDER_UID);
     let mut launch = Launch {
@@ -161,7 +161,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         taints: view.taints,
     };
     launch.taints.extend(view.startup_taints);
-    taint::merge(&mut launch.taints, &blueprint.menu.taints);
+    taint::merge(&mut launch.taints, &blueprint.instance_type_set.taints);
     launch.check_not_adoptable(Cluster::find(&index.inventory, &cluster)?)?;
     let mut machine = launch.machine();
     if machine["metadata"]["ownerReferences"][0]["uid"] == "" {

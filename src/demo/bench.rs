@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 use super::{
     admin::until,
     live::{Managers, Mirror, Simulator},
-    plane::Plane,
+    plane::ControlPlane,
     process::Process,
     stage,
 };
@@ -60,7 +60,7 @@ pub struct Bench {
     claims: Mirror,
     workloads: Vec<Value>,
     started: Instant,
-    pub plane: Plane,
+    pub plane: ControlPlane,
 }
 
 fn replicas(object: &Value) -> usize {

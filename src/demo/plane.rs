@@ -23,7 +23,7 @@ const CONTROLLERS: &str =
     "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Plane {
+pub struct ControlPlane {
     /// This field comes before `folder`, so that the processes end before their files go.
     processes: Vec<Process>,
     folder: TempDir,
@@ -55,7 +55,7 @@ async fn launch(name: &'static str, folder: &Path, arguments: &[String]) -> Resu
     Process::start(&program, arguments, folder.join(format!("{name}.log")))
 }
 
-impl Plane {
+impl ControlPlane {
     /// Starts etcd and the API server.
     pub async fn start() -> Result<Self> {
         Self::start_with(&[]).await

@@ -8,7 +8,7 @@ use karpenter_capi_core::{
 use karpenter_capi_simulator::{Kinds, objects::name};
 use serde_json::{Value, json};
 
-use super::{admin::Admin, plane::Plane};
+use super::{admin::Admin, plane::ControlPlane};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contract {
@@ -71,11 +71,11 @@ pub fn stand_in_crd(group: &str, version: &str, kind: &str) -> Value {
 }
 
 /// A control plane that manages itself, with every CRD and the Cluster of `examples/cluster.yaml`.
-pub async fn example_cluster() -> Result<Plane> {
-    set_up_example(Plane::start().await?).await
+pub async fn example_cluster() -> Result<ControlPlane> {
+    set_up_example(ControlPlane::start().await?).await
 }
 
-pub async fn set_up_example(mut plane: Plane) -> Result<Plane> {
+pub async fn set_up_example(mut plane: ControlPlane) -> Result<ControlPlane> {
     let admin = plane.admin.clone();
     admin.install_crds(&[own_crds(), stand_in_crds(Contract::V1Beta2)].concat()).await?;
     plane.start_controllers().await?;

@@ -9,7 +9,7 @@ use karpenter_capi_core::{
 };
 use serde_json::Value;
 
-use super::{Reading, case::Case, finding::Finding, pools};
+use super::{Reading, case::ClusterState, finding::Finding, pools};
 
 const NAME: &str = "cluster-autoscaler";
 const NODE_GROUP: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group";
@@ -33,7 +33,7 @@ fn is_autoscaler(pod: &PodRow) -> bool {
 
 /// Evidence that cluster-autoscaler runs. If it runs in the management cluster, only its status
 /// ConfigMap shows that.
-fn evidence_of_running(case: &Case) -> Option<String> {
+fn evidence_of_running(case: &ClusterState) -> Option<String> {
     if let Some(Reading::Found(status)) = &case.autoscaler_status
         && last_updated(status).is_some_and(|at| case.now.duration_since(at) < MAX_STATUS_AGE)
     {
@@ -47,7 +47,7 @@ fn evidence_of_running(case: &Case) -> Option<String> {
 }
 
 /// The MachineDeployments and MachineSets that are annotated for cluster-autoscaler.
-fn node_groups(case: &Case) -> Vec<String> {
+fn node_groups(case: &ClusterState) -> Vec<String> {
     let Some(cluster) = case.cluster() else { return Vec::new() };
     let members = [GroupKind::machine_deployment(), GroupKind::machine_set()]
         .map(|kind| cluster.members(&kind));
@@ -61,7 +61,7 @@ fn node_groups(case: &Case) -> Vec<String> {
     groups.map(|group| group.title()).collect()
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     let groups = brief_list(node_groups(case));
     let fix = format!(
         "stop it, or remove the annotation {NODE_GROUP}-min-size; `run --dry-run` can run beside it"
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_status_counts_only_while_it_is_fresh() {
-        let mut case = Case::example("", "2026-09-15T04:10:00Z");
+        let mut case = ClusterState::example("", "2026-09-15T04:10:00Z");
         let cases = [
             ("04:05:52.354884346 +0000 UTC", true),
             ("06:09:00 +0200 CEST", true),

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 
 use super::{
     Reading,
-    case::{Candidate, Case, Class},
+    case::{Candidate, Class, ClusterState},
     catalog, cluster,
     finding::Finding,
 };
@@ -72,7 +72,7 @@ fn diagnose_blueprint(candidate: &Candidate, status: &BlueprintStatus) -> Vec<Fi
 }
 
 /// What is wrong with a NodeClass as a whole, unless another check reports it.
-fn diagnose_class(case: &Case, class: &Class) -> Option<Finding> {
+fn diagnose_class(case: &ClusterState, class: &Class) -> Option<Finding> {
     let not_ready = class.resolution.not_ready.as_ref()?;
     if !class.resolution.status.blueprints.is_empty() {
         return None;
@@ -87,7 +87,7 @@ fn diagnose_class(case: &Case, class: &Class) -> Option<Finding> {
     Some(Finding::from(not_ready).about(&class.title()))
 }
 
-pub fn check_templates(case: &Case) -> Vec<Finding> {
+pub fn check_templates(case: &ClusterState) -> Vec<Finding> {
     let mut findings: Vec<_> =
         case.classes.iter().filter_map(|class| diagnose_class(case, class)).collect();
     for candidate in case.candidates() {
@@ -106,7 +106,7 @@ pub fn check_templates(case: &Case) -> Vec<Finding> {
     findings
 }
 
-fn diagnose_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
+fn diagnose_secret(case: &ClusterState, candidate: &Candidate, name: &Text) -> Finding {
     let secret = case.in_cluster_namespace(name);
     let mut files = candidate.review.iter().flat_map(|review| &review.cloud_configs);
     let missing_key = files.find_map(|file| match (file, case.secrets.get(&secret)?) {
@@ -139,7 +139,7 @@ fn diagnose_secret(case: &Case, candidate: &Candidate, name: &Text) -> Finding {
     }
 }
 
-pub fn check_secrets(case: &Case) -> Vec<Finding> {
+pub fn check_secrets(case: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
     for candidate in case.candidates() {
         let Some(review) = &candidate.review else { continue };
@@ -183,11 +183,11 @@ fn diagnose_subnet(candidate: &Candidate) -> Option<Finding> {
     Some(finding.about(&candidate.title()))
 }
 
-pub fn check_subnets(case: &Case) -> Vec<Finding> {
+pub fn check_subnets(case: &ClusterState) -> Vec<Finding> {
     case.candidates().iter().filter_map(diagnose_subnet).collect()
 }
 
-fn diagnose_version(case: &Case, candidate: &Candidate) -> Finding {
+fn diagnose_version(case: &ClusterState, candidate: &Candidate) -> Finding {
     let version = match candidate.version() {
         Ok(version) => version,
         Err(not_ready) => return candidate.finding_for(&not_ready),
@@ -216,6 +216,6 @@ fn diagnose_version(case: &Case, candidate: &Candidate) -> Finding {
     finding.about(&candidate.title())
 }
 
-pub fn check_versions(case: &Case) -> Vec<Finding> {
+pub fn check_versions(case: &ClusterState) -> Vec<Finding> {
     case.candidates().iter().map(|candidate| diagnose_version(case, candidate)).collect()
 }

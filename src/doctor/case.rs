@@ -26,7 +26,7 @@ use karpenter_capi_engine::Survey;
 
 use super::{Reading, Side, cloud_provider};
 
-pub struct Case {
+pub struct ClusterState {
     pub survey: Survey,
     pub policy: Policy,
     pub now: Timestamp,
@@ -60,7 +60,7 @@ pub(super) struct Candidate<'a> {
 
 /// What a provider's kind is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum ProviderRole {
     ControlPlane,
     InfrastructureCluster,
     InfrastructureTemplate,
@@ -90,7 +90,7 @@ impl Candidate<'_> {
     }
 }
 
-impl Case {
+impl ClusterState {
     pub fn new(mut survey: Survey, policy: Policy, now: Timestamp) -> Self {
         let index = &mut survey.index;
         let name = survey.cluster.clone().unwrap_or_default();
@@ -211,26 +211,26 @@ impl Case {
     }
 
     /// The providers' kinds that this cluster uses.
-    pub fn provider_kinds(&self) -> BTreeSet<(Part, GroupKind)> {
+    pub fn provider_kinds(&self) -> BTreeSet<(ProviderRole, GroupKind)> {
         let mut kinds = BTreeSet::new();
         let Some(cluster) = self.cluster() else { return kinds };
         if let Some(reference) = cluster.control_plane_ref() {
-            kinds.insert((Part::ControlPlane, reference.kind));
+            kinds.insert((ProviderRole::ControlPlane, reference.kind));
         }
         if let Some(reference) = cluster.infrastructure_ref() {
-            kinds.insert((Part::InfrastructureCluster, reference.kind));
+            kinds.insert((ProviderRole::InfrastructureCluster, reference.kind));
         }
         for Candidate { sources, .. } in self.candidates() {
             if !sources.is_supported() {
                 continue;
             }
             if let Some(template) = sources.infrastructure {
-                kinds.insert((Part::InfrastructureMachine, template.kind.of_clone()));
-                kinds.insert((Part::InfrastructureTemplate, template.kind));
+                kinds.insert((ProviderRole::InfrastructureMachine, template.kind.of_clone()));
+                kinds.insert((ProviderRole::InfrastructureTemplate, template.kind));
             }
             if let Some(template) = sources.bootstrap {
-                kinds.insert((Part::BootstrapConfig, template.kind.of_clone()));
-                kinds.insert((Part::BootstrapTemplate, template.kind));
+                kinds.insert((ProviderRole::BootstrapConfig, template.kind.of_clone()));
+                kinds.insert((ProviderRole::BootstrapTemplate, template.kind));
             }
         }
         kinds
@@ -247,7 +247,7 @@ impl Case {
 }
 
 #[cfg(test)]
-impl Case {
+impl ClusterState {
     /// The example's Cluster and pool, and then `more`, as if a server had given them.
     pub(super) fn example(more: &str, now: &str) -> Self {
         let files = [

@@ -11,7 +11,7 @@ use karpenter_capi_core::{
 use serde_json::Value;
 
 use super::{
-    case::{Case, Class},
+    case::{Class, ClusterState},
     finding::Finding,
 };
 
@@ -31,7 +31,7 @@ fn last_change(metadata: &Value) -> Option<Timestamp> {
     times.filter_map(|time| text(time)?.parse().ok()).max()
 }
 
-fn diagnose_age(case: &Case, catalog: &str, date: Timestamp, fix: &str) -> Finding {
+fn diagnose_age(case: &ClusterState, catalog: &str, date: Timestamp, fix: &str) -> Finding {
     let days = (case.now.duration_since(date).as_hours() / 24).max(0);
     let message = format!("{catalog} is from {}, {days} days ago", date.strftime("%F"));
     if days > MAX_AGE_DAYS {
@@ -40,7 +40,7 @@ fn diagnose_age(case: &Case, catalog: &str, date: Timestamp, fix: &str) -> Findi
     Finding::passed(message)
 }
 
-fn diagnose(case: &Case, class: &Class) -> Option<Finding> {
+fn diagnose(case: &ClusterState, class: &Class) -> Option<Finding> {
     if let Some(not_ready) = &class.resolution.not_ready
         && is_catalog_problem(not_ready)
     {
@@ -70,7 +70,7 @@ fn diagnose(case: &Case, class: &Class) -> Option<Finding> {
     Some(diagnose_age(case, &title, date, fix))
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     case.classes.iter().filter_map(|class| diagnose(case, class)).collect()
 }
 
@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn the_built_in_catalog_is_old_after_half_a_year() {
-        let mut case = Case::example("", &format!("{}T12:00:00Z", azure::date()));
+        let mut case = ClusterState::example("", &format!("{}T12:00:00Z", azure::date()));
         case.now += SignedDuration::from_hours(24 * MAX_AGE_DAYS);
         assert_eq!(check(&case)[0].fix(), None);
         case.now += SignedDuration::from_hours(24);
@@ -99,7 +99,7 @@ mod tests {
 {apiVersion: karpenter.cluster.x-k8s.io/v1alpha1, kind: InstanceCatalog, metadata: {name: ours},
  spec: {azure: {region: westeurope,
   sizes: [{name: Standard_D4s_v5, zones: [1], onDemand: '0.2'}]}}}";
-        let mut case = Case::example(objects, "2027-01-01T00:00:00Z");
+        let mut case = ClusterState::example(objects, "2027-01-01T00:00:00Z");
         for (part, is_old) in [("f:spec", false), ("f:status", true)] {
             let write = json!({"time": "2026-12-01T00:00:00Z", "fieldsV1": {part: {}}});
             let metadata =

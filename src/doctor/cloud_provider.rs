@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use karpenter_capi_core::{
     capi::azure::{
         self,
-        cloud_provider::{ConfigFile, Illegible, Settings, VmType},
+        cloud_provider::{ConfigFile, Settings, Unparsable, VmType},
     },
     model::names::NamespacedName,
 };
 
-use super::{Reading, Side, case::Case, finding::Finding};
+use super::{Reading, Side, case::ClusterState, finding::Finding};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Reader {
@@ -23,7 +23,7 @@ enum Reader {
     Workers,
 }
 
-fn files(case: &Case) -> Vec<(Reader, ConfigFile)> {
+fn files(case: &ClusterState) -> Vec<(Reader, ConfigFile)> {
     let mut files = Vec::new();
     if let Some(control_plane) = case.cluster().and_then(|cluster| cluster.control_plane()) {
         for file in ConfigFile::of_control_plane(control_plane) {
@@ -39,19 +39,19 @@ fn files(case: &Case) -> Vec<(Reader, ConfigFile)> {
     files
 }
 
-fn locate(case: &Case, reader: Reader, secret: &str) -> (Side, NamespacedName) {
+fn locate(case: &ClusterState, reader: Reader, secret: &str) -> (Side, NamespacedName) {
     match reader {
         Reader::ManagerIfPresent => (Side::Workload, NamespacedName::new("kube-system", secret)),
         _ => (Side::Management, case.in_cluster_namespace(secret)),
     }
 }
 
-fn is_another_provider(case: &Case) -> bool {
+fn is_another_provider(case: &ClusterState) -> bool {
     case.cluster().is_some_and(|cluster| azure::region(cluster) == Ok(None))
         && !case.awaits_topology()
 }
 
-pub(super) fn secrets(case: &Case) -> BTreeSet<(Side, NamespacedName)> {
+pub(super) fn secrets(case: &ClusterState) -> BTreeSet<(Side, NamespacedName)> {
     if is_another_provider(case) {
         return BTreeSet::new();
     }
@@ -108,7 +108,7 @@ fn diagnose(settings: Settings) -> Vec<Finding> {
 /// Returns where a file is and what it says. If it cannot be read, the error is the finding to
 /// report, if any.
 fn read(
-    case: &Case,
+    case: &ClusterState,
     reader: Reader,
     file: ConfigFile,
 ) -> Result<(String, Settings), Option<Finding>> {
@@ -131,17 +131,17 @@ fn read(
     };
     match settings {
         Ok(settings) => Ok((place, settings)),
-        Err(Illegible) if case.is_live() => Err(Some(Finding::warning(
+        Err(Unparsable) if case.is_live() => Err(Some(Finding::warning(
             format!("{place} is no JSON or YAML object, or one of its settings has the wrong type"),
             "correct it; the parser's words are withheld, as they may quote credentials",
         ))),
-        Err(Illegible) => {
+        Err(Unparsable) => {
             Err(Some(Finding::not_checked(format!("{place} is encrypted or malformed"))))
         }
     }
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     if is_another_provider(case) {
         return vec![Finding::not_checked("only Azure's cloud provider can be checked")];
     }

@@ -8,10 +8,10 @@ use karpenter_capi_core::{
     state::pools::PoolView,
 };
 
-use super::{case::Case, finding::Finding};
+use super::{case::ClusterState, finding::Finding};
 
 /// The problems of the Cluster that keep every NodeClass from launching.
-pub(super) fn problems(case: &Case, cluster: Cluster) -> Vec<NotReady> {
+pub(super) fn problems(case: &ClusterState, cluster: Cluster) -> Vec<NotReady> {
     // Files have no status.
     let state = if case.is_live() { cluster.accepts_machines() } else { cluster.active() };
     [state.err(), azure::region(cluster).err(), cluster.caps().err()]
@@ -20,7 +20,7 @@ pub(super) fn problems(case: &Case, cluster: Cluster) -> Vec<NotReady> {
         .collect()
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     let Some(cluster) = case.cluster() else {
         return match &case.survey.cluster {
             Err(not_ready) if case.is_live() => vec![Finding::from(not_ready)],
@@ -42,10 +42,10 @@ fn adoption_problem(
     blueprint: &Blueprint,
     pool_labels: &Labels,
 ) -> Option<NotReady> {
-    let mut given = blueprint.menu.labels.clone();
+    let mut given = blueprint.instance_type_set.labels.clone();
     given.overlay(pool_labels);
     let (instance_type, offering) = blueprint
-        .menu
+        .instance_type_set
         .instance_types
         .iter()
         .find_map(|size| Some((size, size.offerings.first()?)))?;
@@ -62,7 +62,7 @@ fn adoption_problem(
     launch.check_not_adoptable(cluster).err()
 }
 
-pub fn check_adoption(case: &Case) -> Vec<Finding> {
+pub fn check_adoption(case: &ClusterState) -> Vec<Finding> {
     let Some(cluster) = case.cluster() else { return Vec::new() };
     if !case.is_live() && cluster.inventory.all(&GroupKind::machine_set()).next().is_none() {
         return vec![Finding::not_checked("the files hold no MachineSet")];

@@ -10,7 +10,7 @@ use karpenter_capi_core::{
 };
 use serde_json::{Value, json};
 
-use super::{Reading, case::Case, finding::Finding};
+use super::{Reading, case::ClusterState, finding::Finding};
 
 /// The supported versions of Cluster API's own kinds and of its contract with providers, newest
 /// first.
@@ -168,7 +168,7 @@ pub fn check(definitions: &[Definition]) -> Vec<Finding> {
 }
 
 /// Files show only which versions they were written for.
-pub fn check_files(case: &Case) -> Vec<Finding> {
+pub fn check_files(case: &ClusterState) -> Vec<Finding> {
     let documents = core_kinds().into_iter().flat_map(|kind| case.index().inventory.all(&kind));
     let outdated = documents.filter_map(|document| {
         let (_, version) = document.api_version.split_once('/')?;

@@ -14,7 +14,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::plan::PlannedClaim;
 
-use super::{case::Case, finding::Finding, pools};
+use super::{case::ClusterState, finding::Finding, pools};
 
 const VENDORS: [&str; 3] = ["nvidia", "amd", "intel"];
 
@@ -31,7 +31,9 @@ fn is_named(key: &NamespacedName, identity: &Identity, what: &str, resource: &st
 
 /// Why a DaemonSet would have no pod on the node.
 fn why_not_scheduled(Daemon { shape, .. }: &Daemon, node: &PlannedClaim) -> Option<String> {
-    if let Some(taint) = node.taints.iter().find(|taint| taint.keeps_out(&shape.tolerations)) {
+    if let Some(taint) =
+        node.taints.iter().find(|taint| taint.blocks_scheduling(&shape.tolerations))
+    {
         return Some(format!("does not tolerate the taint {taint}"));
     }
     // Feature discovery sets these labels once the node is up.
@@ -49,7 +51,7 @@ fn why_not_scheduled(Daemon { shape, .. }: &Daemon, node: &PlannedClaim) -> Opti
     Some(format!("needs {}", brief_list(unmet.collect::<Option<Vec<_>>>()?)))
 }
 
-fn diagnose(case: &Case, node: &PlannedClaim, resource: &str) -> Finding {
+fn diagnose(case: &ClusterState, node: &PlannedClaim, resource: &str) -> Finding {
     let index = case.index();
     let mut pool_nodes = index
         .nodes
@@ -95,8 +97,15 @@ fn diagnose(case: &Case, node: &PlannedClaim, resource: &str) -> Finding {
 }
 
 /// A pool is for GPUs if pods ask for ones that it has, or if even its cheapest node has one.
-fn diagnose_pool(case: &Case, pool: &PoolView, requested: &BTreeSet<&Text>) -> Vec<Finding> {
-    let sizes = pool.menus.iter().flat_map(|menu| menu.instance_types.iter());
+fn diagnose_pool(
+    case: &ClusterState,
+    pool: &PoolView,
+    requested: &BTreeSet<&Text>,
+) -> Vec<Finding> {
+    let sizes = pool
+        .instance_type_sets
+        .iter()
+        .flat_map(|instance_type_set| instance_type_set.instance_types.iter());
     let listed: BTreeSet<_> =
         sizes.flat_map(|size| size.capacity.keys()).filter(|name| name.contains("gpu")).collect();
     let launch = |resource: &Text| {
@@ -124,7 +133,7 @@ fn diagnose_pool(case: &Case, pool: &PoolView, requested: &BTreeSet<&Text>) -> V
     if served.is_empty() { unserved } else { served }
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     if let Some(finding) = pools::workload_unreadable(case) {
         return vec![finding];
     }

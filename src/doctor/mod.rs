@@ -20,11 +20,11 @@ use std::fmt;
 use serde::Serialize;
 
 use self::{
-    case::Case,
+    case::ClusterState,
     controller::Leases,
     crds::Definition,
     finding::{Finding, Verdict},
-    permissions::Audit,
+    permissions::AccessReview,
     servers::Contacts,
 };
 
@@ -55,13 +55,13 @@ pub enum Reading<T> {
 pub struct Inspection {
     pub contacts: Contacts,
     pub definitions: Vec<Definition>,
-    pub audits: Vec<Audit>,
+    pub audits: Vec<AccessReview>,
     /// `None` unless both servers can be used.
-    pub case: Option<Result<Case, String>>,
+    pub case: Option<Result<ClusterState, String>>,
     pub leases: Option<Leases>,
 }
 
-type Check = fn(&Case) -> Vec<Finding>;
+type Check = fn(&ClusterState) -> Vec<Finding>;
 
 /// The checks that need no server. Their names are a released format.
 const OBJECT_CHECKS: [(&str, Check); 12] = [
@@ -116,13 +116,13 @@ impl Diagnosis {
         }
     }
 
-    fn check_objects(&mut self, case: &Case) {
+    fn check_objects(&mut self, case: &ClusterState) {
         for (name, check) in OBJECT_CHECKS {
             self.record(name, check(case), case.why_not_checked());
         }
     }
 
-    pub fn of_files(case: &Case) -> Self {
+    pub fn of_files(case: &ClusterState) -> Self {
         const LIVE_ONLY: &str = "only a live cluster can tell";
         let mut diagnosis = Self::default();
         diagnosis.record("servers", Vec::new(), LIVE_ONLY);

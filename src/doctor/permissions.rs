@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::{
     Reading, Side,
-    case::{Case, Part},
+    case::{ClusterState, ProviderRole},
     crds::Definition,
     finding::Finding,
 };
@@ -56,7 +56,7 @@ pub struct Permission {
 /// What decides which of the shipped permissions are needed, and where.
 pub struct Usage<'a> {
     pub policy: &'a Policy,
-    pub case: Option<&'a Case>,
+    pub case: Option<&'a ClusterState>,
     pub definitions: &'a [Definition],
     /// `None` without leader election.
     pub election: Option<&'a NamespacedName>,
@@ -65,7 +65,7 @@ pub struct Usage<'a> {
 }
 
 /// What one server says that one user may do.
-pub struct Audit {
+pub struct AccessReview {
     pub side: Side,
     pub user: String,
     pub asked: usize,
@@ -110,7 +110,7 @@ fn shipped() -> Vec<Permission> {
     all
 }
 
-impl Part {
+impl ProviderRole {
     /// The resource that `config/rbac.yaml` has for this part. Any other provider's kind needs the
     /// same verbs.
     fn shipped_resource(self) -> &'static str {
@@ -195,13 +195,13 @@ impl Usage<'_> {
     fn targets(
         &self,
         Permission { target, verb }: &Permission,
-        kinds: &[(Part, &Text, &Text)],
+        kinds: &[(ProviderRole, &Text, &Text)],
     ) -> Vec<Target> {
         if target.namespace.is_empty() {
             return vec![target.clone()];
         }
         let lease = match target.side {
-            Side::Workload if self.case.is_some_and(Case::is_in_fleet) => None,
+            Side::Workload if self.case.is_some_and(ClusterState::is_in_fleet) => None,
             Side::Workload => self.election,
             Side::Management => self.cluster_lease,
         };
@@ -226,7 +226,7 @@ impl Usage<'_> {
     }
 
     pub fn needed(&self) -> BTreeSet<Permission> {
-        let used = self.case.map(Case::provider_kinds).unwrap_or_default();
+        let used = self.case.map(ClusterState::provider_kinds).unwrap_or_default();
         let mut kinds = Vec::new();
         for (part, kind) in &used {
             let definition = self.definitions.iter().find(|definition| definition.kind == *kind);
@@ -244,7 +244,9 @@ impl Usage<'_> {
     }
 }
 
-pub fn check(Audit { side, user, asked, denied, is_partial }: &Audit) -> Vec<Finding> {
+pub fn check(
+    AccessReview { side, user, asked, denied, is_partial }: &AccessReview,
+) -> Vec<Finding> {
     let denied = match denied {
         Ok(denied) => denied,
         Err(ApiError { code, message, .. }) => {
@@ -300,7 +302,7 @@ mod tests {
             metadata: {name: default}, spec: {
             infrastructureTemplateRef: {kind: AcmeMachineTemplate, name: a},
             bootstrapTemplateRef: {kind: KubeadmConfigTemplate, name: a}}}";
-        let case = Case::example(class, "2026-09-01T00:00:00Z");
+        let case = ClusterState::example(class, "2026-09-01T00:00:00Z");
         let define = |(_, kind): (_, GroupKind)| {
             let plural = format!("{}s", kind.kind.to_lowercase()).into();
             Definition {
@@ -340,8 +342,11 @@ mod tests {
         {
             assert_eq!(needed.iter().find(|it| it.contains(unused)), None);
         }
-        let parts =
-            case.provider_kinds().into_iter().map(|(part, _)| part).chain([Part::ControlPlane]);
+        let parts = case
+            .provider_kinds()
+            .into_iter()
+            .map(|(part, _)| part)
+            .chain([ProviderRole::ControlPlane]);
         assert!(
             parts.into_iter().all(|part| shipped()
                 .iter()

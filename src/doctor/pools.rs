@@ -9,36 +9,38 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
 
-use super::{case::Case, finding::Finding};
+use super::{case::ClusterState, finding::Finding};
 
 const INIT_FIX: &str = "apply what `karpenter-capi init` prints";
 
 /// A pool with no limits and no nodes. `None` if it is not ours to launch from, or its NodeClass
 /// has no sizes.
-pub(super) fn view(case: &Case, pool: &Pool) -> Option<PoolView> {
+pub(super) fn view(case: &ClusterState, pool: &Pool) -> Option<PoolView> {
     let reference = &pool.spec.template.spec.node_class_ref;
     let named = case.classes.iter().find(|class| class.name.as_ref() == Some(&reference.name));
     // The substitute is always Azure's catalog, so it is used only where there is no Cluster.
     let substitute =
         if case.cluster().is_none() { case.index().offers.substitute.as_ref() } else { None };
-    let menus = &named.map(|class| &class.resolution).or(substitute)?.menus;
+    let instance_type_sets =
+        &named.map(|class| &class.resolution).or(substitute)?.instance_type_sets;
     let mut view = PoolView {
         limits: Resources::default(),
-        ..PoolView::of(pool, menus, Resources::default())
+        ..PoolView::of(pool, instance_type_sets, Resources::default())
     };
     if case.is_region_assumed {
         view.requirements.retain(|key, _| ![keys::ZONE, keys::REGION].contains(&key));
     }
-    (reference.is_ours() && pool.spec.validate().is_ok() && !menus.is_empty()).then_some(view)
+    (reference.is_ours() && pool.spec.validate().is_ok() && !instance_type_sets.is_empty())
+        .then_some(view)
 }
 
-fn snapshot(case: &Case, pool: PoolView) -> Snapshot {
+fn snapshot(case: &ClusterState, pool: PoolView) -> Snapshot {
     Snapshot { pools: vec![pool], ..case.index().bare_snapshot(&case.policy, case.now) }
 }
 
 /// The cheapest node that holds `requests`, if no quota or reservation were used up.
 pub(super) fn cheapest(
-    case: &Case,
+    case: &ClusterState,
     pool: &PoolView,
     requests: &Resources,
 ) -> Result<PlannedClaim, String> {
@@ -52,7 +54,7 @@ pub(super) fn cheapest(
         .ok_or_else(|| "the planner finds no node for it".into())
 }
 
-fn diagnose_sizes(case: &Case, pool: &Pool, mut view: PoolView) -> Finding {
+fn diagnose_sizes(case: &ClusterState, pool: &Pool, mut view: PoolView) -> Finding {
     let node = match cheapest(case, &view, &Resources::default()) {
         Ok(node) => node,
         Err(why) => {
@@ -78,7 +80,7 @@ fn diagnose_sizes(case: &Case, pool: &Pool, mut view: PoolView) -> Finding {
     ))
 }
 
-fn diagnose(case: &Case, pool: &Pool) -> Finding {
+fn diagnose(case: &ClusterState, pool: &Pool) -> Finding {
     let class = &pool.spec.template.spec.node_class_ref;
     if !class.is_ours() {
         return Finding::warning(
@@ -109,14 +111,14 @@ fn diagnose(case: &Case, pool: &Pool) -> Finding {
 }
 
 /// Says so if the workload cluster could not be read, in which case objects may be missing.
-pub(super) fn workload_unreadable(case: &Case) -> Option<Finding> {
+pub(super) fn workload_unreadable(case: &ClusterState) -> Option<Finding> {
     match case.survey.workload {
         Ok(()) => None,
         Err(_) => Some(Finding::not_checked("the workload cluster could not be read")),
     }
 }
 
-fn missing_kind(case: &Case, kind: &str) -> Finding {
+fn missing_kind(case: &ClusterState, kind: &str) -> Finding {
     if case.is_live() {
         Finding::failed(format!("there is no {kind}, so no node is launched"), INIT_FIX)
     } else {
@@ -127,7 +129,7 @@ fn missing_kind(case: &Case, kind: &str) -> Finding {
     }
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check(case: &ClusterState) -> Vec<Finding> {
     if let Some(finding) = workload_unreadable(case) {
         return vec![finding];
     }
@@ -141,7 +143,7 @@ pub fn check(case: &Case) -> Vec<Finding> {
         .collect()
 }
 
-pub fn check_classes(case: &Case) -> Vec<Finding> {
+pub fn check_classes(case: &ClusterState) -> Vec<Finding> {
     if let Some(finding) = workload_unreadable(case) {
         return vec![finding];
     }

@@ -4,7 +4,7 @@ use karpenter_capi_engine::protocol::ApiError;
 
 use super::{Side, finding::Finding};
 
-pub struct Greeting {
+pub struct ServerInfo {
     pub version: String,
     /// `None` from a server that is too old to say.
     pub user: Option<String>,
@@ -15,7 +15,7 @@ pub enum Contact {
     Unconfigured(String),
     Tried {
         address: String,
-        answer: Result<Greeting, ApiError>,
+        answer: Result<ServerInfo, ApiError>,
     },
 }
 
@@ -26,7 +26,7 @@ pub struct Contacts {
 }
 
 impl Contact {
-    pub fn greeting(&self) -> Option<&Greeting> {
+    pub fn greeting(&self) -> Option<&ServerInfo> {
         match self {
             Self::Tried { answer, .. } => answer.as_ref().ok(),
             Self::Unconfigured(_) => None,
@@ -43,7 +43,7 @@ impl Contact {
         };
         let server = format!("the {side} API server {address}");
         match answer {
-            Ok(Greeting { version, user }) => Finding::passed(format!(
+            Ok(ServerInfo { version, user }) => Finding::passed(format!(
                 "{server} is {version}, and accepts {}",
                 user.as_deref().unwrap_or("us")
             )),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::{
-    api::{condition::Truth, requirement},
+    api::{condition::ConditionStatus, requirement},
     capi::failure::ProviderError,
     model::{
         Text, brief_list, counted, keys,
@@ -112,7 +112,7 @@ impl Asking<'_> {
 
     pub(super) fn launch(self, claim: &Claim) -> Launch {
         let stage = Progress::of(claim);
-        let awaited = stage.awaited(claim).filter(|it| it.status != Truth::True);
+        let awaited = stage.awaited(claim).filter(|it| it.status != ConditionStatus::True);
         let trouble = self
             .index
             .infrastructure_of(claim)
@@ -174,8 +174,11 @@ impl Asking<'_> {
     /// How it compares with what the planner would choose for the same requests and requirements today.
     fn alternative(self, claim: &Claim) -> Option<String> {
         let pool = self.index.pool_of(claim)?;
-        let mut view =
-            PoolView::of(pool, &self.index.class_of_pool(pool).ok()?.menus, Resources::default());
+        let mut view = PoolView::of(
+            pool,
+            &self.index.class_of_pool(pool).ok()?.instance_type_sets,
+            Resources::default(),
+        );
         view.requirements = view.requirements.and(&requirement::combine(&claim.spec.requirements));
         view.limits = Resources::default();
         let mut snapshot = Snapshot {

@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         snapshot::{Purpose, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{Finding, PlannedClaim, Target, inquire};
+use karpenter_capi_planner::plan::{PlannedClaim, PodOutcome, Target, plan_for_pod};
 
 use super::{Asking, Explanation, NotFound, age};
 
@@ -47,17 +47,17 @@ impl Asking<'_> {
 
     fn pending(self, key: &NamespacedName, pod: &PodRow, answer: &mut Explanation) -> String {
         let snapshot = self.index.snapshot(self.policy, Purpose::Provisioning, self.now);
-        match inquire(&snapshot, key) {
-            Finding::Refused(refusal) => format!("No node would help it: {refusal}."),
-            Finding::Unplaced(funnels) if funnels.is_empty() => {
+        match plan_for_pod(&snapshot, key) {
+            PodOutcome::Refused(refusal) => format!("No node would help it: {refusal}."),
+            PodOutcome::Unplaced(funnels) if funnels.is_empty() => {
                 "No node can be launched: there is no NodePool. Create one, for example with `karpenter-capi init`."
                     .into()
             }
-            Finding::Unplaced(funnels) => {
+            PodOutcome::Unplaced(funnels) => {
                 answer.node_pools = funnels;
                 "No NodePool can launch a node for it.".into()
             }
-            Finding::Placed(plan, Target::New(at)) => {
+            PodOutcome::Placed(plan, Target::New(at)) => {
                 let claim = &plan.claims[at];
                 let waited = self.seconds_since(pod.created);
                 if self.index.inventory.origin == Origin::Server && waited > PLANNED_WITHIN_SECONDS {
@@ -70,7 +70,7 @@ impl Asking<'_> {
                 let price = claim.price.per_hour();
                 format!("The next round launches {offering} for it, in NodePool {pool}, at {price:.3} per hour.")
             }
-            Finding::Placed(_, Target::Existing(at)) => self.awaits_node(&snapshot, at, answer),
+            PodOutcome::Placed(_, Target::Existing(at)) => self.awaits_node(&snapshot, at, answer),
         }
     }
 

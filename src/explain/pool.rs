@@ -8,7 +8,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::{Horizon, candidates::stop_of, pipeline::Pipeline, statics::is_in_pool},
-    plan::{Funnel, cheapest_nodes, offers_of},
+    plan::{Funnel, cheapest_nodes, pool_funnels},
 };
 
 use super::{Asking, Explanation, NotFound, status::ruled_out};
@@ -34,16 +34,20 @@ impl Asking<'_> {
             }
         };
         let mut left_out = BTreeMap::<_, usize>::new();
-        for why in class.menus.iter().flat_map(|menu| menu.left_out.values()) {
+        for why in class
+            .instance_type_sets
+            .iter()
+            .flat_map(|instance_type_set| instance_type_set.left_out.values())
+        {
             *left_out.entry(*why).or_default() += 1;
         }
         for (why, count) in left_out {
             answer.notes.push(format!("Sizes that its templates leave out, {count}: {why}."));
         }
 
-        let pools = vec![PoolView::of(pool, &class.menus, usage)];
+        let pools = vec![PoolView::of(pool, &class.instance_type_sets, usage)];
         let snapshot = Snapshot { pools, ..index.bare_snapshot(self.policy, self.now) };
-        answer.node_pools = offers_of(&snapshot);
+        answer.node_pools = pool_funnels(&snapshot);
         answer.summary =
             match cheapest_nodes(snapshot, &Resources::default(), 1).map(|mut all| all.pop()) {
                 Ok(Some(cheapest)) => format!(

@@ -113,8 +113,8 @@ pub(super) fn ruled_out(index: &Index, now: Timestamp) -> Vec<RuledOut> {
     let launch_limits = index.launch_limits(now);
     let shortages = launch_limits.shortages.into_iter().map(|it| RuledOut {
         offerings: describe(&it.scope),
-        until: Some(it.setback.until.0),
-        reason: it.setback.message,
+        until: Some(it.backoff.until.0),
+        reason: it.backoff.message,
     });
     let used_up = launch_limits
         .remaining_quotas

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::{
-    api::condition::{DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED, Truth},
+    api::condition::{ConditionStatus, DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
     capi::inventory::Origin,
     state::fact::Claim,
 };
@@ -18,7 +18,10 @@ impl Asking<'_> {
     pub(super) fn stays(self, claim: &Arc<Claim>) -> Vec<String> {
         let conditions = &claim.status.conditions;
         let message_if_true = |type_| {
-            conditions.get(type_).filter(|it| it.status == Truth::True).map(|it| &it.message)
+            conditions
+                .get(type_)
+                .filter(|it| it.status == ConditionStatus::True)
+                .map(|it| &it.message)
         };
         let mut reasons = Vec::new();
         if let Some(message) = message_if_true(DRIFTED) {

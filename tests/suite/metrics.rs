@@ -8,7 +8,7 @@ use std::{
 };
 
 use karpenter_capi::{demo::install, testkit::metric_table};
-use karpenter_capi_simulator::{Scenario, Weather, objects::documents, play_scraped};
+use karpenter_capi_simulator::{RunKind, Scenario, objects::documents, play_scraped};
 use serde_json::{Value, json};
 
 use crate::support::{items, project, read, text};
@@ -83,7 +83,7 @@ fn queries() -> Vec<String> {
 fn counts_match_the_world_and_every_series_is_exported() {
     let mut series = BTreeSet::new();
     for (seed, scenario) in (0..).zip(Scenario::ALL) {
-        let (tally, scrapes) = play_scraped(seed, Weather::Crash(scenario, None)).unwrap();
+        let (tally, scrapes) = play_scraped(seed, RunKind::Crash(scenario, None)).unwrap();
         let last = scrapes.last().unwrap();
         let world = |what: &str| tally.get(what).map_or(0.0, |count| *count as f64);
         for reason in ["Empty", "Underutilized", "Drifted", "Expired"] {
@@ -130,7 +130,7 @@ fn counts_match_the_world_and_every_series_is_exported() {
     for seed in 0..20 {
         missing.retain(|name| !has(&series, name));
         if !missing.is_empty() {
-            series.extend(names_in(&play_scraped(seed, Weather::Changing).unwrap().1));
+            series.extend(names_in(&play_scraped(seed, RunKind::Changing).unwrap().1));
         }
     }
     assert_eq!(missing, [""; 0]);

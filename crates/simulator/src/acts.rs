@@ -10,7 +10,7 @@ use super::{
     World,
     audit::node_of,
     install::{OWN_KINDS, as_in_git},
-    machines::Fate,
+    machines::VmState,
     store::is_deleting,
 };
 use crate::objects::name;
@@ -117,8 +117,8 @@ impl World {
     /// Brings back a VM that is cut off or stopped.
     pub fn recover(&mut self, node: &str) {
         let Some(vm) = self.cloud.vms.get(node) else { return };
-        if matches!(vm.fate, Fate::CutOff | Fate::Stopped) {
-            self.set_fate(node, Fate::Running);
+        if matches!(vm.vm_state, VmState::CutOff | VmState::Stopped) {
+            self.set_vm_state(node, VmState::Running);
         }
     }
 
@@ -137,7 +137,7 @@ impl World {
 
     fn note_lost_claims(&mut self) {
         self.witness.claims_lost_at = Some(self.clock);
-        self.witness.debts.clear();
+        self.witness.evicted_pods.clear();
     }
 
     pub fn restore(&mut self, restore: Restore) {
@@ -182,9 +182,9 @@ impl World {
     /// A kubelet that does not answer does not register either.
     fn register_again(&mut self, name: &str) {
         let Some(vm) = self.cloud.vms.get(name) else { return };
-        match (vm.fate, vm.node.clone()) {
-            (Fate::Running | Fate::Doomed, Some(node)) => self.create(node),
-            (Fate::CutOff | Fate::Stopped, _) => {
+        match (vm.vm_state, vm.node.clone()) {
+            (VmState::Running | VmState::Interrupted, Some(node)) => self.create(node),
+            (VmState::CutOff | VmState::Stopped, _) => {
                 let name = name.to_string();
                 self.after(Duration::from_secs(20), move |world| world.register_again(&name));
             }

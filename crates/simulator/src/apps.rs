@@ -33,7 +33,7 @@ pub enum Placement {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tolerance {
+pub enum Toleration {
     None,
     OurTaint,
     Everything,
@@ -41,7 +41,7 @@ pub enum Tolerance {
 
 /// What goes wrong with new pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trouble {
+pub enum PodFailure {
     Refused,
     Crashing,
     /// The pods crash in a loop. They have no probe, and so are Ready for the first three seconds
@@ -60,12 +60,12 @@ pub struct App {
     pub shrinks_to: Option<i64>,
     pub placement: Placement,
     pub team: Option<String>,
-    pub tolerance: Tolerance,
+    pub toleration: Toleration,
     /// The `maxUnavailable` of the app's PodDisruptionBudget.
-    pub most_unavailable: Option<usize>,
+    pub max_unavailable: Option<usize>,
     pub annotation: Option<(&'static str, &'static str)>,
     pub start_time: Duration,
-    pub trouble: Option<Trouble>,
+    pub pod_failure: Option<PodFailure>,
     pub is_deleted: bool,
 }
 
@@ -80,11 +80,11 @@ impl App {
             shrinks_to: None,
             placement: Placement::Anywhere,
             team: None,
-            tolerance: Tolerance::None,
-            most_unavailable: None,
+            toleration: Toleration::None,
+            max_unavailable: None,
             annotation: None,
             start_time: Duration::ZERO,
-            trouble: None,
+            pod_failure: None,
             is_deleted: false,
         }
     }
@@ -140,12 +140,12 @@ impl App {
                     json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
             }
         }
-        match self.tolerance {
-            Tolerance::None => {}
-            Tolerance::OurTaint => {
+        match self.toleration {
+            Toleration::None => {}
+            Toleration::OurTaint => {
                 spec["tolerations"] = json!([{"key": keys::DISRUPTED_TAINT, "operator": "Exists"}]);
             }
-            Tolerance::Everything => spec["tolerations"] = json!([{"operator": "Exists"}]),
+            Toleration::Everything => spec["tolerations"] = json!([{"operator": "Exists"}]),
         }
         if let Some(team) = &self.team {
             spec["nodeSelector"] = json!({TEAM: team});

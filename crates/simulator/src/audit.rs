@@ -14,12 +14,12 @@ use serde_json::Value;
 
 use super::{
     World,
-    apps::{App, GRACE_SECONDS, Owner, TEAM, Tolerance},
+    apps::{App, GRACE_SECONDS, Owner, TEAM, Toleration},
     kind_of,
-    machines::{Fate, Vm},
+    machines::{Vm, VmState},
     pods::Pod,
     store::is_deleting,
-    witness::{Debt, Excuse, Taking},
+    witness::{EvictedPod, Removal, RemovalCause},
 };
 use crate::objects::name;
 
@@ -40,13 +40,13 @@ pub fn node_of(claim: &Value) -> &str {
 }
 
 impl World {
-    pub(super) fn is_news(&self, moment: Option<&Duration>) -> bool {
-        moment.is_some_and(|moment| self.clock < *moment + self.news)
+    pub(super) fn may_be_unseen(&self, moment: Option<&Duration>) -> bool {
+        moment.is_some_and(|moment| self.clock < *moment + self.propagation_delay)
     }
 
     /// Neither knows what the other has decided until it is stored, so each may use a budget, or the same room.
     pub(super) fn has_two_leaders(&self) -> bool {
-        self.clock < self.rivalry_ends
+        self.clock < self.two_leaders_until
     }
 
     pub(super) fn claim_on(&self, node: &str) -> Option<&Rc<Value>> {
@@ -85,12 +85,19 @@ impl World {
         let cluster = self.store.find("Cluster", "default", "demo");
         self.witness.pauses.note(cluster.is_none_or(|it| it["spec"]["paused"] == true), self.clock);
         let is_sick = |(name, vm): &(&String, &Vm)| {
-            !vm.fate.answers() && self.has_served(name) && !self.witness.takings.contains_key(*name)
+            !vm.vm_state.answers()
+                && self.has_served(name)
+                && !self.witness.removals.contains_key(*name)
         };
         let (sick, all) = (self.cloud.vms.iter().filter(is_sick).count(), self.cloud.vms.len() + 1);
         self.witness.mass_failures.note(sick > all.div_ceil(5), self.clock);
         for app in 0..self.workloads.all.len() {
-            let owed = self.witness.debts.iter().filter(|debt| debt.app == app).count();
+            let owed = self
+                .witness
+                .evicted_pods
+                .iter()
+                .filter(|evicted_pod| evicted_pod.app == app)
+                .count();
             if owed > 0 {
                 let workload = &self.workloads.all[app];
                 let wanted = if self.has_pool_for(&workload.app) { workload.wanted() } else { 0 };
@@ -101,16 +108,16 @@ impl World {
         }
         let taken = self
             .witness
-            .takings
+            .removals
             .iter()
             .filter(|(node, it)| it.undone_at.is_none() && self.cloud.vms.contains_key(*node));
         let spared =
             taken.filter(|(node, _)| self.claim_on(node).is_none_or(|claim| !is_deleting(claim)));
         for node in spared.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
             self.witness
-                .takings
+                .removals
                 .entry(node)
-                .and_modify(|taking| taking.undone_at = Some(self.clock));
+                .and_modify(|removal| removal.undone_at = Some(self.clock));
         }
     }
 
@@ -127,8 +134,8 @@ impl World {
                         })
                 });
                 let Some(claim) = claim else { return Ok(()) };
-                self.witness.takings.remove(node_of(&claim));
-                self.audit_taking(node_of(&claim))
+                self.witness.removals.remove(node_of(&claim));
+                self.audit_removal(node_of(&claim))
                     .map_err(|why| format!("NodeClaim {object} was deleted, but {why}"))?;
                 self.count_removal(&claim);
                 Ok(())
@@ -145,7 +152,7 @@ impl World {
                 // Its claim was being deleted until a moment ago. Closing a node takes no pod, and is undone.
                 let is_claim_deleted =
                     self.claim_on(object).is_some_and(|claim| is_deleting(claim));
-                if !is_claim_deleted && self.is_news(self.witness.claims_lost_at.as_ref()) {
+                if !is_claim_deleted && self.may_be_unseen(self.witness.claims_lost_at.as_ref()) {
                     return Ok(());
                 }
                 self.audit_drain(object)
@@ -178,8 +185,8 @@ impl World {
     /// Only so that tests can see what a run has covered.
     fn count_removal(&mut self, claim: &Value) {
         let reason = text(&condition(&claim["status"]["conditions"], "DisruptionReason")["reason"]);
-        let reason = match self.cloud.vms.get(node_of(claim)).map(|vm| vm.fate) {
-            Some(Fate::Gone(_)) => "Lost",
+        let reason = match self.cloud.vms.get(node_of(claim)).map(|vm| vm.vm_state) {
+            Some(VmState::Gone(_)) => "Lost",
             _ => reason.unwrap_or("otherwise"),
         };
         self.count(&format!("removed: {reason}"));
@@ -212,7 +219,7 @@ impl World {
         // An outdated node may have its replacement beside it, and a launch may have been decided before a scale-down.
         let is_current = |(name, vm): &(&String, &Vm)| {
             vm.pool == pool
-                && vm.fate == Fate::Running
+                && vm.vm_state == VmState::Running
                 && !self.is_outdated(name)
                 && !self.is_leaving(name)
         };
@@ -220,7 +227,7 @@ impl World {
         require(
             (current as u64) < replicas
                 || self.witness.has_scaled_down
-                || self.rivalry_ends > Duration::ZERO,
+                || self.two_leaders_until > Duration::ZERO,
             || {
                 format!(
                     "a Machine was made for a static pool that has {current} of its {replicas} nodes"
@@ -231,7 +238,7 @@ impl World {
 
     pub(super) fn is_leaving(&self, node: &str) -> bool {
         self.witness.ordered.contains_key(node)
-            || self.witness.takings.get(node).is_some_and(|it| it.undone_at.is_none())
+            || self.witness.removals.get(node).is_some_and(|it| it.undone_at.is_none())
     }
 
     pub(super) fn is_outdated(&self, node: &str) -> bool {
@@ -239,37 +246,40 @@ impl World {
         let life =
             self.claim_on(node).and_then(|claim| parse_go(text(&claim["spec"]["expireAfter"])?));
         // A claim is older than its Machine, and may have been planned from templates that were seen late.
-        let planned = vm.machine_created.saturating_sub(Duration::from_secs(60) + self.news * 4);
+        let planned =
+            vm.machine_created.saturating_sub(Duration::from_secs(60) + self.propagation_delay * 4);
         self.witness.edited_at.is_some_and(|edited| planned <= edited)
             || life.is_some_and(|life| planned + life <= self.clock)
     }
 
     /// Whether the node has been silent for its whole toleration, in which neither a pause nor the brake held.
     fn has_failed(&self, node: &str) -> Result<bool, String> {
-        let Some((spell, fate)) = self.witness.outages.get(node) else { return Ok(false) };
-        if spell.end.saturating_add(self.news) <= self.clock {
+        let Some((period, vm_state)) = self.witness.outages.get(node) else { return Ok(false) };
+        if period.end.saturating_add(self.propagation_delay) <= self.clock {
             return Ok(false);
         }
-        let (wait, first_wait) = match fate {
-            Fate::Gone(_) => return Ok(true),
-            Fate::Stopped => (RECOVERY, Duration::ZERO),
+        let (wait, first_wait) = match vm_state {
+            VmState::Gone(_) => return Ok(true),
+            VmState::Stopped => (RECOVERY, Duration::ZERO),
             _ => (TOLERATION, TOLERATION),
         };
-        if self.clock + ROUNDING < spell.start + first_wait {
+        if self.clock + ROUNDING < period.start + first_wait {
             return Ok(false);
         }
         // The brake is looked at every few seconds. A hold that began after the wait ended came too late for it.
-        let (seen_after, slack) =
-            (self.news + Duration::from_secs(6), self.news + Duration::from_secs(6));
+        let (seen_after, slack) = (
+            self.propagation_delay + Duration::from_secs(6),
+            self.propagation_delay + Duration::from_secs(6),
+        );
         let holds = self
             .witness
             .pauses
             .seen(self.clock, seen_after)
             .chain(self.witness.mass_failures.seen(self.clock, seen_after));
         let last =
-            holds.filter(|hold| spell.start + seen_after < hold.end).map(|hold| hold.end).max();
+            holds.filter(|hold| period.start + seen_after < hold.end).map(|hold| hold.end).max();
         // That a hold has been is recorded on the claim.
-        let is_forgotten = self.witness.claims_lost_at.is_some_and(|lost| spell.start < lost);
+        let is_forgotten = self.witness.claims_lost_at.is_some_and(|lost| period.start < lost);
         match last {
             Some(end) if end == self.clock => {
                 Err("many nodes are failing at once, or the Cluster is paused".into())
@@ -281,15 +291,15 @@ impl World {
         }
     }
 
-    fn excuse_for(&self, node: &str, vm: &Vm) -> Result<Excuse, String> {
+    fn removal_cause_for(&self, node: &str, vm: &Vm) -> Result<RemovalCause, String> {
         let is_cluster_deleted =
             self.store.find("Cluster", "default", "demo").is_some_and(|it| is_deleting(&it));
         if self.witness.ordered.contains_key(node) || is_cluster_deleted {
-            return Ok(Excuse::Ordered);
+            return Ok(RemovalCause::Ordered);
         }
         let is_wanted = !self.is_retired(&vm.pool) && !self.may_be_surplus(&vm.pool);
-        if vm.fate == Fate::Doomed || matches!(vm.fate, Fate::Gone(_)) {
-            return Ok(Excuse::Failed);
+        if vm.vm_state == VmState::Interrupted || matches!(vm.vm_state, VmState::Gone(_)) {
+            return Ok(RemovalCause::Failed);
         }
         if self.has_served(node)
             || self.workloads.on(node).any(|(_, pod)| pod.is_ready) && !is_wanted
@@ -301,26 +311,27 @@ impl World {
                     .claim_on(node)
                     .is_some_and(|it| it["metadata"]["annotations"][keys::MOVE].is_string());
             return match self.has_failed(node) {
-                Ok(true) => Ok(Excuse::Failed),
-                _ if is_renewed => Ok(Excuse::Voluntary),
+                Ok(true) => Ok(RemovalCause::Failed),
+                _ if is_renewed => Ok(RemovalCause::Voluntary),
                 Err(why)
                     if is_wanted
-                        && !vm.fate.answers()
+                        && !vm.vm_state.answers()
                         && (has_pods || !self.consolidates(&vm.pool)) =>
                 {
                     Err(why)
                 }
-                _ => Ok(Excuse::Voluntary),
+                _ => Ok(RemovalCause::Voluntary),
             };
         }
         if self.has_failed(node).unwrap_or(true) {
-            return Ok(Excuse::Failed);
+            return Ok(RemovalCause::Failed);
         }
         // The cloud's answer to this launch may not have been seen yet when another like it was refused.
         let is_given_up = self.witness.refused_at.is_some_and(|at| {
-            self.clock < at + self.news * 2 && self.clock < vm.ready_at + self.news
+            self.clock < at + self.propagation_delay * 2
+                && self.clock < vm.ready_at + self.propagation_delay
         });
-        let has_timed_out = vm.created + MIN_TIMEOUT <= self.clock + self.news;
+        let has_timed_out = vm.created + MIN_TIMEOUT <= self.clock + self.propagation_delay;
         let has_lost_node = vm.unregistered_at.is_some()
             && self
                 .store
@@ -329,46 +340,51 @@ impl World {
         require(!is_wanted || is_given_up || has_timed_out || has_lost_node, || {
             "nothing was wrong with it".into()
         })?;
-        Ok(Excuse::Failed)
+        Ok(RemovalCause::Failed)
     }
 
     /// The engine's first act against a node.
-    fn audit_taking(&mut self, node: &str) -> Result<Excuse, String> {
+    fn audit_removal(&mut self, node: &str) -> Result<RemovalCause, String> {
         // A claim may be given up while the request for its VM is on its way.
-        let mut excuse = Excuse::Failed;
+        let mut removal_cause = RemovalCause::Failed;
         if let Some(vm) = self.cloud.vms.get(node) {
-            excuse = self.excuse_for(node, vm)?;
-            if excuse == Excuse::Voluntary {
+            removal_cause = self.removal_cause_for(node, vm)?;
+            if removal_cause == RemovalCause::Voluntary {
                 self.audit_voluntary(node, &vm.pool)?;
             }
         }
         self.witness
-            .takings
-            .insert(node.into(), Taking { excuse, at: self.clock, undone_at: None });
-        Ok(excuse)
+            .removals
+            .insert(node.into(), Removal { removal_cause, at: self.clock, undone_at: None });
+        Ok(removal_cause)
     }
 
     /// Any step of a drain.
-    fn audit_drain(&mut self, node: &str) -> Result<Excuse, String> {
-        let Some(vm) = self.cloud.vms.get(node) else { return Ok(Excuse::Failed) };
-        match self.witness.takings.get(node) {
-            Some(taking)
-                if taking.undone_at.is_none() || self.is_news(taking.undone_at.as_ref()) =>
+    fn audit_drain(&mut self, node: &str) -> Result<RemovalCause, String> {
+        let Some(vm) = self.cloud.vms.get(node) else { return Ok(RemovalCause::Failed) };
+        match self.witness.removals.get(node) {
+            Some(removal)
+                if removal.undone_at.is_none()
+                    || self.may_be_unseen(removal.undone_at.as_ref()) =>
             {
-                return Ok(taking.excuse);
+                return Ok(removal.removal_cause);
             }
             _ => {}
         }
         let was_deleted = match self.claim_on(node) {
             Some(claim) => is_deleting(claim),
             // A restore has just taken the claim, whose pool the user had deleted.
-            None => self.is_news(self.witness.claims_lost_at.as_ref()) && self.is_retired(&vm.pool),
+            None => {
+                self.may_be_unseen(self.witness.claims_lost_at.as_ref())
+                    && self.is_retired(&vm.pool)
+            }
         };
         require(was_deleted, || "its claim stays".into())?;
         // The claim was deleted by somebody else. That is no order unless the user meant this node or its pool.
-        let is_meant = self.excuse_for(node, vm)? != Excuse::Voluntary || self.is_retired(&vm.pool);
+        let is_meant = self.removal_cause_for(node, vm)? != RemovalCause::Voluntary
+            || self.is_retired(&vm.pool);
         require(is_meant, || "nobody meant it to go".into())?;
-        self.audit_taking(node)
+        self.audit_removal(node)
     }
 
     /// Whether the pool's `terminationGracePeriod` has run out for a pod, not counting pauses.
@@ -376,12 +392,15 @@ impl World {
         let grace = self
             .claim_on(node)
             .and_then(|claim| parse_go(text(&claim["spec"]["terminationGracePeriod"])?));
-        let Some((grace, taking)) = grace.zip(self.witness.takings.get(node)) else { return false };
-        let pauses = self.witness.pauses.seen(self.clock, self.news);
-        let paused: Duration =
-            pauses.map(|it| it.end.saturating_sub(it.start.max(taking.at) + self.news)).sum();
-        taking.at + grace + paused
-            <= self.clock + Duration::from_secs(GRACE_SECONDS) + ROUNDING + self.news
+        let Some((grace, removal)) = grace.zip(self.witness.removals.get(node)) else {
+            return false;
+        };
+        let pauses = self.witness.pauses.seen(self.clock, self.propagation_delay);
+        let paused: Duration = pauses
+            .map(|it| it.end.saturating_sub(it.start.max(removal.at) + self.propagation_delay))
+            .sum();
+        removal.at + grace + paused
+            <= self.clock + Duration::from_secs(GRACE_SECONDS) + ROUNDING + self.propagation_delay
     }
 
     /// Whether the user has said that the pod must not be evicted of our own accord, or it could not come back.
@@ -404,8 +423,8 @@ impl World {
         let workload = &self.workloads.all[pod.app];
         let is_job =
             matches!(workload.app.owner, Owner::Job { backoff_limit } if backoff_limit > 0);
-        self.is_news(workload.edited_at.as_ref())
-            || is_job && self.is_news(workload.failed_elsewhere_at.as_ref())
+        self.may_be_unseen(workload.edited_at.as_ref())
+            || is_job && self.may_be_unseen(workload.failed_elsewhere_at.as_ref())
     }
 
     fn audit_pod(&mut self, pod: &Pod, is_forced: bool) -> Result<(), String> {
@@ -414,10 +433,10 @@ impl World {
         else {
             return Ok(());
         };
-        let (node, pool, fate) = (node.clone(), vm.pool.clone(), vm.fate);
-        let excuse = self.audit_drain(&node)?;
+        let (node, pool, vm_state) = (node.clone(), vm.pool.clone(), vm.vm_state);
+        let removal_cause = self.audit_drain(&node)?;
         if is_forced {
-            let is_lost = matches!(fate, Fate::Gone(_))
+            let is_lost = matches!(vm_state, VmState::Gone(_))
                 || self.is_past_deadline(&node)
                 || self.has_failed(&node)?;
             return require(is_lost, || "its VM may still run, and no deadline has come".into());
@@ -426,27 +445,32 @@ impl World {
             return Ok(());
         }
         let app = self.workloads.app_of(pod);
-        let is_voluntary = excuse == Excuse::Voluntary
-            && fate == Fate::Running
+        let is_voluntary = removal_cause == RemovalCause::Voluntary
+            && vm_state == VmState::Running
             && !self.witness.ordered.contains_key(&node);
         let is_held =
             app.has_annotation(keys::DO_NOT_DISRUPT) || is_voluntary && self.is_protected(pod, 1);
         require(!is_held || self.is_newly_protected(pod), || "it has a protection".into())?;
         let workload = &self.workloads.all[pod.app];
         let is_unseen =
-            self.clock < self.pods_are_late_until && self.is_news(Some(&workload.changed_at));
+            self.clock < self.pods_are_late_until && self.may_be_unseen(Some(&workload.changed_at));
         let comes_back = !matches!(app.owner, Owner::Nobody | Owner::DaemonSet);
         // A drain answers for the pods that were Ready when it began.
         let was_ready = pod.is_ready
-            && self.witness.takings.get(&node).is_some_and(|it| pod.ready_at + self.news < it.at);
+            && self
+                .witness
+                .removals
+                .get(&node)
+                .is_some_and(|it| pod.ready_at + self.propagation_delay < it.at);
         if is_voluntary && was_ready && comes_back && !is_unseen {
-            self.witness.debts.push(Debt { app: pod.app, node, pool });
+            self.witness.evicted_pods.push(EvictedPod { app: pod.app, node, pool });
         }
         Ok(())
     }
 
     fn audit_end_of_node(&mut self, kind: &str, node: &str) -> Result<(), String> {
-        let Some(vm) = self.cloud.vms.get(node).filter(|vm| !matches!(vm.fate, Fate::Gone(_)))
+        let Some(vm) =
+            self.cloud.vms.get(node).filter(|vm| !matches!(vm.vm_state, VmState::Gone(_)))
         else {
             return Ok(());
         };
@@ -457,9 +481,9 @@ impl World {
         }
         for (name, pod) in self.workloads.on(node) {
             let app = self.workloads.app_of(pod);
-            let is_tolerant = app.tolerance == Tolerance::Everything;
+            let is_tolerant = app.toleration == Toleration::Everything;
             // Nothing can keep such a pod from landing at the last moment, and none outlives its Node.
-            if is_tolerant && self.is_news(Some(&pod.bound_at))
+            if is_tolerant && self.may_be_unseen(Some(&pod.bound_at))
                 || !is_tolerant && unregistered_at.is_some()
             {
                 continue;
@@ -474,8 +498,8 @@ impl World {
                 .workloads
                 .disruptions_allowed(pod.app)
                 .is_none_or(|allowed| together <= allowed)
-                || app.most_unavailable != Some(0)
-                    && self.is_news(Some(&self.workloads.all[pod.app].changed_at));
+                || app.max_unavailable != Some(0)
+                    && self.may_be_unseen(Some(&self.workloads.all[pod.app].changed_at));
             let is_held = app.has_annotation(keys::DO_NOT_DISRUPT) && !self.is_newly_protected(pod);
             require(is_allowed && !is_held, || format!("pod {name} has a protection"))?;
         }

@@ -57,7 +57,7 @@ impl World {
 
     /// Starts the controller of another workload cluster. That cluster's Nodes may say which
     /// namespace their Cluster `demo` is in.
-    pub fn start_stranger(&mut self, namespace: Option<&str>) {
+    pub fn start_foreign_controller(&mut self, namespace: Option<&str>) {
         let catalog = self.store.find("InstanceCatalog", "", "own");
         let sizes = catalog.map(|catalog| catalog["spec"].clone()).unwrap_or_default();
         self.other_cluster = Store::default();
@@ -84,14 +84,14 @@ impl World {
 
     pub(super) fn start_second_leader(&mut self) {
         self.count("fault: two leaders");
-        self.rivalry_ends = Duration::MAX;
+        self.two_leaders_until = Duration::MAX;
         self.start_controller();
     }
 
     pub(super) fn end_first_leader(&mut self) {
-        self.rivalry_ends = self.clock + self.news;
+        self.two_leaders_until = self.clock + self.propagation_delay;
         if self.controllers.values().filter(|controller| !controller.is_foreign).count() < 2 {
-            self.rivalry_ends = Duration::MAX;
+            self.two_leaders_until = Duration::MAX;
             self.after(Duration::from_secs(1), Self::end_first_leader);
             return;
         }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 
-use super::scripted::Snag;
+use super::scripted::DelayedRequest;
 
 const WATCH_LAG: Duration = Duration::from_millis(30);
 /// The longest single delay of a request, a watch or a restart.
@@ -36,7 +36,7 @@ pub struct Faults {
     pub crash_at_write: Option<u64>,
     /// The delays that a scripted test has asked for, by kind.
     pub watch_lags: BTreeMap<String, Duration>,
-    pub snag: Option<Snag>,
+    pub delayed_request: Option<DelayedRequest>,
 }
 
 impl Faults {
@@ -51,7 +51,7 @@ impl Faults {
             crash_rate: 0.0,
             crash_at_write: None,
             watch_lags: BTreeMap::new(),
-            snag: None,
+            delayed_request: None,
         }
     }
 

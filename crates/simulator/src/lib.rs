@@ -54,12 +54,12 @@ use self::{
 
 pub use self::{
     acts::{Propagation, Restore},
-    apps::{App, Owner, Placement, TEAM, Tolerance, Trouble},
+    apps::{App, Owner, Placement, PodFailure, TEAM, Toleration},
     conditions::{Conditions, Kinds},
-    machines::{Fate, Sign},
+    machines::{LossSignal, VmState},
     scenario::Scenario,
-    script::{Weather, pool},
-    scripted::Snag,
+    script::{RunKind, pool},
+    scripted::DelayedRequest,
     shortfall::{Denial, Order, Shortfall},
 };
 
@@ -138,10 +138,10 @@ pub struct World {
     witness: Witness,
     /// How long a change may take to reach a controller, and that controller's next write to take
     /// effect.
-    news: Duration,
+    propagation_delay: Duration,
     violation: Option<String>,
     /// Until this moment, the writes of two leaders may both take effect.
-    rivalry_ends: Duration,
+    two_leaders_until: Duration,
     pods_are_late_until: Duration,
     /// Every write and event, if the run records them.
     trace: Option<Vec<String>>,
@@ -153,30 +153,30 @@ pub struct World {
 }
 
 /// Plays one seed. The error is the first promise that was broken.
-pub fn play(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Result<Tally, String> {
-    let mut world = World::new(seed, weather, sabotage);
+pub fn play(seed: u64, run_kind: RunKind, sabotage: Option<Sabotage>) -> Result<Tally, String> {
+    let mut world = World::new(seed, run_kind, sabotage);
     if let Err(violation) = world.run().and_then(|()| world.audit_end()) {
         let scenarios = &world.script.scenarios;
         let second = world.clock.as_secs();
         return Err(format!(
-            "seed {seed}, {weather:?} of {scenarios:?}, at {second}s: {violation}"
+            "seed {seed}, {run_kind:?} of {scenarios:?}, at {second}s: {violation}"
         ));
     }
     Ok(world.tally)
 }
 
 /// Plays one seed, and also returns what Prometheus would have scraped.
-pub fn play_scraped(seed: u64, weather: Weather) -> Result<(Tally, Vec<String>), String> {
-    let mut world = World { scrapes: Some(Vec::new()), ..World::new(seed, weather, None) };
+pub fn play_scraped(seed: u64, run_kind: RunKind) -> Result<(Tally, Vec<String>), String> {
+    let mut world = World { scrapes: Some(Vec::new()), ..World::new(seed, run_kind, None) };
     world.run()?;
     world.scrape(Duration::ZERO);
     Ok((world.tally, world.scrapes.into_iter().flatten().map(|(_, text)| text).collect()))
 }
 
 /// Plays one seed, and returns a digest of every request and event, and of the metrics at the end.
-pub fn trace(seed: u64, weather: Weather) -> u64 {
+pub fn trace(seed: u64, run_kind: RunKind) -> u64 {
     let mut world =
-        World { digest: Some(trace::Digest::default()), ..World::new(seed, weather, None) };
+        World { digest: Some(trace::Digest::default()), ..World::new(seed, run_kind, None) };
     let outcome = world.run();
     world.scrapes = Some(Vec::new());
     world.scrape(Duration::ZERO);
@@ -188,7 +188,7 @@ pub fn trace(seed: u64, weather: Weather) -> u64 {
 /// Replaces the pods of a settled cluster, `pods` times in all, and calls `measure` after each
 /// tenth of them.
 pub fn churn(pods: u64, mut measure: impl FnMut()) -> Result<(), String> {
-    let mut world = World::new(0, Weather::Scripted, None);
+    let mut world = World::new(0, RunKind::Scripted, None);
     world.create(pool("default"));
     world.deploy(App::apart("web", 3));
     for tenth in 1..=10 {
@@ -220,23 +220,23 @@ fn kind_of(source: &Source) -> &str {
 }
 
 impl World {
-    fn new(seed: u64, weather: Weather, sabotage: Option<Sabotage>) -> Self {
+    fn new(seed: u64, run_kind: RunKind, sabotage: Option<Sabotage>) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let mut faults = if matches!(weather, Weather::Storm(_)) {
+        let mut faults = if matches!(run_kind, RunKind::Storm(_)) {
             Faults::mixed(seed)
         } else {
             Faults::none(seed)
         };
-        if let Weather::Crash(_, write) = weather {
+        if let RunKind::Crash(_, write) = run_kind {
             faults.crash_at_write = write;
         }
         // A watch can be late, expire and be late again, and the write that follows can be late
         // too.
-        let news =
+        let propagation_delay =
             PROPAGATION_DELAY + if faults.has_delays() { MAX_DELAY * 4 } else { Duration::ZERO };
         let mut world = Self {
             clock: Duration::ZERO,
-            script: Script::new(&mut random, weather),
+            script: Script::new(&mut random, run_kind),
             random,
             faults,
             sabotage,
@@ -250,9 +250,9 @@ impl World {
             other_cluster: Store::default(),
             started_at: Duration::ZERO,
             witness: Witness::default(),
-            news,
+            propagation_delay,
             violation: None,
-            rivalry_ends: Duration::ZERO,
+            two_leaders_until: Duration::ZERO,
             pods_are_late_until: Duration::ZERO,
             trace: None,
             digest: None,

@@ -20,31 +20,31 @@ const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum VmState {
     Running,
     /// The VM has had notice of its eviction.
-    Doomed,
+    Interrupted,
     /// The VM runs, but the control plane does not hear from it.
     CutOff,
     /// The VM is powered off, and the cloud controller says so. It may be started again.
     Stopped,
     /// The VM's kubelet has stopped for good.
     Broken,
-    Gone(Sign),
+    Gone(LossSignal),
 }
 
 /// How it shows that a VM is gone.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sign {
+pub enum LossSignal {
     ProviderReports,
     ShutdownTaint,
     NodeDeleted,
 }
 
-impl Fate {
+impl VmState {
     /// Whether the control plane hears from the VM's kubelet.
     pub fn answers(self) -> bool {
-        matches!(self, Self::Running | Self::Doomed)
+        matches!(self, Self::Running | Self::Interrupted)
     }
 }
 
@@ -62,7 +62,7 @@ pub struct Vm {
     pub node: Option<Value>,
     /// When the Node went missing, if it is missing.
     pub unregistered_at: Option<Duration>,
-    pub fate: Fate,
+    pub vm_state: VmState,
     /// When the VM last had a change of state, other than from one kind of outage to another.
     pub since: Duration,
 }
@@ -197,7 +197,7 @@ impl World {
             size: [0; 2],
             node: None,
             unregistered_at: None,
-            fate: Fate::Running,
+            vm_state: VmState::Running,
             since: self.clock,
         };
         self.cloud.vms.insert(name(machine).into(), vm);
@@ -206,19 +206,19 @@ impl World {
     }
 
     /// Changes the state of a VM, and shows that on its Node. A VM that is broken or gone stays so.
-    pub fn set_fate(&mut self, node: &str, fate: Fate) {
+    pub fn set_vm_state(&mut self, node: &str, vm_state: VmState) {
         let Some(vm) = self.cloud.vms.get_mut(node) else { return };
-        if matches!(vm.fate, Fate::Broken | Fate::Gone(_)) {
+        if matches!(vm.vm_state, VmState::Broken | VmState::Gone(_)) {
             return;
         }
-        let was = std::mem::replace(&mut vm.fate, fate);
-        if was.answers() != fate.answers() || fate.answers() {
+        let was = std::mem::replace(&mut vm.vm_state, vm_state);
+        if was.answers() != vm_state.answers() || vm_state.answers() {
             vm.since = self.clock;
         }
-        self.witness.note_fate(node, was, fate, self.clock);
+        self.witness.note_vm_state(node, was, vm_state, self.clock);
         let since = stored_time(wall_at(vm.since));
         self.schedule_pod_clean_up();
-        if fate == Fate::Gone(Sign::ProviderReports) {
+        if vm_state == VmState::Gone(LossSignal::ProviderReports) {
             let deleted = json!({"status": {"vmState": "Deleted", "failureReason": "UpdateError"}});
             self.edit_named("AzureMachine", node, &deleted);
         }
@@ -226,21 +226,21 @@ impl World {
         let condition =
             |type_, status| json!({"type": type_, "status": status, "lastTransitionTime": since});
         let mut conditions =
-            vec![condition("Ready", if fate.answers() { "True" } else { "Unknown" })];
-        if fate == Fate::Doomed || was == Fate::Doomed {
+            vec![condition("Ready", if vm_state.answers() { "True" } else { "Unknown" })];
+        if vm_state == VmState::Interrupted || was == VmState::Interrupted {
             conditions.push(condition("PreemptionScheduled", "True"));
         }
         let mut taints = items(&object["spec"]["taints"]).to_vec();
         taints.retain(|taint| taint["key"] != UNREACHABLE_TAINT && taint["key"] != SHUTDOWN_TAINT);
-        if !fate.answers() {
+        if !vm_state.answers() {
             taints.push(json!({"key": UNREACHABLE_TAINT, "effect": "NoSchedule"}));
         }
-        if matches!(fate, Fate::Stopped | Fate::Gone(Sign::ShutdownTaint)) {
+        if matches!(vm_state, VmState::Stopped | VmState::Gone(LossSignal::ShutdownTaint)) {
             taints.push(json!({"key": SHUTDOWN_TAINT, "effect": "NoSchedule"}));
         }
         let patch = json!({"spec": {"taints": taints}, "status": {"conditions": conditions}});
         self.store.edit(&object, patch);
-        if fate == Fate::Gone(Sign::NodeDeleted) {
+        if vm_state == VmState::Gone(LossSignal::NodeDeleted) {
             self.store.remove(&object);
         }
     }

@@ -6,7 +6,7 @@ use karpenter_capi_core::{capi::inventory::text, model::keys};
 use serde_json::json;
 
 use super::{
-    World, apps::Owner, install::OWN_KINDS, machines::Fate, script::HOUR, store::is_deleting,
+    World, apps::Owner, install::OWN_KINDS, machines::VmState, script::HOUR, store::is_deleting,
 };
 use crate::objects::name;
 
@@ -24,7 +24,7 @@ impl World {
             self.edit_app(id, |app| {
                 app.annotation = matches!(app.owner, Owner::Nobody | Owner::Job { .. })
                     .then_some((keys::SAFE_TO_EVICT, "true"));
-                app.most_unavailable = None;
+                app.max_unavailable = None;
                 app.is_deleted |= is_stranded && app.owner != Owner::DaemonSet;
             });
         }
@@ -57,7 +57,7 @@ impl World {
     /// it.
     pub(super) fn inspect(&mut self) {
         let lost = self.cloud.vms.iter().filter(|(_, vm)| {
-            matches!(vm.fate, Fate::Broken | Fate::Gone(_))
+            matches!(vm.vm_state, VmState::Broken | VmState::Gone(_))
                 && vm.since + HOUR < self.clock
                 && self.is_held_by_brake(&vm.pool)
         });

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 
 use super::{
     Step, World,
-    apps::{App, GRACE_SECONDS, Owner, Tolerance, Trouble},
+    apps::{App, GRACE_SECONDS, Owner, PodFailure, Toleration},
     store::api_error,
     wall_at,
-    witness::Excuse,
+    witness::RemovalCause,
     workload_controllers::{ControllerState, PdbStatus},
 };
 use crate::objects::name;
@@ -104,7 +104,7 @@ impl Workloads {
     }
 
     pub fn disruptions_allowed(&self, app: usize) -> Option<usize> {
-        let max_unavailable = self.all[app].app.most_unavailable?;
+        let max_unavailable = self.all[app].app.max_unavailable?;
         Some((self.ready(app) + max_unavailable).saturating_sub(self.all[app].wanted()))
     }
 }
@@ -199,8 +199,8 @@ impl World {
         workload.changed_at = self.clock;
         if pod.ends_at.is_none() && pod.node.is_some() && workload.wanted() > 0 {
             workload.failed += u32::from(matches!(workload.app.owner, Owner::Job { .. }));
-            let taking = pod.node.as_ref().and_then(|node| self.witness.takings.get(node));
-            if taking.is_none_or(|taking| taking.excuse != Excuse::Voluntary) {
+            let removal = pod.node.as_ref().and_then(|node| self.witness.removals.get(node));
+            if removal.is_none_or(|removal| removal.removal_cause != RemovalCause::Voluntary) {
                 workload.failed_elsewhere_at = Some(self.clock);
             }
         }
@@ -257,7 +257,7 @@ impl World {
             return true;
         }
         let workload = &self.workloads.all[pod.app];
-        let Some(max_unavailable) = workload.app.most_unavailable else { return true };
+        let Some(max_unavailable) = workload.app.max_unavailable else { return true };
         self.workloads.ready(pod.app) + max_unavailable
             >= workload.wanted() + usize::from(pod.is_ready)
     }
@@ -315,12 +315,12 @@ impl World {
         if vm.unregistered_at.is_some_and(|since| since + POD_GC_DELAY <= self.clock) {
             return Some(Change::Remove);
         }
-        if !vm.fate.answers() {
+        if !vm.vm_state.answers() {
             if pod.is_ready {
                 return Some(Change::Write(Pod { is_ready: false, ..pod.clone() }));
             }
             let tolerates_unreachable =
-                app.tolerance == Tolerance::Everything || app.owner == Owner::DaemonSet;
+                app.toleration == Toleration::Everything || app.owner == Owner::DaemonSet;
             let is_evicted = !tolerates_unreachable
                 && pod.ends_at.is_none()
                 && vm.since + TAINT_EVICTION_DELAY <= self.clock;
@@ -330,14 +330,14 @@ impl World {
             return (end <= self.clock).then_some(Change::Remove);
         }
         let is_bound_since_edit = self.workloads.all[pod.app].edited_at <= Some(pod.bound_at);
-        let may_run = match app.trouble {
-            Some(Trouble::Crashing) if is_bound_since_edit => false,
-            Some(Trouble::Looping) if is_bound_since_edit => {
+        let may_run = match app.pod_failure {
+            Some(PodFailure::Crashing) if is_bound_since_edit => false,
+            Some(PodFailure::Looping) if is_bound_since_edit => {
                 (self.clock - pod.bound_at).as_secs() % 40 < 3
             }
             _ => true,
         };
-        if pod.is_ready && !may_run && app.trouble == Some(Trouble::Looping) {
+        if pod.is_ready && !may_run && app.pod_failure == Some(PodFailure::Looping) {
             return Some(Change::Write(Pod { is_ready: false, ..pod.clone() }));
         }
         if !pod.is_ready && may_run && pod.bound_at + app.start_time <= self.clock {

@@ -37,11 +37,11 @@ impl World {
             self.note_write(call.to_string());
         }
         let delay = self.latency();
-        if let Some(snag) = self.take_snag(&call) {
-            if snag.crashes {
+        if let Some(delayed_request) = self.take_delayed_request(&call) {
+            if delayed_request.crashes {
                 self.restart_controller();
             }
-            self.schedule(snag.delay, Step::Call(id, Some(key), call));
+            self.schedule(delayed_request.delay, Step::Call(id, Some(key), call));
             return;
         }
         let Some(fault) = self.faults.request_fault() else {

@@ -10,11 +10,11 @@ use serde_json::json;
 use super::{
     World,
     acts::{Propagation, Restore},
-    apps::{Owner, Trouble},
+    apps::{Owner, PodFailure},
     install::OWN_KINDS,
-    machines::{Fate, Sign, Vm},
+    machines::{LossSignal, Vm, VmState},
     operator::INSPECTION_INTERVAL,
-    script::{DAY, HOUR, SLOW_BOOT, Weather, pick},
+    script::{DAY, HOUR, RunKind, SLOW_BOOT, pick},
     store::is_deleting,
 };
 use crate::{Shortfall, objects::name};
@@ -111,16 +111,16 @@ fn seconds(count: u64) -> Duration {
 
 impl World {
     pub(super) fn plan(&mut self) {
-        let faults_end = match self.script.weather {
-            Weather::Steady | Weather::Scripted => return,
-            Weather::Changing => self.plan_day(),
-            Weather::Crash(scenario, _) => {
+        let faults_end = match self.script.run_kind {
+            RunKind::Steady | RunKind::Scripted => return,
+            RunKind::Changing => self.plan_day(),
+            RunKind::Crash(scenario, _) => {
                 let delay =
                     if scenario == Scenario::SellOut { Duration::ZERO } else { ONSET_DELAY };
                 self.after(delay, move |world| world.begin(scenario));
                 ONSET_DELAY + STORM_DURATION
             }
-            Weather::Storm(_) => self.plan_storm(),
+            RunKind::Storm(_) => self.plan_storm(),
         };
         self.after(faults_end, Self::end_faults);
         self.after(faults_end + LIFT_DELAY, Self::lift_protections);
@@ -255,7 +255,7 @@ impl World {
             }
             Scenario::SecondCluster => {
                 let namespace = pick(&mut self.random, [None, Some("default"), Some("other")]);
-                self.start_stranger(namespace);
+                self.start_foreign_controller(namespace);
                 self.after(STORM_DURATION / 2, Self::stop_foreign_controller);
             }
             Scenario::Pause => {
@@ -283,7 +283,7 @@ impl World {
         self.cloud
             .vms
             .iter()
-            .filter(|(name, vm)| vm.fate == Fate::Running && self.store.has("Node", name))
+            .filter(|(name, vm)| vm.vm_state == VmState::Running && self.store.has("Node", name))
     }
 
     fn choose_pool(&mut self) -> Option<String> {
@@ -303,8 +303,11 @@ impl World {
         )
     }
 
-    fn random_sign(&mut self) -> Sign {
-        pick(&mut self.random, [Sign::ProviderReports, Sign::ShutdownTaint, Sign::NodeDeleted])
+    fn random_sign(&mut self) -> LossSignal {
+        pick(
+            &mut self.random,
+            [LossSignal::ProviderReports, LossSignal::ShutdownTaint, LossSignal::NodeDeleted],
+        )
     }
 
     fn scale_random_app(&mut self) {
@@ -325,10 +328,10 @@ impl World {
         let notice = pick(&mut self.random, [0, 30]);
         let Some(node) = node else { return };
         if notice > 0 {
-            self.set_fate(&node, Fate::Doomed);
+            self.set_vm_state(&node, VmState::Interrupted);
         }
         let sign = self.random_sign();
-        self.after(seconds(notice), move |world| world.set_fate(&node, Fate::Gone(sign)));
+        self.after(seconds(notice), move |world| world.set_vm_state(&node, VmState::Gone(sign)));
     }
 
     fn evict_instance_type(&mut self) {
@@ -343,13 +346,13 @@ impl World {
         let sign = self.random_sign();
         for node in evicted {
             let delay = self.random_delay(0..5);
-            self.after(delay, move |world| world.set_fate(&node, Fate::Gone(sign)));
+            self.after(delay, move |world| world.set_vm_state(&node, VmState::Gone(sign)));
         }
     }
 
     fn break_random_node(&mut self) {
         if let Some(node) = self.choose_node(|_| true) {
-            self.set_fate(&node, Fate::Broken);
+            self.set_vm_state(&node, VmState::Broken);
         }
     }
 
@@ -361,8 +364,9 @@ impl World {
             self.running_nodes().map(|(name, vm)| (name.clone(), vm.order.is_spot)).collect();
         for (node, is_spot) in nodes {
             if self.random.random_bool(share) {
-                let fate = if is_stopped && !is_spot { Fate::Stopped } else { Fate::CutOff };
-                self.set_fate(&node, fate);
+                let vm_state =
+                    if is_stopped && !is_spot { VmState::Stopped } else { VmState::CutOff };
+                self.set_vm_state(&node, vm_state);
                 duration += self.random_delay(1..12);
                 self.after(duration, move |world| world.recover(&node));
             }
@@ -391,8 +395,8 @@ impl World {
             let delay = self.random_delay(2..60);
             let duration = self.random_delay(1..8);
             self.after(delay, move |world| {
-                if world.cloud.vms.get(&node).is_some_and(|vm| vm.fate == Fate::Running) {
-                    world.set_fate(&node, Fate::CutOff);
+                if world.cloud.vms.get(&node).is_some_and(|vm| vm.vm_state == VmState::Running) {
+                    world.set_vm_state(&node, VmState::CutOff);
                     world.after(duration, move |world| world.recover(&node));
                 }
             });
@@ -444,19 +448,19 @@ impl World {
     /// For a while new pods are refused or crash, or no scheduler runs.
     fn break_new_pods(&mut self) {
         let duration = self.random_delay(200..1200);
-        let trouble =
-            pick(&mut self.random, [Some(Trouble::Refused), Some(Trouble::Crashing), None]);
-        match trouble {
-            Some(trouble) => self.count(&format!("trouble: {trouble:?}")),
+        let pod_failure =
+            pick(&mut self.random, [Some(PodFailure::Refused), Some(PodFailure::Crashing), None]);
+        match pod_failure {
+            Some(pod_failure) => self.count(&format!("trouble: {pod_failure:?}")),
             None => self.count("trouble: NoScheduler"),
         }
-        self.stall_scheduler(trouble.is_none());
+        self.stall_scheduler(pod_failure.is_none());
         for app in 0..self.workloads.all.len() {
-            if trouble.is_some()
+            if pod_failure.is_some()
                 && self.workloads.all[app].app.owner != Owner::DaemonSet
                 && self.random.random_bool(0.8)
             {
-                self.edit_app(app, |app| app.trouble = trouble);
+                self.edit_app(app, |app| app.pod_failure = pod_failure);
             }
         }
         self.after(duration, Self::repair_new_pods);
@@ -465,8 +469,8 @@ impl World {
     fn repair_new_pods(&mut self) {
         self.stall_scheduler(false);
         for app in 0..self.workloads.all.len() {
-            if self.workloads.all[app].app.trouble.is_some() {
-                self.edit_app(app, |app| app.trouble = None);
+            if self.workloads.all[app].app.pod_failure.is_some() {
+                self.edit_app(app, |app| app.pod_failure = None);
             }
         }
     }

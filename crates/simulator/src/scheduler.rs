@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     Step, World,
-    apps::{App, Owner, Placement, TEAM, Tolerance},
+    apps::{App, Owner, Placement, TEAM, Toleration},
     pods::Pod,
 };
 
@@ -40,7 +40,7 @@ pub struct Host {
 
 /// A pod that looks for a node.
 #[derive(Debug)]
-pub struct Guest<'a> {
+pub struct PendingPod<'a> {
     pub id: usize,
     pub app: &'a App,
     pub demand: [i64; 2],
@@ -48,11 +48,11 @@ pub struct Guest<'a> {
 }
 
 impl Host {
-    pub fn has_room(&self, Guest { id, app, demand, disk_zone }: &Guest) -> bool {
-        let tolerates_taints = match app.tolerance {
-            Tolerance::None => self.access == Access::Open,
-            Tolerance::OurTaint => self.access != Access::Closed,
-            Tolerance::Everything => true,
+    pub fn has_room(&self, PendingPod { id, app, demand, disk_zone }: &PendingPod) -> bool {
+        let tolerates_taints = match app.toleration {
+            Toleration::None => self.access == Access::Open,
+            Toleration::OurTaint => self.access != Access::Closed,
+            Toleration::Everything => true,
         };
         tolerates_taints
             && demand[0] <= self.free[0]
@@ -68,7 +68,7 @@ impl Host {
     }
 }
 
-fn keeps_spread(hosts: &[Host], host: &Host, Guest { id, app, .. }: &Guest) -> bool {
+fn keeps_spread(hosts: &[Host], host: &Host, PendingPod { id, app, .. }: &PendingPod) -> bool {
     let eligible = || hosts.iter().filter(|other| app.team.is_none() || app.team == other.team);
     let count = |zone: &str| {
         eligible()
@@ -115,8 +115,8 @@ impl World {
         hosts
     }
 
-    pub(super) fn guest<'a>(&'a self, name: &str, pod: &Pod, demand: [i64; 2]) -> Guest<'a> {
-        Guest {
+    pub(super) fn guest<'a>(&'a self, name: &str, pod: &Pod, demand: [i64; 2]) -> PendingPod<'a> {
+        PendingPod {
             id: pod.app,
             app: self.workloads.app_of(pod),
             demand,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     World,
-    apps::{App, Owner, Placement, TEAM, Tolerance},
+    apps::{App, Owner, Placement, TEAM, Toleration},
     machines::cluster_annotations,
     scenario::Scenario,
     scheduler::DISK_DRIVER,
@@ -31,7 +31,7 @@ pub const SETTLING: Duration = Duration::from_secs(3 * 3600);
 pub const SLOW_BOOT: std::ops::Range<Duration> = Duration::from_secs(120)..Duration::from_secs(360);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Weather {
+pub enum RunKind {
     Steady,
     Changing,
     /// In a small cluster the controller dies just after this write has taken effect, and nothing
@@ -44,7 +44,7 @@ pub enum Weather {
 }
 
 pub struct Script {
-    pub weather: Weather,
+    pub run_kind: RunKind,
     pub length: Duration,
     pub scenarios: Vec<Scenario>,
     pub spot_to_spot_consolidation: bool,
@@ -58,13 +58,13 @@ pub fn pick<T: Copy, const N: usize>(random: &mut ChaCha8Rng, choices: [T; N]) -
 }
 
 impl Script {
-    pub fn new(random: &mut ChaCha8Rng, weather: Weather) -> Self {
-        let (length, scenarios) = match weather {
-            Weather::Steady => (DAY + SETTLING, Vec::new()),
-            Weather::Changing => (DAY + RECOVERY_TIMEOUT, Vec::new()),
-            Weather::Scripted => (Duration::ZERO, Vec::new()),
-            Weather::Crash(scenario, _) => (RECOVERY_TIMEOUT, vec![scenario]),
-            Weather::Storm(first) => {
+    pub fn new(random: &mut ChaCha8Rng, run_kind: RunKind) -> Self {
+        let (length, scenarios) = match run_kind {
+            RunKind::Steady => (DAY + SETTLING, Vec::new()),
+            RunKind::Changing => (DAY + RECOVERY_TIMEOUT, Vec::new()),
+            RunKind::Scripted => (Duration::ZERO, Vec::new()),
+            RunKind::Crash(scenario, _) => (RECOVERY_TIMEOUT, vec![scenario]),
+            RunKind::Storm(first) => {
                 let mut scenarios = vec![first];
                 if let Some(&second) = Scenario::ALL.choose(random)
                     && second.can_join(first)
@@ -76,7 +76,7 @@ impl Script {
             }
         };
         Self {
-            weather,
+            run_kind,
             length,
             scenarios,
             spot_to_spot_consolidation: random.random_bool(0.5),
@@ -140,11 +140,11 @@ fn random_app(random: &mut ChaCha8Rng, id: usize, max_replicas: usize, teams: &[
         ..App::new(&format!("app{id}"), random.random_range(1..=max_replicas))
     };
     if random.random_bool(0.15) {
-        app.tolerance =
-            pick(random, [Tolerance::OurTaint, Tolerance::Everything, Tolerance::Everything]);
+        app.toleration =
+            pick(random, [Toleration::OurTaint, Toleration::Everything, Toleration::Everything]);
     }
     if matches!(owner, ReplicaSet | StatefulSet) {
-        app.most_unavailable =
+        app.max_unavailable =
             pick(random, [None, None, None, None, None, Some(1), Some(1), Some(2), Some(0)]);
     }
     app
@@ -218,7 +218,7 @@ pub fn create_base_objects(store: &mut Store, sizes: &Value, namespace: Option<&
 impl World {
     fn random_pool(&mut self, name: &str, may_have_spot: bool) -> Value {
         let random = &mut self.random;
-        let is_day = self.script.weather == Weather::Changing;
+        let is_day = self.script.run_kind == RunKind::Changing;
         let mut budgets =
             vec![json!({"nodes": pick(random, ["10%", "10%", "1", "2", "34%", "100%"])})];
         let reasons = Vec::from_iter(pick(
@@ -279,14 +279,14 @@ impl World {
             &sizes,
             self.random.random_bool(0.7).then_some("default"),
         );
-        match self.script.weather {
-            Weather::Scripted => return,
-            Weather::Crash(..) => self.set_up_small(),
-            Weather::Storm(_) => self.set_up_storm(),
-            Weather::Steady | Weather::Changing => self.set_up_day(),
+        match self.script.run_kind {
+            RunKind::Scripted => return,
+            RunKind::Crash(..) => self.set_up_small(),
+            RunKind::Storm(_) => self.set_up_storm(),
+            RunKind::Steady | RunKind::Changing => self.set_up_day(),
         }
         let has_static = self.script.has(Scenario::StaticPool)
-            || !matches!(self.script.weather, Weather::Crash(..)) && self.random.random_bool(0.25);
+            || !matches!(self.script.run_kind, RunKind::Crash(..)) && self.random.random_bool(0.25);
         if has_static {
             let mut pool = self.random_pool("static", false);
             pool["spec"]["replicas"] = self.random.random_range(2..4).into();
@@ -299,9 +299,9 @@ impl World {
     fn set_up_small(&mut self) {
         let pool = self.random_pool("default", true);
         self.store.create(pool);
-        let most_unavailable = pick(&mut self.random, [None, Some(1)]);
+        let max_unavailable = pick(&mut self.random, [None, Some(1)]);
         self.add_app(App { demand: [3000, Amount::mebibytes(1024).0], ..App::new("app0", 1) });
-        self.add_app(App { most_unavailable, ..App::apart("app1", 2) });
+        self.add_app(App { max_unavailable, ..App::apart("app1", 2) });
     }
 
     fn set_up_storm(&mut self) {
@@ -313,8 +313,8 @@ impl World {
         };
         let pools = pick(&mut self.random, [1, 1, 1, 2, 3]);
         self.set_up_mixed(pools, apps, max_replicas);
-        let most_unavailable = pick(&mut self.random, [None, None, None, Some(1)]);
-        self.add_app(App { most_unavailable, ..App::apart("wide", nodes) });
+        let max_unavailable = pick(&mut self.random, [None, None, None, Some(1)]);
+        self.add_app(App { max_unavailable, ..App::apart("wide", nodes) });
         if self.random.random_bool(0.2) {
             self.cloud.conditions.boot_time = SLOW_BOOT;
         }
@@ -353,12 +353,12 @@ impl World {
             self.add_app(app);
         }
         if self.random.random_bool(0.25) {
-            let tolerance = pick(&mut self.random, [Tolerance::None, Tolerance::Everything]);
+            let toleration = pick(&mut self.random, [Toleration::None, Toleration::Everything]);
             let demand = [100, Amount::mebibytes(64).0];
             self.add_app(App {
                 owner: Owner::DaemonSet,
                 demand,
-                tolerance,
+                toleration,
                 ..App::new("agent", 0)
             });
         }

@@ -6,14 +6,14 @@ use std::{rc::Rc, time::Duration};
 use karpenter_capi_engine::protocol::Call;
 use serde_json::Value;
 
-use super::{App, Step, Weather, World};
+use super::{App, RunKind, Step, World};
 use crate::objects::name;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Delays the next request whose description contains `words`. If `crashes` is set, the controller
 /// also crashes as it sends the request.
-pub struct Snag {
+pub struct DelayedRequest {
     pub words: String,
     pub delay: Duration,
     pub crashes: bool,
@@ -22,7 +22,7 @@ pub struct Snag {
 impl World {
     /// A Cluster, a NodeClass named `default` and a running controller, with no pool and no fault.
     pub fn scripted() -> Self {
-        Self { trace: Some(Vec::new()), ..Self::new(0, Weather::Scripted, None) }
+        Self { trace: Some(Vec::new()), ..Self::new(0, RunKind::Scripted, None) }
     }
 
     /// Runs for a span of virtual time. The error is the first promise that was broken.
@@ -71,9 +71,9 @@ impl World {
         self.store.all(kind).cloned().collect()
     }
 
-    /// Gets an object from the workload cluster of the controller that [`Self::start_stranger`] has
+    /// Gets an object from the workload cluster of the controller that [`Self::start_foreign_controller`] has
     /// started.
-    pub fn get_elsewhere(&self, kind: &str, name: &str) -> Option<Rc<Value>> {
+    pub fn get_in_other_cluster(&self, kind: &str, name: &str) -> Option<Rc<Value>> {
         self.other_cluster.find(kind, "", name)
     }
 
@@ -143,20 +143,23 @@ impl World {
     /// From now on, changes to this kind take `lag` to reach the controllers.
     pub fn delay_watch(&mut self, kind: &str, lag: Duration) {
         self.faults.watch_lags.insert(kind.into(), lag);
-        self.news = self.news.max(lag + POLL_INTERVAL * 20);
+        self.propagation_delay = self.propagation_delay.max(lag + POLL_INTERVAL * 20);
     }
 
-    pub fn snag(&mut self, snag: Snag) {
-        self.news = self.news.max(snag.delay + POLL_INTERVAL * 20);
-        self.faults.snag = Some(snag);
+    pub fn delay_request(&mut self, delayed_request: DelayedRequest) {
+        self.propagation_delay =
+            self.propagation_delay.max(delayed_request.delay + POLL_INTERVAL * 20);
+        self.faults.delayed_request = Some(delayed_request);
     }
 
-    /// Whether the call that [`Self::snag`] waits for has been made.
-    pub fn is_snagged(&self) -> bool {
-        self.faults.snag.is_none()
+    /// Whether the call that [`Self::delayed_request`] waits for has been made.
+    pub fn has_delayed_request(&self) -> bool {
+        self.faults.delayed_request.is_none()
     }
 
-    pub(super) fn take_snag(&mut self, call: &Call) -> Option<Snag> {
-        self.faults.snag.take_if(|snag| call.to_string().contains(&snag.words))
+    pub(super) fn take_delayed_request(&mut self, call: &Call) -> Option<DelayedRequest> {
+        self.faults
+            .delayed_request
+            .take_if(|delayed_request| call.to_string().contains(&delayed_request.words))
     }
 }

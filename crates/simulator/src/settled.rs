@@ -8,8 +8,8 @@ use super::{
     World,
     audit::{node_of, require},
     install::{CRD, OWN_KINDS},
-    machines::{Fate, Vm},
-    script::{HOUR, SETTLING, Weather},
+    machines::{Vm, VmState},
+    script::{HOUR, RunKind, SETTLING},
     store::is_deleting,
     voluntary::is_active,
 };
@@ -36,11 +36,11 @@ impl World {
             .iter()
             .any(|it| it["nodes"] == "0" && is_active(it, self.clock));
         let is_busy = |(name, vm): (&String, &Vm)| {
-            !vm.fate.answers() || self.is_leaving(name) || self.is_retired(&vm.pool)
+            !vm.vm_state.answers() || self.is_leaving(name) || self.is_retired(&vm.pool)
         };
         let is_lacking = |app: usize| {
             self.workloads.ready(app) < self.workloads.all[app].wanted()
-                && self.workloads.all[app].app.trouble.is_some()
+                && self.workloads.all[app].app.pod_failure.is_some()
         };
         !self.consolidates(pool)
             || is_frozen
@@ -86,13 +86,13 @@ impl World {
                     .iter()
                     .filter(|(name, vm)| is_meant(&vm.pool) && self.has_served(name))
             };
-            (own().filter(|(_, vm)| !vm.fate.answers()).count(), own().count())
+            (own().filter(|(_, vm)| !vm.vm_state.answers()).count(), own().count())
         };
         let [(sick, all), (sick_in_pool, all_in_pool)] =
             [count(&|_| true), count(&|own| own == pool)];
         let steady =
             self.cloud.vms.iter().filter(|(name, vm)| !vm.order.is_spot && self.has_served(name));
-        let steady_sick = steady.clone().filter(|(_, vm)| !vm.fate.answers()).count();
+        let steady_sick = steady.clone().filter(|(_, vm)| !vm.vm_state.answers()).count();
         sick > (all + 1).div_ceil(5)
             || sick_in_pool > all_in_pool.div_ceil(5)
             || steady_sick > (steady.count() + 1).div_ceil(5)
@@ -126,7 +126,7 @@ impl World {
         pending.map_or(Ok(()), |(name, _)| {
             Err(format!("pod {name} is still pending; the last write was {write}"))
         })?;
-        if self.script.weather == Weather::Steady {
+        if self.script.run_kind == RunKind::Steady {
             self.audit_leaks()?;
             return require(*written_at < SETTLING, || {
                 format!("a steady cluster got a write at {}s: {write}", written_at.as_secs())
@@ -148,7 +148,7 @@ impl World {
                 .cloud
                 .vms
                 .get(node_of(claim))
-                .filter(|vm| vm.fate == Fate::Running && vm.unregistered_at.is_none());
+                .filter(|vm| vm.vm_state == VmState::Running && vm.unregistered_at.is_none());
             let is_settled = has_condition(claim, "Ready")
                 && !is_deleting(claim)
                 && !has_condition(claim, "Drifted");

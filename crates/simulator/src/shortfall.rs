@@ -176,8 +176,8 @@ mod tests {
         let now = Timestamp::UNIX_EPOCH;
         let resolution = Resolution::without_templates(&class, "westeurope", &|_| unreachable!());
         let choice = |size: &str, zone: &str, capacity_type| {
-            let menu = &resolution.menus[0];
-            let instance_type = menu
+            let instance_type_set = &resolution.instance_type_sets[0];
+            let instance_type = instance_type_set
                 .instance_types
                 .iter()
                 .find(|it| it.name == format!("Standard_{size}"))
@@ -186,7 +186,7 @@ mod tests {
                 instance_type.offerings.iter().filter(|it| it.capacity_type == capacity_type);
             ChosenOffering {
                 blueprint: 0,
-                menu,
+                instance_type_set,
                 instance_type,
                 offering: offerings.find(|it| it.zone.as_ref().unwrap().ends_with(zone)).unwrap(),
             }
@@ -222,7 +222,7 @@ mod tests {
         );
 
         let mut learned = Learned::default();
-        learned.note_refusal(
+        learned.note_launch_error(
             &refusal,
             &choice("D8s_v5", "1", capacity_type),
             |_| HeldCpus { granted: 0, all: 0 },
@@ -241,30 +241,31 @@ mod tests {
             ("smaller", choice("D4s_v5", "1", capacity_type)),
             ("family", choice("E8s_v5", "1", capacity_type)),
         ];
-        let is_ruled_out =
-            |ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering| {
-                let machine = QuotaConsumer {
-                    class: "",
-                    blueprint: "",
-                    capacity_type: offering.capacity_type,
-                    draw: &instance_type.quota,
-                };
-                let mut quotas = learned.quotas.iter();
-                learned.shortages.iter().any(|it| it.scope.covers(menu, instance_type, offering))
-                    || quotas.any(|it| {
-                        QuotaKey::Cpus {
-                            capacity_type: it.capacity_type,
-                            family: it.family.clone(),
-                        }
-                        .charge(machine)
-                            > it.cpus
-                    })
+        let is_ruled_out = |ChosenOffering {
+                                instance_type_set, instance_type, offering, ..
+                            }: &ChosenOffering| {
+            let machine = QuotaConsumer {
+                class: "",
+                blueprint: "",
+                capacity_type: offering.capacity_type,
+                draw: &instance_type.quota,
             };
+            let mut quotas = learned.quotas.iter();
+            learned
+                .shortages
+                .iter()
+                .any(|it| it.scope.covers(instance_type_set, instance_type, offering))
+                || quotas.any(|it| {
+                    QuotaKey::Cpus { capacity_type: it.capacity_type, family: it.family.clone() }
+                        .charge(machine)
+                        > it.cpus
+                })
+        };
         let backoff = learned
             .shortages
             .iter()
-            .map(|it| &it.setback)
-            .chain(learned.quotas.iter().map(|it| &it.setback))
+            .map(|it| &it.backoff)
+            .chain(learned.quotas.iter().map(|it| &it.backoff))
             .next();
         let names: Vec<_> =
             others.iter().filter(|(_, it)| is_ruled_out(it)).map(|(name, _)| *name).collect();

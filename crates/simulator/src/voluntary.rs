@@ -13,7 +13,7 @@ use super::{
     apps::Owner,
     audit::{node_of, require},
     pods::SIZED_ON_ADMISSION,
-    scheduler::{Access, Guest, Host},
+    scheduler::{Access, Host, PendingPod},
     script::HOUR,
     store::is_deleting,
 };
@@ -21,7 +21,7 @@ use super::{
 const SEARCH_EFFORT: u32 = 20_000;
 
 /// False only if it is proven that the pods do not fit.
-fn may_fit(pods: &[Guest], hosts: &mut [Host], effort: &mut u32) -> bool {
+fn may_fit(pods: &[PendingPod], hosts: &mut [Host], effort: &mut u32) -> bool {
     let Some((pod, rest)) = pods.split_first() else { return true };
     *effort += 1;
     *effort > SEARCH_EFFORT
@@ -62,14 +62,14 @@ impl World {
         let is_standing = |claim: &&Rc<Value>| {
             let node = node_of(claim);
             !is_deleting(claim)
-                || self.is_news(self.witness.ordered.get(node))
-                || self.is_news(self.witness.touched.get(node))
+                || self.may_be_unseen(self.witness.ordered.get(node))
+                || self.may_be_unseen(self.witness.touched.get(node))
                 // The garbage collector deletes restored claims by mistake, and their nodes still count.
-                || self.is_news(self.witness.claims_lost_at.as_ref())
+                || self.may_be_unseen(self.witness.claims_lost_at.as_ref())
         };
         replicas.is_some_and(|replicas| {
             claims.filter(is_standing).count() as u64 > replicas
-                || self.is_news(self.witness.touched.get(pool))
+                || self.may_be_unseen(self.witness.touched.get(pool))
         })
     }
 
@@ -87,19 +87,19 @@ impl World {
             reasons.extend(self.workloads.on(node).next().is_none().then_some("Empty"));
         }
         // A pool that was lost a moment ago may still have been seen.
-        let is_pool_unseen = self.is_news(self.witness.claims_lost_at.as_ref());
+        let is_pool_unseen = self.may_be_unseen(self.witness.claims_lost_at.as_ref());
         require(
             is_surplus
                 || is_pool_unseen
                 || !reasons.is_empty()
-                || self.is_outdated(node) && self.is_news(self.witness.refused_at.as_ref()),
+                || self.is_outdated(node) && self.may_be_unseen(self.witness.refused_at.as_ref()),
             || "nothing was wrong with it".into(),
         )?;
         // A static pool is scaled down without regard to budgets. A replacement whose claim was lost counts as a surplus.
         let is_scaled_down = is_surplus
             && (self.witness.has_scaled_down
                 || self.witness.claims_lost_at.is_some()
-                || self.rivalry_ends > Duration::ZERO);
+                || self.two_leaders_until > Duration::ZERO);
         if !is_scaled_down && !is_pool_unseen {
             self.audit_budget(node, pool, &reasons)?;
         }
@@ -112,8 +112,8 @@ impl World {
         let (witness, Some(object)) = (&self.witness, self.store.find("NodePool", "", pool)) else {
             return Ok(());
         };
-        if self.cloud.vms.get(node).is_some_and(|vm| !vm.fate.answers())
-            || self.is_news(witness.touched.get(node))
+        if self.cloud.vms.get(node).is_some_and(|vm| !vm.vm_state.answers())
+            || self.may_be_unseen(witness.touched.get(node))
             || !self.has_served(node)
         {
             return Ok(());
@@ -121,24 +121,29 @@ impl World {
         let own = || self.cloud.vms.iter().filter(|(_, vm)| vm.pool == pool);
         let mut out = BTreeSet::from([node]);
         for (name, vm) in own().filter(|(name, _)| self.has_served(name)) {
-            let taking = witness.takings.get(name).filter(|taking| taking.undone_at.is_none());
-            let is_draining = taking.is_some_and(|taking| {
+            let removal = witness.removals.get(name).filter(|removal| removal.undone_at.is_none());
+            let is_draining = removal.is_some_and(|removal| {
                 self.workloads.on(name).next().is_some()
-                    || self.clock < taking.at + Duration::from_secs(4)
+                    || self.clock < removal.at + Duration::from_secs(4)
             });
-            let is_unseen =
-                self.is_news(witness.touched.get(name)) || self.is_news(witness.ordered.get(name));
+            let is_unseen = self.may_be_unseen(witness.touched.get(name))
+                || self.may_be_unseen(witness.ordered.get(name));
             if !is_unseen
-                && (is_draining && vm.fate.answers() || taking.is_none() && !vm.fate.answers())
+                && (is_draining && vm.vm_state.answers()
+                    || removal.is_none() && !vm.vm_state.answers())
             {
                 out.insert(name);
             }
         }
         out.extend(
-            witness.debts.iter().filter(|debt| debt.pool == pool).map(|debt| debt.node.as_str()),
+            witness
+                .evicted_pods
+                .iter()
+                .filter(|evicted_pod| evicted_pod.pool == pool)
+                .map(|evicted_pod| evicted_pod.node.as_str()),
         );
         let just_ended =
-            witness.ended.iter().filter(|(own, at)| own == pool && self.is_news(Some(at)));
+            witness.ended.iter().filter(|(own, at)| own == pool && self.may_be_unseen(Some(at)));
         let nodes = own()
             .filter(|(name, vm)| self.has_served(name) || vm.unregistered_at.is_some())
             .count()
@@ -153,7 +158,7 @@ impl World {
                 let only = items(&budget["reasons"]);
                 (only.is_empty() || only.iter().any(|it| it == reason))
                     && is_active(budget, self.clock)
-                    && is_active(budget, self.clock.saturating_sub(self.news))
+                    && is_active(budget, self.clock.saturating_sub(self.propagation_delay))
             });
             budgets.map(allows).min().unwrap_or(nodes)
         };
@@ -175,7 +180,7 @@ impl World {
         let is_protected = [keys::DO_NOT_DISRUPT, keys::SCALE_DOWN_DISABLED]
             .iter()
             .any(|key| annotations[key] == "true");
-        require(!is_protected || self.is_news(self.witness.touched.get(node)), || {
+        require(!is_protected || self.may_be_unseen(self.witness.touched.get(node)), || {
             "its Node has a protection".into()
         })?;
         if may_have_deadline
@@ -189,9 +194,11 @@ impl World {
             let together =
                 self.workloads.on(node).filter(|(_, other)| other.app == pod.app).count();
             let is_protected = self.is_protected(pod, together)
-                || self.workloads.app_of(pod).most_unavailable == Some(0);
+                || self.workloads.app_of(pod).max_unavailable == Some(0);
             require(
-                !is_protected || self.is_newly_protected(pod) || self.is_news(Some(&pod.bound_at)),
+                !is_protected
+                    || self.is_newly_protected(pod)
+                    || self.may_be_unseen(Some(&pod.bound_at)),
                 || format!("pod {name} has a protection"),
             )?;
         }
@@ -201,9 +208,13 @@ impl World {
     /// Each successor that some pool can take must fit on a node that is open now.
     fn audit_room(&self, node: &str) -> Result<(), String> {
         // Room is shared, so whatever has just changed unseen may have taken it.
-        let has_changed = self.witness.touched.values().any(|at| self.is_news(Some(at)))
-            || self.witness.ordered.values().any(|at| self.is_news(Some(at)))
-            || self.workloads.all.iter().any(|workload| self.is_news(workload.edited_at.as_ref()));
+        let has_changed = self.witness.touched.values().any(|at| self.may_be_unseen(Some(at)))
+            || self.witness.ordered.values().any(|at| self.may_be_unseen(Some(at)))
+            || self
+                .workloads
+                .all
+                .iter()
+                .any(|workload| self.may_be_unseen(workload.edited_at.as_ref()));
         if has_changed || self.has_two_leaders() || self.clock < self.pods_are_late_until {
             return Ok(());
         }

@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use super::machines::Fate;
+use super::machines::VmState;
 
 /// Why a node may go, as it was when the engine first acted on it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Excuse {
+pub enum RemovalCause {
     /// Nothing forces the node to go, so budgets and every protection apply.
     Voluntary,
     /// The user has deleted the node's claim, its Node or its Cluster.
@@ -21,15 +21,15 @@ pub enum Excuse {
     Failed,
 }
 
-pub struct Taking {
-    pub excuse: Excuse,
+pub struct Removal {
+    pub removal_cause: RemovalCause,
     pub at: Duration,
     /// When the node's claim was found to be back, as after a restore.
     pub undone_at: Option<Duration>,
 }
 
 /// A Ready pod that a voluntary drain has taken, and that has not come back.
-pub struct Debt {
+pub struct EvictedPod {
     pub app: usize,
     pub node: String,
     pub pool: String,
@@ -37,14 +37,14 @@ pub struct Debt {
 
 #[derive(Default)]
 pub struct Witness {
-    pub takings: BTreeMap<String, Taking>,
-    pub debts: Vec<Debt>,
+    pub removals: BTreeMap<String, Removal>,
+    pub evicted_pods: Vec<EvictedPod>,
     /// The nodes that the user has asked to go, and when.
     pub ordered: BTreeMap<String, Duration>,
     /// When the user last changed a node, by its name, or a pool.
     pub touched: BTreeMap<String, Duration>,
     /// Each node's latest outage, with the state that its VM was last in during it.
-    pub outages: BTreeMap<String, (Range<Duration>, Fate)>,
+    pub outages: BTreeMap<String, (Range<Duration>, VmState)>,
     /// The pools of the VMs that have gone, and when each went.
     pub ended: Vec<(String, Duration)>,
     /// The UIDs of the pools that the user has deleted.
@@ -56,16 +56,16 @@ pub struct Witness {
     /// When claims were last lost, with what was recorded on them.
     pub claims_lost_at: Option<Duration>,
     pub has_scaled_down: bool,
-    pub pauses: Spells,
-    pub mass_failures: Spells,
+    pub pauses: Periods,
+    pub mass_failures: Periods,
     pub idle_since: BTreeMap<String, Duration>,
 }
 
 /// The periods in which a condition held. The last ends at `Duration::MAX` while it still holds.
 #[derive(Default)]
-pub struct Spells(pub Vec<Range<Duration>>);
+pub struct Periods(pub Vec<Range<Duration>>);
 
-impl Spells {
+impl Periods {
     pub fn note(&mut self, holds: bool, now: Duration) {
         if let Some(last) = self.0.last_mut()
             && last.end == Duration::MAX
@@ -91,27 +91,31 @@ impl Witness {
     /// Notes that an evicted pod is back. Replicas are alike, so it is credited to the node that
     /// waits for the fewest pods.
     pub fn note_ready(&mut self, app: usize) {
-        let awaited_by = |node: &str| self.debts.iter().filter(|debt| debt.node == node).count();
-        let of_app = (0..self.debts.len()).filter(|index| self.debts[*index].app == app);
-        if let Some(index) = of_app.min_by_key(|index| awaited_by(&self.debts[*index].node)) {
-            self.debts.remove(index);
+        let awaited_by = |node: &str| {
+            self.evicted_pods.iter().filter(|evicted_pod| evicted_pod.node == node).count()
+        };
+        let of_app =
+            (0..self.evicted_pods.len()).filter(|index| self.evicted_pods[*index].app == app);
+        if let Some(index) = of_app.min_by_key(|index| awaited_by(&self.evicted_pods[*index].node))
+        {
+            self.evicted_pods.remove(index);
         }
     }
 
-    pub fn note_fate(&mut self, node: &str, was: Fate, fate: Fate, now: Duration) {
+    pub fn note_vm_state(&mut self, node: &str, was: VmState, vm_state: VmState, now: Duration) {
         if !was.answers()
             && let Some((outage, latest)) = self.outages.get_mut(node)
         {
-            if fate.answers() {
+            if vm_state.answers() {
                 outage.end = now;
             } else {
-                *latest = fate;
+                *latest = vm_state;
             }
-        } else if !fate.answers() {
-            self.outages.insert(node.into(), (now..Duration::MAX, fate));
+        } else if !vm_state.answers() {
+            self.outages.insert(node.into(), (now..Duration::MAX, vm_state));
         }
         self.touched.insert(node.into(), now);
-        if matches!(fate, Fate::Gone(_)) {
+        if matches!(vm_state, VmState::Gone(_)) {
             self.refused_at = Some(now);
         }
     }

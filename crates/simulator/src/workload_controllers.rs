@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{
     World,
-    apps::{App, Owner, Tolerance, Trouble},
+    apps::{App, Owner, PodFailure, Toleration},
     pods::Pod,
 };
 
@@ -57,7 +57,7 @@ impl World {
     fn admits_daemons(&self, node: &str, app: &App) -> bool {
         self.store.find("Node", "", node).is_some_and(|node| {
             let mut taints = items(&node["spec"]["taints"]).iter();
-            app.tolerance != Tolerance::None
+            app.toleration != Toleration::None
                 || !taints.any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
         })
     }
@@ -113,7 +113,7 @@ impl World {
             self.delete_pod(&name, None);
         }
         self.workloads.all[id].failed = failed;
-        if self.workloads.all[id].app.trouble != Some(Trouble::Refused) {
+        if self.workloads.all[id].app.pod_failure != Some(PodFailure::Refused) {
             for pod in missing {
                 self.create_pod(id, pod);
             }
@@ -125,7 +125,7 @@ impl World {
         let app = &workload.app;
         let replicas = workload.wanted();
         let Some((_, kind)) = app.controller() else { return };
-        let is_refused = app.trouble == Some(Trouble::Refused);
+        let is_refused = app.pod_failure == Some(PodFailure::Refused);
         let state = if app.is_deleted {
             None
         } else {
@@ -163,7 +163,7 @@ impl World {
         let workload = &self.workloads.all[id];
         Some(PdbStatus {
             disruptions_allowed: self.workloads.disruptions_allowed(id)?,
-            desired_healthy: workload.wanted().saturating_sub(workload.app.most_unavailable?),
+            desired_healthy: workload.wanted().saturating_sub(workload.app.max_unavailable?),
         })
     }
 
@@ -179,7 +179,7 @@ impl World {
         let pdb = self.store.put(json!({
             "kind": "PodDisruptionBudget",
             "metadata": {"namespace": "default", "name": app.name},
-            "spec": {"maxUnavailable": app.most_unavailable, "selector": app.selector()},
+            "spec": {"maxUnavailable": app.max_unavailable, "selector": app.selector()},
             "status": {
                 "disruptionsAllowed": disruptions_allowed,
                 "desiredHealthy": desired_healthy,

@@ -192,7 +192,10 @@ impl CommonFlags {
 
     fn resolve(&self) -> anyhow::Result<Arc<Resolution>> {
         let resolution = self.choose_class()?;
-        let has_sizes = resolution.menus.iter().any(|menu| !menu.instance_types.is_empty());
+        let has_sizes = resolution
+            .instance_type_sets
+            .iter()
+            .any(|instance_type_set| !instance_type_set.instance_types.is_empty());
         if !has_sizes && let Some(not_ready) = &resolution.not_ready {
             bail!(InputError(not_ready.message.clone()));
         }
@@ -220,19 +223,23 @@ pub fn list(arguments: &ListArguments) -> anyhow::Result<()> {
     let matches_name = |size: &str| size.to_lowercase().contains(&name.to_lowercase());
     if *left_out {
         let rows: Vec<_> = resolution
-            .menus
+            .instance_type_sets
             .iter()
-            .flat_map(|menu| LeftOut::all_of(menu))
+            .flat_map(|instance_type_set| LeftOut::all_of(instance_type_set))
             .filter(|row| matches_name(row.name))
             .collect();
         return common.print(&rows, |rows| sizes::left_out_table(rows));
     }
     let mut rows: Vec<_> = resolution
-        .menus
+        .instance_type_sets
         .iter()
-        .flat_map(|menu| menu.instance_types.iter().map(move |size| (menu, size)))
+        .flat_map(|instance_type_set| {
+            instance_type_set.instance_types.iter().map(move |size| (instance_type_set, size))
+        })
         .filter(|(_, size)| matches_name(&size.name) && filter.admits_size(size))
-        .filter_map(|(menu, size)| Size::of(menu, size, |it| filter.admits_offering(it)))
+        .filter_map(|(instance_type_set, size)| {
+            Size::of(instance_type_set, size, |it| filter.admits_offering(it))
+        })
         .collect();
     rows.sort_by_key(Size::usual_price);
     if rows.is_empty() {
@@ -247,15 +254,20 @@ pub fn show(ShowArguments { size, common }: &ShowArguments) -> anyhow::Result<()
         name.eq_ignore_ascii_case(size) || name.eq_ignore_ascii_case(&format!("Standard_{size}"))
     };
     let found = resolution
-        .menus
+        .instance_type_sets
         .iter()
-        .flat_map(|menu| menu.instance_types.iter().map(move |size| (menu, size)))
+        .flat_map(|instance_type_set| {
+            instance_type_set.instance_types.iter().map(move |size| (instance_type_set, size))
+        })
         .find(|(_, size)| matches_name(&size.name))
-        .and_then(|(menu, size)| Size::of(menu, size, |_| true));
+        .and_then(|(instance_type_set, size)| Size::of(instance_type_set, size, |_| true));
     if let Some(found) = found {
         return common.print(&found, sizes::details);
     }
-    let mut left_out = resolution.menus.iter().flat_map(|menu| LeftOut::all_of(menu));
+    let mut left_out = resolution
+        .instance_type_sets
+        .iter()
+        .flat_map(|instance_type_set| LeftOut::all_of(instance_type_set));
     if let Some(LeftOut { name, reason, .. }) = left_out.find(|row| matches_name(row.name)) {
         bail!("{name} cannot be launched: {reason}");
     }

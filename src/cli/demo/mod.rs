@@ -20,7 +20,7 @@ use super::{
 use crate::{
     demo::{
         bench::{Bench, Figures},
-        plane::Plane,
+        plane::ControlPlane,
     },
     runtime,
 };
@@ -171,7 +171,7 @@ async fn play(arguments: &Arguments) -> Result<FinishedDemo> {
     Ok(FinishedDemo::Bench(Box::new(bench)))
 }
 
-fn print_instructions(plane: &Plane, format: Format) -> Result<()> {
+fn print_instructions(plane: &ControlPlane, format: Format) -> Result<()> {
     let kubeconfig = plane.kubeconfig();
     let log = plane.file("karpenter-capi.log");
     let text = format!(

@@ -15,7 +15,7 @@ use crate::{
     demo::{
         admin::{Admin, until},
         live::{Managers, Simulator},
-        plane::Plane,
+        plane::ControlPlane,
         process::Process,
         stage::{self, price_of},
     },
@@ -36,7 +36,7 @@ pub struct Tour {
     controller: Process,
     simulator: Simulator,
     admin: Admin,
-    pub plane: Plane,
+    pub plane: ControlPlane,
     started: Instant,
     last_line: String,
 }

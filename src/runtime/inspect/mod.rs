@@ -24,10 +24,10 @@ use super::{
 };
 use crate::doctor::{
     Inspection, Reading, Side,
-    case::Case,
+    case::ClusterState,
     controller::Leases,
     crds::{self, Definition},
-    permissions::{Audit, Permission, Usage},
+    permissions::{AccessReview, Permission, Usage},
     servers::Contacts,
 };
 
@@ -57,7 +57,7 @@ impl Probes {
         if side == Side::Workload { self.workload.as_ref() } else { self.management.as_ref() }
     }
 
-    async fn crds(&self, case: Option<&Case>) -> Vec<Definition> {
+    async fn crds(&self, case: Option<&ClusterState>) -> Vec<Definition> {
         let mut management_kinds: Vec<GroupKind> = crds::core_kinds().into();
         if let Some(case) = case {
             management_kinds.extend(case.provider_kinds().into_iter().map(|(_, kind)| kind));
@@ -76,7 +76,7 @@ impl Probes {
     }
 
     /// Adds to the case what the controller itself never reads.
-    async fn complete(&self, case: &mut Case) {
+    async fn complete(&self, case: &mut ClusterState) {
         let Some(workload) = &self.workload else { return };
         case.server_version = Some(workload.version.clone());
         let secrets = join_all(case.wanted_secrets().into_iter().filter_map(|(side, key)| {
@@ -150,7 +150,7 @@ impl Inspector {
     }
 
     /// Returns `None` if either server cannot be used.
-    async fn read_case(&self, probes: &Probes) -> Option<Result<Case, String>> {
+    async fn read_case(&self, probes: &Probes) -> Option<Result<ClusterState, String>> {
         let connection = Connection {
             workload: probes.workload.as_ref()?.access(),
             management: probes.management.as_ref()?.access(),
@@ -168,7 +168,7 @@ impl Inspector {
                 return Some(Err(problem));
             }
         };
-        let mut case = Case::new(survey, self.policy.clone(), jiff::Timestamp::now());
+        let mut case = ClusterState::new(survey, self.policy.clone(), jiff::Timestamp::now());
         probes.complete(&mut case).await;
         Some(Ok(case))
     }
@@ -195,14 +195,14 @@ impl Inspector {
         Some(NamespacedName::new(&election.namespace_on(&workload.access()), &election.name))
     }
 
-    async fn audit(&self, probes: &Probes, side: Side, usage: &Usage<'_>) -> Option<Audit> {
+    async fn audit(&self, probes: &Probes, side: Side, usage: &Usage<'_>) -> Option<AccessReview> {
         let probe = probes.of(side)?;
         let needed: Vec<Permission> = usage
             .needed()
             .into_iter()
             .filter(|permission| permission.target.side == side)
             .collect();
-        Some(Audit {
+        Some(AccessReview {
             side,
             user: self.user(side).or(probe.user.as_deref()).unwrap_or("this user").into(),
             asked: needed.len(),
@@ -215,8 +215,9 @@ impl Inspector {
         let (contacts, probes) = self.connect().await;
         let outcome = self.read_case(&probes).await;
         let case = outcome.as_ref().and_then(|outcome| outcome.as_ref().ok());
-        let cluster =
-            case.and_then(Case::cluster).map(|cluster| cluster.document.metadata.namespaced_name());
+        let cluster = case
+            .and_then(ClusterState::cluster)
+            .map(|cluster| cluster.document.metadata.namespaced_name());
         let cluster_lease =
             cluster.as_ref().or(self.endpoints.cluster.as_ref()).map(lease::key_for);
         let election = probes.workload.as_ref().and_then(|workload| self.election_lease(workload));

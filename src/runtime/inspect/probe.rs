@@ -18,10 +18,10 @@ use tokio::time::{sleep, timeout};
 use crate::{
     doctor::{
         Reading,
-        controller::Tenancy,
+        controller::LeaseState,
         crds::{Definition, Served},
         permissions::Permission,
-        servers::{Contact, Greeting},
+        servers::{Contact, ServerInfo},
     },
     runtime::{
         RateLimit,
@@ -83,7 +83,7 @@ impl ServerProbe {
         (contact, probe)
     }
 
-    async fn version_and_user(&self) -> Result<Greeting, ApiError> {
+    async fn version_and_user(&self) -> Result<ServerInfo, ApiError> {
         let request = http::Request::get("/version").body(Vec::new()).map_err(local_error)?;
         let build_info = self.send(request).await?;
         let Some(version) = text(&build_info["gitVersion"]) else {
@@ -95,7 +95,7 @@ impl ServerProbe {
             Err(ApiError { code: Some(404), .. }) => None,
             outcome => text(&outcome?["status"]["userInfo"]["username"]).map(Into::into),
         };
-        Ok(Greeting { version: version.into(), user })
+        Ok(ServerInfo { version: version.into(), user })
     }
 
     pub fn access(&self) -> Arc<Access> {
@@ -162,22 +162,22 @@ impl ServerProbe {
 
     /// Finds out whether a Lease is being renewed. Our clock may disagree with the holder's, so a
     /// Lease that looks old is read again after the time of one renewal.
-    pub async fn lease_state(&self, key: &NamespacedName) -> Reading<Tenancy> {
+    pub async fn lease_state(&self, key: &NamespacedName) -> Reading<LeaseState> {
         let read = async {
             let first = self.lease_spec(key).await?;
             let Some(holder) = lease::holder_of(&first) else {
-                return Ok(Tenancy::Released);
+                return Ok(LeaseState::Released);
             };
             if let Some(renewed) = &first.renew_time
                 && Timestamp::now().duration_since(renewed.0).unsigned_abs() < lease::LEASE_DURATION
             {
-                return Ok(Tenancy::Renewed(holder.into()));
+                return Ok(LeaseState::Renewed(holder.into()));
             }
             sleep(lease::RENEW_INTERVAL + lease::RETRY_INTERVAL).await;
             if self.lease_spec(key).await? == first {
-                return Ok(Tenancy::Lapsed(holder.into()));
+                return Ok(LeaseState::Lapsed(holder.into()));
             }
-            Ok(Tenancy::Renewed(holder.into()))
+            Ok(LeaseState::Renewed(holder.into()))
         };
         read.await.into()
     }

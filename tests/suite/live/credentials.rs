@@ -11,7 +11,7 @@ use base64::{
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use http::{StatusCode, header};
-use karpenter_capi::demo::{plane::Plane, process::Process, stage};
+use karpenter_capi::demo::{plane::ControlPlane, process::Process, stage};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -53,7 +53,7 @@ async fn counted(stream: &mut BufReader<TcpStream>) -> std::io::Result<Vec<u8>> 
 }
 
 /// Speaks HTTP CONNECT and SOCKS5, notes what was asked, and leads to the plane whatever that was.
-async fn proxy(plane: &Plane, notes: Notes) -> String {
+async fn proxy(plane: &ControlPlane, notes: Notes) -> String {
     let target = plane.url.replace("https://", "");
     serve(move |client| {
         let mut client = BufReader::new(client);
@@ -87,7 +87,7 @@ async fn proxy(plane: &Plane, notes: Notes) -> String {
     .await
 }
 
-fn kubeconfig(plane: &Plane, file: &str, cluster: Value, user: Value) -> PathBuf {
+fn kubeconfig(plane: &ControlPlane, file: &str, cluster: Value, user: Value) -> PathBuf {
     let mut own: Value = serde_json::from_str(&read(plane.kubeconfig())).unwrap();
     for (place, change) in [("/clusters/0/cluster", cluster), ("/users/0/user", user)] {
         let entry = own.pointer_mut(place).unwrap();
@@ -105,7 +105,7 @@ async fn init(kubeconfig: PathBuf, variables: &[(&str, &str)]) -> Result<(), Str
     if output.status.success() { Ok(()) } else { Err(String::from_utf8(output.stderr).unwrap()) }
 }
 
-async fn authorities_names_and_proxies(plane: &Plane) {
+async fn authorities_names_and_proxies(plane: &ControlPlane) {
     let notes = Notes::default();
     let proxy = proxy(plane, notes.clone()).await;
     let port = plane.url.rsplit(':').next().unwrap();
@@ -153,7 +153,12 @@ async fn authorities_names_and_proxies(plane: &Plane) {
 
 /// A controller behind a gate that takes only the last of `issued`, and the tokens that it has
 /// taken.
-async fn guarded(plane: &Plane, name: &str, user: Value, issued: Notes) -> (Process, Gate, Notes) {
+async fn guarded(
+    plane: &ControlPlane,
+    name: &str,
+    user: Value,
+    issued: Notes,
+) -> (Process, Gate, Notes) {
     let taken = Notes::default();
     let noted = taken.clone();
     let gate = Gate::before(plane, move |request| {
@@ -196,7 +201,7 @@ async fn await_taken(taken: &Notes, count: usize) {
 
 /// As kubelogin is called. A token that says when it expires is renewed before, and any other once
 /// it is refused.
-async fn plugin(plane: &Plane, name: &str, tells_expiry: bool) {
+async fn plugin(plane: &ControlPlane, name: &str, tells_expiry: bool) {
     let issued = Notes::default();
     let answer = plane.file(&format!("{name}.json"));
     let issue = |token: &str| {
@@ -234,7 +239,7 @@ async fn plugin(plane: &Plane, name: &str, tells_expiry: bool) {
 }
 
 /// An issuer under a private authority, for a public client, whose refresh tokens are good once.
-async fn oidc(plane: &Plane) {
+async fn oidc(plane: &ControlPlane) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_string()]).unwrap();
     let key = identity.signing_key.serialize_der().try_into().unwrap();
     #[allow(deprecated, reason = "it takes ring, the only provider in the tree")]
@@ -295,7 +300,7 @@ async fn oidc(plane: &Plane) {
 
 #[tokio::test]
 async fn plugins_oidc_private_authorities_and_proxies_work_as_for_kubectl() {
-    let plane = Plane::start().await.unwrap();
+    let plane = ControlPlane::start().await.unwrap();
     plane
         .admin
         .install_crds(&[stage::own_crds(), stage::stand_in_crds(stage::Contract::V1Beta2)].concat())

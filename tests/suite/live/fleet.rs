@@ -1,7 +1,7 @@
 //! One controller for several real workload clusters.
 
 use karpenter_capi::demo::{
-    plane::Plane,
+    plane::ControlPlane,
     stage::{self, kubeconfig_secret},
 };
 use serde_json::{Value, json};
@@ -39,7 +39,7 @@ fn lax_crds() -> Vec<Value> {
 
 /// Clusters that hang, flood, are too large, cannot be reached, or have a kubeconfig that must not
 /// be used.
-async fn add_bad_clusters(manager: &Manager, plane: &Plane) -> [Gate; 2] {
+async fn add_bad_clusters(manager: &Manager, plane: &ControlPlane) -> [Gate; 2] {
     let gates =
         [Gate::before(plane, |_| Fate::Hang).await, Gate::before(plane, |_| Fate::Flood).await];
     plane.admin.install_crds(&crds_in(project("crds"))).await.unwrap();
@@ -72,7 +72,7 @@ async fn add_bad_clusters(manager: &Manager, plane: &Plane) -> [Gate; 2] {
     gates
 }
 
-async fn bad_clusters_are_named(replica: &Replica, manager: &Manager, plane: &Plane) {
+async fn bad_clusters_are_named(replica: &Replica, manager: &Manager, plane: &ControlPlane) {
     let complaints = [
         ("huge", "more than 300 objects"),
         ("plugin", "user.exec would run a program"),
@@ -140,7 +140,7 @@ async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     let (alpha, beta, third) = tokio::join!(
         Rig::join(management, "alpha", &[]),
         Rig::join(management, "beta", &lax),
-        Plane::start()
+        ControlPlane::start()
     );
     let third = third.unwrap();
     let _gates = add_bad_clusters(&manager, &third).await;

@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, header, request::Parts};
-use karpenter_capi::demo::plane::Plane;
+use karpenter_capi::demo::plane::ControlPlane;
 use tokio::{net::TcpListener, sync::Notify, task::JoinSet};
 
 pub enum Fate {
@@ -42,7 +42,7 @@ pub fn is_write(request: &Parts) -> bool {
 impl Gate {
     /// Starts a gate that forwards requests with the administrator's credentials.
     pub async fn before(
-        plane: &Plane,
+        plane: &ControlPlane,
         judge: impl Fn(&Parts) -> Fate + Clone + Send + Sync + 'static,
     ) -> Self {
         let client = plane.admin.client.clone();
@@ -79,7 +79,7 @@ impl Gate {
         Self { url, _server: server }
     }
 
-    pub fn kubeconfig(&self, plane: &Plane) -> PathBuf {
+    pub fn kubeconfig(&self, plane: &ControlPlane) -> PathBuf {
         plane.kubeconfig_for(self.url.rsplit(':').next().unwrap(), &self.url, "any").unwrap()
     }
 }

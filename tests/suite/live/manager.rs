@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use karpenter_capi::demo::{
-    plane::Plane,
+    plane::ControlPlane,
     process::{Process, fetch, free_ports},
     stage::{Contract, stand_in_crds},
 };
@@ -13,7 +13,7 @@ use super::rig::{last_lines, until};
 use crate::support::{PROGRAM, files_in, project, read};
 
 pub struct Manager {
-    pub plane: Plane,
+    pub plane: ControlPlane,
     /// That of the shipped ServiceAccount.
     kubeconfig: PathBuf,
 }
@@ -25,7 +25,7 @@ pub struct Replica {
 
 impl Manager {
     pub async fn start() -> Self {
-        let mut plane = Plane::start().await.unwrap();
+        let mut plane = ControlPlane::start().await.unwrap();
         plane.admin.install_crds(&stand_in_crds(Contract::V1Beta2)).await.unwrap();
         plane.start_controllers().await.unwrap();
         let access = documents(&read(project("config/fleet-rbac.yaml"))).unwrap();

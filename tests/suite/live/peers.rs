@@ -6,7 +6,7 @@ use std::path::Path;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use karpenter_capi::demo::{
     live::{Managers, Simulator},
-    plane::Plane,
+    plane::ControlPlane,
     process::{Process, free_ports},
 };
 use karpenter_capi_simulator::{Conditions, objects::documents};
@@ -33,7 +33,7 @@ impl Peers {
             interfaces, 0,
             "the managers listen on every interface; run this in a network namespace of its own"
         );
-        let plane = Plane::start().await.unwrap();
+        let plane = ControlPlane::start().await.unwrap();
         let admin = plane.admin.clone();
         admin.install_crds(&crds_in(project("crds"))).await.unwrap();
         let rig = Rig {

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use karpenter_capi::demo::{
     admin::{self, Admin},
     live::{Managers, Simulator},
-    plane::Plane,
+    plane::ControlPlane,
     process::{Process, fetch, free_ports},
     stage::{self, Contract},
 };
@@ -53,7 +53,7 @@ pub struct Rig {
     pub workload: Admin,
     pub management: Admin,
     pub health_port: u16,
-    pub planes: Vec<Plane>,
+    pub planes: Vec<ControlPlane>,
 }
 
 impl Drop for Rig {
@@ -174,9 +174,9 @@ pub fn protected() -> Value {
 impl Rig {
     /// Starts everything but the controller, and creates no NodeClass or NodePool.
     pub async fn prepare(setup: Setup) -> Self {
-        let mut planes = vec![Plane::start().await.unwrap()];
+        let mut planes = vec![ControlPlane::start().await.unwrap()];
         if setup.has_two_servers {
-            planes.push(Plane::start().await.unwrap());
+            planes.push(ControlPlane::start().await.unwrap());
         }
         let workload = planes[0].admin.clone();
         let management = planes.last().unwrap().admin.clone();
@@ -206,7 +206,7 @@ impl Rig {
 
     /// A workload cluster of a fleet, with no controller of its own.
     pub async fn join(management: &Admin, cluster: &str, crds: &[Value]) -> Self {
-        let mut plane = Plane::start().await.unwrap();
+        let mut plane = ControlPlane::start().await.unwrap();
         let workload = plane.admin.clone();
         workload.install_crds(crds).await.unwrap();
         plane.start_controllers().await.unwrap();

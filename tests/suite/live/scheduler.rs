@@ -1,6 +1,6 @@
 //! Planned placements, put to the real kube-scheduler one by one.
 
-use karpenter_capi::demo::{admin::Admin, plane::Plane};
+use karpenter_capi::demo::{admin::Admin, plane::ControlPlane};
 use serde_json::{Value, json};
 
 use super::rig::{condition, merged, name};
@@ -106,7 +106,7 @@ async fn clear(admin: &Admin) {
 
 #[tokio::test]
 async fn kube_scheduler_accepts_every_planned_placement() {
-    let mut plane = Plane::start().await.unwrap();
+    let mut plane = ControlPlane::start().await.unwrap();
     plane.start_scheduler().await.unwrap();
     let admin = &plane.admin;
     for object in constants() {

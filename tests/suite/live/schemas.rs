@@ -1,6 +1,6 @@
 //! What a real API server makes of our CRDs.
 
-use karpenter_capi::demo::plane::Plane;
+use karpenter_capi::demo::plane::ControlPlane;
 use serde_json::{Value, json};
 
 use super::rig::{class, crds_in, merged, pool};
@@ -61,8 +61,8 @@ fn pool_cases() -> Vec<(Value, bool)> {
     ]
 }
 
-async fn check_pools(crds: Vec<Value>) -> Plane {
-    let plane = Plane::start().await.unwrap();
+async fn check_pools(crds: Vec<Value>) -> ControlPlane {
+    let plane = ControlPlane::start().await.unwrap();
     plane.admin.install_crds(&crds).await.unwrap();
     for (at, (change, is_valid)) in pool_cases().into_iter().enumerate() {
         let outcome = plane.admin.create(&pool(&format!("case-{at}"), change.clone())).await;

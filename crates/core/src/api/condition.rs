@@ -42,14 +42,14 @@ pub const PODS_NOT_BACK: &str = "EvictedPodsNotBack";
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     #[default]
     Unknown,
 }
 
-impl std::fmt::Display for Truth {
+impl std::fmt::Display for ConditionStatus {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(match self {
             Self::True => "True",
@@ -59,7 +59,7 @@ impl std::fmt::Display for Truth {
     }
 }
 
-impl Truth {
+impl ConditionStatus {
     pub fn of(text: &str) -> Self {
         match text {
             "True" => Self::True,
@@ -78,7 +78,7 @@ pub struct Condition {
     #[schemars(with = "String", length(max = 316))]
     pub type_: Text,
     /// Whether it holds.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// Why, in CamelCase.
     #[serde(default, skip_serializing_if = "str::is_empty")]
     #[schemars(with = "String", length(max = 1024))]
@@ -98,28 +98,28 @@ pub struct Condition {
 /// A condition's status, reason and message. `Conditions::set` adds the time and the generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConditionUpdate {
-    pub status: Truth,
+    pub status: ConditionStatus,
     pub reason: Text,
     pub message: String,
 }
 
 impl ConditionUpdate {
-    pub fn new(status: Truth, reason: &str, message: impl ToString) -> Self {
+    pub fn new(status: ConditionStatus, reason: &str, message: impl ToString) -> Self {
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self { status, reason: reason.into(), message }
     }
 
     pub fn holds(reason: &str) -> Self {
-        Self::new(Truth::True, reason, "")
+        Self::new(ConditionStatus::True, reason, "")
     }
 
     pub fn fails(reason: &str, message: impl ToString) -> Self {
-        Self::new(Truth::False, reason, message)
+        Self::new(ConditionStatus::False, reason, message)
     }
 
     pub fn pending(reason: &str, message: impl ToString) -> Self {
-        Self::new(Truth::Unknown, reason, message)
+        Self::new(ConditionStatus::Unknown, reason, message)
     }
 }
 
@@ -140,7 +140,7 @@ impl Conditions {
     }
 
     pub fn is_true(&self, type_: &str) -> bool {
-        self.get(type_).is_some_and(|condition| condition.status == Truth::True)
+        self.get(type_).is_some_and(|condition| condition.status == ConditionStatus::True)
     }
 
     pub fn has_reason(&self, type_: &str, reason: &str) -> bool {
@@ -190,7 +190,8 @@ impl Conditions {
             let mut conditions = types.iter().filter_map(|type_| self.get(type_));
             conditions.find(|condition| condition.status == status)
         };
-        let update = match first(Truth::False).or_else(|| first(Truth::Unknown)) {
+        let update = match first(ConditionStatus::False).or_else(|| first(ConditionStatus::Unknown))
+        {
             Some(cause) => ConditionUpdate::new(cause.status, &cause.reason, &cause.message),
             None => ConditionUpdate::holds(READY),
         };

@@ -49,7 +49,7 @@ pub struct UnavailableOffering {
     /// The offerings that are ruled out: those that match every field that is set.
     pub scope: OfferingScope,
     #[serde(flatten)]
-    pub setback: StoredBackoff,
+    pub backoff: StoredBackoff,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -96,7 +96,7 @@ pub struct LearnedQuota {
     /// How many vCPUs our nodes may have of it.
     pub cpus: i64,
     #[serde(flatten)]
-    pub setback: StoredBackoff,
+    pub backoff: StoredBackoff,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -111,7 +111,7 @@ pub struct FailingBlueprint {
     /// How many nodes have failed since one last came up.
     pub failures: i32,
     #[serde(flatten)]
-    pub setback: StoredBackoff,
+    pub backoff: StoredBackoff,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

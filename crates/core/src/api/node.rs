@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Deserialize;
 
-use super::{condition::Truth, meta::Lenient};
+use super::{condition::ConditionStatus, meta::Lenient};
 use crate::model::{Text, names::ProviderId, quantity::Resources, taint::Taint};
 
 pub type Node = Lenient<NodeSpec, NodeStatus>;
@@ -32,11 +32,13 @@ pub struct NodeCondition {
     #[serde(rename = "type")]
     pub type_: Text,
     #[serde(deserialize_with = "lenient_status")]
-    pub status: Truth,
+    pub status: ConditionStatus,
     pub last_transition_time: Option<Time>,
 }
 
 /// The API server accepts any text as a Node condition's status.
-fn lenient_status<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Truth, D::Error> {
-    Text::deserialize(deserializer).map(|text| Truth::of(&text))
+fn lenient_status<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<ConditionStatus, D::Error> {
+    Text::deserialize(deserializer).map(|text| ConditionStatus::of(&text))
 }

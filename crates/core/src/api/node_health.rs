@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{condition::Truth, schema::FINITE_PERIOD};
+use super::{condition::ConditionStatus, schema::FINITE_PERIOD};
 use crate::model::duration::Period;
 
 const DEFAULT_TOLERATION: Duration = Duration::from_secs(10 * 60);
@@ -18,24 +18,24 @@ pub struct Repair {
     /// The states in which a node is broken. Unset, they are Ready False and Ready Unknown, each for 10m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 50))]
-    pub conditions: Option<Vec<Ailment>>,
+    pub conditions: Option<Vec<RepairPolicy>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Ailment {
+pub struct RepairPolicy {
     /// The type of the Node's condition.
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 316))]
     pub type_: String,
     /// Its status.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// How long it must have lasted; 10m if unset.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = FINITE_PERIOD))]
     pub toleration: Option<Period>,
 }
 
-impl Ailment {
+impl RepairPolicy {
     pub fn tolerated_for(&self) -> Duration {
         match &self.toleration {
             Some(toleration) => toleration.length().unwrap_or(Duration::MAX),
@@ -49,12 +49,12 @@ impl Repair {
         *self == Self::default()
     }
 
-    pub fn ailments(&self) -> Vec<Ailment> {
+    pub fn repair_policies(&self) -> Vec<RepairPolicy> {
         if let Some(conditions) = &self.conditions {
             return conditions.clone();
         }
-        let not_ready = |status| Ailment { type_: "Ready".into(), status, toleration: None };
-        vec![not_ready(Truth::False), not_ready(Truth::Unknown)]
+        let not_ready = |status| RepairPolicy { type_: "Ready".into(), status, toleration: None };
+        vec![not_ready(ConditionStatus::False), not_ready(ConditionStatus::Unknown)]
     }
 }
 
@@ -77,7 +77,7 @@ impl Interruption {
     }
 
     /// Whether a Node condition of this type gives notice of an interruption.
-    pub fn names_condition(&self, type_: &str) -> bool {
+    pub fn is_signaled_by_condition(&self, type_: &str) -> bool {
         match &self.conditions {
             Some(conditions) => conditions.iter().any(|listed| listed == type_),
             None => type_ == DEFAULT_INTERRUPTION_CONDITION,
@@ -85,7 +85,7 @@ impl Interruption {
     }
 
     /// Whether a taint with this key gives notice of an interruption.
-    pub fn names_taint(&self, key: &str) -> bool {
+    pub fn is_signaled_by_taint(&self, key: &str) -> bool {
         match &self.taints {
             Some(taints) => taints.iter().any(|listed| listed == key),
             None => DEFAULT_INTERRUPTION_TAINTS.contains(&key),

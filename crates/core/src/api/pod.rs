@@ -4,14 +4,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    condition::Truth,
+    condition::ConditionStatus,
     meta::{Lenient, Meta},
     storage::ClaimSpec,
 };
 use crate::model::{
     Text,
     labels::{Labels, Selector},
-    pod::{Inclusion, Protocol, WhenUnsatisfiable},
+    pod::{NodeInclusionPolicy, Protocol, WhenUnsatisfiable},
     quantity::Resources,
     requirement::Expression,
     taint::Toleration,
@@ -174,8 +174,8 @@ pub struct SpreadConstraint {
     pub when_unsatisfiable: WhenUnsatisfiable,
     pub label_selector: Option<Selector>,
     pub min_domains: Option<u32>,
-    pub node_affinity_policy: Option<Inclusion>,
-    pub node_taints_policy: Option<Inclusion>,
+    pub node_affinity_policy: Option<NodeInclusionPolicy>,
+    pub node_taints_policy: Option<NodeInclusionPolicy>,
     #[serde(default)]
     pub match_label_keys: Vec<Text>,
 }
@@ -223,11 +223,11 @@ pub struct BriefCondition {
 }
 
 /// The status of the condition of this type, or Unknown if there is none.
-pub fn truth_of(conditions: &[BriefCondition], type_: &str) -> Truth {
+pub fn condition_status(conditions: &[BriefCondition], type_: &str) -> ConditionStatus {
     conditions
         .iter()
         .find(|condition| condition.type_ == type_)
-        .map_or(Truth::Unknown, |condition| Truth::of(&condition.status))
+        .map_or(ConditionStatus::Unknown, |condition| ConditionStatus::of(&condition.status))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

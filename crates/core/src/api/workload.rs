@@ -20,7 +20,7 @@ pub type Workload = Lenient<WorkloadSpec, WorkloadStatus>;
 /// A PodTemplate, which has its template at the top, or a workload.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct PodMaker {
+pub struct PodTemplateSource {
     pub metadata: Meta,
     pub spec: WorkloadSpec,
     pub template: Option<PodTemplate>,
@@ -59,7 +59,7 @@ pub struct WorkloadStatus {
 /// The spec of an object, such as a Service, that is read only for the pods that it selects.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Selecting<S> {
+pub struct SelectorSpec<S> {
     pub selector: Option<S>,
 }
 

@@ -31,7 +31,7 @@ pub type Catalogs<'a> = &'a dyn Fn(&str) -> Result<&'a CatalogSpec, NotReady>;
 #[derive(Clone, Debug, Default)]
 pub struct Resolution {
     pub blueprints: Vec<Arc<Blueprint>>,
-    pub menus: Vec<Arc<InstanceTypes>>,
+    pub instance_type_sets: Vec<Arc<InstanceTypes>>,
     /// The NodeClass's status, without its conditions and without what has been learned.
     pub status: NodeClassStatus,
     pub caps: Caps,
@@ -89,10 +89,10 @@ fn no_blueprint(class: &NodeClassSpec, cluster: Cluster) -> NotReady {
 }
 
 /// Warns of the reservations that a blueprint cannot use, since they are still paid for.
-fn unused_reservations(class: &NodeClassSpec, menu: &InstanceTypes) -> Vec<String> {
+fn unused_reservations(class: &NodeClassSpec, instance_type_set: &InstanceTypes) -> Vec<String> {
     let mut warnings = Vec::new();
     for (position, reservation) in class.capacity_reservations.iter().enumerate() {
-        let is_offered = menu
+        let is_offered = instance_type_set
             .instance_types
             .iter()
             .filter(|instance_type| instance_type.name == reservation.instance_type)
@@ -103,7 +103,7 @@ fn unused_reservations(class: &NodeClassSpec, menu: &InstanceTypes) -> Vec<Strin
                     && (offered.zone == reservation.zone || offered.zone.is_none())
             });
         if !is_offered {
-            let left_out = menu.left_out.get(&reservation.instance_type);
+            let left_out = instance_type_set.left_out.get(&reservation.instance_type);
             let why = left_out.unwrap_or(&"check its instanceType and zone");
             warnings.push(format!("spec.capacityReservations[{position}] is not offered: {why}"));
         }
@@ -130,14 +130,14 @@ fn blueprint_status(
         }
     };
     let mut counts = BTreeMap::<_, usize>::new();
-    for reason in blueprint.menu.left_out.values() {
+    for reason in blueprint.instance_type_set.left_out.values() {
         *counts.entry(reason).or_default() += 1;
     }
     status.version = Some(blueprint.version.clone());
-    status.instance_types = blueprint.menu.instance_types.len() as i64;
+    status.instance_types = blueprint.instance_type_set.instance_types.len() as i64;
     status.left_out = counts.iter().map(|(reason, count)| format!("{count}: {reason}")).collect();
     status.warnings.extend(blueprint.warning());
-    status.warnings.extend(unused_reservations(class, &blueprint.menu));
+    status.warnings.extend(unused_reservations(class, &blueprint.instance_type_set));
     status.problem = blueprint.hold.as_ref().map(ToString::to_string);
     status
 }
@@ -184,9 +184,10 @@ impl Resolution {
             let outcome = Blueprint::resolve(sources, class, cluster, listing.as_ref());
             resolution.status.blueprints.push(blueprint_status(sources, class, &outcome));
             match outcome {
-                Ok(blueprint) if blueprint.menu.instance_types.is_empty() => {
-                    let reasons =
-                        brief_list(blueprint.menu.left_out.values().collect::<BTreeSet<_>>());
+                Ok(blueprint) if blueprint.instance_type_set.instance_types.is_empty() => {
+                    let reasons = brief_list(
+                        blueprint.instance_type_set.left_out.values().collect::<BTreeSet<_>>(),
+                    );
                     let message = format!(
                         "no size in the catalog can be launched from {}: {reasons}",
                         sources.name
@@ -203,12 +204,15 @@ impl Resolution {
         if resolution.blueprints.iter().any(|blueprint| blueprint.hold.is_none()) {
             resolution.blueprints.retain(|blueprint| blueprint.hold.is_none());
         }
-        resolution.menus =
-            resolution.blueprints.iter().map(|blueprint| blueprint.menu.clone()).collect();
-        let offerings = resolution
-            .menus
+        resolution.instance_type_sets = resolution
+            .blueprints
             .iter()
-            .flat_map(|menu| menu.instance_types.iter())
+            .map(|blueprint| blueprint.instance_type_set.clone())
+            .collect();
+        let offerings = resolution
+            .instance_type_sets
+            .iter()
+            .flat_map(|instance_type_set| instance_type_set.instance_types.iter())
             .flat_map(|instance_type| &instance_type.offerings);
         let zones: BTreeSet<_> = offerings.filter_map(|offering| offering.zone.as_ref()).collect();
         resolution.status.zones = zones.into_iter().map(ToString::to_string).collect();
@@ -229,8 +233,8 @@ impl Resolution {
         };
         let location = Location::on_azure(listing.region, None);
         let sizing = Sizing { class, location: &location, kubelet: &class.kubelet, template: None };
-        let menu = sizing.instance_types(&listing.sizes);
+        let instance_type_set = sizing.instance_types(&listing.sizes);
         let status = NodeClassStatus { catalog: Some(catalog), ..NodeClassStatus::default() };
-        Self { menus: vec![menu.into()], status, ..Self::default() }
+        Self { instance_type_sets: vec![instance_type_set.into()], status, ..Self::default() }
     }
 }

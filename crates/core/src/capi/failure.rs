@@ -20,7 +20,7 @@ pub struct Report {
     is_terminal: bool,
     state: Option<Text>,
     /// The cloud has taken the request, and so has granted its quota.
-    pub is_underway: bool,
+    pub is_accepted_by_cloud: bool,
 }
 
 /// The limit and the usage that one of Azure's quota errors states.
@@ -128,7 +128,7 @@ impl Report {
             is_terminal: [status, v1beta1]
                 .iter()
                 .any(|part| text(&part["failureReason"]).is_some()),
-            is_underway: state.is_some()
+            is_accepted_by_cloud: state.is_some()
                 || conditions().any(|it| it["type"] == "VMRunning" && it["reason"] == "Creating"),
             state,
         }

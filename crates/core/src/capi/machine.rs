@@ -32,10 +32,10 @@ pub struct Machine {
     pub node: Option<NodeName>,
     pub has_bootstrap_data: bool,
     /// Whether Cluster API reports the `Paused` condition.
-    pub says_paused: bool,
+    pub is_paused: bool,
     pub version: Option<Text>,
     /// Why a MachineHealthCheck wants it replaced.
-    pub health_verdict: Option<Text>,
+    pub remediation_reason: Option<Text>,
 }
 
 /// Whether a Machine or its child is a worker that we made for this Cluster.
@@ -128,9 +128,9 @@ impl From<Document> for Machine {
             provider_id: spec.provider_id.map(Into::into),
             node: status.node_ref.name.map(Into::into),
             has_bootstrap_data: spec.bootstrap.data_secret_name.is_some(),
-            says_paused: status.is_paused(),
+            is_paused: status.is_paused(),
             version: spec.version.map(Into::into),
-            health_verdict: status.remediation_reason(&document.metadata),
+            remediation_reason: status.remediation_reason(&document.metadata),
             metadata: document.metadata,
         }
     }
@@ -190,9 +190,9 @@ mod tests {
             provider_id: Some("azure:///a".into()),
             node: Some("a".into()),
             has_bootstrap_data: true,
-            says_paused: true,
+            is_paused: true,
             version: Some("v1.34.3".into()),
-            health_verdict: None,
+            remediation_reason: None,
         };
         assert_eq!(v1beta1, expected);
         assert_eq!(v1beta2, expected);
@@ -213,7 +213,7 @@ mod tests {
         );
         let expected = Machine {
             version: Some("v1".into()),
-            health_verdict: Some("Gone".into()),
+            remediation_reason: Some("Gone".into()),
             ..machine(Value::Null, Value::Null)
         };
         assert_eq!(read, expected);

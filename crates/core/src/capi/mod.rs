@@ -51,7 +51,7 @@ impl NotReady {
         matches!(self.reason, Self::UNSUPPORTED_CLUSTER | Self::UNSUPPORTED_TEMPLATE)
     }
 
-    pub fn verdict(&self) -> ConditionUpdate {
+    pub fn to_condition(&self) -> ConditionUpdate {
         ConditionUpdate::fails(self.reason, &self.message)
     }
 }

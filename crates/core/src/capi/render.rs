@@ -231,9 +231,9 @@ impl Launch<'_> {
     }
 
     pub fn infrastructure(&self, machine: &Uid) -> Value {
-        let Blueprint { infrastructure: template, menu, sizes, .. } = self.blueprint;
+        let Blueprint { infrastructure: template, instance_type_set, sizes, .. } = self.blueprint;
         // What is asked for is the catalog's size, not what Nodes have reported of it.
-        let instance_type = menu
+        let instance_type = instance_type_set
             .instance_types
             .iter()
             .find(|it| it.name == self.instance_type.name)

@@ -14,10 +14,10 @@ use crate::{
         node_class::{Kubelet, NodeClassSpec},
     },
     catalog::{
-        InstanceType, InstanceTypes, Offering, QuotaDraw, Reservation,
+        InstanceType, InstanceTypes, Offering, QuotaCost, Reservation,
         azure::{DISK_DRIVER, Size},
         listing::Listed,
-        quota_family, shared_labels, shared_sizes,
+        quota_family, shared_instance_types, shared_labels,
     },
     model::{
         Text, keys,
@@ -54,7 +54,7 @@ pub fn arch_of(Listed { size, facts, .. }: &Listed) -> &str {
 
 impl Sizing<'_> {
     pub fn instance_types(&self, sizes: &[Listed]) -> InstanceTypes {
-        let mut menu = InstanceTypes::default();
+        let mut instance_type_set = InstanceTypes::default();
         let mut instance_types = Vec::new();
         let mut label_sets = LabelSets::new();
         for listed in sizes {
@@ -65,11 +65,11 @@ impl Sizing<'_> {
             match offerings {
                 Ok(offerings) => instance_types.push(self.instance_type(listed, offerings)),
                 Err(reason) => {
-                    menu.left_out.insert(listed.size.name.clone(), reason);
+                    instance_type_set.left_out.insert(listed.size.name.clone(), reason);
                 }
             }
         }
-        InstanceTypes { instance_types: shared_sizes(instance_types), ..menu }
+        InstanceTypes { instance_types: shared_instance_types(instance_types), ..instance_type_set }
     }
 
     fn boot(&self) -> Option<BootRequirements<'_>> {
@@ -214,7 +214,7 @@ impl Sizing<'_> {
         let allocatable = self.kubelet.allocatable(&capacity, &size.overhead);
         let mut quota = match facts {
             Some(facts) => facts.quota(),
-            None => QuotaDraw { family: None, cpus: capacity.amount(CPU).whole_units() },
+            None => QuotaCost { family: None, cpus: capacity.amount(CPU).whole_units() },
         };
         if let Some(family) = &size.quota_family {
             quota.family = Some(quota_family(family));

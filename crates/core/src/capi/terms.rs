@@ -98,7 +98,7 @@ impl<'a> Cluster<'a> {
         }
         self.inventory.readable(&reference.kind)?;
         if let Ok(template) = found
-            && template.metadata.labels.get(keys::LENT_TO) == Some(self.name())
+            && template.metadata.labels.get(keys::FOR_CLUSTER) == Some(self.name())
         {
             return Ok(template);
         }
@@ -108,7 +108,7 @@ impl<'a> Cluster<'a> {
             reference.kind.kind,
             reference.name,
             self.title(),
-            keys::LENT_TO,
+            keys::FOR_CLUSTER,
             self.name()
         );
         Err(NotReady::new("TemplateNotAllowed", message))

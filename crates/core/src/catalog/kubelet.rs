@@ -67,7 +67,7 @@ impl Kubelet {
         let mut allocatable = capacity.clone();
         allocatable.deduct(&reserved);
         allocatable.retain(|resource, _| capacity.contains(resource));
-        without_huge_pages(&mut allocatable, capacity);
+        subtract_huge_pages(&mut allocatable, capacity);
         allocatable
     }
 }
@@ -84,7 +84,7 @@ impl Threshold {
 }
 
 /// Subtracts the huge pages in `added` from allocatable memory, out of which they are carved.
-pub fn without_huge_pages(allocatable: &mut Resources, added: &Resources) {
+pub fn subtract_huge_pages(allocatable: &mut Resources, added: &Resources) {
     for (resource, amount) in added.iter() {
         if resource.starts_with(HUGE_PAGES_PREFIX) {
             allocatable.insert(MEMORY, allocatable.amount(MEMORY).minus(*amount).max(Amount::ZERO));

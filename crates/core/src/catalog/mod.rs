@@ -26,7 +26,7 @@ pub struct InstanceTypes {
     /// The labels that the templates themselves put on every node.
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// The list is interned by [`shared_sizes`].
+    /// The list is interned by [`shared_instance_types`].
     pub instance_types: Arc<Vec<InstanceType>>,
     /// Why each of the catalog's other instance types is missing.
     pub left_out: BTreeMap<Text, &'static str>,
@@ -34,7 +34,7 @@ pub struct InstanceTypes {
     pub subnet: Text,
     /// How many Machines the max-size annotation of the blueprint's MachineDeployment leaves for
     /// us.
-    pub most_machines: Option<i64>,
+    pub max_machines: Option<i64>,
 }
 
 /// An instance type, as one blueprint would launch it.
@@ -47,7 +47,7 @@ pub struct InstanceType {
     pub allocatable: Resources,
     /// How many volumes can be attached, by CSI driver.
     pub volume_limits: Resources,
-    pub quota: QuotaDraw,
+    pub quota: QuotaCost,
     pub offerings: Vec<Offering>,
 }
 
@@ -69,7 +69,7 @@ pub fn shared_labels(labels: Labels) -> Arc<Labels> {
 
 /// Interns a list of instance types, because the clusters of a fleet mostly have the same
 /// templates.
-pub fn shared_sizes(mut instance_types: Vec<InstanceType>) -> Arc<Vec<InstanceType>> {
+pub fn shared_instance_types(mut instance_types: Vec<InstanceType>) -> Arc<Vec<InstanceType>> {
     static INTERNER: GlobalInterner<Vec<InstanceType>> = LazyLock::new(Mutex::default);
     instance_types.shrink_to_fit();
     intern(&INTERNER, instance_types)
@@ -85,7 +85,7 @@ impl InstanceType {
 
 /// What one machine takes of the provider's quotas.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct QuotaDraw {
+pub struct QuotaCost {
     /// The name is normalized by [`quota_family`].
     pub family: Option<Text>,
     pub cpus: i64,

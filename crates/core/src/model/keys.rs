@@ -60,7 +60,7 @@ pub const CRD_REVISION: &str = "karpenter.cluster.x-k8s.io/crd-revision";
 pub const MAX_NODES: &str = "karpenter.cluster.x-k8s.io/max-nodes";
 pub const MAX_CPUS: &str = "karpenter.cluster.x-k8s.io/max-cpus";
 pub const ALLOW: &str = "karpenter.cluster.x-k8s.io/allow";
-pub const LENT_TO: &str = "karpenter.cluster.x-k8s.io/cluster";
+pub const FOR_CLUSTER: &str = "karpenter.cluster.x-k8s.io/cluster";
 pub const CLASS_FINALIZER: &str = "karpenter.cluster.x-k8s.io/in-use";
 pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
@@ -145,7 +145,7 @@ pub fn is_synced_from_machine(key: &str) -> bool {
 }
 
 /// Whether another cloud's Karpenter provider gives this label its value.
-pub fn is_another_clouds(key: &str) -> bool {
+pub fn is_from_another_provider(key: &str) -> bool {
     domain(key).starts_with("karpenter.")
         && ![GROUP, "karpenter.sh", "karpenter.azure.com"].contains(&domain(key))
 }

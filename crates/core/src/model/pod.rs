@@ -42,7 +42,7 @@ pub const NODE_NAME_FIELD: &str = "field:metadata.name";
 impl Shape {
     /// The sort key for evicting a node's pods. Pods that are hard to place go first, while there
     /// is most room: by priority, then those with scheduling constraints, then the largest.
-    pub fn leaving_order(&self) -> impl Ord + use<> {
+    pub fn eviction_order(&self) -> impl Ord + use<> {
         const BYTES_PER_CPU: i64 = 4 << 30;
         let is_constrained = !(self.node_selector.is_empty()
             && self.required_terms.is_empty()
@@ -118,7 +118,7 @@ pub enum WhenUnsatisfiable {
 
 /// A topology spread constraint's `nodeAffinityPolicy` or `nodeTaintsPolicy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-pub enum Inclusion {
+pub enum NodeInclusionPolicy {
     Honor,
     Ignore,
 }
@@ -132,8 +132,8 @@ pub struct Spread {
     /// `None` selects no pod.
     pub selector: Option<Selector>,
     pub when_unsatisfiable: WhenUnsatisfiable,
-    pub node_affinity_policy: Inclusion,
-    pub node_taints_policy: Inclusion,
+    pub node_affinity_policy: NodeInclusionPolicy,
+    pub node_taints_policy: NodeInclusionPolicy,
 }
 
 /// The terms of a pod's affinity or anti-affinity to other pods.
@@ -197,7 +197,7 @@ pub struct HostPort {
 }
 
 impl HostPort {
-    pub fn clashes_with(&self, other: &Self) -> bool {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
         self.port == other.port
             && self.protocol == other.protocol
             && (self.address.is_none() || other.address.is_none() || self.address == other.address)

@@ -70,7 +70,7 @@ impl Taint {
     }
 
     /// Whether the taint stops a pod with these tolerations from being scheduled.
-    pub fn keeps_out(&self, tolerations: &[Toleration]) -> bool {
+    pub fn blocks_scheduling(&self, tolerations: &[Toleration]) -> bool {
         self.effect != Effect::PreferNoSchedule && !self.is_tolerated(tolerations)
     }
 }

@@ -28,8 +28,10 @@ impl Index {
         if let Some(size) = Size::named(name) {
             return size.quota().cpus;
         }
-        let menus = self.offers.classes.values().flat_map(|class| &class.menus);
-        let mut instance_types = menus.flat_map(|menu| menu.instance_types.iter());
+        let instance_type_sets =
+            self.offers.classes.values().flat_map(|class| &class.instance_type_sets);
+        let mut instance_types = instance_type_sets
+            .flat_map(|instance_type_set| instance_type_set.instance_types.iter());
         instance_types.find(|it| it.name == name).map_or(0, |it| it.counted_cpus())
     }
 

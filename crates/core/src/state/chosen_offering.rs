@@ -5,7 +5,7 @@ use crate::{
     api::{catalog::CapacityType, meta::Meta},
     capi::class::Resolution,
     catalog::{
-        InstanceType, InstanceTypes, Offering, ProspectiveNode, kubelet::without_huge_pages,
+        InstanceType, InstanceTypes, Offering, ProspectiveNode, kubelet::subtract_huge_pages,
     },
     model::{keys, price::Price, quantity::Resources},
 };
@@ -14,7 +14,7 @@ use crate::{
 pub struct ChosenOffering<'a> {
     /// The blueprint's position in the NodeClass's resolution.
     pub blueprint: usize,
-    pub menu: &'a InstanceTypes,
+    pub instance_type_set: &'a InstanceTypes,
     pub instance_type: &'a InstanceType,
     pub offering: &'a Offering,
 }
@@ -23,20 +23,19 @@ impl<'a> ChosenOffering<'a> {
     pub fn of(claim: &Claim, resolution: &'a Resolution) -> Option<Self> {
         let Meta { labels, annotations, .. } = &claim.metadata;
         let blueprint_name = annotations.get(keys::BLUEPRINT);
-        let blueprint = resolution
-            .menus
-            .iter()
-            .position(|menu| blueprint_name.is_none_or(|name| *name == menu.blueprint))?;
-        let menu = &resolution.menus[blueprint];
+        let blueprint = resolution.instance_type_sets.iter().position(|instance_type_set| {
+            blueprint_name.is_none_or(|name| *name == instance_type_set.blueprint)
+        })?;
+        let instance_type_set = &resolution.instance_type_sets[blueprint];
         let name = labels.get(keys::INSTANCE_TYPE)?;
-        let instance_type = menu.instance_types.iter().find(|it| it.name == *name)?;
+        let instance_type = instance_type_set.instance_types.iter().find(|it| it.name == *name)?;
         let offering = instance_type.offerings.iter().find(|offering| {
             let reservation = offering.reservation.as_ref().map(|reservation| &reservation.id);
             offering.labels.get(keys::ZONE) == labels.get(keys::ZONE)
                 && offering.labels.get(keys::CAPACITY_TYPE) == labels.get(keys::CAPACITY_TYPE)
                 && reservation == annotations.get(keys::RESERVATION)
         })?;
-        Some(Self { blueprint, menu, instance_type, offering })
+        Some(Self { blueprint, instance_type_set, instance_type, offering })
     }
 
     fn as_node(&self, claim: &'a Claim) -> ProspectiveNode<'a> {
@@ -83,7 +82,7 @@ impl Index {
         let mut allocatable = chosen.instance_type.allocatable.clone();
         capacity.overlay(&added);
         allocatable.overlay(&added);
-        without_huge_pages(&mut allocatable, &added);
+        subtract_huge_pages(&mut allocatable, &added);
         (capacity, allocatable)
     }
 }

@@ -25,7 +25,7 @@ use crate::{
         overlay::{OverlaySpec, OverlayStatus},
         pod::Pod,
         storage::{self, AttachmentSpec},
-        workload::{DisruptionBudget, PodMaker, Selecting, Workload},
+        workload::{DisruptionBudget, PodTemplateSource, SelectorSpec, Workload},
     },
     capi::{
         inventory::Document,
@@ -132,7 +132,7 @@ impl Fact {
         let kind = match source {
             Source::Workload(kind) => *kind,
             Source::PodModel(kind) => {
-                return Ok(row!(|it: PodMaker| Row::PodModel(*kind, pod_model(it))));
+                return Ok(row!(|it: PodTemplateSource| Row::PodModel(*kind, pod_model(it))));
             }
             Source::Infrastructure(_) => {
                 return Ok(row!(|it: Document| Row::Infrastructure(Box::new(it.into()))));
@@ -162,7 +162,7 @@ impl Fact {
             Kind::ClusterAPINodeClass => row!(|it: Class| Row::Class(Box::new(it))),
             Kind::InstanceCatalog => row!(|it: Catalog| Row::Catalog(Box::new(it))),
             Kind::CapacityBuffer => row!(|it: Buffer| Row::Buffer(Box::new(it))),
-            Kind::PodTemplate => row!(|it: PodMaker| Row::PodModel(kind, pod_model(it))),
+            Kind::PodTemplate => row!(|it: PodTemplateSource| Row::PodModel(kind, pod_model(it))),
             Kind::Pod => row!(|it: Pod| Row::Pod((&it).into())),
             Kind::Node => row!(|it: Node| Row::Node(Box::new(it.into()))),
             Kind::Namespace => row!(|it: MetaOnly| Row::Namespace(Box::new(it.metadata))),
@@ -183,7 +183,7 @@ impl Fact {
                 row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec))
             }
             Kind::Service => {
-                row!(|it: Lenient<Selecting<Labels>>| Row::Service(
+                row!(|it: Lenient<SelectorSpec<Labels>>| Row::Service(
                     it.spec.selector.map(Selector::of).unwrap_or_default()
                 ))
             }
@@ -212,7 +212,7 @@ struct WarningEvent {
     message: String,
 }
 
-fn pod_model(PodMaker { metadata, spec, template }: PodMaker) -> PodModel {
+fn pod_model(PodTemplateSource { metadata, spec, template }: PodTemplateSource) -> PodModel {
     let replicas = if template.is_some() { 0 } else { spec.replicas.unwrap_or(1) };
     PodModel::new(
         &metadata.namespace,

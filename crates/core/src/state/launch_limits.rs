@@ -13,7 +13,7 @@ use crate::{
         learned::{FailingBlueprint, Learned, LearnedQuota, UnavailableOffering},
     },
     capi::{blueprint::Blueprint, failure::ProviderError},
-    catalog::{InstanceType, InstanceTypes, Offering, QuotaDraw, azure::Size, quota_family},
+    catalog::{InstanceType, InstanceTypes, Offering, QuotaCost, azure::Size, quota_family},
     model::{
         Text, keys,
         names::{ClassName, digest},
@@ -43,7 +43,7 @@ pub struct QuotaConsumer<'a> {
     pub class: &'a str,
     pub blueprint: &'a str,
     pub capacity_type: CapacityType,
-    pub draw: &'a QuotaDraw,
+    pub draw: &'a QuotaCost,
 }
 
 impl QuotaKey {
@@ -103,25 +103,26 @@ impl LaunchLimits {
     /// The provider's error message, if the offering is unavailable.
     pub fn shortage(
         &self,
-        menu: &InstanceTypes,
+        instance_type_set: &InstanceTypes,
         size: &InstanceType,
         offering: &Offering,
     ) -> Option<&str> {
         self.shortages
             .iter()
-            .find(|unavailable| unavailable.scope.covers(menu, size, offering))
-            .map(|unavailable| unavailable.setback.message.as_str())
+            .find(|unavailable| unavailable.scope.covers(instance_type_set, size, offering))
+            .map(|unavailable| unavailable.backoff.message.as_str())
     }
 }
 
 /// Our claims that have or will have a machine, each with what it draws.
-pub struct QuotaUsage<'a>(Vec<(&'a Claim, QuotaDraw)>);
+pub struct QuotaUsage<'a>(Vec<(&'a Claim, QuotaCost)>);
 
 impl<'a> QuotaUsage<'a> {
     pub fn of(index: &'a Index) -> Self {
-        let menus = index.offers.classes.values().flat_map(|class| &class.menus);
-        let listed: BTreeMap<_, _> = menus
-            .flat_map(|menu| menu.instance_types.iter())
+        let instance_type_sets =
+            index.offers.classes.values().flat_map(|class| &class.instance_type_sets);
+        let listed: BTreeMap<_, _> = instance_type_sets
+            .flat_map(|instance_type_set| instance_type_set.instance_types.iter())
             .map(|it| (&it.name, &it.quota))
             .collect();
         let draw = |claim: &Claim| {
@@ -130,7 +131,7 @@ impl<'a> QuotaUsage<'a> {
                 Some(&draw) => Some(draw.clone()),
                 None => Size::named(name).map(Size::quota),
             });
-            known.unwrap_or_else(|| QuotaDraw {
+            known.unwrap_or_else(|| QuotaCost {
                 family: None,
                 cpus: claim.status.capacity.amount(CPU).whole_units(),
             })
@@ -187,7 +188,7 @@ impl<'a> QuotaUsage<'a> {
         let why = format!(
             "{} is used up: {}",
             describe(quota.capacity_type, quota.family.as_ref()),
-            quota.setback.message
+            quota.backoff.message
         );
         let quota_key =
             QuotaKey::Cpus { capacity_type: quota.capacity_type, family: quota.family.clone() };
@@ -223,11 +224,11 @@ impl<'a> QuotaUsage<'a> {
         // An earlier node that registered and never got further may stay for good, and must not
         // hold the probe back.
         let is_on_its_way = |claim: &Claim| {
-            let is_probe = claim.metadata.created() >= failing.setback.since.0;
+            let is_probe = claim.metadata.created() >= failing.backoff.since.0;
             let awaited = if is_probe { INITIALIZED } else { REGISTERED };
             !claim.metadata.is_deleting() && !claim.status.conditions.is_true(awaited)
         };
-        let may_launch = !failing.setback.is_active(now)
+        let may_launch = !failing.backoff.is_active(now)
             && !self.charged(&quota_key).any(|(claim, _)| is_on_its_way(claim));
         RemainingQuota { quota_key, left: may_launch.into(), why: failing.explanation() }
     }
@@ -282,11 +283,11 @@ impl Index {
         let mut quotas = Vec::new();
         let mut unavailable = Vec::new();
         for learned in self.classes.keys().filter_map(|class| self.learned(class)) {
-            for quota in learned.quotas.iter().filter(|quota| quota.setback.is_active(now)) {
+            for quota in learned.quotas.iter().filter(|quota| quota.backoff.is_active(now)) {
                 quotas.push(usage.remaining_of_learned(quota));
             }
             unavailable
-                .extend(learned.shortages.iter().filter(|it| it.setback.is_active(now)).cloned());
+                .extend(learned.shortages.iter().filter(|it| it.backoff.is_active(now)).cloned());
         }
         for (name, catalog) in self.catalogs.iter().filter(|(name, _)| self.is_catalog_in_use(name))
         {
@@ -294,11 +295,16 @@ impl Index {
                 quotas.push(usage.remaining_of_imported(name, quota, &catalog.status.quota_shares));
             }
         }
-        for menu in self.offers.classes.values().flat_map(|class| &class.menus) {
-            let Some(limit) = menu.most_machines else { continue };
-            let why =
-                format!("another node would exceed the max-size annotation of {}", menu.blueprint);
-            let quota_key = QuotaKey::Machines { blueprint: menu.blueprint.clone(), class: None };
+        for instance_type_set in
+            self.offers.classes.values().flat_map(|class| &class.instance_type_sets)
+        {
+            let Some(limit) = instance_type_set.max_machines else { continue };
+            let why = format!(
+                "another node would exceed the max-size annotation of {}",
+                instance_type_set.blueprint
+            );
+            let quota_key =
+                QuotaKey::Machines { blueprint: instance_type_set.blueprint.clone(), class: None };
             quotas.push(usage.remaining(quota_key, limit, why));
         }
         for class in self.classes.keys() {

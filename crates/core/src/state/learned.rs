@@ -75,7 +75,7 @@ impl OfferingScope {
     /// What a failure rules out. If its cause is unknown, that is only the instance type and
     /// capacity type that failed.
     fn of(rule: Option<&FailureRule>, chosen: &ChosenOffering) -> Self {
-        let ChosenOffering { menu, instance_type, offering, .. } = chosen;
+        let ChosenOffering { instance_type_set, instance_type, offering, .. } = chosen;
         let mut scope = Self {
             instance_type: Some(instance_type.name.clone()),
             capacity_type: Some(offering.capacity_type),
@@ -95,17 +95,24 @@ impl OfferingScope {
                     scope.min_cpus = Some(instance_type.quota.cpus);
                 }
             }
-            FailureScope::SizeFromTemplate => scope.blueprint = Some(menu.blueprint.clone()),
+            FailureScope::SizeFromTemplate => {
+                scope.blueprint = Some(instance_type_set.blueprint.clone());
+            }
             FailureScope::Subnet => {
                 scope.instance_type = None;
-                scope.subnet = Some(menu.subnet.clone());
+                scope.subnet = Some(instance_type_set.subnet.clone());
             }
             _ => {}
         }
         scope
     }
 
-    pub fn covers(&self, menu: &InstanceTypes, size: &InstanceType, offering: &Offering) -> bool {
+    pub fn covers(
+        &self,
+        instance_type_set: &InstanceTypes,
+        size: &InstanceType,
+        offering: &Offering,
+    ) -> bool {
         let is_larger_in_family = || {
             self.quota_family.is_some()
                 && self.quota_family == size.quota.family
@@ -118,8 +125,8 @@ impl OfferingScope {
         self.instance_type.as_ref().is_none_or(|name| *name == size.name || is_larger_in_family())
             && self.zone.as_ref().is_none_or(|zone| offering.zone.as_ref() == Some(zone))
             && self.capacity_type.map_or(!is_exempt, |it| it == offering.capacity_type)
-            && self.blueprint.as_ref().is_none_or(|name| *name == menu.blueprint)
-            && self.subnet.as_ref().is_none_or(|name| *name == menu.subnet)
+            && self.blueprint.as_ref().is_none_or(|name| *name == instance_type_set.blueprint)
+            && self.subnet.as_ref().is_none_or(|name| *name == instance_type_set.subnet)
     }
 }
 
@@ -132,7 +139,7 @@ impl FailingBlueprint {
         format!(
             "launches from {} are stopped, as its last {} nodes failed to come up ({}); one at a \
              time is tried until one does, or the templates or the NodeClass change",
-            self.name, self.failures, self.setback.message
+            self.name, self.failures, self.backoff.message
         )
     }
 }
@@ -173,7 +180,7 @@ fn initial_backoff(rule: Option<&FailureRule>, capacity_type: CapacityType) -> D
 impl Learned {
     /// Records a launch that the provider has refused. `held_cpus` is called with the quota family,
     /// or with `None` if all families count together.
-    pub fn note_refusal(
+    pub fn note_launch_error(
         &mut self,
         error: &LaunchError,
         chosen: &ChosenOffering,
@@ -198,12 +205,12 @@ impl Learned {
             capacity_type,
             family: family.clone(),
             cpus,
-            setback: StoredBackoff::new(now),
+            backoff: StoredBackoff::new(now),
         };
         let quota = find_or_add(&mut self.quotas, is_match, new);
-        quota.cpus = if quota.setback.is_active(now) { quota.cpus.min(cpus) } else { cpus };
+        quota.cpus = if quota.backoff.is_active(now) { quota.cpus.min(cpus) } else { cpus };
         let backoff = initial_backoff(rule, capacity_type);
-        quota.setback.record_failure(backoff, MAX_BACKOFF, &error.message, now);
+        quota.backoff.record_failure(backoff, MAX_BACKOFF, &error.message, now);
     }
 
     fn mark_unavailable(&mut self, error: &LaunchError, chosen: &ChosenOffering, now: Timestamp) {
@@ -211,15 +218,15 @@ impl Learned {
         let capacity_type = chosen.offering.capacity_type;
         let mut scope = OfferingScope::of(rule, chosen);
         // A scope for all capacity types leaves out reservations, but must cover what has failed.
-        if !scope.covers(chosen.menu, chosen.instance_type, chosen.offering) {
+        if !scope.covers(chosen.instance_type_set, chosen.instance_type, chosen.offering) {
             scope.capacity_type = Some(capacity_type);
         }
-        let new = || UnavailableOffering { scope: scope.clone(), setback: StoredBackoff::new(now) };
+        let new = || UnavailableOffering { scope: scope.clone(), backoff: StoredBackoff::new(now) };
         let unavailable = find_or_add(&mut self.shortages, |it| it.scope == scope, new);
         let backoff = initial_backoff(rule, capacity_type);
-        unavailable.setback.record_failure(backoff, MAX_BACKOFF, &error.message, now);
+        unavailable.backoff.record_failure(backoff, MAX_BACKOFF, &error.message, now);
         if self.shortages.len() > MAX_UNAVAILABLE_OFFERINGS {
-            self.shortages.sort_by_key(|it| std::cmp::Reverse(it.setback.since.0));
+            self.shortages.sort_by_key(|it| std::cmp::Reverse(it.backoff.since.0));
             self.shortages.pop();
         }
     }
@@ -238,16 +245,16 @@ impl Learned {
             name: name.clone(),
             edition: edition.clone(),
             failures: 0,
-            setback: StoredBackoff::new(now),
+            backoff: StoredBackoff::new(now),
         };
         let failing = find_or_add(&mut self.failing_blueprints, |it| it.name == *name, new);
         let was_stopped = failing.is_stopped();
         failing.failures = failing.failures.saturating_add(1);
         if !was_stopped {
             // The first probe may go at once.
-            failing.setback = StoredBackoff { message: why.into(), ..StoredBackoff::new(now) };
-        } else if launched >= failing.setback.since.0 {
-            failing.setback.record_failure(MIN_PROBE_DELAY, MAX_PROBE_DELAY, why, now);
+            failing.backoff = StoredBackoff { message: why.into(), ..StoredBackoff::new(now) };
+        } else if launched >= failing.backoff.since.0 {
+            failing.backoff.record_failure(MIN_PROBE_DELAY, MAX_PROBE_DELAY, why, now);
         }
     }
 
@@ -255,12 +262,13 @@ impl Learned {
     /// back-off has ended.
     pub fn note_good_start(
         &mut self,
-        ChosenOffering { menu, instance_type, offering, .. }: &ChosenOffering,
+        ChosenOffering { instance_type_set, instance_type, offering, .. }: &ChosenOffering,
         now: Timestamp,
     ) {
-        self.failing_blueprints.retain(|it| it.name != menu.blueprint);
+        self.failing_blueprints.retain(|it| it.name != instance_type_set.blueprint);
         self.shortages.retain(|it| {
-            it.setback.is_active(now) || !it.scope.covers(menu, instance_type, offering)
+            it.backoff.is_active(now)
+                || !it.scope.covers(instance_type_set, instance_type, offering)
         });
     }
 
@@ -271,10 +279,10 @@ impl Learned {
         let matters = |backoff: &StoredBackoff| {
             is_recent(backoff.since.0) && now < after(backoff.until.0, BACKOFF_RESET_DELAY)
         };
-        self.shortages.retain(|it| matters(&it.setback));
-        self.quotas.retain(|it| matters(&it.setback));
+        self.shortages.retain(|it| matters(&it.backoff));
+        self.quotas.retain(|it| matters(&it.backoff));
         self.failing_blueprints
-            .retain(|it| matters(&it.setback) || it.is_stopped() && is_recent(it.setback.since.0));
+            .retain(|it| matters(&it.backoff) || it.is_stopped() && is_recent(it.backoff.since.0));
         self.measurements.retain(|it| is_recent(it.since.0));
     }
 }
@@ -322,7 +330,7 @@ mod tests {
             learned.note_failed_start(&name, &edition.into(), at(launched), "", at(now));
             (
                 learned.failing_blueprints[0].is_stopped(),
-                learned.failing_blueprints[0].setback.until.0.as_second() / 60 - now,
+                learned.failing_blueprints[0].backoff.until.0.as_second() / 60 - now,
             )
         };
         let outcomes = [

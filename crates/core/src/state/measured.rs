@@ -95,8 +95,8 @@ fn corrected(estimated: &InstanceTypes, measurements: &[&Measurement]) -> Instan
     for size in estimated.instance_types.iter() {
         by_cpu_and_memory.entry(cpu_and_memory(size)).or_default().extend(by_name.get(&size.name));
     }
-    let mut menu = estimated.clone();
-    for size in Arc::make_mut(&mut menu.instance_types) {
+    let mut instance_type_set = estimated.clone();
+    for size in Arc::make_mut(&mut instance_type_set.instance_types) {
         let peers: &[&Measurement] =
             by_cpu_and_memory.get(&cpu_and_memory(size)).map_or(&[], Vec::as_slice);
         match by_name.get(&size.name) {
@@ -118,19 +118,21 @@ fn corrected(estimated: &InstanceTypes, measurements: &[&Measurement]) -> Instan
             None => {}
         }
     }
-    menu
+    instance_type_set
 }
 
 impl Resolution {
     pub fn corrected_by(mut self, learned: &Learned) -> Self {
-        for (menu, blueprint) in self.menus.iter_mut().zip(&self.blueprints) {
+        for (instance_type_set, blueprint) in
+            self.instance_type_sets.iter_mut().zip(&self.blueprints)
+        {
             let recipe = blueprint.lineage.recipe();
             let measured: Vec<_> =
                 learned.measurements.iter().filter(|it| it.recipe == recipe).collect();
-            *menu = if measured.is_empty() {
-                blueprint.menu.clone()
+            *instance_type_set = if measured.is_empty() {
+                blueprint.instance_type_set.clone()
             } else {
-                Arc::new(corrected(&blueprint.menu, &measured))
+                Arc::new(corrected(&blueprint.instance_type_set, &measured))
             };
         }
         self
@@ -150,7 +152,7 @@ mod tests {
             allocatable: memory(nominal - 100),
             ..InstanceType::default()
         };
-        let menu = InstanceTypes {
+        let instance_type_set = InstanceTypes {
             instance_types: [("a", 1000), ("b", 1000), ("c", 1000), ("large", 2000)]
                 .map(size)
                 .to_vec()
@@ -159,7 +161,7 @@ mod tests {
         };
         let mut learned = Learned::default();
         let mut seen = |at: usize, mebibytes| {
-            let size = &menu.instance_types[at];
+            let size = &instance_type_set.instance_types[at];
             let since = stored_time(Timestamp::UNIX_EPOCH);
             let new = Measurement {
                 instance_type: size.name.clone(),
@@ -170,7 +172,8 @@ mod tests {
             };
             learned.note_measurement(new, size);
             let sizes =
-                corrected(&menu, &learned.measurements.iter().collect::<Vec<_>>()).instance_types;
+                corrected(&instance_type_set, &learned.measurements.iter().collect::<Vec<_>>())
+                    .instance_types;
             sizes
                 .iter()
                 .map(|it| it.allocatable.amount(MEMORY).whole_units() >> 20)

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::shape::{limits, shape};
 use crate::{
     api::{
-        condition::Truth,
+        condition::ConditionStatus,
         kind::GroupKind,
         meta::Owner,
-        pod::{Pod, truth_of},
+        pod::{Pod, condition_status},
     },
     model::{
         Text,
@@ -296,7 +296,7 @@ impl From<&Pod> for PodRow {
             eviction_cost: eviction_cost(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),
-            is_ready: truth_of(&status.conditions, "Ready") == Truth::True,
+            is_ready: condition_status(&status.conditions, "Ready") == ConditionStatus::True,
         }
     }
 }

@@ -45,11 +45,11 @@ pub struct PoolView {
     pub startup_taints: Vec<Taint>,
     pub limits: Resources,
     pub usage: Resources,
-    pub menus: Vec<Arc<InstanceTypes>>,
+    pub instance_type_sets: Vec<Arc<InstanceTypes>>,
 }
 
 impl PoolView {
-    pub fn of(pool: &Pool, menus: &[Arc<InstanceTypes>], usage: Resources) -> Self {
+    pub fn of(pool: &Pool, instance_type_sets: &[Arc<InstanceTypes>], usage: Resources) -> Self {
         let template = &pool.spec.template;
         let mut labels = template.metadata.labels.clone();
         labels.set(keys::NODE_POOL, &pool.metadata.name);
@@ -68,7 +68,7 @@ impl PoolView {
             startup_taints: template.spec.startup_taints.clone(),
             limits: pool.spec.limits.clone(),
             usage,
-            menus: menus.to_vec(),
+            instance_type_sets: instance_type_sets.to_vec(),
         }
     }
 }
@@ -147,7 +147,7 @@ impl Index {
                 }
                 Ok(class) => {
                     let used = usage.remove(name).unwrap_or_default();
-                    usable.push(PoolView::of(pool, &class.menus, used));
+                    usable.push(PoolView::of(pool, &class.instance_type_sets, used));
                 }
             }
         }
@@ -155,7 +155,7 @@ impl Index {
     }
 
     /// Works out which NodeOverlays apply, and which of them conflict.
-    pub fn settle_overlays(&mut self) {
+    pub fn resolve_overlays(&mut self) {
         let valid: Vec<_> = self
             .overlays
             .iter()
@@ -164,9 +164,9 @@ impl Index {
         // The pools are needed only to find conflicts, and a conflict takes two overlays.
         let pools = if valid.len() > 1 { self.pool_views().0 } else { Vec::new() };
         let instance_types = pools.iter().flat_map(|pool| {
-            pool.menus
+            pool.instance_type_sets
                 .iter()
-                .flat_map(|menu| menu.instance_types.iter())
+                .flat_map(|instance_type_set| instance_type_set.instance_types.iter())
                 .map(move |instance_type| (pool, instance_type))
         });
         let nodes = instance_types.flat_map(|(pool, instance_type)| {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::shape::shape;
 use crate::{
     api::{
-        condition::Truth,
+        condition::ConditionStatus,
         meta::Meta,
         node::{Node, NodeCondition},
         pod::PodTemplate,
@@ -53,7 +53,7 @@ impl From<Node> for NodeRow {
             is_ready: status
                 .conditions
                 .iter()
-                .any(|it| it.type_ == "Ready" && it.status == Truth::True),
+                .any(|it| it.type_ == "Ready" && it.status == ConditionStatus::True),
             conditions: status.conditions.into(),
             allocatable: if status.allocatable.is_empty() {
                 status.capacity.clone()
@@ -104,7 +104,7 @@ pub struct Pdb {
     pub desired_healthy: usize,
     /// Whether its spec allows no eviction, however many pods are healthy.
     pub never_allows: bool,
-    pub lets_unhealthy_go: bool,
+    pub always_evicts_unhealthy: bool,
 }
 
 impl From<&DisruptionBudget> for Pdb {
@@ -118,7 +118,7 @@ impl From<&DisruptionBudget> for Pdb {
                 .as_ref()
                 .is_some_and(|max| *max == 0 || *max == "0%")
                 || spec.min_available.as_ref().is_some_and(|min| *min == "100%"),
-            lets_unhealthy_go: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
+            always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
         }
     }
 }

@@ -9,8 +9,8 @@ use crate::{
     },
     model::{
         pod::{
-            HostPort, Identity, Inclusion, NODE_NAME_FIELD, PodQuery, PodTerm, PodTerms, Shape,
-            Spread,
+            HostPort, Identity, NODE_NAME_FIELD, NodeInclusionPolicy, PodQuery, PodTerm, PodTerms,
+            Shape, Spread,
         },
         quantity::{Amount, CPU, HUGE_PAGES_PREFIX, MEMORY, PODS, Resources},
         requirement::{Expression, Operator, Requirements},
@@ -140,8 +140,8 @@ pub fn spread(constraint: &SpreadConstraint, identity: &Identity) -> Spread {
         min_domains: constraint.min_domains.unwrap_or(1),
         selector,
         when_unsatisfiable: constraint.when_unsatisfiable,
-        node_affinity_policy: constraint.node_affinity_policy.unwrap_or(Inclusion::Honor),
-        node_taints_policy: constraint.node_taints_policy.unwrap_or(Inclusion::Ignore),
+        node_affinity_policy: constraint.node_affinity_policy.unwrap_or(NodeInclusionPolicy::Honor),
+        node_taints_policy: constraint.node_taints_policy.unwrap_or(NodeInclusionPolicy::Ignore),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::{
-        condition::{ConditionUpdate, DISRUPTION_REASON, Truth},
+        condition::{ConditionStatus, ConditionUpdate, DISRUPTION_REASON},
         kind::Kind,
     },
     model::keys,
@@ -54,7 +54,10 @@ impl Disruption {
             return request(cx.annotate(json!({keys::MOVE: active.annotation})));
         }
         let StoredMove { reason, summary, .. } = &active.stored;
-        cx.set(DISRUPTION_REASON, ConditionUpdate::new(Truth::True, reason.as_str(), summary));
+        cx.set(
+            DISRUPTION_REASON,
+            ConditionUpdate::new(ConditionStatus::True, reason.as_str(), summary),
+        );
         cx.write_status()?;
         request_if(tainting(node))?;
         let Some(approval) = self.approval_of(view, cx.name) else { return Ok(None) };

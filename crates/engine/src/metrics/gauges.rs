@@ -49,8 +49,8 @@ impl Metrics {
         }
         meter.add(Metric::IgnoredPods, &[], self.ignored_pods as f64);
         let zones = (index.offers.classes.values())
-            .flat_map(|class| &class.menus)
-            .flat_map(|menu| menu.instance_types.iter())
+            .flat_map(|class| &class.instance_type_sets)
+            .flat_map(|instance_type_set| instance_type_set.instance_types.iter())
             .flat_map(|instance_type| &instance_type.offerings)
             .filter_map(|offering| offering.labels.value(keys::ZONE))
             .collect();

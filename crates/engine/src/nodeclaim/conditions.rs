@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    api::condition::{CONSOLIDATABLE, ConditionUpdate, DRIFTED, INITIALIZED, Truth, stored_time},
+    api::condition::{
+        CONSOLIDATABLE, ConditionStatus, ConditionUpdate, DRIFTED, INITIALIZED, stored_time,
+    },
     model::{duration::after, labels::Labels},
 };
 use karpenter_capi_planner::disrupt::drift::{self, Drift, DriftCheck};
@@ -26,7 +28,7 @@ pub fn update_drifted(cx: &mut ClaimContext) -> Labels {
             return records;
         }
         DriftCheck::Drifted(Drift { reason, message }) => {
-            cx.set(DRIFTED, ConditionUpdate::new(Truth::True, reason, message));
+            cx.set(DRIFTED, ConditionUpdate::new(ConditionStatus::True, reason, message));
         }
         DriftCheck::Unknown => {}
     }

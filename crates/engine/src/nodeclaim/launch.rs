@@ -36,7 +36,7 @@ use karpenter_capi_planner::{
     disrupt::cause::Cause,
     plan::{
         cheapest_nodes,
-        draft::{self, recorded_choice},
+        draft::{self, offering_annotations},
     },
 };
 use serde_json::json;
@@ -202,7 +202,7 @@ impl Launcher {
         self.check_caps(cx, class.caps, launch.instance_type.counted_cpus())?;
 
         let mut machine = launch.machine();
-        if let Some(namespace) = &view.index.lasting_owner {
+        if let Some(namespace) = &view.index.undeletable_owner {
             machine["metadata"]["annotations"][keys::WORKLOAD_CLUSTER] = json!(namespace.uid);
         }
         let create = Call::new(Source::machines(), &launch.name, Action::Create(machine));
@@ -230,7 +230,7 @@ impl Launcher {
     /// Cluster API has to own the Machine before it has children, or its deletion would leave them.
     fn wait_for_cluster_api(&mut self, cx: &mut ClaimContext, machine: &Machine) -> LaunchFlow {
         let metadata = &machine.metadata;
-        if machine.says_paused {
+        if machine.is_paused {
             // Unpausing a Cluster does not wake its pending Machines, but any change to one does.
             let active_since = cx.view.activity.active_since();
             let unpaused = active_since.map(|it| it.as_second().to_string()).unwrap_or_default();
@@ -386,7 +386,7 @@ fn choose_offering(cx: &mut ClaimContext, class: &Resolution) -> LaunchFlow {
         name: (&**cx.name).into(),
         labels,
         requirements,
-        menus: class.menus.clone(),
+        instance_type_sets: class.instance_type_sets.clone(),
         ..PoolView::default()
     };
     let snapshot = Snapshot { pools: vec![pool], daemons: Vec::new(), ..cx.view.bare_snapshot() };
@@ -396,6 +396,7 @@ fn choose_offering(cx: &mut ClaimContext, class: &Resolution) -> LaunchFlow {
         cx.emit(warning(EventReason::InsufficientCapacityError, &why));
         return give_up(GiveUpKind::Impossible, Cause::InsufficientCapacity, why);
     };
-    let patch = json!({"metadata": {"labels": node.labels, "annotations": recorded_choice(node)}});
+    let patch =
+        json!({"metadata": {"labels": node.labels, "annotations": offering_annotations(node)}});
     Err(Call::patch(Kind::NodeClaim, &cx.claim.metadata, patch).into())
 }

@@ -33,7 +33,9 @@ pub fn is_granted(index: &Index, claim: &Claim) -> bool {
     claim.status.provider_id.is_some()
         || !index.nodes_by_claim_label.get(&(&claim.metadata.name).into()).is_empty()
         || index.machine_of(claim).is_some_and(|machine| machine.provider_id.is_some())
-        || index.infrastructure_of(claim).is_some_and(|(machine, _)| machine.report.is_underway)
+        || index
+            .infrastructure_of(claim)
+            .is_some_and(|(machine, _)| machine.report.is_accepted_by_cloud)
 }
 
 pub(super) fn newest_warnings(outcome: &Outcome) -> Vec<String> {
@@ -134,7 +136,7 @@ impl Launcher {
         for claim in index.our_claims().filter(|claim| is_waiting(claim)) {
             if let Some(chosen) = index.choice(claim)
                 && let Some(why) =
-                    limits.shortage(chosen.menu, chosen.instance_type, chosen.offering)
+                    limits.shortage(chosen.instance_type_set, chosen.instance_type, chosen.offering)
             {
                 hopeless.insert((&claim.metadata.name).into(), why.into());
             }

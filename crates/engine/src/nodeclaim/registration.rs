@@ -162,10 +162,10 @@ impl Launcher {
 fn adopt(cx: &mut ClaimContext, node: &NodeRow) -> Flow {
     let metadata = &node.metadata;
     let claim = &cx.claim.metadata;
-    let lasting_owner = cx.view.index.lasting_owner.as_ref();
+    let undeletable_owner = cx.view.index.undeletable_owner.as_ref();
     let has_owner = |uid| metadata.owner_references.iter().any(|owner| &owner.uid == uid);
     let has_finalizer = metadata.has_finalizer(keys::TERMINATION_FINALIZER);
-    let has_owners = lasting_owner.is_none_or(|it| has_owner(&it.uid) && has_owner(&claim.uid));
+    let has_owners = undeletable_owner.is_none_or(|it| has_owner(&it.uid) && has_owner(&claim.uid));
     if (has_finalizer && has_owners) || metadata.is_deleting() {
         return Ok(());
     }
@@ -177,9 +177,9 @@ fn adopt(cx: &mut ClaimContext, node: &NodeRow) -> Flow {
     owners.retain(|owner| !keys::NODE_OWNERS.contains(&owner.kind.as_str()));
     // The claim is an owner only beside one that cannot go. Otherwise losing the claim would make
     // the garbage collector delete the Node.
-    if let Some(lasting_owner) = lasting_owner {
+    if let Some(undeletable_owner) = undeletable_owner {
         owners.push(Owner::new(&Kind::NodeClaim.api_version(), "NodeClaim", claim));
-        owners.push(lasting_owner.clone());
+        owners.push(undeletable_owner.clone());
     }
     let mut patch = json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners}});
     if !metadata.labels.contains(keys::REGISTERED) {

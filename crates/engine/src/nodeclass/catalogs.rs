@@ -31,7 +31,7 @@ pub fn reconcile_catalog(view: &View, name: &Text) -> Flow {
     };
     let ready = match view.index.catalog(name) {
         Ok(_) => ConditionUpdate::holds(READY),
-        Err(not_ready) => not_ready.verdict(),
+        Err(not_ready) => not_ready.to_condition(),
     };
     status.conditions.set(READY, ready, catalog.metadata.generation, view.now.wall);
     request_if(Call::status(Kind::InstanceCatalog, &catalog.metadata, &catalog.status, &status))

@@ -82,7 +82,7 @@ pub fn after_launch_error(view: &View, claim: &Claim, error: &LaunchError) -> Op
         }
         held
     };
-    learned.note_refusal(error, &chosen, held_by_others, view.now.wall);
+    learned.note_launch_error(error, &chosen, held_by_others, view.now.wall);
     Some(learned)
 }
 
@@ -125,7 +125,11 @@ pub fn measure(view: &View, claim: &Claim, node: &NodeRow) -> Option<Measured> {
     let (mut learned, chosen) = learned_so_far(index, claim)?;
     let ChosenOffering { instance_type, offering, .. } = chosen;
     let blueprint = blueprint_of(index, claim, &chosen)?;
-    let estimate = blueprint.menu.instance_types.iter().find(|it| it.name == instance_type.name)?;
+    let estimate = blueprint
+        .instance_type_set
+        .instance_types
+        .iter()
+        .find(|it| it.name == instance_type.name)?;
     let recipe = recipe_of(claim).filter(|recipe| *recipe == blueprint.lineage.recipe())?;
     let expected = ProspectiveNode { given: &claim.metadata.labels, instance_type, offering };
     let (_, added_by_overlays) = index.offers.overlays.effect_on(&expected);

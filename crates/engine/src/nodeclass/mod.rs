@@ -123,8 +123,11 @@ fn status_of(
     let stopped = view.index.stopped_blueprints(name).next();
     let problems = [
         (NODES_JOIN, stopped.map(|it| ConditionUpdate::fails("LaunchesStopped", it.explanation()))),
-        (READY, resolution.not_ready.as_ref().map(NotReady::verdict)),
-        (WATCHES_HEALTHY, view.watches.problems().next().map(|(_, problem)| problem.verdict())),
+        (READY, resolution.not_ready.as_ref().map(NotReady::to_condition)),
+        (
+            WATCHES_HEALTHY,
+            view.watches.problems().next().map(|(_, problem)| problem.to_condition()),
+        ),
     ];
     for (type_, problem) in problems {
         let update = problem.unwrap_or_else(|| ConditionUpdate::holds(type_));

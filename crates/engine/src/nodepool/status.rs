@@ -68,7 +68,7 @@ impl NodePools {
         };
         let class_ready = match view.index.ready_class(&pool.spec.template.spec.node_class_ref) {
             Ok(_) => ConditionUpdate::holds(NODE_CLASS_READY),
-            Err(not_ready) => not_ready.verdict(),
+            Err(not_ready) => not_ready.to_condition(),
         };
         status.conditions.set(VALIDATION_SUCCEEDED, valid, generation, now);
         status.conditions.set(NODE_CLASS_READY, class_ready, generation, now);

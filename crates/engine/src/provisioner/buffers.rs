@@ -145,7 +145,7 @@ fn status_of(
                 not_ready = NotReady::new("ResolutionFailed", message);
             }
             provisioning = Some(ConditionUpdate::fails("NotReadyForProvisioning", &not_ready));
-            not_ready.verdict()
+            not_ready.to_condition()
         }
     };
     let generation = buffer.metadata.generation;

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::{blocker::Blocker, statics::is_in_pool},
-    plan::{Plan, Target, Why},
+    plan::{Plan, Target, Unschedulable},
 };
 
 use crate::view::View;
@@ -122,7 +122,7 @@ impl Rooms {
         }
         for (pod, why) in &plan.unplaced {
             let room = match **why {
-                Why::Shortage(_) => Room::Unavailable(why.to_string()),
+                Unschedulable::Shortage(_) => Room::Unavailable(why.to_string()),
                 _ => Room::Nowhere,
             };
             self.by_pod.insert(pod.clone(), room);

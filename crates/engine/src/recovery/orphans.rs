@@ -155,8 +155,10 @@ fn rebuilt_claim(
     if node.is_none_or(|node| !node.metadata.labels.contains(keys::REGISTERED)) {
         // The Node has yet to get its labels, so they are worked out as for a launch.
         let mut given = pool.map(|it| it.spec.template.metadata.labels.clone()).unwrap_or_default();
-        if let Some(ChosenOffering { menu, instance_type, offering, .. }) = index.choice(&claim) {
-            given.underlay(&menu.labels);
+        if let Some(ChosenOffering { instance_type_set, instance_type, offering, .. }) =
+            index.choice(&claim)
+        {
+            given.underlay(&instance_type_set.labels);
             given = ProspectiveNode { given: &given, instance_type, offering }.labels();
         }
         claim.metadata.labels.underlay(&given);

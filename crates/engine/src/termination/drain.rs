@@ -88,7 +88,7 @@ impl Termination {
     /// Evicts the first wave of `pods`, and deletes those whose time is up.
     fn evict(&mut self, cx: &mut ClaimContext, mut pods: Pods, deadline: Option<Timestamp>) {
         let now = cx.now();
-        pods.sort_by_cached_key(|(_, pod)| pod.shape.leaving_order());
+        pods.sort_by_cached_key(|(_, pod)| pod.shape.eviction_order());
         let first_wave = pods.iter().map(|(_, pod)| pod.drain_wave()).min();
         let mut first_protection = None;
         let mut unanswered = 0;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    api::condition::{ConditionUpdate, GRACE_PERIOD_PAUSED, Truth, stored_time},
+    api::condition::{ConditionStatus, ConditionUpdate, GRACE_PERIOD_PAUSED, stored_time},
     capi::NotReady,
     model::{
         duration::{Period, after},
@@ -43,7 +43,7 @@ pub fn store_grace_pause(cx: &mut ClaimContext, cause: &NotReady) {
     if stored_deadline(cx.claim).is_some() {
         cx.set(
             GRACE_PERIOD_PAUSED,
-            ConditionUpdate::new(Truth::True, cause.reason, &cause.message),
+            ConditionUpdate::new(ConditionStatus::True, cause.reason, &cause.message),
         );
     }
 }

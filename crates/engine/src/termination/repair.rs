@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::api::condition::{
-    ConditionUpdate, DISRUPTION_REASON, INTERRUPTED, REPAIR_DEFERRED, Truth, UNHEALTHY, stored_time,
+    ConditionStatus, ConditionUpdate, DISRUPTION_REASON, INTERRUPTED, REPAIR_DEFERRED, UNHEALTHY,
+    stored_time,
 };
 use karpenter_capi_planner::disrupt::{
     Reason,
@@ -30,14 +31,14 @@ pub(super) struct Failed {
 impl Failed {
     /// Sets `DisruptionReason`, which tells the planner and the drain how to treat the node's pods.
     pub(super) fn record(&self, cx: &mut ClaimContext) {
-        let has_failed_health_check = cx.machine.is_some_and(|it| it.health_verdict.is_some());
+        let has_failed_health_check = cx.machine.is_some_and(|it| it.remediation_reason.is_some());
         let reason = match self.failure {
             NodeFailure::VmLost | NodeFailure::Broken => UNHEALTHY,
             NodeFailure::Interrupted => INTERRUPTED,
             NodeFailure::NeedsReplacement if has_failed_health_check => "HealthCheckFailed",
             NodeFailure::NeedsReplacement => return,
         };
-        cx.set(DISRUPTION_REASON, ConditionUpdate::new(Truth::True, reason, &self.why));
+        cx.set(DISRUPTION_REASON, ConditionUpdate::new(ConditionStatus::True, reason, &self.why));
     }
 }
 
@@ -110,7 +111,7 @@ impl Termination {
     /// The node's tolerations start again once this is over. It is stored, so as to outlast a restart.
     fn defer_repair(&mut self, cx: &mut ClaimContext, reason: &str, message: &str) {
         self.state(cx.name).repair_deferred_at = Some(cx.now());
-        cx.set(REPAIR_DEFERRED, ConditionUpdate::new(Truth::True, reason, message));
+        cx.set(REPAIR_DEFERRED, ConditionUpdate::new(ConditionStatus::True, reason, message));
     }
 
     /// Turns `RepairDeferred` false, with the time at which the tolerations started again.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::{
-    api::condition::{ConditionUpdate, DISRUPTION_REASON, INITIALIZED, Truth},
+    api::condition::{ConditionStatus, ConditionUpdate, DISRUPTION_REASON, INITIALIZED},
     model::{budget::DisruptionReason, duration::after, keys},
     state::{fact::NodeRow, snapshot::is_retired},
 };
@@ -140,7 +140,7 @@ impl Termination {
         }
         cx.set(
             DISRUPTION_REASON,
-            ConditionUpdate::new(Truth::True, retirement.condition_reason(), retirement),
+            ConditionUpdate::new(ConditionStatus::True, retirement.condition_reason(), retirement),
         );
         cx.write_status()?;
         request_if(tainting(node))?;

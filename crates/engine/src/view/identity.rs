@@ -24,7 +24,7 @@ fn named_by_nodes(index: &Index, name: &str) -> Option<String> {
 
 /// Whether a Machine that has no Node here looks as if it was made for another workload cluster.
 fn belongs_elsewhere(index: &Index, machine: &Machine) -> bool {
-    let here = index.lasting_owner.as_ref().map(|namespace| &*namespace.uid);
+    let here = index.undeletable_owner.as_ref().map(|namespace| &*namespace.uid);
     if let Some((made_for, here)) =
         machine.metadata.annotations.value(keys::WORKLOAD_CLUSTER).zip(here)
     {

@@ -193,7 +193,7 @@ impl View {
         match &self.mismatch {
             Some(mismatch) => ClusterMatch::Wrong(mismatch.clone()),
             None if self.has_synced() => {
-                ClusterMatch::Right(self.index.lasting_owner.as_ref().map(|it| it.uid.clone()))
+                ClusterMatch::Right(self.index.undeletable_owner.as_ref().map(|it| it.uid.clone()))
             }
             None => ClusterMatch::Unknown,
         }

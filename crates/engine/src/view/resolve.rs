@@ -227,7 +227,7 @@ impl View {
         if !std::mem::take(&mut self.resolving.have_pools_changed) {
             return false;
         }
-        self.index.settle_overlays();
+        self.index.resolve_overlays();
         true
     }
 

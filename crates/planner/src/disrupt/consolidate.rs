@@ -21,7 +21,7 @@ use crate::{
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
     },
-    plan::{Effort, Floor, Relocation, Relocator},
+    plan::{Effort, PriceLowerBound, Relocation, Relocator},
 };
 
 /// Every pair among this many of the most wasteful nodes is tried.
@@ -38,7 +38,10 @@ const TOLERATED_WASTE: f64 = 0.07;
 const MAX_FAILED_ADDITIONS: usize = 3;
 
 /// The last few percent take the most evictions, and kube-scheduler is likely to give them back.
-fn is_near_lowest_price(price: Price, Floor { fractional, rounding }: Floor) -> bool {
+fn is_near_lowest_price(
+    price: Price,
+    PriceLowerBound { fractional, rounding }: PriceLowerBound,
+) -> bool {
     let tolerated = fractional * TOLERATED_WASTE;
     price.per_hour() <= fractional + tolerated + rounding.min(tolerated)
 }
@@ -161,7 +164,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if !self.simulation.snapshot.policy.gates.spot_to_spot_consolidation {
             return Err(Blocker::SpotToSpotOff { saving });
         }
-        let found = relocation.fewest_spot_sizes(proposal.saving);
+        let found = relocation.fewest_spot_instance_types(proposal.saving);
         if nodes.len() == 1 && found < MIN_SPOT_TYPES {
             return Err(Blocker::TooFewSpotTypes { saving, needed: MIN_SPOT_TYPES, found });
         }

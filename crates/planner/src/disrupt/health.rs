@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         catalog::CapacityType,
-        condition::{DISRUPTION_REASON, Truth, UNHEALTHY},
+        condition::{ConditionStatus, DISRUPTION_REASON, UNHEALTHY},
         node_class::NodeClassSpec,
-        node_health::Ailment,
+        node_health::RepairPolicy,
     },
     model::{Text, duration::after, keys},
     state::{
@@ -94,12 +94,15 @@ fn class_of<'a>(index: &'a Index, claim: &Claim) -> &'a NodeClassSpec {
 
 /// The message of the MachineHealthCheck that has failed the claim's Machine.
 fn failed_health_check<'a>(index: &'a Index, claim: &Claim) -> Option<&'a Text> {
-    index.machine_of(claim)?.health_verdict.as_ref()
+    index.machine_of(claim)?.remediation_reason.as_ref()
 }
 
 /// Finds the repair rule that the Node matches and whose toleration ends first. Returns it with the
 /// time since which the Node has matched it.
-fn matching_rule<'a>(rules: &'a [Ailment], node: &NodeRow) -> Option<(Timestamp, &'a Ailment)> {
+fn matching_rule<'a>(
+    rules: &'a [RepairPolicy],
+    node: &NodeRow,
+) -> Option<(Timestamp, &'a RepairPolicy)> {
     let matching = rules.iter().filter_map(|rule| {
         let condition = node.condition(&rule.type_).filter(|it| it.status == rule.status)?;
         let since = condition.last_transition_time.as_ref().map_or(Timestamp::MAX, |time| time.0);
@@ -112,14 +115,14 @@ fn matching_rule<'a>(rules: &'a [Ailment], node: &NodeRow) -> Option<(Timestamp,
 pub(super) fn is_unhealthy(index: &Index, claim: &Claim, node: Option<&NodeRow>) -> bool {
     let Some(node) = node else { return true };
     !node.is_ready
-        || matching_rule(&class_of(index, claim).repair.ailments(), node).is_some()
+        || matching_rule(&class_of(index, claim).repair.repair_policies(), node).is_some()
         || loss(index, claim, Some(node)).is_some()
         || failed_health_check(index, claim).is_some()
 }
 
 /// The type of the condition for which a Node is repaired.
 pub fn unhealthy_condition(index: &Index, claim: &Claim, node: &NodeRow) -> String {
-    let rules = class_of(index, claim).repair.ailments();
+    let rules = class_of(index, claim).repair.repair_policies();
     matching_rule(&rules, node).map_or_else(|| "Ready".into(), |(_, rule)| rule.type_.clone())
 }
 
@@ -130,11 +133,13 @@ fn interruption_notice(index: &Index, claim: &Claim, node: &NodeRow) -> Option<S
     }
     let signs = &class_of(index, claim).interruption;
     for condition in &node.conditions {
-        if condition.status == Truth::True && signs.names_condition(&condition.type_) {
+        if condition.status == ConditionStatus::True
+            && signs.is_signaled_by_condition(&condition.type_)
+        {
             return Some(format!("condition {}", condition.type_));
         }
     }
-    let taint = node.taints.iter().find(|taint| signs.names_taint(&taint.key))?;
+    let taint = node.taints.iter().find(|taint| signs.is_signaled_by_taint(&taint.key))?;
     Some(format!("taint {}", taint.key))
 }
 
@@ -294,7 +299,7 @@ impl HealthCheck<'_> {
         if !self.gates.node_repair {
             return None;
         }
-        let rules = class_of(self.index, self.claim).repair.ailments();
+        let rules = class_of(self.index, self.claim).repair.repair_policies();
         let (since, rule) = matching_rule(&rules, self.node?)?;
         let toleration = rule.tolerated_for();
         let why = format!(

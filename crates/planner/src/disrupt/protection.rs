@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    api::condition::{DRAINED, Truth, VOLUMES_DETACHED},
+    api::condition::{ConditionStatus, DRAINED, VOLUMES_DETACHED},
     capi::inventory::Origin,
     model::{
         Text, brief_list,
@@ -197,7 +197,7 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
     {
         match index.pdbs_of(pod).collect::<Vec<_>>()[..] {
             [] => {}
-            [(_, pdb)] if !pod.is_ready && pdb.lets_unhealthy_go => {}
+            [(_, pdb)] if !pod.is_ready && pdb.always_evicts_unhealthy => {}
             [(name, pdb)] if pdb.disruptions_allowed == 0 => {
                 return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }
@@ -295,7 +295,10 @@ pub fn deletion_waits_for(index: &Index, claim: &Claim, now: Timestamp) -> Strin
     let mut stages = [DRAINED, VOLUMES_DETACHED]
         .into_iter()
         .filter_map(|type_| claim.status.conditions.get(type_));
-    match (index.machine_of(claim), stages.find(|condition| condition.status == Truth::Unknown)) {
+    match (
+        index.machine_of(claim),
+        stages.find(|condition| condition.status == ConditionStatus::Unknown),
+    ) {
         (Some(machine), _) if machine.metadata.is_deleting() => {
             let (name, finalizers) =
                 (&machine.metadata.name, brief_list(&machine.metadata.finalizers));

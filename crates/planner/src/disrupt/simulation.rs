@@ -101,7 +101,7 @@ impl DisruptionSimulation {
         relocator: &Relocator,
         node: &Candidate,
     ) -> Result<(), Blocker> {
-        match relocator.awaited_on(self.position(node)) {
+        match relocator.expected_pod_on(self.position(node)) {
             Some(pod) => Err(Blocker::PodExpected(pod.clone())),
             None => Ok(()),
         }

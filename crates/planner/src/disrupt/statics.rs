@@ -163,7 +163,7 @@ impl<'a> StaticPool<'a> {
         if self.headroom == 0 {
             return Err("spec.limits.nodes leaves no room for another node".into());
         }
-        let mut pool = PoolView::of(self.pool, &class.menus, Resources::default());
+        let mut pool = PoolView::of(self.pool, &class.instance_type_sets, Resources::default());
         pool.limits = Resources::default();
         // The members count for the spread over zones, and offer no room.
         let as_full_node = |claim: &&Arc<Claim>| NodeView {

@@ -33,7 +33,7 @@ use super::PlannedClaim;
 const MAX_REQUIREMENTS: usize = 100;
 
 /// The annotations in which a claim records the offering that was chosen for it.
-pub fn recorded_choice(planned: &PlannedClaim) -> Labels {
+pub fn offering_annotations(planned: &PlannedClaim) -> Labels {
     let mut annotations = Labels::default();
     annotations.set(keys::BLUEPRINT, &planned.blueprint);
     annotations.set(keys::PRICE, planned.price.to_string());
@@ -139,7 +139,7 @@ pub fn bare(pool: &Pool, name: &str) -> Claim {
 pub fn spare(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
     let mut claim = bare(pool, name);
     claim.metadata.labels = planned.labels.clone();
-    claim.metadata.annotations.overlay(&recorded_choice(planned));
+    claim.metadata.annotations.overlay(&offering_annotations(planned));
     claim.spec.requirements = pool.spec.template.spec.requirements.clone();
     taint::merge(&mut claim.spec.taints, &planned.taints);
     claim

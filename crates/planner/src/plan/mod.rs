@@ -45,9 +45,9 @@ use self::{ledger::Ledger, problem::Problem};
 pub use self::{
     output::{Plan, PlannedClaim, Target},
     pack::Effort,
-    relocate::{Floor, Relocation, Relocator, Stranded, with_relocator},
+    relocate::{PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
     standalone::cheapest_nodes,
-    unschedulable::{Why, funnel::Funnel},
+    unschedulable::{Unschedulable, funnel::Funnel},
 };
 
 /// Plans the snapshot's pods, and hands the finished ledger to `read`.
@@ -72,7 +72,7 @@ pub fn plan(snapshot: &Snapshot) -> Plan {
 }
 
 /// What a plan does for one pod.
-pub enum Finding {
+pub enum PodOutcome {
     /// No node would help the pod.
     Refused(UnsupportedPod),
     /// The whole plan, and the pod's node in it.
@@ -82,15 +82,15 @@ pub enum Finding {
 }
 
 /// Plans all of the snapshot's pods, and reports on one of them.
-pub fn inquire(snapshot: &Snapshot, pod: &NamespacedName) -> Finding {
+pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
     if let Some((_, unsupported)) = snapshot.refused.iter().find(|(name, _)| name == pod) {
-        return Finding::Refused(unsupported.clone());
+        return PodOutcome::Refused(unsupported.clone());
     }
     let is_the_pod = |index: usize| snapshot.pods[index].name == *pod;
     solve(snapshot, |ledger| {
         let plan = output::full_plan(ledger);
         if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
-            return Finding::Placed(plan, node);
+            return PodOutcome::Placed(plan, node);
         }
         let problem = ledger.problem;
         let class = problem.classes.iter().position(|class| class.pod_indexes().any(is_the_pod));
@@ -103,12 +103,12 @@ pub fn inquire(snapshot: &Snapshot, pod: &NamespacedName) -> Finding {
         for (name, why) in &snapshot.unusable_pools {
             funnels.push(Funnel::of_unusable_pool(name, why));
         }
-        Finding::Unplaced(funnels)
+        PodOutcome::Unplaced(funnels)
     })
 }
 
 /// What each of the snapshot's NodePools offers, before any pod narrows it.
-pub fn offers_of(snapshot: &Snapshot) -> Vec<Funnel> {
+pub fn pool_funnels(snapshot: &Snapshot) -> Vec<Funnel> {
     let problem = Problem::compile(snapshot, &[]);
     let pools = snapshot.pools.iter().zip(problem.offers_by_pool());
     pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, &offers)).collect()

@@ -24,7 +24,7 @@ use super::{
         PodClass, PodClassId, Problem,
         capacity::{Dimension, fits},
     },
-    unschedulable::{self, Why},
+    unschedulable::{self, Unschedulable},
 };
 
 const MAX_FALLBACKS: usize = 600;
@@ -77,7 +77,7 @@ pub struct Plan {
     /// accept the placements in this order.
     pub placements: Vec<(usize, Target)>,
     /// The pods that get no node, in name order.
-    pub unplaced: Vec<(NamespacedName, Arc<Why>)>,
+    pub unplaced: Vec<(NamespacedName, Arc<Unschedulable>)>,
     /// The pools whose own requirements leave no instance type, each with the reason.
     pub empty_pools: Vec<(PoolName, String)>,
 }
@@ -104,7 +104,7 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
         plan.unplaced.extend(names.map(|name| (name, why.clone())));
     }
     for (pod, unsupported) in &snapshot.refused {
-        plan.unplaced.push((pod.clone(), Arc::new(Why::Refused(unsupported.clone()))));
+        plan.unplaced.push((pod.clone(), Arc::new(Unschedulable::Refused(unsupported.clone()))));
     }
     plan.unplaced.sort_by(|(a, _), (b, _)| a.cmp(b));
 

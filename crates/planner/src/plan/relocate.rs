@@ -44,7 +44,7 @@ pub struct Relocation<'p, 'a> {
 
 /// A lower bound on what a pool's pods can cost per hour.
 #[derive(Clone, Copy)]
-pub struct Floor {
+pub struct PriceLowerBound {
     /// The price if fractions of nodes could be bought and pods had no constraints.
     pub fractional: f64,
     /// The price of the cheapest node in each zone, which is roughly what whole nodes add.
@@ -141,7 +141,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
     }
 
     /// The least that a pool's present pods could cost, or `None` if the pool can launch nothing.
-    pub fn floor(&self, pool: &str) -> Option<Floor> {
+    pub fn floor(&self, pool: &str) -> Option<PriceLowerBound> {
         let problem = self.base.problem;
         let snapshot = self.snapshot();
         let index = snapshot.pools.iter().position(|view| *view.name == *pool)?;
@@ -157,11 +157,11 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let zones: FxHashSet<_> = offers.bits().ones().map(zone_of).collect();
         let rounding = problem.price(offers.first()?).per_hour() * zones.len() as f64;
         let fractional = pack::price_lower_bound(problem, offers, &problem.free.vector(&used));
-        Some(Floor { fractional, rounding })
+        Some(PriceLowerBound { fractional, rounding })
     }
 
     /// A real pod that is not bound to the node yet, but counts on its room.
-    pub fn awaited_on(&self, node: usize) -> Option<&'a NamespacedName> {
+    pub fn expected_pod_on(&self, node: usize) -> Option<&'a NamespacedName> {
         let pod = self.expected_on(node).find(|pod| !self.is_placeholder(*pod))?;
         Some(&self.snapshot().pods[pod].name)
     }
@@ -309,7 +309,7 @@ impl<'a> Relocation<'_, 'a> {
 
     /// For each new spot node, counts the spot instance types that would hold its pods for less
     /// than `margin` more. Returns the lowest count, or `usize::MAX` if there is no new spot node.
-    pub fn fewest_spot_sizes(&self, margin: Price) -> usize {
+    pub fn fewest_spot_instance_types(&self, margin: Price) -> usize {
         let Problem { targets, free, .. } = self.ledger.problem;
         let offers = &targets.offers;
         let count_instance_types = |node: &NodeState| {

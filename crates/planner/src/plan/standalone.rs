@@ -13,7 +13,7 @@ use karpenter_capi_core::{
     state::snapshot::{PendingPod, Role, Snapshot},
 };
 
-use super::{PlannedClaim, plan, unschedulable::Why};
+use super::{PlannedClaim, plan, unschedulable::Unschedulable};
 
 /// The `count` cheapest nodes that each hold `requests`, or the reason why there is none. The
 /// snapshot must have only one pool.
@@ -40,7 +40,7 @@ pub fn cheapest_nodes(
     let plan = plan(&snapshot);
     if plan.claims.is_empty()
         && let Some((_, why)) = plan.unplaced.first()
-        && let Why::Pools(pools) | Why::Shortage(pools) = &**why
+        && let Unschedulable::Pools(pools) | Unschedulable::Shortage(pools) = &**why
     {
         return Err(pools.first().map(|(_, reason)| reason.clone()).unwrap_or_default());
     }

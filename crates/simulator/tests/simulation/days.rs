@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use karpenter_capi_simulator::{Sabotage, Tally, Weather, play};
+use karpenter_capi_simulator::{RunKind, Sabotage, Tally, play};
 
 use crate::support::scale;
 
@@ -19,13 +19,13 @@ pub fn log_writes_if_asked() {
 }
 
 /// Plays the runs on every core, and adds up their tallies.
-pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
+pub fn play_all(runs: &[(u64, RunKind)]) -> Tally {
     log_writes_if_asked();
     let left = Mutex::new(runs.iter());
     let outcome = Mutex::new((Tally::new(), Vec::new()));
     let work = || {
-        for (seed, weather) in std::iter::from_fn(|| left.lock().unwrap().next()) {
-            let played = play(*seed, *weather, None);
+        for (seed, run_kind) in std::iter::from_fn(|| left.lock().unwrap().next()) {
+            let played = play(*seed, *run_kind, None);
             let (total, broken) = &mut *outcome.lock().unwrap();
             match played {
                 Ok(tally) => {
@@ -48,14 +48,14 @@ pub fn play_all(runs: &[(u64, Weather)]) -> Tally {
     total
 }
 
-fn play_days(weather: Weather, days: u64) -> Tally {
+fn play_days(run_kind: RunKind, days: u64) -> Tally {
     let first = scale("FIRST_DAY", 0);
-    play_all(&(first..first + scale("DAYS", days)).map(|seed| (seed, weather)).collect::<Vec<_>>())
+    play_all(&(first..first + scale("DAYS", days)).map(|seed| (seed, run_kind)).collect::<Vec<_>>())
 }
 
 #[test]
 fn changing_days_break_no_promise_and_end_settled() {
-    let total = play_days(Weather::Changing, 40);
+    let total = play_days(RunKind::Changing, 40);
     let removals = [
         "Empty",
         "Underutilized",
@@ -78,7 +78,7 @@ fn changing_days_break_no_promise_and_end_settled() {
 
 #[test]
 fn a_steady_day_gets_no_write_and_no_event() {
-    assert!(play_days(Weather::Steady, 10).contains_key("VMs"));
+    assert!(play_days(RunKind::Steady, 10).contains_key("VMs"));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn the_audit_notices_each_kind_of_broken_promise() {
     ];
     for (fault, finding) in faults {
         let is_noticed = |seed| {
-            play(seed, Weather::Changing, Some(fault)).is_err_and(|broken| broken.contains(finding))
+            play(seed, RunKind::Changing, Some(fault)).is_err_and(|broken| broken.contains(finding))
         };
         assert!((0..30).any(is_noticed), "{fault:?} went unnoticed");
     }
@@ -98,5 +98,5 @@ fn the_audit_notices_each_kind_of_broken_promise() {
 
 #[test]
 fn a_seed_always_plays_the_same() {
-    assert_eq!(play(3, Weather::Changing, None), play(3, Weather::Changing, None));
+    assert_eq!(play(3, RunKind::Changing, None), play(3, RunKind::Changing, None));
 }

@@ -1,11 +1,11 @@
 //! The production engine in virtual time, while everything between it and its servers goes wrong.
 
-use karpenter_capi_simulator::{Sabotage, Scenario, Weather, play};
+use karpenter_capi_simulator::{RunKind, Sabotage, Scenario, play};
 
 use crate::{days::play_all, support::scale};
 
-pub fn storm(seed: u64) -> Weather {
-    Weather::Storm(Scenario::ALL[seed as usize % Scenario::ALL.len()])
+pub fn storm(seed: u64) -> RunKind {
+    RunKind::Storm(Scenario::ALL[seed as usize % Scenario::ALL.len()])
 }
 
 #[test]
@@ -13,8 +13,8 @@ fn a_crash_after_any_write_of_any_scenario_breaks_no_promise() {
     let mut runs = Vec::new();
     for (at, scenario) in (0..).zip(Scenario::ALL) {
         for seed in (0..scale("CRASH_ROUNDS", 1)).map(|round| round * 100 + at) {
-            let writes = play(seed, Weather::Crash(scenario, None), None).unwrap()["writes"];
-            runs.extend((1..=writes).map(|write| (seed, Weather::Crash(scenario, Some(write)))));
+            let writes = play(seed, RunKind::Crash(scenario, None), None).unwrap()["writes"];
+            runs.extend((1..=writes).map(|write| (seed, RunKind::Crash(scenario, Some(write)))));
         }
     }
     assert_eq!(play_all(&runs)["fault: crash"], runs.len() as u64);
@@ -51,7 +51,7 @@ fn planted_faults_are_caught() {
     ];
     for (fault, scenario, finding) in planted {
         let is_caught = |seed| {
-            play(seed, Weather::Storm(scenario), Some(fault)).is_err_and(|it| it.contains(finding))
+            play(seed, RunKind::Storm(scenario), Some(fault)).is_err_and(|it| it.contains(finding))
         };
         assert!((0..40).any(is_caught), "{fault:?} went unnoticed");
     }

@@ -3,15 +3,15 @@
 
 use std::path::Path;
 
-use karpenter_capi_simulator::{Weather, trace};
+use karpenter_capi_simulator::{RunKind, trace};
 
 use crate::{days::log_writes_if_asked, storms::storm, support::scale};
 
 /// Each line names a run and has a digest of everything that the engine did in it.
 fn all_traces() -> Vec<String> {
     let storms = (0..scale("STORMS", 600)).map(|seed| (seed, storm(seed)));
-    let days = (0..scale("DAYS", 30)).map(|seed| (seed, Weather::Changing));
-    let line = |(seed, weather)| format!("{seed} {weather:?} {:016x}", trace(seed, weather));
+    let days = (0..scale("DAYS", 30)).map(|seed| (seed, RunKind::Changing));
+    let line = |(seed, run_kind)| format!("{seed} {run_kind:?} {:016x}", trace(seed, run_kind));
     storms.chain(days).map(line).collect()
 }
 

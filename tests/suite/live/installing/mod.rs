@@ -4,7 +4,7 @@ mod manifests;
 pub mod pod;
 pub mod shell;
 
-use karpenter_capi::demo::{install, plane::Plane, stage::kubeconfig_secret};
+use karpenter_capi::demo::{install, plane::ControlPlane, stage::kubeconfig_secret};
 use serde_json::{Value, json};
 
 use self::{
@@ -26,7 +26,7 @@ async fn prepare(has_two_servers: bool, tools: &[&str]) -> (Rig, Shell) {
     (rig, shell)
 }
 
-fn host(rig: &Rig) -> &Plane {
+fn host(rig: &Rig) -> &ControlPlane {
     rig.planes.last().unwrap()
 }
 

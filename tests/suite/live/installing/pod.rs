@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use karpenter_capi::demo::{
-    plane::Plane,
+    plane::ControlPlane,
     process::{Process, fetch, free_ports},
 };
 use serde_json::{Value, json};
@@ -19,13 +19,18 @@ pub struct Container {
     process: Option<Process>,
 }
 
-pub async fn controller_pods(plane: &Plane) -> Vec<Value> {
+pub async fn controller_pods(plane: &ControlPlane) -> Vec<Value> {
     let all = plane.admin.list("Pod", "app.kubernetes.io/name=karpenter-capi").await.unwrap();
     all.into_iter().filter(|pod| !is_deleting(pod)).collect()
 }
 
 /// The keys of a ConfigMap or Secret beside the pod.
-async fn data(plane: &Plane, pod: &Value, kind: &str, name: &Value) -> BTreeMap<String, String> {
+async fn data(
+    plane: &ControlPlane,
+    pod: &Value,
+    kind: &str,
+    name: &Value,
+) -> BTreeMap<String, String> {
     let name = format!("{}/{}", text(&pod["metadata"]["namespace"]), text(name));
     let object = plane
         .admin
@@ -45,7 +50,7 @@ async fn data(plane: &Plane, pod: &Value, kind: &str, name: &Value) -> BTreeMap<
         .collect()
 }
 
-async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
+async fn variables(plane: &ControlPlane, pod: &Value) -> BTreeMap<String, String> {
     let container = &pod["spec"]["containers"][0];
     let mut all = BTreeMap::new();
     for source in items(&container["envFrom"]) {
@@ -63,7 +68,7 @@ async fn variables(plane: &Plane, pod: &Value) -> BTreeMap<String, String> {
 
 /// Writes the account's files and the volumes under `root`. Returns a kubeconfig in place of the
 /// in-cluster settings.
-async fn mount(plane: &Plane, pod: &Value, root: &str) -> String {
+async fn mount(plane: &ControlPlane, pod: &Value, root: &str) -> String {
     let write = |folder: &str, file: &str, content: &str| {
         std::fs::create_dir_all(format!("{root}{folder}")).unwrap();
         let local = content.replace(ACCOUNT, &format!("{root}{ACCOUNT}"));
@@ -97,7 +102,7 @@ async fn mount(plane: &Plane, pod: &Value, root: &str) -> String {
 
 impl Container {
     /// Waits for both replicas to be admitted, runs one, and returns once its probes pass.
-    pub async fn start(plane: &Plane) -> Self {
+    pub async fn start(plane: &ControlPlane) -> Self {
         let both = async || Some(controller_pods(plane).await).filter(|pods| pods.len() == 2);
         let pod = &until("the controller's two pods", both).await[0];
         let container = &pod["spec"]["containers"][0];

@@ -77,7 +77,7 @@ impl BootRequirements<'_> {
             Some(gib) if gib < self.disk_gib => {
                 Err("ephemeral OS disk smaller than osDisk.diskSizeGB")
             }
-            None if size.least_ephemeral_os_disk_gib() < self.disk_gib => {
+            None if size.min_ephemeral_os_disk_gib() < self.disk_gib => {
                 Err("ephemeral OS disk not known to hold osDisk.diskSizeGB (catalog import --skus \
                  would tell)")
             }

@@ -36,20 +36,20 @@ pub struct Settings {
 
 /// The file cannot be parsed. The parser's error is not kept, since it may quote a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Illegible;
+pub struct Unparsable;
 
 impl Settings {
-    fn read(content: &str) -> Result<Self, Illegible> {
+    fn read(content: &str) -> Result<Self, Unparsable> {
         serde_json::from_str(content)
             .or_else(|_| serde_saphyr::from_str(content))
-            .map_err(|_| Illegible)
+            .map_err(|_| Unparsable)
     }
 
-    fn read_base64(encoded: &str) -> Result<Self, Illegible> {
+    fn read_base64(encoded: &str) -> Result<Self, Unparsable> {
         let bytes = BASE64_STANDARD
             .decode(encoded.split_whitespace().collect::<String>())
-            .map_err(|_| Illegible)?;
-        Self::read(str::from_utf8(&bytes).map_err(|_| Illegible)?)
+            .map_err(|_| Unparsable)?;
+        Self::read(str::from_utf8(&bytes).map_err(|_| Unparsable)?)
     }
 }
 
@@ -106,7 +106,7 @@ impl Secret {
     }
 
     /// Returns `None` if the Secret has no such key.
-    pub fn settings(&self, key: &str) -> Option<Result<Settings, Illegible>> {
+    pub fn settings(&self, key: &str) -> Option<Result<Settings, Unparsable>> {
         let plain = self.0["stringData"][key].as_str().map(Settings::read);
         plain.or_else(|| self.0["data"][key].as_str().map(Settings::read_base64))
     }
@@ -115,7 +115,7 @@ impl Secret {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ConfigFile {
     /// The file is written out in the object that has this title.
-    Inline(String, Result<Settings, Illegible>),
+    Inline(String, Result<Settings, Unparsable>),
     InSecret {
         name: Text,
         key: Text,

@@ -154,30 +154,30 @@ impl<'a> Inputs<'a> {
         }
         let sizing =
             Sizing { class: self.class, location, kubelet: &kubelet, template: Some(template) };
-        let mut menu = sizing.instance_types(listed);
-        menu.blueprint = self.sources.name.clone();
-        menu.subnet = self.machine.subnet();
-        menu.labels = self.config.labels();
-        menu.taints = self.config.taints();
+        let mut instance_type_set = sizing.instance_types(listed);
+        instance_type_set.blueprint = self.sources.name.clone();
+        instance_type_set.subnet = self.machine.subnet();
+        instance_type_set.labels = self.config.labels();
+        instance_type_set.taints = self.config.taints();
 
         if let Some(deployment) = self.sources.deployment {
             let mut synced = deployment.template_metadata("labels");
             synced.retain(|key, _| keys::is_synced_from_machine(key));
-            menu.labels.overlay(&synced);
+            instance_type_set.labels.overlay(&synced);
         }
         let machine_taints: Vec<_> =
             items(&self.machine_template()["taints"]).iter().flat_map(Taint::deserialize).collect();
-        taint::merge(&mut menu.taints, &machine_taints);
+        taint::merge(&mut instance_type_set.taints, &machine_taints);
         if sizes == SizeSource::AsInTemplate {
-            menu.labels.overlay(&annotated);
-            taint::merge(&mut menu.taints, &annotations.taints()?);
-            menu.most_machines = annotations.max_machines()?;
+            instance_type_set.labels.overlay(&annotated);
+            taint::merge(&mut instance_type_set.taints, &annotations.taints()?);
+            instance_type_set.max_machines = annotations.max_machines()?;
         }
         // A value such as a cloud-init variable is unknown until the machine boots.
-        menu.labels.retain(|key, value| {
+        instance_type_set.labels.retain(|key, value| {
             !keys::describes_machine(key) && labels::check_value(value).is_ok()
         });
-        menu.taints.retain(|taint| !taint.is_transient());
-        Ok(menu)
+        instance_type_set.taints.retain(|taint| !taint.is_transient());
+        Ok(instance_type_set)
     }
 }

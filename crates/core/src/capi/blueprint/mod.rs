@@ -41,7 +41,7 @@ pub struct Blueprint {
     pub(super) cloud_config: Option<(Text, Presence)>,
     /// The instance types with their estimated capacity. The resolution has a copy that is
     /// corrected by what real Nodes report.
-    pub menu: Arc<InstanceTypes>,
+    pub instance_type_set: Arc<InstanceTypes>,
 }
 
 pub(super) fn machine_spec<'a>(
@@ -93,13 +93,13 @@ impl Blueprint {
             stored_lineage: lineage.stored(),
             lineage,
             cloud_config: check_secrets(sources, cluster, bootstrap)?,
-            menu: inputs.instance_types(&location, sizes)?.into(),
+            instance_type_set: inputs.instance_types(&location, sizes)?.into(),
             location,
         })
     }
 
     pub fn name(&self) -> &Text {
-        &self.menu.blueprint
+        &self.instance_type_set.blueprint
     }
 
     pub(super) fn machine_spec(&self) -> MachineSpec<'_> {
@@ -118,8 +118,8 @@ impl Blueprint {
         self.bootstrap.group_kind().of_clone()
     }
 
-    pub fn own_size(&self) -> Option<&str> {
-        match (self.sizes, self.menu.instance_types.first()) {
+    pub fn template_size(&self) -> Option<&str> {
+        match (self.sizes, self.instance_type_set.instance_types.first()) {
             (SizeSource::AsInTemplate, Some(only)) => Some(&only.name),
             _ => self.machine_spec().size(),
         }
@@ -127,7 +127,7 @@ impl Blueprint {
 
     pub fn name_form(&self) -> NameForm {
         let is_windows = self
-            .menu
+            .instance_type_set
             .instance_types
             .first()
             .is_some_and(|it| it.labels.value(keys::OS) == Some("windows"));

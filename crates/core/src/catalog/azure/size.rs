@@ -8,7 +8,7 @@ use crate::{
         azure_catalog::{AzureSize, Feature},
         catalog::InstanceTypeSpec,
     },
-    catalog::{QuotaDraw, quota_family},
+    catalog::{QuotaCost, quota_family},
     model::{
         Text, keys,
         labels::Labels,
@@ -177,14 +177,14 @@ impl Size {
     }
 
     /// A lower bound on the size's ephemeral OS disk, for when the real figure is unknown.
-    pub fn least_ephemeral_os_disk_gib(&self) -> i64 {
+    pub fn min_ephemeral_os_disk_gib(&self) -> i64 {
         (self.parsed_name.min_ephemeral_gib_per_vcpu() * self.vcpus).min(1023)
     }
 
-    pub fn quota(&self) -> QuotaDraw {
+    pub fn quota(&self) -> QuotaCost {
         let family =
             if self.quota_family.is_empty() { None } else { Some(self.quota_family.clone()) };
-        QuotaDraw { family, cpus: self.quota_cpus }
+        QuotaCost { family, cpus: self.quota_cpus }
     }
 
     fn class(&self) -> SizeClass {
@@ -284,7 +284,7 @@ mod tests {
     fn the_least_ephemeral_disk_is_below_every_known_one() {
         let known = Size::all().iter().filter_map(|size| Some((size, size.ephemeral_os_disk_gib?)));
         let short: Vec<_> =
-            known.filter(|(size, gib)| *gib < size.least_ephemeral_os_disk_gib()).collect();
+            known.filter(|(size, gib)| *gib < size.min_ephemeral_os_disk_gib()).collect();
         assert_eq!(
             short.iter().map(|(size, gib)| format!("{} {gib}", size.name)).collect::<Vec<_>>(),
             [""; 0]

@@ -60,7 +60,7 @@ pub struct Index {
     pub nodes: BTreeMap<NodeName, Arc<NodeRow>>,
     pub namespaces: BTreeMap<Text, Labels>,
     /// An object that cannot be deleted, so the garbage collector leaves alone whatever it owns.
-    pub lasting_owner: Option<Owner>,
+    pub undeletable_owner: Option<Owner>,
     pub daemons: BTreeMap<NamespacedName, Daemon>,
     pub pdbs: BTreeMap<NamespacedName, Pdb>,
     pub services: BTreeMap<NamespacedName, Selector>,

@@ -42,7 +42,7 @@ impl Index {
             }
             Row::Namespace(namespace) => {
                 if name == "kube-system" {
-                    self.lasting_owner = Some(Owner::new("v1", "Namespace", &namespace));
+                    self.undeletable_owner = Some(Owner::new("v1", "Namespace", &namespace));
                 }
                 self.namespaces.insert(name.into(), namespace.labels);
             }

@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::{InputError, Manifests, admission::Admission, volume_claims::VolumeClaimMaker};
 use crate::{
     api::{
-        condition::Truth,
+        condition::ConditionStatus,
         kind::Kind,
         meta::{Lenient, Meta},
-        pod::{Pod, PodTemplate, truth_of},
+        pod::{Pod, PodTemplate, condition_status},
         storage::ClaimSpec,
         workload::Workload,
     },
@@ -54,7 +54,7 @@ impl WorkloadManifest {
         };
         let has_ended = ["Complete", "Failed"]
             .iter()
-            .any(|type_| truth_of(&status.conditions, type_) == Truth::True);
+            .any(|type_| condition_status(&status.conditions, type_) == ConditionStatus::True);
         let replicas = match kind {
             "DaemonSet" => 0,
             "Job" | "CronJob" if spec.suspend || has_ended => 0,

@@ -36,7 +36,7 @@ impl Manifests {
         let cluster = self.choose_cluster(setting.cluster.as_ref())?;
         expand::expand(&mut self)?;
         self.resolve_classes(cluster.as_deref(), setting);
-        self.index.settle_overlays();
+        self.index.resolve_overlays();
         self.warn_of_ignored_objects();
         Ok(Loaded { index: self.index, cluster, warnings: self.warnings })
     }
@@ -138,7 +138,7 @@ impl Manifests {
             }
             let required_keys = template.requirements.iter().map(|requirement| &requirement.key);
             let foreign: Vec<_> =
-                required_keys.filter(|key| keys::is_another_clouds(key)).collect();
+                required_keys.filter(|key| keys::is_from_another_provider(key)).collect();
             if !foreign.is_empty() {
                 warnings.push(format!(
                     "NodePool {name}: no Azure size has {}, so any size is taken to match",

@@ -445,7 +445,7 @@ impl Facts<'_> {
                 .map(|()| delete(0));
         }
         match self.index.node_of(claim) {
-            Some(node) => require(keeps_out(&node, pod), Denial::NodeOpen)?,
+            Some(node) => require(blocks_scheduling(&node, pod), Denial::NodeOpen)?,
             None => self.check_nodeless(claim)?,
         }
         if removal == PodRemoval::Evict {
@@ -550,7 +550,7 @@ impl Facts<'_> {
 }
 
 /// Whether the pod's successor cannot land on this node again.
-fn keeps_out(node: &NodeRow, pod: &PodRow) -> bool {
+fn blocks_scheduling(node: &NodeRow, pod: &PodRow) -> bool {
     node.has_taint(keys::DISRUPTED_TAINT) && !pod.tolerates(&Taint::disrupted())
         || node.is_cordoned && !pod.tolerates(&Taint::cordoned())
 }

@@ -10,7 +10,7 @@ use karpenter_capi_core::{
     api::catalog::CapacityType,
     catalog::{
         InstanceType, InstanceTypes, Offering, ProspectiveNode, azure::SizeClass,
-        kubelet::without_huge_pages,
+        kubelet::subtract_huge_pages,
     },
     model::{
         Text, keys,
@@ -57,7 +57,7 @@ impl Offer<'_> {
         let mut allocatable = Cow::Borrowed(&self.instance_type.allocatable);
         if !self.overlay_capacity.is_empty() {
             allocatable.to_mut().overlay(&self.overlay_capacity);
-            without_huge_pages(allocatable.to_mut(), &self.overlay_capacity);
+            subtract_huge_pages(allocatable.to_mut(), &self.overlay_capacity);
         }
         allocatable
     }
@@ -111,7 +111,7 @@ fn meets(requirements: &[(&Text, &Requirement)], labels: &Labels) -> bool {
 fn templates<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<NodeTemplate<'a>> {
     let mut templates = Vec::new();
     for (index, pool) in snapshot.pools.iter().enumerate() {
-        for offered in &pool.menus {
+        for offered in &pool.instance_type_sets {
             let given = given_labels(pool, offered);
             let (on_given, open): (Vec<_>, Vec<_>) = pool
                 .requirements

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use karpenter_capi_core::{
     model::{
         keys,
-        pod::{Identity, Inclusion, PodTerm, Shape, Spread, WhenUnsatisfiable},
+        pod::{Identity, NodeInclusionPolicy, PodTerm, Shape, Spread, WhenUnsatisfiable},
         requirement::{Expression, Operator, Requirement},
     },
     state::{
@@ -67,7 +67,7 @@ pub struct LevelBuilder<'a, 'b> {
 /// Why a pod cannot share a node with a DaemonSet's pod, if it cannot.
 pub fn daemon_conflict(pod: &PendingPod, daemon: &Daemon, topology: &Topology) -> Option<String> {
     for own in &pod.shape.host_ports {
-        if daemon.shape.host_ports.iter().any(|port| port.clashes_with(own)) {
+        if daemon.shape.host_ports.iter().any(|port| port.conflicts_with(own)) {
             return Some(format!("host port {own}"));
         }
     }
@@ -279,10 +279,10 @@ impl<'a> LevelBuilder<'a, '_> {
         for spread in spreads {
             let selected = targets.selected_by(shape);
             let mut eligible = with_all_keys.clone();
-            if spread.node_affinity_policy == Inclusion::Honor {
+            if spread.node_affinity_policy == NodeInclusionPolicy::Honor {
                 eligible = targets.and(&eligible, &selected);
             }
-            if spread.node_taints_policy == Inclusion::Honor {
+            if spread.node_taints_policy == NodeInclusionPolicy::Honor {
                 let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
                 eligible = targets.and(&eligible, &tolerated);
             }
@@ -294,7 +294,7 @@ impl<'a> LevelBuilder<'a, '_> {
             let mut domains = Rc::from([]);
             if spread.key != keys::HOSTNAME {
                 domains = self.spread_domains(spread, &selected, &eligible);
-                if spread.node_affinity_policy == Inclusion::Ignore {
+                if spread.node_affinity_policy == NodeInclusionPolicy::Ignore {
                     self.open_spreads.push(OpenSpread { counter, domains: domains.clone() });
                 }
             }

@@ -316,7 +316,7 @@ impl<'a> Targets<'a> {
         }
         let lets_in = |taint: &Taint| match soft {
             SoftTaints::Avoid => taint.is_tolerated(tolerations),
-            SoftTaints::Ignore => !taint.keeps_out(tolerations),
+            SoftTaints::Ignore => !taint.blocks_scheduling(tolerations),
         };
         let mut bits = FixedBitSet::with_capacity(self.len());
         for (taints, targets) in &self.by_taints {

@@ -177,7 +177,7 @@ impl<'a> Topology<'a> {
             }
         }
         for own in &shape.host_ports {
-            for port in self.host_ports.iter().filter(|port| port.clashes_with(own)) {
+            for port in self.host_ports.iter().filter(|port| port.conflicts_with(own)) {
                 let pods = CountedPods::UsingHostPort((*port).clone());
                 exclusions.push((pods, keys::HOSTNAME.into(), RuleSource::HostPort(own)));
             }

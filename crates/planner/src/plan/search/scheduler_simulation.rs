@@ -50,7 +50,8 @@ pub fn least_allocated_nodes(ledger: &Ledger) -> Vec<NodeId> {
 fn unplaced_in_eviction_order(ledger: &Ledger) -> Vec<PodClassId> {
     let mut classes: Vec<_> =
         (0..ledger.unplaced.len()).filter(|class| ledger.unplaced[*class] > 0).collect();
-    classes.sort_by_cached_key(|class| ledger.problem.classes[*class].sample.shape.leaving_order());
+    classes
+        .sort_by_cached_key(|class| ledger.problem.classes[*class].sample.shape.eviction_order());
     classes
 }
 

@@ -171,7 +171,7 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         let untolerated: BTreeSet<_> = self
             .remaining()
             .flat_map(|offer| &targets.templates[targets.offers[offer].template].taints)
-            .filter(|taint| taint.keeps_out(tolerations))
+            .filter(|taint| taint.blocks_scheduling(tolerations))
             .collect();
         format!("the pod does not tolerate the taint {}", brief_list(untolerated))
     }
@@ -208,7 +208,7 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
             return format!("{wanted}, but {left_out}");
         }
         let mut instance_types =
-            self.pool.menus.iter().flat_map(|offered| offered.instance_types.iter());
+            self.pool.instance_type_sets.iter().flat_map(|offered| offered.instance_types.iter());
         let needs_opt_in = instance_types.any(|instance_type| {
             !is_opted_into(self.pool, instance_type)
                 && instance_type.labels.contains(key)

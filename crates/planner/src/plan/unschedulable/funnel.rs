@@ -184,7 +184,7 @@ fn advice(ledger: &Ledger, class: PodClassId, failed: Constraint, nearest: Targe
         Constraint::Taints => {
             let tolerations = &classes[class].sample.shape.tolerations;
             let taints = &targets.templates[targets.offers[nearest].template].taints;
-            let untolerated = taints.iter().filter(|taint| taint.keeps_out(tolerations));
+            let untolerated = taints.iter().filter(|taint| taint.blocks_scheduling(tolerations));
             format!("give the pod a toleration for {}", brief_list(untolerated))
         }
         Constraint::NodeSelector | Constraint::NodeAffinity => format!(

@@ -28,7 +28,7 @@ const OPT_IN_HINT: &str = "burstable, fractional-GPU and confidential sizes are 
 
 /// Why a plan has no node for a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Why {
+pub enum Unschedulable {
     /// No node would help.
     Refused(UnsupportedPod),
     /// What stands in the way in each pool. The list is empty if there are no pools.
@@ -38,7 +38,7 @@ pub enum Why {
     Shortage(Vec<(PoolName, String)>),
 }
 
-impl fmt::Display for Why {
+impl fmt::Display for Unschedulable {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Refused(unsupported) => unsupported.fmt(f),
@@ -57,7 +57,7 @@ impl fmt::Display for Why {
 }
 
 /// Why no pool launches a node for the unplaced pods of `class`, given the finished ledger.
-pub fn explain(ledger: &Ledger, class: PodClassId, offers_by_pool: &[TargetSet]) -> Why {
+pub fn explain(ledger: &Ledger, class: PodClassId, offers_by_pool: &[TargetSet]) -> Unschedulable {
     let snapshot = ledger.problem.snapshot;
     let mut reasons = Vec::new();
     let mut is_shortage = false;
@@ -69,7 +69,7 @@ pub fn explain(ledger: &Ledger, class: PodClassId, offers_by_pool: &[TargetSet])
         reasons.push((pool.name.clone(), reason));
     }
     reasons.extend_from_slice(&snapshot.unusable_pools);
-    if is_shortage { Why::Shortage(reasons) } else { Why::Pools(reasons) }
+    if is_shortage { Unschedulable::Shortage(reasons) } else { Unschedulable::Pools(reasons) }
 }
 
 /// If the requirement names an instance type that the pool's NodeClass leaves out, says why.
@@ -79,7 +79,7 @@ fn describe_left_out(pool: &PoolView, key: &str, requirement: &Requirement) -> O
     }
     let named = requirement.listed()?;
     let is_named = |instance_type: &Text| named.contains(instance_type);
-    let mut left_out = pool.menus.iter().flat_map(|offered| &offered.left_out);
+    let mut left_out = pool.instance_type_sets.iter().flat_map(|offered| &offered.left_out);
     let (instance_type, why) = left_out.find(|(instance_type, _)| is_named(instance_type))?;
     Some(format!("{instance_type} is left out: {why}"))
 }

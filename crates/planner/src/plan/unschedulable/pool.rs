@@ -19,9 +19,10 @@ pub struct RequirementSteps {
 }
 
 pub fn apply_requirements(pool: &PoolView) -> RequirementSteps {
-    let labels: Vec<_> = pool.menus.iter().map(|offered| given_labels(pool, offered)).collect();
+    let labels: Vec<_> =
+        pool.instance_type_sets.iter().map(|offered| given_labels(pool, offered)).collect();
     let mut left = Vec::new();
-    for (offered, given) in pool.menus.iter().zip(&labels) {
+    for (offered, given) in pool.instance_type_sets.iter().zip(&labels) {
         for instance_type in offered.instance_types.iter() {
             for offering in instance_type.offerings.iter() {
                 left.push(ProspectiveNode { given, instance_type, offering });
@@ -31,7 +32,8 @@ pub fn apply_requirements(pool: &PoolView) -> RequirementSteps {
     let offerings = left.len();
     let mut steps = Vec::new();
     for (key, requirement) in pool.requirements.iter() {
-        let is_open = pool.menus.iter().all(|offered| !is_decided_by_machine(key, offered));
+        let is_open =
+            pool.instance_type_sets.iter().all(|offered| !is_decided_by_machine(key, offered));
         let values: BTreeSet<_> = left.iter().filter_map(|node| node.label(key)).collect();
         left.retain(|node| match node.label(key) {
             // The planner chooses an open label's value, so any possible value will do.

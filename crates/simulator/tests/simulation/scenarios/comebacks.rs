@@ -14,16 +14,16 @@ fn stop(world: &World) -> String {
 #[test]
 fn a_rollout_stops_after_one_node_says_why_and_resumes() {
     let troubles = [
-        (Some(Trouble::Refused), "refused by ResourceQuota tight"),
-        (Some(Trouble::Crashing), "is not Ready"),
+        (Some(PodFailure::Refused), "refused by ResourceQuota tight"),
+        (Some(PodFailure::Crashing), "is not Ready"),
         (None, "no scheduler has placed pod"),
     ];
-    for (trouble, cause) in troubles {
+    for (pod_failure, cause) in troubles {
         for owner in [Owner::ReplicaSet, Owner::StatefulSet, Owner::Job { backoff_limit: 100 }] {
             let mut world = running(json!({}), [App { owner, ..App::apart("web", 6) }]);
             let old = world.vms();
-            world.change_app("web", |app| app.trouble = trouble);
-            world.stall_scheduler(trouble.is_none());
+            world.change_app("web", |app| app.pod_failure = pod_failure);
+            world.stall_scheduler(pod_failure.is_none());
             relabel(&mut world, "default");
             world.run_for(minutes(10)).unwrap();
             world.restart_controller();
@@ -34,11 +34,12 @@ fn a_rollout_stops_after_one_node_says_why_and_resumes() {
                 (5, 5, 6),
                 "{cause}"
             );
-            let cause = if matches!((owner, trouble), (Owner::Job { .. }, Some(Trouble::Refused))) {
-                "no new pod"
-            } else {
-                cause
-            };
+            let cause =
+                if matches!((owner, pod_failure), (Owner::Job { .. }, Some(PodFailure::Refused))) {
+                    "no new pod"
+                } else {
+                    cause
+                };
             assert!(
                 stop(&world).contains("default/web") && stop(&world).contains(cause),
                 "{}",
@@ -46,7 +47,7 @@ fn a_rollout_stops_after_one_node_says_why_and_resumes() {
             );
             assert_said(&world, &["event DisruptionBlocked on default:", "default/web", cause]);
 
-            world.change_app("web", |app| app.trouble = None);
+            world.change_app("web", |app| app.pod_failure = None);
             world.stall_scheduler(false);
             world.settle().unwrap();
             assert_eq!(
@@ -64,7 +65,7 @@ fn consolidation_and_expiry_stop_too() {
     for (spec, filler) in [(json!({}), 6), (expiring, 0)] {
         let large = App { demand: [6000, 1000], ..App::apart("filler", filler) };
         let mut world = running(spec, [App::apart("web", 6), large]);
-        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
         world.change_app("filler", |app| app.replicas = 0);
         world.run_for(minutes(120)).unwrap();
         assert_eq!(world.ready_pods("web"), 5);
@@ -78,7 +79,7 @@ fn the_other_pools_of_a_workload_that_does_not_come_back_keep_its_nodes() {
     world.create(pool("other"));
     world.patch("NodePool", "default", &json!({"spec": {"limits": null}}));
     world.run_for(minutes(5)).unwrap();
-    world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+    world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
     relabel(&mut world, "default");
     world.run_for(minutes(5)).unwrap();
     relabel(&mut world, "other");
@@ -88,8 +89,10 @@ fn the_other_pools_of_a_workload_that_does_not_come_back_keep_its_nodes() {
 
 #[test]
 fn a_workload_that_was_broken_does_not_stall_a_rollout() {
-    let mut world =
-        running(json!({}), [App { trouble: Some(Trouble::Crashing), ..App::apart("web", 3) }]);
+    let mut world = running(
+        json!({}),
+        [App { pod_failure: Some(PodFailure::Crashing), ..App::apart("web", 3) }],
+    );
     let old = world.vms();
     relabel(&mut world, "default");
     world.run_for(minutes(10)).unwrap();
@@ -103,7 +106,7 @@ fn a_workload_that_is_scaled_down_or_deleted_resumes_a_rollout() {
         let mut world =
             running(never_consolidated(), [App::apart("web", 3), App::apart("other", 3)]);
         let old = world.vms();
-        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
         relabel(&mut world, "default");
         world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
         world.change_app("web", change);
@@ -122,7 +125,7 @@ fn a_custom_controller_is_waited_for_and_in_the_end_taken_at_its_word() {
         [App { owner: Owner::Custom, ..App::apart("db", 3) }, App::apart("web", 3)],
     );
     let old = world.vms();
-    world.change_app("db", |app| app.trouble = Some(Trouble::Refused));
+    world.change_app("db", |app| app.pod_failure = Some(PodFailure::Refused));
     relabel(&mut world, "default");
     world.run_for(minutes(50)).unwrap();
     assert_eq!(world.ready_pods("db"), 2);
@@ -176,7 +179,7 @@ fn room_that_untried_pods_are_about_to_take_is_not_spare() {
 fn a_stop_that_format_2_stored_holds() {
     let mut world = running(json!({}), [App::apart("web", 3)]);
     let old = world.vms();
-    world.change_app("web", |app| (app.replicas, app.trouble) = (4, Some(Trouble::Refused)));
+    world.change_app("web", |app| (app.replicas, app.pod_failure) = (4, Some(PodFailure::Refused)));
     // It is as that format has it. Never edit it.
     let stored = r#"{"default-gone":{"node":"gone","room":[],"isRetirement":false,"workloads":[{"namespace":"default",
         "name":"web","kind":"ReplicaSet","ready":4,"readyElsewhere":3,"unready":0,"newest":"2026-01-01T00:00:00Z","asNew":4}]}}"#;
@@ -192,7 +195,7 @@ fn a_stop_that_format_2_stored_holds() {
 fn successors_that_are_ready_only_between_their_crashes_stop_a_rollout() {
     let mut world = running(json!({}), [App::apart("web", 4)]);
     let old = world.vms();
-    world.change_app("web", |app| app.trouble = Some(Trouble::Looping));
+    world.change_app("web", |app| app.pod_failure = Some(PodFailure::Looping));
     relabel(&mut world, "default");
     world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
     for _ in 0..1200 {
@@ -203,7 +206,7 @@ fn successors_that_are_ready_only_between_their_crashes_stop_a_rollout() {
             world.now()
         );
     }
-    world.change_app("web", |app| app.trouble = None);
+    world.change_app("web", |app| app.pod_failure = None);
     world.settle().unwrap();
     assert_eq!(survivors(&world, &old), 0);
 }
@@ -212,7 +215,7 @@ fn successors_that_are_ready_only_between_their_crashes_stop_a_rollout() {
 fn a_stop_outlasts_the_deletion_of_our_crds() {
     for spec in [json!({}), json!({"replicas": 3})] {
         let mut world = running(spec, [App::apart("web", 3)]);
-        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
         relabel(&mut world, "default");
         world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
         world.delete_crds_for(&["NodePool", "NodeClaim", "ClusterAPINodeClass"], minutes(1));
@@ -224,7 +227,7 @@ fn a_stop_outlasts_the_deletion_of_our_crds() {
 #[test]
 fn a_custom_controller_whose_other_pods_go_too_holds_nothing_up() {
     let mut world = running(json!({}), [App { owner: Owner::Custom, ..App::apart("db", 3) }]);
-    world.change_app("db", |app| app.trouble = Some(Trouble::Refused));
+    world.change_app("db", |app| app.pod_failure = Some(PodFailure::Refused));
     relabel(&mut world, "default");
     world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
     world.change_app("db", |app| app.is_deleted = true);

@@ -10,7 +10,7 @@ fn one_node_pools(count: usize, spec: Value) -> World {
         world.create(pool_with(&team, merged(merged(never_consolidated(), spec.clone()), labels)));
         world.deploy(App {
             team: Some(team.clone()),
-            tolerance: Tolerance::Everything,
+            toleration: Toleration::Everything,
             ..App::new(&team, 1)
         });
     }
@@ -21,11 +21,11 @@ fn one_node_pools(count: usize, spec: Value) -> World {
 
 #[test]
 fn many_failures_at_once_cost_no_vm_also_while_the_nodes_come_back_one_by_one() {
-    for (fate, gap) in [(Fate::CutOff, 200), (Fate::Stopped, 30)] {
+    for (vm_state, gap) in [(VmState::CutOff, 200), (VmState::Stopped, 30)] {
         let mut world = one_node_pools(10, json!({}));
         let vms = world.vms();
         for vm in &vms {
-            world.set_fate(vm, fate);
+            world.set_vm_state(vm, vm_state);
             world.run_for(seconds(1)).unwrap();
         }
         world.run_for(minutes(60)).unwrap();
@@ -46,7 +46,7 @@ fn a_node_that_stays_broken_is_repaired_a_toleration_after_the_brake_has_lifted(
     let mut world = one_node_pools(5, json!({}));
     let vms = world.vms();
     for vm in &vms {
-        world.set_fate(vm, Fate::CutOff);
+        world.set_vm_state(vm, VmState::CutOff);
     }
     world.run_for(minutes(30)).unwrap();
     for vm in &vms[1..] {
@@ -59,13 +59,13 @@ fn a_node_that_stays_broken_is_repaired_a_toleration_after_the_brake_has_lifted(
 
 #[test]
 fn every_sign_of_a_lost_vm_is_braked_and_one_alone_is_not() {
-    for sign in [Sign::ProviderReports, Sign::ShutdownTaint, Sign::NodeDeleted] {
+    for sign in [LossSignal::ProviderReports, LossSignal::ShutdownTaint, LossSignal::NodeDeleted] {
         let mut world = one_node_pools(5, json!({}));
         let vms = world.vms();
-        world.set_fate(&vms[0], Fate::Gone(sign));
+        world.set_vm_state(&vms[0], VmState::Gone(sign));
         world.run_until(minutes(3), |world| !world.vms().contains(&vms[0])).unwrap();
         for vm in &vms[1..] {
-            world.set_fate(vm, Fate::Gone(sign));
+            world.set_vm_state(vm, VmState::Gone(sign));
         }
         world.run_for(minutes(30)).unwrap();
         assert_eq!((survivors(&world, &vms), deleting_claims(&world)), (4, 0), "{sign:?}");
@@ -76,12 +76,12 @@ fn every_sign_of_a_lost_vm_is_braked_and_one_alone_is_not() {
 
 #[test]
 fn spot_vms_that_are_all_taken_back_are_replaced_at_once() {
-    for sign in [Sign::ProviderReports, Sign::ShutdownTaint, Sign::NodeDeleted] {
+    for sign in [LossSignal::ProviderReports, LossSignal::ShutdownTaint, LossSignal::NodeDeleted] {
         let mut world =
             running(spot(), [App { annotation: Some(DO_NOT_DISRUPT), ..App::apart("web", 8) }]);
         let vms = world.vms();
         for vm in &vms {
-            world.set_fate(vm, Fate::Gone(sign));
+            world.set_vm_state(vm, VmState::Gone(sign));
         }
         world.run_until(seconds(3), |world| world.tally("VMs") == 16).unwrap();
         world
@@ -104,7 +104,7 @@ fn a_draining_spot_node_that_is_not_ready_for_a_moment_keeps_its_protected_pod()
             &if kind == "Node" { node.clone() } else { world.claim_of(&node).unwrap() },
         );
         world.run_for(seconds(30)).unwrap();
-        world.set_fate(&node, Fate::CutOff);
+        world.set_vm_state(&node, VmState::CutOff);
         world.run_for(seconds(2)).unwrap();
         world.recover(&node);
         world.run_for(minutes(30)).unwrap();
@@ -115,8 +115,7 @@ fn a_draining_spot_node_that_is_not_ready_for_a_moment_keeps_its_protected_pod()
 #[test]
 fn a_node_that_has_lost_our_finalizer_is_drained_all_the_same() {
     for pause in [0, 60] {
-        let mut world =
-            running(json!({}), [App { most_unavailable: Some(0), ..App::new("db", 1) }]);
+        let mut world = running(json!({}), [App { max_unavailable: Some(0), ..App::new("db", 1) }]);
         let pods = world.pods("db");
         let node = node_of(&world, "db");
         world.patch("Node", &node, &json!({"metadata": {"finalizers": []}}));
@@ -130,7 +129,7 @@ fn a_node_that_has_lost_our_finalizer_is_drained_all_the_same() {
         delete_claim_of(&mut world, &node);
         world.run_for(minutes(30)).unwrap();
         assert_eq!(world.pods("db"), pods);
-        world.change_app("db", |app| app.most_unavailable = None);
+        world.change_app("db", |app| app.max_unavailable = None);
         world.settle().unwrap();
         assert_eq!((world.tally("evictions"), world.vms().contains(&node)), (1, false));
     }
@@ -181,7 +180,7 @@ fn a_toleration_does_not_run_during_a_pause() {
         let mut world = one_node_pools(1, json!({}));
         let vms = world.vms();
         world.pause(true);
-        world.set_fate(&vms[0], Fate::Broken);
+        world.set_vm_state(&vms[0], VmState::Broken);
         world.run_for(minutes(60)).unwrap();
         world.pause(false);
         if restarts {
@@ -219,7 +218,7 @@ fn a_toleration_starts_again_for_a_claim_that_is_rebuilt_after_a_pause() {
     world.run_for(seconds(5)).unwrap();
     world.restore(Restore::WithoutClaims);
     world.run_for(seconds(5)).unwrap();
-    world.set_fate(&node, Fate::Broken);
+    world.set_vm_state(&node, VmState::Broken);
     world.run_for(minutes(9)).unwrap();
     world.kill_controller();
     world.pause(false);

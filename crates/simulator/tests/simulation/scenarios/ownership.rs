@@ -125,10 +125,10 @@ fn the_controller_of_another_cluster_touches_nothing_and_says_why() {
                     );
                 }
             }
-            world.start_stranger(namespace);
+            world.start_foreign_controller(namespace);
             world.run_for(minutes(60)).unwrap();
             assert_eq!(world.vms(), vms);
-            let class = world.get_elsewhere("ClusterAPINodeClass", "default").unwrap();
+            let class = world.get_in_other_cluster("ClusterAPINodeClass", "default").unwrap();
             assert!(
                 items(&class["status"]["conditions"])
                     .iter()
@@ -142,9 +142,13 @@ fn the_controller_of_another_cluster_touches_nothing_and_says_why() {
 #[test]
 fn a_claim_that_is_made_anew_does_not_inherit_a_pending_deletion() {
     let mut world = running(json!({"replicas": 2}), []);
-    world.snag(Snag { words: "delete NodeClaim".into(), delay: seconds(10), crashes: false });
+    world.delay_request(DelayedRequest {
+        words: "delete NodeClaim".into(),
+        delay: seconds(10),
+        crashes: false,
+    });
     world.patch("NodePool", "default", &json!({"spec": {"replicas": 1}}));
-    world.run_until(minutes(1), World::is_snagged).unwrap();
+    world.run_until(minutes(1), World::has_delayed_request).unwrap();
     let vms = world.vms();
     world.patch("NodePool", "default", &json!({"spec": {"replicas": 2}}));
     world.restore(Restore::Anew { keeps_owners: false });
@@ -166,12 +170,12 @@ fn a_machine_whose_claims_name_is_taken_gets_another_and_outlasts_a_blip() {
         "spec": {"nodeClassRef": class, "requirements": []},
     }));
     world.run_for(minutes(2)).unwrap();
-    world.set_fate(&node, Fate::CutOff);
+    world.set_vm_state(&node, VmState::CutOff);
     world.run_for(minutes(2)).unwrap();
     world.recover(&node);
     world.run_for(minutes(20)).unwrap();
     assert_eq!(world.pods("web"), pods);
     assert!(world.claim_of(&node).is_some_and(|new| new != claim));
-    world.set_fate(&node, Fate::Broken);
+    world.set_vm_state(&node, VmState::Broken);
     world.run_until(minutes(13), |world| !world.vms().contains(&node)).unwrap();
 }

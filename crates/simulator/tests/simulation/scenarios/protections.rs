@@ -91,9 +91,9 @@ fn deleting_a_node_by_hand_evicts_a_pod_without_a_controller_and_launches_nothin
 
 #[test]
 fn a_budget_protects_a_pod_whatever_it_tolerates() {
-    for tolerance in [Tolerance::OurTaint, Tolerance::Everything] {
+    for toleration in [Toleration::OurTaint, Toleration::Everything] {
         let (mut world, node) =
-            tempted(App { tolerance, most_unavailable: Some(0), ..App::new("db", 1) }, json!({}));
+            tempted(App { toleration, max_unavailable: Some(0), ..App::new("db", 1) }, json!({}));
         outlasts_every_reason(&mut world);
         assert_said(&world, &["event DisruptionBlocked", "PodDisruptionBudget default/db"]);
         delete_claim_of(&mut world, &node);
@@ -105,9 +105,9 @@ fn a_budget_protects_a_pod_whatever_it_tolerates() {
 
 #[test]
 fn a_pod_that_tolerates_our_taint_is_evicted_once_and_does_not_land_there_again() {
-    for tolerance in [Tolerance::OurTaint, Tolerance::Everything] {
+    for toleration in [Toleration::OurTaint, Toleration::Everything] {
         let (mut world, node) =
-            tempted(App { tolerance, most_unavailable: Some(1), ..App::new("db", 1) }, json!({}));
+            tempted(App { toleration, max_unavailable: Some(1), ..App::new("db", 1) }, json!({}));
         world.run_until(minutes(10), |world| !world.vms().contains(&node)).unwrap();
         world.run_for(minutes(1)).unwrap();
         assert_eq!((world.tally("evictions"), world.ready_pods("db")), (1, 1));
@@ -122,7 +122,7 @@ fn a_pod_that_tolerates_our_taint_is_evicted_once_and_does_not_land_there_again(
 #[test]
 fn tolerant_pods_that_their_budget_cannot_spare_together_keep_their_node() {
     let app =
-        App { tolerance: Tolerance::Everything, most_unavailable: Some(1), ..App::new("db", 2) };
+        App { toleration: Toleration::Everything, max_unavailable: Some(1), ..App::new("db", 2) };
     let (mut world, _) = tempted(app, json!({}));
     outlasts_every_reason(&mut world);
     assert_said(&world, &["event DisruptionBlocked", "must leave together"]);

@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn snag(world: &mut World, words: &str, delay: u64, crashes: bool) {
-    world.snag(Snag { words: words.into(), delay: seconds(delay), crashes });
+fn delay_request(world: &mut World, words: &str, delay: u64, crashes: bool) {
+    world.delay_request(DelayedRequest { words: words.into(), delay: seconds(delay), crashes });
 }
 
 fn await_move(world: &mut World) {
@@ -54,8 +54,8 @@ fn the_children_of_a_lost_claim_are_the_rebuilt_claims() {
     world.create(pool("default"));
     world.deploy(App::new("web", 1));
     world.set_boot_time(minutes(3));
-    snag(&mut world, "create KubeadmConfig", 5, true);
-    world.run_until(minutes(1), World::is_snagged).unwrap();
+    delay_request(&mut world, "create KubeadmConfig", 5, true);
+    world.run_until(minutes(1), World::has_delayed_request).unwrap();
     world.restore(Restore::WithoutClaims);
     assert_eq!((world.list("AzureMachine").len(), world.list("KubeadmConfig").len()), (1, 0));
     let machine = text(&world.list("Machine")[0]["metadata"]["name"]).to_string();
@@ -94,8 +94,8 @@ fn a_restore_while_a_machine_is_being_created_doubles_nothing() {
         let mut world = World::scripted();
         world.create(pool("default"));
         world.deploy(App::new("web", 1));
-        snag(&mut world, "create Machine", 10, crashes);
-        world.run_until(minutes(1), World::is_snagged).unwrap();
+        delay_request(&mut world, "create Machine", 10, crashes);
+        world.run_until(minutes(1), World::has_delayed_request).unwrap();
         world.restore(Restore::Anew { keeps_owners: false });
         assert_eq!((world.list("NodeClaim").len(), world.list("Machine").len()), (1, 0));
         world.settle().unwrap();
@@ -227,9 +227,9 @@ fn a_claim_that_is_restored_from_a_drain_brings_neither_its_deadline_nor_its_clo
 #[test]
 fn a_machine_that_lands_after_its_claim_is_gone_gets_no_vm() {
     let mut world = World::scripted();
-    snag(&mut world, "create Machine", 20, true);
+    delay_request(&mut world, "create Machine", 20, true);
     world.create(pool_with("default", json!({"replicas": 1})));
-    world.run_until(minutes(1), World::is_snagged).unwrap();
+    world.run_until(minutes(1), World::has_delayed_request).unwrap();
     let claim = text(&world.list("NodeClaim")[0]["metadata"]["name"]).to_string();
     world.erase("NodeClaim", &claim);
     world.run_until(minutes(1), |world| world.list("Machine").len() == 2).unwrap();
@@ -241,8 +241,8 @@ fn a_machine_that_lands_after_its_claim_is_gone_gets_no_vm() {
 fn a_claim_that_was_never_created_does_not_hold_up_the_deletion_of_the_crds() {
     let mut world = running(json!({}), [App::apart("web", 1)]);
     world.change_app("web", |app| app.replicas = 2);
-    snag(&mut world, "create NodeClaim", 1, false);
-    world.run_until(minutes(1), World::is_snagged).unwrap();
+    delay_request(&mut world, "create NodeClaim", 1, false);
+    world.run_until(minutes(1), World::has_delayed_request).unwrap();
     world.delete_crds_for(&["ClusterAPINodeClass", "NodeClaim", "NodePool"], minutes(60));
     world.run_for(minutes(5)).unwrap();
     assert_eq!(world.list("CustomResourceDefinition").len(), 0);
@@ -251,7 +251,7 @@ fn a_claim_that_was_never_created_does_not_hold_up_the_deletion_of_the_crds() {
 
 #[test]
 fn a_claim_that_is_deleted_before_it_says_initialized_counts_against_the_budget() {
-    let guarded = App { most_unavailable: Some(0), ..App::apart("db", 1) };
+    let guarded = App { max_unavailable: Some(0), ..App::apart("db", 1) };
     let mut world = running(budget("1"), [App { demand: [1500, 1000], ..guarded }]);
     let node = node_of(&world, "db");
     let claim = world.claim_of(&node).unwrap();
@@ -292,11 +292,11 @@ fn a_static_pool_waits_for_the_machines_that_moved_with_its_cluster() {
 fn a_pod_that_tolerates_our_taint_does_not_land_on_a_node_that_is_drained() {
     let mut world = running(json!({}), [App::new("web", 1)]);
     let node = node_of(&world, "web");
-    snag(&mut world, "delete Machine", 10, false);
+    delay_request(&mut world, "delete Machine", 10, false);
     delete_claim_of(&mut world, &node);
-    world.run_until(minutes(2), World::is_snagged).unwrap();
+    world.run_until(minutes(2), World::has_delayed_request).unwrap();
     world.deploy(App {
-        tolerance: Tolerance::OurTaint,
+        toleration: Toleration::OurTaint,
         placement: Placement::Apart,
         ..App::new("late", 2)
     });
@@ -324,9 +324,9 @@ fn a_node_that_is_tainted_already_does_not_wait_for_its_own_place_in_the_budget(
 fn a_move_that_the_deletion_of_our_crds_overtakes_drains_nothing() {
     let mut world = running(json!({}), [App::new("web", 1)]);
     let node = node_of(&world, "web");
-    snag(&mut world, "list the pods of Node", 0, false);
+    delay_request(&mut world, "list the pods of Node", 0, false);
     relabel(&mut world, "default");
-    world.run_until(minutes(5), World::is_snagged).unwrap();
+    world.run_until(minutes(5), World::has_delayed_request).unwrap();
     world.delay_watch("NodeClaim", seconds(5));
     world.delete_crds_for(&["NodeClaim"], minutes(5));
     world.run_for(minutes(2)).unwrap();

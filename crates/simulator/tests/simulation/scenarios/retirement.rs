@@ -95,11 +95,11 @@ fn a_renamed_pool_stops_while_evicted_pods_are_not_back_and_heeds_protections() 
             json!({}),
             [App::apart("web", 4), App { owner: Owner::Nobody, ..App::new("bare", 1) }],
         );
-        world.change_app("web", |app| app.trouble = Some(Trouble::Refused));
+        world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
         world.rename_pool("default", "renamed", propagation, seconds(0));
         world.run_for(minutes(60)).unwrap();
         assert_eq!((world.ready_pods("web"), world.vms().len()), (3, 4));
-        world.change_app("web", |app| app.trouble = None);
+        world.change_app("web", |app| app.pod_failure = None);
         world.run_for(minutes(60)).unwrap();
         assert_eq!(
             (world.ready_pods("web"), world.ready_pods("bare"), world.tally("evictions")),
