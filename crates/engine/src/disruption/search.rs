@@ -137,6 +137,11 @@ impl Disruption {
         if has_unstored_move || self.search.next_alarm().is_none_or(|due| uptime < due) {
             return;
         }
+        // A static pool that is short of nodes has to get them before it gives any up.
+        if view.activity.awaits_moved_machines(uptime).is_some() {
+            self.postpone_search(view);
+            return;
+        }
         self.search.last_at = uptime;
         self.search.due_at = uptime + IDLE_SEARCH_INTERVAL;
         let budgets = self.budgets(view, cx.departures);

@@ -22,8 +22,6 @@ use crate::{
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
-/// After `clusterctl move`, the watches may show the Cluster well before its Machines.
-const CLUSTER_MOVE_DELAY: Duration = Duration::from_secs(60);
 
 /// Returns `None` unless the pool is static and may be scaled now.
 pub fn scalable_pool<'a>(
@@ -67,10 +65,9 @@ pub fn scale(
     let key = ReconcileKey::Pool(name.clone());
     let missing = static_pool.missing();
     if missing > 0
-        && let Some(moved_at) = view.activity.moved_at
-        && view.now.uptime < moved_at + CLUSTER_MOVE_DELAY
+        && let Some(until) = view.activity.awaits_moved_machines(view.now.uptime)
     {
-        out.queue.requeue_at(&key, moved_at + CLUSTER_MOVE_DELAY);
+        out.queue.requeue_at(&key, until);
         return;
     }
     let surplus = static_pool.surplus(view.now.wall);

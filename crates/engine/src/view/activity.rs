@@ -8,6 +8,9 @@ use karpenter_capi_core::model::names::Uid;
 
 use crate::protocol::Now;
 
+/// After `clusterctl move`, the watches may show the Cluster well before its Machines.
+const CLUSTER_MOVE_DELAY: Duration = Duration::from_secs(60);
+
 #[derive(Default)]
 pub struct Activity {
     /// The Cluster's UID and since when it has been reachable and unpaused, while it is.
@@ -19,7 +22,7 @@ pub struct Activity {
     /// When the last pause or outage that this process has seen ended.
     pub resumed_at: Option<Timestamp>,
     /// The uptime at which the Cluster was found to have a new UID.
-    pub moved_at: Option<Duration>,
+    moved_at: Option<Duration>,
 }
 
 /// What [`Activity::update`] has found.
@@ -33,6 +36,12 @@ pub struct ActivityChange {
 impl Activity {
     pub fn active_since(&self) -> Option<Timestamp> {
         self.active.as_ref().map(|(_, since)| *since)
+    }
+
+    /// If the Cluster has just moved, this is the uptime until which its nodes cannot be counted.
+    pub fn awaits_moved_machines(&self, uptime: Duration) -> Option<Duration> {
+        let until = self.moved_at? + CLUSTER_MOVE_DELAY;
+        (uptime < until).then_some(until)
     }
 
     /// A jump of the wall clock counts as an outage that ends at once.

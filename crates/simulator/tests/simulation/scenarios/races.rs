@@ -333,3 +333,15 @@ fn a_move_that_the_deletion_of_our_crds_overtakes_drains_nothing() {
     assert_said(&world, &["delete NodeClaim"]);
     assert_eq!((node_of(&world, "web"), world.tally("evictions")), (node, 0));
 }
+
+#[test]
+fn a_static_pool_that_grew_during_a_move_of_the_cluster_grows_before_it_is_renewed() {
+    let mut world = running(json!({"replicas": 2}), []);
+    world.set_boot_time(seconds(10));
+    world.move_cluster();
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 3}}));
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), |world| deleting_claims(world) > 0).unwrap();
+    assert_eq!(world.vms().len(), 4);
+    world.settle().unwrap();
+}
