@@ -34,7 +34,7 @@ pub struct Launch {
 #[serde(rename_all = "camelCase")]
 pub struct Size {
     pub offering: String,
-    pub price_per_hour: f64,
+    pub price_per_hour: Option<f64>,
     pub allocatable: Resources,
     pub requested: Resources,
     pub reasons: Vec<String>,
@@ -157,7 +157,7 @@ impl Asking<'_> {
             .map(|old| format!("It replaced NodeClaim {old}."));
         Size {
             offering: offering_of(claim),
-            price_per_hour: self.index.price(claim).per_hour(),
+            price_per_hour: self.index.price(claim).map(|price| price.per_hour()),
             requested: node
                 .as_ref()
                 .map(|it| self.index.node_usage(&it.metadata.name).used.clone())
@@ -188,7 +188,7 @@ impl Asking<'_> {
         };
         snapshot.launch_limits.remaining_quotas.clear();
         let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
-        if best.price >= self.index.price(claim) {
+        if best.price >= self.index.price(claim)? {
             return Some(
                 "No offering that its pool and its pods allow holds that for less.".into(),
             );

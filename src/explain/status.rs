@@ -71,7 +71,7 @@ pub struct NodeStatus {
     pub pods: usize,
     #[serde(flatten)]
     pub fullness: Fullness,
-    pub price_per_hour: f64,
+    pub price_per_hour: Option<f64>,
     pub created_at: Timestamp,
 }
 
@@ -150,7 +150,7 @@ impl Asking<'_> {
                 fullness: self.fullness(&own),
                 price_per_hour: own
                     .iter()
-                    .map(|claim| index.price(claim))
+                    .filter_map(|claim| index.price(claim))
                     .sum::<Price>()
                     .per_hour(),
                 usage: usage.remove(name).unwrap_or_default(),
@@ -161,7 +161,7 @@ impl Asking<'_> {
             problem: None,
             price_per_hour: index
                 .our_claims()
-                .map(|claim| index.price(claim))
+                .filter_map(|claim| index.price(claim))
                 .sum::<Price>()
                 .per_hour(),
             pending_pods: index.pending.len(),
@@ -205,7 +205,7 @@ impl Asking<'_> {
             drifted: claim.status.conditions.is_true(DRIFTED),
             pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),
             fullness: self.fullness(&[claim]),
-            price_per_hour: self.index.price(claim).per_hour(),
+            price_per_hour: self.index.price(claim).map(Price::per_hour),
             created_at: claim.metadata.created(),
         })
     }

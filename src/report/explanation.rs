@@ -58,10 +58,13 @@ fn size(size: &Size) -> String {
         100.0 * size.requested.amount(resource).0 as f64
             / size.allocatable.amount(resource).0.max(1) as f64
     });
+    let price = match size.price_per_hour {
+        Some(price) => format!("{price:.3} per hour"),
+        None => "an unknown price".into(),
+    };
     let facts = format!(
-        "{} at {:.3} per hour. Pods now request {cpu:.0}% of its CPU and {memory:.0}% of its \
-         memory.",
-        size.offering, size.price_per_hour
+        "{} at {price}. Pods now request {cpu:.0}% of its CPU and {memory:.0}% of its memory.",
+        size.offering
     );
     section("Why this size", [&facts].into_iter().chain(&size.reasons).map(|line| printable(line)))
 }

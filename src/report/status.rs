@@ -67,7 +67,7 @@ fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
             node.pods.to_string(),
             percent(node.fullness.cpu_percent),
             percent(node.fullness.memory_percent),
-            price(node.price_per_hour),
+            node.price_per_hour.map_or("unknown".into(), price),
             since(node.created_at, now),
             format!("{readiness}{drift}"),
         ]

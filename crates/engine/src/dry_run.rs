@@ -107,7 +107,8 @@ impl DryRun {
             }
             for surplus in pool.surplus(view.now.wall) {
                 let Some(claim) = index.claims.get(&surplus) else { continue };
-                removals.push((name.clone(), index.price(claim)));
+                // The node is counted even if its price is unknown.
+                removals.push((name.clone(), index.price(claim).unwrap_or_default()));
                 remarks.insert(format!(
                     "would remove NodeClaim {surplus}, which is beyond spec.replicas"
                 ));

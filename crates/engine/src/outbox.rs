@@ -286,7 +286,7 @@ impl Outbox {
             instance_type = label(keys::INSTANCE_TYPE),
             zone = label(keys::ZONE),
             capacity_type = label(keys::CAPACITY_TYPE),
-            price_per_hour = price_at_launch(&claim).per_hour(),
+            price_per_hour = price_at_launch(&claim).map(|price| price.per_hour()),
             pods = claim.spec.resources.requests.amount(PODS).whole_units(),
             "planned a node"
         );

@@ -144,6 +144,14 @@ fn each_reason_for_a_node_to_stay_is_named() {
 }
 
 #[test]
+fn a_price_that_is_unknown_is_not_shown_as_zero() {
+    let unlisted = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "z-9"}}});
+    let dump = Dump::new().node("a", "huge", cores(1)).edit("NodeClaim", unlisted);
+    assert_eq!(explain(&dump, "node", "a")["size"]["pricePerHour"], Value::Null);
+    assert!(dump.run(&["explain", "node", "a"]).stdout.contains("at an unknown price"));
+}
+
+#[test]
 fn a_size_is_compared_with_what_the_planner_would_choose() {
     let planned =
         json!({"spec": {"resources": {"requests": {"cpu": 3, "memory": "3Gi", "pods": 3}}}});

@@ -47,9 +47,8 @@ impl<'a> ChosenOffering<'a> {
     }
 }
 
-pub fn price_at_launch(claim: &Claim) -> Price {
-    let recorded = claim.metadata.annotations.value(keys::PRICE);
-    recorded.and_then(|price| price.parse().ok()).unwrap_or_default()
+pub fn price_at_launch(claim: &Claim) -> Option<Price> {
+    claim.metadata.annotations.value(keys::PRICE)?.parse().ok()
 }
 
 pub fn capacity_type(claim: &Claim) -> CapacityType {
@@ -63,11 +62,12 @@ impl Index {
     }
 
     /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
-    pub fn price(&self, claim: &Claim) -> Price {
+    /// This is `None` if the claim has no record of that either.
+    pub fn price(&self, claim: &Claim) -> Option<Price> {
         let Some(chosen) = self.choice(claim) else { return price_at_launch(claim) };
         let list_price = chosen.offering.price;
         let (change, _) = self.offers.overlays.effect_on(&chosen.as_node(claim));
-        change.map_or(list_price, |change| change.apply(list_price))
+        Some(change.map_or(list_price, |change| change.apply(list_price)))
     }
 
     /// The capacity and the allocatable that a claim's node should report.

@@ -222,7 +222,11 @@ fn count_claim(meter: &mut Meter, index: &Index, old: &Claim, new: &Claim, cause
     }
     if has_become(REGISTERED) {
         meter.count(Metric::NodesCreated, &[pool, label(&new.metadata, keys::ZONE)]);
-        meter.add(Metric::CostErrors, &[pool], (index.price(new).0 == 0).into());
+        meter.add(
+            Metric::CostErrors,
+            &[pool],
+            index.price(new).is_none_or(|price| price.0 == 0).into(),
+        );
     }
     if has_become(DRAINED) {
         meter.count(Metric::NodesDrained, &[pool]);

@@ -105,8 +105,8 @@ fn read_pools(meter: &mut Meter, index: &Index) {
 fn read_claims(meter: &mut Meter, index: &Index) {
     for claim in index.our_claims() {
         let pool = claim.metadata.labels.value(keys::NODE_POOL).unwrap_or_default();
-        let price = index.price(claim).per_hour();
         meter.count(Metric::ClaimsByStage, &[pool, Progress::of(claim).as_str()]);
+        let Some(price) = index.price(claim).map(|price| price.per_hour()) else { continue };
         meter.add(Metric::PoolCost, &[pool], price);
         let offerings = index.choice(claim).into_iter().flat_map(|it| &it.instance_type.offerings);
         let on_demand = offerings.filter(|it| it.capacity_type == CapacityType::OnDemand);

@@ -137,7 +137,7 @@ impl Objects {
             index
                 .claim_of(node)
                 .filter(|it| it.spec.node_class_ref.is_ours())
-                .map(|it| index.price(it))
+                .and_then(|it| index.price(it))
         };
         let nodes = index.nodes.iter().map(|(name, row)| Node {
             row: row.clone(),

@@ -38,6 +38,8 @@ pub enum Ineligible {
     OnlyWhenEmpty,
     #[error("It is not Ready, so it is left to repair")]
     NodeNotReady,
+    #[error("Its price is unknown, so no saving can be worked out; add its size to the catalog")]
+    PriceUnknown,
     #[error("Its NodePool is invalid: {0}")]
     InvalidThresholds(FieldError),
     #[error("It is not consolidated before {0} ({MINIMUM_NODE_AGE})")]

@@ -49,6 +49,7 @@ pub struct Candidate {
     pub node: Arc<NodeRow>,
     pub pool: Option<Arc<Pool>>,
     pub usage: Arc<NodeUsage>,
+    /// A node whose price is unknown saves nothing by going, and is never `Underutilized`.
     pub price: Price,
     /// Whether the node qualifies as `Empty`.
     pub is_empty: bool,
@@ -79,7 +80,7 @@ impl Candidate {
             claim: claim.clone(),
             pool: index.pool_of(claim).cloned(),
             usage: index.node_usage(&node.metadata.name),
-            price: price_at_launch(claim),
+            price: price_at_launch(claim).unwrap_or_default(),
             node,
             is_empty: false,
             outdated: None,
@@ -205,7 +206,7 @@ impl Candidates {
 
     fn consider(&mut self, index: &Index, mut node: Candidate, horizon: Horizon, now: Timestamp) {
         self.check_drift_and_expiry(index, &mut node, horizon, now);
-        if let Err(why) = self.check_consolidation(&mut node, horizon, now) {
+        if let Err(why) = self.check_consolidation(index, &mut node, horizon, now) {
             self.ineligible.push((node.name(), why));
         }
         // If a pod were left over, nothing could be launched for it.
@@ -282,6 +283,7 @@ impl Candidates {
 
     fn check_consolidation(
         &mut self,
+        index: &Index,
         node: &mut Candidate,
         horizon: Horizon,
         now: Timestamp,
@@ -298,7 +300,7 @@ impl Candidates {
             return Err(Ineligible::WithinConsolidateAfter);
         }
         node.is_empty = node.usage.eviction_cost == 0.0;
-        match self.check_underutilized(node, &pool, horizon, now) {
+        match self.check_underutilized(index, node, &pool, horizon, now) {
             Ok(saving) => node.minimum_saving = Some(saving),
             Err(_) if node.is_empty => {}
             Err(why) => return Err(why),
@@ -309,6 +311,7 @@ impl Candidates {
     /// Returns what a consolidation of the node must save.
     fn check_underutilized(
         &mut self,
+        index: &Index,
         node: &Candidate,
         pool: &Pool,
         horizon: Horizon,
@@ -319,6 +322,10 @@ impl Candidates {
         }
         if pool.spec.disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty {
             return Err(Ineligible::OnlyWhenEmpty);
+        }
+        // The recorded price is the quicker one to look up.
+        if price_at_launch(&node.claim).is_none() && index.price(&node.claim).is_none() {
+            return Err(Ineligible::PriceUnknown);
         }
         let thresholds = Thresholds::of(pool).map_err(Ineligible::InvalidThresholds)?;
         let initialized = node.claim.status.conditions.true_since(INITIALIZED).unwrap_or(now);

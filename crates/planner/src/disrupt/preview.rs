@@ -111,7 +111,7 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
 impl Playback<'_> {
     fn price(&self) -> Price {
         let staying = self.index.our_claims().filter(|claim| !claim.metadata.is_deleting());
-        staying.map(|claim| self.index.price(claim)).sum()
+        staying.filter_map(|claim| self.index.price(claim)).sum()
     }
 
     fn list_drifted(&mut self) {
@@ -181,7 +181,7 @@ impl Playback<'_> {
     fn apply(&mut self, reason: StepReason, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
         let pods =
             removed.iter().map(|it| self.index.node_usage(&node_name(it)).reschedulable).sum();
-        let price_removed = removed.iter().map(|claim| self.index.price(claim)).sum();
+        let price_removed = removed.iter().filter_map(|claim| self.index.price(claim)).sum();
         let mut added = Vec::new();
         for planned in &plan.claims {
             if let Some(name) = self.launch(planned) {

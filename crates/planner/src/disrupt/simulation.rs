@@ -55,7 +55,7 @@ impl DisruptionSimulation {
         // Looking up today's price is too slow for every node of a cluster, so it is done here.
         for node in &mut candidates.nodes {
             let at_launch = node.price;
-            node.price = index.price(&node.claim);
+            node.price = index.price(&node.claim).unwrap_or(at_launch);
             if let Some(total) = candidates.totals.get_mut(&node.pool_name()) {
                 total.price.0 += node.price.0 - at_launch.0;
             }
