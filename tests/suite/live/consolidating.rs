@@ -87,10 +87,13 @@ async fn a_move_that_is_undone_is_not_repeated(rig: &Rig) {
         ),
     )])
     .await;
-    // One pod on each node: the ReplicaSet takes first from the node that has two.
+    // One pod stays on each node. Once all pods run, the ReplicaSet takes from the node that has two.
+    rig.await_running("undone", 3).await;
     rig.scale("undone", 2).await;
     rig.await_event("demo-undone", "DisruptionTerminating", "Underutilized").await;
     let kept = lane.settled(1).await;
+    // Otherwise the filler could take the room of the evicted pod's successor.
+    rig.await_running("undone", 2).await;
     rig.scale("filler", 1).await;
     rig.await_event(&node_of(&kept[0]), "Unconsolidatable", "was undone").await;
 }

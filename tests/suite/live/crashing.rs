@@ -20,6 +20,8 @@ use super::{
 };
 
 const NODES: usize = 2;
+/// A rollout takes about a hundred starts of the controller when it is killed at each write.
+const SETTLE_TIMEOUT: Duration = Duration::from_mins(10);
 
 async fn prepare(setup: Setup) -> Rig {
     let rig = Rig::prepare(setup).await;
@@ -38,7 +40,7 @@ async fn await_settled(rig: &Rig, count: usize) {
     let is_settled = |claim: &Value| {
         has_condition(claim, "Ready") && !has_condition(claim, "Drifted") && !is_deleting(claim)
     };
-    until(&format!("{count} settled claims"), async || {
+    until_within(SETTLE_TIMEOUT, &format!("{count} settled claims"), async || {
         let claims = rig.list("NodeClaim").await;
         let nodes = rig.list("Node").await;
         let machines = rig.list("Machine").await;

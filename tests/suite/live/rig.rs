@@ -82,8 +82,16 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    admin::until(what, WAIT_TIMEOUT, async || Ok(check().await)).await.unwrap()
+pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
+    until_within(WAIT_TIMEOUT, what, check).await
+}
+
+pub async fn until_within<T>(
+    timeout: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Option<T>,
+) -> T {
+    admin::until(what, timeout, async || Ok(check().await)).await.unwrap()
 }
 
 pub async fn logged(process: &Process, parts: &[&str]) {
