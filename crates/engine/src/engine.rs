@@ -184,6 +184,9 @@ impl Engine {
     }
 
     fn update_activity(&mut self) {
+        if let Ok(uid) = self.view.cluster().map(|it| it.document.metadata.uid.clone()) {
+            self.view.activity.note_cluster(&uid);
+        }
         let cluster = self.view.active_cluster().ok().map(|it| it.document.metadata.uid.clone());
         let change = self.view.activity.update(cluster, self.view.now);
         if change.is_newly_interrupted {

@@ -18,13 +18,15 @@ use crate::{
     protocol::{ApiError, Call, Outcome, ReconcileKey},
     termination::{
         Termination,
-        gate::{PodRemoval, Request},
+        gate::{PodRemoval, Request, is_voluntary},
     },
     view::View,
 };
 
 /// How often an eviction looks whether a move's check has finished.
 const CHECK_POLL: Duration = Duration::from_millis(200);
+/// How often an eviction looks whether its Job can spare a retry.
+const JOB_POLL_SECONDS: u64 = 5;
 
 /// A pod that its node's drain wants gone now.
 #[derive(Clone)]
@@ -84,6 +86,17 @@ impl Termination {
         if can_wait && disruption.is_checking_room(view) {
             out.requeue_after(view, &ReconcileKey::Eviction(key.clone()), CHECK_POLL);
             return Err(Yield::Wait);
+        }
+        if let Some(pod) = view.index.pods.get(key) {
+            let claim = view.index.claims.get(&eviction.claim);
+            if can_wait
+                && claim.is_some_and(|claim| is_voluntary(claim))
+                && self.job_retries.are_used_up(view, pod, &eviction.node)
+            {
+                out.poll(view, &ReconcileKey::Eviction(key.clone()), JOB_POLL_SECONDS);
+                return Err(Yield::Wait);
+            }
+            self.job_retries.note_eviction(view, pod, &eviction.node);
         }
         request(call)
     }

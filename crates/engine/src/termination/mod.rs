@@ -9,6 +9,7 @@ pub mod facts;
 pub mod finalize;
 pub mod gate;
 pub mod grace;
+mod job_retries;
 pub mod keep;
 pub mod repair;
 pub mod retirement;
@@ -49,6 +50,7 @@ use crate::{
         drain::has_nothing_to_evict,
         eviction::Eviction,
         gate::Denial,
+        job_retries::JobRetries,
     },
     view::{Change, View},
 };
@@ -63,6 +65,7 @@ pub struct Termination {
     pub deletions: Deletions,
     departures: Departures,
     evictions: BTreeMap<NamespacedName, Eviction>,
+    job_retries: JobRetries,
     /// The claim whose Node was last removed ahead of pods that have a PodDisruptionBudget.
     early_removal: Option<ClaimName>,
     pass: PassCache,

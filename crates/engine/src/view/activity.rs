@@ -15,7 +15,8 @@ const CLUSTER_MOVE_DELAY: Duration = Duration::from_secs(60);
 pub struct Activity {
     /// The Cluster's UID and since when it has been reachable and unpaused, while it is.
     active: Option<(Uid, Timestamp)>,
-    /// The UID under which the Cluster was last active. `clusterctl move` gives it a new one.
+    /// The UID under which the Cluster was last active, or first seen. `clusterctl move` gives it
+    /// a new one.
     last_uid: Option<Uid>,
     is_interrupted: bool,
     has_clock_jumped: bool,
@@ -42,6 +43,11 @@ impl Activity {
     pub fn awaits_moved_machines(&self, uptime: Duration) -> Option<Duration> {
         let until = self.moved_at? + CLUSTER_MOVE_DELAY;
         (uptime < until).then_some(until)
+    }
+
+    /// A process that starts during `clusterctl move` sees the old Cluster only while it is paused.
+    pub fn note_cluster(&mut self, uid: &Uid) {
+        self.last_uid.get_or_insert_with(|| uid.clone());
     }
 
     /// A jump of the wall clock counts as an outage that ends at once.

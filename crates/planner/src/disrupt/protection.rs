@@ -131,6 +131,22 @@ fn pods_leaving_earlier(index: &Index, job: &Workload, node: &str) -> usize {
         .sum()
 }
 
+/// What draining a pod's node means for the pod's Job.
+pub struct JobDrain {
+    pub job: Workload,
+    /// How many of the Job's pods are on the node.
+    pub pods: usize,
+    /// How many more pods may fail, by the Job's status.
+    pub retries_left: usize,
+}
+
+/// Returns `None` unless the pod's eviction uses one of a limited number of retries.
+pub fn job_drain(index: &Index, pod: &PodRow) -> Option<JobDrain> {
+    let job = job_at_stake(pod)?;
+    let retries_left = index.controller(&job)?.retries.left? as usize;
+    Some(JobDrain { pods: pods_of_job(index, &job, pod.node()?), job, retries_left })
+}
+
 fn would_fail(index: &Index, job: &Workload, pod: &PodRow) -> bool {
     let Retries { left, per_index } = retries_of(index, job);
     if per_index.is_some_and(|limit| u32::from(pod.index_failures) >= limit) {

@@ -345,3 +345,29 @@ fn a_static_pool_that_grew_during_a_move_of_the_cluster_grows_before_it_is_renew
     assert_eq!(world.vms().len(), 4);
     world.settle().unwrap();
 }
+
+#[test]
+fn a_late_watch_of_jobs_does_not_let_two_drains_use_the_same_retry() {
+    let job = App { owner: Owner::Job { backoff_limit: 1 }, ..App::apart("train", 2) };
+    let mut world = running(merged(budget("100%"), grace_period("1h")), [job]);
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), |world| deleting_claims(world) == 2).unwrap();
+    world.delay_watch("Job", seconds(40));
+    world.run_for(minutes(10)).unwrap();
+    assert_eq!(world.tally("evictions"), 1);
+}
+
+#[test]
+fn a_controller_that_starts_during_a_move_of_the_cluster_waits_for_its_machines() {
+    let mut world = running(json!({"replicas": 2}), []);
+    world.kill_controller();
+    world.pause(true);
+    world.start_controller();
+    world.run_for(seconds(30)).unwrap();
+    world.move_cluster();
+    world.run_until(minutes(5), |world| world.get("Cluster", "demo").is_none()).unwrap();
+    world.delay_watch("Machine", seconds(40));
+    world.restore(Restore::WithoutNodes { register_after: minutes(10) });
+    world.settle().unwrap();
+    assert_eq!(world.tally("VMs"), 2);
+}
