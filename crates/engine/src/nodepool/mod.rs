@@ -29,12 +29,8 @@ use crate::{
     nodepool::status::StartOutcome,
     outbox::{Message, Outbox},
     protocol::{Call, ReconcileKey},
-    view::View,
+    view::{View, pool_renames::RETIREMENT_DELAY},
 };
-
-/// How long a deleted pool is left alone. Whatever deleted it may be about to apply its successor,
-/// or to delete our CRDs too.
-const RETIREMENT_DELAY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct NodePools {

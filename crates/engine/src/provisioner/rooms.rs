@@ -135,10 +135,11 @@ impl Rooms {
     }
 
     /// Whether no pool can take the pod, now or once the pool is ready.
-    pub fn has_none_for(&self, index: &Index, pod: &NamespacedName) -> bool {
+    pub fn has_none_for(&self, view: &View, pod: &NamespacedName) -> bool {
         matches!(self.by_pod.get(pod), Some(Room::Nowhere))
+            && view.awaits_renamed_pool().is_none()
             && self.basis.pools.unready.is_none()
-            && self.basis.pools == PoolsState::of(index)
+            && self.basis.pools == PoolsState::of(&view.index)
     }
 
     /// The claims that are to take a node's pods.
@@ -161,7 +162,7 @@ impl Rooms {
         let mut has_pods = false;
         for (key, pod) in index.pods_on(&node.metadata.name) {
             if index.needs_room_elsewhere(Some(claim), pod, view.now.wall) {
-                self.check_pod(index, key)?;
+                self.check_pod(view, key)?;
                 has_pods = true;
             }
         }
@@ -169,9 +170,9 @@ impl Rooms {
         if has_pods && is_stale { Err(RoomAwaited::Plan) } else { Ok(()) }
     }
 
-    fn check_pod(&self, index: &Index, pod: &NamespacedName) -> Result<(), RoomAwaited> {
-        let blocked = |why: &String| {
-            Err(RoomAwaited::Blocked(Blocker::NoRoomYet { pod: pod.clone(), why: why.clone() }))
+    fn check_pod(&self, view: &View, pod: &NamespacedName) -> Result<(), RoomAwaited> {
+        let blocked = |why: &str| {
+            Err(RoomAwaited::Blocked(Blocker::NoRoomYet { pod: pod.clone(), why: why.into() }))
         };
         match self.by_pod.get(pod).ok_or(RoomAwaited::Plan)? {
             Room::Ready(_) => Ok(()),
@@ -179,7 +180,10 @@ impl Rooms {
             Room::Unavailable(why) => blocked(why),
             Room::Nowhere => match &self.basis.pools.unready {
                 Some(why) => blocked(why),
-                None if self.has_none_for(index, pod) => Ok(()),
+                None if self.has_none_for(view, pod) => Ok(()),
+                None if view.awaits_renamed_pool().is_some() => {
+                    blocked("a NodePool that was just deleted may come back under a new name")
+                }
                 None => Err(RoomAwaited::Plan),
             },
         }

@@ -209,7 +209,7 @@ fn store_displacement(cx: &ClaimContext, peers: Peers, node: &NodeRow) -> Flow {
     let node = &node.metadata.name;
     let is_retirement = is_retired(cx.claim);
     let workloads =
-        baselines(index, node, |pod| !is_retirement || !peers.rooms.has_none_for(index, pod));
+        baselines(index, node, |pod| !is_retirement || !peers.rooms.has_none_for(cx.view, pod));
     if workloads.is_empty() {
         return Ok(());
     }

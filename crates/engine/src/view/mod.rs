@@ -7,10 +7,11 @@ pub mod buffer_reads;
 pub mod clock;
 pub mod identity;
 pub mod live_reads;
+pub mod pool_renames;
 pub mod resolve;
 pub mod watches;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use karpenter_capi_core::{
     api::{
@@ -37,8 +38,8 @@ use crate::{
     settings::Settings,
     status::ClusterMatch,
     view::{
-        activity::Activity, buffer_reads::BufferRead, live_reads::LiveReads, resolve::Resolving,
-        watches::Watches,
+        activity::Activity, buffer_reads::BufferRead, live_reads::LiveReads,
+        pool_renames::PoolRenames, resolve::Resolving, watches::Watches,
     },
 };
 
@@ -53,6 +54,7 @@ pub struct View {
     pub watches: Watches,
     pub live_reads: LiveReads,
     pub activity: Activity,
+    pool_renames: PoolRenames,
     is_leading: bool,
     lease: LeaseState,
     /// The name of the Cluster to serve. This is `None` until discovery has had its first try.
@@ -116,6 +118,7 @@ impl View {
             watches: Watches::default(),
             live_reads: LiveReads::default(),
             activity: Activity::default(),
+            pool_renames: PoolRenames::default(),
             is_leading: false,
             lease: LeaseState::Held,
             cluster_name: None,
@@ -211,6 +214,11 @@ impl View {
             Row::Infrastructure(it) => machine::is_ours(&it.metadata, cluster),
             _ => true,
         }
+    }
+
+    /// Until this uptime, a pool that has just been deleted may be applied again under a new name.
+    pub fn awaits_renamed_pool(&self) -> Option<Duration> {
+        self.pool_renames.awaited_until(self.now.uptime)
     }
 
     /// Fails unless the index can be trusted about this kind.

@@ -68,8 +68,9 @@ impl View {
         self.resolving.is_due = true;
     }
 
-    /// Notes whether the change outdates the resolved NodeClasses or the overlays.
+    /// Notes whether the change deletes a pool, or outdates the resolved NodeClasses or the overlays.
     pub fn note_change(&mut self, change: Change) {
+        self.pool_renames.on_change(&self.index, change, self.now.uptime);
         let index = &self.index;
         let name = change.key.name();
         let Resolving { is_due, have_pools_changed, .. } = &mut self.resolving;

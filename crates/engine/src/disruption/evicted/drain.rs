@@ -8,14 +8,14 @@ use std::{
 use jiff::Timestamp;
 use karpenter_capi_core::{
     model::names::PoolName,
-    state::{controller::Workload, fact::Pool, index::Index, pod::PodRow},
+    state::{controller::Workload, fact::Pool, pod::PodRow},
 };
 use karpenter_capi_planner::disrupt::{
     candidates::stop_of,
     displaced::{Baseline, Comeback, Displacement, Lack, Members, MissingPods},
 };
 
-use crate::provisioner::rooms::Rooms;
+use crate::{provisioner::rooms::Rooms, view::View};
 
 /// How long a successor gets to be placed, and then to become Ready, before the pool stops and says so.
 const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -77,13 +77,21 @@ pub struct Drain {
 
 /// What all drains are compared with.
 pub struct DrainContext<'a> {
-    pub index: &'a Index,
+    pub view: &'a View,
     pub members: &'a Members<'a>,
     pub rooms: &'a Rooms,
     pub retiring: &'a BTreeSet<PoolName>,
     /// How many drains have taken pods from each workload.
     pub drain_counts: &'a BTreeMap<Workload, usize>,
     pub uptime: Duration,
+}
+
+impl DrainContext<'_> {
+    /// Whether some pool is not deleted, or may be about to come back under a new name.
+    fn may_have_pool(&self) -> bool {
+        self.view.awaits_renamed_pool().is_some()
+            || self.view.index.our_pools().any(|(_, pool)| !pool.metadata.is_deleting())
+    }
 }
 
 impl Drain {
@@ -143,8 +151,7 @@ impl Drain {
     }
 
     pub fn update(&mut self, cx: &DrainContext) {
-        let is_last_pool = || cx.index.our_pools().all(|(_, other)| other.metadata.is_deleting());
-        if cx.retiring.contains(&self.pool) && is_last_pool() {
+        if cx.retiring.contains(&self.pool) && !cx.may_have_pool() {
             self.awaited.workloads.clear();
             self.probations.clear();
         }
@@ -194,7 +201,8 @@ impl Drain {
     ) -> bool {
         let workload = &before.workload;
         let uptime = cx.uptime;
-        let min_ready = cx.index.controller(workload).map(|it| it.min_ready).unwrap_or_default();
+        let min_ready =
+            cx.view.index.controller(workload).map(|it| it.min_ready).unwrap_or_default();
         let has_relapsed = self.relapsed.contains(workload);
         let wait = if has_relapsed { min_ready.max(STEADY_TIME) } else { min_ready };
         let steady_at = *self.steady_at.entry(workload.clone()).or_insert(uptime + wait);
@@ -245,7 +253,7 @@ impl Drain {
         match &shortfall.cause {
             Lack::Unschedulable(pod) => {
                 let may_strand = self.awaited.is_retirement || cx.retiring.contains(&self.pool);
-                may_strand && cx.rooms.has_none_for(cx.index, pod)
+                may_strand && cx.rooms.has_none_for(cx.view, pod)
             }
             Lack::NotCreated if workload.watched_kind().is_none() => {
                 if cx.members.has_running_pods(workload) {

@@ -144,7 +144,7 @@ impl EvictedPods {
             *drain_counts.entry(baseline.workload.clone()).or_default() += 1;
         }
         let cx = DrainContext {
-            index,
+            view,
             members: &members,
             rooms,
             retiring,
@@ -164,8 +164,9 @@ impl EvictedPods {
                 out.queue.enqueue(ReconcileKey::Pool(drain.pool.clone()));
             }
         }
+        let deadlines = self.drains.values().flat_map(Drain::deadlines);
         self.next_review =
-            self.drains.values().flat_map(Drain::deadlines).filter(|at| uptime < *at).min();
+            deadlines.chain(view.awaits_renamed_pool()).filter(|at| uptime < *at).min();
         has_changed
     }
 

@@ -32,6 +32,32 @@ fn a_renamed_pool_is_replaced_first() {
 }
 
 #[test]
+fn a_second_rename_does_not_end_the_wait_for_evicted_pods() {
+    let slow = App { start_time: minutes(4), ..App::apart("web", 3) };
+    let mut world = running(budget("1"), [slow]);
+    world.rename_pool("default", "second", Propagation::Background, Duration::ZERO);
+    world.run_until(minutes(5), |world| world.tally("evictions") == 1).unwrap();
+    world.run_for(seconds(20)).unwrap();
+    world.rename_pool("second", "third", Propagation::Background, seconds(10));
+    world.run_for(seconds(12)).unwrap();
+    let pool = world.get("NodePool", "default").unwrap();
+    let annotations = &pool["metadata"]["annotations"];
+    assert!(annotations["karpenter.cluster.x-k8s.io/displaced"].is_string(), "{annotations}");
+}
+
+#[test]
+fn a_pool_that_retires_waits_for_another_that_is_being_renamed() {
+    let mut world = running(json!({}), [App::apart("web", 2)]);
+    let old = world.vms();
+    world.create(pool("spare"));
+    world.set_boot_time(minutes(3));
+    world.delete_pool("default", Propagation::Background);
+    world.run_for(seconds(12)).unwrap();
+    world.rename_pool("spare", "renamed", Propagation::Background, seconds(12));
+    run_without_a_gap(&mut world, "web", &old);
+}
+
+#[test]
 fn a_static_pool_that_shrinks_is_replaced_first_where_another_pool_can_take_its_pods() {
     let mut world = running(json!({"replicas": 3}), [App::apart("web", 3)]);
     let old = world.vms();
