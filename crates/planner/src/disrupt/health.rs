@@ -183,6 +183,11 @@ pub fn loss(index: &Index, claim: &Claim, node: Option<&NodeRow>) -> Option<Loss
         return Some(Loss::MachineGone);
     }
     let Some(node) = node else { return claim.status.node_name.as_ref().map(|_| Loss::NodeGone) };
+    loss_of_vm(index, claim, node)
+}
+
+/// What the cloud has said about the VM of a Node that is not Ready.
+fn loss_of_vm(index: &Index, claim: &Claim, node: &NodeRow) -> Option<Loss> {
     if index.infrastructure_of(claim).is_some_and(|(it, profile)| it.report.is_lost(profile)) {
         Some(Loss::VmDeleted)
     } else if node.has_taint(SHUTDOWN_TAINT) {
@@ -210,12 +215,15 @@ pub struct HealthCheck<'a> {
 impl HealthCheck<'_> {
     /// The most urgent of all findings.
     pub fn health(&self) -> Health {
-        let findings = [
-            self.check_loss(),
-            self.check_conditions(),
-            self.check_interruption(),
-            self.check_machine_health(),
-        ];
+        let loss = self.check_loss();
+        let machine_health = self.check_machine_health();
+        // Only a repair rule goes by the pool's brake. While a brake holds, every waiting period
+        // starts again, so the rule must not hold up a stronger sign.
+        let has_stronger_sign = loss.is_some() || machine_health.is_some();
+        let is_blocked = |health: &Health| matches!(health, Health::RepairBlocked { .. });
+        let conditions =
+            self.check_conditions().filter(|it| !(has_stronger_sign && is_blocked(it)));
+        let findings = [loss, conditions, self.check_interruption(), machine_health];
         let rank = |health: &Health| match health {
             Health::Failed(failure, _) => (0, *failure as usize, None),
             Health::RepairBlocked { why } => (1, usize::from(why.is_none()), None),
@@ -270,25 +278,27 @@ impl HealthCheck<'_> {
         };
         let at_once = Health::Failed(failure, loss.to_string());
         let registration_timeout = class_of(self.index, claim).timeouts.for_registration();
-        Some(match loss {
-            // The claim's own deletion has taken the Machine.
-            Loss::MachineGone | Loss::InfrastructureGone if claim.metadata.is_deleting() => at_once,
-            // A cloud takes back all spot VMs of one instance type together.
-            Loss::VmDeleted | Loss::SilentAfterNotice if is_spot(claim) => at_once,
-            Loss::VmStopped | Loss::NodeDeleted if is_spot(claim) => {
-                match self.brake().for_nodes_that_are_not_spot() {
-                    Some(brake) => {
-                        Health::RepairBlocked { why: Some(format!("{loss}, but {brake}")) }
-                    }
-                    None => at_once,
-                }
-            }
-            // No pod can run without a Node, so the VM is kept no longer than one that has yet to
-            // register.
-            Loss::NodeGone if after(self.noticed(), registration_timeout) <= self.timing.now => {
-                at_once
-            }
-            _ => {
+        // The claim's own deletion has taken the Machine.
+        if matches!(loss, Loss::MachineGone | Loss::InfrastructureGone)
+            && claim.metadata.is_deleting()
+        {
+            return Some(at_once);
+        }
+        // No pod can run without a Node, so the VM is kept no longer than one that has yet to
+        // register.
+        if loss == Loss::NodeGone && after(self.noticed(), registration_timeout) <= self.timing.now
+        {
+            return Some(at_once);
+        }
+        // A cloud takes back all spot VMs of one instance type together.
+        let spot_node = self.node.filter(|node| is_spot(claim) && !node.is_ready);
+        Some(match spot_node.and_then(|node| loss_of_vm(self.index, claim, node)) {
+            Some(Loss::VmDeleted | Loss::SilentAfterNotice) => at_once,
+            Some(_) => match self.brake().for_nodes_that_are_not_spot() {
+                Some(brake) => Health::RepairBlocked { why: Some(format!("{loss}, but {brake}")) },
+                None => at_once,
+            },
+            None => {
                 let brake = self.brake().for_cluster();
                 self.fail_after(failure, loss.to_string(), self.noticed(), RECOVERY_DELAY, brake)
             }

@@ -75,6 +75,42 @@ fn every_sign_of_a_lost_vm_is_braked_and_one_alone_is_not() {
 }
 
 #[test]
+fn lost_vms_are_replaced_though_they_are_most_of_a_small_pool() {
+    for sign in [LossSignal::ProviderReports, LossSignal::ShutdownTaint, LossSignal::NodeDeleted] {
+        let mut world = one_node_pools(8, json!({}));
+        let labels = json!({"template": {"metadata": {"labels": {TEAM: "small"}}}});
+        world.create(pool_with("small", labels));
+        world.deploy(App { team: Some("small".into()), ..App::apart("web", 3) });
+        world.run_for(minutes(5)).unwrap();
+        let lost: Vec<_> = world.pods("web").into_iter().skip(1).map(|(_, node)| node).collect();
+        for vm in &lost {
+            world.set_vm_state(vm, VmState::Gone(sign));
+        }
+        world.run_until(minutes(5), |world| survivors(world, &lost) == 0).unwrap();
+    }
+}
+
+#[test]
+fn spot_nodes_that_were_deleted_are_not_braked_because_their_machines_are_gone_too() {
+    let mut world = running(spot(), [App::apart("web", 4)]);
+    let vms = world.vms();
+    world.kill_controller();
+    for vm in &vms {
+        world.set_vm_state(vm, VmState::Gone(LossSignal::NodeDeleted));
+    }
+    world.run_for(seconds(5)).unwrap();
+    for vm in &vms {
+        world.delete("Machine", vm);
+    }
+    world.run_until(minutes(15), |world| world.list("Machine").is_empty()).unwrap();
+    assert!(vms.iter().all(|vm| world.get("Node", vm).is_some()));
+    world.start_controller();
+    world
+        .run_until(minutes(2), |world| vms.iter().all(|vm| world.get("Node", vm).is_none()))
+        .unwrap();
+}
+
+#[test]
 fn spot_vms_that_are_all_taken_back_are_replaced_at_once() {
     for sign in [LossSignal::ProviderReports, LossSignal::ShutdownTaint, LossSignal::NodeDeleted] {
         let mut world =
