@@ -18,7 +18,7 @@ use crate::{
     protocol::{ApiError, Call, Outcome, ReconcileKey},
     termination::{
         Termination,
-        gate::{PodRemoval, Request, is_voluntary},
+        gate::{self, Denial, PodRemoval, Request},
     },
     view::View,
 };
@@ -73,13 +73,20 @@ impl Termination {
         key: &NamespacedName,
     ) -> Flow {
         let Some(eviction) = self.evictions.get(key) else { return Ok(()) };
-        let Some(call) = self.call_for(view, key, eviction) else {
-            // The drain has other pods waiting for this one's answer.
-            if !eviction.is_answered {
-                out.poll(view, &ReconcileKey::Claim(eviction.claim.clone()), 1);
+        let call = match self.call_for(view, key, eviction) {
+            Ok(call) => call,
+            Err(Denial::JobRetriesUsed) => {
+                out.poll(view, &ReconcileKey::Eviction(key.clone()), JOB_POLL_SECONDS);
+                return Err(Yield::Wait);
             }
-            self.evictions.remove(key);
-            return Ok(());
+            Err(_) => {
+                // The drain has other pods waiting for this one's answer.
+                if !eviction.is_answered {
+                    out.poll(view, &ReconcileKey::Claim(eviction.claim.clone()), 1);
+                }
+                self.evictions.remove(key);
+                return Ok(());
+            }
         };
         let can_wait =
             eviction.removal == PodRemoval::Evict && view.index.nodes.contains_key(&eviction.node);
@@ -88,29 +95,29 @@ impl Termination {
             return Err(Yield::Wait);
         }
         if let Some(pod) = view.index.pods.get(key) {
-            let claim = view.index.claims.get(&eviction.claim);
-            if can_wait
-                && claim.is_some_and(|claim| is_voluntary(claim))
-                && self.job_retries.are_used_up(view, pod, &eviction.node)
-            {
-                out.poll(view, &ReconcileKey::Eviction(key.clone()), JOB_POLL_SECONDS);
-                return Err(Yield::Wait);
-            }
             self.job_retries.note_eviction(view, pod, &eviction.node);
         }
         request(call)
     }
 
-    /// Returns `None` if the pod has left, or if the gate no longer allows its removal.
-    fn call_for(&self, view: &View, key: &NamespacedName, eviction: &Eviction) -> Option<Call> {
-        let pod = view.index.pods.get(key).filter(|pod| pod.uid == eviction.uid)?;
+    /// Fails if the pod has left, or if the gate no longer allows its removal.
+    fn call_for(
+        &self,
+        view: &View,
+        key: &NamespacedName,
+        eviction: &Eviction,
+    ) -> Result<Call, Denial> {
+        let pod = view.index.pods.get(key).filter(|pod| pod.uid == eviction.uid);
+        let pod = pod.ok_or(Denial::CauseLapsed)?;
         if eviction.removal == PodRemoval::ForceDelete
             && pod.deleted.is_some_and(|end| end <= view.now.wall)
         {
-            return None;
+            return Err(Denial::CauseLapsed);
         }
-        let claim = view.index.claims.get(&eviction.claim)?;
-        self.authorize(view, claim, Request::Pod(claim, key, eviction.removal)).ok()
+        let claim = view.index.claims.get(&eviction.claim).ok_or(Denial::CauseLapsed)?;
+        let mut facts = self.facts(view, claim);
+        facts.findings.job_retries_left = self.job_retries.left_for(view, &eviction.node);
+        gate::authorize(&facts, Request::Pod(claim, key, eviction.removal))
     }
 
     pub fn on_eviction_reply(

@@ -41,10 +41,11 @@ impl JobRetries {
         drains.entry(node.clone()).or_insert(AfterDrain { retries_left, until }).until = until;
     }
 
-    /// Whether other drains have left the pod's Job too few retries for its pods on `node`.
-    pub fn are_used_up(&self, view: &View, pod: &PodRow, node: &NodeName) -> bool {
-        let Some(drain) = job_drain(&view.index, pod) else { return false };
-        self.left_after_other_drains(view, &drain.job, node).is_some_and(|left| left < drain.pods)
+    /// The retries that drains of nodes other than `node` have just left each Job.
+    pub fn left_for(&self, view: &View, node: &NodeName) -> BTreeMap<Workload, usize> {
+        let left =
+            |job: &Workload| Some((job.clone(), self.left_after_other_drains(view, job, node)?));
+        self.0.keys().filter_map(left).collect()
     }
 
     fn left_after_other_drains(

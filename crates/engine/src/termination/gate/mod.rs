@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::{cell::OnceCell, time::Duration};
+use std::{cell::OnceCell, collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
@@ -15,6 +15,7 @@ use karpenter_capi_core::{
     capi::{NotReady, machine::Machine},
     model::{duration::after, keys, names::NamespacedName, taint::Taint},
     state::{
+        controller::Workload,
         fact::{Claim, NodeRow},
         index::{Index, claim_label, is_machine_of},
         pod::PodRow,
@@ -101,6 +102,8 @@ pub enum Denial {
     NotMeant,
     #[error("the node is still open to the pod's successor")]
     NodeOpen,
+    #[error("other drains have just used the retries of its Job")]
+    JobRetriesUsed,
     #[error("no deadline or lost VM allows a pod to be deleted outright")]
     NoForce,
     #[error("the node has not been drained")]
@@ -124,6 +127,8 @@ pub struct Findings {
     pub was_listed_empty: bool,
     /// When the `terminationGracePeriod` ends, with every pause added.
     pub deadline: Option<Timestamp>,
+    /// The retries that other drains have just left each Job. Its status may not show that yet.
+    pub job_retries_left: BTreeMap<Workload, usize>,
     pub timing: Timing,
 }
 
@@ -451,6 +456,7 @@ impl Facts<'_> {
         if removal == PodRemoval::Evict {
             require(pod.is_placed() && pod.is_drainable(now), Denial::CauseLapsed)?;
             unprotected(holding_drain(self.index, claim, key, now))?;
+            self.check_job_retries(claim, pod)?;
             return Ok(Action::Evict(pod.uid.clone(), Permit(())));
         }
         match self.force(claim)? {
@@ -461,6 +467,16 @@ impl Facts<'_> {
             }
             _ => Err(Denial::NoForce),
         }
+    }
+
+    fn check_job_retries(&self, claim: &Claim, pod: &PodRow) -> Result<(), Denial> {
+        // Without a Node, Kubernetes deletes the pod whether or not we wait.
+        if !is_voluntary(claim) || self.index.node_of(claim).is_none() {
+            return Ok(());
+        }
+        let Some(drain) = protection::job_drain(self.index, pod) else { return Ok(()) };
+        let left = self.findings.job_retries_left.get(&drain.job);
+        require(left.is_none_or(|left| drain.pods <= *left), Denial::JobRetriesUsed)
     }
 
     fn check_drained(&self, claim: &Claim) -> Result<(), Denial> {

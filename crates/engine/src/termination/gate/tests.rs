@@ -439,6 +439,28 @@ fn a_launch_is_given_up_only_if_its_node_never_served() {
 }
 
 #[test]
+fn a_voluntary_drain_waits_while_others_have_just_used_the_retries_of_a_job() {
+    let with_retries = |mut case: Case, left: usize| {
+        let job =
+            json!({"kind": "Job", "metadata": {"name": "train"}, "spec": {"backoffLimit": 6}});
+        let owner =
+            json!({"apiVersion": "batch/v1", "kind": "Job", "name": "train", "controller": true});
+        case.objects.push(job);
+        let job = Workload { namespace: "".into(), name: "train".into(), kind: OwnerKind::Job };
+        case.findings.job_retries_left.insert(job, left);
+        case.edit("Pod", json!({"metadata": {"ownerReferences": [owner]}})).draining()
+    };
+    check(
+        |index, pod| Request::Pod(&index.claims["a"], pod, PodRemoval::Evict),
+        [
+            (with_retries(Case::moving(), 0), "JobRetriesUsed"),
+            (with_retries(Case::moving(), 1), "evict"),
+            (with_retries(Case::new(), 0), "evict"),
+        ],
+    );
+}
+
+#[test]
 fn a_pod_is_evicted_only_from_a_closed_node_and_deleted_only_by_force_of_facts() {
     let (all, ours) = (
         json!({"operator": "Exists"}),
