@@ -50,6 +50,15 @@ pub fn replaced_by<'a>(
     names.split(", ").filter_map(|name| index.claims.get(name))
 }
 
+/// Whether the reason holds for the claim, and is one for which a static pool replaces a node.
+fn must_be_replaced(claim: &Claim, reason: Reason, now: Timestamp) -> bool {
+    match reason {
+        Reason::Drifted => claim.status.conditions.is_true(DRIFTED),
+        Reason::Expired => expiry(claim).is_some_and(|end| end <= now),
+        Reason::Empty | Reason::Underutilized => false,
+    }
+}
+
 /// For each drifted or expired claim that already has a replacement in the pool, that replacement.
 ///
 /// The link outlasts a move that is cancelled. Otherwise the old node would go as a surplus, past
@@ -65,7 +74,7 @@ pub fn replacements<'a>(
             continue;
         }
         for old in replaced_by(index, new) {
-            if old.status.conditions.is_true(DRIFTED) || expiry(old).is_some_and(|end| end <= now) {
+            if Reason::ALL.into_iter().any(|reason| must_be_replaced(old, reason, now)) {
                 found.insert((&old.metadata.name).into(), new.as_ref());
             }
         }
