@@ -10,9 +10,9 @@ use anyhow::Result;
 use karpenter_capi::demo::{
     admin::until,
     live::{Managers, Mirror, Simulator},
-    stage,
+    setup,
 };
-use karpenter_capi_simulator::{Conditions, objects::name};
+use karpenter_capi_simulator::{CloudSettings, objects::name};
 use serde_json::{Value, json};
 
 const RUNS: usize = 3;
@@ -20,14 +20,14 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Returns the milliseconds until the first fallback Machine exists, and until all do.
 async fn measure(nodes: usize) -> Result<[u128; 2]> {
-    let plane = stage::example_cluster().await?;
+    let plane = setup::example_cluster().await?;
     let mut watches = tokio::task::JoinSet::new();
     let admin = &plane.admin;
     // The cloud starts no VM, so every launch is still waiting when the first is refused.
     let _cloud = Simulator::start(
         admin,
         admin,
-        Conditions { concurrency: 0, ..Conditions::default() },
+        CloudSettings { concurrency: 0, ..CloudSettings::default() },
         Managers::Simulated,
     )
     .await?;

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use karpenter_capi::demo::{admin::until, stage};
+use karpenter_capi::demo::{admin::until, setup};
 use karpenter_capi_simulator::objects::documents;
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ fn first(log: &str, start: &str) -> Option<Timestamp> {
 }
 
 async fn measure(pods: usize) -> Result<i128> {
-    let plane = stage::example_cluster().await?;
+    let plane = setup::example_cluster().await?;
     let admin = &plane.admin;
     admin
         .apply_yaml(&include_str!("../examples/nodepool.yaml").replace("cpu: 1000", "cpu: 100000"))

@@ -19,10 +19,10 @@ use karpenter_capi::demo::{
     live::{Managers, Simulator},
     plane::ControlPlane,
     process::{Process, fetch, free_ports, mebibytes},
-    stage::{self, Contract},
+    setup::{self, Contract},
 };
 use karpenter_capi_simulator::{
-    Conditions, Kinds,
+    CloudSettings, Kinds,
     objects::{documents, name},
 };
 use serde_json::{Value, json};
@@ -127,7 +127,7 @@ async fn bare_cluster() -> Result<ControlPlane> {
     let plane = ControlPlane::start().await?;
     plane
         .admin
-        .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
+        .install_crds(&[setup::own_crds(), setup::stand_in_crds(Contract::V1Beta2)].concat())
         .await?;
     plane.admin.apply_yaml(POOL).await?;
     Ok(plane)
@@ -135,7 +135,7 @@ async fn bare_cluster() -> Result<ControlPlane> {
 
 async fn idle(nodes: usize, file: Option<&str>) -> Result<()> {
     let mut plane = bare_cluster().await?;
-    stage::add_to_fleet(&plane.admin, "demo", "").await?;
+    setup::add_to_fleet(&plane.admin, "demo", "").await?;
     match file.map(std::fs::read_to_string).transpose()? {
         Some(lines) => fill(&plane.admin, lines.lines().flat_map(serde_json::from_str)).await?,
         None => fill(&plane.admin, settled_cluster(nodes)).await?,
@@ -167,7 +167,7 @@ async fn fleet(clusters: usize) -> Result<()> {
     fill(&workload.admin, settled_cluster(20)).await?;
     let kubeconfig = std::fs::read_to_string(workload.kubeconfig())?;
     for at in 0..clusters {
-        stage::add_to_fleet(&management.admin, &format!("cluster-{at}"), &kubeconfig).await?;
+        setup::add_to_fleet(&management.admin, &format!("cluster-{at}"), &kubeconfig).await?;
     }
     let started = Instant::now();
     let first = Controller::start(&management, &management.kubeconfig(), &["--fleet"])?;
@@ -228,7 +228,7 @@ async fn cycle(nodes: usize) -> Result<()> {
         format!("--audit-policy-file={}", policy.display()),
         format!("--audit-log-path={}", log.display()),
     ];
-    let plane = stage::set_up_example(ControlPlane::start_with(&auditing).await?).await?;
+    let plane = setup::set_up_example(ControlPlane::start_with(&auditing).await?).await?;
     let admin = &plane.admin;
     admin.apply_yaml(POOL).await?;
     let disruption = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]});
@@ -237,7 +237,7 @@ async fn cycle(nodes: usize) -> Result<()> {
         .await?;
     let account =
         plane.as_service_account(&documents(include_str!("../config/rbac.yaml"))?).await?;
-    let cloud = Conditions { concurrency: 100, ..Conditions::default() };
+    let cloud = CloudSettings { concurrency: 100, ..CloudSettings::default() };
     let simulator = Simulator::start(admin, admin, cloud, Managers::Simulated).await?;
     let controller =
         Controller::start(&plane, &account, &["--leader-election-namespace=kube-system"])?;
@@ -280,7 +280,7 @@ async fn cycle(nodes: usize) -> Result<()> {
     until("the VMs to go", TIMEOUT, async || Ok((simulator.cloud().running() == 0).then_some(())))
         .await?;
     let nothing_left =
-        async || Ok(stage::leftovers(admin, admin, Kinds::AZURE).await?.is_empty().then_some(()));
+        async || Ok(setup::leftovers(admin, admin, Kinds::AZURE).await?.is_empty().then_some(()));
     until("nothing to be left", TIMEOUT, nothing_left).await?;
     controller.report(&format!("nothing left after {:.0?}", started.elapsed()))?;
     let writes = writes(&log)?;

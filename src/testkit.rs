@@ -15,7 +15,7 @@ use karpenter_capi_core::{
 use karpenter_capi_engine::metrics::{Metric, Per};
 use karpenter_capi_planner::{
     disrupt::{Horizon, Move, pipeline::Pipeline},
-    plan::Target,
+    plan::PlacedOn,
 };
 use serde_json::{Value, json};
 
@@ -87,8 +87,8 @@ pub fn plan(manifests: &[u8]) -> Result<Value, String> {
     let plan = karpenter_capi_planner::plan::plan(&snapshot);
     let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {
-        Target::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
-        Target::New(claim) => json!([snapshot.pods[*pod].name, claim]),
+        PlacedOn::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
+        PlacedOn::New(claim) => json!([snapshot.pods[*pod].name, claim]),
     });
     report["order"] = order.collect();
     Ok(report)

@@ -18,7 +18,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::runtime::access::{Access, Origin};
+use crate::runtime::access::{Access, KubeconfigSource};
 
 #[derive(Clone)]
 pub struct Admin {
@@ -44,8 +44,8 @@ pub async fn until<T>(
 
 impl Admin {
     pub async fn connect(kubeconfig: &Path) -> Result<Self> {
-        let access = Access::open(Origin::File(kubeconfig.into())).await?;
-        Ok(Self { client: access.issued().client, kinds: Arc::default() })
+        let access = Access::open(KubeconfigSource::File(kubeconfig.into())).await?;
+        Ok(Self { client: access.active_client().client, kinds: Arc::default() })
     }
 
     /// Finds a resource by its kind alone, at the version that the server prefers.

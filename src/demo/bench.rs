@@ -6,14 +6,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use json_patch::merge;
 use karpenter_capi_core::{
     capi::inventory::{items, text},
     catalog::listing::Listing,
-    model::{keys, path::merge, price::Price},
+    model::{keys, price::Price},
     state::fact::typed,
 };
 use karpenter_capi_simulator::{
-    Conditions,
+    CloudSettings,
     objects::{has_condition, name},
 };
 use serde::Serialize;
@@ -25,7 +26,7 @@ use super::{
     live::{Managers, Mirror, Simulator},
     plane::ControlPlane,
     process::Process,
-    stage,
+    setup,
 };
 
 /// How long all pods must run, with no node coming or going, for the cluster to count as settled.
@@ -92,7 +93,7 @@ impl Bench {
     /// controller.
     pub async fn start(
         mut objects: Vec<Value>,
-        mut cloud: Conditions,
+        mut cloud: CloudSettings,
         flags: &[String],
     ) -> Result<Self> {
         for catalog in objects.iter().filter(|object| object["kind"] == "InstanceCatalog") {
@@ -105,7 +106,7 @@ impl Bench {
         if let Some((region, _)) = first_zone.and_then(|zone| zone.rsplit_once('-')) {
             cloud.region = region.into();
         }
-        let plane = stage::example_cluster().await?;
+        let plane = setup::example_cluster().await?;
         let admin = &plane.admin;
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
         // The simulated image boots on every size of its architecture.
@@ -163,7 +164,7 @@ impl Bench {
     async fn checkpoint(&self) -> Result<Checkpoint> {
         let claims = self.claims.objects();
         let seconds = (self.started.elapsed().as_secs_f64() * 10.0).round() / 10.0;
-        let price: Price = claims.values().map(|claim| stage::price_of(claim)).sum();
+        let price: Price = claims.values().map(|claim| setup::price_of(claim)).sum();
         let metrics = self.plane.admin.text("/metrics").await?;
         let launched = created(&metrics, r#"resource="nodeclaims""#);
         let evicted = created(&metrics, r#"subresource="eviction""#);
@@ -196,7 +197,7 @@ impl Bench {
             let workload_pods = || {
                 pods.values().filter(|pod| !is_daemon(pod) && pod["status"]["phase"] != "Succeeded")
             };
-            let running = workload_pods().filter(|pod| stage::is_running(pod)).count();
+            let running = workload_pods().filter(|pod| setup::is_running(pod)).count();
             let all = workload_pods().count();
             let is_at_rest = |claim: &Value| {
                 has_condition(claim, "Ready")
@@ -205,7 +206,7 @@ impl Bench {
             };
             let moving = claims.values().filter(|claim| !is_at_rest(claim)).count();
             let price =
-                claims.values().map(|claim| stage::price_of(claim)).sum::<Price>().per_hour();
+                claims.values().map(|claim| setup::price_of(claim)).sum::<Price>().per_hour();
             let line = format!(
                 "{running} of {wanted} pods run on {} nodes, {moving} coming or going, {price:.3} \
                  per hour",

@@ -7,4 +7,4 @@ pub mod install;
 pub mod live;
 pub mod plane;
 pub mod process;
-pub mod stage;
+pub mod setup;

@@ -10,7 +10,7 @@ use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{
         NotReady, azure::cloud_provider::Secret, class::Resolution, cluster::Cluster,
-        inventory::Origin, review::Review, sources::Sources, terms::Trust,
+        inventory::ReadFrom, review::Review, sources::Sources, terms::Trust,
     },
     model::{
         Text, keys,
@@ -165,7 +165,7 @@ impl ClusterState {
     }
 
     pub(super) fn is_live(&self) -> bool {
-        self.index().inventory.origin == Origin::Server
+        self.index().inventory.origin == ReadFrom::Server
     }
 
     pub(super) fn is_in_fleet(&self) -> bool {
@@ -261,7 +261,7 @@ impl ClusterState {
         let now = now.parse().unwrap();
         let (mut case, _) =
             Self::of_files(manifests, &Setting::default(), Policy::default(), now).unwrap();
-        case.survey.index.inventory.origin = Origin::Server;
+        case.survey.index.inventory.origin = ReadFrom::Server;
         case
     }
 }

@@ -181,7 +181,7 @@ pub fn check_files(case: &ClusterState) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::doctor::finding::Verdict;
-    use karpenter_capi_core::model::path::merge;
+    use json_patch::merge;
 
     fn diagnosed(kind: GroupKind, crd: Value, version: &str) -> Finding {
         let found =

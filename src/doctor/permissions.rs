@@ -36,7 +36,7 @@ struct Rule {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Target {
+pub struct ResourceAttributes {
     pub side: Side,
     pub group: Text,
     /// The resource, with any subresource after a slash.
@@ -49,7 +49,7 @@ pub struct Target {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
-    pub target: Target,
+    pub target: ResourceAttributes,
     pub verb: Text,
 }
 
@@ -82,7 +82,7 @@ impl Role {
         for rule in &self.rules {
             for group in &rule.api_groups {
                 for resource in &rule.resources {
-                    let target = Target {
+                    let target = ResourceAttributes {
                         side,
                         group: group.clone(),
                         resource: resource.clone(),
@@ -125,7 +125,7 @@ impl ProviderRole {
     }
 }
 
-impl Target {
+impl ResourceAttributes {
     fn belongs_to_provider(&self) -> bool {
         self.group.ends_with(CAPI_GROUP) && self.group != CAPI_GROUP && self.group != keys::GROUP
     }
@@ -196,7 +196,7 @@ impl Usage<'_> {
         &self,
         Permission { target, verb }: &Permission,
         kinds: &[(ProviderRole, &Text, &Text)],
-    ) -> Vec<Target> {
+    ) -> Vec<ResourceAttributes> {
         if target.namespace.is_empty() {
             return vec![target.clone()];
         }
@@ -206,16 +206,20 @@ impl Usage<'_> {
             Side::Management => self.cluster_lease,
         };
         let Some(lease) = lease else { return Vec::new() };
-        let target = Target { namespace: lease.namespace().into(), ..target.clone() };
+        let target = ResourceAttributes { namespace: lease.namespace().into(), ..target.clone() };
         match target.resource.as_str() {
-            "leases" if verb != "create" => vec![Target { name: lease.name().into(), ..target }],
-            "secrets" => {
-                self.secrets().into_iter().map(|name| Target { name, ..target.clone() }).collect()
+            "leases" if verb != "create" => {
+                vec![ResourceAttributes { name: lease.name().into(), ..target }]
             }
+            "secrets" => self
+                .secrets()
+                .into_iter()
+                .map(|name| ResourceAttributes { name, ..target.clone() })
+                .collect(),
             resource if target.belongs_to_provider() => kinds
                 .iter()
                 .filter(|(part, ..)| part.shipped_resource() == resource)
-                .map(|&(_, group, plural)| Target {
+                .map(|&(_, group, plural)| ResourceAttributes {
                     group: group.clone(),
                     resource: plural.clone(),
                     ..target.clone()

@@ -113,10 +113,10 @@ impl Asking<'_> {
     pub(super) fn launch(self, claim: &Claim) -> Launch {
         let stage = Progress::of(claim);
         let awaited = stage.awaited(claim).filter(|it| it.status != ConditionStatus::True);
-        let trouble = self
+        let provider_error = self
             .index
             .infrastructure_of(claim)
-            .and_then(|(machine, profile)| machine.report.trouble(profile, &[]));
+            .and_then(|(machine, profile)| machine.status.provider_error(profile, &[]));
         Launch {
             node_claim: claim.metadata.name.clone(),
             node_pool: claim.metadata.labels.get(keys::NODE_POOL).cloned().unwrap_or_default(),
@@ -126,7 +126,7 @@ impl Asking<'_> {
             machine: self.index.machine_of(claim).map(|machine| machine.metadata.name.clone()),
             waits_for: awaited
                 .map_or("no controller has reported on it yet".into(), |it| it.message.clone()),
-            cloud_error: trouble.map(|trouble| match trouble {
+            cloud_error: provider_error.map(|provider_error| match provider_error {
                 ProviderError::Refused(refusal) => refusal.message,
                 ProviderError::Retrying(message) => message,
             }),
@@ -162,8 +162,10 @@ impl Asking<'_> {
                 .as_ref()
                 .map(|it| self.index.node_usage(&it.metadata.name).used.clone())
                 .unwrap_or_default(),
-            allocatable: node
-                .map_or_else(|| self.index.expected(claim).1, |node| node.allocatable.clone()),
+            allocatable: node.map_or_else(
+                || self.index.expected_resources(claim).1,
+                |node| node.allocatable.clone(),
+            ),
             reasons: [Some(origin), replaces, self.alternative(claim)]
                 .into_iter()
                 .flatten()

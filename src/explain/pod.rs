@@ -1,7 +1,7 @@
 //! Why a pod waits.
 
 use karpenter_capi_core::{
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     model::names::NamespacedName,
     state::{
         pod::{Phase, PodRow, Stage},
@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         snapshot::{Purpose, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{PlannedClaim, PodOutcome, Target, plan_for_pod};
+use karpenter_capi_planner::plan::{PlacedOn, PlannedClaim, PodOutcome, plan_for_pod};
 
 use super::{Asking, Explanation, NotFound, age};
 
@@ -57,10 +57,10 @@ impl Asking<'_> {
                 answer.node_pools = funnels;
                 "No NodePool can launch a node for it.".into()
             }
-            PodOutcome::Placed(plan, Target::New(at)) => {
+            PodOutcome::Placed(plan, PlacedOn::New(at)) => {
                 let claim = &plan.claims[at];
                 let waited = self.seconds_since(pod.created);
-                if self.index.inventory.origin == Origin::Server && waited > PLANNED_WITHIN_SECONDS {
+                if self.index.inventory.origin == ReadFrom::Server && waited > PLANNED_WITHIN_SECONDS {
                     answer.notes.push(format!(
                         "The pod is {} old and has no NodeClaim. If none comes, `karpenter-capi doctor` shows whether a controller runs.",
                         age(waited)
@@ -70,7 +70,7 @@ impl Asking<'_> {
                 let price = claim.price.per_hour();
                 format!("The next round launches {offering} for it, in NodePool {pool}, at {price:.3} per hour.")
             }
-            PodOutcome::Placed(_, Target::Existing(at)) => self.awaits_node(&snapshot, at, answer),
+            PodOutcome::Placed(_, PlacedOn::Existing(at)) => self.awaits_node(&snapshot, at, answer),
         }
     }
 

@@ -60,7 +60,7 @@ impl Asking<'_> {
             };
         // The summary has said it already.
         for funnel in &mut answer.node_pools {
-            funnel.not_ready = None;
+            funnel.why_empty = None;
         }
         Ok(answer)
     }

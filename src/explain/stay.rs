@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
@@ -47,8 +47,8 @@ impl Asking<'_> {
         let name = claim.metadata.name.as_str();
         // In files, nobody has written the conditions that end a waiting period.
         let horizon = match self.index.inventory.origin {
-            Origin::Server => Horizon::Now,
-            Origin::Files => Horizon::Eventually,
+            ReadFrom::Server => Horizon::Now,
+            ReadFrom::Files => Horizon::Eventually,
         };
         let pipeline = Pipeline { index: self.index, policy: self.policy, horizon, now: self.now };
         let budgets = pipeline.stored_budgets();

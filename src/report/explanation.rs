@@ -25,7 +25,7 @@ fn funnel(funnel: &Funnel) -> String {
         let line = format!("{:>6}  left after {} (-{})", cut.left, cut.constraint, cut.removed);
         lines.push(printable(&line));
     }
-    if let Some(problem) = &funnel.not_ready {
+    if let Some(problem) = &funnel.why_empty {
         lines.push(format!("{} {}", styled(BAD, "Obstacle:"), printable(problem)));
     }
     if let Some(nearest) = &funnel.nearest_miss {

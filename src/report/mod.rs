@@ -19,7 +19,7 @@ use karpenter_capi_core::{
     },
     state::snapshot::Snapshot,
 };
-use karpenter_capi_planner::plan::{Plan, Target};
+use karpenter_capi_planner::plan::{PlacedOn, Plan};
 use serde::{Serialize, Serializer};
 
 pub use karpenter_capi_core::model::counted;
@@ -100,7 +100,7 @@ impl<'a> Report<'a> {
             .map(|node| ExistingNode { name: node.name(), pods: Vec::new() })
             .collect();
         for (pod, target) in &plan.placements {
-            if let Target::Existing(node) = target {
+            if let PlacedOn::Existing(node) = target {
                 existing_nodes[*node].pods.push(&snapshot.pods[*pod].name);
             }
         }

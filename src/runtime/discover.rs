@@ -59,7 +59,7 @@ async fn visible_clusters(management: &ApiClient) -> Result<Vec<MetaOnly>, ApiEr
     let params = ListParams::default();
     match list(management, &Source::clusters(), "", &params).await {
         Err(ApiError { code: Some(403), .. }) => {
-            let client = management.access.issued().client;
+            let client = management.access.active_client().client;
             list(management, &Source::clusters(), client.default_namespace(), &params).await
         }
         outcome => outcome,

@@ -48,7 +48,9 @@ pub struct Election {
 
 impl Election {
     fn namespace_on(&self, access: &access::Access) -> String {
-        self.namespace.clone().unwrap_or_else(|| access.issued().client.default_namespace().into())
+        self.namespace
+            .clone()
+            .unwrap_or_else(|| access.active_client().client.default_namespace().into())
     }
 }
 

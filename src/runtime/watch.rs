@@ -160,11 +160,11 @@ impl<T> Watcher<T> {
     async fn list_and_watch(&self, page_size: u32) -> Result<(), RequestError> {
         self.report(WatchEvent::ListStarted).await;
         let collection = self.client.collection(&self.source, &self.namespace).await?;
-        let address = self.client.access.issued().address;
+        let address = self.client.access.active_client().address;
         let mut version = self.list(&collection, page_size).await?;
         let mut list_finished = Some(WatchEvent::ListFinished(version));
         // One server's resource versions mean nothing to another server.
-        while self.client.access.issued().address == address {
+        while self.client.access.active_client().address == address {
             let request = self.watch_request(&collection, version)?;
             let deadline = Instant::now() + CLIENT_TIMEOUT;
             let Ok(response) = timeout_at(deadline, self.client.stream(request)).await else {

@@ -11,7 +11,7 @@ use karpenter_capi_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{Conditions, objects::name};
+use crate::{CloudSettings, objects::name};
 
 /// The instance type that an infrastructure machine names, or `default` if it names none.
 pub fn size_of(infrastructure: &Value) -> &str {
@@ -35,7 +35,7 @@ pub fn node(
     infrastructure: &Value,
     config: &Value,
     provider_id: &str,
-    cloud: &Conditions,
+    cloud: &CloudSettings,
 ) -> Option<Value> {
     let registration = &config["spec"]["joinConfiguration"]["nodeRegistration"];
     let vm_size = size_of(infrastructure);

@@ -7,7 +7,6 @@
 mod acts;
 mod apps;
 mod audit;
-mod conditions;
 mod controllers;
 mod faults;
 mod install;
@@ -21,6 +20,7 @@ mod scenario;
 mod scheduler;
 mod script;
 mod scripted;
+mod settings;
 mod settled;
 mod shortfall;
 mod store;
@@ -55,12 +55,12 @@ use self::{
 pub use self::{
     acts::{Propagation, Restore},
     apps::{App, Owner, Placement, PodFailure, TEAM, Toleration},
-    conditions::{Conditions, Kinds},
     machines::{LossSignal, VmState},
     scenario::Scenario,
     script::{RunKind, pool},
     scripted::DelayedRequest,
-    shortfall::{Denial, Order, Shortfall},
+    settings::{CloudSettings, Kinds},
+    shortfall::{Denial, Shortfall, VmRequest},
 };
 
 /// How long a controller takes to see a change and act on it, when no watch or request is delayed.

@@ -14,7 +14,7 @@ use rand::RngExt;
 use serde_json::{Value, json};
 
 use super::{Step, World, store::is_deleting, wall_at};
-use crate::{Conditions, Order, kubelet, objects::name};
+use crate::{CloudSettings, VmRequest, kubelet, objects::name};
 
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
@@ -49,7 +49,7 @@ impl VmState {
 }
 
 pub struct Vm {
-    pub order: Order,
+    pub request: VmRequest,
     pub pool: String,
     pub created: Duration,
     /// This can be long before `created`, as a pause can keep a Machine waiting for its VM.
@@ -69,7 +69,7 @@ pub struct Vm {
 
 #[derive(Default)]
 pub struct Cloud {
-    pub conditions: Conditions,
+    pub settings: CloudSettings,
     pub vms: BTreeMap<String, Vm>,
 }
 
@@ -149,9 +149,8 @@ impl World {
         }
         let id = format!("azure:///{}", name(machine));
         self.store.edit(machine, json!({"spec": {"providerID": id}}));
-        let conditions = &self.cloud.conditions;
-        let Some(mut node) = kubelet::node(machine, &azure_machine, &config, &id, conditions)
-        else {
+        let settings = &self.cloud.settings;
+        let Some(mut node) = kubelet::node(machine, &azure_machine, &config, &id, settings) else {
             return;
         };
         let Some(taints) = node["spec"]["taints"].as_array_mut() else { return };
@@ -161,7 +160,7 @@ impl World {
         let Some(size) = allocatable(&node) else { return };
         vm.size = size;
         vm.node = Some(node.clone());
-        if conditions.nodes_join {
+        if settings.nodes_join {
             self.store.create(node);
             self.store.edit(machine, json!({"status": {"nodeRef": {"name": name(machine)}}}));
         }
@@ -169,9 +168,9 @@ impl World {
 
     fn create_vm(&mut self, machine: &Value, azure_machine: &Value) {
         self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
-        let order = Order::of(machine, azure_machine);
+        let request = VmRequest::of(machine, azure_machine);
         if let Some(denial) =
-            self.cloud.conditions.denial(&order, self.cloud.vms.values().map(|vm| &vm.order))
+            self.cloud.settings.denial(&request, self.cloud.vms.values().map(|vm| &vm.request))
         {
             let failed = json!({
                 "type": denial.condition,
@@ -185,9 +184,9 @@ impl World {
         }
         let creating = json!({"type": "VMRunning", "status": "False", "reason": "Creating"});
         self.store.edit(azure_machine, json!({"status": {"conditions": [creating]}}));
-        let boot_time = self.random.random_range(self.cloud.conditions.boot_time.clone());
+        let boot_time = self.random.random_range(self.cloud.settings.boot_time.clone());
         let vm = Vm {
-            order,
+            request,
             pool: text(&machine["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default().into(),
             created: self.clock,
             machine_created: super::clock_at(&machine["metadata"]["creationTimestamp"])

@@ -132,11 +132,8 @@ impl World {
     }
 
     fn plan_storm(&mut self) -> Duration {
-        let boot = if self.cloud.conditions.boot_time == SLOW_BOOT {
-            SLOW_BOOT.end
-        } else {
-            Duration::ZERO
-        };
+        let boot =
+            if self.cloud.settings.boot_time == SLOW_BOOT { SLOW_BOOT.end } else { Duration::ZERO };
         let onset = boot + self.random_delay(10..ONSET_DELAY.as_secs() * 2);
         let mut at = onset;
         for scenario in self.script.scenarios.clone() {
@@ -324,7 +321,7 @@ impl World {
     }
 
     fn evict_spot_vm(&mut self) {
-        let node = self.choose_node(|vm| vm.order.is_spot);
+        let node = self.choose_node(|vm| vm.request.is_spot);
         let notice = pick(&mut self.random, [0, 30]);
         let Some(node) = node else { return };
         if notice > 0 {
@@ -335,12 +332,12 @@ impl World {
     }
 
     fn evict_instance_type(&mut self) {
-        let Some(first) = self.choose_node(|vm| vm.order.is_spot) else { return };
+        let Some(first) = self.choose_node(|vm| vm.request.is_spot) else { return };
         let vms = &self.cloud.vms;
-        let size = &vms[&first].order.size;
+        let size = &vms[&first].request.size;
         let evicted: Vec<_> = vms
             .iter()
-            .filter(|(_, vm)| vm.has_booted && vm.order.is_spot && vm.order.size == *size)
+            .filter(|(_, vm)| vm.has_booted && vm.request.is_spot && vm.request.size == *size)
             .map(|(name, _)| name.clone())
             .collect();
         let sign = self.random_sign();
@@ -361,7 +358,7 @@ impl World {
         let is_stopped = self.random.random_bool(0.3);
         let mut duration = self.random_delay(200..1200);
         let nodes: Vec<_> =
-            self.running_nodes().map(|(name, vm)| (name.clone(), vm.order.is_spot)).collect();
+            self.running_nodes().map(|(name, vm)| (name.clone(), vm.request.is_spot)).collect();
         for (node, is_spot) in nodes {
             if self.random.random_bool(share) {
                 let vm_state =
@@ -416,14 +413,10 @@ impl World {
     }
 
     fn sell_out(&mut self) {
-        let sizes = self
-            .cloud
-            .conditions
-            .sizes
-            .sample(&mut self.random, 3)
-            .map(|size| size.name.to_string());
+        let sizes =
+            self.cloud.settings.sizes.sample(&mut self.random, 3).map(|size| size.name.to_string());
         let mut shortfalls: Vec<_> = sizes.map(Shortfall::Sku).collect();
-        let size = self.cloud.conditions.sizes[0].name.to_string();
+        let size = self.cloud.settings.sizes[0].name.to_string();
         let limit = self.random.random_range(0..48);
         shortfalls.push(match self.random.random_range(0..5) {
             0 => Shortfall::RegionalQuota(limit),
@@ -432,12 +425,12 @@ impl World {
             3 => Shortfall::Subnet(limit as usize / 4),
             _ => Shortfall::Allocation { size, zone: Some("1".into()) },
         });
-        self.cloud.conditions.shortfalls = shortfalls;
+        self.cloud.settings.shortfalls = shortfalls;
     }
 
     fn keep_nodes_from_joining(&mut self) {
-        self.cloud.conditions.nodes_join = false;
-        self.after(HOUR, |world| world.cloud.conditions.nodes_join = true);
+        self.cloud.settings.nodes_join = false;
+        self.after(HOUR, |world| world.cloud.settings.nodes_join = true);
     }
 
     fn scale_static_pool(&mut self) {
@@ -479,6 +472,6 @@ impl World {
     /// themselves.
     fn end_faults(&mut self) {
         self.faults.stop();
-        self.cloud.conditions.shortfalls.clear();
+        self.cloud.settings.shortfalls.clear();
     }
 }

@@ -270,9 +270,8 @@ impl World {
             self.store.create(object);
         }
         let sizes = catalog(&mut self.random);
-        self.cloud.conditions.sizes =
-            typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
-        self.cloud.conditions.boot_time = Duration::from_secs(5)..Duration::from_secs(25);
+        self.cloud.settings.sizes = typed::<CatalogSpec>(&sizes).unwrap_or_default().instance_types;
+        self.cloud.settings.boot_time = Duration::from_secs(5)..Duration::from_secs(25);
         self.install_crds();
         create_base_objects(
             &mut self.store,
@@ -316,7 +315,7 @@ impl World {
         let max_unavailable = pick(&mut self.random, [None, None, None, Some(1)]);
         self.add_app(App { max_unavailable, ..App::apart("wide", nodes) });
         if self.random.random_bool(0.2) {
-            self.cloud.conditions.boot_time = SLOW_BOOT;
+            self.cloud.settings.boot_time = SLOW_BOOT;
         }
     }
 
@@ -325,7 +324,7 @@ impl World {
         let apps = self.random.random_range(3..7);
         self.set_up_mixed(pools, apps, 8);
         if self.random.random_bool(0.5) {
-            self.cloud.conditions.boot_time = SLOW_BOOT;
+            self.cloud.settings.boot_time = SLOW_BOOT;
         }
         if self.random.random_bool(0.25) {
             let metadata = json!({"namespace": "default", "name": "spare"});

@@ -137,7 +137,7 @@ impl World {
     }
 
     pub fn set_boot_time(&mut self, boot_time: Duration) {
-        self.cloud.conditions.boot_time = boot_time..boot_time + POLL_INTERVAL;
+        self.cloud.settings.boot_time = boot_time..boot_time + POLL_INTERVAL;
     }
 
     /// From now on, changes to this kind take `lag` to reach the controllers.

@@ -91,7 +91,7 @@ impl World {
         let [(sick, all), (sick_in_pool, all_in_pool)] =
             [count(&|_| true), count(&|own| own == pool)];
         let steady =
-            self.cloud.vms.iter().filter(|(name, vm)| !vm.order.is_spot && self.has_served(name));
+            self.cloud.vms.iter().filter(|(name, vm)| !vm.request.is_spot && self.has_served(name));
         let steady_sick = steady.clone().filter(|(_, vm)| !vm.vm_state.answers()).count();
         sick > (all + 1).div_ceil(5)
             || sick_in_pool > all_in_pool.div_ceil(5)

@@ -4,7 +4,7 @@ use karpenter_capi_core::catalog::{azure::Size, quota_family};
 use serde_json::json;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct VmRequest {
     pub size: String,
     pub zone: Option<String>,
     pub is_spot: bool,
@@ -56,13 +56,13 @@ fn capz_error(service: &str, code: &str, message: &str) -> String {
 fn over_quota<'a>(
     name: &str,
     limit: i64,
-    order: &Order,
-    others: impl Iterator<Item = &'a Order>,
+    request: &VmRequest,
+    others: impl Iterator<Item = &'a VmRequest>,
     region: &str,
 ) -> Option<String> {
-    let cpus = |order: &Order| Size::named(&order.size).map_or(0, |size| size.quota().cpus);
-    let used: i64 = others.filter(|other| other.is_spot == order.is_spot).map(cpus).sum();
-    let asked = cpus(order);
+    let cpus = |request: &VmRequest| Size::named(&request.size).map_or(0, |size| size.quota().cpus);
+    let used: i64 = others.filter(|other| other.is_spot == request.is_spot).map(cpus).sum();
+    let asked = cpus(request);
     if used + asked <= limit {
         return None;
     }
@@ -77,13 +77,13 @@ impl Shortfall {
     /// How Azure refuses the order, if this shortfall applies. `running` are the VMs that exist.
     pub fn denies<'a>(
         &self,
-        order: &Order,
-        running: impl Iterator<Item = &'a Order>,
+        request: &VmRequest,
+        running: impl Iterator<Item = &'a VmRequest>,
         region: &str,
     ) -> Option<Denial> {
         const QUOTA: &str = "OperationNotAllowed";
         let applies_to = |size: &String, zone: &Option<String>| {
-            *size == order.size && (zone.is_none() || *zone == order.zone)
+            *size == request.size && (zone.is_none() || *zone == request.zone)
         };
         let no_capacity = |place| {
             format!(
@@ -92,7 +92,7 @@ impl Shortfall {
             )
         };
         let (code, message) = match self {
-            Self::Sku(size) if *size == order.size => (
+            Self::Sku(size) if *size == request.size => (
                 "SkuNotAvailable",
                 format!(
                     "Following SKUs have failed for Capacity Restrictions: {size}' is currently \
@@ -102,10 +102,10 @@ impl Shortfall {
             Self::Allocation { size, zone: zone @ Some(_) } if applies_to(size, zone) => {
                 ("ZonalAllocationFailed", no_capacity("zone"))
             }
-            Self::Allocation { size, zone: None } | Self::KeptVm(size) if *size == order.size => {
+            Self::Allocation { size, zone: None } | Self::KeptVm(size) if *size == request.size => {
                 ("AllocationFailed", no_capacity("region"))
             }
-            Self::Overconstrained { size, zone } if applies_to(size, zone) && order.is_spot => {
+            Self::Overconstrained { size, zone } if applies_to(size, zone) && request.is_spot => {
                 let code = if zone.is_some() {
                     "OverconstrainedZonalAllocationRequest"
                 } else {
@@ -115,22 +115,22 @@ impl Shortfall {
                                VMs\n  - VM Size\n";
                 (code, message.into())
             }
-            Self::FamilyQuota { family, limit } if !order.is_spot => {
-                let is_in_family = |order: &Order| {
-                    Size::named(&order.size).and_then(|size| size.quota().family)
+            Self::FamilyQuota { family, limit } if !request.is_spot => {
+                let is_in_family = |request: &VmRequest| {
+                    Size::named(&request.size).and_then(|size| size.quota().family)
                         == Some(quota_family(family))
                 };
-                if !is_in_family(order) {
+                if !is_in_family(request) {
                     return None;
                 }
                 let others = running.filter(|other| is_in_family(other));
-                (QUOTA, over_quota(&format!("{family} Cores"), *limit, order, others, region)?)
+                (QUOTA, over_quota(&format!("{family} Cores"), *limit, request, others, region)?)
             }
-            Self::RegionalQuota(limit) if !order.is_spot => {
-                (QUOTA, over_quota("Total Regional Cores", *limit, order, running, region)?)
+            Self::RegionalQuota(limit) if !request.is_spot => {
+                (QUOTA, over_quota("Total Regional Cores", *limit, request, running, region)?)
             }
-            Self::SpotQuota(limit) if order.is_spot => {
-                (QUOTA, over_quota("LowPriorityCores", *limit, order, running, region)?)
+            Self::SpotQuota(limit) if request.is_spot => {
+                (QUOTA, over_quota("LowPriorityCores", *limit, request, running, region)?)
             }
             Self::Subnet(addresses) => {
                 let error = capz_error(
@@ -159,7 +159,7 @@ mod tests {
         },
         capi::{
             class::Resolution,
-            failure::{ProviderError, Report},
+            failure::{InfrastructureStatus, ProviderError},
             profile,
         },
         state::{
@@ -191,13 +191,13 @@ mod tests {
                 offering: offerings.find(|it| it.zone.as_ref().unwrap().ends_with(zone)).unwrap(),
             }
         };
-        let order = Order {
+        let request = VmRequest {
             size: "Standard_D8s_v5".into(),
             zone: Some("1".into()),
             is_spot: capacity_type == CapacityType::Spot,
         };
         let Denial { condition, error } =
-            shortfall.denies(&order, [].iter(), "westeurope").unwrap();
+            shortfall.denies(&request, [].iter(), "westeurope").unwrap();
         let (status, events) = match condition {
             Some(type_) => {
                 let failed =
@@ -206,13 +206,13 @@ mod tests {
             }
             None => (json!({"ready": true, "vmState": "Failed"}), vec![error]),
         };
-        let report = Report::read(&status);
+        let report = InfrastructureStatus::read(&status);
         let profile = profile::infrastructure(
             &class,
             &GroupKind::parse("AzureMachine.infrastructure.cluster.x-k8s.io"),
             "v1beta1",
         );
-        let Some(ProviderError::Refused(refusal)) = report.trouble(profile, &events) else {
+        let Some(ProviderError::Refused(refusal)) = report.provider_error(profile, &events) else {
             panic!("{shortfall:?} is no refusal")
         };
         assert!(

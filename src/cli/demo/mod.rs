@@ -10,7 +10,7 @@ use karpenter_capi_core::{
     model::duration::parse_go,
     state::manifest::{InputError, Manifests, Selection, read_documents},
 };
-use karpenter_capi_simulator::Conditions;
+use karpenter_capi_simulator::CloudSettings;
 
 use self::tour::Tour;
 use super::{
@@ -155,11 +155,11 @@ async fn play(arguments: &Arguments) -> Result<FinishedDemo> {
     let paths: Vec<_> = arguments.catalog.iter().chain([workload]).cloned().collect();
     let objects = read_objects(&paths)?;
     let concurrency = arguments.boot_concurrency.map_or(usize::MAX, usize::from);
-    let cloud = Conditions {
+    let cloud = CloudSettings {
         boot_time: arguments.boot_time.clone(),
         concurrency,
         seed: runtime::entropy(),
-        ..Conditions::default()
+        ..CloudSettings::default()
     };
     print_message(
         "note",

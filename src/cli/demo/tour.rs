@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use karpenter_capi_core::model::{keys, price::Price};
 use karpenter_capi_simulator::{
-    Conditions, Kinds,
+    CloudSettings, Kinds,
     objects::{documents, has_condition, name},
 };
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ use crate::{
         live::{Managers, Simulator},
         plane::ControlPlane,
         process::Process,
-        stage::{self, price_of},
+        setup::{self, price_of},
     },
 };
 
@@ -51,7 +51,7 @@ impl Tour {
             "Cluster API, Azure and the kubelets are simulated; prices are list prices for \
              westeurope.",
         )?;
-        let plane = stage::example_cluster().await?;
+        let plane = setup::example_cluster().await?;
         let admin = plane.admin.clone();
         admin.apply_yaml(include_str!("../../../examples/nodepool.yaml")).await?;
         for mut workload in documents(include_str!("../../../examples/workload.yaml"))? {
@@ -60,9 +60,9 @@ impl Tour {
             }
             admin.apply(&workload).await?;
         }
-        let conditions = Conditions {
+        let conditions = CloudSettings {
             boot_time: Duration::from_secs(1)..Duration::from_secs(3),
-            ..Conditions::default()
+            ..CloudSettings::default()
         };
         let simulator = Simulator::start(&admin, &admin, conditions, Managers::Simulated).await?;
         let program = std::env::current_exe().context("cannot find this program's own file")?;
@@ -90,7 +90,7 @@ impl Tour {
         let admin = self.admin.clone();
         until("every node to be removed", STEP_TIMEOUT, async || {
             self.observe().await?;
-            Ok(stage::leftovers(&admin, &admin, Kinds::AZURE).await?.is_empty().then_some(()))
+            Ok(setup::leftovers(&admin, &admin, Kinds::AZURE).await?.is_empty().then_some(()))
         })
         .await?;
         self.observe().await?;
@@ -126,7 +126,7 @@ impl Tour {
         self.controller.check_running()?;
         let pods = self.admin.list("Pod", "app!=agent").await?;
         let claims = self.admin.list("NodeClaim", "").await?;
-        let running = pods.iter().filter(|pod| stage::is_running(pod)).count();
+        let running = pods.iter().filter(|pod| setup::is_running(pod)).count();
         let pending = pods.iter().filter(|pod| pod["status"]["phase"] == "Pending").count();
         let leaving = claims.iter().filter(|claim| is_deleting(claim)).count();
         let starting = claims

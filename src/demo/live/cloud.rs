@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use karpenter_capi_core::capi::inventory::text;
-use karpenter_capi_simulator::{Conditions, Denial, Order, kubelet, objects::name};
+use karpenter_capi_simulator::{CloudSettings, Denial, VmRequest, kubelet, objects::name};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use super::{Snapshot, Write, has_finalizer, is_deleting, patch, patch_status, toggle_finalizer};
-use crate::demo::stage::cloud_config_secret;
+use crate::demo::setup::cloud_config_secret;
 
 const FINALIZER: &str = "azuremachine.infrastructure.cluster.x-k8s.io";
 
@@ -67,27 +67,27 @@ fn report<'a>(snapshot: &Snapshot<'a>, azure_machine: &Value, denial: Denial) ->
 }
 
 struct Vm {
-    order: Order,
+    request: VmRequest,
     ready_at: Instant,
     /// A kubelet registers once: a Node that was deleted does not come back.
     has_joined: bool,
 }
 
 pub struct Cloud {
-    pub conditions: Conditions,
+    pub settings: CloudSettings,
     /// Every VM that was ever started.
     pub started: Vec<String>,
-    /// Every order that was refused, by its machine's name.
-    pub refused: BTreeMap<String, Order>,
+    /// Every request that was refused, by its machine's name.
+    pub refused: BTreeMap<String, VmRequest>,
     vms: BTreeMap<String, Vm>,
     random: ChaCha8Rng,
 }
 
 impl Cloud {
-    pub(super) fn new(conditions: Conditions) -> Self {
+    pub(super) fn new(settings: CloudSettings) -> Self {
         Self {
-            random: ChaCha8Rng::seed_from_u64(conditions.seed),
-            conditions,
+            random: ChaCha8Rng::seed_from_u64(settings.seed),
+            settings,
             started: Vec::new(),
             refused: BTreeMap::new(),
             vms: BTreeMap::new(),
@@ -154,18 +154,18 @@ impl Cloud {
 
         if !self.vms.contains_key(name) {
             let booting = self.vms.values().filter(|vm| now < vm.ready_at).count();
-            if self.refused.contains_key(name) || booting >= self.conditions.concurrency {
+            if self.refused.contains_key(name) || booting >= self.settings.concurrency {
                 return None;
             }
-            let order = Order::of(machine, azure_machine);
+            let request = VmRequest::of(machine, azure_machine);
             if let Some(denial) =
-                self.conditions.denial(&order, self.vms.values().map(|vm| &vm.order))
+                self.settings.denial(&request, self.vms.values().map(|vm| &vm.request))
             {
-                self.refused.insert(name.into(), order);
+                self.refused.insert(name.into(), request);
                 return Some(report(snapshot, azure_machine, denial));
             }
-            let ready_at = now + self.random.random_range(self.conditions.boot_time.clone());
-            self.vms.insert(name.into(), Vm { order, ready_at, has_joined: false });
+            let ready_at = now + self.random.random_range(self.settings.boot_time.clone());
+            self.vms.insert(name.into(), Vm { request, ready_at, has_joined: false });
             self.started.push(name.into());
             let status = vm_condition("VMRunning", "Creating", "");
             return Some(patch_status(management, kind, azure_machine, status));
@@ -174,11 +174,11 @@ impl Cloud {
         let id = provider_id(name);
         vm.has_joined |= snapshot.nodes.contains_key(name);
         if !vm.has_joined
-            && self.conditions.nodes_join
-            && now + self.conditions.node_lead >= vm.ready_at
+            && self.settings.nodes_join
+            && now + self.settings.node_lead >= vm.ready_at
         {
             let workload = snapshot.workload;
-            let node = kubelet::node(machine, azure_machine, config, &id, &self.conditions)?;
+            let node = kubelet::node(machine, azure_machine, config, &id, &self.settings)?;
             return Some(Box::pin(async move { workload.create(&node).await }));
         }
         if now < vm.ready_at {

@@ -14,7 +14,7 @@ use std::{
 use anyhow::Result;
 use futures::{StreamExt, future::BoxFuture};
 use karpenter_capi_core::{capi::inventory::items, model::keys};
-use karpenter_capi_simulator::{Conditions, Kinds, objects::name};
+use karpenter_capi_simulator::{CloudSettings, Kinds, objects::name};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -91,16 +91,11 @@ impl Simulator {
     pub async fn start(
         management: &Admin,
         workload: &Admin,
-        conditions: Conditions,
+        settings: CloudSettings,
         managers: Managers,
     ) -> Result<Self> {
-        Self::start_with(
-            Arc::new(Mutex::new(Cloud::new(conditions))),
-            management,
-            workload,
-            managers,
-        )
-        .await
+        Self::start_with(Arc::new(Mutex::new(Cloud::new(settings))), management, workload, managers)
+            .await
     }
 
     /// Carries on with the same VMs after a server has been restored or replaced.
@@ -117,8 +112,8 @@ impl Simulator {
     ) -> Result<Self> {
         let mut tasks = JoinSet::new();
         let mut mirrors = Vec::new();
-        let Conditions { kinds, cluster, .. } =
-            cloud.lock().unwrap_or_else(PoisonError::into_inner).conditions.clone();
+        let CloudSettings { kinds, cluster, .. } =
+            cloud.lock().unwrap_or_else(PoisonError::into_inner).settings.clone();
         for kind in mirrored_kinds(kinds) {
             let server = if ["Node", "Pod"].contains(&kind) { workload } else { management };
             let selector = match &cluster {

@@ -8,7 +8,7 @@ use karpenter_capi_core::model::names::NamespacedName;
 use kube::{Config, config::Kubeconfig};
 use serde_json::json;
 
-use super::{Access, Origin};
+use super::{Access, KubeconfigSource};
 use crate::runtime::api::RateLimit;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Connection {
 }
 
 async fn from_file(flag: &str, path: &PathBuf) -> Result<Arc<Access>> {
-    Access::open(Origin::File(path.into()))
+    Access::open(KubeconfigSource::File(path.into()))
         .await
         .with_context(|| format!("cannot use {flag} {}", path.display()))
 }
@@ -50,7 +50,7 @@ async fn own_cluster(kubeconfig: Option<&PathBuf>) -> Result<Arc<Access>> {
         {
             Access::in_pod(config).await
         }
-        None => Access::open(Origin::Environment)
+        None => Access::open(KubeconfigSource::Environment)
             .await
             .context("no cluster to connect to; pass --kubeconfig or set KUBECONFIG"),
     }
@@ -77,7 +77,7 @@ impl Management {
             }
             return Ok(None);
         };
-        let access = Access::open(Origin::Inline(self.kubeconfig_for(url)?))
+        let access = Access::open(KubeconfigSource::Inline(self.kubeconfig_for(url)?))
             .await
             .context("cannot use --cluster-api-url and --cluster-api-certificate-authority-data")?;
         Ok(Some(access))

@@ -34,7 +34,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Where a kubeconfig comes from.
-pub enum Origin {
+pub enum KubeconfigSource {
     File(PathBuf),
     /// `$KUBECONFIG`, or else `~/.kube/config`.
     Environment,
@@ -63,7 +63,7 @@ struct State {
 
 /// Reads a kubeconfig again and again, and builds a client from it when necessary.
 struct ClientFactory {
-    origin: Origin,
+    origin: KubeconfigSource,
     /// The context is fixed at the start, so that `kubectl config use-context` cannot point a
     /// running controller at another cluster.
     context: Option<String>,
@@ -94,7 +94,7 @@ async fn read_from_secret(management: &ApiClient, key: &NamespacedName) -> Resul
     Ok(kubeconfig)
 }
 
-impl Origin {
+impl KubeconfigSource {
     async fn read(&self) -> Result<Kubeconfig> {
         match self {
             Self::File(path) => Kubeconfig::read_from(path).map_err(without_contents),
@@ -113,7 +113,7 @@ impl ClientFactory {
         if !has_changed && !is_forced {
             return Ok(None);
         }
-        if self.context.is_none() || matches!(self.origin, Origin::Secret(..)) {
+        if self.context.is_none() || matches!(self.origin, KubeconfigSource::Secret(..)) {
             self.context.clone_from(&kubeconfig.current_context);
         }
         let context = self.context.as_deref().unwrap_or_default();
@@ -149,7 +149,7 @@ impl Access {
         Arc::new(Self { state: state.into(), factory: factory.map(Into::into) })
     }
 
-    pub async fn open(origin: Origin) -> Result<Arc<Self>> {
+    pub async fn open(origin: KubeconfigSource) -> Result<Arc<Self>> {
         let mut factory = ClientFactory {
             origin,
             context: None,
@@ -172,7 +172,7 @@ impl Access {
     }
 
     /// The client with the newest credentials.
-    pub fn issued(&self) -> ActiveClient {
+    pub fn active_client(&self) -> ActiveClient {
         self.state().active.clone()
     }
 
@@ -221,7 +221,7 @@ impl Access {
                 let why = format!("{error:#}");
                 if factory.last_error.as_ref() != Some(&why) {
                     tracing::warn!(
-                        server = %self.issued().address,
+                        server = %self.active_client().address,
                         "cannot renew the credentials, so the old ones stay in use: {why}"
                     );
                     factory.last_error = Some(why);

@@ -99,7 +99,8 @@ impl ApiClient {
     /// Returns the body of a successful response as a stream. No limit and no timeout applies.
     pub async fn stream(&self, request: Request) -> Result<Body, ApiError> {
         self.access.refresh_if_due();
-        let response = match self.access.issued().client.send(request.map(Body::from)).await {
+        let response = match self.access.active_client().client.send(request.map(Body::from)).await
+        {
             Ok(response) => response,
             Err(error) => {
                 self.access.note_failure(None);

@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
+use json_patch::merge;
 use karpenter_capi_core::{
     api::{
         self,
         meta::{Meta, MetaOnly},
     },
     capi::inventory::text,
-    model::{keys, path::merge},
+    model::keys,
 };
 use karpenter_capi_engine::protocol::ApiError;
 use kube::core::params::Patch;

@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use self::replica::Replica;
 use super::{
     RateLimit, ServeOptions,
-    access::{Access, Origin, endpoints::Connection},
+    access::{Access, KubeconfigSource, endpoints::Connection},
     api::ApiClient,
     http::{self, SharedStatus},
     lease::ObservedLease,
@@ -91,7 +91,7 @@ pub(super) async fn connect(
 ) -> Result<Connection> {
     let secret =
         NamespacedName::new(cluster.namespace(), &format!("{}-kubeconfig", cluster.name()));
-    let origin = Origin::Secret(ApiClient::new(management, rate_limit), secret.clone());
+    let origin = KubeconfigSource::Secret(ApiClient::new(management, rate_limit), secret.clone());
     let workload =
         Access::open(origin).await.with_context(|| format!("cannot use Secret {secret}"))?;
     Ok(Connection {

@@ -65,7 +65,7 @@ impl ServerProbe {
             Err(error) => return (Contact::Unconfigured(format!("{error:#}")), None),
         };
         // The address is shown, so any user and password in the URL are left out.
-        let uri = access.issued().address;
+        let uri = access.active_client().address;
         let host = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
         let address = host.unwrap_or_default().into();
         let probe = Self {

@@ -64,7 +64,7 @@ async fn three_nodes_become_one_when_the_budget_allows(rig: &Rig) {
 
 async fn a_replacement_that_is_sold_out_calls_the_move_off(rig: &Rig) {
     let sizes = ["Standard_E2s_v5", "Standard_E8s_v5"];
-    rig.cloud().conditions.shortfalls.push(Shortfall::Sku(sizes[0].into()));
+    rig.cloud().settings.shortfalls.push(Shortfall::Sku(sizes[0].into()));
     let lane = Lane::open(rig, "scarce", sized(&sizes[1..], "on-demand"), 1, json!({})).await;
     let old = lane.settled(1).await;
     let pods = rig.pods("scarce").await;

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{
-    gate::{Fate, Gate, is_write},
+    gate::{Gate, Handling, is_write},
     rig::*,
 };
 
@@ -93,12 +93,12 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
     // A process's last write lands, and it never hears of that.
     let gate = Gate::before(&rig.planes[0], move |request| {
         if !is_write(request) {
-            return Fate::Pass;
+            return Handling::Pass;
         }
         match left.fetch_sub(1, Ordering::Relaxed) {
-            1 => Fate::Hold(held.clone()),
-            ..=0 => Fate::Hang,
-            _ => Fate::Pass,
+            1 => Handling::Hold(held.clone()),
+            ..=0 => Handling::Hang,
+            _ => Handling::Pass,
         }
     })
     .await;
@@ -139,13 +139,13 @@ async fn cut_connections_and_restarts_of_both_servers_leak_and_double_nothing() 
     let counted = writes.clone();
     let judge = move |request: &_| {
         if !is_write(request) {
-            return Fate::Pass;
+            return Handling::Pass;
         }
         match counted.fetch_add(1, Ordering::Relaxed) % 7 {
-            0 | 3 => Fate::CutAfter,
-            1 => Fate::CutBefore,
-            5 => Fate::Refuse(StatusCode::TOO_MANY_REQUESTS),
-            _ => Fate::Pass,
+            0 | 3 => Handling::CutAfter,
+            1 => Handling::CutBefore,
+            5 => Handling::Refuse(StatusCode::TOO_MANY_REQUESTS),
+            _ => Handling::Pass,
         }
     };
     let gates = [
@@ -163,7 +163,7 @@ async fn cut_connections_and_restarts_of_both_servers_leak_and_double_nothing() 
 
     terminate(rig.controller.take().unwrap()).await;
     rig.run(&["--disable-leader-election=false"]);
-    rig.cloud().conditions.boot_time = Duration::from_secs(3)..Duration::from_secs(4);
+    rig.cloud().settings.boot_time = Duration::from_secs(3)..Duration::from_secs(4);
     rig.scale("web", 0).await;
     rig.apply([pool("default", json!({}))]).await;
     for (server, vms) in [(0, 1), (1, 2)] {

@@ -11,7 +11,7 @@ use base64::{
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use http::{StatusCode, header};
-use karpenter_capi::demo::{plane::ControlPlane, process::Process, stage};
+use karpenter_capi::demo::{plane::ControlPlane, process::Process, setup};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -20,7 +20,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, rustls};
 
 use super::{
-    gate::{Fate, Gate},
+    gate::{Gate, Handling},
     rig::*,
 };
 use crate::support::{PROGRAM, merged, read};
@@ -168,12 +168,12 @@ async fn guarded(
             .and_then(|it| it.to_str().ok()?.strip_prefix("Bearer "));
         let Some(token) = issued.lock().unwrap().last().filter(|it| shown == Some(it)).cloned()
         else {
-            return Fate::Refuse(StatusCode::UNAUTHORIZED);
+            return Handling::Refuse(StatusCode::UNAUTHORIZED);
         };
         let mut noted = noted.lock().unwrap();
         noted.push(token);
         noted.dedup();
-        Fate::Pass
+        Handling::Pass
     })
     .await;
     let file =
@@ -303,10 +303,10 @@ async fn plugins_oidc_private_authorities_and_proxies_work_as_for_kubectl() {
     let plane = ControlPlane::start().await.unwrap();
     plane
         .admin
-        .install_crds(&[stage::own_crds(), stage::stand_in_crds(stage::Contract::V1Beta2)].concat())
+        .install_crds(&[setup::own_crds(), setup::stand_in_crds(setup::Contract::V1Beta2)].concat())
         .await
         .unwrap();
-    stage::add_to_fleet(&plane.admin, "demo", "").await.unwrap();
+    setup::add_to_fleet(&plane.admin, "demo", "").await.unwrap();
     tokio::join!(
         authorities_names_and_proxies(&plane),
         plugin(&plane, "expiring", true),

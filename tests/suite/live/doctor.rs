@@ -3,7 +3,7 @@
 
 use karpenter_capi::demo::{
     plane::ControlPlane,
-    stage::{self, Contract},
+    setup::{self, Contract},
 };
 use karpenter_capi_simulator::objects::documents;
 use serde_json::{Value, json};
@@ -88,7 +88,7 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
     ]);
 
     admin
-        .install_crds(&[stage::own_crds(), stage::stand_in_crds(Contract::V1Beta2)].concat())
+        .install_crds(&[setup::own_crds(), setup::stand_in_crds(Contract::V1Beta2)].concat())
         .await
         .unwrap();
     admin.apply_yaml(&read(project("examples/cluster.yaml"))).await.unwrap();
@@ -107,7 +107,7 @@ async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
         ("nodepools", "failed", "there is no NodePool"),
     ]);
 
-    stage::bring_up(admin, admin, "demo").await.unwrap();
+    setup::bring_up(admin, admin, "demo").await.unwrap();
     admin.apply_yaml(&read(project("examples/nodepool.yaml"))).await.unwrap();
     let account = plane
         .as_service_account(&documents(&read(project("config/rbac.yaml"))).unwrap())

@@ -1,7 +1,7 @@
 //! Whatever is missing or broken is said, and stops only what depends on it.
 
-use karpenter_capi::demo::stage::is_running;
-use karpenter_capi_simulator::{Conditions, objects::documents};
+use karpenter_capi::demo::setup::is_running;
+use karpenter_capi_simulator::{CloudSettings, objects::documents};
 use serde_json::json;
 
 use super::{proxy::Proxy, rig::*};
@@ -152,7 +152,7 @@ async fn nothing_is_launched_or_removed_while_cluster_api_is_unreachable_or_paus
 
 #[tokio::test]
 async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_tried() {
-    let cloud = Conditions { concurrency: 0, nodes_join: false, ..Conditions::default() };
+    let cloud = CloudSettings { concurrency: 0, nodes_join: false, ..CloudSettings::default() };
     let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
     rig.apply([
         class(json!({"timeouts": {"launch": "5s", "registration": "3s"}})),
@@ -162,7 +162,7 @@ async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_t
     .await;
     rig.run(&[]);
     rig.await_event("default-", "StartTimedOut", "no machine came within 5s").await;
-    rig.cloud().conditions.concurrency = 10;
+    rig.cloud().settings.concurrency = 10;
     rig.await_event("default-", "StartTimedOut", "not registered within 3s").await;
     rig.await_reason("NodePool", "default", "NodeRegistrationHealthy", "RegistrationFailed").await;
     assert!(
@@ -185,7 +185,7 @@ async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_t
     rig.apply([deployment("late", 1, json!({}))]).await;
     rig.await_event("late", "FailedScheduling", "launches from demo-workers are stopped").await;
     assert_eq!((rig.list("NodeClaim").await.len(), rig.cloud().started.len()), (0, started));
-    rig.cloud().conditions.nodes_join = true;
+    rig.cloud().settings.nodes_join = true;
     rig.apply([class(json!({}))]).await;
     rig.await_running("web", 2).await;
     rig.await_reason(CLASS, "default", "NodesJoin", "NodesJoin").await;

@@ -2,12 +2,12 @@
 
 use karpenter_capi::demo::{
     plane::ControlPlane,
-    stage::{self, kubeconfig_secret},
+    setup::{self, kubeconfig_secret},
 };
 use serde_json::{Value, json};
 
 use super::{
-    gate::{Fate, Gate},
+    gate::{Gate, Handling},
     manager::{Manager, Replica},
     rig::*,
     tenants,
@@ -40,8 +40,10 @@ fn lax_crds() -> Vec<Value> {
 /// Clusters that hang, flood, are too large, cannot be reached, or have a kubeconfig that must not
 /// be used.
 async fn add_bad_clusters(manager: &Manager, plane: &ControlPlane) -> [Gate; 2] {
-    let gates =
-        [Gate::before(plane, |_| Fate::Hang).await, Gate::before(plane, |_| Fate::Flood).await];
+    let gates = [
+        Gate::before(plane, |_| Handling::Hang).await,
+        Gate::before(plane, |_| Handling::Flood).await,
+    ];
     plane.admin.install_crds(&crds_in(project("crds"))).await.unwrap();
     for at in 0..400 {
         plane
@@ -67,7 +69,7 @@ async fn add_bad_clusters(manager: &Manager, plane: &ControlPlane) -> [Gate; 2] 
         ("garbled", "token: hunter2\n- {".into()),
     ];
     for (cluster, kubeconfig) in kubeconfigs {
-        stage::add_to_fleet(&manager.plane.admin, cluster, &kubeconfig).await.unwrap();
+        setup::add_to_fleet(&manager.plane.admin, cluster, &kubeconfig).await.unwrap();
     }
     gates
 }

@@ -12,7 +12,7 @@ use http::{HeaderValue, StatusCode, header, request::Parts};
 use karpenter_capi::demo::plane::ControlPlane;
 use tokio::{net::TcpListener, sync::Notify, task::JoinSet};
 
-pub enum Fate {
+pub enum Handling {
     Pass,
     Refuse(StatusCode),
     CutBefore,
@@ -43,7 +43,7 @@ impl Gate {
     /// Starts a gate that forwards requests with the administrator's credentials.
     pub async fn before(
         plane: &ControlPlane,
-        judge: impl Fn(&Parts) -> Fate + Clone + Send + Sync + 'static,
+        judge: impl Fn(&Parts) -> Handling + Clone + Send + Sync + 'static,
     ) -> Self {
         let client = plane.admin.client.clone();
         let handle = move |request: Request| async move {
@@ -55,17 +55,19 @@ impl Gate {
             parts.headers.remove(header::HOST);
             let forward = client.send(http::Request::from_parts(parts, body.into()));
             match fate {
-                Fate::Pass => forward.await.map_or_else(|_| cut(), |answer| answer.map(Body::new)),
-                Fate::Refuse(status) => status.into_response(),
-                Fate::CutBefore => cut(),
-                Fate::CutAfter => forward.await.map_or_else(|_| cut(), |_| cut()),
-                Fate::Hold(landed) => {
+                Handling::Pass => {
+                    forward.await.map_or_else(|_| cut(), |answer| answer.map(Body::new))
+                }
+                Handling::Refuse(status) => status.into_response(),
+                Handling::CutBefore => cut(),
+                Handling::CutAfter => forward.await.map_or_else(|_| cut(), |_| cut()),
+                Handling::Hold(landed) => {
                     _ = forward.await;
                     landed.notify_one();
                     std::future::pending().await
                 }
-                Fate::Hang => std::future::pending().await,
-                Fate::Flood => {
+                Handling::Hang => std::future::pending().await,
+                Handling::Flood => {
                     Body::from_stream(futures::stream::repeat(Ok::<_, String>(vec![b' '; 1 << 16])))
                         .into_response()
                 }

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use karpenter_capi::demo::stage::{Contract, stand_in_crds};
-use karpenter_capi_simulator::{Conditions, objects::documents};
+use karpenter_capi::demo::setup::{Contract, stand_in_crds};
+use karpenter_capi_simulator::{CloudSettings, objects::documents};
 use serde_json::{Value, json};
 
 use super::rig::*;
@@ -164,11 +164,11 @@ async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
 #[tokio::test]
 async fn time_in_a_moving_queue_is_no_timeout() {
     let boot_time = Duration::from_secs(2)..Duration::from_secs(6);
-    let cloud = Conditions {
+    let cloud = CloudSettings {
         concurrency: 10,
         boot_time,
         node_lead: Duration::from_millis(1500),
-        ..Conditions::default()
+        ..CloudSettings::default()
     };
     let mut rig = Rig::prepare(Setup { cloud, ..Setup::default() }).await;
     rig.apply([

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use karpenter_capi::demo::{
     plane::ControlPlane,
     process::{Process, fetch, free_ports},
-    stage::{Contract, stand_in_crds},
+    setup::{Contract, stand_in_crds},
 };
 use karpenter_capi_simulator::objects::documents;
 

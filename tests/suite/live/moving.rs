@@ -1,6 +1,6 @@
 //! Nodes outlive a move to another management cluster, a restore from backup, and an uninstall.
 
-use karpenter_capi::demo::{admin::Admin, stage};
+use karpenter_capi::demo::{admin::Admin, setup};
 use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 
@@ -92,7 +92,7 @@ async fn nodes_outlive_a_move_a_restore_and_an_uninstall_until_they_are_removed(
     new.await_state("demo", Some(true)).await;
     rig.patch("Cluster", "demo", json!({"spec": {"paused": null}})).await;
     rig.await_reason("ClusterAPINodeClass", "default", "Ready", "ControlPlaneNotInitialized").await;
-    stage::initialize(&rig.management, "demo").await.unwrap();
+    setup::initialize(&rig.management, "demo").await.unwrap();
     rig.await_reason("ClusterAPINodeClass", "default", "Ready", "Ready").await;
     assert_managed(&rig, &machines).await;
     assert_eq!(rig.pods("web").await, [pod]);

@@ -8,13 +8,13 @@ use std::{
 
 use karpenter_capi::demo::{
     process::{Process, fetch, free_ports},
-    stage::kubeconfig_secret,
+    setup::kubeconfig_secret,
 };
 use karpenter_capi_simulator::Shortfall;
 use serde_json::{Value, json};
 
 use super::{
-    gate::{Fate, Gate},
+    gate::{Gate, Handling},
     lanes::sized,
     rig::*,
 };
@@ -60,7 +60,7 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
         if request.method != http::Method::GET {
             seen.lock().unwrap().push(request.uri.to_string());
         }
-        Fate::Pass
+        Handling::Pass
     })
     .await;
     let kubeconfig = gate.kubeconfig(&rig.planes[0]);
@@ -120,7 +120,7 @@ async fn observe_a_launch_and_a_removal() -> String {
     )
     .unwrap();
 
-    rig.cloud().conditions.shortfalls =
+    rig.cloud().settings.shortfalls =
         vec![Shortfall::Sku(SIZES[0].into()), Shortfall::Sku(SIZES[1].into())];
     let [port] = free_ports().unwrap();
     rig.run(&[&format!("--metrics-port={port}")]);
@@ -140,7 +140,7 @@ async fn observe_a_launch_and_a_removal() -> String {
         ) >= Some(2.0)
     );
 
-    rig.cloud().conditions.boot_time = Duration::from_secs(8)..Duration::from_secs(9);
+    rig.cloud().settings.boot_time = Duration::from_secs(8)..Duration::from_secs(9);
     rig.apply([pool("default", sized(&["Standard_D2s_v5"], "on-demand")), pdb("web")]).await;
     await_answer(
         &rig,

@@ -9,7 +9,7 @@ use karpenter_capi::demo::{
     plane::ControlPlane,
     process::{Process, free_ports},
 };
-use karpenter_capi_simulator::{Conditions, objects::documents};
+use karpenter_capi_simulator::{CloudSettings, objects::documents};
 use serde_json::{Value, json};
 
 use super::rig::*;
@@ -127,7 +127,7 @@ impl Peers {
         self.managers.push(manager);
     }
 
-    pub async fn start_cloud(&mut self, crds: &[Value], cloud: Conditions) {
+    pub async fn start_cloud(&mut self, crds: &[Value], cloud: CloudSettings) {
         let rig = &mut self.rig;
         rig.management.install_crds(crds).await.unwrap();
         rig.planes[0].start_controllers().await.unwrap();

@@ -1,7 +1,7 @@
 //! No workload is lost to a disruption, on a real eviction API, scheduler and controllers.
 
 use http::Method;
-use karpenter_capi::demo::stage::is_running;
+use karpenter_capi::demo::setup::is_running;
 use karpenter_capi_simulator::objects::has_condition;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! A cluster that comes from the Go provider: on AWS, sized by annotations, with a bootstrap kind
 //! that we do not know.
 
-use karpenter_capi::demo::stage::{self, Contract, is_running, stand_in_crd};
-use karpenter_capi_simulator::{Conditions, Kinds};
+use karpenter_capi::demo::setup::{self, Contract, is_running, stand_in_crd};
+use karpenter_capi_simulator::{CloudSettings, Kinds};
 use serde_json::{Value, json};
 
 use super::rig::*;
@@ -22,7 +22,7 @@ fn setup() -> Setup {
         replicas: 2,
         ..Provider::default()
     };
-    let mut provider_crds = stage::stand_in_crds(Contract::V1Beta2);
+    let mut provider_crds = setup::stand_in_crds(Contract::V1Beta2);
     provider_crds.retain(|crd| crd["spec"]["group"] == "cluster.x-k8s.io");
     for suffix in ["", "Template"] {
         provider_crds.push(stand_in_crd(
@@ -39,10 +39,10 @@ fn setup() -> Setup {
     let size =
         json!({"name": "m5.xlarge", "capacity": {"cpu": 4, "memory": "15Gi"}, "offerings": []});
     let kinds = Kinds { machine: "AWSMachine", config: "AcmeConfig" };
-    let cloud = Conditions {
+    let cloud = CloudSettings {
         kinds,
         sizes: vec![serde_json::from_value(size).unwrap()],
-        ..Conditions::default()
+        ..CloudSettings::default()
     };
     Setup { provider_crds, cluster: provider.objects(), cloud, ..Setup::default() }
 }

@@ -1,7 +1,7 @@
 //! Against the real Cluster API managers and CAPZ's real webhooks. See `docs/testing.md`.
 
-use karpenter_capi::demo::stage::{cloud_config_secret, stand_in_crd};
-use karpenter_capi_simulator::{Conditions, Kinds, objects::documents};
+use karpenter_capi::demo::setup::{cloud_config_secret, stand_in_crd};
+use karpenter_capi_simulator::{CloudSettings, Kinds, objects::documents};
 use serde_json::{Value, json};
 
 use super::{lanes::Lane, peers::Peers, rig::*, upstream::capz};
@@ -119,7 +119,7 @@ async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
         .filter(|crd| crd["spec"]["group"] == INFRASTRUCTURE)
         .cloned()
         .collect();
-    peers.start_cloud(&of_azure, Conditions::default()).await;
+    peers.start_cloud(&of_azure, CloudSettings::default()).await;
     peers.give_credentials(CLUSTER).await;
     let real = &mut peers.rig;
     seed(real, setup.cluster.clone()).await;
@@ -153,10 +153,10 @@ async fn rotate(file: &str, provider: &str, kinds: Kinds, change: Value, field: 
         [kind, kind.trim_end_matches("Template")].map(|kind| stand_in_crd(group, version, kind))
     });
     let size = json!({"name": "default", "capacity": {"cpu": 4, "memory": "8Gi"}, "offerings": []});
-    let cloud = Conditions {
+    let cloud = CloudSettings {
         kinds,
         sizes: vec![serde_json::from_value(size).unwrap()],
-        ..Conditions::default()
+        ..CloudSettings::default()
     };
     peers.start_cloud(&crds.collect::<Vec<_>>(), cloud).await;
     peers.give_credentials(file).await;

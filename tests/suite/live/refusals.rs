@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use karpenter_capi_simulator::{Conditions, Shortfall};
+use karpenter_capi_simulator::{CloudSettings, Shortfall};
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};
@@ -10,7 +10,7 @@ use crate::support::{read, text};
 
 const STRACE: &str = "/usr/bin/strace";
 
-fn cloud() -> Conditions {
+fn cloud() -> CloudSettings {
     let in_zone = |zone: &str| Shortfall::Allocation {
         size: "Standard_F2s_v2".into(),
         zone: Some(zone.into()),
@@ -28,10 +28,10 @@ fn cloud() -> Conditions {
         "capacity": {"cpu": 4, "memory": "12Gi"},
         "offerings": [],
     });
-    Conditions {
+    CloudSettings {
         shortfalls,
         sizes: vec![serde_json::from_value(short).unwrap()],
-        ..Conditions::default()
+        ..CloudSettings::default()
     }
 }
 
@@ -194,7 +194,7 @@ async fn run_into_every_refusal(is_traced: bool) {
     for (lane, _) in lanes {
         rig.scale(lane, 0).await;
     }
-    rig.cloud().conditions.shortfalls.clear();
+    rig.cloud().settings.shortfalls.clear();
     let now: Value = jiff::Timestamp::now().to_string().into();
     rig.patch(
         "ClusterAPINodeClass",

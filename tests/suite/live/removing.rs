@@ -1,6 +1,6 @@
 //! Draining and deleting, and everything that must hold it back.
 
-use karpenter_capi::demo::stage::is_running;
+use karpenter_capi::demo::setup::is_running;
 use serde_json::{Value, json};
 
 use super::rig::*;

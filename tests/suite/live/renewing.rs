@@ -131,7 +131,7 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
         .assert_exits(0, &["AzureMachineTemplate/renamed is ignored"]);
     assert_eq!(proposed["pricePerHourBefore"], proposed["pricePerHourAfter"]);
 
-    rig.cloud().conditions.boot_time = Duration::from_secs(4)..Duration::from_secs(5);
+    rig.cloud().settings.boot_time = Duration::from_secs(4)..Duration::from_secs(5);
     rotate(&rig, "renamed", "larger", larger).await;
     let message = rig.await_reason("NodeClaim", &claim, "Drifted", "TemplateDrifted").await;
     assert_eq!(
@@ -205,7 +205,7 @@ async fn nodes_follow_an_upgrade_once_the_control_plane_has_and_stop_if_they_can
             && rig.cloud().started.len() == 2
     );
 
-    rig.cloud().conditions.nodes_join = false;
+    rig.cloud().settings.nodes_join = false;
     reach("v1.35.0").await;
     let message =
         rig.await_reason("NodeClaim", &name(&old[0]), "Drifted", "KubernetesVersionDrifted").await;
@@ -221,7 +221,7 @@ async fn nodes_follow_an_upgrade_once_the_control_plane_has_and_stop_if_they_can
     );
     assert_eq!(rig.cloud().started.len(), 3, "the rollout went on");
 
-    rig.cloud().conditions.nodes_join = true;
+    rig.cloud().settings.nodes_join = true;
     rig.patch(
         "KubeadmConfigTemplate",
         "demo-workers",

@@ -1,6 +1,6 @@
 //! Nodes that break, or that the cloud takes away.
 
-use karpenter_capi::demo::stage::is_running;
+use karpenter_capi::demo::setup::is_running;
 use serde_json::{Value, json};
 
 use super::{lanes::*, rig::*};

@@ -7,10 +7,10 @@ use karpenter_capi::demo::{
     live::{Managers, Simulator},
     plane::ControlPlane,
     process::{Process, fetch, free_ports},
-    stage::{self, Contract},
+    setup::{self, Contract},
 };
 use karpenter_capi_simulator::{
-    Conditions,
+    CloudSettings,
     objects::{documents, has_condition},
 };
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ pub struct Setup {
     pub provider_crds: Vec<Value>,
     pub cluster: Vec<Value>,
     pub has_two_servers: bool,
-    pub cloud: Conditions,
+    pub cloud: CloudSettings,
 }
 
 pub fn crds_in(folder: impl AsRef<Path>) -> Vec<Value> {
@@ -38,10 +38,10 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             own_crds: crds_in(project("crds")),
-            provider_crds: stage::stand_in_crds(Contract::V1Beta2),
+            provider_crds: setup::stand_in_crds(Contract::V1Beta2),
             cluster: documents(&read(project("examples/cluster.yaml"))).unwrap(),
             has_two_servers: false,
-            cloud: Conditions::default(),
+            cloud: CloudSettings::default(),
         }
     }
 }
@@ -198,7 +198,7 @@ impl Rig {
             management.apply(object).await.unwrap();
         }
         let cluster = setup.cluster.iter().find(|object| object["kind"] == "Cluster").unwrap();
-        stage::bring_up(&management, &workload, &name(cluster)).await.unwrap();
+        setup::bring_up(&management, &workload, &name(cluster)).await.unwrap();
         let simulator = Simulator::start(&management, &workload, setup.cloud, Managers::Simulated)
             .await
             .unwrap();
@@ -219,8 +219,8 @@ impl Rig {
         workload.install_crds(crds).await.unwrap();
         plane.start_controllers().await.unwrap();
         plane.start_scheduler().await.unwrap();
-        stage::add_to_fleet(management, cluster, &read(plane.kubeconfig())).await.unwrap();
-        let cloud = Conditions { cluster: Some(cluster.into()), ..Conditions::default() };
+        setup::add_to_fleet(management, cluster, &read(plane.kubeconfig())).await.unwrap();
+        let cloud = CloudSettings { cluster: Some(cluster.into()), ..CloudSettings::default() };
         let simulator =
             Simulator::start(management, &workload, cloud, Managers::Simulated).await.ok();
         Self {
@@ -367,7 +367,7 @@ impl Rig {
     pub async fn await_running(&self, app: &str, count: usize) -> Vec<Value> {
         until(&format!("{count} running pods of {app}"), async || {
             Some(self.pods(app).await)
-                .filter(|pods| pods.len() == count && pods.iter().all(stage::is_running))
+                .filter(|pods| pods.len() == count && pods.iter().all(setup::is_running))
         })
         .await
     }
@@ -430,9 +430,9 @@ impl Rig {
     }
 
     pub async fn await_nothing_left(&self) {
-        let kinds = self.cloud().conditions.kinds;
+        let kinds = self.cloud().settings.kinds;
         until("nothing to be left", async || {
-            stage::leftovers(&self.management, &self.workload, kinds)
+            setup::leftovers(&self.management, &self.workload, kinds)
                 .await
                 .unwrap()
                 .is_empty()

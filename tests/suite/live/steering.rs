@@ -66,7 +66,7 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
     );
 
     // One node of the next batch comes at once, and the other not for an hour.
-    rig.cloud().conditions.concurrency = 0;
+    rig.cloud().settings.concurrency = 0;
     let never = json!({
         "apiVersion": "scheduling.k8s.io/v1",
         "kind": "PriorityClass",
@@ -84,10 +84,10 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
     until("two more claims", async || (rig.list("KubeadmConfig").await.len() == 5).then_some(()))
         .await;
     let before = nominations(&rig);
-    rig.cloud().conditions.boot_time = Duration::from_secs(2)..Duration::from_secs(3);
-    rig.cloud().conditions.concurrency = 1;
+    rig.cloud().settings.boot_time = Duration::from_secs(2)..Duration::from_secs(3);
+    rig.cloud().settings.concurrency = 1;
     let node = until("a VM", async || rig.cloud().started.get(3).cloned()).await;
-    rig.cloud().conditions.boot_time = Duration::from_secs(3600)..Duration::from_secs(3601);
+    rig.cloud().settings.boot_time = Duration::from_secs(3600)..Duration::from_secs(3601);
     let is_held = async || {
         items(&rig.get("Node", &node).await["spec"]["taints"])
             .iter()

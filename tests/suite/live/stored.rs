@@ -50,7 +50,7 @@ async fn record(file: &str) {
     .await;
     rig.run(&[]);
     rig.await_ready_claims(3).await;
-    rig.cloud().conditions.concurrency = 0;
+    rig.cloud().settings.concurrency = 0;
     rig.patch(
         "NodePool",
         "moving",
@@ -109,7 +109,7 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
     for file in files {
         let mut rig = Rig::prepare(Setup::default()).await;
         // Its Machines must not start before their Nodes are there.
-        rig.cloud().conditions.concurrency = 0;
+        rig.cloud().settings.concurrency = 0;
         for kind in TEMPLATES.into_iter().chain(["Cluster"]) {
             rig.delete(kind, &rig.names(kind).await[0]).await;
         }
@@ -125,7 +125,7 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
         });
         rig.run(&[]);
         logged(rig.controller.as_ref().unwrap(), &["resuming a move"]).await;
-        rig.cloud().conditions.concurrency = 10;
+        rig.cloud().settings.concurrency = 10;
         rig.await_gone("NodeClaim", &name(&leaving)).await;
 
         assert!(

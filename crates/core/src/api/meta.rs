@@ -57,8 +57,6 @@ pub struct Meta {
 }
 
 impl Meta {
-    /// The creation time. An object that no API server has stored has none, and counts as created
-    /// at the Unix epoch, before every other object.
     /// The API server always sets this. An object from a file may lack it, and then counts as older
     /// than any other.
     pub fn created(&self) -> Timestamp {

@@ -9,7 +9,7 @@ use super::{
     NotReady, azure,
     blueprint::Blueprint,
     cluster::Cluster,
-    inventory::{Origin, Reference},
+    inventory::{ReadFrom, Reference},
     location::Location,
     sizing::Sizing,
     sources::Sources,
@@ -70,7 +70,7 @@ fn choose_catalog(
 }
 
 fn no_blueprint(class: &NodeClassSpec, cluster: Cluster) -> NotReady {
-    let is_generated = cluster.inventory.origin == Origin::Files
+    let is_generated = cluster.inventory.origin == ReadFrom::Files
         && cluster.topology_deployments().next().is_some()
         && cluster.members(&GroupKind::machine_deployment()).next().is_none();
     let fix = if is_generated {
@@ -146,7 +146,7 @@ impl Resolution {
     pub fn of(class: &NodeClassSpec, cluster: Cluster, catalogs: Catalogs) -> Self {
         let mut resolution = Self::try_resolve(class, cluster, catalogs).unwrap_or_else(Self::from);
         resolution.status.cluster = Some(cluster.title());
-        if cluster.inventory.origin == Origin::Server {
+        if cluster.inventory.origin == ReadFrom::Server {
             resolution.not_ready = resolution.not_ready.or(cluster.accepts_machines().err());
         }
         resolution

@@ -13,7 +13,7 @@ const MAX_SHOWN_BYTES: usize = 700;
 
 /// The parts of an infrastructure machine's status that read alike for every provider.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Report {
+pub struct InfrastructureStatus {
     /// The most specific error comes first.
     errors: Vec<String>,
     /// The provider has given up.
@@ -92,7 +92,7 @@ fn matches(rule: &FailureRule, error: &str) -> bool {
         && rule.says.iter().all(|part| lower.contains(&part.to_lowercase()))
 }
 
-impl Report {
+impl InfrastructureStatus {
     pub fn read(status: &Value) -> Self {
         // Each API version reports the other version's fields in a part of its own.
         let v1beta2 = &status["v1beta2"];
@@ -149,7 +149,7 @@ impl Report {
     }
 
     /// `warnings` are the machine's Events, newest first.
-    pub fn trouble(
+    pub fn provider_error(
         &self,
         profile: &InfrastructureProfile,
         warnings: &[String],
@@ -184,7 +184,7 @@ mod tests {
     use crate::{api::profile::FailureScope, capi::profile::tests::of_machine};
 
     fn error_of(kind: &str, status: Value) -> Option<ProviderError> {
-        Report::read(&status).trouble(of_machine(kind), &[])
+        InfrastructureStatus::read(&status).provider_error(of_machine(kind), &[])
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Reading and cloning an infrastructure machine template by its profile.
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
 use super::inventory::text;
@@ -11,7 +12,7 @@ use crate::{
     catalog::{InstanceType, Offering},
     model::{
         Text,
-        path::{FieldPath, merge},
+        path::FieldPath,
         quantity::{CPU, MEMORY},
         traits::Traits,
     },

@@ -134,7 +134,7 @@ pub enum Presence {
 /// Whether the inventory mirrors a server or was read from files, which hold no status and few
 /// Secrets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
+pub enum ReadFrom {
     #[default]
     Server,
     Files,
@@ -142,7 +142,7 @@ pub enum Origin {
 
 #[derive(Debug, Default)]
 pub struct Inventory {
-    pub origin: Origin,
+    pub origin: ReadFrom,
     pub trust: Trust,
     pub namespace: Text,
     /// The clusters of a fleet share these documents.
@@ -179,8 +179,8 @@ impl Inventory {
             return Ok(document);
         }
         let fix = match self.origin {
-            Origin::Server => "does not exist; create it, or correct the name that refers to it",
-            Origin::Files => "is in none of the files; add it with -f",
+            ReadFrom::Server => "does not exist; create it, or correct the name that refers to it",
+            ReadFrom::Files => "is in none of the files; add it with -f",
         };
         Err(NotReady::new(reason, format!("{} {}/{name} {fix}", kind.kind, self.namespace)))
     }

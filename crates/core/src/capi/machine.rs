@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::{
-    failure::Report,
+    failure::InfrastructureStatus,
     inventory::{Document, ObjectReference},
     lenient::{self, Conditions, Named},
 };
@@ -141,14 +141,14 @@ pub struct InfrastructureMachine {
     pub metadata: Meta,
     pub api_version: Text,
     pub kind: GroupKind,
-    pub report: Report,
+    pub status: InfrastructureStatus,
 }
 
 impl From<Document> for InfrastructureMachine {
     fn from(document: Document) -> Self {
         Self {
             kind: document.group_kind(),
-            report: Report::read(&document.status),
+            status: InfrastructureStatus::read(&document.status),
             api_version: document.api_version,
             metadata: document.metadata,
         }

@@ -3,7 +3,7 @@
 use super::{
     NotReady, azure, bootstrap,
     cluster::Cluster,
-    inventory::{Document, Origin, Presence},
+    inventory::{Document, Presence, ReadFrom},
     sources::Sources,
 };
 use crate::model::Text;
@@ -21,12 +21,12 @@ pub fn check_secrets(
         let is_cloud_config = name.ends_with(azure::CLOUD_CONFIG_SUFFIX);
         let presence = match (inventory.secrets.get(&name), inventory.origin) {
             (Some(presence), _) => presence.clone(),
-            (None, Origin::Server) => Presence::Unknown("it has not been looked up yet".into()),
+            (None, ReadFrom::Server) => Presence::Unknown("it has not been looked up yet".into()),
             // CAPZ writes this Secret only for the templates of a MachineDeployment.
-            (None, Origin::Files) if is_cloud_config && sources.deployment.is_none() => {
+            (None, ReadFrom::Files) if is_cloud_config && sources.deployment.is_none() => {
                 Presence::Absent
             }
-            (None, Origin::Files) => Presence::Present,
+            (None, ReadFrom::Files) => Presence::Present,
         };
         let secret =
             format!("Secret {}/{name}, which {} reads,", inventory.namespace, template.title());

@@ -71,22 +71,6 @@ impl fmt::Display for FieldPath {
     }
 }
 
-/// Applies `patch` as a JSON merge patch, with one difference from RFC 7386: where `into` has no
-/// object to merge with, the patch's value is copied whole, with any nulls inside it.
-pub fn merge(into: &mut Value, patch: &Value) {
-    let (Value::Object(fields), Value::Object(changes)) = (&mut *into, patch) else {
-        into.clone_from(patch);
-        return;
-    };
-    for (name, change) in changes {
-        if change.is_null() {
-            fields.remove(name);
-        } else {
-            merge(fields.entry(name).or_insert(Value::Null), change);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -109,12 +93,5 @@ mod tests {
             ["a", "a.b", "a[0]", "ab"].map(|path| FieldPath::from("a").holds(path)),
             [true, true, true, false]
         );
-    }
-
-    #[test]
-    fn a_null_removes_a_field_unless_its_parent_is_new() {
-        let mut object = json!({"old": {"a": 1, "b": 2}});
-        merge(&mut object, &json!({"old": {"a": null}, "new": {"a": null}}));
-        assert_eq!(object, json!({"old": {"b": 2}, "new": {"a": null}}));
     }
 }

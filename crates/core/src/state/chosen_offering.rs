@@ -57,26 +57,26 @@ pub fn capacity_type(claim: &Claim) -> CapacityType {
 }
 
 impl Index {
-    pub fn choice(&self, claim: &Claim) -> Option<ChosenOffering<'_>> {
+    pub fn chosen_offering(&self, claim: &Claim) -> Option<ChosenOffering<'_>> {
         ChosenOffering::of(claim, self.resolution(&claim.spec.node_class_ref).ok()?)
     }
 
     /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
     /// This is `None` if the claim has no record of that either.
     pub fn price(&self, claim: &Claim) -> Option<Price> {
-        let Some(chosen) = self.choice(claim) else { return price_at_launch(claim) };
+        let Some(chosen) = self.chosen_offering(claim) else { return price_at_launch(claim) };
         let list_price = chosen.offering.price;
         let (change, _) = self.offers.overlays.effect_on(&chosen.as_node(claim));
         Some(change.map_or(list_price, |change| change.apply(list_price)))
     }
 
     /// The capacity and the allocatable that a claim's node should report.
-    pub fn expected(&self, claim: &Claim) -> (Resources, Resources) {
+    pub fn expected_resources(&self, claim: &Claim) -> (Resources, Resources) {
         let recorded = || (claim.status.capacity.clone(), claim.status.allocatable.clone());
         if !claim.status.capacity.is_empty() {
             return recorded();
         }
-        let Some(chosen) = self.choice(claim) else { return recorded() };
+        let Some(chosen) = self.chosen_offering(claim) else { return recorded() };
         let (_, added) = self.offers.overlays.effect_on(&chosen.as_node(claim));
         let mut capacity = chosen.instance_type.capacity.clone();
         let mut allocatable = chosen.instance_type.allocatable.clone();

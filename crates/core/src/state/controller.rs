@@ -18,7 +18,7 @@ use crate::{
         kind::Kind,
         pod::PodTemplate,
     },
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     model::{Text, labels::Selector, names::NamespacedName, pod::Shape, quantity::Resources},
 };
 
@@ -165,7 +165,7 @@ impl Index {
         if let Some(controller) = find(kind, &workload.name) {
             return Some(controller);
         }
-        if kind != Kind::ReplicaSet || self.inventory.origin != Origin::Files {
+        if kind != Kind::ReplicaSet || self.inventory.origin != ReadFrom::Files {
             return None;
         }
         // A dump may lack the ReplicaSet, whose name is the Deployment's and a hash. The Deployment

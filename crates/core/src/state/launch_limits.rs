@@ -141,7 +141,7 @@ impl<'a> QuotaUsage<'a> {
         let may_have_vm = |claim: &Claim| {
             let error = index
                 .infrastructure_of(claim)
-                .and_then(|(machine, profile)| machine.report.trouble(profile, &[]));
+                .and_then(|(machine, profile)| machine.status.provider_error(profile, &[]));
             let is_wanted = !claim.metadata.is_deleting()
                 || index.machine_of(claim).is_some_and(|machine| machine.has_bootstrap_data);
             is_wanted && !matches!(error, Some(ProviderError::Refused(_)))

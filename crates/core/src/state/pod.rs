@@ -361,7 +361,7 @@ impl PodRow {
     }
 
     /// A drain evicts pods in the order of this key, with critical pods last.
-    pub fn drain_wave(&self) -> (bool, bool) {
+    pub fn eviction_order(&self) -> (bool, bool) {
         (self.is_critical, self.owner_kind == OwnerKind::DaemonSet)
     }
 }

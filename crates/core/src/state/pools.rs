@@ -197,7 +197,7 @@ impl Index {
             {
                 continue;
             }
-            let (mut capacity, _) = self.expected(claim);
+            let (mut capacity, _) = self.expected_resources(claim);
             if claim.status.conditions.is_true(INITIALIZED)
                 && let Some(node) = nodes.first()
             {

@@ -108,7 +108,8 @@ fn read_claims(meter: &mut Meter, index: &Index) {
         meter.count(Metric::ClaimsByStage, &[pool, Progress::of(claim).as_str()]);
         let Some(price) = index.price(claim).map(|price| price.per_hour()) else { continue };
         meter.add(Metric::PoolCost, &[pool], price);
-        let offerings = index.choice(claim).into_iter().flat_map(|it| &it.instance_type.offerings);
+        let offerings =
+            index.chosen_offering(claim).into_iter().flat_map(|it| &it.instance_type.offerings);
         let on_demand = offerings.filter(|it| it.capacity_type == CapacityType::OnDemand);
         let list_price = on_demand.map(|offering| offering.price).min();
         meter.add(

@@ -60,7 +60,7 @@ impl Metrics {
     }
 
     pub(super) fn count_plan(&mut self, view: &View, snapshot: &Snapshot, plan: &Plan) {
-        self.ignored_pods = snapshot.refused.len();
+        self.ignored_pods = snapshot.unsupported_pods.len();
         for (pod, _) in &plan.placements {
             if let Some(wait) = self.count_decision(view, &snapshot.pods[*pod].name) {
                 wait.placed.get_or_insert(view.now.uptime);

@@ -35,7 +35,7 @@ pub fn is_granted(index: &Index, claim: &Claim) -> bool {
         || index.machine_of(claim).is_some_and(|machine| machine.provider_id.is_some())
         || index
             .infrastructure_of(claim)
-            .is_some_and(|(machine, _)| machine.report.is_accepted_by_cloud)
+            .is_some_and(|(machine, _)| machine.status.is_accepted_by_cloud)
 }
 
 pub(super) fn newest_warnings(outcome: &Outcome) -> Vec<String> {
@@ -63,7 +63,7 @@ impl Launcher {
     pub(super) fn provider_error(&self, cx: &ClaimContext) -> Option<ProviderError> {
         let (machine, profile) = cx.view.index.infrastructure_of(cx.claim)?;
         let warnings = self.claims.get(cx.name).and_then(|state| state.warnings.as_ref());
-        machine.report.trouble(profile, warnings.map_or(&[], |(warnings, _)| warnings))
+        machine.status.provider_error(profile, warnings.map_or(&[], |(warnings, _)| warnings))
     }
 
     /// Reads the infrastructure machine's events, where its status alone does not show an error.
@@ -75,7 +75,7 @@ impl Launcher {
             Call::new(Source::Management(GroupKind::event()), &machine.metadata.name, action)
         };
         let warnings = &mut self.claims.entry(cx.name).warnings;
-        if warnings.is_none() && machine.report.has_failed_silently(profile) {
+        if warnings.is_none() && machine.status.has_failed_silently(profile) {
             return request(list());
         }
         if profile.reports_in_events && !is_granted(index, cx.claim) {
@@ -134,7 +134,7 @@ impl Launcher {
 
         let mut hopeless = BTreeMap::<ClaimName, String>::new();
         for claim in index.our_claims().filter(|claim| is_waiting(claim)) {
-            if let Some(chosen) = index.choice(claim)
+            if let Some(chosen) = index.chosen_offering(claim)
                 && let Some(why) =
                     limits.shortage(chosen.instance_type_set, chosen.instance_type, chosen.offering)
             {

@@ -170,7 +170,7 @@ fn prepare(cx: &mut ClaimContext) -> Flow {
         );
     }
     if cx.status.capacity.is_empty() {
-        (cx.status.capacity, cx.status.allocatable) = cx.view.index.expected(cx.claim);
+        (cx.status.capacity, cx.status.allocatable) = cx.view.index.expected_resources(cx.claim);
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ use crate::{
 
 /// What has been learned so far about the claim's NodeClass, and the claim's offering.
 fn learned_so_far<'a>(index: &'a Index, claim: &'a Claim) -> Option<(Learned, ChosenOffering<'a>)> {
-    Some((index.learned(&claim.spec.node_class_ref.name)?.clone(), index.choice(claim)?))
+    Some((index.learned(&claim.spec.node_class_ref.name)?.clone(), index.chosen_offering(claim)?))
 }
 
 fn blueprint_of<'a>(

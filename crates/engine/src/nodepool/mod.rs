@@ -17,7 +17,7 @@ use karpenter_capi_core::{
     },
     state::{
         fact::{Claim, Pool},
-        index::{Index, is_owned_by, is_retiring},
+        index::{Index, is_deleted_with_nodes, is_owned_by},
     },
 };
 use serde_json::json;
@@ -131,7 +131,7 @@ impl NodePools {
 /// A Machine whose claim was lost counts too, since it is about to get another.
 fn has_nodes(index: &Index, pool: &Pool) -> bool {
     index.our_claims().any(|claim| is_owned_by(claim, pool))
-        || (is_retiring(pool) && index.has_unclaimed_machine(pool))
+        || (is_deleted_with_nodes(pool) && index.has_unclaimed_machine(pool))
 }
 
 /// The patch that keeps the garbage collector from deleting one more claim along with its pool.

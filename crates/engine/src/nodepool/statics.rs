@@ -83,7 +83,7 @@ pub fn scale(
     match static_pool.new_nodes(view.bare_snapshot(), missing) {
         Ok(nodes) => {
             for planned in &nodes {
-                let claim = draft::spare(pool, &out.new_claim_name(view, &name), planned);
+                let claim = draft::without_pods(pool, &out.new_claim_name(view, &name), planned);
                 out.draft(claim);
             }
         }

@@ -16,7 +16,7 @@ use karpenter_capi_core::{
         snapshot::{Role, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{Plan, Target};
+use karpenter_capi_planner::plan::{PlacedOn, Plan};
 
 use crate::{
     flow::{Flow, request, request_if},
@@ -81,7 +81,7 @@ impl Buffers {
         for (pod, target) in &plan.placements {
             let pod = &snapshot.pods[*pod];
             let has_room =
-                matches!(*target, Target::Existing(at) if snapshot.nodes[at].is_initialized);
+                matches!(*target, PlacedOn::Existing(at) if snapshot.nodes[at].is_initialized);
             if pod.role == Role::Placeholder
                 && !has_room
                 && let Some(buffer) = buffer_of(&pod.name)

@@ -27,7 +27,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::cause::Cause,
-    plan::{Plan, PlannedClaim, Target, draft},
+    plan::{PlacedOn, Plan, PlannedClaim, draft},
 };
 
 use crate::{
@@ -155,13 +155,13 @@ impl Provisioner {
         let mut snapshot = view.snapshot(Purpose::Provisioning);
         let sees_storage = STORAGE_KINDS.into_iter().try_for_each(|kind| view.sees(kind));
         if let Err(not_ready) = &sees_storage {
-            for (_, unsupported) in &mut snapshot.refused {
+            for (_, unsupported) in &mut snapshot.unsupported_pods {
                 if let UnsupportedPod::Volume(why) = unsupported {
                     *why = format!("its volumes cannot be checked: {not_ready}");
                 }
             }
         }
-        if snapshot.pods.is_empty() && snapshot.refused.is_empty() {
+        if snapshot.pods.is_empty() && snapshot.unsupported_pods.is_empty() {
             return;
         }
         // While a kind cannot be read, every pool looks unable to take a pod.
@@ -216,14 +216,14 @@ impl Provisioner {
                 continue;
             }
             let (claim, node) = match *target {
-                Target::New(at) => (drafted[at].as_ref(), None),
-                Target::Existing(at) => {
+                PlacedOn::New(at) => (drafted[at].as_ref(), None),
+                PlacedOn::Existing(at) => {
                     (snapshot.nodes[at].claim.as_ref(), snapshot.nodes[at].node.as_ref())
                 }
             };
             let mut problem = None;
             if let Some(claim) = claim
-                && (matches!(target, Target::New(_)) || view.index.claims.contains_key(claim))
+                && (matches!(target, PlacedOn::New(_)) || view.index.claims.contains_key(claim))
             {
                 self.nominate(view, claim, node.is_none().then_some(&pod.name));
                 problem = launcher.problem(claim);
@@ -306,7 +306,7 @@ fn draft_claim(
     let claim = draft::planned(index.pools.get(&planned.pool)?, &name, planned, snapshot);
 
     let mut usage = pool.usage.clone();
-    usage.add(&index.expected(&claim).0);
+    usage.add(&index.expected_resources(&claim).0);
     usage.add(&Resources::from_iter([(Text::from(NODES), Amount::units(1))]));
     if pool.limits.iter().any(|(resource, limit)| usage.amount(resource) > *limit) {
         return None;

@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::{blocker::Blocker, statics::is_in_pool},
-    plan::{Plan, Target, Unschedulable},
+    plan::{PlacedOn, Plan, Unschedulable},
 };
 
 use crate::view::View;
@@ -111,7 +111,7 @@ impl Rooms {
         self.planned_at = uptime;
         for (pod, target) in &plan.placements {
             let room = match *target {
-                Target::Existing(at)
+                PlacedOn::Existing(at)
                     if snapshot.nodes[at].is_initialized && snapshot.nodes[at].is_ready =>
                 {
                     Room::Ready(snapshot.nodes[at].claim.clone())

@@ -23,7 +23,7 @@ use karpenter_capi_core::{
         snapshot::{NodeView, Purpose, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{Plan, Target};
+use karpenter_capi_planner::plan::{PlacedOn, Plan};
 use serde_json::json;
 
 use crate::{
@@ -228,7 +228,7 @@ impl Steering {
             let likeness = (Arc::as_ptr(&pod.shape), Arc::as_ptr(&pod.identity), own_volumes);
             let group = groups.entry(likeness).or_default();
             group.pods.push((&pod.name, row));
-            if let Target::Existing(node) = *target
+            if let PlacedOn::Existing(node) = *target
                 && let NodeView { claim: Some(claim), node: Some(node), .. } = &snapshot.nodes[node]
                 && self.held.contains_key(claim)
             {

@@ -17,7 +17,7 @@ use karpenter_capi_core::{
     },
     state::{
         fact::{Claim, NodeRow, Pool},
-        index::{Index, claim_label, is_machine_of, is_retiring},
+        index::{Index, claim_label, is_deleted_with_nodes, is_machine_of},
         pools::ChosenOffering,
     },
 };
@@ -111,7 +111,7 @@ fn renaming(taken: &ClaimName, machine: &Machine, node: Option<&NodeRow>) -> Cal
 fn pool_for<'a>(index: &'a Index, machine: &Machine) -> Option<&'a Pool> {
     let pool = index.pools.get(machine.metadata.labels.value(keys::NODE_POOL)?)?;
     let can_own = !pool.metadata.is_deleting()
-        || (is_retiring(pool) && pool.metadata.has_finalizer(keys::POOL_FINALIZER));
+        || (is_deleted_with_nodes(pool) && pool.metadata.has_finalizer(keys::POOL_FINALIZER));
     (can_own && pool.spec.template.spec.node_class_ref.is_ours()).then_some(pool)
 }
 
@@ -156,7 +156,7 @@ fn rebuilt_claim(
         // The Node has yet to get its labels, so they are worked out as for a launch.
         let mut given = pool.map(|it| it.spec.template.metadata.labels.clone()).unwrap_or_default();
         if let Some(ChosenOffering { instance_type_set, instance_type, offering, .. }) =
-            index.choice(&claim)
+            index.chosen_offering(&claim)
         {
             given.underlay(&instance_type_set.labels);
             given = ProspectiveNode { given: &given, instance_type, offering }.labels();

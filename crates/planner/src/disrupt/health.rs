@@ -188,7 +188,7 @@ pub fn loss(index: &Index, claim: &Claim, node: Option<&NodeRow>) -> Option<Loss
 
 /// What the cloud has said about the VM of a Node that is not Ready.
 fn loss_of_vm(index: &Index, claim: &Claim, node: &NodeRow) -> Option<Loss> {
-    if index.infrastructure_of(claim).is_some_and(|(it, profile)| it.report.is_lost(profile)) {
+    if index.infrastructure_of(claim).is_some_and(|(it, profile)| it.status.is_lost(profile)) {
         Some(Loss::VmDeleted)
     } else if node.has_taint(SHUTDOWN_TAINT) {
         Some(Loss::VmStopped)

@@ -32,7 +32,7 @@ use crate::{
         simulation::{DisruptionSimulation, SimulationResult},
         statics::StaticPool,
     },
-    plan::{self, Plan, PlannedClaim, Target, draft},
+    plan::{self, PlacedOn, Plan, PlannedClaim, draft},
 };
 
 const MAX_DECISIONS: usize = 300;
@@ -130,7 +130,7 @@ impl Playback<'_> {
         self.launched += 1;
         let name = Text::from(format!("(new {})", self.launched));
         let id = ProviderId::from(&name);
-        let mut claim = draft::spare(self.index.pools.get(&planned.pool)?, &name, planned);
+        let mut claim = draft::without_pods(self.index.pools.get(&planned.pool)?, &name, planned);
         claim.metadata.creation_timestamp = Some(stored_time(self.now));
         claim.status.provider_id = Some(id.clone());
         claim.status.node_name = Some((&name).into());
@@ -147,7 +147,7 @@ impl Playback<'_> {
             is_cordoned: false,
             is_ready: true,
             conditions: Box::default(),
-            capacity: self.index.expected(&claim).0,
+            capacity: self.index.expected_resources(&claim).0,
             allocatable: planned.allocatable.clone(),
         };
         self.index.put(NamespacedName::new("", &name), Row::Claim(Box::new(claim)));
@@ -190,8 +190,8 @@ impl Playback<'_> {
         }
         for (pod, target) in &plan.placements {
             let node = match *target {
-                Target::New(claim) => added.get(claim).map(|(name, _)| NodeName::from(name)),
-                Target::Existing(node) => snapshot.nodes[node].node.clone(),
+                PlacedOn::New(claim) => added.get(claim).map(|(name, _)| NodeName::from(name)),
+                PlacedOn::Existing(node) => snapshot.nodes[node].node.clone(),
             };
             if let Some(node) = node {
                 self.set_stage(&snapshot.pods[*pod].name, Stage::Bound(node));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, DRAINED, VOLUMES_DETACHED},
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     model::{
         Text, brief_list,
         keys::{self, DO_NOT_DISRUPT, SAFE_TO_EVICT, SCALE_DOWN_DISABLED},
@@ -100,7 +100,7 @@ fn job_at_stake(pod: &PodRow) -> Option<Workload> {
 fn retries_of(index: &Index, job: &Workload) -> Retries {
     match index.controller(job) {
         Some(controller) => controller.retries,
-        None if index.inventory.origin == Origin::Files => Retries::default(),
+        None if index.inventory.origin == ReadFrom::Files => Retries::default(),
         // The watch of Jobs is behind that of the pods.
         None => Retries { left: Some(0), per_index: None },
     }

@@ -136,7 +136,7 @@ pub fn bare(pool: &Pool, name: &str) -> Claim {
 }
 
 /// A claim for a node that no pod asked for. It keeps the pool's own requirements.
-pub fn spare(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
+pub fn without_pods(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
     let mut claim = bare(pool, name);
     claim.metadata.labels = planned.labels.clone();
     claim.metadata.annotations.overlay(&offering_annotations(planned));
@@ -147,7 +147,7 @@ pub fn spare(pool: &Pool, name: &str, planned: &PlannedClaim) -> Claim {
 
 /// A claim for a node that was planned for pods. It records their shapes and their requests.
 pub fn planned(pool: &Pool, name: &str, planned: &PlannedClaim, snapshot: &Snapshot) -> Claim {
-    let mut claim = spare(pool, name, planned);
+    let mut claim = without_pods(pool, name, planned);
     if let Some(view) = snapshot.pools.iter().find(|view| view.name == planned.pool) {
         let mut counts = BTreeMap::new();
         for pod in planned.pods.iter().map(|pod| &snapshot.pods[*pod]) {

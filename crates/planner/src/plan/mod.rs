@@ -43,7 +43,7 @@ use karpenter_capi_core::{
 
 use self::{ledger::Ledger, problem::Problem};
 pub use self::{
-    output::{Plan, PlannedClaim, Target},
+    output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
     relocate::{PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
     standalone::cheapest_nodes,
@@ -76,14 +76,14 @@ pub enum PodOutcome {
     /// No node would help the pod.
     Refused(UnsupportedPod),
     /// The whole plan, and the pod's node in it.
-    Placed(Plan, Target),
+    Placed(Plan, PlacedOn),
     /// The pod gets no node. There is one funnel for each NodePool.
     Unplaced(Vec<Funnel>),
 }
 
 /// Plans all of the snapshot's pods, and reports on one of them.
 pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
-    if let Some((_, unsupported)) = snapshot.refused.iter().find(|(name, _)| name == pod) {
+    if let Some((_, unsupported)) = snapshot.unsupported_pods.iter().find(|(name, _)| name == pod) {
         return PodOutcome::Refused(unsupported.clone());
     }
     let is_the_pod = |index: usize| snapshot.pods[index].name == *pod;

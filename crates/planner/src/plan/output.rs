@@ -63,7 +63,7 @@ pub struct Fallbacks {
 
 /// The node that a plan puts a pod on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
+pub enum PlacedOn {
     /// An index into the snapshot's nodes.
     Existing(usize),
     /// An index into the plan's claims.
@@ -75,7 +75,7 @@ pub struct Plan {
     pub claims: Vec<PlannedClaim>,
     /// Each placed pod, as an index into the snapshot's pods, with its node. kube-scheduler would
     /// accept the placements in this order.
-    pub placements: Vec<(usize, Target)>,
+    pub placements: Vec<(usize, PlacedOn)>,
     /// The pods that get no node, in name order.
     pub unplaced: Vec<(NamespacedName, Arc<Unschedulable>)>,
     /// The pools whose own requirements leave no instance type, each with the reason.
@@ -103,7 +103,7 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
         let names = remaining_pods.map(|pod| snapshot.pods[pod].name.clone());
         plan.unplaced.extend(names.map(|name| (name, why.clone())));
     }
-    for (pod, unsupported) in &snapshot.refused {
+    for (pod, unsupported) in &snapshot.unsupported_pods {
         plan.unplaced.push((pod.clone(), Arc::new(Unschedulable::Refused(unsupported.clone()))));
     }
     plan.unplaced.sort_by(|(a, _), (b, _)| a.cmp(b));
@@ -130,9 +130,9 @@ pub(super) fn placements_only(
         (targets.offers[offer].pool, Reverse(offer))
     });
     let node_count = new_nodes.iter().max().map_or(targets.nodes.len(), |last| last + 1);
-    let mut destinations: Vec<_> = (0..node_count).map(Target::Existing).collect();
+    let mut destinations: Vec<_> = (0..node_count).map(PlacedOn::Existing).collect();
     for (claim, node) in new_nodes.iter().enumerate() {
-        destinations[*node] = Target::New(claim);
+        destinations[*node] = PlacedOn::New(claim);
     }
 
     let type_count = targets.offers.iter().map(|offer| offer.instance_type_id + 1).max();
@@ -143,7 +143,7 @@ pub(super) fn placements_only(
         let Some(pod) = next_pod(placement.pod.class) else { continue };
         let destination = destinations[placement.node];
         plan.placements.push((pod, destination));
-        if let Target::New(claim) = destination {
+        if let PlacedOn::New(claim) = destination {
             plan.claims[claim].pods.push(pod);
         }
     }

@@ -4,7 +4,7 @@ mod manifests;
 pub mod pod;
 pub mod shell;
 
-use karpenter_capi::demo::{install, plane::ControlPlane, stage::kubeconfig_secret};
+use karpenter_capi::demo::{install, plane::ControlPlane, setup::kubeconfig_secret};
 use serde_json::{Value, json};
 
 use self::{

@@ -14,7 +14,7 @@ use crate::{
         bootstrap::ConfigSpec,
         cluster::Cluster,
         infrastructure::{MachineSpec, SizeSource},
-        inventory::{Document, Origin, items, text},
+        inventory::{Document, ReadFrom, items, text},
         location::{Location, Placement},
         single_size::AutoscalerAnnotations,
         sizing::{Sizing, Template, arch_of},
@@ -88,7 +88,7 @@ impl<'a> Inputs<'a> {
         let domains = cluster.failure_domains();
         if self.is_on_azure() {
             // An empty list means a region without zones only if it comes from an API server.
-            let is_known = !domains.is_empty() || cluster.inventory.origin == Origin::Server;
+            let is_known = !domains.is_empty() || cluster.inventory.origin == ReadFrom::Server;
             return Ok(Location::on_azure(azure::region(cluster)?, is_known.then_some(domains)));
         }
         let profile = self.machine.profile;

@@ -1,6 +1,7 @@
 //! The KubeletConfiguration that a template's own files add up to.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use json_patch::merge;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use crate::{
     api::node_class::Kubelet,
     capi::inventory::{items, text},
     model::{
-        path::{FieldPath, merge},
+        path::FieldPath,
         quantity::{Amount, CPU},
     },
 };

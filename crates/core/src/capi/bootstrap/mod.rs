@@ -7,6 +7,7 @@ mod tests;
 
 use std::{borrow::Cow, collections::BTreeMap};
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
 use self::entries::{joined, pairs};
@@ -22,7 +23,7 @@ use crate::{
     model::{
         Text, keys,
         labels::Labels,
-        path::{FieldPath, merge},
+        path::FieldPath,
         taint::{self, Taint},
         traits::Traits,
     },

@@ -14,7 +14,7 @@ use std::{
 use self::pods::NodePods;
 pub use self::{
     lookup::Lookup,
-    ownership::{is_owned_by, is_retiring},
+    ownership::{is_deleted_with_nodes, is_owned_by},
     pods::Pods,
     relations::{claim_label, is_machine_of},
 };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Index, claim_label, is_machine_of};
 use crate::{
     api::meta::Meta,
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     model::{keys, names::PoolName},
     state::fact::{Claim, Pool},
 };
@@ -15,7 +15,7 @@ pub fn is_owned_by(claim: &Claim, pool: &Pool) -> bool {
 }
 
 /// Whether a pool is being deleted with its nodes, as it is without `--cascade=orphan`.
-pub fn is_retiring(pool: &Pool) -> bool {
+pub fn is_deleted_with_nodes(pool: &Pool) -> bool {
     pool.metadata.is_deleting() && !pool.metadata.has_finalizer("orphan")
 }
 
@@ -42,7 +42,7 @@ impl Index {
         }
         // Our claims name their Machine before they get a providerID, though a claim in a file may
         // be abridged.
-        let is_complete = self.inventory.origin == Origin::Server && !uid.is_empty()
+        let is_complete = self.inventory.origin == ReadFrom::Server && !uid.is_empty()
             || labels.contains(keys::INHERITED);
         annotations.contains(keys::GO_PROVIDER_MACHINE)
             || claim.status.provider_id.is_some() && is_complete && self.machine_of(claim).is_none()
@@ -54,7 +54,7 @@ impl Index {
 
     /// A claim's pool, if that is being deleted and is meant to take its nodes along.
     pub fn deleted_pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
-        self.pool_of(claim).filter(|pool| is_owned_by(claim, pool) && is_retiring(pool))
+        self.pool_of(claim).filter(|pool| is_owned_by(claim, pool) && is_deleted_with_nodes(pool))
     }
 
     /// Whether one of a pool's Machines waits for its lost claim to be rebuilt.

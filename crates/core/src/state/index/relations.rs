@@ -9,7 +9,7 @@ use super::Index;
 use crate::{
     api::{node_class::NodeClassSpec, profile::InfrastructureProfile},
     capi::{
-        inventory::Origin,
+        inventory::ReadFrom,
         machine::{InfrastructureMachine, Machine},
         profile,
     },
@@ -56,7 +56,7 @@ impl Index {
     pub fn own_nodes(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
         let mut nodes = self.nodes_of(claim);
         // A dump may leave out the Machines, and nothing is done to its Nodes.
-        if self.inventory.origin == Origin::Files {
+        if self.inventory.origin == ReadFrom::Files {
             return nodes;
         }
         let machine_id = self
@@ -120,7 +120,7 @@ impl Index {
         }
         let claim = self.claims.get(node.metadata.labels.value(keys::NODE_CLAIM)?)?;
         let is_registered = node.metadata.labels.contains(keys::REGISTERED);
-        let is_match = if is_registered && self.inventory.origin == Origin::Server {
+        let is_match = if is_registered && self.inventory.origin == ReadFrom::Server {
             self.node_of(claim).is_some_and(|found| found.metadata.name == node.metadata.name)
         } else {
             claim.status.provider_id.is_none() || node.provider_id.is_none()

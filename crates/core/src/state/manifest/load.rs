@@ -8,7 +8,7 @@ use crate::{
     capi::{
         class::Resolution,
         cluster::Cluster,
-        inventory::{Origin, Presence, text},
+        inventory::{Presence, ReadFrom, text},
     },
     catalog::azure,
     model::{Text, brief_list, keys, names::NamespacedName},
@@ -53,7 +53,7 @@ impl Manifests {
         names.sort();
         names.dedup();
         let inventory = &mut self.index.inventory;
-        inventory.origin = Origin::Files;
+        inventory.origin = ReadFrom::Files;
         let cluster = match (wanted, names.as_slice()) {
             (Some(wanted), _) if names.contains(wanted) => wanted,
             (Some(wanted), _) => {

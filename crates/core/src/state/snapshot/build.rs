@@ -101,7 +101,7 @@ impl Index {
         for (name, pod) in waiting {
             match converter.convert(name, pod, Role::Waiting) {
                 Ok(pod) => snapshot.pods.push(pod),
-                Err(why) => snapshot.refused.push((name.clone(), why)),
+                Err(why) => snapshot.unsupported_pods.push((name.clone(), why)),
             }
         }
         if !matches!(purpose, Purpose::Steering) {

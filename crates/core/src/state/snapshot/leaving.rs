@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     api::condition::{DISRUPTION_REASON, INTERRUPTED, POOL_DELETED, SCALED_DOWN, UNHEALTHY},
-    capi::inventory::Origin,
+    capi::inventory::ReadFrom,
     model::{duration::after, keys},
     state::{
         fact::{Claim, NodeRow},
@@ -45,7 +45,7 @@ impl Index {
         let is_in_service = |node: Arc<NodeRow>| {
             !node.has_taint(keys::DISRUPTED_TAINT) && !node.metadata.is_deleting()
         };
-        self.inventory.origin == Origin::Server
+        self.inventory.origin == ReadFrom::Server
             && claim.metadata.is_deleting()
             && !is_forcibly_disrupted(claim)
             && self.node_of(claim).is_some_and(is_in_service)

@@ -106,7 +106,7 @@ pub struct Snapshot {
     pub namespaces: BTreeMap<Text, Labels>,
     pub nodes: Vec<NodeView>,
     pub pods: Vec<PendingPod>,
-    pub refused: Vec<(NamespacedName, UnsupportedPod)>,
+    pub unsupported_pods: Vec<(NamespacedName, UnsupportedPod)>,
     /// The keys are positions in `nodes`.
     pub movable: BTreeMap<usize, Movable>,
 }

@@ -89,9 +89,9 @@ impl Index {
         };
         view.taints.retain(|taint| !taint.is_transient() && !is_startup(taint));
         view.allocatable.retain(|_, amount| *amount > Amount::ZERO);
-        let (_, expected_allocatable) = self.expected(claim);
+        let (_, expected_allocatable) = self.expected_resources(claim);
         view.allocatable.underlay(&expected_allocatable);
-        if let Some(choice) = self.choice(claim) {
+        if let Some(choice) = self.chosen_offering(claim) {
             view.volume_limits.underlay(&choice.instance_type.volume_limits);
         }
         view

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use json_patch::merge;
 use karpenter_capi_core::{
     api::kind::GroupKind,
-    model::path::merge,
     state::{controller::Workload, fact::Fact, pod::OwnerKind},
 };
 use karpenter_capi_planner::disrupt::{Horizon, budgets::DisruptionState, displaced::Lack};

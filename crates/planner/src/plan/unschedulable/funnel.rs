@@ -36,7 +36,7 @@ pub struct Funnel {
     pub constraints: Vec<FunnelStep>,
     /// Why no offering is left, or `None` if some are.
     #[serde(rename = "obstacle")]
-    pub not_ready: Option<String>,
+    pub why_empty: Option<String>,
     pub nearest_miss: Option<String>,
     pub fixes: Vec<String>,
 }
@@ -54,7 +54,7 @@ impl Funnel {
             name: name.clone(),
             offerings,
             constraints: Vec::new(),
-            not_ready: None,
+            why_empty: None,
             nearest_miss: None,
             fixes: Vec::new(),
         }
@@ -62,7 +62,7 @@ impl Funnel {
 
     /// The funnel of a pool that cannot be planned with at all.
     pub(in crate::plan) fn of_unusable_pool(name: &PoolName, why: &str) -> Self {
-        Self { not_ready: Some(why.into()), ..Self::new(name, 0) }
+        Self { why_empty: Some(why.into()), ..Self::new(name, 0) }
     }
 
     /// What the pool's own requirements leave, for any pod.
@@ -75,7 +75,7 @@ impl Funnel {
         let left = count_offerings(problem, offers);
         funnel.add_step("sizes that a pool must ask for by name or size-class", left);
         if offers.is_empty() {
-            funnel.not_ready = Some(applied.why_empty);
+            funnel.why_empty = Some(applied.why_empty);
         }
         funnel
     }
@@ -90,11 +90,11 @@ impl Funnel {
         let problem = ledger.problem;
         let mut funnel = Self::of_pool(problem, pool, offers);
         let mut filter = OfferFilter::new(ledger, class, pool, offers);
-        funnel.not_ready = filter.run().err();
+        funnel.why_empty = filter.run().err();
         for (constraint, left) in &filter.steps {
             funnel.add_step(describe(*constraint), count_offerings(problem, left));
         }
-        if funnel.not_ready.is_none() {
+        if funnel.why_empty.is_none() {
             return funnel;
         }
         if let Some(&(failed, _)) = filter.steps.last()
@@ -228,7 +228,7 @@ fn advice(ledger: &Ledger, class: PodClassId, failed: Constraint, nearest: Targe
 /// found by planning the pod alone, without one of the pool's requirements or limits.
 fn pool_changes_that_help(problem: &Problem, class: PodClassId, pool: &PoolView) -> Vec<String> {
     let pods = vec![problem.classes[class].sample.clone()];
-    let mut trial = Snapshot { pods, refused: Vec::new(), ..problem.snapshot.clone() };
+    let mut trial = Snapshot { pods, unsupported_pods: Vec::new(), ..problem.snapshot.clone() };
     let mut launched_by = |pool: PoolView| {
         trial.pools = vec![pool];
         plan(&trial).claims.pop().map(|claim| with_price(&claim.offering, claim.price))

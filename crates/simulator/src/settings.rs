@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use karpenter_capi_core::{api::catalog::InstanceTypeSpec, capi::inventory::text};
 use serde_json::Value;
 
-use crate::{Denial, Order, Shortfall, kubelet};
+use crate::{Denial, Shortfall, VmRequest, kubelet};
 
 /// The kinds of a Machine's two children.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ impl Kinds {
 }
 
 #[derive(Clone)]
-pub struct Conditions {
+pub struct CloudSettings {
     pub kinds: Kinds,
     /// The Cluster whose Machines are simulated, if the management cluster has several.
     pub cluster: Option<String>,
@@ -36,19 +36,19 @@ pub struct Conditions {
     pub seed: u64,
 }
 
-impl Conditions {
+impl CloudSettings {
     pub fn denial<'a>(
         &self,
-        order: &Order,
-        running: impl Iterator<Item = &'a Order> + Clone,
+        request: &VmRequest,
+        running: impl Iterator<Item = &'a VmRequest> + Clone,
     ) -> Option<Denial> {
         self.shortfalls
             .iter()
-            .find_map(|shortfall| shortfall.denies(order, running.clone(), &self.region))
+            .find_map(|shortfall| shortfall.denies(request, running.clone(), &self.region))
     }
 }
 
-impl Order {
+impl VmRequest {
     pub fn of(machine: &Value, infrastructure: &Value) -> Self {
         Self {
             size: kubelet::size_of(infrastructure).into(),
@@ -58,7 +58,7 @@ impl Order {
     }
 }
 
-impl Default for Conditions {
+impl Default for CloudSettings {
     fn default() -> Self {
         let boot_time = Duration::from_millis(300)..Duration::from_millis(1500);
         Self {
