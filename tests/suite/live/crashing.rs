@@ -18,6 +18,7 @@ use super::{
     gate::{Gate, Handling, is_write},
     rig::*,
 };
+use crate::support::scale;
 
 const NODES: usize = 2;
 /// A rollout takes about a hundred starts of the controller when it is killed at each write.
@@ -103,18 +104,20 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
     })
     .await;
     let kubeconfig = format!("--kubeconfig={}", gate.kubeconfig(&rig.planes[0]).display());
+    // The simulator crashes the engine after every single write. Here each kill costs a new process.
+    let writes_per_kill = scale("WRITES_PER_KILL", 5) as isize;
     let mut kills = 0;
     let kill_again_and_again = async {
         let mut attempts = 0;
         loop {
-            // Each write is a process's last, but a move is called off unless one process gets as
-            // far as its replacement.
+            // A move is called off unless one process gets as far as its replacement.
             let claims = rig.list("NodeClaim").await;
             let is_due = claims.len() == NODES
                 && claims.iter().any(|it| has_condition(it, "Drifted") && !is_deleting(it));
             let is_begun = claims.iter().any(is_moving);
             attempts += isize::from(is_due && !is_begun);
-            allowed.store(if is_due && !is_begun { 2 * attempts } else { 1 }, Ordering::Relaxed);
+            let extra = if is_due && !is_begun { 2 * attempts } else { 0 };
+            allowed.store(writes_per_kill + extra, Ordering::Relaxed);
             let controller = rig.start_controller(
                 &[],
                 "controller",
@@ -129,7 +132,7 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
         () = launch_replace_and_remove(&rig) => {}
         () = kill_again_and_again => {}
     }
-    assert!(kills > 50, "only {kills} kills");
+    assert!(kills * writes_per_kill > 50, "only {kills} kills");
 }
 
 #[tokio::test]

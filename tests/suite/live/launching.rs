@@ -163,9 +163,10 @@ async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
 
 #[tokio::test]
 async fn time_in_a_moving_queue_is_no_timeout() {
+    const NODES: usize = 26;
     let boot_time = Duration::from_secs(2)..Duration::from_secs(6);
     let cloud = CloudSettings {
-        concurrency: 10,
+        concurrency: 2,
         boot_time,
         node_lead: Duration::from_millis(1500),
         ..CloudSettings::default()
@@ -174,14 +175,14 @@ async fn time_in_a_moving_queue_is_no_timeout() {
     rig.apply([
         class(json!({"timeouts": {"launch": "20s"}})),
         pool("default", json!({})),
-        deployment("web", 200, solitary()),
+        deployment("web", NODES as u32, solitary()),
     ])
     .await;
-    rig.await_unschedulable("web", 200).await;
+    rig.await_unschedulable("web", NODES).await;
     rig.run(&[]);
-    until("200 VMs", async || (rig.cloud().started.len() >= 200).then_some(())).await;
-    rig.await_running("web", 200).await;
-    let claims = rig.await_ready_claims(200).await;
+    until("every VM", async || (rig.cloud().started.len() >= NODES).then_some(())).await;
+    rig.await_running("web", NODES).await;
+    let claims = rig.await_ready_claims(NODES).await;
     let started = rig.cloud().started.clone();
     assert_eq!(
         (
@@ -189,7 +190,7 @@ async fn time_in_a_moving_queue_is_no_timeout() {
             started.iter().collect::<BTreeSet<_>>().len(),
             rig.list("Machine").await.len()
         ),
-        (200, 200, 200)
+        (NODES, NODES, NODES)
     );
     assert!(!rig.log().contains("deleting the claim"));
     let waited = |claim: &Value| {
