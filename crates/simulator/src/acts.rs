@@ -64,7 +64,9 @@ impl World {
         let Some(object) = self.get(kind, name) else { return };
         match kind {
             "NodeClaim" => self.witness.ordered.insert(node_of(&object).into(), self.clock),
-            "Node" | "Machine" => self.witness.ordered.insert(name.into(), self.clock),
+            "Node" | "Machine" | "AzureMachine" => {
+                self.witness.ordered.insert(name.into(), self.clock)
+            }
             _ => self.witness.touched.insert(name.into(), self.clock),
         };
         if kind == "NodePool" {

@@ -32,10 +32,6 @@ async fn prepare(setup: Setup) -> Rig {
     rig
 }
 
-fn is_moving(claim: &Value) -> bool {
-    claim["metadata"]["annotations"]["karpenter.cluster.x-k8s.io/move"].is_string()
-}
-
 /// Waits for `count` claims that are Ready and current. No more than one may ever be draining.
 async fn await_settled(rig: &Rig, count: usize) {
     let is_settled = |claim: &Value| {
@@ -114,9 +110,8 @@ async fn a_controller_that_is_killed_at_its_writes_leaks_and_doubles_nothing() {
             let claims = rig.list("NodeClaim").await;
             let is_due = claims.len() == NODES
                 && claims.iter().any(|it| has_condition(it, "Drifted") && !is_deleting(it));
-            let is_begun = claims.iter().any(is_moving);
-            attempts += isize::from(is_due && !is_begun);
-            let extra = if is_due && !is_begun { 2 * attempts } else { 0 };
+            attempts += isize::from(is_due);
+            let extra = if is_due { 4 * attempts } else { 0 };
             allowed.store(writes_per_kill + extra, Ordering::Relaxed);
             let controller = rig.start_controller(
                 &[],

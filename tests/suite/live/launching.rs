@@ -129,39 +129,6 @@ async fn templates_labels_taints_and_kubelet_settings_reach_the_node() {
 }
 
 #[tokio::test]
-async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it() {
-    let rig = Rig::start(Setup::default()).await;
-    let spec = json!({
-        "nodeClassRef": {
-            "group": "karpenter.cluster.x-k8s.io",
-            "kind": "ClusterAPINodeClass",
-            "name": "default",
-        },
-        "requirements": [
-            {"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["westeurope-3"]},
-        ],
-        "resources": {"requests": {"cpu": "7"}},
-    });
-    rig.apply([json!({
-        "apiVersion": "karpenter.sh/v1",
-        "kind": "NodeClaim",
-        "metadata": {"name": "mine"},
-        "spec": spec,
-    })])
-    .await;
-    let claim = rig.await_ready_claims(1).await.remove(0);
-    assert_eq!(
-        [
-            &claim["status"]["capacity"]["cpu"],
-            &claim["metadata"]["labels"]["topology.kubernetes.io/zone"]
-        ],
-        ["8", "westeurope-3"]
-    );
-    rig.delete("NodeClaim", "mine").await;
-    rig.await_nothing_left().await;
-}
-
-#[tokio::test]
 async fn time_in_a_moving_queue_is_no_timeout() {
     const NODES: usize = 26;
     let boot_time = Duration::from_secs(2)..Duration::from_secs(6);
@@ -207,9 +174,38 @@ async fn time_in_a_moving_queue_is_no_timeout() {
     assert!(claims.iter().map(waited).max() > Some(40), "the queue never outlasted the timeout");
 }
 
-#[tokio::test]
-async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
-    let mut rig = Rig::prepare(Setup::default()).await;
+async fn a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it(rig: &Rig) {
+    let spec = json!({
+        "nodeClassRef": {
+            "group": "karpenter.cluster.x-k8s.io",
+            "kind": "ClusterAPINodeClass",
+            "name": "default",
+        },
+        "requirements": [
+            {"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["westeurope-3"]},
+        ],
+        "resources": {"requests": {"cpu": "7"}},
+    });
+    rig.apply([json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "metadata": {"name": "mine"},
+        "spec": spec,
+    })])
+    .await;
+    let claim = rig.await_ready_claims(1).await.remove(0);
+    assert_eq!(
+        [
+            &claim["status"]["capacity"]["cpu"],
+            &claim["metadata"]["labels"]["topology.kubernetes.io/zone"]
+        ],
+        ["8", "westeurope-3"]
+    );
+    rig.delete("NodeClaim", "mine").await;
+    rig.await_nothing_left().await;
+}
+
+async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone(rig: &Rig) {
     let foreign = pool(
         "foreign",
         json!({
@@ -219,15 +215,9 @@ async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
             },
         }),
     );
-    rig.apply([
-        class(json!({})),
-        foreign,
-        pool("default", json!({"limits": {"nodes": 3}})),
-        deployment("web", 2, solitary()),
-    ])
-    .await;
-    let untouched = rig.get("NodePool", "foreign").await;
-    rig.run(&[]);
+    let untouched = rig.workload.apply(&foreign).await.unwrap();
+    rig.apply([pool("default", json!({"limits": {"nodes": 3}})), deployment("web", 2, solitary())])
+        .await;
     rig.await_running("web", 2).await;
     rig.scale("web", 6).await;
     let message = rig
@@ -249,4 +239,11 @@ async fn limits_hold_across_rounds_and_other_providers_pools_are_left_alone() {
                 && items(&it["values"]).len() > 100)
     );
     assert_eq!(rig.get("NodePool", "foreign").await, untouched);
+}
+
+#[tokio::test]
+async fn claims_come_from_users_and_from_our_own_pools_within_their_limits() {
+    let rig = Rig::without_pools().await;
+    a_claim_that_a_user_writes_gets_the_cheapest_size_that_meets_it(&rig).await;
+    limits_hold_across_rounds_and_other_providers_pools_are_left_alone(&rig).await;
 }

@@ -79,170 +79,59 @@ async fn a_drain_honours_budgets_annotations_waves_and_volumes() {
 }
 
 #[tokio::test]
-async fn the_grace_period_overrides_every_protection() {
-    let mut rig = Rig::prepare(Setup::default()).await;
-    let template = merged(protected(), json!({"spec": {"terminationGracePeriodSeconds": 4}}));
-    let grace = json!({"template": {"spec": {"terminationGracePeriod": "10s"}}});
-    rig.apply([
-        class(json!({})),
-        pool("default", grace),
-        pdb("web"),
-        deployment("web", 1, template),
-    ])
+async fn a_pool_that_is_deleted_in_the_foreground_retires_its_nodes_within_its_budget() {
+    let rig = Rig::without_pools().await;
+    let one_at_a_time =
+        json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
+    rig.apply([pool("default", one_at_a_time), deployment("web", 3, solitary())]).await;
+    rig.await_running("web", 3).await;
+    rig.await_ready_claims(3).await;
+    let foreground = json!({"propagationPolicy": "Foreground"});
+    rig.workload.delete("NodePool", "default", foreground).await.unwrap();
+    let is_draining = |claim: &&Value| condition(claim, "Drained")["reason"] == "Draining";
+    let mut max_draining = 0;
+    until("the pool to go", async || {
+        let is_gone = rig.get("NodePool", "default").await.is_null();
+        let claims = rig.list("NodeClaim").await;
+        assert!(!is_gone || claims.is_empty(), "the pool went before its nodes");
+        max_draining = max_draining.max(claims.iter().filter(is_draining).count());
+        is_gone.then_some(())
+    })
     .await;
-    rig.run(&[]);
-    rig.await_running("web", 1).await;
-    let (claim, _) = only_node(&rig).await;
-    rig.delete("NodeClaim", &claim).await;
-    let time = |value: &Value| text(value).parse::<jiff::Timestamp>().unwrap();
-    let deleted = time(&rig.get("NodeClaim", &claim).await["metadata"]["deletionTimestamp"]);
-    rig.await_event("web", "Disrupted", "terminationGracePeriod").await;
-    assert!(
-        time(&rig.events("Disrupted").await[0]["firstTimestamp"]).duration_since(deleted).as_secs()
-            >= 6,
-        "deleted before its time"
-    );
+    assert_eq!(max_draining, 1);
+    rig.await_nothing_left().await;
+}
+
+async fn a_machine_that_someone_else_deletes_is_replaced(rig: &Rig) {
+    let (claim, node) = only_node(rig).await;
+    rig.delete("Machine", &node).await;
     rig.await_gone("NodeClaim", &claim).await;
-    rig.await_running("web", 1).await;
+    assert_ne!(rig.await_running("web", 1).await[0]["spec"]["nodeName"], node.as_str());
+    assert_eq!(
+        [rig.get("Node", &node).await, rig.get("Machine", &node).await],
+        [Value::Null, Value::Null]
+    );
+    assert_eq!(rig.cloud().running(), 1);
 }
 
-#[tokio::test]
-async fn a_deleted_pool_retires_its_nodes_within_its_budget() {
-    let rig = Rig::start(Setup::default()).await;
-    for policy in ["Background", "Foreground"] {
-        let one_at_a_time =
-            json!({"disruption": {"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}});
-        rig.apply([pool("default", one_at_a_time), deployment("web", 3, solitary())]).await;
-        rig.await_running("web", 3).await;
-        rig.await_ready_claims(3).await;
-        rig.workload
-            .delete("NodePool", "default", json!({"propagationPolicy": policy}))
-            .await
-            .unwrap();
-        let mut max_draining = 0;
-        until("the pool to go", async || {
-            let is_gone = rig.get("NodePool", "default").await.is_null();
-            let claims = rig.list("NodeClaim").await;
-            assert!(!is_gone || claims.is_empty(), "the pool went before its nodes");
-            max_draining = max_draining.max(
-                claims
-                    .iter()
-                    .filter(|claim| condition(claim, "Drained")["reason"] == "Draining")
-                    .count(),
-            );
-            is_gone.then_some(())
-        })
-        .await;
-        assert_eq!(max_draining, 1, "{policy}");
-        rig.await_nothing_left().await;
-    }
-}
-
-#[tokio::test]
-async fn an_empty_node_stays_while_it_is_protected_unbudgeted_or_orphaned_on_purpose() {
-    let rig = Rig::start(Setup::default()).await;
-    rig.apply([deployment("web", 1, json!({}))]).await;
-    rig.await_running("web", 1).await;
-    let (claim, node) = only_node(&rig).await;
-    rig.patch("Node", &node, protected()).await;
+async fn an_orphaned_node_stays_though_it_is_empty(rig: &Rig) {
+    let (claim, node) = only_node(rig).await;
+    let closed = json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Empty"]}]}});
+    rig.apply([pool("default", closed)]).await;
     rig.scale("web", 0).await;
-    rig.await_event(&node, "DisruptionBlocked", "do-not-disrupt").await;
-    rig.apply([pool(
-        "default",
-        json!({"disruption": {"budgets": [{"nodes": "0", "reasons": ["Empty"]}]}}),
-    )])
-    .await;
-    rig.patch(
-        "Node",
-        &node,
-        json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": null}}}),
-    )
-    .await;
     rig.await_event("default", "DisruptionBlocked", "no node to be removed as Empty").await;
-    rig.workload
-        .delete("NodePool", "default", json!({"propagationPolicy": "Orphan"}))
-        .await
-        .unwrap();
+    let orphan = json!({"propagationPolicy": "Orphan"});
+    rig.workload.delete("NodePool", "default", orphan).await.unwrap();
     rig.await_gone("NodePool", "default").await;
-    assert_eq!(only_node(&rig).await, (claim, node.clone()));
+    assert_eq!(only_node(rig).await, (claim, node.clone()));
     assert!(items(&rig.get("Node", &node).await["spec"]["taints"]).is_empty());
 }
 
 #[tokio::test]
-async fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
-    let mut rig = Rig::start(Setup::default()).await;
-    rig.apply([deployment("web", 2, solitary())]).await;
-    let pods = rig.await_running("web", 2).await;
-    let claims = rig.await_ready_claims(2).await;
-    let [kept, broken] = [0, 1].map(|at| text(&claims[at]["status"]["nodeName"]).to_string());
-    let spec = json!({
-        "clusterName": "demo",
-        "infrastructureRef": {"kind": "AzureMachine", "name": "theirs"},
-    });
-    let metadata = json!({
-        "name": "theirs",
-        "labels": {"cluster.x-k8s.io/cluster-name": "demo", "karpenter.sh/nodepool": "default"},
-    });
-    rig.apply([json!({
-        "apiVersion": "cluster.x-k8s.io/v1beta2",
-        "kind": "Machine",
-        "metadata": metadata,
-        "spec": spec,
-    })])
-    .await;
-
-    rig.controller = None;
-    for claim in &claims {
-        rig.patch("NodeClaim", &name(claim), json!({"metadata": {"finalizers": null}})).await;
-        rig.delete("NodeClaim", &name(claim)).await;
-    }
-    rig.workload
-        .patch_status(
-            "Node",
-            &broken,
-            json!({"conditions": [{"type": "Ready", "status": "Unknown"}]}),
-        )
-        .await
-        .unwrap();
-    rig.run(&[]);
-    rig.await_reason("NodeClaim", &name(&claims[0]), "Ready", "Ready").await;
-    rig.await_reason("NodeClaim", &name(&claims[1]), "Registered", "Registered").await;
-    assert!(!is_deleting(&rig.get("Machine", &broken).await));
-    let long_dead =
-        json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"});
-    rig.workload.patch_status("Node", &broken, json!({"conditions": [long_dead]})).await.unwrap();
-    // The toleration counts from the rebuilding of the claim, however long the node has been
-    // broken.
-    let repair =
-        json!({"conditions": [{"type": "Ready", "status": "Unknown", "toleration": "5s"}]});
-    rig.apply([class(json!({"repair": repair}))]).await;
-    rig.await_gone("Machine", &broken).await;
-    rig.await_gone("Node", &broken).await;
-    let survivor = pods.iter().find(|pod| pod["spec"]["nodeName"] == kept.as_str()).unwrap();
-    assert!(is_running(&rig.get("Pod", &name(survivor)).await));
-    assert!(
-        !is_deleting(&rig.get("Machine", "theirs").await)
-            && !rig.get("Machine", "theirs").await.is_null()
-    );
-
-    rig.delete("NodeClaim", &name(&claims[0])).await;
-    rig.await_gone("Machine", &kept).await;
-}
-
-#[tokio::test]
-async fn a_machine_or_vm_that_someone_else_deletes_is_replaced() {
+async fn a_node_goes_with_its_machine_and_not_with_a_pool_that_orphans_it() {
     let rig = Rig::start(Setup::default()).await;
     rig.apply([deployment("web", 1, json!({}))]).await;
     rig.await_running("web", 1).await;
-    for kind in ["Machine", "AzureMachine"] {
-        let (claim, node) = only_node(&rig).await;
-        rig.delete(kind, &node).await;
-        rig.await_gone("NodeClaim", &claim).await;
-        assert_ne!(rig.await_running("web", 1).await[0]["spec"]["nodeName"], node.as_str());
-        assert_eq!(
-            [rig.get("Node", &node).await, rig.get("Machine", &node).await],
-            [Value::Null, Value::Null]
-        );
-        assert_eq!(rig.cloud().running(), 1);
-    }
+    a_machine_that_someone_else_deletes_is_replaced(&rig).await;
+    an_orphaned_node_stays_though_it_is_empty(&rig).await;
 }

@@ -3,6 +3,7 @@
 
 mod comebacks;
 mod failures;
+mod lifecycle;
 mod ownership;
 mod protections;
 mod races;
