@@ -23,12 +23,21 @@ const CONTROLLERS: &str =
     "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How much of the machine the servers may use.
+#[derive(Clone, Copy)]
+enum Size {
+    Full,
+    /// One thread each. This takes less CPU in all, where many control planes run side by side.
+    Small,
+}
+
 pub struct ControlPlane {
     /// This field comes before `folder`, so that the processes end before their files go.
     processes: Vec<Process>,
     folder: TempDir,
     /// The program and the arguments of each process.
     commands: Vec<(&'static str, Vec<String>)>,
+    size: Size,
     pub url: String,
     pub token: String,
     pub certificate_authority: String,
@@ -50,11 +59,6 @@ fn write_kubeconfig(path: &Path, url: &str, authority: &str, token: &str) -> Res
     Ok(fs::write(path, serde_json::to_string_pretty(&kubeconfig)?)?)
 }
 
-async fn launch(name: &'static str, folder: &Path, arguments: &[String]) -> Result<Process> {
-    let program = tokio::task::spawn_blocking(|| install::program(name)).await??;
-    Process::start(&program, arguments, folder.join(format!("{name}.log")))
-}
-
 impl ControlPlane {
     /// Starts etcd and the API server.
     pub async fn start() -> Result<Self> {
@@ -63,16 +67,31 @@ impl ControlPlane {
 
     /// Starts etcd and the API server, with further arguments for the API server.
     pub async fn start_with(arguments: &[String]) -> Result<Self> {
+        Self::start_sized(Size::Full, arguments).await
+    }
+
+    /// Starts etcd and the API server for a test with a few dozen objects.
+    pub async fn start_small() -> Result<Self> {
+        let arguments = [
+            "--enable-priority-and-fairness=false",
+            "--runtime-config=flowcontrol.apiserver.k8s.io/v1=false",
+            "--etcd-count-metric-poll-period=0",
+            "--etcd-db-metric-poll-interval=0",
+        ];
+        Self::start_sized(Size::Small, &arguments.map(String::from)).await
+    }
+
+    async fn start_sized(size: Size, arguments: &[String]) -> Result<Self> {
         // Another program can take a port between our finding it free and using it.
-        match Self::try_start(arguments).await {
+        match Self::try_start(size, arguments).await {
             Err(error) if format!("{error:#}").contains("address already in use") => {
-                Self::try_start(arguments).await
+                Self::try_start(size, arguments).await
             }
             outcome => outcome,
         }
     }
 
-    async fn try_start(arguments: &[String]) -> Result<Self> {
+    async fn try_start(size: Size, arguments: &[String]) -> Result<Self> {
         // Only its owner may read the folder, and so the credentials in it.
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let folder =
@@ -125,6 +144,7 @@ impl ControlPlane {
             processes: Vec::new(),
             folder,
             commands,
+            size,
             url,
             token,
             certificate_authority,
@@ -134,9 +154,24 @@ impl ControlPlane {
         Ok(plane)
     }
 
+    async fn launch(&self, name: &'static str, arguments: &[String]) -> Result<Process> {
+        let program = tokio::task::spawn_blocking(|| install::program(name)).await??;
+        // Go's servers spend about a fifth less CPU when they collect garbage less often.
+        let mut environment = vec![("GOGC", "400")];
+        if let Size::Small = self.size {
+            environment.push(("GOMAXPROCS", "1"));
+        }
+        Process::start_with_env(
+            &program,
+            arguments,
+            self.file(&format!("{name}.log")),
+            &environment,
+        )
+    }
+
     async fn start_missing(&mut self) -> Result<()> {
         while let Some((name, arguments)) = self.commands.get(self.processes.len()) {
-            self.processes.push(launch(name, self.folder.path(), arguments).await?);
+            self.processes.push(self.launch(name, arguments).await?);
             if self.processes.len() == 2 {
                 self.await_ready().await?;
             }
@@ -162,8 +197,7 @@ impl ControlPlane {
     /// Kills the API server and starts another on the same etcd.
     pub async fn restart_api_server(&mut self) -> Result<()> {
         drop(self.processes.remove(1));
-        self.processes
-            .insert(1, launch("kube-apiserver", self.folder.path(), &self.commands[1].1).await?);
+        self.processes.insert(1, self.launch("kube-apiserver", &self.commands[1].1).await?);
         self.await_ready().await
     }
 

@@ -24,10 +24,18 @@ impl Process {
         arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
         log: PathBuf,
     ) -> Result<Self> {
+        Self::start_with_env(program, arguments, log, &[])
+    }
+
+    pub fn start_with_env(
+        program: &Path,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        log: PathBuf,
+        environment: &[(&str, &str)],
+    ) -> Result<Self> {
         let file = File::options().create(true).append(true).open(&log)?;
         let mut command = Command::new(program);
-        // Go's servers spend about a fifth less CPU when they collect garbage less often.
-        command.args(arguments).env_clear().env("GOGC", "400");
+        command.args(arguments).env_clear().envs(environment.iter().copied());
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
         let child =
             command.spawn().with_context(|| format!("cannot start {}", program.display()))?;

@@ -300,7 +300,7 @@ async fn oidc(plane: &ControlPlane) {
 
 #[tokio::test]
 async fn plugins_oidc_private_authorities_and_proxies_work_as_for_kubectl() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = ControlPlane::start_small().await.unwrap();
     plane
         .admin
         .install_crds(&[setup::own_crds(), setup::stand_in_crds(setup::Contract::V1Beta2)].concat())

@@ -56,7 +56,7 @@ impl Report {
 
 #[tokio::test]
 async fn doctor_names_each_fault_of_a_live_cluster_and_writes_nothing() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = ControlPlane::start_small().await.unwrap();
     let admin = &plane.admin;
     let own = format!("--kubeconfig={}", plane.kubeconfig().display());
     let apply = async |object: Value| admin.apply(&object).await.unwrap();

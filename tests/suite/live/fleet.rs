@@ -142,7 +142,7 @@ async fn a_fleet_serves_its_clusters_apart_from_each_other() {
     let (alpha, beta, third) = tokio::join!(
         Rig::join(management, "alpha", &[]),
         Rig::join(management, "beta", &lax),
-        ControlPlane::start()
+        ControlPlane::start_small()
     );
     let third = third.unwrap();
     let _gates = add_bad_clusters(&manager, &third).await;

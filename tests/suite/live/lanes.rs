@@ -120,7 +120,7 @@ impl<'a> Lane<'a> {
                 && !is_deleting(claim)
                 && !has_condition(claim, "DisruptionReason")
         };
-        until(&format!("{count} new claims in {}", self.name), async || {
+        watch_until(&format!("{count} new claims in {}", self.name), async || {
             let all = self.rig.list("NodeClaim").await;
             let own: Vec<_> = all.iter().filter(is_own).cloned().collect();
             check(&own, &all);

@@ -25,7 +25,7 @@ pub struct Replica {
 
 impl Manager {
     pub async fn start() -> Self {
-        let mut plane = ControlPlane::start().await.unwrap();
+        let mut plane = ControlPlane::start_small().await.unwrap();
         plane.admin.install_crds(&stand_in_crds(Contract::V1Beta2)).await.unwrap();
         plane.start_controllers().await.unwrap();
         let access = documents(&read(project("config/fleet-rbac.yaml"))).unwrap();

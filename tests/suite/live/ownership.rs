@@ -64,7 +64,7 @@ async fn a_static_pool_outlives_the_deletion_of_our_crds_with_and_without_a_cont
 }
 
 async fn another_clusters_controller_touches_nothing(rig: &mut Rig) {
-    let other = ControlPlane::start().await.unwrap();
+    let other = ControlPlane::start_small().await.unwrap();
     other.admin.install_crds(&crds_in(project("crds"))).await.unwrap();
     for object in [class(json!({})), pool("default", json!({}))] {
         other.admin.apply(&object).await.unwrap();

@@ -33,7 +33,7 @@ impl Peers {
             interfaces, 0,
             "the managers listen on every interface; run this in a network namespace of its own"
         );
-        let plane = ControlPlane::start().await.unwrap();
+        let plane = ControlPlane::start_small().await.unwrap();
         let admin = plane.admin.clone();
         admin.install_crds(&crds_in(project("crds"))).await.unwrap();
         let rig = Rig {

@@ -268,7 +268,7 @@ async fn a_renamed_pool_is_replaced_first(rig: &Rig) {
     rig.delete("NodePool", "before").await;
     rig.apply([pool("after", labelled)]).await;
     let after = Lane { rig, name: "after" };
-    until("the pod to move", async || {
+    watch_until("the pod to move", async || {
         let has_left = !is_running(&rig.get("Pod", &name(&pod)).await);
         let has_room = after.claims().await.iter().any(|claim| has_condition(claim, "Initialized"));
         assert!(has_room || !has_left, "it was evicted before its replacement was ready");

@@ -90,7 +90,7 @@ async fn a_pool_that_is_deleted_in_the_foreground_retires_its_nodes_within_its_b
     rig.workload.delete("NodePool", "default", foreground).await.unwrap();
     let is_draining = |claim: &&Value| condition(claim, "Drained")["reason"] == "Draining";
     let mut max_draining = 0;
-    until("the pool to go", async || {
+    watch_until("the pool to go", async || {
         let is_gone = rig.get("NodePool", "default").await.is_null();
         let claims = rig.list("NodeClaim").await;
         assert!(!is_gone || claims.is_empty(), "the pool went before its nodes");

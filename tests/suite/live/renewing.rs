@@ -237,7 +237,7 @@ async fn a_batch_expires_one_node_at_a_time(rig: &Rig) {
     let spec = merged(budget("1"), json!({"template": {"spec": {"expireAfter": "25s"}}}));
     let lane = Lane::open(rig, "aging", spec, 2, solitary()).await;
     let old = lane.settled(2).await;
-    until("both nodes to be replaced", async || {
+    watch_until("both nodes to be replaced", async || {
         let claims = lane.claims().await;
         assert!(
             claims.iter().filter(|it| has_condition(it, "Ready") && !is_deleting(it)).count() >= 2,

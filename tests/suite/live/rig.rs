@@ -1,6 +1,9 @@
 //! One test's servers, simulator and controller.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use karpenter_capi::demo::{
     admin::{self, Admin},
@@ -20,6 +23,8 @@ use crate::support::{PROGRAM, files_in, items, project, read, text};
 pub use crate::support::merged;
 
 const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(800);
 
 pub struct Setup {
     pub own_crds: Vec<Value>,
@@ -82,7 +87,22 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
+/// Waits for a state that lasts. The longer that takes, the less often it looks, since most of a
+/// test's requests are made here.
+pub async fn until<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = check().await {
+            return found;
+        }
+        let waited = started.elapsed();
+        assert!(waited < WAIT_TIMEOUT, "waited {}s in vain for {what}", waited.as_secs());
+        tokio::time::sleep((waited / 4).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
+    }
+}
+
+/// Waits like [`until`], but keeps looking often, for a `check` that also judges passing states.
+pub async fn watch_until<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
     until_within(WAIT_TIMEOUT, what, check).await
 }
 
@@ -182,9 +202,9 @@ pub fn protected() -> Value {
 impl Rig {
     /// Starts everything but the controller, and creates no NodeClass or NodePool.
     pub async fn prepare(setup: Setup) -> Self {
-        let mut planes = vec![ControlPlane::start().await.unwrap()];
+        let mut planes = vec![ControlPlane::start_small().await.unwrap()];
         if setup.has_two_servers {
-            planes.push(ControlPlane::start().await.unwrap());
+            planes.push(ControlPlane::start_small().await.unwrap());
         }
         let workload = planes[0].admin.clone();
         let management = planes.last().unwrap().admin.clone();
@@ -214,7 +234,7 @@ impl Rig {
 
     /// A workload cluster of a fleet, with no controller of its own.
     pub async fn join(management: &Admin, cluster: &str, crds: &[Value]) -> Self {
-        let mut plane = ControlPlane::start().await.unwrap();
+        let mut plane = ControlPlane::start_small().await.unwrap();
         let workload = plane.admin.clone();
         workload.install_crds(crds).await.unwrap();
         plane.start_controllers().await.unwrap();

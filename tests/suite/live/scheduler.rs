@@ -106,7 +106,7 @@ async fn clear(admin: &Admin) {
 
 #[tokio::test]
 async fn kube_scheduler_accepts_every_planned_placement() {
-    let mut plane = ControlPlane::start().await.unwrap();
+    let mut plane = ControlPlane::start_small().await.unwrap();
     plane.start_scheduler().await.unwrap();
     let admin = &plane.admin;
     for object in constants() {

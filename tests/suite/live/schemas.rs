@@ -62,7 +62,7 @@ fn pool_cases() -> Vec<(Value, bool)> {
 }
 
 async fn check_pools(crds: Vec<Value>) -> ControlPlane {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = ControlPlane::start_small().await.unwrap();
     plane.admin.install_crds(&crds).await.unwrap();
     for (at, (change, is_valid)) in pool_cases().into_iter().enumerate() {
         let outcome = plane.admin.create(&pool(&format!("case-{at}"), change.clone())).await;
