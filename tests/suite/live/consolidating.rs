@@ -75,8 +75,8 @@ async fn a_replacement_that_is_sold_out_calls_the_move_off(rig: &Rig) {
     assert!(items(&rig.get("Node", &node_of(&kept)).await["spec"]["taints"]).is_empty());
 }
 
-async fn a_move_that_is_undone_is_not_repeated(rig: &Rig) {
-    let lane = Lane::open(rig, "undone", sized(&D[..1], "on-demand"), 3, of_cpu("1")).await;
+async fn a_move_that_is_undone_is_not_repeated(lane: Lane<'_>) {
+    let rig = lane.rig;
     lane.settled(2).await;
     rig.apply([deployment(
         "filler",
@@ -92,7 +92,6 @@ async fn a_move_that_is_undone_is_not_repeated(rig: &Rig) {
     rig.scale("undone", 2).await;
     rig.await_event("demo-undone", "DisruptionTerminating", "Underutilized").await;
     let kept = lane.settled(1).await;
-    // Otherwise the filler could take the room of the evicted pod's successor.
     rig.await_running("undone", 2).await;
     rig.scale("filler", 1).await;
     rig.await_event(&node_of(&kept[0]), "Unconsolidatable", "was undone").await;
@@ -101,12 +100,15 @@ async fn a_move_that_is_undone_is_not_repeated(rig: &Rig) {
 #[tokio::test]
 async fn nodes_are_consolidated() {
     let rig = Rig::without_pools().await;
-    tokio::join!(
+    let (lane, ..) = tokio::join!(
+        Lane::open(&rig, "undone", sized(&D[..1], "on-demand"), 3, of_cpu("1")),
         an_oversized_node_becomes_two_once_its_pods_may_go(&rig),
         three_nodes_become_one_when_the_budget_allows(&rig),
         a_replacement_that_is_sold_out_calls_the_move_off(&rig),
-        a_move_that_is_undone_is_not_repeated(&rig),
     );
+    // This runs alone. A move that took other lanes' nodes too would save more than one small node
+    // costs, and so would not be undone by it.
+    a_move_that_is_undone_is_not_repeated(lane).await;
 }
 
 async fn spot_gives_way_to_cheaper_spot(rig: &Rig) {

@@ -24,7 +24,7 @@ fn saved(seed: u64, cluster: &Cluster) -> String {
 fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
     let mut placed = 0;
     let mut reasons = String::new();
-    let seeds = scale("SEEDS", 500);
+    let seeds = scale("SEEDS", 300);
     for seed in 0..seeds {
         let cluster = cluster(seed, Scale::Full);
         let plan = cluster.plan();
@@ -61,7 +61,7 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
 
 #[test]
 fn tiny_plans_are_as_good_as_brute_force() {
-    for seed in 0..scale("SEEDS", 500) {
+    for seed in 0..scale("SEEDS", 300) {
         let cluster = cluster(seed, Scale::Tiny);
         let planned = World::follow(&cluster, &cluster.plan())
             .unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)))

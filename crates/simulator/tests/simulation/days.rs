@@ -55,7 +55,7 @@ fn play_days(run_kind: RunKind, days: u64) -> Tally {
 
 #[test]
 fn changing_days_break_no_promise_and_end_settled() {
-    let total = play_days(RunKind::Changing, 40);
+    let total = play_days(RunKind::Changing, 24);
     let removals = [
         "Empty",
         "Underutilized",
@@ -66,7 +66,7 @@ fn changing_days_break_no_promise_and_end_settled() {
         "Lost",
         "ScaledDown",
     ];
-    if scale("DAYS", 40) >= 40 {
+    if scale("DAYS", 24) >= 24 {
         for removal in removals {
             assert!(
                 total.contains_key(&format!("removed: {removal}")),

@@ -371,3 +371,39 @@ fn a_controller_that_starts_during_a_move_of_the_cluster_waits_for_its_machines(
     world.settle().unwrap();
     assert_eq!(world.tally("VMs"), 2);
 }
+
+#[test]
+fn a_launch_undoes_a_move_only_if_it_uses_up_what_the_whole_move_saved() {
+    let of_team = |team: &str, name: &str, cpu| App {
+        team: Some(team.into()),
+        demand: [cpu, 1000],
+        ..App::new(name, 1)
+    };
+    let team_pool = |team: &str, size: &str| {
+        let size =
+            json!({"key": "node.kubernetes.io/instance-type", "operator": "In", "values": [size]});
+        let on_demand =
+            json!({"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]});
+        let template = json!({"metadata": {"labels": {TEAM: team}}, "spec": {"requirements": [size, on_demand]}});
+        merged(budget("100%"), json!({"template": template}))
+    };
+    for (shrinking, is_undone) in [(&["a"][..], true), (&["a", "b"], false)] {
+        let mut world = World::scripted();
+        // Each team has two nodes, which become one when its second app is deleted.
+        for (team, size, cpu) in [("a", "size-2-4", 700), ("b", "size-8-16", 3000)] {
+            world.create(pool_with(team, team_pool(team, size)));
+            for app in ["first", "second", "third"] {
+                world.deploy(of_team(team, &format!("{team}-{app}"), cpu));
+                world.run_for(minutes(10)).unwrap();
+            }
+        }
+        assert_eq!(world.vms().len(), 4);
+        for team in shrinking {
+            world.change_app(&format!("{team}-second"), |app| app.replicas = 0);
+        }
+        world.run_until(minutes(5), |world| world.vms().len() == 4 - shrinking.len()).unwrap();
+        world.deploy(of_team("a", "filler", 1500));
+        world.run_for(minutes(5)).unwrap();
+        assert_eq!(!world.writes(&["was undone"]).is_empty(), is_undone, "{shrinking:?}");
+    }
+}
