@@ -158,6 +158,24 @@ fn a_pool_close_to_its_floor_is_left_in_peace_unless_a_minimum_is_set() {
 }
 
 #[test]
+fn a_node_of_another_pool_does_not_carry_a_move_past_the_rules() {
+    let in_pool = |pool: &str| {
+        let selector = json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": pool}}});
+        vec![merged(pod("1", "1Gi"), selector)]
+    };
+    let mut dump = Dump::new().node("a", "huge", in_pool("q"));
+    let labels = json!({"karpenter.sh/nodepool": "q", "karpenter.sh/capacity-type": "spot"});
+    for kind in ["Node", "NodeClaim"] {
+        dump = dump.edit(kind, json!({"metadata": {"labels": labels}}));
+    }
+    let spot_pool = merged(dump.pool.clone(), requiring("karpenter.sh/capacity-type", &["spot"]));
+    let dump = dump.with(merged(spot_pool, json!({"metadata": {"name": "q"}})));
+    // The spot node may not be replaced, whether the other node is as cheap as it can be or not.
+    assert_eq!(dump.clone().node("b", "small", in_pool("p")).moves(), NONE);
+    assert_eq!(dump.node("b", "large", in_pool("p")).moves(), ["Underutilized: b -> small"]);
+}
+
+#[test]
 fn spot_gives_way_to_spot_only_behind_its_gate_and_with_sizes_to_spare() {
     let any = Dump::new().pool(requiring("karpenter.sh/capacity-type", &["on-demand", "spot"]));
     assert_eq!(any.clone().node("a", "small", cores(2)).moves(), ["Underutilized: a -> small"]);

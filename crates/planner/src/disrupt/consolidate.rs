@@ -8,6 +8,7 @@ use std::{
 
 use karpenter_capi_core::{
     api::{catalog::CapacityType, node_pool::ConsolidationPolicy},
+    catalog::{InstanceType, Offering},
     model::{brief_list, keys, names::PoolName, price::Price},
     state::pools::capacity_type,
 };
@@ -70,6 +71,29 @@ impl Proposal<'_, '_, '_> {
         self.saving.per_hour() / self.nodes.iter().map(|node| node.disruption_cost()).sum::<f64>()
     }
 
+    /// The whole move, and then its part in each pool if it has several. Otherwise a move that one
+    /// pool may not make would pass once it took a node of another pool along.
+    fn parts(&self) -> Vec<Part<'_>> {
+        let pools: BTreeSet<_> = self.nodes.iter().map(|node| node.pool_name()).collect();
+        let mut parts = vec![Part {
+            removed: self.nodes.clone(),
+            launched: self.relocation.launches().collect(),
+            launch_price: self.relocation.price(),
+        }];
+        if pools.len() == 1 {
+            return parts;
+        }
+        for pool in pools {
+            let launches = self.relocation.launches_in(&pool);
+            parts.push(Part {
+                removed: self.nodes.iter().copied().filter(|it| it.pool_name() == pool).collect(),
+                launched: launches.iter().map(|(type_, offering, _)| (*type_, *offering)).collect(),
+                launch_price: launches.iter().map(|(.., price)| *price).sum(),
+            });
+        }
+        parts
+    }
+
     fn into_move(self) -> Move {
         Move {
             reason: Reason::Underutilized,
@@ -77,6 +101,13 @@ impl Proposal<'_, '_, '_> {
             plan: self.relocation.plan(),
         }
     }
+}
+
+/// Some of the nodes that a move removes, with those that it launches in their place.
+struct Part<'a> {
+    removed: Vec<&'a Candidate>,
+    launched: Vec<(&'a InstanceType, &'a Offering)>,
+    launch_price: Price,
 }
 
 struct Consolidation<'s, 'p, 'a> {
@@ -147,16 +178,19 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             return Err(Blocker::SavingTooSmall { saving, minimum: minimum.per_hour() });
         }
         let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
-        check_other_instance_type(&proposal)?;
-        self.check_spot_to_spot(&proposal)?;
+        for part in proposal.parts() {
+            check_other_instance_type(&part)?;
+            self.check_spot_to_spot(&proposal, &part)?;
+        }
         self.check_worth_evictions(&proposal, price)?;
         Ok(proposal)
     }
 
-    fn check_spot_to_spot(&self, proposal: &Proposal) -> Result<(), Blocker> {
-        let Proposal { nodes, relocation, .. } = proposal;
-        let is_spot_to_spot = nodes.iter().all(|it| capacity_type(&it.claim) == CapacityType::Spot)
-            && relocation.launches().any(|(_, it)| it.capacity_type == CapacityType::Spot);
+    fn check_spot_to_spot(&self, proposal: &Proposal, part: &Part) -> Result<(), Blocker> {
+        let Part { removed, launched, .. } = part;
+        let is_spot_to_spot =
+            removed.iter().all(|it| capacity_type(&it.claim) == CapacityType::Spot)
+                && launched.iter().any(|(_, it)| it.capacity_type == CapacityType::Spot);
         if !is_spot_to_spot {
             return Ok(());
         }
@@ -164,8 +198,8 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if !self.simulation.snapshot.policy.gates.spot_to_spot_consolidation {
             return Err(Blocker::SpotToSpotOff { saving });
         }
-        let found = relocation.fewest_spot_instance_types(proposal.saving);
-        if nodes.len() == 1 && found < MIN_SPOT_TYPES {
+        let found = proposal.relocation.fewest_spot_instance_types(proposal.saving);
+        if removed.len() == 1 && found < MIN_SPOT_TYPES {
             return Err(Blocker::TooFewSpotTypes { saving, needed: MIN_SPOT_TYPES, found });
         }
         Ok(())
@@ -252,15 +286,14 @@ struct Single<'c> {
 }
 
 /// Replacing several nodes with one that is like one of them evicts that one's pods for nothing.
-fn check_other_instance_type(proposal: &Proposal) -> Result<(), Blocker> {
-    let launches: Vec<_> = proposal.relocation.launches().collect();
-    let [(instance_type, offering)] = launches[..] else { return Ok(()) };
+fn check_other_instance_type(part: &Part) -> Result<(), Blocker> {
+    let [(instance_type, offering)] = part.launched[..] else { return Ok(()) };
     let is_same = |node: &&Candidate| {
         node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&instance_type.name)
-            && node.price <= proposal.relocation.price()
+            && node.price <= part.launch_price
             && capacity_type(&node.claim) == offering.capacity_type
     };
-    if proposal.nodes.iter().any(is_same) {
+    if part.removed.iter().any(is_same) {
         return Err(Blocker::SameInstanceType(instance_type.name.clone()));
     }
     Ok(())

@@ -8,7 +8,12 @@ use std::{collections::BTreeMap, fmt};
 
 use karpenter_capi_core::{
     catalog::{InstanceType, Offering},
-    model::{keys, names::NamespacedName, price::Price, quantity::Resources},
+    model::{
+        keys,
+        names::{NamespacedName, PoolName},
+        price::Price,
+        quantity::Resources,
+    },
     state::snapshot::{NodeView, Role, Snapshot},
 };
 use rustc_hash::FxHashSet;
@@ -305,6 +310,16 @@ impl<'a> Relocation<'_, 'a> {
     pub fn launches(&self) -> impl Iterator<Item = (&'a InstanceType, &'a Offering)> {
         let offers = &self.ledger.problem.targets.offers;
         self.ledger.new_offers().map(|offer| (offers[offer].instance_type, offers[offer].offering))
+    }
+
+    /// The instance type, offering and price of each new node in one pool.
+    pub fn launches_in(&self, pool: &PoolName) -> Vec<(&'a InstanceType, &'a Offering, Price)> {
+        let Problem { targets, snapshot, .. } = self.ledger.problem;
+        let offers = self.ledger.new_offers().map(|offer| &targets.offers[offer]);
+        offers
+            .filter(|offer| snapshot.pools[offer.pool].name == *pool)
+            .map(|offer| (offer.instance_type, offer.offering, offer.price))
+            .collect()
     }
 
     /// For each new spot node, counts the spot instance types that would hold its pods for less
