@@ -8,6 +8,11 @@ spec:
   scalableResourceSelector:
     matchLabels:
       cluster.x-k8s.io/deployment-name: my-cluster-md-0 # your MachineDeployment
+  # Newer GPU sizes, such as the A100 ones, boot only generation 2 images. If yours is one, say so:
+  # images:
+  #   - {architecture: amd64, hyperVGenerations: [2]}
+  timeouts:
+    initialization: 30m # give up on a node that never reports its GPUs
 ---
 apiVersion: karpenter.sh/v1
 kind: NodePool
