@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 };
 use serde::Deserialize;
 
-use super::files;
+use super::{files, output::print_message};
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "PascalCase")]
@@ -63,7 +63,7 @@ pub struct PolicyFlags {
     feature_gates: Gates,
 }
 
-/// Unknown names are ignored, as they are by upstream Karpenter.
+/// An unknown name is no error, since upstream Karpenter has further gates and ignores such names.
 fn parse_gates(text: &str) -> Result<Gates, String> {
     let mut gates = Gates::default();
     for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
@@ -80,7 +80,12 @@ fn parse_gates(text: &str) -> Result<Gates, String> {
             "StaticCapacity" => gates.static_capacity = is_on,
             "CapacityBuffer" => gates.capacity_buffer = is_on,
             "SpotToSpotConsolidation" => gates.spot_to_spot_consolidation = is_on,
-            _ => {}
+            _ => print_message(
+                "warning",
+                &format!(
+                    "the feature gate {name:?} is unknown and is ignored; --help lists the gates"
+                ),
+            ),
         }
     }
     Ok(gates)

@@ -28,7 +28,7 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
         };
     };
     let mut findings: Vec<_> = problems(case, cluster).iter().map(Finding::from).collect();
-    let state = if case.is_live() { "takes Machines" } else { "is not paused" };
+    let state = if case.is_live() { "is ready for new Machines" } else { "is not paused" };
     let terms = if case.is_in_fleet() { ", and is checked as a fleet's tenant" } else { "" };
     if findings.is_empty() {
         findings.push(Finding::passed(format!("Cluster {} {state}{terms}", cluster.title())));

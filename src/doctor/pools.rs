@@ -7,7 +7,10 @@ use karpenter_capi_core::{
     model::{brief_list, keys, quantity::Resources},
     state::{fact::Pool, launch_limits::LaunchLimits, pools::PoolView, snapshot::Snapshot},
 };
-use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
+use karpenter_capi_planner::{
+    disrupt::thresholds::Thresholds,
+    plan::{PlannedClaim, cheapest_nodes},
+};
 
 use super::{case::ClusterState, finding::Finding};
 
@@ -104,6 +107,12 @@ fn diagnose(case: &ClusterState, pool: &Pool) -> Finding {
     if let Err(error) = pool.spec.validate().and_then(|()| pool.spec.budgets()) {
         return Finding::from_message(error);
     }
+    if let Err(error) = Thresholds::of(pool) {
+        return Finding::warning(
+            format!("only its empty nodes are consolidated: {error}"),
+            "correct or remove that annotation",
+        );
+    }
     match view(case, pool) {
         Some(view) => diagnose_sizes(case, pool, view),
         None => Finding::not_checked(format!("NodeClass {} gives it no sizes", class.name)),
@@ -134,13 +143,35 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
         return vec![finding];
     }
     let pools = &case.index().pools;
+    let mut findings = Vec::new();
     if pools.is_empty() {
-        return vec![missing_kind(case, "NodePool")];
+        findings.push(missing_kind(case, "NodePool"));
     }
-    pools
-        .iter()
-        .map(|(name, pool)| diagnose(case, pool).about(&format!("NodePool {name}")))
-        .collect()
+    for (name, pool) in pools {
+        findings.push(diagnose(case, pool).about(&format!("NodePool {name}")));
+    }
+    findings.extend(claims_without_pool(case));
+    findings
+}
+
+fn claims_without_pool(case: &ClusterState) -> Vec<Finding> {
+    let index = case.index();
+    let mut by_pool = BTreeMap::<_, Vec<_>>::new();
+    for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
+        if let Some(pool) = index.missing_pool_of(claim) {
+            by_pool.entry(pool).or_default().push(&claim.metadata.name);
+        }
+    }
+    let finding = |(pool, claims)| {
+        Finding::warning(
+            format!(
+                "NodePool {pool} does not exist, so its nodes stay even if they are empty: {}",
+                brief_list(claims)
+            ),
+            "apply that pool again, or delete those NodeClaims",
+        )
+    };
+    by_pool.into_iter().map(finding).collect()
 }
 
 pub fn check_classes(case: &ClusterState) -> Vec<Finding> {

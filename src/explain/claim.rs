@@ -75,12 +75,19 @@ impl Asking<'_> {
     }
 
     pub(super) fn claim(self, name: &str) -> Result<Explanation, NotFound> {
+        // People often have the Node's name at hand.
+        let of_node = || self.index.claim_of(self.index.nodes.get(name)?);
         let claim = self
             .index
             .claims
             .get(name)
+            .or_else(of_node)
             .ok_or_else(|| NotFound::among("NodeClaim", name, self.index.claims.keys()))?;
-        Ok(Explanation { kind: "NodeClaim", name: name.into(), ..self.life_of(claim) })
+        Ok(Explanation {
+            kind: "NodeClaim",
+            name: claim.metadata.name.as_str().into(),
+            ..self.life_of(claim)
+        })
     }
 
     fn life_of(self, claim: &Arc<Claim>) -> Explanation {
@@ -192,7 +199,8 @@ impl Asking<'_> {
         let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
         if best.price >= self.index.price(claim)? {
             return Some(
-                "No offering that its pool and its pods allow holds that for less.".into(),
+                "No cheaper offering that its pool allows could hold what it was planned for."
+                    .into(),
             );
         }
         Some(format!(

@@ -3,7 +3,12 @@
 use std::collections::BTreeMap;
 
 use karpenter_capi_core::{
-    model::{brief_list, budget::DisruptionReason, quantity::Resources},
+    model::{
+        brief_list,
+        budget::{DisruptionReason, UNLIMITED},
+        counted,
+        quantity::Resources,
+    },
     state::{fact::Pool, pools::PoolView, snapshot::Snapshot},
 };
 use karpenter_capi_planner::{
@@ -42,7 +47,10 @@ impl Asking<'_> {
             *left_out.entry(*why).or_default() += 1;
         }
         for (why, count) in left_out {
-            answer.notes.push(format!("Sizes that its templates leave out, {count}: {why}."));
+            answer.notes.push(format!(
+                "Its templates leave out {} for this reason: {why}.",
+                counted(count, "size")
+            ));
         }
 
         let pools = vec![PoolView::of(pool, &class.instance_type_sets, usage)];
@@ -104,8 +112,10 @@ impl Asking<'_> {
             now: self.now,
         };
         let budgets = pipeline.stored_budgets();
-        let left =
-            DisruptionReason::ALL.map(|it| format!("{} as {it}", budgets.left(Some(pool), it)));
+        let left = DisruptionReason::ALL.map(|reason| match budgets.allowed(Some(pool), reason) {
+            UNLIMITED => format!("any number as {reason}"),
+            _ => format!("{} as {reason}", budgets.left(Some(pool), reason)),
+        });
         Some(format!(
             "Its disruption budgets now allow this many more nodes to go: {}.",
             brief_list(left)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
     capi::inventory::ReadFrom,
+    model::counted,
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
@@ -35,7 +36,10 @@ impl Asking<'_> {
             let lasted = age(self.seconds_since(since));
             reasons.push(format!("It has been deleting for {lasted}: {waits_for}."));
         } else if let Some(chosen) = conditions.get(DISRUPTION_REASON) {
-            reasons.push(format!("It is about to go as {}: {}.", chosen.reason, chosen.message));
+            reasons.push(format!(
+                "It is about to go as {}: {}. If it stays, its events say what it waits for.",
+                chosen.reason, chosen.message
+            ));
         } else {
             reasons.extend(self.simulate_removal(claim));
         }
@@ -43,7 +47,7 @@ impl Asking<'_> {
     }
 
     /// Runs the controller's own search for moves, with this node as the only candidate.
-    fn simulate_removal(self, claim: &Claim) -> Vec<String> {
+    fn simulate_removal(self, claim: &Arc<Claim>) -> Vec<String> {
         let name = claim.metadata.name.as_str();
         // In files, nobody has written the conditions that end a waiting period.
         let horizon = match self.index.inventory.origin {
@@ -53,16 +57,20 @@ impl Asking<'_> {
         let pipeline = Pipeline { index: self.index, policy: self.policy, horizon, now: self.now };
         let budgets = pipeline.stored_budgets();
         let mut reasons = Vec::new();
+        let mut qualifies = false;
         let shortlist = pipeline.shortlist(&budgets, |candidates| {
             let ineligible = candidates.ineligible.iter().filter(|(claim, _)| **claim == *name);
             reasons.extend(ineligible.map(|(_, why)| format!("{why}.")));
             candidates.nodes.retain(|node| node.claim.metadata.name == name);
             if let Some(node) = candidates.nodes.first() {
-                reasons.extend(used_up_budgets(node, &budgets));
+                qualifies = true;
+                reasons.extend(node.reasons().filter_map(|it| used_up_budget(node, it, &budgets)));
             }
         });
-        if self.index.nodes_of(claim).is_empty() {
-            reasons.push("Its Node cannot be found.".into());
+        match Candidate::of(self.index, claim) {
+            None => reasons.push("Its Node cannot be found.".into()),
+            Some(node) if !qualifies => reasons.extend(self.later_blockers(&node, &budgets)),
+            Some(_) => {}
         }
         reasons.extend(shortlist.protected.iter().map(sentence));
         let Some(simulation) = shortlist.simulation else { return reasons };
@@ -82,24 +90,41 @@ impl Asking<'_> {
         }
         reasons
     }
+
+    /// What keeps a node that the search for moves does not look at, or will keep it once it does.
+    fn later_blockers(self, node: &Candidate, budgets: &DisruptionBudgets) -> Vec<String> {
+        let is_retiring = node.pool().is_some_and(|pool| pool.metadata.is_deleting());
+        // Retirement follows the budgets and the protections of drift.
+        let reason = if is_retiring { Reason::Drifted } else { Reason::Underutilized };
+        let mut sentences = Vec::new();
+        if let Some(why) = protection::any(self.index, &node.claim, &node.node, reason, self.now) {
+            sentences.push(format!("It is protected: {why}."));
+        }
+        if is_retiring {
+            sentences.extend(used_up_budget(node, reason, budgets));
+        }
+        sentences
+    }
 }
 
 fn sentence(blocked: &BlockedCandidate) -> String {
     format!("{}.", blocked.message())
 }
 
-fn used_up_budgets(node: &Candidate, budgets: &DisruptionBudgets) -> Vec<String> {
-    let mut sentences = Vec::new();
-    for reason in node.reasons() {
-        if budgets.left(node.pool(), reason.for_budgets()) == 0 {
-            sentences.push(format!(
-                "Not removed as {reason}: spec.disruption.budgets of NodePool {} allows {} at a time \
-                 now, with {} leaving or not Ready.",
-                node.pool_name(),
-                budgets.allowed(node.pool(), reason.for_budgets()),
-                budgets.used(node.pool())
-            ));
-        }
+fn used_up_budget(node: &Candidate, reason: Reason, budgets: &DisruptionBudgets) -> Option<String> {
+    if budgets.left(node.pool(), reason.for_budgets()) > 0 {
+        return None;
     }
-    sentences
+    let pool = node.pool_name();
+    let allowed = budgets.allowed(node.pool(), reason.for_budgets());
+    let why = match node.pool().map(|pool| pool.spec.budgets()) {
+        Some(Err(error)) => format!("the budgets of NodePool {pool} are invalid: {error}"),
+        _ if allowed == 0 => format!("the budgets of NodePool {pool} allow no node to go now"),
+        _ => format!(
+            "the budgets of NodePool {pool} allow {} at a time, and those that are leaving or not \
+             Ready use that up",
+            counted(allowed, "node")
+        ),
+    };
+    Some(format!("Not removed as {reason}: {why}."))
 }

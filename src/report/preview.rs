@@ -1,5 +1,6 @@
 //! What the controller would do to the nodes that a cluster already has.
 
+use karpenter_capi_core::api::catalog::CapacityType;
 use karpenter_capi_core::model::{Text, brief_list, price::Price};
 use karpenter_capi_planner::disrupt::preview::{Preview, Step};
 use serde::Serialize;
@@ -45,6 +46,7 @@ struct Added {
     name: Text,
     instance_type: Text,
     zone: Text,
+    capacity_type: CapacityType,
     #[serde(serialize_with = "as_number")]
     price_per_hour: Price,
 }
@@ -55,6 +57,7 @@ impl From<Step> for Move {
         let added = step.added.into_iter().map(|(name, node)| Added {
             name,
             instance_type: node.offering.instance_type,
+            capacity_type: node.offering.capacity_type,
             zone: node.offering.zone.unwrap_or_default(),
             price_per_hour: node.price,
         });
@@ -99,9 +102,10 @@ impl Changes {
         };
         let moves = self.moves.iter().map(
             |Move { reason, removed, added, pods_moved, saving_per_hour }| {
-                let added = brief_list(
-                    added.iter().map(|node| format!("{} {}", node.instance_type, node.name)),
-                );
+                let added = brief_list(added.iter().map(|node| match node.capacity_type {
+                    CapacityType::OnDemand => format!("{} {}", node.instance_type, node.name),
+                    other => format!("{other} {} {}", node.instance_type, node.name),
+                }));
                 let parts = [("remove", brief_list(removed)), ("add", added)]
                     .into_iter()
                     .filter(|(_, list)| !list.is_empty());

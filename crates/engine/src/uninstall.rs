@@ -54,8 +54,8 @@ pub fn keeping_nodes(index: &Index, cluster: &str, crd: ClaimCrd) -> Result<Vec<
     // Without the CRD, no controller would finish them either.
     if !in_transition.is_empty() && crd == ClaimCrd::Installed {
         return Err(format!(
-            "NodeClaim {in_transition} is still starting or being deleted; let the controller \
-             finish first"
+            "some NodeClaims are still starting or being deleted ({in_transition}); let the \
+             controller finish first"
         ));
     }
     let nodes = index.nodes.values().filter(|node| node.metadata.labels.contains(keys::NODE_CLAIM));

@@ -243,7 +243,11 @@ pub fn list(arguments: &ListArguments) -> anyhow::Result<()> {
         .collect();
     rows.sort_by_key(Size::usual_price);
     if rows.is_empty() {
-        print_message("note", "no size matches; --left-out lists those that cannot be launched");
+        print_message(
+            "note",
+            "no size matches; --help shows how to write each filter, and --left-out lists the sizes \
+             that cannot be launched",
+        );
     }
     common.print(&rows, |rows| sizes::table(rows))
 }

@@ -34,7 +34,7 @@ async fn an_oversized_node_becomes_two_once_its_pods_may_go(rig: &Rig) {
     rig.delete("PodDisruptionBudget", "split").await;
     let new = lane.await_replaced_first(2, &old).await;
     assert!(new.iter().any(|it| size_of(it) == D[0]) && new.iter().any(|it| size_of(it) == D[1]));
-    rig.await_event(&node_of(&old[0]), "DisruptionTerminating", " per hour; pods to move: 6").await;
+    rig.await_event(&node_of(&old[0]), "DisruptionTerminating", " per hour and moves 6 pods").await;
     rig.await_running("split", 6).await;
 }
 

@@ -292,6 +292,13 @@ fn faults_of_pools() {
             vec![object("", "NodePool", "default", json!({"limits": {"cpu": "500m"}}))],
             ("nodepools", "warning", "limit on cpu"),
         ),
+        (
+            vec![merged(
+                object("", "NodePool", "default", json!({})),
+                json!({"metadata": {"annotations": {"karpenter.cluster.x-k8s.io/minimum-saving": "x"}}}),
+            )],
+            ("nodepools", "warning", "only its empty nodes are consolidated"),
+        ),
     ];
     for (changes, expected) in cases {
         assert_finds(&changes, &[expected]);

@@ -112,7 +112,7 @@ fn each_reason_for_a_node_to_stay_is_named() {
         (wasteful().edit("Pod", protected), "pod default/a-0 has the annotation"),
         (
             wasteful().pool(disruption(json!({"budgets": [{"nodes": "0"}]}))),
-            "budgets of NodePool p allows 0 at a time",
+            "the budgets of NodePool p allow no node to go now",
         ),
         (
             wasteful().pool(disruption(json!({"consolidateAfter": "Never"}))),
@@ -130,7 +130,7 @@ fn each_reason_for_a_node_to_stay_is_named() {
         ),
         (
             Dump::new().node("a", "small", cores(1)),
-            "it costs 0.100 per hour, and its cheapest replacement (small) 0.100",
+            "it costs 0.100 per hour, and its cheapest replacement (small) would cost 0.100",
         ),
     ];
     for (dump, expected) in cases {
@@ -141,6 +141,39 @@ fn each_reason_for_a_node_to_stay_is_named() {
             "{expected}: {node:#}"
         );
     }
+}
+
+#[test]
+fn what_keeps_a_node_is_named_also_where_consolidation_does_not_look() {
+    let protected = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
+    let dump = Dump::new().node("a", "huge", cores(1)).edit("Pod", protected);
+    let stays = |pool| explain(&dump.clone().pool(pool), "node", "a")["stays"].to_string();
+    let never = stays(json!({"spec": {"disruption": {"consolidateAfter": "Never"}}}));
+    assert!(never.contains("Never") && never.contains("pod default/a-0 has the"), "{never}");
+    let deleted = stays(json!({
+        "metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"},
+        "spec": {"disruption": {"budgets": [{"nodes": "0", "reasons": ["Drifted"]}]}},
+    }));
+    for part in ["is being deleted", "pod default/a-0 has the", "allow no node to go now"] {
+        assert!(deleted.contains(part), "{deleted}");
+    }
+}
+
+#[test]
+fn doctor_names_the_nodes_whose_pool_is_gone() {
+    let gone = json!({"metadata": {"labels": {"karpenter.sh/nodepool": "gone"}}});
+    let dump = Dump::new().node("a", "huge", cores(1)).edit("NodeClaim", gone);
+    let report = dump.run(&["doctor", "-o", "json"]).stdout;
+    assert!(report.contains("NodePool gone does not exist, so its nodes stay"), "{report}");
+}
+
+#[test]
+fn a_reason_that_no_budget_limits_is_said_to_have_no_limit() {
+    let budgets = json!([{"nodes": "0", "reasons": ["Drifted"]}]);
+    let dump = Dump::new().node("a", "huge", cores(1));
+    let dump = dump.pool(json!({"spec": {"disruption": {"budgets": budgets}}}));
+    let notes = explain(&dump, "nodepool", "p")["notes"].to_string();
+    assert!(notes.contains("any number as Empty, 0 as Drifted"), "{notes}");
 }
 
 #[test]
@@ -170,7 +203,7 @@ fn a_size_is_compared_with_what_the_planner_would_choose() {
         reasons("medium")
     );
     assert!(
-        reasons("medium").contains("No offering")
+        reasons("medium").contains("No cheaper offering")
             && reasons("huge").contains("on-demand medium in zone z-1 would hold that for 0.200")
     );
 }

@@ -100,8 +100,9 @@ impl NodeRequirement {
         if key == keys::CAPACITY_TYPE && *operator == Operator::In {
             let known = values.iter().filter(|value| value.parse::<CapacityType>().is_ok());
             if known.count() < min_values {
-                let problem =
-                    format!("needs at least {min_values} of on-demand, spot and reserved");
+                let problem = format!(
+                    "needs at least {min_values} of on-demand, spot and reserved, but has {values:?}"
+                );
                 return Err(("values", problem));
             }
         }

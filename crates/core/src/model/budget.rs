@@ -71,8 +71,9 @@ impl Window {
             .sloppy_ranges(true);
         match parser.build().parse(pattern) {
             Ok(schedule) => Ok(Self { schedule, duration }),
-            Err(error) => Err(format!(
-                "{schedule:?} is not a five-field cron schedule, such as \"0 9 * * 1-5\": {error}"
+            Err(_) => Err(format!(
+                "{schedule:?} is not a cron schedule; write the minute (0-59), hour (0-23), day, \
+                 month and weekday in UTC, with no time zone, such as \"0 9 * * 1-5\""
             )),
         }
     }
@@ -97,6 +98,9 @@ pub struct Budget {
     pub window: Option<Window>,
 }
 
+/// What [`allowed`] returns where no budget applies.
+pub const UNLIMITED: usize = usize::MAX;
+
 /// How many of `nodes` may be disrupted at once for `reason`.
 pub fn allowed<'a>(
     budgets: impl IntoIterator<Item = &'a Budget>,
@@ -113,7 +117,7 @@ pub fn allowed<'a>(
             BudgetNodes::Percent(percent) => (nodes * percent).div_ceil(100),
         })
         .min()
-        .unwrap_or(usize::MAX)
+        .unwrap_or(UNLIMITED)
 }
 
 #[cfg(test)]
@@ -142,7 +146,7 @@ mod tests {
                 "{now} {reason:?}"
             );
         }
-        assert_eq!(allowed(&[], Empty, 11, Timestamp::UNIX_EPOCH), usize::MAX);
+        assert_eq!(allowed(&[], Empty, 11, Timestamp::UNIX_EPOCH), UNLIMITED);
     }
 
     #[test]

@@ -86,8 +86,8 @@ impl FromStr for Period {
                 Ok(Self { spelling: text.into(), length: Some(length) })
             }
             _ => Err(format!(
-                "{text:?} is not a duration; write whole hours, minutes and seconds, \
-                 such as 720h or 1m30s"
+                "{text:?} is not a duration; write it in whole hours, minutes or seconds, \
+                 such as 720h or 1h30m"
             )),
         }
     }

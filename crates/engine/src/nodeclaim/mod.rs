@@ -14,12 +14,13 @@ use karpenter_capi_core::{
     model::{keys, names::ClaimName},
     state::fact::Claim,
 };
-use karpenter_capi_planner::disrupt::cause::Cause;
+use karpenter_capi_planner::disrupt::{Reason, cause::Cause};
 use serde_json::json;
 
 use crate::{
     claim_context::ClaimContext,
     disruption::Disruption,
+    events::{EventReason, warning},
     flow::{Flow, Yield, request, request_if},
     nodeclaim::launcher::{LaunchFlow, LaunchStop, Launcher},
     nodepool::NodePools,
@@ -111,6 +112,7 @@ impl ClaimReconciler<'_> {
         self.follow_move(cx)?;
         // If a deletion was decided on and has not landed, it is wanted no more.
         self.termination.withdraw_deletion(cx.name);
+        report_missing_pool(cx);
         request_if(inherited::joining_new_pool(&cx.view.index, cx.claim))?;
         if !new_records.is_empty() {
             return request(cx.annotate(new_records));
@@ -150,6 +152,18 @@ impl ClaimReconciler<'_> {
             node_pools: self.node_pools,
         };
         (self.termination, peers)
+    }
+}
+
+/// The pool may only be late, or its nodes may have been orphaned on purpose, so the node is kept.
+fn report_missing_pool(cx: &mut ClaimContext) {
+    if let Some(pool) = cx.view.index.missing_pool_of(cx.claim) {
+        let message = format!(
+            "Its NodePool {pool} does not exist, so the node stays even if it is empty. Apply that \
+             pool again, or delete the NodeClaim"
+        );
+        let note = warning(EventReason::DisruptionBlocked, message);
+        cx.out.emit_if_changed(cx.view, cx.name, Reason::Empty, note);
     }
 }
 

@@ -117,6 +117,12 @@ impl Termination {
             cx.poll(BLOCKED_POLL_SECONDS);
             return Ok(false);
         }
+        if retirement == Retirement::PoolDeleted
+            && self.facts(cx.view, cx.claim).is_left_to_repair(cx.claim, node)
+        {
+            report_blocked_retirement(cx, &Blocker::LeftToRepair);
+            return Ok(false);
+        }
         let protection = protection::any(index, cx.claim, node, Reason::Drifted, cx.now());
         let missing = peers.disruption.evicted_pods.overdue_for(index, cx.claim);
         // Once the node is tainted, what another drain causes for a moment is no reason to undo that.

@@ -21,7 +21,9 @@ use crate::{
 /// Why a node does not qualify for consolidation, drift or expiry in the first place.
 #[derive(Debug, thiserror::Error)]
 pub enum Ineligible {
-    #[error("Its NodePool is being deleted, or is no longer one that this controller scales")]
+    #[error("Its NodePool is being deleted, so it retires once its pods have room elsewhere")]
+    PoolDeleted,
+    #[error("Its NodePool is no longer one that this controller scales")]
     PoolUnusable,
     /// The pool has stopped disrupting nodes. This holds the message of its condition.
     #[error("{0}")]
@@ -40,7 +42,7 @@ pub enum Ineligible {
     NodeNotReady,
     #[error("Its price is unknown, so no saving can be worked out; add its size to the catalog")]
     PriceUnknown,
-    #[error("Its NodePool is invalid: {0}")]
+    #[error("Only empty nodes of its NodePool are consolidated until this is corrected: {0}")]
     InvalidThresholds(FieldError),
     #[error("It is not consolidated before {0} ({MINIMUM_NODE_AGE})")]
     TooYoung(Timestamp),
@@ -68,6 +70,8 @@ pub enum Blocker {
     BudgetClosed(PoolName),
     #[error("other nodes that are leaving or not Ready use up the budget")]
     BudgetUsedByOthers,
+    #[error("it is not Ready, so it waits until it recovers or is repaired")]
+    LeftToRepair,
 
     // Room for the node's pods.
     #[error("pod {0} is expected on it")]
@@ -86,7 +90,7 @@ pub enum Blocker {
 
     // What a consolidation must be worth. Prices are per hour.
     #[error(
-        "it costs {price:.3} per hour, and its cheapest replacement ({instance_types}) \
+        "it costs {price:.3} per hour, and its cheapest replacement ({instance_types}) would cost \
          {replacement_price:.3}"
     )]
     NoCheaperReplacement { price: f64, instance_types: String, replacement_price: f64 },

@@ -340,8 +340,10 @@ impl Candidates {
 /// Fails if none of the pool's nodes may be disrupted, for any reason.
 fn check_pool(node: &Candidate, gates: Gates, horizon: Horizon) -> Result<(), Ineligible> {
     let Some(pool) = node.pool() else { return Ok(()) };
-    if pool.metadata.is_deleting()
-        || !pool.spec.template.spec.node_class_ref.is_ours()
+    if pool.metadata.is_deleting() {
+        return Err(Ineligible::PoolDeleted);
+    }
+    if !pool.spec.template.spec.node_class_ref.is_ours()
         || (node.is_static() && !gates.static_capacity)
     {
         return Err(Ineligible::PoolUnusable);

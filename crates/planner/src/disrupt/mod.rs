@@ -22,7 +22,10 @@ pub mod thresholds;
 
 use std::fmt;
 
-use karpenter_capi_core::model::{brief_list, budget::DisruptionReason, price::Price};
+use karpenter_capi_core::{
+    api::catalog::CapacityType,
+    model::{brief_list, budget::DisruptionReason, counted, price::Price},
+};
 use serde::{Deserialize, Serialize};
 
 use self::candidates::Candidate;
@@ -99,14 +102,21 @@ impl Move {
     pub fn summary(&self) -> String {
         let names = brief_list(self.nodes.iter().map(|candidate| &candidate.node.metadata.name));
         let instance_types =
-            brief_list(self.plan.claims.iter().map(|claim| &claim.offering.instance_type));
+            brief_list(self.plan.claims.iter().map(|claim| match claim.offering.capacity_type {
+                CapacityType::OnDemand => claim.offering.instance_type.to_string(),
+                other => format!("{other} {}", claim.offering.instance_type),
+            }));
         let action = if instance_types.is_empty() {
             format!("removing {names}")
         } else {
             format!("replacing {names} with {instance_types}")
         };
         let saving = self.price_before().per_hour() - self.plan.price().per_hour();
-        let effect = if saving < 0.0 { "adds" } else { "saves" };
-        format!("{action} {effect} {:.3} per hour; pods to move: {}", saving.abs(), self.pods())
+        let effect = match saving {
+            ..=-0.0005 => format!("adds {:.3} per hour", -saving),
+            0.0005.. => format!("saves {saving:.3} per hour"),
+            _ => "costs the same".into(),
+        };
+        format!("{action} {effect} and moves {}", counted(self.pods(), "pod"))
     }
 }

@@ -103,7 +103,7 @@ impl Brake {
         }
     }
 
-    pub(super) fn for_cluster(&self) -> Option<TooManyUnhealthy> {
+    pub fn for_cluster(&self) -> Option<TooManyUnhealthy> {
         self.cluster.check(BrakeScope::Cluster)
     }
 

@@ -52,6 +52,12 @@ impl Index {
         self.pools.get(claim.metadata.labels.value(keys::NODE_POOL)?)
     }
 
+    /// The name of the pool that launched a claim, if no such pool exists any more.
+    pub fn missing_pool_of<'a>(&self, claim: &'a Claim) -> Option<&'a str> {
+        let name = claim.metadata.labels.value(keys::NODE_POOL)?;
+        (!self.pools.contains_key(name)).then_some(name)
+    }
+
     /// A claim's pool, if that is being deleted and is meant to take its nodes along.
     pub fn deleted_pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
         self.pool_of(claim).filter(|pool| is_owned_by(claim, pool) && is_deleted_with_nodes(pool))

@@ -220,7 +220,8 @@ impl EvictedPods {
             return None;
         }
         Some(format!(
-            "No further node is disrupted until evicted pods are back, or are wanted no more. {}",
+            "No further node is disrupted until the evicted pods are Ready again, or their workload \
+             is scaled down. {}",
             brief_list(overdue.values())
         ))
     }

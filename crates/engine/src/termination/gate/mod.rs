@@ -96,6 +96,8 @@ pub enum Denial {
     PodsNotBack(MissingPods),
     #[error("nothing shows that its node is broken, or too many others are")]
     NotBroken,
+    #[error("its node is not Ready, and is left to repair")]
+    LeftToRepair,
     #[error("its node has been in service")]
     InService,
     #[error("it is not known yet whether the deletion of its claim was meant")]
@@ -301,6 +303,22 @@ impl Facts<'_> {
         check.health()
     }
 
+    /// A node that is not Ready needs no place in a budget, but its pods may still be serving. If it
+    /// could retire, a partition would drain a whole deleted pool at once.
+    pub fn is_left_to_repair(&self, claim: &Claim, node: &NodeRow) -> bool {
+        if node.is_ready || self.index.node_usage(&node.metadata.name).reschedulable == 0 {
+            return false;
+        }
+        match self.health(claim) {
+            Health::ToleratedUntil(_) | Health::RepairBlocked { .. } => true,
+            Health::Failed(..) => false,
+            // No repair rule matches the node, so it would wait for ever.
+            Health::Healthy => {
+                self.brake.get_or_init(|| Brake::of(self.index)).for_cluster().is_some()
+            }
+        }
+    }
+
     /// Fails until live reads have confirmed what the watches show to be missing.
     pub fn failure(&self, claim: &Claim) -> Result<Option<NodeFailure>, Denial> {
         let Health::Failed(failure, _) = self.health(claim) else { return Ok(None) };
@@ -348,6 +366,7 @@ impl Facts<'_> {
                     && self.findings.is_pool_deletion_meant;
                 require(is_meant, Denial::CauseLapsed)?;
                 let Some(node) = node else { return self.check_nodeless(claim) };
+                require(!self.is_left_to_repair(claim, &node), Denial::LeftToRepair)?;
                 self.check_retirement(claim, &node)?;
                 self.check_budget(claim, &node, Reason::Drifted)
             }

@@ -58,6 +58,53 @@ fn a_pool_that_retires_waits_for_another_that_is_being_renamed() {
 }
 
 #[test]
+fn a_pool_that_is_renamed_during_a_partition_is_not_drained_at_once() {
+    for propagation in BOTH {
+        let mut world = running(json!({}), [App::apart("web", 3)]);
+        let old = world.vms();
+        world.change_app("web", |app| app.pod_failure = Some(PodFailure::Refused));
+        for vm in &old {
+            world.set_vm_state(vm, VmState::CutOff);
+        }
+        world.run_for(seconds(60)).unwrap();
+        world.rename_pool("default", "renamed", propagation, Duration::ZERO);
+        world.run_for(minutes(2)).unwrap();
+        assert_said(&world, &["Not retired yet: it is not Ready"]);
+        assert_eq!((world.tally("evictions"), survivors(&world, &old)), (0, 3));
+        for vm in &old {
+            world.recover(vm);
+        }
+        world.run_for(minutes(30)).unwrap();
+        assert_eq!(world.ready_pods("web"), 2);
+    }
+}
+
+#[test]
+fn a_broken_node_of_a_deleted_pool_goes_by_repair() {
+    for propagation in BOTH {
+        let mut world = running(json!({}), [App::apart("web", 3)]);
+        let old = world.vms();
+        world.set_vm_state(&old[0], VmState::Broken);
+        world.run_for(seconds(60)).unwrap();
+        world.rename_pool("default", "renamed", propagation, Duration::ZERO);
+        world.run_until(minutes(20), |world| world.get("NodePool", "default").is_none()).unwrap();
+        world.settle().unwrap();
+        assert_eq!((survivors(&world, &old), world.ready_pods("web")), (0, 3));
+    }
+}
+
+#[test]
+fn a_node_that_has_outlived_its_pool_says_so() {
+    let mut world = running(json!({}), [App::new("web", 1)]);
+    world.kill_controller();
+    world.erase("NodePool", "default");
+    world.start_controller();
+    world.run_for(minutes(5)).unwrap();
+    assert_said(&world, &["event DisruptionBlocked", "Its NodePool default does not exist"]);
+    assert_eq!(world.vms().len(), 1);
+}
+
+#[test]
 fn a_static_pool_that_shrinks_is_replaced_first_where_another_pool_can_take_its_pods() {
     let mut world = running(json!({"replicas": 3}), [App::apart("web", 3)]);
     let old = world.vms();
