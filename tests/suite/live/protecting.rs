@@ -86,9 +86,24 @@ async fn a_rollout_stops_while_a_quota_refuses_the_successors(rig: &Rig) {
     assert_eq!(judged.await["reason"], "EvictedPodsNotBack");
 
     rig.delete("ResourceQuota", "tight").await;
+    let template = rig.get("Deployment", "rollout").await["spec"]["template"].take();
+    let probe =
+        merged(template, json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}}));
+    until("pods to be admitted again", async || {
+        let path = "/api/v1/namespaces/default/pods?dryRun=All";
+        rig.workload.send(Method::POST, path, &probe).await.ok()
+    })
+    .await;
+    // The update is taken back, or its pods would race ours for the new nodes. That also ends the
+    // ReplicaSet's back-off, which has grown to a minute.
+    let template = json!({"metadata": {"annotations": null}});
+    rig.patch("Deployment", "rollout", json!({"spec": {"template": template}})).await;
     lane.await_claims(3, &old, |_| {}).await;
     rig.await_running("rollout", 3).await;
-    assert_eq!(rig.cloud().started.iter().filter(|vm| vm.starts_with("demo-rollout-")).count(), 6);
+    let started = rig.cloud().started.iter().filter(|vm| vm.starts_with("demo-rollout-")).count();
+    let log = rig.log();
+    let is_telling = |line: &&str| line.contains("rollout") && line.contains("INFO");
+    assert_eq!(started, 6, "{:#?}", log.lines().filter(is_telling).collect::<Vec<_>>());
 }
 
 /// A lane whose one node has drifted and is far too large, once the pod that `deploy` makes runs on

@@ -114,7 +114,7 @@ async fn kube_scheduler_accepts_every_planned_placement() {
     }
     let mut accepted = 0;
     let mut refused = 0;
-    for seed in 0..scale("SCHEDULER_SEEDS", 20) {
+    for seed in 0..scale("SCHEDULER_SEEDS", 30) {
         let cluster = cluster(seed, Scale::Full);
         let world = World::follow(&cluster, &cluster.plan()).unwrap();
         build(admin, &cluster, &world).await;
