@@ -63,10 +63,16 @@ impl World {
         });
         let lost = lost.map(|(node, _)| node.clone()).chain(self.nodes_held_without_vm());
         let claims: Vec<_> =
-            lost.filter_map(|node| Some(name(self.claim_on(&node)?).to_string())).collect();
-        for claim in claims {
+            lost.filter_map(|node| Some((self.claim_on(&node)?.clone(), node))).collect();
+        for (claim, node) in claims {
             self.count("brake: left to the operator");
-            self.delete("NodeClaim", &claim);
+            // A pool's deletion in the foreground has deleted the claim already.
+            let pool = text(&claim["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default();
+            if is_deleting(&claim) && self.is_retired(pool) {
+                self.delete("Machine", &node);
+            } else {
+                self.delete("NodeClaim", name(&claim));
+            }
         }
         if self.script.lifted_at.is_some() {
             self.delete_leftovers();

@@ -90,8 +90,10 @@ impl Termination {
                 let message = "too many nodes are unhealthy for the fault to be theirs";
                 self.defer_repair(cx, "TooManyUnhealthy", message);
                 if let Some(why) = why {
+                    let next =
+                        if cx.claim.metadata.is_deleting() { "Machine" } else { "NodeClaim" };
                     let message =
-                        format!("Not repaired: {why}. If it is really lost, delete its NodeClaim");
+                        format!("Not repaired: {why}. If it is really lost, delete its {next}");
                     let note = warning(EventReason::NodeRepairBlocked, message);
                     cx.out.emit_if_changed(cx.view, cx.name, Reason::Drifted, note);
                 }

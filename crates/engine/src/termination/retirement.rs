@@ -3,7 +3,7 @@
 //! The node is tainted first, so that the provisioner makes room for its pods in whatever pool can
 //! take them. Its claim is deleted once that room is Ready.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, ConditionUpdate, DISRUPTION_REASON, INITIALIZED},
@@ -28,6 +28,8 @@ use crate::{
 
 const BUDGET_POLL_SECONDS: u64 = 2;
 const BLOCKED_POLL_SECONDS: u64 = 10;
+/// How long a node stays tainted while its pool's budget does not let its drain start.
+const TURN_TIMEOUT: Duration = Duration::from_mins(20);
 
 impl Termination {
     pub fn retire(&mut self, cx: &mut ClaimContext, peers: Peers) -> Flow {
@@ -140,6 +142,11 @@ impl Termination {
             }
             return Ok(false);
         }
+        if retirement == Retirement::PoolDeleted && self.has_lost_turn(cx, peers, node) {
+            report_blocked_retirement(cx, &Blocker::NoBudgetLeft);
+            self.cancel_retirement(cx)?;
+            return Ok(false);
+        }
         // A static pool is scaled down without regard to budgets, as upstream does.
         if retirement == Retirement::PoolDeleted && !self.reserve_turn(cx, peers, node) {
             return Ok(false);
@@ -151,6 +158,17 @@ impl Termination {
         cx.write_status()?;
         request_if(tainting(node))?;
         Ok(true)
+    }
+
+    /// Broken nodes can use up the budget for good, and the room that was launched for a tainted
+    /// node is paid for meanwhile.
+    fn has_lost_turn(&mut self, cx: &ClaimContext, peers: Peers, node: &NodeRow) -> bool {
+        let tainted_at = cx.claim.status.conditions.changed_at(DISRUPTION_REASON);
+        let pool = cx.view.index.pool_of(cx.claim).map(Arc::as_ref);
+        tainted_at.is_some_and(|at| after(at, TURN_TIMEOUT) <= cx.now())
+            && needs_budget(cx, node)
+            && self.state(cx.name).turn != DisruptionState::Disrupted
+            && !self.budgets(cx.view, peers).may_start_drain(pool, DisruptionReason::Drifted)
     }
 
     /// Returns whether the node has a place in its deleted pool's budget, or needs none.

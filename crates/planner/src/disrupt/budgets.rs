@@ -177,13 +177,18 @@ impl DisruptionBudgets {
         }
     }
 
+    pub fn may_start_drain(&self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
+        let usage = self.0.get(name_of(pool));
+        usage.is_some_and(|usage| usage.disrupted < usage.allowed[reason as usize])
+    }
+
     /// Turns a reserved place into a drain. This fails if the budget has shrunk meanwhile.
     pub fn start_drain(&mut self, pool: Option<&Pool>, reason: DisruptionReason) -> bool {
-        let limit = self.allowed(pool, reason);
-        let Some(usage) = self.0.get_mut(name_of(pool)) else { return false };
-        if usage.disrupted >= limit {
+        if !self.may_start_drain(pool, reason) {
             return false;
         }
+        let limit = self.allowed(pool, reason);
+        let Some(usage) = self.0.get_mut(name_of(pool)) else { return false };
         usage.reserved = usage.reserved.saturating_sub(1);
         usage.disrupted += 1;
         // Claims that are approved together may be deleted in any order, so the tightest of their

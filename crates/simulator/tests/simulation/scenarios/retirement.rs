@@ -80,6 +80,35 @@ fn a_pool_that_is_renamed_during_a_partition_is_not_drained_at_once() {
 }
 
 #[test]
+fn a_retiring_node_is_opened_again_while_broken_nodes_use_up_the_budget() {
+    for propagation in BOTH {
+        // Kubernetes leaves these pods on a node that is not Ready.
+        let app = App { toleration: Toleration::Everything, ..App::apart("web", 3) };
+        let mut world = running(json!({}), [app]);
+        let old = world.vms();
+        let is_tainted = |world: &World, node: &str| {
+            let node = world.get("Node", node).unwrap();
+            items(&node["spec"]["taints"]).iter().any(|it| it["key"] == "karpenter.sh/disrupted")
+        };
+        world.set_boot_time(minutes(3));
+        world.rename_pool("default", "renamed", propagation, Duration::ZERO);
+        world.run_until(minutes(1), |world| world.tally("VMs") == 4).unwrap();
+        let (first, others): (Vec<_>, Vec<_>) = old.iter().partition(|it| is_tainted(&world, it));
+        for vm in &others {
+            world.set_vm_state(vm, VmState::CutOff);
+        }
+        world.run_for(minutes(30)).unwrap();
+        assert!(!is_tainted(&world, first[0]));
+        assert_said(&world, &["Not retired yet: spec.disruption.budgets has no room"]);
+        for vm in &others {
+            world.recover(vm);
+        }
+        world.settle().unwrap();
+        assert_eq!((survivors(&world, &old), world.ready_pods("web")), (0, 3));
+    }
+}
+
+#[test]
 fn a_broken_node_of_a_deleted_pool_goes_by_repair() {
     for propagation in BOTH {
         let mut world = running(json!({}), [App::apart("web", 3)]);
