@@ -360,8 +360,8 @@ impl PodRow {
         self.node().is_some() && !stays && !is_stuck_terminating
     }
 
-    /// A drain evicts pods in the order of this key, with critical pods last.
-    pub fn eviction_order(&self) -> (bool, bool) {
+    /// A drain evicts one group after another, in the order of this key, with critical pods last.
+    pub fn drain_group(&self) -> (bool, bool) {
         (self.is_critical, self.owner_kind == OwnerKind::DaemonSet)
     }
 }

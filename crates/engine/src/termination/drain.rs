@@ -89,7 +89,7 @@ impl Termination {
     fn evict(&mut self, cx: &mut ClaimContext, mut pods: Pods, deadline: Option<Timestamp>) {
         let now = cx.now();
         pods.sort_by_cached_key(|(_, pod)| pod.shape.eviction_order());
-        let first_in_order = pods.iter().map(|(_, pod)| pod.eviction_order()).min();
+        let first_group = pods.iter().map(|(_, pod)| pod.drain_group()).min();
         let mut first_protection = None;
         let mut unanswered = 0;
         for (key, pod) in pods {
@@ -102,7 +102,7 @@ impl Termination {
                 cx.out.emit_on_pod(cx.view, key, note);
             }
             let protection = gate::holding_drain(&cx.view.index, cx.claim, key, now);
-            let is_next = Some(pod.eviction_order()) == first_in_order
+            let is_next = Some(pod.drain_group()) == first_group
                 && pod.deleted.is_none()
                 && protection.is_none();
             if let Some(deadline) = deadline

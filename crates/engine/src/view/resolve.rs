@@ -68,7 +68,7 @@ impl View {
         self.resolving.is_due = true;
     }
 
-    /// Notes whether the change deletes a pool, or outdates the resolved NodeClasses or the overlays.
+    /// Notes whether the change deletes a pool, or outdates the NodeClasses or the overlays.
     pub fn note_change(&mut self, change: Change) {
         self.pool_renames.on_change(&self.index, change, self.now.uptime);
         let index = &self.index;

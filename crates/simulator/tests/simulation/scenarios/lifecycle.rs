@@ -86,7 +86,10 @@ fn lost_claims_are_rebuilt_and_their_nodes_then_judged_as_any_other() {
     world.create(json!({
         "kind": "Machine",
         "metadata": {"namespace": "default", "name": "theirs", "labels": labels},
-        "spec": {"clusterName": "demo", "infrastructureRef": {"kind": "AzureMachine", "name": "theirs"}},
+        "spec": {
+            "clusterName": "demo",
+            "infrastructureRef": {"kind": "AzureMachine", "name": "theirs"},
+        },
     }));
     world.kill_controller();
     world.set_vm_state(&broken, VmState::Broken);

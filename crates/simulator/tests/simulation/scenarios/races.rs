@@ -384,7 +384,8 @@ fn a_launch_undoes_a_move_only_if_it_uses_up_what_the_whole_move_saved() {
             json!({"key": "node.kubernetes.io/instance-type", "operator": "In", "values": [size]});
         let on_demand =
             json!({"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]});
-        let template = json!({"metadata": {"labels": {TEAM: team}}, "spec": {"requirements": [size, on_demand]}});
+        let spec = json!({"requirements": [size, on_demand]});
+        let template = json!({"metadata": {"labels": {TEAM: team}}, "spec": spec});
         merged(budget("100%"), json!({"template": template}))
     };
     for (shrinking, is_undone) in [(&["a"][..], true), (&["a", "b"], false)] {
