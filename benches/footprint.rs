@@ -237,7 +237,7 @@ async fn cycle(nodes: usize) -> Result<()> {
         .await?;
     let account =
         plane.as_service_account(&documents(include_str!("../config/rbac.yaml"))?).await?;
-    let cloud = CloudSettings { concurrency: 100, ..CloudSettings::default() };
+    let cloud = CloudSettings::default();
     let simulator = Simulator::start(admin, admin, cloud, Managers::Simulated).await?;
     let controller =
         Controller::start(&plane, &account, &["--leader-election-namespace=kube-system"])?;

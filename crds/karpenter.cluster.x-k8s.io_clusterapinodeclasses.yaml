@@ -338,6 +338,11 @@ spec:
                         thisZoneOnly:
                           description: Whether that holds in the launch's zone only.
                           type: boolean
+                        thisZoneOnlyIfUnknown:
+                          description: >-
+                            The same, but only with a catalog that puts every size in every zone, as the
+                            built-in one does.
+                          type: boolean
                       required:
                       - rulesOut
                       type: object
@@ -609,7 +614,9 @@ spec:
                 description: How long each stage of a node's start may take before the node is replaced.
                 properties:
                   initialization:
-                    description: From then until the Node is initialized; Never if unset.
+                    description: >-
+                      From then until the Node is initialized. Unset, 20m, or 1h with GPUs or
+                      Windows, and a node that runs pods stays.
                     nullable: true
                     pattern: ^(Never|([0-9]+[smh])+)$
                     type: string
@@ -821,6 +828,94 @@ spec:
                       - since
                       type: object
                     type: array
+                  observations:
+                    description: How the latest nodes of each pool and size differed from what was planned.
+                    items:
+                      properties:
+                        accelerated:
+                          description: Whether the size has GPUs or other devices.
+                          type: boolean
+                        daemonSets:
+                          additionalProperties:
+                            properties:
+                              requests:
+                                additionalProperties:
+                                  pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                description: What the pod requested.
+                                type: object
+                              template:
+                                description: >-
+                                  A digest of the DaemonSet's template. The entry counts only while that is
+                                  unchanged.
+                                type: string
+                            required:
+                            - requests
+                            - template
+                            type: object
+                          description: DaemonSets that ran unforeseen or with other requests, by NAMESPACE/NAME.
+                          type: object
+                        instanceType:
+                          description: Its size.
+                          type: string
+                        labels:
+                          additionalProperties:
+                            type: string
+                          description: Labels that others added, and that some pod or DaemonSet selects.
+                          type: object
+                        node:
+                          description: The Node, which may be gone by now.
+                          type: string
+                        nodePool:
+                          description: Its pool.
+                          type: string
+                        recipe:
+                          description: A digest of the templates and kubelet settings that it was made from.
+                          type: string
+                        resources:
+                          additionalProperties:
+                            pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: Allocatable extended resources, such as slices of a GPU.
+                          type: object
+                        settled:
+                          description: >-
+                            Whether its agents have had their time. Until then, what it lacks may still
+                            come.
+                          type: boolean
+                        since:
+                          description: When it joined.
+                          format: date-time
+                          type: string
+                        staticPods:
+                          additionalProperties:
+                            pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: What its static pods request together.
+                          nullable: true
+                          type: object
+                        taints:
+                          description: Taints that others added soon after it joined, as key=value:Effect.
+                          items:
+                            type: string
+                          type: array
+                        undersized:
+                          description: Whether it has over 5% less allocatable than its size was estimated to have.
+                          type: boolean
+                        volumeLimits:
+                          additionalProperties:
+                            pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: How many volumes can be attached, by CSI driver.
+                          type: object
+                      required:
+                      - instanceType
+                      - node
+                      - nodePool
+                      - recipe
+                      - since
+                      type: object
+                    type: array
                   quotas:
                     description: Quotas that launches have run into.
                     items:
@@ -927,6 +1022,145 @@ spec:
                       - since
                       - strikes
                       - until
+                      type: object
+                    type: array
+                  stuckPods:
+                    description: Pending pods that did not run on the nodes that were made for them.
+                    items:
+                      properties:
+                        edition:
+                          description: >-
+                            A digest of the NodePools and NodeClasses. A change may be the fix, so it ends
+                            the wait.
+                          type: string
+                        message:
+                          description: What the provider said, or why the node was given up.
+                          type: string
+                        misses:
+                          description: How many nodes in a row were planned for such a pod, and did not get it.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        pod:
+                          description: One of the pods, as NAMESPACE/NAME.
+                          type: string
+                        refused:
+                          description: Whether kube-scheduler has left it pending beside a node that seemed to fit it.
+                          type: boolean
+                        schedulerMessage:
+                          description: What kube-scheduler last said while such a node was there.
+                          type: string
+                        since:
+                          description: When it last began.
+                          format: date-time
+                          type: string
+                        strikes:
+                          description: How often it has happened. Each time doubles the wait.
+                          format: int32
+                          type: integer
+                        until:
+                          description: When the next try may be made.
+                          format: date-time
+                          type: string
+                        workload:
+                          description: A digest of the pods' owner, scheduling constraints and volumes.
+                          type: string
+                      required:
+                      - edition
+                      - message
+                      - misses
+                      - pod
+                      - since
+                      - strikes
+                      - until
+                      - workload
+                      type: object
+                    type: array
+                  suspects:
+                    description: >-
+                      Offerings whose node did not come up, for no known cause. They are used only if
+                      nothing else fits.
+                    items:
+                      properties:
+                        message:
+                          description: What the provider said, or why the node was given up.
+                          type: string
+                        scope:
+                          description: "The offerings that are ruled out: those that match every field that is set."
+                          properties:
+                            blueprint:
+                              description: The blueprint.
+                              nullable: true
+                              type: string
+                            capacityType:
+                              description: The capacity type.
+                              enum:
+                              - reserved
+                              - on-demand
+                              - spot
+                              - null
+                              nullable: true
+                              type: string
+                            instanceType:
+                              description: The size.
+                              nullable: true
+                              type: string
+                            minCPUs:
+                              description: See quotaFamily.
+                              format: int64
+                              nullable: true
+                              type: integer
+                            quotaFamily:
+                              description: Sizes of this quota family that have at least minCPUs count as that size.
+                              nullable: true
+                              type: string
+                            subnet:
+                              description: The subnet as the template names it. Empty stands for the cluster's default one.
+                              nullable: true
+                              type: string
+                            zone:
+                              description: The zone.
+                              nullable: true
+                              type: string
+                          type: object
+                        since:
+                          description: When it last began.
+                          format: date-time
+                          type: string
+                        strikes:
+                          description: How often it has happened. Each time doubles the wait.
+                          format: int32
+                          type: integer
+                        until:
+                          description: When the next try may be made.
+                          format: date-time
+                          type: string
+                      required:
+                      - message
+                      - scope
+                      - since
+                      - strikes
+                      - until
+                      type: object
+                    type: array
+                  topologyKeys:
+                    description: The labels by which storage drivers name a node's place.
+                    items:
+                      properties:
+                        byZone:
+                          additionalProperties:
+                            type: string
+                          description: Otherwise, its value in each zone.
+                          type: object
+                        key:
+                          description: The driver's label.
+                          type: string
+                        sameAs:
+                          description: The well-known label that has the same value, if one has.
+                          nullable: true
+                          type: string
+                      required:
+                      - key
                       type: object
                     type: array
                 type: object

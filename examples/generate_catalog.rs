@@ -1,7 +1,12 @@
 //! Rewrites the built-in Azure catalog from `sizes.csv`, `prices.csv` and `regions.csv` (see
 //! `docs/catalog.md`).
 
-use std::{collections::BTreeMap, fmt::Write, fs, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+    fs,
+    path::Path,
+};
 
 use anyhow::{Context, Result};
 
@@ -66,6 +71,47 @@ fn size_table(sizes: &[Row]) -> Result<String> {
     Ok(table)
 }
 
+/// The sources lack many prices of these series, in which a price is proportional to the vCPUs.
+const LINEAR_SERIES: [&str; 4] =
+    ["standardDASv5Family", "standardDADSv5Family", "standardEASv5Family", "standardEADSv5Family"];
+
+/// Makes up the missing rows of the linear series, from a size that the region offers.
+fn missing_prices(sizes: &[Row], prices: &[Row]) -> Result<Vec<Row>> {
+    let mut listed = BTreeSet::new();
+    for row in prices {
+        listed.insert((cell(row, "region")?, cell(row, "size")?));
+    }
+    let mut made = Vec::new();
+    for series in LINEAR_SERIES {
+        let mut cpus = BTreeMap::new();
+        for size in sizes {
+            if cell(size, "quota_family")?.eq_ignore_ascii_case(series) {
+                cpus.insert(cell(size, "name")?, cell(size, "quota_vcpus")?.parse::<f64>()?);
+            }
+        }
+        for model in prices {
+            let Some(model_cpus) = cpus.get(cell(model, "size")?) else { continue };
+            if cell(model, "offered")? == "false" {
+                continue;
+            }
+            for (&name, own_cpus) in &cpus {
+                if !listed.insert((cell(model, "region")?, name)) {
+                    continue;
+                }
+                let mut row = model.clone();
+                row.insert("size".into(), name.into());
+                for column in ["on_demand_usd_h", "spot_usd_h"] {
+                    let Ok(price) = cell(model, column)?.parse::<f64>() else { continue };
+                    let scaled = (price * own_cpus / model_cpus * 1e6).round() / 1e6;
+                    row.insert(column.into(), scaled.to_string());
+                }
+                made.push(row);
+            }
+        }
+    }
+    Ok(made)
+}
+
 fn price_table(sizes: &[Row], regions: &[Row], prices: &[Row]) -> Result<String> {
     let mut offered = BTreeMap::new();
     let mut newest = "";
@@ -105,7 +151,8 @@ fn main() -> Result<()> {
     let folder = Path::new(&folder);
     let sizes = read(folder, "sizes.csv")?;
     let regions = read(folder, "regions.csv")?;
-    let prices = read(folder, "prices.csv")?;
+    let mut prices = read(folder, "prices.csv")?;
+    prices.extend(missing_prices(&sizes, &prices)?);
     let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/core/src/catalog/azure");
     fs::write(target.join("sizes.txt"), size_table(&sizes)?)?;
     fs::write(target.join("prices.txt"), price_table(&sizes, &regions, &prices)?)?;

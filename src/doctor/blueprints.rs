@@ -203,7 +203,13 @@ fn diagnose_version(case: &ClusterState, candidate: &Candidate) -> Finding {
         passed(control_plane)
     } else if let Some(reported) = reported {
         let spec = &candidate.class.spec;
-        match preflight::check_against(&version, (reported, None), spec, &candidate.sources) {
+        match preflight::check_against(
+            &version,
+            (reported, None),
+            candidate.cluster,
+            spec,
+            &candidate.sources,
+        ) {
             Ok(()) => passed(reported),
             // The controller does not hold launches back for the version that a server reports.
             Err(not_ready) => Finding::from(&not_ready).warning_if(true),

@@ -151,7 +151,24 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
         findings.push(diagnose(case, pool).about(&format!("NodePool {name}")));
     }
     findings.extend(claims_without_pool(case));
+    findings.extend(stuck_pods(case));
     findings
+}
+
+/// One finding for each workload whose pods did not run on the nodes that were made for them.
+fn stuck_pods(case: &ClusterState) -> Vec<Finding> {
+    let index = case.index();
+    let mut by_workload = BTreeMap::new();
+    for (name, pod) in index.pending.iter().filter_map(|name| index.pods.get_key_value(name)) {
+        if let Some((_, record)) = index.stuck_record(name, pod).filter(|(_, it)| it.covers(pod)) {
+            by_workload.entry(&record.workload).or_insert_with(|| {
+                let fix =
+                    "remove that cause, and then delete the pod to have it tried again at once";
+                Finding::warning(record.explanation(), fix).about(&format!("Pod {name}"))
+            });
+        }
+    }
+    by_workload.into_values().collect()
 }
 
 fn claims_without_pool(case: &ClusterState) -> Vec<Finding> {

@@ -135,7 +135,9 @@ impl Asking<'_> {
                 .map_or("no controller has reported on it yet".into(), |it| it.message.clone()),
             cloud_error: provider_error.map(|provider_error| match provider_error {
                 ProviderError::Refused(refusal) => refusal.message,
-                ProviderError::Retrying(message) => message,
+                ProviderError::Retrying(message) | ProviderError::BootstrapFailed(message) => {
+                    message
+                }
             }),
         }
     }

@@ -6,7 +6,7 @@ use karpenter_capi_core::{
     state::{
         pod::{Phase, PodRow, Stage},
         progress::Progress,
-        snapshot::{Purpose, Snapshot},
+        snapshot::{Purpose, SCHEDULER_PATIENCE, Snapshot, UnsupportedPod},
     },
 };
 use karpenter_capi_planner::plan::{PlacedOn, PlannedClaim, PodOutcome, plan_for_pod};
@@ -47,7 +47,13 @@ impl Asking<'_> {
 
     fn pending(self, key: &NamespacedName, pod: &PodRow, answer: &mut Explanation) -> String {
         let snapshot = self.index.snapshot(self.policy, Purpose::Provisioning, self.now);
-        match plan_for_pod(&snapshot, key) {
+        let outcome = plan_for_pod(&snapshot, key);
+        let is_backing_off = matches!(outcome, PodOutcome::Refused(UnsupportedPod::BackingOff(_)));
+        if let Some((_, record)) = self.index.stuck_record(key, pod).filter(|_| !is_backing_off) {
+            answer.notes.push(format!("So far, {}.", record.explanation()));
+        }
+        match outcome {
+            PodOutcome::Refused(why) if is_backing_off => format!("It gets no node for now, as {why}."),
             PodOutcome::Refused(refusal) => format!("No node would help it: {refusal}."),
             PodOutcome::Unplaced(funnels) if funnels.is_empty() => {
                 "No node can be launched: there is no NodePool. Create one, for example with `karpenter-capi init`."
@@ -70,11 +76,17 @@ impl Asking<'_> {
                 let price = claim.price.per_hour();
                 format!("The next round launches {offering} for it, in NodePool {pool}, at {price:.3} per hour.")
             }
-            PodOutcome::Placed(_, PlacedOn::Existing(at)) => self.awaits_node(&snapshot, at, answer),
+            PodOutcome::Placed(_, PlacedOn::Existing(at)) => self.awaits_node(&snapshot, at, pod, answer),
         }
     }
 
-    fn awaits_node(self, snapshot: &Snapshot, at: usize, answer: &mut Explanation) -> String {
+    fn awaits_node(
+        self,
+        snapshot: &Snapshot,
+        at: usize,
+        pod: &PodRow,
+        answer: &mut Explanation,
+    ) -> String {
         let view = &snapshot.nodes[at];
         match view.claim.as_ref().and_then(|claim| self.index.claims.get(claim)) {
             Some(claim) if Progress::of(claim) != Progress::Running => {
@@ -85,11 +97,18 @@ impl Asking<'_> {
                     Progress::of(claim).as_str()
                 )
             }
-            _ => format!(
-                "Node {} has room for it, so it gets no new one. If kube-scheduler does not bind it there, its \
-                 FailedScheduling event says why.",
-                view.name()
-            ),
+            _ => {
+                if let Some(message) = pod.scheduler_message.as_deref().filter(|it| !it.is_empty())
+                {
+                    answer.notes.push(format!("kube-scheduler last said: {message}"));
+                }
+                format!(
+                    "Node {} has room for it, so it gets no new one unless kube-scheduler leaves it \
+                     pending for {}s more.",
+                    view.name(),
+                    SCHEDULER_PATIENCE.as_secs()
+                )
+            }
         }
     }
 }

@@ -41,7 +41,7 @@ fn redact(error: ApiError) -> ApiError {
     if code == 403 && error.message.contains(" cannot ") && error.message.contains("User ") {
         return error;
     }
-    let fields = brief_list(error.fields.iter().filter(|field| !field.is_empty()));
+    let fields = brief_list(&error.fields);
     let place = if fields.is_empty() { String::new() } else { format!(" for {fields}") };
     let message = format!(
         "the server answered {code}{place}; its words are withheld, as they may quote secrets"
@@ -152,6 +152,7 @@ mod tests {
             code: Some(code),
             message: message.into(),
             fields: vec!["spec.files[0]".into()],
+            retry_after: None,
         };
         for code in [400, 403, 422, 500] {
             let denial = "admission webhook denied the request: Invalid value: \"hunter2\"";

@@ -140,11 +140,12 @@ impl LeaseLock {
 
     /// Edits a Lease that is not ours so that it names us as its holder.
     fn take_over(&self, lease: &mut Lease, now: MicroTime) {
-        let ObjectMeta { labels, owner_references, .. } = &mut lease.metadata;
+        let ObjectMeta { labels, owner_references, uid, .. } = &mut lease.metadata;
         if let Some((key, value)) = self.label.clone() {
             labels.get_or_insert_default().insert(key, value);
         }
-        if let Some(owner) = self.owner.clone() {
+        // Some servers let only those who may delete a Lease change its owners.
+        if let Some(owner) = self.owner.clone().filter(|_| uid.is_none()) {
             *owner_references = Some(vec![owner]);
         }
         let spec = lease.spec.get_or_insert_default();

@@ -21,7 +21,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
     sync::mpsc::Sender,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::api::{ApiClient, Collection, MAX_RESPONSE_BYTES, Request, RequestError, local_error};
@@ -33,6 +33,8 @@ const SERVER_TIMEOUT_SECONDS: u32 = 60;
 /// We end a watch ourselves if the server has not done so by then.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(SERVER_TIMEOUT_SECONDS as u64 + 15);
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+/// For this long, a watch that the server has no time for counts only as late.
+const MAX_THROTTLING: Duration = Duration::from_secs(30);
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
@@ -105,6 +107,23 @@ pub fn not_ready(source: &Source, error: &ApiError) -> NotReady {
     }
 }
 
+/// Repeats a request while the server answers that it is busy. That is no outage, unless it lasts.
+async fn despite_throttling<T, F: Future<Output = Result<T, RequestError>>>(
+    request: impl Fn() -> F,
+) -> Result<T, RequestError> {
+    let deadline = Instant::now() + MAX_THROTTLING;
+    loop {
+        match request().await {
+            Err(RequestError::Other(ApiError { code: Some(429), retry_after, .. }))
+                if Instant::now() < deadline =>
+            {
+                sleep(retry_after.unwrap_or_default().max(MIN_BACKOFF)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Sends the watch events of one kind to a channel.
 pub struct Watcher<T> {
     pub source: Source,
@@ -126,7 +145,8 @@ impl<T> Watcher<T> {
         while !self.sender.is_closed() {
             let started = Instant::now();
             match self.list_and_watch(page_size).await {
-                Ok(()) => {}
+                // A version or a page that has expired only calls for a new list.
+                Ok(()) | Err(RequestError::Other(ApiError { code: Some(410), .. })) => {}
                 Err(RequestError::ResponseTooLarge) if page_size > 1 => {
                     page_size = page_size.div_ceil(5);
                 }
@@ -165,12 +185,8 @@ impl<T> Watcher<T> {
         let mut list_finished = Some(WatchEvent::ListFinished(version));
         // One server's resource versions mean nothing to another server.
         while self.client.access.active_client().address == address {
-            let request = self.watch_request(&collection, version)?;
+            let body = despite_throttling(|| self.open_watch(&collection, version)).await?;
             let deadline = Instant::now() + CLIENT_TIMEOUT;
-            let Ok(response) = timeout_at(deadline, self.client.stream(request)).await else {
-                return Err(local_error("a watch got no answer").into());
-            };
-            let body = response?;
             // The list counts as finished only once the watch is open. A list that cannot be
             // watched would go stale unnoticed.
             if let Some(event) = list_finished.take() {
@@ -184,11 +200,24 @@ impl<T> Watcher<T> {
         Ok(())
     }
 
+    async fn open_watch(
+        &self,
+        collection: &Collection,
+        from: Version,
+    ) -> Result<Body, RequestError> {
+        let request = self.watch_request(collection, from)?;
+        let Ok(response) = timeout(CLIENT_TIMEOUT, self.client.stream(request)).await else {
+            return Err(local_error("a watch got no answer").into());
+        };
+        Ok(response?)
+    }
+
     /// Reports every page, and returns the resource version to watch from.
     async fn list(&self, collection: &Collection, page_size: u32) -> Result<Version, RequestError> {
         let mut params = ListParams::default().labels(&self.selector).limit(page_size);
         loop {
-            let (facts, metadata) = self.read_page(collection.list(&params)?).await?;
+            let (facts, metadata) =
+                despite_throttling(|| self.read_page(collection, &params)).await?;
             self.report(WatchEvent::Listed(facts)).await;
             if metadata.continue_token.is_empty() {
                 return Ok(metadata.resource_version);
@@ -197,8 +226,12 @@ impl<T> Watcher<T> {
         }
     }
 
-    async fn read_page(&self, request: Request) -> Result<(Vec<Fact>, PageMeta), RequestError> {
-        let text = self.client.send_if(request, || Ok(())).await?;
+    async fn read_page(
+        &self,
+        collection: &Collection,
+        params: &ListParams,
+    ) -> Result<(Vec<Fact>, PageMeta), RequestError> {
+        let text = self.client.send_if(collection.list(params)?, || Ok(())).await?;
         let page: Page = serde_json::from_str(&text).map_err(local_error)?;
         Ok((page.facts(&self.source)?, page.metadata))
     }

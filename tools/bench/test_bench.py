@@ -6,7 +6,7 @@ import unittest
 
 from catalog import RESERVED_MIB, RESERVED_MILLICORES, reserved
 from check_plan import InvalidPlanError, checked_price
-from hard_workload import hard_workload
+from hard_workload import NAMES, hard_workload
 from lower_bound import lower_bound
 from manifests import ARCH, GPU, HOSTNAME, SKU_FAMILY, Json
 from measure import Measurement, table_row
@@ -146,9 +146,9 @@ class FiguresTest(unittest.TestCase):
     def test_the_workloads_are_those_that_the_figures_were_measured_on(self) -> None:
         names = ("web-200", "gpu-500", "mixed-2k", "batch-5k", "unique-5k", "spread-10k")
         workloads = [workload(name, 1) for name in names]
-        workloads += [hard_workload(name, 10, 1) for name in ("limit", "host-affinity")]
+        workloads += [hard_workload(name, 10, 1) for name in NAMES]
         digest = hashlib.sha256(json.dumps(workloads).encode()).hexdigest()
-        self.assertEqual(digest[:16], "1aeeff2027956449")
+        self.assertEqual(digest[:16], "cdb9427192473095")
 
     def test_reservations_add_up_over_their_brackets(self) -> None:
         self.assertEqual(reserved(4000, RESERVED_MILLICORES), 60 + 40 + 40)

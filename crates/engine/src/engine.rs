@@ -15,6 +15,7 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, Row},
         index::Index,
+        stuck_pods::{MAX_MISSES, Miss, MissKind},
     },
 };
 use karpenter_capi_planner::disrupt::blocker::Blocker;
@@ -26,11 +27,11 @@ use crate::{
     flow::{Flow, Yield},
     metrics::{ClaimCauses, Readings},
     nodeclaim::{self, launcher::Launcher},
-    nodeclass::{self, NodeClasses, learning},
+    nodeclass::{self, NodeClasses, learning, observer::Observer},
     nodepool::{NodePools, statics, status::StartOutcome},
     outbox::{Message, Outbox},
     protocol::{Effect, Input, Now, Outcome, ReconcileKey, Reply, WatchEvent},
-    provisioner::{Provisioner, steering::Steering},
+    provisioner::{Provisioner, misses, steering::Steering},
     recovery::{self, orphans::Orphans},
     related::{enqueue_all, enqueue_related},
     settings::Settings,
@@ -53,6 +54,7 @@ pub struct Engine {
     next_housekeeping: Duration,
 
     node_classes: NodeClasses,
+    observer: Observer,
     node_pools: NodePools,
     provisioner: Provisioner,
     steering: Steering,
@@ -75,6 +77,7 @@ impl Engine {
             clock: Clock::default(),
             next_housekeeping: Duration::ZERO,
             node_classes: NodeClasses::default(),
+            observer: Observer::default(),
             node_pools: NodePools::default(),
             provisioner: Provisioner::default(),
             steering: Steering::default(),
@@ -158,6 +161,15 @@ impl Engine {
         self.out.prune(&self.view);
         self.disruption.backoff.prune(uptime);
         self.termination.deletions.review(&self.view, &mut self.out, &self.launcher);
+        self.observe_nodes();
+    }
+
+    fn observe_nodes(&mut self) {
+        if self.view.is_deciding() {
+            for (class, learned) in self.observer.look(&self.view) {
+                self.learn(&class, Some(learned));
+            }
+        }
     }
 
     fn resolve_classes(&mut self) {
@@ -230,13 +242,13 @@ impl Engine {
     }
 
     fn close_batch(&mut self) {
+        if !self.provisioner.is_batch_due(&self.view) {
+            return;
+        }
+        // A plan must not repeat a mistake that the newest nodes have just shown.
+        self.observe_nodes();
         let awaits_evicted_pods = self.disruption.evicted_pods.are_awaited();
-        self.provisioner.close_batch(
-            &self.view,
-            &mut self.out,
-            &self.launcher,
-            awaits_evicted_pods,
-        );
+        self.provisioner.close_batch(&self.view, &mut self.out, awaits_evicted_pods);
     }
 
     fn reconcile(&mut self, key: &ReconcileKey) {
@@ -381,6 +393,7 @@ impl Engine {
             self.steering.forget_claim(&name);
             view.live_reads.forget(&ReconcileKey::Claim(name));
         }
+        self.observer.on_change(change);
         self.termination.on_change(out, change);
         self.launcher.on_change(view, change);
         self.provisioner.on_change(view, self.termination.departures(), change);
@@ -413,6 +426,9 @@ impl Engine {
         let Some((call, took)) = self.out.queue.finish(key, outcome.is_ok(), uptime) else {
             return;
         };
+        if let Some(wait) = outcome.as_ref().err().and_then(|error| error.retry_after) {
+            self.out.queue.hold_back(key, uptime + wait);
+        }
         self.out.metrics.count_call(key, &call, &outcome, took);
         match &outcome {
             Ok(_) => tracing::debug!("did {call}"),
@@ -468,7 +484,10 @@ impl Engine {
                 self.dry_run.on_moves(&result.moves);
             }
             PlannerResult::Provision(snapshot, plan) => {
-                self.provisioner.on_plan(view, out, &self.launcher, &snapshot, &plan);
+                let misses = self.provisioner.find_misses(view, &snapshot, &plan);
+                self.record_misses(&misses);
+                let Self { view, out, launcher, .. } = self;
+                self.provisioner.on_plan(view, out, launcher, &snapshot, &plan);
             }
             PlannerResult::Steer(snapshot, plan) => self.steering.on_plan(view, &snapshot, &plan),
             PlannerResult::FindMoves(simulation, result) => {
@@ -525,7 +544,11 @@ impl Engine {
                 self.on_node_initialized(&claim, is_drifted);
             }
             Message::StartTimedOut { claim, why } => {
+                let learned = learning::after_timeout(view, &claim, &why);
+                let misses = misses::of_timed_out_node(&view.index, &claim, &why);
                 self.node_pools.on_start(view, &claim, StartOutcome::TimedOut(why));
+                self.learn(&claim.spec.node_class_ref.name, learned);
+                self.record_misses(&misses);
             }
             Message::TemplatesFailed { claim, why } => {
                 let learned = learning::after_failed_start(view, &claim, &why);
@@ -572,6 +595,20 @@ impl Engine {
         self.provisioner.batch.discard_plan();
         let departures = self.termination.departures();
         self.launcher.give_up_hopeless_launches(&self.view, &mut self.out, departures);
+    }
+
+    fn record_misses(&mut self, misses: &[Miss]) {
+        for miss in misses {
+            let Some((class, learned)) = self.view.index.after_miss(miss, self.view.now.wall)
+            else {
+                continue;
+            };
+            self.learn(&class, Some(learned));
+            // The plan at hand still counts on the node, or launches one too many.
+            if miss.kind == MissKind::Refused || miss.number >= MAX_MISSES {
+                self.provisioner.batch.discard_plan();
+            }
+        }
     }
 
     fn learn(&mut self, class: &ClassName, learned: Option<Learned>) {
@@ -625,6 +662,7 @@ impl Engine {
         if !self.view.has_synced() || !self.provisioner.buffers.have_been_read(&self.view) {
             return None;
         }
+        self.view.index.learn_from_nodes(self.view.now.wall);
         Some(Survey {
             workload: self.view.sees_workload(),
             cluster: self.view.cluster().map(|cluster| cluster.name().clone()),

@@ -150,6 +150,17 @@ impl Call {
         Self::patch(source, object, json!({"metadata": {"annotations": annotations}}))
     }
 
+    /// For an object that others write so often that a patch with a version may never land. It
+    /// fails only if the object has been replaced.
+    pub fn annotate_any_version(
+        source: Source,
+        object: &Meta,
+        annotations: impl Serialize,
+    ) -> Self {
+        let patch = json!({"metadata": {"uid": object.uid, "annotations": annotations}});
+        Self::new(source, &object.name, Action::Patch(patch))
+    }
+
     pub fn is_write(&self) -> bool {
         !matches!(self.action, Action::Get | Action::ListOnNode | Action::ListWarnings(_))
     }
@@ -231,6 +242,8 @@ pub struct ApiError {
     pub message: String,
     /// The fields that the server found fault with.
     pub fields: Vec<String>,
+    /// How long the server has asked us to wait.
+    pub retry_after: Option<Duration>,
 }
 
 pub type Outcome = Result<Reply, ApiError>;

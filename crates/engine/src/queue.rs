@@ -139,6 +139,15 @@ impl WorkQueue {
         Some((attempt.call.clone(), took))
     }
 
+    /// Keeps the object's failed calls from being repeated before `uptime`.
+    pub fn hold_back(&mut self, key: &ReconcileKey, uptime: Duration) {
+        for (_, attempt) in self.attempts.range_mut(lanes_of(key)) {
+            if attempt.state == AttemptState::Failed {
+                attempt.time = attempt.time.max(uptime);
+            }
+        }
+    }
+
     /// Resets the back-off of an object that has nothing left to do.
     pub fn forget(&mut self, key: &ReconcileKey) {
         for lane in [Lane::Work, Lane::Status] {

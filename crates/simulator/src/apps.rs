@@ -66,6 +66,8 @@ pub struct App {
     pub annotation: Option<(&'static str, &'static str)>,
     pub start_time: Duration,
     pub pod_failure: Option<PodFailure>,
+    /// The scheduler turns the pods down on every node, for a reason that no object shows.
+    pub is_turned_down: bool,
     pub is_deleted: bool,
 }
 
@@ -85,6 +87,7 @@ impl App {
             annotation: None,
             start_time: Duration::ZERO,
             pod_failure: None,
+            is_turned_down: false,
             is_deleted: false,
         }
     }

@@ -337,9 +337,13 @@ impl World {
                 .store
                 .find("Machine", "default", node)
                 .is_some_and(|it| it["status"]["nodeRef"].is_object());
-        require(!is_wanted || is_given_up || has_timed_out || has_lost_node, || {
-            "nothing was wrong with it".into()
-        })?;
+        // Its own bootstrap has failed, or it has joined in vain, as no pod waits for it.
+        let has_failed_to_join = vm.has_booted && self.cloud.has_failed_bootstrap(node);
+        let is_unneeded = self.store.has("Node", node)
+            && self.workloads.on(node).next().is_none()
+            && self.workloads.pods.values().all(|pod| pod.node.is_some());
+        let has_failed = is_given_up || has_timed_out || has_lost_node || has_failed_to_join;
+        require(!is_wanted || has_failed || is_unneeded, || "nothing was wrong with it".into())?;
         Ok(RemovalCause::Failed)
     }
 

@@ -65,6 +65,11 @@ pub fn node(
     let mut taints = items(&registration["taints"]).to_vec();
     taints.push(json!({"key": keys::CAPI_UNINITIALIZED_TAINT, "effect": "NoSchedule"}));
 
+    taints.extend(cloud.quirks.taint.map(|key| json!({"key": key, "effect": "NoSchedule"})));
+    if cloud.quirks.is_never_ready {
+        taints.push(json!({"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}));
+    }
+
     let mut capacity = size.capacity.clone();
     let max_pods = kubelet_argument(registration, "max-pods").and_then(|pods| pods.parse().ok());
     let max_pods = max_pods.or(capacity.get(PODS).copied()).unwrap_or(Amount::units(110));
@@ -76,12 +81,36 @@ pub fn node(
     overhead.underlay(&[(MEMORY, Amount::mebibytes(100))].into_iter().collect());
     allocatable.deduct(&overhead);
     let now = stored_time(jiff::Timestamp::now());
-    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": now});
+    let status = if cloud.quirks.is_never_ready { "False" } else { "True" };
+    let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": now});
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name(machine), "labels": labels},
         "spec": {"providerID": provider_id, "taints": taints},
         "status": {"capacity": capacity, "allocatable": allocatable, "conditions": [ready]},
+    }))
+}
+
+/// The mirror pod of the static pod that the image starts, if it starts one.
+pub fn mirror_pod(node: &Value, cloud: &CloudSettings) -> Option<Value> {
+    let requests = json!({"cpu": Amount(cloud.quirks.static_pod_cpu?)});
+    let owner = json!({
+        "apiVersion": "v1", "kind": "Node", "name": name(node), "uid": node["metadata"]["uid"],
+        "controller": true,
+    });
+    Some(json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "namespace": "kube-system",
+            "name": format!("proxy-{}", name(node)),
+            "annotations": {"kubernetes.io/config.mirror": "0"},
+            "ownerReferences": [owner],
+        },
+        "spec": {
+            "nodeName": name(node),
+            "containers": [{"name": "proxy", "image": "proxy", "resources": {"requests": requests}}],
+        },
     }))
 }

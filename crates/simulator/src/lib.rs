@@ -7,6 +7,7 @@
 mod acts;
 mod apps;
 mod audit;
+mod capz;
 mod controllers;
 mod faults;
 mod install;
@@ -55,12 +56,13 @@ use self::{
 pub use self::{
     acts::{Propagation, Restore},
     apps::{App, Owner, Placement, PodFailure, TEAM, Toleration},
+    capz::{Capz, Provisioning},
     machines::{LossSignal, VmState},
     scenario::Scenario,
     script::{RunKind, pool},
     scripted::DelayedRequest,
-    settings::{CloudSettings, Kinds},
-    shortfall::{Denial, Shortfall, VmRequest},
+    settings::{CloudSettings, Kinds, Quirks},
+    shortfall::{Denial, Report, Shortfall, VmRequest},
 };
 
 /// How long a controller takes to see a change and act on it, when no watch or request is delayed.
@@ -244,7 +246,7 @@ impl World {
             serial: 0,
             reconcile_at: None,
             store: Store::default(),
-            cloud: Cloud::default(),
+            cloud: Cloud::new(seed),
             workloads: Workloads::default(),
             controllers: BTreeMap::new(),
             other_cluster: Store::default(),

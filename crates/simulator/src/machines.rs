@@ -10,11 +10,10 @@ use karpenter_capi_core::{
     },
     model::{keys, quantity::Amount},
 };
-use rand::RngExt;
 use serde_json::{Value, json};
 
 use super::{Step, World, store::is_deleting, wall_at};
-use crate::{CloudSettings, VmRequest, kubelet, objects::name};
+use crate::{Capz, CloudSettings, Provisioning, VmRequest, kubelet, objects::name};
 
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
@@ -67,10 +66,25 @@ pub struct Vm {
     pub since: Duration,
 }
 
-#[derive(Default)]
 pub struct Cloud {
     pub settings: CloudSettings,
     pub vms: BTreeMap<String, Vm>,
+    capz: Capz,
+}
+
+impl Cloud {
+    pub fn new(seed: u64) -> Self {
+        Self { settings: CloudSettings::default(), vms: BTreeMap::new(), capz: Capz::new(seed) }
+    }
+
+    pub fn has_failed_bootstrap(&self, name: &str) -> bool {
+        self.capz.get(name).is_some_and(Provisioning::has_failed_bootstrap)
+    }
+
+    /// The error that only an Event of this AzureMachine has.
+    pub fn warning(&self, name: &str) -> Option<&str> {
+        self.capz.get(name)?.warning()
+    }
 }
 
 /// The annotations that Cluster API puts on every Node.
@@ -104,7 +118,8 @@ impl World {
             return;
         }
         for machine in self.list("Machine") {
-            let is_up = self.cloud.vms.get(name(&machine)).is_some_and(|vm| vm.has_booted);
+            let is_up = self.cloud.vms.get(name(&machine)).is_some_and(|vm| vm.has_booted)
+                && self.cloud.capz.get(name(&machine)).is_some_and(Provisioning::is_ready);
             if is_deleting(&machine) {
                 self.tear_down(&machine);
             } else if is_deleting(&cluster) {
@@ -121,15 +136,41 @@ impl World {
     }
 
     fn tear_down(&mut self, machine: &Value) {
-        if let Some(vm) = self.cloud.vms.remove(name(machine)) {
-            self.witness.note_vm_deleted(name(machine), vm.pool, self.clock);
+        let name = name(machine);
+        if let Some(vm) = self.cloud.vms.remove(name) {
+            self.witness.note_vm_deleted(name, vm.pool, self.clock);
         }
-        let node = self.store.find("Node", "", name(machine));
         let [azure_machine, config] = self.children(machine);
-        for object in [azure_machine, config, node].into_iter().flatten() {
+        let before = self.cloud.capz.get(name).cloned();
+        if let Some(deleting) = self.cloud.capz.delete(&self.cloud.settings, self.clock, name) {
+            if let Some(azure_machine) = azure_machine {
+                self.report(&azure_machine, before.as_ref(), &deleting);
+            }
+            return;
+        }
+        let node = self.store.find("Node", "", name);
+        let mirror_pod = self.store.find("Pod", "kube-system", &format!("proxy-{name}"));
+        for object in [azure_machine, config, node, mirror_pod].into_iter().flatten() {
             self.store.remove(&object);
         }
         self.store.edit(machine, json!({"metadata": {"finalizers": []}}));
+    }
+
+    /// Writes what has changed to the AzureMachine's status, and comes back for the next step.
+    fn report(&mut self, azure_machine: &Value, before: Option<&Provisioning>, now: &Provisioning) {
+        if let Some(status) = now.status()
+            && before.and_then(Provisioning::status).as_ref() != Some(&status)
+        {
+            self.store.edit(azure_machine, json!({"status": status}));
+            if now.has_failed() {
+                self.witness.refused_at = Some(self.clock);
+            }
+        }
+        if let Some(at) = now.next_at
+            && before.is_none_or(|before| before.next_at != now.next_at)
+        {
+            self.schedule(at.saturating_sub(self.clock), Step::Reconcile);
+        }
     }
 
     fn bring_up(&mut self, machine: &Value) {
@@ -137,61 +178,35 @@ impl World {
             self.store.edit(machine, json!({"metadata": {"finalizers": [FINALIZER]}}));
         }
         let [Some(azure_machine), Some(config)] = self.children(machine) else { return };
-        let Some(vm) = self.cloud.vms.get_mut(name(machine)) else {
-            if azure_machine["status"].is_null() {
-                self.create_vm(machine, &azure_machine);
-            }
-            return;
-        };
-        vm.has_booted = vm.ready_at <= self.clock;
-        if !vm.has_booted {
-            return;
-        }
+        self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
+        let Cloud { settings, capz, .. } = &mut self.cloud;
+        let before = capz.get(name(machine)).cloned();
+        let provisioning = capz.reconcile(settings, self.clock, machine, &azure_machine);
+        self.report(&azure_machine, before.as_ref(), &provisioning);
         let id = format!("azure:///{}", name(machine));
-        self.store.edit(machine, json!({"spec": {"providerID": id}}));
-        let settings = &self.cloud.settings;
-        let Some(mut node) = kubelet::node(machine, &azure_machine, &config, &id, settings) else {
-            return;
-        };
-        let Some(taints) = node["spec"]["taints"].as_array_mut() else { return };
-        taints.retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
-        node["status"]["conditions"][0]["lastTransitionTime"] = json!(stored_time(self.store.now));
-        node["metadata"]["annotations"] = cluster_annotations("default");
-        let Some(size) = allocatable(&node) else { return };
-        vm.size = size;
-        vm.node = Some(node.clone());
-        if settings.nodes_join {
-            self.store.create(node);
-            self.store.edit(machine, json!({"status": {"nodeRef": {"name": name(machine)}}}));
+        if provisioning.is_ready() {
+            self.store.edit(machine, json!({"spec": {"providerID": id}}));
+        }
+        let Some(ready_at) = provisioning.boots_at() else { return };
+        match self.cloud.vms.get(name(machine)) {
+            None => self.start_vm(machine, provisioning.request, ready_at),
+            Some(vm) if !vm.has_booted && ready_at <= self.clock => {
+                let settings = &self.cloud.settings;
+                let node = kubelet::node(machine, &azure_machine, &config, &id, settings);
+                self.boot(machine, node.unwrap_or_default(), &provisioning);
+            }
+            Some(_) => {}
         }
     }
 
-    fn create_vm(&mut self, machine: &Value, azure_machine: &Value) {
-        self.store.edit(machine, json!({"spec": {"bootstrap": {"dataSecretName": "data"}}}));
-        let request = VmRequest::of(machine, azure_machine);
-        if let Some(denial) =
-            self.cloud.settings.denial(&request, self.cloud.vms.values().map(|vm| &vm.request))
-        {
-            let failed = json!({
-                "type": denial.condition,
-                "status": "False",
-                "reason": "Failed",
-                "message": denial.error,
-            });
-            self.store.edit(azure_machine, json!({"status": {"conditions": [failed]}}));
-            self.witness.refused_at = Some(self.clock);
-            return;
-        }
-        let creating = json!({"type": "VMRunning", "status": "False", "reason": "Creating"});
-        self.store.edit(azure_machine, json!({"status": {"conditions": [creating]}}));
-        let boot_time = self.random.random_range(self.cloud.settings.boot_time.clone());
+    fn start_vm(&mut self, machine: &Value, request: VmRequest, ready_at: Duration) {
         let vm = Vm {
             request,
             pool: text(&machine["metadata"]["labels"][keys::NODE_POOL]).unwrap_or_default().into(),
             created: self.clock,
             machine_created: super::clock_at(&machine["metadata"]["creationTimestamp"])
                 .unwrap_or(self.clock),
-            ready_at: self.clock + boot_time,
+            ready_at,
             has_booted: false,
             size: [0; 2],
             node: None,
@@ -201,7 +216,34 @@ impl World {
         };
         self.cloud.vms.insert(name(machine).into(), vm);
         self.count("VMs");
-        self.schedule(boot_time, Step::Reconcile);
+        self.schedule(ready_at.saturating_sub(self.clock), Step::Reconcile);
+    }
+
+    fn boot(&mut self, machine: &Value, mut node: Value, provisioning: &Provisioning) {
+        let settings = &self.cloud.settings;
+        let Some(vm) = self.cloud.vms.get_mut(name(machine)) else { return };
+        vm.has_booted = true;
+        let Some([cpu, memory]) = allocatable(&node) else { return };
+        vm.size = [cpu - settings.quirks.static_pod_cpu.unwrap_or(0), memory];
+        node["status"]["conditions"][0]["lastTransitionTime"] = json!(stored_time(self.store.now));
+        // Cluster API takes up a Node only once its infrastructure machine is ready.
+        if provisioning.is_ready()
+            && let Some(taints) = node["spec"]["taints"].as_array_mut()
+        {
+            taints.retain(|taint| taint["key"] != keys::CAPI_UNINITIALIZED_TAINT);
+            node["metadata"]["annotations"] = cluster_annotations("default");
+        }
+        vm.node = Some(node.clone());
+        if !settings.nodes_join {
+            return;
+        }
+        let node = self.store.create(node);
+        if let Some(pod) = kubelet::mirror_pod(&node, settings) {
+            self.store.create(pod);
+        }
+        if provisioning.is_ready() {
+            self.store.edit(machine, json!({"status": {"nodeRef": {"name": name(machine)}}}));
+        }
     }
 
     /// Changes the state of a VM, and shows that on its Node. A VM that is broken or gone stays so.

@@ -114,7 +114,7 @@ fn time(clock: Duration) -> Value {
 }
 
 fn unschedulable() -> Value {
-    json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"})
+    json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no node is available"})
 }
 
 impl World {
@@ -177,7 +177,9 @@ impl World {
             json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }})
         };
         let nominated = pod.nominated.as_deref().unwrap_or_default();
-        object["status"] = json!({"conditions": [condition], "nominatedNodeName": nominated});
+        let phase = if pod.node.is_some() { "Running" } else { "Pending" };
+        object["status"] =
+            json!({"phase": phase, "conditions": [condition], "nominatedNodeName": nominated});
         self.store.put(object);
         self.workloads.all[pod.app].changed_at = self.clock;
         self.workloads.pods.insert(name.into(), pod);

@@ -146,7 +146,12 @@ impl World {
                     .collect::<Result<_, _>>()
                     .map(Reply::Objects);
             }
-            Action::ListWarnings(_) => return Ok(Reply::Objects(Vec::new())),
+            Action::ListWarnings(_) => {
+                let event = |message| json!({"kind": "Event", "metadata": {"name": "e"}, "message": message});
+                let events = self.cloud.warning(key.name()).map(event);
+                let facts = events.iter().map(|event| self.fact(source, event));
+                return facts.collect::<Result<_, _>>().map(Reply::Objects);
+            }
             Action::Evict(uid, _) => return self.evict(key.name(), uid).map(|()| Reply::Done),
             Action::Delete { uid, grace_seconds, .. } if is_pod => {
                 if self.pod_with_uid(key.name(), uid).is_none() {

@@ -418,11 +418,13 @@ impl World {
         let mut shortfalls: Vec<_> = sizes.map(Shortfall::Sku).collect();
         let size = self.cloud.settings.sizes[0].name.to_string();
         let limit = self.random.random_range(0..48);
-        shortfalls.push(match self.random.random_range(0..5) {
+        shortfalls.push(match self.random.random_range(0..7) {
             0 => Shortfall::RegionalQuota(limit),
             1 => Shortfall::SpotQuota(limit),
             2 => Shortfall::FamilyQuota { family: "standardDSv5Family".into(), limit },
             3 => Shortfall::Subnet(limit as usize / 4),
+            4 => Shortfall::KeptVm(size),
+            5 => Shortfall::Unlisted(size),
             _ => Shortfall::Allocation { size, zone: Some("1".into()) },
         });
         self.cloud.settings.shortfalls = shortfalls;

@@ -317,6 +317,9 @@ impl World {
         if self.random.random_bool(0.2) {
             self.cloud.settings.boot_time = SLOW_BOOT;
         }
+        if self.random.random_bool(0.1) {
+            self.cloud.settings.quirks.static_pod_cpu = Some(pick(&mut self.random, [100, 600]));
+        }
     }
 
     fn set_up_day(&mut self) {

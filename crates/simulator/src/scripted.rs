@@ -7,7 +7,7 @@ use karpenter_capi_engine::protocol::Call;
 use serde_json::Value;
 
 use super::{App, RunKind, Step, World};
-use crate::objects::name;
+use crate::{CloudSettings, objects::name};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -138,6 +138,10 @@ impl World {
 
     pub fn set_boot_time(&mut self, boot_time: Duration) {
         self.cloud.settings.boot_time = boot_time..boot_time + POLL_INTERVAL;
+    }
+
+    pub fn cloud(&mut self) -> &mut CloudSettings {
+        &mut self.cloud.settings
     }
 
     /// From now on, changes to this kind take `lag` to reach the controllers.

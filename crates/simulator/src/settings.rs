@@ -23,17 +23,33 @@ pub struct CloudSettings {
     pub kinds: Kinds,
     /// The Cluster whose Machines are simulated, if the management cluster has several.
     pub cluster: Option<String>,
-    /// How many VMs are being created at once.
+    /// How many VMs can be booting at once. CAPZ has no such limit.
     pub concurrency: usize,
     pub boot_time: Range<Duration>,
     /// How long before its providerID is reported a VM's Node registers.
     pub node_lead: Duration,
     pub shortfalls: Vec<Shortfall>,
     pub nodes_join: bool,
+    /// Azure throttles CAPZ's first poll of each VM's creation.
+    pub polls_fail: bool,
+    /// The extensions in a template's `vmExtensions` fail.
+    pub extensions_fail: bool,
+    pub quirks: Quirks,
     pub region: String,
     /// Instance types from a catalog. Any other is looked up in the built-in catalog.
     pub sizes: Vec<InstanceTypeSpec>,
     pub seed: u64,
+}
+
+/// What new nodes have that no template or DaemonSet shows.
+#[derive(Clone, Default)]
+pub struct Quirks {
+    /// The image starts a static pod that requests this much CPU, in thousandths.
+    pub static_pod_cpu: Option<i64>,
+    /// An agent puts a NoSchedule taint with this key on the Node.
+    pub taint: Option<&'static str>,
+    /// The Node never becomes Ready, as when its network plugin is missing.
+    pub is_never_ready: bool,
 }
 
 impl CloudSettings {
@@ -62,7 +78,10 @@ impl Default for CloudSettings {
     fn default() -> Self {
         let boot_time = Duration::from_millis(300)..Duration::from_millis(1500);
         Self {
-            concurrency: 10,
+            concurrency: usize::MAX,
+            polls_fail: false,
+            extensions_fail: false,
+            quirks: Quirks::default(),
             boot_time,
             node_lead: Duration::ZERO,
             shortfalls: Vec::new(),

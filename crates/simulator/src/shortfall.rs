@@ -34,16 +34,28 @@ pub enum Shortfall {
     Subnet(usize),
     /// An allocation fails, Azure keeps the VM, and CAPZ's next pass calls it ready.
     KeptVm(String),
+    /// The subscription's list of sizes lacks this one, so CAPZ does not even ask for it.
+    Unlisted(String),
 }
 
+/// Where CAPZ puts an error.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Report {
+    /// In this condition of the AzureMachine.
+    Condition(&'static str),
+    Event,
+    /// In `failureMessage`, and it does not try again.
+    Final,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Denial {
-    /// The AzureMachine's condition that gets the error. `None` if only an Event does.
-    pub condition: Option<&'static str>,
+    pub report: Report,
     pub error: String,
 }
 
 /// The Azure SDK's error, wrapped in CAPZ's.
-fn capz_error(service: &str, code: &str, message: &str) -> String {
+pub(crate) fn capz_error(service: &str, code: &str, message: &str) -> String {
     let rule = "-".repeat(80);
     let body = json!({"error": {"code": code, "message": message}});
     format!(
@@ -132,19 +144,36 @@ impl Shortfall {
             Self::SpotQuota(limit) if request.is_spot => {
                 (QUOTA, over_quota("LowPriorityCores", *limit, request, running, region)?)
             }
-            Self::Subnet(addresses) => {
-                let error = capz_error(
-                    "interfaces",
-                    "SubnetIsFull",
-                    "Subnet node-subnet does not have enough capacity for 1 IP addresses.",
-                );
-                return (running.count() >= *addresses)
-                    .then_some(Denial { condition: Some("NetworkInterfacesReady"), error });
-            }
             _ => return None,
         };
-        let condition = if matches!(self, Self::KeptVm(_)) { None } else { Some("VMRunning") };
-        Some(Denial { condition, error: capz_error("virtualmachine", code, &message) })
+        let is_kept = matches!(self, Self::KeptVm(_));
+        let report = if is_kept { Report::Event } else { Report::Condition("VMRunning") };
+        Some(Denial { report, error: capz_error("virtualmachine", code, &message) })
+    }
+
+    /// How the launch fails before its VM is asked for. `addresses` are in use already.
+    pub fn denies_interface(
+        &self,
+        request: &VmRequest,
+        addresses: usize,
+        region: &str,
+    ) -> Option<Denial> {
+        match self {
+            Self::Unlisted(size) if *size == request.size => Some(Denial {
+                report: Report::Final,
+                error: format!(
+                    "resource sku with name '{size}' and category 'virtualMachines' not found in \
+                     location '{region}'"
+                ),
+            }),
+            Self::Subnet(capacity) if addresses >= *capacity => {
+                let message =
+                    "Subnet node-subnet does not have enough capacity for 1 IP addresses.";
+                let error = capz_error("interfaces", "SubnetIsFull", message);
+                Some(Denial { report: Report::Condition("NetworkInterfacesReady"), error })
+            }
+            _ => None,
+        }
     }
 }
 
@@ -196,15 +225,20 @@ mod tests {
             zone: Some("1".into()),
             is_spot: capacity_type == CapacityType::Spot,
         };
-        let Denial { condition, error } =
-            shortfall.denies(&request, [].iter(), "westeurope").unwrap();
-        let (status, events) = match condition {
-            Some(type_) => {
+        let denial = shortfall.denies(&request, [].iter(), "westeurope");
+        let Denial { report, error } =
+            denial.or(shortfall.denies_interface(&request, 0, "westeurope")).unwrap();
+        let (status, events) = match report {
+            Report::Condition(type_) => {
                 let failed =
                     json!({"type": type_, "status": "False", "reason": "Failed", "message": error});
                 (json!({"conditions": [failed]}), Vec::new())
             }
-            None => (json!({"ready": true, "vmState": "Failed"}), vec![error]),
+            Report::Event => (json!({"ready": true, "vmState": "Failed"}), vec![error]),
+            Report::Final => (
+                json!({"failureReason": "InvalidConfiguration", "failureMessage": error}),
+                Vec::new(),
+            ),
         };
         let report = InfrastructureStatus::read(&status);
         let profile = profile::infrastructure(
@@ -216,7 +250,7 @@ mod tests {
             panic!("{shortfall:?} is no refusal")
         };
         assert!(
-            !refusal.message.contains("example.com") && refusal.message.contains(": "),
+            !refusal.message.contains("example.com") && refusal.message.len() > 40,
             "{}",
             refusal.message
         );
@@ -279,8 +313,9 @@ mod tests {
         let zone = || Some(String::from("1"));
         let family = |limit| FamilyQuota { family: "standardDSv5Family".into(), limit };
         let cases = [
-            (Sku(size()), OnDemand, 23 * 60, "itself zone larger"),
-            (Sku(size()), Spot, 60, "itself zone larger"),
+            (Sku(size()), OnDemand, 23 * 60, "itself larger"),
+            (Unlisted(size()), OnDemand, 23 * 60, "itself zone type"),
+            (Sku(size()), Spot, 60, "itself larger"),
             (Allocation { size: size(), zone: zone() }, OnDemand, 60, "itself type larger"),
             (Allocation { size: size(), zone: None }, Spot, 60, "itself zone type larger"),
             (KeptVm(size()), OnDemand, 60, "itself zone type larger"),

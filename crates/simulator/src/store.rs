@@ -31,7 +31,7 @@ pub struct Change {
 }
 
 pub fn api_error(code: u16, message: &str) -> ApiError {
-    ApiError { code: Some(code), message: message.into(), fields: Vec::new() }
+    ApiError { code: Some(code), message: message.into(), fields: Vec::new(), retry_after: None }
 }
 
 pub fn key_of(object: &Value) -> NamespacedName {
@@ -114,6 +114,10 @@ impl Store {
         let expected = &patch["metadata"]["resourceVersion"];
         if !expected.is_null() && *expected != old["metadata"]["resourceVersion"] {
             return Err(api_error(409, "the object has changed"));
+        }
+        let uid = &patch["metadata"]["uid"];
+        if !uid.is_null() && *uid != old["metadata"]["uid"] {
+            return Err(api_error(422, "metadata.uid: field is immutable"));
         }
         let mut new = Value::clone(old);
         merge(&mut new, patch);

@@ -20,6 +20,7 @@ pub struct ControllerState {
 pub struct PdbStatus {
     disruptions_allowed: usize,
     desired_healthy: usize,
+    current_healthy: usize,
 }
 
 /// A pod to create. Only a StatefulSet chooses its name, and only a DaemonSet chooses its node.
@@ -163,6 +164,7 @@ impl World {
         let workload = &self.workloads.all[id];
         Some(PdbStatus {
             disruptions_allowed: self.workloads.disruptions_allowed(id)?,
+            current_healthy: self.workloads.ready(id),
             desired_healthy: workload.wanted().saturating_sub(workload.app.max_unavailable?),
         })
     }
@@ -175,7 +177,8 @@ impl World {
         }
         workload.published_pdb = status;
         let app = &workload.app;
-        let PdbStatus { disruptions_allowed, desired_healthy } = status.unwrap_or_default();
+        let PdbStatus { disruptions_allowed, desired_healthy, current_healthy } =
+            status.unwrap_or_default();
         let pdb = self.store.put(json!({
             "kind": "PodDisruptionBudget",
             "metadata": {"namespace": "default", "name": app.name},
@@ -183,6 +186,7 @@ impl World {
             "status": {
                 "disruptionsAllowed": disruptions_allowed,
                 "desiredHealthy": desired_healthy,
+        "currentHealthy": current_healthy,
             },
         }));
         if status.is_none() {

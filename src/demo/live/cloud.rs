@@ -1,30 +1,17 @@
-//! CAPZ and the cloud behind it: a queue of VMs that boot, or are refused.
+//! CAPZ and the cloud behind it, in real time: VMs that boot, or are refused.
 
 use std::{collections::BTreeMap, time::Instant};
 
 use karpenter_capi_core::capi::inventory::text;
-use karpenter_capi_simulator::{CloudSettings, Denial, VmRequest, kubelet, objects::name};
-use rand::{RngExt, SeedableRng};
-use rand_chacha::ChaCha8Rng;
+use karpenter_capi_simulator::{
+    Capz, CloudSettings, Provisioning, VmRequest, kubelet, objects::name,
+};
 use serde_json::{Value, json};
 
 use super::{Snapshot, Write, has_finalizer, is_deleting, patch, patch_status, toggle_finalizer};
 use crate::demo::setup::cloud_config_secret;
 
 const FINALIZER: &str = "azuremachine.infrastructure.cluster.x-k8s.io";
-
-fn vm_condition(type_: &str, reason: &str, message: &str) -> Value {
-    let since = karpenter_capi_core::api::condition::stored_time(jiff::Timestamp::now());
-    json!({
-        "conditions": [{
-            "type": type_,
-            "status": "False",
-            "reason": reason,
-            "message": message,
-            "lastTransitionTime": since,
-        }],
-    })
-}
 
 fn provider_id(name: &str) -> String {
     format!(
@@ -33,16 +20,9 @@ fn provider_id(name: &str) -> String {
     )
 }
 
-/// Reports a refusal as CAPZ does: in a condition, or else in an Event and the VM's state.
-fn report<'a>(snapshot: &Snapshot<'a>, azure_machine: &Value, denial: Denial) -> Write<'a> {
-    let management = snapshot.management;
-    let kind = snapshot.kinds.machine;
-    if let Some(type_) = denial.condition {
-        let status = vm_condition(type_, "Failed", &denial.error);
-        return patch_status(management, kind, azure_machine, status);
-    }
+fn warning_event(kind: &str, azure_machine: &Value, message: &str) -> Value {
     let metadata = &azure_machine["metadata"];
-    let event = json!({
+    json!({
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": "capz-"},
@@ -54,21 +34,41 @@ fn report<'a>(snapshot: &Snapshot<'a>, azure_machine: &Value, denial: Denial) ->
         },
         "type": "Warning",
         "reason": "ReconcileError",
-        "message": denial.error,
-    });
-    let name = name(azure_machine).to_string();
-    let id = json!({"spec": {"providerID": provider_id(&name)}});
-    let status = json!({"ready": true, "vmState": "Failed"});
-    Box::pin(async move {
-        management.create(&event).await?;
-        management.patch(kind, &name, id).await?;
-        management.patch_status(kind, &name, status).await
+        "message": message,
     })
 }
 
+/// Returns the write that brings the AzureMachine's status up to date, if it is not.
+fn report<'a>(
+    snapshot: &Snapshot<'a>,
+    azure_machine: &Value,
+    provisioning: &Provisioning,
+) -> Option<Write<'a>> {
+    let management = snapshot.management;
+    let kind = snapshot.kinds.machine;
+    let status = provisioning.status()?;
+    let shown = &azure_machine["status"];
+    let headline = |status: &Value| {
+        let condition = &status["conditions"][0];
+        [&condition["type"], &condition["reason"]].map(Value::clone)
+    };
+    let has_field = |field| status[field].is_null() || status[field] == shown[field];
+    if headline(&status) == headline(shown)
+        && ["ready", "vmState", "failureReason"].into_iter().all(has_field)
+    {
+        return None;
+    }
+    let event = provisioning.warning().map(|message| warning_event(kind, azure_machine, message));
+    let write = patch_status(management, kind, azure_machine, status);
+    Some(Box::pin(async move {
+        if let Some(event) = event {
+            management.create(&event).await?;
+        }
+        write.await
+    }))
+}
+
 struct Vm {
-    request: VmRequest,
-    ready_at: Instant,
     /// A kubelet registers once: a Node that was deleted does not come back.
     has_joined: bool,
 }
@@ -80,13 +80,15 @@ pub struct Cloud {
     /// Every request that was refused, by its machine's name.
     pub refused: BTreeMap<String, VmRequest>,
     vms: BTreeMap<String, Vm>,
-    random: ChaCha8Rng,
+    capz: Capz,
+    since: Instant,
 }
 
 impl Cloud {
     pub(super) fn new(settings: CloudSettings) -> Self {
         Self {
-            random: ChaCha8Rng::seed_from_u64(settings.seed),
+            capz: Capz::new(settings.seed),
+            since: Instant::now(),
             settings,
             started: Vec::new(),
             refused: BTreeMap::new(),
@@ -122,13 +124,16 @@ impl Cloud {
         let management = snapshot.management;
         let kind = snapshot.kinds.machine;
         let name = name(azure_machine);
-        let now = Instant::now();
+        let now = self.since.elapsed();
         // Like CAPZ, this does nothing for an AzureMachine without its Machine, not even delete the
         // VM.
         let machine = snapshot
             .machines
             .get(text(&azure_machine["metadata"]["ownerReferences"][0]["name"])?)?;
         if is_deleting(azure_machine) {
+            if let Some(deleting) = self.capz.delete(&self.settings, now, name) {
+                return report(snapshot, azure_machine, &deleting);
+            }
             self.vms.remove(name);
             if !has_finalizer(azure_machine, FINALIZER) {
                 return None;
@@ -152,50 +157,47 @@ impl Cloud {
         let config =
             snapshot.configs.get(text(&machine["spec"]["bootstrap"]["configRef"]["name"])?)?;
 
-        if !self.vms.contains_key(name) {
-            let booting = self.vms.values().filter(|vm| now < vm.ready_at).count();
-            if self.refused.contains_key(name) || booting >= self.settings.concurrency {
-                return None;
-            }
-            let request = VmRequest::of(machine, azure_machine);
-            if let Some(denial) =
-                self.settings.denial(&request, self.vms.values().map(|vm| &vm.request))
-            {
-                self.refused.insert(name.into(), request);
-                return Some(report(snapshot, azure_machine, denial));
-            }
-            let ready_at = now + self.random.random_range(self.settings.boot_time.clone());
-            self.vms.insert(name.into(), Vm { request, ready_at, has_joined: false });
-            self.started.push(name.into());
-            let status = vm_condition("VMRunning", "Creating", "");
-            return Some(patch_status(management, kind, azure_machine, status));
+        let provisioning = self.capz.reconcile(&self.settings, now, machine, azure_machine);
+        if provisioning.has_failed() {
+            self.refused.insert(name.into(), provisioning.request.clone());
         }
-        let vm = self.vms.get_mut(name)?;
         let id = provider_id(name);
-        vm.has_joined |= snapshot.nodes.contains_key(name);
-        if !vm.has_joined
-            && self.settings.nodes_join
-            && now + self.settings.node_lead >= vm.ready_at
-        {
-            let workload = snapshot.workload;
-            let node = kubelet::node(machine, azure_machine, config, &id, &self.settings)?;
-            return Some(Box::pin(async move { workload.create(&node).await }));
+        if let Some(boots_at) = provisioning.boots_at() {
+            let vm = self.vms.entry(name.into()).or_insert_with(|| {
+                self.started.push(name.into());
+                Vm { has_joined: false }
+            });
+            vm.has_joined |= snapshot.nodes.contains_key(name);
+            if !vm.has_joined
+                && self.settings.nodes_join
+                && now + self.settings.node_lead >= boots_at
+            {
+                let node = kubelet::node(machine, azure_machine, config, &id, &self.settings)?;
+                return Some(self.register(snapshot, node));
+            }
         }
-        if now < vm.ready_at {
+        if provisioning.is_ready() && azure_machine["spec"]["providerID"].is_null() {
+            let change = json!({"spec": {"providerID": id}});
+            return Some(patch(management, kind, azure_machine, change));
+        }
+        // A test may report a loss in the status of a machine that is ready.
+        if azure_machine["status"]["ready"] == true
+            && azure_machine["status"]["vmState"] != "Creating"
+        {
             return None;
         }
-        if azure_machine["spec"]["providerID"].is_null() {
-            return Some(patch(
-                management,
-                kind,
-                azure_machine,
-                json!({"spec": {"providerID": id}}),
-            ));
-        }
-        if azure_machine["status"]["ready"] != true {
-            let status = json!({"ready": true, "vmState": "Succeeded", "conditions": null});
-            return Some(patch_status(management, kind, azure_machine, status));
-        }
-        None
+        report(snapshot, azure_machine, &provisioning)
+    }
+
+    fn register<'a>(&self, snapshot: &Snapshot<'a>, node: Value) -> Write<'a> {
+        let workload = snapshot.workload;
+        let settings = self.settings.clone();
+        Box::pin(async move {
+            let node = workload.create(&node).await?;
+            if let Some(pod) = kubelet::mirror_pod(&node, &settings) {
+                workload.create(&pod).await?;
+            }
+            Ok(node)
+        })
     }
 }

@@ -28,7 +28,7 @@ impl From<RequestError> for ApiError {
 
 /// An error that has no status code, because no usable response arrived.
 pub fn local_error(message: impl ToString) -> ApiError {
-    ApiError { code: None, message: message.to_string(), fields: Vec::new() }
+    ApiError { code: None, message: message.to_string(), fields: Vec::new(), retry_after: None }
 }
 
 pub fn status_error(status: Status) -> ApiError {
@@ -36,7 +36,12 @@ pub fn status_error(status: Status) -> ApiError {
     ApiError {
         code: Some(status.code),
         message: status.message,
-        fields: causes.map(|cause| cause.field).collect(),
+        // A cause's reason is one of a few fixed words, such as FieldValueTooLong.
+        fields: causes
+            .filter(|it| !it.field.is_empty())
+            .map(|it| format!("{} ({})", it.field, it.reason))
+            .collect(),
+        retry_after: None,
     }
 }
 

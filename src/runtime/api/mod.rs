@@ -32,6 +32,8 @@ use super::{
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// A server that asks for a longer wait does not get it, since pods are waiting too.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
 const MAX_IN_FLIGHT: usize = 16;
 /// Room for twenty of the largest objects that etcd accepts. No server can make us hold more than
 /// this for one response.
@@ -113,7 +115,12 @@ impl ApiClient {
         }
         let text = read_body(body).await?;
         self.access.note_failure(Some(head.status.as_u16()));
-        Err(error_response(head.status, &text))
+        let asked = head
+            .headers
+            .get(http::header::RETRY_AFTER)
+            .and_then(|it| it.to_str().ok()?.parse().ok());
+        let retry_after = asked.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER));
+        Err(ApiError { retry_after, ..error_response(head.status, &text) })
     }
 
     /// Bypasses the rate limit, which must never delay the renewal of a Lease.

@@ -162,7 +162,7 @@ async fn machines_that_never_come_or_never_join_are_given_up_until_only_one_is_t
     .await;
     rig.run(&[]);
     rig.await_event("default-", "StartTimedOut", "no machine came within 5s").await;
-    rig.cloud().settings.concurrency = 10;
+    rig.cloud().settings.concurrency = usize::MAX;
     rig.await_event("default-", "StartTimedOut", "not registered within 3s").await;
     rig.await_reason("NodePool", "default", "NodeRegistrationHealthy", "RegistrationFailed").await;
     assert!(

@@ -64,6 +64,16 @@ async fn a_family_quota_is_used_up_and_the_rest_goes_to_another_family(rig: &Rig
     .await;
 }
 
+async fn a_static_pod_that_no_template_shows_is_learned(rig: &Rig) {
+    rig.cloud().settings.quirks.static_pod_cpu = Some(1000);
+    let sizes = sized(&["Standard_D2s_v5", "Standard_D4s_v5"], "on-demand");
+    let container = json!({"name": "c", "image": "c", "resources": {"requests": {"cpu": "1500m"}}});
+    let lane =
+        Lane::open(rig, "static", sizes, 1, json!({"spec": {"containers": [container]}})).await;
+    assert_eq!(labels(&lane, 1, "node.kubernetes.io/instance-type").await, ["Standard_D4s_v5"]);
+    assert!(rig.cloud().started.iter().filter(|vm| vm.starts_with("demo-static-")).count() <= 2);
+}
+
 async fn a_stock_out_leaves_the_other_zones(rig: &Rig) {
     let lane =
         Lane::open(rig, "zones", sized(&["Standard_F2s_v2"], "on-demand"), 4, solitary()).await;
@@ -205,4 +215,5 @@ async fn run_into_every_refusal(is_traced: bool) {
     rig.await_running("stuck", 1).await;
     rig.scale("stuck", 0).await;
     rig.await_nothing_left().await;
+    a_static_pod_that_no_template_shows_is_learned(&rig).await;
 }

@@ -61,7 +61,9 @@ async fn build(admin: &Admin, cluster: &Cluster, world: &World<'_>) {
         }
     }
     for (pod, node) in &cluster.bound {
-        admin.create(&pod.manifest(Some(&world.nodes[*node].labels[HOST]))).await.unwrap();
+        let manifest = pod.manifest(Some(&world.nodes[*node].labels[HOST]));
+        admin.create(&manifest).await.unwrap();
+        admin.patch_status("Pod", &pod.id(), manifest["status"].clone()).await.unwrap();
     }
     // Nodes reach the scheduler in order, so once it has used this one it has seen all the others.
     let labels = json!({"last": "true"});
@@ -133,7 +135,10 @@ async fn kube_scheduler_accepts_every_planned_placement() {
             .iter()
             .flat_map(|pod| (cluster.nodes.len()..world.nodes.len()).map(move |at| (pod, at)));
         if let Some((pod, at)) = pairs.find(|(pod, at)| {
-            matches!(world.admits(pod, *at), Err("anti-affinity" | "host port" | "taint"))
+            matches!(
+                world.admits(pod, *at),
+                Err("anti-affinity" | "host port" | "taint" | "claim in use")
+            )
         }) {
             let extra = Pod { name: "extra".into(), ..pod.clone() };
             assert!(

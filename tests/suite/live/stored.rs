@@ -48,8 +48,15 @@ async fn record(file: &str) {
         pools.map(|(name, spec)| merged(pool(name, spec), json!({"spec": {"limits": null}}))),
     )
     .await;
+    rig.cloud().settings.quirks.static_pod_cpu = Some(100);
     rig.run(&[]);
     rig.await_ready_claims(3).await;
+    until("the static pods to be learned", async || {
+        rig.get("ClusterAPINodeClass", "default").await["status"]["learned"]["observations"][0]
+            .as_object()
+            .cloned()
+    })
+    .await;
     rig.cloud().settings.concurrency = 0;
     rig.patch(
         "NodePool",
@@ -125,7 +132,7 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
         });
         rig.run(&[]);
         logged(rig.controller.as_ref().unwrap(), &["resuming a move"]).await;
-        rig.cloud().settings.concurrency = 10;
+        rig.cloud().settings.concurrency = usize::MAX;
         rig.await_gone("NodeClaim", &name(&leaving)).await;
 
         assert!(

@@ -75,6 +75,7 @@ impl Dice {
             family: family.into(),
             capacity,
             disks: self.pick(&[1, 2, 8]),
+            is_windows: false,
             offerings,
         }
     }
@@ -176,6 +177,7 @@ impl Dice {
             ],
             sidecar: self.maybe(15, |_| 200).unwrap_or(0),
             init: self.maybe(15, |_| 1700).unwrap_or(0),
+            infeasible_cpu: None,
             is_urgent: self.chance(20),
             tolerates: self.chance(50),
             selector: self
@@ -207,10 +209,16 @@ impl Dice {
             let name = format!("{prefix}{app}-{at}");
             let zones = dice.zones();
             let zone = dice.maybe(50, |dice| dice.word(zones));
-            let own = (0..own_disks)
-                .map(|disk| Volume { name: format!("{name}-disk{disk}"), zone: zone.clone() });
-            let shared = shares_disk
-                .then(|| Volume { name: format!("shared-{}", template.namespace), zone: None });
+            let own = (0..own_disks).map(|disk| Volume {
+                name: format!("{name}-disk{disk}"),
+                zone: zone.clone(),
+                is_for_one_pod: false,
+            });
+            let shared = shares_disk.then(|| Volume {
+                name: format!("shared-{}", template.namespace),
+                zone: None,
+                is_for_one_pod: false,
+            });
             Pod {
                 volumes: own.chain(shared).collect(),
                 version: dice.word(&["1", "1", "2"]),
@@ -264,12 +272,26 @@ pub fn cluster(seed: u64, scale: Scale) -> Cluster {
         nodes: dice.several(if is_tiny { &[0, 0, 1] } else { &[0, 1, 4] }, Dice::node),
         ..Cluster::default()
     };
+    if dice.chance(20) {
+        let mut twin =
+            Size { name: "windows".into(), is_windows: true, ..cluster.sizes[0].clone() };
+        for (_, _, price) in &mut twin.offerings {
+            *price -= 2;
+        }
+        cluster.sizes.push(twin);
+    }
     for node in 0..cluster.nodes.len() {
         let app = dice.pick(&[0, 1, 2]);
         let pods = dice.replicas(app, &[0, 1, 2], &format!("bound{node}-"));
-        cluster.bound.extend(
-            pods.into_iter().map(|pod| (Pod { main: [400, 512, 1, 0, 0], init: 0, ..pod }, node)),
-        );
+        for mut pod in pods {
+            if dice.chance(20) {
+                let name = format!("{}-own", pod.name);
+                pod.volumes.push(Volume { name, zone: None, is_for_one_pod: true });
+            }
+            let infeasible_cpu = dice.maybe(20, |_| 64_000);
+            let pod = Pod { main: [400, 512, 1, 0, 0], init: 0, infeasible_cpu, ..pod };
+            cluster.bound.push((pod, node));
+        }
     }
     let counts: &[usize] = if is_tiny { &[1, 1, 2, 3] } else { &[1, 2, 3, 5, 9, 14] };
     cluster.pending = dice
@@ -278,5 +300,13 @@ pub fn cluster(seed: u64, scale: Scale) -> Cluster {
         })
         .concat();
     cluster.pending.truncate(if is_tiny { 4 } else { usize::MAX });
+    // A surge pod wants the claim that a running pod holds.
+    for (holder, _) in &cluster.bound {
+        let claim = holder.volumes.iter().find(|it| it.is_for_one_pod);
+        let surge = cluster.pending.iter_mut().rfind(|pod| pod.namespace == holder.namespace);
+        if let Some((claim, surge)) = claim.zip(surge) {
+            surge.volumes.push(claim.clone());
+        }
+    }
     cluster
 }

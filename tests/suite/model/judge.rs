@@ -52,6 +52,9 @@ impl Cluster {
         for (pool, size) in
             self.pools.iter().flat_map(|pool| self.sizes.iter().map(move |size| (pool, size)))
         {
+            if size.is_windows {
+                continue;
+            }
             let teams = if pool.teams.is_empty() {
                 vec![None]
             } else {
@@ -96,6 +99,15 @@ impl Cluster {
         self.daemons.iter().filter(|daemon| daemon.selects(node) && daemon.bears(node))
     }
 
+    fn check_limits(&self, nodes: &[Node], new: &Node) -> Result<(), &'static str> {
+        let pool = self.pool_of(new);
+        let members =
+            nodes.iter().chain([new]).filter(|it| it.labels.get(POOL) == Some(&pool.name));
+        require(pool.max_nodes.is_none_or(|max| members.clone().count() <= max), "limit on nodes")?;
+        let millicores: i64 = members.map(|it| it.capacity[0]).sum();
+        require(pool.max_cores.is_none_or(|most| millicores <= most * 1000), "limit on cpu")
+    }
+
     fn pool_of(&self, node: &Node) -> &Pool {
         self.pools.iter().find(|pool| pool.name == node.labels[POOL]).unwrap()
     }
@@ -120,16 +132,8 @@ impl<'a> World<'a> {
     }
 
     fn open(&mut self, mut node: Node) -> Result<(), &'static str> {
-        let pool = self.cluster.pool_of(&node);
+        self.cluster.check_limits(&self.nodes, &node)?;
         node.labels.insert(HOST, format!("new{}", self.nodes.len()));
-        let members =
-            self.nodes.iter().chain([&node]).filter(|it| it.labels.get(POOL) == Some(&pool.name));
-        require(pool.max_nodes.is_none_or(|max| members.clone().count() <= max), "limit on nodes")?;
-        require(
-            pool.max_cores
-                .is_none_or(|most| members.map(|it| it.capacity[0]).sum::<i64>() <= most * 1000),
-            "limit on cpu",
-        )?;
         self.nodes.push(node);
         Ok(())
     }
@@ -197,9 +201,12 @@ impl<'a> World<'a> {
                 .filter(|(other, at)| matches(other) && is_in(&self.nodes[*at]))
                 .count()
         };
-        // A domain that could have a node counts as empty, as does the next host.
-        let possible =
-            self.nodes.iter().chain(self.offers.iter().filter(|offer| pod.selects(offer)));
+        // A domain that could have a node for the pod counts as empty, as does the next host.
+        let is_in_reach = |offer: &&Node| {
+            let existing = &self.cluster.nodes;
+            self.holds(offer, &[pod]).is_ok() && self.cluster.check_limits(existing, offer).is_ok()
+        };
+        let possible = self.nodes.iter().chain(self.offers.iter().filter(is_in_reach));
         let domains: BTreeSet<_> = possible
             .filter(|node| is_eligible(node))
             .filter_map(|node| node.labels.get(spread.key))
@@ -212,6 +219,8 @@ impl<'a> World<'a> {
     pub fn admits(&self, pod: &Pod, at: usize) -> Result<(), &'static str> {
         let node = &self.nodes[at];
         self.holds(node, &[self.pods_on(at), vec![pod]].concat())?;
+        let is_in_use = |claim| self.placed.iter().any(|(other, _)| other.volumes.contains(claim));
+        require(!pod.volumes.iter().any(|it| it.is_for_one_pod && is_in_use(it)), "claim in use")?;
         for spread in pod.spreads.iter().filter(|spread| spread.is_required) {
             self.check_spread(pod, node, spread)?;
         }

@@ -74,6 +74,17 @@ impl Pod {
             })
         };
         let mut main = container("main", self.main);
+        let mut status = json!({});
+        if let Some(cpu) = self.infeasible_cpu {
+            let held = &main["resources"]["limits"];
+            status = json!({
+                "conditions": [{"type": "PodResizePending", "status": "True", "reason": "Infeasible"}],
+                "containerStatuses": [
+                    {"name": "main", "allocatedResources": held, "resources": {"requests": held}},
+                ],
+            });
+            main["resources"]["limits"]["cpu"] = format!("{cpu}m").into();
+        }
         let mut sidecar = container("sidecar", [self.sidecar, 0, 0, 0, 0]);
         main["ports"] = self
             .port
@@ -135,7 +146,12 @@ impl Pod {
             "namespace": self.namespace,
             "labels": {"app": self.app, "version": self.version},
         });
-        object("v1", "Pod", &self.name, json!({"metadata": metadata, "spec": spec}))
+        object(
+            "v1",
+            "Pod",
+            &self.name,
+            json!({"metadata": metadata, "spec": spec, "status": status}),
+        )
     }
 }
 
@@ -207,7 +223,7 @@ impl Size {
         });
         json!({
             "name": self.name,
-            "labels": {FAMILY: self.family, CORES: (self.capacity[0] / 1000).to_string()},
+            "labels": {"kubernetes.io/os": if self.is_windows { "windows" } else { "linux" }, FAMILY: self.family, CORES: (self.capacity[0] / 1000).to_string()},
             "capacity": resources(self.capacity),
             "overhead": {"cpu": "100m", "memory": "256Mi"},
             "volumeLimits": {DRIVER: self.disks},
@@ -233,9 +249,9 @@ impl Cluster {
     pub fn storage(&self) -> Vec<Value> {
         let pods = self.pending.iter().chain(self.bound.iter().map(|(pod, _)| pod));
         let volumes: BTreeMap<_, _> = pods
-            .flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, &it.zone))))
+            .flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, it))))
             .collect();
-        let both = volumes.into_iter().flat_map(|(name, (namespace, zone))| {
+        let both = volumes.into_iter().flat_map(|(name, (namespace, Volume { zone, is_for_one_pod, .. }))| {
             let term = |zone| json!({
                 "required": {
                     "nodeSelectorTerms": [
@@ -243,7 +259,7 @@ impl Cluster {
                     ],
                 },
             });
-            let modes = ["ReadWriteMany"];
+            let modes = [if *is_for_one_pod { "ReadWriteOncePod" } else { "ReadWriteMany" }];
             let size = json!({"storage": "1Gi"});
             let volume = json!({
                 "accessModes": modes,
@@ -261,7 +277,10 @@ impl Cluster {
                 "annotations": {"pv.kubernetes.io/bind-completed": "yes"},
             });
             let claim = json!({"metadata": metadata, "spec": claim});
-[object("v1", "PersistentVolume", name, json!({"spec": volume})), object("v1", "PersistentVolumeClaim", name, claim)]
+            [
+                object("v1", "PersistentVolume", name, json!({"spec": volume})),
+                object("v1", "PersistentVolumeClaim", name, claim),
+            ]
         });
         both.collect()
     }

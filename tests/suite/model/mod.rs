@@ -39,6 +39,8 @@ pub struct Size {
     pub family: String,
     pub capacity: Amounts,
     pub disks: usize,
+    /// No pod selects Windows, so none may be planned onto such a size.
+    pub is_windows: bool,
     /// Zone, capacity type and price in thousandths.
     pub offerings: Vec<(String, &'static str, i64)>,
 }
@@ -89,6 +91,8 @@ pub struct Spread {
 pub struct Volume {
     pub name: String,
     pub zone: Option<String>,
+    /// The claim is ReadWriteOncePod.
+    pub is_for_one_pod: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -101,6 +105,8 @@ pub struct Pod {
     /// The sidecar's request, in millicores.
     pub sidecar: i64,
     pub init: i64,
+    /// The millicores that a resize asks for in vain. The pod keeps what it had.
+    pub infeasible_cpu: Option<i64>,
     pub is_urgent: bool,
     pub tolerates: bool,
     pub selector: Vec<Rule>,

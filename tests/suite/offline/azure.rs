@@ -79,9 +79,11 @@ fn windows_machines_have_names_that_capz_does_not_cut() {
         text(&name).len() <= 15 && text(&name).rsplit('-').next().unwrap().len() == 9,
         "{name}"
     );
-    let labels = on("plan", &[&windows, &pair(json!({})), &solitary_pods(1)]).json()["nodeClaims"]
-        [0]["labels"]
-        .take();
+    let plan = |pods: &str| on("plan", &[&windows, &pair(json!({})), pods]).json();
+    assert!(text(&plan(&solitary_pods(1))["unschedulable"][0]["reason"]).contains("Windows"));
+    let for_windows =
+        solitary_pods(1).replace(r#""containers""#, r#""os":{"name":"windows"},"containers""#);
+    let labels = plan(&for_windows)["nodeClaims"][0]["labels"].take();
     assert_eq!(
         [&labels["kubernetes.io/os"], &labels["node.kubernetes.io/windows-build"]],
         ["windows", "10.0.20348"]

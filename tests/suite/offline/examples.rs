@@ -187,5 +187,6 @@ fn the_folder_as_a_whole_plans_as_its_three_main_files_do() {
     let whole = run(&["plan", "-f", &project("examples")], "");
     let main =
         run(&["plan", "-f", "-"], ["cluster", "nodepool", "workload"].map(example).join("\n---\n"));
-    assert_eq!((whole.code, whole.stdout, whole.stderr), (0, main.stdout, main.stderr));
+    whole.assert_exits(0, &["Application.argoproj.io", "may run pods that are not counted"]);
+    assert_eq!((whole.stdout, main.stderr), (main.stdout, String::new()));
 }

@@ -1,6 +1,7 @@
 //! Tests that need no server.
 
 mod azure;
+mod cases;
 mod catalog;
 mod disruption;
 mod doctor;

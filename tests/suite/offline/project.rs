@@ -28,10 +28,10 @@ fn a_change_to_the_crds_raises_their_revision() {
         files.iter().map(|(_, content)| content.split_once('\n').unwrap().1).collect();
     let digest: String =
         sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
-    let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 1;");
+    let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 2;");
     assert_eq!(
         (digest.as_str(), is_current),
-        ("7ecfede0", true),
+        ("8b4d2c7e", true),
         "raise CRD_REVISION, and then both values here"
     );
 }

@@ -1,11 +1,13 @@
 //! `status.learned` of a NodeClass: what launches have shown. It is a stored format.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::CapacityType;
-use crate::model::{Text, quantity::Resources};
+use crate::model::{Text, labels::Labels, quantity::Resources};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +24,18 @@ pub struct Learned {
     /// What real Nodes have reported, where that differs from the estimate.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measurements: Vec<Measurement>,
+    /// Offerings whose node did not come up, for no known cause. They are used only if nothing else fits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub suspects: Vec<UnavailableOffering>,
+    /// How the latest nodes of each pool and size differed from what was planned.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub observations: Vec<Observation>,
+    /// The labels by which storage drivers name a node's place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub topology_keys: Vec<TopologyKey>,
+    /// Pending pods that did not run on the nodes that were made for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stuck_pods: Vec<StuckPods>,
 }
 
 impl Learned {
@@ -129,4 +143,109 @@ pub struct Measurement {
     pub allocatable: Resources,
     /// When the first was seen.
     pub since: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Observation {
+    /// The Node, which may be gone by now.
+    #[schemars(with = "String")]
+    pub node: Text,
+    /// Its pool.
+    #[schemars(with = "String")]
+    pub node_pool: Text,
+    /// Its size.
+    #[schemars(with = "String")]
+    pub instance_type: Text,
+    /// A digest of the templates and kubelet settings that it was made from.
+    #[schemars(with = "String")]
+    pub recipe: Text,
+    /// Whether the size has GPUs or other devices.
+    #[serde(rename = "accelerated", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_accelerated: bool,
+    /// Whether its agents have had their time. Until then, what it lacks may still come.
+    #[serde(rename = "settled", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_settled: bool,
+    /// Whether it has over 5% less allocatable than its size was estimated to have.
+    #[serde(rename = "undersized", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_undersized: bool,
+    /// When it joined.
+    pub since: Time,
+    #[serde(flatten)]
+    pub deviations: Deviations,
+}
+
+// How a node differs from what its templates, its pool and the catalog say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Deviations {
+    /// What its static pods request together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub static_pods: Option<Resources>,
+    /// DaemonSets that ran unforeseen or with other requests, by NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, DaemonPod>")]
+    pub daemon_sets: BTreeMap<Text, DaemonPod>,
+    /// Labels that others added, and that some pod or DaemonSet selects.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Taints that others added soon after it joined, as key=value:Effect.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub taints: Vec<Text>,
+    /// Allocatable extended resources, such as slices of a GPU.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub resources: Resources,
+    /// How many volumes can be attached, by CSI driver.
+    #[serde(default, skip_serializing_if = "Resources::is_empty")]
+    pub volume_limits: Resources,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DaemonPod {
+    /// A digest of the DaemonSet's template. The entry counts only while that is unchanged.
+    #[schemars(with = "String")]
+    pub template: Text,
+    /// What the pod requested.
+    pub requests: Resources,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TopologyKey {
+    /// The driver's label.
+    #[schemars(with = "String")]
+    pub key: Text,
+    /// The well-known label that has the same value, if one has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub same_as: Option<Text>,
+    /// Otherwise, its value in each zone.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub by_zone: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StuckPods {
+    /// A digest of the pods' owner, scheduling constraints and volumes.
+    #[schemars(with = "String")]
+    pub workload: Text,
+    /// One of the pods, as NAMESPACE/NAME.
+    #[schemars(with = "String")]
+    pub pod: Text,
+    /// How many nodes in a row were planned for such a pod, and did not get it.
+    pub misses: u32,
+    /// Whether kube-scheduler has left it pending beside a node that seemed to fit it.
+    #[serde(rename = "refused", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_refused: bool,
+    /// What kube-scheduler last said while such a node was there.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub scheduler_message: String,
+    /// A digest of the NodePools and NodeClasses. A change may be the fix, so it ends the wait.
+    #[schemars(with = "String")]
+    pub edition: Text,
+    #[serde(flatten)]
+    pub backoff: StoredBackoff,
 }

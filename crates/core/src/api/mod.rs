@@ -15,6 +15,7 @@ pub mod node_health;
 pub mod node_pool;
 pub mod overlay;
 pub mod pod;
+pub mod pod_requests;
 pub mod profile;
 pub mod requirement;
 mod schema;
@@ -28,7 +29,7 @@ use kube::CustomResourceExt;
 
 /// This grows with every change to a CRD. A fleet compares it to decide whether to upgrade the CRDs
 /// that it installed.
-pub const CRD_REVISION: u32 = 1;
+pub const CRD_REVISION: u32 = 2;
 
 /// Every CRD that we define.
 pub fn crds() -> Vec<CustomResourceDefinition> {

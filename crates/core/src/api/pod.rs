@@ -34,6 +34,7 @@ pub struct PodSpec {
     pub init_containers: Vec<Container>,
     pub resources: ResourceRequirements,
     pub overhead: Resources,
+    pub os: PodOs,
     pub node_selector: Labels,
     pub affinity: Affinity,
     pub tolerations: Vec<Toleration>,
@@ -49,6 +50,12 @@ pub struct PodSpec {
     pub termination_grace_period_seconds: Option<i64>,
     pub resource_claims: Vec<IgnoredAny>,
     pub scheduling_gates: Vec<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodOs {
+    pub name: Option<Text>,
 }
 
 impl PodSpec {
@@ -209,9 +216,19 @@ pub struct PodStatus {
     pub start_time: Option<Time>,
     pub container_statuses: Vec<ContainerStatus>,
     pub init_container_statuses: Vec<ContainerStatus>,
+    /// Before Kubernetes 1.33 this field took the place of the condition `PodResizePending`.
+    pub resize: Text,
 }
 
-/// A condition of a Pod or a workload, without its message and times.
+impl PodStatus {
+    pub fn is_resize_infeasible(&self) -> bool {
+        let is_refusal =
+            |it: &BriefCondition| it.type_ == "PodResizePending" && it.reason == "Infeasible";
+        self.resize == "Infeasible" || self.conditions.iter().any(is_refusal)
+    }
+}
+
+/// A condition of a Pod or a workload, without its times.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct BriefCondition {
@@ -220,6 +237,7 @@ pub struct BriefCondition {
     /// The status is not an enum, because the API server accepts any text here.
     pub status: Text,
     pub reason: Text,
+    pub message: Text,
 }
 
 /// The status of the condition of this type, or Unknown if there is none.

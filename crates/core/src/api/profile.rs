@@ -107,6 +107,9 @@ pub struct FailureRule {
     /// Whether that holds in the launch's zone only.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub this_zone_only: bool,
+    /// The same, but only with a catalog that puts every size in every zone, as the built-in one does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub this_zone_only_if_unknown: bool,
     /// Whether it holds for the other capacity types too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub all_capacity_types: bool,

@@ -4,9 +4,9 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     meta::{Lenient, Meta},
-    pod::NodeSelector,
+    pod::{NodeSelector, ResourceRequirements},
 };
-use crate::model::{Text, names::NodeName};
+use crate::model::{Text, map::SortedMap, names::NodeName, quantity::Resources};
 
 pub type VolumeClaim = Lenient<ClaimSpec, VolumeClaimStatus>;
 pub type PersistentVolume = Lenient<VolumeSpec>;
@@ -18,6 +18,8 @@ pub type VolumeAttachment = Lenient<AttachmentSpec>;
 pub struct ClaimSpec {
     pub storage_class_name: Option<Text>,
     pub volume_name: Text,
+    pub access_modes: Vec<Text>,
+    pub resources: ResourceRequirements,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -29,6 +31,9 @@ pub struct VolumeClaimStatus {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeSpec {
+    pub storage_class_name: Text,
+    pub capacity: Resources,
+    pub claim_ref: Option<ClaimRef>,
     pub node_affinity: VolumeAffinity,
     pub csi: Option<CsiSource>,
     pub local: Option<IgnoredAny>,
@@ -47,8 +52,36 @@ pub struct VolumeAffinity {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
+pub struct ClaimRef {
+    pub namespace: Text,
+    pub name: Text,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct CsiSource {
     pub driver: Text,
+    pub volume_attributes: DiskParameters,
+}
+
+/// The one entry that we read of a StorageClass's parameters or a volume's attributes. The others
+/// may hold anything, secrets too.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "SortedMap<serde_json::Value>")]
+pub struct DiskParameters {
+    /// The type of an Azure disk in lower case, such as `premium_lrs`.
+    pub sku: Option<Text>,
+}
+
+impl From<SortedMap<serde_json::Value>> for DiskParameters {
+    fn from(parameters: SortedMap<serde_json::Value>) -> Self {
+        // The driver takes both names, in any case.
+        let names_sku = |key: &str| {
+            key.eq_ignore_ascii_case("skuName") || key.eq_ignore_ascii_case("storageAccountType")
+        };
+        let sku = parameters.iter().find(|(key, _)| names_sku(key)).and_then(|(_, it)| it.as_str());
+        Self { sku: sku.map(|sku| sku.to_ascii_lowercase().into()) }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -56,6 +89,7 @@ pub struct CsiSource {
 pub struct StorageClass {
     pub metadata: Meta,
     pub provisioner: Text,
+    pub parameters: DiskParameters,
     pub volume_binding_mode: Text,
     pub allowed_topologies: Vec<TopologyTerm>,
 }
@@ -80,9 +114,10 @@ pub struct CsiNodeSpec {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct CsiDriver {
     pub name: Text,
+    pub topology_keys: Option<Vec<Text>>,
     pub allocatable: AttachLimit,
 }
 

@@ -75,8 +75,10 @@ pub struct PdbSpec {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PdbStatus {
-    pub disruptions_allowed: i32,
+    pub disruptions_allowed: Option<i32>,
+    pub current_healthy: i32,
     pub desired_healthy: i32,
+    pub expected_pods: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -22,7 +22,7 @@ use crate::{
         node_class::{BlueprintStatus, NodeClassSpec, NodeClassStatus},
     },
     catalog::{self, InstanceTypes, listing::Listing},
-    model::brief_list,
+    model::{Text, brief_list},
 };
 
 /// Looks up an InstanceCatalog by name.
@@ -143,6 +143,16 @@ fn blueprint_status(
 }
 
 impl Resolution {
+    /// The digest of the templates behind `instance_type_sets[at]`. It is empty without templates.
+    pub fn recipe(&self, at: usize) -> Text {
+        self.blueprints.get(at).map(|blueprint| blueprint.recipe.clone()).unwrap_or_default()
+    }
+
+    /// `instance_type_sets[at]`, without the corrections from real Nodes.
+    pub fn estimates(&self, at: usize) -> &InstanceTypes {
+        self.blueprints.get(at).map_or(&self.instance_type_sets[at], |it| &it.instance_type_set)
+    }
+
     pub fn of(class: &NodeClassSpec, cluster: Cluster, catalogs: Catalogs) -> Self {
         let mut resolution = Self::try_resolve(class, cluster, catalogs).unwrap_or_else(Self::from);
         resolution.status.cluster = Some(cluster.title());
@@ -233,7 +243,10 @@ impl Resolution {
         };
         let location = Location::on_azure(listing.region, None);
         let sizing = Sizing { class, location: &location, kubelet: &class.kubelet, template: None };
-        let instance_type_set = sizing.instance_types(&listing.sizes);
+        let instance_type_set = InstanceTypes {
+            are_zones_assumed: listing.are_zones_assumed,
+            ..sizing.instance_types(&listing.sizes)
+        };
         let status = NodeClassStatus { catalog: Some(catalog), ..NodeClassStatus::default() };
         Self { instance_type_sets: vec![instance_type_set.into()], status, ..Self::default() }
     }

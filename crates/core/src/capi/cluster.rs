@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     NotReady,
-    inventory::{Document, Inventory, ObjectReference, Reference, items},
+    inventory::{Document, Inventory, ObjectReference, Reference, items, text},
     lenient::{self, Conditions, Named},
 };
 use crate::{
@@ -117,6 +117,13 @@ fn provider_fields(spec_or_status: &Value) -> ProviderFields<'_> {
     lenient::read(spec_or_status)
 }
 
+/// The lowest version that a control plane reports. From Cluster API 1.14 on, its status lists them
+/// all, the oldest first.
+fn running_version(control_plane: &Document) -> Option<&str> {
+    let status = &control_plane.status;
+    text(&status["versions"][0]["version"]).or(provider_fields(status).version)
+}
+
 impl<'a> Cluster<'a> {
     pub fn find(inventory: &'a Inventory, name: &str) -> Result<Self, NotReady> {
         let reference = Reference { kind: GroupKind::cluster(), name: name.into() };
@@ -144,7 +151,7 @@ impl<'a> Cluster<'a> {
     pub fn active(&self) -> Result<(), NotReady> {
         if self.spec().paused || self.document.metadata.annotations.contains(keys::PAUSED) {
             let message = format!("Cluster {} is paused; unpause it", self.title());
-            return Err(NotReady::new("ClusterPaused", message));
+            return Err(NotReady::new(NotReady::CLUSTER_PAUSED, message));
         }
         Ok(())
     }
@@ -187,13 +194,13 @@ impl<'a> Cluster<'a> {
     pub fn control_plane_versions(&self) -> Option<(&'a str, Option<&'a str>)> {
         let control_plane = self.control_plane()?;
         let desired = provider_fields(&control_plane.spec).version?;
-        Some((desired, provider_fields(&control_plane.status).version))
+        Some((desired, running_version(control_plane)))
     }
 
     /// The version that the control plane runs, or else the one that it is meant to run.
     pub fn version(&self) -> Option<&'a str> {
         if let Some(control_plane) = self.control_plane() {
-            let running = provider_fields(&control_plane.status).version;
+            let running = running_version(control_plane);
             let desired = provider_fields(&control_plane.spec).version;
             if let Some(version) = running.or(desired) {
                 return Some(version);

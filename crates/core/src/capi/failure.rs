@@ -21,6 +21,10 @@ pub struct InfrastructureStatus {
     state: Option<Text>,
     /// The cloud has taken the request, and so has granted its quota.
     pub is_accepted_by_cloud: bool,
+    /// The VM is gone, or never was. The provider may still be deleting its disks and interfaces.
+    pub is_vm_deleted: bool,
+    /// After one failed poll CAPZ calls a VM ready that is still being created, and looks no more.
+    pub is_forgotten: bool,
 }
 
 /// The limit and the usage that one of Azure's quota errors states.
@@ -42,7 +46,9 @@ pub struct LaunchError {
 pub enum ProviderError {
     /// Waiting will not produce a working machine.
     Refused(LaunchError),
-    /// The provider is retrying, and may succeed.
+    /// The VM runs, and reports that it could not join the cluster.
+    BootstrapFailed(String),
+    /// The provider is retrying, or what has failed is not vital. A Node may yet come.
     Retrying(String),
 }
 
@@ -83,6 +89,22 @@ fn quota_figures(error: &str) -> Option<QuotaFigures> {
     })
 }
 
+/// An extension runs only on a VM that was allocated, so its failure says nothing about capacity.
+fn extension_error(error: &str) -> Option<ProviderError> {
+    if !error.contains("ERROR CODE: VMExtension") && !error.contains("Code=\"VMExtension") {
+        return None;
+    }
+    // CAPZ's own extension waits for the bootstrap to succeed. Any other is the user's.
+    let is_bootstrap = ["CAPZ.Linux.Bootstrapping", "CAPZ.Windows.Bootstrapping"]
+        .iter()
+        .any(|name| error.contains(name));
+    Some(if is_bootstrap {
+        ProviderError::BootstrapFailed(summarize(error))
+    } else {
+        ProviderError::Retrying(summarize(error))
+    })
+}
+
 fn matches(rule: &FailureRule, error: &str) -> bool {
     let has_word = |code: &String| {
         error.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == code)
@@ -103,15 +125,16 @@ impl InfrastructureStatus {
             let reason = text(&condition["reason"]).unwrap_or_default();
             condition["status"] == "False"
                 && (condition["severity"] == "Error"
-                    || reason.contains("Failed")
+                    || reason.contains("Fail")
                     || reason.contains("Error"))
         };
         let mut failed: Vec<_> = conditions().filter(is_error).collect();
         failed.sort_by_key(|condition| condition["type"] == "Ready");
         let condition_messages = failed.into_iter().filter_map(|condition| {
-            match (text(&condition["reason"]), text(&condition["message"])?) {
-                (None | Some("Failed"), message) => Some(message.into()),
-                (Some(reason), message) => Some(format!("{reason}: {message}")),
+            match (text(&condition["reason"]), text(&condition["message"])) {
+                (None | Some("Failed"), message) => message.map(String::from),
+                (Some(reason), Some(message)) => Some(format!("{reason}: {message}")),
+                (Some(reason), None) => Some(reason.into()),
             }
         });
         let failure_messages = [status, v1beta1]
@@ -120,6 +143,8 @@ impl InfrastructureStatus {
             .map(String::from);
         let state =
             text(&status["vmState"]).or_else(|| text(&status["instanceState"])).map(Text::from);
+        let has_vm_reason =
+            |reason| conditions().any(|it| it["type"] == "VMRunning" && it["reason"] == reason);
         Self {
             errors: condition_messages
                 .chain(failure_messages)
@@ -128,8 +153,9 @@ impl InfrastructureStatus {
             is_terminal: [status, v1beta1]
                 .iter()
                 .any(|part| text(&part["failureReason"]).is_some()),
-            is_accepted_by_cloud: state.is_some()
-                || conditions().any(|it| it["type"] == "VMRunning" && it["reason"] == "Creating"),
+            is_accepted_by_cloud: state.is_some() || has_vm_reason("Creating"),
+            is_vm_deleted: has_vm_reason("Deleted"),
+            is_forgotten: status["ready"] == true && state.as_deref() == Some("Creating"),
             state,
         }
     }
@@ -142,10 +168,12 @@ impl InfrastructureStatus {
         self.is_in(&profile.lost_states)
     }
 
-    /// CAPZ clears its error when it finds the VM that failed, and calls that ready. Only an Event
-    /// has the error then.
+    /// CAPZ clears its error when it finds the VM that failed, or replaces it with that of an
+    /// extension which it cannot install there. Only an Event has the cause then.
     pub fn has_failed_silently(&self, profile: &InfrastructureProfile) -> bool {
-        self.errors.is_empty() && self.is_in(&profile.failed_states)
+        let error = self.provider_error(profile, &[]);
+        self.is_in(&profile.failed_states)
+            && matches!(error, Some(ProviderError::Refused(LaunchError { rule: None, .. })))
     }
 
     /// `warnings` are the machine's Events, newest first.
@@ -156,6 +184,9 @@ impl InfrastructureStatus {
     ) -> Option<ProviderError> {
         let errors: Vec<_> =
             self.errors.iter().cloned().chain(warnings.iter().map(|it| on_one_line(it))).collect();
+        if let Some(error) = errors.iter().find_map(|error| extension_error(error)) {
+            return Some(error);
+        }
         for error in &errors {
             if let Some(rule) = profile.failures.iter().find(|rule| matches(rule, error)) {
                 return Some(ProviderError::Refused(LaunchError {
@@ -230,12 +261,31 @@ mod tests {
                 Some(None),
             ),
         ];
-        for (kind, status, expected) in cases {
+        let only_this_template = Some(Some((FailureScope::SizeFromTemplate, false)));
+        let azure_texts = [
+            "ERROR CODE: SpotPriceGreaterThanProvidedMaxPrice",
+            "ERROR CODE: AzureSpotIsNotSupportedForThisVMSize",
+            "The requested VM size Standard_X is not available in the current region.",
+            "The VM size 'X' is not supported for creation of VMs with 'TrustedLaunch' security type",
+            "resource sku with name 'X' and category 'virtualMachines' not found in location 'y'",
+        ];
+        let of_azure =
+            azure_texts.map(|text| ("AzureMachine", failing("Failed", text), only_this_template));
+        let of_others = [
+            ("OpenStackMachine", "InstanceStateError", "in ERROR state", FailureScope::Size),
+            ("VSphereMachine", "TaskFailure", "no room", FailureScope::SizeFromTemplate),
+            ("VSphereMachine", "TaskFailed", "", FailureScope::SizeFromTemplate),
+            ("HCloudMachine", "CreateFailed", "(invalid_input)", FailureScope::SizeFromTemplate),
+        ];
+        let of_others = of_others.map(|(kind, reason, text, scope)| {
+            (kind, failing(reason, text), Some(Some((scope, true))))
+        });
+        for (kind, status, expected) in cases.into_iter().chain(of_azure).chain(of_others) {
             let outcome = match error_of(kind, status.clone()).unwrap() {
                 ProviderError::Refused(error) => {
                     Some(error.rule.map(|rule| (rule.rules_out, rule.this_zone_only)))
                 }
-                ProviderError::Retrying(_) => None,
+                ProviderError::Retrying(_) | ProviderError::BootstrapFailed(_) => None,
             };
             assert_eq!(outcome, expected, "{status}");
         }

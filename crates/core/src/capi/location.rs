@@ -2,6 +2,10 @@
 
 use crate::{api::profile::ZoneNaming, model::Text};
 
+/// The zones that Hetzner's cloud controller reports. In a newer location the zone is the location.
+const HETZNER_ZONES: [&str; 6] =
+    ["fsn1-dc14", "nbg1-dc3", "hel1-dc2", "ash-dc1", "hil-dc1", "sin-dc1"];
+
 #[derive(Clone, Debug)]
 pub struct Location {
     pub region: Option<Text>,
@@ -35,6 +39,10 @@ impl Location {
     pub fn zone_of(&self, domain: &Text) -> Text {
         match (self.naming, &self.region) {
             (ZoneNaming::RegionAndDomain, Some(region)) => format!("{region}-{domain}").into(),
+            (ZoneNaming::DomainAndSuffix, _) => {
+                let known = HETZNER_ZONES.iter().find(|zone| self.domain_of(zone) == domain);
+                known.map_or_else(|| domain.clone(), |zone| (*zone).into())
+            }
             _ => domain.clone(),
         }
     }

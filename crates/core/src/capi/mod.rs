@@ -35,6 +35,7 @@ pub struct NotReady {
 
 impl NotReady {
     // The reasons that callers tell apart.
+    pub const CLUSTER_PAUSED: &str = "ClusterPaused";
     pub const CRD_NOT_FOUND: &str = "CRDNotFound";
     pub const FORBIDDEN: &str = "Forbidden";
     pub const OFFERING_NOT_FOUND: &str = "OfferingNotFound";

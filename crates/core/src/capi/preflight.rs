@@ -8,17 +8,19 @@ const SKIP_ANNOTATION: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks
 const MAX_MINOR_VERSION_SKEW: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Version {
-    major: u64,
-    minor: u64,
+pub(super) struct Version {
+    pub major: u64,
+    pub minor: u64,
     patch: u64,
 }
 
 impl Version {
-    fn parse(version: &str) -> Option<Self> {
-        let mut numbers =
-            version.trim_start_matches('v').split(['.', '-', '+']).map(|part| part.parse().ok());
-        Some(Self { major: numbers.next()??, minor: numbers.next()??, patch: numbers.next()?? })
+    /// Like Cluster API, this takes `v1.33` for `v1.33.0`.
+    pub fn parse(version: &str) -> Option<Self> {
+        let release = version.trim().trim_start_matches('v').split(['-', '+']).next()?;
+        let mut numbers = release.split('.').map(|part| part.parse().ok());
+        let major = numbers.next()??;
+        Some(Self { major, minor: numbers.next()??, patch: numbers.next().unwrap_or(Some(0))? })
     }
 }
 
@@ -77,7 +79,7 @@ pub fn check(
     sources: &Sources,
 ) -> Result<(), NotReady> {
     match cluster.control_plane_versions() {
-        Some(versions) => check_against(worker, versions, class, sources),
+        Some(versions) => check_against(worker, versions, cluster, class, sources),
         None => Ok(()),
     }
 }
@@ -85,15 +87,18 @@ pub fn check(
 pub fn check_against(
     worker: &str,
     (wanted, running): (&str, Option<&str>),
+    cluster: Cluster,
     class: &NodeClassSpec,
     sources: &Sources,
 ) -> Result<(), NotReady> {
     let is_kubeadm =
         sources.bootstrap.as_ref().is_some_and(|it| it.kind.kind == "KubeadmConfigTemplate");
-    let skip_annotation = sources
-        .deployment
-        .and_then(|deployment| deployment.metadata.annotations.value(SKIP_ANNOTATION))
-        .unwrap_or_default();
+    let bootstrap = sources.bootstrap.as_ref().and_then(|it| cluster.inventory.get(it, "").ok());
+    let mut annotations = [sources.deployment, bootstrap]
+        .into_iter()
+        .flatten()
+        .filter_map(|object| object.metadata.annotations.value(SKIP_ANNOTATION));
+    let skip_annotation = annotations.find(|value| !value.is_empty()).unwrap_or_default();
     for (check, not_ready) in failures(worker, wanted, running) {
         let applies = is_kubeadm || check != PreflightCheck::KubeadmVersionSkew;
         let mut skipped_names = skip_annotation.split(',').map(str::trim);
@@ -112,7 +117,7 @@ mod tests {
 
     #[test]
     fn each_check_fails_when_a_machine_set_would_wait() {
-        let cases: [(_, _, _, &[_]); 8] = [
+        let cases: [(_, _, _, &[_]); 9] = [
             ("v1.34.3", "v1.34.1", Some("v1.34.1"), &[]),
             ("v1.34.3+rke2", "v1.34.3-rc.1", None, &[]),
             ("v1.34.3", "v1.34.10", Some("v1.34.9"), &[ControlPlaneIsStable]),
@@ -120,6 +125,7 @@ mod tests {
             ("v1.35.0", "v1.34.3", Some("v1.34.3"), &[KubernetesVersionSkew, KubeadmVersionSkew]),
             ("v1.31.0", "v1.34.3", None, &[KubeadmVersionSkew]),
             ("v1.30.0", "v1.34.3", None, &[KubernetesVersionSkew, KubeadmVersionSkew]),
+            ("v1.33", "v1.34", None, &[KubeadmVersionSkew]),
             ("latest", "v1.34.3", None, &[]),
         ];
         for (worker, wanted, running, expected) in cases {

@@ -255,8 +255,9 @@ impl Launch<'_> {
         let Blueprint { bootstrap: template, class, .. } = self.blueprint;
         let mut labels = self.labels.clone();
         labels.set(keys::NODE_CLAIM, &*self.claim);
-        let mut spec =
-            self.blueprint.config_spec().specialize(&labels, &self.taints, &class.kubelet);
+        let mut kubelet = class.kubelet.clone();
+        kubelet.max_pods = kubelet.max_pods.or(self.blueprint.instance_type_set.max_pods);
+        let mut spec = self.blueprint.config_spec().specialize(&labels, &self.taints, &kubelet);
         if cloud_config == CloudConfig::PerMachine
             && let Some((shared, _)) = &self.blueprint.cloud_config
         {

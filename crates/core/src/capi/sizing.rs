@@ -12,6 +12,7 @@ use crate::{
     api::{
         catalog::{self as listed, CapacityType, OfferingSpec},
         node_class::{Kubelet, NodeClassSpec},
+        profile::ZoneNaming,
     },
     catalog::{
         InstanceType, InstanceTypes, Offering, QuotaCost, Reservation,
@@ -130,6 +131,9 @@ impl Sizing<'_> {
         labels.set(keys::CAPACITY_TYPE, capacity_type.as_str());
         if let Some(zone) = zone {
             labels.set(keys::ZONE, zone);
+            if self.location.naming == ZoneNaming::DomainAndSuffix {
+                labels.set(keys::REGION, self.location.domain_of(zone));
+            }
         }
         labels
     }

@@ -8,7 +8,7 @@ use crate::{
     model::quantity::{Amount, EPHEMERAL_STORAGE, HUGE_PAGES_PREFIX, MEMORY, PODS, Resources},
 };
 
-const DEFAULT_MAX_PODS: i64 = 110;
+pub const DEFAULT_MAX_PODS: i32 = 110;
 
 impl Kubelet {
     /// The kubelet's defaults on Windows, where only the memory eviction threshold differs.
@@ -34,7 +34,7 @@ impl Kubelet {
         // The boot partition and the file system's own tables take about 4% of the disk.
         let file_system = Amount::mebibytes((os_disk.whole_units() >> 20) * 96 / 100);
         capacity.underlay(&Resources::from_iter([
-            (PODS, Amount::units(DEFAULT_MAX_PODS)),
+            (PODS, Amount::units(DEFAULT_MAX_PODS.into())),
             (EPHEMERAL_STORAGE, file_system),
         ]));
         if let Some(pods) = self.max_pods {

@@ -24,6 +24,8 @@ pub struct Listing {
     pub sizes: Vec<Listed>,
     /// The Azure region, if the listing is valid for that region only.
     pub region: Option<Text>,
+    /// Whether every size is put in every zone, as it is until Azure's list of SKUs is imported.
+    pub are_zones_assumed: bool,
 }
 
 impl From<InstanceTypeSpec> for Listed {
@@ -72,7 +74,9 @@ impl Listing {
             let size = InstanceTypeSpec { offerings, ..facts.instance_type() };
             listed.push(Listed { size, is_retired: facts.is_retired(), facts: Some(facts) });
         }
-        Ok(Self { sizes: listed, region: Some(region.clone()) })
+        let are_zones_assumed =
+            sizes.len() > 1 && sizes.iter().all(|it| it.zones == sizes[0].zones);
+        Ok(Self { sizes: listed, region: Some(region.clone()), are_zones_assumed })
     }
 }
 

@@ -15,7 +15,8 @@ use std::{
 use crate::{
     api::catalog::CapacityType,
     model::{
-        Text, intern::Interner, labels::Labels, price::Price, quantity::Resources, taint::Taint,
+        Text, intern::Interner, keys, labels::Labels, price::Price, quantity::Resources,
+        taint::Taint,
     },
 };
 
@@ -35,6 +36,16 @@ pub struct InstanceTypes {
     /// How many Machines the max-size annotation of the blueprint's MachineDeployment leaves for
     /// us.
     pub max_machines: Option<i64>,
+    /// What the static pods in the bootstrap template request together.
+    pub static_pods: Resources,
+    /// How many pods a node has addresses for, if that is fewer than its kubelet would take.
+    pub max_pods: Option<i32>,
+    /// The most that the template pays for a spot VM.
+    pub max_spot_price: Option<Price>,
+    /// Whether the template's VMs are created without the capability for ultra disks.
+    pub lacks_ultra_disks: bool,
+    /// Whether the catalog puts every size in every zone, for want of better knowledge.
+    pub are_zones_assumed: bool,
 }
 
 /// An instance type, as one blueprint would launch it.
@@ -75,7 +86,18 @@ pub fn shared_instance_types(mut instance_types: Vec<InstanceType>) -> Arc<Vec<I
     intern(&INTERNER, instance_types)
 }
 
+impl InstanceTypes {
+    pub fn is_windows(&self) -> bool {
+        self.instance_types.first().is_some_and(|it| it.labels.value(keys::OS) == Some("windows"))
+    }
+}
+
 impl InstanceType {
+    /// Whether it has GPUs or other devices.
+    pub fn is_accelerated(&self) -> bool {
+        self.capacity.iter().any(|(name, amount)| name.contains('/') && amount.0 > 0)
+    }
+
     /// The vCPUs that count against a cluster's cap. A catalog cannot make a built-in size count
     /// for less than it really has.
     pub fn counted_cpus(&self) -> i64 {

@@ -23,6 +23,11 @@ impl<T: Eq + Hash> Interner<T> {
         value
     }
 
+    /// The values that something still refers to, in no particular order.
+    pub fn in_use(&self) -> impl Iterator<Item = &T> {
+        self.values.iter().filter(|value| Arc::strong_count(value) > 1).map(Arc::as_ref)
+    }
+
     /// Notes that a reference to some value was dropped. Sweeps for unused values are spaced so
     /// that a call takes constant time on average.
     pub fn released(&mut self) {

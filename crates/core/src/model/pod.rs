@@ -63,6 +63,28 @@ impl Shape {
         })
     }
 
+    /// Whether the pod's own words say that it runs on Windows.
+    pub fn names_windows(&self) -> bool {
+        self.alternatives().iter().any(|term| {
+            let names_build = term.get(keys::WINDOWS_BUILD).is_some_and(|it| !it.admits(None));
+            let rules_out_linux = term.get(keys::OS).is_some_and(|it| !it.admits(Some("linux")));
+            names_build || rules_out_linux || term.names(keys::OS, "windows")
+        })
+    }
+
+    /// The label keys that its node selector and required node affinity test.
+    pub fn selected_keys(&self) -> impl Iterator<Item = &Text> {
+        self.required_terms.iter().chain([&self.node_selector]).flat_map(Requirements::keys)
+    }
+
+    /// Whether other pods' places decide where it may run.
+    pub fn depends_on_other_pods(&self) -> bool {
+        self.spreads.iter().any(|it| it.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule)
+            || !self.affinity.required.is_empty()
+            || !self.anti_affinity.required.is_empty()
+            || !self.host_ports.is_empty()
+    }
+
     /// The node selector joined with each required term.
     pub fn alternatives(&self) -> Vec<Requirements> {
         if self.required_terms.is_empty() {

@@ -65,6 +65,15 @@ impl Taint {
         }
     }
 
+    /// Whether Kubernetes, the cloud controller, Cluster API or we set this taint, for a state of the
+    /// node.
+    pub fn reports_node_state(&self) -> bool {
+        let domains = ["node.kubernetes.io", "node.cloudprovider.kubernetes.io", "karpenter.sh"];
+        self.is_transient()
+            || domains.contains(&keys::domain(&self.key))
+            || keys::in_domain(&self.key, "cluster.x-k8s.io")
+    }
+
     pub fn is_tolerated(&self, tolerations: &[Toleration]) -> bool {
         tolerations.iter().any(|toleration| toleration.tolerates(self))
     }

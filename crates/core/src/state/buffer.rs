@@ -30,7 +30,7 @@ pub struct PodModel {
 
 impl PodModel {
     pub fn new(namespace: &str, template: PodTemplate, replicas: u32, generation: i64) -> Self {
-        let Daemon { identity, shape } = Daemon::of(namespace, template);
+        let Daemon { identity, shape, .. } = Daemon::of(namespace, template);
         let shape = Arc::new(Shape {
             priority: i32::MIN,
             uses_resource_claims: false,
@@ -38,7 +38,7 @@ impl PodModel {
         });
         Self {
             key: ShapeKey::of(&identity, &shape),
-            pod: Daemon { identity, shape },
+            pod: Daemon { identity, shape, ..Daemon::default() },
             replicas,
             generation,
         }
@@ -104,6 +104,7 @@ impl Index {
                 shape: model.pod.shape.clone(),
                 volumes: None,
                 role: Role::Placeholder,
+                needs_untried_node: false,
             })
         })
     }

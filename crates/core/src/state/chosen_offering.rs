@@ -83,6 +83,11 @@ impl Index {
         capacity.overlay(&added);
         allocatable.overlay(&added);
         subtract_huge_pages(&mut allocatable, &added);
+        if let Ok(class) = self.resolution(&claim.spec.node_class_ref) {
+            let reported = self.reported_resources(claim, &class.recipe(chosen.blueprint));
+            capacity.overlay(&reported);
+            allocatable.overlay(&reported);
+        }
         (capacity, allocatable)
     }
 }

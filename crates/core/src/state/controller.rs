@@ -10,7 +10,6 @@ use super::{
     index::Index,
     job_retries::retries,
     pod::{Control, OwnerKind, PodRow},
-    shape,
 };
 use crate::{
     api::{
@@ -92,7 +91,7 @@ pub struct Controller {
 
 fn template_requests(mut template: PodTemplate) -> Resources {
     template.spec.default_requests();
-    shape::requests(&template.spec, &Default::default())
+    crate::api::pod_requests::requests(&template.spec, &Default::default())
 }
 
 fn create_failure(status: &ControllerStatus) -> Option<CreateFailure> {

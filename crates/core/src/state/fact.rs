@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 
-pub use super::rows::{Daemon, NodeRow, Pdb};
+pub use super::rows::{CsiNodeRow, Daemon, NodeRow, Pdb};
 use super::{
     buffer::PodModel,
     controller::Controller,
@@ -35,7 +35,6 @@ use crate::{
         FieldError, Text, keys,
         labels::{Labels, Selector},
         names::NamespacedName,
-        quantity::{Amount, Resources},
     },
 };
 
@@ -64,7 +63,7 @@ pub enum Row {
     VolumeClaim(VolumeClaimRow),
     Volume(VolumeRow),
     StorageClass(StorageClassRow),
-    VolumeLimits(Resources),
+    CsiNode(CsiNodeRow),
     Attachment(AttachmentSpec),
     /// A Service's selector.
     Service(Selector),
@@ -167,8 +166,8 @@ impl Fact {
             Kind::Node => row!(|it: Node| Row::Node(Box::new(it.into()))),
             Kind::Namespace => row!(|it: MetaOnly| Row::Namespace(Box::new(it.metadata))),
             Kind::DaemonSet => {
-                row!(|it: Workload| Row::Daemon(Daemon::of(
-                    &it.metadata.namespace,
+                row!(|it: Workload| Row::Daemon(Daemon::of_daemon_set(
+                    &it.metadata,
                     it.spec.template.unwrap_or_default()
                 )))
             }
@@ -178,7 +177,7 @@ impl Fact {
             }
             Kind::PersistentVolume => row!(|it: storage::PersistentVolume| Row::Volume(it.into())),
             Kind::StorageClass => row!(|it: storage::StorageClass| Row::StorageClass(it.into())),
-            Kind::CSINode => row!(|it: storage::CsiNode| Row::VolumeLimits(volume_limits(it))),
+            Kind::CSINode => row!(|it: storage::CsiNode| Row::CsiNode(it.into())),
             Kind::VolumeAttachment => {
                 row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec))
             }
@@ -228,11 +227,4 @@ fn without_fallbacks(mut claim: Claim) -> Claim {
         claim.spec.requirements.retain(|requirement| requirement.key != keys::INSTANCE_TYPE);
     }
     claim
-}
-
-fn volume_limits(node: storage::CsiNode) -> Resources {
-    let drivers = node.spec.drivers.into_iter().flatten();
-    drivers
-        .filter_map(|driver| Some((driver.name, Amount::units(driver.allocatable.count?))))
-        .collect()
 }

@@ -1,7 +1,10 @@
 //! What holds launches back besides the pools' own limits: unavailable offerings, quotas, caps, and
 //! blueprints that fail or are full.
 
-use std::{cell::LazyCell, collections::BTreeMap};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use jiff::Timestamp;
 
@@ -10,7 +13,7 @@ use crate::{
     api::{
         catalog::{CapacityType, Quota, QuotaShare},
         condition::{INITIALIZED, REGISTERED},
-        learned::{FailingBlueprint, Learned, LearnedQuota, UnavailableOffering},
+        learned::{FailingBlueprint, Learned, LearnedQuota, OfferingScope, UnavailableOffering},
     },
     capi::{blueprint::Blueprint, failure::ProviderError},
     catalog::{InstanceType, InstanceTypes, Offering, QuotaCost, azure::Size, quota_family},
@@ -97,9 +100,43 @@ pub struct RemainingQuota {
 pub struct LaunchLimits {
     pub shortages: Vec<UnavailableOffering>,
     pub remaining_quotas: Vec<RemainingQuota>,
+    /// The offerings whose last node did not come up.
+    pub suspects: Vec<OfferingScope>,
+    /// The capacity types for which several quota families have refused, each with the families
+    /// that are known to have quota.
+    pub proven_families: Vec<(CapacityType, BTreeSet<Text>)>,
+}
+
+/// Why an offering is used only if no other fits. The stronger doubt is the greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Doubt {
+    /// Its size has failed in another zone, or its family may well have no quota.
+    Slight,
+    /// It has failed itself.
+    Strong,
 }
 
 impl LaunchLimits {
+    pub fn doubt(
+        &self,
+        instance_type_set: &InstanceTypes,
+        size: &InstanceType,
+        offering: &Offering,
+    ) -> Option<Doubt> {
+        if self.suspects.iter().any(|scope| scope.covers(instance_type_set, size, offering)) {
+            return Some(Doubt::Strong);
+        }
+        let has_failed_elsewhere = self.suspects.iter().any(|scope| {
+            scope.instance_type.as_ref() == Some(&size.name)
+                && scope.blueprint.as_ref() == Some(&instance_type_set.blueprint)
+        });
+        let is_unproven = self.proven_families.iter().any(|(capacity_type, proven)| {
+            *capacity_type == offering.capacity_type
+                && size.quota.family.as_ref().is_some_and(|family| !proven.contains(family))
+        });
+        (has_failed_elsewhere || is_unproven).then_some(Doubt::Slight)
+    }
+
     /// The provider's error message, if the offering is unavailable.
     pub fn shortage(
         &self,
@@ -107,6 +144,11 @@ impl LaunchLimits {
         size: &InstanceType,
         offering: &Offering,
     ) -> Option<&str> {
+        if offering.capacity_type == CapacityType::Spot
+            && instance_type_set.max_spot_price.is_some_and(|max| offering.price > max)
+        {
+            return Some("its spot price is above the template's spotVMOptions.maxPrice");
+        }
         self.shortages
             .iter()
             .find(|unavailable| unavailable.scope.covers(instance_type_set, size, offering))
@@ -139,8 +181,12 @@ impl<'a> QuotaUsage<'a> {
         // A VM holds its quota until it is gone, and one may be made as soon as there is bootstrap
         // data.
         let may_have_vm = |claim: &Claim| {
-            let error = index
-                .infrastructure_of(claim)
+            let infrastructure = index.infrastructure_of(claim);
+            // Azure may keep a refused VM's interface for minutes, but that takes no quota.
+            if infrastructure.is_some_and(|(machine, _)| machine.status.is_vm_deleted) {
+                return false;
+            }
+            let error = infrastructure
                 .and_then(|(machine, profile)| machine.status.provider_error(profile, &[]));
             let is_wanted = !claim.metadata.is_deleting()
                 || index.machine_of(claim).is_some_and(|machine| machine.has_bootstrap_data);
@@ -249,7 +295,7 @@ impl Index {
     /// A hash that changes with whatever could make a blueprint's nodes come up again.
     pub fn edition(&self, class: &str, blueprint: &Blueprint) -> Text {
         let generation = self.classes.get(class).map(|class| class.metadata.generation);
-        let parts = serde_json::json!([blueprint.lineage.recipe(), blueprint.version, generation]);
+        let parts = serde_json::json!([blueprint.recipe, blueprint.version, generation]);
         format!("{:08x}", digest(parts.to_string().as_bytes()) >> 32).into()
     }
 
@@ -282,10 +328,15 @@ impl Index {
         let usage = LazyCell::new(|| QuotaUsage::of(self));
         let mut quotas = Vec::new();
         let mut unavailable = Vec::new();
+        let mut suspects = Vec::new();
+        let mut refusing_families = BTreeMap::<_, BTreeSet<_>>::new();
         for learned in self.classes.keys().filter_map(|class| self.learned(class)) {
             for quota in learned.quotas.iter().filter(|quota| quota.backoff.is_active(now)) {
                 quotas.push(usage.remaining_of_learned(quota));
+                refusing_families.entry(quota.capacity_type).or_default().extend(&quota.family);
             }
+            let active = learned.suspects.iter().filter(|it| it.backoff.is_active(now));
+            suspects.extend(active.map(|it| it.scope.clone()));
             unavailable
                 .extend(learned.shortages.iter().filter(|it| it.backoff.is_active(now)).cloned());
         }
@@ -313,6 +364,27 @@ impl Index {
             }
         }
         quotas.extend(self.remaining_caps());
-        LaunchLimits { shortages: unavailable, remaining_quotas: quotas }
+        // A subscription in which two families lack quota often has it for hardly any.
+        refusing_families.retain(|_, families| families.len() >= 2);
+        let proven_families =
+            refusing_families.into_keys().map(|it| (it, self.families_in_use())).collect();
+        LaunchLimits { shortages: unavailable, remaining_quotas: quotas, suspects, proven_families }
+    }
+
+    /// The quota families of the templates' own sizes, and of all Nodes.
+    fn families_in_use(&self) -> BTreeSet<Text> {
+        let classes = || self.offers.classes.values();
+        let of_templates =
+            classes().flat_map(|it| &it.blueprints).flat_map(|it| it.template_size());
+        let of_nodes =
+            self.nodes.values().flat_map(|it| it.metadata.labels.value(keys::INSTANCE_TYPE));
+        let names: BTreeSet<_> = of_templates.chain(of_nodes).collect();
+        let listed = classes()
+            .flat_map(|class| &class.instance_type_sets)
+            .flat_map(|instance_type_set| instance_type_set.instance_types.iter())
+            .filter(|size| names.contains(size.name.as_str()))
+            .filter_map(|size| size.quota.family.clone());
+        let built_in = names.iter().filter_map(|name| Size::named(name)?.quota().family);
+        listed.chain(built_in).collect()
     }
 }

@@ -26,6 +26,8 @@ use crate::{
 const DEFAULT_BACKOFF: Duration = Duration::from_secs(10 * 60);
 const MIN_BACKOFF: Duration = Duration::from_secs(2);
 const MAX_BACKOFF: Duration = Duration::from_secs(24 * 60 * 60);
+/// This outlasts the timeouts of the next launch, so that a third one goes to a third size.
+const SUSPICION: Duration = Duration::from_hours(1);
 const MIN_PROBE_DELAY: Duration = Duration::from_secs(60);
 const MAX_PROBE_DELAY: Duration = Duration::from_secs(30 * 60);
 /// A failure that comes back within this time after its back-off has ended doubles the back-off.
@@ -44,7 +46,7 @@ pub struct HeldCpus {
 }
 
 impl StoredBackoff {
-    fn new(now: Timestamp) -> Self {
+    pub(super) fn new(now: Timestamp) -> Self {
         Self {
             since: stored_time(now),
             until: stored_time(now),
@@ -59,7 +61,13 @@ impl StoredBackoff {
 
     /// Starts a back-off of `initial`, doubled for each earlier failure up to `max`. Failures
     /// during a back-off are ignored, so that a burst counts once.
-    fn record_failure(&mut self, initial: Duration, max: Duration, message: &str, now: Timestamp) {
+    pub(super) fn record_failure(
+        &mut self,
+        initial: Duration,
+        max: Duration,
+        message: &str,
+        now: Timestamp,
+    ) {
         if self.is_active(now) {
             return;
         }
@@ -82,7 +90,9 @@ impl OfferingScope {
             ..Self::default()
         };
         let Some(rule) = rule else { return scope };
-        if rule.this_zone_only {
+        if rule.this_zone_only
+            || (rule.this_zone_only_if_unknown && instance_type_set.are_zones_assumed)
+        {
             scope.zone = offering.zone.clone();
         }
         if rule.all_capacity_types {
@@ -144,7 +154,7 @@ impl FailingBlueprint {
     }
 }
 
-fn find_or_add<T>(
+pub(super) fn find_or_add<T>(
     all: &mut Vec<T>,
     is_match: impl Fn(&T) -> bool,
     new: impl FnOnce() -> T,
@@ -154,6 +164,13 @@ fn find_or_add<T>(
         all.push(new());
     }
     &mut all[position]
+}
+
+fn keep_newest(all: &mut Vec<UnavailableOffering>) {
+    if all.len() > MAX_UNAVAILABLE_OFFERINGS {
+        all.sort_by_key(|it| std::cmp::Reverse(it.backoff.since.0));
+        all.pop();
+    }
 }
 
 /// The vCPUs that we can have of a quota that has just refused `requested` more. The result is
@@ -221,14 +238,49 @@ impl Learned {
         if !scope.covers(chosen.instance_type_set, chosen.instance_type, chosen.offering) {
             scope.capacity_type = Some(capacity_type);
         }
+        if rule.is_some_and(|rule| rule.this_zone_only_if_unknown) {
+            self.widen_to_all_zones(&mut scope, chosen, now);
+        }
         let new = || UnavailableOffering { scope: scope.clone(), backoff: StoredBackoff::new(now) };
         let unavailable = find_or_add(&mut self.shortages, |it| it.scope == scope, new);
         let backoff = initial_backoff(rule, capacity_type);
         unavailable.backoff.record_failure(backoff, MAX_BACKOFF, &error.message, now);
-        if self.shortages.len() > MAX_UNAVAILABLE_OFFERINGS {
-            self.shortages.sort_by_key(|it| std::cmp::Reverse(it.backoff.since.0));
-            self.shortages.pop();
+        keep_newest(&mut self.shortages);
+    }
+
+    /// Once a size has been refused in each of its zones, one entry takes the place of theirs.
+    fn widen_to_all_zones(
+        &mut self,
+        scope: &mut OfferingScope,
+        chosen: &ChosenOffering,
+        now: Timestamp,
+    ) {
+        let in_zone = |zone: &Option<Text>| OfferingScope { zone: zone.clone(), ..scope.clone() };
+        let is_refused_in = |zone: &Option<Text>| {
+            let mut active = self.shortages.iter().filter(|it| it.backoff.is_active(now));
+            *zone == scope.zone
+                || active.any(|it| it.scope == in_zone(zone) || it.scope == in_zone(&None))
+        };
+        let offerings = chosen.instance_type.offerings.iter();
+        let mut alike = offerings.filter(|it| it.capacity_type == chosen.offering.capacity_type);
+        if alike.all(|offering| is_refused_in(&offering.zone)) {
+            self.shortages
+                .retain(|it| it.scope.zone.is_none() || it.scope != in_zone(&it.scope.zone));
+            scope.zone = None;
         }
+    }
+
+    /// A launch has come to nothing, and nothing says whether its size or its zone is to blame.
+    pub fn note_suspect(&mut self, chosen: &ChosenOffering, why: &str, now: Timestamp) {
+        let scope = OfferingScope {
+            zone: chosen.offering.zone.clone(),
+            blueprint: Some(chosen.instance_type_set.blueprint.clone()),
+            ..OfferingScope::of(None, chosen)
+        };
+        let new = || UnavailableOffering { scope: scope.clone(), backoff: StoredBackoff::new(now) };
+        let suspect = find_or_add(&mut self.suspects, |it| it.scope == scope, new);
+        suspect.backoff.record_failure(SUSPICION, MAX_BACKOFF, why, now);
+        keep_newest(&mut self.suspects);
     }
 
     /// A node of this blueprint, whose claim was made at `launched`, has been given up.
@@ -266,6 +318,7 @@ impl Learned {
         now: Timestamp,
     ) {
         self.failing_blueprints.retain(|it| it.name != instance_type_set.blueprint);
+        self.suspects.retain(|it| !it.scope.covers(instance_type_set, instance_type, offering));
         self.shortages.retain(|it| {
             it.backoff.is_active(now)
                 || !it.scope.covers(instance_type_set, instance_type, offering)
@@ -284,6 +337,8 @@ impl Learned {
         self.failing_blueprints
             .retain(|it| matters(&it.backoff) || it.is_stopped() && is_recent(it.backoff.since.0));
         self.measurements.retain(|it| is_recent(it.since.0));
+        self.suspects.retain(|it| matters(&it.backoff));
+        self.stuck_pods.retain(|it| is_recent(it.backoff.since.0));
     }
 }
 

@@ -38,6 +38,14 @@ fn measured_part(reported: &Resources) -> Resources {
     kept
 }
 
+/// Whether `allocatable` falls further short of the estimate than nodes of one size differ.
+pub(super) fn is_undersized(allocatable: &Resources, estimate: &InstanceType) -> bool {
+    let is_short = |(resource, amount): (&Text, &Amount)| {
+        amount.0 < estimate.allocatable.amount(resource).0 / 100 * 95
+    };
+    measured_part(allocatable).iter().any(is_short)
+}
+
 impl Measurement {
     /// `added` is what overlays say the node has beyond its size.
     pub fn of(
@@ -117,23 +125,26 @@ fn corrected(estimated: &InstanceTypes, measurements: &[&Measurement]) -> Instan
             }
             None => {}
         }
+        // A node from before the addresses were counted reports more pods than it can run.
+        if let Some(max_pods) = estimated.max_pods {
+            let limit = Resources::from_iter([(PODS, Amount::units(max_pods.into()))]);
+            lower_to(&mut size.allocatable, &limit);
+        }
     }
     instance_type_set
 }
 
 impl Resolution {
     pub fn corrected_by(mut self, learned: &Learned) -> Self {
-        for (instance_type_set, blueprint) in
-            self.instance_type_sets.iter_mut().zip(&self.blueprints)
-        {
-            let recipe = blueprint.lineage.recipe();
+        for at in 0..self.instance_type_sets.len() {
+            let recipe = self.recipe(at);
             let measured: Vec<_> =
                 learned.measurements.iter().filter(|it| it.recipe == recipe).collect();
-            *instance_type_set = if measured.is_empty() {
-                blueprint.instance_type_set.clone()
-            } else {
-                Arc::new(corrected(&blueprint.instance_type_set, &measured))
-            };
+            if !measured.is_empty() {
+                self.instance_type_sets[at] = Arc::new(corrected(self.estimates(at), &measured));
+            } else if let Some(blueprint) = self.blueprints.get(at) {
+                self.instance_type_sets[at] = blueprint.instance_type_set.clone();
+            }
         }
         self
     }

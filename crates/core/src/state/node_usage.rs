@@ -20,6 +20,7 @@ pub struct BoundPod {
 pub struct NodeUsage {
     pub used: Resources,
     pub used_by_daemons: Resources,
+    pub used_by_static_pods: Resources,
     pub limits: Resources,
     pub limits_of_daemons: Resources,
     pub bound_pods: Vec<BoundPod>,
@@ -39,6 +40,9 @@ impl NodeUsage {
             if pod.owner_kind == OwnerKind::DaemonSet {
                 usage.limits_of_daemons.add(&pod.limits);
                 usage.used_by_daemons.add(&pod.shape.requests);
+            }
+            if pod.owner_kind == OwnerKind::Node {
+                usage.used_by_static_pods.add(&pod.shape.requests);
             }
             if pod.is_reschedulable() {
                 usage.reschedulable += 1;

@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::shape::{limits, shape};
+use super::shape::shape;
 use crate::{
     api::{
         condition::ConditionStatus,
         kind::GroupKind,
         meta::Owner,
-        pod::{Pod, condition_status},
+        pod::{BriefCondition, Pod, PodStatus, condition_status},
+        pod_requests::limits,
     },
     model::{
         Text,
@@ -129,6 +130,8 @@ pub struct PodRow {
     /// Limits are only for metrics, and so are no part of the shape.
     pub limits: Arc<Resources>,
     pub stage: Stage,
+    /// What the scheduler said when it last found no node for the pod.
+    pub scheduler_message: Option<Box<Text>>,
     pub phase: Phase,
     pub owner_kind: OwnerKind,
     pub owner: Text,
@@ -222,11 +225,12 @@ fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
     }
 }
 
+fn scheduler_refusal(status: &PodStatus) -> Option<&BriefCondition> {
+    status.conditions.iter().find(|it| it.type_ == "PodScheduled" && it.reason == "Unschedulable")
+}
+
 fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
-    let is_unschedulable = status
-        .conditions
-        .iter()
-        .any(|it| it.type_ == "PodScheduled" && it.reason == "Unschedulable");
+    let is_unschedulable = scheduler_refusal(status).is_some();
     if matches!(Phase::of(&status.phase), Phase::Succeeded | Phase::Failed) {
         Stage::Finished
     } else if !spec.node_name.is_empty() {
@@ -277,6 +281,7 @@ impl From<&Pod> for PodRow {
             shape: Arc::new(shape),
             limits: Arc::new(limits(spec)),
             stage,
+            scheduler_message: scheduler_refusal(status).map(|it| it.message.clone().into()),
             phase: Phase::of(&status.phase),
             owner_kind,
             owner: owner.map(|owner| owner.name.clone()).unwrap_or_default(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 pub use super::chosen_offering::{ChosenOffering, capacity_type, price_at_launch};
-use super::{fact::Pool, index::Index};
+use super::{expectations::Expectations, fact::Pool, index::Index};
 use crate::{
     api::{catalog::CatalogSpec, condition::INITIALIZED, node_claim::NodeClassRef, requirement},
     capi::{NotReady, class::Resolution},
@@ -46,6 +46,8 @@ pub struct PoolView {
     pub limits: Resources,
     pub usage: Resources,
     pub instance_type_sets: Vec<Arc<InstanceTypes>>,
+    /// What real nodes have shown about each of `instance_type_sets`. It may be empty.
+    pub expectations: Vec<Expectations>,
 }
 
 impl PoolView {
@@ -69,6 +71,7 @@ impl PoolView {
             limits: pool.spec.limits.clone(),
             usage,
             instance_type_sets: instance_type_sets.to_vec(),
+            expectations: Vec::new(),
         }
     }
 }

@@ -1,8 +1,9 @@
-//! What is kept of Nodes, DaemonSets and PodDisruptionBudgets.
+//! What is kept of Nodes, DaemonSets, PodDisruptionBudgets and CSINodes.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde_json::Value;
 
 use super::shape::shape;
 use crate::{
@@ -11,14 +12,15 @@ use crate::{
         meta::Meta,
         node::{Node, NodeCondition},
         pod::PodTemplate,
+        storage::CsiNode,
         workload::DisruptionBudget,
     },
     model::{
-        keys,
+        Text, keys,
         labels::Selector,
         names::ProviderId,
-        pod::{Identity, Shape},
-        quantity::Resources,
+        pod::{Identity, Shape, ShapeKey},
+        quantity::{Amount, Resources},
         taint::Taint,
     },
 };
@@ -81,8 +83,12 @@ impl NodeRow {
 }
 
 /// The pod that a DaemonSet puts on each node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Daemon {
+    /// The DaemonSet, as `NAMESPACE/NAME`.
+    pub name: Text,
+    /// The DaemonSet controller labels each pod with the generation of the template that it is from.
+    pub template_generation: Option<Text>,
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
 }
@@ -92,7 +98,21 @@ impl Daemon {
         template.spec.default_requests();
         let identity = Identity { namespace: namespace.into(), labels: template.metadata.labels };
         let shape = shape(&identity, &template.spec, &Default::default());
-        Self { identity: Arc::new(identity), shape: Arc::new(shape) }
+        Self { identity: Arc::new(identity), shape: Arc::new(shape), ..Self::default() }
+    }
+
+    pub fn of_daemon_set(metadata: &Meta, template: PodTemplate) -> Self {
+        let generation = metadata.annotations.get("deprecated.daemonset.template.generation");
+        Self {
+            name: metadata.namespaced_name().to_string().into(),
+            template_generation: generation.cloned(),
+            ..Self::of(&metadata.namespace, template)
+        }
+    }
+
+    /// A digest that changes with the template's requests and constraints.
+    pub fn template_digest(&self) -> Text {
+        format!("{:x}", ShapeKey::of(&self.identity, &self.shape).0).into()
     }
 }
 
@@ -101,24 +121,92 @@ impl Daemon {
 pub struct Pdb {
     pub selector: Option<Selector>,
     pub disruptions_allowed: usize,
+    pub current_healthy: usize,
     pub desired_healthy: usize,
     /// Whether its spec allows no eviction, however many pods are healthy.
     pub never_allows: bool,
     pub always_evicts_unhealthy: bool,
+    /// Its spec, if no controller has worked out its status, as none has for a manifest from Git.
+    pub(super) unprocessed: Option<PdbRule>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum PdbRule {
+    MinAvailable(Value),
+    MaxUnavailable(Value),
+}
+
+/// A number of pods, or a percentage of `total` that is rounded up.
+fn pod_count(written: &Value, total: usize) -> Option<usize> {
+    let Some(text) = written.as_str() else { return written.as_u64()?.try_into().ok() };
+    let percent: usize = text.strip_suffix('%')?.parse().ok()?;
+    Some(total.saturating_mul(percent).div_ceil(100))
 }
 
 impl From<&DisruptionBudget> for Pdb {
     fn from(DisruptionBudget { spec, status, .. }: &DisruptionBudget) -> Self {
+        let count = |number: i32| number.try_into().unwrap_or(0);
+        // `kubectl create --dry-run` prints a status of zeros.
+        let is_processed = status.disruptions_allowed.is_some() && status.expected_pods != Some(0);
+        let rule = spec.max_unavailable.clone().map(PdbRule::MaxUnavailable);
+        let rule = rule.or(spec.min_available.clone().map(PdbRule::MinAvailable));
         Self {
             selector: spec.selector.clone(),
-            disruptions_allowed: status.disruptions_allowed.try_into().unwrap_or(0),
-            desired_healthy: status.desired_healthy.try_into().unwrap_or(0),
+            disruptions_allowed: count(status.disruptions_allowed.unwrap_or(0)),
+            current_healthy: count(status.current_healthy),
+            desired_healthy: count(status.desired_healthy),
             never_allows: spec
                 .max_unavailable
                 .as_ref()
                 .is_some_and(|max| *max == 0 || *max == "0%")
                 || spec.min_available.as_ref().is_some_and(|min| *min == "100%"),
             always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
+            unprocessed: if is_processed { None } else { rule },
         }
+    }
+}
+
+impl Pdb {
+    /// Whether the eviction API lets a running pod go that is not Ready, without charging the budget.
+    pub fn evicts_unhealthy(&self) -> bool {
+        self.always_evicts_unhealthy
+            || (self.desired_healthy > 0 && self.current_healthy >= self.desired_healthy)
+    }
+
+    /// Works out the status as Kubernetes' controller would, unless one has.
+    pub(super) fn process(&mut self, expected: usize, healthy: usize) {
+        let desired = match self.unprocessed.take() {
+            Some(PdbRule::MinAvailable(min)) => pod_count(&min, expected),
+            Some(PdbRule::MaxUnavailable(max)) => {
+                pod_count(&max, expected).map(|max| expected.saturating_sub(max))
+            }
+            None => None,
+        };
+        if let Some(desired) = desired {
+            self.current_healthy = healthy;
+            self.desired_healthy = desired;
+            self.disruptions_allowed = healthy.saturating_sub(desired);
+        }
+    }
+}
+
+/// What a CSINode says about its node's drivers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CsiNodeRow {
+    /// How many volumes can be attached, by driver.
+    pub volume_limits: Resources,
+    pub topology_keys: Vec<Text>,
+}
+
+impl From<CsiNode> for CsiNodeRow {
+    fn from(node: CsiNode) -> Self {
+        let mut row = Self::default();
+        for driver in node.spec.drivers.into_iter().flatten() {
+            row.topology_keys.extend(driver.topology_keys.into_iter().flatten());
+            if let Some(count) = driver.allocatable.count {
+                row.volume_limits.insert(driver.name, Amount::units(count));
+            }
+        }
+        row
     }
 }

@@ -3,82 +3,19 @@
 use std::cmp::Reverse;
 
 use crate::{
-    api::pod::{
-        AffinityTerm, Container, ContainerStatus, NodeTerm, PodAffinity, PodSpec, PodStatus,
-        SpreadConstraint,
+    api::{
+        pod::{AffinityTerm, NodeTerm, PodAffinity, PodSpec, PodStatus, SpreadConstraint},
+        pod_requests::requests,
     },
     model::{
+        keys,
         pod::{
             HostPort, Identity, NODE_NAME_FIELD, NodeInclusionPolicy, PodQuery, PodTerm, PodTerms,
             Shape, Spread,
         },
-        quantity::{Amount, CPU, HUGE_PAGES_PREFIX, MEMORY, PODS, Resources},
         requirement::{Expression, Operator, Requirements},
     },
 };
-
-/// During an in-place resize, a container's requests are the larger of what is desired and what is
-/// allocated.
-fn container_requests(container: &Container, statuses: &[ContainerStatus]) -> Resources {
-    let mut requests = container.resources.requests.clone();
-    if let Some(status) = statuses.iter().find(|status| status.name == container.name) {
-        requests.raise_to(&status.resources.requests);
-        requests.raise_to(&status.allocated_resources);
-    }
-    requests
-}
-
-/// The most that a pod needs at any time. That is the sum of the containers that run together, or
-/// an init container and the sidecars before it if that is more.
-fn peak(
-    spec: &PodSpec,
-    of_init: impl Fn(&Container) -> Resources,
-    of_main: impl Fn(&Container) -> Resources,
-) -> Resources {
-    let mut running = Resources::default();
-    let mut starting = Resources::default();
-    for container in &spec.init_containers {
-        let mut amounts = of_init(container);
-        amounts.add(&running);
-        starting.raise_to(&amounts);
-        if container.is_sidecar() {
-            running = amounts;
-        }
-    }
-    for container in &spec.containers {
-        running.add(&of_main(container));
-    }
-    running.raise_to(&starting);
-    running
-}
-
-pub fn containers_requests(spec: &PodSpec, status: &PodStatus) -> Resources {
-    peak(
-        spec,
-        |container| container_requests(container, &status.init_container_statuses),
-        |container| container_requests(container, &status.container_statuses),
-    )
-}
-
-pub fn limits(spec: &PodSpec) -> Resources {
-    let limits_of = |container: &Container| container.resources.limits.clone();
-    let mut limits = peak(spec, limits_of, limits_of);
-    limits.overlay(&spec.resources.limits);
-    limits
-}
-
-pub fn requests(spec: &PodSpec, status: &PodStatus) -> Resources {
-    let mut requests = containers_requests(spec, status);
-    let mut pod_level = spec.resources.requests.clone();
-    pod_level.retain(|resource, _| {
-        resource == CPU || resource == MEMORY || resource.starts_with(HUGE_PAGES_PREFIX)
-    });
-    requests.overlay(&pod_level);
-    requests.add(&spec.overhead);
-    requests.insert(PODS, Amount::units(1));
-    requests.retain(|_, amount| *amount > Amount::ZERO);
-    requests
-}
 
 pub fn node_term(term: &NodeTerm) -> Requirements {
     let mut requirements = Requirements::of(&term.match_expressions);
@@ -172,11 +109,16 @@ pub fn shape(identity: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
         |term| node_term(&term.preference),
     );
     preferred_terms.retain(|term| !term.names(NODE_NAME_FIELD, ""));
+    let mut node_selector = Requirements::of_labels(&spec.node_selector);
+    if let Some(os) = &spec.os.name {
+        // kube-scheduler ignores the field, but a kubelet of another system rejects the pod.
+        node_selector.require(&Expression::among(keys::OS, [os.clone()]));
+    }
     Shape {
         requests: requests(spec, status),
         priority: spec.priority.unwrap_or(0),
         tolerations: spec.tolerations.clone(),
-        node_selector: Requirements::of_labels(&spec.node_selector),
+        node_selector,
         required_terms: affinity
             .node_affinity
             .required
@@ -194,45 +136,5 @@ pub fn shape(identity: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
         anti_affinity: pod_terms(&affinity.pod_anti_affinity, identity),
         host_ports: host_ports(spec),
         uses_resource_claims: !spec.resource_claims.is_empty(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-
-    fn cpu(amount: u32) -> Value {
-        json!({"name": "c", "resources": {"requests": {"cpu": amount}}})
-    }
-
-    #[test]
-    fn demand_is_kubernetes_own() {
-        let sidecar = json!({"restartPolicy": "Always", "resources": {"requests": {"cpu": 2}}});
-        let cases = [
-            (json!({"containers": [cpu(1), cpu(2)]}), json!({}), 3),
-            (json!({"containers": [cpu(1)], "initContainers": [cpu(4), cpu(3)]}), json!({}), 4),
-            (
-                json!({"containers": [cpu(1)], "initContainers": [cpu(4), sidecar, cpu(3)]}),
-                json!({}),
-                5,
-            ),
-            (json!({"containers": [cpu(4)], "initContainers": [cpu(5), sidecar]}), json!({}), 6),
-            (
-                json!({
-                    "containers": [cpu(1)],
-                    "resources": {"requests": {"cpu": 7}},
-                    "overhead": {"cpu": 1},
-                }),
-                json!({}),
-                8,
-            ),
-            (json!({"containers": [cpu(1)]}), json!({"containerStatuses": [cpu(9)]}), 9),
-        ];
-        for (spec, status, expected) in cases {
-            let demand = requests(&from_value(spec.clone()).unwrap(), &from_value(status).unwrap());
-            assert_eq!(demand.amount(CPU), Amount::units(expected), "{spec}");
-        }
     }
 }

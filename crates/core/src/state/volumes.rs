@@ -1,16 +1,17 @@
-//! Where a pod's volumes let it run, and which attach limits they count against.
+//! What is kept of PersistentVolumeClaims, PersistentVolumes and StorageClasses.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::shape::node_term;
+use super::{pod::PodRow, rows::CsiNodeRow, shape::node_term};
 use crate::{
     api::storage::{AttachmentSpec, PersistentVolume, StorageClass, VolumeClaim},
+    catalog::azure::{DISK_DRIVER, DiskTier},
     model::{
-        Text, keys,
+        Text,
         names::{NamespacedName, NodeName},
-        quantity::Resources,
+        quantity::Amount,
         requirement::{Expression, Requirements},
     },
 };
@@ -29,7 +30,20 @@ pub struct VolumeClaimRow {
     pub class: Option<Text>,
     pub volume: Option<Text>,
     /// Why no pod can use the claim.
-    problem: Option<&'static str>,
+    pub(super) problem: Option<&'static str>,
+    pub(super) sharing: Sharing,
+    pub(super) size: Amount,
+    /// The node that kube-scheduler has chosen for a volume that is yet to be provisioned.
+    pub(super) selected_node: Option<NodeName>,
+}
+
+/// Who may use a claim at the same time, by its access modes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Sharing {
+    OnePod,
+    #[default]
+    OneNode,
+    ManyNodes,
 }
 
 impl From<VolumeClaim> for VolumeClaimRow {
@@ -48,16 +62,41 @@ impl From<VolumeClaim> for VolumeClaimRow {
         } else {
             None
         };
-        Self { class: spec.storage_class_name, volume, problem }
+        let has_mode = |mode: &str| spec.access_modes.iter().any(|it| it == mode);
+        let sharing = if has_mode("ReadWriteOncePod") {
+            Sharing::OnePod
+        } else if has_mode("ReadWriteMany") || has_mode("ReadOnlyMany") {
+            Sharing::ManyNodes
+        } else {
+            Sharing::OneNode
+        };
+        let annotation = |key| metadata.annotations.get(key).cloned();
+        Self {
+            // Kubernetes still honours the older annotation, and prefers it.
+            class: annotation("volume.beta.kubernetes.io/storage-class")
+                .or(spec.storage_class_name),
+            volume,
+            problem,
+            sharing,
+            size: spec.resources.requests.amount("storage"),
+            selected_node: annotation("volume.kubernetes.io/selected-node")
+                .as_ref()
+                .map(Into::into),
+        }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct VolumeRow {
-    terms: Vec<Requirements>,
+    pub(super) terms: Vec<Requirements>,
     driver: Option<Text>,
-    is_node_local: bool,
-    is_deleting: bool,
+    pub(super) is_node_local: bool,
+    pub(super) is_deleting: bool,
+    pub(super) class: Text,
+    pub(super) size: Amount,
+    /// The claim that it is bound to, or kept for.
+    pub(super) claim: Option<NamespacedName>,
+    sku: Option<Text>,
 }
 
 impl From<PersistentVolume> for VolumeRow {
@@ -75,6 +114,10 @@ impl From<PersistentVolume> for VolumeRow {
             .map(|(_, (_, driver))| driver.into());
         Self {
             terms: spec.node_affinity.required.node_selector_terms.iter().map(node_term).collect(),
+            class: spec.storage_class_name,
+            size: spec.capacity.amount("storage"),
+            claim: spec.claim_ref.map(|it| NamespacedName::new(&it.namespace, &it.name)),
+            sku: spec.csi.as_ref().and_then(|csi| csi.volume_attributes.sku.clone()),
             driver: spec.csi.map(|csi| csi.driver).or(migrated),
             is_node_local: spec.local.is_some() || spec.host_path.is_some(),
             is_deleting: metadata.is_deleting(),
@@ -84,16 +127,23 @@ impl From<PersistentVolume> for VolumeRow {
 
 #[derive(Clone, Debug)]
 pub struct StorageClassRow {
-    terms: Vec<Requirements>,
-    driver: Text,
-    waits_for_first_consumer: bool,
+    pub(super) terms: Vec<Requirements>,
+    pub(super) driver: Text,
+    pub(super) waits_for_first_consumer: bool,
+    pub(super) sku: Option<Text>,
     /// When the class was created, if it is a default class. The newest default class is used.
     default_since: Option<Timestamp>,
 }
 
 impl From<StorageClass> for StorageClassRow {
     fn from(class: StorageClass) -> Self {
-        let StorageClass { metadata, provisioner, volume_binding_mode, allowed_topologies } = class;
+        let StorageClass {
+            metadata,
+            provisioner,
+            parameters,
+            volume_binding_mode,
+            allowed_topologies,
+        } = class;
         let terms = allowed_topologies.into_iter().map(|term| {
             let expressions = term
                 .match_label_expressions
@@ -111,6 +161,7 @@ impl From<StorageClass> for StorageClassRow {
             terms: terms.collect(),
             driver: migrated.unwrap_or(provisioner),
             waits_for_first_consumer: volume_binding_mode == "WaitForFirstConsumer",
+            sku: parameters.sku,
             default_since: is_default.then(|| metadata.created()),
         }
     }
@@ -122,6 +173,16 @@ pub struct Volumes {
     /// For each volume that constrains the node, its alternatives.
     pub placement: Vec<Vec<Requirements>>,
     pub attachments: Vec<Attachment>,
+    pub unbound_shares: Vec<UnboundShare>,
+}
+
+/// An unbound claim that several pods use. The first pod decides the place of its volume, and the
+/// others must follow.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct UnboundShare {
+    pub claim: NamespacedName,
+    /// The topology key that the volume will be tied to.
+    pub key: &'static str,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -135,7 +196,7 @@ pub struct Storage {
     pub claims: BTreeMap<NamespacedName, VolumeClaimRow>,
     pub volumes: BTreeMap<Text, VolumeRow>,
     pub classes: BTreeMap<Text, StorageClassRow>,
-    pub limits: BTreeMap<NodeName, Resources>,
+    pub csi_nodes: BTreeMap<NodeName, CsiNodeRow>,
     pub attachments: BTreeMap<Text, AttachmentSpec>,
 }
 
@@ -146,81 +207,44 @@ impl Storage {
         defaults.max().map(|(_, name)| name)
     }
 
+    /// For each of the pod's bound volumes, the terms of which its node must meet one.
+    pub fn terms_of_bound_volumes(&self, pod: &PodRow) -> Vec<Vec<Requirements>> {
+        let claims = pod.volume_claims.iter().filter_map(|name| {
+            self.claims.get(&NamespacedName::new(&pod.identity.namespace, name))
+        });
+        let volumes = claims.filter_map(|claim| self.volumes.get(claim.volume.as_ref()?));
+        volumes.map(|volume| volume.terms.clone()).filter(|terms| !terms.is_empty()).collect()
+    }
+
+    pub(super) fn class_name<'a>(&'a self, claim: &'a VolumeClaimRow) -> Option<&'a Text> {
+        claim.class.as_ref().or_else(|| self.default_class()).filter(|name| !name.is_empty())
+    }
+
+    fn driver<'a>(&'a self, claim: &'a VolumeClaimRow) -> Option<&'a Text> {
+        match &claim.volume {
+            Some(volume) => self.volumes.get(volume)?.driver.as_ref(),
+            None => Some(&self.classes.get(self.class_name(claim)?)?.driver),
+        }
+    }
+
     pub fn attachment(&self, claim: NamespacedName) -> Option<Attachment> {
-        let row = self.claims.get(&claim)?;
-        let driver = match &row.volume {
-            Some(volume) => self.volumes.get(volume)?.driver.clone()?,
-            None => {
-                let class = row.class.as_ref().or_else(|| self.default_class())?;
-                self.classes.get(class)?.driver.clone()
-            }
-        };
+        let driver = self.driver(self.claims.get(&claim)?)?.clone();
         Some(Attachment { driver, claim })
     }
 
-    fn terms(
-        &self,
-        claim: &NamespacedName,
-        is_staying: &dyn Fn(&str) -> bool,
-    ) -> Result<Vec<Requirements>, String> {
-        let row = self.claims.get(claim).ok_or("does not exist")?;
-        if let Some(problem) = row.problem {
-            return Err(problem.into());
+    /// Azure Files has premium shares too, which any VM can mount.
+    pub(super) fn disk_tier(&self, claim: &VolumeClaimRow) -> DiskTier {
+        if self.driver(claim).is_none_or(|driver| driver != DISK_DRIVER) {
+            return DiskTier::Standard;
         }
-        let Some(name) = &row.volume else {
-            let name =
-                row.class.as_ref().or_else(|| self.default_class()).filter(|name| !name.is_empty());
-            let name = name.ok_or("is unbound and has no StorageClass")?;
-            return match self.classes.get(name) {
-                Some(class) if class.waits_for_first_consumer => Ok(class.terms.clone()),
-                Some(_) => Err(format!(
-                    "is unbound, and StorageClass {name} binds volumes immediately; wait for its \
-                     volume"
-                )),
-                None => Err(format!("names StorageClass {name}, which does not exist")),
-            };
-        };
-        let Some(volume) = self.volumes.get(name).filter(|volume| !volume.is_deleting) else {
-            return Err(format!(
-                "names PersistentVolume {name}, which is missing or being deleted"
-            ));
-        };
-        let mut terms = volume.terms.clone();
-        if !volume.is_node_local {
-            return Ok(terms);
-        }
-        for term in &mut terms {
-            // A local volume goes with its node, and the pod then gets a new one elsewhere.
-            let hosts = term.get(keys::HOSTNAME).and_then(|hosts| hosts.listed());
-            if !hosts.is_some_and(|hosts| hosts.iter().any(|host| is_staying(host))) {
-                term.remove(keys::HOSTNAME);
-            }
-        }
-        Ok(terms)
+        let volume = claim.volume.as_ref().and_then(|name| self.volumes.get(name));
+        let class = volume.map(|it| &it.class).filter(|name| !name.is_empty());
+        let class = class.or(self.class_name(claim)).and_then(|name| self.classes.get(name));
+        let sku = volume.and_then(|it| it.sku.as_ref()).or(class.and_then(|it| it.sku.as_ref()));
+        sku.map_or(DiskTier::Standard, |sku| DiskTier::of_sku(sku))
     }
 
-    /// `is_staying` says whether a node with this hostname exists and is not being removed.
-    pub fn resolve(
-        &self,
-        namespace: &str,
-        claims: &[Text],
-        is_staying: &dyn Fn(&str) -> bool,
-    ) -> Result<Volumes, String> {
-        let mut volumes = Volumes::default();
-        for name in claims {
-            let claim = NamespacedName::new(namespace, name);
-            let terms = self
-                .terms(&claim, is_staying)
-                .map_err(|problem| format!("PersistentVolumeClaim {name} {problem}"))?;
-            if !terms.is_empty() {
-                volumes.placement.push(terms);
-            }
-            if let Some(attachment) = self.attachment(claim)
-                && !volumes.attachments.contains(&attachment)
-            {
-                volumes.attachments.push(attachment);
-            }
-        }
-        Ok(volumes)
+    pub(super) fn has_premium_disks(&self) -> bool {
+        self.claims.values().any(|claim| self.disk_tier(claim) > DiskTier::Standard)
     }
 }

@@ -41,7 +41,7 @@ pub fn may_make_a_node_removable(index: &Index, change: Change) -> bool {
         Row::Buffer(new) => index.buffers.get(key).is_none_or(|old| old.spec != new.spec),
         Row::Pdb(new) => index.pdbs.get(key) != Some(new),
         Row::Daemon(new) => index.daemons.get(key) != Some(new),
-        Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::VolumeLimits(_) => true,
+        Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::CsiNode(_) => true,
         _ => false,
     }
 }

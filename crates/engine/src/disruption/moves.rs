@@ -48,8 +48,8 @@ use crate::{
 
 /// This is time for a binding that kube-scheduler decided on just before it saw our taint.
 const SETTLE_DELAY: Duration = Duration::from_millis(500);
-/// The least time that a move gets, also after an outage. A replacement gets as long to initialize,
-/// unless its NodeClass says otherwise.
+/// The least time that a move gets, also after an outage. A replacement gets as long to initialize
+/// if its NodeClass says Never.
 const MOVE_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long a move keeps its nodes tainted while its pool's disruption has stopped.
 const MAX_STOP: Duration = Duration::from_mins(5);
@@ -435,7 +435,7 @@ impl Disruption {
             let start_timeout = timeouts
                 .for_launch()
                 .saturating_add(timeouts.for_registration())
-                .saturating_add(timeouts.for_initialization().unwrap_or(MOVE_TIMEOUT));
+                .saturating_add(view.index.initialization_timeout(&claim).unwrap_or(MOVE_TIMEOUT));
             timeout = timeout.max(start_timeout);
             drafts.push(claim);
         }

@@ -62,8 +62,7 @@ impl Metrics {
 
 /// The one zone that a pod's own terms and its volumes leave it.
 fn effective_zone<'a>(index: &Index, pod: &PodRow, zones: &BTreeSet<&'a str>) -> &'a str {
-    let volumes = index.storage.resolve(&pod.identity.namespace, &pod.volume_claims, &|_| true);
-    let mut demands = volumes.map(|volumes| volumes.placement).unwrap_or_default();
+    let mut demands = index.storage.terms_of_bound_volumes(pod);
     demands.push(pod.shape.alternatives());
     let admits = |terms: &Requirements, zone| {
         let zone_keys = [keys::ZONE, keys::AZURE_DISK_ZONE];

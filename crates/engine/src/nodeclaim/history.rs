@@ -1,4 +1,5 @@
-//! How the provider's queue of launches moves, which decides when a launch has timed out.
+//! How a batch of launches moves, which decides when one has timed out. CAPZ asks for all VMs at once,
+//! but a cloud that throttles, or another provider, may take them in turn.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -15,7 +16,8 @@ pub struct LaunchHistory {
 
 impl LaunchHistory {
     pub fn note_progress(&mut self, created: Timestamp, now: Timestamp) {
-        self.progress.insert(created, now);
+        let moved = self.progress.entry(created).or_insert(now);
+        *moved = now.max(*moved);
         if self.progress.len() > MAX_ENTRIES {
             self.progress.pop_first();
         }

@@ -45,7 +45,10 @@ use crate::{
     claim_context::ClaimContext,
     events::{EventReason, warning},
     flow::{Flow, Yield, request},
-    nodeclaim::launcher::{GiveUpKind, LaunchFlow, LaunchStop, Launcher, give_up},
+    nodeclaim::{
+        launcher::{GiveUpKind, LaunchFlow, LaunchStop, Launcher, give_up},
+        timeouts,
+    },
     protocol::{Action, Call},
     termination::departures::Departures,
 };
@@ -119,9 +122,18 @@ impl Launcher {
 
     fn check_timeout(&self, cx: &mut ClaimContext) -> LaunchFlow {
         let created = cx.machine.map_or(&cx.claim.metadata, |machine| &machine.metadata).created();
-        let started = cx.view.activity.active_since().map_or(created, |since| since.max(created));
+        let mut started = created.max(timeouts::resumed_at(cx, LAUNCHED)?);
+        // The provider has had the launch only since its bootstrap config was created. If that was
+        // left to this process, the time without a controller is not the provider's fault.
+        let infrastructure = cx.view.index.infrastructure_of(cx.claim);
+        match infrastructure.filter(|_| cx.machine.is_some_and(|it| it.has_bootstrap_data)) {
+            Some((it, _)) if !cx.has_bootstrap_config => {
+                started = started.max(it.metadata.created());
+            }
+            _ => started = started.max(cx.view.activity.active_since().unwrap_or(started)),
+        }
         let timeout = cx.timeouts().for_launch();
-        if !cx.has_reached(self.history.deadline(started, timeout)) {
+        if !timeouts::is_overdue(cx, self.history.deadline(started, timeout)) {
             return Ok(());
         }
         let last = cx.claim.status.conditions.get(LAUNCHED).map_or("", |it| &it.message);

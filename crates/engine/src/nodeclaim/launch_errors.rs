@@ -13,6 +13,7 @@ use karpenter_capi_core::{
     },
 };
 use karpenter_capi_planner::disrupt::cause::Cause;
+use serde_json::json;
 
 use crate::{
     claim_context::ClaimContext,
@@ -25,10 +26,10 @@ use crate::{
 };
 
 const EVENT_POLL: Duration = Duration::from_secs(10);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_WARNINGS: usize = 5;
 
-/// Whether the cloud has accepted the request for the claim's VM. Another launch's error then says
-/// nothing about this one.
+/// Whether the cloud has accepted the request for the claim's VM.
 pub fn is_granted(index: &Index, claim: &Claim) -> bool {
     claim.status.provider_id.is_some()
         || !index.nodes_by_claim_label.get(&(&claim.metadata.name).into()).is_empty()
@@ -89,6 +90,30 @@ impl Launcher {
         Ok(())
     }
 
+    /// Any change to a Machine makes CAPZ look at its VM again.
+    fn remind_provider(&mut self, cx: &mut ClaimContext) -> Flow {
+        let infrastructure = cx.view.index.infrastructure_of(cx.claim);
+        let is_forgotten = infrastructure.is_some_and(|(it, _)| it.status.is_forgotten);
+        let Some(machine) = cx.machine.filter(|_| is_forgotten) else { return Ok(()) };
+        let uptime = cx.view.now.uptime;
+        let next_reminder = &mut self.claims.entry(cx.name).next_reminder;
+        if uptime < *next_reminder {
+            cx.out.queue.requeue_at(cx.key, *next_reminder);
+            return Ok(());
+        }
+        *next_reminder = uptime + REMINDER_INTERVAL;
+        let woken = json!({keys::WOKEN: cx.now().as_second().to_string()});
+        request(Call::annotate(Source::machines(), &machine.metadata, woken))
+    }
+
+    /// Whether the provider may have asked the cloud for the VM. It then gets an answer of its own, and
+    /// CAPZ shows an acceptance seconds later than a refusal.
+    fn is_with_provider(&self, index: &Index, claim: &Claim) -> bool {
+        is_granted(index, claim)
+            || index.machine_of(claim).is_some_and(|machine| machine.has_bootstrap_data)
+            || self.claims.get(&claim.metadata.name).is_some_and(|state| state.has_bootstrap_config)
+    }
+
     /// CAPZ retries a refused VM for ever, and may even call it ready. Only a Node shows that the VM
     /// is real.
     pub(super) fn check_for_launch_error(
@@ -100,12 +125,21 @@ impl Launcher {
             return Ok(());
         }
         self.read_warnings(cx)?;
-        if let Some(ProviderError::Refused(error)) = self.provider_error(cx) {
-            let why = error.message.clone();
-            return refused(cx.claim, Some(error), &why);
+        match self.provider_error(cx) {
+            Some(ProviderError::Refused(error)) => {
+                let why = error.message.clone();
+                return refused(cx.claim, Some(error), &why);
+            }
+            Some(ProviderError::BootstrapFailed(error)) => {
+                let why = format!("its VM could not join the cluster: {error}");
+                return give_up(GiveUpKind::TimedOut, Cause::BootstrapFailed, why);
+            }
+            Some(ProviderError::Retrying(_)) | None => {}
         }
+        self.remind_provider(cx)?;
+        let is_with_provider = self.is_with_provider(&cx.view.index, cx.claim);
         let state = self.claims.entry(cx.name);
-        if is_granted(&cx.view.index, cx.claim) && departures.cause(cx.name).is_none() {
+        if is_with_provider && departures.cause(cx.name).is_none() {
             state.shared_error = None;
         }
         match &state.shared_error {
@@ -114,8 +148,8 @@ impl Launcher {
         }
     }
 
-    /// After one launch is refused, gives up the others that the same error rules out. Each would
-    /// otherwise wait for its turn in the provider's queue, only to be refused.
+    /// After one launch is refused, gives up those that the same error rules out and that have not
+    /// reached the provider yet.
     pub fn give_up_hopeless_launches(
         &mut self,
         view: &View,
@@ -130,7 +164,8 @@ impl Launcher {
                 || departures.cause(name).is_some()
                 || self.claims.get(name).is_some_and(|state| state.shared_error.is_some())
         };
-        let is_waiting = |claim: &Claim| !is_given_up(claim) && !is_granted(index, claim);
+        let is_waiting =
+            |claim: &Claim| !is_given_up(claim) && !self.is_with_provider(index, claim);
 
         let mut hopeless = BTreeMap::<ClaimName, String>::new();
         for claim in index.our_claims().filter(|claim| is_waiting(claim)) {
@@ -157,7 +192,7 @@ impl Launcher {
                     waiting.push((claim, cpus));
                 }
             }
-            // The oldest are the likeliest to have been granted without our knowing.
+            // The oldest are the nearest to their VM.
             waiting.sort_by_key(|(claim, _)| {
                 (claim.metadata.uid.is_empty(), claim.metadata.created())
             });

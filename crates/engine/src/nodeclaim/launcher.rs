@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::{
-        condition::INITIALIZED,
+        condition::{INITIALIZED, LAUNCHED},
         kind::{Kind, Source},
         meta::Meta,
     },
@@ -61,6 +61,8 @@ pub(super) struct LaunchState {
     pub has_bootstrap_config: bool,
     /// The infrastructure machine's Warning events, newest first, and when they were read.
     pub warnings: Option<(Vec<String>, Duration)>,
+    /// The uptime at which the provider is next asked to look at a VM that it has forgotten.
+    pub next_reminder: Duration,
     /// The cloud's error for another launch, which holds for this one too.
     pub shared_error: Option<String>,
     /// The code of the cloud's error for this launch, if the provider's profile knows it.
@@ -93,6 +95,7 @@ pub struct GiveUp {
 pub enum GiveUpKind {
     /// The launch cannot be made as it was planned.
     Impossible,
+    /// No usable node has come, and nothing says that the cloud is to blame.
     TimedOut,
     /// The cloud has refused the launch with this error, or has refused another launch like it.
     Refused(Option<Box<LaunchError>>),
@@ -141,6 +144,12 @@ impl Launcher {
         let name = change.key.name();
         match change.new {
             Some(Row::Claim(claim)) => {
+                // This tells a new controller how far the launches before it had come.
+                if let Some(launched) = claim.status.conditions.true_since(LAUNCHED)
+                    && !view.has_synced()
+                {
+                    self.history.note_progress(claim.metadata.created(), launched);
+                }
                 // A Machine that was requested for an earlier claim of this name may still turn up.
                 if let Some(earlier) = self.claims.observe(claim) {
                     self.claims.entry(&name.into()).requested_machine = earlier.requested_machine;

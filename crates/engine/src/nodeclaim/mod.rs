@@ -6,6 +6,7 @@ pub mod launch;
 pub mod launch_errors;
 pub mod launcher;
 pub mod registration;
+mod timeouts;
 
 use std::sync::Arc;
 
@@ -102,7 +103,9 @@ impl ClaimReconciler<'_> {
         let new_records = conditions::update_drifted(cx);
         let registered = self.launcher.register(cx);
         self.or_give_up(cx, registered)?;
+        let nominated_until = self.provisioner.nominated_until(cx.name);
         let (termination, peers) = self.termination();
+        termination.delete_if_unneeded(cx, peers, nominated_until)?;
         termination.delete_if_expired_unused(cx, peers)?;
         registration::remove_hold_taint(cx, self.steering)?;
         let initialized = self.launcher.initialize(cx);

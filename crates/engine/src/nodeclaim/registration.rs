@@ -10,6 +10,7 @@ use karpenter_capi_core::{
         kind::Kind,
         meta::{Meta, Owner},
     },
+    capi::{NotReady, failure::ProviderError},
     model::{
         brief_list,
         duration::after,
@@ -28,7 +29,10 @@ use crate::{
     events::{EventReason, warning},
     flow::{Flow, Yield, request, request_if},
     node_patches::untainting,
-    nodeclaim::launcher::{GiveUpKind, LaunchFlow, Launcher, give_up},
+    nodeclaim::{
+        launcher::{GiveUpKind, LaunchFlow, Launcher, give_up},
+        timeouts,
+    },
     outbox::Message,
     protocol::Call,
     provisioner::steering::{Steering, wants_steering},
@@ -42,6 +46,7 @@ const REPORTED_LABELS: [&str; 6] =
 const MAX_UNREADY_HOLD: Duration = Duration::from_secs(90);
 /// A stage that takes longer than this is reported on the claim's pods.
 const SLOW_STAGE: Duration = Duration::from_mins(5);
+const MACHINE_DELAY: Duration = Duration::from_mins(1);
 
 /// A stage of a launch that is not complete yet.
 struct Stage {
@@ -60,12 +65,19 @@ impl Launcher {
         update: ConditionUpdate,
     ) -> LaunchFlow {
         let message = update.message.clone();
+        if let Err(not_ready) = cx.view.active_cluster() {
+            // The reason tells a later controller that the timeout was not running.
+            let is_paused = not_ready.reason == NotReady::CLUSTER_PAUSED;
+            let paused = ConditionUpdate::pending(not_ready.reason, &message);
+            cx.set(stage.condition, if is_paused { paused } else { update });
+            return Err(Yield::Wait.into());
+        }
+        let resumed = timeouts::resumed_at(cx, stage.condition)?;
         cx.set(stage.condition, update);
-        let active_since = cx.view.activity.active_since().ok_or(Yield::Wait)?;
         let began =
-            cx.status.conditions.true_since(stage.previous).unwrap_or(cx.now()).max(active_since);
+            cx.status.conditions.true_since(stage.previous).unwrap_or(cx.now()).max(resumed);
         if let Some(timeout) = stage.timeout
-            && cx.has_reached(after(began, timeout))
+            && timeouts::is_overdue(cx, after(began, timeout))
         {
             let goal = stage.condition.to_lowercase();
             let why = format!("not {goal} within {}s: {message}", timeout.as_secs());
@@ -96,7 +108,10 @@ impl Launcher {
             [only] => only,
             [live, stale, ..] if live.is_ready && !stale.is_ready => live,
             [] => {
-                let message = format!("no Node has joined with providerID {id}");
+                let mut message = format!("no Node has joined with providerID {id}");
+                if let Some(ProviderError::Retrying(error)) = self.provider_error(cx) {
+                    message += &format!("; the provider reports {error}");
+                }
                 return self.wait_in(cx, &stage, ConditionUpdate::pending("NodeNotFound", message));
             }
             several => {
@@ -143,10 +158,14 @@ impl Launcher {
 
     fn label_once_usable(&mut self, cx: &mut ClaimContext, node: &NodeRow) -> LaunchFlow {
         if let Some(unmet) = why_unusable(cx, node) {
+            let index = &cx.view.index;
+            // The default must not take away a node that works for some pods.
+            let is_kept = cx.timeouts().initialization.is_none()
+                && index.node_usage(&node.metadata.name).reschedulable > 0;
             let stage = Stage {
                 condition: INITIALIZED,
                 previous: REGISTERED,
-                timeout: cx.timeouts().for_initialization(),
+                timeout: index.initialization_timeout(cx.claim).filter(|_| !is_kept),
                 timeout_cause: Cause::InitializationTimeout,
             };
             return self.wait_in(cx, &stage, unmet);
@@ -284,20 +303,35 @@ fn why_unusable(cx: &ClaimContext, node: &NodeRow) -> Option<ConditionUpdate> {
     Some(ConditionUpdate::pending("ResourceNotRegistered", message))
 }
 
-/// Warns if the Node has less than 90% of a resource that the claim expected.
+/// Warns if the node has lost its Machine, or has less than 90% of a resource that the claim expected.
 fn check_consistency(cx: &mut ClaimContext, node: &NodeRow) {
-    for resource in cx.claim.spec.resources.requests.keys() {
+    let Some(message) = lost_machine(cx).or_else(|| lacking_resource(cx, node)) else {
+        cx.set_true(CONSISTENT_STATE_FOUND);
+        return;
+    };
+    cx.emit(warning(EventReason::FailedConsistencyCheck, &message));
+    cx.set(CONSISTENT_STATE_FOUND, ConditionUpdate::fails("ConsistencyCheckFailed", message));
+}
+
+/// The node works, and is not replaced: deleting its claim would no longer delete its VM.
+fn lost_machine(cx: &mut ClaimContext) -> Option<String> {
+    let name =
+        cx.claim.metadata.annotations.value(keys::MACHINE).filter(|_| cx.machine.is_none())?;
+    // After `clusterctl move` the Machines may show up late.
+    let settled = after(cx.view.activity.active_since()?, MACHINE_DELAY);
+    cx.has_reached(settled).then(|| {
+        format!(
+            "its Machine {name} is gone, so nothing can delete its VM; restore the Machine, or \
+             delete the NodeClaim to drain the node, and then delete the VM yourself"
+        )
+    })
+}
+
+fn lacking_resource(cx: &ClaimContext, node: &NodeRow) -> Option<String> {
+    cx.claim.spec.resources.requests.keys().find_map(|resource| {
         let expected = cx.status.capacity.amount(resource);
         let found = node.capacity.amount(resource);
-        if found.0 < expected.0 / 10 * 9 {
-            let message = format!("expected {expected} {resource}, found {found}");
-            cx.emit(warning(EventReason::FailedConsistencyCheck, &message));
-            cx.set(
-                CONSISTENT_STATE_FOUND,
-                ConditionUpdate::fails("ConsistencyCheckFailed", message),
-            );
-            return;
-        }
-    }
-    cx.set_true(CONSISTENT_STATE_FOUND);
+        (found.0 < expected.0 / 10 * 9)
+            .then(|| format!("expected {expected} {resource}, found {found}"))
+    })
 }

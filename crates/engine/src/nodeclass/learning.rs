@@ -62,6 +62,11 @@ pub fn pruned(view: &View, out: &mut Outbox, name: &ClassName) -> Option<Learned
     }
     let mut learned = view.index.learned(name)?.clone();
     learned.prune(forget_before, view.now.wall);
+    // A node that is still there would only be observed again.
+    if let Some(moment) = forget_before.filter(|moment| *moment <= view.now.wall) {
+        let exists = |node: &str| view.index.nodes.contains_key(node);
+        learned.observations.retain(|it| moment < it.since.0 || exists(&it.node));
+    }
     Some(learned)
 }
 
@@ -92,7 +97,7 @@ pub fn after_failed_start(view: &View, claim: &Claim, why: &str) -> Option<Learn
     let launched = claim.metadata.created();
     let (mut learned, chosen) = learned_so_far(index, claim)?;
     let blueprint = blueprint_of(index, claim, &chosen)?;
-    let has_changed = recipe_of(claim).is_some_and(|recipe| recipe != blueprint.lineage.recipe());
+    let has_changed = recipe_of(claim).is_some_and(|recipe| recipe != blueprint.recipe);
     // A few stragglers of a batch that came up say nothing against the templates.
     let has_worked_since = index.our_claims().any(|other| {
         other.spec.node_class_ref.name == *class
@@ -104,6 +109,18 @@ pub fn after_failed_start(view: &View, claim: &Claim, why: &str) -> Option<Learn
     }
     let edition = index.edition(class, blueprint);
     learned.note_failed_start(blueprint.name(), &edition, launched, why, view.now.wall);
+    Some(learned)
+}
+
+/// The next launch goes to another size or zone, unless the templates have changed meanwhile.
+pub fn after_timeout(view: &View, claim: &Claim, why: &str) -> Option<Learned> {
+    let (mut learned, chosen) = learned_so_far(&view.index, claim)?;
+    let blueprint = blueprint_of(&view.index, claim, &chosen)?;
+    // Without a recipe there was no Machine, and so the cloud never heard of the size.
+    if recipe_of(claim)? != blueprint.recipe {
+        return None;
+    }
+    learned.note_suspect(&chosen, why, view.now.wall);
     Some(learned)
 }
 
@@ -130,7 +147,7 @@ pub fn measure(view: &View, claim: &Claim, node: &NodeRow) -> Option<Measured> {
         .instance_types
         .iter()
         .find(|it| it.name == instance_type.name)?;
-    let recipe = recipe_of(claim).filter(|recipe| *recipe == blueprint.lineage.recipe())?;
+    let recipe = recipe_of(claim).filter(|recipe| *recipe == blueprint.recipe)?;
     let expected = ProspectiveNode { given: &claim.metadata.labels, instance_type, offering };
     let (_, added_by_overlays) = index.offers.overlays.effect_on(&expected);
     let measurement = Measurement::of(estimate, recipe, node, &added_by_overlays, view.now.wall);

@@ -2,6 +2,7 @@
 
 pub mod catalogs;
 pub mod learning;
+pub mod observer;
 
 use std::{collections::BTreeMap, time::Duration};
 

@@ -41,8 +41,8 @@ pub struct Batch {
     scheduler_wait: Option<SchedulerWait>,
     retry_at: Option<Duration>,
     closes_at_once: bool,
-    /// Whether anything has happened since the last plan, apart from nodes opening.
-    has_changes: bool,
+    /// When kube-scheduler last bound a pod that had been pending.
+    last_binding: Option<Duration>,
     planning: Planning,
     unschedulable_pods: usize,
 }
@@ -50,24 +50,18 @@ pub struct Batch {
 impl Batch {
     /// Opens the batch, or keeps it open for longer.
     pub fn trigger(&mut self, uptime: Duration) {
-        self.has_changes = true;
-        self.extend(uptime);
-    }
-
-    fn extend(&mut self, uptime: Duration) {
         self.window.get_or_insert(Window { opened: uptime, extended: uptime }).extended = uptime;
     }
 
     /// Skips the batching window, for pods whose node is about to be lost.
     pub fn close_at_once(&mut self) {
         self.closes_at_once = true;
-        self.has_changes = true;
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
         let wait = SchedulerWait { deadline: uptime + MAX_SCHEDULER_WAIT, last_binding: uptime };
         self.scheduler_wait.get_or_insert(wait).last_binding = uptime;
-        self.extend(uptime);
+        self.trigger(uptime);
     }
 
     pub fn awaits_scheduler(&self) -> bool {
@@ -81,7 +75,12 @@ impl Batch {
         self.trigger(uptime);
     }
 
+    pub(super) fn is_scheduler_busy(&self, uptime: Duration) -> bool {
+        self.last_binding.is_some_and(|last| uptime < last + RETRY_INTERVAL)
+    }
+
     pub(super) fn note_binding(&mut self, uptime: Duration) {
+        self.last_binding = Some(uptime);
         if let Some(wait) = &mut self.scheduler_wait {
             wait.last_binding = uptime;
         }
@@ -104,18 +103,8 @@ impl Batch {
         Some(due.max(wait.deadline.min(wait.last_binding + SCHEDULER_IDLE)))
     }
 
-    pub(super) fn is_only_a_retry(&self) -> bool {
-        !self.has_changes
-    }
-
     pub(super) fn close(&mut self) {
-        *self = Self::default();
-    }
-
-    /// Closes the batch without a plan, and tries again later.
-    pub(super) fn postpone(&mut self, uptime: Duration) {
-        *self = Self { unschedulable_pods: self.unschedulable_pods, ..Self::default() };
-        self.retry_later(uptime);
+        *self = Self { last_binding: self.last_binding, ..Self::default() };
     }
 
     pub(super) fn retry_later(&mut self, uptime: Duration) {

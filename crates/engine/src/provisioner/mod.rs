@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod buffers;
+pub mod misses;
 pub mod rooms;
 pub mod steering;
 
@@ -23,11 +24,12 @@ use karpenter_capi_core::{
         pod::PodRow,
         pools::PoolView,
         snapshot::{Purpose, Role, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
+        stuck_pods::Miss,
     },
 };
 use karpenter_capi_planner::{
     disrupt::cause::Cause,
-    plan::{PlacedOn, Plan, PlannedClaim, draft},
+    plan::{PlacedOn, Plan, PlannedClaim, Unschedulable, draft},
 };
 
 use crate::{
@@ -35,14 +37,12 @@ use crate::{
     nodeclaim::launcher::Launcher,
     outbox::{Message, Outbox},
     per_claim::PerClaim,
-    provisioner::{batch::Batch, buffers::Buffers, rooms::Rooms},
+    provisioner::{batch::Batch, buffers::Buffers, misses::Misses, rooms::Rooms},
     task::PlannerTask,
     termination::departures::Departures,
     view::{Change, View},
 };
 
-/// CAPZ creates this many VMs at a time.
-const PROVIDER_CONCURRENCY: usize = 10;
 /// The shortest time for which a node that pods were planned for is safe from disruption.
 const MIN_NOMINATION: Duration = Duration::from_secs(10);
 const STORAGE_KINDS: [Kind; 3] =
@@ -53,6 +53,7 @@ pub struct Provisioner {
     pub batch: Batch,
     pub buffers: Buffers,
     pub rooms: Rooms,
+    misses: Misses,
     claims: PerClaim<PlannedPods>,
 }
 
@@ -116,23 +117,14 @@ impl Provisioner {
         }
     }
 
-    /// Starts a plan if the batch is due, and if anything needs a node.
-    pub fn close_batch(
-        &mut self,
-        view: &View,
-        out: &mut Outbox,
-        launcher: &Launcher,
-        awaits_evicted_pods: bool,
-    ) {
+    pub fn is_batch_due(&self, view: &View) -> bool {
+        self.batch.next_alarm(&view.settings).is_some_and(|due| due <= view.now.uptime)
+    }
+
+    /// Starts a plan if anything needs a node.
+    pub fn close_batch(&mut self, view: &View, out: &mut Outbox, awaits_evicted_pods: bool) {
         let index = &view.index;
         let uptime = view.now.uptime;
-        if self.batch.next_alarm(&view.settings).is_none_or(|due| uptime < due) {
-            return;
-        }
-        if self.batch.is_only_a_retry() && is_provider_busy(index, launcher) {
-            self.batch.postpone(uptime);
-            return;
-        }
         self.batch.close();
         let has_retiring_node = index.claims.values().any(|claim| is_retired(claim));
         let has_pods = !index.pending.is_empty()
@@ -174,6 +166,14 @@ impl Provisioner {
         }
         self.batch.start_planning();
         out.start(view, PlannerTask::Provision(snapshot));
+    }
+
+    /// The pods that the plan shows not to have run on their nodes.
+    pub fn find_misses(&mut self, view: &View, snapshot: &Snapshot, plan: &Plan) -> Vec<Miss> {
+        if self.batch.is_plan_outdated() {
+            return Vec::new();
+        }
+        self.misses.review(view, &self.batch, snapshot, plan)
     }
 
     /// Drafts the plan's claims, and tells each pod what it waits for.
@@ -261,24 +261,6 @@ fn is_last_refused(index: &Index, departures: &Departures, name: &str) -> bool {
     is_refused(name) && !others.any(|other| !other.is_deleting() && is_refused(&other.name))
 }
 
-/// Nodes that open one by one get other pods than were planned, which leaves a few pods over each
-/// time. While a new Machine would only queue, those pods are left to add up, so that they get a few
-/// fitting nodes and not many small ones.
-fn is_provider_busy(index: &Index, launcher: &Launcher) -> bool {
-    let mut queued = 0;
-    for claim in index.our_claims() {
-        if claim.status.provider_id.is_some() || claim.metadata.is_deleting() {
-            continue;
-        }
-        // A plan is also how pods hear of a claim's problem.
-        if launcher.problem(&claim.metadata.name).is_some() {
-            return false;
-        }
-        queued += 1;
-    }
-    queued >= PROVIDER_CONCURRENCY
-}
-
 /// Returns `None` if the cluster has changed so that the planned node is no longer right.
 fn draft_claim(
     view: &View,
@@ -303,7 +285,14 @@ fn draft_claim(
         return None;
     }
     let name = out.new_claim_name(view, &planned.pool);
-    let claim = draft::planned(index.pools.get(&planned.pool)?, &name, planned, snapshot);
+    let mut claim = draft::planned(index.pools.get(&planned.pool)?, &name, planned, snapshot);
+    let misses = planned.pods.iter().filter_map(|pod| {
+        let name = &snapshot.pods[*pod].name;
+        Some(index.stuck_record(name, index.pods.get(name)?)?.1.misses)
+    });
+    if let Some(misses) = misses.max() {
+        claim.metadata.annotations.set(keys::EARLIER_MISSES, misses.to_string());
+    }
 
     let mut usage = pool.usage.clone();
     usage.add(&index.expected_resources(&claim).0);
@@ -343,7 +332,12 @@ fn cannot_launch(why: &impl std::fmt::Display) -> Note {
 fn report_unplaced(view: &View, out: &mut Outbox, plan: &Plan) {
     let mut logged = BTreeSet::new();
     for (pod, why) in &plan.unplaced {
-        if out.emit_on_pod(view, pod, cannot_launch(why)) && logged.insert(why.to_string()) {
+        let record = view.index.pods.get(pod).and_then(|row| view.index.stuck_record(pod, row));
+        let why = match (&**why, record) {
+            (Unschedulable::Refused(_), _) | (_, None) => why.to_string(),
+            (_, Some((_, record))) => format!("{why}. Also, {}", record.explanation()),
+        };
+        if out.emit_on_pod(view, pod, cannot_launch(&why)) && logged.insert(why.clone()) {
             tracing::warn!(%pod, "no node can be launched: {why}");
         }
     }

@@ -54,7 +54,17 @@ struct Nomination {
     uid: Uid,
     /// `None` takes the nomination back.
     node: Option<NodeName>,
+    /// The node that we nominated before. Any other that the pod has is a scheduler's choice.
+    earlier: Option<NodeName>,
     expires_at: Duration,
+}
+
+impl Nomination {
+    /// The pod's nominated node, if it was we who nominated it.
+    fn own<'a>(&self, pod: &'a PodRow) -> Option<&'a NodeName> {
+        nominated_node(pod)
+            .filter(|it| [&self.node, &self.earlier].into_iter().flatten().any(|own| own == *it))
+    }
 }
 
 #[derive(Default)]
@@ -259,8 +269,9 @@ impl Steering {
         for (key, pod) in unsettled {
             let node = nodes.pop().cloned();
             if node.is_some() || self.nominations.get(key).is_some_and(|it| it.node.is_some()) {
-                self.nominations
-                    .insert(key.clone(), Nomination { uid: pod.uid.clone(), node, expires_at });
+                let earlier = self.nominations.get(key).and_then(|it| it.own(pod)).cloned();
+                let nomination = Nomination { uid: pod.uid.clone(), node, earlier, expires_at };
+                self.nominations.insert(key.clone(), nomination);
                 self.to_write.push_back(key.clone());
             }
         }
@@ -271,9 +282,10 @@ impl Steering {
             if uptime < nomination.expires_at {
                 return true;
             }
-            if nomination.node.take().is_none() {
+            if nomination.node.is_none() {
                 return false;
             }
+            nomination.earlier = nomination.node.take();
             nomination.expires_at = uptime + NOMINATION_LIFETIME;
             self.to_write.push_back(key.clone());
             true
@@ -291,16 +303,17 @@ impl Steering {
     }
 
     fn nomination_patch(&self, view: &View, key: &NamespacedName) -> Option<Call> {
-        let Nomination { uid, node, .. } = self.nominations.get(key)?;
+        let nomination @ Nomination { uid, node, .. } = self.nominations.get(key)?;
         let pod = view.index.pods.get(key)?;
         if pod.uid != *uid
             || !pod.wants_capacity()
             || nominated_node(pod) == node.as_ref()
+            || nominated_node(pod) != nomination.own(pod)
             || view.index.awaits_preemption(pod)
         {
             return None;
         }
-        // With the version, a nomination that preemption makes meanwhile is never overwritten.
+        // With the version, a nomination that a scheduler makes meanwhile is never overwritten.
         let version = view.watches.version_of(Kind::Pod, key)?;
         let patch = json!({
             "metadata": {"resourceVersion": version},

@@ -174,7 +174,11 @@ impl Termination {
         let has_drained = cx.node.is_some() || cx.status.conditions.get(DRAINED).is_some();
         if has_drained && !SKIP_DRAIN.iter().all(|key| machine.metadata.annotations.contains(key)) {
             let annotations: Labels = SKIP_DRAIN.into_iter().map(|key| (key, "".into())).collect();
-            return request(Call::annotate(Source::machines(), &machine.metadata, annotations));
+            return request(Call::annotate_any_version(
+                Source::machines(),
+                &machine.metadata,
+                annotations,
+            ));
         }
         request_if(deletion)?;
         Err(Yield::Wait)

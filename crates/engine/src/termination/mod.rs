@@ -22,7 +22,7 @@ use std::{
 
 use karpenter_capi_core::{
     api::{
-        condition::INITIALIZED,
+        condition::{INITIALIZED, REGISTERED},
         kind::{Kind, Source},
     },
     model::{
@@ -59,6 +59,10 @@ use crate::{
 const DENIAL_POLL_SECONDS: u64 = 5;
 /// A node gets at least this long to initialize, however short its `expireAfter` is.
 const MIN_START_TIME: Duration = Duration::from_hours(1);
+/// Most nodes are initialized by then, and go as any empty node does.
+const MIN_UNNEEDED_TIME: Duration = Duration::from_mins(2);
+/// This covers the longest gap between two plans for pending pods.
+const UNCLAIMED_TIME: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
 pub struct Termination {
@@ -243,7 +247,51 @@ impl Termination {
         )
     }
 
-    /// A node that never initialized is no candidate for a move, and would otherwise never expire.
+    /// A node that never initialized is no candidate for a move, and would otherwise wait for its
+    /// timeout though its pods are gone. `nominated_until` is when the last plan's claim on it ends.
+    pub fn delete_if_unneeded(
+        &mut self,
+        cx: &mut ClaimContext,
+        peers: Peers,
+        nominated_until: Duration,
+    ) -> Flow {
+        let view = cx.view;
+        let annotations = &cx.claim.metadata.annotations;
+        let was_for_pods =
+            annotations.contains(keys::PLANNED_PODS) && !annotations.contains(keys::REPLACES);
+        let pool = view.index.pool_of(cx.claim).filter(|pool| pool.spec.replicas.is_none());
+        let wait = pool.and_then(|pool| pool.spec.disruption.consolidate_after.length());
+        let (Some(wait), Some(registered), Some(active_since)) =
+            (wait, cx.status.conditions.true_since(REGISTERED), view.activity.active_since())
+        else {
+            return Ok(());
+        };
+        if cx.is_stored(INITIALIZED) || !was_for_pods || view.index.is_for_buffer(cx.claim) {
+            return Ok(());
+        }
+        // After a restart, a plan must first show which pods wait for the node.
+        if !cx.has_reached(after(registered.max(active_since), wait.max(MIN_UNNEEDED_TIME))) {
+            return Ok(());
+        }
+        // Plans come at intervals, and each may claim the node anew.
+        let unclaimed_at = nominated_until + UNCLAIMED_TIME;
+        if view.now.uptime < unclaimed_at {
+            cx.out.queue.requeue_at(cx.key, unclaimed_at);
+            return Ok(());
+        }
+        if cx.node.is_some_and(|node| view.index.node_usage(&node.metadata.name).reschedulable > 0)
+        {
+            return Ok(());
+        }
+        self.try_to_delete(
+            cx,
+            peers,
+            Cause::Unneeded,
+            "it is not initialized, and no pod waits for it",
+        )
+    }
+
+    /// The same holds for a node whose `expireAfter` has passed.
     pub fn delete_if_expired_unused(&mut self, cx: &mut ClaimContext, peers: Peers) -> Flow {
         if !cx.is_stored(INITIALIZED)
             && let Some(life) = cx.claim.spec.expire_after.length()

@@ -111,6 +111,8 @@ pub enum Blocker {
          sizes to choose from, and there are {found}"
     )]
     TooFewSpotTypes { saving: f64, needed: usize, found: usize },
+    #[error("too few cheaper sizes fit its pods for minValues {needed} of {key}")]
+    TooFewCheaperValues { key: Text, needed: usize },
     #[error(
         "saving {saving:.3} per hour scores {score:.2} against the pods that move, and {rule} \
          needs {needed}"

@@ -43,17 +43,21 @@ pub enum Cause {
     ClassNotReady,
     InsufficientCapacity,
     LaunchTimeout,
+    /// The VM has reported that it cannot join the cluster.
+    BootstrapFailed,
     RegistrationTimeout,
     InitializationTimeout,
     /// The claim has expired without ever being initialized.
     ExpiredUnused,
+    /// The claim has not been initialized, and the pods that it was for are gone.
+    Unneeded,
 }
 
 impl Cause {
     /// The word that upstream's logs and metrics use.
     pub fn as_str(self) -> &'static str {
         match self {
-            Self::Voluntary(Reason::Empty) => "empty",
+            Self::Voluntary(Reason::Empty) | Self::Unneeded => "empty",
             Self::Voluntary(Reason::Underutilized) => "underutilized",
             Self::Voluntary(Reason::Drifted) => "drifted",
             Self::Voluntary(Reason::Expired) | Self::ExpiredUnused => "expired",
@@ -68,6 +72,7 @@ impl Cause {
             Self::ClassNotReady => "nodeclass_not_ready",
             Self::InsufficientCapacity => "insufficient_capacity",
             Self::LaunchTimeout => "launch_timeout",
+            Self::BootstrapFailed => "bootstrap_failed",
             Self::RegistrationTimeout => "registration_timeout",
             Self::InitializationTimeout => "initialization_timeout",
         }
@@ -77,7 +82,11 @@ impl Cause {
     pub fn is_failure(self) -> bool {
         !matches!(
             self,
-            Self::ScaledDown | Self::PoolDeleted | Self::NodeDeleted | Self::MachineDeleted
+            Self::ScaledDown
+                | Self::PoolDeleted
+                | Self::NodeDeleted
+                | Self::MachineDeleted
+                | Self::Unneeded
         )
     }
 
@@ -86,6 +95,7 @@ impl Cause {
         matches!(
             self,
             Self::LaunchTimeout
+                | Self::BootstrapFailed
                 | Self::RegistrationTimeout
                 | Self::InitializationTimeout
                 | Self::Unhealthy

@@ -8,7 +8,6 @@ use std::{
 
 use karpenter_capi_core::{
     api::{catalog::CapacityType, node_pool::ConsolidationPolicy},
-    catalog::{InstanceType, Offering},
     model::{brief_list, keys, names::PoolName, price::Price},
     state::pools::capacity_type,
 };
@@ -22,7 +21,7 @@ use crate::{
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
     },
-    plan::{Effort, PriceLowerBound, Relocation, Relocator},
+    plan::{Effort, Launch, PriceLowerBound, Relocation, Relocator},
 };
 
 /// Every pair among this many of the most wasteful nodes is tried.
@@ -75,20 +74,15 @@ impl Proposal<'_, '_, '_> {
     /// pool may not make would pass once it took a node of another pool along.
     fn parts(&self) -> Vec<Part<'_>> {
         let pools: BTreeSet<_> = self.nodes.iter().map(|node| node.pool_name()).collect();
-        let mut parts = vec![Part {
-            removed: self.nodes.clone(),
-            launched: self.relocation.launches().collect(),
-            launch_price: self.relocation.price(),
-        }];
+        let launched: Vec<_> = self.relocation.launches().collect();
+        let mut parts = vec![Part { removed: self.nodes.clone(), launched: launched.clone() }];
         if pools.len() == 1 {
             return parts;
         }
         for pool in pools {
-            let launches = self.relocation.launches_in(&pool);
             parts.push(Part {
                 removed: self.nodes.iter().copied().filter(|it| it.pool_name() == pool).collect(),
-                launched: launches.iter().map(|(type_, offering, _)| (*type_, *offering)).collect(),
-                launch_price: launches.iter().map(|(.., price)| *price).sum(),
+                launched: launched.iter().copied().filter(|it| *it.pool == pool).collect(),
             });
         }
         parts
@@ -106,8 +100,7 @@ impl Proposal<'_, '_, '_> {
 /// Some of the nodes that a move removes, with those that it launches in their place.
 struct Part<'a> {
     removed: Vec<&'a Candidate>,
-    launched: Vec<(&'a InstanceType, &'a Offering)>,
-    launch_price: Price,
+    launched: Vec<Launch<'a>>,
 }
 
 struct Consolidation<'s, 'p, 'a> {
@@ -169,13 +162,16 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if saving.0 <= 0 && relocation.launches().next().is_some() {
             return Err(Blocker::NoCheaperReplacement {
                 price: price.per_hour(),
-                instance_types: brief_list(relocation.launches().map(|(type_, _)| &type_.name)),
+                instance_types: brief_list(relocation.launches().map(|it| &it.instance_type.name)),
                 replacement_price: relocation.price().per_hour(),
             });
         }
         if saving < minimum {
             let saving = saving.per_hour();
             return Err(Blocker::SavingTooSmall { saving, minimum: minimum.per_hour() });
+        }
+        if let Some((key, needed)) = relocation.min_values_unmet_within(saving) {
+            return Err(Blocker::TooFewCheaperValues { key: key.clone(), needed: *needed });
         }
         let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
         for part in proposal.parts() {
@@ -190,7 +186,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         let Part { removed, launched, .. } = part;
         let is_spot_to_spot =
             removed.iter().all(|it| capacity_type(&it.claim) == CapacityType::Spot)
-                && launched.iter().any(|(_, it)| it.capacity_type == CapacityType::Spot);
+                && launched.iter().any(|it| it.offering.capacity_type == CapacityType::Spot);
         if !is_spot_to_spot {
             return Ok(());
         }
@@ -287,10 +283,10 @@ struct Single<'c> {
 
 /// Replacing several nodes with one that is like one of them evicts that one's pods for nothing.
 fn check_other_instance_type(part: &Part) -> Result<(), Blocker> {
-    let [(instance_type, offering)] = part.launched[..] else { return Ok(()) };
+    let [Launch { instance_type, offering, price, .. }] = part.launched[..] else { return Ok(()) };
     let is_same = |node: &&Candidate| {
         node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&instance_type.name)
-            && node.price <= part.launch_price
+            && node.price <= price
             && capacity_type(&node.claim) == offering.capacity_type
     };
     if part.removed.iter().any(is_same) {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         catalog::CapacityType,
-        condition::{ConditionStatus, DISRUPTION_REASON, UNHEALTHY},
+        condition::{ConditionStatus, DISRUPTION_REASON, INITIALIZED, UNHEALTHY},
         node_class::NodeClassSpec,
         node_health::RepairPolicy,
     },
@@ -305,8 +305,20 @@ impl HealthCheck<'_> {
         })
     }
 
+    /// A node that has yet to work is left to its initialization timeout, which a GPU driver or
+    /// Windows may need more of than a repair rule tolerates.
+    fn is_starting(&self) -> bool {
+        let is_unused = |node: &NodeRow| {
+            !node.metadata.labels.contains(keys::INITIALIZED)
+                && self.index.node_usage(&node.metadata.name).reschedulable == 0
+        };
+        !self.claim.status.conditions.is_true(INITIALIZED)
+            && self.node.is_some_and(is_unused)
+            && self.index.initialization_timeout(self.claim).is_some()
+    }
+
     fn check_conditions(&self) -> Option<Health> {
-        if !self.gates.node_repair {
+        if !self.gates.node_repair || self.is_starting() {
             return None;
         }
         let rules = class_of(self.index, self.claim).repair.repair_policies();

@@ -15,7 +15,7 @@ use karpenter_capi_core::{
         controller::{Retries, Workload},
         fact::{Claim, NodeRow, Pdb},
         index::Index,
-        pod::{Control, OwnerKind, PodRow, SafeToEvict},
+        pod::{Control, OwnerKind, Phase, PodRow, SafeToEvict},
     },
 };
 
@@ -213,7 +213,9 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
     {
         match index.pdbs_of(pod).collect::<Vec<_>>()[..] {
             [] => {}
-            [(_, pdb)] if !pod.is_ready && pdb.always_evicts_unhealthy => {}
+            // The eviction API asks no budget about a pod that has not started.
+            _ if pod.phase == Phase::Pending && !pod.is_ready => {}
+            [(_, pdb)] if !pod.is_ready && pdb.evicts_unhealthy() => {}
             [(name, pdb)] if pdb.disruptions_allowed == 0 => {
                 return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }

@@ -196,7 +196,7 @@ impl<'p, 'a> Ledger<'p, 'a> {
 
     /// Adds `change` to every counter that counts the pods of `class`.
     #[inline]
-    fn count_pod(
+    pub(super) fn count_pod(
         &mut self,
         class: PodClassId,
         node: Option<NodeId>,
@@ -325,11 +325,10 @@ impl<'p, 'a> Ledger<'p, 'a> {
         let is_feasible = allowed.first().is_some_and(|offer| {
             self.satisfies_all(pod, node, offer) && self.meets_min_values(pod, node, offer)
         });
-        let candidates = if is_feasible { 0..targets.offers.len() } else { 0..0 };
+        let candidates = is_feasible.then(|| allowed.bits().clone().into_ones());
         let replacing = node.map(|node| self.nodes[node].target);
-        candidates.filter(move |offer| {
-            allowed.contains(*offer)
-                && fits(&requests, free.at(*offer))
+        candidates.into_iter().flatten().filter(move |offer| {
+            fits(&requests, free.at(*offer))
                 && quotas.blocking(&self.balance, *offer, replacing).is_none()
         })
     }

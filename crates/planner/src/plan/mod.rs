@@ -26,6 +26,7 @@
 //! | Partition | Offers of one NodePool that no topology rule can tell apart |
 //! | Quota | A NodePool limit, a capacity reservation or a quota of the cloud's |
 
+mod broken_preferences;
 pub mod draft;
 mod ledger;
 mod output;
@@ -45,7 +46,7 @@ use self::{ledger::Ledger, problem::Problem};
 pub use self::{
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
-    relocate::{PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
+    relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
     standalone::cheapest_nodes,
     unschedulable::{Unschedulable, funnel::Funnel},
 };
@@ -96,8 +97,8 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
         let class = problem.classes.iter().position(|class| class.pod_indexes().any(is_the_pod));
         let mut funnels = Vec::new();
         if let Some(class) = class {
-            for (pool, offers) in snapshot.pools.iter().zip(problem.offers_by_pool()) {
-                funnels.push(Funnel::of_pod(ledger, class, pool, &offers));
+            for (pool, offers) in snapshot.pools.iter().zip(&problem.offers_by_pool) {
+                funnels.push(Funnel::of_pod(ledger, class, pool, offers));
             }
         }
         for (name, why) in &snapshot.unusable_pools {
@@ -110,6 +111,6 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
 /// What each of the snapshot's NodePools offers, before any pod narrows it.
 pub fn pool_funnels(snapshot: &Snapshot) -> Vec<Funnel> {
     let problem = Problem::compile(snapshot, &[]);
-    let pools = snapshot.pools.iter().zip(problem.offers_by_pool());
-    pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, &offers)).collect()
+    let pools = snapshot.pools.iter().zip(&problem.offers_by_pool);
+    pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, offers)).collect()
 }

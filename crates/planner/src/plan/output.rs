@@ -41,7 +41,7 @@ pub struct PlannedClaim {
     pub taints: Vec<Taint>,
     /// Indexes into the snapshot's pods.
     pub pods: Vec<usize>,
-    /// What the node's pods and DaemonSets request together.
+    /// What the node's pods, DaemonSets and static pods request together.
     pub requests: Resources,
     pub allocatable: Resources,
     pub fallbacks: Fallbacks,
@@ -94,12 +94,12 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
     let mut pods_by_class: Vec<_> = classes.iter().map(PodClass::pod_indexes).collect();
     let mut plan = placements_only(ledger, |class| pods_by_class[class].next());
 
-    let offers_by_pool = ledger.problem.offers_by_pool();
+    let offers_by_pool = &ledger.problem.offers_by_pool;
     for (class, remaining_pods) in pods_by_class.into_iter().enumerate() {
         if ledger.unplaced[class] == 0 {
             continue;
         }
-        let why = Arc::new(unschedulable::explain(ledger, class, &offers_by_pool));
+        let why = Arc::new(unschedulable::explain(ledger, class));
         let names = remaining_pods.map(|pod| snapshot.pods[pod].name.clone());
         plan.unplaced.extend(names.map(|name| (name, why.clone())));
     }
@@ -108,7 +108,7 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
     }
     plan.unplaced.sort_by(|(a, _), (b, _)| a.cmp(b));
 
-    for (pool, offers) in snapshot.pools.iter().zip(&offers_by_pool) {
+    for (pool, offers) in snapshot.pools.iter().zip(offers_by_pool) {
         if offers.is_empty() {
             let why = unschedulable::pool::apply_requirements(pool).why_empty;
             plan.empty_pools.push((pool.name.clone(), why));
@@ -217,10 +217,9 @@ fn requests_with_daemons(problem: &Problem, node: &NodeState) -> Resources {
             _ => None,
         })
         .collect();
-    for (daemon, runs_on) in &problem.free.daemons {
-        if runs_on.contains(node.target) {
-            requests.add(&daemon.shape.requests);
-        }
+    for of_daemon in problem.free.daemon_requests(&problem.targets, node.target) {
+        requests.add(of_daemon);
     }
+    requests.add(problem.targets.offers[node.target].static_pods());
     requests
 }

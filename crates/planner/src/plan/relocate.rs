@@ -9,20 +9,21 @@ use std::{collections::BTreeMap, fmt};
 use karpenter_capi_core::{
     catalog::{InstanceType, Offering},
     model::{
-        keys,
+        Text, keys,
         names::{NamespacedName, PoolName},
         price::Price,
         quantity::Resources,
     },
-    state::snapshot::{NodeView, Role, Snapshot},
+    state::snapshot::{MinValuesPolicy, NodeView, Role, Snapshot},
 };
 use rustc_hash::FxHashSet;
 
 use super::{
     Effort, Plan,
+    broken_preferences::drop_broken_preferences,
     ledger::{Ledger, NodeId, NodeState},
     output, pack,
-    problem::{PodClass, PodClassId, Problem, capacity::fits, targets::TargetSet},
+    problem::{PodClass, PodClassId, Problem, capacity::fits},
     search::{self, scheduler_simulation},
     unschedulable,
 };
@@ -33,7 +34,6 @@ pub struct Relocator<'p, 'a> {
     base: Ledger<'p, 'a>,
     /// The class of each of the snapshot's pods.
     class_of: &'p [PodClassId],
-    offers_by_pool: &'p [TargetSet],
     /// For each node, the pods that are not bound to it yet but count on its room.
     expected_pods: BTreeMap<NodeId, Vec<usize>>,
     /// The nodes that kube-scheduler is most likely to pick for evicted pods.
@@ -45,6 +45,15 @@ pub struct Relocation<'p, 'a> {
     ledger: Ledger<'p, 'a>,
     /// The pods that need another node, by class.
     displaced: BTreeMap<PodClassId, Vec<usize>>,
+}
+
+/// A node that a relocation launches.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub pool: &'a PoolName,
+    pub instance_type: &'a InstanceType,
+    pub offering: &'a Offering,
+    pub price: Price,
 }
 
 /// A lower bound on what a pool's pods can cost per hour.
@@ -71,7 +80,8 @@ impl fmt::Display for Stranded {
 
 /// Compiles the snapshot, plans its pending pods, and hands the result to `work`.
 pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T) -> T {
-    let problem = Problem::compile(snapshot, &[]);
+    let mut problem = Problem::compile(snapshot, &[]);
+    drop_broken_preferences(&mut problem);
     let mut start = Ledger::new(&problem);
     let mut class_of = vec![0; snapshot.pods.len()];
     for (id, class) in problem.classes.iter().enumerate() {
@@ -84,11 +94,9 @@ pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T)
         }
     }
     let base = search::solve(start, Effort::Quick);
-    let offers_by_pool = problem.offers_by_pool();
     let mut relocator = Relocator {
         base,
         class_of: &class_of,
-        offers_by_pool: &offers_by_pool,
         expected_pods: BTreeMap::new(),
         least_allocated: Vec::new(),
     };
@@ -150,7 +158,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let problem = self.base.problem;
         let snapshot = self.snapshot();
         let index = snapshot.pools.iter().position(|view| *view.name == *pool)?;
-        let offers = &self.offers_by_pool[index];
+        let offers = &self.base.problem.offers_by_pool[index];
         let mut used = Resources::default();
         for node in &snapshot.nodes {
             if node.labels.value(keys::NODE_POOL) == Some(pool) {
@@ -244,7 +252,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let first_name = |pods: &[usize]| self.snapshot().pods[pods[0]].name.clone();
         for (&class, pods) in displaced {
             if ledger.unplaced[class] > 0 {
-                let why = unschedulable::explain(ledger, class, self.offers_by_pool).to_string();
+                let why = unschedulable::explain(ledger, class).to_string();
                 return Err(Stranded { pod: first_name(pods), why });
             }
         }
@@ -306,20 +314,33 @@ impl<'a> Relocation<'_, 'a> {
         self.ledger.price()
     }
 
-    /// The instance type and offering of each new node.
-    pub fn launches(&self) -> impl Iterator<Item = (&'a InstanceType, &'a Offering)> {
-        let offers = &self.ledger.problem.targets.offers;
-        self.ledger.new_offers().map(|offer| (offers[offer].instance_type, offers[offer].offering))
+    /// The pool, instance type, offering and price of each new node.
+    pub fn launches(&self) -> impl Iterator<Item = Launch<'a>> {
+        let Problem { targets, snapshot, .. } = self.ledger.problem;
+        self.ledger.new_offers().map(|offer| &targets.offers[offer]).map(|offer| Launch {
+            pool: &snapshot.pools[offer.pool].name,
+            instance_type: offer.instance_type,
+            offering: offer.offering,
+            price: offer.price,
+        })
     }
 
-    /// The instance type, offering and price of each new node in one pool.
-    pub fn launches_in(&self, pool: &PoolName) -> Vec<(&'a InstanceType, &'a Offering, Price)> {
-        let Problem { targets, snapshot, .. } = self.ledger.problem;
-        let offers = self.ledger.new_offers().map(|offer| &targets.offers[offer]);
-        offers
-            .filter(|offer| snapshot.pools[offer.pool].name == *pool)
-            .map(|offer| (offer.instance_type, offer.offering, offer.price))
-            .collect()
+    /// The first `minValues` that a new node meets only with offers that cost `margin` more, or
+    /// more than that.
+    pub fn min_values_unmet_within(&self, margin: Price) -> Option<&'a (Text, usize)> {
+        let problem = self.ledger.problem;
+        self.ledger.new_nodes().find_map(|id| {
+            let NodeState { target, allowed, requests, .. } = self.ledger.node(id);
+            if problem.min_values(*target).is_empty()
+                || problem.snapshot.policy.min_values == MinValuesPolicy::BestEffort
+            {
+                return None;
+            }
+            let ceiling = problem.price(*target) + margin;
+            let cheaper =
+                problem.targets.offers_in(allowed).take_while(|it| problem.price(*it) < ceiling);
+            problem.unmet_min_values(*target, &problem.targets.set_of(cheaper), requests)
+        })
     }
 
     /// For each new spot node, counts the spot instance types that would hold its pods for less

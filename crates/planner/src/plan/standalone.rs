@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use karpenter_capi_core::{
     model::{
+        keys,
         names::NamespacedName,
         pod::{HostPort, Protocol, Shape},
         quantity::{Amount, PODS, Resources},
+        requirement::{Expression, Operator, Requirements},
         taint::{Toleration, TolerationOperator},
     },
     state::snapshot::{PendingPod, Role, Snapshot},
@@ -27,6 +29,12 @@ pub fn cheapest_nodes(
     shape
         .tolerations
         .push(Toleration { operator: TolerationOperator::Exists, ..Toleration::default() });
+    // Linux comes first, but a pool that has only Windows gets that.
+    let windows = Expression::among(keys::OS, ["windows"]);
+    if snapshot.pools.iter().flat_map(|pool| &pool.instance_type_sets).any(|it| it.is_windows()) {
+        let other = Expression { operator: Operator::NotIn, ..windows.clone() };
+        shape.required_terms = vec![Requirements::of(&[other]), Requirements::of(&[windows])];
+    }
     // A port that no real pod can have gives each placeholder a node of its own.
     shape.host_ports.push(HostPort { address: None, port: 0, protocol: Protocol::Tcp });
     let placeholder = PendingPod {
@@ -35,6 +43,7 @@ pub fn cheapest_nodes(
         shape: shape.into(),
         volumes: None,
         role: Role::Placeholder,
+        needs_untried_node: false,
     };
     snapshot.pods = vec![placeholder; count];
     let plan = plan(&snapshot);

@@ -261,9 +261,17 @@ pub struct Timeouts {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = FINITE_PERIOD))]
     pub registration: Option<Period>,
-    /// From then until the Node is initialized; Never if unset.
+    /// From then until the Node is initialized. Unset, 20m, or 1h with GPUs or Windows, and a node that runs pods stays.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub initialization: Option<Period>,
+}
+
+/// How long a node's agents take once it has joined.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NodeStart {
+    Ordinary,
+    /// The node installs drivers for its GPUs, or pulls Windows images.
+    Slow,
 }
 
 impl Timeouts {
@@ -279,8 +287,13 @@ impl Timeouts {
         self.registration.as_ref().and_then(Period::length).unwrap_or(DEFAULT_REGISTRATION_TIMEOUT)
     }
 
-    pub fn for_initialization(&self) -> Option<Duration> {
-        self.initialization.as_ref().and_then(Period::length)
+    /// `None` stands for Never.
+    pub fn for_initialization(&self, start: NodeStart) -> Option<Duration> {
+        match (&self.initialization, start) {
+            (Some(period), _) => period.length(),
+            (None, NodeStart::Ordinary) => Some(Duration::from_mins(20)),
+            (None, NodeStart::Slow) => Some(Duration::from_hours(1)),
+        }
     }
 }
 

@@ -15,6 +15,9 @@ use crate::{
     },
 };
 
+/// This is twice the nodes that Kubernetes supports, so a larger number is a typing error.
+const MAX_REPLICAS: i64 = 10_000;
+
 impl NodePoolSpec {
     /// Checks everything but the disruption budgets, which [`Self::budgets`] checks.
     pub fn validate(&self) -> Result<(), FieldError> {
@@ -33,6 +36,11 @@ impl NodePoolSpec {
         let Some(replicas) = self.replicas else { return Ok(()) };
         if replicas < 0 {
             return Err(FieldError::new("spec.replicas", "must be 0 or more"));
+        }
+        let limit = self.limits.get(NODES).map_or(i64::MAX, |limit| limit.whole_units());
+        if replicas.min(limit) > MAX_REPLICAS {
+            let problem = format!("must be at most {MAX_REPLICAS}; lower it, or set limits.nodes");
+            return Err(FieldError::new("spec.replicas", problem));
         }
         if self.weight.is_some() {
             return Err(FieldError::new("spec.weight", "cannot be combined with replicas"));

@@ -40,7 +40,7 @@ impl BootRequirements<'_> {
         })
     }
 
-    fn needs_ultra_disks(self) -> bool {
+    pub fn needs_ultra_disks(self) -> bool {
         self.has_disk("UltraSSD") || self.spec["additionalCapabilities"]["ultraSSDEnabled"] == true
     }
 
@@ -68,10 +68,16 @@ impl BootRequirements<'_> {
             return Err("no ephemeral OS disk (osDisk.diffDiskSettings)");
         }
         let has_nvme_local_disk = !size.has(Feature::Scsi);
-        if let Some(placement) = text(&settings["placement"])
-            && (placement == "NvmeDisk") != has_nvme_local_disk
+        let placement = text(&settings["placement"]);
+        if placement.is_some_and(|it| (it == "NvmeDisk") != has_nvme_local_disk)
+            || placement == Some("CacheDisk") && !size.has_cache_disk()
         {
             return Err("no local disk of the kind in osDisk.diffDiskSettings.placement");
+        }
+        if placement == Some("ResourceDisk")
+            && size.min_resource_disk_gib().is_some_and(|gib| gib < self.disk_gib)
+        {
+            return Err("resource disk not known to hold osDisk.diskSizeGB");
         }
         match size.ephemeral_os_disk_gib {
             Some(gib) if gib < self.disk_gib => {
@@ -198,6 +204,10 @@ mod tests {
             (ephemeral(none.clone()), &none, "D8ds_v5", ""),
             (ephemeral("NvmeDisk".into()), &none, "D8ds_v5", "placement"),
             (ephemeral("NvmeDisk".into()), &none, "D8ds_v6", ""),
+            (ephemeral("CacheDisk".into()), &none, "D8ds_v5", "placement"),
+            (ephemeral("CacheDisk".into()), &none, "D4s_v3", ""),
+            (ephemeral("ResourceDisk".into()), &none, "D4s_v3", "resource disk"),
+            (ephemeral("ResourceDisk".into()), &none, "D8ds_v5", ""),
             (
                 json!({"osDisk": {"managedDisk": {"storageAccountType": "Premium_LRS"}}}),
                 &none,

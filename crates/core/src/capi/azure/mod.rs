@@ -5,6 +5,7 @@ pub mod cloud_provider;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 pub(super) use boot::BootRequirements;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -16,7 +17,7 @@ use super::{
 use crate::{
     api::catalog::CapacityType,
     catalog::azure::region_name,
-    model::{Text, keys, labels::Labels},
+    model::{Text, keys, labels::Labels, price::Price, quantity::Amount},
 };
 
 const CLUSTER_KIND: &str = "AzureCluster";
@@ -96,6 +97,28 @@ pub(super) fn drop_throwaway_key(spec: &mut Value) {
     {
         spec["sshPublicKey"].take();
     }
+}
+
+/// The addresses of a VM whose pods get theirs from its interfaces, as under Azure CNI v1.
+pub(super) fn pod_addresses(spec: &Value) -> Option<i32> {
+    // A few extra addresses serve some other purpose.
+    const MIN_FOR_PODS: i64 = 8;
+    let interfaces = items(&spec["networkInterfaces"]).iter();
+    let counts = interfaces.filter_map(|interface| interface["privateIPConfigs"].as_i64());
+    let total = counts.filter(|count| *count >= MIN_FOR_PODS).reduce(i64::saturating_add)?;
+    // The first address is the node's own. It serves the pods in the host's network, of which every
+    // node has at least one.
+    total.try_into().ok()
+}
+
+/// A `maxPrice` of -1 stands for the on-demand price.
+pub(super) fn max_spot_price(spec: &Value) -> Option<Price> {
+    let amount = Amount::deserialize(&spec["spotVMOptions"]["maxPrice"]);
+    let written = text(&spec["spotVMOptions"]["maxPrice"]).and_then(|it| it.parse().ok());
+    // An API server rewrites a quantity such as 0.04 as 40m.
+    written
+        .or_else(|| amount.ok()?.in_units().to_string().parse().ok())
+        .filter(|it: &Price| it.0 > 0)
 }
 
 /// What a Windows node reports. The build is known only for CAPZ's own image.

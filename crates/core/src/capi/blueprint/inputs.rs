@@ -23,6 +23,7 @@ use crate::{
     catalog::{
         InstanceTypes,
         azure::Size,
+        kubelet::DEFAULT_MAX_PODS,
         listing::{Listed, Listing},
     },
     model::{
@@ -92,8 +93,11 @@ impl<'a> Inputs<'a> {
             return Ok(Location::on_azure(azure::region(cluster)?, is_known.then_some(domains)));
         }
         let profile = self.machine.profile;
+        // Where no cloud controller labels nodes, as often on vSphere, the template does.
+        let mut template_labels = self.config.labels();
+        template_labels.retain(|_, value| labels::check_value(value).is_ok());
         let mut location = Location {
-            region: cluster.region().map(Into::into),
+            region: cluster.region().map(Into::into).or(template_labels.remove(keys::REGION)),
             failure_domains: if domains.is_empty() { None } else { Some(domains) },
             naming: profile.zone_naming.unwrap_or(ZoneNaming::Same),
             default_placement: Placement::default(),
@@ -105,6 +109,7 @@ impl<'a> Inputs<'a> {
         let annotated_zone = self.annotations().labels()?.remove(keys::ZONE);
         let zone = annotated_zone
             .or(failure_domain.as_ref().map(|domain| location.zone_of(domain)))
+            .or(template_labels.remove(keys::ZONE))
             .filter(|zone| labels::check_value(zone).is_ok());
         location.default_placement = Placement { zone, failure_domain };
         Ok(location)
@@ -135,6 +140,16 @@ impl<'a> Inputs<'a> {
         Template { machine, sizes, boot: Some(boot), arch: boot.arch(), labels }
     }
 
+    /// The node's addresses for pods, if its kubelet would take more pods than that. The NodeClass
+    /// has the last word.
+    fn pod_addresses(&self, kubelet: &Kubelet) -> Option<i32> {
+        if !self.is_on_azure() || self.class.kubelet.max_pods.is_some() {
+            return None;
+        }
+        let addresses = azure::pod_addresses(self.machine.spec)?;
+        (addresses < kubelet.max_pods.unwrap_or(DEFAULT_MAX_PODS)).then_some(addresses)
+    }
+
     pub fn instance_types(
         &self,
         location: &Location,
@@ -152,6 +167,9 @@ impl<'a> Inputs<'a> {
         if template.labels.value(keys::OS) == Some("windows") {
             kubelet = Kubelet::on_windows().overridden_by(&kubelet);
         }
+        let max_pods = self.pod_addresses(&kubelet);
+        kubelet.max_pods = max_pods.or(kubelet.max_pods);
+        let boot = template.boot;
         let sizing =
             Sizing { class: self.class, location, kubelet: &kubelet, template: Some(template) };
         let mut instance_type_set = sizing.instance_types(listed);
@@ -159,6 +177,13 @@ impl<'a> Inputs<'a> {
         instance_type_set.subnet = self.machine.subnet();
         instance_type_set.labels = self.config.labels();
         instance_type_set.taints = self.config.taints();
+        instance_type_set.static_pods = self.config.static_pods();
+        instance_type_set.max_pods = max_pods;
+        instance_type_set.are_zones_assumed = self.listing.is_some_and(|it| it.are_zones_assumed);
+        if let Some(boot) = boot {
+            instance_type_set.max_spot_price = azure::max_spot_price(boot.spec);
+            instance_type_set.lacks_ultra_disks = !boot.needs_ultra_disks();
+        }
 
         if let Some(deployment) = self.sources.deployment {
             let mut synced = deployment.template_metadata("labels");

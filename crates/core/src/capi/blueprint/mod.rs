@@ -20,7 +20,7 @@ use super::{
 use crate::{
     api::{catalog::CapacityType, kind::GroupKind, node_class::NodeClassSpec},
     catalog::{InstanceTypes, listing::Listing},
-    model::{Text, keys, labels::Labels, names::NameForm, taint::Taint},
+    model::{Text, labels::Labels, names::NameForm, taint::Taint},
 };
 
 #[derive(Debug)]
@@ -35,6 +35,8 @@ pub struct Blueprint {
     pub version: String,
     pub lineage: Lineage,
     pub stored_lineage: Text,
+    /// A digest of all that decides what its nodes are like.
+    pub recipe: Text,
     /// The failed preflight check that holds the blueprint's launches back.
     pub hold: Option<NotReady>,
     /// The Secret with `azure.json` that the bootstrap template names, and whether it exists.
@@ -91,6 +93,7 @@ impl Blueprint {
             hold: preflight::check(&version, cluster, class, sources).err(),
             version,
             stored_lineage: lineage.stored(),
+            recipe: lineage.recipe(),
             lineage,
             cloud_config: check_secrets(sources, cluster, bootstrap)?,
             instance_type_set: inputs.instance_types(&location, sizes)?.into(),
@@ -126,12 +129,7 @@ impl Blueprint {
     }
 
     pub fn name_form(&self) -> NameForm {
-        let is_windows = self
-            .instance_type_set
-            .instance_types
-            .first()
-            .is_some_and(|it| it.labels.value(keys::OS) == Some("windows"));
-        if is_windows { NameForm::WindowsHost } else { NameForm::DnsLabel }
+        if self.instance_type_set.is_windows() { NameForm::WindowsHost } else { NameForm::DnsLabel }
     }
 
     pub fn warning(&self) -> Option<String> {

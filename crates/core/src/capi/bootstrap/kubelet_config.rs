@@ -19,7 +19,7 @@ pub fn documents(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap_or_default()
 }
 
-fn documents_in(file: &Value) -> Vec<Value> {
+pub fn documents_in(file: &Value) -> Vec<Value> {
     let content = text(&file["content"]).unwrap_or_default();
     match text(&file["encoding"]) {
         None => documents(content),

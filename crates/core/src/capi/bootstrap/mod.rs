@@ -2,6 +2,8 @@
 
 mod entries;
 mod kubelet_config;
+mod static_pods;
+mod talos;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +26,7 @@ use crate::{
         Text, keys,
         labels::Labels,
         path::FieldPath,
+        quantity::Resources,
         taint::{self, Taint},
         traits::Traits,
     },
@@ -31,8 +34,12 @@ use crate::{
 
 const NODE_LABELS: &str = "node-labels";
 const REGISTER_WITH_TAINTS: &str = "register-with-taints";
-const DEFAULT_EVICTION_HARD: &str =
-    "memory.available<100Mi,nodefs.available<10%,nodefs.inodesFree<5%,imagefs.available<15%";
+const LINUX_EVICTION_HARD: &str = "memory.available<100Mi,nodefs.available<10%,\
+                                   nodefs.inodesFree<5%,imagefs.available<15%,imagefs.inodesFree<5%";
+const WINDOWS_EVICTION_HARD: &str =
+    "memory.available<500Mi,nodefs.available<10%,imagefs.available<15%";
+/// A KubeadmConfig of v1beta2 takes no longer value for an argument.
+const MAX_ARGUMENT_BYTES: usize = 1024;
 /// A kubelet argument whose name has one of these words may hold a secret.
 const SECRET_WORDS: [&str; 5] = ["token", "secret", "password", "header", "url"];
 
@@ -92,7 +99,7 @@ impl<'a> ConfigSpec<'a> {
             items(field.get(spec)).iter().filter_map(text).flat_map(kubelet_config::documents);
         let mut merged = json!({});
         for patch in patches.filter(Value::is_object) {
-            merge(&mut merged, &patch);
+            merge(&mut merged, &talos::as_machine_config(patch));
         }
         Self { spec, profile, settings: Cow::Owned(merged) }
     }
@@ -210,14 +217,24 @@ impl<'a> ConfigSpec<'a> {
         kubelet
     }
 
+    /// What the template's static pods request together.
+    pub fn static_pods(&self) -> Resources {
+        static_pods::requests(self.spec, &self.settings)
+    }
+
     /// The arguments that lay the NodeClass's settings over the template's.
-    fn override_arguments(&self, overrides: &Kubelet) -> Vec<(&'static str, String)> {
+    fn override_arguments(
+        &self,
+        overrides: &Kubelet,
+        labels: &Labels,
+    ) -> Vec<(&'static str, String)> {
         let from_template = self.kubelet();
         let mut merged = from_template.overridden_by(overrides);
         if from_template.eviction_hard.is_empty() {
             // Naming one signal turns off the kubelet's defaults for all the others.
-            let defaults =
-                pairs(DEFAULT_EVICTION_HARD, '<').map(|(key, value)| (key, value.into()));
+            let is_windows = labels.value(keys::OS) == Some("windows");
+            let defaults = if is_windows { WINDOWS_EVICTION_HARD } else { LINUX_EVICTION_HARD };
+            let defaults = pairs(defaults, '<').map(|(key, value)| (key, value.into()));
             merged.eviction_hard.underlay(&defaults.collect());
         }
         let mut arguments = Vec::new();
@@ -236,36 +253,69 @@ impl<'a> ConfigSpec<'a> {
         arguments
     }
 
-    /// Adds labels, taints and the NodeClass's kubelet settings to what the template already has.
-    pub fn specialize(&self, labels: &Labels, taints: &[Taint], overrides: &Kubelet) -> Value {
-        let mut all_labels = self.labels();
-        all_labels.retain(|key, _| !keys::describes_machine(key));
-        for (key, value) in labels.iter() {
-            // The cloud controller sets the instance type, as it does the zone.
-            if kubelet_may_set(key) && key != keys::INSTANCE_TYPE {
-                all_labels.insert(key.clone(), value.clone());
+    /// The labels that the kubelet registers its Node with. Those that an argument has no room for
+    /// follow at registration, before any pod can come.
+    fn labels_at_boot(&self, labels: &Labels) -> Labels {
+        let mut chosen = self.labels();
+        chosen.retain(|key, value| {
+            let is_own_place = [keys::ZONE, keys::REGION].contains(&key)
+                && labels.get(key).is_none_or(|planned| planned == value);
+            !keys::describes_machine(key) || is_own_place
+        });
+        // The cloud controller sets the instance type, as it does the zone.
+        let mut wanted: Vec<_> = labels
+            .iter()
+            .filter(|(key, _)| kubelet_may_set(key) && *key != keys::INSTANCE_TYPE)
+            .collect();
+        // A Node is found by its claim's label, and a template's value must not stay in force.
+        wanted.sort_by_key(|(key, _)| (*key != keys::NODE_CLAIM, !chosen.contains(key)));
+        let is_limited = self.profile.labels.is_none();
+        for (key, value) in wanted {
+            chosen.insert(key.clone(), value.clone());
+            if is_limited
+                && key != keys::NODE_CLAIM
+                && joined(&chosen, '=').len() > MAX_ARGUMENT_BYTES
+            {
+                chosen.remove(key);
             }
         }
+        chosen
+    }
+
+    /// Adds labels, taints and the NodeClass's kubelet settings to what the template already has.
+    pub fn specialize(&self, labels: &Labels, taints: &[Taint], overrides: &Kubelet) -> Value {
+        let all_labels = self.labels_at_boot(labels);
+        let arguments = self.override_arguments(overrides, labels);
         let template_taints = self.taints();
         let mut all_taints = taints.to_vec();
         taint::merge(&mut all_taints, template_taints.iter().chain([&Taint::unregistered()]));
 
         let mut spec = json!(self.spec.as_object().cloned().unwrap_or_default());
         let Some(patches_field) = &self.profile.patches_field else {
-            self.write(&mut spec, &all_labels, &all_taints, overrides);
+            self.write(&mut spec, &all_labels, &all_taints, &arguments);
             return spec;
         };
         // A patch's list is appended to the earlier ones, and a Node with a taint twice is refused.
         all_taints.retain(|taint| !template_taints.iter().any(|other| other.collides_with(taint)));
         let mut patch = json!({});
-        self.write(&mut patch, &all_labels, &all_taints, overrides);
+        self.write(&mut patch, &all_labels, &all_taints, &arguments);
         let mut patches = items(patches_field.get(self.spec)).to_vec();
-        patches.push(patch.to_string().into());
+        if talos::has_own_documents(self.spec, &patches) {
+            patches.extend(talos::as_documents(&patch).map(|it| it.to_string().into()));
+        } else {
+            patches.push(patch.to_string().into());
+        }
         *patches_field.slot(&mut spec) = patches.into();
         spec
     }
 
-    fn write(&self, settings: &mut Value, labels: &Labels, taints: &[Taint], overrides: &Kubelet) {
+    fn write(
+        &self,
+        settings: &mut Value,
+        labels: &Labels,
+        taints: &[Taint],
+        arguments: &[(&str, String)],
+    ) {
         let profile = self.profile;
         if let Some(Slot { field, form }) = &profile.labels {
             let slot = field.slot(settings);
@@ -296,8 +346,8 @@ impl<'a> ConfigSpec<'a> {
             let taints: Vec<_> = taints.iter().map(ToString::to_string).collect();
             set_argument(REGISTER_WITH_TAINTS, Some(&taints.join(",")));
         }
-        for (name, value) in self.override_arguments(overrides) {
-            set_argument(name, Some(&value));
+        for (name, value) in arguments {
+            set_argument(name, Some(value));
         }
     }
 }

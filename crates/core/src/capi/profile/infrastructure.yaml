@@ -15,7 +15,7 @@
   failedStates: [Failed]
   lostStates: [Deleted]
   failures:
-    - {code: SkuNotAvailable, rulesOut: Size, backoff: 23h, spotBackoff: 1h}
+    - {code: SkuNotAvailable, rulesOut: Size, thisZoneOnlyIfUnknown: true, backoff: 23h, spotBackoff: 1h}
     - {code: ZonalAllocationFailed, rulesOut: Size, thisZoneOnly: true, allCapacityTypes: true, backoff: 1h}
     - {code: AllocationFailed, rulesOut: Size, allCapacityTypes: true, backoff: 1h}
     - {code: OverconstrainedZonalAllocationRequest, rulesOut: Size, thisZoneOnly: true, backoff: 1h}
@@ -26,7 +26,13 @@
     - {says: [Cores quota], rulesOut: FamilyQuota}
     - {code: SubnetIsFull, rulesOut: Subnet, allCapacityTypes: true, backoff: 5m}
     - {code: InsufficientSubnetSize, rulesOut: Subnet, allCapacityTypes: true, backoff: 5m}
+    - {code: SpotPriceGreaterThanProvidedMaxPrice, rulesOut: SizeFromTemplate, backoff: 1h}
+    # CAPZ keeps the subscription's list of sizes for a day.
+    - {says: [resource sku with name, not found in location], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
     # What the catalog's facts did not foresee.
+    - {code: AzureSpotIsNotSupportedForThisVMSize, rulesOut: SizeFromTemplate, backoff: 23h}
+    - {says: [size, is not available in the current region], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
+    - {says: [not supported, security type], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
     - {says: [VM size, cannot boot], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
     - {says: [OS disk of Ephemeral VM, is not allowed], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
     - {says: [VM size, does not support], rulesOut: SizeFromTemplate, allCapacityTypes: true, backoff: 23h}
@@ -84,6 +90,8 @@
     - {says: [No valid host was found], rulesOut: Size, thisZoneOnly: true}
     - {says: [Quota exceeded], rulesOut: TotalQuota}
     - {says: [No more IP addresses available], rulesOut: Subnet, backoff: 5m}
+    # CAPO often passes on no more of Nova's fault than this.
+    - {code: InstanceStateError, rulesOut: Size, thisZoneOnly: true}
 - <<: *openstack
   versions: []
   sizeField: flavor.filter.name
@@ -98,6 +106,7 @@
     - {code: resource_unavailable, rulesOut: Size, thisZoneOnly: true}
     - {code: resource_limit_exceeded, rulesOut: TotalQuota}
     - {code: ServerTypeNotFound, rulesOut: Size, backoff: 23h}
+    - {code: invalid_input, rulesOut: SizeFromTemplate, thisZoneOnly: true, backoff: 1h}
 
 - kind: VSphereMachine
   cpuField: numCPUs
@@ -108,3 +117,6 @@
   publicFields: [numCPUs, memoryMiB, diskGiB, template, datastore, resourcePool, folder, network]
   failures:
     - {says: [Insufficient, resources], rulesOut: Size, thisZoneOnly: true}
+    # CAPV does not always say why a task failed.
+    - {code: TaskFailure, rulesOut: SizeFromTemplate, thisZoneOnly: true, backoff: 3m}
+    - {code: TaskFailed, rulesOut: SizeFromTemplate, thisZoneOnly: true, backoff: 3m}

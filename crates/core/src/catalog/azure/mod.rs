@@ -1,9 +1,11 @@
 //! The built-in catalog of Azure's sizes and list prices.
 
+mod disk;
 pub mod import;
 mod name;
 mod size;
 
+pub use disk::DiskTier;
 pub use size::{Size, SizeClass};
 
 use crate::{

@@ -181,6 +181,22 @@ impl Size {
         (self.parsed_name.min_ephemeral_gib_per_vcpu() * self.vcpus).min(1023)
     }
 
+    /// From version 5 on, no size has a cache that could hold an OS disk.
+    pub fn has_cache_disk(&self) -> bool {
+        self.has(Feature::PremiumStorage) && self.parsed_name.version < 5
+    }
+
+    /// A lower bound on the temporary disk of an older size, where it is far smaller than the cache.
+    pub fn min_resource_disk_gib(&self) -> Option<i64> {
+        let per_vcpu = match self.parsed_name.family() {
+            _ if self.parsed_name.version > 3 => return None,
+            "E" | "M" => 13,
+            "B" => 2,
+            _ => 6,
+        };
+        Some(per_vcpu * self.vcpus)
+    }
+
     pub fn quota(&self) -> QuotaCost {
         let family =
             if self.quota_family.is_empty() { None } else { Some(self.quota_family.clone()) };
@@ -256,7 +272,12 @@ impl Size {
     }
 
     pub fn volume_limits(&self) -> Resources {
-        Resources::from_iter([(DISK_DRIVER, Amount::units(self.max_data_disks))])
+        let mut slots = self.max_data_disks;
+        // The disk driver's own table has fewer slots for this series than Azure's documentation.
+        if self.parsed_name.accelerator.as_deref() == Some("RTXPRO6000BSE") {
+            slots = slots.min(if self.vcpus <= 36 { 1 } else { 2 });
+        }
+        Resources::from_iter([(DISK_DRIVER, Amount::units(slots))])
     }
 }
 

@@ -11,6 +11,8 @@ use std::{
     sync::Arc,
 };
 
+use jiff::Timestamp;
+
 use self::pods::NodePods;
 pub use self::{
     lookup::Lookup,
@@ -83,10 +85,10 @@ pub struct Index {
     pub nodes_by_claim_label: Lookup<ClaimName, NodeName>,
     pub claims_by_provider_id: Lookup<ProviderId, ClaimName>,
     pub machines_by_claim: Lookup<ClaimName, MachineName>,
-    /// The newest bound pod of each DaemonSet.
-    pub(super) newest_daemon_pods: BTreeMap<NamespacedName, NamespacedName>,
+    /// The bound pods of each DaemonSet, the oldest first.
+    pub(super) daemon_pods: BTreeMap<NamespacedName, BTreeSet<(Timestamp, NamespacedName)>>,
     pods_by_node: BTreeMap<NodeName, NodePods>,
-    shapes: Interner<Shape>,
+    pub(super) shapes: Interner<Shape>,
     identities: Interner<Identity>,
     limits: Interner<Resources>,
 }

@@ -2,7 +2,7 @@
 
 use std::{
     cell::OnceCell,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
 };
 
@@ -83,19 +83,11 @@ impl Index {
             on_node.pods.insert(key.clone());
             on_node.usage.take();
             if pod.owner_kind == OwnerKind::DaemonSet {
-                self.track_newest_daemon_pod(&key, &pod);
+                let daemon_set = NamespacedName::new(key.namespace(), &pod.owner);
+                self.daemon_pods.entry(daemon_set).or_default().insert((pod.created, key.clone()));
             }
         }
         self.pods.0.insert(key, pod.into());
-    }
-
-    fn track_newest_daemon_pod(&mut self, key: &NamespacedName, pod: &PodRow) {
-        let daemon_set = NamespacedName::new(key.namespace(), &pod.owner);
-        let newest = self.newest_daemon_pods.entry(daemon_set).or_insert_with(|| key.clone());
-        let is_newer = |other: &PodRow| (pod.created, key) > (other.created, &*newest);
-        if self.pods.get(newest).is_none_or(is_newer) {
-            *newest = key.clone();
-        }
     }
 
     pub(super) fn remove_pod(&mut self, key: &NamespacedName) {
@@ -109,6 +101,15 @@ impl Index {
             on_node.usage.take();
             if on_node.pods.is_empty() {
                 self.pods_by_node.remove(node);
+            }
+        }
+        if pod.owner_kind == OwnerKind::DaemonSet {
+            let daemon_set = NamespacedName::new(key.namespace(), &pod.owner);
+            if let Entry::Occupied(mut pods) = self.daemon_pods.entry(daemon_set) {
+                pods.get_mut().remove(&(pod.created, key.clone()));
+                if pods.get().is_empty() {
+                    pods.remove();
+                }
             }
         }
         // The interners free only what nothing refers to, so the pod must go first.

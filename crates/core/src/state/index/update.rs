@@ -61,8 +61,8 @@ impl Index {
             Row::StorageClass(class) => {
                 self.storage.classes.insert(name.into(), class);
             }
-            Row::VolumeLimits(limits) => {
-                self.storage.limits.insert(name.into(), limits);
+            Row::CsiNode(node) => {
+                self.storage.csi_nodes.insert(name.into(), node);
             }
             Row::Attachment(attachment) => {
                 self.storage.attachments.insert(name.into(), attachment);
@@ -154,7 +154,6 @@ impl Index {
             }
             Kind::DaemonSet => {
                 self.daemons.remove(key);
-                self.newest_daemon_pods.remove(key);
             }
             Kind::PodDisruptionBudget => {
                 self.pdbs.remove(key);
@@ -169,7 +168,7 @@ impl Index {
                 self.storage.classes.remove(name);
             }
             Kind::CSINode => {
-                self.storage.limits.remove(name);
+                self.storage.csi_nodes.remove(name);
             }
             Kind::VolumeAttachment => {
                 self.storage.attachments.remove(name);

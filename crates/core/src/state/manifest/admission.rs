@@ -7,10 +7,11 @@ use serde_json::Value;
 use crate::{
     api::{
         pod::{PodSpec, PodStatus},
+        pod_requests::containers_requests,
         workload::{LimitRange, PriorityClass, RuntimeClass},
     },
     model::{FieldError, Text, names::NamespacedName},
-    state::{fact::typed, shape::containers_requests},
+    state::fact::typed,
 };
 
 #[derive(Default)]

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use encoding_rs::UTF_8;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::{Value, value::RawValue};
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use super::InputError;
 
@@ -63,15 +64,28 @@ pub fn read_documents(file: &str, bytes: &[u8], visit: Visit) -> Result<(), Inpu
         }
         _ => InputError(format!("{file}: it is not valid YAML: {problem}")),
     })?;
-    for (number, document) in (1..).zip(documents) {
-        unwrap_lists(&format!("document {number}"), document, visit)?;
+    for (number, AsJson(document)) in (1..).zip(documents) {
+        read_json(file, &format!("document {number}"), &document, visit)?;
     }
     Ok(())
 }
 
-fn parse_yaml(text: &str) -> Result<Vec<Value>, String> {
+/// A YAML document as JSON text. As a tree of values, a dump would take ten times its size.
+struct AsJson(Box<RawValue>);
+
+impl<'de> Deserialize<'de> for AsJson {
+    fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
+        let json = serde_json::value::to_raw_value(&serde_transcode::Transcoder::new(yaml));
+        json.map(Self).map_err(D::Error::custom)
+    }
+}
+
+fn parse_yaml(text: &str) -> Result<Vec<AsJson>, String> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
+        // kubectl takes the last of a repeated key, and prints a commit hash such as 7e41234 bare.
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
@@ -88,10 +102,7 @@ fn parse_yaml(text: &str) -> Result<Vec<Value>, String> {
             max_total_replayed_events: MAX_ALIAS_EXPANSION
         },
     };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-        // The parser's advice is for programmers, and would confuse a user.
-        error.to_string().replace(", set DuplicateKeyPolicy in Options if acceptable", "")
-    })
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())
 }
 
 /// Takes a List one item at a time, so that a large dump is never held as a whole tree.

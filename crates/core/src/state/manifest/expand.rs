@@ -26,7 +26,7 @@ use crate::{
 const MAX_PODS: u64 = 1_000_000;
 
 /// A workload's kind and name.
-type WorkloadKey = (Text, NamespacedName);
+pub type WorkloadKey = (Text, NamespacedName);
 
 /// A Deployment, Job or other controller of pods, as a file describes it.
 pub struct WorkloadManifest {
@@ -34,6 +34,8 @@ pub struct WorkloadManifest {
     metadata: Meta,
     template: PodTemplate,
     replicas: u32,
+    /// A workload that is scaled to zero by hand is left alone by its HorizontalPodAutoscaler.
+    is_scaled_to_zero: bool,
     first_ordinal: u32,
     claim_templates: Vec<Lenient<ClaimSpec>>,
     retries: Retries,
@@ -78,6 +80,7 @@ impl WorkloadManifest {
             metadata,
             template,
             replicas,
+            is_scaled_to_zero: spec.replicas == Some(0),
             first_ordinal: spec.ordinals.start,
             claim_templates: spec.volume_claim_templates,
             retries,
@@ -97,7 +100,7 @@ impl WorkloadManifest {
         let mut template = self.template;
         admission.admit(namespace, &mut template.spec);
         if kind == "DaemonSet" {
-            let daemon = Daemon::of(namespace, template);
+            let daemon = Daemon::of_daemon_set(&self.metadata, template);
             index.put(key, Row::Daemon(daemon));
             return;
         }
@@ -109,6 +112,10 @@ impl WorkloadManifest {
             }
             _ => (Kind::ReplicaSet, OwnerKind::ReplicaSet),
         };
+        // The StatefulSet controller replaces a volume that has the name of a claim template.
+        let is_replaced =
+            |name: &Text| self.claim_templates.iter().any(|it| it.metadata.name == *name);
+        template.spec.volumes.retain(|volume| !is_replaced(&volume.name));
         let metadata = Meta { namespace: namespace.into(), ..template.metadata };
         let pod = Pod { metadata, spec: template.spec, ..Pod::default() };
         let mut row = index.intern(row_of(&pod));
@@ -149,13 +156,18 @@ fn owner_of(metadata: &Meta) -> Option<WorkloadKey> {
     Some((owner.kind.clone(), NamespacedName::new(&metadata.namespace, &owner.name)))
 }
 
-/// A dump may lack a pod's ReplicaSet, whose name is the Deployment's and a hash.
-fn deployment_by_name((kind, key): &WorkloadKey) -> Option<WorkloadKey> {
+/// A dump may lack a pod's ReplicaSet, whose name is that of its Deployment or Rollout and a hash.
+fn parent_by_name(manifests: &Manifests, (kind, key): &WorkloadKey) -> Option<WorkloadKey> {
     if kind != "ReplicaSet" {
         return None;
     }
-    let (deployment, _) = key.name().rsplit_once('-')?;
-    Some(("Deployment".into(), NamespacedName::new(key.namespace(), deployment)))
+    let (name, _) = key.name().rsplit_once('-')?;
+    let parents = ["Deployment", "Rollout"]
+        .map(|kind| (kind.into(), NamespacedName::new(key.namespace(), name)));
+    parents.into_iter().find(|parent| {
+        manifests.workloads.contains_key(parent)
+            || manifests.stand_ins.values().any(|it| it == parent)
+    })
 }
 
 /// How many live pods each workload already has, directly or through a ReplicaSet or Job.
@@ -163,7 +175,7 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<WorkloadKey, u32> {
     let mut counts = BTreeMap::new();
     let mut count = |owner: WorkloadKey| {
         let recorded = manifests.workloads.get(&owner).and_then(|it| owner_of(&it.metadata));
-        if let Some(parent) = recorded.or_else(|| deployment_by_name(&owner)) {
+        if let Some(parent) = recorded.or_else(|| parent_by_name(manifests, &owner)) {
             *counts.entry(parent).or_default() += 1;
         }
         *counts.entry(owner).or_default() += 1;
@@ -184,6 +196,19 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<WorkloadKey, u32> {
     counts
 }
 
+/// A workload's replicas, or as many more as its autoscaler keeps.
+fn wanted_pods(manifests: &Manifests, key: &WorkloadKey, workload: &WorkloadManifest) -> u32 {
+    let stand_in = manifests.stand_ins.get(key);
+    if workload.is_scaled_to_zero && stand_in.is_none() {
+        return 0;
+    }
+    let scaled = [Some(key), stand_in].into_iter().flatten();
+    scaled
+        .filter_map(|it| manifests.minimum_scales.get(it))
+        .copied()
+        .fold(workload.replicas, u32::max)
+}
+
 /// How many pods each workload lacks, in the order of `manifests.workloads`.
 fn count_missing(manifests: &Manifests) -> Result<Vec<u32>, InputError> {
     let workloads = &manifests.workloads;
@@ -196,12 +221,17 @@ fn count_missing(manifests: &Manifests) -> Result<Vec<u32>, InputError> {
     let mut counts = Vec::new();
     let mut total = manifests.pods.len() as u64;
     for (key, workload) in workloads {
-        // A ReplicaSet's pods are counted by its Deployment, and a CronJob's by its running Jobs.
-        let has_deployment = owner_of(&workload.metadata)
-            .is_some_and(|owner| owner.0 == "Deployment" && workloads.contains_key(&owner));
-        let is_counted_elsewhere = has_deployment || active_cron_jobs.contains(key);
-        let wanted = if is_counted_elsewhere { 0 } else { workload.replicas };
-        let missing = wanted.saturating_sub(owned.get(key).copied().unwrap_or(0));
+        // A ReplicaSet's pods are counted by its Deployment or Rollout, and a CronJob's by its
+        // running Jobs.
+        let has_parent = owner_of(&workload.metadata).is_some_and(|owner| {
+            owner.0 != "CronJob"
+                && (workloads.contains_key(&owner)
+                    || manifests.stand_ins.values().any(|it| *it == owner))
+        });
+        let is_counted_elsewhere = has_parent || active_cron_jobs.contains(key);
+        let wanted = if is_counted_elsewhere { 0 } else { wanted_pods(manifests, key, workload) };
+        let owners = [Some(key), manifests.stand_ins.get(key)].into_iter().flatten();
+        let missing = wanted.saturating_sub(owners.filter_map(|it| owned.get(it)).sum());
         total += u64::from(missing);
         if total > MAX_PODS {
             let place = &workload.place;

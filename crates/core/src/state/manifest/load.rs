@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use jiff::Timestamp;
+
 use super::{InputError, Manifests, expand};
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
@@ -12,7 +14,7 @@ use crate::{
     },
     catalog::azure,
     model::{Text, brief_list, keys, names::NamespacedName},
-    state::index::Index,
+    state::{index::Index, pod::Stage},
 };
 
 const DEFAULT_REGION: &str = "eastus";
@@ -37,6 +39,9 @@ impl Manifests {
         expand::expand(&mut self)?;
         self.resolve_classes(cluster.as_deref(), setting);
         self.index.resolve_overlays();
+        self.index.learn_from_nodes(Timestamp::MAX);
+        process_budgets(&mut self.index);
+        self.warnings.extend(self.skipped.warnings());
         self.warn_of_ignored_objects();
         Ok(Loaded { index: self.index, cluster, warnings: self.warnings })
     }
@@ -164,6 +169,25 @@ impl Manifests {
                  weight"
             ));
         }
+    }
+}
+
+/// Gives each PodDisruptionBudget that has no status the one that it would get.
+fn process_budgets(index: &mut Index) {
+    for (key, pdb) in &mut index.pdbs {
+        let Some(selector) = pdb.selector.as_ref().filter(|_| pdb.unprocessed.is_some()) else {
+            continue;
+        };
+        let mut expected = 0;
+        let mut healthy = 0;
+        for (_, pod) in index.pods.in_namespace(key.namespace()) {
+            let is_live = pod.stage != Stage::Finished && pod.deleted.is_none();
+            if is_live && selector.matches(&pod.identity.labels) {
+                expected += 1;
+                healthy += usize::from(pod.is_ready);
+            }
+        }
+        pdb.process(expected, healthy);
     }
 }
 

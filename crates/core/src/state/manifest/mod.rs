@@ -6,6 +6,7 @@ mod decode;
 mod expand;
 mod fields;
 mod load;
+mod other_kinds;
 mod volume_claims;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -14,7 +15,11 @@ pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
 pub use load::{Loaded, Setting};
 use serde_json::Value;
 
-use self::{admission::Admission, expand::WorkloadManifest};
+use self::{
+    admission::Admission,
+    expand::{WorkloadKey, WorkloadManifest},
+    other_kinds::Skipped,
+};
 use super::{
     fact::{Fact, Row, typed},
     index::Index,
@@ -53,7 +58,12 @@ pub struct Manifests {
     index: Index,
     admission: Admission,
     pods: BTreeMap<NamespacedName, Pod>,
-    workloads: BTreeMap<(Text, NamespacedName), WorkloadManifest>,
+    workloads: BTreeMap<WorkloadKey, WorkloadManifest>,
+    /// The fewest pods that autoscalers leave each workload.
+    minimum_scales: BTreeMap<WorkloadKey, u32>,
+    /// The Rollout that runs a Deployment's template in its place.
+    stand_ins: BTreeMap<WorkloadKey, WorkloadKey>,
+    skipped: Skipped,
     documents: Vec<Document>,
     /// Where in the files each object was last seen.
     seen: BTreeMap<(GroupKind, NamespacedName), Arc<str>>,
@@ -122,10 +132,7 @@ impl Manifests {
             }
         }
         let Some(category) = Category::of(&group_kind) else {
-            if let Some(meant) = fields::near_miss(&group_kind) {
-                self.warnings.push(format!("{place}: skipped; did you mean {meant}?"));
-            }
-            return Ok(());
+            return self.add_other_kind(place, group_kind, object);
         };
         for unknown in fields::unknown(&group_kind, &object) {
             if is_ours {
@@ -167,6 +174,38 @@ impl Manifests {
                 }
                 self.index.put(key, row);
             }
+        }
+        Ok(())
+    }
+
+    fn add_other_kind(
+        &mut self,
+        place: &Arc<str>,
+        kind: GroupKind,
+        mut object: Value,
+    ) -> Result<(), FieldError> {
+        if let Some(meant) = fields::near_miss(&kind) {
+            self.warnings.push(format!("{place}: skipped; did you mean {meant}?"));
+        } else if let Some((target, minimum)) = other_kinds::minimum_scale(&kind, &object) {
+            if kind.kind == "Rollout" {
+                let key = complete_metadata(&mut object, true)?;
+                self.stand_ins.insert(target.clone(), (kind.kind, key));
+            }
+            self.minimum_scales.insert(target, minimum);
+        } else if other_kinds::is_workload(&kind, &object) {
+            decode::drop_nulls(&mut object);
+            let key = complete_metadata(&mut object, true)?;
+            // We have no schema of the kind, so what we cannot read may well be right.
+            match WorkloadManifest::read(place.clone(), &kind.kind, &object) {
+                Ok(workload) => {
+                    self.workloads.insert((kind.kind, key), workload);
+                }
+                Err(error) => {
+                    self.warnings.push(format!("{place}: its pods are not counted: {error}"));
+                }
+            }
+        } else {
+            self.skipped.note(&kind, &object);
         }
         Ok(())
     }

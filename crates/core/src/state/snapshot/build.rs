@@ -1,15 +1,13 @@
 //! Takes a snapshot of the index.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
 use super::{
-    Movable, PendingPod, Policy, Purpose, Role, Snapshot, UnsupportedPod, Volumes,
+    Movable, PendingPod, Policy, Purpose, Role, Snapshot, UnsupportedPod,
     leaving::{is_covered_by_move, is_forcibly_disrupted},
+    pod_volumes::VolumeResolver,
 };
 use crate::{
     api::pod::SpreadConstraint,
@@ -22,7 +20,7 @@ use crate::{
     },
     state::{
         controller::Workload,
-        fact::{Claim, Daemon},
+        fact::Claim,
         index::Index,
         node_usage::{BoundPod, NodeUsage},
         pod::{PodRow, Stage},
@@ -34,9 +32,10 @@ use crate::{
 struct PodConverter<'a> {
     index: &'a Index,
     policy: &'a Policy,
-    /// The hostnames of the nodes whose local volumes remain.
-    hostnames: BTreeSet<&'a str>,
+    now: Timestamp,
+    volumes: VolumeResolver<'a>,
     shapes: Interner<Shape>,
+    has_stuck_pods: bool,
 }
 
 impl PodConverter<'_> {
@@ -46,23 +45,60 @@ impl PodConverter<'_> {
         pod: &PodRow,
         role: Role,
     ) -> Result<PendingPod, UnsupportedPod> {
-        let volumes = self.index.volumes_of(name, pod, &self.hostnames)?;
+        if pod.shape.uses_resource_claims {
+            return Err(UnsupportedPod::ResourceClaims);
+        }
+        let mut volumes = None;
+        if !pod.volume_claims.is_empty() {
+            volumes = Some(self.volumes.resolve(name, pod).map_err(UnsupportedPod::Volume)?.into());
+        }
+        let mut needs_untried_node = false;
+        if self.has_stuck_pods
+            && let Some((_, record)) = self.index.stuck_record(name, pod)
+        {
+            if let Some(why) = self.index.why_backing_off(record, pod, self.now) {
+                return Err(UnsupportedPod::BackingOff(why));
+            }
+            needs_untried_node = record.is_refused && record.covers(pod);
+        }
         let mut shape =
             if pod.node().is_some() { self.index.successor_shape(pod) } else { pod.shape.clone() };
         if let Some(spreads) = self.index.default_spreads(pod, self.policy) {
             shape = Arc::new(Shape { spreads, ..Shape::clone(&shape) });
         }
+        if role == Role::Movable {
+            self.drop_unmet_node_preferences(pod, &mut shape);
+        }
         if !Arc::ptr_eq(&shape, &pod.shape) {
             shape = self.shapes.share(shape);
         }
-        Ok(PendingPod { name: name.clone(), identity: pod.identity.clone(), shape, volumes, role })
+        let identity = pod.identity.clone();
+        Ok(PendingPod { name: name.clone(), identity, shape, volumes, role, needs_untried_node })
+    }
+
+    /// A move need not buy a pod what it does without today.
+    fn drop_unmet_node_preferences(&self, pod: &PodRow, shape: &mut Arc<Shape>) {
+        if shape.preferred_terms.is_empty() {
+            return;
+        }
+        let Some(node) = pod.node().and_then(|name| self.index.nodes.get(name)) else { return };
+        let labels = &node.metadata.labels;
+        if !shape.preferred_terms.iter().all(|term| term.admit(labels)) {
+            Arc::make_mut(shape).preferred_terms.retain(|term| term.admit(labels));
+        }
     }
 }
 
 impl Index {
     pub fn snapshot(&self, policy: &Policy, purpose: Purpose, now: Timestamp) -> Snapshot {
-        let (pools, unusable_pools) = self.pool_views();
-        let nodes = self.node_views(now);
+        let (mut pools, unusable_pools) = self.pool_views();
+        for view in &mut pools {
+            if let Some(pool) = self.pools.get(&view.name) {
+                let class = &pool.spec.template.spec.node_class_ref;
+                view.expectations = self.expectations(&view.name, class, now);
+            }
+        }
+        let nodes = self.node_views(purpose, now);
         let mut snapshot =
             Snapshot { pools, unusable_pools, nodes, ..self.bare_snapshot(policy, now) };
 
@@ -79,6 +115,7 @@ impl Index {
                 && candidates.contains(node)
             {
                 movable.push(position);
+                view.is_movable = true;
             } else if view.is_leaving && self.plans_pods_of_leaving_node(claim, purpose, now) {
                 let (moving, staying): (Vec<_>, Vec<_>) = self
                     .pods_on(node)
@@ -92,12 +129,17 @@ impl Index {
         let hostnames = snapshot
             .nodes
             .iter()
-            .enumerate()
-            .filter(|(position, view)| !view.is_leaving || movable.contains(position))
-            .filter_map(|(_, view)| view.labels.value(keys::HOSTNAME))
+            .filter(|view| !view.is_leaving || view.is_movable)
+            .filter_map(|view| view.labels.value(keys::HOSTNAME))
             .collect();
-        let mut converter =
-            PodConverter { index: self, policy, hostnames, shapes: Interner::default() };
+        let mut converter = PodConverter {
+            index: self,
+            policy,
+            now,
+            volumes: VolumeResolver::new(self, &snapshot.nodes, hostnames),
+            shapes: Interner::default(),
+            has_stuck_pods: self.has_stuck_pods(),
+        };
         for (name, pod) in waiting {
             match converter.convert(name, pod, Role::Waiting) {
                 Ok(pod) => snapshot.pods.push(pod),
@@ -170,8 +212,10 @@ impl Index {
             daemons: self
                 .daemons
                 .iter()
-                .map(|(key, daemon)| self.as_running(key, daemon))
+                .map(|(key, daemon)| self.daemon_as_running(key, daemon))
                 .collect(),
+            topology_keys: self.topology_keys(),
+            has_premium_disks: self.storage.has_premium_disks(),
             namespaces: self.namespaces.clone(),
             reserved,
             launch_limits: self.launch_limits(now),
@@ -189,32 +233,6 @@ impl Index {
         let Some(row) = self.nodes.get(node) else { return false };
         self.claim_of(row).is_none_or(|claim| !claim.spec.node_class_ref.is_ours())
             || self.node_usage(node).bound_pods.iter().any(is_victim)
-    }
-
-    /// Admission may have changed what the template asks for, so a live pod's demand counts.
-    fn as_running(&self, key: &NamespacedName, daemon: &Daemon) -> Daemon {
-        let Some(pod) = self.newest_daemon_pods.get(key).and_then(|pod| self.pods.get(pod)) else {
-            return daemon.clone();
-        };
-        let shape = Shape { requests: pod.shape.requests.clone(), ..Shape::clone(&daemon.shape) };
-        Daemon { identity: daemon.identity.clone(), shape: Arc::new(shape) }
-    }
-
-    fn volumes_of(
-        &self,
-        name: &NamespacedName,
-        pod: &PodRow,
-        hostnames: &BTreeSet<&str>,
-    ) -> Result<Option<Box<Volumes>>, UnsupportedPod> {
-        if pod.shape.uses_resource_claims {
-            return Err(UnsupportedPod::ResourceClaims);
-        }
-        if pod.volume_claims.is_empty() {
-            return Ok(None);
-        }
-        let is_staying = |hostname: &str| hostnames.contains(hostname);
-        let volumes = self.storage.resolve(name.namespace(), &pod.volume_claims, &is_staying);
-        Ok(Some(Box::new(volumes.map_err(UnsupportedPod::Volume)?)))
     }
 
     /// The spreads that kube-scheduler gives a pod that has none. They select the pods of its

@@ -3,6 +3,7 @@
 mod build;
 mod leaving;
 mod nodes;
+mod pod_volumes;
 mod policy;
 
 use std::{
@@ -13,12 +14,16 @@ use std::{
 
 pub use self::{
     leaving::{is_forcibly_disrupted, is_retired},
+    nodes::{SCHEDULER_PATIENCE, planned_pods},
     policy::{Gates, MinValuesPolicy, Policy, PreferencePolicy},
 };
-pub use super::volumes::{Attachment, Volumes};
-use super::{fact::Daemon, launch_limits::LaunchLimits, node_usage::NodeUsage, pools::PoolView};
+pub use super::volumes::{Attachment, UnboundShare, Volumes};
+use super::{
+    expectations::Expected, fact::Daemon, launch_limits::LaunchLimits, node_usage::NodeUsage,
+    pools::PoolView, topology_keys::TopologyKeys,
+};
 use crate::{
-    catalog::overlay::Overlays,
+    catalog::{azure::DiskTier, overlay::Overlays},
     model::{
         Text,
         labels::Labels,
@@ -28,6 +33,10 @@ use crate::{
         taint::Taint,
     },
 };
+
+/// The key under which the planner marks offers and nodes whose agents are still at work. No label
+/// can have it.
+pub const NEW_NODE_FIELD: &str = "field:new";
 
 /// A node that exists or is on its way.
 #[derive(Clone, Debug, Default)]
@@ -40,10 +49,21 @@ pub struct NodeView {
     pub volume_limits: Resources,
     pub attachments: BTreeSet<Attachment>,
     pub node_usage: Arc<NodeUsage>,
+    /// The highest tier of disk that it can attach, if it is an Azure VM.
+    pub disk_tier: Option<DiskTier>,
+    /// Whether it is ours, and its agents have not had their time yet.
+    pub is_new: bool,
+    /// What earlier nodes have shown, while this one is new.
+    pub expected: Option<Arc<Expected>>,
+    /// Whether kube-scheduler has had ample time to bind pods to it.
+    pub has_been_tried: bool,
+    /// Whether its removal is being tried out.
+    pub is_movable: bool,
     pub is_leaving: bool,
     /// Whether it is on its way to replace another node, and so has no room for pending pods.
     pub is_reserved: bool,
     pub is_initialized: bool,
+    /// Whether it is Ready, and this view shows it as it is and not as it is expected to become.
     pub is_ready: bool,
     /// The pods that it was planned for and that have not come yet.
     pub planned: Vec<(ShapeKey, u32)>,
@@ -62,6 +82,9 @@ pub struct PendingPod {
     pub shape: Arc<Shape>,
     pub volumes: Option<Box<Volumes>>,
     pub role: Role,
+    /// kube-scheduler has left it pending beside a node that seemed to fit. So only a node that has
+    /// not been tried may help.
+    pub needs_untried_node: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +104,9 @@ pub enum UnsupportedPod {
     ResourceClaims,
     #[error("{0}")]
     Volume(String),
+    /// Its last nodes have not helped.
+    #[error("{0}")]
+    BackingOff(String),
 }
 
 /// The pods of a node whose removal may be tried. They also count as bound to it.
@@ -103,6 +129,9 @@ pub struct Snapshot {
     /// type.
     pub reserved: BTreeMap<(Text, Text), Vec<Option<Text>>>,
     pub daemons: Vec<Daemon>,
+    pub topology_keys: TopologyKeys,
+    /// Whether some volume needs a VM with premium storage.
+    pub has_premium_disks: bool,
     pub namespaces: BTreeMap<Text, Labels>,
     pub nodes: Vec<NodeView>,
     pub pods: Vec<PendingPod>,

@@ -396,10 +396,27 @@ impl Facts<'_> {
             | Cause::Interrupted
             | Cause::NodeDeleted
             | Cause::GarbageCollected => require(self.failure(claim)?.is_some(), Denial::NotBroken),
+            Cause::Unneeded => {
+                require(!claim.status.conditions.is_true(INITIALIZED), Denial::InService)?;
+                let node = node.ok_or(Denial::CauseLapsed)?;
+                let is_idle = self.index.node_usage(&node.metadata.name).reschedulable == 0;
+                require(
+                    is_idle && !node.metadata.labels.contains(keys::INITIALIZED),
+                    Denial::InService,
+                )?;
+                unprotected(protection::lasting(
+                    self.index,
+                    claim,
+                    &node,
+                    Reason::Empty,
+                    self.now(),
+                ))
+            }
             Cause::NameTaken
             | Cause::ClassNotReady
             | Cause::InsufficientCapacity
             | Cause::LaunchTimeout
+            | Cause::BootstrapFailed
             | Cause::RegistrationTimeout
             | Cause::InitializationTimeout
             | Cause::ExpiredUnused => {

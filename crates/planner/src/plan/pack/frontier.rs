@@ -3,13 +3,13 @@
 //! An offer is of no use to the packer if another costs no more and has at least as much of every
 //! resource. Dropping those leaves only a few options for the packer to compare.
 
-use std::rc::Rc;
+use std::{cmp::Reverse, rc::Rc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::plan::problem::{
     Problem,
-    capacity::{ResourceVector, fits},
+    capacity::{ResourceVector, dominant_share, fits},
     quotas::QuotaBalance,
     targets::{TargetId, TargetSet},
 };
@@ -37,6 +37,23 @@ pub struct Frontiers<'p, 'a> {
     cache: FxHashMap<TargetSet, Frontier>,
     /// For each dimension, the targets that have some of it free.
     suppliers: Vec<TargetSet>,
+    tiers: FxHashMap<TargetSet, Rc<[Tier]>>,
+}
+
+/// The offers of one weight.
+pub struct Tier {
+    pub own: TargetSet,
+    /// If quotas can use the tier up, this has the lower tiers too.
+    with_fallbacks: TargetSet,
+}
+
+/// What can be launched for a pod.
+pub struct Launchable {
+    pub offers: TargetSet,
+    /// The offer of the highest weight on which the pod costs least.
+    pub best_offer: TargetId,
+    /// Lower is better: that offer's weight, and then the bits of the pod's cost.
+    pub rank: (Reverse<i32>, u64),
 }
 
 impl<'p, 'a> Frontiers<'p, 'a> {
@@ -48,12 +65,13 @@ impl<'p, 'a> Frontiers<'p, 'a> {
             problem,
             balance,
             cache: FxHashMap::default(),
+            tiers: FxHashMap::default(),
             suppliers: (0..problem.free.dimensions.len()).map(suppliers_of).collect(),
         }
     }
 
     /// The `offers` that have some of every resource in `requests`.
-    pub fn supplying(&self, offers: &TargetSet, requests: &[i64]) -> TargetSet {
+    fn supplying(&self, offers: &TargetSet, requests: &[i64]) -> TargetSet {
         let mut offers = offers.clone();
         for (suppliers, requested) in self.suppliers.iter().zip(requests) {
             if *requested > 0 {
@@ -61,6 +79,49 @@ impl<'p, 'a> Frontiers<'p, 'a> {
             }
         }
         offers
+    }
+
+    /// The `offers` by the weight of their NodePools, the highest first.
+    pub fn tiers(&mut self, offers: &TargetSet) -> Rc<[Tier]> {
+        let Problem { targets, quotas, offers_by_weight, .. } = self.problem;
+        let split = || {
+            let mut tiers: Vec<Tier> = Vec::new();
+            for same_weight in offers_by_weight.iter().rev() {
+                let own = targets.and(offers, same_weight);
+                if own.is_empty() {
+                    continue;
+                }
+                let can_run_out = own.bits().ones().all(|offer| quotas.is_charged(offer));
+                let with_fallbacks = match tiers.last().filter(|_| can_run_out) {
+                    Some(lower) => targets.or(&own, &lower.with_fallbacks),
+                    None => own.clone(),
+                };
+                tiers.push(Tier { own, with_fallbacks });
+            }
+            tiers.into_iter().rev().collect()
+        };
+        self.tiers.entry(offers.clone()).or_insert_with(split).clone()
+    }
+
+    /// Finds the highest tier of `offers` in which an affordable offer holds `requests`.
+    pub fn launchable(&mut self, offers: &TargetSet, requests: &[i64]) -> Option<Launchable> {
+        let problem = self.problem;
+        for tier in self.tiers(&self.supplying(offers, requests)).iter() {
+            let frontier = self.of(&tier.own);
+            let costs = frontier
+                .iter()
+                .filter(|option| fits(requests, problem.free.at(option.offer)))
+                .map(|option| {
+                    let share = dominant_share(requests, problem.free.at(option.offer));
+                    // Floats that are not negative sort like their bits.
+                    ((option.price * share).to_bits(), option.offer)
+                });
+            if let Some((cost, best_offer)) = costs.min() {
+                let rank = (Reverse(problem.weight(best_offer)), cost);
+                return Some(Launchable { offers: tier.with_fallbacks.clone(), best_offer, rank });
+            }
+        }
+        None
     }
 
     pub fn of(&mut self, offers: &TargetSet) -> Frontier {

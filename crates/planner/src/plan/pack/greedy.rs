@@ -55,7 +55,9 @@ const FILLER_BIAS: f32 = -10.0;
 /// What is left to pack of one offer group.
 struct Backlog {
     group: usize,
-    /// The group's options, less any that the quotas have ruled out since.
+    /// For each of the group's tiers, its options less any that the quotas have ruled out since.
+    tiers: Vec<Frontier>,
+    /// The options of the highest tier that holds the seed.
     options: Frontier,
     pricing_id: usize,
     /// The sets that have pods left, with the largest pods first.
@@ -151,7 +153,8 @@ impl<'p, 'a> Packer<'p, 'a> {
         }
         Backlog {
             group,
-            options: self.groups[group].options.clone(),
+            tiers: self.groups[group].tiers.iter().map(|(_, options)| options.clone()).collect(),
+            options: self.groups[group].tiers[0].1.clone(),
             pricing_id: self.groups[group].pricing_id,
             pod_sets: sets.to_vec(),
             total_requests,
@@ -201,13 +204,9 @@ impl<'p, 'a> Packer<'p, 'a> {
         let mut nodes = Vec::new();
         let quotas = &self.problem.quotas;
         while let Some(current) = run.backlogs.last_mut() {
-            if !current.options.iter().all(|option| quotas.affords(&self.balance, option.offer)) {
-                let offers = &self.groups[current.group].offers;
-                current.options = frontier::affordable(self.problem, offers, &self.balance);
-                self.work += self.problem.targets.offers.len() * 4;
-            }
             let seed = current.pod_sets[0];
-            let Some(node) = self.best_node(&mut run) else {
+            let node = if self.choose_tier(current) { self.best_node(&mut run) } else { None };
+            let Some(node) = node else {
                 self.remove_pods(&mut run, &[(seed, self.unpacked[seed])]);
                 continue;
             };
@@ -220,6 +219,25 @@ impl<'p, 'a> Packer<'p, 'a> {
             }
         }
         nodes
+    }
+
+    /// Sets the backlog's options. Returns whether any affordable one holds its seed.
+    fn choose_tier(&mut self, backlog: &mut Backlog) -> bool {
+        let problem = self.problem;
+        let seed = self.items[backlog.pod_sets[0]].requests;
+        for (options, (offers, _)) in
+            backlog.tiers.iter_mut().zip(&self.groups[backlog.group].tiers)
+        {
+            if !options.iter().all(|option| problem.quotas.affords(&self.balance, option.offer)) {
+                *options = frontier::affordable(problem, offers, &self.balance);
+                self.work += offers.bits().count_ones(..) * 4 + problem.targets.offers.len() / 16;
+            }
+            if options.iter().any(|option| fits(seed, &option.capacity)) {
+                backlog.options = options.clone();
+                return true;
+            }
+        }
+        false
     }
 
     /// How many times to use a node. While plenty is left of all its pod sets, the same node would
@@ -342,10 +360,12 @@ impl<'p, 'a> Packer<'p, 'a> {
         shortlist: &[Shortlisted],
         mix: &Mix,
     ) -> Vec<Candidate> {
-        let can_join = |group: usize| {
-            shortlist.iter().any(|(_, option)| self.groups[group].offers.contains(option.offer))
-        };
         let Some((current, others)) = run.backlogs.split_last() else { return Vec::new() };
+        // Another group's pods fall back on a lower weight only when their own turn comes.
+        let can_join = |group: usize| {
+            let (offers, _) = &self.groups[group].tiers[0];
+            group == current.group || shortlist.iter().any(|(_, it)| offers.contains(it.offer))
+        };
         let others: Vec<_> =
             others.iter().rev().filter(|other| can_join(other.group)).take(SAMPLE_SETS).collect();
 

@@ -53,15 +53,23 @@ fn pod_count(nodes: &[PackedNode]) -> u64 {
     nodes.iter().flat_map(|node| &node.pods).map(|(_, count)| u64::from(*count)).sum()
 }
 
-pub fn improve(packer: &mut Packer, mut nodes: Vec<PackedNode>, effort: Effort) -> Vec<PackedNode> {
+/// `work_share` is the part of the effort's work that may be spent.
+pub fn improve(
+    packer: &mut Packer,
+    mut nodes: Vec<PackedNode>,
+    effort: Effort,
+    work_share: f64,
+) -> Vec<PackedNode> {
     let problem = packer.problem;
     let price =
         |nodes: &[PackedNode]| nodes.iter().map(|node| problem.price(node.offer)).sum::<Price>();
+    let lowest_weight =
+        |nodes: &[PackedNode]| nodes.iter().map(|node| problem.weight(node.offer)).min();
     let estimate = packer.estimate(&pods_of(&nodes));
     let work_allowed = |price: Price| {
         let gap = price.per_hour() / estimate;
         let share = (gap - WORTHWHILE_GAP.start) / (WORTHWHILE_GAP.end - WORTHWHILE_GAP.start);
-        effort.max_work() * share.min(1.0)
+        effort.max_work() * work_share * share.min(1.0)
     };
     let mut best = nodes.clone();
     let mut best_price = price(&nodes);
@@ -86,7 +94,10 @@ pub fn improve(packer: &mut Packer, mut nodes: Vec<PackedNode>, effort: Effort) 
         let tolerance = MAX_REGRESSION * price(&removed).per_hour();
         let is_too_expensive = price(&repacked) > price(&removed)
             && total.per_hour() > best_price.per_hour() + tolerance;
-        if is_too_expensive || pod_count(&repacked) < pod_count(&removed) {
+        if is_too_expensive
+            || pod_count(&repacked) < pod_count(&removed)
+            || lowest_weight(&repacked) < lowest_weight(&removed)
+        {
             packer.balance = balance_before;
             nodes.extend(removed);
             continue;

@@ -6,6 +6,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`islands`] | Finds the pods that can be packed apart from all others |
 //! | [`frontier`] | Reduces a set of offers to the few that are worth considering |
 //! | [`pricing`], [`lp`] | Prices each resource, given the pods that are left |
 //! | [`greedy`] | Chooses one node after another |
@@ -16,12 +17,13 @@ mod fill;
 mod frontier;
 mod greedy;
 mod improve;
+mod islands;
 mod lp;
 mod pricing;
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-pub use frontier::Frontiers;
+pub use frontier::{Frontiers, Launchable};
 pub use improve::Effort;
 use indexmap::IndexSet;
 
@@ -36,12 +38,17 @@ use super::{
     },
 };
 
+/// Each island gets the effort that it would get alone, unless there are more than this many.
+const MAX_FULL_EFFORTS: f64 = 20.0;
+
 /// A number of equal pods that may all go on the same offers.
 pub struct PodSet {
     pub pod: RelaxedPod,
+    /// The pods that must share a node with each of the set's pods.
+    pub companions: Vec<RelaxedPod>,
     pub count: u32,
     pub offers: TargetSet,
-    /// What one pod requests.
+    /// What one pod requests, with its companions.
     pub requests: ResourceVector,
 }
 
@@ -61,7 +68,8 @@ pub struct PackedNode {
 /// The offers that one or more pod sets may use. Groups with fewer offers have lower indexes.
 struct OfferGroup {
     offers: TargetSet,
-    options: Frontier,
+    /// The offers of each weight with their options, the highest weight first.
+    tiers: Vec<(TargetSet, Frontier)>,
     /// Groups whose options differ only in labels, such as one group for each zone, share this.
     /// Their pods are priced together.
     pricing_id: usize,
@@ -90,19 +98,26 @@ struct PackingItem<'p> {
 }
 
 impl<'p> PackingItem<'p> {
-    fn new(problem: &Problem, PodSet { pod, requests, .. }: &'p PodSet, group: usize) -> Self {
+    fn new(
+        problem: &Problem,
+        PodSet { pod, companions, requests, .. }: &'p PodSet,
+        group: usize,
+    ) -> Self {
         let topology = &problem.topology;
-        let all_counters = problem.classes[pod.class].counters.iter().copied();
+        let pods = || companions.iter().chain([pod]);
+        let all_counters = pods().flat_map(|pod| &problem.classes[pod.class].counters);
         let counters: Vec<_> =
-            all_counters.filter(|counter| topology.is_per_node(*counter)).collect();
+            all_counters.copied().filter(|counter| topology.is_per_node(*counter)).collect();
         let mut limits = Vec::new();
-        for rule in &pod.constraints(problem).rules {
+        for rule in pods().flat_map(|pod| &pod.constraints(problem).rules) {
             if !topology.is_per_node(rule.counter) {
                 continue;
             }
             let max_before = match rule.test {
                 CountTest::Skew { max_excess, .. } => max_excess,
-                CountTest::Zero | CountTest::AtLeastOne { .. } => 0,
+                CountTest::Zero => 0,
+                // Only a companion has an affinity, and the set's own pod meets it.
+                CountTest::AtLeastOne { .. } => continue,
             };
             let counts_itself = counters.contains(&rule.counter);
             let max = max_before.saturating_add(counts_itself.into());
@@ -132,17 +147,21 @@ pub fn pack(
 ) -> Vec<PackedNode> {
     let mut offer_sets: IndexSet<_> = pod_sets.iter().map(|set| &set.offers).collect();
     offer_sets.sort_by_cached_key(|offers| offers.bits().count_ones(..));
+    let islands = islands::of(problem, offer_sets.iter().copied());
 
     let mut pricing_ids = IndexSet::new();
     let mut groups = Vec::with_capacity(offer_sets.len());
-    for &offers in &offer_sets {
-        let options = frontiers.of(offers);
-        let prices_and_capacities: Vec<_> = options
+    for (&offers, island) in offer_sets.iter().zip(&islands) {
+        let tiers = frontiers.tiers(offers);
+        let tiers: Vec<_> =
+            tiers.iter().map(|it| (it.own.clone(), frontiers.of(&it.own))).collect();
+        let prices_and_capacities: Vec<_> = tiers[0]
+            .1
             .iter()
             .map(|option| (problem.price(option.offer), option.capacity.clone()))
             .collect();
-        let (pricing_id, _) = pricing_ids.insert_full(prices_and_capacities);
-        groups.push(OfferGroup { offers: offers.clone(), options, pricing_id });
+        let (pricing_id, _) = pricing_ids.insert_full((island, prices_and_capacities));
+        groups.push(OfferGroup { offers: offers.clone(), tiers, pricing_id });
     }
 
     let group_of = |set: &PodSet| offer_sets.get_index_of(&set.offers).unwrap_or(0);
@@ -150,16 +169,28 @@ pub fn pack(
         pod_sets.iter().map(|set| PackingItem::new(problem, set, group_of(set))).collect();
     assign_ranks(&mut items, &groups);
 
-    let counts: Vec<_> = pod_sets.iter().map(|set| set.count).enumerate().collect();
-    let mut packer = Packer::new(problem, &items, &groups, frontiers.balance.clone());
-    let nodes = packer.pack(&counts);
-    improve::improve(&mut packer, nodes, effort)
+    let mut counts_by_island = BTreeMap::<_, Vec<_>>::new();
+    for (id, (set, item)) in pod_sets.iter().zip(&items).enumerate() {
+        counts_by_island.entry(islands[item.group]).or_default().push((id, set.count));
+    }
+    let work_share = (MAX_FULL_EFFORTS / counts_by_island.len() as f64).min(1.0);
+    let mut balance = frontiers.balance.clone();
+    let mut packed = Vec::new();
+    for counts in counts_by_island.values() {
+        let mut packer = Packer::new(problem, &items, &groups, balance.clone());
+        let nodes = packer.pack(counts);
+        for node in improve::improve(&mut packer, nodes, effort, work_share) {
+            problem.quotas.charge(&mut balance, node.offer);
+            packed.push(node);
+        }
+    }
+    packed
 }
 
 fn assign_ranks(items: &mut [PackingItem], groups: &[OfferGroup]) {
     // A pod's size is its share of the group's median option.
     let size = |item: &PackingItem| {
-        let options = &groups[item.group].options;
+        let (_, options) = &groups[item.group].tiers[0];
         let median = options.get(options.len() / 2);
         median.map_or(0.0, |median| dominant_share(item.requests, &median.capacity))
     };

@@ -29,6 +29,7 @@ pub const POD_SLOTS: usize = 2;
 /// This is far above any real attach limit, and small enough to add up safely.
 const UNLIMITED_VOLUMES: i64 = Amount::units(1_000_000).0;
 
+#[inline]
 pub fn fits(requests: &[i64], free: &[i64]) -> bool {
     requests.iter().zip(free).all(|(requested, free)| requested <= free)
 }
@@ -76,34 +77,50 @@ impl<'a> FreeCapacity<'a> {
         capacity
     }
 
+    /// The requests of each DaemonSet's pod on the target.
+    pub fn daemon_requests<'s>(
+        &'s self,
+        targets: &'s Targets,
+        target: TargetId,
+    ) -> impl Iterator<Item = &'s Resources> {
+        let running = self.daemons.iter().filter(move |(_, runs_on)| runs_on.contains(target));
+        running.map(move |(daemon, _)| {
+            observed_requests(daemon, targets, target).unwrap_or(&daemon.shape.requests)
+        })
+    }
+
     fn compute_amounts(&self, targets: &Targets) -> Vec<i64> {
-        let daemon_requests: Vec<_> =
+        let usual_requests: Vec<_> =
             self.daemons.iter().map(|(daemon, _)| self.vector(&daemon.shape.requests)).collect();
         let mut amounts = Vec::with_capacity(targets.len() * self.dimensions.len());
         for target in 0..targets.len() {
-            let daemon_overhead = |dimension: usize| {
-                self.daemons
-                    .iter()
-                    .zip(&daemon_requests)
-                    .filter(|((_, runs_on), _)| runs_on.contains(target))
-                    .fold(0i64, |sum, (_, requests)| sum.saturating_add(requests[dimension]))
-            };
-            let dimensions = self.dimensions.iter().enumerate();
+            let mut overhead = ResourceVector::from_elem(0, self.dimensions.len());
+            for ((daemon, runs_on), usual) in self.daemons.iter().zip(&usual_requests) {
+                if !runs_on.contains(target) {
+                    continue;
+                }
+                let observed = observed_requests(daemon, targets, target).map(|it| self.vector(it));
+                for (sum, requested) in overhead.iter_mut().zip(observed.as_ref().unwrap_or(usual))
+                {
+                    *sum = sum.saturating_add(*requested);
+                }
+            }
+            let dimensions = self.dimensions.iter().zip(overhead);
             if let Some(node) = targets.node_at(target) {
-                amounts.extend(dimensions.map(|(index, dimension)| match dimension {
-                    Dimension::Resource(name) => free_resource(node, name, daemon_overhead(index)),
+                amounts.extend(dimensions.map(|(dimension, overhead)| match dimension {
+                    Dimension::Resource(name) => free_resource(node, name, overhead),
                     Dimension::Volumes(driver) => free_attachments(node, driver),
                 }));
             } else {
                 let offer = &targets.offers[target];
                 let allocatable = offer.allocatable();
-                amounts.extend(dimensions.map(|(index, dimension)| match dimension {
+                amounts.extend(dimensions.map(|(dimension, overhead)| match dimension {
                     Dimension::Resource(name) => {
-                        allocatable.amount(name).0 - daemon_overhead(index)
+                        let for_pods =
+                            allocatable.amount(name).minus(offer.static_pods().amount(name));
+                        for_pods.0.saturating_sub(overhead)
                     }
-                    Dimension::Volumes(driver) => {
-                        volume_limit(&offer.instance_type.volume_limits, driver)
-                    }
+                    Dimension::Volumes(driver) => volume_limit(offer.volume_limit(driver)),
                 }));
             }
         }
@@ -121,6 +138,7 @@ impl<'a> FreeCapacity<'a> {
 
     /// What is left for pending pods after DaemonSets and bound pods. An offer that is too small
     /// for its DaemonSets has a negative amount.
+    #[inline]
     pub fn at(&self, target: TargetId) -> &[i64] {
         let width = self.dimensions.len();
         &self.amounts[target * width..][..width]
@@ -133,7 +151,7 @@ fn dimensions(
     drivers: BTreeSet<&Text>,
 ) -> IndexSet<Dimension> {
     let has_limit = |driver: &Text| {
-        targets.offers.iter().any(|offer| offer.instance_type.volume_limits.contains(driver))
+        targets.offers.iter().any(|offer| offer.volume_limit(driver).is_some())
             || targets.nodes.iter().any(|node| node.volume_limits.contains(driver))
     };
     let resources =
@@ -152,17 +170,33 @@ fn free_resource(node: &NodeView, name: &Text, daemon_overhead: i64) -> i64 {
 
 fn free_attachments(node: &NodeView, driver: &Text) -> i64 {
     let attached = node.attachments.iter().filter(|volume| volume.driver == *driver).count();
-    (volume_limit(&node.volume_limits, driver) - Amount::units(attached as i64).0).max(0)
+    let limit = volume_limit(node.volume_limits.get(driver).copied());
+    (limit - Amount::units(attached as i64).0).max(0)
 }
 
-fn volume_limit(limits: &Resources, driver: &Text) -> i64 {
-    limits.get(driver).map_or(UNLIMITED_VOLUMES, |limit| limit.0)
+fn volume_limit(limit: Option<Amount>) -> i64 {
+    limit.map_or(UNLIMITED_VOLUMES, |limit| limit.0)
+}
+
+/// What the DaemonSet's pod requested on earlier nodes like the target, if that was unforeseen.
+fn observed_requests<'s>(
+    daemon: &Daemon,
+    targets: &'s Targets,
+    target: TargetId,
+) -> Option<&'s Resources> {
+    let expected = match targets.node_at(target) {
+        Some(node) => node.expected.as_deref(),
+        None => targets.offers[target].expected,
+    };
+    expected?.daemon_sets.get(&daemon.name)
 }
 
 /// The targets on which a DaemonSet's pod takes room.
-fn daemon_targets(Daemon { shape, .. }: &Daemon, targets: &Targets) -> TargetSet {
+fn daemon_targets(daemon: &Daemon, targets: &Targets) -> TargetSet {
+    let shape = &daemon.shape;
+    let observed = targets.set_where(|target| observed_requests(daemon, targets, target).is_some());
     let allowed = targets.and(
-        &targets.selected_by(shape),
+        &targets.or(&targets.selected_by(shape), &observed),
         &targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore),
     );
     let extended: Vec<_> = shape

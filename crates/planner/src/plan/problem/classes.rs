@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Arc};
 use indexmap::IndexMap;
 use karpenter_capi_core::{
     model::{Text, pod::Shape, quantity::Amount, requirement::Requirements},
-    state::snapshot::{Attachment, PendingPod, Snapshot},
+    state::snapshot::{Attachment, PendingPod, Snapshot, UnboundShare},
 };
 use rustc_hash::FxHashSet;
 
@@ -26,6 +26,7 @@ pub type PodClassId = usize;
 /// A volume that several pods mount and a node attaches only once, with its CSI driver's dimension.
 pub type SharedVolume<'a> = (usize, &'a Attachment);
 
+#[derive(Clone)]
 pub struct PodClass<'a> {
     /// Indexes into the snapshot's pods.
     pub pods: Vec<u32>,
@@ -71,6 +72,8 @@ struct ClassKey<'a> {
     volume_topology: &'a [Vec<Requirements>],
     requests: ResourceVector,
     shared_volumes: Vec<SharedVolume<'a>>,
+    unbound_shares: &'a [UnboundShare],
+    needs_untried_node: bool,
 }
 
 /// Runs of neighbours with the same shape, identity and volumes. Replicas in name order form one.
@@ -79,6 +82,7 @@ fn replica_runs(pods: &[PendingPod]) -> impl Iterator<Item = &[PendingPod]> {
         Arc::ptr_eq(&a.shape, &b.shape)
             && Arc::ptr_eq(&a.identity, &b.identity)
             && a.volumes == b.volumes
+            && a.needs_untried_node == b.needs_untried_node
     })
 }
 
@@ -93,6 +97,10 @@ pub fn distinct_pods(pods: &[PendingPod]) -> Vec<&PendingPod> {
 
 pub fn attachments(pod: &PendingPod) -> &[Attachment] {
     pod.volumes.as_ref().map_or(&[], |volumes| &volumes.attachments)
+}
+
+pub fn unbound_shares(pod: &PendingPod) -> &[UnboundShare] {
+    pod.volumes.as_ref().map_or(&[], |volumes| &volumes.unbound_shares)
 }
 
 /// For each volume of a pending pod, how many pending pods and remaining nodes use it.
@@ -143,6 +151,8 @@ pub fn classify<'a>(
             volume_topology: sample.volumes.as_ref().map_or(&[][..], |volumes| &volumes.placement),
             requests,
             shared_volumes,
+            unbound_shares: unbound_shares(sample),
+            needs_untried_node: sample.needs_untried_node,
         };
         let class = classes.entry(key).or_insert_with_key(|key| PodClass {
             pods: Vec::new(),

@@ -11,10 +11,12 @@
 //! | [`quotas`] | What launching an offer takes from limits, reservations and cloud quotas |
 //! | [`classes`] | Which pending pods are interchangeable |
 //! | [`topology`], [`pod_queries`] | The constraints that depend on where other pods run |
+//! | [`windows`], [`doubts`] | The targets that a pod is kept off, or gets only as a last resort |
 //! | [`relaxation`] | Each class's constraints, as its preferences are dropped one by one |
 
 pub mod capacity;
 mod classes;
+mod doubts;
 pub mod offers;
 mod open_labels;
 mod pod_queries;
@@ -22,6 +24,7 @@ pub mod quotas;
 pub mod relaxation;
 pub mod targets;
 pub mod topology;
+pub mod windows;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -46,7 +49,7 @@ use self::{
     quotas::Quotas,
     relaxation::{LevelBuilder, OpenSpread},
     targets::{TargetId, TargetSet, Targets},
-    topology::{CountedPods, CounterId, CounterScope, Topology},
+    topology::{CountedPods, CounterId, CounterScope, RuleSource, Topology},
 };
 
 pub struct Problem<'a> {
@@ -58,6 +61,8 @@ pub struct Problem<'a> {
     pub classes: Vec<PodClass<'a>>,
     /// The offers, grouped by their NodePool's weight. The highest weight comes first.
     pub offers_by_weight: Vec<TargetSet>,
+    /// Each pool's offers, in the order of the snapshot's pools.
+    pub offers_by_pool: Vec<TargetSet>,
     /// A partition is a set of one pool's offers that no topology rule can tell apart. A planned
     /// node can change to another offer of its partition without changing any topology counter.
     pub partitions: Vec<TargetSet>,
@@ -78,7 +83,7 @@ impl<'a> Problem<'a> {
         let with_daemons = shapes().chain(snapshot.daemons.iter().map(|daemon| &*daemon.shape));
         let (templates, offers) =
             offers::enumerate(snapshot, &LabelDemand::of(with_daemons, &snapshot.pods));
-        let targets = Targets::new(templates, offers, &snapshot.nodes);
+        let targets = Targets::new(templates, offers, snapshot);
 
         let requested = shapes().flat_map(|shape| shape.requests.keys()).collect();
         let volumes = snapshot.pods.iter().flat_map(classes::attachments);
@@ -87,17 +92,23 @@ impl<'a> Problem<'a> {
 
         let mut topology = register_pods(snapshot, &distinct_pods);
         let mut classes = classes::classify(snapshot, &free, &topology.queries);
+        let quotas = Quotas::new(snapshot, &targets);
+        let usable = usable_targets(snapshot, &targets);
+        let is_affordable = |offer: &TargetId| quotas.affords(&quotas.initial, *offer);
         let mut builder = LevelBuilder {
             snapshot,
             targets: &targets,
             free: &free,
             topology: &mut topology,
-            usable: usable_targets(snapshot, &targets),
+            launchable: targets.set_of(targets.offers_in(&usable).filter(is_affordable)),
+            usable,
+            trusted: doubts::trusted_targets(snapshot, &targets),
+            windows: windows::windows_targets(&targets),
             assumed_launched,
             open_spreads: Vec::new(),
         };
         for class in &mut classes {
-            class.levels = builder.levels(class.sample, &class.matched_queries);
+            class.levels = builder.levels(class);
         }
         let open_spreads = builder.open_spreads;
 
@@ -105,12 +116,18 @@ impl<'a> Problem<'a> {
         for class in &mut classes {
             class.counters =
                 topology.counters_of(&targets, &class.sample.shape, &class.matched_queries);
+            for rule in &class.levels[0].rules {
+                if let RuleSource::UnboundShare(_) = rule.source {
+                    class.counters.push(rule.counter);
+                }
+            }
         }
         let bound_pod_counters = bound_pod_counters(&targets, &mut topology);
 
-        let (partitions, partition_indexes) = partition_offers(&targets, &topology);
-        let offers_by_weight = offers_by_weight(snapshot, &targets);
-        let quotas = Quotas::new(snapshot, &targets);
+        let offers_by_pool = offers_by_pool(snapshot, &targets);
+        let (partitions, partition_indexes) =
+            partition_offers(&targets, &topology, &offers_by_pool);
+        let offers_by_weight = offers_by_weight(snapshot, &targets, &offers_by_pool);
         Self {
             snapshot,
             targets,
@@ -119,6 +136,7 @@ impl<'a> Problem<'a> {
             topology,
             classes,
             offers_by_weight,
+            offers_by_pool,
             partitions,
             partition_indexes,
             bound_pod_counters,
@@ -140,15 +158,6 @@ impl<'a> Problem<'a> {
         let mut offers: BTreeSet<_> = launched.collect();
         offers.retain(|offer| self.open_spreads.iter().any(|spread| adds_domain(*offer, spread)));
         offers
-    }
-
-    /// Each pool's offers, in the order of the snapshot's pools.
-    pub fn offers_by_pool(&self) -> Vec<TargetSet> {
-        let offers = &self.targets.offers;
-        let of_pool = |pool: usize| {
-            self.targets.set_of((0..offers.len()).filter(|offer| offers[*offer].pool == pool))
-        };
-        (0..self.snapshot.pools.len()).map(of_pool).collect()
     }
 
     pub fn price(&self, offer: TargetId) -> Price {
@@ -268,11 +277,17 @@ fn bound_pod_counters(targets: &Targets, topology: &mut Topology) -> Vec<(Target
 }
 
 /// Returns the partitions, and the index of each offer's partition.
-fn partition_offers(targets: &Targets, topology: &Topology) -> (Vec<TargetSet>, Vec<usize>) {
-    let by_pool = targets.split_by(&targets.all_offers, |offer| targets.offers[offer].pool);
+fn partition_offers(
+    targets: &Targets,
+    topology: &Topology,
+    offers_by_pool: &[TargetSet],
+) -> (Vec<TargetSet>, Vec<usize>) {
+    let mut by_pool: Vec<_> = offers_by_pool.iter().collect();
+    by_pool.sort_by_cached_key(|offers| offers.first());
+    let distinct = topology.distinct_scopes();
     let partitions: Vec<_> = by_pool
         .iter()
-        .flat_map(|offers| topology.split(targets, offers, 0..topology.counters.len()))
+        .flat_map(|offers| topology.split(targets, offers, distinct.iter().copied()))
         .collect();
     let mut indexes = vec![0; targets.offers.len()];
     for (index, partition) in partitions.iter().enumerate() {
@@ -283,10 +298,23 @@ fn partition_offers(targets: &Targets, topology: &Topology) -> (Vec<TargetSet>, 
     (partitions, indexes)
 }
 
-fn offers_by_weight(snapshot: &Snapshot, targets: &Targets) -> Vec<TargetSet> {
-    let mut by_weight = BTreeMap::<_, Vec<_>>::new();
+fn offers_by_pool(snapshot: &Snapshot, targets: &Targets) -> Vec<TargetSet> {
+    let mut by_pool = vec![Vec::new(); snapshot.pools.len()];
     for (id, offer) in targets.offers.iter().enumerate() {
-        by_weight.entry(snapshot.pools[offer.pool].weight).or_default().push(id);
+        by_pool[offer.pool].push(id);
     }
-    by_weight.into_values().rev().map(|offers| targets.set_of(offers)).collect()
+    by_pool.into_iter().map(|offers| targets.set_of(offers)).collect()
+}
+
+fn offers_by_weight(
+    snapshot: &Snapshot,
+    targets: &Targets,
+    by_pool: &[TargetSet],
+) -> Vec<TargetSet> {
+    let mut by_weight = BTreeMap::new();
+    for (pool, offers) in snapshot.pools.iter().zip(by_pool) {
+        let all = by_weight.entry(pool.weight).or_insert_with(|| offers.clone());
+        *all = targets.or(all, offers);
+    }
+    by_weight.into_values().rev().collect()
 }

@@ -16,11 +16,15 @@ use karpenter_capi_core::{
         Text, keys,
         labels::Labels,
         price::Price,
-        quantity::Resources,
+        quantity::{Amount, Resources},
         requirement::Requirement,
         taint::{self, Taint},
     },
-    state::{pools::PoolView, snapshot::Snapshot},
+    state::{
+        expectations::{Expectations, Expected},
+        pools::PoolView,
+        snapshot::Snapshot,
+    },
 };
 
 use super::open_labels::LabelDemand;
@@ -32,6 +36,7 @@ pub struct NodeTemplate<'a> {
     pub pool: usize,
     /// What the blueprint can launch.
     pub offered: &'a InstanceTypes,
+    expectations: Option<&'a Expectations>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
 }
@@ -44,12 +49,17 @@ pub struct Offer<'a> {
     /// This is the same for all offers of one instance type under one template.
     pub instance_type_id: usize,
     pub instance_type: &'a InstanceType,
+    /// Between equal offerings Linux wins, and then the newest generation.
+    rank: (bool, Reverse<Option<u8>>),
     pub offering: &'a Offering,
     /// The price after NodeOverlays.
     pub price: Price,
     pub is_price_overlaid: bool,
     /// What NodeOverlays add to the instance type's capacity.
     pub overlay_capacity: Resources,
+    /// How earlier nodes like it have differed from the catalog and the templates.
+    pub expected: Option<&'a Expected>,
+    static_pods: &'a Resources,
 }
 
 impl Offer<'_> {
@@ -59,7 +69,32 @@ impl Offer<'_> {
             allocatable.to_mut().overlay(&self.overlay_capacity);
             subtract_huge_pages(allocatable.to_mut(), &self.overlay_capacity);
         }
+        if let Some(expected) = self.expected.filter(|it| !it.resources.is_empty()) {
+            allocatable.to_mut().overlay(&expected.resources);
+        }
         allocatable
+    }
+
+    /// What the node's static pods request together.
+    pub fn static_pods(&self) -> &Resources {
+        self.expected.and_then(|it| it.static_pods.as_ref()).unwrap_or(self.static_pods)
+    }
+
+    /// What the node counts against a pool's limit on `resource`.
+    pub fn capacity(&self, resource: &str) -> Amount {
+        let reported = self.expected.and_then(|it| it.resources.get(resource));
+        let corrected = reported.or(self.overlay_capacity.get(resource)).copied();
+        corrected.unwrap_or_else(|| self.instance_type.capacity.amount(resource))
+    }
+
+    pub fn volume_limit(&self, driver: &str) -> Option<Amount> {
+        let reported = self.expected.and_then(|it| it.volume_limits.get(driver));
+        reported.or(self.instance_type.volume_limits.get(driver)).copied()
+    }
+
+    /// The taints that agents are expected to add to the template's.
+    pub fn late_taints(&self) -> &[Taint] {
+        self.expected.map_or(&[], |it| &it.taints)
     }
 
     #[inline]
@@ -111,7 +146,8 @@ fn meets(requirements: &[(&Text, &Requirement)], labels: &Labels) -> bool {
 fn templates<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<NodeTemplate<'a>> {
     let mut templates = Vec::new();
     for (index, pool) in snapshot.pools.iter().enumerate() {
-        for offered in &pool.instance_type_sets {
+        for (position, offered) in pool.instance_type_sets.iter().enumerate() {
+            let expectations = pool.expectations.get(position);
             let given = given_labels(pool, offered);
             let (on_given, open): (Vec<_>, Vec<_>) = pool
                 .requirements
@@ -129,7 +165,7 @@ fn templates<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<NodeTempla
             for mut labels in demand.label_sets(&open) {
                 labels.underlay(&given);
                 let taints = taints.clone();
-                templates.push(NodeTemplate { pool: index, offered, labels, taints });
+                templates.push(NodeTemplate { pool: index, offered, expectations, labels, taints });
             }
         }
     }
@@ -156,6 +192,10 @@ pub fn enumerate<'a>(
             {
                 continue;
             }
+            let expected =
+                template.expectations.and_then(|it| it.of(instance_type)).map(|it| &**it);
+            let is_windows = instance_type.labels.value(keys::OS) == Some("windows");
+            let rank = (is_windows, Reverse(generation(instance_type)));
             for offering in instance_type.offerings.iter() {
                 let is_gated_off = !snapshot.policy.gates.reserved_capacity
                     && offering.capacity_type == CapacityType::Reserved;
@@ -169,22 +209,21 @@ pub fn enumerate<'a>(
                     template: index,
                     instance_type_id,
                     instance_type,
+                    rank,
                     offering,
                     price: change.map_or(offering.price, |change| change.apply(offering.price)),
                     is_price_overlaid: change.is_some(),
                     overlay_capacity,
+                    expected,
+                    static_pods: &template.offered.static_pods,
                 });
             }
             instance_type_id += 1;
         }
     }
     // At equal prices, reserved capacity wins because it is paid for, and on-demand beats spot
-    // because it cannot be taken away. After that Linux wins, and then the newest generation.
-    offers.sort_by_cached_key(|offer| {
-        let is_windows = offer.instance_type.labels.value(keys::OS) == Some("windows");
-        let newest_first = Reverse(generation(offer.instance_type));
-        (offer.price, offer.offering.capacity_type, is_windows, newest_first)
-    });
+    // because it cannot be taken away.
+    offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, offer.rank));
     (templates, offers)
 }
 

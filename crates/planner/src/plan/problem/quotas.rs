@@ -55,20 +55,20 @@ impl Quotas {
             })
         };
         let mut charges_by_offer = Vec::with_capacity(targets.offers.len());
+        let mut limits_by_pool = vec![Vec::new(); snapshot.pools.len()];
         for offer in &targets.offers {
             let pool = &snapshot.pools[offer.pool];
-            let mut charges = SmallVec::new();
-            for (resource, limit) in pool.limits.iter() {
-                let charge = if resource == NODES {
-                    Amount::units(1)
-                } else if let Some(overlaid) = offer.overlay_capacity.get(resource) {
-                    *overlaid
-                } else {
-                    offer.instance_type.capacity.amount(resource)
-                };
+            let limits = &mut limits_by_pool[offer.pool];
+            for (resource, limit) in pool.limits.iter().skip(limits.len()) {
                 let quota = Quota::PoolLimit { pool: offer.pool, resource: resource.clone() };
-                let remaining = limit.minus(pool.usage.amount(resource));
-                charges.push((index_of(quota, remaining.0), charge.0));
+                limits
+                    .push((index_of(quota, limit.minus(pool.usage.amount(resource)).0), resource));
+            }
+            let mut charges = SmallVec::new();
+            for &(index, resource) in limits.iter() {
+                let charge =
+                    if resource == NODES { Amount::units(1) } else { offer.capacity(resource) };
+                charges.push((index, charge.0));
             }
             if let Some(reservation) = &offer.offering.reservation {
                 let id = reservation.id.clone();
@@ -114,6 +114,11 @@ impl Quotas {
             .iter()
             .find(|(quota, amount)| *amount > balance.0[*quota].saturating_add(refund(*quota)));
         exceeded.map(|(quota, _)| &self.all[*quota])
+    }
+
+    /// Whether any quota counts the offer.
+    pub fn is_charged(&self, offer: TargetId) -> bool {
+        !self.charges[offer].is_empty()
     }
 
     pub fn unlimited(&self) -> QuotaBalance {

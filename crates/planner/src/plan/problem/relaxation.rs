@@ -19,10 +19,12 @@ use karpenter_capi_core::{
 };
 
 use super::{
-    capacity::FreeCapacity,
+    capacity::{FreeCapacity, fits},
+    classes::{PodClass, unbound_shares},
     pod_queries::{self, Query, QueryId},
     targets::{SoftTaints, TargetId, TargetSet, Targets},
     topology::{CountTest, CountedPods, CounterId, RuleSource, Topology, TopologyRule},
+    windows::runs_on_windows,
 };
 
 /// One set of constraints under which a pod may be placed.
@@ -35,8 +37,8 @@ pub struct RelaxationLevel<'a> {
     pub waives_min_values: bool,
 }
 
-/// A spread with `nodeAffinityPolicy: Ignore`. A new node outside `domains` would add a domain to
-/// it, even if the spread's own pods cannot use that node.
+/// A spread that counts nodes which its own pods cannot use. A new node outside `domains` would add
+/// a domain to it.
 pub struct OpenSpread {
     pub counter: CounterId,
     pub domains: Rc<[usize]>,
@@ -59,6 +61,11 @@ pub struct LevelBuilder<'a, 'b> {
     pub topology: &'b mut Topology<'a>,
     /// The offers that have not failed to launch lately, and the nodes that can take pods.
     pub usable: TargetSet,
+    /// The usable offers that no limit or quota rules out from the start.
+    pub launchable: TargetSet,
+    /// The sets of targets that are tried before all others are.
+    pub trusted: Vec<TargetSet>,
+    pub windows: TargetSet,
     /// The offers that an earlier attempt at this plan launched.
     pub assumed_launched: &'b [TargetId],
     pub open_spreads: Vec<OpenSpread>,
@@ -86,26 +93,27 @@ fn is_required(spread: &Spread) -> bool {
 
 impl<'a> LevelBuilder<'a, '_> {
     /// The pod's levels, strictest first. The last one has only what the pod requires.
-    pub fn levels(
-        &mut self,
-        pod: &'a PendingPod,
-        matched_queries: &[QueryId],
-    ) -> Vec<RelaxationLevel<'a>> {
+    pub fn levels(&mut self, class: &PodClass<'a>) -> Vec<RelaxationLevel<'a>> {
         let targets = self.targets;
+        let pod = class.sample;
         let shape = &*pod.shape;
-        let required_rules = self.required_rules(pod, matched_queries);
+        let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
+        let mut required_targets = targets.and(&self.compatible_targets(pod), &tolerated);
+        let mut required_rules = self.required_rules(class, &required_targets);
+        if let Some(beside_daemon) = self.targets_beside_daemon(shape, &required_targets) {
+            required_targets = beside_daemon;
+            required_rules.retain(|rule| !matches!(rule.source, RuleSource::Affinity(_)));
+        }
         let mut preferences = match self.snapshot.policy.preferences {
-            PreferencePolicy::Respect => self.preferences(pod, matched_queries),
+            PreferencePolicy::Respect => self.preferences(class, &required_targets),
             PreferencePolicy::Ignore => Vec::new(),
         };
         // Soft taints are avoided under either policy, and that is the last preference to go.
         let without_soft_taints = targets.tolerated_by(&shape.tolerations, SoftTaints::Avoid);
-        let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
         if without_soft_taints != tolerated {
             preferences.push(Preference::NoSoftTaints(without_soft_taints));
         }
 
-        let required_targets = targets.and(&self.compatible_targets(pod), &tolerated);
         let node_affinity_steps = self.node_affinity_steps(shape);
         let mut levels = Vec::new();
         for dropped in 0..=preferences.len() {
@@ -132,6 +140,9 @@ impl<'a> LevelBuilder<'a, '_> {
             }));
         }
 
+        if !self.trusted.is_empty() {
+            levels = levels.into_iter().flat_map(|level| self.trusted_first(level)).collect();
+        }
         let has_min_values = self.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty());
         if has_min_values && self.snapshot.policy.min_values == MinValuesPolicy::BestEffort {
             levels = levels
@@ -142,12 +153,47 @@ impl<'a> LevelBuilder<'a, '_> {
         levels
     }
 
+    fn trusted_first(&self, level: RelaxationLevel<'a>) -> Vec<RelaxationLevel<'a>> {
+        let narrowed = |trusted: &TargetSet| RelaxationLevel {
+            allowed: self.targets.and(&level.allowed, trusted),
+            ..level.clone()
+        };
+        let mut levels: Vec<_> = self.trusted.iter().map(narrowed).collect();
+        levels.push(level);
+        levels.dedup_by(|a, b| a.allowed == b.allowed);
+        levels
+    }
+
+    /// If a DaemonSet's pods meet the pod's required affinity, any node that runs one will do. This
+    /// is `None` unless such a node can be launched for the pod.
+    fn targets_beside_daemon(&self, shape: &Shape, allowed: &TargetSet) -> Option<TargetSet> {
+        let targets = self.targets;
+        let terms = &shape.affinity.required;
+        let is_wanted = |pod: &Identity| {
+            !terms.is_empty()
+                && terms.iter().all(|term| self.topology.queries.matches(&term.pods, pod))
+        };
+        let daemons = self.free.daemons.iter().filter(|(daemon, _)| is_wanted(&daemon.identity));
+        let runs_on = daemons.map(|(_, set)| set.clone()).reduce(|a, b| targets.or(&a, &b))?;
+        let beside = targets.set_of(allowed.bits().ones().filter(|target| {
+            match targets.node_at(*target).filter(|node| !node.is_new) {
+                Some(node) => node.node_usage.bound_pods.iter().any(|pod| is_wanted(&pod.identity)),
+                None => runs_on.contains(*target),
+            }
+        }));
+        let can_launch =
+            targets.offers_in(&targets.and(&beside, &targets.selected_by(shape))).next().is_some();
+        can_launch.then_some(beside)
+    }
+
+    /// `allowed` are the targets that the pod may use, apart from its node affinity.
     fn required_rules(
         &mut self,
-        pod: &'a PendingPod,
-        matched_queries: &[QueryId],
+        class: &PodClass<'a>,
+        allowed: &TargetSet,
     ) -> Vec<TopologyRule<'a>> {
-        let shape = &*pod.shape;
+        let matched_queries = &class.matched_queries;
+        let shape = &*class.sample.shape;
         let mut rules = self.topology.rules_from_other_pods(self.targets, shape, matched_queries);
         let query = pod_queries::of_required_affinity(shape);
         rules.extend(self.affinity_rules(&shape.affinity.required, query, matched_queries));
@@ -155,17 +201,20 @@ impl<'a> LevelBuilder<'a, '_> {
             rules.push(self.anti_affinity_rule(term));
         }
         let spreads: Vec<_> = shape.spreads.iter().filter(|spread| is_required(spread)).collect();
-        rules.extend(self.spread_rules(pod, &spreads, matched_queries));
+        rules.extend(self.spread_rules(class, &spreads, allowed));
+        for share in unbound_shares(class.sample) {
+            // Without zones, there is nothing to tie the volume to.
+            if !self.targets.label_column(share.key).values.is_empty() {
+                rules.push(self.topology.rule_of_share(self.targets, share));
+            }
+        }
         rules
     }
 
     /// The preferences in the pod's spec, in the order in which they are dropped.
-    fn preferences(
-        &mut self,
-        pod: &'a PendingPod,
-        matched_queries: &[QueryId],
-    ) -> Vec<Preference<'a>> {
-        let shape = &*pod.shape;
+    fn preferences(&mut self, class: &PodClass<'a>, allowed: &TargetSet) -> Vec<Preference<'a>> {
+        let matched_queries = &class.matched_queries;
+        let shape = &*class.sample.shape;
         let mut preferences = Vec::new();
         for term in &shape.affinity.preferred {
             let query = pod_queries::of_term(term);
@@ -179,17 +228,24 @@ impl<'a> LevelBuilder<'a, '_> {
             preferences.push(Preference::NodeAffinity(self.targets.meeting_all(term)));
         }
         for spread in shape.spreads.iter().filter(|spread| !is_required(spread)) {
-            let rules = self.spread_rules(pod, &[spread], matched_queries);
+            let rules = self.spread_rules(class, &[spread], allowed);
             preferences.extend(rules.into_iter().map(Preference::Topology));
         }
         preferences
     }
 
-    /// The usable targets that suit the pod's node selector and volumes, and that run no DaemonSet
-    /// that conflicts with the pod.
+    /// The usable targets that suit the pod's node selector, operating system and volumes, and that
+    /// run no DaemonSet that conflicts with the pod.
     fn compatible_targets(&self, pod: &PendingPod) -> TargetSet {
         let targets = self.targets;
         let mut allowed = targets.and(&self.usable, &targets.meeting_all(&pod.shape.node_selector));
+        if !self.windows.is_empty() && !runs_on_windows(&pod.shape, targets, &self.windows) {
+            allowed = targets.without(&allowed, &self.windows);
+        }
+        if pod.needs_untried_node {
+            let has_been_tried = |it| targets.node_at(it).is_some_and(|node| node.has_been_tried);
+            allowed = targets.without(&allowed, &targets.set_where(has_been_tried));
+        }
         for terms in pod.volumes.iter().flat_map(|volumes| &volumes.placement) {
             allowed = targets.and(&allowed, &targets.meeting_any(terms));
         }
@@ -259,11 +315,12 @@ impl<'a> LevelBuilder<'a, '_> {
     /// if it has the topology keys of all of them.
     fn spread_rules(
         &mut self,
-        pod: &PendingPod,
+        class: &PodClass,
         spreads: &[&'a Spread],
-        matched_queries: &[QueryId],
+        allowed: &TargetSet,
     ) -> Vec<TopologyRule<'a>> {
         let targets = self.targets;
+        let PodClass { sample: pod, matched_queries, .. } = class;
         let shape = &pod.shape;
         let mut with_all_keys = targets.all.clone();
         for spread in spreads.iter().filter(|spread| spread.key != keys::HOSTNAME) {
@@ -293,8 +350,10 @@ impl<'a> LevelBuilder<'a, '_> {
 
             let mut domains = Rc::from([]);
             if spread.key != keys::HOSTNAME {
-                domains = self.spread_domains(spread, &selected, &eligible);
-                if spread.node_affinity_policy == NodeInclusionPolicy::Ignore {
+                domains =
+                    self.spread_domains(spread, class, &targets.and(allowed, &selected), &eligible);
+                let column = targets.label_column(&spread.key);
+                if self.topology.domains(&column, &eligible).len() > domains.len() {
                     self.open_spreads.push(OpenSpread { counter, domains: domains.clone() });
                 }
             }
@@ -314,18 +373,32 @@ impl<'a> LevelBuilder<'a, '_> {
     }
 
     /// The eligible domains that have a node, or in which one could be launched for the pod.
+    /// kube-scheduler knows no domain without a node, so one that is out of reach holds up no pod.
     fn spread_domains(
         &mut self,
         spread: &Spread,
-        selected: &TargetSet,
+        class: &PodClass,
+        allowed: &TargetSet,
         eligible: &TargetSet,
     ) -> Rc<[usize]> {
         let targets = self.targets;
-        let mut possible = targets.or(&targets.and(selected, &self.usable), &targets.all_nodes);
+        let column = targets.label_column(&spread.key);
+        let mut nodes = targets.all_nodes.clone();
         if !self.assumed_launched.is_empty() {
-            let assumed = targets.set_of(self.assumed_launched.iter().copied());
-            possible = targets.or(&possible, &assumed);
+            nodes = targets.or(&nodes, &targets.set_of(self.assumed_launched.iter().copied()));
         }
-        self.topology.domains(&targets.label_column(&spread.key), &targets.and(&possible, eligible))
+        let with_nodes = self.topology.domains(&column, &targets.and(&nodes, eligible));
+        let offers = targets.and(&targets.and(allowed, &self.launchable), eligible);
+        let has_room = |domain: usize| {
+            // The dearest offers are the likeliest to be large enough.
+            let mut dearest_first = offers.bits().ones().rev();
+            dearest_first.any(|it| {
+                column.domain(it) == Some(domain) && fits(&class.requests, self.free.at(it))
+            })
+        };
+        let launchable = self.topology.domains(&column, &offers);
+        let new =
+            launchable.iter().filter(|domain| !with_nodes.contains(domain) && has_room(**domain));
+        with_nodes.iter().chain(new).copied().collect()
     }
 }

@@ -13,14 +13,17 @@ use std::{
 use fixedbitset::FixedBitSet;
 use indexmap::{IndexMap, IndexSet};
 use karpenter_capi_core::{
-    catalog::ProspectiveNode,
+    catalog::{ProspectiveNode, azure::DiskTier},
     model::{
         Text, keys,
         pod::{NODE_NAME_FIELD, Shape},
         requirement::{Requirement, Requirements},
         taint::{Effect, Taint, Toleration},
     },
-    state::snapshot::{NodeView, Snapshot},
+    state::{
+        snapshot::{NEW_NODE_FIELD, NodeView, Snapshot},
+        topology_keys::TopologyKeys,
+    },
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -48,6 +51,7 @@ impl TargetSet {
         &self.0.bits
     }
 
+    #[inline]
     pub fn contains(&self, target: TargetId) -> bool {
         self.0.bits.contains(target)
     }
@@ -122,6 +126,7 @@ pub struct Targets<'a> {
     pub templates: Vec<NodeTemplate<'a>>,
     pub offers: Vec<Offer<'a>>,
     pub nodes: &'a [NodeView],
+    topology_keys: &'a TopologyKeys,
     pub all: TargetSet,
     pub all_offers: TargetSet,
     pub all_nodes: TargetSet,
@@ -136,17 +141,23 @@ impl<'a> Targets<'a> {
     pub fn new(
         templates: Vec<NodeTemplate<'a>>,
         offers: Vec<Offer<'a>>,
-        nodes: &'a [NodeView],
+        snapshot: &'a Snapshot,
     ) -> Self {
+        let nodes = &snapshot.nodes;
         let first_node = offers.len();
         let len = offers.len() + nodes.len();
         let no_targets = || FixedBitSet::with_capacity(len);
 
         let mut by_template = vec![Vec::new(); templates.len()];
-        for (target, offer) in offers.iter().enumerate() {
-            by_template[offer.template].push(target);
-        }
         let mut by_taints = BTreeMap::new();
+        for (target, offer) in offers.iter().enumerate() {
+            if offer.late_taints().is_empty() {
+                by_template[offer.template].push(target);
+            } else {
+                let taints = [&templates[offer.template].taints, offer.late_taints()].concat();
+                by_taints.entry(taints).or_insert_with(no_targets).insert(target);
+            }
+        }
         for (template, targets) in templates.iter().zip(by_template) {
             by_taints.entry(template.taints.clone()).or_insert_with(no_targets).extend(targets);
         }
@@ -168,6 +179,7 @@ impl<'a> Targets<'a> {
             templates,
             offers,
             nodes,
+            topology_keys: &snapshot.topology_keys,
             all: set_of_range(0..len),
             all_offers: set_of_range(0..first_node),
             all_nodes: set_of_range(first_node..len),
@@ -200,12 +212,9 @@ impl<'a> Targets<'a> {
     }
 
     /// The offers in the set, cheapest first.
-    pub fn offers_in<'s>(
-        &self,
-        set: &'s TargetSet,
-    ) -> impl Iterator<Item = TargetId> + Clone + use<'s> {
-        let bits = set.bits();
-        (0..self.offers.len()).filter(move |target| bits.contains(*target))
+    pub fn offers_in<'s>(&self, set: &'s TargetSet) -> impl Iterator<Item = TargetId> + use<'s> {
+        let end = self.offers.len();
+        set.bits().ones().take_while(move |target| *target < end)
     }
 
     pub fn set_of(&self, targets: impl IntoIterator<Item = TargetId>) -> TargetSet {
@@ -243,13 +252,44 @@ impl<'a> Targets<'a> {
 
     fn label(&self, target: TargetId, key: &str) -> Option<&str> {
         match self.node_at(target) {
-            Some(node) if key == NODE_NAME_FIELD => Some(node.node.as_deref().unwrap_or(UNNAMED)),
-            Some(node) if key == keys::HOSTNAME => {
+            Some(node) => self.label_of_node(node, key),
+            None => self.label_of_offer(target, key),
+        }
+    }
+
+    fn label_of_node(&self, node: &'a NodeView, key: &str) -> Option<&str> {
+        match key {
+            NODE_NAME_FIELD => Some(node.node.as_deref().unwrap_or(UNNAMED)),
+            keys::HOSTNAME => {
                 Some(node.labels.value(key).or(node.node.as_deref()).unwrap_or(UNNAMED))
             }
-            Some(node) => node.labels.value(key),
-            None if key == keys::HOSTNAME || key == NODE_NAME_FIELD => Some(UNNAMED),
-            None => self.prospective_node(target).label(key),
+            DiskTier::FIELD => node.disk_tier.map(DiskTier::as_str),
+            NEW_NODE_FIELD | keys::REGISTERED | keys::INITIALIZED if node.is_new => Some("true"),
+            _ if node.is_new => {
+                let label = |key: &str| node.labels.value(key);
+                label(key).or_else(|| self.topology_keys.value(key, label))
+            }
+            _ => node.labels.value(key),
+        }
+    }
+
+    /// The labels that the node will have once it runs pods.
+    fn label_of_offer(&self, target: TargetId, key: &str) -> Option<&str> {
+        let offer = &self.offers[target];
+        match key {
+            NODE_NAME_FIELD | keys::HOSTNAME | keys::NODE_CLAIM => Some(UNNAMED),
+            NEW_NODE_FIELD | keys::REGISTERED | keys::INITIALIZED => Some("true"),
+            DiskTier::FIELD => {
+                let lacks_ultra_disks = self.templates[offer.template].offered.lacks_ultra_disks;
+                DiskTier::of_vm(&offer.instance_type.labels, lacks_ultra_disks)
+                    .map(DiskTier::as_str)
+            }
+            _ => {
+                let node = self.prospective_node(target);
+                node.label(key)
+                    .or_else(|| offer.expected?.labels.value(key))
+                    .or_else(|| self.topology_keys.value(key, |key| node.label(key)))
+            }
         }
     }
 

@@ -9,9 +9,13 @@
 use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
-use karpenter_capi_core::model::{
-    Text, keys,
-    pod::{HostPort, PodTerm, Shape, Spread},
+use karpenter_capi_core::{
+    model::{
+        Text, keys,
+        names::NamespacedName,
+        pod::{HostPort, PodTerm, Shape, Spread},
+    },
+    state::snapshot::UnboundShare,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -34,6 +38,8 @@ pub enum CountedPods {
     /// The pods that have a required anti-affinity to the query's pods.
     AntiAffineTo(QueryId),
     UsingHostPort(HostPort),
+    /// The pods that use this unbound claim.
+    SharingClaim(NamespacedName),
 }
 
 pub enum CounterScope {
@@ -70,6 +76,7 @@ pub enum RuleSource<'a> {
     /// Another pod's required anti-affinity, which selects this pod.
     InverseAntiAffinity(&'a PodTerm),
     HostPort(&'a HostPort),
+    UnboundShare(&'a UnboundShare),
 }
 
 #[derive(Clone)]
@@ -192,6 +199,19 @@ impl<'a> Topology<'a> {
             .collect()
     }
 
+    /// The pods that share an unbound claim have an affinity to each other. The rule's counter counts
+    /// every pod that has the rule.
+    pub fn rule_of_share(
+        &mut self,
+        targets: &Targets,
+        share: &'a UnboundShare,
+    ) -> TopologyRule<'a> {
+        let pods = CountedPods::SharingClaim(share.claim.clone());
+        let counter = self.counter(targets, pods, share.key, &targets.all);
+        let test = CountTest::AtLeastOne { unless_all_zero: Some([counter].into()) };
+        TopologyRule { counter, test, source: RuleSource::UnboundShare(share) }
+    }
+
     /// The counters that a pod adds to. Call this only after all rules have been built.
     pub fn counters_of(
         &mut self,
@@ -225,6 +245,17 @@ impl<'a> Topology<'a> {
 
     pub fn is_per_node(&self, counter: CounterId) -> bool {
         matches!(self.counters[counter].scope, CounterScope::Node)
+    }
+
+    /// One counter for each distinct way of dividing targets into domains.
+    pub fn distinct_scopes(&self) -> Vec<CounterId> {
+        let mut first_by_scope = IndexMap::new();
+        for (id, counter) in self.counters.iter().enumerate() {
+            if let CounterScope::Domain { column, eligible } = &counter.scope {
+                first_by_scope.entry((column.id, eligible.id())).or_insert(id);
+            }
+        }
+        first_by_scope.into_values().collect()
     }
 
     /// Splits `set` into subsets within which the `counters` cannot tell targets apart.

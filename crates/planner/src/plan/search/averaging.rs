@@ -39,6 +39,7 @@ fn average(sets: &[&PodSet]) -> PodSet {
     };
     PodSet {
         pod: first.pod,
+        companions: Vec::new(),
         count,
         offers: first.offers.clone(),
         requests: (0..first.requests.len()).map(padded_mean).collect(),

@@ -16,11 +16,10 @@ use super::{
 };
 use crate::plan::{
     ledger::{Ledger, NodeId, RelaxedPod},
-    pack::{self, Effort, Frontiers, PodSet, PodSetId},
+    pack::{self, Effort, Frontiers, Launchable, PodSet, PodSetId},
     problem::{
         PodClassId, Problem,
-        capacity::{dominant_share, fits},
-        targets::{TargetId, TargetSet},
+        targets::TargetSet,
         topology::{CountTest, CounterScope, DomainsKey},
     },
 };
@@ -77,6 +76,8 @@ struct TopologyCell {
     nodes: Vec<NodeId>,
     /// This is `None` if no node can be launched for the pod in this cell.
     launchable: Option<Launchable>,
+    /// The set that collects the pods that need a new node here, once there are any.
+    pod_set: Option<PodSetId>,
 }
 
 impl TopologyCell {
@@ -92,17 +93,6 @@ impl TopologyCell {
                 || ledger.satisfies(rule, None, target)
         })
     }
-}
-
-/// What can be launched for a pod in one cell, from the pools with the highest weight that can.
-struct Launchable {
-    offers: TargetSet,
-    /// The offer on which the pod costs least.
-    best_offer: TargetId,
-    /// Lower is better: the position of the pools' weight, and then the bits of the pod's cost.
-    rank: (usize, u64),
-    /// The set that collects the pods that are assigned here, once there are any.
-    pod_set: Option<PodSetId>,
 }
 
 /// The state of the first step.
@@ -174,28 +164,11 @@ impl<'p, 'a> DomainAssigner<'p, 'a> {
         cell: &TargetSet,
     ) -> Option<Launchable> {
         let problem = self.problem;
-        let requests = &problem.classes[pod.class].requests;
-        for (position, same_weight) in problem.offers_by_weight.iter().enumerate() {
-            let in_cell = problem.targets.and(cell, same_weight);
-            let mut offers = self.frontiers.supplying(&in_cell, requests);
-            if problem.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty()) {
-                offers = ledger.meeting_min_values(pod, offers);
-            }
-            let frontier = self.frontiers.of(&offers);
-            let costs = frontier
-                .iter()
-                .filter(|option| fits(requests, problem.free.at(option.offer)))
-                .map(|option| {
-                    let share = dominant_share(requests, problem.free.at(option.offer));
-                    // Floats that are not negative sort like their bits.
-                    ((option.price * share).to_bits(), option.offer)
-                });
-            if let Some((cost, best_offer)) = costs.min() {
-                let rank = (position, cost);
-                return Some(Launchable { offers, best_offer, rank, pod_set: None });
-            }
+        let mut offers = cell.clone();
+        if problem.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty()) {
+            offers = ledger.meeting_min_values(pod, offers);
         }
-        None
+        self.frontiers.launchable(&offers, &problem.classes[pod.class].requests)
     }
 
     /// The pod's cells, with the best one to launch in first.
@@ -206,7 +179,7 @@ impl<'p, 'a> DomainAssigner<'p, 'a> {
             let in_cell = |node: &NodeId| targets.contains(ledger.node(*node).target);
             let nodes = self.nodes_with_room.iter().rev().copied().filter(in_cell).collect();
             let launchable = self.launchable(ledger, pod, targets);
-            cells.push(TopologyCell { targets: targets.clone(), nodes, launchable });
+            cells.push(TopologyCell { targets: targets.clone(), nodes, launchable, pod_set: None });
         }
         // Between equally good cells, a pod joins other pods rather than need a node for itself.
         // Beyond that, it goes to the cell with the fewest pods.
@@ -236,13 +209,15 @@ impl<'p, 'a> DomainAssigner<'p, 'a> {
                 continue;
             }
             let Some(index) = launch_cell else { break };
-            let TopologyCell { targets, launchable: Some(launchable), .. } = &mut cells[index]
+            let TopologyCell { targets, launchable: Some(launchable), pod_set, .. } =
+                &mut cells[index]
             else {
                 break;
             };
-            let set = *launchable.pod_set.get_or_insert_with(|| {
+            let set = *pod_set.get_or_insert_with(|| {
                 self.pod_sets.push(PodSet {
                     pod,
+                    companions: Vec::new(),
                     count: 0,
                     offers: launchable.offers.clone(),
                     requests: self.problem.classes[pod.class].requests.clone(),

@@ -3,7 +3,7 @@
 //! [`solve`] takes these steps:
 //!
 //! 1. [`in_flight`] gives nodes that are still starting the pods that they were launched for.
-//! 2. [`one_by_one`] places the pods that must share a node or a volume.
+//! 2. [`bundles`] and then [`one_by_one`] place the pods that must share a node or a volume.
 //! 3. [`bulk`] places the other pods with the bin packer, and `one_by_one` takes what is left over.
 //! 4. [`exhaustive`] looks for a better plan, if there are only a few pods.
 //! 5. [`zones`] and [`spot`] spread the new nodes over zones and instance types.
@@ -12,7 +12,9 @@
 
 mod averaging;
 mod bulk;
+mod bundles;
 mod exhaustive;
+mod headroom;
 mod in_flight;
 mod one_by_one;
 pub mod scheduler_simulation;
@@ -30,7 +32,7 @@ use super::{
     problem::{
         PodClassId, Problem,
         capacity::{dominant_share, fits},
-        targets::TargetId,
+        targets::{TargetId, TargetSet},
         topology::{CountTest, CounterId},
     },
 };
@@ -135,8 +137,9 @@ fn place_all(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) {
             || !class.shared_volumes.is_empty()
             || class.counters.iter().any(|counter| affinity_counters.contains(counter))
     });
+    bundles::place(ledger, &colocated, effort);
     one_by_one::place(ledger, &colocated);
-    // A round ends early when a pool's limit runs out. The next round then turns to another pool.
+    // A round leaves pods over when a quota runs out. The next one finds other domains for them.
     for _ in 0..=problem.snapshot.pools.len() {
         if !bulk::place(ledger, &packable, effort) {
             break;
@@ -197,13 +200,18 @@ fn place_with_relaxation(
     }
 }
 
-/// The offers, cheapest first, that hold a planned node's pods within the quotas. The caller must
-/// still mind the topology rules.
-fn substitutes<'l>(ledger: &'l Ledger, node: NodeId) -> impl Iterator<Item = TargetId> + 'l {
+/// The offers `among` a set, cheapest first, that hold a planned node's pods within the quotas. The
+/// caller must still mind the topology rules.
+fn substitutes<'l>(
+    ledger: &'l Ledger,
+    node: NodeId,
+    among: &'l TargetSet,
+) -> impl Iterator<Item = TargetId> + 'l {
     let Problem { targets, free, quotas, .. } = ledger.problem;
     let node = ledger.node(node);
-    targets.offers_in(&node.allowed).filter(move |offer| {
-        fits(&node.requests, free.at(*offer))
+    targets.offers_in(among).filter(move |offer| {
+        node.allowed.contains(*offer)
+            && fits(&node.requests, free.at(*offer))
             && quotas.blocking(&ledger.balance, *offer, Some(node.target)).is_none()
     })
 }
@@ -218,7 +226,7 @@ fn shrink_nodes(ledger: &mut Ledger) {
             continue;
         }
         let partition = problem.partition_of(ledger.node(node).target);
-        let cheapest = substitutes(ledger, node).find(|offer| partition.contains(*offer));
+        let cheapest = substitutes(ledger, node, partition).next();
         if let Some(offer) = cheapest {
             ledger.resize(node, offer);
         }

@@ -39,12 +39,11 @@ pub fn diversify(ledger: &mut Ledger) {
         if nodes_of_type(&current) >= MIN_NODES_TO_DIVERSIFY {
             let price = offers[current].price.0;
             let max_price = price.saturating_add(price / 100 * MAX_PREMIUM_PERCENT);
-            chosen = substitutes(ledger, node)
+            chosen = substitutes(ledger, node, problem.partition_of(current))
                 .take_while(|offer| offers[*offer].price.0 <= max_price)
                 .filter(|&offer| {
                     offers[offer].is_spot()
                         && offers[offer].offering.zone == offers[current].offering.zone
-                        && problem.partition_of(current).contains(offer)
                 })
                 .min_by_key(nodes_of_type)
                 .unwrap_or(current);

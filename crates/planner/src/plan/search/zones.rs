@@ -36,7 +36,7 @@ pub fn balance(ledger: &mut Ledger) {
     for node in movable {
         let state = ledger.node(node);
         let current = &targets.offers[state.target];
-        let equivalents = substitutes(ledger, node)
+        let equivalents = substitutes(ledger, node, &problem.offers_by_pool[current.pool])
             .take_while(|offer| problem.price(*offer) <= current.price)
             .filter(|&offer| {
                 let other = &targets.offers[offer];

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use karpenter_capi_core::{
+    catalog::azure::DiskTier,
     model::{
         Text, brief_list, keys,
         pod::NODE_NAME_FIELD,
@@ -27,6 +28,7 @@ use crate::plan::{
         relaxation::daemon_conflict,
         targets::{SoftTaints, TargetId, TargetSet},
         topology::{RuleSource, TopologyRule},
+        windows::{runs_on_windows, windows_targets},
     },
 };
 
@@ -85,6 +87,12 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
 
         self.keep_meeting(Constraint::NodeSelector, std::slice::from_ref(&shape.node_selector))?;
         self.keep_meeting(Constraint::NodeAffinity, &shape.required_terms)?;
+        let windows = windows_targets(targets);
+        if !windows.is_empty() && !runs_on_windows(shape, targets, &windows) {
+            self.keep(Constraint::NodeAffinity, &targets.without(&targets.all, &windows), |_| {
+                format!("its nodes run Windows, and the pod does not select {}: windows", keys::OS)
+            })?;
+        }
         for terms in sample.volumes.iter().flat_map(|volumes| &volumes.placement) {
             self.keep_meeting(Constraint::Volumes, terms)?;
         }
@@ -173,7 +181,18 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
             .flat_map(|offer| &targets.templates[targets.offers[offer].template].taints)
             .filter(|taint| taint.blocks_scheduling(tolerations))
             .collect();
-        format!("the pod does not tolerate the taint {}", brief_list(untolerated))
+        if !untolerated.is_empty() {
+            return format!("the pod does not tolerate the taint {}", brief_list(untolerated));
+        }
+        let late: BTreeSet<_> = self
+            .remaining()
+            .flat_map(|offer| targets.offers[offer].late_taints())
+            .filter(|taint| taint.blocks_scheduling(tolerations))
+            .collect();
+        format!(
+            "the pod does not tolerate the taint {}, which the pool's last nodes got after they joined",
+            brief_list(late)
+        )
     }
 
     /// Describes the first of the term's requirements after which no offer is left.
@@ -197,6 +216,15 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         requirement: &Requirement,
         offers: &TargetSet,
     ) -> String {
+        if key == DiskTier::FIELD {
+            return if requirement.admits(Some(DiskTier::Premium.as_str())) {
+                "a size with premium storage, and the pool offers none".into()
+            } else {
+                "a VM that takes ultra disks: a size with premium storage, and a template with \
+                 additionalCapabilities.ultraSSDEnabled"
+                    .into()
+            };
+        }
         let wanted = requirement.describe(key);
         if key == NODE_NAME_FIELD || key == keys::HOSTNAME {
             return format!(
@@ -265,7 +293,11 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         let failure = self
             .remaining()
             .find_map(|offer| targets.why_unavailable(snapshot, &targets.offers[offer]));
-        format!("every size that fits failed to launch lately: {}", failure.unwrap_or_default())
+        match failure {
+            Some(failure) => format!("every size that fits failed to launch lately: {failure}"),
+            // Nothing else narrows what a pod is allowed.
+            None => "its nodes do not run the DaemonSet that the pod's affinity needs".into(),
+        }
     }
 
     fn describe_min_values(&self, allowed: &TargetSet, requests: &[i64]) -> String {
@@ -316,6 +348,11 @@ fn describe_rule(rule: &TopologyRule) -> String {
         RuleSource::InverseAntiAffinity(term) => format!(
             "other pods' anti-affinity to {} rules out every {} that the pool can supply",
             term.pods, term.key
+        ),
+        RuleSource::UnboundShare(share) => format!(
+            "another pod decides the {} of PersistentVolumeClaim {}, and this one cannot go there",
+            share.key,
+            share.claim.name()
         ),
         RuleSource::HostPort(port) => format!("host port {port} is taken"),
     }

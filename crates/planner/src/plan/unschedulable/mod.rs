@@ -17,10 +17,7 @@ use karpenter_capi_core::{
 };
 
 use self::filter::OfferFilter;
-use super::{
-    ledger::Ledger,
-    problem::{PodClassId, targets::TargetSet},
-};
+use super::{ledger::Ledger, problem::PodClassId};
 
 const OPT_IN_HINT: &str = "burstable, fractional-GPU and confidential sizes are left out unless \
                            the pool requires them by name or with \
@@ -57,11 +54,11 @@ impl fmt::Display for Unschedulable {
 }
 
 /// Why no pool launches a node for the unplaced pods of `class`, given the finished ledger.
-pub fn explain(ledger: &Ledger, class: PodClassId, offers_by_pool: &[TargetSet]) -> Unschedulable {
+pub fn explain(ledger: &Ledger, class: PodClassId) -> Unschedulable {
     let snapshot = ledger.problem.snapshot;
     let mut reasons = Vec::new();
     let mut is_shortage = false;
-    for (pool, offers) in snapshot.pools.iter().zip(offers_by_pool) {
+    for (pool, offers) in snapshot.pools.iter().zip(&ledger.problem.offers_by_pool) {
         let mut filter = OfferFilter::new(ledger, class, pool, offers);
         let reason = filter.run().err();
         is_shortage |= reason.is_none() || filter.ended_in_shortage();

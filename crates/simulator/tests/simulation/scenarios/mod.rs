@@ -1,6 +1,7 @@
 //! Scripted scenarios in virtual time: apply objects, break something, run, assert. The world's
 //! audit watches too.
 
+mod capz;
 mod comebacks;
 mod failures;
 mod lifecycle;
@@ -8,6 +9,7 @@ mod ownership;
 mod protections;
 mod races;
 mod retirement;
+mod surprises;
 
 use std::time::Duration;
 
@@ -61,6 +63,20 @@ fn running(spec: Value, apps: impl IntoIterator<Item = App>) -> World {
     world.run_for(minutes(5)).unwrap();
     assert!(!world.vms().is_empty());
     world
+}
+
+/// One pool named `default` with no pods yet, in a cloud that `set_up` has changed.
+fn empty(set_up: impl FnOnce(&mut CloudSettings)) -> World {
+    crate::days::log_writes_if_asked();
+    let mut world = World::scripted();
+    set_up(world.cloud());
+    world.create(pool("default"));
+    world
+}
+
+/// What the NodeClass has stored of what it has learned.
+fn learned(world: &World) -> Value {
+    world.get("ClusterAPINodeClass", "default").unwrap()["status"]["learned"].clone()
 }
 
 /// Every node of the pool drifts.

@@ -324,7 +324,7 @@ fn a_node_that_is_tainted_already_does_not_wait_for_its_own_place_in_the_budget(
 fn a_move_that_the_deletion_of_our_crds_overtakes_drains_nothing() {
     let mut world = running(json!({}), [App::new("web", 1)]);
     let node = node_of(&world, "web");
-    delay_request(&mut world, "list the pods of Node", 0, false);
+    delay_request(&mut world, "list the pods of Node", 1, false);
     relabel(&mut world, "default");
     world.run_until(minutes(5), World::has_delayed_request).unwrap();
     world.delay_watch("NodeClaim", seconds(5));
