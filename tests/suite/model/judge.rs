@@ -178,6 +178,26 @@ impl<'a> World<'a> {
         self.placed.iter().filter(|(_, at)| *at == node).map(|(pod, _)| *pod).collect()
     }
 
+    fn offers_in_reach(&self, pod: &Pod) -> impl Iterator<Item = &Node> {
+        self.offers.iter().filter(move |offer| {
+            let existing = &self.cluster.nodes;
+            self.holds(offer, &[pod]).is_ok() && self.cluster.check_limits(existing, offer).is_ok()
+        })
+    }
+
+    /// Whether a pod that can be launched for spreads over a domain in which only others can.
+    pub fn has_domain_out_of_reach(&self) -> bool {
+        self.cluster.pending.iter().any(|pod| {
+            pod.spreads.iter().any(|spread| {
+                let reached: BTreeSet<_> =
+                    self.offers_in_reach(pod).map(|it| it.labels.get(spread.key)).collect();
+                let mut selected = self.offers.iter().filter(|offer| pod.selects(offer));
+                !reached.is_empty()
+                    && selected.any(|it| !reached.contains(&it.labels.get(spread.key)))
+            })
+        })
+    }
+
     fn check_spread(&self, pod: &Pod, node: &Node, spread: &Spread) -> Result<(), &'static str> {
         let own = node.labels.get(spread.key).ok_or("spread key")?;
         let is_eligible = |node: &Node| {
@@ -202,11 +222,7 @@ impl<'a> World<'a> {
                 .count()
         };
         // A domain that could have a node for the pod counts as empty, as does the next host.
-        let is_in_reach = |offer: &&Node| {
-            let existing = &self.cluster.nodes;
-            self.holds(offer, &[pod]).is_ok() && self.cluster.check_limits(existing, offer).is_ok()
-        };
-        let possible = self.nodes.iter().chain(self.offers.iter().filter(is_in_reach));
+        let possible = self.nodes.iter().chain(self.offers_in_reach(pod));
         let domains: BTreeSet<_> = possible
             .filter(|node| is_eligible(node))
             .filter_map(|node| node.labels.get(spread.key))

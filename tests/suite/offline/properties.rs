@@ -61,11 +61,18 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
 
 #[test]
 fn tiny_plans_are_as_good_as_brute_force() {
+    let mut compared = 0;
     for seed in 0..scale("SEEDS", 300) {
         let cluster = cluster(seed, Scale::Tiny);
         let planned = World::follow(&cluster, &cluster.plan())
             .unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)))
             .score();
+        // A node in such a domain changes a spread from the moment that it exists. The best plan
+        // then depends on the order of boots, which no plan can choose.
+        if World::new(&cluster).has_domain_out_of_reach() {
+            continue;
+        }
+        compared += 1;
         let mut best = (usize::MAX, 0, 0, 0);
         World::new(&cluster).search(&mut best, &mut BTreeSet::new());
         assert_eq!(
@@ -75,6 +82,7 @@ fn tiny_plans_are_as_good_as_brute_force() {
             saved(seed, &cluster)
         );
     }
+    assert!(compared * 10 > scale("SEEDS", 300) * 7, "only {compared} plans were compared");
 }
 
 #[test]

@@ -167,12 +167,6 @@ impl From<&DisruptionBudget> for Pdb {
 }
 
 impl Pdb {
-    /// Whether the eviction API lets a running pod go that is not Ready, without charging the budget.
-    pub fn evicts_unhealthy(&self) -> bool {
-        self.always_evicts_unhealthy
-            || (self.desired_healthy > 0 && self.current_healthy >= self.desired_healthy)
-    }
-
     /// Works out the status as Kubernetes' controller would, unless one has.
     pub(super) fn process(&mut self, expected: usize, healthy: usize) {
         let desired = match self.unprocessed.take() {

@@ -192,17 +192,26 @@ pub fn of_pods(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
     index.pods_on(node).find_map(|(key, pod)| of_pod(index, key, pod, now))
 }
 
-/// What its PodDisruptionBudget allows, less any eviction that its status does not show yet.
-fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Pdb) -> usize {
+/// The budget's status and its pods are watched apart, so either may be the older.
+fn healthy_pods(index: &Index, name: &NamespacedName, pdb: &Pdb) -> usize {
     let is_healthy = |pod: &PodRow| {
         pod.is_ready
             && pod.is_placed()
             && pod.node().is_some_and(|node| index.nodes.contains_key(node))
             && pdb.selector.as_ref().is_some_and(|selector| selector.matches(&pod.identity.labels))
     };
-    let healthy =
-        index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count();
-    pdb.disruptions_allowed.min(healthy.saturating_sub(pdb.desired_healthy))
+    index.pods.in_namespace(name.namespace()).filter(|(_, pod)| is_healthy(pod)).count()
+}
+
+/// What its PodDisruptionBudget allows, less any eviction that its status does not show yet.
+fn disruptions_left(index: &Index, name: &NamespacedName, pdb: &Pdb) -> usize {
+    pdb.disruptions_allowed.min(healthy_pods(index, name, pdb).saturating_sub(pdb.desired_healthy))
+}
+
+/// Whether the eviction API lets a running pod go that is not Ready, without charging the budget.
+fn evicts_unhealthy(index: &Index, name: &NamespacedName, pdb: &Pdb) -> bool {
+    let is_met = || pdb.current_healthy.min(healthy_pods(index, name, pdb)) >= pdb.desired_healthy;
+    pdb.always_evicts_unhealthy || (pdb.desired_healthy > 0 && is_met())
 }
 
 /// The first PodDisruptionBudget that would refuse to let a node's pods go.
@@ -215,7 +224,7 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
             [] => {}
             // The eviction API asks no budget about a pod that has not started.
             _ if pod.phase == Phase::Pending && !pod.is_ready => {}
-            [(_, pdb)] if !pod.is_ready && pdb.evicts_unhealthy() => {}
+            [(name, pdb)] if !pod.is_ready && evicts_unhealthy(index, name, pdb) => {}
             [(name, pdb)] if pdb.disruptions_allowed == 0 => {
                 return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }

@@ -312,23 +312,24 @@ impl<'p, 'a> Ledger<'p, 'a> {
     }
 
     /// The offers in `partition`, cheapest first, as which the planned `node` would admit the pod.
-    pub fn offers_admitting(
-        &self,
+    pub fn offers_admitting<'s>(
+        &'s self,
         pod: RelaxedPod,
         node: Option<NodeId>,
-        partition: &TargetSet,
-    ) -> impl Iterator<Item = TargetId> + use<'_, 'p, 'a> {
+        partition: &'s TargetSet,
+    ) -> impl Iterator<Item = TargetId> + use<'s, 'p, 'a> {
         let Problem { targets, free, quotas, .. } = self.problem;
-        let allowed = targets.and(&self.allowed_with(pod, node), partition);
+        let allowed = self.allowed_with(pod, node);
         let requests = self.requests_with(pod.class, node);
         // Topology rules and `minValues` give the same answer for every offer of a partition.
-        let is_feasible = allowed.first().is_some_and(|offer| {
+        let is_feasible = targets.and(&allowed, partition).first().is_some_and(|offer| {
             self.satisfies_all(pod, node, offer) && self.meets_min_values(pod, node, offer)
         });
-        let candidates = is_feasible.then(|| allowed.bits().clone().into_ones());
+        let candidates = is_feasible.then(|| partition.bits().ones());
         let replacing = node.map(|node| self.nodes[node].target);
         candidates.into_iter().flatten().filter(move |offer| {
-            fits(&requests, free.at(*offer))
+            allowed.contains(*offer)
+                && fits(&requests, free.at(*offer))
                 && quotas.blocking(&self.balance, *offer, replacing).is_none()
         })
     }

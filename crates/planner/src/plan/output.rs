@@ -185,10 +185,11 @@ fn fallbacks(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Fal
     let targets = &problem.targets;
     let node = ledger.node(id);
     let chosen = &targets.offers[node.target];
-    let allowed = targets.and(&node.allowed, problem.partition_of(node.target));
     let others = targets
-        .offers_in(&allowed)
-        .filter(|other| fits(&node.requests, problem.free.at(*other)))
+        .offers_in(problem.partition_of(node.target))
+        .filter(|other| {
+            node.allowed.contains(*other) && fits(&node.requests, problem.free.at(*other))
+        })
         .map(|other| &targets.offers[other])
         .filter(|other| other.template == chosen.template);
 

@@ -311,10 +311,10 @@ fn offers_by_weight(
     targets: &Targets,
     by_pool: &[TargetSet],
 ) -> Vec<TargetSet> {
-    let mut by_weight = BTreeMap::new();
+    let mut by_weight = BTreeMap::<_, Vec<_>>::new();
     for (pool, offers) in snapshot.pools.iter().zip(by_pool) {
-        let all = by_weight.entry(pool.weight).or_insert_with(|| offers.clone());
-        *all = targets.or(all, offers);
+        by_weight.entry(pool.weight).or_default().push(offers);
     }
-    by_weight.into_values().rev().collect()
+    let union = |sets: Vec<&TargetSet>| targets.set_of(sets.iter().flat_map(|it| it.bits().ones()));
+    by_weight.into_values().rev().map(union).collect()
 }

@@ -4,6 +4,7 @@
 //! existing nodes alike. Each answer is computed once and cached.
 
 use std::{
+    borrow::Borrow,
     cell::RefCell,
     collections::{BTreeMap, HashMap},
     hash::{Hash, Hasher},
@@ -25,7 +26,7 @@ use karpenter_capi_core::{
         topology_keys::TopologyKeys,
     },
 };
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::offers::{NodeTemplate, Offer};
 
@@ -105,7 +106,7 @@ pub enum SoftTaints {
 
 #[derive(Default)]
 struct Caches {
-    sets: FxHashMap<FixedBitSet, TargetSet>,
+    sets: FxHashSet<ByContent>,
     intersections: FxHashMap<(u32, u32), TargetSet>,
     columns: HashMap<Text, Rc<LabelColumn>>,
     requirements: HashMap<(Text, Requirement), TargetSet>,
@@ -114,11 +115,29 @@ struct Caches {
 
 impl Caches {
     fn intern(&mut self, bits: FixedBitSet) -> TargetSet {
-        let id = self.sets.len() as u32;
-        self.sets
-            .entry(bits)
-            .or_insert_with_key(|bits| TargetSet(Rc::new(InternedSet { id, bits: bits.clone() })))
-            .clone()
+        if let Some(ByContent(known)) = self.sets.get(&bits) {
+            return known.clone();
+        }
+        let set = TargetSet(Rc::new(InternedSet { id: self.sets.len() as u32, bits }));
+        self.sets.insert(ByContent(set.clone()));
+        set
+    }
+}
+
+/// Finds a set by its bits, without a second copy of them. With many pools they are most of a plan's
+/// memory.
+#[derive(PartialEq, Eq)]
+struct ByContent(TargetSet);
+
+impl Borrow<FixedBitSet> for ByContent {
+    fn borrow(&self) -> &FixedBitSet {
+        self.0.bits()
+    }
+}
+
+impl Hash for ByContent {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.bits().hash(state);
     }
 }
 

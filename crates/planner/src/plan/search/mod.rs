@@ -59,15 +59,14 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
     if effort == Effort::Thorough {
         ledger = exhaustive::improve(start, ledger);
     }
-    // Moving a node to another zone, or shrinking one, can make room for a pod that was left over.
+    // Changing a node's zone or size can make room for a pod that was left over.
     loop {
         zones::balance(&mut ledger);
+        spot::diversify(&mut ledger);
         if !place_leftovers(&mut ledger, &classes) {
-            break;
+            return ledger;
         }
     }
-    spot::diversify(&mut ledger);
-    ledger
 }
 
 /// The classes with unplaced pods, sorted by priority, then by fewest offers, then by size. Pods
