@@ -12,7 +12,7 @@ use karpenter_capi::demo::{
     live::{Managers, Mirror, Simulator},
     setup,
 };
-use karpenter_capi_simulator::{CloudSettings, objects::name};
+use karpenter_capi_simulator::CloudSettings;
 use serde_json::{Value, json};
 
 const RUNS: usize = 3;
@@ -23,7 +23,7 @@ async fn measure(nodes: usize) -> Result<[u128; 2]> {
     let plane = setup::example_cluster().await?;
     let mut watches = tokio::task::JoinSet::new();
     let admin = &plane.admin;
-    // The cloud starts no VM, so every launch is still waiting when the first is refused.
+    // The cloud starts no VM, so the launches wait until they are refused below.
     let _cloud = Simulator::start(
         admin,
         admin,
@@ -68,9 +68,9 @@ async fn measure(nodes: usize) -> Result<[u128; 2]> {
         "reason": "Failed",
         "message": "ERROR CODE: AllocationFailed",
     });
-    let refused = old.values().next().map(|machine| name(machine)).unwrap_or_default();
     let started = Instant::now();
-    admin.patch_status("AzureMachine", refused, json!({"conditions": [failed]})).await?;
+    let refuse = |name| admin.patch_status("AzureMachine", name, json!({"conditions": [failed]}));
+    futures::future::try_join_all(old.keys().map(|name| refuse(name))).await?;
     let mut millis = [0; 2];
     for (wanted, elapsed) in [1, nodes].into_iter().zip(&mut millis) {
         while machines.objects().keys().filter(|name| !old.contains_key(*name)).count() < wanted {
