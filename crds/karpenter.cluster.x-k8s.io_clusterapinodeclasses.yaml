@@ -1028,10 +1028,21 @@ spec:
                     description: Pending pods that did not run on the nodes that were made for them.
                     items:
                       properties:
+                        cause:
+                          description: |-
+                            Why a pod did not run on a node. With Unfit, the node did not fit it. With Refused, the node seemed
+                            to fit, but kube-scheduler left the pod pending. With NotBound, kube-scheduler chose a node and
+                            could not bind the pod. With Rejected, the kubelet refused or evicted the pod.
+                          enum:
+                          - Unfit
+                          - Refused
+                          - NotBound
+                          - Rejected
+                          type: string
                         edition:
                           description: >-
-                            A digest of the NodePools and NodeClasses. A change may be the fix, so it ends
-                            the wait.
+                            A digest of what that pool's nodes are made from. A change may be the fix, so
+                            it ends the wait.
                           type: string
                         message:
                           description: What the provider said, or why the node was given up.
@@ -1041,12 +1052,12 @@ spec:
                           format: uint32
                           minimum: 0.0
                           type: integer
+                        nodePool:
+                          description: The NodePool of the last such node.
+                          type: string
                         pod:
                           description: One of the pods, as NAMESPACE/NAME.
                           type: string
-                        refused:
-                          description: Whether kube-scheduler has left it pending beside a node that seemed to fit it.
-                          type: boolean
                         schedulerMessage:
                           description: What kube-scheduler last said while such a node was there.
                           type: string
@@ -1066,9 +1077,11 @@ spec:
                           description: A digest of the pods' owner, scheduling constraints and volumes.
                           type: string
                       required:
+                      - cause
                       - edition
                       - message
                       - misses
+                      - nodePool
                       - pod
                       - since
                       - strikes

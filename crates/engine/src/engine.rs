@@ -5,7 +5,7 @@ use std::time::Duration;
 use karpenter_capi_core::{
     api::{
         kind::{Kind, Source},
-        learned::Learned,
+        learned::{Learned, MissKind},
     },
     capi::{NotReady, failure::LaunchError},
     model::{
@@ -15,7 +15,7 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, Row},
         index::Index,
-        stuck_pods::{MAX_MISSES, Miss, MissKind},
+        stuck_pods::{MAX_MISSES, Miss},
     },
 };
 use karpenter_capi_planner::disrupt::blocker::Blocker;

@@ -49,6 +49,14 @@ pub enum PodFailure {
     Looping,
 }
 
+/// How the scheduler turns pods down on every node, for a reason that no object shows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Veto {
+    Filter,
+    /// It finds a node wherever there is one, and then fails to bind the pod.
+    Bind,
+}
+
 #[derive(Clone, Debug)]
 pub struct App {
     pub name: String,
@@ -66,8 +74,7 @@ pub struct App {
     pub annotation: Option<(&'static str, &'static str)>,
     pub start_time: Duration,
     pub pod_failure: Option<PodFailure>,
-    /// The scheduler turns the pods down on every node, for a reason that no object shows.
-    pub is_turned_down: bool,
+    pub veto: Option<Veto>,
     pub is_deleted: bool,
 }
 
@@ -87,7 +94,7 @@ impl App {
             annotation: None,
             start_time: Duration::ZERO,
             pod_failure: None,
-            is_turned_down: false,
+            veto: None,
             is_deleted: false,
         }
     }

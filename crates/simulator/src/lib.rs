@@ -55,7 +55,7 @@ use self::{
 
 pub use self::{
     acts::{Propagation, Restore},
-    apps::{App, Owner, Placement, PodFailure, TEAM, Toleration},
+    apps::{App, Owner, Placement, PodFailure, TEAM, Toleration, Veto},
     capz::{Capz, Provisioning},
     machines::{LossSignal, VmState},
     scenario::Scenario,

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     Step, World,
-    apps::{App, GRACE_SECONDS, Owner, PodFailure, Toleration},
+    apps::{App, GRACE_SECONDS, Owner, PodFailure, Toleration, Veto},
     store::api_error,
     wall_at,
     witness::RemovalCause,
@@ -171,7 +171,9 @@ impl World {
                 json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
         }
         object["spec"]["nodeName"] = pod.node.clone().unwrap_or_default().into();
-        let condition = if pod.node.is_none() && pod.is_unschedulable {
+        let condition = if pod.node.is_none() && app.veto == Some(Veto::Bind) {
+            json!({"type": "PodScheduled", "status": "False", "reason": "SchedulerError", "message": "denied"})
+        } else if pod.node.is_none() && pod.is_unschedulable {
             unschedulable()
         } else {
             json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }})
@@ -193,6 +195,18 @@ impl World {
                 self.store.erase(&object);
             }
         }
+    }
+
+    /// A kubelet under pressure taints its Node and fails the pod, which its controller then replaces.
+    pub fn reject_pod(&mut self, name: &str) {
+        let Some(object) = self.store.find("Pod", "default", name) else { return };
+        let taints = json!([{"key": "node.kubernetes.io/disk-pressure", "effect": "NoSchedule"}]);
+        let node = text(&object["spec"]["nodeName"]).unwrap_or_default();
+        self.patch("Node", node, &json!({"spec": {"taints": taints}}));
+        self.remove_pod(name);
+        let mut failed = Value::clone(&object);
+        failed["status"] = json!({"phase": "Failed", "reason": "Evicted"});
+        self.store.put(failed);
     }
 
     /// A Job counts a pod as failed as soon as it is deleted.

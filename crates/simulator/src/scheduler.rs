@@ -55,7 +55,7 @@ impl Host {
             Toleration::Everything => true,
         };
         tolerates_taints
-            && !app.is_turned_down
+            && app.veto.is_none()
             && demand[0] <= self.free[0]
             && demand[1] <= self.free[1]
             && (app.team.is_none() || app.team == self.team)

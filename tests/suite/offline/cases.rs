@@ -117,6 +117,19 @@ fn a_case_changed_in_one_place_gets_the_plan_that_is_right_then() {
         ("pdb-from-git", "maxUnavailable: 1", "maxUnavailable: 0", json!({"removed": []})),
         ("resize-infeasible", "Infeasible", "Deferred", json!({"nodes": [1, 1], "onExisting": 0})),
         ("input-hpa", "minReplicas: 4", "minReplicas: 2", json!({"nodes": [2, 2]})),
+        ("input-rollout", "replicas: 3", "replicas: 010", json!({"nodes": [8, 8]})),
+        (
+            "input-rollout",
+            "  template:\n    metadata:",
+            "  workers:\n    metadata:",
+            json!({"nodes": [0, 0], "says": "may run pods that are not counted"}),
+        ),
+        (
+            "input-hpa",
+            "kind: Deployment, name:",
+            "kind: Database, name:",
+            json!({"nodes": [1, 1], "says": "is scaled to 4 or more"}),
+        ),
         ("input-rollout", "kind: Rollout", "kind: CloneSet", json!({})),
         ("min-values-consolidation", "minValues: 3", "minValues: 2", json!({"removed": ["n1"]})),
     ];
@@ -128,4 +141,26 @@ fn a_case_changed_in_one_place_gets_the_plan_that_is_right_then() {
         failed.extend(unmet.iter().map(|it| format!("{name} with {new}: {it}")));
     }
     assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn a_disk_whose_type_can_change_needs_premium_storage() {
+    let (input, expected) = case("volume-premium");
+    let class = "storageClassName: premium";
+    let input = input
+        .replace("skuName: Premium_LRS", "skuName: Standard_LRS")
+        .replace(class, &format!("{class}\n      volumeAttributesClassName: fast"));
+    assert_eq!(missed(&input, &expected), [""; 0]);
+}
+
+#[test]
+fn keda_scales_a_deployment_up_from_zero() {
+    let (input, expected) = case("input-hpa");
+    let input = input
+        .replace("autoscaling/v2", "keda.sh/v1alpha1")
+        .replace("HorizontalPodAutoscaler", "ScaledObject")
+        .replace("minReplicas", "minReplicaCount")
+        .replace("\n  selector:", "\n  replicas: 0\n  selector:");
+    assert!(input.contains("replicas: 0"));
+    assert_eq!(missed(&input, &expected), [""; 0]);
 }

@@ -237,15 +237,27 @@ pub struct StuckPods {
     pub pod: Text,
     /// How many nodes in a row were planned for such a pod, and did not get it.
     pub misses: u32,
-    /// Whether kube-scheduler has left it pending beside a node that seemed to fit it.
-    #[serde(rename = "refused", default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_refused: bool,
+    pub cause: MissKind,
     /// What kube-scheduler last said while such a node was there.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub scheduler_message: String,
-    /// A digest of the NodePools and NodeClasses. A change may be the fix, so it ends the wait.
+    /// The NodePool of the last such node.
+    #[schemars(with = "String")]
+    pub node_pool: Text,
+    /// A digest of what that pool's nodes are made from. A change may be the fix, so it ends the wait.
     #[schemars(with = "String")]
     pub edition: Text,
     #[serde(flatten)]
     pub backoff: StoredBackoff,
+}
+
+/// Why a pod did not run on a node. With Unfit, the node did not fit it. With Refused, the node seemed
+/// to fit, but kube-scheduler left the pod pending. With NotBound, kube-scheduler chose a node and
+/// could not bind the pod. With Rejected, the kubelet refused or evicted the pod.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum MissKind {
+    Unfit,
+    Refused,
+    NotBound,
+    Rejected,
 }

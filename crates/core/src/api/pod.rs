@@ -211,6 +211,7 @@ pub struct EphemeralSource {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     pub phase: Text,
+    pub reason: Text,
     pub conditions: Vec<BriefCondition>,
     pub nominated_node_name: Text,
     pub start_time: Option<Time>,

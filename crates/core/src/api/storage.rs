@@ -17,6 +17,7 @@ pub type VolumeAttachment = Lenient<AttachmentSpec>;
 #[serde(default, rename_all = "camelCase")]
 pub struct ClaimSpec {
     pub storage_class_name: Option<Text>,
+    pub volume_attributes_class_name: Option<Text>,
     pub volume_name: Text,
     pub access_modes: Vec<Text>,
     pub resources: ResourceRequirements,

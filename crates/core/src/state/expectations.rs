@@ -18,13 +18,24 @@ use crate::{
         node_claim::NodeClassRef,
     },
     catalog::InstanceType,
-    model::{Text, duration::after, keys, labels::Labels, quantity::Resources, taint::Taint},
+    model::{
+        Text,
+        duration::after,
+        keys,
+        labels::Labels,
+        quantity::{Amount, CPU, MEMORY, Resources},
+        taint::Taint,
+    },
 };
 
 pub(super) const VOTERS: usize = 3;
 /// What keeps all pods from a pool also keeps new nodes from disproving it. So a node that has gone
 /// testifies to that only for this long after it joined.
 const TESTIMONY_LIFETIME: Duration = Duration::from_hours(1);
+
+/// Static pods that request more than this would make every node dear, so two nodes must show them.
+const MAX_LONE_CPU: Amount = Amount::units(2);
+const MAX_LONE_MEMORY: Amount = Amount::mebibytes(4096);
 
 /// How a new node is expected to differ from what its templates, its pool and the catalog say.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -134,10 +145,16 @@ impl Vote<'_> {
 
     fn static_pods(&self, observations: &[&Observation]) -> Option<Resources> {
         let mut witnesses = observations.iter().filter(|it| it.deviations.static_pods.is_some());
-        if let (Some(only), None) = (witnesses.next(), witnesses.next())
-            && self.has_lapsed(only)
-        {
-            return None;
+        if let (Some(only), None) = (witnesses.next(), witnesses.next()) {
+            let is_modest = |requests: &Resources| {
+                requests.amount(CPU) <= MAX_LONE_CPU && requests.amount(MEMORY) <= MAX_LONE_MEMORY
+            };
+            // A kubelet shows its static pods as it registers, so a newer node need not have settled.
+            let is_contradicted = observations.iter().any(|it| it.since.0 > only.since.0);
+            let is_credible = !self.has_lapsed(only) && !is_contradicted;
+            if !is_credible || !only.deviations.static_pods.as_ref().is_some_and(is_modest) {
+                return None;
+            }
         }
         Tally::of(observations, |it| it.static_pods.as_ref()).majority().cloned()
     }

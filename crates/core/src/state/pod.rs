@@ -28,6 +28,16 @@ use crate::{
 /// How long after its deletion timestamp a pod no longer holds up a drain.
 const STUCK_TERMINATING_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The reason of a pod that kube-scheduler has found a node for, and could not bind.
+const SCHEDULER_ERROR: &str = "SchedulerError";
+
+/// A kubelet has refused or evicted a pod.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rejection {
+    pub node: NodeName,
+    pub reason: Text,
+}
+
 /// The kind of a pod's owner. The variants' names are stored, so they must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OwnerKind {
@@ -132,6 +142,8 @@ pub struct PodRow {
     pub stage: Stage,
     /// What the scheduler said when it last found no node for the pod.
     pub scheduler_message: Option<Box<Text>>,
+    pub has_scheduler_error: bool,
+    pub rejection: Option<Box<Rejection>>,
     pub phase: Phase,
     pub owner_kind: OwnerKind,
     pub owner: Text,
@@ -226,7 +238,17 @@ fn do_not_disrupt(pod: &Pod) -> DoNotDisrupt {
 }
 
 fn scheduler_refusal(status: &PodStatus) -> Option<&BriefCondition> {
-    status.conditions.iter().find(|it| it.type_ == "PodScheduled" && it.reason == "Unschedulable")
+    let reasons = ["Unschedulable", SCHEDULER_ERROR];
+    status.conditions.iter().find(|it| it.type_ == "PodScheduled" && reasons.contains(&&*it.reason))
+}
+
+fn rejection(Pod { spec, status, .. }: &Pod) -> Option<Box<Rejection>> {
+    // A pod whose containers have failed has no reason, and these say nothing against the node.
+    let is_blameless = ["", "DeadlineExceeded", "Preempting", "Terminated", "NodeShutdown"]
+        .contains(&status.reason.as_str());
+    let is_rejected = Phase::of(&status.phase) == Phase::Failed && !is_blameless;
+    is_rejected
+        .then(|| Rejection { node: (&spec.node_name).into(), reason: status.reason.clone() }.into())
 }
 
 fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
@@ -282,6 +304,9 @@ impl From<&Pod> for PodRow {
             limits: Arc::new(limits(spec)),
             stage,
             scheduler_message: scheduler_refusal(status).map(|it| it.message.clone().into()),
+            has_scheduler_error: scheduler_refusal(status)
+                .is_some_and(|it| it.reason == SCHEDULER_ERROR),
+            rejection: rejection(pod),
             phase: Phase::of(&status.phase),
             owner_kind,
             owner: owner.map(|owner| owner.name.clone()).unwrap_or_default(),

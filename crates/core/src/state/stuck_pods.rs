@@ -18,7 +18,7 @@ use super::{
 use crate::{
     api::{
         condition::stored_time,
-        learned::{Learned, StoredBackoff, StuckPods},
+        learned::{Learned, MissKind, StoredBackoff, StuckPods},
     },
     model::{
         Text, brief_list, counted, keys,
@@ -29,7 +29,7 @@ use crate::{
 };
 
 pub const MAX_MISSES: u32 = 3;
-const FIRST_BACKOFF: Duration = Duration::from_mins(15);
+pub const FIRST_BACKOFF: Duration = Duration::from_mins(15);
 const MAX_BACKOFF: Duration = Duration::from_hours(6);
 /// These limits keep the NodeClass small.
 const MAX_RECORDS: usize = 500;
@@ -42,17 +42,10 @@ pub struct Miss {
     pub number: u32,
     /// The NodeClass of the node, if that was made for the pod.
     pub class: Option<ClassName>,
+    pub pool: Text,
     pub kind: MissKind,
     /// How the node differs from what was planned.
     pub difference: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum MissKind {
-    /// We can see that the node does not fit the pod.
-    Unfit,
-    /// The node seems to fit, but kube-scheduler has left the pod pending.
-    Refused,
 }
 
 /// What pods have in common that would fare alike on any node.
@@ -73,18 +66,25 @@ fn earlier_misses(claim: &Claim) -> u32 {
 }
 
 impl StuckPods {
-    /// A pod that came after the last miss gets a node of its own. So deleting a pod ends its wait.
+    /// A pod that came after the last miss gets a node of its own. So deleting a pod ends its wait,
+    /// unless it is the node that makes each pod give way to a new one.
     pub fn covers(&self, pod: &PodRow) -> bool {
-        pod.created <= self.backoff.since.0
+        self.cause == MissKind::Rejected || pod.created <= self.backoff.since.0
+    }
+
+    /// Whether only a node that kube-scheduler has not tried yet could help the pod.
+    pub fn needs_untried_node(&self, pod: &PodRow) -> bool {
+        self.cause == MissKind::Refused && self.covers(pod)
     }
 
     /// What happened, in our words and in kube-scheduler's.
     pub fn explanation(&self) -> String {
-        let mut text = format!(
-            "it did not run on the last {} planned for it: {}",
-            counted(self.misses as usize, "node"),
-            self.backoff.message
-        );
+        let mut text = if self.cause == MissKind::NotBound {
+            "a node had room for it, but it could not be bound".into()
+        } else {
+            let nodes = counted(self.misses as usize, "node");
+            format!("it did not run on the last {nodes} planned for it: {}", self.backoff.message)
+        };
         if !self.scheduler_message.is_empty() {
             text += &format!(". kube-scheduler said: {}", self.scheduler_message);
         }
@@ -96,7 +96,7 @@ impl StuckPods {
             // What follows is about preemption, and doubles the length.
             let words = message.split(" preemption: ").next().unwrap_or_default();
             let words = &words[..words.floor_char_boundary(MAX_MESSAGE_BYTES)];
-            self.scheduler_message = words.trim_end_matches('.').into();
+            self.scheduler_message = words.trim_end_matches(['.', ',']).into();
         }
     }
 }
@@ -126,15 +126,16 @@ impl Index {
         self.all_stuck_pods().find(|(_, record)| record.workload == workload)
     }
 
-    /// A digest that changes with whatever the operator may change to mend the nodes.
-    pub fn launch_edition(&self) -> Text {
-        let pools: Vec<_> =
-            self.pools.iter().map(|(name, it)| (name, it.metadata.generation)).collect();
+    /// A digest that changes with whatever the operator may change to mend the pool's nodes.
+    fn launch_edition(&self, pool: &str) -> Text {
+        let template = self.pools.get(pool).map(|pool| &pool.spec.template);
         let mut blueprints = Vec::new();
-        for (name, class) in &self.offers.classes {
+        if let Some(name) = template.map(|it| &it.spec.node_class_ref.name)
+            && let Some(class) = self.offers.classes.get(name)
+        {
             blueprints.extend(class.blueprints.iter().map(|it| self.edition(name, it)));
         }
-        let parts = serde_json::json!([pools, blueprints]).to_string();
+        let parts = serde_json::json!([template, blueprints]).to_string();
         format!("{:08x}", digest(parts.as_bytes()) >> 32).into()
     }
 
@@ -148,12 +149,13 @@ impl Index {
         let is_backing_off = record.misses >= MAX_MISSES
             && record.covers(pod)
             && record.backoff.is_active(now)
-            && record.edition == self.launch_edition();
+            && record.edition == self.launch_edition(&record.node_pool);
         is_backing_off.then(|| {
             format!(
-                "{}. The next node comes at {}, or when the pod, a NodePool or a template changes",
+                "{}. The next node comes at {}, or when the pod, NodePool {} or its templates change",
                 record.explanation(),
-                record.backoff.until.0
+                record.backoff.until.0,
+                record.node_pool
             )
         })
     }
@@ -170,17 +172,22 @@ impl Index {
             workload: workload.clone(),
             pod: name.to_string().into(),
             misses: 0,
-            is_refused: false,
+            cause: miss.kind,
+            node_pool: Text::default(),
             scheduler_message: String::new(),
             edition: Text::default(),
             backoff: StoredBackoff::new(now),
         });
-        let is_newly_refused =
-            miss.kind == MissKind::Refused && !(record.is_refused && record.covers(pod));
+        let is_newly_refused = matches!(miss.kind, MissKind::Refused | MissKind::NotBound)
+            && !(record.cause == miss.kind && record.covers(pod));
         if miss.number > record.misses || is_newly_refused {
             record.misses = record.misses.max(miss.number);
-            record.is_refused |= is_newly_refused;
-            record.edition = self.launch_edition();
+            // The nodes that kube-scheduler has passed over stay of no use.
+            if (record.cause, miss.kind) != (MissKind::Refused, MissKind::Unfit) {
+                record.cause = miss.kind;
+            }
+            record.node_pool = miss.pool.clone();
+            record.edition = self.launch_edition(&miss.pool);
             record.pod = name.to_string().into();
             record.backoff.since = stored_time(now);
             record.backoff.message.clone_from(&miss.difference);
@@ -229,9 +236,12 @@ impl Index {
         node: &NodeRow,
         kind: MissKind,
     ) -> Miss {
+        let number = claim.map_or(0, earlier_misses).saturating_add(1);
         Miss {
             pod: name.clone(),
-            number: claim.map_or(0, earlier_misses).saturating_add(1),
+            // Where a pod cannot be bound, another node would not help.
+            number: if kind == MissKind::NotBound { number.max(MAX_MISSES) } else { number },
+            pool: node.metadata.labels.get(keys::NODE_POOL).cloned().unwrap_or_default(),
             class: claim.map(|claim| claim.spec.node_class_ref.name.clone()),
             kind,
             difference: self.difference(claim, node, pod),
@@ -251,6 +261,9 @@ impl Index {
         let shape = &pod.shape;
         let usage = self.node_usage(&node.metadata.name);
         let mut found = Vec::new();
+        if node.is_cordoned {
+            found.push("is cordoned".into());
+        }
         let planned = claim.map_or(&[][..], |claim| &claim.spec.taints);
         for taint in node.taints.iter().filter(|it| it.blocks_scheduling(&shape.tolerations)) {
             if is_foreign(taint, planned) || !taint.is_transient() && taint.reports_node_state() {

@@ -32,6 +32,7 @@ pub struct VolumeClaimRow {
     /// Why no pod can use the claim.
     pub(super) problem: Option<&'static str>,
     pub(super) sharing: Sharing,
+    has_attributes_class: bool,
     pub(super) size: Amount,
     /// The node that kube-scheduler has chosen for a volume that is yet to be provisioned.
     pub(super) selected_node: Option<NodeName>,
@@ -78,6 +79,9 @@ impl From<VolumeClaim> for VolumeClaimRow {
             volume,
             problem,
             sharing,
+            has_attributes_class: spec
+                .volume_attributes_class_name
+                .is_some_and(|it| !it.is_empty()),
             size: spec.resources.requests.amount("storage"),
             selected_node: annotation("volume.kubernetes.io/selected-node")
                 .as_ref()
@@ -241,7 +245,10 @@ impl Storage {
         let class = volume.map(|it| &it.class).filter(|name| !name.is_empty());
         let class = class.or(self.class_name(claim)).and_then(|name| self.classes.get(name));
         let sku = volume.and_then(|it| it.sku.as_ref()).or(class.and_then(|it| it.sku.as_ref()));
-        sku.map_or(DiskTier::Standard, |sku| DiskTier::of_sku(sku))
+        // A VolumeAttributesClass can change the disk's type at any time, and we do not read it.
+        let lowest =
+            if claim.has_attributes_class { DiskTier::Premium } else { DiskTier::Standard };
+        sku.map_or(lowest, |sku| DiskTier::of_sku(sku).max(lowest))
     }
 
     pub(super) fn has_premium_disks(&self) -> bool {

@@ -16,6 +16,7 @@ use karpenter_capi_core::{
         pod::ShapeKey,
         price::Price,
     },
+    state::stuck_pods::{FIRST_BACKOFF, MAX_MISSES},
     state::{
         fact::{Claim, Pool},
         index::Index,
@@ -60,6 +61,10 @@ impl Backoff {
             self.fail(DELAY_AFTER_FAILED_REPLACEMENT, uptime);
         } else {
             self.fail(DELAY_AFTER_FAILED_CONSOLIDATION, uptime);
+        }
+        // Each try may have launched a node, and a pod gets no more in a row when it is pending.
+        if self.failures >= MAX_MISSES {
+            self.until = self.until.max(uptime + FIRST_BACKOFF);
         }
     }
 

@@ -4,13 +4,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
+    api::learned::MissKind,
     model::{names::NamespacedName, pod::ShapeKey},
     state::{
         fact::{Claim, NodeRow},
         index::Index,
-        pod::PodRow,
+        pod::{PodRow, Rejection},
         snapshot::{NodeView, SCHEDULER_PATIENCE, Snapshot, planned_pods},
-        stuck_pods::{Miss, MissKind},
+        stuck_pods::Miss,
     },
 };
 use karpenter_capi_planner::plan::{PlacedOn, Plan};
@@ -31,6 +32,8 @@ pub struct Misses {
 struct Vacancy<'a> {
     claim: &'a Claim,
     node: &'a NodeRow,
+    /// A pod of that shape which the node's kubelet has refused or evicted.
+    rejected: Option<&'a PodRow>,
 }
 
 fn parts_of<'a>(index: &'a Index, view: &NodeView) -> Option<(Option<&'a Claim>, &'a NodeRow)> {
@@ -91,11 +94,17 @@ impl Misses {
             self.has_room_since.insert(name.clone(), since);
             let may_be_on_its_way =
                 batch.is_scheduler_busy(uptime) || index.is_provisioning_volume(name, pod);
-            let patience = if may_be_on_its_way { LONG_PATIENCE } else { SCHEDULER_PATIENCE };
+            let patience = if may_be_on_its_way && !pod.has_scheduler_error {
+                LONG_PATIENCE
+            } else {
+                SCHEDULER_PATIENCE
+            };
             if since + patience <= uptime {
                 // A node that was made for other pods says nothing about how many this one has had.
                 let claim = claim.filter(|claim| was_planned_for(claim, pod));
-                misses.push(index.miss(name, pod, claim, node, MissKind::Refused));
+                let kind =
+                    if pod.has_scheduler_error { MissKind::NotBound } else { MissKind::Refused };
+                misses.push(index.miss(name, pod, claim, node, kind));
             }
         }
         misses
@@ -131,12 +140,19 @@ fn unfit_nodes(index: &Index, snapshot: &Snapshot, places: &[Option<PlacedOn>]) 
         };
         let key = key_of(at);
         let missed = vacancies.range((key, 0)..=(key, usize::MAX)).map(|(_, it)| it).filter(|it| {
-            was_planned_for(it.claim, pod)
-                && !it.is_taken_by_others(index, pod, planned.needs_untried_node)
+            it.rejection_of(pod).is_some()
+                || was_planned_for(it.claim, pod)
+                    && !it.is_taken_by_others(index, pod, planned.needs_untried_node)
         });
-        if let Some(Vacancy { claim, node }) = missed.max_by_key(|it| it.claim.metadata.created()) {
-            misses.push(index.miss(&planned.name, pod, Some(claim), node, MissKind::Unfit));
+        let Some(vacancy) = missed.max_by_key(|it| it.claim.metadata.created()) else { continue };
+        let Vacancy { claim, node, .. } = vacancy;
+        let mut miss = index.miss(&planned.name, pod, Some(claim), node, MissKind::Unfit);
+        if let Some(Rejection { node, reason }) = vacancy.rejection_of(pod) {
+            miss.kind = MissKind::Rejected;
+            miss.difference =
+                format!("the kubelet of node {node} failed its predecessor with {reason}");
         }
+        misses.push(miss);
     }
     misses
 }
@@ -146,6 +162,12 @@ fn vacancies<'a>(
     index: &'a Index,
     snapshot: &Snapshot,
 ) -> BTreeMap<(ShapeKey, usize), Vacancy<'a>> {
+    let mut rejected = BTreeMap::new();
+    for pod in index.rejected.iter().filter_map(|name| index.pods.get(name)) {
+        if let Some(Rejection { node, .. }) = pod.rejection.as_deref() {
+            rejected.insert((&**node, ShapeKey::of(&pod.identity, &pod.shape)), pod);
+        }
+    }
     let mut found = BTreeMap::new();
     for (at, view) in snapshot.nodes.iter().enumerate() {
         if view.is_leaving || view.planned.is_empty() {
@@ -154,7 +176,8 @@ fn vacancies<'a>(
         let Some((Some(claim), node)) = parts_of(index, view) else { continue };
         for planned in planned_pods(claim) {
             if view.planned.contains(&planned) {
-                found.insert((planned.0, at), Vacancy { claim, node });
+                let rejected = rejected.get(&(node.metadata.name.as_str(), planned.0)).copied();
+                found.insert((planned.0, at), Vacancy { claim, node, rejected });
             }
         }
     }
@@ -162,6 +185,11 @@ fn vacancies<'a>(
 }
 
 impl Vacancy<'_> {
+    /// What the node did to the pod whose place this one has taken.
+    fn rejection_of(&self, successor: &PodRow) -> Option<&Rejection> {
+        self.rejected.filter(|it| it.owner == successor.owner)?.rejection.as_deref()
+    }
+
     /// Whether pods that were not planned for the node have taken the pod's place. That is the usual
     /// course of a busy cluster, and no fault of the pod or of the node.
     fn is_taken_by_others(&self, index: &Index, pod: &PodRow, was_refused: bool) -> bool {

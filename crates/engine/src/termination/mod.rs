@@ -165,7 +165,9 @@ impl Termination {
                 why: why.into(),
             });
             let has_lost_node = cx.node.is_none() && cx.machine.is_some_and(|it| it.node.is_some());
-            if cause.blames_templates() && !cx.is_stored(INITIALIZED) && !has_lost_node {
+            // What a Ready node still lacks is its pool's matter, and other pools may share the templates.
+            let has_worked = cx.is_stored(INITIALIZED) || cx.node.is_some_and(|node| node.is_ready);
+            if cause.blames_templates() && !has_worked && !has_lost_node {
                 cx.out.post(Message::TemplatesFailed { claim: cx.claim.clone(), why: why.into() });
             }
         }

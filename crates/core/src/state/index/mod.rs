@@ -81,6 +81,8 @@ pub struct Index {
     pub pending: BTreeSet<NamespacedName>,
     /// The pods that kube-scheduler has not tried yet.
     pub(super) untried: BTreeSet<NamespacedName>,
+    /// The pods that a kubelet has refused or evicted.
+    pub rejected: BTreeSet<NamespacedName>,
     pub nodes_by_provider_id: Lookup<ProviderId, NodeName>,
     pub nodes_by_claim_label: Lookup<ClaimName, NodeName>,
     pub claims_by_provider_id: Lookup<ProviderId, ClaimName>,

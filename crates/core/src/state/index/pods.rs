@@ -77,6 +77,8 @@ impl Index {
             self.pending.insert(key.clone());
         } else if pod.is_untried && pod.stage == Stage::Waiting && !pod.belongs_to_node() {
             self.untried.insert(key.clone());
+        } else if pod.rejection.is_some() {
+            self.rejected.insert(key.clone());
         }
         if let Some(node) = pod.node() {
             let on_node = self.pods_by_node.entry(node.clone()).or_default();
@@ -94,6 +96,7 @@ impl Index {
         let Some(pod) = self.pods.0.remove(key) else { return };
         self.pending.remove(key);
         self.untried.remove(key);
+        self.rejected.remove(key);
         if let Some(node) = pod.node()
             && let Some(on_node) = self.pods_by_node.get_mut(node)
         {

@@ -83,6 +83,7 @@ impl<'de> Deserialize<'de> for AsJson {
 fn parse_yaml(text: &str) -> Result<Vec<AsJson>, String> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
+        legacy_octal_numbers: true,
         // kubectl takes the last of a repeated key, and prints a commit hash such as 7e41234 bare.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,

@@ -14,7 +14,7 @@ use crate::{
         storage::ClaimSpec,
         workload::Workload,
     },
-    model::{FieldError, Text, labels::Selector, names::NamespacedName},
+    model::{FieldError, Text, brief_list, labels::Selector, names::NamespacedName},
     state::{
         controller::{Controller, Retries},
         fact::{Daemon, Row, typed},
@@ -199,7 +199,8 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<WorkloadKey, u32> {
 /// A workload's replicas, or as many more as its autoscaler keeps.
 fn wanted_pods(manifests: &Manifests, key: &WorkloadKey, workload: &WorkloadManifest) -> u32 {
     let stand_in = manifests.stand_ins.get(key);
-    if workload.is_scaled_to_zero && stand_in.is_none() {
+    if workload.is_scaled_to_zero && stand_in.is_none() && !manifests.scaled_from_zero.contains(key)
+    {
         return 0;
     }
     let scaled = [Some(key), stand_in].into_iter().flatten();
@@ -257,6 +258,7 @@ fn row_of(pod: &Pod) -> PodRow {
 
 pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
     let missing = count_missing(manifests)?;
+    warn_of_missing_targets(manifests);
     let Manifests { index, admission, pods, workloads, warnings, .. } = manifests;
     let mut claims = VolumeClaimMaker::default();
     for (key, mut pod) in std::mem::take(pods) {
@@ -271,5 +273,39 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
         workload.add_to(index, key, count, admission, &mut claims);
     }
     claims.assume_classes(&mut index.storage, warnings);
+    warn_of_unplanned_pods(index, warnings);
     Ok(())
+}
+
+fn warn_of_missing_targets(manifests: &mut Manifests) {
+    for (target @ (kind, name), minimum) in &manifests.minimum_scales {
+        let is_counted = manifests.workloads.contains_key(target)
+            || manifests.stand_ins.values().any(|it| it == target);
+        if *minimum > 0 && !is_counted {
+            manifests.warnings.push(format!(
+                "{kind} {name} is scaled to {minimum} or more, but its pods are not counted; add it \
+                 with its pod template"
+            ));
+        }
+    }
+}
+
+fn warn_of_unplanned_pods(index: &Index, warnings: &mut Vec<String>) {
+    let live = || index.pods.iter().filter(|(_, pod)| pod.deleted.is_none());
+    let waiting = live().filter(|(_, pod)| pod.stage == Stage::Waiting);
+    // A dump of pods without any Node is no mistake.
+    let pinned = live().filter(|(_, pod)| {
+        let is_lost = pod.node().is_some_and(|node| !index.nodes.contains_key(node));
+        is_lost && (pod.uid.is_empty() || !index.nodes.is_empty())
+    });
+    let groups = [
+        (
+            waiting.map(|(name, _)| name).collect::<Vec<_>>(),
+            "a scheduling gate or a nominated node",
+        ),
+        (pinned.map(|(name, _)| name).collect(), "a nodeName that is not among the Nodes"),
+    ];
+    for (pods, why) in groups.into_iter().filter(|(pods, _)| !pods.is_empty()) {
+        warnings.push(format!("pods with {why} are not counted: {}", brief_list(pods)));
+    }
 }

@@ -9,7 +9,10 @@ mod load;
 mod other_kinds;
 mod volume_claims;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
 pub use load::{Loaded, Setting};
@@ -63,6 +66,8 @@ pub struct Manifests {
     minimum_scales: BTreeMap<WorkloadKey, u32>,
     /// The Rollout that runs a Deployment's template in its place.
     stand_ins: BTreeMap<WorkloadKey, WorkloadKey>,
+    /// The workloads that KEDA scales. Unlike a HorizontalPodAutoscaler, it scales them up from zero.
+    scaled_from_zero: BTreeSet<WorkloadKey>,
     skipped: Skipped,
     documents: Vec<Document>,
     /// Where in the files each object was last seen.
@@ -190,6 +195,8 @@ impl Manifests {
             if kind.kind == "Rollout" {
                 let key = complete_metadata(&mut object, true)?;
                 self.stand_ins.insert(target.clone(), (kind.kind, key));
+            } else if kind.kind == "ScaledObject" {
+                self.scaled_from_zero.insert(target.clone());
             }
             self.minimum_scales.insert(target, minimum);
         } else if other_kinds::is_workload(&kind, &object) {

@@ -11,20 +11,27 @@ use crate::{
     model::{brief_list, names::NamespacedName},
 };
 
-/// Fields that suggest that an operator runs pods for the object.
-const SIGNS_OF_PODS: [&str; 8] = [
-    "containers",
-    "podTemplate",
-    "replicas",
-    "instances",
-    "image",
-    "resources",
-    "chart",
-    "podSpec",
+/// Common API groups none of whose kinds runs a pod.
+const GROUPS_WITHOUT_PODS: [&str; 15] = [
+    "bitnami.com",
+    "cert-manager.io",
+    "cilium.io",
+    "external-secrets.io",
+    "gatekeeper.sh",
+    "k8s.io",
+    "karpenter.sh",
+    "kyverno.io",
+    "networking.istio.io",
+    "projectcalico.org",
+    "route.openshift.io",
+    "secrets-store.csi.x-k8s.io",
+    "security.istio.io",
+    "source.toolkit.fluxcd.io",
+    "traefik.io",
 ];
-/// Kinds that install further manifests.
-const INSTALLERS: [&str; 6] =
-    ["HelmRelease", "HelmChart", "Kustomization", "Application", "ApplicationSet", "Subscription"];
+/// So do kinds whose names end like this, in any group.
+const KINDS_WITHOUT_PODS: [&str; 7] =
+    ["Policy", "Monitor", "Rule", "Config", "Class", "Secret", "Authentication"];
 
 /// Whether the object has a pod template and a number of pods, as an Argo Rollout does.
 pub fn is_workload(kind: &GroupKind, object: &Value) -> bool {
@@ -51,27 +58,20 @@ pub fn minimum_scale(kind: &GroupKind, object: &Value) -> Option<(WorkloadKey, u
     Some(((target_kind.into(), name), minimum))
 }
 
-fn has_sign_of_pods(value: &Value) -> bool {
-    match value {
-        Value::Object(fields) => fields
-            .iter()
-            .any(|(name, field)| SIGNS_OF_PODS.contains(&name.as_str()) || has_sign_of_pods(field)),
-        Value::Array(items) => items.iter().any(has_sign_of_pods),
-        _ => false,
-    }
-}
-
 /// The names of the skipped objects that may run pods, by kind.
 #[derive(Default)]
 pub struct Skipped(BTreeMap<GroupKind, Vec<String>>);
 
 impl Skipped {
     pub fn note(&mut self, kind: &GroupKind, object: &Value) {
-        // Kubernetes' own kinds that run pods are all counted, and a policy only talks about pods.
-        let is_custom = kind.group.contains('.') && !kind.group.ends_with(".k8s.io");
-        let may_run_pods = !kind.kind.ends_with("Policy")
-            && (INSTALLERS.contains(&kind.kind.as_str()) || has_sign_of_pods(&object["spec"]));
-        if is_custom && may_run_pods {
+        let is_in = |group| kind.group == group || kind.group.ends_with(&format!(".{group}"));
+        // Kubernetes' own kinds that run pods are all counted. Any operator's kind may run some.
+        let is_harmless = !kind.group.contains('.')
+            || GROUPS_WITHOUT_PODS.into_iter().any(is_in)
+            || KINDS_WITHOUT_PODS
+                .iter()
+                .any(|end| kind.kind.ends_with(end) && kind.kind != "DeploymentConfig");
+        if !is_harmless {
             let name = text(&object["metadata"]["name"]).unwrap_or("one without a name");
             self.0.entry(kind.clone()).or_default().push(name.into());
         }

@@ -59,7 +59,7 @@ impl PodConverter<'_> {
             if let Some(why) = self.index.why_backing_off(record, pod, self.now) {
                 return Err(UnsupportedPod::BackingOff(why));
             }
-            needs_untried_node = record.is_refused && record.covers(pod);
+            needs_untried_node = record.needs_untried_node(pod);
         }
         let mut shape =
             if pod.node().is_some() { self.index.successor_shape(pod) } else { pod.shape.clone() };

@@ -184,7 +184,8 @@ fn advice(ledger: &Ledger, class: PodClassId, failed: Constraint, nearest: Targe
         Constraint::Taints => {
             let tolerations = &classes[class].sample.shape.tolerations;
             let taints = &targets.templates[targets.offers[nearest].template].taints;
-            let untolerated = taints.iter().filter(|taint| taint.blocks_scheduling(tolerations));
+            let all = taints.iter().chain(targets.offers[nearest].late_taints());
+            let untolerated = all.filter(|taint| taint.blocks_scheduling(tolerations));
             format!("give the pod a toleration for {}", brief_list(untolerated))
         }
         Constraint::NodeSelector | Constraint::NodeAffinity => format!(
@@ -220,7 +221,10 @@ fn advice(ledger: &Ledger, class: PodClassId, failed: Constraint, nearest: Targe
         Constraint::MinValues => {
             "lower the pool's minValues, or run with --min-values-policy=BestEffort".into()
         }
-        Constraint::Quotas => "raise that limit or quota, or free some of it".into(),
+        Constraint::Quotas => {
+            "raise that limit or quota or free some of it, or mend what has stopped the launches"
+                .into()
+        }
     }
 }
 

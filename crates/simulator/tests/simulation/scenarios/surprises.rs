@@ -39,7 +39,7 @@ fn an_agents_taint_is_learned_and_named_and_pods_that_tolerate_it_run() {
 fn a_pod_that_no_node_takes_gets_three_launches_and_holds_nobody_up() {
     for restarts in [false, true] {
         let mut world = empty(|_| {});
-        world.deploy(App { is_turned_down: true, ..large("odd") });
+        world.deploy(App { veto: Some(Veto::Filter), ..large("odd") });
         for _ in 0..8 {
             world.run_for(minutes(2)).unwrap();
             if restarts {
@@ -52,13 +52,19 @@ fn a_pod_that_no_node_takes_gets_three_launches_and_holds_nobody_up() {
         assert_eq!(world.tally("VMs"), 3);
         assert_said(&world, &["FailedScheduling", "kube-scheduler said: no node is available"]);
 
+        let other =
+            json!({"template": {"spec": {"taints": [{"key": "a", "effect": "NoSchedule"}]}}});
+        world.create(pool_with("unrelated", other));
+        world.run_for(seconds(30)).unwrap();
+        assert_eq!(world.tally("VMs"), 3);
+
         world.deploy(large("web"));
         world.run_until(minutes(2), |world| world.ready_pods("web") == 1).unwrap();
         // After that, one node follows each back-off, and those grow to six hours.
         world.run_for(minutes(24 * 60)).unwrap();
         assert!(world.tally("VMs") <= 4 + 8, "{}", world.tally("VMs"));
 
-        world.change_app("odd", |app| app.is_turned_down = false);
+        world.change_app("odd", |app| app.veto = None);
         world.run_until(minutes(6 * 60 + 5), |world| world.ready_pods("odd") == 1).unwrap();
         world.settle().unwrap();
         assert!(learned(&world)["stuckPods"].is_null());
@@ -93,4 +99,49 @@ fn a_node_that_never_initializes_goes_soon_after_its_pods() {
     world.change_app("web", |app| app.replicas = 0);
     world.run_until(minutes(6), |world| world.vms().is_empty()).unwrap();
     world.settle().unwrap();
+}
+
+#[test]
+fn a_pod_that_cannot_be_bound_loses_its_node_and_gets_the_schedulers_words() {
+    let mut world = empty(|_| {});
+    world.deploy(App { veto: Some(Veto::Bind), ..large("odd") });
+    world.run_for(minutes(12)).unwrap();
+    assert_eq!((world.tally("VMs"), world.vms().len()), (1, 0));
+    assert_said(&world, &["FailedScheduling", "could not be bound. kube-scheduler said: denied"]);
+}
+
+#[test]
+fn pods_that_each_kubelet_rejects_get_three_launches_between_them() {
+    let mut world = empty(|_| {});
+    world.deploy(large("web"));
+    for _ in 0..120 {
+        world.run_for(seconds(5)).unwrap();
+        for (pod, _) in world.pods("web") {
+            world.reject_pod(&pod);
+        }
+    }
+    assert_eq!((world.tally("VMs"), world.vms().len()), (3, 0));
+    assert_said(&world, &["FailedScheduling", "failed its predecessor with Evicted"]);
+}
+
+#[test]
+fn a_startup_taint_that_stays_stops_no_other_pool() {
+    let mut world = World::scripted();
+    let taints = [json!({"key": "example.com/starting", "effect": "NoSchedule"})];
+    let template = json!({"metadata": {"labels": {TEAM: "a"}}, "spec": {"startupTaints": taints}});
+    world.create(pool_with("stuck", json!({"template": template})));
+    world.deploy(App { team: Some("a".into()), ..App::apart("web", 4) });
+    world.run_for(minutes(22)).unwrap();
+    assert_said(&world, &["StartTimedOut", "example.com/starting"]);
+    assert!(learned(&world)["failingBlueprints"].is_null());
+}
+
+#[test]
+fn one_odd_node_makes_no_other_dear() {
+    let mut world = empty(|cloud| cloud.quirks.static_pod_cpu = Some(7000));
+    let large_app = App { demand: [7000, large("").demand[1]], ..large("big") };
+    world.deploy(large_app);
+    world.run_until(minutes(1), |world| !world.list("Node")[1..].is_empty()).unwrap();
+    world.cloud().quirks.static_pod_cpu = None;
+    world.run_until(minutes(2), |world| world.ready_pods("big") == 1).unwrap();
 }
