@@ -228,6 +228,10 @@ impl<'p, 'a> Packer<'p, 'a> {
         for (options, (offers, _)) in
             backlog.tiers.iter_mut().zip(&self.groups[backlog.group].tiers)
         {
+            // Fewer options would not hold the seed either.
+            if !options.iter().any(|option| fits(seed, &option.capacity)) {
+                continue;
+            }
             if !options.iter().all(|option| problem.quotas.affords(&self.balance, option.offer)) {
                 *options = frontier::affordable(problem, offers, &self.balance);
                 self.work += offers.bits().count_ones(..) * 4 + problem.targets.offers.len() / 16;

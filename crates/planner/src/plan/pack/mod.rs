@@ -40,6 +40,8 @@ use super::{
 
 /// Each island gets the effort that it would get alone, unless there are more than this many.
 const MAX_FULL_EFFORTS: f64 = 20.0;
+/// An island that costs less than this share of the average island gets less effort too.
+const MIN_FULL_SHARE: f64 = 0.8;
 
 /// A number of equal pods that may all go on the same offers.
 pub struct PodSet {
@@ -173,13 +175,24 @@ pub fn pack(
     for (id, (set, item)) in pod_sets.iter().zip(&items).enumerate() {
         counts_by_island.entry(islands[item.group]).or_default().push((id, set.count));
     }
-    let work_share = (MAX_FULL_EFFORTS / counts_by_island.len() as f64).min(1.0);
-    let mut balance = frontiers.balance.clone();
+    let mut packer = Packer::new(problem, &items, &groups, frontiers.balance.clone());
+    let drafts: Vec<_> = counts_by_island.values().map(|counts| packer.pack(counts)).collect();
+    let price = |nodes: &[PackedNode]| -> f64 {
+        nodes.iter().map(|node| problem.price(node.offer).per_hour()).sum()
+    };
+    let total: f64 = drafts.iter().map(|nodes| price(nodes)).sum();
+    let islands = drafts.len() as f64;
+    let mut balance = packer.balance;
     let mut packed = Vec::new();
-    for counts in counts_by_island.values() {
+    for draft in drafts {
+        // An island with little of the price has little to gain.
+        let importance = (price(&draft) / total * islands / MIN_FULL_SHARE).min(1.0);
+        let work_share = importance * (MAX_FULL_EFFORTS / islands).min(1.0);
         let mut packer = Packer::new(problem, &items, &groups, balance.clone());
-        let nodes = packer.pack(counts);
-        for node in improve::improve(&mut packer, nodes, effort, work_share) {
+        for node in &draft {
+            problem.quotas.refund(&mut balance, node.offer);
+        }
+        for node in improve::improve(&mut packer, draft, effort, work_share) {
             problem.quotas.charge(&mut balance, node.offer);
             packed.push(node);
         }

@@ -49,8 +49,8 @@ pub struct Offer<'a> {
     /// This is the same for all offers of one instance type under one template.
     pub instance_type_id: usize,
     pub instance_type: &'a InstanceType,
-    /// Between equal offerings Linux wins, and then the newest generation.
-    rank: (bool, Reverse<Option<u8>>),
+    pub is_windows_size: bool,
+    generation: Option<u8>,
     pub offering: &'a Offering,
     /// The price after NodeOverlays.
     pub price: Price,
@@ -194,8 +194,8 @@ pub fn enumerate<'a>(
             }
             let expected =
                 template.expectations.and_then(|it| it.of(instance_type)).map(|it| &**it);
-            let is_windows = instance_type.labels.value(keys::OS) == Some("windows");
-            let rank = (is_windows, Reverse(generation(instance_type)));
+            let is_windows_size = instance_type.labels.value(keys::OS) == Some("windows");
+            let generation = generation(instance_type);
             for offering in instance_type.offerings.iter() {
                 let is_gated_off = !snapshot.policy.gates.reserved_capacity
                     && offering.capacity_type == CapacityType::Reserved;
@@ -209,7 +209,8 @@ pub fn enumerate<'a>(
                     template: index,
                     instance_type_id,
                     instance_type,
-                    rank,
+                    is_windows_size,
+                    generation,
                     offering,
                     price: change.map_or(offering.price, |change| change.apply(offering.price)),
                     is_price_overlaid: change.is_some(),
@@ -222,8 +223,10 @@ pub fn enumerate<'a>(
         }
     }
     // At equal prices, reserved capacity wins because it is paid for, and on-demand beats spot
-    // because it cannot be taken away.
-    offers.sort_by_cached_key(|offer| (offer.price, offer.offering.capacity_type, offer.rank));
+    // because it cannot be taken away. After that Linux wins, and then the newest generation.
+    offers.sort_by_cached_key(|it| {
+        (it.price, it.offering.capacity_type, it.is_windows_size, Reverse(it.generation))
+    });
     (templates, offers)
 }
 

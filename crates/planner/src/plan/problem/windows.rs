@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use karpenter_capi_core::model::{
     keys,
+    labels::Labels,
     pod::Shape,
     requirement::{Expression, Requirement},
     taint::Taint,
@@ -16,6 +17,14 @@ use super::{
 };
 
 pub fn windows_targets(targets: &Targets) -> TargetSet {
+    // Most clusters have no Windows, and need not look up the label of every offer.
+    let is_windows = |labels: &Labels| labels.value(keys::OS) == Some("windows");
+    let has_any = targets.offers.iter().any(|offer| offer.is_windows_size)
+        || targets.templates.iter().any(|template| is_windows(&template.labels))
+        || targets.nodes.iter().any(|node| is_windows(&node.labels));
+    if !has_any {
+        return targets.set_of([]);
+    }
     let windows = Requirement::from(&Expression::among(keys::OS, ["windows"]));
     targets.meeting(&keys::OS.into(), &windows)
 }
