@@ -281,8 +281,7 @@ impl Termination {
             cx.out.queue.requeue_at(cx.key, unclaimed_at);
             return Ok(());
         }
-        if cx.node.is_some_and(|node| view.index.node_usage(&node.metadata.name).reschedulable > 0)
-        {
+        if cx.node.is_some_and(|node| view.index.has_workload_pods(&node.metadata.name)) {
             return Ok(());
         }
         self.try_to_delete(

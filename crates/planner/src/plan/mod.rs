@@ -42,7 +42,10 @@ use karpenter_capi_core::{
     state::snapshot::{Snapshot, UnsupportedPod},
 };
 
-use self::{ledger::Ledger, problem::Problem};
+use self::{
+    ledger::Ledger,
+    problem::{Problem, offers::Sizes, targets::TargetSet},
+};
 pub use self::{
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
@@ -53,12 +56,20 @@ pub use self::{
 
 /// Plans the snapshot's pods, and hands the finished ledger to `read`.
 fn solve<T>(snapshot: &Snapshot, read: impl FnOnce(&Ledger) -> T) -> T {
-    // A new node can add a domain to a spread that was planned without it. The plan is then made
-    // again, with that domain counted from the start.
+    let mut sizes = Sizes::to_try_first(snapshot);
     let mut assumed_launched = Vec::new();
     loop {
-        let problem = Problem::compile(snapshot, &assumed_launched);
+        let problem = Problem::compile_with(snapshot, sizes, &assumed_launched);
         let ledger = search::solve(Ledger::new(&problem), Effort::Thorough);
+        let needs_reasons = ledger.unplaced.iter().any(|count| *count > 0)
+            || problem.offers_by_pool.iter().any(TargetSet::is_empty);
+        if sizes == Sizes::WithinLimits && needs_reasons {
+            sizes = Sizes::All;
+            assumed_launched.clear();
+            continue;
+        }
+        // A new node can add a domain to a spread that was planned without it. The plan is then
+        // made again, with that domain counted from the start.
         let adding_domains = problem.offers_adding_domains(ledger.new_offers());
         if adding_domains.is_empty() {
             return read(&ledger);
@@ -110,7 +121,7 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
 
 /// What each of the snapshot's NodePools offers, before any pod narrows it.
 pub fn pool_funnels(snapshot: &Snapshot) -> Vec<Funnel> {
-    let problem = Problem::compile(snapshot, &[]);
+    let problem = Problem::compile(snapshot);
     let pools = snapshot.pools.iter().zip(&problem.offers_by_pool);
     pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, offers)).collect()
 }

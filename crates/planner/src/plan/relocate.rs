@@ -80,7 +80,7 @@ impl fmt::Display for Stranded {
 
 /// Compiles the snapshot, plans its pending pods, and hands the result to `work`.
 pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T) -> T {
-    let mut problem = Problem::compile(snapshot, &[]);
+    let mut problem = Problem::compile(snapshot);
     drop_broken_preferences(&mut problem);
     let mut start = Ledger::new(&problem);
     let mut class_of = vec![0; snapshot.pods.len()];

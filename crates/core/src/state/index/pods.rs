@@ -137,6 +137,11 @@ impl Index {
         on_node.usage.get_or_init(compute).clone()
     }
 
+    /// Whether the node has any pod but its own DaemonSet and static pods, even one that is terminating.
+    pub fn has_workload_pods(&self, node: &str) -> bool {
+        self.pods_on(node).any(|(_, pod)| !pod.belongs_to_node())
+    }
+
     /// The PodDisruptionBudgets that cover a pod.
     pub fn pdbs_of<'a>(
         &'a self,

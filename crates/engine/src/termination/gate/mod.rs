@@ -399,7 +399,7 @@ impl Facts<'_> {
             Cause::Unneeded => {
                 require(!claim.status.conditions.is_true(INITIALIZED), Denial::InService)?;
                 let node = node.ok_or(Denial::CauseLapsed)?;
-                let is_idle = self.index.node_usage(&node.metadata.name).reschedulable == 0;
+                let is_idle = !self.index.has_workload_pods(&node.metadata.name);
                 require(
                     is_idle && !node.metadata.labels.contains(keys::INITIALIZED),
                     Denial::InService,

@@ -44,6 +44,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::classes::{PodClass, PodClassId};
 use self::{
     capacity::{FreeCapacity, fits},
+    offers::Sizes,
     open_labels::LabelDemand,
     pod_queries::QueryIndex,
     quotas::Quotas,
@@ -74,15 +75,23 @@ pub struct Problem<'a> {
 }
 
 impl<'a> Problem<'a> {
+    pub fn compile(snapshot: &'a Snapshot) -> Self {
+        Self::compile_with(snapshot, Sizes::All, &[])
+    }
+
     /// Topology spreads count the `assumed_launched` offers as if they were nodes already.
-    pub fn compile(snapshot: &'a Snapshot, assumed_launched: &[TargetId]) -> Self {
+    pub fn compile_with(
+        snapshot: &'a Snapshot,
+        sizes: Sizes,
+        assumed_launched: &[TargetId],
+    ) -> Self {
         let distinct_pods = classes::distinct_pods(&snapshot.pods);
         let shapes = || distinct_pods.iter().map(|pod| &*pod.shape);
 
         // A label's value also decides which DaemonSets take room on a node.
         let with_daemons = shapes().chain(snapshot.daemons.iter().map(|daemon| &*daemon.shape));
         let (templates, offers) =
-            offers::enumerate(snapshot, &LabelDemand::of(with_daemons, &snapshot.pods));
+            offers::enumerate(snapshot, &LabelDemand::of(with_daemons, &snapshot.pods), sizes);
         let targets = Targets::new(templates, offers, snapshot);
 
         let requested = shapes().flat_map(|shape| shape.requests.keys()).collect();

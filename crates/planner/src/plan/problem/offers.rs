@@ -16,7 +16,7 @@ use karpenter_capi_core::{
         Text, keys,
         labels::Labels,
         price::Price,
-        quantity::{Amount, Resources},
+        quantity::{Amount, CPU, Resources},
         requirement::Requirement,
         taint::{self, Taint},
     },
@@ -172,9 +172,38 @@ fn templates<'a>(snapshot: &'a Snapshot, demand: &LabelDemand) -> Vec<NodeTempla
     templates
 }
 
+/// Which instance types become offers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sizes {
+    All,
+    /// Those that exceed their pool's whole CPU limit are left out. No plan can use them, but the
+    /// reason for an unplaced pod or an empty pool may need them.
+    WithinLimits,
+}
+
+impl Sizes {
+    /// Leaving sizes out risks a second search, which is worth it only where they are many.
+    pub fn to_try_first(snapshot: &Snapshot) -> Self {
+        let mut all = 0;
+        let mut over_limit = 0;
+        for pool in &snapshot.pools {
+            for size in pool.instance_type_sets.iter().flat_map(|it| it.instance_types.iter()) {
+                all += 1;
+                over_limit += usize::from(exceeds_limit(pool, size));
+            }
+        }
+        if over_limit * 4 > all { Self::WithinLimits } else { Self::All }
+    }
+}
+
+fn exceeds_limit(pool: &PoolView, instance_type: &InstanceType) -> bool {
+    pool.limits.get(CPU).is_some_and(|limit| instance_type.capacity.amount(CPU) > *limit)
+}
+
 pub fn enumerate<'a>(
     snapshot: &'a Snapshot,
     demand: &LabelDemand,
+    sizes: Sizes,
 ) -> (Vec<NodeTemplate<'a>>, Vec<Offer<'a>>) {
     let templates = templates(snapshot, demand);
     let mut offers = Vec::new();
@@ -187,7 +216,8 @@ pub fn enumerate<'a>(
             .filter(|(key, _)| is_decided_by_machine(key, template.offered))
             .partition(|(key, _)| is_decided_by_offering(key, template.offered));
         for instance_type in template.offered.instance_types.iter() {
-            if !meets(&on_instance_type, &instance_type.labels)
+            if (sizes == Sizes::WithinLimits && exceeds_limit(pool, instance_type))
+                || !meets(&on_instance_type, &instance_type.labels)
                 || !is_opted_into(pool, instance_type)
             {
                 continue;
