@@ -8,6 +8,7 @@ mod doctor;
 mod dump;
 mod examples;
 mod explaining;
+mod hard_plans;
 mod inputs;
 mod packaging;
 mod planning;

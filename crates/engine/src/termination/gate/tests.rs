@@ -424,6 +424,7 @@ fn a_launch_is_given_up_only_if_its_node_never_served() {
         ClassNotReady,
         InsufficientCapacity,
         LaunchTimeout,
+        BootstrapFailed,
         RegistrationTimeout,
         InitializationTimeout,
         ExpiredUnused,
@@ -439,6 +440,20 @@ fn a_launch_is_given_up_only_if_its_node_never_served() {
             ],
         );
     }
+}
+
+#[test]
+fn a_node_is_unneeded_only_if_it_never_served_and_has_no_pod() {
+    check_claims(
+        Cause::Unneeded,
+        [
+            (Case::launching().without("Pod"), "delete"),
+            (Case::launching(), "InService"),
+            (Case::launching().delete("Pod"), "InService"),
+            (Case::launching().without("Node"), "CauseLapsed"),
+            (Case::new().without("Pod"), "InService"),
+        ],
+    );
 }
 
 #[test]
