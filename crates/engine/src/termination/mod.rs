@@ -17,12 +17,13 @@ pub mod retirement;
 use std::{
     cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use karpenter_capi_core::{
     api::{
-        condition::{INITIALIZED, REGISTERED},
+        condition::{ConditionStatus, INITIALIZED, REGISTERED},
         kind::{Kind, Source},
     },
     model::{
@@ -30,7 +31,7 @@ use karpenter_capi_core::{
         keys,
         names::{ClaimName, NamespacedName, PoolName},
     },
-    state::fact::Claim,
+    state::fact::{Claim, NodeRow},
 };
 use karpenter_capi_planner::disrupt::{
     budgets::DisruptionBudgets, cause::Cause, health::was_deleted_on_purpose, repair_brake::Brake,
@@ -281,7 +282,12 @@ impl Termination {
             cx.out.queue.requeue_at(cx.key, unclaimed_at);
             return Ok(());
         }
-        if cx.node.is_some_and(|node| view.index.has_workload_pods(&node.metadata.name)) {
+        // A kubelet that has fallen silent may only be cut off, so its node is left to the timeout.
+        let is_in_doubt = |node: &Arc<NodeRow>| {
+            node.condition("Ready").is_some_and(|it| it.status == ConditionStatus::Unknown)
+                || view.index.has_workload_pods(&node.metadata.name)
+        };
+        if cx.node.is_some_and(is_in_doubt) {
             return Ok(());
         }
         self.try_to_delete(

@@ -145,3 +145,15 @@ fn one_odd_node_makes_no_other_dear() {
     world.cloud().quirks.static_pod_cpu = None;
     world.run_until(minutes(2), |world| world.ready_pods("big") == 1).unwrap();
 }
+
+#[test]
+fn a_new_node_that_is_cut_off_is_left_to_its_timeout() {
+    let mut world = empty(|cloud| cloud.quirks.is_never_ready = true);
+    world.deploy(large("web"));
+    world.run_for(minutes(1)).unwrap();
+    world.set_vm_state(&world.vms()[0], VmState::CutOff);
+    world.change_app("web", |app| app.replicas = 0);
+    world.run_for(minutes(15)).unwrap();
+    assert_eq!(world.vms().len(), 1);
+    world.run_until(minutes(6), |world| world.vms().is_empty()).unwrap();
+}
