@@ -7,6 +7,7 @@ host-affinity   Every second Deployment must share its nodes with the one before
 soft-affinity   The same, as a preference.
 teams           Each NodePool has a taint, a label and ten Deployments of its own.
 pool-limits     The NodePools have many weights, and each has a limit of 40 CPUs.
+pools-full      The same with 30 CPUs, which leaves pods over.
 """
 
 import argparse
@@ -26,8 +27,9 @@ from workload import (
     required_affinity,
 )
 
-NAMES = ("limit", "limit-priority", "host-affinity", "soft-affinity", "teams", "pool-limits")
-WITH_MANY_POOLS = ("teams", "pool-limits")
+CPUS_PER_POOL = {"pool-limits": 40, "pools-full": 30}
+WITH_MANY_POOLS = ("teams", *CPUS_PER_POOL)
+NAMES = ("limit", "limit-priority", "host-affinity", "soft-affinity", *WITH_MANY_POOLS)
 DEPLOYMENTS_PER_POOL = 10
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
@@ -62,8 +64,8 @@ def pool(name: str, index: int, size: int) -> Json:
         spec["template"]["metadata"] = {"labels": {"team": team}}
         taint = {"key": "team", "value": team, "effect": "NoSchedule"}
         spec["template"]["spec"]["taints"] = [taint]
-    elif name == "pool-limits":
-        spec |= {"limits": {"cpu": 40}, "weight": index % 100 + 1}
+    elif name in CPUS_PER_POOL:
+        spec |= {"limits": {"cpu": CPUS_PER_POOL[name]}, "weight": index % 100 + 1}
     elif name.startswith("limit"):
         # A Deployment requests about 1.8 CPUs on average.
         spec["limits"] = {"cpu": size}

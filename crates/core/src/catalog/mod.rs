@@ -15,8 +15,7 @@ use std::{
 use crate::{
     api::catalog::CapacityType,
     model::{
-        Text, intern::Interner, keys, labels::Labels, price::Price, quantity::Resources,
-        taint::Taint,
+        Text, intern::Interner, labels::Labels, price::Price, quantity::Resources, taint::Taint,
     },
 };
 
@@ -88,7 +87,7 @@ pub fn shared_instance_types(mut instance_types: Vec<InstanceType>) -> Arc<Vec<I
 
 impl InstanceTypes {
     pub fn is_windows(&self) -> bool {
-        self.instance_types.first().is_some_and(|it| it.labels.value(keys::OS) == Some("windows"))
+        self.instance_types.first().is_some_and(|it| it.labels.is_windows())
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Text,
+    Text, keys,
     map::SortedMap,
     names::is_dns_subdomain,
     requirement::{Expression, Operator},
@@ -20,6 +20,10 @@ impl Labels {
 
     pub fn set(&mut self, key: &str, value: impl AsRef<str>) {
         self.insert(key, value.as_ref().into());
+    }
+
+    pub fn is_windows(&self) -> bool {
+        self.value(keys::OS) == Some("windows")
     }
 }
 

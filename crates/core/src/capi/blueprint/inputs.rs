@@ -164,7 +164,7 @@ impl<'a> Inputs<'a> {
         };
         let template = self.template(listed, sizes, &annotated);
         let mut kubelet = self.config.kubelet().overridden_by(&self.class.kubelet);
-        if template.labels.value(keys::OS) == Some("windows") {
+        if template.labels.is_windows() {
             kubelet = Kubelet::on_windows().overridden_by(&kubelet);
         }
         let max_pods = self.pod_addresses(&kubelet);

@@ -232,7 +232,7 @@ impl<'a> ConfigSpec<'a> {
         let mut merged = from_template.overridden_by(overrides);
         if from_template.eviction_hard.is_empty() {
             // Naming one signal turns off the kubelet's defaults for all the others.
-            let is_windows = labels.value(keys::OS) == Some("windows");
+            let is_windows = labels.is_windows();
             let defaults = if is_windows { WINDOWS_EVICTION_HARD } else { LINUX_EVICTION_HARD };
             let defaults = pairs(defaults, '<').map(|(key, value)| (key, value.into()));
             merged.eviction_hard.underlay(&defaults.collect());

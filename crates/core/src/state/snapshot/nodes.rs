@@ -83,7 +83,7 @@ impl Index {
     /// How long the claim's node may take from its registration to its initialization.
     pub fn initialization_timeout(&self, claim: &Claim) -> Option<Duration> {
         let has_devices = claim.status.capacity.keys().any(|name| name.contains('/'));
-        let is_windows = claim.metadata.labels.value(keys::OS) == Some("windows");
+        let is_windows = claim.metadata.labels.is_windows();
         let start = if has_devices || is_windows { NodeStart::Slow } else { NodeStart::Ordinary };
         let class = self.classes.get(&claim.spec.node_class_ref.name);
         class.map(|it| it.spec.timeouts.clone()).unwrap_or_default().for_initialization(start)

@@ -24,9 +24,10 @@ pub mod quotas;
 pub mod relaxation;
 pub mod targets;
 pub mod topology;
-pub mod windows;
+mod windows;
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -51,6 +52,7 @@ use self::{
     relaxation::{LevelBuilder, OpenSpread},
     targets::{TargetId, TargetSet, Targets},
     topology::{CountedPods, CounterId, CounterScope, RuleSource, Topology},
+    windows::Windows,
 };
 
 pub struct Problem<'a> {
@@ -60,10 +62,12 @@ pub struct Problem<'a> {
     pub quotas: Quotas,
     pub topology: Topology<'a>,
     pub classes: Vec<PodClass<'a>>,
+    pub windows: Option<Windows>,
     /// The offers, grouped by their NodePool's weight. The highest weight comes first.
     pub offers_by_weight: Vec<TargetSet>,
     /// Each pool's offers, in the order of the snapshot's pools.
     pub offers_by_pool: Vec<TargetSet>,
+    offer_lists: OnceCell<Vec<Vec<TargetId>>>,
     /// A partition is a set of one pool's offers that no topology rule can tell apart. A planned
     /// node can change to another offer of its partition without changing any topology counter.
     pub partitions: Vec<TargetSet>,
@@ -112,14 +116,14 @@ impl<'a> Problem<'a> {
             launchable: targets.set_of(targets.offers_in(&usable).filter(is_affordable)),
             usable,
             trusted: doubts::trusted_targets(snapshot, &targets),
-            windows: windows::windows_targets(&targets),
+            windows: Windows::among(&targets),
             assumed_launched,
             open_spreads: Vec::new(),
         };
         for class in &mut classes {
             class.levels = builder.levels(class);
         }
-        let open_spreads = builder.open_spreads;
+        let LevelBuilder { open_spreads, windows, .. } = builder;
 
         // All counters exist only now that every rule has been built.
         for class in &mut classes {
@@ -144,8 +148,10 @@ impl<'a> Problem<'a> {
             quotas,
             topology,
             classes,
+            windows,
             offers_by_weight,
             offers_by_pool,
+            offer_lists: OnceCell::new(),
             partitions,
             partition_indexes,
             bound_pod_counters,
@@ -167,6 +173,12 @@ impl<'a> Problem<'a> {
         let mut offers: BTreeSet<_> = launched.collect();
         offers.retain(|offer| self.open_spreads.iter().any(|spread| adds_domain(*offer, spread)));
         offers
+    }
+
+    /// `offers_by_pool` as lists, which are quicker to walk when there are many pools.
+    pub fn offer_lists(&self) -> &[Vec<TargetId>] {
+        let list = |offers| self.targets.offers_in(offers).collect();
+        self.offer_lists.get_or_init(|| self.offers_by_pool.iter().map(list).collect())
     }
 
     pub fn price(&self, offer: TargetId) -> Price {

@@ -224,7 +224,7 @@ pub fn enumerate<'a>(
             }
             let expected =
                 template.expectations.and_then(|it| it.of(instance_type)).map(|it| &**it);
-            let is_windows_size = instance_type.labels.value(keys::OS) == Some("windows");
+            let is_windows_size = instance_type.labels.is_windows();
             let generation = generation(instance_type);
             for offering in instance_type.offerings.iter() {
                 let is_gated_off = !snapshot.policy.gates.reserved_capacity

@@ -24,7 +24,7 @@ use super::{
     pod_queries::{self, Query, QueryId},
     targets::{SoftTaints, TargetId, TargetSet, Targets},
     topology::{CountTest, CountedPods, CounterId, RuleSource, Topology, TopologyRule},
-    windows::runs_on_windows,
+    windows::Windows,
 };
 
 /// One set of constraints under which a pod may be placed.
@@ -65,7 +65,7 @@ pub struct LevelBuilder<'a, 'b> {
     pub launchable: TargetSet,
     /// The sets of targets that are tried before all others are.
     pub trusted: Vec<TargetSet>,
-    pub windows: TargetSet,
+    pub windows: Option<Windows>,
     /// The offers that an earlier attempt at this plan launched.
     pub assumed_launched: &'b [TargetId],
     pub open_spreads: Vec<OpenSpread>,
@@ -239,8 +239,10 @@ impl<'a> LevelBuilder<'a, '_> {
     fn compatible_targets(&self, pod: &PendingPod) -> TargetSet {
         let targets = self.targets;
         let mut allowed = targets.and(&self.usable, &targets.meeting_all(&pod.shape.node_selector));
-        if !self.windows.is_empty() && !runs_on_windows(&pod.shape, targets, &self.windows) {
-            allowed = targets.without(&allowed, &self.windows);
+        if let Some(windows) = &self.windows
+            && let Some(closed) = windows.closed_to(&pod.shape, targets)
+        {
+            allowed = targets.without(&allowed, closed);
         }
         if pod.needs_untried_node {
             let has_been_tried = |it| targets.node_at(it).is_some_and(|node| node.has_been_tried);

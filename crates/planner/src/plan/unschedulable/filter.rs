@@ -28,7 +28,6 @@ use crate::plan::{
         relaxation::daemon_conflict,
         targets::{SoftTaints, TargetId, TargetSet},
         topology::{RuleSource, TopologyRule},
-        windows::{runs_on_windows, windows_targets},
     },
 };
 
@@ -47,15 +46,22 @@ pub enum Constraint {
     Quotas,
 }
 
+type OfferTest<'l> = Box<dyn Fn(TargetId) -> bool + 'l>;
+
+/// The offers that a constraint leaves are never listed, since a plan may have to explain thousands
+/// of pods in hundreds of pools. It is enough to find one offer that passes.
 pub struct OfferFilter<'l, 'p, 'a> {
     ledger: &'l Ledger<'p, 'a>,
     problem: &'p Problem<'a>,
     pod: RelaxedPod,
     pool: &'a PoolView,
-    /// The offers that are left. Once a constraint removes them all, these are the ones it removed.
-    offers: TargetSet,
-    /// Each constraint that was applied, with the offers that it left.
-    pub steps: Vec<(Constraint, TargetSet)>,
+    /// The pool's offers, cheapest first.
+    offers: &'l [TargetId],
+    /// The position of the first offer that meets every constraint in `passed`.
+    first_left: usize,
+    passed: Vec<(Constraint, OfferTest<'l>)>,
+    /// The constraint that left no offer.
+    pub failed: Option<Constraint>,
 }
 
 impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
@@ -63,11 +69,11 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         ledger: &'l Ledger<'p, 'a>,
         class: PodClassId,
         pool: &'a PoolView,
-        offers: &TargetSet,
+        offers: &'l [TargetId],
     ) -> Self {
         let problem = ledger.problem;
         let pod = RelaxedPod::fully_relaxed(problem, class);
-        Self { ledger, problem, pod, pool, offers: offers.clone(), steps: Vec::new() }
+        Self { ledger, problem, pod, pool, offers, first_left: 0, passed: Vec::new(), failed: None }
     }
 
     /// Applies the constraints. The error describes the one that left no offer.
@@ -83,13 +89,18 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         let requests = ledger.requests_with(self.pod.class, None);
 
         let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
-        self.keep(Constraint::Taints, &tolerated, |this| this.describe_taints(&shape.tolerations))?;
+        let is_tolerated = move |offer| tolerated.contains(offer);
+        self.keep(Constraint::Taints, is_tolerated, |this| {
+            this.describe_taints(&shape.tolerations)
+        })?;
 
         self.keep_meeting(Constraint::NodeSelector, std::slice::from_ref(&shape.node_selector))?;
         self.keep_meeting(Constraint::NodeAffinity, &shape.required_terms)?;
-        let windows = windows_targets(targets);
-        if !windows.is_empty() && !runs_on_windows(shape, targets, &windows) {
-            self.keep(Constraint::NodeAffinity, &targets.without(&targets.all, &windows), |_| {
+        if let Some(windows) = &self.problem.windows
+            && let Some(closed) = windows.closed_to(shape, targets)
+        {
+            let is_open = |offer| !closed.contains(offer);
+            self.keep(Constraint::NodeAffinity, is_open, |_| {
                 format!("its nodes run Windows, and the pod does not select {}: windows", keys::OS)
             })?;
         }
@@ -100,63 +111,84 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         for (daemon, runs_on) in &free.daemons {
             let Some(conflict) = daemon_conflict(sample, daemon, topology) else { continue };
             let namespace = &daemon.identity.namespace;
-            self.keep(Constraint::DaemonSets, &targets.without(&targets.all, runs_on), |_| {
+            let lacks_daemon = |offer| !runs_on.contains(offer);
+            self.keep(Constraint::DaemonSets, lacks_daemon, |_| {
                 format!("the pod cannot share a node with a DaemonSet in {namespace}: {conflict}")
             })?;
         }
 
-        let large_enough = self.offers_where(|offer| fits(&requests, free.at(offer)));
-        self.keep(Constraint::Requests, &large_enough, |this| this.describe_requests(&requests))?;
+        let needed = requests.clone();
+        let is_large_enough = move |offer| fits(&needed, free.at(offer));
+        self.keep(Constraint::Requests, is_large_enough, |this| this.describe_requests(&requests))?;
 
         for rule in &constraints.rules {
-            let satisfying = self.offers_where(|offer| ledger.satisfies(rule, None, offer));
-            self.keep(Constraint::Topology, &satisfying, |_| describe_rule(rule))?;
+            let satisfies = |offer| ledger.satisfies(rule, None, offer);
+            self.keep(Constraint::Topology, satisfies, |_| describe_rule(rule))?;
         }
 
         // Everything else that narrows `allowed` has been applied by now.
         let allowed = &constraints.allowed;
-        self.keep(Constraint::UnavailableOfferings, allowed, Self::describe_unavailable)?;
+        let is_allowed = |offer| allowed.contains(offer);
+        self.keep(Constraint::UnavailableOfferings, is_allowed, Self::describe_unavailable)?;
 
-        let flexible = ledger.meeting_min_values(self.pod, self.offers.clone());
-        self.keep(Constraint::MinValues, &flexible, |this| {
-            this.describe_min_values(allowed, &requests)
-        })?;
+        if !self.pool.min_values.is_empty() {
+            let flexible = ledger.meeting_min_values(self.pod, targets.all_offers.clone());
+            let is_flexible = move |offer| flexible.contains(offer);
+            self.keep(Constraint::MinValues, is_flexible, |this| {
+                this.describe_min_values(allowed, &requests)
+            })?;
+        }
 
-        let affordable = self.offers_where(|offer| quotas.affords(&ledger.balance, offer));
-        self.keep(Constraint::Quotas, &affordable, Self::describe_quota)
+        let is_affordable = |offer| quotas.affords(&ledger.balance, offer);
+        self.keep(Constraint::Quotas, is_affordable, Self::describe_quota)
     }
 
     /// The offers that passed every constraint but the one that failed, if any did.
     pub fn remaining(&self) -> impl Iterator<Item = TargetId> {
-        self.offers.bits().ones()
+        let offers = self.offers[self.first_left..].iter().copied();
+        offers.filter(|offer| self.has_passed(*offer))
+    }
+
+    /// Each constraint that was applied, with the offers that it left.
+    pub fn steps(&self) -> Vec<(Constraint, Vec<TargetId>)> {
+        let mut left = self.offers.to_vec();
+        let mut steps = Vec::new();
+        for (constraint, passes) in &self.passed {
+            left.retain(|offer| passes(*offer));
+            steps.push((*constraint, left.clone()));
+        }
+        steps.extend(self.failed.map(|constraint| (constraint, Vec::new())));
+        steps
     }
 
     /// Whether a failed run ended for lack of the cloud's capacity or quota.
     pub fn ended_in_shortage(&self) -> bool {
-        match self.steps.last() {
-            Some((Constraint::UnavailableOfferings, _)) => true,
-            Some((Constraint::Quotas, _)) => matches!(self.blocking_quota(), Some(Quota::Cloud(_))),
+        match self.failed {
+            Some(Constraint::UnavailableOfferings) => true,
+            Some(Constraint::Quotas) => matches!(self.blocking_quota(), Some(Quota::Cloud(_))),
             _ => false,
         }
     }
 
-    fn offers_where(&self, passes: impl Fn(TargetId) -> bool) -> TargetSet {
-        self.problem.targets.set_of(self.remaining().filter(|offer| passes(*offer)))
+    fn has_passed(&self, offer: TargetId) -> bool {
+        self.passed.iter().all(|(_, passes)| passes(offer))
     }
 
-    /// Keeps the offers that are in `passing`. If there are none, `describe` gives the error.
+    /// Keeps the offers that pass. If none does, `describe` gives the error.
     fn keep(
         &mut self,
         constraint: Constraint,
-        passing: &TargetSet,
+        passes: impl Fn(TargetId) -> bool + 'l,
         describe: impl FnOnce(&Self) -> String,
     ) -> Result<(), String> {
-        let left = self.problem.targets.and(&self.offers, passing);
-        self.steps.push((constraint, left.clone()));
-        if left.is_empty() {
+        let mut offers = self.offers[self.first_left..].iter();
+        let Some(skipped) = offers.position(|offer| passes(*offer) && self.has_passed(*offer))
+        else {
+            self.failed = Some(constraint);
             return Err(describe(self));
-        }
-        self.offers = left;
+        };
+        self.first_left += skipped;
+        self.passed.push((constraint, Box::new(passes)));
         Ok(())
     }
 
@@ -168,7 +200,9 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
     ) -> Result<(), String> {
         let subject =
             if constraint == Constraint::Volumes { "a volume of the pod" } else { "the pod" };
-        self.keep(constraint, &self.problem.targets.meeting_any(terms), |this| {
+        let meeting = self.problem.targets.meeting_any(terms);
+        let meets = move |offer| meeting.contains(offer);
+        self.keep(constraint, meets, |this| {
             let unmet: Vec<_> = terms.iter().filter_map(|term| this.describe_term(term)).collect();
             format!("{subject} needs {}", unmet.join(", or else "))
         })
@@ -198,9 +232,10 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
     /// Describes the first of the term's requirements after which no offer is left.
     fn describe_term(&self, term: &Requirements) -> Option<String> {
         let targets = &self.problem.targets;
-        let mut offers = self.offers.clone();
+        let mut offers: Vec<_> = self.remaining().collect();
         for (key, requirement) in term.iter() {
-            let left = targets.and(&offers, &targets.meeting(key, requirement));
+            let meeting = targets.meeting(key, requirement);
+            let left: Vec<_> = offers.iter().copied().filter(|it| meeting.contains(*it)).collect();
             if left.is_empty() {
                 return Some(self.describe_requirement(key, requirement, &offers));
             }
@@ -214,7 +249,7 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         &self,
         key: &Text,
         requirement: &Requirement,
-        offers: &TargetSet,
+        offers: &[TargetId],
     ) -> String {
         if key == DiskTier::FIELD {
             return if requirement.admits(Some(DiskTier::Premium.as_str())) {
@@ -247,9 +282,8 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         }
         let column = self.problem.targets.label_column(key);
         let values: BTreeSet<_> = offers
-            .bits()
-            .ones()
-            .filter_map(|offer| Some(&column.values[column.domain(offer)?]))
+            .iter()
+            .filter_map(|offer| Some(&column.values[column.domain(*offer)?]))
             .collect();
         if values.is_empty() {
             format!("{wanted}, but the pool's nodes have no such label")

@@ -72,7 +72,7 @@ impl Funnel {
         for (requirement, left) in &applied.steps {
             funnel.add_step(&format!("the pool's requirement {requirement}"), *left);
         }
-        let left = count_offerings(problem, offers);
+        let left = count_offerings(problem, problem.targets.offers_in(offers));
         funnel.add_step("sizes that a pool must ask for by name or size-class", left);
         if offers.is_empty() {
             funnel.why_empty = Some(applied.why_empty);
@@ -89,15 +89,16 @@ impl Funnel {
     ) -> Self {
         let problem = ledger.problem;
         let mut funnel = Self::of_pool(problem, pool, offers);
-        let mut filter = OfferFilter::new(ledger, class, pool, offers);
+        let offers: Vec<_> = problem.targets.offers_in(offers).collect();
+        let mut filter = OfferFilter::new(ledger, class, pool, &offers);
         funnel.why_empty = filter.run().err();
-        for (constraint, left) in &filter.steps {
-            funnel.add_step(describe(*constraint), count_offerings(problem, left));
+        for (constraint, left) in filter.steps() {
+            funnel.add_step(describe(constraint), count_offerings(problem, left.into_iter()));
         }
         if funnel.why_empty.is_none() {
             return funnel;
         }
-        if let Some(&(failed, _)) = filter.steps.last()
+        if let Some(failed) = filter.failed
             && let Some(nearest) = nearest_miss(ledger, class, &filter, failed)
         {
             let offer = &problem.targets.offers[nearest];
@@ -142,10 +143,9 @@ fn with_price(offering: &OfferingId, price: Price) -> String {
 }
 
 /// An offering counts once, whichever values it may take for the labels that its pool leaves open.
-fn count_offerings(problem: &Problem, offers: &TargetSet) -> usize {
+fn count_offerings(problem: &Problem, offers: impl Iterator<Item = TargetId>) -> usize {
     let targets = &problem.targets;
-    let distinct: BTreeSet<_> = targets
-        .offers_in(offers)
+    let distinct: BTreeSet<_> = offers
         .map(|offer| {
             let offer = &targets.offers[offer];
             let blueprint = &targets.templates[offer.template].offered.blueprint;

@@ -58,7 +58,7 @@ pub fn explain(ledger: &Ledger, class: PodClassId) -> Unschedulable {
     let snapshot = ledger.problem.snapshot;
     let mut reasons = Vec::new();
     let mut is_shortage = false;
-    for (pool, offers) in snapshot.pools.iter().zip(&ledger.problem.offers_by_pool) {
+    for (pool, offers) in snapshot.pools.iter().zip(ledger.problem.offer_lists()) {
         let mut filter = OfferFilter::new(ledger, class, pool, offers);
         let reason = filter.run().err();
         is_shortage |= reason.is_none() || filter.ended_in_shortage();
