@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
-    api::kind::Kind,
-    model::names::PoolName,
+    api::{condition::INITIALIZED, kind::Kind},
+    model::names::{ClaimName, PoolName},
     state::fact::{Claim, Pool},
 };
 use karpenter_capi_planner::{
@@ -53,6 +53,15 @@ pub fn scalable_pool<'a>(
     })
 }
 
+/// A claim without a Node is deleted without being marked first, and a late watch may not show that
+/// deletion yet. Another claim must not be chosen in its place meanwhile.
+pub fn surplus(view: &View, departures: &Departures, pool: &StaticPool) -> Vec<ClaimName> {
+    pool.surplus_including(view.now.wall, |claim| {
+        departures.cause(&claim.metadata.name).is_some()
+            && !claim.status.conditions.is_true(INITIALIZED)
+    })
+}
+
 pub fn scale(
     view: &View,
     out: &mut Outbox,
@@ -70,7 +79,7 @@ pub fn scale(
         out.queue.requeue_at(&key, until);
         return;
     }
-    let surplus = static_pool.surplus(view.now.wall);
+    let surplus = surplus(view, departures, &static_pool);
     // Which nodes cost least to lose changes with their pods, and a Node without a claim does not
     // enqueue its pool.
     if !surplus.is_empty() || static_pool.unclaimed_nodes() > 0 {

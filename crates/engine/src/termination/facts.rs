@@ -15,7 +15,7 @@ use karpenter_capi_planner::disrupt::{
 use super::gate;
 use crate::{
     flow::Yield,
-    nodepool::statics::scalable_pool,
+    nodepool::statics::{self, scalable_pool},
     protocol::{Action, Call, ReconcileKey},
     termination::{
         Peers, Termination,
@@ -131,7 +131,9 @@ impl Termination {
         };
         let surplus = self.pass.surplus.entry((&pool.metadata.name).into()).or_insert_with(|| {
             let pool = scalable_pool(view, peers.disruption, &self.departures, pool);
-            pool.into_iter().flat_map(|pool| pool.surplus(view.now.wall)).collect()
+            pool.into_iter()
+                .flat_map(|pool| statics::surplus(view, &self.departures, &pool))
+                .collect()
         });
         surplus.contains(claim.metadata.name.as_str())
     }

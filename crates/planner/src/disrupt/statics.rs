@@ -130,11 +130,20 @@ impl<'a> StaticPool<'a> {
 
     /// The claims that are beyond `replicas`.
     pub fn surplus(&self, now: Timestamp) -> Vec<ClaimName> {
+        self.surplus_including(now, |_| false)
+    }
+
+    /// The claims that are beyond `replicas`, first of all those for which `is_going` holds.
+    pub fn surplus_including(
+        &self,
+        now: Timestamp,
+        is_going: impl Fn(&Claim) -> bool,
+    ) -> Vec<ClaimName> {
         if !self.is_above_replicas() {
             return Vec::new();
         }
         let mut ranked = self.members.clone();
-        ranked.sort_by_cached_key(|claim| self.removal_order(claim, now));
+        ranked.sort_by_cached_key(|claim| (!is_going(claim), self.removal_order(claim, now)));
         ranked.truncate(self.members.len() - self.replicas);
         ranked.iter().map(|claim| (&claim.metadata.name).into()).collect()
     }

@@ -1,5 +1,7 @@
 //! Orders of events that few storms have. Each asserts that its race took place.
 
+use karpenter_capi_core::model::keys;
+
 use super::*;
 
 fn delay_request(world: &mut World, words: &str, delay: u64, crashes: bool) {
@@ -153,6 +155,29 @@ fn a_static_node_whose_move_is_called_off_is_not_taken_for_surplus() {
         world.change_app("web", |app| (app.annotation, app.replicas) = (None, 1));
         world.settle().unwrap();
     }
+}
+
+#[test]
+fn a_static_pool_that_has_not_seen_its_own_deletion_deletes_no_second_node() {
+    let mut world = empty(|cloud| cloud.boot_time = minutes(2)..minutes(6));
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 2}}));
+    world.run_until(minutes(1), |world| world.list("Machine").len() == 2).unwrap();
+    world.run_for(seconds(30)).unwrap();
+    let machines = world.list("Machine");
+    world.delay_watch("NodeClaim", seconds(20));
+    world.patch("NodePool", "default", &json!({"spec": {"replicas": 1}}));
+    world.run_until(seconds(10), |world| deleting_claims(world) == 1).unwrap();
+    // The VM of the deleted claim comes first, which makes the other claim the cheaper one to lose.
+    let claims = world.list("NodeClaim");
+    let deleted = claims.iter().find(|it| it["metadata"]["deletionTimestamp"].is_string()).unwrap();
+    let is_its = |it: &&std::rc::Rc<Value>| {
+        it["metadata"]["labels"][keys::NODE_CLAIM] == deleted["metadata"]["name"]
+    };
+    let machine = objects::name(machines.iter().find(is_its).unwrap());
+    world.patch("Machine", machine, &json!({"spec": {"providerID": "azure:///first"}}));
+    world.patch("NodePool", "default", &json!({"metadata": {"labels": {"touched": "yes"}}}));
+    world.run_for(minutes(10)).unwrap();
+    assert_eq!((world.tally("VMs"), world.vms().len()), (2, 1));
 }
 
 #[test]
