@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use karpenter_capi_core::{
+    api::learned::MissKind,
     model::{brief_list, keys, quantity::Resources},
     state::{fact::Pool, launch_limits::LaunchLimits, pools::PoolView, snapshot::Snapshot},
 };
@@ -162,8 +163,12 @@ fn stuck_pods(case: &ClusterState) -> Vec<Finding> {
     for (name, pod) in index.pending.iter().filter_map(|name| index.pods.get_key_value(name)) {
         if let Some((_, record)) = index.stuck_record(name, pod).filter(|(_, it)| it.covers(pod)) {
             by_workload.entry(&record.workload).or_insert_with(|| {
-                let fix =
-                    "remove that cause, and then delete the pod to have it tried again at once";
+                let fix = if record.cause == MissKind::Rejected {
+                    "remove that cause; a change to the workload, its NodePool or the templates \
+                     ends the wait"
+                } else {
+                    "remove that cause, and then delete the pod to have it tried again at once"
+                };
                 Finding::warning(record.explanation(), fix).about(&format!("Pod {name}"))
             });
         }

@@ -249,8 +249,11 @@ mod tests {
         let Some(ProviderError::Refused(refusal)) = report.provider_error(profile, &events) else {
             panic!("{shortfall:?} is no refusal")
         };
+        // Azure's errors come as "Code: text". An unlisted size is refused by CAPZ itself.
+        let wanted =
+            if matches!(shortfall, Shortfall::Unlisted(_)) { "not found in" } else { ": " };
         assert!(
-            !refusal.message.contains("example.com") && refusal.message.len() > 40,
+            !refusal.message.contains("example.com") && refusal.message.contains(wanted),
             "{}",
             refusal.message
         );

@@ -287,6 +287,11 @@ fn describe(capacity_type: CapacityType, family: Option<&Text>) -> String {
     }
 }
 
+/// A short digest of some settings, which is stored to tell later whether they have changed.
+pub(super) fn edition_of(settings: &serde_json::Value) -> Text {
+    format!("{:08x}", digest(settings.to_string().as_bytes()) >> 32).into()
+}
+
 impl Index {
     pub fn learned(&self, class: &str) -> Option<&Learned> {
         self.learned.get(class).or_else(|| Some(&self.classes.get(class)?.status.learned))
@@ -295,8 +300,7 @@ impl Index {
     /// A hash that changes with whatever could make a blueprint's nodes come up again.
     pub fn edition(&self, class: &str, blueprint: &Blueprint) -> Text {
         let generation = self.classes.get(class).map(|class| class.metadata.generation);
-        let parts = serde_json::json!([blueprint.recipe, blueprint.version, generation]);
-        format!("{:08x}", digest(parts.to_string().as_bytes()) >> 32).into()
+        edition_of(&serde_json::json!([blueprint.recipe, blueprint.version, generation]))
     }
 
     pub fn stopped_blueprints<'a>(

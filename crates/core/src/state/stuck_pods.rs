@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::{
     fact::{Claim, NodeRow},
     index::Index,
+    launch_limits::edition_of,
     learned::find_or_add,
     observations::is_foreign,
     pod::PodRow,
@@ -109,17 +110,13 @@ impl Index {
         })
     }
 
-    pub fn has_stuck_pods(&self) -> bool {
-        self.all_stuck_pods().next().is_some()
-    }
-
     /// The record of the pod's workload, and the NodeClass that keeps it.
     pub fn stuck_record(
         &self,
         name: &NamespacedName,
         pod: &PodRow,
     ) -> Option<(&ClassName, &StuckPods)> {
-        if !self.has_stuck_pods() || !pod.wants_capacity() {
+        if !pod.wants_capacity() || self.all_stuck_pods().next().is_none() {
             return None;
         }
         let workload = workload_of(name, pod);
@@ -135,8 +132,7 @@ impl Index {
         {
             blueprints.extend(class.blueprints.iter().map(|it| self.edition(name, it)));
         }
-        let parts = serde_json::json!([template, blueprints]).to_string();
-        format!("{:08x}", digest(parts.as_bytes()) >> 32).into()
+        edition_of(&serde_json::json!([template, blueprints]))
     }
 
     /// Why the pod gets no node for now, if it is backing off.

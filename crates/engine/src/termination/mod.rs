@@ -17,13 +17,12 @@ pub mod retirement;
 use std::{
     cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
 use karpenter_capi_core::{
     api::{
-        condition::{ConditionStatus, INITIALIZED, REGISTERED},
+        condition::{INITIALIZED, REGISTERED},
         kind::{Kind, Source},
     },
     model::{
@@ -31,7 +30,7 @@ use karpenter_capi_core::{
         keys,
         names::{ClaimName, NamespacedName, PoolName},
     },
-    state::fact::{Claim, NodeRow},
+    state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
     budgets::DisruptionBudgets, cause::Cause, health::was_deleted_on_purpose, repair_brake::Brake,
@@ -282,12 +281,7 @@ impl Termination {
             cx.out.queue.requeue_at(cx.key, unclaimed_at);
             return Ok(());
         }
-        // A kubelet that has fallen silent may only be cut off, so its node is left to the timeout.
-        let is_in_doubt = |node: &Arc<NodeRow>| {
-            node.condition("Ready").is_some_and(|it| it.status == ConditionStatus::Unknown)
-                || view.index.has_workload_pods(&node.metadata.name)
-        };
-        if cx.node.is_some_and(is_in_doubt) {
+        if cx.node.is_some_and(|node| !gate::is_surely_idle(&view.index, node)) {
             return Ok(());
         }
         self.try_to_delete(

@@ -164,10 +164,12 @@ fn parent_by_name(manifests: &Manifests, (kind, key): &WorkloadKey) -> Option<Wo
     let (name, _) = key.name().rsplit_once('-')?;
     let parents = ["Deployment", "Rollout"]
         .map(|kind| (kind.into(), NamespacedName::new(key.namespace(), name)));
-    parents.into_iter().find(|parent| {
-        manifests.workloads.contains_key(parent)
-            || manifests.stand_ins.values().any(|it| it == parent)
-    })
+    parents.into_iter().find(|parent| is_counted(manifests, parent))
+}
+
+/// Whether the workload's pods are counted, by its own template or by one that it runs for another.
+fn is_counted(manifests: &Manifests, key: &WorkloadKey) -> bool {
+    manifests.workloads.contains_key(key) || manifests.stand_ins.values().any(|it| it == key)
 }
 
 /// How many live pods each workload already has, directly or through a ReplicaSet or Job.
@@ -224,11 +226,8 @@ fn count_missing(manifests: &Manifests) -> Result<Vec<u32>, InputError> {
     for (key, workload) in workloads {
         // A ReplicaSet's pods are counted by its Deployment or Rollout, and a CronJob's by its
         // running Jobs.
-        let has_parent = owner_of(&workload.metadata).is_some_and(|owner| {
-            owner.0 != "CronJob"
-                && (workloads.contains_key(&owner)
-                    || manifests.stand_ins.values().any(|it| *it == owner))
-        });
+        let has_parent = owner_of(&workload.metadata)
+            .is_some_and(|owner| owner.0 != "CronJob" && is_counted(manifests, &owner));
         let is_counted_elsewhere = has_parent || active_cron_jobs.contains(key);
         let wanted = if is_counted_elsewhere { 0 } else { wanted_pods(manifests, key, workload) };
         let owners = [Some(key), manifests.stand_ins.get(key)].into_iter().flatten();
@@ -279,9 +278,7 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
 
 fn warn_of_missing_targets(manifests: &mut Manifests) {
     for (target @ (kind, name), minimum) in &manifests.minimum_scales {
-        let is_counted = manifests.workloads.contains_key(target)
-            || manifests.stand_ins.values().any(|it| it == target);
-        if *minimum > 0 && !is_counted {
+        if *minimum > 0 && !is_counted(manifests, target) {
             manifests.warnings.push(format!(
                 "{kind} {name} is scaled to {minimum} or more, but its pods are not counted; add it \
                  with its pod template"

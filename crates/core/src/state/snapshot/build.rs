@@ -35,7 +35,6 @@ struct PodConverter<'a> {
     now: Timestamp,
     volumes: VolumeResolver<'a>,
     shapes: Interner<Shape>,
-    has_stuck_pods: bool,
 }
 
 impl PodConverter<'_> {
@@ -53,9 +52,7 @@ impl PodConverter<'_> {
             volumes = Some(self.volumes.resolve(name, pod).map_err(UnsupportedPod::Volume)?.into());
         }
         let mut needs_untried_node = false;
-        if self.has_stuck_pods
-            && let Some((_, record)) = self.index.stuck_record(name, pod)
-        {
+        if let Some((_, record)) = self.index.stuck_record(name, pod) {
             if let Some(why) = self.index.why_backing_off(record, pod, self.now) {
                 return Err(UnsupportedPod::BackingOff(why));
             }
@@ -138,7 +135,6 @@ impl Index {
             now,
             volumes: VolumeResolver::new(self, &snapshot.nodes, hostnames),
             shapes: Interner::default(),
-            has_stuck_pods: self.has_stuck_pods(),
         };
         for (name, pod) in waiting {
             match converter.convert(name, pod, Role::Waiting) {

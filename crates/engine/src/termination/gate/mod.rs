@@ -8,7 +8,7 @@ use std::{cell::OnceCell, collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
-        condition::{DRAINED, INITIALIZED, INSTANCE_TERMINATING},
+        condition::{ConditionStatus, DRAINED, INITIALIZED, INSTANCE_TERMINATING},
         kind::{Kind, Source},
         meta::Meta,
     },
@@ -146,6 +146,12 @@ pub struct Facts<'a> {
     pub budgets: &'a DisruptionBudgets,
     pub brake: &'a OnceCell<Brake>,
     pub findings: Findings,
+}
+
+/// A kubelet that has fallen silent may only be cut off, so nothing is sure about its node.
+pub fn is_surely_idle(index: &Index, node: &NodeRow) -> bool {
+    let is_silent = node.condition("Ready").is_some_and(|it| it.status == ConditionStatus::Unknown);
+    !is_silent && !index.has_workload_pods(&node.metadata.name)
 }
 
 fn require(holds: bool, denial: Denial) -> Result<(), Denial> {
@@ -399,7 +405,7 @@ impl Facts<'_> {
             Cause::Unneeded => {
                 require(!claim.status.conditions.is_true(INITIALIZED), Denial::InService)?;
                 let node = node.ok_or(Denial::CauseLapsed)?;
-                let is_idle = !self.index.has_workload_pods(&node.metadata.name);
+                let is_idle = is_surely_idle(self.index, &node);
                 require(
                     is_idle && !node.metadata.labels.contains(keys::INITIALIZED),
                     Denial::InService,

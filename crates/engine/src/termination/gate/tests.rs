@@ -450,6 +450,7 @@ fn a_node_is_unneeded_only_if_it_never_served_and_has_no_pod() {
             (Case::launching().without("Pod"), "delete"),
             (Case::launching(), "InService"),
             (Case::launching().delete("Pod"), "InService"),
+            (Case::launching().without("Pod").unready("a", NOW), "InService"),
             (Case::launching().without("Node"), "CauseLapsed"),
             (Case::new().without("Pod"), "InService"),
         ],
