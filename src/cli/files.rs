@@ -68,11 +68,18 @@ pub fn read(paths: &[PathBuf]) -> Result<Manifests, InputError> {
 }
 
 pub fn read_into(mut manifests: Manifests, paths: &[PathBuf]) -> Result<Manifests, InputError> {
+    visit(paths, |name, bytes, selection| manifests.read(name, bytes, selection))?;
+    Ok(manifests)
+}
+
+/// Calls `read` with the name and the content of each file.
+pub fn visit(
+    paths: &[PathBuf],
+    mut read: impl FnMut(&str, &[u8], Selection) -> Result<(), InputError>,
+) -> Result<(), InputError> {
     for path in paths {
         if !path.is_dir() {
-            let name =
-                if path == "-" { "standard input".into() } else { path.display().to_string() };
-            manifests.read(&name, &read_bytes(path)?, Selection::Named)?;
+            read(&name_of(path), &read_bytes(path)?, Selection::Named)?;
             continue;
         }
         let mut found = Vec::new();
@@ -84,12 +91,12 @@ pub fn read_into(mut manifests: Manifests, paths: &[PathBuf]) -> Result<Manifest
             )));
         }
         for file in found {
-            manifests.read(
-                &file.display().to_string(),
-                &read_bytes(&file)?,
-                Selection::InFolder,
-            )?;
+            read(&name_of(&file), &read_bytes(&file)?, Selection::InFolder)?;
         }
     }
-    Ok(manifests)
+    Ok(())
+}
+
+pub fn name_of(path: &Path) -> String {
+    if path == "-" { "standard input".into() } else { path.display().to_string() }
 }

@@ -14,8 +14,11 @@ mod logging;
 mod output;
 mod plan;
 mod policy;
+mod provisioning;
 mod render;
 mod run;
+#[cfg(feature = "demo")]
+mod simulate;
 mod status;
 mod uninstall;
 
@@ -62,6 +65,9 @@ enum Command {
     Explain(explain::Arguments),
     /// Show which nodes some workloads need, and what they would cost.
     Plan(plan::Arguments),
+    /// Show what a timeline of workloads would cost, and how long its pods would wait.
+    #[cfg(feature = "demo")]
+    Simulate(Box<simulate::Arguments>),
     /// Print the Machine, infrastructure machine and bootstrap config that one launch would create.
     Render(render::Arguments),
     /// Look up instance types and prices, or import those of your subscription.
@@ -116,6 +122,8 @@ pub fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Completions { shell } => completions(shell),
         Command::Plan(arguments) => plan::run(&arguments),
+        #[cfg(feature = "demo")]
+        Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Render(arguments) => render::run(&arguments),
         Command::Catalog(command) => catalog::run(&command),
         Command::Uninstall(arguments) => uninstall::run(&arguments),

@@ -23,7 +23,7 @@ use super::{
 use crate::report::{self, Report};
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub enum Format {
     Table,
     Json,
     Html,

@@ -3,20 +3,15 @@
 use std::{
     net::{IpAddr, Ipv4Addr},
     process::ExitCode,
-    time::Duration,
 };
 
 use clap::{ArgAction, Args};
-use karpenter_capi_core::{
-    capi::terms::Trust,
-    model::duration::parse_go,
-    state::{manifest::InputError, snapshot::Policy},
-};
+use karpenter_capi_core::{capi::terms::Trust, state::manifest::InputError};
 use karpenter_capi_engine::Settings;
 
 use super::{
     connection::ConnectionFlags, election::ElectionFlags, fleet::FleetFlags, logging::LogFlags,
-    policy::PolicyFlags,
+    policy::PolicyFlags, provisioning::ProvisioningFlags,
 };
 use crate::runtime::{self, RateLimit, ServeOptions, fleet};
 
@@ -38,25 +33,8 @@ pub struct Arguments {
         default_missing_value = "true"
     )]
     dry_run: bool,
-    /// The longest time for which pending pods are collected into one batch before nodes are
-    /// planned for them.
-    #[arg(long, env, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
-    batch_max_duration: Duration,
-    /// A batch of pending pods ends early if no new pod arrives for this long.
-    #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
-    batch_idle_duration: Duration,
-    /// Keep a new node closed for up to 30 seconds while pending pods are nominated to it, so that
-    /// they land where they were planned.
-    #[arg(
-        long,
-        env,
-        value_name = "BOOL",
-        default_value = "true",
-        action = ArgAction::Set,
-        num_args = 0..=1,
-        default_missing_value = "true"
-    )]
-    pod_steering: bool,
+    #[command(flatten)]
+    provisioning: ProvisioningFlags,
 
     /// The port that serves /healthz and /readyz.
     #[arg(long, env, value_name = "PORT", default_value = "8081")]
@@ -139,10 +117,6 @@ struct IgnoredFlags {
     karpenter_service: Option<String>,
 }
 
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    parse_go(text).ok_or("write a duration such as 10s or 500ms")
-}
-
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let fleet = arguments.fleet.options(&arguments.connection)?.map(|options| fleet::Options {
         installs_crds: arguments.install_crds && !arguments.dry_run,
@@ -153,13 +127,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         return Err(InputError("--install-crds needs --fleet".into()).into());
     }
     let settings = Settings {
-        policy: Policy { leaves_slack: true, ..arguments.policy.policy()? },
-        batch_idle: arguments.batch_idle_duration,
-        batch_max: arguments.batch_max_duration,
-        steers_pods: arguments.pod_steering,
         trust: if fleet.is_some() { Trust::Tenant } else { Trust::Operator },
         is_dry_run: arguments.dry_run,
         exports_objects: !arguments.disable_cluster_state_observability,
+        ..arguments.provisioning.settings(arguments.policy.policy()?)
     };
     arguments.logging.start()?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), dry_run = arguments.dry_run, "starting");

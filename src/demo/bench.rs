@@ -6,15 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use json_patch::merge;
 use karpenter_capi_core::{
     capi::inventory::{items, text},
-    catalog::listing::Listing,
-    model::{keys, price::Price},
-    state::fact::typed,
+    model::price::Price,
 };
 use karpenter_capi_simulator::{
-    CloudSettings,
+    CloudSettings, boot_on_any_size,
     objects::{has_condition, name},
 };
 use serde::Serialize;
@@ -96,30 +93,11 @@ impl Bench {
         mut cloud: CloudSettings,
         flags: &[String],
     ) -> Result<Self> {
-        for catalog in objects.iter().filter(|object| object["kind"] == "InstanceCatalog") {
-            cloud.sizes.extend(
-                Listing::of(&typed(&catalog["spec"])?)?.sizes.into_iter().map(|listed| listed.size),
-            );
-        }
-        let offerings = cloud.sizes.iter().flat_map(|size| &size.offerings);
-        let first_zone = offerings.flat_map(|offering| &offering.zones).next();
-        if let Some((region, _)) = first_zone.and_then(|zone| zone.rsplit_once('-')) {
-            cloud.region = region.into();
-        }
+        cloud.offer_catalogs(&objects)?;
         let plane = setup::example_cluster().await?;
         let admin = &plane.admin;
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
-        // The simulated image boots on every size of its architecture.
-        let image = json!({
-            "architecture": "amd64",
-            "hyperVGenerations": [1, 2],
-            "diskControllers": ["SCSI", "NVMe"],
-        });
-        for object in &mut objects {
-            if object["kind"] == keys::NODE_CLASS_KIND && object["spec"]["images"].is_null() {
-                merge(object, &json!({"spec": {"images": [image]}}));
-            }
-        }
+        objects.iter_mut().for_each(boot_on_any_size);
         objects.sort_by_key(|object| (object["kind"] != "Namespace", replicas(object) > 0));
         for object in &objects {
             admin

@@ -8,7 +8,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{NewNode, Report, counted};
 
-const STYLE: &str = include_str!("plan.css");
+const STYLE: &str = include_str!("page.css");
 
 /// The replicas of one workload share a colour.
 fn hue(pod: &NamespacedName) -> u32 {
@@ -71,49 +71,54 @@ fn pod_list<'a>(pods: impl Iterator<Item = &'a NamespacedName>) -> String {
     pods.map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
-pub fn render(report: &Report) -> String {
+pub(super) fn page(title: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "karpenter-capi plan" }
+                title { (title) }
                 style { (PreEscaped(STYLE)) }
             }
-            body {
-                h1 { (report.summary()) }
-                @for warning in &report.warnings { p.warning { (warning) } }
-                @if !report.unschedulable.is_empty() {
-                    h2 { (counted(report.unschedulable.len(), "pod")) " cannot be placed" }
-                    dl {
-                        @for run in report.unschedulable_runs() {
-                            dt { (pod_list(run.iter().map(|entry| entry.pod))) }
-                            dd { (run[0].reason) }
-                        }
-                    }
+            body { (body) }
+        }
+    };
+    page.into_string() + "\n"
+}
+
+pub fn render(report: &Report) -> String {
+    let body = html! {
+        h1 { (report.summary()) }
+        @for warning in &report.warnings { p.warning { (warning) } }
+        @if !report.unschedulable.is_empty() {
+            h2 { (counted(report.unschedulable.len(), "pod")) " cannot be placed" }
+            dl {
+                @for run in report.unschedulable_runs() {
+                    dt { (pod_list(run.iter().map(|entry| entry.pod))) }
+                    dd { (run[0].reason) }
                 }
-                @if let Some(changes) = &report.changes {
-                    h2 { (changes.summary()) }
-                    dl {
-                        @for (heading, entries) in changes.sections() {
-                            dt { (heading) }
-                            @for entry in entries { dd { (entry) } }
-                        }
-                    }
+            }
+        }
+        @if let Some(changes) = &report.changes {
+            h2 { (changes.summary()) }
+            dl {
+                @for (heading, entries) in changes.sections() {
+                    dt { (heading) }
+                    @for entry in entries { dd { (entry) } }
                 }
-                main { @for node in &report.node_claims { (card(node)) } }
-                @if let Some(heading) = report.pods_on_existing_nodes() {
-                    h2 { (heading) }
-                    dl {
-                        @for node in &report.existing_nodes {
-                            dt { (node.name) }
-                            dd { (pod_list(node.pods.iter().copied())) }
-                        }
-                    }
+            }
+        }
+        main { @for node in &report.node_claims { (card(node)) } }
+        @if let Some(heading) = report.pods_on_existing_nodes() {
+            h2 { (heading) }
+            dl {
+                @for node in &report.existing_nodes {
+                    dt { (node.name) }
+                    dd { (pod_list(node.pods.iter().copied())) }
                 }
             }
         }
     };
-    page.into_string() + "\n"
+    page("karpenter-capi plan", body)
 }

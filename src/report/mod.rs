@@ -3,6 +3,8 @@
 pub mod explanation;
 pub mod html;
 pub mod preview;
+#[cfg(feature = "demo")]
+pub mod simulation;
 pub mod sizes;
 pub mod status;
 mod style;

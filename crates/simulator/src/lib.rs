@@ -16,6 +16,7 @@ mod machines;
 pub mod objects;
 mod operator;
 mod pods;
+pub mod replay;
 mod requests;
 mod scenario;
 mod scheduler;
@@ -61,7 +62,7 @@ pub use self::{
     scenario::Scenario,
     script::{RunKind, pool},
     scripted::DelayedRequest,
-    settings::{CloudSettings, Kinds, Quirks},
+    settings::{CloudSettings, Kinds, Quirks, boot_on_any_size},
     shortfall::{Denial, Report, Shortfall, VmRequest},
 };
 

@@ -1,13 +1,17 @@
 //! The engines' requests to the API servers, and the faults that they meet on the way.
 
-use karpenter_capi_core::{api::kind::Kind, model::names::NamespacedName};
+use karpenter_capi_core::api::kind::Kind;
 use karpenter_capi_engine::protocol::{Action, ApiError, Call, Input, ReconcileKey, Reply};
 use rand::RngExt;
 use serde_json::json;
 
 use super::{
-    Sabotage, Step, World, controllers::ControllerId, faults::RequestFault, kind_of,
-    store::api_error, watches::RECONCILE_DELAY,
+    Sabotage, Step, World,
+    controllers::ControllerId,
+    faults::RequestFault,
+    kind_of,
+    store::{api_error, key_of_call},
+    watches::RECONCILE_DELAY,
 };
 
 /// This is over ten times the writes that a scenario takes for each node.
@@ -55,7 +59,7 @@ impl World {
             RequestFault::Conflict => {
                 let annotations = json!({"touched": self.serial.to_string()});
                 let touch = json!({"metadata": {"annotations": annotations}});
-                _ = self.store.patch(kind_of(&call.source), &Self::key_of(&call), &touch);
+                _ = self.store.patch(kind_of(&call.source), &key_of_call(&call), &touch);
                 self.schedule(delay, Step::Call(id, Some(key), call));
                 return;
             }
@@ -119,17 +123,9 @@ impl World {
             }
             (Sabotage::StripFinalizers, "Machine", Action::Delete { .. }) => {
                 let patch = json!({"metadata": {"finalizers": []}});
-                _ = self.store.patch("Machine", &Self::key_of(call), &patch);
+                _ = self.store.patch("Machine", &key_of_call(call), &patch);
             }
             _ => {}
-        }
-    }
-
-    fn key_of(Call { source, key, .. }: &Call) -> NamespacedName {
-        if source.is_in_workload_cluster() {
-            key.clone()
-        } else {
-            NamespacedName::new("default", key.name())
         }
     }
 
@@ -137,7 +133,7 @@ impl World {
         let Call { source, action, .. } = call;
         let kind = kind_of(source);
         let is_pod = *source == Kind::Pod.into();
-        let key = Self::key_of(call);
+        let key = key_of_call(call);
         let object = match action {
             Action::ListOnNode => {
                 let pods = self.store.all(kind).filter(|pod| pod["spec"]["nodeName"] == key.name());
@@ -163,15 +159,9 @@ impl World {
             Action::Create(_) if self.is_crd_deleted(kind) => {
                 return Err(api_error(405, "its CRD is being deleted"));
             }
-            Action::Delete { uid, version, .. } => {
-                return self.store.delete(kind, &key, Some(uid), *version).map(|()| Reply::Done);
-            }
-            Action::Get => self.store.get(kind, &key)?.clone(),
-            Action::Create(body) => self.store.create(body.clone()),
-            Action::Patch(patch) | Action::PatchStatus(patch) => {
-                self.store.patch(kind, &key, patch)?
-            }
+            _ => self.store.serve(call)?,
         };
+        let Some(object) = object else { return Ok(Reply::Done) };
         if is_pod {
             self.note_nomination(key.name(), &object);
             return Ok(Reply::Done);

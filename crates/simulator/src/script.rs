@@ -189,9 +189,21 @@ pub fn pool(name: &str) -> Value {
     json!({"kind": "NodePool", "metadata": {"name": name}, "spec": spec})
 }
 
-/// Creates what every workload cluster has. If `namespace` is given, the control plane's Node names
-/// it as its Cluster's namespace.
-pub fn create_base_objects(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
+/// A Cluster whose control plane is up, with its templates.
+pub fn cluster_objects() -> Vec<Value> {
+    let mut objects = documents(include_str!("cluster.yaml")).unwrap_or_default();
+    for object in &mut objects {
+        object["status"] =
+            json!({"controlPlaneReady": true, "failureDomains": {"1": {}, "2": {}, "3": {}}});
+        if let Some(files) = object.pointer_mut("/spec/template/spec/files") {
+            *files = Value::Null;
+        }
+    }
+    objects
+}
+
+/// If `namespace` is given, the control plane's Node names it as its Cluster's namespace.
+pub fn create_control_plane(store: &mut Store, namespace: Option<&str>) {
     store.create(json!({"kind": "Namespace", "metadata": {"name": "kube-system"}}));
     let annotations = namespace.map_or(json!({}), cluster_annotations);
     let taint = json!({"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"});
@@ -201,6 +213,11 @@ pub fn create_base_objects(store: &mut Store, sizes: &Value, namespace: Option<&
         "spec": {"taints": [taint]},
         "status": {"conditions": [{"type": "Ready", "status": "True"}]},
     }));
+}
+
+/// Creates what every workload cluster of the tests has.
+pub fn create_base_objects(store: &mut Store, sizes: &Value, namespace: Option<&str>) {
+    create_control_plane(store, namespace);
     store.create(json!({
         "kind": "StorageClass",
         "metadata": {"name": "disk"},
@@ -261,12 +278,7 @@ impl World {
     }
 
     pub(super) fn set_up(&mut self) {
-        for mut object in documents(include_str!("cluster.yaml")).unwrap_or_default() {
-            object["status"] =
-                json!({"controlPlaneReady": true, "failureDomains": {"1": {}, "2": {}, "3": {}}});
-            if let Some(files) = object.pointer_mut("/spec/template/spec/files") {
-                *files = Value::Null;
-            }
+        for object in cluster_objects() {
             self.store.create(object);
         }
         let sizes = catalog(&mut self.random);

@@ -2,8 +2,15 @@
 
 use std::{ops::Range, time::Duration};
 
-use karpenter_capi_core::{api::catalog::InstanceTypeSpec, capi::inventory::text};
-use serde_json::Value;
+use json_patch::merge;
+use karpenter_capi_core::{
+    api::catalog::InstanceTypeSpec,
+    capi::inventory::text,
+    catalog::listing::Listing,
+    model::{FieldError, keys},
+    state::fact::typed,
+};
+use serde_json::{Value, json};
 
 use crate::{Denial, Shortfall, VmRequest, kubelet};
 
@@ -52,7 +59,33 @@ pub struct Quirks {
     pub is_never_ready: bool,
 }
 
+/// If the object is a NodeClass without images, gives it one that boots on every amd64 size.
+pub fn boot_on_any_size(object: &mut Value) {
+    if object["kind"] == keys::NODE_CLASS_KIND && object["spec"]["images"].is_null() {
+        let image = json!({
+            "architecture": "amd64",
+            "hyperVGenerations": [1, 2],
+            "diskControllers": ["SCSI", "NVMe"],
+        });
+        merge(object, &json!({"spec": {"images": [image]}}));
+    }
+}
+
 impl CloudSettings {
+    /// Offers the sizes of the InstanceCatalogs among the objects, in the region of their zones.
+    pub fn offer_catalogs(&mut self, objects: &[Value]) -> Result<(), FieldError> {
+        for catalog in objects.iter().filter(|object| object["kind"] == "InstanceCatalog") {
+            let listing = Listing::of(&typed(&catalog["spec"])?)?;
+            self.sizes.extend(listing.sizes.into_iter().map(|listed| listed.size));
+        }
+        let offerings = self.sizes.iter().flat_map(|size| &size.offerings);
+        let first_zone = offerings.flat_map(|offering| &offering.zones).next();
+        if let Some((region, _)) = first_zone.and_then(|zone| zone.rsplit_once('-')) {
+            self.region = region.into();
+        }
+        Ok(())
+    }
+
     pub fn denial<'a>(
         &self,
         request: &VmRequest,

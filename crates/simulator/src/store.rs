@@ -9,8 +9,10 @@ use karpenter_capi_core::{
     capi::inventory::{items, text},
     model::{Text, names::NamespacedName},
 };
-use karpenter_capi_engine::protocol::ApiError;
+use karpenter_capi_engine::protocol::{Action, ApiError, Call};
 use serde_json::{Value, json};
+
+use crate::kind_of;
 
 #[derive(Default)]
 pub struct Store {
@@ -37,6 +39,15 @@ pub fn api_error(code: u16, message: &str) -> ApiError {
 pub fn key_of(object: &Value) -> NamespacedName {
     let field = |field: &str| text(&object["metadata"][field]).unwrap_or_default();
     NamespacedName::new(field("namespace"), field("name"))
+}
+
+/// The Cluster's objects are all in the namespace `default`.
+pub fn key_of_call(Call { source, key, .. }: &Call) -> NamespacedName {
+    if source.is_in_workload_cluster() {
+        key.clone()
+    } else {
+        NamespacedName::new("default", key.name())
+    }
 }
 
 fn kind_name(object: &Value) -> &str {
@@ -102,6 +113,47 @@ impl Store {
         });
         merge(&mut object["metadata"], &generated);
         self.put(object)
+    }
+
+    /// Creates the object, or gives its namesake its labels, annotations and all other fields but the
+    /// status.
+    pub fn replace(&mut self, mut object: Value) {
+        let Ok(old) = self.get(kind_name(&object), &key_of(&object)) else {
+            self.create(object);
+            return;
+        };
+        let mut metadata = old["metadata"].clone();
+        for field in ["labels", "annotations"] {
+            if let Some(new) = object["metadata"].get(field) {
+                merge(&mut metadata, &json!({field: new}));
+            }
+        }
+        let generation = metadata["generation"].as_i64().unwrap_or(0);
+        metadata["generation"] = (generation + i64::from(object["spec"] != old["spec"])).into();
+        object["metadata"] = metadata;
+        if let Some(status) = old.get("status") {
+            object["status"] = status.clone();
+        }
+        self.put(object);
+    }
+
+    /// Serves a call that creates, reads, patches or deletes one object. A deletion returns none.
+    pub fn serve(&mut self, call: &Call) -> Result<Option<Rc<Value>>, ApiError> {
+        let kind = kind_of(&call.source);
+        let key = key_of_call(call);
+        match &call.action {
+            Action::Get => Ok(Some(self.get(kind, &key)?.clone())),
+            Action::Create(body) => Ok(Some(self.create(body.clone()))),
+            Action::Patch(patch) | Action::PatchStatus(patch) => {
+                self.patch(kind, &key, patch).map(Some)
+            }
+            Action::Delete { uid, version, .. } => {
+                self.delete(kind, &key, Some(uid), *version).map(|()| None)
+            }
+            Action::Evict(..) | Action::ListOnNode | Action::ListWarnings(_) => {
+                Err(api_error(405, "the store cannot do that"))
+            }
+        }
     }
 
     pub fn patch(

@@ -86,7 +86,7 @@ pub struct Arguments {
     flags: Vec<String>,
 }
 
-fn parse_duration_range(text: &str) -> Result<Range<Duration>, &'static str> {
+pub fn parse_duration_range(text: &str) -> Result<Range<Duration>, &'static str> {
     if let Some((min, max)) = text.split_once("..")
         && let Some(min) = parse_go(min)
         && let Some(max) = parse_go(max)

@@ -199,7 +199,7 @@ impl Resources {
         self.combine(other, Amount::plus);
     }
 
-    /// Subtracts, stopping index zero.
+    /// Subtracts, stopping at zero.
     pub fn deduct(&mut self, other: &Self) {
         self.combine(other, |current, taken| current.minus(taken).max(Amount::ZERO));
     }

@@ -168,7 +168,7 @@ impl From<&DisruptionBudget> for Pdb {
 
 impl Pdb {
     /// Works out the status as Kubernetes' controller would, unless one has.
-    pub(super) fn process(&mut self, expected: usize, healthy: usize) {
+    pub fn process(&mut self, expected: usize, healthy: usize) {
         let desired = match self.unprocessed.take() {
             Some(PdbRule::MinAvailable(min)) => pod_count(&min, expected),
             Some(PdbRule::MaxUnavailable(max)) => {

@@ -27,6 +27,7 @@
 //! | Quota | A NodePool limit, a capacity reservation or a quota of the cloud's |
 
 mod broken_preferences;
+mod choices;
 pub mod draft;
 mod ledger;
 mod output;
@@ -42,28 +43,26 @@ use karpenter_capi_core::{
     state::snapshot::{Snapshot, UnsupportedPod},
 };
 
-use self::{
-    ledger::Ledger,
-    problem::{Problem, offers::Sizes, targets::TargetSet},
-};
 pub use self::{
+    choices::{Choices, NodeChoice, PodChoices, choices},
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
     relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
     standalone::cheapest_nodes,
     unschedulable::{Unschedulable, funnel::Funnel},
 };
+use self::{
+    ledger::Ledger,
+    problem::{Problem, offers::Sizes},
+};
 
 /// Plans the snapshot's pods, and hands the finished ledger to `read`.
-fn solve<T>(snapshot: &Snapshot, read: impl FnOnce(&Ledger) -> T) -> T {
-    let mut sizes = Sizes::to_try_first(snapshot);
+fn solve<T>(snapshot: &Snapshot, mut sizes: Sizes, read: impl FnOnce(&Ledger) -> T) -> T {
     let mut assumed_launched = Vec::new();
     loop {
         let problem = Problem::compile_with(snapshot, sizes, &assumed_launched);
         let ledger = search::solve(Ledger::new(&problem), Effort::Thorough);
-        let needs_reasons = ledger.unplaced.iter().any(|count| *count > 0)
-            || problem.offers_by_pool.iter().any(TargetSet::is_empty);
-        if sizes == Sizes::WithinLimits && needs_reasons {
+        if sizes == Sizes::WithinLimits && unschedulable::may_need_larger_sizes(&ledger) {
             sizes = Sizes::All;
             assumed_launched.clear();
             continue;
@@ -80,7 +79,7 @@ fn solve<T>(snapshot: &Snapshot, read: impl FnOnce(&Ledger) -> T) -> T {
 
 /// Decides where the snapshot's pods go, and which nodes to launch for them.
 pub fn plan(snapshot: &Snapshot) -> Plan {
-    solve(snapshot, output::full_plan)
+    solve(snapshot, Sizes::to_try_first(snapshot), output::full_plan)
 }
 
 /// What a plan does for one pod.
@@ -99,7 +98,7 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
         return PodOutcome::Refused(unsupported.clone());
     }
     let is_the_pod = |index: usize| snapshot.pods[index].name == *pod;
-    solve(snapshot, |ledger| {
+    solve(snapshot, Sizes::All, |ledger| {
         let plan = output::full_plan(ledger);
         if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
             return PodOutcome::Placed(plan, node);

@@ -14,12 +14,12 @@ use std::{
     sync::Arc,
 };
 
+pub use admission::Admission;
 pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
 pub use load::{Loaded, Setting};
 use serde_json::Value;
 
 use self::{
-    admission::Admission,
     expand::{WorkloadKey, WorkloadManifest},
     other_kinds::Skipped,
 };
@@ -114,6 +114,11 @@ impl Manifests {
             self.warnings.push(format!("{file}: it holds no objects"));
         }
         Ok(())
+    }
+
+    /// Refuses what `read` would refuse.
+    pub fn check(object: Value) -> Result<(), FieldError> {
+        Self::default().add(&"".into(), object)
     }
 
     fn add(&mut self, place: &Arc<str>, mut object: Value) -> Result<(), FieldError> {

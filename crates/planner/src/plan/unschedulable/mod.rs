@@ -16,7 +16,7 @@ use karpenter_capi_core::{
     state::{pools::PoolView, snapshot::UnsupportedPod},
 };
 
-use self::filter::OfferFilter;
+use self::filter::{Constraint, OfferFilter};
 use super::{ledger::Ledger, problem::PodClassId};
 
 const OPT_IN_HINT: &str = "burstable, fractional-GPU and confidential sizes are left out unless \
@@ -67,6 +67,20 @@ pub fn explain(ledger: &Ledger, class: PodClassId) -> Unschedulable {
     }
     reasons.extend_from_slice(&snapshot.unusable_pools);
     if is_shortage { Unschedulable::Shortage(reasons) } else { Unschedulable::Pools(reasons) }
+}
+
+/// Whether sizes beyond the pools' limits could change why a pod is unplaced, or why a pool is empty.
+/// They cannot if every such pod has passed all other constraints on the smaller sizes.
+pub fn may_need_larger_sizes(ledger: &Ledger) -> bool {
+    let problem = ledger.problem;
+    let fails_before_limits = |class: PodClassId| {
+        problem.snapshot.pools.iter().zip(problem.offer_lists()).any(|(pool, offers)| {
+            let mut filter = OfferFilter::new(ledger, class, pool, offers);
+            filter.run().is_err() && filter.failed != Some(Constraint::Quotas)
+        })
+    };
+    problem.offers_by_pool.iter().any(|offers| offers.is_empty())
+        || (0..problem.classes.len()).any(|it| ledger.unplaced[it] > 0 && fails_before_limits(it))
 }
 
 /// If the requirement names an instance type that the pool's NodeClass leaves out, says why.

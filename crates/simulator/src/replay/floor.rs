@@ -1,0 +1,67 @@
+//! The least that the pods which are asked for at one moment could cost. It pays for no boot, and
+//! buys fractions of nodes.
+
+use std::collections::BTreeMap;
+
+use karpenter_capi_core::{
+    model::names::NamespacedName,
+    state::{
+        index::Index,
+        snapshot::{PendingPod, Policy, Role, Snapshot},
+    },
+};
+use karpenter_capi_planner::plan::{Choices, choices};
+use microlp::{ComparisonOp, LinearExpr, OptimizationDirection, Problem, SolveOutcome};
+
+use super::workloads::Demand;
+use crate::START;
+
+/// The price per hour, with the index's pools and DaemonSets. Pods that fit no node are left out.
+pub fn floor(index: &Index, demand: &[&Demand]) -> f64 {
+    let (mut pools, _) = index.pool_views();
+    for pool in &mut pools {
+        pool.limits = Default::default();
+    }
+    let stand_in = |Demand { template, .. }: &&Demand| PendingPod {
+        name: NamespacedName::new("", ""),
+        identity: template.identity.clone(),
+        shape: template.shape.clone(),
+        volumes: None,
+        role: Role::Placeholder,
+        needs_untried_node: false,
+    };
+    let pods = demand.iter().map(stand_in).collect();
+    let snapshot = Snapshot { pools, pods, ..index.bare_snapshot(&Policy::default(), START) };
+    let Choices { nodes, pods } = choices(&snapshot);
+    let mut counts = BTreeMap::<_, f64>::new();
+    for (pod, demand) in pods.iter().zip(demand).filter(|(pod, _)| !pod.nodes.is_empty()) {
+        *counts.entry(pod).or_default() += demand.pods as f64;
+    }
+
+    let mut program = Problem::new(OptimizationDirection::Minimize);
+    // For each kind of node and each resource: how many such nodes its pods would fill.
+    let mut filled = BTreeMap::<(usize, usize), LinearExpr>::new();
+    for (pod, count) in counts {
+        let mut placed = LinearExpr::empty();
+        for &node in &pod.nodes {
+            let on_node = program.add_var(0.0, (0.0, f64::INFINITY));
+            placed.add(on_node, 1.0);
+            for (resource, (wanted, free)) in pod.requests.iter().zip(&nodes[node].free).enumerate()
+            {
+                if *wanted > 0 {
+                    let row = filled.entry((node, resource)).or_insert_with(LinearExpr::empty);
+                    row.add(on_node, *wanted as f64 / *free as f64);
+                }
+            }
+        }
+        program.add_constraint(placed, ComparisonOp::Eq, count);
+    }
+    let bought: Vec<_> =
+        nodes.iter().map(|it| program.add_var(it.price.per_hour(), (0.0, f64::INFINITY))).collect();
+    for ((node, _), mut row) in filled {
+        row.add(bought[node], -1.0);
+        program.add_constraint(row, ComparisonOp::Le, 0.0);
+    }
+    let outcome = program.solve().ok();
+    outcome.as_ref().and_then(SolveOutcome::solution).map_or(f64::NAN, |it| it.objective())
+}
