@@ -156,6 +156,9 @@ pub struct Targets<'a> {
 /// The name and hostname of a node that has none yet. No pod can have asked for it.
 const UNNAMED: &str = " ";
 
+/// Like the zone's key, except that the nodes outside all zones are a domain too. No label can have it.
+pub const ZONE_OR_NONE: &str = "field:zone-or-none";
+
 impl<'a> Targets<'a> {
     pub fn new(
         templates: Vec<NodeTemplate<'a>>,
@@ -270,6 +273,9 @@ impl<'a> Targets<'a> {
     }
 
     fn label(&self, target: TargetId, key: &str) -> Option<&str> {
+        if key == ZONE_OR_NONE {
+            return Some(self.label(target, keys::ZONE).unwrap_or_default());
+        }
         match self.node_at(target) {
             Some(node) => self.label_of_node(node, key),
             None => self.label_of_offer(target, key),

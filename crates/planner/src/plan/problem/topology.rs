@@ -22,7 +22,7 @@ use smallvec::SmallVec;
 
 use super::{
     pod_queries::{self, QueryId, QueryIndex},
-    targets::{LabelColumn, TargetId, TargetSet, Targets},
+    targets::{LabelColumn, TargetId, TargetSet, Targets, ZONE_OR_NONE},
 };
 
 /// An index into the topology's counters.
@@ -207,7 +207,9 @@ impl<'a> Topology<'a> {
         share: &'a UnboundShare,
     ) -> TopologyRule<'a> {
         let pods = CountedPods::SharingClaim(share.claim.clone());
-        let counter = self.counter(targets, pods, share.key, &targets.all);
+        // Unlike an affinity, a claim may start on a node without a zone. Its disk then has none.
+        let key = if share.key == keys::ZONE { ZONE_OR_NONE } else { share.key };
+        let counter = self.counter(targets, pods, key, &targets.all);
         let test = CountTest::AtLeastOne { unless_all_zero: Some([counter].into()) };
         TopologyRule { counter, test, source: RuleSource::UnboundShare(share) }
     }
