@@ -76,6 +76,7 @@ impl Dice {
             capacity,
             disks: self.pick(&[1, 2, 8]),
             is_windows: false,
+            has_premium_storage: self.pick(&[None, Some(true), Some(false), Some(false)]),
             offerings,
         }
     }
@@ -141,6 +142,21 @@ impl Dice {
         }
     }
 
+    /// A required term is for the same node. The planner does not yet follow kube-scheduler where
+    /// it is for a wider domain.
+    fn term_for_daemon(&mut self) -> Term {
+        let term = Term { app: self.word(&["daemon0", "daemon0", "daemon1"]), ..self.term("") };
+        if term.is_required { Term { key: HOST, ..term } } else { term }
+    }
+
+    /// Where some disk is Premium, the planner prefers sizes that attach it, even dearer ones.
+    fn disk(&mut self) -> Medium {
+        if !self.full_only(30) {
+            return Medium::Standard;
+        }
+        self.pick(&[Medium::Premium, Medium::Ultra])
+    }
+
     fn spread(&mut self, own: &str, key: &'static str) -> Spread {
         let is_required = !self.full_only(25);
         let app = self.app(own);
@@ -202,22 +218,26 @@ impl Dice {
     }
 
     fn replicas(&mut self, app: usize, counts: &[usize], prefix: &str) -> Vec<Pod> {
-        let template = self.pod(format!("a{app}"));
+        let mut template = self.pod(format!("a{app}"));
+        if self.chance(10) {
+            template.near = self.several(&[1, 1, 1, 2], |dice, _| dice.term_for_daemon());
+        }
         let own_disks = self.pick(&[0, 0, 0, 0, 1, 2]);
         let shares_disk = self.chance(8);
+        let medium = self.disk();
         self.several(counts, |dice, at| {
             let name = format!("{prefix}{app}-{at}");
             let zones = dice.zones();
-            let zone = dice.maybe(50, |dice| dice.word(zones));
+            let binding = dice.maybe(50, |dice| Binding::Within(dice.word(zones)));
             let own = (0..own_disks).map(|disk| Volume {
                 name: format!("{name}-disk{disk}"),
-                zone: zone.clone(),
+                medium,
+                binding: binding.clone().unwrap_or_default(),
                 is_for_one_pod: false,
             });
             let shared = shares_disk.then(|| Volume {
                 name: format!("shared-{}", template.namespace),
-                zone: None,
-                is_for_one_pod: false,
+                ..Volume::default()
             });
             Pod {
                 volumes: own.chain(shared).collect(),
@@ -228,11 +248,39 @@ impl Dice {
         })
     }
 
+    /// Gives some pending pods claims that tie them to one node, or to each other.
+    fn tie_down(&mut self, pods: &mut [Pod], nodes: &[Node]) {
+        let hosts: Vec<_> = nodes.iter().map(|node| node.labels[HOST].as_str()).collect();
+        for pod in pods.iter_mut() {
+            let (medium, binding) = if !hosts.is_empty() && self.chance(5) {
+                (Medium::Local, Binding::Within(self.word(&hosts)))
+            } else if !hosts.is_empty() && self.chance(5) {
+                (self.disk(), Binding::Selected(self.word(&[&hosts[..], &["gone"]].concat())))
+            } else {
+                continue;
+            };
+            let name = format!("{}-tied", pod.name);
+            pod.volumes.push(Volume { name, medium, binding, is_for_one_pod: false });
+        }
+        for at in 0..self.pick(&[0, 0, 0, 1, 1, 2]) {
+            let medium = if self.chance(30) { Medium::Local } else { self.disk() };
+            let is_selected = !hosts.is_empty() && self.chance(15);
+            let binding =
+                if is_selected { Binding::Selected(self.word(&hosts)) } else { Binding::Waiting };
+            let claim =
+                Volume { name: format!("unbound{at}"), medium, binding, is_for_one_pod: false };
+            let percent = if self.scale == Scale::Tiny { 70 } else { 25 };
+            for pod in pods.iter_mut().filter(|pod| pod.namespace == "default") {
+                pod.volumes.extend(self.maybe(percent, |_| claim.clone()));
+            }
+        }
+    }
+
     fn daemon(&mut self, at: usize) -> Pod {
         Pod {
             namespace: "default",
             name: format!("daemon{at}"),
-            app: "daemon".into(),
+            app: format!("daemon{at}"),
             main: [self.pick(&[100, 400]), 200, 1, 0, 0],
             tolerates: self.chance(70),
             terms: self.maybe(50, |dice| vec![dice.rule(true)]).into_iter().collect(),
@@ -248,6 +296,7 @@ impl Dice {
         labels.extend(self.maybe(85, |dice| (ZONE, dice.word(zones))));
         labels.extend(self.maybe(30, |dice| (TEAM, dice.word(&["a", "b", "c"]))));
         labels.extend(self.maybe(40, |_| (POOL, "p0".into())));
+        labels.extend(self.maybe(60, |dice| (PREMIUM, dice.word(&["true", "false"]))));
         let capacity = [self.pick(&[2000, 4000]), 16_384, 10, 0, 0];
         Node {
             labels,
@@ -257,6 +306,7 @@ impl Dice {
             disks: 2,
             price: 0,
             is_new: false,
+            has_daemon_pods: self.chance(60),
         }
     }
 }
@@ -286,7 +336,7 @@ pub fn cluster(seed: u64, scale: Scale) -> Cluster {
         for mut pod in pods {
             if dice.chance(20) {
                 let name = format!("{}-own", pod.name);
-                pod.volumes.push(Volume { name, zone: None, is_for_one_pod: true });
+                pod.volumes.push(Volume { name, is_for_one_pod: true, ..Volume::default() });
             }
             let infeasible_cpu = dice.maybe(20, |_| 64_000);
             let pod = Pod { main: [400, 512, 1, 0, 0], init: 0, infeasible_cpu, ..pod };
@@ -300,6 +350,7 @@ pub fn cluster(seed: u64, scale: Scale) -> Cluster {
         })
         .concat();
     cluster.pending.truncate(if is_tiny { 4 } else { usize::MAX });
+    dice.tie_down(&mut cluster.pending, &cluster.nodes);
     // A surge pod wants the claim that a running pod holds.
     for (holder, _) in &cluster.bound {
         let claim = holder.volumes.iter().find(|it| it.is_for_one_pod);

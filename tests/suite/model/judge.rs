@@ -40,8 +40,29 @@ impl Pod {
         all(&self.selector) && (self.terms.is_empty() || self.terms.iter().any(all))
     }
 
+    pub fn follows_daemon(&self) -> bool {
+        self.near.iter().any(|term| term.is_required && term.app.starts_with("daemon"))
+    }
+
     fn bears(&self, node: &Node) -> bool {
         self.tolerates || node.taint.is_none_or(|effect| effect == "PreferNoSchedule")
+    }
+}
+
+impl Volume {
+    /// What the volume asks of a node, wherever other pods are.
+    fn check(&self, node: &Node) -> Result<(), &'static str> {
+        let has = |key, value: &str| node.labels.get(key).is_some_and(|it| it == value);
+        match &self.binding {
+            Binding::Anywhere | Binding::Waiting => {}
+            Binding::Within(host) if self.medium == Medium::Local => {
+                require(has(HOST, host), "local volume")?;
+            }
+            Binding::Within(zone) => require(has(ZONE, zone), "volume zone")?,
+            Binding::Selected(host) => require(has(HOST, host), "selected node")?,
+        }
+        let needs_premium_storage = matches!(self.medium, Medium::Premium | Medium::Ultra);
+        require(!(needs_premium_storage && has(PREMIUM, "false")), "disk type")
     }
 }
 
@@ -72,6 +93,7 @@ impl Cluster {
                     (CAPACITY, capacity_type.to_string()),
                 ]);
                 labels.extend(team.map(|team| (TEAM, team.clone())));
+                labels.extend(size.has_premium_storage.map(|has| (PREMIUM, has.to_string())));
                 let mut capacity = size.capacity;
                 let mut price = *price;
                 if self.overlaid.as_ref() == Some(&size.family) {
@@ -86,6 +108,7 @@ impl Cluster {
                     disks: size.disks,
                     price,
                     is_new: true,
+                    has_daemon_pods: true,
                 };
                 if pool.rules.iter().all(|rule| rule.holds(&node.labels)) {
                     offers.push(node);
@@ -97,6 +120,10 @@ impl Cluster {
 
     pub fn daemons_on<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Pod> {
         self.daemons.iter().filter(|daemon| daemon.selects(node) && daemon.bears(node))
+    }
+
+    pub fn daemon_pods_on<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Pod> {
+        self.daemons_on(node).filter(|_| node.has_daemon_pods)
     }
 
     fn check_limits(&self, nodes: &[Node], new: &Node) -> Result<(), &'static str> {
@@ -151,6 +178,7 @@ impl<'a> World<'a> {
         let volumes = |pods: &[&Pod]| {
             pods.iter()
                 .flat_map(|pod| &pod.volumes)
+                .filter(|it| it.medium != Medium::Local)
                 .map(|it| it.name.clone())
                 .collect::<BTreeSet<_>>()
                 .len()
@@ -165,13 +193,7 @@ impl<'a> World<'a> {
         require(!pods[..pods.len() - 1].iter().chain(&daemons).any(clashes), "host port")?;
         require(newest.selects(node), "node affinity")?;
         require(newest.bears(node), "taint")?;
-        require(
-            newest
-                .volumes
-                .iter()
-                .all(|it| it.zone.is_none() || it.zone.as_ref() == node.labels.get(ZONE)),
-            "volume zone",
-        )
+        newest.volumes.iter().try_for_each(|volume| volume.check(node))
     }
 
     fn pods_on(&self, node: usize) -> Vec<&'a Pod> {
@@ -237,6 +259,12 @@ impl<'a> World<'a> {
         self.holds(node, &[self.pods_on(at), vec![pod]].concat())?;
         let is_in_use = |claim| self.placed.iter().any(|(other, _)| other.volumes.contains(claim));
         require(!pod.volumes.iter().any(|it| it.is_for_one_pod && is_in_use(it)), "claim in use")?;
+        for claim in pod.volumes.iter().filter(|it| it.binding == Binding::Waiting) {
+            // A disk that was made for a node outside the zones attaches only to such nodes.
+            let place = |at: usize| self.nodes[at].labels.get(claim.medium.topology_key());
+            let first = self.placed.iter().find(|(other, _)| other.volumes.contains(claim));
+            require(first.is_none_or(|(_, there)| place(*there) == place(at)), "shared claim")?;
+        }
         for spread in pod.spreads.iter().filter(|spread| spread.is_required) {
             self.check_spread(pod, node, spread)?;
         }
@@ -256,10 +284,12 @@ impl<'a> World<'a> {
         }
         let near: Vec<_> = pod.near.iter().filter(|term| term.is_required).collect();
         let friends = || {
-            self.placed
-                .iter()
+            let daemons = self.nodes.iter().enumerate().flat_map(|(at, node)| {
+                self.cluster.daemon_pods_on(node).map(move |daemon| (daemon, at))
+            });
+            (self.placed.iter().copied().chain(daemons))
                 .filter(|(other, _)| near.iter().all(|term| term.selects(pod, other)))
-                .map(|(_, at)| *at)
+                .map(|(_, at)| at)
         };
         let is_first = near.iter().all(|term| {
             term.selects(pod, pod)
@@ -269,7 +299,8 @@ impl<'a> World<'a> {
             node.labels.contains_key(term.key)
                 && (is_first || friends().any(|at| is_near(term.key, at)))
         };
-        require(near.iter().all(is_met), "affinity")
+        let broken = if pod.follows_daemon() { "affinity to a DaemonSet" } else { "affinity" };
+        require(near.iter().all(is_met), broken)
     }
 
     fn check_min_values(&self, at: usize) -> Result<(), &'static str> {
@@ -367,6 +398,27 @@ impl<'a> World<'a> {
                 try_on(self, self.nodes.len() - 1);
                 self.nodes.pop();
             }
+        }
+    }
+
+    /// Whether the plan has placed a pod with the feature.
+    pub fn has_placed(&self, feature: Feature) -> bool {
+        let pods = || self.placed[self.cluster.bound.len()..].iter().map(|(pod, _)| *pod);
+        let volumes = || pods().flat_map(|pod| &pod.volumes);
+        let is_local = |volume: &Volume| volume.medium == Medium::Local;
+        let is_shared = |volume: &Volume| {
+            volume.binding == Binding::Waiting && volumes().filter(|it| *it == volume).count() > 1
+        };
+        match feature {
+            Feature::PremiumDisk => volumes().any(|it| it.medium == Medium::Premium),
+            Feature::UltraDisk => volumes().any(|it| it.medium == Medium::Ultra),
+            Feature::LocalVolume => {
+                volumes().any(|it| is_local(it) && matches!(it.binding, Binding::Within(_)))
+            }
+            Feature::SelectedNode => volumes().any(|it| matches!(it.binding, Binding::Selected(_))),
+            Feature::SharedUnboundDisk => volumes().any(|it| !is_local(it) && is_shared(it)),
+            Feature::SharedUnboundLocalVolume => volumes().any(|it| is_local(it) && is_shared(it)),
+            Feature::DaemonAffinity => pods().any(Pod::follows_daemon),
         }
     }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::*;
 
 const TAINT: &str = "example.com/dedicated";
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 fn object(api_version: &str, kind: &str, name: &str, mut rest: Value) -> Value {
     (rest["apiVersion"], rest["kind"], rest["metadata"]["name"]) =
@@ -221,9 +222,15 @@ impl Size {
                 "price": *price as f64 / 1000.0,
             })
         });
+        let mut labels = Labels::from([
+            ("kubernetes.io/os", if self.is_windows { "windows" } else { "linux" }.into()),
+            (FAMILY, self.family.clone()),
+            (CORES, (self.capacity[0] / 1000).to_string()),
+        ]);
+        labels.extend(self.has_premium_storage.map(|has| (PREMIUM, has.to_string())));
         json!({
             "name": self.name,
-            "labels": {"kubernetes.io/os": if self.is_windows { "windows" } else { "linux" }, FAMILY: self.family, CORES: (self.capacity[0] / 1000).to_string()},
+            "labels": labels,
             "capacity": resources(self.capacity),
             "overhead": {"cpu": "100m", "memory": "256Mi"},
             "volumeLimits": {DRIVER: self.disks},
@@ -232,9 +239,112 @@ impl Size {
     }
 }
 
+impl Medium {
+    fn class_name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// A StorageClass's parameters, which the driver copies to the volumes that it makes.
+    fn parameters(self) -> Value {
+        match self {
+            Self::Standard => json!({"skuName": "StandardSSD_LRS"}),
+            Self::Premium => json!({"skuName": "Premium_LRS"}),
+            Self::Ultra => json!({"skuName": "UltraSSD_LRS"}),
+            Self::Local => json!({}),
+        }
+    }
+
+    fn class(self) -> Value {
+        let class = json!({
+            "provisioner": if self == Self::Local { "rancher.io/local-path" } else { DRIVER },
+            "parameters": self.parameters(),
+            "volumeBindingMode": "WaitForFirstConsumer",
+        });
+        object("storage.k8s.io/v1", "StorageClass", &self.class_name(), class)
+    }
+}
+
+impl Volume {
+    fn access_mode(&self) -> &'static str {
+        match self.binding {
+            _ if self.is_for_one_pod => "ReadWriteOncePod",
+            Binding::Anywhere => "ReadWriteMany",
+            _ => "ReadWriteOnce",
+        }
+    }
+
+    /// The PersistentVolume, for the nodes that meet `rule`.
+    fn persistent_volume(&self, namespace: &str, rule: Option<Rule>) -> Value {
+        let affinity = rule.map(
+            |rule| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": rules(&[rule])}]}}),
+        );
+        let mut spec = json!({
+            "accessModes": [self.access_mode()],
+            "capacity": {"storage": "1Gi"},
+            "claimRef": {"namespace": namespace, "name": self.name},
+            "nodeAffinity": affinity,
+        });
+        if self.medium == Medium::Local {
+            spec["local"] = json!({"path": "/data"});
+        } else {
+            spec["csi"] = json!({
+                "driver": DRIVER,
+                "volumeHandle": self.name,
+                "volumeAttributes": self.medium.parameters(),
+            });
+        }
+        object("v1", "PersistentVolume", &self.name, json!({"spec": spec}))
+    }
+
+    /// The PersistentVolume that a provisioner makes for the node.
+    pub fn provisioned_for(&self, namespace: &str, node: &Node) -> Value {
+        let key = self.medium.topology_key();
+        let values: Vec<_> = node.labels.get(key).cloned().into_iter().collect();
+        let operator = if values.is_empty() { "DoesNotExist" } else { "In" };
+        self.persistent_volume(namespace, Some(Rule { key, operator, values }))
+    }
+
+    /// What binding adds to the claim.
+    pub fn bound(&self) -> Value {
+        json!({
+            "metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+            "spec": {"volumeName": self.name},
+        })
+    }
+
+    fn manifests(&self, namespace: &str) -> Vec<Value> {
+        let mut all = Vec::new();
+        let mut claim = json!({"spec": {"storageClassName": self.medium.class_name()}});
+        match &self.binding {
+            Binding::Anywhere => all.push(self.persistent_volume(namespace, None)),
+            Binding::Within(place) => {
+                let key = self.medium.topology_key();
+                let rule = Rule { key, operator: "In", values: vec![place.clone()] };
+                all.push(self.persistent_volume(namespace, Some(rule)));
+            }
+            Binding::Selected(node) => {
+                claim["metadata"]["annotations"][SELECTED_NODE] = json!(node)
+            }
+            Binding::Waiting => {}
+        }
+        if !all.is_empty() {
+            claim = self.bound();
+        }
+        claim["metadata"]["namespace"] = namespace.into();
+        claim["spec"]["accessModes"] = json!([self.access_mode()]);
+        claim["spec"]["resources"] = json!({"requests": {"storage": "1Gi"}});
+        all.push(object("v1", "PersistentVolumeClaim", &self.name, claim));
+        all
+    }
+}
+
 /// What every random cluster refers to.
-pub fn constants() -> [Value; 2] {
+pub fn constants() -> [Value; 6] {
     [
+        Medium::Standard.class(),
+        Medium::Premium.class(),
+        Medium::Ultra.class(),
+        Medium::Local.class(),
         object("v1", "Namespace", "other", json!({"metadata": {"labels": {"tier": "back"}}})),
         object(
             "scheduling.k8s.io/v1",
@@ -251,38 +361,25 @@ impl Cluster {
         let volumes: BTreeMap<_, _> = pods
             .flat_map(|pod| pod.volumes.iter().map(|it| (&it.name, (pod.namespace, it))))
             .collect();
-        let both = volumes.into_iter().flat_map(|(name, (namespace, Volume { zone, is_for_one_pod, .. }))| {
-            let term = |zone| json!({
-                "required": {
-                    "nodeSelectorTerms": [
-                        {"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]},
-                    ],
-                },
-            });
-            let modes = [if *is_for_one_pod { "ReadWriteOncePod" } else { "ReadWriteMany" }];
-            let size = json!({"storage": "1Gi"});
-            let volume = json!({
-                "accessModes": modes,
-                "capacity": size,
-                "csi": {"driver": DRIVER, "volumeHandle": name},
-                "nodeAffinity": zone.as_ref().map(term),
-            });
-            let claim = json!({
-                "accessModes": modes,
-                "resources": {"requests": size},
-                "volumeName": name,
-            });
-            let metadata = json!({
-                "namespace": namespace,
-                "annotations": {"pv.kubernetes.io/bind-completed": "yes"},
-            });
-            let claim = json!({"metadata": metadata, "spec": claim});
-            [
-                object("v1", "PersistentVolume", name, json!({"spec": volume})),
-                object("v1", "PersistentVolumeClaim", name, claim),
-            ]
-        });
-        both.collect()
+        volumes.into_values().flat_map(|(namespace, volume)| volume.manifests(namespace)).collect()
+    }
+
+    /// The pods that the DaemonSets have on a node.
+    pub fn daemon_pods(&self, node: &Node) -> Vec<Value> {
+        let host = &node.labels[HOST];
+        let manifest = |daemon: &Pod| {
+            let pod = Pod { name: format!("{}-{host}", daemon.name), ..daemon.clone() };
+            let mut pod = pod.manifest(Some(host));
+            pod["metadata"]["ownerReferences"] = json!([{
+                "apiVersion": "apps/v1",
+                "kind": "DaemonSet",
+                "name": daemon.name,
+                "uid": daemon.name,
+                "controller": true,
+            }]);
+            pod
+        };
+        self.daemon_pods_on(node).map(manifest).collect()
     }
 
     pub fn manifests(&self) -> Vec<Value> {
@@ -330,6 +427,7 @@ impl Cluster {
             )
         }));
         all.extend(self.nodes.iter().flat_map(Node::manifests));
+        all.extend(self.nodes.iter().flat_map(|node| self.daemon_pods(node)));
         all.extend(
             self.bound
                 .iter()

@@ -15,7 +15,9 @@ pub const FAMILY: &str = "example.com/family";
 pub const CORES: &str = "example.com/cores";
 /// A label that no size has, and that a pool may leave to its pods' choice.
 pub const TEAM: &str = "example.com/team";
-pub const DRIVER: &str = "disk.example.com";
+/// Whether a size attaches Premium and Ultra disks. One that does not say is taken to.
+pub const PREMIUM: &str = "karpenter.azure.com/sku-storage-premium-capable";
+pub const DRIVER: &str = "disk.csi.azure.com";
 
 pub type Labels = BTreeMap<&'static str, String>;
 
@@ -41,6 +43,7 @@ pub struct Size {
     pub disks: usize,
     /// No pod selects Windows, so none may be planned onto such a size.
     pub is_windows: bool,
+    pub has_premium_storage: Option<bool>,
     /// Zone, capacity type and price in thousandths.
     pub offerings: Vec<(String, &'static str, i64)>,
 }
@@ -87,10 +90,40 @@ pub struct Spread {
     pub is_required: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Medium {
+    #[default]
+    Standard,
+    Premium,
+    Ultra,
+    /// A node's own disk, which is not attached.
+    Local,
+}
+
+impl Medium {
+    /// The label that ties a new volume to the node that it was provisioned for.
+    pub fn topology_key(self) -> &'static str {
+        if self == Self::Local { HOST } else { ZONE }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Binding {
+    #[default]
+    Anywhere,
+    /// The claim is bound to a volume in this zone, or on this host if it is local.
+    Within(String),
+    /// The claim is unbound, and kube-scheduler has chosen this node for it.
+    Selected(String),
+    /// The claim is unbound, and waits for its first consumer.
+    Waiting,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Volume {
     pub name: String,
-    pub zone: Option<String>,
+    pub medium: Medium,
+    pub binding: Binding,
     /// The claim is ReadWriteOncePod.
     pub is_for_one_pod: bool,
 }
@@ -142,6 +175,8 @@ pub struct Node {
     /// The price in thousandths. A node that already exists costs nothing more.
     pub price: i64,
     pub is_new: bool,
+    /// Whether the DaemonSets' pods are there. They need their room even if they are not yet.
+    pub has_daemon_pods: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -154,4 +189,28 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     pub bound: Vec<(Pod, usize)>,
     pub pending: Vec<Pod>,
+}
+
+/// The rarer things that a pod can have. The tests check that plans do place such pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    PremiumDisk,
+    UltraDisk,
+    LocalVolume,
+    SelectedNode,
+    SharedUnboundDisk,
+    SharedUnboundLocalVolume,
+    DaemonAffinity,
+}
+
+impl Feature {
+    pub const ALL: [Self; 7] = [
+        Self::PremiumDisk,
+        Self::UltraDisk,
+        Self::LocalVolume,
+        Self::SelectedNode,
+        Self::SharedUnboundDisk,
+        Self::SharedUnboundLocalVolume,
+        Self::DaemonAffinity,
+    ];
 }

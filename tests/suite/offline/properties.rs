@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     model::{
-        Cluster,
+        Cluster, Feature,
         generate::{Scale, cluster},
         judge::World,
     },
@@ -24,12 +24,16 @@ fn saved(seed: u64, cluster: &Cluster) -> String {
 fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
     let mut placed = 0;
     let mut reasons = String::new();
+    let mut clusters_with = Feature::ALL.map(|feature| (feature, 0));
     let seeds = scale("SEEDS", 300);
     for seed in 0..seeds {
         let cluster = cluster(seed, Scale::Full);
         let plan = cluster.plan();
-        World::follow(&cluster, &plan)
+        let world = World::follow(&cluster, &plan)
             .unwrap_or_else(|broken| panic!("{}: {broken}", saved(seed, &cluster)));
+        for (feature, count) in &mut clusters_with {
+            *count += u64::from(world.has_placed(*feature));
+        }
         placed += items(&plan["order"]).len() as u64;
         for reason in items(&plan["unschedulable"]).iter().map(|entry| text(&entry["reason"])) {
             assert!(
@@ -40,6 +44,8 @@ fn random_plans_break_no_rule_and_leave_no_pod_that_fits() {
         }
     }
     assert!(placed > seeds * 8, "the clusters are too hard to show much: {placed} pods placed");
+    println!("clusters in which such a pod is placed: {clusters_with:?}");
+    assert!(clusters_with.iter().all(|(_, count)| count * 50 > seeds), "{clusters_with:?}");
     let kinds = [
         "taint",
         "topology spread",
@@ -107,18 +113,37 @@ fn the_judge_catches_spoiled_plans() {
         "node affinity",
         "taint",
         "volume zone",
+        "disk type",
+        "local volume",
+        "selected node",
+        "shared claim",
+        "affinity to a DaemonSet",
         "spread",
         "anti-affinity",
     ]);
     for seed in 0..400 {
         let cluster = cluster(seed, Scale::Full);
-        let mut plan = cluster.plan();
+        let sound = cluster.plan();
+        let mut plan = sound.clone();
         for step in plan["order"].as_array_mut().unwrap().iter_mut().filter(|step| step[1].is_u64())
         {
             step[1] = 0.into();
         }
-        let broken = World::follow(&cluster, &plan).err().unwrap_or_default();
-        unseen.retain(|rule| !broken.ends_with(&format!("breaks: {rule}")));
+        let mut spoiled = vec![plan];
+        // Some rules are broken only by a pod that leaves an existing node, or leaves the others.
+        if let Some(last) = items(&sound["order"]).len().checked_sub(1)
+            && !items(&sound["nodeClaims"]).is_empty()
+        {
+            for step in [0, last / 2, last] {
+                let mut plan = sound.clone();
+                plan["order"][step][1] = 0.into();
+                spoiled.push(plan);
+            }
+        }
+        for plan in spoiled {
+            let broken = World::follow(&cluster, &plan).err().unwrap_or_default();
+            unseen.retain(|rule| !broken.ends_with(&format!("breaks: {rule}")));
+        }
         if unseen.is_empty() {
             return;
         }
