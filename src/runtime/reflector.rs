@@ -126,3 +126,36 @@ pub fn read_all(reflectors: &[Reflector]) -> Result<Option<Entries>, NotReady> {
     }
     Ok(Some(all))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn page(name: &str) -> WatchEvent {
+        let document = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
+        WatchEvent::Listed(vec![Fact {
+            key: NamespacedName::new("default", name),
+            version: Version::default(),
+            row: Row::Document(Arc::new(document)),
+        }])
+    }
+
+    #[test]
+    fn a_list_that_expires_between_its_pages_is_never_seen() {
+        let mut store = Store::default();
+        let mut listed = Entries::new();
+        let mut names_after = |events: Vec<WatchEvent>| {
+            for event in events {
+                store.apply(event, &mut listed);
+            }
+            assert!(matches!(store.state, Some(Ok(_))));
+            store.entries.keys().map(|key| key.name().to_string()).collect::<Vec<_>>()
+        };
+        let finished = || WatchEvent::ListFinished(Version::default());
+        assert_eq!(names_after(vec![WatchEvent::ListStarted, page("old"), finished()]), ["old"]);
+        assert_eq!(names_after(vec![WatchEvent::ListStarted, page("since-deleted")]), ["old"]);
+        assert_eq!(names_after(vec![WatchEvent::ListStarted, page("new"), finished()]), ["new"]);
+    }
+}

@@ -107,19 +107,53 @@ pub fn not_ready(source: &Source, error: &ApiError) -> NotReady {
     }
 }
 
-/// Repeats a request while the server answers that it is busy. That is no outage, unless it lasts.
+/// How long to wait before a request is repeated, if the server has only answered that it is busy.
+/// That is no outage, unless it lasts.
+fn wait_before_repeating(error: &RequestError, tried_for: Duration) -> Option<Duration> {
+    match error {
+        RequestError::Other(ApiError { code: Some(429), retry_after, .. })
+            if tried_for < MAX_THROTTLING =>
+        {
+            Some(retry_after.unwrap_or_default().max(MIN_BACKOFF))
+        }
+        _ => None,
+    }
+}
+
 async fn despite_throttling<T, F: Future<Output = Result<T, RequestError>>>(
     request: impl Fn() -> F,
 ) -> Result<T, RequestError> {
-    let deadline = Instant::now() + MAX_THROTTLING;
+    let started = Instant::now();
     loop {
-        match request().await {
-            Err(RequestError::Other(ApiError { code: Some(429), retry_after, .. }))
-                if Instant::now() < deadline =>
-            {
-                sleep(retry_after.unwrap_or_default().max(MIN_BACKOFF)).await;
+        let error = match request().await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        sleep(wait_before_repeating(&error, started.elapsed()).ok_or(error)?).await;
+    }
+}
+
+/// What follows when a list, or the watch after it, has ended.
+#[derive(Debug, PartialEq)]
+enum Recovery {
+    ListAgain {
+        page_size: u32,
+    },
+    /// The kind counts as unreadable until a list succeeds, which holds up the engine.
+    Outage(ApiError),
+}
+
+impl Recovery {
+    fn after(outcome: Result<(), RequestError>, page_size: u32) -> Self {
+        match outcome {
+            // A version or a page that has expired only calls for a new list.
+            Ok(()) | Err(RequestError::Other(ApiError { code: Some(410), .. })) => {
+                Self::ListAgain { page_size }
             }
-            outcome => return outcome,
+            Err(RequestError::ResponseTooLarge) if page_size > 1 => {
+                Self::ListAgain { page_size: page_size.div_ceil(5) }
+            }
+            Err(error) => Self::Outage(error.into()),
         }
     }
 }
@@ -144,13 +178,9 @@ impl<T> Watcher<T> {
         let mut page_size = MAX_PAGE_SIZE;
         while !self.sender.is_closed() {
             let started = Instant::now();
-            match self.list_and_watch(page_size).await {
-                // A version or a page that has expired only calls for a new list.
-                Ok(()) | Err(RequestError::Other(ApiError { code: Some(410), .. })) => {}
-                Err(RequestError::ResponseTooLarge) if page_size > 1 => {
-                    page_size = page_size.div_ceil(5);
-                }
-                Err(error) => self.report_error(&error.into()).await,
+            match Recovery::after(self.list_and_watch(page_size).await, page_size) {
+                Recovery::ListAgain { page_size: next } => page_size = next,
+                Recovery::Outage(error) => self.report_error(&error).await,
             }
             backoff = if started.elapsed() > MAX_BACKOFF {
                 Duration::ZERO
@@ -279,6 +309,51 @@ impl<T> Watcher<T> {
             "ERROR" => None,
             // A bookmark only advances the version.
             _ => Some(metadata()?.resource_version),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answer(code: u16) -> ApiError {
+        ApiError { code: Some(code), ..local_error("no") }
+    }
+
+    #[test]
+    fn a_busy_server_is_asked_again_when_it_says_for_half_a_minute() {
+        let seconds = Duration::from_secs;
+        let asking_for = |wait| ApiError { retry_after: Some(seconds(wait)), ..answer(429) };
+        let cases = [
+            (answer(429), 0, Some(MIN_BACKOFF)),
+            (asking_for(0), 0, Some(MIN_BACKOFF)),
+            (asking_for(7), 29, Some(seconds(7))),
+            (asking_for(7), 30, None),
+            (answer(410), 0, None),
+            (ApiError { code: Some(503), ..asking_for(7) }, 0, None),
+            (local_error("no answer"), 0, None),
+        ];
+        for (error, tried_for, expected) in cases {
+            let wait = wait_before_repeating(&error.clone().into(), seconds(tried_for));
+            assert_eq!(wait, expected, "{error:?} after {tried_for} s");
+        }
+    }
+
+    #[test]
+    fn an_expired_version_or_a_large_page_is_no_outage() {
+        let again = |page_size| Recovery::ListAgain { page_size };
+        assert_eq!(Recovery::after(Ok(()), 500), again(500));
+        assert_eq!(Recovery::after(Err(answer(410).into()), 500), again(500));
+        assert_eq!(Recovery::after(Err(RequestError::ResponseTooLarge), 500), again(100));
+        assert_eq!(Recovery::after(Err(RequestError::ResponseTooLarge), 4), again(1));
+        assert_eq!(
+            Recovery::after(Err(RequestError::ResponseTooLarge), 1),
+            Recovery::Outage(RequestError::ResponseTooLarge.into())
+        );
+        // A 429 gets this far only when it has lasted.
+        for error in [answer(401), answer(429), answer(500), local_error("no answer")] {
+            assert_eq!(Recovery::after(Err(error.clone().into()), 500), Recovery::Outage(error));
         }
     }
 }

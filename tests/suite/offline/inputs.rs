@@ -1,8 +1,9 @@
 //! How `plan` reads files, and what it prints.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::support::{project, read, run};
+use super::dump::{Dump, pod};
+use crate::support::{items, merged, project, read, run};
 
 fn example() -> String {
     format!(
@@ -37,9 +38,7 @@ fn files_as_people_save_them_give_the_same_plan() {
             .replace("memory: 1Gi", "memory: 1073741824")
             .replace("name: web\nspec:", "name: web\n  labels:\nspec:")
             .into_bytes(),
-        serde_json::json!({"apiVersion": "v1", "kind": "List", "items": documents})
-            .to_string()
-            .into_bytes(),
+        json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
         yaml.replace("      containers:", "      hostNetwork: no\n      containers:")
             .replace("[D, E, F]", "[D, E, F, Y]")
             .into_bytes(),
@@ -129,6 +128,51 @@ fn what_is_probably_skipped_by_mistake_is_a_warning() {
         run(&["plan", "-f", "-"], "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}").stderr,
         ""
     );
+}
+
+#[test]
+fn pods_that_no_scheduler_would_place_are_named_in_a_warning_and_get_no_node() {
+    let bare = |patch: Value| {
+        let named = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}});
+        merged(merged(named, pod("1", "1Gi")), patch)
+    };
+    let deployment = |patch: Value| {
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "web"},
+            "spec": {"replicas": 2, "template": merged(pod("1", "1Gi"), patch)},
+        })
+    };
+    let gated = json!({"spec": {"schedulingGates": [{"name": "example.com/quota"}]}});
+    let pinned = json!({"spec": {"nodeName": "n1"}});
+    let dumped = merged(bare(pinned.clone()), json!({"metadata": {"uid": "1"}}));
+    let waits = |pods| {
+        vec![format!("pods with a scheduling gate or a nominated node are not counted: {pods}")]
+    };
+    let is_lost = |pods| {
+        vec![format!("pods with a nodeName that is not among the Nodes are not counted: {pods}")]
+    };
+    let cases = [
+        (bare(gated.clone()), None, waits("default/web")),
+        (deployment(gated), None, waits("default/web-0, default/web-1")),
+        (bare(json!({"status": {"nominatedNodeName": "n1"}})), None, waits("default/web")),
+        (bare(pinned.clone()), None, is_lost("default/web")),
+        (deployment(pinned.clone()), None, is_lost("default/web-0, default/web-1")),
+        (bare(pinned), Some("n1"), vec![]),
+        (dumped.clone(), Some("n2"), is_lost("default/web")),
+        // A dump of pods without any Node is no mistake.
+        (dumped, None, vec![]),
+    ];
+    for (object, node, expected) in cases {
+        let mut dump = Dump::new().with(object.clone());
+        if let Some(node) = node {
+            dump = dump.node(node, "small", Vec::new());
+        }
+        let plan = dump.run(&["plan", "-o", "json"]).json();
+        assert_eq!(plan["warnings"], json!(expected), "{object}");
+        assert!(items(&plan["nodeClaims"]).is_empty(), "{object}");
+    }
 }
 
 #[test]

@@ -339,4 +339,20 @@ mod tests {
         };
         assert_eq!([0, 1, 3, 7, 15, 40].map(&mut wait), [1, 2, 4, 8, 8, 1]);
     }
+
+    #[test]
+    fn the_third_failed_move_in_a_row_waits_a_quarter_of_an_hour() {
+        for (reason, expected) in [
+            (Reason::Drifted, [15, 30, 900, 900, 900, 900, 960]),
+            (Reason::Underutilized, [60, 120, 900, 900, 960, 1920, 3840]),
+        ] {
+            let mut backoff = Backoff::default();
+            let waits = expected.map(|_| {
+                let now = backoff.until;
+                backoff.after_failed_move(reason, now);
+                (backoff.until - now).as_secs()
+            });
+            assert_eq!(waits, expected, "{reason}");
+        }
+    }
 }

@@ -157,3 +157,30 @@ fn a_new_node_that_is_cut_off_is_left_to_its_timeout() {
     assert_eq!(world.vms().len(), 1);
     world.run_until(minutes(6), |world| world.vms().is_empty()).unwrap();
 }
+
+#[test]
+fn a_node_whose_third_replacement_is_lost_waits_a_quarter_of_an_hour_for_the_next() {
+    let mut world = running(json!({}), [large("web")]);
+    let pods = world.pods("web");
+    let old = world.claim_of(&node_of(&world, "web")).unwrap();
+    let replacement = |world: &World| {
+        let claims = world.list("NodeClaim");
+        let live = claims.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
+        live.map(|it| text(&it["metadata"]["name"]).to_string()).find(|name| *name != old)
+    };
+    world.set_boot_time(minutes(2));
+    relabel(&mut world, "default");
+    for _ in 0..3 {
+        world.run_until(minutes(2), |world| replacement(world).is_some()).unwrap();
+        world.run_for(seconds(30)).unwrap();
+        world.delete("NodeClaim", &replacement(&world).unwrap());
+    }
+    let launched = world.tally("VMs");
+    world.run_for(minutes(14)).unwrap();
+    assert_eq!((replacement(&world), world.tally("VMs")), (None, launched));
+    assert_eq!(world.pods("web"), pods);
+
+    world.run_until(minutes(3), |world| replacement(world).is_some()).unwrap();
+    world.settle().unwrap();
+    assert!(world.get("NodeClaim", &old).is_none() && world.ready_pods("web") == 1);
+}
