@@ -13,6 +13,7 @@ pub mod finding;
 mod gpus;
 pub mod permissions;
 mod pools;
+mod rollouts;
 pub mod servers;
 
 use std::fmt;

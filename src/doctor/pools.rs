@@ -13,7 +13,7 @@ use karpenter_capi_planner::{
     plan::{PlannedClaim, cheapest_nodes},
 };
 
-use super::{case::ClusterState, finding::Finding};
+use super::{case::ClusterState, finding::Finding, rollouts};
 
 const INIT_FIX: &str = "apply what `karpenter-capi init` prints";
 
@@ -151,6 +151,7 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
     for (name, pool) in pools {
         findings.push(diagnose(case, pool).about(&format!("NodePool {name}")));
     }
+    findings.extend(rollouts::check(case));
     findings.extend(claims_without_pool(case));
     findings.extend(stuck_pods(case));
     findings

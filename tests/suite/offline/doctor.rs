@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::dump::{Dump, cores};
 use crate::support::{Outcome, items, merged, project, read, reference_data, run, text};
 
 const CREDENTIAL: &str = "hunter2";
@@ -479,4 +480,33 @@ fn capz_own_cluster_templates_pass() {
             "{flavor}"
         );
     }
+}
+
+#[test]
+fn a_rollout_that_has_stopped_is_a_warning_that_names_the_pods() {
+    let warnings = |reason: &str, message: &str| {
+        let stop = json!({"type": "RolloutHealthy", "status": "False", "reason": reason, "message": message});
+        let dump = Dump::new()
+            .pool(json!({"status": {"conditions": [stop]}}))
+            .node("old", "small", cores(2))
+            .edit(
+                "NodeClaim",
+                json!({"status": {"conditions": [{"type": "Drifted", "status": "True"}]}}),
+            )
+            .node("new", "small", cores(1));
+        let report = dump.run(&["doctor", "-o", "json"]).json();
+        let found = items(&report["findings"]).iter();
+        let found = found.filter(|it| it["check"] == "nodepools" && it["status"] == "warning");
+        found.map(|it| text(&it["message"]).to_string()).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        warnings("EvictedPodsNotBack", "Deployment web lacks a pod"),
+        ["NodePool p: its disruption has stopped: Deployment web lacks a pod"]
+    );
+    assert_eq!(
+        warnings("ReplacementFailed", "A node did not join"),
+        [
+            "NodePool p: A node did not join. These pods stay on drifted nodes: default/old-0, default/old-1"
+        ]
+    );
 }
