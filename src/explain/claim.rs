@@ -164,6 +164,11 @@ impl Asking<'_> {
             .annotations
             .value(keys::REPLACES)
             .map(|old| format!("It replaced NodeClaim {old}."));
+        let learned = self.index.learned_requests(claim, self.now).map(|requests| {
+            format!(
+                "Real nodes have shown that one like it needs {requests}. Plans leave that room."
+            )
+        });
         Size {
             offering: offering_of(claim),
             price_per_hour: self.index.price(claim).map(|price| price.per_hour()),
@@ -175,7 +180,7 @@ impl Asking<'_> {
                 || self.index.expected_resources(claim).1,
                 |node| node.allocatable.clone(),
             ),
-            reasons: [Some(origin), replaces, self.alternative(claim)]
+            reasons: [Some(origin), learned, replaces, self.alternative(claim)]
                 .into_iter()
                 .flatten()
                 .collect(),

@@ -110,6 +110,7 @@ pub fn render(report: &Report) -> String {
             }
         }
         main { @for node in &report.node_claims { (card(node)) } }
+        @for sentence in report.learned_requests() { p { (sentence) } }
         @if let Some(heading) = report.pods_on_existing_nodes() {
             h2 { (heading) }
             dl {

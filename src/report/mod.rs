@@ -10,16 +10,18 @@ pub mod status;
 mod style;
 pub mod table;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use karpenter_capi_core::{
     api::catalog::CapacityType,
     model::{
-        Text,
+        Text, brief_list,
         labels::Labels,
         names::{NamespacedName, PoolName},
         price::Price,
         quantity::Resources,
     },
-    state::snapshot::Snapshot,
+    state::{expectations::LearnedRequests, snapshot::Snapshot},
 };
 use karpenter_capi_planner::plan::{PlacedOn, Plan};
 use serde::{Serialize, Serializer};
@@ -54,6 +56,8 @@ pub struct NewNode<'a> {
     pub price_per_hour: Price,
     pub pods: Vec<&'a NamespacedName>,
     pub requests: &'a Resources,
+    #[serde(skip_serializing_if = "LearnedRequests::is_empty")]
+    pub learned_requests: &'a LearnedRequests,
     pub allocatable: &'a Resources,
     pub labels: &'a Labels,
     pub fallback_instance_types: &'a [Text],
@@ -87,6 +91,7 @@ impl<'a> Report<'a> {
             price_per_hour: claim.price,
             pods: claim.pods.iter().map(|pod| &snapshot.pods[*pod].name).collect(),
             requests: &claim.requests,
+            learned_requests: &claim.learned_requests,
             allocatable: &claim.allocatable,
             labels: &claim.labels,
             fallback_instance_types: claim.fallbacks.instance_types.get(1..).unwrap_or_default(),
@@ -147,6 +152,20 @@ impl<'a> Report<'a> {
         }
         let nodes = self.existing_nodes.len();
         Some(format!("{} on {}", counted(pods, "more pod"), counted(nodes, "existing node")))
+    }
+
+    /// One sentence for each set of requests that was learned, with the nodes that have it.
+    pub fn learned_requests(&self) -> Vec<String> {
+        let mut sizes = BTreeMap::<_, BTreeSet<_>>::new();
+        for node in self.node_claims.iter().filter(|node| !node.learned_requests.is_empty()) {
+            let key = (node.node_pool, node.learned_requests.to_string());
+            sizes.entry(key).or_default().insert(node.instance_type);
+        }
+        let sentence = |((pool, requests), sizes)| {
+            let sizes = brief_list(sizes);
+            format!("Learned from real nodes, for each {sizes} of NodePool {pool}: {requests}")
+        };
+        sizes.into_iter().map(sentence).collect()
     }
 
     /// The unschedulable pods, in runs of neighbours that have the same reason.

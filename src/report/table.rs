@@ -27,6 +27,7 @@ pub fn render(report: &Report) -> String {
     if let Some(line) = report.pods_on_existing_nodes() {
         lines.push(line);
     }
+    lines.extend(report.learned_requests());
     if !report.unschedulable.is_empty() {
         lines.push(format!("\n{} cannot be placed:", counted(report.unschedulable.len(), "pod")));
     }

@@ -218,3 +218,48 @@ fn a_pool_says_what_it_can_launch() {
     assert!(summary(requiring("topology.kubernetes.io/zone", &["z-9"])).contains("they have z-1"));
     assert!(summary(json!({"spec": {"limits": {"cpu": 1}}})).contains("limit on cpu"));
 }
+
+#[test]
+fn plan_and_explain_say_which_requests_were_learned_from_real_nodes() {
+    let owned_by = |kind: &str, name: &str, cpu: &str| {
+        let owner = json!({"kind": kind, "name": name, "uid": name, "controller": true});
+        let api_version = if kind == "Node" { "v1" } else { "apps/v1" };
+        let owner = merged(owner, json!({"apiVersion": api_version}));
+        merged(pod(cpu, "1Gi"), json!({"metadata": {"ownerReferences": [owner]}}))
+    };
+    let agent = json!({
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": "agent"},
+        "spec": {"template": merged(pod("100m", "1Gi"), json!({"spec": {"nodeSelector": {"a": "b"}}}))},
+    });
+    let with_pods = |pods| Dump::new().node("n1", "small", pods).with(pending(json!({})));
+    let full = pod("1200m", "1Gi");
+    let pods =
+        vec![full.clone(), owned_by("Node", "n1", "500m"), owned_by("DaemonSet", "agent", "300m")];
+    let surprising = with_pods(pods).with(agent);
+    let words = "500m cpu and 1Gi memory for static pods, 300m cpu and 1Gi memory for DaemonSet default/agent";
+
+    let claim = surprising.run(&["plan", "-o", "json"]).json()["nodeClaims"][0].take();
+    let learned = &claim["learnedRequests"];
+    assert_eq!(
+        [&claim["requests"], &learned["staticPods"], &learned["daemonSets"]["default/agent"]]
+            .map(|it| text(&it["cpu"])),
+        ["1800m", "500m", "300m"],
+        "{claim:#}"
+    );
+    let sentence = format!("Learned from real nodes, for each small of NodePool p: {words}");
+    for command in [&["plan"][..], &["plan", "-o", "html"]] {
+        let output = surprising.run(command).stdout;
+        assert!(output.contains(&sentence), "{output}");
+    }
+    let explained = surprising.run(&["explain", "nodeclaim", "n1"]).stdout;
+    assert!(explained.contains(words), "{explained}");
+
+    let ordinary = with_pods(vec![full]);
+    for command in [&["plan"][..], &["plan", "-o", "json"], &["explain", "nodeclaim", "n1"]] {
+        let output = ordinary.run(command).stdout.to_lowercase();
+        assert!(output.contains("small"), "{output}");
+        assert!(!output.contains("learned") && !output.contains("real nodes"), "{output}");
+    }
+}

@@ -5,11 +5,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
+use serde::Serialize;
 
 use super::{fact::Claim, index::Index};
 use crate::{
@@ -48,6 +50,43 @@ pub struct Expected {
     pub taints: Vec<Taint>,
     pub resources: Resources,
     pub volume_limits: Resources,
+}
+
+/// The part of a node's requests that is taken from real nodes, and not from templates.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LearnedRequests {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub static_pods: Option<Resources>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub daemon_sets: BTreeMap<Text, Resources>,
+}
+
+impl LearnedRequests {
+    pub fn is_empty(&self) -> bool {
+        self.static_pods.is_none() && self.daemon_sets.is_empty()
+    }
+}
+
+impl From<&Expected> for LearnedRequests {
+    fn from(expected: &Expected) -> Self {
+        Self {
+            static_pods: expected.static_pods.clone(),
+            daemon_sets: expected.daemon_sets.clone(),
+        }
+    }
+}
+
+impl fmt::Display for LearnedRequests {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let amounts =
+            |it: &Resources| format!("{} cpu and {} memory", it.amount(CPU), it.amount(MEMORY));
+        let static_pods =
+            self.static_pods.iter().map(|it| format!("{} for static pods", amounts(it)));
+        let daemon_sets = (self.daemon_sets.iter())
+            .map(|(name, requests)| format!("{} for DaemonSet {name}", amounts(requests)));
+        f.write_str(&static_pods.chain(daemon_sets).collect::<Vec<_>>().join(", "))
+    }
 }
 
 /// What is expected of each size of one blueprint in one pool.
@@ -250,6 +289,16 @@ impl Index {
             vote.expectations(&all, &own)
         };
         (0..resolution.instance_type_sets.len()).map(for_blueprint).collect()
+    }
+
+    /// What a node like the claim's would be planned with now. A claim does not record what had
+    /// been learned when it was planned.
+    pub fn learned_requests(&self, claim: &Claim, now: Timestamp) -> Option<LearnedRequests> {
+        let pool = claim.metadata.labels.value(keys::NODE_POOL)?;
+        let chosen = self.chosen_offering(claim)?;
+        let all = self.expectations(pool, &claim.spec.node_class_ref, now);
+        let expected = all.get(chosen.blueprint)?.of(chosen.instance_type)?;
+        Some(LearnedRequests::from(&**expected)).filter(|it| !it.is_empty())
     }
 
     /// The extended resources that nodes like the claim's have reported.

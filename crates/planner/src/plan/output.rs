@@ -16,6 +16,7 @@ use karpenter_capi_core::{
         quantity::{Amount, Resources},
         taint::Taint,
     },
+    state::expectations::LearnedRequests,
 };
 
 use super::{
@@ -43,6 +44,7 @@ pub struct PlannedClaim {
     pub pods: Vec<usize>,
     /// What the node's pods, DaemonSets and static pods request together.
     pub requests: Resources,
+    pub learned_requests: LearnedRequests,
     pub allocatable: Resources,
     pub fallbacks: Fallbacks,
     pub misses_min_values: bool,
@@ -170,6 +172,7 @@ fn claim(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Planned
         taints: template.taints.clone(),
         pods: Vec::with_capacity(node.pod_count as usize),
         requests: requests_with_daemons(problem, node),
+        learned_requests: learned_requests(problem, node),
         allocatable: offer.allocatable().into_owned(),
         fallbacks: fallbacks(ledger, id, last_listed_for),
         misses_min_values: unmet_min_values.is_some(),
@@ -208,6 +211,17 @@ fn fallbacks(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Fal
         }
     }
     fallbacks
+}
+
+fn learned_requests(problem: &Problem, node: &NodeState) -> LearnedRequests {
+    let expected = problem.targets.offers[node.target].expected;
+    let mut learned = expected.map(LearnedRequests::from).unwrap_or_default();
+    // A taint may keep a DaemonSet off this node, although it ran on the earlier ones.
+    learned.daemon_sets.retain(|name, _| {
+        let mut daemons = problem.free.daemons.iter();
+        daemons.any(|(daemon, runs_on)| daemon.name == *name && runs_on.contains(node.target))
+    });
+    learned
 }
 
 fn requests_with_daemons(problem: &Problem, node: &NodeState) -> Resources {
