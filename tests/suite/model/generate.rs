@@ -219,7 +219,7 @@ impl Dice {
 
     fn replicas(&mut self, app: usize, counts: &[usize], prefix: &str) -> Vec<Pod> {
         let mut template = self.pod(format!("a{app}"));
-        if self.chance(10) {
+        if self.chance(15) {
             template.near = self.several(&[1, 1, 1, 2], |dice, _| dice.term_for_daemon());
         }
         let own_disks = self.pick(&[0, 0, 0, 0, 1, 2]);
@@ -263,7 +263,7 @@ impl Dice {
             pod.volumes.push(Volume { name, medium, binding, is_for_one_pod: false });
         }
         for at in 0..self.pick(&[0, 0, 0, 1, 1, 2]) {
-            let medium = if self.chance(30) { Medium::Local } else { self.disk() };
+            let medium = if self.chance(50) { Medium::Local } else { self.disk() };
             let is_selected = !hosts.is_empty() && self.chance(15);
             let binding =
                 if is_selected { Binding::Selected(self.word(&hosts)) } else { Binding::Waiting };
