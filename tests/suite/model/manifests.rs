@@ -323,7 +323,7 @@ impl Volume {
                 all.push(self.persistent_volume(namespace, Some(rule)));
             }
             Binding::Selected(node) => {
-                claim["metadata"]["annotations"][SELECTED_NODE] = json!(node)
+                claim["metadata"]["annotations"][SELECTED_NODE] = json!(node);
             }
             Binding::Waiting => {}
         }
