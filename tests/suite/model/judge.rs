@@ -203,7 +203,12 @@ impl<'a> World<'a> {
     fn offers_in_reach(&self, pod: &Pod) -> impl Iterator<Item = &Node> {
         self.offers.iter().filter(move |offer| {
             let existing = &self.cluster.nodes;
-            self.holds(offer, &[pod]).is_ok() && self.cluster.check_limits(existing, offer).is_ok()
+            let is_wanted = |daemon: &Pod| {
+                pod.near.iter().filter(|it| it.is_required).all(|it| it.selects(pod, daemon))
+            };
+            self.holds(offer, &[pod]).is_ok()
+                && self.cluster.check_limits(existing, offer).is_ok()
+                && (!pod.follows_daemon() || self.cluster.daemons_on(offer).any(is_wanted))
         })
     }
 

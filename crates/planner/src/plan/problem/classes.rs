@@ -47,6 +47,15 @@ impl PodClass<'_> {
         self.sample.shape.priority
     }
 
+    /// What one pod takes of an empty node, to which its shared volumes are not attached yet.
+    pub fn requests_alone(&self) -> ResourceVector {
+        let mut requests = self.requests.clone();
+        for (dimension, _) in &self.shared_volumes {
+            requests[*dimension] += Amount::units(1).0;
+        }
+        requests
+    }
+
     /// The level at which no preference is left.
     pub fn last_level(&self) -> usize {
         self.levels.len() - 1

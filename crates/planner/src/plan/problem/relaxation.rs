@@ -98,10 +98,11 @@ impl<'a> LevelBuilder<'a, '_> {
         let pod = class.sample;
         let shape = &*pod.shape;
         let tolerated = targets.tolerated_by(&shape.tolerations, SoftTaints::Ignore);
-        let mut required_targets = targets.and(&self.compatible_targets(pod), &tolerated);
+        let compatible = targets.and(&self.compatible_targets(pod), &tolerated);
+        let beside_daemon = self.targets_beside_daemon(shape, &compatible);
+        let required_targets = beside_daemon.clone().unwrap_or(compatible);
         let mut required_rules = self.required_rules(class, &required_targets);
-        if let Some(beside_daemon) = self.targets_beside_daemon(shape, &required_targets) {
-            required_targets = beside_daemon;
+        if beside_daemon.is_some() {
             required_rules.retain(|rule| !matches!(rule.source, RuleSource::Affinity(_)));
         }
         let mut preferences = match self.snapshot.policy.preferences {
@@ -175,12 +176,17 @@ impl<'a> LevelBuilder<'a, '_> {
         };
         let daemons = self.free.daemons.iter().filter(|(daemon, _)| is_wanted(&daemon.identity));
         let runs_on = daemons.map(|(_, set)| set.clone()).reduce(|a, b| targets.or(&a, &b))?;
-        let beside = targets.set_of(allowed.bits().ones().filter(|target| {
+        let mut beside = targets.set_of(allowed.bits().ones().filter(|target| {
             match targets.node_at(*target).filter(|node| !node.is_new) {
                 Some(node) => node.node_usage.bound_pods.iter().any(|pod| is_wanted(&pod.identity)),
                 None => runs_on.contains(*target),
             }
         }));
+        // A node without a term's topology key is in no domain, not even with its own pods.
+        for term in terms {
+            let column = targets.label_column(&term.key);
+            beside = targets.and(&beside, &targets.set_where(|it| column.domain(it).is_some()));
+        }
         let can_launch =
             targets.offers_in(&targets.and(&beside, &targets.selected_by(shape))).next().is_some();
         can_launch.then_some(beside)
@@ -391,12 +397,12 @@ impl<'a> LevelBuilder<'a, '_> {
         }
         let with_nodes = self.topology.domains(&column, &targets.and(&nodes, eligible));
         let offers = targets.and(&targets.and(allowed, &self.launchable), eligible);
+        let requests = class.requests_alone();
         let has_room = |domain: usize| {
             // The dearest offers are the likeliest to be large enough.
             let mut dearest_first = offers.bits().ones().rev();
-            dearest_first.any(|it| {
-                column.domain(it) == Some(domain) && fits(&class.requests, self.free.at(it))
-            })
+            dearest_first
+                .any(|it| column.domain(it) == Some(domain) && fits(&requests, self.free.at(it)))
         };
         let launchable = self.topology.domains(&column, &offers);
         let new =
