@@ -127,6 +127,11 @@ impl<'a> Members<'a> {
         self.pods(workload).any(|(_, pod)| pod.is_placed())
     }
 
+    pub fn has_pod_on_failing_node(&self, workload: &Workload) -> bool {
+        let mut nodes = self.pods(workload).filter_map(|(_, pod)| pod.node());
+        nodes.any(|name| self.index.nodes.get(name).is_none_or(|node| !node.is_ready))
+    }
+
     pub fn newest(&self, workload: &Workload) -> Timestamp {
         self.pods(workload).map(|(_, pod)| pod.created).max().unwrap_or_default()
     }

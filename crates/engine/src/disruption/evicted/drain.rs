@@ -73,6 +73,8 @@ pub struct Drain {
     steady_at: BTreeMap<Workload, Duration>,
     probations: Vec<Probation>,
     relapsed: BTreeSet<Workload>,
+    /// The workloads that have had a pod on a failing node since the drain.
+    on_failing_nodes: BTreeSet<Workload>,
 }
 
 /// What all drains are compared with.
@@ -104,6 +106,7 @@ impl Drain {
             steady_at: BTreeMap::new(),
             probations: Vec::new(),
             relapsed: BTreeSet::new(),
+            on_failing_nodes: BTreeSet::new(),
         }
     }
 
@@ -158,6 +161,9 @@ impl Drain {
         self.note_relapses(cx);
         let mut earlier = std::mem::take(&mut self.shortfalls);
         for before in std::mem::take(&mut self.awaited.workloads) {
+            if cx.members.has_pod_on_failing_node(&before.workload) {
+                self.on_failing_nodes.insert(before.workload.clone());
+            }
             let last = earlier.remove(&before.workload);
             let comeback = cx.members.comeback(&before, &self.awaited.node);
             if comeback != Comeback::Complete {
@@ -260,8 +266,10 @@ impl Drain {
                     return cx.uptime >= shortfall.since + CUSTOM_TIMEOUT_WITH_PODS;
                 }
                 // Pods that we did not take have gone too, as they do when their owner is deleted.
-                let is_deleted =
-                    before.ready_elsewhere > 0 && cx.drain_counts.get(workload) == Some(&1);
+                // They also go when their nodes fail.
+                let is_deleted = before.ready_elsewhere > 0
+                    && cx.drain_counts.get(workload) == Some(&1)
+                    && !self.on_failing_nodes.contains(workload);
                 is_deleted || cx.uptime >= shortfall.since + CUSTOM_TIMEOUT
             }
             _ => false,

@@ -233,3 +233,15 @@ fn a_custom_controller_whose_other_pods_go_too_holds_nothing_up() {
     world.change_app("db", |app| app.is_deleted = true);
     world.run_until(minutes(1), |world| stop(world).is_empty()).unwrap();
 }
+
+#[test]
+fn a_custom_controller_whose_other_pods_are_lost_with_their_nodes_is_still_waited_for() {
+    let mut world = running(json!({}), [App { owner: Owner::Custom, ..App::apart("db", 2) }]);
+    world.change_app("db", |app| app.pod_failure = Some(PodFailure::Refused));
+    relabel(&mut world, "default");
+    world.run_until(minutes(5), |world| !stop(world).is_empty()).unwrap();
+    world.set_vm_state(&node_of(&world, "db"), VmState::CutOff);
+    world.run_until(minutes(7), |world| world.pods("db").is_empty()).unwrap();
+    world.run_for(minutes(1)).unwrap();
+    assert!(!stop(&world).is_empty());
+}
