@@ -15,8 +15,8 @@ pub struct ProvisioningFlags {
     /// A batch of pending pods ends early if no new pod arrives for this long.
     #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
     batch_idle_duration: Duration,
-    /// Keep a new node closed for up to 30 seconds while pending pods are nominated to it, so that
-    /// they land where they were planned.
+    /// Keep a new node closed while pending pods are nominated to it, so that they land where they
+    /// were planned.
     #[arg(
         long,
         env,
@@ -27,9 +27,21 @@ pub struct ProvisioningFlags {
         default_missing_value = "true"
     )]
     pod_steering: bool,
+    /// Where nodes are slow to boot, launch and keep room for the pods that recent growth suggests
+    /// will come meanwhile.
+    #[arg(
+        long,
+        env,
+        value_name = "BOOL",
+        default_value = "true",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
+    buy_ahead: bool,
 }
 
-pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     parse_go(text).ok_or("write a duration such as 10s or 500ms")
 }
 
@@ -39,6 +51,7 @@ impl ProvisioningFlags {
             batch_idle: self.batch_idle_duration,
             batch_max: self.batch_max_duration,
             steers_pods: self.pod_steering,
+            buys_ahead: self.buy_ahead,
             ..Settings::new(Policy { leaves_slack: true, ..policy })
         }
     }

@@ -28,6 +28,8 @@ pub struct Launch {
     pub waits_for: String,
     /// The error in the infrastructure machine's status.
     pub cloud_error: Option<String>,
+    /// Why it is launched for pods that had not come yet.
+    pub bought_ahead: Option<Text>,
 }
 
 #[derive(Serialize)]
@@ -133,6 +135,7 @@ impl Asking<'_> {
             machine: self.index.machine_of(claim).map(|machine| machine.metadata.name.clone()),
             waits_for: awaited
                 .map_or("no controller has reported on it yet".into(), |it| it.message.clone()),
+            bought_ahead: claim.metadata.annotations.get(keys::BOUGHT_AHEAD).cloned(),
             cloud_error: provider_error.map(|provider_error| match provider_error {
                 ProviderError::Refused(refusal) => refusal.message,
                 ProviderError::Retrying(message) | ProviderError::BootstrapFailed(message) => {
@@ -164,6 +167,8 @@ impl Asking<'_> {
             .annotations
             .value(keys::REPLACES)
             .map(|old| format!("It replaced NodeClaim {old}."));
+        let ahead = claim.metadata.annotations.value(keys::BOUGHT_AHEAD);
+        let ahead = ahead.map(|why| format!("It was bought ahead: {why}."));
         let learned = self.index.learned_requests(claim, self.now).map(|requests| {
             format!(
                 "Real nodes have shown that one like it needs {requests}. Plans leave that room."
@@ -180,7 +185,7 @@ impl Asking<'_> {
                 || self.index.expected_resources(claim).1,
                 |node| node.allocatable.clone(),
             ),
-            reasons: [Some(origin), learned, replaces, self.alternative(claim)]
+            reasons: [Some(origin), ahead, learned, replaces, self.alternative(claim)]
                 .into_iter()
                 .flatten()
                 .collect(),

@@ -16,7 +16,10 @@ use karpenter_capi_planner::{
     plan::{Funnel, cheapest_nodes, pool_funnels},
 };
 
-use super::{Asking, Explanation, NotFound, status::ruled_out};
+use super::{
+    Asking, Explanation, NotFound,
+    status::{expected_pods, ruled_out},
+};
 
 impl Asking<'_> {
     pub(super) fn pool(self, name: &str) -> Result<Explanation, NotFound> {
@@ -86,6 +89,7 @@ impl Asking<'_> {
             notes
                 .push(format!("It is static: it keeps {count} nodes, and does not grow for pods."));
         }
+        notes.extend(expected_pods(pool).map(|why| format!("It expects pods: {why}.")));
         notes.extend(self.budgets(pool));
         for ruled_out in ruled_out(self.index, self.now) {
             notes.push(format!("Ruled out: {}: {}.", ruled_out.offerings, ruled_out.reason));

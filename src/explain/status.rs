@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
-        condition::{DISRUPTION_REASON, DRIFTED},
+        condition::{DISRUPTION_REASON, DRIFTED, EXPECTING_PODS},
         learned::OfferingScope,
     },
     model::{
@@ -13,7 +13,11 @@ use karpenter_capi_core::{
         price::Price,
         quantity::{CPU, MEMORY, Resources},
     },
-    state::{fact::Claim, index::Index, progress::Progress},
+    state::{
+        fact::{Claim, Pool},
+        index::Index,
+        progress::Progress,
+    },
 };
 use karpenter_capi_planner::disrupt::{candidates::stop_of, protection};
 use serde::Serialize;
@@ -55,6 +59,8 @@ pub struct PoolStatus {
     pub price_per_hour: f64,
     pub usage: Resources,
     pub limits: Resources,
+    /// Why room is launched or kept for pods that have not come yet.
+    pub expected_pods: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -109,6 +115,10 @@ fn describe(scope: &OfferingScope) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
+pub(super) fn expected_pods(pool: &Pool) -> Option<&str> {
+    Some(&pool.status.conditions.get(EXPECTING_PODS)?.message)
+}
+
 pub(super) fn ruled_out(index: &Index, now: Timestamp) -> Vec<RuledOut> {
     let launch_limits = index.launch_limits(now);
     let shortages = launch_limits.shortages.into_iter().map(|it| RuledOut {
@@ -155,6 +165,7 @@ impl Asking<'_> {
                     .per_hour(),
                 usage: usage.remove(name).unwrap_or_default(),
                 limits: pool.spec.limits.clone(),
+                expected_pods: expected_pods(pool).map(Into::into),
             }
         });
         Status {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, DISRUPTION_REASON, DRIFTED, REPAIR_DEFERRED},
     capi::inventory::ReadFrom,
-    model::counted,
+    model::{counted, keys},
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
@@ -13,7 +13,7 @@ use karpenter_capi_planner::disrupt::{
     pipeline::Pipeline, protection,
 };
 
-use super::{Asking, age};
+use super::{Asking, age, status::expected_pods};
 
 impl Asking<'_> {
     pub(super) fn stays(self, claim: &Arc<Claim>) -> Vec<String> {
@@ -42,8 +42,24 @@ impl Asking<'_> {
             ));
         } else {
             reasons.extend(self.simulate_removal(claim));
+            reasons.extend(self.waits_of_controller(claim));
         }
         reasons
+    }
+
+    /// What the controller knows from watching the workloads, and a search here does not.
+    fn waits_of_controller(self, claim: &Claim) -> Vec<String> {
+        let mut sentences = Vec::new();
+        if let Some(why) = self.index.pool_of(claim).and_then(|pool| expected_pods(pool)) {
+            sentences.push(format!("Its room may be kept, as its NodePool expects pods: {why}."));
+        }
+        if self.index.node_of(claim).is_some_and(|node| node.has_taint(keys::SURPLUS_TAINT)) {
+            sentences.push(format!(
+                "The other nodes could take its pods, so the taint {} asks new pods to prefer those.",
+                keys::SURPLUS_TAINT
+            ));
+        }
+        sentences
     }
 
     /// Runs the controller's own search for moves, with this node as the only candidate.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use karpenter_capi_core::model::{brief_list, names::NamespacedName};
+use karpenter_capi_core::model::{Text, brief_list, names::NamespacedName};
 
 use super::{
     counted,
@@ -86,6 +86,18 @@ fn launches_table(status: &Status, now: Timestamp) -> Option<String> {
     })
 }
 
+fn ahead_table(status: &Status) -> Option<String> {
+    let mut rows = Vec::new();
+    for pool in &status.node_pools {
+        rows.extend(pool.expected_pods.clone().map(|why| [format!("nodepool/{}", pool.name), why]));
+    }
+    for launch in &status.launches {
+        let row = |why: &Text| [format!("nodeclaim/{}", launch.node_claim), why.to_string()];
+        rows.extend(launch.bought_ahead.as_ref().map(row));
+    }
+    table(["AHEAD OF PODS", "REASON"], &rows, Clone::clone)
+}
+
 fn disruptions_table(status: &Status, now: Timestamp) -> Option<String> {
     table(["LEAVING", "OFFERING", "REASON", " FOR", "DETAIL"], &status.disruptions, |disruption| {
         [
@@ -116,6 +128,7 @@ pub fn render(status: &Status, now: Timestamp) -> String {
         pools_table(status),
         nodes_table(status, now),
         launches_table(status, now),
+        ahead_table(status),
         disruptions_table(status, now),
         ruled_out_table(status, now),
     ];

@@ -10,6 +10,7 @@ from hard_workload import NAMES, hard_workload
 from lower_bound import lower_bound
 from manifests import ARCH, GPU, HOSTNAME, SKU_FAMILY, Json
 from measure import Measurement, table_row
+from timeline import timeline
 from workload import (
     daemon_sets,
     deployment,
@@ -148,7 +149,12 @@ class FiguresTest(unittest.TestCase):
         workloads = [workload(name, 1) for name in names]
         workloads += [hard_workload(name, 10, 1) for name in NAMES]
         digest = hashlib.sha256(json.dumps(workloads).encode()).hexdigest()
-        self.assertEqual(digest[:16], "cdb9427192473095")
+        self.assertEqual(digest[:16], "96012eeef78c33d8")
+
+    def test_the_timelines_are_those_that_the_figures_were_measured_on(self) -> None:
+        timelines = [timeline(name, 1) for name in ("services", "stop", "flap", "bursts")]
+        digest = hashlib.sha256(json.dumps(timelines).encode()).hexdigest()
+        self.assertEqual(digest[:16], "48957faccc7d5653")
 
     def test_reservations_add_up_over_their_brackets(self) -> None:
         self.assertEqual(reserved(4000, RESERVED_MILLICORES), 60 + 40 + 40)

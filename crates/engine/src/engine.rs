@@ -111,6 +111,7 @@ impl Engine {
     /// The leader's part of a pass.
     fn act(&mut self) {
         self.update_activity();
+        self.update_forecast();
         self.disrupt();
         self.steering.run(&self.view, &mut self.out, &self.launcher);
         self.deliver_messages();
@@ -215,6 +216,13 @@ impl Engine {
         self.provisioner.batch.trigger(self.view.now.uptime);
         self.disruption.invalidate_candidates(&self.view, &mut self.out);
         self.deliver_messages();
+    }
+
+    fn update_forecast(&mut self) {
+        if self.provisioner.forecast.update(&self.view, &mut self.out) {
+            self.provisioner.batch.trigger(self.view.now.uptime);
+            self.disruption.invalidate_candidates(&self.view, &mut self.out);
+        }
     }
 
     fn disrupt(&mut self) {
@@ -330,7 +338,8 @@ impl Engine {
         statics::scale(view, out, disruption, self.termination.departures(), &pool);
         // The status counts the claims that were just drafted.
         self.deliver_messages();
-        self.node_pools.write_status(&self.view, &mut self.out, &self.disruption, &pool)?;
+        let Self { view, out, disruption, provisioner, .. } = self;
+        self.node_pools.write_status(view, out, disruption, &provisioner.forecast, &pool)?;
         work.map_err(|_| Yield::Wait)
     }
 
@@ -490,6 +499,9 @@ impl Engine {
                 self.provisioner.on_plan(view, out, launcher, &snapshot, &plan);
             }
             PlannerResult::Steer(snapshot, plan) => self.steering.on_plan(view, &snapshot, &plan),
+            PlannerResult::SteerAlone(snapshot, opening) => {
+                self.steering.on_opening(view, &snapshot, &opening);
+            }
             PlannerResult::FindMoves(simulation, result) => {
                 self.with_disruption(|it, cx| it.on_moves_found(cx, &simulation, result));
             }
@@ -621,7 +633,7 @@ impl Engine {
 
     /// The uptime at which [`Self::handle`] has to be called, even without inputs.
     pub fn next_alarm(&self) -> Duration {
-        let mut alarms = [None; 4];
+        let mut alarms = [None; 5];
         if self.view.is_deciding() {
             alarms[0] = self.out.queue.next_alarm();
             alarms[1] = self.provisioner.batch.next_alarm(&self.view.settings);
@@ -629,6 +641,7 @@ impl Engine {
         if self.view.is_acting() {
             alarms[2] = self.disruption.next_alarm(self.view.now.uptime);
             alarms[3] = self.steering.next_alarm();
+            alarms[4] = self.provisioner.forecast.next_alarm(&self.view);
         }
         alarms.into_iter().flatten().fold(self.next_housekeeping, Duration::min)
     }

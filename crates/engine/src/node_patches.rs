@@ -4,7 +4,7 @@ use karpenter_capi_core::{
     api::kind::Kind,
     model::{
         keys,
-        taint::{self, Taint},
+        taint::{self, Effect, Taint},
     },
     state::fact::NodeRow,
 };
@@ -27,6 +27,16 @@ pub fn tainting(node: &NodeRow) -> Option<Call> {
     if taints == node.taints {
         return None;
     }
+    Some(Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
+}
+
+/// Asks kube-scheduler to prefer other nodes. A pod that fits nowhere else still lands here.
+pub fn marking_as_surplus(node: &NodeRow) -> Option<Call> {
+    if node.has_taint(keys::SURPLUS_TAINT) {
+        return None;
+    }
+    let mut taints = node.taints.clone();
+    taints.push(Taint::new(keys::SURPLUS_TAINT, Effect::PreferNoSchedule));
     Some(Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
 }
 
@@ -73,7 +83,7 @@ pub fn freeing(node: &NodeRow) -> Option<Call> {
     let mut reopened = None;
     if !node.metadata.is_deleting() {
         free.metadata.finalizers.retain(|finalizer| finalizer != keys::TERMINATION_FINALIZER);
-        free.taints.retain(|taint| taint.key != keys::HOLD_TAINT);
+        free.taints.retain(|taint| ![keys::HOLD_TAINT, keys::SURPLUS_TAINT].contains(&&*taint.key));
         reopened = reopening(&free);
     }
     if free == *node && reopened.is_none() {

@@ -12,6 +12,8 @@ pub struct Settings {
     /// A batch of pending pods closes this long after it opened, at the latest.
     pub batch_max: Duration,
     pub steers_pods: bool,
+    /// Whether nodes are launched and kept for pods that are expected soon.
+    pub buys_ahead: bool,
     pub trust: Trust,
     /// In a dry run the engine decides without being the leader, and asks for no write.
     pub is_dry_run: bool,
@@ -26,6 +28,7 @@ impl Settings {
             batch_idle: Duration::from_secs(1),
             batch_max: Duration::from_secs(10),
             steers_pods: true,
+            buys_ahead: true,
             trust: Trust::Operator,
             is_dry_run: false,
             exports_objects: true,

@@ -1,14 +1,19 @@
 //! Work that takes too long for the engine's own thread. Each task is a pure function of what it
 //! holds, and its result comes back as an input.
 
-use karpenter_capi_core::{model::names::ClaimName, state::snapshot::Snapshot};
+use std::collections::BTreeSet;
+
+use karpenter_capi_core::{
+    model::names::ClaimName,
+    state::snapshot::{NodeView, Snapshot},
+};
 use karpenter_capi_planner::{
     disrupt::{
         Move,
         blocker::Blocker,
         simulation::{DisruptionSimulation, SimulationResult},
     },
-    plan::{Plan, Stranded, plan},
+    plan::{Opening, Plan, Stranded, fill_opening_nodes, plan},
 };
 
 pub enum PlannerTask {
@@ -16,6 +21,8 @@ pub enum PlannerTask {
     Provision(Snapshot),
     /// Plan which pending pod is nominated to which new node.
     Steer(Snapshot),
+    /// The same for these nodes, which open long before the others of their batch.
+    SteerAlone(Snapshot, BTreeSet<ClaimName>),
     FindMoves(DisruptionSimulation),
     /// Work out a consolidation again, some time after it was found.
     Validate(DisruptionSimulation),
@@ -26,6 +33,7 @@ pub enum PlannerTask {
 pub enum PlannerResult {
     Provision(Snapshot, Plan),
     Steer(Snapshot, Plan),
+    SteerAlone(Snapshot, Opening),
     FindMoves(DisruptionSimulation, SimulationResult),
     Validate(DisruptionSimulation, Result<Move, Blocker>),
     CheckBeforeDrain(DisruptionSimulation, Vec<Result<Plan, Stranded>>),
@@ -67,7 +75,7 @@ impl PlannerResult {
     pub fn task(&self) -> PlannerTaskKind {
         match self {
             Self::Provision(..) => PlannerTaskKind::Provision,
-            Self::Steer(..) => PlannerTaskKind::Steer,
+            Self::Steer(..) | Self::SteerAlone(..) => PlannerTaskKind::Steer,
             Self::FindMoves(..) => PlannerTaskKind::FindMoves,
             Self::Validate(..) => PlannerTaskKind::Validate,
             Self::CheckBeforeDrain(..) => PlannerTaskKind::CheckBeforeDrain,
@@ -79,7 +87,9 @@ impl PlannerTask {
     pub fn task(&self) -> (PlannerTaskKind, &Snapshot) {
         match self {
             Self::Provision(snapshot) => (PlannerTaskKind::Provision, snapshot),
-            Self::Steer(snapshot) => (PlannerTaskKind::Steer, snapshot),
+            Self::Steer(snapshot) | Self::SteerAlone(snapshot, _) => {
+                (PlannerTaskKind::Steer, snapshot)
+            }
             Self::FindMoves(simulation) => (PlannerTaskKind::FindMoves, &simulation.snapshot),
             Self::Validate(simulation) => (PlannerTaskKind::Validate, &simulation.snapshot),
             Self::CheckBeforeDrain(simulation, _) => {
@@ -97,6 +107,12 @@ impl PlannerTask {
             Self::Steer(snapshot) => {
                 let plan = plan(&snapshot);
                 PlannerResult::Steer(snapshot, plan)
+            }
+            Self::SteerAlone(snapshot, claims) => {
+                let opens =
+                    |node: &NodeView| node.claim.as_ref().is_some_and(|it| claims.contains(it));
+                let opening = fill_opening_nodes(&snapshot, opens);
+                PlannerResult::SteerAlone(snapshot, opening)
             }
             Self::FindMoves(simulation) => {
                 let result = simulation.find_moves();

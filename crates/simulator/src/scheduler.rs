@@ -6,7 +6,7 @@ use karpenter_capi_core::{
     capi::inventory::{items, text},
     model::keys,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Step, World,
@@ -31,6 +31,8 @@ pub struct Host {
     zone: String,
     team: Option<String>,
     pub access: Access,
+    /// Whether the node has a `PreferNoSchedule` taint.
+    is_avoided: bool,
     size: [i64; 2],
     /// CPU and memory, in thousandths.
     free: [i64; 2],
@@ -87,7 +89,10 @@ impl World {
         let mut hosts = Vec::new();
         for (name, vm) in &self.cloud.vms {
             let Some(node) = self.store.find("Node", "", name) else { continue };
-            let access = match items(&node["spec"]["taints"]) {
+            let is_hard = |taint: &&Value| taint["effect"] != "PreferNoSchedule";
+            let taints = items(&node["spec"]["taints"]);
+            let hard: Vec<_> = taints.iter().filter(is_hard).collect();
+            let access = match hard[..] {
                 _ if node["spec"]["unschedulable"] == true => Access::Closed,
                 [] => Access::Open,
                 [only] if only["key"] == keys::DISRUPTED_TAINT => Access::Disrupted,
@@ -100,6 +105,7 @@ impl World {
                 zone: label(keys::ZONE).unwrap_or_default(),
                 team: label(TEAM),
                 access,
+                is_avoided: hard.len() < taints.len(),
                 size: vm.size,
                 free: vm.size,
                 apps: Vec::new(),
@@ -144,7 +150,7 @@ impl World {
             };
             let score = |host: &Host| {
                 let spare = [0, 1].map(|at| (host.free[at] - pod.demand[at]) * 100 / host.size[at]);
-                (pod.nominated.as_ref() == Some(&host.name), spare[0] + spare[1])
+                (pod.nominated.as_ref() == Some(&host.name), !host.is_avoided, spare[0] + spare[1])
             };
             let best = (0..hosts.len())
                 .filter(|at| admits(&hosts[*at]))

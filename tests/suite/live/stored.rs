@@ -67,6 +67,17 @@ async fn record(file: &str) {
     until("a replacement", async || (rig.list("KubeadmConfig").await.len() == 4).then_some(()))
         .await;
     terminate(rig.controller.take().unwrap()).await;
+    // A controller writes these only after minutes of slow boots.
+    let claim = rig.list("NodeClaim").await.remove(0);
+    let why = "1 of its 2 pods had not come yet; a node takes about 240s to boot, so room is wanted \
+               for 4 pods by the workloads' recent growth";
+    let annotations = json!({"karpenter.cluster.x-k8s.io/bought-ahead": why});
+    rig.patch("NodeClaim", &name(&claim), json!({"metadata": {"annotations": annotations}})).await;
+    let node = rig.get("Node", text(&claim["status"]["nodeName"])).await;
+    let surplus =
+        json!({"key": "karpenter.cluster.x-k8s.io/surplus", "effect": "PreferNoSchedule"});
+    let taints = [items(&node["spec"]["taints"]), &[surplus]].concat();
+    rig.patch("Node", &name(&node), json!({"spec": {"taints": taints}})).await;
     let mut lines = Vec::new();
     for kind in TEMPLATES.iter().chain(&KINDS) {
         let own = rig.list(kind).await.into_iter().filter(|it| {

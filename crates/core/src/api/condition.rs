@@ -19,6 +19,7 @@ pub const INITIALIZED: &str = "Initialized";
 pub const CONSOLIDATABLE: &str = "Consolidatable";
 pub const DRIFTED: &str = "Drifted";
 pub const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
+pub const EXPECTING_PODS: &str = "ExpectingPods";
 pub const READY_FOR_PROVISIONING: &str = "ReadyForProvisioning";
 pub const PROVISIONING: &str = "Provisioning";
 pub const DISRUPTION_REASON: &str = "DisruptionReason";

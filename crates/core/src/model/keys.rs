@@ -40,6 +40,7 @@ pub const BLUEPRINT: &str = "karpenter.cluster.x-k8s.io/blueprint";
 pub const MACHINE: &str = "karpenter.cluster.x-k8s.io/machine";
 pub const INFRASTRUCTURE_KIND: &str = "karpenter.cluster.x-k8s.io/infrastructure-kind";
 pub const PLANNED_PODS: &str = "karpenter.cluster.x-k8s.io/planned-pods";
+pub const BOUGHT_AHEAD: &str = "karpenter.cluster.x-k8s.io/bought-ahead";
 pub const EARLIER_MISSES: &str = "karpenter.cluster.x-k8s.io/earlier-misses";
 pub const TIMEOUTS_FROM: &str = "karpenter.cluster.x-k8s.io/timeouts-from";
 pub const PRICE: &str = "karpenter.cluster.x-k8s.io/price-per-hour";
@@ -65,6 +66,7 @@ pub const ALLOW: &str = "karpenter.cluster.x-k8s.io/allow";
 pub const FOR_CLUSTER: &str = "karpenter.cluster.x-k8s.io/cluster";
 pub const CLASS_FINALIZER: &str = "karpenter.cluster.x-k8s.io/in-use";
 pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
+pub const SURPLUS_TAINT: &str = "karpenter.cluster.x-k8s.io/surplus";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";

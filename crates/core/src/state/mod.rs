@@ -1,5 +1,6 @@
 //! The compact picture of a cluster, built the same way from watches and from files.
 
+pub mod boot_times;
 pub mod buffer;
 mod caps;
 mod chosen_offering;

@@ -9,7 +9,7 @@ use karpenter_capi_core::{
     },
     model::keys,
     state::{
-        fact::{Claim, Row},
+        fact::{Claim, NodeRow, Row},
         snapshot::is_retired,
     },
 };
@@ -24,7 +24,7 @@ use crate::{
     },
     events::{EventReason, normal},
     flow::{Flow, request, request_if},
-    node_patches::tainting,
+    node_patches::{marking_as_surplus, tainting, untainting},
     protocol::{Action, Call, Outcome, Reply},
     view::View,
 };
@@ -48,6 +48,7 @@ impl Disruption {
         }
         let Some(active) = self.move_of(cx.name) else {
             cx.reopen(node)?;
+            self.mark_if_surplus(cx, node)?;
             return Ok(None);
         };
         if cx.claim.metadata.annotations.get(keys::MOVE) != Some(&active.annotation) {
@@ -67,6 +68,18 @@ impl Disruption {
             return request(Call::new(Kind::Pod, &node.metadata.name, Action::ListOnNode));
         }
         Ok(Some(active.stored.clone()))
+    }
+
+    /// New pods would otherwise prefer a surplus node, as it is the emptiest. They would keep it from
+    /// running dry, or be evicted from it soon after.
+    fn mark_if_surplus(&mut self, cx: &mut ClaimContext, node: &NodeRow) -> Flow {
+        let state = self.claims.entry(cx.name);
+        state.surplus_until.take_if(|until| *until <= cx.view.now.uptime);
+        let Some(until) = state.surplus_until else {
+            return request_if(untainting(node, keys::SURPLUS_TAINT));
+        };
+        cx.out.queue.requeue_at(cx.key, until);
+        request_if(marking_as_surplus(node))
     }
 
     /// Call this when the gate has allowed the deletion of one of the move's claims.

@@ -66,6 +66,8 @@ struct CandidateState {
     is_timed_out_replacement: bool,
     last_pod_event: Option<Timestamp>,
     empty_since: Option<Duration>,
+    /// This is set if a simulation has lately shown that the other nodes could do without this one.
+    surplus_until: Option<Duration>,
     /// The epoch in which a simulation of the node's removal last came to nothing.
     tried_in: u64,
     /// This holds the node back after a move of it has failed.

@@ -12,7 +12,7 @@ use karpenter_capi_core::{
         keys,
         names::{ClaimName, PoolName, Uid},
     },
-    state::{fact::Pool, index::Index, launch_limits::LaunchLimits},
+    state::{boot_times::SLOW_BOOT, fact::Pool, index::Index, launch_limits::LaunchLimits},
 };
 use karpenter_capi_planner::disrupt::{
     Horizon, Move, Reason,
@@ -30,6 +30,7 @@ use crate::{
     events::{Event, EventReason, do_not_disrupt_note, normal},
     metrics::MoveLabels,
     outbox::{Message, Outbox},
+    provisioner::forecast::Forecast,
     task::PlannerTask,
     view::View,
 };
@@ -43,6 +44,8 @@ const SEARCH_INTERVAL_PER_CLAIM: Duration = Duration::from_millis(2);
 /// The time between searches in a cluster at rest, where only time changes things such as a budget's
 /// schedule.
 const IDLE_SEARCH_INTERVAL: Duration = Duration::from_secs(30);
+/// A node counts as surplus for this long after a simulation has last shown it.
+const SURPLUS_VALIDITY: Duration = Duration::from_mins(5);
 /// A pool may have one more move that waits for replacements for each this many nodes. That is enough
 /// for the largest moves to use up the default budget.
 const NODES_PER_WAITING_MOVE: usize = 320;
@@ -54,14 +57,27 @@ pub struct Search {
     epoch: u64,
     /// The epoch in which the latest search began.
     searched_epoch: u64,
-    /// What the latest search saw of the things that time alone changes.
-    last_seen: (DisruptionBudgets, LaunchLimits, BTreeSet<ClaimName>),
+    last_seen: Timed,
     last_at: Duration,
     due_at: Duration,
+    /// When a search for underutilized nodes last found nothing.
+    fruitless_at: Option<Duration>,
     is_simulating: bool,
     proposal: Option<Proposal>,
     /// The budgets of zero that have been reported, by pool and its generation then.
     reported_budgets: BTreeSet<(Uid, i64, DisruptionReason)>,
+}
+
+/// What a search saw of the things that time alone changes.
+#[derive(Default, PartialEq)]
+struct Timed {
+    budgets: DisruptionBudgets,
+    launch_limits: LaunchLimits,
+    outdated: BTreeSet<ClaimName>,
+    with_short_jobs: usize,
+    /// This rises twice while the time for which workloads have been steady doubles. A longer calm
+    /// makes further moves worth their cost.
+    calm: u32,
 }
 
 /// A consolidation that has been found, and is worked out again before it begins.
@@ -81,6 +97,14 @@ impl Search {
     pub(super) fn run_soon(&mut self, index: &Index) {
         let claims = u32::try_from(index.claims.len()).unwrap_or(u32::MAX);
         self.run_by(self.last_at + SEARCH_INTERVAL + SEARCH_INTERVAL_PER_CLAIM * claims);
+    }
+
+    /// Where boots are slow, a search for underutilized nodes that has found nothing is not repeated at
+    /// once. The steadier the workloads are, the less likely the next one is to find more.
+    fn pause_ends(&self, forecast: &Forecast, uptime: Duration) -> Option<Duration> {
+        let boot_time = Some(forecast.boot_time()).filter(|it| *it >= SLOW_BOOT)?;
+        let pause = (forecast.steady_for(uptime) / 4).clamp(boot_time / 16, boot_time / 2);
+        Some(self.fruitless_at? + pause).filter(|end| uptime < *end)
     }
 
     fn run_by(&mut self, uptime: Duration) {
@@ -156,9 +180,13 @@ impl Disruption {
             // their room is not spare.
             if self.search.proposal.is_some() || cx.provisioner.batch.awaits_scheduler() {
                 self.search.run_soon(&view.index);
-                for node in &mut candidates.nodes {
-                    node.minimum_saving = None;
-                }
+            } else if let Some(end) = self.search.pause_ends(&cx.provisioner.forecast, uptime) {
+                self.search.run_by(end);
+            } else {
+                return;
+            }
+            for node in &mut candidates.nodes {
+                node.minimum_saving = None;
             }
         });
         for blocked in &shortlist.protected {
@@ -179,12 +207,15 @@ impl Disruption {
         {
             self.search.run_by(view.now.uptime.saturating_add(wait));
         }
+        let forecast = &cx.provisioner.forecast;
+        candidates.expected_pods = forecast.pods_to_keep_room_for().cloned().collect();
+        candidates.steady_for = Some(forecast.steady_for(view.now.uptime));
         self.skip_while_pods_are_missing(cx, candidates);
         self.skip_waiting_and_taken(cx, candidates);
         let rolling_out =
             self.pools_with_moves(&view.index, |it| it.stored.reason.is_drift_or_expiry());
         self.backoff.apply(view, cx.out, &mut candidates.nodes, rolling_out.into_keys().collect());
-        self.skip_busy_pools(&view.index, candidates);
+        self.skip_busy_pools(&view.index, candidates, forecast.boot_time());
     }
 
     fn skip_while_pods_are_missing(
@@ -257,14 +288,17 @@ impl Disruption {
     }
 
     /// Evicted pods go to the emptiest nodes, so one move's pods would fill the replacements of
-    /// another move that still waits.
-    fn skip_busy_pools(&self, index: &Index, candidates: &mut Candidates) {
+    /// another move that still waits. Where that wait is long, nodes that need no replacement still go.
+    fn skip_busy_pools(&self, index: &Index, candidates: &mut Candidates, boot_time: Duration) {
         let waiting = self.pools_with_moves(index, |active| !active.stored.replacements.is_empty());
         for node in &mut candidates.nodes {
             let pool = node.pool_name();
             let nodes = candidates.totals.get(&pool).map_or(0, |total| total.nodes);
             if waiting.get(&pool).is_some_and(|moves| *moves > nodes / NODES_PER_WAITING_MOVE) {
-                node.minimum_saving = None;
+                node.may_not_be_replaced = true;
+                if boot_time < SLOW_BOOT {
+                    node.minimum_saving = None;
+                }
             }
         }
     }
@@ -277,8 +311,16 @@ impl Disruption {
         candidates: &mut Candidates,
     ) {
         let search = &mut self.search;
-        let seen =
-            (budgets.clone(), view.index.launch_limits(view.now.wall), candidates.outdated.clone());
+        let has_short_job =
+            |node: &&Candidate| node.job_work.iter().any(|it| it.short_job.is_some());
+        let steady_for = candidates.steady_for.unwrap_or_default();
+        let seen = Timed {
+            budgets: budgets.clone(),
+            launch_limits: view.index.launch_limits(view.now.wall),
+            outdated: candidates.outdated.clone(),
+            with_short_jobs: candidates.nodes.iter().filter(has_short_job).count(),
+            calm: (steady_for.as_secs_f64().max(15.0).log2() * 2.0) as u32,
+        };
         if seen != search.last_seen {
             search.last_seen = seen;
             search.epoch += 1;
@@ -320,6 +362,9 @@ impl Disruption {
         result: SimulationResult,
     ) {
         self.search.is_simulating = false;
+        if simulation.candidates().iter().any(|node| node.minimum_saving.is_some()) {
+            self.search.fruitless_at = result.moves.is_empty().then_some(cx.view.now.uptime);
+        }
         for blocked in &result.blocked {
             self.note_tried(&blocked.node.name());
             let event = if blocked.reason.is_drift_or_expiry() {
@@ -328,6 +373,9 @@ impl Disruption {
                 EventReason::Unconsolidatable
             };
             report_blocked(cx.view, cx.out, blocked, event);
+        }
+        if let Some(surplus) = &result.surplus {
+            self.note_surplus(cx, simulation, surplus);
         }
         let mut immediate = Vec::new();
         for found in result.moves {
@@ -342,6 +390,21 @@ impl Disruption {
             report_blocked(cx.view, cx.out, &blocked, EventReason::DisruptionBlocked);
         }
         self.search.run_soon(&cx.view.index);
+    }
+
+    fn note_surplus(
+        &mut self,
+        cx: &mut DisruptionContext,
+        simulation: &DisruptionSimulation,
+        surplus: &BTreeSet<ClaimName>,
+    ) {
+        for name in simulation.candidates().iter().map(Candidate::name) {
+            let Some(state) = self.claims.get_mut(&name) else { continue };
+            let until = surplus.contains(&name).then_some(cx.view.now.uptime + SURPLUS_VALIDITY);
+            if std::mem::replace(&mut state.surplus_until, until).is_some() != until.is_some() {
+                cx.out.enqueue_claims([&name]);
+            }
+        }
     }
 
     fn propose(&mut self, cx: &mut DisruptionContext, found: &Move) {

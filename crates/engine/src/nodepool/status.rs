@@ -3,8 +3,8 @@
 use karpenter_capi_core::{
     api::{
         condition::{
-            ConditionUpdate, NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY, PODS_NOT_BACK,
-            ROLLOUT_HEALTHY, VALIDATION_SUCCEEDED,
+            ConditionUpdate, EXPECTING_PODS, NODE_CLASS_READY, NODE_REGISTRATION_HEALTHY,
+            PODS_NOT_BACK, ROLLOUT_HEALTHY, VALIDATION_SUCCEEDED,
         },
         kind::Kind,
     },
@@ -24,6 +24,7 @@ use crate::{
     nodepool::NodePools,
     outbox::Outbox,
     protocol::Call,
+    provisioner::forecast::Forecast,
     view::View,
 };
 
@@ -49,6 +50,7 @@ impl NodePools {
         view: &View,
         out: &mut Outbox,
         disruption: &Disruption,
+        forecast: &Forecast,
         pool: &Pool,
     ) -> Flow {
         let name = PoolName::from(&pool.metadata.name);
@@ -92,6 +94,10 @@ impl NodePools {
         match stop.or_else(|| disruption.backoff.rollout_condition(&name)) {
             Some(update) => status.conditions.set(ROLLOUT_HEALTHY, update, generation, now),
             None => status.conditions.remove(ROLLOUT_HEALTHY),
+        }
+        match forecast.condition_of(&name) {
+            Some(update) => status.conditions.set(EXPECTING_PODS, update, generation, now),
+            None => status.conditions.remove(EXPECTING_PODS),
         }
         request_if(Call::status(Kind::NodePool, &pool.metadata, &pool.status, &status))
     }

@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod buffers;
+pub mod forecast;
 pub mod misses;
 pub mod rooms;
 pub mod steering;
@@ -14,7 +15,7 @@ use std::{
 use karpenter_capi_core::{
     api::kind::Kind,
     model::{
-        Text, keys,
+        Text, counted, keys,
         names::{ClaimName, NamespacedName, NodeName},
         quantity::{Amount, NODES, Resources},
     },
@@ -23,7 +24,7 @@ use karpenter_capi_core::{
         index::Index,
         pod::PodRow,
         pools::PoolView,
-        snapshot::{Purpose, Role, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
+        snapshot::{Purpose, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
         stuck_pods::Miss,
     },
 };
@@ -37,7 +38,13 @@ use crate::{
     nodeclaim::launcher::Launcher,
     outbox::{Message, Outbox},
     per_claim::PerClaim,
-    provisioner::{batch::Batch, buffers::Buffers, misses::Misses, rooms::Rooms},
+    provisioner::{
+        batch::Batch,
+        buffers::Buffers,
+        forecast::{Forecast, ahead},
+        misses::Misses,
+        rooms::Rooms,
+    },
     task::PlannerTask,
     termination::departures::Departures,
     view::{Change, View},
@@ -52,6 +59,7 @@ const STORAGE_KINDS: [Kind; 3] =
 pub struct Provisioner {
     pub batch: Batch,
     pub buffers: Buffers,
+    pub forecast: Forecast,
     pub rooms: Rooms,
     misses: Misses,
     claims: PerClaim<PlannedPods>,
@@ -79,6 +87,7 @@ impl Provisioner {
         let index = &view.index;
         let name = change.key.name();
         let uptime = view.now.uptime;
+        self.forecast.on_change(view, change);
         match change.new {
             Some(Row::Pod(new)) => {
                 let was_pending = index.pods.get(change.key).is_some_and(PodRow::wants_capacity);
@@ -131,7 +140,10 @@ impl Provisioner {
             || has_retiring_node
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
             || index.nodes.values().any(|node| node.metadata.is_deleting());
-        if !has_pods && index.buffers.is_empty() {
+        if !has_pods
+            && index.buffers.is_empty()
+            && self.forecast.pods_to_launch_for().next().is_none()
+        {
             return;
         }
         tracing::debug!(pending = index.pending.len(), "closed a batch");
@@ -153,6 +165,7 @@ impl Provisioner {
                 }
             }
         }
+        snapshot.pods.extend(self.forecast.pods_to_launch_for().cloned());
         if snapshot.pods.is_empty() && snapshot.unsupported_pods.is_empty() {
             return;
         }
@@ -200,19 +213,10 @@ impl Provisioner {
         if !self.buffers.on_plan(out, snapshot, plan) {
             self.batch.retry_later(uptime);
         }
-        let mut pools: BTreeMap<_, _> =
-            view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
-        let mut drafted = Vec::new();
-        for planned in &plan.claims {
-            let pool = pools.get_mut(&planned.pool);
-            drafted.push(pool.and_then(|pool| draft_claim(view, out, snapshot, planned, pool)));
-        }
-        if drafted.contains(&None) {
-            self.batch.trigger(uptime);
-        }
+        let drafted = self.draft_claims(view, out, snapshot, plan);
         for (pod, target) in &plan.placements {
             let pod = &snapshot.pods[*pod];
-            if pod.role == Role::Placeholder {
+            if pod.role.is_only_room() {
                 continue;
             }
             let (claim, node) = match *target {
@@ -233,6 +237,44 @@ impl Provisioner {
             }
         }
         report_unplaced(view, out, plan);
+    }
+
+    /// Returns the name of each of the plan's claims that was drafted.
+    fn draft_claims(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        snapshot: &Snapshot,
+        plan: &Plan,
+    ) -> Vec<Option<ClaimName>> {
+        let mut pools: BTreeMap<_, _> =
+            view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
+        let mut drafted = Vec::new();
+        for (planned, is_postponed) in plan.claims.iter().zip(ahead::postponed(plan, snapshot)) {
+            let expected = ahead::expected_pods_on(planned, snapshot);
+            let is_only_ahead = expected == planned.pods.len();
+            let pool = pools.get_mut(&planned.pool).filter(|_| !is_postponed);
+            let claim = pool.and_then(|pool| draft_claim(view, out, snapshot, planned, pool));
+            let Some(mut claim) = claim else {
+                if !is_only_ahead {
+                    self.batch.trigger(view.now.uptime);
+                }
+                drafted.push(None);
+                continue;
+            };
+            if expected > 0
+                && let Some(why) = self.forecast.reason()
+            {
+                let pods = counted(planned.pods.len(), "pod");
+                let note = format!("{expected} of its {pods} had not come yet; {why}");
+                claim.metadata.annotations.set(keys::BOUGHT_AHEAD, note);
+                self.forecast.on_launched_ahead(&planned.pool);
+            }
+            drafted.push(Some((&claim.metadata.name).into()));
+            out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price: planned.price });
+            out.draft(claim);
+        }
+        drafted
     }
 
     fn nominate(&mut self, view: &View, claim: &ClaimName, waiting_pod: Option<&NamespacedName>) {
@@ -268,7 +310,7 @@ fn draft_claim(
     snapshot: &Snapshot,
     planned: &PlannedClaim,
     pool: &mut PoolView,
-) -> Option<ClaimName> {
+) -> Option<Claim> {
     let index = &view.index;
     let planned_with = snapshot.pools.iter().find(|old| old.name == pool.name)?;
     if planned_with.requirements != pool.requirements || planned_with.taints != pool.taints {
@@ -279,9 +321,7 @@ fn draft_claim(
     };
     let needs_node = |pod: &PodRow| pod.wants_capacity() || pod.node().is_some_and(is_leaving);
     let mut pods = planned.pods.iter().map(|pod| &snapshot.pods[*pod]);
-    if !pods
-        .any(|it| it.role == Role::Placeholder || index.pods.get(&it.name).is_some_and(needs_node))
-    {
+    if !pods.any(|it| it.role.is_only_room() || index.pods.get(&it.name).is_some_and(needs_node)) {
         return None;
     }
     let name = out.new_claim_name(view, &planned.pool);
@@ -297,13 +337,16 @@ fn draft_claim(
     let mut usage = pool.usage.clone();
     usage.add(&index.expected_resources(&claim).0);
     usage.add(&Resources::from_iter([(Text::from(NODES), Amount::units(1))]));
-    if pool.limits.iter().any(|(resource, limit)| usage.amount(resource) > *limit) {
+    let is_only_ahead = ahead::expected_pods_on(planned, snapshot) == planned.pods.len();
+    let exceeds = |(resource, limit): (&Text, &Amount)| {
+        let used = usage.amount(resource);
+        used > *limit || is_only_ahead && used.0 as f64 > limit.0 as f64 * ahead::MAX_SHARE_OF_LIMIT
+    };
+    if pool.limits.iter().any(exceeds) {
         return None;
     }
     pool.usage = usage;
-    out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price: planned.price });
-    out.draft(claim);
-    Some(name)
+    Some(claim)
 }
 
 fn placement_note(

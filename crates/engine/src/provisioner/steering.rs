@@ -10,20 +10,23 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{condition::INITIALIZED, kind::Kind},
     model::{
+        duration::after,
         keys,
         names::{ClaimName, NamespacedName, NodeName, Uid},
     },
     state::{
+        boot_times::SLOW_BOOT,
         fact::NodeRow,
         index::Index,
         pod::{PodRow, Stage},
         snapshot::{NodeView, Purpose, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{PlacedOn, Plan};
+use karpenter_capi_planner::plan::{Opening, PlacedOn, Plan};
 use serde_json::json;
 
 use crate::{
@@ -41,6 +44,10 @@ const NOMINATE_DELAY: Duration = Duration::from_secs(12);
 const GATHER_TIMEOUT: Duration = Duration::from_secs(24);
 /// This leaves time for the write that opens the node, within the 30 s that the manual promises.
 const MAX_HOLD: Duration = Duration::from_secs(28);
+/// How long a node stays closed for pods that spread over zones, if its batch is still not complete.
+const MAX_RESERVATION: Duration = Duration::from_mins(4);
+/// Claims that were created this soon after another belong to its batch. This includes its slack.
+const BATCH_SPAN: Duration = Duration::from_secs(90);
 /// A nomination that has led nowhere by then is taken back.
 const NOMINATION_LIFETIME: Duration = Duration::from_secs(60);
 /// One idle tick also lets kube-scheduler see the last nomination before it sees the nodes open.
@@ -71,9 +78,14 @@ impl Nomination {
 pub struct Steering {
     /// The held claims, each with the uptime since which its node has been usable but for our taint.
     held: BTreeMap<ClaimName, Duration>,
+    /// The claims that stay closed until the rest of their batch has come, each with the uptime at
+    /// which they open regardless.
+    reserved: BTreeMap<ClaimName, Duration>,
     /// The claims whose hold taint may be removed now.
     released: BTreeSet<ClaimName>,
     is_planning: bool,
+    /// Whether the held nodes include some that have waited for the rest of their batch.
+    opens_together: bool,
     /// Whether a node has come, or the scheduler has dropped a nomination, since the last plan.
     needs_plan: bool,
     /// How many plans were made since the last node came.
@@ -104,6 +116,11 @@ fn is_steerable(pod: &PodRow) -> bool {
     pod.follows_nomination && !pod.shape.must_spread_widely()
 }
 
+/// Slow boots differ by minutes, so waiting some seconds for other nodes only keeps pods pending.
+fn come_far_apart(view: &View) -> bool {
+    view.index.boot_time(None, view.now.wall) >= Some(SLOW_BOOT)
+}
+
 fn nominated_node(pod: &PodRow) -> Option<&NodeName> {
     if let Stage::Nominated(node) = &pod.stage { Some(node) } else { None }
 }
@@ -117,11 +134,15 @@ struct Interchangeable<'a> {
 
 impl Steering {
     pub fn next_alarm(&self) -> Option<Duration> {
-        (!self.held.is_empty() || !self.nominations.is_empty()).then_some(self.next_tick)
+        let is_idle =
+            self.held.is_empty() && self.reserved.is_empty() && self.nominations.is_empty();
+        (!is_idle).then_some(self.next_tick)
     }
 
     pub fn knows(&self, claim: &str) -> bool {
-        self.held.contains_key(claim) || self.is_released(claim)
+        self.held.contains_key(claim)
+            || self.reserved.contains_key(claim)
+            || self.is_released(claim)
     }
 
     pub fn is_released(&self, claim: &str) -> bool {
@@ -138,6 +159,7 @@ impl Steering {
 
     pub fn forget_claim(&mut self, claim: &str) {
         self.held.remove(claim);
+        self.reserved.remove(claim);
         self.released.remove(claim);
     }
 
@@ -161,6 +183,7 @@ impl Steering {
         if self.next_alarm().is_some_and(|due| due <= uptime) {
             self.next_tick = uptime + TICK;
             self.withdraw_expired_nominations(uptime);
+            self.end_reservations(view, launcher);
             if let Some(since) = self.held.values().min() {
                 self.plan_or_open(view, out, launcher, uptime.saturating_sub(*since));
             }
@@ -173,13 +196,37 @@ impl Steering {
         }
     }
 
-    fn expects_more_nodes(&self, index: &Index, launcher: &Launcher) -> bool {
+    /// The reserved nodes open together, once the claims of their batches have all come.
+    fn end_reservations(&mut self, view: &View, launcher: &Launcher) {
+        let uptime = view.now.uptime;
+        let Some(deadline) = self.reserved.values().min() else { return };
+        let claims = self.reserved.keys().filter_map(|name| view.index.claims.get(name));
+        let first = claims.map(|claim| claim.metadata.created()).min().unwrap_or_default();
+        if uptime < *deadline
+            && wants_steering(view)
+            && self.expects_more_nodes(&view.index, launcher, after(first, BATCH_SPAN))
+        {
+            return;
+        }
+        for claim in std::mem::take(&mut self.reserved).into_keys() {
+            self.hold(claim, uptime);
+        }
+        self.opens_together = true;
+    }
+
+    fn expects_more_nodes(
+        &self,
+        index: &Index,
+        launcher: &Launcher,
+        created_by: Timestamp,
+    ) -> bool {
         let is_open = |node: &Arc<NodeRow>| {
             node.metadata.labels.contains(keys::REGISTERED) && !node.has_taint(keys::HOLD_TAINT)
         };
         index.claims.iter().any(|(name, claim)| {
             !claim.status.conditions.is_true(INITIALIZED)
                 && !claim.metadata.is_deleting()
+                && claim.metadata.created() <= created_by
                 && claim.metadata.annotations.contains(keys::PLANNED_PODS)
                 && !claim.metadata.annotations.contains(keys::REPLACES)
                 && !self.knows(name)
@@ -196,8 +243,9 @@ impl Steering {
         launcher: &Launcher,
         waited: Duration,
     ) {
-        let has_all_nodes =
-            waited >= GATHER_TIMEOUT || !self.expects_more_nodes(&view.index, launcher);
+        let has_all_nodes = waited >= GATHER_TIMEOUT
+            || !self.expects_more_nodes(&view.index, launcher, Timestamp::MAX)
+            || come_far_apart(view);
         if self.plans >= MAX_PLANS {
             self.needs_plan = false;
         }
@@ -210,7 +258,13 @@ impl Steering {
             self.needs_plan = false;
             self.is_planning = true;
             self.plans += 1;
-            out.start(view, PlannerTask::Steer(view.snapshot(Purpose::Steering)));
+            let snapshot = view.snapshot(Purpose::Steering);
+            let task = if !self.opens_together && come_far_apart(view) {
+                PlannerTask::SteerAlone(snapshot, self.held.keys().cloned().collect())
+            } else {
+                PlannerTask::Steer(snapshot)
+            };
+            out.start(view, task);
         }
     }
 
@@ -218,6 +272,7 @@ impl Steering {
         let nominations = self.nominations.len();
         tracing::debug!(nodes = self.held.len(), nominations, "opening new nodes");
         out.enqueue_claims(self.held.keys());
+        self.opens_together = false;
         self.released.extend(std::mem::take(&mut self.held).into_keys());
         if view.settings.steers_pods && !view.index.pending.is_empty() {
             out.post(Message::NodesOpening);
@@ -225,6 +280,26 @@ impl Steering {
     }
 
     pub fn on_plan(&mut self, view: &View, snapshot: &Snapshot, plan: &Plan) {
+        self.nominate_planned(view, snapshot, plan, is_steerable);
+    }
+
+    pub fn on_opening(&mut self, view: &View, snapshot: &Snapshot, opening: &Opening) {
+        for claim in opening.reserved.iter().filter_map(|at| snapshot.nodes[*at].claim.as_ref()) {
+            if let Some(since) = self.held.remove(claim) {
+                self.reserved.insert(claim.clone(), since + MAX_RESERVATION);
+            }
+        }
+        // This plan has only such pods of a spread as kube-scheduler can bind at once.
+        self.nominate_planned(view, snapshot, &opening.plan, |pod| pod.follows_nomination);
+    }
+
+    fn nominate_planned(
+        &mut self,
+        view: &View,
+        snapshot: &Snapshot,
+        plan: &Plan,
+        is_steerable: fn(&PodRow) -> bool,
+    ) {
         self.is_planning = false;
         let mut groups = indexmap::IndexMap::<_, Interchangeable>::new();
         for (at, target) in &plan.placements {

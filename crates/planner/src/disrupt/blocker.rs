@@ -78,7 +78,9 @@ pub enum Blocker {
     PodExpected(NamespacedName),
     #[error("{0}")]
     Stranded(Stranded),
-    #[error("its room is needed, by a CapacityBuffer or by pods that cost nothing to evict")]
+    #[error(
+        "its room is needed, by a CapacityBuffer, by expected pods or by pods that cost nothing to evict"
+    )]
     RoomNeeded,
     #[error("the room that it counted on has been taken")]
     RoomTaken,
@@ -99,6 +101,17 @@ pub enum Blocker {
          ({MINIMUM_SAVING})"
     )]
     SavingTooSmall { saving: f64, minimum: f64 },
+    #[error("pod {0} of a Job is under an hour old, and is left to finish")]
+    ShortJob(NamespacedName),
+    #[error("a move would save {saving:.3} per hour, which is less than its Jobs would lose")]
+    JobWorkLost { saving: f64 },
+    #[error(
+        "a move would need {payback_minutes} minutes to save what its replacements cost while they \
+         boot, and the workloads have not been steady for that long"
+    )]
+    PaysBackTooLate { payback_minutes: u64 },
+    #[error("it would need a replacement, and another move of its pool waits for one")]
+    OtherReplacementStarting,
     #[error("the replacement would be another {0}")]
     SameInstanceType(Text),
     #[error(
@@ -167,6 +180,8 @@ pub enum ScoreRule {
     Balanced,
     #[error("a pool this close to its lowest possible price")]
     NearLowestPrice,
+    #[error("a pool whose workloads are changing")]
+    Changing,
 }
 
 impl From<Protection> for Blocker {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -26,7 +27,7 @@ use karpenter_capi_core::{
         index::Index,
         node_usage::NodeUsage,
         pools::price_at_launch,
-        snapshot::Gates,
+        snapshot::{Gates, PendingPod},
     },
 };
 
@@ -34,6 +35,7 @@ use crate::disrupt::{
     Horizon, Reason,
     blocker::Ineligible,
     drift::{self, DriftCheck},
+    move_costs::JobWork,
     thresholds::{MinimumSaving, Thresholds},
 };
 
@@ -57,6 +59,10 @@ pub struct Candidate {
     pub outdated: Option<DriftOrExpiry>,
     /// This is set if the node qualifies as `Underutilized`.
     pub minimum_saving: Option<MinimumSaving>,
+    /// This is set if the node is `Underutilized` and runs pods of Jobs.
+    pub job_work: Option<JobWork>,
+    /// Whether its pods may only go to nodes that exist, if it is consolidated.
+    pub may_not_be_replaced: bool,
     /// This is lower for a node that has waited longer for a simulation.
     pub last_tried: u64,
 }
@@ -85,6 +91,8 @@ impl Candidate {
             is_empty: false,
             outdated: None,
             minimum_saving: None,
+            job_work: None,
+            may_not_be_replaced: false,
             last_tried: 0,
         })
     }
@@ -176,6 +184,11 @@ pub struct Candidates {
     pub outdated: BTreeSet<ClaimName>,
     /// When the next node expires, or reaches the minimum age for consolidation.
     pub next_eligible_at: Option<Timestamp>,
+    /// The pods that are expected soon. Consolidation leaves room for them.
+    pub expected_pods: Vec<PendingPod>,
+    /// For how long the demand for nodes has been about the same. This is `None` if nobody has
+    /// watched it.
+    pub steady_for: Option<Duration>,
 }
 
 impl Candidates {
@@ -301,7 +314,10 @@ impl Candidates {
         }
         node.is_empty = node.usage.eviction_cost == 0.0;
         match self.check_underutilized(index, node, &pool, horizon, now) {
-            Ok(saving) => node.minimum_saving = Some(saving),
+            Ok(saving) => {
+                node.minimum_saving = Some(saving);
+                node.job_work = JobWork::on(index, &node.node, now);
+            }
             Err(_) if node.is_empty => {}
             Err(why) => return Err(why),
         }

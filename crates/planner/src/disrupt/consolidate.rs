@@ -18,6 +18,7 @@ use crate::{
         Move, Reason,
         blocker::{BlockedCandidate, Blocker, ScoreRule},
         candidates::{Candidate, PoolTotal},
+        move_costs::Pace,
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
     },
@@ -151,6 +152,9 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         }
         for node in nodes {
             self.simulation.check_no_pod_expected(&self.relocator, node)?;
+            if let Some(pod) = node.job_work.as_ref().and_then(|it| it.short_job.clone()) {
+                return Err(Blocker::ShortJob(pod));
+            }
         }
         let price: Price = nodes.iter().map(|node| node.price).sum();
         let minimums = nodes.iter().filter_map(|node| Some(node.minimum_saving?.of(price)));
@@ -174,12 +178,101 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             return Err(Blocker::TooFewCheaperValues { key: key.clone(), needed: *needed });
         }
         let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
+        self.check_job_work(&proposal)?;
+        self.check_replacements_pay(&proposal)?;
+        self.check_worth_evictions_yet(&proposal)?;
         for part in proposal.parts() {
             check_other_instance_type(&part)?;
             self.check_spot_to_spot(&proposal, &part)?;
         }
         self.check_worth_evictions(&proposal, price)?;
         Ok(proposal)
+    }
+
+    fn check_job_work(&self, Proposal { nodes, saving, .. }: &Proposal) -> Result<(), Blocker> {
+        let lost =
+            nodes.iter().filter_map(|it| Some(it.job_work.as_ref()?.minimum_saving(it.price)));
+        if *saving < lost.sum() {
+            return Err(Blocker::JobWorkLost { saving: saving.per_hour() });
+        }
+        Ok(())
+    }
+
+    /// Returns `None` where boots are quick, or nobody has watched the workloads.
+    fn pace(&self, nodes: &[&Candidate]) -> Option<Pace> {
+        let boots = nodes.iter().filter_map(|node| self.simulation.slow_boots.get(&node.name()));
+        Some(Pace { boot_time: *boots.max()?, steady_for: self.simulation.candidates.steady_for? })
+    }
+
+    fn check_replacements_pay(&self, proposal: &Proposal) -> Result<(), Blocker> {
+        let Proposal { nodes, relocation, saving } = proposal;
+        if relocation.launches().next().is_none() {
+            return Ok(());
+        }
+        if nodes.iter().any(|node| node.may_not_be_replaced) {
+            return Err(Blocker::OtherReplacementStarting);
+        }
+        let Some(pace) = self.pace(nodes) else { return Ok(()) };
+        let payback = pace.payback_time(*saving, relocation.price());
+        if payback > pace.horizon() {
+            return Err(Blocker::PaysBackTooLate {
+                payback_minutes: payback.as_secs().div_ceil(60),
+            });
+        }
+        Ok(())
+    }
+
+    fn check_worth_evictions_yet(&self, proposal: &Proposal) -> Result<(), Blocker> {
+        let Some(pace) = self.pace(&proposal.nodes) else { return Ok(()) };
+        let pools: BTreeSet<_> = proposal.nodes.iter().map(|node| node.pool_name()).collect();
+        let totals = || pools.iter().filter_map(|pool| self.simulation.candidates.totals.get(pool));
+        let price: Price = totals().map(|total| total.price).sum();
+        let pods: f64 = totals().map(|total| total.disruption_cost).sum();
+        let score = proposal.saving_per_eviction() * pods / price.per_hour().max(f64::EPSILON);
+        let needed = pace.needed_score();
+        if score < needed {
+            let saving = proposal.saving.per_hour();
+            return Err(Blocker::NotWorthEvictions {
+                saving,
+                score,
+                needed,
+                rule: ScoreRule::Changing,
+            });
+        }
+        Ok(())
+    }
+
+    /// Some nodes whose pods would all fit on the other nodes, with the best one to remove first.
+    fn surplus<'c>(&self, nodes: &[&'c Candidate]) -> Vec<&'c Candidate> {
+        let mut ranked = nodes.to_vec();
+        ranked.retain(|node| self.simulation.check_no_pod_expected(&self.relocator, node).is_ok());
+        // The price counts for more than the pods, since a large node can go only while the small
+        // ones are there to take its pods.
+        let worth = |node: &Candidate| node.price.per_hour().powf(1.5) / node.disruption_cost();
+        ranked.sort_by(|a, b| worth(b).total_cmp(&worth(a)));
+        let mut surplus = Vec::new();
+        for node in ranked {
+            surplus.push(node);
+            if !self.relocator.fits_without(&self.simulation.to_vacate(&surplus)) {
+                surplus.pop();
+            }
+        }
+        surplus
+    }
+
+    /// As many of the surplus nodes as may go now.
+    fn shrink<'c>(&self, surplus: &[&'c Candidate]) -> Option<Proposal<'p, 'a, 'c>> {
+        let mut best = None::<Proposal>;
+        for node in surplus {
+            let mut nodes = best.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();
+            nodes.push(node);
+            if let Ok(larger) = self.evaluate(&nodes, Effort::Quick)
+                && larger.relocation.launches().next().is_none()
+            {
+                best = Some(larger);
+            }
+        }
+        best
     }
 
     fn check_spot_to_spot(&self, proposal: &Proposal, part: &Part) -> Result<(), Blocker> {
@@ -322,6 +415,21 @@ pub(super) fn search(
         simulation.candidates.nodes.iter().filter(|node| node.minimum_saving.is_some()).collect();
     nodes.sort_by(|a, b| b.waste_per_eviction().total_cmp(&a.waste_per_eviction()));
     let consolidation = Consolidation::new(simulation, relocator);
+    let has_jobs = nodes.iter().any(|node| node.job_work.is_some());
+    let mut surplus = Vec::new();
+    if has_jobs || !simulation.slow_boots.is_empty() {
+        surplus = consolidation.surplus(&nodes);
+    }
+    result.surplus = Some(surplus.iter().map(|node| node.name()).collect());
+    // Removing a node saves at once, and a replacement only after its boot.
+    if !simulation.slow_boots.is_empty()
+        && let Some(removal) = consolidation.shrink(&surplus)
+    {
+        result.moves.push(removal.into_move());
+        result.scores = consolidation.scores.take();
+        return;
+    }
+
     let mut best = None::<Proposal>;
     let mut consider = |proposal| match &best {
         Some(held) if held.saving_per_eviction() >= Proposal::saving_per_eviction(&proposal) => {}

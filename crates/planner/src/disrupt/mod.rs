@@ -12,6 +12,7 @@ pub mod consolidate;
 pub mod displaced;
 pub mod drift;
 pub mod health;
+pub mod move_costs;
 pub mod pipeline;
 pub mod preview;
 pub mod protection;

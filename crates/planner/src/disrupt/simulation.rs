@@ -1,16 +1,21 @@
 //! Simulating where the pods of a few candidates would go. A simulation holds all that it needs, so
 //! it can run on another thread.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
     model::{
+        keys,
         names::{ClaimName, NamespacedName, NodeName},
         price::Price,
         quantity::Resources,
     },
     state::{
+        boot_times::SLOW_BOOT,
         index::Index,
         snapshot::{NodeView, Policy, Purpose, Snapshot},
     },
@@ -34,12 +39,17 @@ pub struct SimulationResult {
     pub blocked: Vec<BlockedCandidate>,
     /// The scores of the moves that were tried in pools with the policy `Balanced`.
     pub scores: Vec<consolidate::Score>,
+    /// The nodes that the others could do without, whether or not they may go now. This is `None` if
+    /// the search did not come to that question.
+    pub surplus: Option<BTreeSet<ClaimName>>,
 }
 
 pub struct DisruptionSimulation {
     pub snapshot: Snapshot,
     pub(super) candidates: Candidates,
     pub(super) budgets: DisruptionBudgets,
+    /// How long a replacement for each candidate would take to boot, where that is slow.
+    pub(super) slow_boots: BTreeMap<ClaimName, Duration>,
     /// Each candidate's index among the snapshot's nodes.
     positions: BTreeMap<NodeName, usize>,
 }
@@ -61,14 +71,28 @@ impl DisruptionSimulation {
             }
         }
         let names = candidates.nodes.iter().map(|node| (&node.node.metadata.name).into()).collect();
-        let snapshot = index.snapshot(policy, Purpose::Disruption(&names), now);
+        let mut snapshot = index.snapshot(policy, Purpose::Disruption(&names), now);
+        // A forecast must not keep a node from being renewed.
+        if candidates.nodes.iter().all(|node| node.outdated.is_none()) {
+            snapshot.pods.append(&mut candidates.expected_pods);
+        }
+        let mut by_blueprint = BTreeMap::new();
+        let mut slow_boots = BTreeMap::new();
+        for node in candidates.nodes.iter().filter(|node| node.minimum_saving.is_some()) {
+            let blueprint = node.claim.metadata.annotations.value(keys::BLUEPRINT);
+            let boot_time =
+                by_blueprint.entry(blueprint).or_insert_with(|| index.boot_time(blueprint, now));
+            if let Some(boot_time) = boot_time.filter(|it| *it >= SLOW_BOOT) {
+                slow_boots.insert(node.name(), boot_time);
+            }
+        }
         let mut positions = BTreeMap::new();
         for &at in snapshot.movable.keys() {
             if let Some(name) = &snapshot.nodes[at].node {
                 positions.insert(name.clone(), at);
             }
         }
-        Self { snapshot, candidates, budgets, positions }
+        Self { snapshot, candidates, budgets, slow_boots, positions }
     }
 
     pub fn candidates(&self) -> &[Candidate] {

@@ -15,6 +15,7 @@ pub struct Choices {
     pub pods: Vec<PodChoices>,
 }
 
+#[derive(PartialEq)]
 pub struct NodeChoice {
     pub price: Price,
     /// What the node has left beside its DaemonSets.

@@ -23,7 +23,7 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, Pool},
         pools::PoolView,
-        snapshot::Snapshot,
+        snapshot::{Role, Snapshot},
     },
 };
 
@@ -150,7 +150,9 @@ pub fn planned(pool: &Pool, name: &str, planned: &PlannedClaim, snapshot: &Snaps
     let mut claim = without_pods(pool, name, planned);
     if let Some(view) = snapshot.pools.iter().find(|view| view.name == planned.pool) {
         let mut counts = BTreeMap::new();
-        for pod in planned.pods.iter().map(|pod| &snapshot.pods[*pod]) {
+        // No room is set aside for expected pods, since any pod that comes may have it.
+        let pods = planned.pods.iter().map(|pod| &snapshot.pods[*pod]);
+        for pod in pods.filter(|pod| pod.role != Role::Expected) {
             *counts.entry(ShapeKey::of(&pod.identity, &pod.shape)).or_default() += 1;
         }
         claim.metadata.annotations.set(keys::PLANNED_PODS, ShapeKey::write_counts(counts));

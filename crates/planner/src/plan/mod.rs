@@ -30,6 +30,7 @@ mod broken_preferences;
 mod choices;
 pub mod draft;
 mod ledger;
+mod opening;
 mod output;
 mod pack;
 mod problem;
@@ -45,6 +46,7 @@ use karpenter_capi_core::{
 
 pub use self::{
     choices::{Choices, NodeChoice, PodChoices, choices},
+    opening::{Opening, fill_opening_nodes},
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
     relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},

@@ -135,7 +135,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
     }
 
     fn is_placeholder(&self, pod: usize) -> bool {
-        self.snapshot().pods[pod].role == Role::Placeholder
+        self.snapshot().pods[pod].role.is_only_room()
     }
 
     /// Takes the placeholders off the existing nodes that are open, and returns them.
@@ -206,7 +206,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let pods = &self.snapshot().pods;
         for (node, expected) in self.expected_pods.range_mut(ledger.existing_nodes()) {
             if !ledger.is_closed(*node) {
-                expected.retain(|pod| pods[*pod].role != Role::Placeholder);
+                expected.retain(|pod| !pods[*pod].role.is_only_room());
             }
         }
         self.base = ledger;
@@ -297,14 +297,26 @@ impl<'p, 'a> Relocator<'p, 'a> {
         Ok(Relocation { ledger, displaced })
     }
 
-    /// Any way to do without `nodes` that needs no new node. If none is found, a way that does.
-    pub fn verify(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
+    /// Whether kube-scheduler would find room for the pods of `nodes` on the other nodes.
+    pub fn fits_without(&self, nodes: &[(usize, &Resources)]) -> bool {
+        self.scheduled_without(nodes).is_ok_and(|it| it.is_some())
+    }
+
+    fn scheduled_without(
+        &self,
+        nodes: &[(usize, &Resources)],
+    ) -> Result<Option<Relocation<'p, 'a>>, Stranded> {
         let mut scheduled = self.remove_nodes(nodes)?;
         scheduler_simulation::schedule(&mut scheduled.ledger, &self.least_allocated);
-        if scheduled.ledger.unplaced.iter().all(|count| *count == 0) {
-            return Ok(scheduled);
+        Ok(scheduled.ledger.unplaced.iter().all(|count| *count == 0).then_some(scheduled))
+    }
+
+    /// Any way to do without `nodes` that needs no new node. If none is found, a way that does.
+    pub fn verify(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
+        match self.scheduled_without(nodes)? {
+            Some(scheduled) => Ok(scheduled),
+            None => self.relocate(nodes, Effort::Quick, Price(0)),
         }
-        self.relocate(nodes, Effort::Quick, Price(0))
     }
 }
 

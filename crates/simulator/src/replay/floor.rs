@@ -10,14 +10,35 @@ use karpenter_capi_core::{
         snapshot::{PendingPod, Policy, Role, Snapshot},
     },
 };
-use karpenter_capi_planner::plan::{Choices, choices};
+use karpenter_capi_planner::plan::{Choices, NodeChoice, PodChoices, choices};
 use microlp::{ComparisonOp, LinearExpr, OptimizationDirection, Problem, SolveOutcome};
 
 use super::workloads::Demand;
 use crate::START;
 
-/// The price per hour, with the index's pools and DaemonSets. Pods that fit no node are left out.
-pub fn floor(index: &Index, demand: &[&Demand]) -> f64 {
+/// How many pods there are with each set of choices.
+type PodCounts = BTreeMap<PodChoices, usize>;
+
+/// The last problem that was solved, and its price. Solving takes long, and the demand often stays.
+#[derive(Default)]
+pub struct Floor {
+    nodes: Vec<NodeChoice>,
+    pods: PodCounts,
+    price: f64,
+}
+
+impl Floor {
+    /// The price per hour, with the index's pools and DaemonSets. Pods that fit no node are left out.
+    pub fn of(&mut self, index: &Index, demand: &[&Demand]) -> f64 {
+        let (nodes, pods) = problem(index, demand);
+        if nodes != self.nodes || pods != self.pods {
+            *self = Self { price: solve(&nodes, &pods), nodes, pods };
+        }
+        self.price
+    }
+}
+
+fn problem(index: &Index, demand: &[&Demand]) -> (Vec<NodeChoice>, PodCounts) {
     let (mut pools, _) = index.pool_views();
     for pool in &mut pools {
         pool.limits = Default::default();
@@ -33,11 +54,14 @@ pub fn floor(index: &Index, demand: &[&Demand]) -> f64 {
     let pods = demand.iter().map(stand_in).collect();
     let snapshot = Snapshot { pools, pods, ..index.bare_snapshot(&Policy::default(), START) };
     let Choices { nodes, pods } = choices(&snapshot);
-    let mut counts = BTreeMap::<_, f64>::new();
-    for (pod, demand) in pods.iter().zip(demand).filter(|(pod, _)| !pod.nodes.is_empty()) {
-        *counts.entry(pod).or_default() += demand.pods as f64;
+    let mut counts = PodCounts::new();
+    for (pod, demand) in pods.into_iter().zip(demand).filter(|(pod, _)| !pod.nodes.is_empty()) {
+        *counts.entry(pod).or_default() += demand.pods;
     }
+    (nodes, counts)
+}
 
+fn solve(nodes: &[NodeChoice], counts: &PodCounts) -> f64 {
     let mut program = Problem::new(OptimizationDirection::Minimize);
     // For each kind of node and each resource: how many such nodes its pods would fill.
     let mut filled = BTreeMap::<(usize, usize), LinearExpr>::new();
@@ -54,7 +78,7 @@ pub fn floor(index: &Index, demand: &[&Demand]) -> f64 {
                 }
             }
         }
-        program.add_constraint(placed, ComparisonOp::Eq, count);
+        program.add_constraint(placed, ComparisonOp::Eq, *count as f64);
     }
     let bought: Vec<_> =
         nodes.iter().map(|it| program.add_var(it.price.per_hour(), (0.0, f64::INFINITY))).collect();

@@ -216,6 +216,7 @@ async fn every_setting_is_a_flag_that_run_accepts() {
     let settings = json!({
         "batchIdleDuration": "500ms",
         "batchMaxDuration": "1m30s",
+        "buyAhead": false,
         "featureGates": "NodeRepair=false,NodeOverlay=true",
         "kubeClientBurst": 0,
         "kubeClientQps": 50,

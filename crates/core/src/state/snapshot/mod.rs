@@ -93,8 +93,17 @@ pub enum Role {
     Waiting,
     /// The pod stands for room in a CapacityBuffer, and exists only in plans.
     Placeholder,
+    /// The pod is expected to come soon, and exists only in plans.
+    Expected,
     /// The pod needs a place only if its node is removed.
     Movable,
+}
+
+impl Role {
+    /// Whether the pod only stands for room, so that kube-scheduler knows nothing of it.
+    pub fn is_only_room(self) -> bool {
+        matches!(self, Self::Placeholder | Self::Expected)
+    }
 }
 
 /// Why no node would help a pod.

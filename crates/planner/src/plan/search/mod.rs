@@ -5,12 +5,14 @@
 //! 1. [`in_flight`] gives nodes that are still starting the pods that they were launched for.
 //! 2. [`bundles`] and then [`one_by_one`] place the pods that must share a node or a volume.
 //! 3. [`bulk`] places the other pods with the bin packer, and `one_by_one` takes what is left over.
-//! 4. [`exhaustive`] looks for a better plan, if there are only a few pods.
+//! 4. [`best_fit`] tries to make better use of nodes in flight, and [`exhaustive`] looks for a better
+//!    plan if there are only a few pods.
 //! 5. [`zones`] and [`spot`] spread the new nodes over zones and instance types.
 //!
 //! [`scheduler_simulation`] is not one of the steps. Disruption uses it to check a finished plan.
 
 mod averaging;
+pub mod best_fit;
 mod bulk;
 mod bundles;
 mod exhaustive;
@@ -41,6 +43,7 @@ use super::{
 pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
     let problem = start.problem;
     let classes = hardest_first(&start);
+    let fresh = (effort == Effort::Thorough).then(|| start.clone());
     in_flight::place_as_planned(&mut start);
 
     let mut ledger = start.clone();
@@ -56,7 +59,10 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
             place_all(&mut ledger, &classes[..end], effort);
         }
     }
-    if effort == Effort::Thorough {
+    if let Some(fresh) = &fresh {
+        for from in [&start, fresh] {
+            ledger = best_fit::improve(from, &ledger, &classes).unwrap_or(ledger);
+        }
         ledger = exhaustive::improve(start, ledger);
     }
     // Changing a node's zone or size can make room for a pod that was left over.

@@ -9,6 +9,7 @@ mod ownership;
 mod protections;
 mod races;
 mod retirement;
+mod slow_boots;
 mod surprises;
 
 use std::time::Duration;

@@ -1,0 +1,32 @@
+//! Which of a plan's nodes for expected pods are launched now.
+
+use karpenter_capi_core::state::snapshot::{Role, Snapshot};
+use karpenter_capi_planner::plan::{Plan, PlannedClaim};
+
+/// Nodes are launched for expected pods alone only once this share of them lacks room. A launch for
+/// each pod that the forecast adds would buy many small nodes.
+const MIN_SHARE_WITHOUT_ROOM: f64 = 0.4;
+/// A node for expected pods alone takes a pool to at most this share of a limit. The rest is left for
+/// pods that were not expected.
+pub const MAX_SHARE_OF_LIMIT: f64 = 0.9;
+
+pub fn expected_pods_on(planned: &PlannedClaim, snapshot: &Snapshot) -> usize {
+    planned.pods.iter().filter(|pod| snapshot.pods[**pod].role == Role::Expected).count()
+}
+
+/// For each of the plan's claims, whether it is left for a later plan.
+pub fn postponed(plan: &Plan, snapshot: &Snapshot) -> Vec<bool> {
+    let expected = snapshot.pods.iter().filter(|pod| pod.role == Role::Expected).count();
+    let without_room: usize = plan.claims.iter().map(|it| expected_pods_on(it, snapshot)).sum();
+    let is_too_early = (without_room as f64) < MIN_SHARE_WITHOUT_ROOM * expected as f64;
+    // A small node for the last few pods can wait until there are more.
+    let is_remainder = |planned: &PlannedClaim| {
+        let mut of_pool = plan.claims.iter().filter(|other| other.pool == planned.pool);
+        of_pool.any(|other| other.pods.len() > 2 * planned.pods.len())
+    };
+    let is_postponed = |planned: &PlannedClaim| {
+        expected_pods_on(planned, snapshot) == planned.pods.len()
+            && (is_too_early || is_remainder(planned))
+    };
+    plan.claims.iter().map(is_postponed).collect()
+}

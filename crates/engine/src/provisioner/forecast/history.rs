@@ -1,0 +1,177 @@
+//! How the demand for nodes has changed lately, and which pods came.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use karpenter_capi_core::{
+    api::kind::{Kind, Source},
+    model::{
+        keys,
+        names::{NamespacedName, PoolName},
+        pod::{Identity, Shape},
+    },
+    state::{
+        controller::Workload,
+        fact::Row,
+        index::Index,
+        pod::{OwnerKind, PodRow, Stage},
+    },
+};
+
+use super::trend::{Step, intervals_in};
+use crate::view::{Change, View};
+
+/// The demand counts as changed once it has moved by this share of all pods.
+const CHANGE_SHARE: f64 = 0.05;
+/// Expected pods are like those that came in this many intervals.
+const MODEL_INTERVALS: usize = 12;
+
+/// What a pod that is expected looks like.
+#[derive(Clone)]
+pub struct Model {
+    pub identity: Arc<Identity>,
+    pub shape: Arc<Shape>,
+    /// The NodePool in which the pod ran, if it found room at once.
+    pub pool: Option<PoolName>,
+}
+
+impl Model {
+    /// Returns `None` for a pod with claims, since there is no telling where those will put the next.
+    pub fn of(index: &Index, pod: &PodRow) -> Option<Self> {
+        if pod.shape.uses_resource_claims || !pod.volume_claims.is_empty() {
+            return None;
+        }
+        let node = pod.node().and_then(|name| index.nodes.get(name));
+        let pool = node.and_then(|node| node.metadata.labels.get(keys::NODE_POOL)).map(Into::into);
+        Some(Self { identity: pod.identity.clone(), shape: pod.shape.clone(), pool })
+    }
+}
+
+struct Interval {
+    step: Step,
+    /// The pods that came, each with the number that it stands for.
+    came: Vec<(Model, u32)>,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// By how many pods each workload has changed in the open interval. Bare pods are one workload.
+    changes: BTreeMap<Option<Workload>, i64>,
+    /// The last pod that each pod's owner has made in the open interval.
+    newest: BTreeMap<Option<Workload>, (NamespacedName, PodRow)>,
+    /// The latest comes first. It is empty once nothing has changed for a whole boot.
+    intervals: VecDeque<Interval>,
+    /// By how many pods the demand has moved since `changed_at`.
+    moved_by: i64,
+    pub changed_at: Duration,
+}
+
+fn wants_node(pod: &PodRow) -> bool {
+    let is_held_back = pod.stage == Stage::Waiting && !pod.is_untried;
+    !pod.belongs_to_node() && pod.deleted.is_none() && pod.stage != Stage::Finished && !is_held_back
+}
+
+/// The replicas of these kinds say how many pods are wanted. Their pods do not, since a rollout or an
+/// eviction adds pods that only take the place of others.
+fn with_replicas(kind: Kind) -> Option<OwnerKind> {
+    match kind {
+        Kind::Deployment => Some(OwnerKind::Deployment),
+        Kind::ReplicaSet => Some(OwnerKind::ReplicaSet),
+        Kind::StatefulSet => Some(OwnerKind::StatefulSet),
+        Kind::ReplicationController => Some(OwnerKind::ReplicationController),
+        _ => None,
+    }
+}
+
+impl History {
+    pub fn is_empty(&self) -> bool {
+        self.intervals.is_empty() && self.changes.is_empty()
+    }
+
+    pub fn on_change(&mut self, index: &Index, change: Change) {
+        let Source::Workload(kind) = *change.source else { return };
+        if kind == Kind::Pod {
+            self.on_pod_change(change.key, index.pods.get(change.key), change.new_pod());
+        } else if let Some(owner_kind) = with_replicas(kind) {
+            let old = index.controllers.get(&(kind, change.key.clone()));
+            let new =
+                if let Some(Row::Controller(_, new)) = change.new { Some(&**new) } else { None };
+            if old.or(new).is_some_and(|it| it.deployment.is_some()) {
+                return;
+            }
+            let [before, after] = [old, new].map(|it| it.map_or(0, |it| i64::from(it.wanted)));
+            if before != after {
+                let (namespace, name) = (change.key.namespace().into(), change.key.name().into());
+                let workload = Workload { namespace, name, kind: owner_kind };
+                *self.changes.entry(Some(workload)).or_default() += after - before;
+            }
+        }
+    }
+
+    fn on_pod_change(&mut self, name: &NamespacedName, old: Option<&PodRow>, new: Option<&PodRow>) {
+        let (pod, by) = match (old.filter(|it| wants_node(it)), new.filter(|it| wants_node(it))) {
+            (None, Some(pod)) => (pod, 1),
+            (Some(pod), None) => (pod, -1),
+            _ => return,
+        };
+        let owner = Workload::of(pod);
+        if owner.as_ref().and_then(Workload::watched_kind).and_then(with_replicas).is_none() {
+            *self.changes.entry(owner.clone()).or_default() += by;
+        }
+        if by > 0 {
+            self.newest.insert(owner, (name.clone(), pod.clone()));
+        }
+    }
+
+    pub fn close_interval(&mut self, view: &View, boot_time: Duration) {
+        let index = &view.index;
+        let mut models = BTreeMap::new();
+        for (name, as_created) in std::mem::take(&mut self.newest).into_values() {
+            let pod = index.pods.get(&name).unwrap_or(&as_created);
+            // More nodes are of no use to pods that do not run on those they got.
+            if index.stuck_record(&name, pod).is_none() {
+                models.insert(index.workload_of(pod), Model::of(index, pod));
+            }
+        }
+        let mut interval = Interval { step: Step::default(), came: Vec::new() };
+        for (workload, change) in std::mem::take(&mut self.changes) {
+            let count = u32::try_from(change.unsigned_abs()).unwrap_or(u32::MAX);
+            if change < 0 {
+                interval.step.went = interval.step.went.saturating_add(count);
+            } else if let Some(model) = models.remove(&workload).flatten() {
+                interval.step.came = interval.step.came.saturating_add(count);
+                interval.came.push((model, count));
+            }
+        }
+        self.moved_by += i64::from(interval.step.came) - i64::from(interval.step.went);
+        if self.moved_by.abs() as f64 > CHANGE_SHARE * index.pods.count() as f64 {
+            self.moved_by = 0;
+            self.changed_at = view.now.uptime;
+        }
+        self.intervals.push_front(interval);
+        self.intervals.truncate(intervals_in(boot_time).max(MODEL_INTERVALS));
+        if self.intervals.iter().all(|it| it.step.came == 0 && it.step.went == 0) {
+            self.intervals.clear();
+        }
+    }
+
+    /// The latest comes first.
+    pub fn steps(&self) -> Vec<Step> {
+        self.intervals.iter().map(|interval| interval.step).collect()
+    }
+
+    pub fn models(&self) -> Vec<(Model, u32)> {
+        let mut models: Vec<_> = self
+            .intervals
+            .iter()
+            .take(MODEL_INTERVALS)
+            .flat_map(|interval| interval.came.iter().cloned())
+            .collect();
+        // In this order, an even draw has about the sizes of the whole.
+        models.sort_by_cached_key(|(model, _)| model.shape.eviction_order());
+        models
+    }
+}

@@ -1,0 +1,214 @@
+//! Expecting pods before they come. Where a node takes minutes to boot, a pod that finds no room waits
+//! that long, and a node that is launched for it alone is small and dear.
+//!
+//! Expected pods are copies of those that came lately. They exist only in plans.
+
+pub mod ahead;
+mod history;
+mod trend;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use karpenter_capi_core::{
+    api::condition::{ConditionStatus, ConditionUpdate},
+    model::{
+        counted,
+        duration::after,
+        names::{NamespacedName, PoolName},
+        pod::Shape,
+    },
+    state::{
+        boot_times::SLOW_BOOT,
+        pod::PodRow,
+        snapshot::{PendingPod, Role},
+    },
+};
+
+use self::history::{History, Model};
+use crate::{
+    outbox::Outbox,
+    protocol::ReconcileKey,
+    provisioner::steering::wants_steering,
+    view::{Change, View},
+};
+
+/// No more pods are expected, however quickly the workloads grow.
+const MAX_EXPECTED: usize = 1000;
+/// Pods that have been pending for longer have had their slack.
+const SLACK_WINDOW: Duration = Duration::from_secs(75);
+/// About this many pods that spread over zones fit on the first node of each zone.
+const SPREADING_WITHOUT_SLACK: usize = 200;
+/// The slack is at most this share of the batch.
+const MAX_SLACK: f64 = 0.12;
+
+/// The pods that are expected now.
+#[derive(Default)]
+struct Expected {
+    /// The workloads will have grown by these pods after one boot.
+    growth: Vec<PendingPod>,
+    /// Room for pending pods that will find their planned place taken.
+    slack: Vec<PendingPod>,
+    /// These pods have left, and may well come back. No node is launched for them.
+    rebound: Vec<PendingPod>,
+}
+
+#[derive(Default)]
+pub struct Forecast {
+    history: History,
+    /// This outlasts the nodes that showed it.
+    boot_time: Duration,
+    expected: Expected,
+    /// The pools in which the expected pods would run.
+    pools: BTreeSet<PoolName>,
+    next_update: Duration,
+}
+
+/// `count` pods that are spread evenly over the `models`, each of which comes with its weight.
+fn copies(models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
+    let total: u64 = models.iter().map(|(_, weight)| u64::from(*weight)).sum();
+    let count = count.min(MAX_EXPECTED) as u64;
+    let mut pods = Vec::new();
+    let mut passed = 0;
+    for (Model { identity, shape, .. }, weight) in models {
+        passed += u64::from(*weight);
+        let wanted = ((passed * count + total / 2) / total.max(1)) as usize;
+        if wanted <= pods.len() {
+            continue;
+        }
+        // Real pods come first wherever a limit binds.
+        let shape = Arc::new(Shape { priority: i32::MIN, ..Shape::clone(shape) });
+        let pod = PendingPod {
+            name: NamespacedName::new(&identity.namespace, "(expected)"),
+            identity: identity.clone(),
+            shape,
+            volumes: None,
+            role: Role::Expected,
+            needs_untried_node: false,
+        };
+        pods.resize(wanted, pod);
+    }
+    pods
+}
+
+impl Forecast {
+    pub fn on_change(&mut self, view: &View, change: Change) {
+        // The first list shows how things already were.
+        if view.has_synced() {
+            self.history.on_change(&view.index, change);
+        }
+    }
+
+    pub fn next_alarm(&self, view: &View) -> Option<Duration> {
+        let is_at_rest =
+            self.history.is_empty() && view.index.pending.is_empty() && !self.expects_pods();
+        (!is_at_rest).then_some(self.next_update)
+    }
+
+    /// Returns whether any pods are expected, or were until now.
+    pub fn update(&mut self, view: &View, out: &mut Outbox) -> bool {
+        let uptime = view.now.uptime;
+        if uptime < self.next_update {
+            return false;
+        }
+        self.next_update = uptime + trend::INTERVAL;
+        let had_pods = self.expects_pods();
+        self.expected = Expected::default();
+        if self.next_alarm(view).is_some() {
+            self.look_ahead(view);
+        }
+        for pool in &self.pools {
+            out.queue.enqueue(ReconcileKey::Pool(pool.clone()));
+        }
+        if !self.expects_pods() {
+            self.pools.clear();
+        }
+        had_pods || self.expects_pods()
+    }
+
+    fn look_ahead(&mut self, view: &View) {
+        if let Some(boot_time) = view.index.boot_time(None, view.now.wall) {
+            self.boot_time = boot_time;
+        }
+        self.history.close_interval(view, self.boot_time);
+        if !view.settings.buys_ahead || self.boot_time < SLOW_BOOT {
+            return;
+        }
+        let steps = self.history.steps();
+        let models = self.history.models();
+        self.expected = Expected {
+            growth: copies(&models, trend::growth(&steps, self.boot_time)),
+            slack: slack(view),
+            rebound: copies(&models, trend::rebound(&steps, self.boot_time)),
+        };
+        if self.expects_pods() {
+            self.pools.extend(models.into_iter().filter_map(|(model, _)| model.pool));
+        }
+    }
+
+    fn expects_pods(&self) -> bool {
+        self.pods_to_keep_room_for().next().is_some()
+    }
+
+    pub fn on_launched_ahead(&mut self, pool: &PoolName) {
+        self.pools.insert(pool.clone());
+    }
+
+    /// The pool's condition `ExpectingPods`, if it has one.
+    pub fn condition_of(&self, pool: &PoolName) -> Option<ConditionUpdate> {
+        let reason = self.reason().filter(|_| self.pools.contains(pool))?;
+        Some(ConditionUpdate::new(ConditionStatus::True, "SlowBoot", reason))
+    }
+
+    pub fn pods_to_launch_for(&self) -> impl Iterator<Item = &PendingPod> {
+        self.expected.growth.iter().chain(&self.expected.slack)
+    }
+
+    pub fn pods_to_keep_room_for(&self) -> impl Iterator<Item = &PendingPod> {
+        self.pods_to_launch_for().chain(&self.expected.rebound)
+    }
+
+    pub fn boot_time(&self) -> Duration {
+        self.boot_time
+    }
+
+    pub fn steady_for(&self, uptime: Duration) -> Duration {
+        uptime.saturating_sub(self.history.changed_at)
+    }
+
+    /// Why pods are expected, if any are.
+    pub fn reason(&self) -> Option<String> {
+        let Expected { growth, slack, rebound } = &self.expected;
+        let parts = [
+            (growth, "by the workloads' recent growth"),
+            (slack, "as slack for a batch whose nodes will come at different times"),
+            (rebound, "as pods keep coming and going"),
+        ];
+        let parts = parts.into_iter().filter(|(pods, _)| !pods.is_empty());
+        let parts: Vec<_> =
+            parts.map(|(pods, why)| format!("{} {why}", counted(pods.len(), "pod"))).collect();
+        let seconds = self.boot_time.as_secs();
+        (!parts.is_empty()).then(|| {
+            format!(
+                "a node takes about {seconds}s to boot, so room is wanted for {}",
+                parts.join(", and ")
+            )
+        })
+    }
+}
+
+/// The first nodes of a batch take pods that were planned for others. Pods that spread over zones are
+/// then the ones to be left over, and without some slack they would wait for a second boot.
+fn slack(view: &View) -> Vec<PendingPod> {
+    if !wants_steering(view) {
+        return Vec::new();
+    }
+    let index = &view.index;
+    let is_new = |pod: &&PodRow| view.now.wall < after(pod.created, SLACK_WINDOW);
+    let pending = index.pending.iter().filter_map(|name| index.pods.get(name)).filter(is_new);
+    let (spreading, others): (Vec<_>, Vec<_>) =
+        pending.partition(|it| it.shape.must_spread_widely());
+    let most = (spreading.len() + others.len()) as f64 * MAX_SLACK;
+    let count = (spreading.len().saturating_sub(SPREADING_WITHOUT_SLACK) / 2).min(most as usize);
+    let models = spreading.into_iter().filter_map(|pod| Some((Model::of(index, pod)?, 1)));
+    copies(&models.collect::<Vec<_>>(), count)
+}

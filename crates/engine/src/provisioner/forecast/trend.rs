@@ -1,0 +1,105 @@
+//! From the recent changes in demand to a number of pods to expect.
+
+use std::time::Duration;
+
+/// Changes in demand are summed over intervals of this length.
+pub const INTERVAL: Duration = Duration::from_secs(15);
+/// Growth is measured over this many intervals, and over twice as many.
+const LATEST: usize = 3;
+/// Growth is lowered by this many standard deviations, so that chance alone buys little.
+const CAUTION: f64 = 0.5;
+/// The share of a boot that is bought ahead. The quickest nodes come well before the median, and
+/// whatever is bought is too much once the growth ends.
+const LEAD: f64 = 0.8;
+/// At most this many pods are expected for each that has come within the last boot.
+const MAX_LEVERAGE: f64 = 5.0;
+/// Room is kept for at most this share of the pods that have come lately, which is within
+/// `REBOUND_WINDOW` of a boot.
+const REBOUND_SHARE: f64 = 0.3;
+const REBOUND_WINDOW: f64 = 0.4;
+
+/// How the demand changed in one interval. A pod that only takes another's place counts for nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Step {
+    pub came: u32,
+    pub went: u32,
+}
+
+pub fn intervals_in(span: Duration) -> usize {
+    span.div_duration_f64(INTERVAL).ceil() as usize
+}
+
+fn came(steps: &[Step]) -> f64 {
+    steps.iter().map(|step| f64::from(step.came)).sum()
+}
+
+fn went(steps: &[Step]) -> f64 {
+    steps.iter().map(|step| f64::from(step.went)).sum()
+}
+
+fn latest(steps: &[Step], count: usize) -> &[Step] {
+    &steps[..count.min(steps.len())]
+}
+
+/// The growth for each interval that the steps show beyond doubt.
+fn sure_growth(steps: &[Step]) -> f64 {
+    let mut rises: Vec<_> = steps.iter().map(|step| f64::from(step.came)).collect();
+    rises.sort_by(|a, b| b.total_cmp(a));
+    // One or two large steps are a burst, and no reason to expect another.
+    let cap = 2.0 * rises.get(2).copied().unwrap_or(0.0);
+    let came: f64 = rises.iter().map(|rise| rise.min(cap)).sum();
+    let noise = CAUTION * (came + went(steps)).sqrt();
+    (came - went(steps) - noise).max(0.0) / steps.len().max(1) as f64
+}
+
+/// How many more pods there will be after one boot. The steps are in order, with the latest first.
+pub fn growth(steps: &[Step], boot_time: Duration) -> usize {
+    let boot = intervals_in(boot_time);
+    let newest = latest(steps, LATEST);
+    let sure = sure_growth(newest).max(sure_growth(latest(steps, LATEST * 2)));
+    // Once the growth slows or turns, what came before no longer counts.
+    let rate = sure.min((came(newest) - went(newest)).max(0.0) / LATEST as f64);
+    (rate * boot as f64 * LEAD).min(came(latest(steps, boot)) * MAX_LEVERAGE) as usize
+}
+
+/// How many pods may well come back within one boot, where pods both come and go.
+pub fn rebound(steps: &[Step], boot_time: Duration) -> usize {
+    let boot = intervals_in(boot_time);
+    let fallen_within = |count| went(latest(steps, count)) - came(latest(steps, count));
+    let below_peak = (0..=boot).map(fallen_within).fold(0.0, f64::max);
+    let chance = went(latest(steps, boot)).sqrt();
+    let arrivals = came(latest(steps, (boot as f64 * REBOUND_WINDOW) as usize));
+    (below_peak + chance).min(arrivals * REBOUND_SHARE) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_growth_that_goes_on_is_expected_to_continue() {
+        // The pods that came and went in each interval, the latest first, and the growth and the
+        // rebound after four minutes.
+        type Steps = &'static [(u32, u32)];
+        let cases: [(&str, Steps, [usize; 2]); 9] = [
+            ("nothing", &[], [0, 0]),
+            ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0]),
+            ("a burst in two parts", &[(100, 0), (200, 0), (0, 0), (0, 0)], [0, 0]),
+            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 0]),
+            ("a ramp", &[(10, 0); 8], [119, 0]),
+            (
+                "a ramp that has stopped",
+                &[(0, 0), (0, 0), (0, 0), (10, 0), (10, 0), (10, 0)],
+                [0, 0],
+            ),
+            ("a ramp that has turned", &[(0, 20), (10, 0), (10, 0), (10, 0), (10, 0)], [0, 12]),
+            ("a decline", &[(0, 10); 8], [0, 0]),
+            ("steady turnover", &[(4, 4); 16], [0, 7]),
+        ];
+        for (name, steps, expected) in cases {
+            let steps: Vec<_> = steps.iter().map(|&(came, went)| Step { came, went }).collect();
+            let boot = Duration::from_mins(4);
+            assert_eq!([growth(&steps, boot), rebound(&steps, boot)], expected, "{name}");
+        }
+    }
+}

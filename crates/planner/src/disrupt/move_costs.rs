@@ -1,0 +1,84 @@
+//! What a consolidation costs besides its evictions: the work that Jobs lose, and the time for which
+//! old and new nodes are both paid.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use karpenter_capi_core::{
+    model::{
+        duration::after,
+        names::NamespacedName,
+        price::Price,
+        quantity::{PODS, Resources},
+    },
+    state::{fact::NodeRow, index::Index, pod::OwnerKind},
+};
+
+/// A Job's pod that is younger than this is likely to end soon, and is left to finish.
+pub const SHORT_JOB: Duration = Duration::from_hours(1);
+/// What [`Pace::needed_score`] is just after a change, and after how many boots it has fallen to zero.
+const SCORE_WHILE_CHANGING: f64 = 1.4;
+const BOOTS_UNTIL_STEADY: f64 = 4.0;
+
+/// The pods of Jobs on one node. An evicted one starts again from the beginning.
+#[derive(Clone)]
+pub struct JobWork {
+    /// A pod that is younger than [`SHORT_JOB`].
+    pub short_job: Option<NamespacedName>,
+    /// The share of the node that the pods request, by the resource of which they take most.
+    share: f64,
+}
+
+impl JobWork {
+    pub fn on(index: &Index, node: &NodeRow, now: Timestamp) -> Option<Self> {
+        let mut requests = Resources::default();
+        let mut short_job = None;
+        for (name, pod) in index.pods_on(&node.metadata.name) {
+            if pod.owner_kind == OwnerKind::Job && pod.is_placed() && pod.eviction_cost > 0.0 {
+                requests.add(&pod.shape.requests);
+                if now < after(pod.created, SHORT_JOB) {
+                    short_job = Some(name.clone());
+                }
+            }
+        }
+        requests.remove(PODS)?;
+        let shares = requests.iter().map(|(resource, amount)| {
+            amount.0 as f64 / node.allocatable.amount(resource).0.max(1) as f64
+        });
+        Some(Self { short_job, share: shares.fold(0.0, f64::max).min(1.0) })
+    }
+
+    /// The least that a move must save to make up for the lost work. A pod is taken to run for as long
+    /// again as it has run, so the hours that are lost and the hours that are saved cancel out.
+    pub fn minimum_saving(&self, node_price: Price) -> Price {
+        Price((node_price.0 as f64 * self.share) as i64)
+    }
+}
+
+/// How quickly nodes come, and how quickly the workloads change.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub boot_time: Duration,
+    pub steady_for: Duration,
+}
+
+impl Pace {
+    /// How long a move takes to save what its replacements cost while they boot.
+    pub fn payback_time(self, saving: Price, replacements: Price) -> Duration {
+        let boots = replacements.0 as f64 / saving.0.max(1) as f64;
+        Duration::try_from_secs_f64(self.boot_time.as_secs_f64() * boots).unwrap_or(Duration::MAX)
+    }
+
+    /// How long a saving is expected to last. Workloads are taken to stay as they are for as long
+    /// again as they have, and one boot more.
+    pub fn horizon(self) -> Duration {
+        self.steady_for + self.boot_time
+    }
+
+    /// The share of a pool's price that a move must save, for each share of its pods that it evicts.
+    /// While pods are leaving, a node that is kept a little longer will have fewer to evict.
+    pub fn needed_score(self) -> f64 {
+        let boots = self.steady_for.div_duration_f64(self.boot_time);
+        SCORE_WHILE_CHANGING * (1.0 - boots / BOOTS_UNTIL_STEADY).max(0.0)
+    }
+}

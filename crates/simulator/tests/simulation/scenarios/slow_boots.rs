@@ -1,0 +1,109 @@
+//! Where nodes take minutes to boot: buying ahead, and what a move must be worth.
+
+use karpenter_capi_core::model::keys;
+
+use super::*;
+
+fn with_slow_boots(spec: Value) -> World {
+    let mut world = empty(|cloud| cloud.boot_time = minutes(3)..minutes(4));
+    world.patch("NodePool", "default", &json!({"spec": spec}));
+    world.deploy(App { demand: [1000, 1000], ..App::new("web", 4) });
+    world.run_for(minutes(10)).unwrap();
+    world
+}
+
+/// Two more pods every 15 s. Returns how many pods had to wait, summed over those steps.
+fn grow(world: &mut World, steps: usize) -> usize {
+    let mut waiting = 0;
+    for _ in 0..steps {
+        let mut replicas = 0;
+        world.change_app("web", |app| {
+            app.replicas += 2;
+            replicas = app.replicas;
+        });
+        world.run_for(seconds(15)).unwrap();
+        waiting += replicas - world.ready_pods("web");
+    }
+    waiting
+}
+
+fn bought_ahead(world: &World) -> usize {
+    let claims = world.list("NodeClaim");
+    claims.iter().filter(|it| it["metadata"]["annotations"][keys::BOUGHT_AHEAD].is_string()).count()
+}
+
+fn cpus(world: &World) -> u32 {
+    let pool = world.get("NodePool", "default").unwrap();
+    text(&pool["status"]["resources"]["cpu"]).parse().unwrap()
+}
+
+#[test]
+fn a_ramp_is_bought_ahead_and_what_is_left_over_goes_when_it_stops() {
+    let mut world = with_slow_boots(json!({}));
+    grow(&mut world, 24);
+    // Without buying ahead, the 28 pods of the last boot would be waiting at each step.
+    let waiting = grow(&mut world, 8) / 8;
+    assert!(waiting < 20 && bought_ahead(&world) > 0, "{waiting} pods wait");
+    let expecting = condition(&world, "NodePool", "default", "ExpectingPods");
+    assert!(text(&expecting["message"]).contains("recent growth"), "{expecting}");
+
+    let launched = world.tally("VMs");
+    world.run_for(minutes(8)).unwrap();
+    assert!(condition(&world, "NodePool", "default", "ExpectingPods").is_null());
+    assert_eq!(world.ready_pods("web"), 68);
+    assert!(world.tally("VMs") <= launched + 2, "it went on buying");
+    world.settle().unwrap();
+    assert!(cpus(&world) <= 84, "{} CPUs for 68", cpus(&world));
+}
+
+#[test]
+fn neither_a_burst_nor_a_rollout_nor_a_ramp_with_quick_boots_is_bought_ahead() {
+    let mut world = with_slow_boots(json!({}));
+    world.change_app("web", |app| app.replicas = 60);
+    world.run_for(minutes(6)).unwrap();
+    relabel(&mut world, "default");
+    world.run_for(minutes(20)).unwrap();
+    assert!(world.tally("evictions") > 0);
+    assert_eq!(world.writes(&["ExpectingPods"]).len() + bought_ahead(&world), 0);
+
+    let mut world = running(json!({}), [App { demand: [1000, 1000], ..App::new("web", 4) }]);
+    grow(&mut world, 16);
+    assert_eq!(bought_ahead(&world), 0);
+}
+
+#[test]
+fn buying_ahead_leaves_the_last_of_a_limit_to_real_pods() {
+    let mut world = with_slow_boots(json!({"limits": {"cpu": "40"}}));
+    grow(&mut world, 8);
+    assert!(bought_ahead(&world) > 0 && (28..=36).contains(&cpus(&world)), "{}", cpus(&world));
+}
+
+#[test]
+fn a_node_of_short_jobs_runs_dry_and_a_long_job_moves_only_if_that_pays() {
+    let job = |name| App {
+        owner: Owner::Job { backoff_limit: 6 },
+        demand: [100, 1000],
+        ..App::new(name, 1)
+    };
+    let mut world = running(json!({}), [App::apart("web", 2)]);
+    for name in ["first", "second"] {
+        world.deploy(job(name));
+        world.run_for(seconds(10)).unwrap();
+    }
+    let pods = (world.pods("first"), world.pods("second"));
+    assert_ne!(node_of(&world, "first"), node_of(&world, "second"));
+    world.change_app("web", |app| app.replicas = 0);
+    world.run_for(minutes(2)).unwrap();
+    let is_surplus =
+        |node: &&std::rc::Rc<Value>| node["spec"]["taints"][0]["key"] == keys::SURPLUS_TAINT;
+    let surplus: Vec<_> = world.list("Node").iter().filter(is_surplus).cloned().collect();
+    assert_eq!(surplus.len(), 1);
+    world.deploy(job("third"));
+    world.run_for(minutes(50)).unwrap();
+    assert_ne!(node_of(&world, "third"), objects::name(&surplus[0]));
+    assert_eq!((world.pods("first"), world.pods("second")), pods);
+    assert_said(&world, &["is left to finish"]);
+
+    world.run_for(minutes(30)).unwrap();
+    assert_eq!(world.vms().len(), 1);
+}
