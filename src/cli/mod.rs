@@ -15,6 +15,8 @@ mod output;
 mod plan;
 mod policy;
 mod provisioning;
+#[cfg(feature = "demo")]
+mod record;
 mod render;
 mod run;
 #[cfg(feature = "demo")]
@@ -68,6 +70,9 @@ enum Command {
     /// Show what a timeline of workloads would cost, and how long its pods would wait.
     #[cfg(feature = "demo")]
     Simulate(Box<simulate::Arguments>),
+    /// Follow a live cluster's workloads, and print them as a timeline for `simulate`.
+    #[cfg(feature = "demo")]
+    Record(record::Arguments),
     /// Print the Machine, infrastructure machine and bootstrap config that one launch would create.
     Render(render::Arguments),
     /// Look up instance types and prices, or import those of your subscription.
@@ -124,6 +129,8 @@ pub fn main() -> ExitCode {
         Command::Plan(arguments) => plan::run(&arguments),
         #[cfg(feature = "demo")]
         Command::Simulate(arguments) => simulate::run(&arguments),
+        #[cfg(feature = "demo")]
+        Command::Record(arguments) => record::run(&arguments),
         Command::Render(arguments) => render::run(&arguments),
         Command::Catalog(command) => catalog::run(&command),
         Command::Uninstall(arguments) => uninstall::run(&arguments),

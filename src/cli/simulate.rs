@@ -27,7 +27,7 @@ use crate::report::simulation::Simulation;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
-  karpenter-capi simulate --timeline examples/timeline.json.example
+  karpenter-capi simulate --timeline week.json
   karpenter-capi simulate --timeline week.json -f pools.yaml --compare new-pools.yaml
   karpenter-capi simulate --timeline week.json -o html > week.html")]
 pub struct Arguments {

@@ -97,7 +97,9 @@ impl Bench {
         let plane = setup::example_cluster().await?;
         let admin = &plane.admin;
         admin.patch("AzureCluster", "demo", json!({"spec": {"location": cloud.region}})).await?;
-        objects.iter_mut().for_each(boot_on_any_size);
+        for object in &mut objects {
+            boot_on_any_size(object);
+        }
         objects.sort_by_key(|object| (object["kind"] != "Namespace", replicas(object) > 0));
         for object in &objects {
             admin

@@ -15,6 +15,8 @@ pub mod inspect;
 mod lease;
 mod memory;
 mod permit;
+#[cfg(feature = "demo")]
+pub mod record;
 mod reflector;
 mod shared_watches;
 pub mod single;

@@ -29,6 +29,7 @@ mod repairing;
 mod rig;
 mod scheduler;
 mod schemas;
+mod slow_boots;
 mod steering;
 mod stored;
 mod tenants;

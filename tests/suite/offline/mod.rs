@@ -17,5 +17,6 @@ mod properties;
 mod providers;
 mod readers;
 mod reference;
+mod simulate;
 mod templates;
 mod terminal;

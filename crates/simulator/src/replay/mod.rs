@@ -10,6 +10,7 @@ mod filter;
 mod floor;
 mod machines;
 mod pods;
+mod recording;
 mod rollout;
 mod scheduler;
 mod score;
@@ -42,6 +43,7 @@ use serde_json::{Value, json};
 
 use self::{
     figures::Meter,
+    floor::Floor,
     machines::Machines,
     pods::{Ending, PodEvent, PodId},
     server::Server,
@@ -50,6 +52,7 @@ use self::{
 };
 pub use self::{
     figures::{Figures, Sample},
+    recording::{RECORDED_KINDS, Recording},
     timeline::{MAX_LENGTH, RUNS_FOR, Timeline, check_object},
 };
 use crate::{CloudSettings, script::create_control_plane, store, wall_at};
@@ -100,6 +103,7 @@ struct Replay<'a> {
     are_workloads_due: bool,
     is_scheduler_due: bool,
     meter: Meter,
+    floor: Floor,
     /// Why the controller last said that it can launch no node for a pod.
     refusals: BTreeMap<NamespacedName, String>,
     warnings: BTreeSet<String>,
@@ -143,6 +147,7 @@ pub fn replay(
         are_workloads_due: false,
         is_scheduler_due: false,
         meter: Meter::default(),
+        floor: Floor::default(),
         refusals: BTreeMap::new(),
         warnings,
     };
@@ -301,7 +306,7 @@ impl Replay<'_> {
                 Effect::Watch(source) => self.server.watch(source),
                 Effect::Unwatch(source) => self.server.unwatch(&source),
                 Effect::Call(key, call) => {
-                    self.schedule(self.now + CALL_TIME, Due::Call(key, call))
+                    self.schedule(self.now + CALL_TIME, Due::Call(key, call));
                 }
                 Effect::PlannerTask(task) => {
                     let result = Input::PlannerResult(Box::new(task.run()));
@@ -424,10 +429,7 @@ impl Replay<'_> {
         self.schedule(self.now + span, Due::Sample);
         self.workloads.demand.retain(|_, demand| self.now < demand.until);
         let demand: Vec<_> = self.workloads.demand.values().filter(|it| it.pods > 0).collect();
-        let floor = match self.engine.outlook() {
-            Some((index, _)) if !demand.is_empty() => floor::floor(index, &demand),
-            _ => 0.0,
-        };
+        let floor = self.engine.outlook().map_or(0.0, |(index, _)| self.floor.of(index, &demand));
         self.meter.sample(self.now, span, self.server.cluster.pending.len(), floor);
     }
 

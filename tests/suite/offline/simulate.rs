@@ -1,0 +1,191 @@
+//! `simulate`: what it counts, and what the controller makes of slow boots.
+
+use serde_json::{Value, json};
+
+use crate::support::{Outcome, items, merged, run, text};
+
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+/// Each size costs 0.05 an hour for each CPU, and keeps nothing for itself.
+fn catalog(cpus: &[u32]) -> Value {
+    let size = |cpus: &u32| {
+        let price = (0.05 * f64::from(*cpus)).to_string();
+        let zones = ["test-1", "test-2", "test-3"];
+        json!({
+            "name": format!("size-{cpus}"),
+            "capacity": {"cpu": cpus, "memory": format!("{}Gi", cpus * 4)},
+            "offerings": [{"capacityType": "on-demand", "price": price, "zones": zones}],
+        })
+    };
+    json!({
+        "apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1",
+        "kind": "InstanceCatalog",
+        "metadata": {"name": "sizes"},
+        "spec": {"instanceTypes": cpus.iter().map(size).collect::<Vec<_>>()},
+    })
+}
+
+fn pool(spec: Value) -> Value {
+    let class =
+        json!({"group": "karpenter.cluster.x-k8s.io", "kind": "ClusterAPINodeClass", "name": "a"});
+    let template = json!({"template": {"spec": {"nodeClassRef": class, "requirements": []}}});
+    json!({
+        "apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "default"},
+        "spec": merged(template, spec),
+    })
+}
+
+fn setup(cpus: &[u32]) -> Vec<Value> {
+    let class = json!({
+        "apiVersion": "karpenter.cluster.x-k8s.io/v1alpha1", "kind": "ClusterAPINodeClass",
+        "metadata": {"name": "a"}, "spec": {"catalogRef": {"name": "sizes"}},
+    });
+    vec![catalog(cpus), class, pool(json!({}))]
+}
+
+fn deployment(name: &str, replicas: u32, cpu: &str) -> Value {
+    let container = json!({"name": "main", "resources": {"requests": {"cpu": cpu}}});
+    let template =
+        json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}});
+    json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name},
+        "spec": {"replicas": replicas, "template": template},
+    })
+}
+
+fn with_template(object: Value, template: Value) -> Value {
+    merged(object, json!({"spec": {"template": template}}))
+}
+
+fn job(name: &str, seconds: u32) -> Value {
+    let runs_for = json!({"annotations": {"bench.example.com/runs-for": seconds.to_string()}});
+    let job = json!({"apiVersion": "batch/v1", "kind": "Job", "spec": {"replicas": null}});
+    with_template(merged(deployment(name, 1, "4"), job), json!({"metadata": runs_for}))
+}
+
+fn at(second: u32, object: Value) -> Value {
+    json!({"at": second, "apply": object})
+}
+
+fn timeline(seconds: u32, setup: Vec<Value>, steps: Vec<Value>) -> Value {
+    json!({"seconds": seconds, "setup": setup, "steps": steps})
+}
+
+fn simulate(timeline: &Value, flags: &[&str]) -> Outcome {
+    run(&[&["simulate", "--timeline", "-"], flags].concat(), timeline.to_string())
+}
+
+fn figures(timeline: &Value, flags: &[&str]) -> Value {
+    simulate(timeline, &[&["-o", "json"], flags].concat()).json()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+#[test]
+fn a_job_pays_for_its_boot_its_run_and_its_deletion() {
+    let played = timeline(3600, setup(&[4]), vec![at(0, job("build", 1200))]);
+    let found = figures(&played, &["--boot-time=180s..181s"]);
+    let counts = ["launched", "jobsDone", "evicted", "lostJobMinutes", "pendingPodMinutes"];
+    assert_eq!(counts.map(|field| number(&found[field])), [1.0, 1.0, 0.0, 0.0, 3.0], "{found}");
+    // CAPZ adds 10 to 22 s to the boot. An empty node waits 15 s, and takes 50 to 60 s to delete.
+    let billed_seconds = number(&found["bill"]) / 0.2 * 3600.0;
+    assert!((1440.0..1500.0).contains(&billed_seconds), "{billed_seconds}");
+    assert!((number(&found["billOverFloor"]) - billed_seconds / 1200.0).abs() < 0.01, "{found}");
+    assert_eq!(found, figures(&played, &["--boot-time=180s..181s"]));
+}
+
+#[test]
+fn a_budget_stops_evictions_and_a_deleted_job_loses_its_work() {
+    let drift = pool(json!({"template": {"metadata": {"labels": {"new": "yes"}}}}));
+    let mut steps = vec![at(0, deployment("web", 2, "1")), at(600, drift)];
+    assert_eq!(figures(&timeline(1800, setup(&[4]), steps.clone()), &[])["evicted"], 2);
+    let budget = json!({
+        "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "web"},
+        "spec": {"minAvailable": 2, "selector": {"matchLabels": {"app": "web"}}},
+    });
+    steps.extend([at(0, budget), at(0, job("build", 5000))]);
+    steps.push(json!({"at": 555, "delete": job("build", 0)}));
+    let found = figures(&timeline(1800, setup(&[4]), steps), &["--boot-time=180s..181s"]);
+    assert_eq!([&found["evicted"], &found["lostJobMinutes"]], [0, 6], "{found}");
+}
+
+#[test]
+fn two_sets_of_pools_are_compared_and_pods_that_never_ran_are_named() {
+    let file = format!("{}/no-room.json", env!("CARGO_TARGET_TMPDIR"));
+    let other = merged(pool(json!({"limits": {"cpu": 4}})), json!({"metadata": {"name": "small"}}));
+    std::fs::write(&file, other.to_string()).unwrap();
+    let played = timeline(900, setup(&[4]), vec![at(0, deployment("web", 3, "3"))]);
+    let found = figures(&played, &["--compare", &file]);
+    assert_eq!([&found["launched"], &found["compared"]["launched"]], [3, 1]);
+    assert!(items(&found["warnings"]).is_empty());
+    let warning = text(&found["compared"]["warnings"][0]);
+    assert!(warning.starts_with("2 pods never ran") && warning.contains("limit"), "{warning}");
+    let page = simulate(&played, &["--compare", &file, "-o", "html"]).stdout;
+    assert_eq!(page.matches("<polyline").count(), 7);
+    assert!(simulate(&played, &["--compare", &file]).stdout.contains("COMPARED"));
+}
+
+#[test]
+fn a_bad_timeline_is_refused_with_the_place_and_the_fix() {
+    let good = timeline(60, setup(&[4]), vec![]);
+    let with_step = |step: Value| merged(good.clone(), json!({"steps": [step]}));
+    let annotated = json!({"metadata": {"annotations": {"bench.example.com/runs-for": "5m"}}});
+    let cases = [
+        (json!([1]), "not a timeline"),
+        (merged(good.clone(), json!({"seconds": 1e9})), "seconds must be from 1 to"),
+        (merged(good.clone(), json!({"setup": []})), "no NodePool"),
+        (merged(good.clone(), json!({"setup": setup(&[4])[1..]})), "add it with --catalog"),
+        (with_step(json!({"at": 1})), "steps[0]: give the step either apply or delete"),
+        (with_step(json!({"at": -1, "apply": job("a", 1)})), "steps[0]: at must be"),
+        (with_step(at(1, json!(3))), "steps[0].apply: it is not a Kubernetes object"),
+        (with_step(at(1, deployment("web", 1, "lots"))), "steps[0].apply (Deployment web)"),
+        (with_step(at(1, deployment("web", 9_000_000, "1"))), "spec.replicas: is above"),
+        (with_step(at(1, with_template(job("a", 1), annotated))), "not a number of seconds"),
+    ];
+    for (played, message) in cases {
+        simulate(&played, &[]).assert_exits(2, &[message]);
+    }
+}
+
+#[test]
+fn buying_ahead_shortens_the_waits_of_a_ramp_and_costs_little_when_that_stops_dead() {
+    let mut steps = vec![at(0, deployment("web", 100, "1"))];
+    steps.extend((1..=48).map(|step| at(600 + step * 10, deployment("web", 100 + step * 2, "1"))));
+    let played = timeline(2400, setup(&[2, 4, 8, 16, 32]), steps);
+    let [ahead, plain] =
+        ["--buy-ahead=true", "--buy-ahead=false"].map(|it| figures(&played, &[it]));
+    let ratio = |field: &str| number(&ahead[field]) / number(&plain[field]);
+    assert!(
+        ratio("pendingPodMinutes") < 0.85 && ratio("launched") < 0.5 && ratio("bill") < 1.08,
+        "{:?}",
+        ["pendingPodMinutes", "launched", "bill"].map(ratio)
+    );
+}
+
+#[test]
+fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
+    let mut steps = Vec::new();
+    for app in 0..24 {
+        let name = format!("app{app}");
+        let mut object = deployment(&name, 12 + app, ["250m", "500m", "1", "2"][app as usize % 4]);
+        // The pods that spread come last in kube-scheduler's queue.
+        if app >= 15 {
+            let spread = json!({
+                "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
+                "labelSelector": {"matchLabels": {"app": name}},
+            });
+            object =
+                with_template(object, json!({"spec": {"topologySpreadConstraints": [spread]}}));
+        }
+        steps.push(at(0, object));
+    }
+    let played = timeline(510, setup(&[4, 8, 16, 32, 64]), steps);
+    for seed in ["1", "2", "3"] {
+        let found = figures(&played, &["--seed", seed]);
+        let last = items(&found["samples"]).last().unwrap();
+        let ratio = number(&last["pricePerHour"]) / number(&last["floorPerHour"]);
+        assert!(last["pendingPods"] == 0 && ratio < 1.15, "seed {seed}: {last}");
+    }
+}
