@@ -82,6 +82,12 @@ class Client:
     def call(
         self, method: str, path: str, body: Any = None, media: str = "json", as_node: str = ""
     ) -> Json:
+        text = self.call_for_text(method, path, body, media, as_node)
+        return json.loads(text) if text.startswith("{") else {}
+
+    def call_for_text(
+        self, method: str, path: str, body: Any = None, media: str = "json", as_node: str = ""
+    ) -> str:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{media}"}
         if as_node:
             headers |= {
@@ -102,7 +108,7 @@ class Client:
                     raise
         if reply.status >= 300:
             raise ApiError(reply.status, text)
-        return json.loads(text) if text.startswith("{") else {}
+        return text
 
     def get(self, kind: str, name: str, namespace: str = "default") -> Json | None:
         try:

@@ -113,7 +113,8 @@ impl Engine {
         self.update_activity();
         self.update_forecast();
         self.disrupt();
-        self.steering.run(&self.view, &mut self.out, &self.launcher);
+        let boot_time = self.provisioner.forecast.boot_time();
+        self.steering.run(&self.view, &mut self.out, &self.launcher, boot_time);
         self.deliver_messages();
 
         self.termination.begin_pass();

@@ -4,7 +4,7 @@ use karpenter_capi_core::{
     api::kind::Kind,
     model::{
         keys,
-        taint::{self, Effect, Taint},
+        taint::{self, Taint},
     },
     state::fact::NodeRow,
 };
@@ -15,28 +15,17 @@ use crate::protocol::Call;
 /// The value that we give the label which keeps load balancers off a draining Node.
 const DRAINING: &str = "karpenter";
 
-fn with_disrupted_taint(node: &NodeRow) -> Vec<Taint> {
+fn with_taint(node: &NodeRow, added: &Taint) -> Vec<Taint> {
     let mut taints = node.taints.clone();
-    taint::merge(&mut taints, [&Taint::disrupted()]);
+    taint::merge(&mut taints, [added]);
     taints
 }
 
-/// Taints a node that has been chosen for removal.
-pub fn tainting(node: &NodeRow) -> Option<Call> {
-    let taints = with_disrupted_taint(node);
+pub fn tainting(node: &NodeRow, added: &Taint) -> Option<Call> {
+    let taints = with_taint(node, added);
     if taints == node.taints {
         return None;
     }
-    Some(Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
-}
-
-/// Asks kube-scheduler to prefer other nodes. A pod that fits nowhere else still lands here.
-pub fn marking_as_surplus(node: &NodeRow) -> Option<Call> {
-    if node.has_taint(keys::SURPLUS_TAINT) {
-        return None;
-    }
-    let mut taints = node.taints.clone();
-    taints.push(Taint::new(keys::SURPLUS_TAINT, Effect::PreferNoSchedule));
     Some(Call::patch(Kind::Node, &node.metadata, json!({"spec": {"taints": taints}})))
 }
 
@@ -51,7 +40,7 @@ pub fn untainting(node: &NodeRow, key: &str) -> Option<Call> {
 /// Prepares a node for its drain: takes it out of load balancers, taints it and cordons it. Our
 /// taint alone would let a pod that tolerates it land here after the drain.
 pub fn cordoning(node: &NodeRow) -> Option<Call> {
-    let taints = with_disrupted_taint(node);
+    let taints = with_taint(node, &Taint::disrupted());
     let is_excluded = node.metadata.labels.contains(keys::EXCLUDE_FROM_LOAD_BALANCERS);
     if taints == node.taints && is_excluded && node.is_cordoned {
         return None;

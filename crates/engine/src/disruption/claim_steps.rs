@@ -7,7 +7,10 @@ use karpenter_capi_core::{
         condition::{ConditionStatus, ConditionUpdate, DISRUPTION_REASON},
         kind::Kind,
     },
-    model::keys,
+    model::{
+        keys,
+        taint::{Effect, Taint},
+    },
     state::{
         fact::{Claim, NodeRow, Row},
         snapshot::is_retired,
@@ -24,7 +27,7 @@ use crate::{
     },
     events::{EventReason, normal},
     flow::{Flow, request, request_if},
-    node_patches::{marking_as_surplus, tainting, untainting},
+    node_patches::{tainting, untainting},
     protocol::{Action, Call, Outcome, Reply},
     view::View,
 };
@@ -60,7 +63,7 @@ impl Disruption {
             ConditionUpdate::new(ConditionStatus::True, reason.as_str(), summary),
         );
         cx.write_status()?;
-        request_if(tainting(node))?;
+        request_if(tainting(node, &Taint::disrupted()))?;
         let Some(approval) = self.approval_of(view, cx.name) else { return Ok(None) };
         view.sees_all_protections()?;
         // The watch may lag, so a node's pods are read live before the node is given up.
@@ -79,7 +82,7 @@ impl Disruption {
             return request_if(untainting(node, keys::SURPLUS_TAINT));
         };
         cx.out.queue.requeue_at(cx.key, until);
-        request_if(marking_as_surplus(node))
+        request_if(tainting(node, &Taint::new(keys::SURPLUS_TAINT, Effect::PreferNoSchedule)))
     }
 
     /// Call this when the gate has allowed the deletion of one of the move's claims.

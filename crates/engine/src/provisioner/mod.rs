@@ -140,10 +140,7 @@ impl Provisioner {
             || has_retiring_node
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
             || index.nodes.values().any(|node| node.metadata.is_deleting());
-        if !has_pods
-            && index.buffers.is_empty()
-            && self.forecast.pods_to_launch_for().next().is_none()
-        {
+        if !has_pods && index.buffers.is_empty() && !self.forecast.wants_nodes() {
             return;
         }
         tracing::debug!(pending = index.pending.len(), "closed a batch");
@@ -165,7 +162,7 @@ impl Provisioner {
                 }
             }
         }
-        snapshot.pods.extend(self.forecast.pods_to_launch_for().cloned());
+        snapshot.pods.extend(self.forecast.pods_to_plan().cloned());
         if snapshot.pods.is_empty() && snapshot.unsupported_pods.is_empty() {
             return;
         }
@@ -250,18 +247,18 @@ impl Provisioner {
         let mut pools: BTreeMap<_, _> =
             view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
         let mut drafted = Vec::new();
-        for (planned, is_postponed) in plan.claims.iter().zip(ahead::postponed(plan, snapshot)) {
-            let expected = ahead::expected_pods_on(planned, snapshot);
-            let is_only_ahead = expected == planned.pods.len();
+        let postponed = ahead::postponed(plan, snapshot, &self.forecast);
+        for (planned, is_postponed) in plan.claims.iter().zip(postponed) {
             let pool = pools.get_mut(&planned.pool).filter(|_| !is_postponed);
             let claim = pool.and_then(|pool| draft_claim(view, out, snapshot, planned, pool));
             let Some(mut claim) = claim else {
-                if !is_only_ahead {
+                if !ahead::is_only_for_expected_pods(planned, snapshot) {
                     self.batch.trigger(view.now.uptime);
                 }
                 drafted.push(None);
                 continue;
             };
+            let expected = ahead::expected_pods_on(planned, snapshot);
             if expected > 0
                 && let Some(why) = self.forecast.reason()
             {
@@ -337,7 +334,7 @@ fn draft_claim(
     let mut usage = pool.usage.clone();
     usage.add(&index.expected_resources(&claim).0);
     usage.add(&Resources::from_iter([(Text::from(NODES), Amount::units(1))]));
-    let is_only_ahead = ahead::expected_pods_on(planned, snapshot) == planned.pods.len();
+    let is_only_ahead = ahead::is_only_for_expected_pods(planned, snapshot);
     let exceeds = |(resource, limit): (&Text, &Amount)| {
         let used = usage.amount(resource);
         used > *limit || is_only_ahead && used.0 as f64 > limit.0 as f64 * ahead::MAX_SHARE_OF_LIMIT

@@ -116,11 +116,6 @@ fn is_steerable(pod: &PodRow) -> bool {
     pod.follows_nomination && !pod.shape.must_spread_widely()
 }
 
-/// Slow boots differ by minutes, so waiting some seconds for other nodes only keeps pods pending.
-fn come_far_apart(view: &View) -> bool {
-    view.index.boot_time(None, view.now.wall) >= Some(SLOW_BOOT)
-}
-
 fn nominated_node(pod: &PodRow) -> Option<&NodeName> {
     if let Stage::Nominated(node) = &pod.stage { Some(node) } else { None }
 }
@@ -178,14 +173,14 @@ impl Steering {
         }
     }
 
-    pub fn run(&mut self, view: &View, out: &mut Outbox, launcher: &Launcher) {
+    pub fn run(&mut self, view: &View, out: &mut Outbox, launcher: &Launcher, boot_time: Duration) {
         let uptime = view.now.uptime;
         if self.next_alarm().is_some_and(|due| due <= uptime) {
             self.next_tick = uptime + TICK;
             self.withdraw_expired_nominations(uptime);
             self.end_reservations(view, launcher);
             if let Some(since) = self.held.values().min() {
-                self.plan_or_open(view, out, launcher, uptime.saturating_sub(*since));
+                self.plan_or_open(view, out, launcher, uptime.saturating_sub(*since), boot_time);
             }
         }
         while self.in_flight.len() < MAX_IN_FLIGHT
@@ -242,10 +237,13 @@ impl Steering {
         out: &mut Outbox,
         launcher: &Launcher,
         waited: Duration,
+        boot_time: Duration,
     ) {
+        // Slow boots differ by minutes, so waiting some seconds for others only keeps pods pending.
+        let come_far_apart = boot_time >= SLOW_BOOT;
         let has_all_nodes = waited >= GATHER_TIMEOUT
-            || !self.expects_more_nodes(&view.index, launcher, Timestamp::MAX)
-            || come_far_apart(view);
+            || come_far_apart
+            || !self.expects_more_nodes(&view.index, launcher, Timestamp::MAX);
         if self.plans >= MAX_PLANS {
             self.needs_plan = false;
         }
@@ -259,7 +257,7 @@ impl Steering {
             self.is_planning = true;
             self.plans += 1;
             let snapshot = view.snapshot(Purpose::Steering);
-            let task = if !self.opens_together && come_far_apart(view) {
+            let task = if !self.opens_together && come_far_apart {
                 PlannerTask::SteerAlone(snapshot, self.held.keys().cloned().collect())
             } else {
                 PlannerTask::Steer(snapshot)

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, ConditionUpdate, DISRUPTION_REASON, INITIALIZED},
-    model::{budget::DisruptionReason, duration::after, keys},
+    model::{budget::DisruptionReason, duration::after, keys, taint::Taint},
     state::{fact::NodeRow, snapshot::is_retired},
 };
 use karpenter_capi_planner::disrupt::{
@@ -156,7 +156,7 @@ impl Termination {
             ConditionUpdate::new(ConditionStatus::True, retirement.condition_reason(), retirement),
         );
         cx.write_status()?;
-        request_if(tainting(node))?;
+        request_if(tainting(node, &Taint::disrupted()))?;
         Ok(true)
     }
 

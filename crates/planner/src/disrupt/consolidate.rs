@@ -180,7 +180,6 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
         self.check_job_work(&proposal)?;
         self.check_replacements_pay(&proposal)?;
-        self.check_worth_evictions_yet(&proposal)?;
         for part in proposal.parts() {
             check_other_instance_type(&part)?;
             self.check_spot_to_spot(&proposal, &part)?;
@@ -217,26 +216,6 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if payback > pace.horizon() {
             return Err(Blocker::PaysBackTooLate {
                 payback_minutes: payback.as_secs().div_ceil(60),
-            });
-        }
-        Ok(())
-    }
-
-    fn check_worth_evictions_yet(&self, proposal: &Proposal) -> Result<(), Blocker> {
-        let Some(pace) = self.pace(&proposal.nodes) else { return Ok(()) };
-        let pools: BTreeSet<_> = proposal.nodes.iter().map(|node| node.pool_name()).collect();
-        let totals = || pools.iter().filter_map(|pool| self.simulation.candidates.totals.get(pool));
-        let price: Price = totals().map(|total| total.price).sum();
-        let pods: f64 = totals().map(|total| total.disruption_cost).sum();
-        let score = proposal.saving_per_eviction() * pods / price.per_hour().max(f64::EPSILON);
-        let needed = pace.needed_score();
-        if score < needed {
-            let saving = proposal.saving.per_hour();
-            return Err(Blocker::NotWorthEvictions {
-                saving,
-                score,
-                needed,
-                rule: ScoreRule::Changing,
             });
         }
         Ok(())
@@ -294,41 +273,42 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         Ok(())
     }
 
-    /// The saving is shared out among the pools by price. A pool that is `Balanced`, or near its
-    /// lowest possible price, weighs its share against the evictions that it bears.
+    /// The saving is shared out among the pools by price. A pool weighs its share against the
+    /// evictions that it bears if it is `Balanced` or near its lowest possible price, and while its
+    /// workloads change.
     fn check_worth_evictions(&self, proposal: &Proposal, price: Price) -> Result<(), Blocker> {
         let is_balanced = |node: &Candidate| {
             let policy = node.pool().map(|pool| &pool.spec.disruption.consolidation_policy);
             policy == Some(&ConsolidationPolicy::Balanced)
         };
         let share = |part: Price, whole: Price| part.0 as f64 / whole.0.max(1) as f64;
+        let while_changing = self.pace(&proposal.nodes).map_or(0.0, Pace::needed_score);
         let mut parts = BTreeMap::<PoolName, PoolTotal>::new();
         for node in &proposal.nodes {
-            if is_balanced(node) || self.near_lowest_price.contains(&node.pool_name()) {
-                parts.entry(node.pool_name()).or_default().add(node);
-            }
+            parts.entry(node.pool_name()).or_default().add(node);
         }
         for (pool, part) in parts {
             let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
             let share_saved = share(proposal.saving, total.price) * share(part.price, price);
-            let value = share_saved * total.disruption_cost / part.disruption_cost;
-            let score = Score { pool: pool.clone(), value };
-            let passes = score.passes();
-            if proposal.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool) {
-                self.scores.borrow_mut().push(score);
+            let score = share_saved * total.disruption_cost / part.disruption_cost;
+            let require = |needed: f64, rule: ScoreRule| {
+                if score >= needed {
+                    return Ok(());
+                }
+                let saving = proposal.saving.per_hour();
+                Err(Blocker::NotWorthEvictions { saving, score, needed, rule })
+            };
+            let is_balanced =
+                proposal.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool);
+            if is_balanced {
+                self.scores.borrow_mut().push(Score { pool: pool.clone(), value: score });
             }
-            if !passes {
-                return Err(Blocker::NotWorthEvictions {
-                    saving: proposal.saving.per_hour(),
-                    score: value,
-                    needed: MIN_BALANCED_SCORE,
-                    rule: if self.near_lowest_price.contains(&pool) {
-                        ScoreRule::NearLowestPrice
-                    } else {
-                        ScoreRule::Balanced
-                    },
-                });
+            if self.near_lowest_price.contains(&pool) {
+                require(MIN_BALANCED_SCORE, ScoreRule::NearLowestPrice)?;
+            } else if is_balanced {
+                require(MIN_BALANCED_SCORE, ScoreRule::Balanced)?;
             }
+            require(while_changing, ScoreRule::Changing)?;
         }
         Ok(())
     }

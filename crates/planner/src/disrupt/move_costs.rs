@@ -17,8 +17,8 @@ use karpenter_capi_core::{
 /// A Job's pod that is younger than this is likely to end soon, and is left to finish.
 pub const SHORT_JOB: Duration = Duration::from_hours(1);
 /// What [`Pace::needed_score`] is just after a change, and after how many boots it has fallen to zero.
-const SCORE_WHILE_CHANGING: f64 = 1.4;
-const BOOTS_UNTIL_STEADY: f64 = 4.0;
+const SCORE_WHILE_CHANGING: f64 = 1.8;
+const BOOTS_UNTIL_STEADY: f64 = 8.0;
 
 /// The pods of Jobs on one node. An evicted one starts again from the beginning.
 #[derive(Clone)]

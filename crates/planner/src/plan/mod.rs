@@ -100,11 +100,12 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
         return PodOutcome::Refused(unsupported.clone());
     }
     let is_the_pod = |index: usize| snapshot.pods[index].name == *pod;
+    let plan = plan(snapshot);
+    if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
+        return PodOutcome::Placed(plan, node);
+    }
+    // A funnel counts every size, also those that the plan has left out.
     solve(snapshot, Sizes::All, |ledger| {
-        let plan = output::full_plan(ledger);
-        if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
-            return PodOutcome::Placed(plan, node);
-        }
         let problem = ledger.problem;
         let class = problem.classes.iter().position(|class| class.pod_indexes().any(is_the_pod));
         let mut funnels = Vec::new();

@@ -134,7 +134,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         self.least_allocated = scheduler_simulation::least_allocated_nodes(&as_scheduler_sees_it);
     }
 
-    fn is_placeholder(&self, pod: usize) -> bool {
+    fn is_only_room(&self, pod: usize) -> bool {
         self.snapshot().pods[pod].role.is_only_room()
     }
 
@@ -144,7 +144,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let mut displaced = Vec::new();
         for (&node, pods) in self.expected_pods.range(ledger.existing_nodes()) {
             for &pod in pods {
-                if self.is_placeholder(pod) && !ledger.is_closed(node) {
+                if self.is_only_room(pod) && !ledger.is_closed(node) {
                     ledger.displace(node, self.class_of[pod]);
                     displaced.push(pod);
                 }
@@ -175,7 +175,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
 
     /// A real pod that is not bound to the node yet, but counts on its room.
     pub fn expected_pod_on(&self, node: usize) -> Option<&'a NamespacedName> {
-        let pod = self.expected_on(node).find(|pod| !self.is_placeholder(*pod))?;
+        let pod = self.expected_on(node).find(|pod| !self.is_only_room(*pod))?;
         Some(&self.snapshot().pods[pod].name)
     }
 
@@ -283,7 +283,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
             let placeholders: Vec<_> = displaced
                 .values()
                 .flatten()
-                .filter(|pod| self.is_placeholder(**pod))
+                .filter(|pod| self.is_only_room(**pod))
                 .map(|pod| self.class_of[*pod])
                 .collect();
             ledger = scheduler_simulation::grow_until_schedulable(

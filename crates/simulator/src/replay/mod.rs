@@ -234,11 +234,9 @@ impl Replay<'_> {
         if let Some(next) = steps.get(at + 1) {
             self.schedule(next.at, Due::Step(at + 1));
         }
-        let has_own_pools =
-            self.options.objects.iter().any(|it| setup::is_kind(it, Kind::NodePool));
         match steps[at].change() {
             Some(Change::Apply(object) | Change::Delete(object))
-                if has_own_pools && setup::is_kind(&object, Kind::NodePool) => {}
+                if setup::is_replaced(&object, &self.options.objects) => {}
             Some(Change::Apply(mut object)) => {
                 setup::adapt(&mut object, self.options.catalog.as_deref());
                 self.apply(object);

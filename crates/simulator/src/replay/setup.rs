@@ -55,8 +55,7 @@ pub fn initial_objects(
     cloud: &mut CloudSettings,
     warnings: &mut BTreeSet<String>,
 ) -> Result<Vec<Value>, InputError> {
-    let has_own_pools = given.iter().any(|object| is_kind(object, Kind::NodePool));
-    let kept = setup.iter().filter(|object| !(has_own_pools && is_kind(object, Kind::NodePool)));
+    let kept = setup.iter().filter(|object| !is_replaced(object, given));
     let mut by_name = BTreeMap::new();
     for object in kept.chain(given) {
         by_name.insert((group_kind(object), key_of(object)), object.clone());
@@ -132,4 +131,10 @@ pub fn stand_in_cluster(region: &str) -> Vec<Value> {
         object["spec"]["location"] = region.into();
     }
     objects
+}
+
+/// NodePools that are `given` take the place of all of a timeline's own.
+pub fn is_replaced(object: &Value, given: &[Value]) -> bool {
+    let is_pool = |object: &Value| is_kind(object, Kind::NodePool);
+    is_pool(object) && given.iter().any(is_pool)
 }

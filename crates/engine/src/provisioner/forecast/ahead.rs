@@ -3,6 +3,8 @@
 use karpenter_capi_core::state::snapshot::{Role, Snapshot};
 use karpenter_capi_planner::plan::{Plan, PlannedClaim};
 
+use super::Forecast;
+
 /// Nodes are launched for expected pods alone only once this share of them lacks room. A launch for
 /// each pod that the forecast adds would buy many small nodes.
 const MIN_SHARE_WITHOUT_ROOM: f64 = 0.4;
@@ -14,19 +16,23 @@ pub fn expected_pods_on(planned: &PlannedClaim, snapshot: &Snapshot) -> usize {
     planned.pods.iter().filter(|pod| snapshot.pods[**pod].role == Role::Expected).count()
 }
 
+pub fn is_only_for_expected_pods(planned: &PlannedClaim, snapshot: &Snapshot) -> bool {
+    expected_pods_on(planned, snapshot) == planned.pods.len()
+}
+
 /// For each of the plan's claims, whether it is left for a later plan.
-pub fn postponed(plan: &Plan, snapshot: &Snapshot) -> Vec<bool> {
+pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<bool> {
     let expected = snapshot.pods.iter().filter(|pod| pod.role == Role::Expected).count();
     let without_room: usize = plan.claims.iter().map(|it| expected_pods_on(it, snapshot)).sum();
-    let is_too_early = (without_room as f64) < MIN_SHARE_WITHOUT_ROOM * expected as f64;
+    let is_too_early =
+        !forecast.wants_nodes() || (without_room as f64) < MIN_SHARE_WITHOUT_ROOM * expected as f64;
     // A small node for the last few pods can wait until there are more.
     let is_remainder = |planned: &PlannedClaim| {
         let mut of_pool = plan.claims.iter().filter(|other| other.pool == planned.pool);
         of_pool.any(|other| other.pods.len() > 2 * planned.pods.len())
     };
     let is_postponed = |planned: &PlannedClaim| {
-        expected_pods_on(planned, snapshot) == planned.pods.len()
-            && (is_too_early || is_remainder(planned))
+        is_only_for_expected_pods(planned, snapshot) && (is_too_early || is_remainder(planned))
     };
     plan.claims.iter().map(is_postponed).collect()
 }

@@ -36,6 +36,8 @@ pub struct Model {
     pub shape: Arc<Shape>,
     /// The NodePool in which the pod ran, if it found room at once.
     pub pool: Option<PoolName>,
+    /// Whether the pod runs to an end, as a Job's does, and is no replica of a service.
+    pub is_task: bool,
 }
 
 impl Model {
@@ -46,7 +48,8 @@ impl Model {
         }
         let node = pod.node().and_then(|name| index.nodes.get(name));
         let pool = node.and_then(|node| node.metadata.labels.get(keys::NODE_POOL)).map(Into::into);
-        Some(Self { identity: pod.identity.clone(), shape: pod.shape.clone(), pool })
+        let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
+        Some(Self { identity, shape, pool, is_task: !is_replica(pod) })
     }
 }
 
@@ -86,9 +89,13 @@ fn with_replicas(kind: Kind) -> Option<OwnerKind> {
     }
 }
 
+fn is_replica(pod: &PodRow) -> bool {
+    Workload::of(pod).as_ref().and_then(Workload::watched_kind).and_then(with_replicas).is_some()
+}
+
 impl History {
     pub fn is_empty(&self) -> bool {
-        self.intervals.is_empty() && self.changes.is_empty()
+        self.intervals.is_empty() && self.changes.is_empty() && self.newest.is_empty()
     }
 
     pub fn on_change(&mut self, index: &Index, change: Change) {
@@ -118,7 +125,7 @@ impl History {
             _ => return,
         };
         let owner = Workload::of(pod);
-        if owner.as_ref().and_then(Workload::watched_kind).and_then(with_replicas).is_none() {
+        if !is_replica(pod) {
             *self.changes.entry(owner.clone()).or_default() += by;
         }
         if by > 0 {

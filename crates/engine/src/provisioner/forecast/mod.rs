@@ -46,6 +46,9 @@ const MAX_SLACK: f64 = 0.12;
 struct Expected {
     /// The workloads will have grown by these pods after one boot.
     growth: Vec<PendingPod>,
+    /// These pods will come while a new node boots. They make it larger, but get none of their own.
+    /// They take the place of `growth` where they are more.
+    arrivals: Vec<PendingPod>,
     /// Room for pending pods that will find their planned place taken.
     slack: Vec<PendingPod>,
     /// These pods have left, and may well come back. No node is launched for them.
@@ -88,6 +91,12 @@ fn copies(models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
         pods.resize(wanted, pod);
     }
     pods
+}
+
+fn task_share(models: &[(Model, u32)]) -> f64 {
+    let weight = |(_, weight): &(Model, u32)| f64::from(*weight);
+    let tasks: f64 = models.iter().filter(|(model, _)| model.is_task).map(weight).sum();
+    tasks / models.iter().map(weight).sum::<f64>().max(1.0)
 }
 
 impl Forecast {
@@ -135,18 +144,22 @@ impl Forecast {
         }
         let steps = self.history.steps();
         let models = self.history.models();
-        self.expected = Expected {
-            growth: copies(&models, trend::growth(&steps, self.boot_time)),
-            slack: slack(view),
-            rebound: copies(&models, trend::rebound(&steps, self.boot_time)),
-        };
+        let growth = trend::growth(&steps, self.boot_time, task_share(&models));
+        let arrivals = trend::arrivals(&steps, self.boot_time);
+        if growth >= arrivals {
+            self.expected.growth = copies(&models, growth);
+        } else {
+            self.expected.arrivals = copies(&models, arrivals);
+        }
+        self.expected.slack = slack(view);
+        self.expected.rebound = copies(&models, trend::rebound(&steps, self.boot_time));
         if self.expects_pods() {
             self.pools.extend(models.into_iter().filter_map(|(model, _)| model.pool));
         }
     }
 
     fn expects_pods(&self) -> bool {
-        self.pods_to_keep_room_for().next().is_some()
+        self.pods_to_plan().chain(&self.expected.rebound).next().is_some()
     }
 
     pub fn on_launched_ahead(&mut self, pool: &PoolName) {
@@ -159,12 +172,20 @@ impl Forecast {
         Some(ConditionUpdate::new(ConditionStatus::True, "SlowBoot", reason))
     }
 
-    pub fn pods_to_launch_for(&self) -> impl Iterator<Item = &PendingPod> {
-        self.expected.growth.iter().chain(&self.expected.slack)
+    /// The pods that are planned together with the pending ones.
+    pub fn pods_to_plan(&self) -> impl Iterator<Item = &PendingPod> {
+        let Expected { growth, arrivals, slack, .. } = &self.expected;
+        growth.iter().chain(arrivals).chain(slack)
+    }
+
+    /// Whether a node may be launched for expected pods alone.
+    pub fn wants_nodes(&self) -> bool {
+        !self.expected.growth.is_empty() || !self.expected.slack.is_empty()
     }
 
     pub fn pods_to_keep_room_for(&self) -> impl Iterator<Item = &PendingPod> {
-        self.pods_to_launch_for().chain(&self.expected.rebound)
+        let Expected { growth, slack, rebound, .. } = &self.expected;
+        growth.iter().chain(slack).chain(rebound)
     }
 
     pub fn boot_time(&self) -> Duration {
@@ -177,9 +198,10 @@ impl Forecast {
 
     /// Why pods are expected, if any are.
     pub fn reason(&self) -> Option<String> {
-        let Expected { growth, slack, rebound } = &self.expected;
+        let Expected { growth, arrivals, slack, rebound } = &self.expected;
         let parts = [
             (growth, "by the workloads' recent growth"),
+            (arrivals, "by the recent arrivals, on any node that is launched"),
             (slack, "as slack for a batch whose nodes will come at different times"),
             (rebound, "as pods keep coming and going"),
         ];

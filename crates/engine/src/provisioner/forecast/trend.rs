@@ -10,7 +10,11 @@ const LATEST: usize = 3;
 const CAUTION: f64 = 0.5;
 /// The share of a boot that is bought ahead. The quickest nodes come well before the median, and
 /// whatever is bought is too much once the growth ends.
-const LEAD: f64 = 0.8;
+const LEAD: f64 = 0.75;
+/// The same for pods that run to an end. Their growth stops by itself, as the first of them finish.
+const LEAD_FOR_TASKS: f64 = 0.45;
+/// A new node is sized for the pods that come within this share of its boot.
+const FILL_WINDOW: f64 = 0.35;
 /// At most this many pods are expected for each that has come within the last boot.
 const MAX_LEVERAGE: f64 = 5.0;
 /// Room is kept for at most this share of the pods that have come lately, which is within
@@ -41,25 +45,40 @@ fn latest(steps: &[Step], count: usize) -> &[Step] {
     &steps[..count.min(steps.len())]
 }
 
-/// The growth for each interval that the steps show beyond doubt.
-fn sure_growth(steps: &[Step]) -> f64 {
+/// One or two large steps are a burst, and no reason to expect another.
+fn came_without_bursts(steps: &[Step]) -> f64 {
     let mut rises: Vec<_> = steps.iter().map(|step| f64::from(step.came)).collect();
     rises.sort_by(|a, b| b.total_cmp(a));
-    // One or two large steps are a burst, and no reason to expect another.
     let cap = 2.0 * rises.get(2).copied().unwrap_or(0.0);
-    let came: f64 = rises.iter().map(|rise| rise.min(cap)).sum();
+    rises.iter().map(|rise| rise.min(cap)).sum()
+}
+
+/// The growth for each interval that the steps show beyond doubt.
+fn sure_growth(steps: &[Step]) -> f64 {
+    let came = came_without_bursts(steps);
     let noise = CAUTION * (came + went(steps)).sqrt();
     (came - went(steps) - noise).max(0.0) / steps.len().max(1) as f64
 }
 
 /// How many more pods there will be after one boot. The steps are in order, with the latest first.
-pub fn growth(steps: &[Step], boot_time: Duration) -> usize {
+/// `task_share` is the share of the new pods that run to an end.
+pub fn growth(steps: &[Step], boot_time: Duration, task_share: f64) -> usize {
+    let lead = LEAD + (LEAD_FOR_TASKS - LEAD) * task_share;
     let boot = intervals_in(boot_time);
     let newest = latest(steps, LATEST);
     let sure = sure_growth(newest).max(sure_growth(latest(steps, LATEST * 2)));
     // Once the growth slows or turns, what came before no longer counts.
     let rate = sure.min((came(newest) - went(newest)).max(0.0) / LATEST as f64);
-    (rate * boot as f64 * LEAD).min(came(latest(steps, boot)) * MAX_LEVERAGE) as usize
+    (rate * boot as f64 * lead).min(came(latest(steps, boot)) * MAX_LEVERAGE) as usize
+}
+
+/// How many pods will come soon after a node is launched, however many others go.
+pub fn arrivals(steps: &[Step], boot_time: Duration) -> usize {
+    let recent = latest(steps, LATEST * 2);
+    let usual = came_without_bursts(recent) / recent.len().max(1) as f64;
+    // Once pods stop coming, what came before no longer counts.
+    let rate = usual.min(came(latest(steps, LATEST)) / LATEST as f64);
+    (rate * intervals_in(boot_time) as f64 * FILL_WINDOW) as usize
 }
 
 /// How many pods may well come back within one boot, where pods both come and go.
@@ -78,28 +97,34 @@ mod tests {
 
     #[test]
     fn only_growth_that_goes_on_is_expected_to_continue() {
-        // The pods that came and went in each interval, the latest first, and the growth and the
-        // rebound after four minutes.
+        // The pods that came and went in each interval, the latest first. Then, for boots of four
+        // minutes: the growth of services and of tasks, the arrivals, and the rebound.
         type Steps = &'static [(u32, u32)];
-        let cases: [(&str, Steps, [usize; 2]); 9] = [
-            ("nothing", &[], [0, 0]),
-            ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0]),
-            ("a burst in two parts", &[(100, 0), (200, 0), (0, 0), (0, 0)], [0, 0]),
-            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 0]),
-            ("a ramp", &[(10, 0); 8], [119, 0]),
+        let cases: [(&str, Steps, [usize; 4]); 9] = [
+            ("nothing", &[], [0, 0, 0, 0]),
+            ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
+            ("a burst in two parts", &[(100, 0), (200, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
+            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 7, 5, 0]),
+            ("a ramp", &[(10, 0); 8], [112, 67, 56, 0]),
             (
                 "a ramp that has stopped",
                 &[(0, 0), (0, 0), (0, 0), (10, 0), (10, 0), (10, 0)],
-                [0, 0],
+                [0, 0, 0, 0],
             ),
-            ("a ramp that has turned", &[(0, 20), (10, 0), (10, 0), (10, 0), (10, 0)], [0, 12]),
-            ("a decline", &[(0, 10); 8], [0, 0]),
-            ("steady turnover", &[(4, 4); 16], [0, 7]),
+            (
+                "a ramp that has turned",
+                &[(0, 20), (10, 0), (10, 0), (10, 0), (10, 0)],
+                [0, 0, 37, 12],
+            ),
+            ("a decline", &[(0, 10); 8], [0, 0, 0, 0]),
+            ("steady turnover", &[(4, 4); 16], [0, 0, 22, 7]),
         ];
         for (name, steps, expected) in cases {
             let steps: Vec<_> = steps.iter().map(|&(came, went)| Step { came, went }).collect();
             let boot = Duration::from_mins(4);
-            assert_eq!([growth(&steps, boot), rebound(&steps, boot)], expected, "{name}");
+            let [services, tasks] = [0.0, 1.0].map(|share| growth(&steps, boot, share));
+            let found = [services, tasks, arrivals(&steps, boot), rebound(&steps, boot)];
+            assert_eq!(found, expected, "{name}");
         }
     }
 }

@@ -16,20 +16,19 @@ use crate::plan::{
 /// Each pod is tried on each node, so this is left out where the product of their numbers is larger.
 const MAX_TRIES: usize = 1_000_000;
 
+pub fn applies(start: &Ledger) -> bool {
+    let nodes = start.problem.targets.nodes;
+    let pods: u32 = start.unplaced.iter().sum();
+    nodes.iter().any(|node| !node.is_initialized) && pods as usize * nodes.len() <= MAX_TRIES
+}
+
 /// Returns a cheaper plan than `ledger`, if packing by best fit from `start` finds one.
 pub fn improve<'p, 'a>(
     start: &Ledger<'p, 'a>,
     ledger: &Ledger,
     classes: &[PodClassId],
 ) -> Option<Ledger<'p, 'a>> {
-    let nodes = start.problem.targets.nodes;
-    let pods: u32 = start.unplaced.iter().sum();
-    if ledger.new_nodes().next().is_none()
-        || nodes.iter().all(|node| node.is_initialized)
-        || pods as usize * nodes.len() > MAX_TRIES
-    {
-        return None;
-    }
+    ledger.new_nodes().next()?;
     let mut other = start.clone();
     place(&mut other, classes);
     place_all(&mut other, classes, Effort::Quick);

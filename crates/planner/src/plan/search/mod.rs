@@ -43,7 +43,7 @@ use super::{
 pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
     let problem = start.problem;
     let classes = hardest_first(&start);
-    let fresh = (effort == Effort::Thorough).then(|| start.clone());
+    let fresh = (effort == Effort::Thorough && best_fit::applies(&start)).then(|| start.clone());
     in_flight::place_as_planned(&mut start);
 
     let mut ledger = start.clone();
@@ -63,6 +63,8 @@ pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a
         for from in [&start, fresh] {
             ledger = best_fit::improve(from, &ledger, &classes).unwrap_or(ledger);
         }
+    }
+    if effort == Effort::Thorough {
         ledger = exhaustive::improve(start, ledger);
     }
     // Changing a node's zone or size can make room for a pod that was left over.
