@@ -748,6 +748,65 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              history:
+                description: >-
+                  The latest launches and removals, the oldest first. `karpenter-capi history`
+                  prints them.
+                items:
+                  properties:
+                    action:
+                      description: Whether the nodes were Launched or Removed.
+                      enum:
+                      - Launched
+                      - Removed
+                      type: string
+                    cause:
+                      description: The word that metrics use for it, such as provisioned or underutilized.
+                      type: string
+                    instanceTypes:
+                      description: The first few of their sizes.
+                      items:
+                        type: string
+                      type: array
+                    nodeClaims:
+                      description: The first few of their NodeClaims.
+                      items:
+                        type: string
+                      type: array
+                    nodePool:
+                      description: The nodes' pool.
+                      type: string
+                    nodes:
+                      description: How many nodes they were.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    pricePerHour:
+                      description: What they cost together.
+                      pattern: ^[0-9]+(\.[0-9]+)?$
+                      type: string
+                    time:
+                      description: When the first of the nodes was asked for, or began to be removed.
+                      format: date-time
+                      type: string
+                    workloads:
+                      description: >-
+                        The first few of the workloads that they were launched for or that ran on them,
+                        as NAMESPACE/NAME.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - action
+                  - cause
+                  - instanceTypes
+                  - nodeClaims
+                  - nodePool
+                  - nodes
+                  - pricePerHour
+                  - time
+                  type: object
+                type: array
               learned:
                 description: >-
                   What launches have shown. The annotation
@@ -792,6 +851,34 @@ spec:
                       - since
                       - strikes
                       - until
+                      type: object
+                    type: array
+                  interruptions:
+                    description: Spot offerings whose VMs the cloud has taken back lately.
+                    items:
+                      properties:
+                        instanceType:
+                          description: The size.
+                          type: string
+                        last:
+                          description: When the last VM was taken back.
+                          format: date-time
+                          type: string
+                        risk:
+                          description: >-
+                            What plans added to its price after the last loss, in hundredths of a percent.
+                            It halves every six hours.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        zone:
+                          description: The zone.
+                          nullable: true
+                          type: string
+                      required:
+                      - instanceType
+                      - last
+                      - risk
                       type: object
                     type: array
                   measurements:

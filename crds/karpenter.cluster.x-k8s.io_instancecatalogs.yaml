@@ -37,6 +37,14 @@ spec:
                   writes it.
                 nullable: true
                 properties:
+                  disksPerMonth:
+                    additionalProperties:
+                      pattern: ^[0-9]+(\.[0-9]+)?$
+                      type: string
+                    description: >-
+                      What a managed disk costs per month, by its tier, such as "P10 LRS". Other
+                      tiers have the built-in prices.
+                    type: object
                   region:
                     description: The region, such as westeurope.
                     pattern: ^[a-z0-9]{1,50}$
@@ -55,6 +63,15 @@ spec:
                         dataDisks:
                           description: How many data disks it takes.
                           format: int64
+                          nullable: true
+                          type: integer
+                        evicted:
+                          description: >-
+                            The percentage of its spot VMs that Azure takes back in an hour. Unset, the
+                            mean of the other sizes.
+                          format: uint8
+                          maximum: 255.0
+                          minimum: 0.0
                           nullable: true
                           type: integer
                         family:
@@ -122,6 +139,16 @@ spec:
                           format: int64
                           nullable: true
                           type: integer
+                        p1y:
+                          description: What it draws per hour from a one-year savings plan.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
+                        p3y:
+                          description: What it draws per hour from a three-year savings plan.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
                         quotaCPUs:
                           description: The vCPUs that count against quota.
                           format: int64
@@ -143,6 +170,16 @@ spec:
                             type: integer
                           nullable: true
                           type: array
+                        win:
+                          description: What the Windows licence adds on demand. Unset, the built-in rate for each vCPU.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
+                        winSpot:
+                          description: What the Windows licence adds to spot.
+                          nullable: true
+                          pattern: ^[0-9]+(\.[0-9]+)?$
+                          type: string
                         zones:
                           description: The numbers of its zones. Unset, it runs outside every zone.
                           items:
@@ -161,8 +198,15 @@ spec:
                 - region
                 - sizes
                 type: object
+              currency:
+                description: The currency of all its prices, such as EUR. Unset, it is USD.
+                nullable: true
+                pattern: ^[A-Z]{3}$
+                type: string
               instanceTypes:
-                description: The sizes, each named once.
+                description: >-
+                  The sizes, each named once, with their whole prices. With neither these nor
+                  azure, the built-in sizes are used.
                 items:
                   properties:
                     capacity:
@@ -286,6 +330,96 @@ spec:
                   - limit
                   type: object
                 maxItems: 1000
+                type: array
+                x-kubernetes-list-type: atomic
+              reservations:
+                description: Reserved VM instances, which plans use before they buy anything else.
+                items:
+                  properties:
+                    expires:
+                      description: >-
+                        When it ends. A date stands for the start of that day in UTC. Unset, it does
+                        not end.
+                      nullable: true
+                      type: string
+                    flexible:
+                      description: Whether it also covers the other sizes of the series. Unset, it does.
+                      nullable: true
+                      type: boolean
+                    instanceType:
+                      description: The size that was reserved, such as Standard_D8s_v5.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    name:
+                      description: What reports and events call it.
+                      maxLength: 100
+                      nullable: true
+                      type: string
+                    quantity:
+                      description: How many VMs of that size were reserved.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    share:
+                      description: How much of it this cluster may use, such as 50%. Unset, all of it.
+                      nullable: true
+                      type: string
+                    starts:
+                      description: When it begins, such as 2027-01-01 or 2027-01-01T12:00:00Z. Unset, it has begun.
+                      nullable: true
+                      type: string
+                  required:
+                  - instanceType
+                  - quantity
+                  type: object
+                maxItems: 500
+                type: array
+                x-kubernetes-list-type: atomic
+              savingsPlans:
+                description: Savings plans for compute, which plans use next.
+                items:
+                  properties:
+                    discount:
+                      description: >-
+                        How far below the list price VMs draw on it, such as 30%. It counts for sizes
+                        without an imported rate. Unset, they draw their list price.
+                      nullable: true
+                      type: string
+                    expires:
+                      description: >-
+                        When it ends. A date stands for the start of that day in UTC. Unset, it does
+                        not end.
+                      nullable: true
+                      type: string
+                    name:
+                      description: What reports and events call it.
+                      maxLength: 100
+                      nullable: true
+                      type: string
+                    perHour:
+                      description: The amount that is committed for each hour, in the catalog's currency.
+                      pattern: ^[0-9]+(\.[0-9]+)?$
+                      type: string
+                    share:
+                      description: How much of it this cluster may use, such as 50%. Unset, all of it.
+                      nullable: true
+                      type: string
+                    starts:
+                      description: When it begins, such as 2027-01-01 or 2027-01-01T12:00:00Z. Unset, it has begun.
+                      nullable: true
+                      type: string
+                    term:
+                      default: P1Y
+                      description: The term decides the rates at which VMs draw on the amount. Unset, it is P1Y.
+                      enum:
+                      - P3Y
+                      - P1Y
+                      type: string
+                  required:
+                  - perHour
+                  type: object
+                maxItems: 100
                 type: array
                 x-kubernetes-list-type: atomic
             type: object

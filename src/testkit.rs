@@ -14,7 +14,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_engine::metrics::{Metric, Per};
 use karpenter_capi_planner::{
-    disrupt::{Horizon, Move, pipeline::Pipeline},
+    disrupt::{Horizon, pipeline::Pipeline},
     plan::PlacedOn,
 };
 use serde_json::{Value, json};
@@ -70,7 +70,10 @@ pub fn time_decisions(manifests: &[u8], runs: usize) -> Result<(Vec<Duration>, S
             candidates.nodes.retain(|node| !node.is_empty);
         });
         let result = shortlist.simulation.map(|it| it.find_moves()).unwrap_or_default();
-        found = result.moves.first().map_or("no move".into(), Move::summary);
+        found = result
+            .moves
+            .first()
+            .map_or("no move".into(), |it| it.summary(karpenter_capi_core::model::price::DOLLAR));
         times.push(started.elapsed());
     }
     Ok((times, found))
@@ -85,7 +88,7 @@ pub fn plan(manifests: &[u8]) -> Result<Value, String> {
         jiff::Timestamp::UNIX_EPOCH,
     );
     let plan = karpenter_capi_planner::plan::plan(&snapshot);
-    let mut report = json!(Report::new(&snapshot, &plan, loaded.warnings));
+    let mut report = json!(Report::new(&snapshot, &plan, loaded.index.currency(), loaded.warnings));
     let order = plan.placements.iter().map(|(pod, target)| match target {
         PlacedOn::Existing(node) => json!([snapshot.pods[*pod].name, snapshot.nodes[*node].name()]),
         PlacedOn::New(claim) => json!([snapshot.pods[*pod].name, claim]),

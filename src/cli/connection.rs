@@ -4,9 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{ArgAction, Args};
-use karpenter_capi_core::{model::names::NamespacedName, state::snapshot::Policy};
+use karpenter_capi_core::{
+    model::{Text, names::NamespacedName},
+    state::{index::Index, manifest::Setting, snapshot::Policy},
+};
 use karpenter_capi_engine::{Settings, Survey};
 
+use super::{files, output::print_warnings};
 use crate::runtime::{
     self, RateLimit,
     access::endpoints::{Endpoints, Management},
@@ -64,6 +68,23 @@ impl ConnectionFlags {
             skips_tls_verification: self.cluster_api_skip_tls_verify,
         };
         Endpoints { kubeconfig: self.kubeconfig.clone(), cluster: self.cluster.clone(), management }
+    }
+
+    /// The cluster of the files, or else the live one, with its Cluster's name if it has one. This
+    /// needs none of our CRDs.
+    pub fn read_nodes(&self, paths: &[PathBuf]) -> anyhow::Result<(Index, Option<Text>)> {
+        if !paths.is_empty() {
+            let setting = Setting { cluster: self.cluster.clone(), region: None };
+            let loaded = files::read(paths)?.load(&setting)?;
+            print_warnings(&loaded.warnings);
+            return Ok((loaded.index, loaded.cluster));
+        }
+        let survey = self.survey(Policy::default())?;
+        if survey.index.nodes.is_empty() || survey.index.pods.count() == 0 {
+            survey.workload?;
+        }
+        print_warnings(&survey.unreadable.iter().map(ToString::to_string).collect::<Vec<_>>());
+        Ok((survey.index, survey.cluster.ok()))
     }
 
     pub fn survey(&self, policy: Policy) -> anyhow::Result<Survey> {

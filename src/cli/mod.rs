@@ -2,6 +2,7 @@
 
 mod catalog;
 mod connection;
+mod cost;
 #[cfg(feature = "demo")]
 mod demo;
 mod doctor;
@@ -9,6 +10,7 @@ mod election;
 mod explain;
 mod files;
 mod fleet;
+mod history;
 mod init;
 mod logging;
 mod output;
@@ -65,6 +67,10 @@ enum Command {
     /// Explain why a pod is pending, why a node has its size or still exists, or what a NodePool
     /// can launch.
     Explain(explain::Arguments),
+    /// Show what the nodes cost, and each namespace's, workload's or pool's share of that.
+    Cost(cost::Arguments),
+    /// List launches and removals, with their causes and what they did to the price.
+    History(history::Arguments),
     /// Show which nodes some workloads need, and what they would cost.
     Plan(plan::Arguments),
     /// Show what a timeline of workloads would cost, and how long its pods would wait.
@@ -125,6 +131,8 @@ pub fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
+        Command::Cost(arguments) => cost::run(&arguments),
+        Command::History(arguments) => history::run(&arguments),
         Command::Completions { shell } => completions(shell),
         Command::Plan(arguments) => plan::run(&arguments),
         #[cfg(feature = "demo")]

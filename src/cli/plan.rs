@@ -115,7 +115,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let now = jiff::Timestamp::now();
     let snapshot = index.snapshot(&policy, Purpose::Provisioning, now);
     let plan = plan::plan(&snapshot);
-    let mut report = Report::new(&snapshot, &plan, warnings);
+    let currency = index.currency().to_owned();
+    let mut report = Report::new(&snapshot, &plan, &currency, warnings);
     report.planning_seconds = started.elapsed().as_secs_f64();
 
     report.changes = preview(index, &Policy { leaves_slack: true, ..policy }, now).map(Into::into);

@@ -4,6 +4,7 @@ use std::{
     io::{self, IsTerminal, Write},
     ops::ControlFlow,
     process::ExitCode,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
@@ -19,6 +20,7 @@ use super::{
     output::{Format, print, print_json},
 };
 use crate::{
+    explain::{Asking, status::Status},
     report::status::{render, render_fleet},
     runtime::{self, RateLimit, follow},
 };
@@ -88,17 +90,24 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let fleet = arguments.fleet.options(&arguments.connection)?;
     let endpoints = arguments.connection.endpoints();
     let settings = Settings::new(Default::default());
+    let policy = settings.policy.clone();
+    let read: follow::Reader<_> = Arc::new(move |index, not_ready| {
+        let status = Asking { index, policy: &policy, now: jiff::Timestamp::now() }.status();
+        Status { problem: not_ready.map(|not_ready| not_ready.message), ..status }
+    });
+    let unreadable = |problem| Status { problem: Some(problem), ..Status::default() };
     let has_problem = runtime::block_on(async {
         if let Some(options) = fleet {
             let settings = Settings { trust: Trust::Tenant, ..settings };
             let printer = arguments.printer(render_fleet);
             let management = endpoints.management().await?;
-            let statuses = follow::fleet(management, settings, options, printer).await??;
+            let statuses =
+                follow::fleet(management, settings, options, read, unreadable, printer).await??;
             Ok(statuses.values().any(|status| status.problem.is_some()))
         } else {
             let printer = arguments.printer(|status| render(status, jiff::Timestamp::now()));
             let connection = endpoints.connect(RateLimit::default()).await?;
-            let status = follow::cluster(connection, settings, printer).await??;
+            let status = follow::cluster(connection, settings, read, printer).await??;
             Ok(status.problem.is_some())
         }
     });

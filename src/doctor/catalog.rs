@@ -7,6 +7,7 @@ use karpenter_capi_core::{
         inventory::{items, text},
     },
     catalog::azure,
+    model::Text,
 };
 use serde_json::Value;
 
@@ -46,7 +47,10 @@ fn diagnose(case: &ClusterState, class: &Class) -> Option<Finding> {
     {
         return Some(Finding::from(not_ready).about(&class.title()));
     }
-    let Some(name) = class.spec.catalog_ref.as_ref().map(|reference| &reference.name) else {
+    let has_sizes =
+        |name: &&Text| case.index().catalog(name).is_ok_and(|it| !it.uses_built_in_sizes());
+    let name = class.spec.catalog_ref.as_ref().map(|reference| &reference.name);
+    let Some(name) = name.filter(has_sizes) else {
         if !class.resolution.status.catalog.as_ref()?.starts_with("built-in") {
             return Some(
                 Finding::passed("it uses no catalog, so each blueprint is one size")

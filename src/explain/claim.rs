@@ -15,6 +15,7 @@ use karpenter_capi_planner::plan::cheapest_nodes;
 use serde::Serialize;
 
 use super::{Asking, Explanation, NotFound};
+use crate::money::Parts;
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +38,8 @@ pub struct Launch {
 pub struct Size {
     pub offering: String,
     pub price_per_hour: Option<f64>,
+    #[serde(flatten)]
+    pub parts: Option<Parts>,
     pub allocatable: Resources,
     pub requested: Resources,
     pub reasons: Vec<String>,
@@ -177,6 +180,7 @@ impl Asking<'_> {
         Size {
             offering: offering_of(claim),
             price_per_hour: self.index.price(claim).map(|price| price.per_hour()),
+            parts: self.index.price_parts(claim).map(Into::into),
             requested: node
                 .as_ref()
                 .map(|it| self.index.node_usage(&it.metadata.name).used.clone())
@@ -208,6 +212,8 @@ impl Asking<'_> {
             ..self.index.bare_snapshot(self.policy, self.now)
         };
         snapshot.launch_limits.remaining_quotas.clear();
+        snapshot.launch_limits.ceilings.clear();
+        snapshot.launch_limits.cover = Default::default();
         let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
         if best.price >= self.index.price(claim)? {
             return Some(
@@ -216,8 +222,8 @@ impl Asking<'_> {
             );
         }
         Some(format!(
-            "{} would hold that for {:.3} per hour today. A quota, a shortage, the spreading of spot \
-             nodes or other prices spoke against it then.",
+            "{} would hold that for {:.3} per hour today. A commitment, a quota, a shortage, the \
+             risks of spot or other prices spoke against it then.",
             best.offering,
             best.price.per_hour()
         ))

@@ -23,6 +23,7 @@ pub struct Explanation {
     pub kind: &'static str,
     pub name: String,
     pub summary: String,
+    pub currency: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launch: Option<Launch>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,12 +80,13 @@ pub struct Asking<'a> {
 
 impl Asking<'_> {
     pub fn explain(self, question: Question) -> Result<Explanation, NotFound> {
-        match question {
+        let answer = match question {
             Question::Pod(key) => self.pod(key),
             Question::Node(name) => self.node(name),
             Question::Claim(name) => self.claim(name),
             Question::Pool(name) => self.pool(name),
-        }
+        };
+        Ok(Explanation { currency: self.index.currency().into(), ..answer? })
     }
 
     fn seconds_since(self, moment: Timestamp) -> u64 {

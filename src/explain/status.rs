@@ -23,6 +23,7 @@ use karpenter_capi_planner::disrupt::{candidates::stop_of, protection};
 use serde::Serialize;
 
 use super::{Asking, Launch, claim::offering_of};
+use crate::money::Parts;
 
 #[derive(Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,6 +31,7 @@ pub struct Status {
     /// What keeps a controller from launching and removing nodes.
     pub problem: Option<String>,
     pub price_per_hour: f64,
+    pub currency: String,
     pub pending_pods: usize,
     /// How many nodes we did not launch.
     pub other_nodes: usize,
@@ -78,6 +80,8 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub fullness: Fullness,
     pub price_per_hour: Option<f64>,
+    #[serde(flatten)]
+    pub parts: Option<Parts>,
     pub created_at: Timestamp,
 }
 
@@ -175,6 +179,7 @@ impl Asking<'_> {
                 .filter_map(|claim| index.price(claim))
                 .sum::<Price>()
                 .per_hour(),
+            currency: index.currency().into(),
             pending_pods: index.pending.len(),
             other_nodes: index.nodes.len().saturating_sub(nodes.len()),
             node_pools: pools.collect(),
@@ -217,6 +222,7 @@ impl Asking<'_> {
             pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),
             fullness: self.fullness(&[claim]),
             price_per_hour: self.index.price(claim).map(Price::per_hour),
+            parts: self.index.price_parts(claim).map(Into::into),
             created_at: claim.metadata.created(),
         })
     }

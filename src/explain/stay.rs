@@ -101,7 +101,7 @@ impl Asking<'_> {
             reasons.push(format!(
                 "It can go as {}: {}. If it stays, its events say what the controller waits for.",
                 found.reason,
-                found.summary()
+                found.summary(self.index.currency())
             ));
         }
         reasons

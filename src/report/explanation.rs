@@ -53,14 +53,15 @@ fn launch(launch: &Launch, now: Timestamp) -> String {
     section("Launch", lines)
 }
 
-fn size(size: &Size) -> String {
+fn size(size: &Size, currency: &str) -> String {
     let [cpu, memory] = [CPU, MEMORY].map(|resource| {
         100.0 * size.requested.amount(resource).0 as f64
             / size.allocatable.amount(resource).0.max(1) as f64
     });
-    let price = match size.price_per_hour {
-        Some(price) => format!("{price:.3} per hour"),
-        None => "an unknown price".into(),
+    let price = match (size.price_per_hour, size.parts.and_then(|parts| parts.describe())) {
+        (Some(price), Some(parts)) => format!("{price:.3} {currency} per hour ({parts})"),
+        (Some(price), None) => format!("{price:.3} {currency} per hour"),
+        (None, _) => "an unknown price".into(),
     };
     let facts = format!(
         "{} at {price}. Pods now request {cpu:.0}% of its CPU and {memory:.0}% of its memory.",
@@ -77,9 +78,13 @@ pub fn render(answer: &Explanation, now: Timestamp) -> String {
         text += &launch(ongoing, now);
     }
     if let Some(chosen) = &answer.size {
-        text += &size(chosen);
+        text += &size(chosen, &answer.currency);
     }
     text += &section("Why it still exists", plain(&answer.stays));
     text.extend(answer.node_pools.iter().map(funnel));
-    text + &section("Also", plain(&answer.notes))
+    text += &section("Also", plain(&answer.notes));
+    if answer.size.is_none() {
+        text += &format!("\nPrices are in {}.\n", printable(&answer.currency));
+    }
+    text
 }

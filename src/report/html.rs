@@ -49,7 +49,7 @@ fn card(node: &NewNode) -> Markup {
         article {
             header {
                 h3 { (node.instance_type) }
-                span { (format!("{:.3} / h", node.price_per_hour.per_hour())) }
+                span { (node.price_per_hour) " / h" }
             }
             p {
                 (node.node_pool) " · "
@@ -90,6 +90,7 @@ pub(super) fn page(title: &str, body: Markup) -> String {
 pub fn render(report: &Report) -> String {
     let body = html! {
         h1 { (report.summary()) }
+        @for line in report.price_details() { p { (line) } }
         @for warning in &report.warnings { p.warning { (warning) } }
         @if !report.unschedulable.is_empty() {
             h2 { (counted(report.unschedulable.len(), "pod")) " cannot be placed" }
@@ -101,7 +102,7 @@ pub fn render(report: &Report) -> String {
             }
         }
         @if let Some(changes) = &report.changes {
-            h2 { (changes.summary()) }
+            h2 { (changes.summary(report.currency)) }
             dl {
                 @for (heading, entries) in changes.sections() {
                     dt { (heading) }

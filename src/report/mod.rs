@@ -1,6 +1,8 @@
 //! Plans as tables, JSON and HTML.
 
+pub mod cost;
 pub mod explanation;
+pub mod history;
 pub mod html;
 pub mod preview;
 #[cfg(feature = "demo")]
@@ -18,13 +20,15 @@ use karpenter_capi_core::{
         Text, brief_list,
         labels::Labels,
         names::{NamespacedName, PoolName},
-        price::Price,
+        price::PriceParts,
         quantity::Resources,
     },
     state::{expectations::LearnedRequests, snapshot::Snapshot},
 };
 use karpenter_capi_planner::plan::{PlacedOn, Plan};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
+
+use crate::money::{Amount, Parts};
 
 pub use karpenter_capi_core::model::counted;
 
@@ -35,9 +39,13 @@ pub struct Report<'a> {
     pub node_claims: Vec<NewNode<'a>>,
     pub existing_nodes: Vec<ExistingNode<'a>>,
     pub unschedulable: Vec<Unschedulable<'a>>,
-    #[serde(serialize_with = "as_number")]
-    pub price_per_hour: Price,
+    pub price_per_hour: Amount,
+    #[serde(flatten)]
+    pub parts: Parts,
     pub price_per_month: f64,
+    pub covered_per_hour: Amount,
+    pub still_to_pay_per_hour: Amount,
+    pub currency: &'a str,
     pub planning_seconds: f64,
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,8 +60,9 @@ pub struct NewNode<'a> {
     /// Empty if the node is in no zone.
     pub zone: &'a str,
     pub capacity_type: CapacityType,
-    #[serde(serialize_with = "as_number")]
-    pub price_per_hour: Price,
+    pub price_per_hour: Amount,
+    #[serde(flatten)]
+    pub parts: Parts,
     pub pods: Vec<&'a NamespacedName>,
     pub requests: &'a Resources,
     #[serde(skip_serializing_if = "LearnedRequests::is_empty")]
@@ -77,18 +86,20 @@ pub struct Unschedulable<'a> {
     pub reason: String,
 }
 
-fn as_number<S: Serializer>(price: &Price, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_f64(price.per_hour())
-}
-
 impl<'a> Report<'a> {
-    pub fn new(snapshot: &'a Snapshot, plan: &'a Plan, mut warnings: Vec<String>) -> Self {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        plan: &'a Plan,
+        currency: &'a str,
+        mut warnings: Vec<String>,
+    ) -> Self {
         let node_claims = plan.claims.iter().map(|claim| NewNode {
             node_pool: &claim.pool,
             instance_type: &claim.offering.instance_type,
             zone: claim.offering.zone.as_deref().unwrap_or_default(),
             capacity_type: claim.offering.capacity_type,
-            price_per_hour: claim.price,
+            price_per_hour: Amount(claim.price),
+            parts: claim.price_parts.into(),
             pods: claim.pods.iter().map(|pod| &snapshot.pods[*pod].name).collect(),
             requests: &claim.requests,
             learned_requests: &claim.learned_requests,
@@ -117,6 +128,8 @@ impl<'a> Report<'a> {
                 .iter()
                 .map(|(pool, why)| format!("NodePool {pool} can launch nothing: {why}")),
         );
+        let covered = plan.covered_by(&snapshot.launch_limits.cover);
+        let parts = plan.claims.iter().map(|claim| claim.price_parts);
         Self {
             node_claims: node_claims.collect(),
             existing_nodes,
@@ -125,7 +138,11 @@ impl<'a> Report<'a> {
                 .iter()
                 .map(|(pod, why)| Unschedulable { pod, reason: why.to_string() })
                 .collect(),
-            price_per_hour: plan.price(),
+            price_per_hour: Amount(plan.price()),
+            parts: parts.sum::<PriceParts>().into(),
+            covered_per_hour: Amount(covered),
+            still_to_pay_per_hour: Amount(plan.price().less(covered)),
+            currency,
             price_per_month: (plan.price().per_month() * 100.0).round() / 100.0,
             planning_seconds: 0.0,
             changes: None,
@@ -136,13 +153,25 @@ impl<'a> Report<'a> {
     pub fn summary(&self) -> String {
         let pods = self.node_claims.iter().map(|node| node.pods.len()).sum();
         let nodes = self.node_claims.len();
-        let hourly = self.price_per_hour.per_hour();
+        let (hourly, currency) = (self.price_per_hour, self.currency);
         let monthly = self.price_per_month;
         format!(
-            "{} for {}: {hourly:.3} per hour, {monthly:.2} per month",
+            "{} for {}: {hourly} {currency} per hour, {monthly:.2} per month",
             counted(nodes, "new node"),
             counted(pods, "pod")
         )
+    }
+
+    /// What the price consists of, and how much of it is paid already.
+    pub fn price_details(&self) -> Vec<String> {
+        let mut lines = Vec::from_iter(self.parts.describe().map(|it| format!("Per hour: {it}")));
+        if self.covered_per_hour.0.0 > 0 {
+            lines.push(format!(
+                "Commitments cover {} per hour, so {} is still to pay",
+                self.covered_per_hour, self.still_to_pay_per_hour
+            ));
+        }
+        lines
     }
 
     pub fn pods_on_existing_nodes(&self) -> Option<String> {

@@ -1,11 +1,11 @@
 //! What the controller would do to the nodes that a cluster already has.
 
 use karpenter_capi_core::api::catalog::CapacityType;
-use karpenter_capi_core::model::{Text, brief_list, price::Price};
+use karpenter_capi_core::model::{Text, brief_list};
 use karpenter_capi_planner::disrupt::preview::{Preview, Step};
 use serde::Serialize;
 
-use super::as_number;
+use crate::money::Amount;
 
 /// Part of the released JSON form of a report.
 #[derive(Serialize)]
@@ -14,10 +14,10 @@ pub struct Changes {
     drifted: Vec<Explained>,
     moves: Vec<Move>,
     blocked: Vec<Explained>,
-    #[serde(serialize_with = "as_number")]
-    price_per_hour_before: Price,
-    #[serde(serialize_with = "as_number")]
-    price_per_hour_after: Price,
+    price_per_hour_before: Amount,
+    price_per_hour_after: Amount,
+    covered_per_hour_before: Amount,
+    covered_per_hour_after: Amount,
     /// False if the preview stopped before the cluster had settled.
     complete: bool,
 }
@@ -47,23 +47,21 @@ struct Added {
     instance_type: Text,
     zone: Text,
     capacity_type: CapacityType,
-    #[serde(serialize_with = "as_number")]
-    price_per_hour: Price,
+    price_per_hour: Amount,
 }
 
 impl From<Step> for Move {
     fn from(step: Step) -> Self {
-        let price_added: Price = step.added.iter().map(|(_, node)| node.price).sum();
         let added = step.added.into_iter().map(|(name, node)| Added {
             name,
             instance_type: node.offering.instance_type,
             capacity_type: node.offering.capacity_type,
             zone: node.offering.zone.unwrap_or_default(),
-            price_per_hour: node.price,
+            price_per_hour: Amount(node.price),
         });
         Self {
             reason: step.reason.as_str().into(),
-            saving_per_hour: Price(step.price_removed.0 - price_added.0).per_hour(),
+            saving_per_hour: step.saving.per_hour(),
             removed: step.removed,
             pods_moved: step.pods,
             added: added.collect(),
@@ -72,7 +70,8 @@ impl From<Step> for Move {
 }
 
 impl From<Preview> for Changes {
-    fn from(Preview { drifted, steps, blocked, before, after, is_complete }: Preview) -> Self {
+    fn from(preview: Preview) -> Self {
+        let Preview { drifted, steps, blocked, before, after, is_complete, .. } = preview;
         let drifted = drifted.into_iter().map(|(node, drift)| Explained {
             node,
             reason: drift.reason.into(),
@@ -87,8 +86,10 @@ impl From<Preview> for Changes {
             drifted: drifted.collect(),
             moves: steps.into_iter().map(Move::from).collect(),
             blocked: blocked.collect(),
-            price_per_hour_before: before,
-            price_per_hour_after: after,
+            price_per_hour_before: Amount(before),
+            price_per_hour_after: Amount(after),
+            covered_per_hour_before: Amount(preview.covered_before),
+            covered_per_hour_after: Amount(preview.covered_after),
             complete: is_complete,
         }
     }
@@ -127,14 +128,19 @@ impl Changes {
         all.into_iter().filter(|(_, lines)| !lines.is_empty()).collect()
     }
 
-    pub fn summary(&self) -> String {
-        let before = self.price_per_hour_before.per_hour();
-        let after = self.price_per_hour_after.per_hour();
+    pub fn summary(&self, currency: &str) -> String {
+        let (before, after) = (self.price_per_hour_before, self.price_per_hour_after);
         let when = if self.complete {
             "once the cluster has settled"
         } else {
             "where this preview stopped"
         };
-        format!("All nodes of ours: {before:.3} per hour now, {after:.3} {when}")
+        let mut text =
+            format!("All nodes of ours: {before} {currency} per hour now, {after} {when}");
+        let (before, after) = (self.covered_per_hour_before, self.covered_per_hour_after);
+        if before.0.max(after.0).0 > 0 {
+            text += &format!(". Commitments cover {before} now, and {after} then");
+        }
+        text
     }
 }

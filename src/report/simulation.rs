@@ -9,8 +9,7 @@ use super::{html::page, style::columns};
 const WIDTH: f64 = 900.0;
 const HEIGHT: f64 = 180.0;
 const MARGIN: f64 = 50.0;
-const CAVEAT: &str =
-    "The cluster and its cloud are simulated. Prices are in the catalog's currency.";
+const CAVEAT: &str = "The cluster and its cloud are simulated.";
 
 /// The JSON form is a released format.
 #[derive(Serialize)]
@@ -31,7 +30,7 @@ struct Line<'a> {
 fn rows(figures: &Figures) -> [(&'static str, String); 7] {
     let ratio = figures.bill_over_floor.map_or("none".into(), |ratio| format!("{ratio:.2}"));
     [
-        ("Bill", format!("{:.2}", figures.bill)),
+        ("Bill", format!("{:.2} {}", figures.bill, figures.currency)),
         ("Bill over the floor", ratio),
         ("Pod-minutes pending", figures.pending_pod_minutes.to_string()),
         ("Pods evicted", figures.evicted.to_string()),

@@ -16,6 +16,7 @@ use karpenter_capi_core::{
 use serde::Serialize;
 
 use super::printable;
+use crate::money::Parts;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -29,6 +30,7 @@ pub struct Size<'a> {
     allocatable: &'a Resources,
     quota_family: Option<&'a str>,
     labels: &'a Labels,
+    currency: &'a str,
     offerings: Vec<Priced<'a>>,
 }
 
@@ -38,6 +40,8 @@ struct Priced<'a> {
     capacity_type: CapacityType,
     zones: Vec<&'a str>,
     price: Price,
+    #[serde(flatten)]
+    parts: Parts,
 }
 
 #[derive(Serialize)]
@@ -80,6 +84,7 @@ impl<'a> Size<'a> {
     pub fn of(
         instance_types: &'a InstanceTypes,
         size: &'a InstanceType,
+        currency: &'a str,
         is_wanted: impl Fn(&Offering) -> bool,
     ) -> Option<Self> {
         let wanted: Vec<_> = size.offerings.iter().filter(|offering| is_wanted(offering)).collect();
@@ -87,11 +92,12 @@ impl<'a> Size<'a> {
             return None;
         }
         let same_price =
-            wanted.chunk_by(|a, b| (a.capacity_type, a.price) == (b.capacity_type, b.price));
+            wanted.chunk_by(|a, b| (a.capacity_type, a.parts) == (b.capacity_type, b.parts));
         let offerings = same_price.map(|group| Priced {
             capacity_type: group[0].capacity_type,
             zones: group.iter().filter_map(|offering| offering.zone.as_deref()).collect(),
-            price: group[0].price,
+            price: group[0].price(),
+            parts: group[0].parts.into(),
         });
         Some(Self {
             instance_type: size,
@@ -101,6 +107,7 @@ impl<'a> Size<'a> {
             allocatable: &size.allocatable,
             quota_family: size.quota.family.as_deref(),
             labels: &size.labels,
+            currency,
             offerings: offerings.collect(),
         })
     }
@@ -173,6 +180,7 @@ pub fn left_out_table(sizes: &[LeftOut]) -> String {
 }
 
 pub fn details(size: &Size) -> String {
+    let currency = size.currency;
     let amounts = |all: &Resources| {
         all.iter().map(|(name, amount)| format!("{name} {amount}")).collect::<Vec<_>>().join(", ")
     };
@@ -185,9 +193,10 @@ pub fn details(size: &Size) -> String {
     ];
     lines.extend(size.offerings.iter().map(|offering| {
         format!(
-            "  {:9}  {} per hour  {}",
+            "  {:9}  {} {currency} per hour{}  {}",
             offering.capacity_type.as_str(),
             offering.price,
+            offering.parts.describe().map(|parts| format!(" ({parts})")).unwrap_or_default(),
             listed(&offering.zones)
         )
     }));

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use karpenter_capi_core::model::{Text, brief_list, names::NamespacedName};
+use karpenter_capi_core::model::{Text, brief_list, names::NamespacedName, price::Price};
 
 use super::{
     counted,
     style::{BAD, columns, styled},
 };
-use crate::explain::{age, status::Status};
+use crate::{
+    explain::{age, status::Status},
+    money::total_by_currency,
+};
 
 pub(super) fn since(start: Timestamp, end: Timestamp) -> String {
     age(end.duration_since(start).as_secs().max(0).unsigned_abs())
@@ -134,9 +137,10 @@ pub fn render(status: &Status, now: Timestamp) -> String {
     ];
     parts.extend(tables.into_iter().flatten());
     parts.push(format!(
-        "{} of ours at {} per hour, {}, {}",
+        "{} of ours at {} {} per hour, {}, {}",
         counted(status.nodes.len(), "node"),
         price(status.price_per_hour),
+        status.currency,
         counted(status.other_nodes, "other node"),
         counted(status.pending_pods, "pending pod")
     ));
@@ -176,7 +180,8 @@ pub fn render_fleet(fleet: &BTreeMap<NamespacedName, Status>) -> String {
             status.problem.clone().or_else(pool_problem).unwrap_or("Ready".into()),
         ]
     });
-    let total = fleet.values().fold(0.0, |sum, status| sum + status.price_per_hour);
-    let summary = format!("{} at {} per hour\n", counted(fleet.len(), "cluster"), price(total));
+    let prices = fleet.values().map(|it| (&*it.currency, Price::of_hour(it.price_per_hour)));
+    let total = total_by_currency(prices.filter(|(currency, _)| !currency.is_empty()));
+    let summary = format!("{} at {total} per hour\n", counted(fleet.len(), "cluster"));
     format!("{}\n\n{summary}", columns(headers, rows))
 }

@@ -18,12 +18,13 @@ pub fn render(report: &Report) -> String {
                 node.pods.len().to_string(),
                 format!("{:.0}%", node.share(node.requests, CPU)),
                 format!("{:.0}%", node.share(node.requests, MEMORY)),
-                format!("{:.3}", node.price_per_hour.per_hour()),
+                node.price_per_hour.to_string(),
             ]
         });
         table = columns(headers, rows) + "\n\n";
     }
     let mut lines = vec![report.summary()];
+    lines.extend(report.price_details());
     if let Some(line) = report.pods_on_existing_nodes() {
         lines.push(line);
     }
@@ -40,7 +41,7 @@ pub fn render(report: &Report) -> String {
             lines.push(format!("\n{heading}:"));
             lines.extend(entries.iter().map(|entry| format!("  {entry}")));
         }
-        lines.push(format!("\n{}", changes.summary()));
+        lines.push(format!("\n{}", changes.summary(report.currency)));
     }
     table + &printable(&lines.join("\n")) + "\n"
 }

@@ -1,11 +1,11 @@
-//! Reading clusters as they change, for the `status` command. Nothing is written.
+//! Reading clusters as they change, for the commands `status` and `cost`. Nothing is written.
 
 use std::{
     collections::BTreeMap, convert::Infallible, ops::ControlFlow, sync::Arc, time::Duration,
 };
 
 use anyhow::{Context, Result};
-use karpenter_capi_core::model::names::NamespacedName;
+use karpenter_capi_core::{capi::NotReady, model::names::NamespacedName, state::index::Index};
 use karpenter_capi_engine::{Engine, Settings};
 use tokio::{
     sync::watch,
@@ -22,62 +22,59 @@ use super::{
     reflector,
     shared_watches::SharedWatches,
 };
-use crate::explain::{Asking, status::Status};
 
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 /// A cluster that has not been read after this long no longer holds up the others.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
-fn unreadable(problem: String) -> Status {
-    Status { problem: Some(problem), ..Status::default() }
-}
+/// Reads something from a cluster. It also gets whatever would keep a controller from acting.
+pub type Reader<T> = Arc<dyn Fn(&Index, Option<NotReady>) -> T + Send + Sync>;
 
-fn status(engine: &Engine, settings: &Settings) -> Option<Status> {
-    let (index, not_ready) = engine.outlook()?;
-    let status = Asking { index, policy: &settings.policy, now: jiff::Timestamp::now() }.status();
-    Some(Status { problem: not_ready.map(|not_ready| not_ready.message), ..status })
-}
-
-async fn follow<B>(
+async fn follow<T, B>(
     mut driver: Driver,
-    settings: &Settings,
-    mut show: impl FnMut(Status) -> ControlFlow<B>,
+    read: &Reader<T>,
+    mut show: impl FnMut(T) -> ControlFlow<B>,
 ) -> Result<B> {
-    let mut current = Some(driver.drive(|engine| status(engine, settings)).await?);
+    let look = |engine: &Engine| engine.outlook().map(|(index, not_ready)| read(index, not_ready));
+    let mut current = Some(driver.drive(|engine| look(engine)).await?);
     loop {
-        if let Some(status) = current
-            && let ControlFlow::Break(outcome) = show(status)
+        if let Some(reading) = current
+            && let ControlFlow::Break(outcome) = show(reading)
         {
             return Ok(outcome);
         }
         driver.drive_for(REFRESH_INTERVAL).await?;
-        current = status(&driver.engine, settings);
+        current = look(&driver.engine);
     }
 }
 
-/// Calls `show` with one cluster's status twice a second, until it returns `Break`.
-pub async fn cluster<B>(
+/// Calls `show` with a reading of one cluster twice a second, until it returns `Break`.
+pub async fn cluster<T, B>(
     connection: Connection,
     settings: Settings,
-    show: impl FnMut(Status) -> ControlFlow<B>,
+    read: Reader<T>,
+    show: impl FnMut(T) -> ControlFlow<B>,
 ) -> Result<B> {
-    follow(Driver::new(connection, settings.clone(), Arc::default(), None), &settings, show).await
+    follow(Driver::new(connection, settings, Arc::default(), None), &read, show).await
 }
 
-/// A cluster of a fleet, whose status a background task keeps up to date.
-struct FollowedCluster {
-    status: watch::Receiver<Option<Status>>,
+/// A cluster of a fleet, whose reading a background task keeps up to date.
+struct FollowedCluster<T> {
+    status: watch::Receiver<Option<T>>,
+    unreadable: fn(String) -> T,
     started: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
-impl FollowedCluster {
+impl<T: Clone + Send + Sync + 'static> FollowedCluster<T> {
     fn start(
         management: Arc<Access>,
         cluster: NamespacedName,
         settings: Settings,
         watches: Arc<SharedWatches>,
+        read: Reader<T>,
+        unreadable: fn(String) -> T,
     ) -> Self {
         let (publisher, status) = watch::channel(None);
         let task = async move {
@@ -91,34 +88,41 @@ impl FollowedCluster {
                         _ = publisher.send(Some(status));
                         ControlFlow::<Infallible>::Continue(())
                     };
-                    follow(driver, &settings, publish).await
+                    follow(driver, &read, publish).await
                 };
                 let Err(error) = attempt.await;
                 _ = publisher.send(Some(unreadable(format!("{error:#}"))));
                 sleep(RETRY_DELAY).await;
             }
         };
-        Self { status, started: Instant::now(), _task: AbortOnDropHandle::new(tokio::spawn(task)) }
+        Self {
+            status,
+            unreadable,
+            started: Instant::now(),
+            _task: AbortOnDropHandle::new(tokio::spawn(task)),
+        }
     }
 
     /// Returns `None` while the first status is still worth waiting for.
-    fn latest(&self) -> Option<Status> {
+    fn latest(&self) -> Option<T> {
         let status = self.status.borrow().clone();
         if status.is_none() && self.started.elapsed() > SYNC_TIMEOUT {
             let seconds = SYNC_TIMEOUT.as_secs();
-            return Some(unreadable(format!("it has not answered within {seconds}s")));
+            return Some((self.unreadable)(format!("it has not answered within {seconds}s")));
         }
         status
     }
 }
 
-/// Calls `show` twice a second, until it returns `Break`, with the status of every Cluster that a
-/// fleet with these options would serve.
-pub async fn fleet<B>(
+/// Calls `show` twice a second, until it returns `Break`, with a reading of every Cluster that a
+/// fleet with these options would serve. `unreadable` makes one from the reason why there is none.
+pub async fn fleet<T: Clone + Send + Sync + 'static, B>(
     management: Arc<Access>,
     settings: Settings,
     options: Options,
-    mut show: impl FnMut(BTreeMap<NamespacedName, Status>) -> ControlFlow<B>,
+    read: Reader<T>,
+    unreadable: fn(String) -> T,
+    mut show: impl FnMut(BTreeMap<NamespacedName, T>) -> ControlFlow<B>,
 ) -> Result<B> {
     let client = ApiClient::new(&management, RateLimit::default());
     let reflectors = options.watch_clusters(&client).await?;
@@ -137,7 +141,15 @@ pub async fn fleet<B>(
         followed.retain(|key, _| clusters.contains_key(key));
         for key in clusters.into_keys() {
             followed.entry(key.clone()).or_insert_with(|| {
-                FollowedCluster::start(management.clone(), key, settings.clone(), watches.clone())
+                let (management, settings) = (management.clone(), settings.clone());
+                FollowedCluster::start(
+                    management,
+                    key,
+                    settings,
+                    watches.clone(),
+                    read.clone(),
+                    unreadable,
+                )
             });
         }
         let statuses: Option<_> =

@@ -15,7 +15,8 @@ use crate::support::{items, project, read, text};
 
 /// The runtime adds these, or the simulated world lacks what they measure. `live/observing.rs` sees
 /// them.
-pub const ONLY_LIVE: [&str; 15] = [
+pub const ONLY_LIVE: [&str; 16] = [
+    "commitments_unused_percent",
     "nodepools_limit",
     "nodes_total_pod_limits",
     "nodes_total_daemon_requests",

@@ -36,9 +36,10 @@ def reserved(amount: int, brackets: Brackets) -> int:
 
 
 def on_demand_price(size: Json) -> str | None:
+    """Disks are left out, as they were when upstream was measured."""
     for offering in size["offerings"]:
         if offering["capacityType"] == "on-demand":
-            return str(offering["price"])
+            return str(offering["computePerHour"])
     return None
 
 

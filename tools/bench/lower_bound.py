@@ -41,6 +41,7 @@ class NodeType:
     price: float
     available: Vector
     pool: str
+    size: str
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ def fits(requests: Vector, available: Vector) -> bool:
     return all(wanted <= free for wanted, free in zip(requests, available, strict=True))
 
 
-def useful_node_types(workload: Json, catalog: Json) -> list[NodeType]:
-    """Leaves out each node type that is no larger than a cheaper one of the same pool."""
+def allowed_node_types(workload: Json, catalog: Json) -> list[NodeType]:
     daemon_sets = daemon_set_requests(workload)
     allowed = []
     for name, pool in objects_of_kind(workload, "NodePool").items():
@@ -68,8 +68,13 @@ def useful_node_types(workload: Json, catalog: Json) -> list[NodeType]:
             for offering in instance_type["offerings"]:
                 if pool_allows(pool, instance_type, offering["capacityType"]):
                     available = to_vector(available_resources(instance_type, daemon_sets))
-                    allowed.append(NodeType(float(offering["price"]), available, name))
+                    price = float(offering["price"])
+                    allowed.append(NodeType(price, available, name, instance_type["name"]))
+    return allowed
 
+
+def useful_node_types(allowed: list[NodeType]) -> list[NodeType]:
+    """Leaves out each node type that is no larger than a cheaper one of the same pool."""
     useful: list[NodeType] = []
     for node_type in sorted(allowed):
         if not any(
@@ -116,31 +121,41 @@ class LinearProgram:
         return self.solver.getObjectiveValue()
 
 
-def lower_bound(workload: Json, catalog: Json) -> float:
-    program = LinearProgram()
+class Packing(LinearProgram):
+    """Every pod of a workload must be placed, on fractions of the node types that are added."""
 
-    # Every pod of each shape must be placed.
-    all_placed = {
-        shape: program.add_constraint(count, count)
-        for shape, count in count_pod_shapes(workload).items()
-    }
+    def __init__(self, workload: Json) -> None:
+        super().__init__()
+        self.all_placed = {
+            shape: self.add_constraint(count, count)
+            for shape, count in count_pod_shapes(workload).items()
+        }
 
-    for node_type in useful_node_types(workload, catalog):
+    def add_node_type(self, node_type: NodeType) -> int:
+        """Returns a row in which further variables, one for each way to pay, count -1 per node."""
         # For each resource, the pods on this node type may request no more than its nodes have.
-        has_room = [program.add_constraint(-highspy.kHighsInf, 0) for _ in UNITS]
+        has_room = [self.add_constraint(-highspy.kHighsInf, 0) for _ in UNITS]
+        is_paid = self.add_constraint(0, 0)
 
-        # One variable counts the nodes of this type.
+        # One variable counts the nodes of this type, and one those that cost their list price.
         supply = {row: -amount for row, amount in zip(has_room, node_type.available, strict=True)}
-        program.add_variable(node_type.price, supply)
+        self.add_variable(0, supply | {is_paid: 1})
+        self.add_variable(node_type.price, {is_paid: -1})
 
         # One variable for each shape counts its pods on those nodes.
-        for shape, placed in all_placed.items():
+        for shape, placed in self.all_placed.items():
             is_tolerated = node_type.pool in shape.tolerated_pools
             if is_tolerated and fits(shape.requests, node_type.available):
                 demand = dict(zip(has_room, shape.requests, strict=True))
-                program.add_variable(0, {placed: 1.0} | demand)
+                self.add_variable(0, {placed: 1.0} | demand)
+        return is_paid
 
-    return program.minimum()
+
+def lower_bound(workload: Json, catalog: Json) -> float:
+    packing = Packing(workload)
+    for node_type in useful_node_types(allowed_node_types(workload, catalog)):
+        packing.add_node_type(node_type)
+    return packing.minimum()
 
 
 def main() -> None:

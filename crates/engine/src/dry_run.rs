@@ -141,13 +141,14 @@ impl DryRun {
         self.for_pods.replace(&plan.claims, Vec::new(), remarks);
     }
 
-    pub fn on_moves(&mut self, moves: &[Move]) {
+    pub fn on_moves(&mut self, moves: &[Move], currency: &str) {
         self.is_searching = false;
         let launches: Vec<_> = moves.iter().flat_map(|it| it.plan.claims.clone()).collect();
         let nodes = moves.iter().flat_map(|it| &it.nodes);
         let removals = nodes.map(|node| (node.pool_name(), node.price)).collect();
-        let remarks =
-            moves.iter().map(|it| format!("would disrupt as {}: {}", it.reason, it.summary()));
+        let remarks = moves
+            .iter()
+            .map(|it| format!("would disrupt as {}: {}", it.reason, it.summary(currency)));
         self.for_moves.replace(&launches, removals, remarks.collect());
     }
 

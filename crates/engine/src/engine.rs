@@ -27,7 +27,7 @@ use crate::{
     flow::{Flow, Yield},
     metrics::{ClaimCauses, Readings},
     nodeclaim::{self, launcher::Launcher},
-    nodeclass::{self, NodeClasses, learning, observer::Observer},
+    nodeclass::{self, NodeClasses, history, learning, observer::Observer},
     nodepool::{NodePools, statics, status::StartOutcome},
     outbox::{Message, Outbox},
     protocol::{Effect, Input, Now, Outcome, ReconcileKey, Reply, WatchEvent},
@@ -287,7 +287,7 @@ impl Engine {
             ReconcileKey::Buffer(name) => self.provisioner.buffers.reconcile(view, out, name),
             ReconcileKey::Pool(name) => self.reconcile_pool(name),
             ReconcileKey::Class(name) => self.reconcile_class(name),
-            ReconcileKey::Catalog(name) => nodeclass::catalogs::reconcile_catalog(view, name),
+            ReconcileKey::Catalog(name) => nodeclass::catalogs::reconcile_catalog(view, out, name),
             ReconcileKey::Overlay(name) => nodeclass::catalogs::reconcile_overlay(view, name),
             ReconcileKey::Secret(name) => nodeclass::reconcile_secret(view, out, name),
             ReconcileKey::Machine(name) => self.orphans.reconcile_machine(view, out, name),
@@ -393,6 +393,7 @@ impl Engine {
         }
         let change = Change { source, key: &key, new: row.as_ref() };
         self.count_change(change);
+        self.record_in_history(change);
         self.view.note_change(change);
         let Self { view, out, .. } = self;
         if let Some(claim) = change.new_claim()
@@ -416,6 +417,20 @@ impl Engine {
             None => view.index.remove(source, &key),
         }
         enqueue_related(view, &mut out.queue, source, &key);
+    }
+
+    fn record_in_history(&mut self, change: Change) {
+        let Some(claim) = change.new_claim().filter(|_| self.view.is_acting()) else { return };
+        let name = change.key.name();
+        let causes = history::Causes {
+            launch: self.disruption.launch_cause(name),
+            deletion: self.termination.departures().cause(name),
+        };
+        let waiting = self.provisioner.waiting_for(name);
+        if let Some(entry) = history::entry_for(&self.view, claim, causes, waiting) {
+            let class = &claim.spec.node_class_ref.name;
+            self.node_classes.record(&self.view, &mut self.out, class, entry);
+        }
     }
 
     fn count_change(&mut self, change: Change) {
@@ -491,7 +506,7 @@ impl Engine {
                 self.dry_run.on_plan(&plan);
             }
             PlannerResult::FindMoves(_, result) if view.settings.is_dry_run => {
-                self.dry_run.on_moves(&result.moves);
+                self.dry_run.on_moves(&result.moves, view.index.currency());
             }
             PlannerResult::Provision(snapshot, plan) => {
                 let misses = self.provisioner.find_misses(view, &snapshot, &plan);
@@ -575,6 +590,10 @@ impl Engine {
             }
             Message::DeletionDecided { claim, cause, why } => {
                 self.disruption.on_deletion_decided(&claim, cause, &why);
+                if let Some(claim) = view.index.claims.get(&claim).cloned() {
+                    let learned = learning::after_deletion(view, &claim, cause);
+                    self.learn(&claim.spec.node_class_ref.name, learned);
+                }
             }
             Message::Retiring(claim, retirement) => {
                 self.disruption.cancel_move_of(view, out, &claim, &Blocker::Retiring(retirement));

@@ -35,6 +35,7 @@ macro_rules! event_reasons {
 event_reasons! {
     AwaitingVolumeDetachment,
     BlueprintWarning,
+    CommitmentExpiring,
     ConsolidationApproved,
     ConsolidationCandidate,
     ConsolidationRejected,

@@ -204,7 +204,7 @@ pub fn churn(pods: u64, mut measure: impl FnMut()) -> Result<(), String> {
     Ok(())
 }
 
-fn wall_at(clock: Duration) -> Timestamp {
+pub fn wall_at(clock: Duration) -> Timestamp {
     after(START, clock)
 }
 

@@ -332,6 +332,17 @@ impl World {
         if self.random.random_bool(0.1) {
             self.cloud.settings.quirks.static_pod_cpu = Some(pick(&mut self.random, [100, 600]));
         }
+        if self.random.random_bool(0.2) {
+            self.commit_to_some_nodes();
+        }
+    }
+
+    fn commit_to_some_nodes(&mut self) {
+        let size = pick(&mut self.random, ["size-2-8", "size-4-8", "size-8-64"]);
+        let reservation = json!({"instanceType": size, "quantity": self.random.random_range(1..4)});
+        let plan = json!({"perHour": pick(&mut self.random, ["0", "0.1", "1"]), "discount": "30%"});
+        let spec = json!({"reservations": [reservation], "savingsPlans": [plan]});
+        self.patch("InstanceCatalog", "own", &json!({"spec": spec}));
     }
 
     fn set_up_day(&mut self) {

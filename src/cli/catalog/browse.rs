@@ -146,15 +146,14 @@ impl Filter {
     fn admits_offering(&self, offering: &Offering) -> bool {
         (self.zone.is_none() || self.zone.as_deref() == offering.zone.as_deref())
             && self.capacity_type.is_none_or(|wanted| wanted == offering.capacity_type)
-            && self.max_price.is_none_or(|max| offering.price <= max)
+            && self.max_price.is_none_or(|max| offering.price() <= max)
     }
 }
 
 impl CommonFlags {
     /// Picks the NodeClass in the files. If they hold none, it makes up one that allows everything.
-    fn choose_class(&self) -> anyhow::Result<Arc<Resolution>> {
-        let setting = Setting { cluster: self.cluster.clone(), region: self.region.clone() };
-        let Loaded { index, cluster, .. } = files::read(&self.files)?.load(&setting)?;
+    fn choose_class(&self, loaded: &Loaded) -> anyhow::Result<Arc<Resolution>> {
+        let Loaded { index, cluster, .. } = loaded;
         let classes = &index.offers.classes;
         if let Some(name) = &self.node_class {
             let Some(class) = classes.get(name.as_str()) else {
@@ -182,7 +181,7 @@ impl CommonFlags {
         let class = NodeClassSpec { catalog_ref, ..NodeClassSpec::default() };
         let catalogs = |name: &str| index.catalog(name);
         let resolution = if let Some(name) = cluster {
-            Resolution::of(&class, Cluster::find(&index.inventory, &name)?, &catalogs)
+            Resolution::of(&class, Cluster::find(&index.inventory, name)?, &catalogs)
         } else {
             let region = self.region.as_deref().unwrap_or("eastus");
             Resolution::without_templates(&class, region, &catalogs)
@@ -190,8 +189,12 @@ impl CommonFlags {
         Ok(Arc::new(resolution))
     }
 
-    fn resolve(&self) -> anyhow::Result<Arc<Resolution>> {
-        let resolution = self.choose_class()?;
+    /// Also returns the currency of the prices.
+    fn resolve(&self) -> anyhow::Result<(Arc<Resolution>, String)> {
+        let setting = Setting { cluster: self.cluster.clone(), region: self.region.clone() };
+        let loaded = files::read(&self.files)?.load(&setting)?;
+        let resolution = self.choose_class(&loaded)?;
+        let currency = loaded.index.currency();
         let has_sizes = resolution
             .instance_type_sets
             .iter()
@@ -200,9 +203,9 @@ impl CommonFlags {
             bail!(InputError(not_ready.message.clone()));
         }
         if let Some(catalog) = &resolution.status.catalog {
-            print_message("note", &format!("catalog: {catalog}"));
+            print_message("note", &format!("catalog: {catalog}, in {currency}"));
         }
-        Ok(resolution)
+        Ok((resolution, currency.into()))
     }
 
     fn print<T: serde::Serialize>(
@@ -219,7 +222,7 @@ impl CommonFlags {
 
 pub fn list(arguments: &ListArguments) -> anyhow::Result<()> {
     let ListArguments { name, left_out, common, filter } = arguments;
-    let resolution = common.resolve()?;
+    let (resolution, currency) = common.resolve()?;
     let matches_name = |size: &str| size.to_lowercase().contains(&name.to_lowercase());
     if *left_out {
         let rows: Vec<_> = resolution
@@ -238,7 +241,7 @@ pub fn list(arguments: &ListArguments) -> anyhow::Result<()> {
         })
         .filter(|(_, size)| matches_name(&size.name) && filter.admits_size(size))
         .filter_map(|(instance_type_set, size)| {
-            Size::of(instance_type_set, size, |it| filter.admits_offering(it))
+            Size::of(instance_type_set, size, &currency, |it| filter.admits_offering(it))
         })
         .collect();
     rows.sort_by_key(Size::usual_price);
@@ -253,7 +256,7 @@ pub fn list(arguments: &ListArguments) -> anyhow::Result<()> {
 }
 
 pub fn show(ShowArguments { size, common }: &ShowArguments) -> anyhow::Result<()> {
-    let resolution = common.resolve()?;
+    let (resolution, currency) = common.resolve()?;
     let matches_name = |name: &str| {
         name.eq_ignore_ascii_case(size) || name.eq_ignore_ascii_case(&format!("Standard_{size}"))
     };
@@ -264,7 +267,9 @@ pub fn show(ShowArguments { size, common }: &ShowArguments) -> anyhow::Result<()
             instance_type_set.instance_types.iter().map(move |size| (instance_type_set, size))
         })
         .find(|(_, size)| matches_name(&size.name))
-        .and_then(|(instance_type_set, size)| Size::of(instance_type_set, size, |_| true));
+        .and_then(|(instance_type_set, size)| {
+            Size::of(instance_type_set, size, &currency, |_| true)
+        });
     if let Some(found) = found {
         return common.print(&found, sizes::details);
     }

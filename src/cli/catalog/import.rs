@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         import::{Export, Exports, import},
         region_name,
     },
-    model::{Text, names::is_dns_subdomain},
+    model::{Text, names::is_dns_subdomain, price::Percent},
     state::manifest::{InputError, decode_text},
 };
 use serde_json::{Value, json};
@@ -41,6 +41,22 @@ pub struct Arguments {
     /// A file with the output of `az vm list-usage --location REGION -o json` [default: no quotas].
     #[arg(long, value_name = "FILE")]
     usage: Option<PathBuf>,
+    /// A file with the output of `az reservations list -o json` [default: no reservations].
+    #[arg(long, value_name = "FILE")]
+    reservations: Option<PathBuf>,
+    /// A file with the output of `az billing-benefits savings-plan list -o json` [default: no
+    /// savings plans].
+    #[arg(long, value_name = "FILE")]
+    savings_plans: Option<PathBuf>,
+    /// How much of each commitment this cluster may use, such as 50% [default: all of it].
+    #[arg(long, value_name = "PERCENT")]
+    share: Option<Percent>,
+    /// The ID of the cluster's subscription. Commitments for other subscriptions are left out.
+    #[arg(long, value_name = "ID")]
+    subscription: Option<String>,
+    /// A file with spot eviction rates from `az graph query` [default: no rates].
+    #[arg(long, value_name = "FILE")]
+    evictions: Option<PathBuf>,
     /// The name of the InstanceCatalog [default: the name of the region].
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
@@ -84,18 +100,27 @@ fn yaml_list(list: &Value, indent: &str) -> String {
     yaml
 }
 
-/// Gives each size and each quota one line, so that a new export makes a readable diff.
+/// Gives each size, quota and commitment one line, so that a new export makes a readable diff.
 fn as_yaml(catalog: &Value) -> String {
     let version = Kind::InstanceCatalog.api_version();
     let name = &catalog["metadata"]["name"];
     let spec = &catalog["spec"];
     let mut yaml =
         format!("apiVersion: {version}\nkind: InstanceCatalog\nmetadata:\n  name: {name}\nspec:\n");
-    if spec["quotas"].is_array() {
-        yaml += "  quotas:\n";
-        yaml += &yaml_list(&spec["quotas"], "    ");
+    yaml += &format!("  currency: {}\n", spec["currency"]);
+    for list in ["reservations", "savingsPlans", "quotas"] {
+        if spec[list].is_array() {
+            yaml += &format!("  {list}:\n{}", yaml_list(&spec[list], "    "));
+        }
     }
-    yaml += &format!("  azure:\n    region: {}\n    sizes:\n", spec["azure"]["region"]);
+    yaml += &format!("  azure:\n    region: {}\n", spec["azure"]["region"]);
+    if let Some(disks) = spec["azure"]["disksPerMonth"].as_object() {
+        yaml += "    disksPerMonth:\n";
+        for (tier, price) in disks {
+            yaml += &format!("      {}: {price}\n", json!(tier));
+        }
+    }
+    yaml += "    sizes:\n";
     yaml += &yaml_list(&spec["azure"]["sizes"], "      ");
     yaml
 }
@@ -105,6 +130,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         skus: arguments.skus.as_deref().map(read).transpose()?,
         prices: arguments.prices.iter().map(|path| read(path)).collect::<Result<_, _>>()?,
         usage: arguments.usage.as_deref().map(read).transpose()?,
+        evictions: arguments.evictions.as_deref().map(read).transpose()?,
+        reservations: arguments.reservations.as_deref().map(read).transpose()?,
+        savings_plans: arguments.savings_plans.as_deref().map(read).transpose()?,
+        subscription: arguments.subscription.clone(),
+        share: arguments.share,
     };
     let (spec, remarks) =
         import(&arguments.region, &exports, jiff::Timestamp::now()).map_err(InputError)?;

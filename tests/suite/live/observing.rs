@@ -95,11 +95,35 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
     exported
 }
 
+/// Two nodes run, on half of a reservation.
+async fn the_money_can_be_followed(rig: &Rig, price: f64) {
+    let cost = ask(rig, &["cost", "-ojson"]).await.json();
+    assert_eq!(cost["nodePools"][0]["pricePerHour"], price, "{cost:#}");
+    assert_eq!(cost["coveredPerHour"], cost["computePerHour"], "{cost:#}");
+    assert_eq!(cost["workloads"][0]["name"], "default/web", "{cost:#}");
+    await_answer(rig, &["cost", "--fleet", "-ocsv"], &["default/demo,default,2,"]).await;
+    let launches = ["provisioned", "Standard_D2s_v5", "default/web", "insufficient_capacity"];
+    await_answer(rig, &["history", "--since=1h"], &launches).await;
+    rig.await_event("ours", "CommitmentExpiring", "1 of Standard_D8s_v5").await;
+
+    let ceiling = json!({"karpenter.cluster.x-k8s.io/max-price-per-hour": price.to_string()});
+    rig.patch("NodePool", "default", json!({"metadata": {"annotations": ceiling}})).await;
+    rig.apply([deployment("large", 1, solitary())]).await;
+    rig.await_unschedulable("large", 1).await;
+    let pod = name(&rig.pods("large").await[0]);
+    rig.await_event(&pod, "FailedScheduling", "would exceed its ceiling").await;
+    rig.scale("large", 0).await;
+    rig.await_gone("Pod", &pod).await;
+}
+
 /// Checks what each command shows at each step, and returns the last scrape of the metrics.
 async fn observe_a_launch_and_a_removal() -> String {
     let mut rig = Rig::prepare(Setup::default()).await;
+    let expires = jiff::Timestamp::now() + Duration::from_hours(3);
+    let reservation = json!({"instanceType": "Standard_D8s_v5", "quantity": 1, "expires": expires});
     rig.apply([
-        class(json!({})),
+        catalog("ours", json!({"reservations": [reservation]})),
+        class(json!({"catalogRef": {"name": "ours"}})),
         pool("default", sized(&SIZES, "on-demand")),
         deployment("web", 2, solitary()),
     ])
@@ -160,6 +184,8 @@ async fn observe_a_launch_and_a_removal() -> String {
         (2, &json!(2.0 * price)),
         "{status:#}"
     );
+    the_money_can_be_followed(&rig, 2.0 * price).await;
+    await_sum(port, "commitments_unused_percent", &[], 50.0).await;
     await_sum(port, "nodepools_cost_total", &[], 2.0 * price).await;
     await_sum(port, "pods_state", &["phase=\"Running\"", "instance_type=\"Standard_D2s_v5\""], 2.0)
         .await;

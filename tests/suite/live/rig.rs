@@ -148,6 +148,11 @@ pub fn class(spec: Value) -> Value {
 }
 
 /// Returns a Deployment of pods that request half a CPU, with `template` merged in.
+pub fn catalog(name: &str, spec: Value) -> Value {
+    let version = "karpenter.cluster.x-k8s.io/v1alpha1";
+    json!({"apiVersion": version, "kind": "InstanceCatalog", "metadata": {"name": name}, "spec": spec})
+}
+
 pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
     let container = json!({
         "name": "main",

@@ -10,9 +10,10 @@ use super::{lanes::sized, rig::*};
 use crate::support::{files_in, items, merged, project, read, text};
 
 /// Owners first.
-const KINDS: [&str; 9] = [
+const KINDS: [&str; 10] = [
     "Namespace",
     "Cluster",
+    "InstanceCatalog",
     "ClusterAPINodeClass",
     "NodePool",
     "NodeClaim",
@@ -42,8 +43,12 @@ async fn record(file: &str) {
         ("marked", merged(one("on-demand"), marked)),
         ("moving", one("on-demand")),
     ];
-    rig.apply([class(json!({"kubelet": {"maxPods": 50, "kubeReserved": {"memory": "1Gi"}}}))])
-        .await;
+    let kubelet = json!({"maxPods": 50, "kubeReserved": {"memory": "1Gi"}});
+    let reservation = json!({"instanceType": "Standard_D4s_v5", "quantity": 2, "share": "50%"});
+    let plan = json!({"name": "ours", "perHour": "0.1", "term": "P3Y", "expires": "2999-06-01"});
+    let commitments = json!({"reservations": [reservation], "savingsPlans": [plan]});
+    let spec = json!({"kubelet": kubelet, "catalogRef": {"name": "ours"}});
+    rig.apply([catalog("ours", commitments), class(spec)]).await;
     rig.apply(
         pools.map(|(name, spec)| merged(pool(name, spec), json!({"spec": {"limits": null}}))),
     )
@@ -55,6 +60,11 @@ async fn record(file: &str) {
         rig.get("ClusterAPINodeClass", "default").await["status"]["learned"]["observations"][0]
             .as_object()
             .cloned()
+    })
+    .await;
+    until("the launches to be recorded", async || {
+        let class = rig.get("ClusterAPINodeClass", "default").await;
+        (items(&class["status"]["history"]).len() == 3).then_some(())
     })
     .await;
     rig.cloud().settings.concurrency = 0;
@@ -78,6 +88,13 @@ async fn record(file: &str) {
         json!({"key": "karpenter.cluster.x-k8s.io/surplus", "effect": "PreferNoSchedule"});
     let taints = [items(&node["spec"]["taints"]), &[surplus]].concat();
     rig.patch("Node", &name(&node), json!({"spec": {"taints": taints}})).await;
+    // And this only after the loss of a spot VM.
+    let lost =
+        json!({"instanceType": "Standard_D4s_v5", "risk": 1500, "last": "2026-12-31T00:00:00Z"});
+    let status = json!({"learned": {"interruptions": [lost]}});
+    rig.workload.patch_status("ClusterAPINodeClass", "default", status).await.unwrap();
+    let annotations = json!({"karpenter.cluster.x-k8s.io/max-price-per-hour": "10"});
+    rig.patch("NodePool", "moving", json!({"metadata": {"annotations": annotations}})).await;
     let mut lines = Vec::new();
     for kind in TEMPLATES.iter().chain(&KINDS) {
         let own = rig.list(kind).await.into_iter().filter(|it| {
@@ -159,6 +176,8 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
                 new["metadata"]["uid"] == old["metadata"]["uid"] && !is_deleting(&new),
                 "{old}"
             );
+            let [before, after] = [&old, &new].map(|it| items(&it["status"]["history"]));
+            assert!(after.starts_with(before), "{after:?}");
             // The lineage notes the templates' UIDs, which are new.
             for part in ["labels", "annotations"]
                 .map(|part| (&old["metadata"][part], &new["metadata"][part]))

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Each input is a flag and the content of its file.
-fn import(inputs: &[(&str, String)]) -> Outcome {
+pub fn import(inputs: &[(&str, String)]) -> Outcome {
     let folder = std::env::temp_dir().join(format!(
         "karpenter-capi-{}-{:?}",
         std::process::id(),
@@ -26,7 +26,7 @@ fn import(inputs: &[(&str, String)]) -> Outcome {
     outcome
 }
 
-fn look(catalog: &Outcome, command: &str) -> Outcome {
+pub fn look(catalog: &Outcome, command: &str) -> Outcome {
     catalog.assert_exits(0, &[]);
     run(
         &["catalog"]
@@ -203,7 +203,7 @@ fn only_the_current_linux_price_counts() {
     let mut rows: Vec<_> = traps.into_iter().map(|trap| price(0.001, trap)).collect();
     rows.extend([price(0.5, json!({})), price(0.25, json!({"skuName": "D4s v5 Spot"}))]);
     let offerings = look(&import(&[page(&rows, None)]), "show D4s_v5").json()["offerings"].take();
-    assert_eq!([&offerings[0]["price"], &offerings[1]["price"]], ["0.5", "0.25"]);
+    assert_eq!([0, 1].map(|at| &offerings[at]["computePerHour"]), [0.5, 0.25]);
 
     let euros = price(0.4, json!({"currencyCode": "EUR"}));
     assert_eq!(

@@ -15,6 +15,8 @@ pub const SIZES: [(&str, u32, u32, f64); 5] = [
 #[derive(Clone)]
 pub struct Dump {
     pub pool: Value,
+    /// What the catalog has besides its sizes.
+    pub catalog: Value,
     pub objects: Vec<Value>,
     pub flags: Vec<&'static str>,
 }
@@ -61,6 +63,7 @@ impl Dump {
         });
         Self {
             pool: merged(pool, requiring("karpenter.sh/capacity-type", &["on-demand"])),
+            catalog: json!({}),
             objects: Vec::new(),
             flags: Vec::new(),
         }
@@ -168,7 +171,7 @@ impl Dump {
             })
         };
         let given = [
-            ours("InstanceCatalog", json!({"instanceTypes": sizes})),
+            ours("InstanceCatalog", merged(json!({"instanceTypes": sizes}), self.catalog.clone())),
             ours("ClusterAPINodeClass", json!({"catalogRef": {"name": "c"}})),
             self.pool.clone(),
         ];

@@ -104,7 +104,7 @@ fn each_reason_for_a_node_to_stay_is_named() {
     });
     let protected = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
     let cases = [
-        (wasteful(), "It can go as Underutilized: replacing a with small saves 0.900 per hour"),
+        (wasteful(), "It can go as Underutilized: replacing a with small saves 0.900 USD per hour"),
         (
             wasteful().with(pdb),
             "PodDisruptionBudget default/g allows no eviction of pod default/a-0",

@@ -10,6 +10,7 @@ mod examples;
 mod explaining;
 mod hard_plans;
 mod inputs;
+mod money;
 mod packaging;
 mod planning;
 mod project;

@@ -28,10 +28,10 @@ fn a_change_to_the_crds_raises_their_revision() {
         files.iter().map(|(_, content)| content.split_once('\n').unwrap().1).collect();
     let digest: String =
         sha2::Sha256::digest(all).iter().take(4).map(|byte| format!("{byte:02x}")).collect();
-    let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 2;");
+    let is_current = read(project("crates/core/src/api/mod.rs")).contains("CRD_REVISION: u32 = 3;");
     assert_eq!(
         (digest.as_str(), is_current),
-        ("4579f254", true),
+        ("989799a1", true),
         "raise CRD_REVISION, and then both values here"
     );
 }
@@ -41,7 +41,7 @@ fn a_change_to_the_crds_raises_their_revision() {
 const LAYERS: [(&str, &[&str]); 3] = [
     ("crates/core/src", &["model", "api", "catalog", "capi", "state"]),
     ("crates/planner/src", &["plan", "disrupt"]),
-    ("src", &["doctor", "explain", "report", "runtime", "demo", "cli"]),
+    ("src", &["cost", "doctor", "explain", "report", "runtime", "demo", "cli"]),
 ];
 
 /// The top-level modules that a file names through `crate::`, alone or in braces.
@@ -92,6 +92,7 @@ fn decisions_read_no_clock_and_no_file() {
         "crates/core/src",
         "crates/planner/src",
         "crates/engine/src",
+        "src/cost",
         "src/doctor",
         "src/explain",
         "src/report",

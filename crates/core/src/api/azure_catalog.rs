@@ -1,6 +1,8 @@
 //! `spec.azure` of an InstanceCatalog. The format is terse, so that a whole region fits in the
 //! annotation that `kubectl apply` writes.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,10 @@ pub struct AzureSizes {
     /// The sizes that the subscription can use there. Facts that an entry leaves out are the built-in ones.
     #[schemars(length(max = 5000), extend("x-kubernetes-list-type" = "atomic"))]
     pub sizes: Vec<AzureSize>,
+    /// What a managed disk costs per month, by its tier, such as "P10 LRS". Other tiers have the built-in prices.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Price>")]
+    pub disks_per_month: BTreeMap<Text, Price>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,6 +38,21 @@ pub struct AzureSize {
     /// The price per hour. Unset, it is not offered as spot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spot: Option<Price>,
+    /// What the Windows licence adds on demand. Unset, the built-in rate for each vCPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub win: Option<Price>,
+    /// What the Windows licence adds to spot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub win_spot: Option<Price>,
+    /// What it draws per hour from a one-year savings plan.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub p1y: Option<Price>,
+    /// What it draws per hour from a three-year savings plan.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub p3y: Option<Price>,
+    /// The percentage of its spot VMs that Azure takes back in an hour. Unset, the mean of the other sizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evicted: Option<u8>,
     /// The zones in which it takes ultra disks. Unset, all, if it takes premium storage.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ultra: Option<Vec<u8>>,

@@ -6,11 +6,15 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{azure_catalog::AzureSizes, condition::Conditions};
+use super::{
+    azure_catalog::AzureSizes,
+    commitments::{ReservedInstances, SavingsPlan},
+    condition::Conditions,
+};
 use crate::model::{
     FieldError, Text,
     labels::{self, Labels},
-    price::Price,
+    price::{DOLLAR, Price},
     quantity::{Amount, CPU, MEMORY, Resources},
 };
 
@@ -34,7 +38,11 @@ use crate::model::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CatalogSpec {
-    /// The sizes, each named once.
+    /// The currency of all its prices, such as EUR. Unset, it is USD.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", regex(pattern = "^[A-Z]{3}$"))]
+    pub currency: Option<Text>,
+    /// The sizes, each named once, with their whole prices. With neither these nor azure, the built-in sizes are used.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 5000), extend("x-kubernetes-list-type" = "atomic"))]
     pub instance_types: Vec<InstanceTypeSpec>,
@@ -45,6 +53,14 @@ pub struct CatalogSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "atomic"))]
     pub quotas: Vec<Quota>,
+    /// Reserved VM instances, which plans use before they buy anything else.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 500), extend("x-kubernetes-list-type" = "atomic"))]
+    pub reservations: Vec<ReservedInstances>,
+    /// Savings plans for compute, which plans use next.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100), extend("x-kubernetes-list-type" = "atomic"))]
+    pub savings_plans: Vec<SavingsPlan>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -189,7 +205,36 @@ impl CatalogSpec {
         self.instance_types.len() + self.azure.as_ref().map_or(0, |azure| azure.sizes.len())
     }
 
+    pub fn currency(&self) -> &str {
+        self.currency.as_deref().unwrap_or(DOLLAR)
+    }
+
+    /// Whether it only adds quotas or commitments to the built-in sizes.
+    pub fn uses_built_in_sizes(&self) -> bool {
+        self.instance_types.is_empty() && self.azure.is_none()
+    }
+
+    pub fn lists(&self, size: &str) -> bool {
+        let mut azure_sizes = self.azure.iter().flat_map(|azure| &azure.sizes);
+        self.instance_types.iter().any(|it| it.name == size)
+            || azure_sizes.any(|it| it.name == size)
+    }
+
+    fn validate_currency(&self) -> Result<(), FieldError> {
+        let currency = self.currency();
+        let problem = if currency.len() != 3 || !currency.bytes().all(|it| it.is_ascii_uppercase())
+        {
+            "write three capital letters, such as EUR"
+        } else if self.uses_built_in_sizes() && currency != DOLLAR {
+            "the built-in prices are in USD; import prices in this currency, or remove the field"
+        } else {
+            return Ok(());
+        };
+        Err(FieldError::new("spec.currency", problem))
+    }
+
     pub fn validate(&self) -> Result<(), FieldError> {
+        self.validate_currency()?;
         self.validate_quotas()?;
         self.validate_azure_sizes()?;
         self.validate_instance_types()

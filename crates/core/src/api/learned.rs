@@ -36,6 +36,9 @@ pub struct Learned {
     /// Pending pods that did not run on the nodes that were made for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stuck_pods: Vec<StuckPods>,
+    /// Spot offerings whose VMs the cloud has taken back lately.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub interruptions: Vec<Interruptions>,
 }
 
 impl Learned {
@@ -260,4 +263,20 @@ pub enum MissKind {
     Refused,
     NotBound,
     Rejected,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Interruptions {
+    /// The size.
+    #[schemars(with = "String")]
+    pub instance_type: Text,
+    /// The zone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub zone: Option<Text>,
+    /// What plans added to its price after the last loss, in hundredths of a percent. It halves every six hours.
+    pub risk: u32,
+    /// When the last VM was taken back.
+    pub last: Time,
 }

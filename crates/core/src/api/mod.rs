@@ -3,8 +3,10 @@
 pub mod azure_catalog;
 pub mod buffer;
 pub mod catalog;
+pub mod commitments;
 pub mod condition;
 pub mod controller;
+pub mod history;
 pub mod kind;
 pub mod learned;
 pub mod meta;
@@ -29,7 +31,7 @@ use kube::CustomResourceExt;
 
 /// This grows with every change to a CRD. A fleet compares it to decide whether to upgrade the CRDs
 /// that it installed.
-pub const CRD_REVISION: u32 = 2;
+pub const CRD_REVISION: u32 = 3;
 
 /// Every CRD that we define.
 pub fn crds() -> Vec<CustomResourceDefinition> {

@@ -35,6 +35,8 @@ pub struct Resolution {
     /// The NodeClass's status, without its conditions and without what has been learned.
     pub status: NodeClassStatus,
     pub caps: Caps,
+    /// The Azure region whose prices it has.
+    pub region: Option<Text>,
     /// Why nothing can be launched.
     pub not_ready: Option<NotReady>,
 }
@@ -53,10 +55,13 @@ fn choose_catalog(
 ) -> Result<(Option<Listing>, String), NotReady> {
     if let Some(reference) = &class.catalog_ref {
         let name = &reference.name;
-        let listing = Listing::of(catalogs(name)?).map_err(|error| {
-            NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
-        })?;
-        return Ok((Some(listing), format!("InstanceCatalog/{name}")));
+        let catalog = catalogs(name)?;
+        if !catalog.uses_built_in_sizes() {
+            let listing = Listing::of(catalog).map_err(|error| {
+                NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
+            })?;
+            return Ok((Some(listing), format!("InstanceCatalog/{name}")));
+        }
     }
     let Some(region) = region else { return Ok((None, "one size per blueprint".into())) };
     let Some(listing) = Listing::built_in(region) else {
@@ -188,7 +193,7 @@ impl Resolution {
             return Err(no_blueprint(class, cluster));
         }
 
-        let mut resolution = Self { caps: cluster.caps()?, ..Self::default() };
+        let mut resolution = Self { caps: cluster.caps()?, region, ..Self::default() };
         let mut first_problem = None;
         for sources in &all_sources {
             let outcome = Blueprint::resolve(sources, class, cluster, listing.as_ref());
@@ -241,13 +246,15 @@ impl Resolution {
             Ok((listing, catalog)) => (listing.unwrap_or_default(), catalog),
             Err(not_ready) => return not_ready.into(),
         };
-        let location = Location::on_azure(listing.region, None);
+        let region = listing.region;
+        let location = Location::on_azure(region.clone(), None);
         let sizing = Sizing { class, location: &location, kubelet: &class.kubelet, template: None };
         let instance_type_set = InstanceTypes {
             are_zones_assumed: listing.are_zones_assumed,
             ..sizing.instance_types(&listing.sizes)
         };
         let status = NodeClassStatus { catalog: Some(catalog), ..NodeClassStatus::default() };
-        Self { instance_type_sets: vec![instance_type_set.into()], status, ..Self::default() }
+        let instance_type_sets = vec![instance_type_set.into()];
+        Self { instance_type_sets, status, region, ..Self::default() }
     }
 }

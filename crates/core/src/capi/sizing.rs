@@ -16,7 +16,7 @@ use crate::{
     },
     catalog::{
         InstanceType, InstanceTypes, Offering, QuotaCost, Reservation,
-        azure::{DISK_DRIVER, Size},
+        azure::{DISK_DRIVER, Disk, Size},
         listing::Listed,
         quota_family, shared_instance_types, shared_labels,
     },
@@ -141,10 +141,13 @@ impl Sizing<'_> {
     /// Fails with the reason if the size has no offering that the template can launch.
     fn offerings(
         &self,
-        Listed { size, facts, .. }: &Listed,
+        listed @ Listed { size, facts, .. }: &Listed,
         label_sets: &mut LabelSets,
     ) -> Result<Vec<Offering>, &'static str> {
         let template = self.template.as_ref();
+        let disks = self.boot().map_or(vec![Disk::USUAL], BootRequirements::managed_disks);
+        let no_labels = Labels::default();
+        let image_labels = template.map_or(&no_labels, |template| &template.labels);
         let is_resized = template.is_none_or(|template| template.sizes == SizeSource::FromCatalog);
         let reserved = if is_resized { self.reserved_offerings(&size.name) } else { Vec::new() };
         let boots_in = |zone: &Option<Text>| match (self.boot(), facts, zone) {
@@ -161,6 +164,7 @@ impl Sizing<'_> {
                 continue;
             }
             why_none = "not offered in the cluster's zones";
+            let parts = listed.price_parts(offered.price, capacity_type, &disks, image_labels);
             for zone in self.location.zones(&offered.zones).into_iter().filter(boots_in) {
                 let labels = label_sets
                     .entry((zone.clone(), capacity_type))
@@ -173,8 +177,7 @@ impl Sizing<'_> {
                         count: reservation.count,
                     })
                 });
-                let price = offered.price;
-                offerings.push(Offering { zone, capacity_type, price, reservation, labels });
+                offerings.push(Offering { zone, capacity_type, parts, reservation, labels });
             }
         }
         offerings.shrink_to_fit();
@@ -212,7 +215,7 @@ impl Sizing<'_> {
             let taken = Amount::units(items(&boot.spec["dataDisks"]).len() as i64);
             volume_limits.deduct(&Resources::from_iter([(DISK_DRIVER, taken)]));
         }
-        let disk_gib = template.map_or(128, |template| template.machine.disk_gib());
+        let disk_gib = template.map_or(Disk::USUAL.gib, |template| template.machine.disk_gib());
         let disk = Amount::mebibytes(disk_gib.saturating_mul(1024));
         let capacity = self.kubelet.capacity(size, disk);
         let allocatable = self.kubelet.allocatable(&capacity, &size.overhead);
@@ -231,6 +234,8 @@ impl Sizing<'_> {
             allocatable,
             volume_limits,
             quota,
+            plan_rates: listed.plan_rates(),
+            evicted_percent: listed.evicted_percent(),
             offerings,
         }
     }

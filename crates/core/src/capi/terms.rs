@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     catalog::listing::Listing,
-    model::keys,
+    model::{keys, price::Price},
 };
 
 /// Who writes the workload cluster's NodeClasses and NodeClaims.
@@ -28,11 +28,18 @@ pub enum Trust {
 pub struct Caps {
     pub nodes: Option<i64>,
     pub cpus: Option<i64>,
+    pub price: Option<Price>,
 }
 
 impl<'a> Cluster<'a> {
     pub fn caps(&self) -> Result<Caps, NotReady> {
-        Ok(Caps { nodes: self.cap(keys::MAX_NODES)?, cpus: self.cap(keys::MAX_CPUS)? })
+        let key = keys::MAX_PRICE;
+        let price = self.document.metadata.annotations.value(key).map(|it| it.trim().parse());
+        let price = price.transpose().map_err(|problem| {
+            let message = format!("annotation {key} of Cluster {}: {problem}", self.title());
+            NotReady::new("InvalidCap", message)
+        })?;
+        Ok(Caps { nodes: self.cap(keys::MAX_NODES)?, cpus: self.cap(keys::MAX_CPUS)?, price })
     }
 
     fn cap(&self, key: &str) -> Result<Option<i64>, NotReady> {

@@ -1,6 +1,7 @@
 //! Instance types, what they cost, and how much of each is left for pods.
 
 pub mod azure;
+pub mod commitments;
 pub mod kubelet;
 pub mod listing;
 pub mod overlay;
@@ -12,10 +13,16 @@ use std::{
     sync::{Arc, LazyLock, Mutex, PoisonError},
 };
 
+use self::commitments::{PlanRates, Vm};
 use crate::{
     api::catalog::CapacityType,
     model::{
-        Text, intern::Interner, labels::Labels, price::Price, quantity::Resources, taint::Taint,
+        Text,
+        intern::Interner,
+        labels::Labels,
+        price::{Price, PriceParts},
+        quantity::Resources,
+        taint::Taint,
     },
 };
 
@@ -58,6 +65,9 @@ pub struct InstanceType {
     /// How many volumes can be attached, by CSI driver.
     pub volume_limits: Resources,
     pub quota: QuotaCost,
+    pub plan_rates: PlanRates,
+    /// The percentage of its spot VMs that the cloud says it takes back in an hour.
+    pub evicted_percent: u8,
     pub offerings: Vec<Offering>,
 }
 
@@ -97,6 +107,15 @@ impl InstanceType {
         self.capacity.iter().any(|(name, amount)| name.contains('/') && amount.0 > 0)
     }
 
+    /// Returns `None` for an offering that no commitment covers.
+    pub fn as_vm(&self, offering: &Offering) -> Option<Vm> {
+        (offering.capacity_type == CapacityType::OnDemand).then(|| Vm {
+            size: self.name.clone(),
+            compute: offering.parts.compute,
+            plan_rates: self.plan_rates,
+        })
+    }
+
     /// The vCPUs that count against a cluster's cap. A catalog cannot make a built-in size count
     /// for less than it really has.
     pub fn counted_cpus(&self) -> i64 {
@@ -130,10 +149,16 @@ pub struct Offering {
     /// `None` means outside every zone.
     pub zone: Option<Text>,
     pub capacity_type: CapacityType,
-    pub price: Price,
+    pub parts: PriceParts,
     pub reservation: Option<Box<Reservation>>,
     /// The labels that follow from zone and capacity type.
     pub labels: Arc<Labels>,
+}
+
+impl Offering {
+    pub fn price(&self) -> Price {
+        self.parts.total()
+    }
 }
 
 /// The labels of a node that does not exist yet, without copying them.

@@ -62,6 +62,7 @@ pub const FLEET: &str = "karpenter.cluster.x-k8s.io/fleet";
 pub const CRD_REVISION: &str = "karpenter.cluster.x-k8s.io/crd-revision";
 pub const MAX_NODES: &str = "karpenter.cluster.x-k8s.io/max-nodes";
 pub const MAX_CPUS: &str = "karpenter.cluster.x-k8s.io/max-cpus";
+pub const MAX_PRICE: &str = "karpenter.cluster.x-k8s.io/max-price-per-hour";
 pub const ALLOW: &str = "karpenter.cluster.x-k8s.io/allow";
 pub const FOR_CLUSTER: &str = "karpenter.cluster.x-k8s.io/cluster";
 pub const CLASS_FINALIZER: &str = "karpenter.cluster.x-k8s.io/in-use";
@@ -86,6 +87,7 @@ pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
 pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";
 /// The Go provider's link from a NodeClaim to a MachineSet's Machine.

@@ -6,6 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::quantity::{TextOrNumber, decimal, scaled};
 
+/// The currency of the built-in prices, and of a catalog that names none.
+pub const DOLLAR: &str = "USD";
 const DECIMAL_PLACES: i64 = 9;
 const ONE: i64 = 10i64.pow(DECIMAL_PLACES as u32);
 
@@ -22,6 +24,77 @@ impl Price {
 
     pub fn per_month(self) -> f64 {
         self.per_hour() * Self::HOURS_PER_MONTH
+    }
+
+    pub fn of_hour(amount: f64) -> Self {
+        Self((amount * ONE as f64).round() as i64)
+    }
+
+    /// The result has six decimal places, as Azure's own hourly prices do.
+    pub fn of_month(amount: f64) -> Self {
+        Self::of_hour((amount / Self::HOURS_PER_MONTH * 1e6).round() / 1e6)
+    }
+
+    /// The difference, or zero if `other` is more.
+    pub fn less(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0).max(0))
+    }
+}
+
+/// What a node's price consists of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PriceParts {
+    pub compute: Price,
+    pub disks: Price,
+    pub licence: Price,
+}
+
+impl PriceParts {
+    pub fn total(self) -> Price {
+        self.compute + self.disks + self.licence
+    }
+
+    /// The parts of a price that a NodeOverlay has changed. The change falls on the compute first.
+    pub fn with_total(self, total: Price) -> Self {
+        let disks = self.disks.min(total);
+        let licence = self.licence.min(total.less(disks));
+        Self { compute: total.less(disks + licence), disks, licence }
+    }
+}
+
+impl Sum for PriceParts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, it| Self {
+            compute: sum.compute + it.compute,
+            disks: sum.disks + it.disks,
+            licence: sum.licence + it.licence,
+        })
+    }
+}
+
+/// From 0% to 100%, in billionths of a percent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Percent(i64);
+
+impl Percent {
+    pub fn of(self, amount: i64) -> i64 {
+        (i128::from(amount) * i128::from(self.0) / i128::from(100 * ONE)) as i64
+    }
+}
+
+impl FromStr for Percent {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().strip_suffix('%').and_then(|it| billionths(it.trim_end()));
+        number.filter(|it| *it <= 100 * ONE).map(Self).ok_or_else(|| {
+            format!("{text:?} is not a percentage; write one such as 50%, up to 100%")
+        })
+    }
+}
+
+impl fmt::Display for Percent {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}%", Price(self.0))
     }
 }
 

@@ -7,7 +7,11 @@ use crate::{
     catalog::{
         InstanceType, InstanceTypes, Offering, ProspectiveNode, kubelet::subtract_huge_pages,
     },
-    model::{keys, price::Price, quantity::Resources},
+    model::{
+        keys,
+        price::{Price, PriceParts},
+        quantity::Resources,
+    },
 };
 
 /// The instance type and offering that a claim's labels record.
@@ -64,10 +68,16 @@ impl Index {
     /// What a claim's offering costs now or, if it is no longer listed, what it cost at launch.
     /// This is `None` if the claim has no record of that either.
     pub fn price(&self, claim: &Claim) -> Option<Price> {
-        let Some(chosen) = self.chosen_offering(claim) else { return price_at_launch(claim) };
-        let list_price = chosen.offering.price;
+        self.price_parts(claim).map(PriceParts::total)
+    }
+
+    pub fn price_parts(&self, claim: &Claim) -> Option<PriceParts> {
+        let Some(chosen) = self.chosen_offering(claim) else {
+            return Some(PriceParts::default().with_total(price_at_launch(claim)?));
+        };
+        let parts = chosen.offering.parts;
         let (change, _) = self.offers.overlays.effect_on(&chosen.as_node(claim));
-        Some(change.map_or(list_price, |change| change.apply(list_price)))
+        Some(change.map_or(parts, |change| parts.with_total(change.apply(parts.total()))))
     }
 
     /// The capacity and the allocatable that a claim's node should report.

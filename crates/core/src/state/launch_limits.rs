@@ -1,5 +1,5 @@
 //! What holds launches back besides the pools' own limits: unavailable offerings, quotas, caps, and
-//! blueprints that fail or are full.
+//! blueprints that fail or are full. With them go the things that change what a launch costs.
 
 use std::{
     cell::LazyCell,
@@ -8,7 +8,9 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{fact::Claim, index::Index, pools::capacity_type};
+use super::{
+    ceilings::Ceiling, fact::Claim, index::Index, interruptions::SpotRisks, pools::capacity_type,
+};
 use crate::{
     api::{
         catalog::{CapacityType, Quota, QuotaShare},
@@ -16,7 +18,10 @@ use crate::{
         learned::{FailingBlueprint, Learned, LearnedQuota, OfferingScope, UnavailableOffering},
     },
     capi::{blueprint::Blueprint, failure::ProviderError},
-    catalog::{InstanceType, InstanceTypes, Offering, QuotaCost, azure::Size, quota_family},
+    catalog::{
+        InstanceType, InstanceTypes, Offering, QuotaCost, azure::Size, commitments::Cover,
+        quota_family,
+    },
     model::{
         Text, keys,
         names::{ClassName, digest},
@@ -105,6 +110,9 @@ pub struct LaunchLimits {
     /// The capacity types for which several quota families have refused, each with the families
     /// that are known to have quota.
     pub proven_families: Vec<(CapacityType, BTreeSet<Text>)>,
+    pub ceilings: Vec<Ceiling>,
+    pub spot_risks: SpotRisks,
+    pub cover: Cover,
 }
 
 /// Why an offering is used only if no other fits. The stronger doubt is the greater.
@@ -145,7 +153,9 @@ impl LaunchLimits {
         offering: &Offering,
     ) -> Option<&str> {
         if offering.capacity_type == CapacityType::Spot
-            && instance_type_set.max_spot_price.is_some_and(|max| offering.price > max)
+            && instance_type_set
+                .max_spot_price
+                .is_some_and(|max| offering.price().less(offering.parts.disks) > max)
         {
             return Some("its spot price is above the template's spotVMOptions.maxPrice");
         }
@@ -320,7 +330,7 @@ impl Index {
         })
     }
 
-    fn is_catalog_in_use(&self, name: &str) -> bool {
+    pub(super) fn is_catalog_in_use(&self, name: &str) -> bool {
         let mut references = self.classes.values().flat_map(|class| &class.spec.catalog_ref);
         references.any(|reference| reference.name == name)
     }
@@ -372,7 +382,15 @@ impl Index {
         refusing_families.retain(|_, families| families.len() >= 2);
         let proven_families =
             refusing_families.into_keys().map(|it| (it, self.families_in_use())).collect();
-        LaunchLimits { shortages: unavailable, remaining_quotas: quotas, suspects, proven_families }
+        LaunchLimits {
+            shortages: unavailable,
+            remaining_quotas: quotas,
+            suspects,
+            proven_families,
+            ceilings: self.ceilings(),
+            spot_risks: self.spot_risks(now),
+            cover: self.cover(&self.commitments(now)),
+        }
     }
 
     /// The quota families of the templates' own sizes, and of all Nodes.

@@ -89,6 +89,10 @@ impl Index {
         Ok(spec)
     }
 
+    pub fn resolutions(&self) -> impl Iterator<Item = &Arc<Resolution>> {
+        self.offers.classes.values().chain(&self.offers.substitute)
+    }
+
     pub fn resolution(&self, class: &NodeClassRef) -> Result<&Arc<Resolution>, NotReady> {
         let name = &class.name;
         if class.is_ours()

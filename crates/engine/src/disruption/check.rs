@@ -161,11 +161,11 @@ impl Disruption {
                 Decision::Approve => self.approve(cx, id, simulation),
                 Decision::AddReplacements(plan) => {
                     let mut stored = active.stored.clone();
-                    stored.saving_per_hour.0 = (stored.saving_per_hour.0 - plan.price().0).max(0);
+                    stored.saving_per_hour = stored.saving_per_hour.less(plan.to_pay());
                     stored.summary += &format!(
                         "; {} more for {:.3} per hour, as room was taken meanwhile",
                         plan.claims.len(),
-                        plan.price().per_hour()
+                        plan.to_pay().per_hour()
                     );
                     let claims = active.claims.clone();
                     self.record_move(cx, stored, claims, &plan, &simulation.snapshot);
@@ -248,7 +248,7 @@ fn decide(
         Err(stranded) => return Decision::Retry(stranded.into()),
     };
     if !plan.claims.is_empty() {
-        let keeps_half_its_saving = plan.price().0 < active.stored.saving_per_hour.0 / 2;
+        let keeps_half_its_saving = plan.to_pay().0 < active.stored.saving_per_hour.0 / 2;
         if reason.is_drift_or_expiry() || (reason == Reason::Underutilized && keeps_half_its_saving)
         {
             return Decision::AddReplacements(plan);

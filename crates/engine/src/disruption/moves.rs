@@ -400,8 +400,8 @@ impl Disruption {
             reason: decided.reason,
             replacements: Vec::new(),
             deadline: stored_time(cx.view.now.wall),
-            saving_per_hour: Price((decided.price_before().0 - decided.plan.price().0).max(0)),
-            summary: decided.summary(),
+            saving_per_hour: decided.saving().max(Price(0)),
+            summary: decided.summary(cx.view.index.currency()),
         };
         cx.out.metrics.count_move(decided);
         tracing::info!(reason = %stored.reason, "starting a move: {}", stored.summary);

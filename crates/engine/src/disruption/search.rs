@@ -410,8 +410,8 @@ impl Disruption {
     fn propose(&mut self, cx: &mut DisruptionContext, found: &Move) {
         let claims: Vec<_> = found.nodes.iter().map(Candidate::name).collect();
         let delay = VALIDATION_DELAY.as_secs();
-        let message =
-            format!("Underutilized: {}. It is checked again in {delay}s", found.summary());
+        let summary = found.summary(cx.view.index.currency());
+        let message = format!("Underutilized: {summary}. It is checked again in {delay}s");
         for name in &claims {
             cx.out.emit_on_claim_and_node(
                 cx.view,
@@ -469,7 +469,7 @@ impl Disruption {
                 return;
             }
         };
-        let message = format!("Underutilized: {}", approved.summary());
+        let message = format!("Underutilized: {}", approved.summary(cx.view.index.currency()));
         if let Some(blocked) = self.begin_moves(cx, vec![approved], &simulation.snapshot).pop() {
             self.reject(cx, &claims, &blocked.blocker);
             return;

@@ -20,6 +20,7 @@ impl Metrics {
         meter.add(Metric::Active, &[], view.active_cluster().is_ok().into());
         read_pools(&mut meter, &view.index);
         read_claims(&mut meter, &view.index);
+        super::spend::read(&mut meter, &view.index, view.now.wall);
         read_launch_limits(&mut meter, view);
         read_disruption(&mut meter, view, budgets);
         read_utilization(&mut meter, &view.index);
@@ -110,7 +111,7 @@ fn read_claims(meter: &mut Meter, index: &Index) {
         let offerings =
             index.chosen_offering(claim).into_iter().flat_map(|it| &it.instance_type.offerings);
         let on_demand = offerings.filter(|it| it.capacity_type == CapacityType::OnDemand);
-        let list_price = on_demand.map(|offering| offering.price).min();
+        let list_price = on_demand.map(|offering| offering.price()).min();
         meter.add(
             Metric::PoolDiscount,
             &[pool],

@@ -7,6 +7,7 @@ mod meter;
 mod names;
 mod objects;
 mod scrape;
+mod spend;
 mod waits;
 
 use std::{collections::BTreeMap, time::Duration};

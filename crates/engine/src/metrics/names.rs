@@ -72,6 +72,11 @@ metrics! {
         NodeCount: Gauge, "cluster_state_node_count", [], "Nodes in the cluster";
         Active: Gauge, "cluster_active", [], "From the replica in charge: 1, or 0 while the Cluster is paused or out of sight";
         Utilization: Gauge, "cluster_utilization_percent", ["resource_type"], "What pods request of all nodes' allocatable";
+        ClusterPrice: Gauge, "cluster_price_per_hour", ["part", "currency"], "The list price of all nodes whose size is known, ours or not, as compute, disks and licence";
+        ClusterIdle: Gauge, "cluster_idle_per_hour", ["currency"], "The part of that price that no pod requests";
+        ClusterSavings: Gauge, "cluster_savings_per_hour", ["source", "currency"], "What spot saves on the on-demand price, and how much of the list price commitments cover";
+        NamespacePrice: Gauge, "namespaces_price_per_hour", ["workload_namespace", "currency"], "The shares of the 50 dearest namespaces, and of the rest together";
+        CommitmentUnused: Gauge, "commitments_unused_percent", ["commitment"], "How much of this cluster's share of a commitment no node uses";
         DeletionAge: Gauge, "deletion_age_seconds", ["kind", "name"], "How long a NodeClaim, or a Machine without one, has been deleting";
 
         ClaimsCreated: Counter, "nodeclaims_created_total", ["reason", "nodepool", "min_values_relaxed"], "NodeClaims created";

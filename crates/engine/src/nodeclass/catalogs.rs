@@ -1,27 +1,66 @@
 //! The status of InstanceCatalogs and NodeOverlays.
 
+use std::time::Duration;
+
 use karpenter_capi_core::{
     api::{
         catalog::CatalogStatus,
         condition::{ConditionUpdate, READY, VALIDATION_SUCCEEDED},
         kind::Kind,
     },
+    catalog::commitments::Commitment,
     model::Text,
-    state::launch_limits::QuotaUsage,
+    state::{fact::Catalog, launch_limits::QuotaUsage},
 };
 
 use crate::{
+    events::{EventReason, warning},
     flow::{Flow, Yield, request_if},
-    protocol::Call,
+    outbox::Outbox,
+    protocol::{Call, ReconcileKey},
     view::View,
 };
 
-pub fn reconcile_catalog(view: &View, name: &Text) -> Flow {
+/// How long before a commitment expires its catalog gets an event.
+const EXPIRY_NOTICE: Duration = Duration::from_hours(24);
+
+/// Says what the commitments that expire within a day will cost, if the nodes stay as they are.
+fn warn_of_expiry(view: &View, out: &mut Outbox, catalog: &Catalog) {
+    let (index, now) = (&view.index, view.now.wall);
+    let in_force = index.commitments(now);
+    let key = ReconcileKey::Catalog(catalog.metadata.name.clone());
+    for commitment in Commitment::all_of(&catalog.spec).unwrap_or_default() {
+        let Some(expires) = commitment.expires else { continue };
+        let Ok(left) = Duration::try_from(expires.duration_since(now)) else { continue };
+        if left > EXPIRY_NOTICE {
+            out.requeue_after(view, &key, left - EXPIRY_NOTICE);
+            continue;
+        }
+        if !in_force.contains(&commitment) {
+            continue;
+        }
+        // A renewal may begin at that moment, and others may end with it.
+        let afterwards = index.commitments(expires);
+        let covered = |commitments| index.cover(commitments).apply().covered();
+        let message = format!(
+            "Commitment {} expires at {expires}. Today's nodes will then cost {:.3} {} more per \
+             hour, until consolidation finds cheaper ones",
+            commitment.name,
+            covered(&in_force).less(covered(&afterwards)).per_hour(),
+            index.currency()
+        );
+        let note = warning(EventReason::CommitmentExpiring, message);
+        out.emit(view, note.on(Kind::InstanceCatalog, &catalog.metadata));
+    }
+}
+
+pub fn reconcile_catalog(view: &View, out: &mut Outbox, name: &Text) -> Flow {
     let Some(catalog) = view.index.catalogs.get(name) else { return Ok(()) };
     view.sees_workload()?;
     if view.is_resolving() {
         return Err(Yield::Wait);
     }
+    warn_of_expiry(view, out, catalog);
     let usage = QuotaUsage::of(&view.index);
     let used_quotas = catalog.spec.quotas.iter().filter(|quota| quota.used > 0);
     let mut status = CatalogStatus {

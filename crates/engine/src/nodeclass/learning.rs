@@ -18,6 +18,10 @@ use karpenter_capi_core::{
         pools::{ChosenOffering, capacity_type},
     },
 };
+use karpenter_capi_planner::disrupt::{
+    cause::Cause,
+    health::{self, Loss},
+};
 
 use crate::{
     events::{EventReason, warning},
@@ -128,6 +132,21 @@ pub fn after_good_start(view: &View, claim: &Claim) -> Option<Learned> {
     let (mut learned, chosen) = learned_so_far(&view.index, claim)?;
     learned.note_good_start(&chosen, view.now.wall);
     Some(learned)
+}
+
+/// A spot VM may also be taken back without notice, and is then simply gone.
+pub fn after_deletion(view: &View, claim: &Claim, cause: Cause) -> Option<Learned> {
+    let index = &view.index;
+    let node = index.node_of(claim);
+    let is_gone = matches!(
+        health::loss(index, claim, node.as_deref()),
+        Some(Loss::VmDeleted | Loss::VmStopped | Loss::NodeDeleted | Loss::NodeGone)
+    );
+    let is_lost = matches!(cause, Cause::Unhealthy | Cause::NodeDeleted | Cause::GarbageCollected);
+    if cause == Cause::Interrupted || is_lost && is_gone {
+        return index.after_interruption(claim, view.now.wall);
+    }
+    None
 }
 
 pub struct Measured {

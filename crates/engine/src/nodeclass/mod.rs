@@ -1,6 +1,7 @@
 //! A NodeClass's status and finalizer, and the Secrets that its templates name.
 
 pub mod catalogs;
+pub mod history;
 pub mod learning;
 pub mod observer;
 
@@ -9,6 +10,7 @@ use std::{collections::BTreeMap, time::Duration};
 use karpenter_capi_core::{
     api::{
         condition::{ConditionUpdate, NODES_JOIN, READY, WATCHES_HEALTHY},
+        history::HistoryEntry,
         kind::{GroupKind, Kind, Source},
         meta::Meta,
         node_class::NodeClassStatus,
@@ -21,6 +23,7 @@ use karpenter_capi_core::{
     state::fact::Class,
 };
 
+use self::history::History;
 use crate::{
     crd_deletion::{DeletedObject, is_crd_deleted},
     events::{EventReason, normal, warning},
@@ -45,6 +48,7 @@ pub struct NodeClasses(BTreeMap<Uid, Reports>);
 struct Reports {
     writer: Writer,
     last_without_lease: Option<Duration>,
+    history: History,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -61,6 +65,18 @@ impl NodeClasses {
         self.0.retain(|uid, _| view.index.classes.values().any(|class| class.metadata.uid == *uid));
     }
 
+    pub fn record(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        class: &ClassName,
+        entry: HistoryEntry,
+    ) {
+        let Some(uid) = view.index.classes.get(class).map(|it| &it.metadata.uid) else { return };
+        let due = self.0.entry(uid.clone()).or_default().history.add(entry, view.now.uptime);
+        out.queue.requeue_at(&ReconcileKey::Class(class.clone()), due);
+    }
+
     pub fn reconcile(&mut self, view: &View, out: &mut Outbox, name: &ClassName) -> Flow {
         let Some(class) = view.index.classes.get(name) else { return Ok(()) };
         let Some(resolution) = view.index.offers.classes.get(name) else { return Ok(()) };
@@ -68,12 +84,16 @@ impl NodeClasses {
             return Err(Yield::Wait);
         }
         let key = ReconcileKey::Class(name.clone());
-        let status = status_of(view, name, class, resolution);
+        let reports = self.0.entry(class.metadata.uid.clone()).or_default();
+        let history = reports.history.to_store(&class.status.history, view.now.uptime);
+        if let Some(due) = reports.history.due() {
+            out.queue.requeue_at(&key, due);
+        }
+        let status = NodeClassStatus { history, ..status_of(view, name, class, resolution) };
         warn_of_new_problems(view, out, class, &status);
         let call = Call::status(Kind::ClusterAPINodeClass, &class.metadata, &class.status, &status);
         let Some(call) = call else { return reconcile_finalizer(view, out, &key, &class.metadata) };
 
-        let reports = self.0.entry(class.metadata.uid.clone()).or_default();
         // Two Clusters whose kubeconfigs lead to one server would overwrite each other for ever.
         let is_for_another_cluster = match (&class.status.cluster, &status.cluster) {
             (Some(stored), Some(own)) => stored != own,

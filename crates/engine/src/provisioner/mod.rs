@@ -20,6 +20,7 @@ use karpenter_capi_core::{
         quantity::{Amount, NODES, Resources},
     },
     state::{
+        ceilings::Ceiling,
         fact::{Claim, Row},
         index::Index,
         pod::PodRow,
@@ -77,6 +78,11 @@ struct PlannedPods {
 impl Provisioner {
     pub fn nominated_until(&self, claim: &str) -> Duration {
         self.claims.get(claim).map(|planned| planned.nominated_until).unwrap_or_default()
+    }
+
+    /// The pending pods that were planned for a claim that has no Node yet.
+    pub fn waiting_for(&self, claim: &str) -> impl Iterator<Item = &NamespacedName> {
+        self.claims.get(claim).into_iter().flat_map(|planned| &planned.waiting)
     }
 
     pub fn forget_claim(&mut self, name: &str) {
@@ -246,10 +252,12 @@ impl Provisioner {
     ) -> Vec<Option<ClaimName>> {
         let mut pools: BTreeMap<_, _> =
             view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
+        let mut ceilings = view.index.ceilings();
         let mut drafted = Vec::new();
         let postponed = ahead::postponed(plan, snapshot, &self.forecast);
         for (planned, is_postponed) in plan.claims.iter().zip(postponed) {
-            let pool = pools.get_mut(&planned.pool).filter(|_| !is_postponed);
+            let may_launch = !is_postponed && is_within(&ceilings, planned, snapshot);
+            let pool = pools.get_mut(&planned.pool).filter(|_| may_launch);
             let claim = pool.and_then(|pool| draft_claim(view, out, snapshot, planned, pool));
             let Some(mut claim) = claim else {
                 if !ahead::is_only_for_expected_pods(planned, snapshot) {
@@ -258,6 +266,9 @@ impl Provisioner {
                 drafted.push(None);
                 continue;
             };
+            for ceiling in ceilings.iter_mut().filter(|it| it.applies_to(&planned.pool)) {
+                ceiling.spent = ceiling.spent + planned.price;
+            }
             let expected = ahead::expected_pods_on(planned, snapshot);
             if expected > 0
                 && let Some(why) = self.forecast.reason()
@@ -268,7 +279,8 @@ impl Provisioner {
                 self.forecast.on_launched_ahead(&planned.pool);
             }
             drafted.push(Some((&claim.metadata.name).into()));
-            out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price: planned.price });
+            let price = planned.to_pay();
+            out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
             out.draft(claim);
         }
         drafted
@@ -298,6 +310,13 @@ fn is_last_refused(index: &Index, departures: &Departures, name: &str) -> bool {
     let is_refused = |name: &str| departures.cause(name) == Some(Cause::InsufficientCapacity);
     let mut others = index.claims.values().map(|it| &it.metadata).filter(|it| it.name != name);
     is_refused(name) && !others.any(|other| !other.is_deleting() && is_refused(&other.name))
+}
+
+/// Other nodes may have been launched, or a ceiling lowered, while the plan was made.
+fn is_within(ceilings: &[Ceiling], planned: &PlannedClaim, snapshot: &Snapshot) -> bool {
+    let share = ahead::share_of_limit(planned, snapshot);
+    let mut own = ceilings.iter().filter(|ceiling| ceiling.applies_to(&planned.pool));
+    own.all(|it| (it.spent + planned.price).0 as f64 <= it.limit.0 as f64 * share)
 }
 
 /// Returns `None` if the cluster has changed so that the planned node is no longer right.
@@ -334,10 +353,9 @@ fn draft_claim(
     let mut usage = pool.usage.clone();
     usage.add(&index.expected_resources(&claim).0);
     usage.add(&Resources::from_iter([(Text::from(NODES), Amount::units(1))]));
-    let is_only_ahead = ahead::is_only_for_expected_pods(planned, snapshot);
+    let share = ahead::share_of_limit(planned, snapshot);
     let exceeds = |(resource, limit): (&Text, &Amount)| {
-        let used = usage.amount(resource);
-        used > *limit || is_only_ahead && used.0 as f64 > limit.0 as f64 * ahead::MAX_SHARE_OF_LIMIT
+        usage.amount(resource).0 as f64 > limit.0 as f64 * share
     };
     if pool.limits.iter().any(exceeds) {
         return None;

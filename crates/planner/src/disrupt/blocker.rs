@@ -101,6 +101,8 @@ pub enum Blocker {
          ({MINIMUM_SAVING})"
     )]
     SavingTooSmall { saving: f64, minimum: f64 },
+    #[error("a commitment pays for it, so removing it would save only {saving:.3} per hour")]
+    PaidFor { saving: f64 },
     #[error("pod {0} of a Job is under an hour old, and is left to finish")]
     ShortJob(NamespacedName),
     #[error("a move would save {saving:.3} per hour, which is less than its Jobs would lose")]

@@ -63,6 +63,7 @@ impl Score {
 struct Proposal<'p, 'a, 'c> {
     nodes: Vec<&'c Candidate>,
     relocation: Relocation<'p, 'a>,
+    freed: Price,
     saving: Price,
 }
 
@@ -93,6 +94,7 @@ impl Proposal<'_, '_, '_> {
         Move {
             reason: Reason::Underutilized,
             nodes: self.nodes.into_iter().cloned().collect(),
+            freed: self.freed,
             plan: self.relocation.plan(),
         }
     }
@@ -159,13 +161,17 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         let price: Price = nodes.iter().map(|node| node.price).sum();
         let minimums = nodes.iter().filter_map(|node| Some(node.minimum_saving?.of(price)));
         let minimum = minimums.max().unwrap_or_default();
-        let ceiling = Price(price.0 - minimum.0 + 1);
         let vacated = self.simulation.to_vacate(nodes);
+        let freed = self.relocator.freed_by(&vacated);
+        if freed < price && freed < minimum.max(Price(1)) {
+            return Err(Blocker::PaidFor { saving: freed.per_hour() });
+        }
+        let ceiling = Price(freed.0 - minimum.0 + 1);
         let relocation = self.relocator.relocate(&vacated, effort, ceiling)?;
-        let saving = Price(price.0 - relocation.price().0);
+        let saving = Price(freed.0 - relocation.price().0);
         if saving.0 <= 0 && relocation.launches().next().is_some() {
             return Err(Blocker::NoCheaperReplacement {
-                price: price.per_hour(),
+                price: freed.per_hour(),
                 instance_types: brief_list(relocation.launches().map(|it| &it.instance_type.name)),
                 replacement_price: relocation.price().per_hour(),
             });
@@ -177,7 +183,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if let Some((key, needed)) = relocation.min_values_unmet_within(saving) {
             return Err(Blocker::TooFewCheaperValues { key: key.clone(), needed: *needed });
         }
-        let proposal = Proposal { nodes: nodes.to_vec(), relocation, saving };
+        let proposal = Proposal { nodes: nodes.to_vec(), relocation, freed, saving };
         self.check_job_work(&proposal)?;
         self.check_replacements_pay(&proposal)?;
         for part in proposal.parts() {
@@ -204,7 +210,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     }
 
     fn check_replacements_pay(&self, proposal: &Proposal) -> Result<(), Blocker> {
-        let Proposal { nodes, relocation, saving } = proposal;
+        let Proposal { nodes, relocation, saving, .. } = proposal;
         if relocation.launches().next().is_none() {
             return Ok(());
         }

@@ -178,7 +178,7 @@ fn against_catalog(index: &Index, claim: &Claim, now: Timestamp) -> Result<(), D
     }
     let catalog = class.spec.catalog_ref.as_ref().and_then(|it| index.catalogs.get(&it.name));
     let written_by_user = catalog.filter(|catalog| {
-        catalog.spec.azure.is_none()
+        (catalog.spec.azure.is_none() && !catalog.spec.uses_built_in_sizes())
             || catalog.spec.instance_types.iter().any(|it| it.name == *size)
     });
     let Some(catalog) = written_by_user else {

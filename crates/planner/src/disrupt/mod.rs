@@ -88,19 +88,22 @@ pub enum Horizon {
 pub struct Move {
     pub reason: Reason,
     pub nodes: Vec<Candidate>,
+    /// By how much the bill falls without the nodes.
+    pub freed: Price,
     pub plan: Plan,
 }
 
 impl Move {
-    pub fn price_before(&self) -> Price {
-        self.nodes.iter().map(|node| node.price).sum()
+    /// This is negative if the move adds to the bill.
+    pub fn saving(&self) -> Price {
+        Price(self.freed.0 - self.plan.to_pay().0)
     }
 
     pub fn pods(&self) -> usize {
         self.nodes.iter().map(|node| node.usage.reschedulable).sum()
     }
 
-    pub fn summary(&self) -> String {
+    pub fn summary(&self, currency: &str) -> String {
         let names = brief_list(self.nodes.iter().map(|candidate| &candidate.node.metadata.name));
         let instance_types =
             brief_list(self.plan.claims.iter().map(|claim| match claim.offering.capacity_type {
@@ -112,10 +115,10 @@ impl Move {
         } else {
             format!("replacing {names} with {instance_types}")
         };
-        let saving = self.price_before().per_hour() - self.plan.price().per_hour();
+        let saving = self.saving().per_hour();
         let effect = match saving {
-            ..=-0.0005 => format!("adds {:.3} per hour", -saving),
-            0.0005.. => format!("saves {saving:.3} per hour"),
+            ..=-0.0005 => format!("adds {:.3} {currency} per hour", -saving),
+            0.0005.. => format!("saves {saving:.3} {currency} per hour"),
             _ => "costs the same".into(),
         };
         format!("{action} {effect} and moves {}", counted(self.pods(), "pod"))

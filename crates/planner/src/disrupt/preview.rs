@@ -60,7 +60,8 @@ pub struct Step {
     pub removed: Vec<Text>,
     pub added: Vec<(Text, PlannedClaim)>,
     pub pods: usize,
-    pub price_removed: Price,
+    /// This is negative if the step adds to the bill.
+    pub saving: Price,
 }
 
 #[derive(Default)]
@@ -72,6 +73,9 @@ pub struct Preview {
     pub blocked: BTreeMap<Text, (Reason, Blocker)>,
     pub before: Price,
     pub after: Price,
+    /// How much of the list prices of all nodes commitments cover.
+    pub covered_before: Price,
+    pub covered_after: Price,
     /// This is false if the preview stopped at its limit of decisions.
     pub is_complete: bool,
 }
@@ -96,6 +100,7 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
     }
     let mut playback = Playback { index, policy, now, launched: 0, preview: Preview::default() };
     playback.preview.before = playback.price();
+    playback.preview.covered_before = playback.covered();
     playback.list_drifted();
     if policy.gates.static_capacity {
         for pool in playback.index.pools.clone().into_values() {
@@ -105,6 +110,7 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
     playback.provision();
     playback.disrupt();
     playback.preview.after = playback.price();
+    playback.preview.covered_after = playback.covered();
     Some(playback.preview)
 }
 
@@ -112,6 +118,10 @@ impl Playback<'_> {
     fn price(&self) -> Price {
         let staying = self.index.our_claims().filter(|claim| !claim.metadata.is_deleting());
         staying.filter_map(|claim| self.index.price(claim)).sum()
+    }
+
+    fn covered(&self) -> Price {
+        self.index.cover(&self.index.commitments(self.now)).apply().covered()
     }
 
     fn list_drifted(&mut self) {
@@ -181,7 +191,8 @@ impl Playback<'_> {
     fn apply(&mut self, reason: StepReason, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
         let pods =
             removed.iter().map(|it| self.index.node_usage(&node_name(it)).reschedulable).sum();
-        let price_removed = removed.iter().filter_map(|claim| self.index.price(claim)).sum();
+        let price_removed: Price = removed.iter().filter_map(|claim| self.index.price(claim)).sum();
+        let covered_before = self.covered();
         let mut added = Vec::new();
         for planned in &plan.claims {
             if let Some(name) = self.launch(planned) {
@@ -202,7 +213,10 @@ impl Playback<'_> {
         }
         if !removed.is_empty() || !added.is_empty() {
             let removed = removed.iter().map(|claim| node_name(claim)).collect();
-            self.preview.steps.push(Step { reason, removed, added, pods, price_removed });
+            let price_added: Price = added.iter().map(|(_, node)| node.price).sum();
+            let more_covered = self.covered().0 - covered_before.0;
+            let saving = Price(price_removed.0 - price_added.0 + more_covered);
+            self.preview.steps.push(Step { reason, removed, added, pods, saving });
         }
     }
 

@@ -12,7 +12,6 @@ use karpenter_capi_core::{
         keys,
         names::{ClaimName, NamespacedName, NodeName},
         price::Price,
-        quantity::Resources,
     },
     state::{
         boot_times::SLOW_BOOT,
@@ -30,7 +29,7 @@ use crate::{
         candidates::{Candidate, Candidates, DriftOrExpiry},
         consolidate,
     },
-    plan::{Effort, Plan, Relocator, Stranded, with_relocator},
+    plan::{Effort, Plan, Relocator, Stranded, Vacated, with_relocator},
 };
 
 #[derive(Default)]
@@ -115,8 +114,24 @@ impl DisruptionSimulation {
     }
 
     /// The nodes in the form that [`Relocator::relocate`] takes.
-    pub(super) fn to_vacate<'c>(&self, nodes: &[&'c Candidate]) -> Vec<(usize, &'c Resources)> {
-        nodes.iter().map(|node| (self.position(node), &node.node.capacity)).collect()
+    pub(super) fn to_vacate<'c>(&self, nodes: &[&'c Candidate]) -> Vec<Vacated<'c>> {
+        let vacated = |node: &&'c Candidate| Vacated {
+            node: self.position(node),
+            capacity: &node.node.capacity,
+            price: node.price,
+        };
+        nodes.iter().map(vacated).collect()
+    }
+
+    pub(super) fn to_move(
+        &self,
+        relocator: &Relocator,
+        reason: Reason,
+        nodes: &[&Candidate],
+        plan: Plan,
+    ) -> Move {
+        let freed = relocator.freed_by(&self.to_vacate(nodes));
+        Move { reason, nodes: nodes.iter().copied().cloned().collect(), freed, plan }
     }
 
     /// Fails if a pod that is pending, or is leaving another node, counts on this node.
@@ -204,11 +219,7 @@ impl DisruptionSimulation {
             match outcome {
                 Ok(plan) => {
                     budgets = remaining;
-                    result.moves.push(Move {
-                        reason: Reason::Empty,
-                        nodes: vec![node.clone()],
-                        plan,
-                    });
+                    result.moves.push(self.to_move(&relocator, Reason::Empty, &[node], plan));
                 }
                 Err(blocker) => {
                     result.blocked.push(BlockedCandidate::new(node, Reason::Empty, blocker));
@@ -274,11 +285,7 @@ impl DisruptionSimulation {
         let Some((reason, _)) = reason_and_pool else { return };
         if chosen.iter().any(|node| node.is_static()) {
             for node in chosen {
-                result.moves.push(Move {
-                    reason,
-                    nodes: vec![node.clone()],
-                    plan: Plan::default(),
-                });
+                result.moves.push(self.to_move(relocator, reason, &[node], Plan::default()));
             }
             return;
         }
@@ -287,8 +294,8 @@ impl DisruptionSimulation {
         let attempts = halves.take_while(|count| *count > 0).map(|count| (count, Effort::Thorough));
         for (count, effort) in attempts.chain([(1, Effort::Quick)]) {
             if let Ok(relocation) = relocate(&chosen[..count], effort) {
-                let nodes = chosen[..count].iter().copied().cloned().collect();
-                result.moves.push(Move { reason, nodes, plan: relocation.plan() });
+                let plan = relocation.plan();
+                result.moves.push(self.to_move(relocator, reason, &chosen[..count], plan));
                 return;
             }
         }

@@ -49,7 +49,7 @@ pub use self::{
     opening::{Opening, fill_opening_nodes},
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
-    relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, with_relocator},
+    relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, Vacated, with_relocator},
     standalone::cheapest_nodes,
     unschedulable::{Unschedulable, funnel::Funnel},
 };
@@ -105,6 +105,7 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
         return PodOutcome::Placed(plan, node);
     }
     // A funnel counts every size, also those that the plan has left out.
+    let snapshot = &without_cover(snapshot);
     solve(snapshot, Sizes::All, |ledger| {
         let problem = ledger.problem;
         let class = problem.classes.iter().position(|class| class.pod_indexes().any(is_the_pod));
@@ -123,7 +124,15 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
 
 /// What each of the snapshot's NodePools offers, before any pod narrows it.
 pub fn pool_funnels(snapshot: &Snapshot) -> Vec<Funnel> {
+    let snapshot = &without_cover(snapshot);
     let problem = Problem::compile(snapshot);
     let pools = snapshot.pools.iter().zip(&problem.offers_by_pool);
     pools.map(|(pool, offers)| Funnel::of_pool(&problem, pool, offers)).collect()
+}
+
+/// A funnel would count a covered offering twice.
+fn without_cover(snapshot: &Snapshot) -> Snapshot {
+    let mut snapshot = snapshot.clone();
+    snapshot.launch_limits.cover = Default::default();
+    snapshot
 }

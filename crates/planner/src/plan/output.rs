@@ -7,12 +7,15 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use karpenter_capi_core::{
     api::catalog::CapacityType,
-    catalog::OfferingId,
+    catalog::{
+        OfferingId,
+        commitments::{Cover, Vm},
+    },
     model::{
         Text,
         labels::Labels,
         names::{NamespacedName, PoolName},
-        price::Price,
+        price::{Price, PriceParts},
         quantity::{Amount, Resources},
         taint::Taint,
     },
@@ -37,7 +40,13 @@ pub struct PlannedClaim {
     pub blueprint: Text,
     pub offering: OfferingId,
     pub reservation: Option<Text>,
+    /// The whole list price.
     pub price: Price,
+    pub price_parts: PriceParts,
+    /// The part of the price that the planner counted on commitments to cover.
+    pub covered: Price,
+    /// This is set if commitments can cover the node.
+    pub vm: Option<Vm>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
     /// Indexes into the snapshot's pods.
@@ -88,6 +97,26 @@ impl Plan {
     pub fn price(&self) -> Price {
         self.claims.iter().map(|claim| claim.price).sum()
     }
+
+    /// How much more of the list prices the commitments cover with the new nodes than without.
+    pub fn covered_by(&self, cover: &Cover) -> Price {
+        let mut with_new_nodes = cover.clone();
+        for vm in self.claims.iter().filter_map(|claim| claim.vm.as_ref()) {
+            with_new_nodes.add(vm);
+        }
+        with_new_nodes.apply().covered().less(cover.apply().covered()).min(self.price())
+    }
+
+    /// The most that the new nodes add to the bill.
+    pub fn to_pay(&self) -> Price {
+        self.claims.iter().map(PlannedClaim::to_pay).sum()
+    }
+}
+
+impl PlannedClaim {
+    pub fn to_pay(&self) -> Price {
+        self.price.less(self.covered)
+    }
 }
 
 /// The plan with its placements, and with the reasons for unplaced pods and empty pools.
@@ -129,7 +158,7 @@ pub(super) fn placements_only(
     let mut new_nodes: Vec<_> = ledger.new_nodes().collect();
     new_nodes.sort_by_key(|node| {
         let offer = ledger.node(*node).target;
-        (targets.offers[offer].pool, Reverse(offer))
+        (targets.offers[offer].pool, Reverse((targets.offers[offer].list_price, offer)))
     });
     let node_count = new_nodes.iter().max().map_or(targets.nodes.len(), |last| last + 1);
     let mut destinations: Vec<_> = (0..node_count).map(PlacedOn::Existing).collect();
@@ -167,7 +196,10 @@ fn claim(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Planned
         blueprint: template.offered.blueprint.clone(),
         offering: OfferingId::of(offer.instance_type, offer.offering),
         reservation: offer.offering.reservation.as_ref().map(|reservation| reservation.id.clone()),
-        price: offer.price,
+        price: offer.list_price,
+        price_parts: offer.offering.parts.with_total(offer.list_price),
+        covered: offer.draw.map_or(Price(0), |draw| draw.covered),
+        vm: offer.instance_type.as_vm(offer.offering),
         labels: problem.targets.prospective_node(node.target).labels(),
         taints: template.taints.clone(),
         pods: Vec::with_capacity(node.pod_count as usize),

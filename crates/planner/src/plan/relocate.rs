@@ -7,7 +7,8 @@
 use std::{collections::BTreeMap, fmt};
 
 use karpenter_capi_core::{
-    catalog::{InstanceType, Offering},
+    api::catalog::CapacityType,
+    catalog::{InstanceType, Offering, commitments::Coverage},
     model::{
         Text, keys,
         names::{NamespacedName, PoolName},
@@ -45,6 +46,14 @@ pub struct Relocation<'p, 'a> {
     ledger: Ledger<'p, 'a>,
     /// The pods that need another node, by class.
     displaced: BTreeMap<PodClassId, Vec<usize>>,
+}
+
+/// A node that a trial does without.
+#[derive(Clone, Copy)]
+pub struct Vacated<'n> {
+    pub node: usize,
+    pub capacity: &'n Resources,
+    pub price: Price,
 }
 
 /// A node that a relocation launches.
@@ -213,13 +222,33 @@ impl<'p, 'a> Relocator<'p, 'a> {
         self.commit(|class| displaced.get_mut(&class)?.pop());
     }
 
-    /// Starts a trial in which `nodes` are gone and their pods are unplaced. Each node comes with
-    /// its capacity, which its pool's limits get back.
-    fn remove_nodes(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
+    /// How the commitments are used with `nodes`, and without them.
+    fn coverage(&self, nodes: &[Vacated]) -> Option<[Coverage; 2]> {
+        let snapshot = self.snapshot();
+        let cover = Some(&snapshot.launch_limits.cover).filter(|it| !it.amounts.is_empty())?;
+        let mut without = cover.clone();
+        for labels in nodes.iter().map(|vacated| &snapshot.nodes[vacated.node].labels) {
+            if labels.value(keys::CAPACITY_TYPE) == Some(CapacityType::OnDemand.as_str()) {
+                without.remove(labels.value(keys::INSTANCE_TYPE).unwrap_or_default());
+            }
+        }
+        Some([cover.apply(), without.apply()])
+    }
+
+    /// By how much the bill falls without `nodes`. Cover that no other node takes over is still paid.
+    pub fn freed_by(&self, nodes: &[Vacated]) -> Price {
+        let price: Price = nodes.iter().map(|vacated| vacated.price).sum();
+        let Some([before, after]) = self.coverage(nodes) else { return price };
+        price.less(before.covered().less(after.covered()))
+    }
+
+    /// Starts a trial in which `nodes` are gone and their pods are unplaced. Limits, ceilings and
+    /// commitments get back what the nodes took.
+    fn remove_nodes(&self, nodes: &[Vacated]) -> Result<Relocation<'p, 'a>, Stranded> {
         let snapshot = self.snapshot();
         let mut ledger = self.base.clone();
         let mut displaced = BTreeMap::<_, Vec<_>>::new();
-        for &(node, capacity) in nodes {
+        for &Vacated { node, capacity, price } in nodes {
             if let Some(movable) = snapshot.movable.get(&node)
                 && let Some((pod, unsupported)) = &movable.stuck
             {
@@ -233,6 +262,13 @@ impl<'p, 'a> Relocator<'p, 'a> {
             let name = snapshot.nodes[node].labels.value(keys::NODE_POOL);
             if let Some(pool) = snapshot.pools.iter().position(|pool| Some(&*pool.name) == name) {
                 ledger.problem.quotas.refund_node(&mut ledger.balance, pool, capacity);
+            }
+            let pool = name.unwrap_or_default();
+            ledger.problem.quotas.refund_price(&mut ledger.balance, snapshot, pool, price);
+        }
+        if let Some([before, after]) = self.coverage(nodes) {
+            for (commitment, (before, after)) in before.left.iter().zip(after.left).enumerate() {
+                ledger.balance.add_cover(commitment, after - before);
             }
         }
         for pod in self.displace_placeholders(&mut ledger) {
@@ -272,7 +308,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
     /// pods. A plan that already costs `ceiling` or more is returned without simulating that.
     pub fn relocate(
         &self,
-        nodes: &[(usize, &Resources)],
+        nodes: &[Vacated],
         effort: Effort,
         ceiling: Price,
     ) -> Result<Relocation<'p, 'a>, Stranded> {
@@ -298,21 +334,18 @@ impl<'p, 'a> Relocator<'p, 'a> {
     }
 
     /// Whether kube-scheduler would find room for the pods of `nodes` on the other nodes.
-    pub fn fits_without(&self, nodes: &[(usize, &Resources)]) -> bool {
+    pub fn fits_without(&self, nodes: &[Vacated]) -> bool {
         self.scheduled_without(nodes).is_ok_and(|it| it.is_some())
     }
 
-    fn scheduled_without(
-        &self,
-        nodes: &[(usize, &Resources)],
-    ) -> Result<Option<Relocation<'p, 'a>>, Stranded> {
+    fn scheduled_without(&self, nodes: &[Vacated]) -> Result<Option<Relocation<'p, 'a>>, Stranded> {
         let mut scheduled = self.remove_nodes(nodes)?;
         scheduler_simulation::schedule(&mut scheduled.ledger, &self.least_allocated);
         Ok(scheduled.ledger.unplaced.iter().all(|count| *count == 0).then_some(scheduled))
     }
 
     /// Any way to do without `nodes` that needs no new node. If none is found, a way that does.
-    pub fn verify(&self, nodes: &[(usize, &Resources)]) -> Result<Relocation<'p, 'a>, Stranded> {
+    pub fn verify(&self, nodes: &[Vacated]) -> Result<Relocation<'p, 'a>, Stranded> {
         match self.scheduled_without(nodes)? {
             Some(scheduled) => Ok(scheduled),
             None => self.relocate(nodes, Effort::Quick, Price(0)),
@@ -321,7 +354,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
 }
 
 impl<'a> Relocation<'_, 'a> {
-    /// The price of the new nodes.
+    /// What the new nodes cost the planner.
     pub fn price(&self) -> Price {
         self.ledger.price()
     }
@@ -333,7 +366,7 @@ impl<'a> Relocation<'_, 'a> {
             pool: &snapshot.pools[offer.pool].name,
             instance_type: offer.instance_type,
             offering: offer.offering,
-            price: offer.price,
+            price: offer.list_price,
         })
     }
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 pub struct Figures {
     /// A node is billed for as long as its NodeClaim exists.
     pub bill: f64,
+    pub currency: String,
     /// This is `None` if no pod was asked for that fits a node.
     pub bill_over_floor: Option<f64>,
     pub pending_pod_minutes: u64,

@@ -443,6 +443,12 @@ impl Replay<'_> {
             let count = counted(pods.len(), "pod");
             self.warnings.insert(format!("{count} never ran, such as {}. {why}", pods[0]));
         }
+        if let Some((index, _)) = self.engine.outlook() {
+            self.meter.figures.currency = index.currency().into();
+            if !index.commitments(wall_at(self.now)).is_empty() {
+                self.warnings.insert("the bill is at list prices, before commitments".into());
+            }
+        }
         self.meter.figures.evicted = self.server.evictions;
         self.meter.figures.warnings = self.warnings.into_iter().collect();
         self.meter.finish()

@@ -315,6 +315,9 @@ pub struct NodeClassStatus {
     /// What launches have shown. The annotation karpenter.cluster.x-k8s.io/forget-before clears it.
     #[serde(default, skip_serializing_if = "Learned::is_empty")]
     pub learned: Learned,
+    /// The latest launches and removals, the oldest first. `karpenter-capi history` prints them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<super::history::HistoryEntry>,
     /// Ready says whether nodes can be launched, and if not, what is missing. NodesJoin says whether they come up.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,

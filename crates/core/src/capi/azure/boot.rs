@@ -8,7 +8,7 @@ use crate::{
         node_class::{DiskController, Image},
     },
     capi::inventory::{items, text},
-    catalog::azure::Size,
+    catalog::azure::{Disk, Size},
 };
 
 const GENERATIONS: [Feature; 2] = [Feature::Generation1, Feature::Generation2];
@@ -22,7 +22,23 @@ pub struct BootRequirements<'a> {
     pub template_size: Option<&'a Size>,
 }
 
-impl BootRequirements<'_> {
+impl<'a> BootRequirements<'a> {
+    /// The disks that are paid for. An ephemeral OS disk is on the VM's own storage.
+    pub fn managed_disks(self) -> Vec<Disk<'a>> {
+        let managed = |disk: &'a Value, gib| Disk {
+            gib,
+            storage_account_type: text(&disk["managedDisk"]["storageAccountType"]),
+        };
+        let mut disks = Vec::new();
+        if !self.spec["osDisk"]["diffDiskSettings"].is_object() {
+            disks.push(managed(&self.spec["osDisk"], self.disk_gib));
+        }
+        for disk in items(&self.spec["dataDisks"]) {
+            disks.extend(disk["diskSizeGB"].as_i64().map(|gib| managed(disk, gib.max(0))));
+        }
+        disks
+    }
+
     /// CAPZ's default image is amd64 whatever the size. An explicit one is taken to suit the
     /// template's own size.
     pub fn arch(self) -> &'static str {

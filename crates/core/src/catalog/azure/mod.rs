@@ -4,9 +4,11 @@ mod disk;
 pub mod import;
 mod name;
 mod size;
+mod surcharges;
 
 pub use disk::DiskTier;
 pub use size::{Size, SizeClass};
+pub use surcharges::{Disk, Surcharges};
 
 use crate::{
     api::azure_catalog::{AzureSize, AzureSizes},
@@ -58,7 +60,7 @@ pub fn built_in(region: &str) -> Option<AzureSizes> {
             });
         }
     }
-    Some(AzureSizes { region: region.into(), sizes })
+    Some(AzureSizes { region: region.into(), sizes, ..AzureSizes::default() })
 }
 
 #[cfg(test)]

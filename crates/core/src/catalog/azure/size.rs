@@ -203,10 +203,26 @@ impl Size {
         QuotaCost { family, cpus: self.quota_cpus }
     }
 
+    pub fn is_burstable(&self) -> bool {
+        self.parsed_name.family() == "B"
+    }
+
+    /// The group of sizes that a flexible reservation of this one covers, and this size's ratio in
+    /// it. This is `None` where Azure's groups and ratios do not follow from series and vCPUs.
+    pub fn flexibility(&self) -> Option<(&Text, i64)> {
+        let SizeName { series, version, .. } = &self.parsed_name;
+        let is_regular = match self.parsed_name.family() {
+            "D" | "E" => *version >= 3,
+            "F" | "L" => true,
+            _ => false,
+        };
+        is_regular.then_some((series, self.quota_cpus))
+    }
+
     fn class(&self) -> SizeClass {
         if self.parsed_name.is_confidential() {
             SizeClass::Confidential
-        } else if self.parsed_name.family() == "B" {
+        } else if self.is_burstable() {
             SizeClass::Burstable
         } else if self.gpus > 0 && !self.has_whole_gpus {
             SizeClass::FractionalGpu

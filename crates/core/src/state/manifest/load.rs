@@ -163,6 +163,16 @@ impl Manifests {
                 self.warnings.push(format!("CapacityBuffer {key} is ignored: {why}"));
             }
         }
+        for (name, catalog) in &self.index.catalogs {
+            let spec = &catalog.spec;
+            let has_commitments = !spec.reservations.is_empty() || !spec.savings_plans.is_empty();
+            if has_commitments && !self.index.catalogs_in_use().any(|it| std::ptr::eq(it, spec)) {
+                self.warnings.push(format!(
+                    "InstanceCatalog {name}: its commitments are ignored, as no NodeClass names it \
+                     in spec.catalogRef"
+                ));
+            }
+        }
         for (dropped, winner) in &self.index.offers.overlays.conflicts {
             self.warnings.push(format!(
                 "NodeOverlay {dropped} is ignored: it conflicts with {winner}, which has the same \

@@ -10,7 +10,7 @@ use super::Forecast;
 const MIN_SHARE_WITHOUT_ROOM: f64 = 0.4;
 /// A node for expected pods alone takes a pool to at most this share of a limit. The rest is left for
 /// pods that were not expected.
-pub const MAX_SHARE_OF_LIMIT: f64 = 0.9;
+const MAX_SHARE_OF_LIMIT: f64 = 0.9;
 
 pub fn expected_pods_on(planned: &PlannedClaim, snapshot: &Snapshot) -> usize {
     planned.pods.iter().filter(|pod| snapshot.pods[**pod].role == Role::Expected).count()
@@ -18,6 +18,11 @@ pub fn expected_pods_on(planned: &PlannedClaim, snapshot: &Snapshot) -> usize {
 
 pub fn is_only_for_expected_pods(planned: &PlannedClaim, snapshot: &Snapshot) -> bool {
     expected_pods_on(planned, snapshot) == planned.pods.len()
+}
+
+/// How far the node may take its pool towards a limit or a ceiling.
+pub fn share_of_limit(planned: &PlannedClaim, snapshot: &Snapshot) -> f64 {
+    if is_only_for_expected_pods(planned, snapshot) { MAX_SHARE_OF_LIMIT } else { 1.0 }
 }
 
 /// For each of the plan's claims, whether it is left for a later plan.

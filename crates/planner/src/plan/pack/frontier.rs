@@ -1,7 +1,8 @@
 //! Reduces a set of offers to its Pareto frontier of price and capacity.
 //!
 //! An offer is of no use to the packer if another costs no more and has at least as much of every
-//! resource. Dropping those leaves only a few options for the packer to compare.
+//! resource, and takes no more of any commitment. Dropping those leaves only a few options for the
+//! packer to compare.
 
 use std::{cmp::Reverse, rc::Rc};
 
@@ -10,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::plan::problem::{
     Problem,
     capacity::{ResourceVector, dominant_share, fits},
+    cover::Draw,
     quotas::QuotaBalance,
     targets::{TargetId, TargetSet},
 };
@@ -23,6 +25,7 @@ pub struct PackingOption {
     pub offer: TargetId,
     /// The price per hour, with the surcharge.
     pub price: f64,
+    pub draw: Option<Draw>,
     /// What may be filled. Under `minValues`, that is only what enough other offers hold too.
     pub capacity: ResourceVector,
 }
@@ -134,6 +137,13 @@ impl<'p, 'a> Frontiers<'p, 'a> {
 
 /// The frontier of those `offers` that the quotas still allow.
 pub fn affordable(problem: &Problem, offers: &TargetSet, balance: &QuotaBalance) -> Frontier {
+    let is_as_good = |one: TargetId, other: TargetId| {
+        fits(problem.free.at(other), problem.free.at(one))
+            && problem.draw(one).is_none_or(|own| {
+                let others = problem.draw(other).filter(|it| it.commitment == own.commitment);
+                others.is_some_and(|others| own.amount <= others.amount)
+            })
+    };
     let mut frontier: Vec<TargetId> = Vec::new();
     for offer in problem.targets.offers_in(offers) {
         if !problem.quotas.affords(balance, offer) {
@@ -142,9 +152,9 @@ pub fn affordable(problem: &Problem, offers: &TargetSet, balance: &QuotaBalance)
         let free = problem.free.at(offer);
         let holds_daemons = free.iter().all(|amount| *amount >= 0);
         // Offers come cheapest first, so none that is already kept costs more than this one.
-        if holds_daemons && !frontier.iter().rev().any(|kept| fits(free, problem.free.at(*kept))) {
+        if holds_daemons && !frontier.iter().rev().any(|kept| is_as_good(*kept, offer)) {
             frontier.retain(|kept| {
-                problem.price(*kept) < problem.price(offer) || !fits(problem.free.at(*kept), free)
+                problem.price(*kept) < problem.price(offer) || !is_as_good(offer, *kept)
             });
             frontier.push(offer);
         }
@@ -152,6 +162,7 @@ pub fn affordable(problem: &Problem, offers: &TargetSet, balance: &QuotaBalance)
     let option = |offer: TargetId| PackingOption {
         offer,
         price: problem.price(offer).per_hour() + NODE_SURCHARGE,
+        draw: problem.draw(offer),
         capacity: capacity_under_min_values(problem, offer, offers),
     };
     frontier.into_iter().map(option).collect()

@@ -9,6 +9,8 @@
 //! 4. fills each shortlisted option, and keeps the one with the highest *efficiency*, which is the
 //!    value of its pods divided by its price.
 
+use std::collections::BTreeMap;
+
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rustc_hash::FxHashMap;
@@ -178,24 +180,30 @@ impl<'p, 'a> Packer<'p, 'a> {
         }
         let limited = run.limited_sets.iter().filter(|set| self.group_of(**set).pricing_id == id);
         demand.push(limited.map(|set| self.min_nodes(*set)).fold(0.0, f64::max));
-        ResourcePricing::new(id, backlog.options.clone(), demand)
+        ResourcePricing::new(id, backlog.options.clone(), demand, &self.balance)
     }
 
-    /// A price that packing the `pods` can hardly beat.
-    pub fn estimate(&mut self, pods: &[(PodSetId, u32)]) -> f64 {
+    /// A price that packing the pods of `nodes` anew can hardly beat, and what the cover that such a
+    /// packing uses is worth.
+    pub fn estimate(&mut self, nodes: &[PackedNode], pods: &[(PodSetId, u32)]) -> (f64, f64) {
+        let charged = self.balance.clone();
+        for node in nodes {
+            self.problem.quotas.refund(&mut self.balance, node.offer);
+        }
         let run = self.start(pods);
-        let by_pricing_id: FxHashMap<_, _> =
+        let by_pricing_id: BTreeMap<_, _> =
             run.backlogs.iter().map(|backlog| (backlog.pricing_id, backlog)).collect();
-        let mut prices: Vec<_> = by_pricing_id
-            .into_values()
-            .map(|backlog| self.pricing(&run, backlog).mix.price)
-            .collect();
-        // Sorting keeps the sum independent of the hash map's order.
-        prices.sort_by(f64::total_cmp);
+        let (mut price, mut cover) = (0.0, 0.0);
+        for backlog in by_pricing_id.into_values() {
+            let pricing = self.pricing(&run, backlog);
+            price += pricing.mix.price;
+            cover += pricing.cover_value();
+        }
         for (set, _) in pods {
             self.unpacked[*set] = 0;
         }
-        prices.iter().sum()
+        self.balance = charged;
+        (price, cover)
     }
 
     /// Packs the given number of pods of each set. Pods that no affordable node holds are left out.
@@ -286,8 +294,7 @@ impl<'p, 'a> Packer<'p, 'a> {
         let seed = current.pod_sets[0];
         self.work += pricing.options.len() * 10;
         let seed_requests = self.items[seed].requests;
-        let cheapest_for_seed =
-            pricing.options.iter().find(|option| fits(seed_requests, &option.capacity))?;
+        let cheapest_for_seed = pricing.cheapest(|option| fits(seed_requests, &option.capacity))?;
         let shortlist = self.shortlist(run, &pricing, seed);
         run.mixes.insert(pricing.id, pricing.mix.clone());
         let sample = self.sample_candidates(run, &shortlist, &pricing.mix);
@@ -303,18 +310,19 @@ impl<'p, 'a> Packer<'p, 'a> {
             if self.noise == 0.0 && best.as_ref().is_some_and(|(best, _)| *best >= max_efficiency) {
                 continue;
             }
-            let nodes_to_come = pricing.mix.price / option.price;
+            let nodes_to_come = (pricing.mix.price + pricing.cover_value()) / pricing.cost(option);
             let candidates = self.candidates_for(&sample, option, seed, nodes_to_come);
             let (mut node, cheapest) = self.fill(&pricing, option, &candidates);
-            let shortfall = max_efficiency.min(1.0) - node.value / option.price;
+            let cover = pricing.cost(cheapest) - cheapest.price;
+            let shortfall = max_efficiency.min(1.0) - (node.value + cover) / pricing.cost(option);
             run.penalties.insert(option.offer, shortfall.max(0.0));
             if let Some(needed) = pods_to_finish
                 && node.pods.iter().map(|(_, count)| count).sum::<u32>() >= needed
             {
                 // Any other choice ends with one more node, which on average is half empty.
-                node.value += cheapest_for_seed.price / 2.0;
+                node.value += pricing.cost(cheapest_for_seed) / 2.0;
             }
-            let efficiency = node.value / cheapest.price;
+            let efficiency = (node.value + cover) / pricing.cost(cheapest);
             if !node.pods.is_empty() && best.as_ref().is_none_or(|(best, _)| efficiency > *best) {
                 best = Some((efficiency, node));
             }
@@ -329,11 +337,13 @@ impl<'p, 'a> Packer<'p, 'a> {
         pricing: &'o ResourcePricing,
         seed: PodSetId,
     ) -> Vec<Shortlisted<'o>> {
-        let efficiencies = pricing.supplies.iter().map(|supply| pricing.max_efficiency(supply));
+        let supplies = pricing.options.iter().zip(&pricing.supplies);
+        let efficiencies = supplies.map(|(option, supply)| pricing.max_efficiency(option, supply));
         let mut shortlist: Vec<_> = efficiencies.zip(pricing.options.iter()).collect();
         shortlist.retain(|(_, option)| fits(self.items[seed].requests, &option.capacity));
-        let holding_all =
-            shortlist.iter().map(|(_, option)| *option).find(|option| pricing.fits_on_one(option));
+        let holding_all = pricing.cheapest(|option| {
+            fits(self.items[seed].requests, &option.capacity) && pricing.fits_on_one(option)
+        });
         if self.noise > 0.0 {
             for (efficiency, _) in &mut shortlist {
                 *efficiency *= 1.0 + f64::from(self.noise) * self.random.random_range(-0.15..0.15);
@@ -486,17 +496,18 @@ impl<'p, 'a> Packer<'p, 'a> {
         }
         let min_nodes_row = option.capacity.len();
         remaining_demand[min_nodes_row] -= 1.0;
-        value -= cheapest_mix(&pricing.supplies, &remaining_demand).price;
 
         let requests: ResourceVector =
             option.capacity.iter().zip(&free).map(|(capacity, free)| capacity - free).collect();
         let is_allowed =
             |offer| pods.iter().all(|(set, _)| self.group_of(*set).offers.contains(offer));
         let cheapest = pricing
-            .options
-            .iter()
-            .find(|other| fits(&requests, &other.capacity) && is_allowed(other.offer))
+            .cheapest(|other| fits(&requests, &other.capacity) && is_allowed(other.offer))
             .unwrap_or(option);
+        if let Some((row, amount)) = pricing.cover_row(cheapest) {
+            remaining_demand[row] += amount;
+        }
+        value -= cheapest_mix(&pricing.supplies, &remaining_demand).price;
         (PackedNode { offer: cheapest.offer, pods, value }, cheapest)
     }
 }

@@ -65,9 +65,9 @@ pub fn improve(
         |nodes: &[PackedNode]| nodes.iter().map(|node| problem.price(node.offer)).sum::<Price>();
     let lowest_weight =
         |nodes: &[PackedNode]| nodes.iter().map(|node| problem.weight(node.offer)).min();
-    let estimate = packer.estimate(&pods_of(&nodes));
+    let (estimate, cover) = packer.estimate(&nodes, &pods_of(&nodes));
     let work_allowed = |price: Price| {
-        let gap = price.per_hour() / estimate;
+        let gap = (price.per_hour() + cover) / (estimate + cover);
         let share = (gap - WORTHWHILE_GAP.start) / (WORTHWHILE_GAP.end - WORTHWHILE_GAP.start);
         effort.max_work() * work_share * share.min(1.0)
     };

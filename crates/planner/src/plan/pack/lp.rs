@@ -3,6 +3,9 @@
 //! It finds the cheapest mix of packing options that covers a demand, if fractions of nodes could
 //! be bought. The dual solution says what one unit of each resource is worth. A *row* is one
 //! resource of the demand, and a *line* is one row of the simplex tableau.
+//!
+//! A row whose amounts are negative is a commitment: options use it up, and its demand is the negative
+//! of what is left. Its unit price says what that cover would be worth to other nodes.
 
 use smallvec::SmallVec;
 
@@ -35,8 +38,14 @@ pub fn cheapest_mix(supplies: &[Supply], demand: &[f64]) -> Mix {
     // be covered, so it is left out.
     let is_used =
         |row: usize| demand[row] >= 0.5 && supplies.iter().any(|supply| supply.amounts[row] > 0.0);
-    let scale: Vec<_> =
-        (0..rows).map(|row| if is_used(row) { 1.0 / demand[row] } else { 0.0 }).collect();
+    let scale_of = |row: usize| {
+        if is_used(row) {
+            return 1.0 / demand[row];
+        }
+        let largest_draw = supplies.iter().map(|supply| -supply.amounts[row]).fold(0.0, f64::max);
+        if largest_draw > 0.0 && demand[row] <= 0.0 { 1.0 / largest_draw } else { 0.0 }
+    };
+    let scale: Vec<_> = (0..rows).map(scale_of).collect();
 
     // The tableau has one line for each option, and then the objective.
     let mut tableau = Vec::with_capacity((supplies.len() + 1) * width);
@@ -45,7 +54,8 @@ pub fn cheapest_mix(supplies: &[Supply], demand: &[f64]) -> Mix {
         tableau.extend(scaled.chain([supply.price]));
     }
     let options = tableau.len() / width;
-    tableau.extend(scale.iter().map(|scale| if *scale > 0.0 { -1.0 } else { 0.0 }).chain([0.0]));
+    let objective = |row: usize| if is_used(row) { -1.0 } else { -demand[row] * scale[row] };
+    tableau.extend((0..rows).map(objective).chain([0.0]));
     // The variables `0..rows` are the unit prices. The others are the options' slack variables.
     let mut nonbasic: Vec<_> = (0..rows).collect();
     let mut basic: Vec<_> = (rows..rows + options).collect();
@@ -121,5 +131,15 @@ mod tests {
         let beyond = cheapest_mix(&supplies, &[8.0, 4.0]);
         assert!(close(&beyond.unit_prices, &[1.0, 0.0]), "{beyond:?}");
         assert!(close(&beyond.utilization, &[1.0, 0.25]), "{beyond:?}");
+    }
+
+    #[test]
+    fn cover_is_worth_what_it_spares_while_it_is_scarce() {
+        let supplies = [(1.0, [4.0, -2.0]), (5.0, [4.0, 0.0])]
+            .map(|(price, amounts)| Supply { price, amounts: amounts[..].into() });
+        for (left, price, worth) in [(0.0, 15.0, 2.0), (4.0, 7.0, 2.0), (10.0, 3.0, 0.0)] {
+            let mix = cheapest_mix(&supplies, &[12.0, -left]);
+            assert_eq!((mix.price, mix.unit_prices[1]), (price, worth), "{left}");
+        }
     }
 }

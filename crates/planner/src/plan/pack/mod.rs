@@ -137,7 +137,7 @@ pub fn price_lower_bound(problem: &Problem, offers: &TargetSet, requests: &[i64]
     let mut frontiers = Frontiers::new(problem, problem.quotas.unlimited());
     let min_nodes = 0.0;
     let demand = requests.iter().map(|amount| *amount as f64).chain([min_nodes]).collect();
-    ResourcePricing::new(0, frontiers.of(offers), demand).mix.price
+    ResourcePricing::new(0, frontiers.of(offers), demand, &frontiers.balance).mix.price
 }
 
 /// Proposes nodes for the pods. Pods that no affordable node holds are left out.

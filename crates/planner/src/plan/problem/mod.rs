@@ -9,6 +9,7 @@
 //! | [`targets`] | Which offers and existing nodes meet a requirement or a toleration |
 //! | [`capacity`] | What each of them has free |
 //! | [`quotas`] | What launching an offer takes from limits, reservations and cloud quotas |
+//! | [`cover`] | What an offer costs under commitments, and with the risk of interruption |
 //! | [`classes`] | Which pending pods are interchangeable |
 //! | [`topology`], [`pod_queries`] | The constraints that depend on where other pods run |
 //! | [`windows`], [`doubts`] | The targets that a pod is kept off, or gets only as a last resort |
@@ -16,6 +17,7 @@
 
 pub mod capacity;
 mod classes;
+pub mod cover;
 mod doubts;
 pub mod offers;
 mod open_labels;
@@ -181,8 +183,13 @@ impl<'a> Problem<'a> {
         self.offer_lists.get_or_init(|| self.offers_by_pool.iter().map(list).collect())
     }
 
+    /// What the search minimizes. It need not be the offer's list price.
     pub fn price(&self, offer: TargetId) -> Price {
         self.targets.offers[offer].price
+    }
+
+    pub fn draw(&self, offer: TargetId) -> Option<cover::Draw> {
+        self.targets.offers[offer].draw
     }
 
     pub fn weight(&self, offer: TargetId) -> i32 {

@@ -27,7 +27,10 @@ use karpenter_capi_core::{
     },
 };
 
-use super::open_labels::LabelDemand;
+use super::{
+    cover::{Costs, Draw},
+    open_labels::LabelDemand,
+};
 
 /// A pool, one of its blueprints, and one choice of values for the labels that the pool leaves
 /// open.
@@ -41,6 +44,7 @@ pub struct NodeTemplate<'a> {
     pub taints: Vec<Taint>,
 }
 
+#[derive(Clone)]
 pub struct Offer<'a> {
     /// An index into the snapshot's pools.
     pub pool: usize,
@@ -52,8 +56,11 @@ pub struct Offer<'a> {
     pub is_windows_size: bool,
     generation: Option<u8>,
     pub offering: &'a Offering,
-    /// The price after NodeOverlays.
+    /// The whole price, after NodeOverlays.
+    pub list_price: Price,
+    /// What it costs the planner.
     pub price: Price,
+    pub draw: Option<Draw>,
     pub is_price_overlaid: bool,
     /// What NodeOverlays add to the instance type's capacity.
     pub overlay_capacity: Resources,
@@ -206,6 +213,7 @@ pub fn enumerate<'a>(
     sizes: Sizes,
 ) -> (Vec<NodeTemplate<'a>>, Vec<Offer<'a>>) {
     let templates = templates(snapshot, demand);
+    let costs = Costs::of(snapshot);
     let mut offers = Vec::new();
     let mut instance_type_id = 0;
     for (index, template) in templates.iter().enumerate() {
@@ -234,7 +242,8 @@ pub fn enumerate<'a>(
                 }
                 let node = ProspectiveNode { given: &template.labels, instance_type, offering };
                 let (change, overlay_capacity) = snapshot.overlays.effect_on(&node);
-                offers.push(Offer {
+                let list_price = change.map_or(offering.price(), |it| it.apply(offering.price()));
+                let offer = Offer {
                     pool: template.pool,
                     template: index,
                     instance_type_id,
@@ -242,12 +251,18 @@ pub fn enumerate<'a>(
                     is_windows_size,
                     generation,
                     offering,
-                    price: change.map_or(offering.price, |change| change.apply(offering.price)),
+                    list_price,
+                    price: costs.uncovered(instance_type, offering, list_price),
+                    draw: None,
                     is_price_overlaid: change.is_some(),
                     overlay_capacity,
                     expected,
                     static_pods: &template.offered.static_pods,
-                });
+                };
+                for (draw, price) in costs.covered(instance_type, offering, list_price) {
+                    offers.push(Offer { price, draw: Some(draw), ..offer.clone() });
+                }
+                offers.push(offer);
             }
             instance_type_id += 1;
         }

@@ -1,5 +1,5 @@
-//! Everything that launching a node uses up: NodePool limits, capacity reservations and cloud
-//! quotas.
+//! Everything that launching a node uses up: NodePool limits, ceilings, capacity reservations, cloud
+//! quotas and commitments.
 //!
 //! [`Quotas`] knows what each offer is charged. The ledger and the packer each keep a
 //! [`QuotaBalance`] of what is left.
@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use karpenter_capi_core::{
     model::{
         Text, keys,
+        price::Price,
         quantity::{Amount, NODES, Resources},
     },
     state::{launch_limits::QuotaConsumer, snapshot::Snapshot},
@@ -25,6 +26,10 @@ pub enum Quota {
     Reservation { id: Text, instance_type: Text, zone: Option<Text> },
     /// A quota of the cloud's, as an index into the snapshot's `remaining_quotas`.
     Cloud(usize),
+    /// An index into the snapshot's ceilings.
+    Ceiling(usize),
+    /// An index into the amounts of the snapshot's cover.
+    Commitment(usize),
 }
 
 /// An index into [`Quotas::all`], and the amount that one node takes of that quota.
@@ -42,6 +47,16 @@ pub struct Quotas {
 #[derive(Clone)]
 pub struct QuotaBalance(Vec<i64>);
 
+impl QuotaBalance {
+    pub fn cover_left(&self, commitment: usize) -> i64 {
+        self.0[commitment]
+    }
+
+    pub fn add_cover(&mut self, commitment: usize, amount: i64) {
+        self.0[commitment] += amount;
+    }
+}
+
 impl Quotas {
     pub fn new(snapshot: &Snapshot, targets: &Targets) -> Self {
         let mut indexes = BTreeMap::new();
@@ -54,6 +69,10 @@ impl Quotas {
                 all.len() - 1
             })
         };
+        // These come first, so that a commitment's index is also that of its quota.
+        for (index, left) in snapshot.launch_limits.cover.apply().left.into_iter().enumerate() {
+            index_of(Quota::Commitment(index), left);
+        }
         let mut charges_by_offer = Vec::with_capacity(targets.offers.len());
         let mut limits_by_pool = vec![Vec::new(); snapshot.pools.len()];
         for offer in &targets.offers {
@@ -94,6 +113,13 @@ impl Quotas {
                     charges.push((index_of(Quota::Cloud(index), remaining.left), charge));
                 }
             }
+            for (index, ceiling) in snapshot.launch_limits.ceilings.iter().enumerate() {
+                if ceiling.applies_to(pool.labels.value(keys::NODE_POOL).unwrap_or_default()) {
+                    let left = ceiling.limit.0 - ceiling.spent.0;
+                    charges.push((index_of(Quota::Ceiling(index), left), offer.list_price.0));
+                }
+            }
+            charges.extend(offer.draw.map(|draw| (draw.commitment, draw.amount)));
             charges_by_offer.push(charges);
         }
         Self { charges: charges_by_offer, all, initial: QuotaBalance(initial) }
@@ -121,8 +147,10 @@ impl Quotas {
         !self.charges[offer].is_empty()
     }
 
+    /// Under this balance, every offer can be had at its list price.
     pub fn unlimited(&self) -> QuotaBalance {
-        QuotaBalance(vec![i64::MAX; self.all.len()])
+        let amount = |quota: &Quota| if let Quota::Commitment(_) = quota { 0 } else { i64::MAX };
+        QuotaBalance(self.all.iter().map(amount).collect())
     }
 
     pub fn affords(&self, balance: &QuotaBalance, offer: TargetId) -> bool {
@@ -150,6 +178,23 @@ impl Quotas {
                 let taken =
                     if resource == NODES { Amount::units(1) } else { capacity.amount(resource) };
                 *remaining = remaining.saturating_add(taken.0);
+            }
+        }
+    }
+
+    /// Gives the ceilings back the price of an existing node of this pool.
+    pub fn refund_price(
+        &self,
+        balance: &mut QuotaBalance,
+        snapshot: &Snapshot,
+        pool: &str,
+        price: Price,
+    ) {
+        for (quota, remaining) in self.all.iter().zip(&mut balance.0) {
+            if let Quota::Ceiling(index) = quota
+                && snapshot.launch_limits.ceilings[*index].applies_to(pool)
+            {
+                *remaining = remaining.saturating_add(price.0);
             }
         }
     }

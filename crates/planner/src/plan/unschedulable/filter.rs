@@ -359,7 +359,11 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
             Some(Quota::Cloud(index)) => {
                 self.problem.snapshot.launch_limits.remaining_quotas[*index].why.clone()
             }
-            None => String::new(),
+            Some(Quota::Ceiling(index)) => {
+                self.problem.snapshot.launch_limits.ceilings[*index].why.clone()
+            }
+            // The same node can always be had without cover.
+            Some(Quota::Commitment(_)) | None => String::new(),
         }
     }
 }

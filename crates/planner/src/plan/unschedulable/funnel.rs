@@ -103,7 +103,7 @@ impl Funnel {
         {
             let offer = &problem.targets.offers[nearest];
             let offering = OfferingId::of(offer.instance_type, offer.offering);
-            funnel.nearest_miss = Some(with_price(&offering, offer.price));
+            funnel.nearest_miss = Some(with_price(&offering, offer.list_price));
             funnel.fixes.push(advice(ledger, class, failed, nearest));
         }
         funnel.fixes.extend(pool_changes_that_help(problem, class, pool));

@@ -5,6 +5,7 @@ mod capz;
 mod comebacks;
 mod failures;
 mod lifecycle;
+mod money;
 mod ownership;
 mod protections;
 mod races;

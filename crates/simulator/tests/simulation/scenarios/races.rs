@@ -114,9 +114,9 @@ fn a_pod_whose_nomination_outlives_its_node_gets_another() {
     world.run_for(seconds(1)).unwrap();
     let nominated =
         |world: &World| text(&world.list("Pod")[0]["status"]["nominatedNodeName"]).to_string();
+    world.stall_scheduler(true);
     world.run_until(minutes(1), |world| !nominated(world).is_empty()).unwrap();
     let node = nominated(&world);
-    world.stall_scheduler(true);
     world.kill_controller();
     world.delete("Machine", &node);
     world.run_for(seconds(5)).unwrap();

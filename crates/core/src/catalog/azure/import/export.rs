@@ -32,6 +32,14 @@ pub fn field<'a>(object: &'a Value, name: &str) -> &'a Value {
         .map_or(&Value::Null, |(_, value)| value)
 }
 
+/// A field that the REST API has under `properties`, and that the CLI may print without them.
+pub fn property<'a>(object: &'a Value, name: &str) -> &'a Value {
+    match field(field(object, "properties"), name) {
+        Value::Null => field(object, name),
+        value => value,
+    }
+}
+
 pub fn text<'a>(object: &'a Value, name: &str) -> &'a str {
     field(object, name).as_str().unwrap_or_default()
 }
@@ -54,11 +62,12 @@ impl Page {
         if let Value::Array(rows) = document {
             return Some(Self { rows, next: NextPage::Unknown });
         }
-        let link = [text(&document, "NextPageLink"), text(&document, "nextLink")].concat();
+        let links = ["NextPageLink", "nextLink", "skip_token", "$skipToken"];
+        let link = links.map(|name| text(&document, name)).concat();
         let next = if link.is_empty() { NextPage::None } else { NextPage::Link(link) };
         let Value::Object(fields) = document else { return None };
         for (name, value) in fields {
-            if matches!(name.to_lowercase().as_str(), "items" | "value")
+            if matches!(name.to_lowercase().as_str(), "items" | "value" | "data")
                 && let Value::Array(rows) = value
             {
                 return Some(Self { rows, next });
@@ -106,7 +115,7 @@ impl Export {
     ) -> Result<impl Iterator<Item = &Value> + Clone + use<'_>, String> {
         let rows = self.pages.iter().flat_map(|page| &page.rows);
         let has_rows = rows.clone().next().is_some();
-        if has_rows && rows.clone().all(|row| field(row, expected_field).is_null()) {
+        if has_rows && rows.clone().all(|row| property(row, expected_field).is_null()) {
             let file = &self.file;
             return Err(format!(
                 "{file}: no row has {expected_field}; pass the output of {source}"
@@ -118,7 +127,7 @@ impl Export {
     pub fn warn_if_incomplete(&self, diagnostics: &mut Diagnostics) {
         if self.pages.last().is_some_and(|page| matches!(page.next, NextPage::Link(_))) {
             diagnostics.warnings.push(format!(
-                "{}: the export is incomplete: its nextLink names a further page",
+                "{}: the export is incomplete: its nextLink or skip token names a further page",
                 self.file
             ));
         }

@@ -1,5 +1,7 @@
 //! Builds an InstanceCatalog from a subscription's own exports.
 
+mod commitments;
+mod evictions;
 mod export;
 mod prices;
 mod skus;
@@ -10,19 +12,34 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use export::Export;
 use jiff::Timestamp;
 
-use super::Size;
+use self::{
+    commitments::Owner,
+    prices::{Meter, RetailPrices},
+};
+use super::{Size, Surcharges};
 use crate::{
     api::{
         azure_catalog::{AzureSize, AzureSizes},
         catalog::{CapacityType, CatalogSpec},
+        commitments::Term,
     },
-    model::{Text, brief_list, counted},
+    model::{
+        Text, brief_list, counted,
+        price::{DOLLAR, Percent},
+    },
 };
 
 pub struct Exports {
     pub skus: Option<Export>,
     pub prices: Vec<Export>,
     pub usage: Option<Export>,
+    pub evictions: Option<Export>,
+    pub reservations: Option<Export>,
+    pub savings_plans: Option<Export>,
+    /// The cluster's subscription. Commitments that are confined to another are left out.
+    pub subscription: Option<String>,
+    /// The cluster's share of each commitment.
+    pub share: Option<Percent>,
 }
 
 /// What an import has to tell the user.
@@ -48,6 +65,46 @@ struct UsableSize {
     may_be_spot: bool,
 }
 
+/// Adds the size's Windows licences and its rates under savings plans.
+fn add_other_rates(entry: &mut AzureSize, prices: &RetailPrices) {
+    let name = entry.name.to_lowercase();
+    let size = Size::with_overrides(entry);
+    let licence = |capacity_type| {
+        let windows = prices.get(&Meter::Windows(name.clone(), capacity_type))?;
+        let licence = windows.less(prices.get(&Meter::Linux(name.clone(), capacity_type))?);
+        // Most sizes have the built-in rate, and leaving it out keeps the catalog small.
+        let built_in = Surcharges::default().licence(size.as_ref()?, capacity_type);
+        (prices.currency != DOLLAR || licence != built_in).then_some(licence)
+    };
+    entry.win = licence(CapacityType::OnDemand);
+    entry.win_spot = licence(CapacityType::Spot).filter(|_| entry.spot.is_some());
+    entry.p1y = prices.get(&Meter::SavingsPlan(name.clone(), Term::P1Y));
+    entry.p3y = prices.get(&Meter::SavingsPlan(name, Term::P3Y));
+}
+
+fn add_commitments(
+    catalog: &mut CatalogSpec,
+    exports: &Exports,
+    owner: &Owner,
+    diagnostics: &mut Diagnostics,
+) -> Result<(), String> {
+    if let Some(export) = &exports.reservations {
+        catalog.reservations = commitments::reservations(export, owner, diagnostics)?;
+    }
+    if let Some(export) = &exports.savings_plans {
+        catalog.savings_plans = commitments::savings_plans(export, owner, diagnostics)?;
+    }
+    let mut sizes = catalog.azure.iter().flat_map(|azure| &azure.sizes);
+    if !catalog.savings_plans.is_empty() && sizes.all(|it| it.p1y.or(it.p3y).is_none()) {
+        diagnostics.warnings.push(
+            "no price has a savings plan's rate, so VMs are taken to draw their list price; export \
+             --prices with api-version=2023-01-01-preview, or give each plan a discount"
+                .into(),
+        );
+    }
+    Ok(())
+}
+
 pub fn import(
     region: &str,
     exports: &Exports,
@@ -70,9 +127,14 @@ pub fn import(
             .collect(),
     };
 
+    let eviction_rates = match &exports.evictions {
+        Some(export) => evictions::read(export, region, &mut diagnostics)?,
+        None => BTreeMap::new(),
+    };
+
     // Built-in prices are in dollars. Beside another currency they would decide choices wrongly.
     let mut fallbacks = BTreeMap::new();
-    if prices.is_in_dollars {
+    if prices.currency == DOLLAR {
         fallbacks.extend(built_in.iter().map(|entry| (&entry.name, entry)));
     }
     let mut sizes = Vec::new();
@@ -80,8 +142,9 @@ pub fn import(
     let mut with_built_in_price = Vec::new();
     for UsableSize { mut entry, may_be_spot } in usable {
         let fallback = fallbacks.get(&entry.name);
-        let on_demand = prices.get(&entry.name, CapacityType::OnDemand);
-        let spot = prices.get(&entry.name, CapacityType::Spot);
+        let name = entry.name.to_lowercase();
+        let on_demand = prices.get(&Meter::Linux(name.clone(), CapacityType::OnDemand));
+        let spot = prices.get(&Meter::Linux(name.clone(), CapacityType::Spot));
         entry.on_demand = on_demand.or(fallback.and_then(|it| it.on_demand));
         entry.spot = if may_be_spot { spot.or(fallback.and_then(|it| it.spot)) } else { None };
         if entry.on_demand.is_none() && entry.spot.is_none() {
@@ -93,6 +156,8 @@ pub fn import(
         if uses_fallback && !exports.prices.is_empty() {
             with_built_in_price.push(entry.name.clone());
         }
+        add_other_rates(&mut entry, &prices);
+        entry.evicted = eviction_rates.get(&name).copied().filter(|_| entry.spot.is_some());
         sizes.push(entry);
     }
     diagnostics.note_sizes(&unpriced, "left out for lack of a price");
@@ -113,6 +178,12 @@ pub fn import(
         Some(export) => usage::read(export, &families, &mut diagnostics)?,
         None => Vec::new(),
     };
-    let azure = Some(AzureSizes { region: region.into(), sizes });
-    Ok((CatalogSpec { azure, quotas, ..CatalogSpec::default() }, diagnostics))
+    let azure = Some(AzureSizes { region: region.into(), sizes, disks_per_month: prices.disks() });
+    let currency = Some(prices.currency.clone());
+    let mut catalog = CatalogSpec { currency, azure, quotas, ..CatalogSpec::default() };
+    let subscription = exports.subscription.as_deref();
+    let owner =
+        Owner { region, subscription, share: exports.share, currency: &prices.currency, now };
+    add_commitments(&mut catalog, exports, &owner, &mut diagnostics)?;
+    Ok((catalog, diagnostics))
 }

@@ -1,4 +1,4 @@
-//! Pages of the Retail Prices API: the Linux price of each size, on demand and spot.
+//! Pages of the Retail Prices API: the prices of sizes, of their Windows licences, and of disks.
 
 use std::{
     cmp::Reverse,
@@ -10,50 +10,103 @@ use serde_json::Value;
 
 use super::{
     Diagnostics, Export,
-    export::{NextPage, field, number, text},
+    export::{NextPage, field, list, number, text},
 };
 use crate::{
-    api::catalog::CapacityType,
+    api::{catalog::CapacityType, commitments::Term},
     catalog::azure::region_name,
-    model::{brief_list, price::Price},
+    model::{
+        Text, brief_list,
+        price::{DOLLAR, Price},
+    },
 };
 
+/// What a row is the price of. A size has its name in lower case.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Meter {
+    Linux(String, CapacityType),
+    Windows(String, CapacityType),
+    SavingsPlan(String, Term),
+    /// A tier, such as `P10 LRS`. Its price is for a month.
+    Disk(Text),
+}
+
 pub struct RetailPrices {
-    /// The key has the size's name in lower case. Of several rows the newest wins, and of equally
-    /// new rows the cheapest.
-    best: BTreeMap<(String, CapacityType), (Timestamp, Reverse<Price>)>,
-    pub is_in_dollars: bool,
+    /// Of several rows the newest wins, and of equally new rows the cheapest.
+    best: BTreeMap<Meter, (Timestamp, Reverse<Price>)>,
+    pub currency: Text,
 }
 
 impl RetailPrices {
-    pub fn get(&self, size: &str, capacity_type: CapacityType) -> Option<Price> {
-        let (_, Reverse(price)) = self.best.get(&(size.to_lowercase(), capacity_type))?;
+    pub fn get(&self, meter: &Meter) -> Option<Price> {
+        let (_, Reverse(price)) = self.best.get(meter)?;
         Some(*price)
     }
+
+    pub fn disks(&self) -> BTreeMap<Text, Price> {
+        let mut disks = BTreeMap::new();
+        for (meter, (_, Reverse(price))) in &self.best {
+            if let Meter::Disk(tier) = meter {
+                disks.insert(tier.clone(), *price);
+            }
+        }
+        disks
+    }
 }
 
-/// Returns `None` unless the row is an hourly price of a Linux VM. Rows of Cloud Services must be
-/// told apart, because they have a size's name and the Windows rate.
-fn linux_capacity_type(row: &Value) -> Option<CapacityType> {
+/// Rows of Cloud Services must be told apart, because they have a size's name and the Windows rate.
+fn vm_meter(row: &Value) -> Option<Meter> {
     let product = text(row, "productName").to_lowercase();
     let sku = text(row, "skuName").to_lowercase();
-    let is_other_product = product.ends_with(" win")
-        || ["windows", "cloudservices", "dedicatedhost"]
-            .iter()
-            .any(|word| product.replace(' ', "").contains(word));
-    let is_hourly = text(row, "serviceName") == "Virtual Machines"
-        && [text(row, "type"), text(row, "priceType")].contains(&"Consumption")
-        && ["", "1 Hour", "1/Hour"].contains(&text(row, "unitOfMeasure"));
-    if !is_hourly || is_other_product || sku.ends_with(" low priority") {
+    let names = |word| product.replace(' ', "").contains(word);
+    let is_hourly = ["", "1 Hour", "1/Hour"].contains(&text(row, "unitOfMeasure"));
+    if !is_hourly
+        || names("cloudservices")
+        || names("dedicatedhost")
+        || sku.ends_with(" low priority")
+    {
         return None;
     }
-    Some(if sku.ends_with(" spot") { CapacityType::Spot } else { CapacityType::OnDemand })
+    let size = text(row, "armSkuName").to_lowercase();
+    let capacity_type =
+        if sku.ends_with(" spot") { CapacityType::Spot } else { CapacityType::OnDemand };
+    if product.ends_with(" win") || names("windows") {
+        Some(Meter::Windows(size, capacity_type))
+    } else {
+        Some(Meter::Linux(size, capacity_type))
+    }
 }
 
-/// Returns `None` unless the row has a price above zero.
-fn retail_price(row: &Value) -> Option<Price> {
-    let amount = number(field(row, "retailPrice"))?;
-    format!("{amount:.9}").parse::<Price>().ok().filter(|price| price.0 > 0)
+fn disk_meter(row: &Value) -> Option<Meter> {
+    let is_disk = text(row, "productName").ends_with("Managed Disks")
+        && text(row, "unitOfMeasure") == "1/Month";
+    let tier = text(row, "meterName").strip_suffix(" Disk").filter(|_| is_disk)?;
+    Some(Meter::Disk(tier.into()))
+}
+
+/// The prices above zero that a row has for us.
+fn prices_in(row: &Value) -> Vec<(Meter, Price)> {
+    let price_of = |item| number(field(item, "retailPrice")).map(Price::of_hour);
+    let meter = match text(row, "serviceName") {
+        _ if ![text(row, "type"), text(row, "priceType")].contains(&"Consumption") => None,
+        "Virtual Machines" => vm_meter(row),
+        "Storage" => disk_meter(row),
+        _ => None,
+    };
+    let mut prices = Vec::new();
+    if let Some(Meter::Linux(size, CapacityType::OnDemand)) = &meter {
+        for plan in list(row, "savingsPlan") {
+            let term = match text(plan, "term") {
+                "1 Year" | "P1Y" => Term::P1Y,
+                "3 Years" | "P3Y" => Term::P3Y,
+                _ => continue,
+            };
+            prices.extend(price_of(plan).map(|it| (Meter::SavingsPlan(size.clone(), term), it)));
+        }
+    }
+    prices.extend(meter.zip(price_of(row)));
+    prices.retain(|(_, price)| price.0 > 0);
+    prices
 }
 
 /// How many rows precede the page that `link` names.
@@ -115,8 +168,10 @@ pub fn read(
     for export in exports {
         let rows = export.rows("retailPrice", "the Retail Prices API")?;
         for row in rows.filter(|row| region_name(text(row, "armRegionName")) == region) {
-            let Some(capacity_type) = linux_capacity_type(row) else { continue };
-            let Some(price) = retail_price(row) else { continue };
+            let prices = prices_in(row);
+            if prices.is_empty() {
+                continue;
+            }
             let start = text(row, "effectiveStartDate").parse::<Timestamp>().ok();
             let end = text(row, "effectiveEndDate").parse::<Timestamp>().ok();
             if start.is_some_and(|start| now < start) || end.is_some_and(|end| end < now) {
@@ -124,11 +179,12 @@ pub fn read(
                 continue;
             }
             let currency = text(row, "currencyCode");
-            currencies.insert(if currency.is_empty() { "USD" } else { currency });
-            let key = (text(row, "armSkuName").to_lowercase(), capacity_type);
-            let candidate = (start.unwrap_or_default(), Reverse(price));
-            let current = best.entry(key).or_insert(candidate);
-            *current = candidate.max(*current);
+            currencies.insert(if currency.is_empty() { DOLLAR } else { currency });
+            for (meter, price) in prices {
+                let candidate = (start.unwrap_or_default(), Reverse(price));
+                let current = best.entry(meter).or_insert(candidate);
+                *current = candidate.max(*current);
+            }
         }
     }
     let files = brief_list(exports.iter().map(|export| &export.file));
@@ -138,18 +194,18 @@ pub fn read(
             brief_list(currencies)
         ));
     }
-    let currency = currencies.first().copied().unwrap_or("USD");
-    let is_in_dollars = currency == "USD";
-    if !is_in_dollars {
+    let currency = currencies.first().copied().unwrap_or(DOLLAR);
+    if currency != DOLLAR {
         diagnostics.notes.push(format!("prices are in {currency}, so no built-in price is used"));
     }
     if not_in_effect > 0 {
         let note = format!("price rows that are not in effect today were skipped: {not_in_effect}");
         diagnostics.notes.push(note);
     }
-    if best.is_empty() && !exports.is_empty() {
+    let has_vms = best.keys().any(|meter| matches!(meter, Meter::Linux(..)));
+    if !has_vms && !exports.is_empty() {
         let warning = format!("{files}: no row is a current Linux price of a size in {region}");
         diagnostics.warnings.push(warning);
     }
-    Ok(RetailPrices { best, is_in_dollars })
+    Ok(RetailPrices { best, currency: currency.into() })
 }

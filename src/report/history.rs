@@ -1,0 +1,52 @@
+//! Launches and removals for the terminal.
+
+use karpenter_capi_core::{api::history::HistoryAction, model::brief_list};
+
+use super::{counted, style::columns};
+use crate::cost::history::{Entry, History};
+
+fn row(entry: &Entry) -> [String; 8] {
+    let sign = if entry.action == HistoryAction::Launched { '+' } else { '-' };
+    let mut claims = entry.node_claims.first().map(ToString::to_string).unwrap_or_default();
+    if entry.nodes > 1 {
+        claims += &format!(" and {} more", entry.nodes - 1);
+    }
+    [
+        entry.time.strftime("%Y-%m-%d %H:%M:%S").to_string(),
+        entry.node_pool.to_string(),
+        format!("{sign}{}", entry.nodes),
+        format!("{:+.3}", entry.change_per_hour.0.per_hour()),
+        entry.cause.to_string(),
+        brief_list(&entry.instance_types),
+        claims,
+        brief_list(&entry.workloads),
+    ]
+}
+
+pub fn render(history: &History) -> String {
+    if history.entries.is_empty() {
+        return "No launch or removal is recorded for that time.\n".into();
+    }
+    let headers = [
+        "TIME (UTC)",
+        "NODEPOOL",
+        " NODES",
+        " PRICE/H",
+        "CAUSE",
+        "SIZES",
+        "NODECLAIMS",
+        "WORKLOADS",
+    ];
+    let nodes = |action| {
+        let entries = history.entries.iter().filter(|entry| entry.action == action);
+        entries.map(|entry| entry.nodes as usize).sum::<usize>()
+    };
+    format!(
+        "{}\n\n{} launched and {} removed: {:+.3} {} per hour\n",
+        columns(headers, history.entries.iter().map(row)),
+        counted(nodes(HistoryAction::Launched), "node"),
+        nodes(HistoryAction::Removed),
+        history.change_per_hour.0.per_hour(),
+        history.currency
+    )
+}
