@@ -32,6 +32,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .metadata.annotations.karpenter\.cluster\.x-k8s\.io/price-per-hour
+      name: Price
+      type: string
     - jsonPath: .status.imageID
       name: ImageID
       priority: 1

@@ -7,6 +7,7 @@ mod cost;
 pub mod demo;
 mod doctor;
 mod explain;
+mod migrate;
 mod money;
 mod report;
 mod runtime;

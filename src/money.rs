@@ -21,6 +21,14 @@ impl fmt::Display for Amount {
     }
 }
 
+/// A change in price with its sign. One that rounds to nothing has none.
+pub fn signed(change: Price) -> String {
+    match change.per_hour() {
+        amount if amount.abs() < 0.0005 => Amount::default().to_string(),
+        amount => format!("{amount:+.3}"),
+    }
+}
+
 /// These fields stand beside a `pricePerHour`, and add up to it.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 pub struct Parts {

@@ -23,6 +23,9 @@ pub struct ConnectionFlags {
     /// then ~/.kube/config].
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The context in that kubeconfig [default: its current-context].
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
     /// The Cluster object that describes the workload cluster [default: the one named in the Nodes'
     /// annotations, or the only one].
     #[arg(long, env = "CLUSTER_API_CLUSTER", value_name = "NAMESPACE/NAME")]
@@ -30,6 +33,10 @@ pub struct ConnectionFlags {
     /// The kubeconfig of the management cluster [default: the workload cluster manages itself].
     #[arg(long, env, value_name = "FILE")]
     cluster_api_kubeconfig: Option<String>,
+    /// The context of the management cluster, in --cluster-api-kubeconfig or else in the workload
+    /// cluster's kubeconfig.
+    #[arg(long, value_name = "NAME", conflicts_with = "cluster_api_url")]
+    cluster_api_context: Option<String>,
     /// The URL of the management cluster's API server. Use it in place of --cluster-api-kubeconfig.
     #[arg(long, env, value_name = "URL")]
     cluster_api_url: Option<String>,
@@ -62,12 +69,24 @@ impl ConnectionFlags {
     pub fn endpoints(&self) -> Endpoints {
         let management = Management {
             kubeconfig: non_empty(&self.cluster_api_kubeconfig).map(Into::into),
+            context: self.cluster_api_context.clone(),
             url: non_empty(&self.cluster_api_url),
             token: non_empty(&self.cluster_api_token),
             certificate_authority: non_empty(&self.cluster_api_certificate_authority_data),
             skips_tls_verification: self.cluster_api_skip_tls_verify,
         };
-        Endpoints { kubeconfig: self.kubeconfig.clone(), cluster: self.cluster.clone(), management }
+        Endpoints {
+            kubeconfig: self.kubeconfig.clone(),
+            context: self.context.clone(),
+            cluster: self.cluster.clone(),
+            management,
+        }
+    }
+
+    /// The namespace of the kubeconfig's context.
+    pub fn namespace(&self) -> Option<String> {
+        let access = runtime::block_on(async { self.endpoints().workload().await }).ok()?;
+        Some(access.active_client().client.default_namespace().into())
     }
 
     /// The cluster of the files, or else the live one, with its Cluster's name if it has one. This

@@ -2,8 +2,9 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use karpenter_capi_core::{
+    api::kind::Kind,
     model::names::NamespacedName,
     state::{
         manifest::{InputError, Setting},
@@ -14,6 +15,7 @@ use karpenter_capi_core::{
 use super::{
     connection::ConnectionFlags,
     files,
+    objects::parse_kind,
     output::{Format, print, print_json, print_warnings},
     policy::PolicyFlags,
 };
@@ -22,39 +24,24 @@ use crate::{
     report,
 };
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Kind {
-    /// Why the pod is pending.
-    #[value(alias = "pods", alias = "po")]
-    Pod,
-    /// Why the node has its size, and why it still exists.
-    #[value(alias = "nodes", alias = "no")]
-    Node,
-    /// How far the NodeClaim's launch has got, why it has its size, and why it still exists.
-    #[value(alias = "nodeclaims")]
-    Nodeclaim,
-    /// What the NodePool can launch, and what holds it back.
-    #[value(alias = "nodepools")]
-    Nodepool,
-}
+const KINDS: [Kind; 4] = [Kind::Pod, Kind::Node, Kind::NodeClaim, Kind::NodePool];
 
 #[derive(Args)]
 #[command(after_help = "Examples:
   karpenter-capi explain pod shop/web-5d9c7-x2k4p
-  karpenter-capi explain node demo-default-8f3k2 -o json
-  karpenter-capi explain nodepool default -f examples/cluster.yaml -f examples/nodepool.yaml")]
+  karpenter-capi explain node/demo-default-8f3k2 -o json
+  karpenter-capi explain nodepool default -f examples/cluster.yaml examples/nodepool.yaml")]
 pub struct Arguments {
-    /// The kind of object to explain.
-    #[arg(ignore_case = true)]
-    kind: Kind,
-    /// The name of the object. For a pod, you can also write NAMESPACE/NAME.
-    name: String,
-    /// The namespace of the pod.
-    #[arg(short, long, value_name = "NAMESPACE", default_value = "default")]
-    namespace: String,
+    /// What to explain, as KIND NAME or KIND/NAME. The kinds are pod, node, nodeclaim and nodepool.
+    /// A pod's name can be NAMESPACE/NAME.
+    #[arg(value_name = "OBJECT", num_args = 0..=2)]
+    object: Vec<String>,
+    /// The namespace of the pod [default: that of the kubeconfig's context, or else default].
+    #[arg(short, long, value_name = "NAMESPACE")]
+    namespace: Option<String>,
     /// Read these manifests in place of a live cluster. Each is a YAML or JSON file, a folder, or -
     /// for standard input.
-    #[arg(short = 'f', long = "filename", value_name = "FILE")]
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
     /// The output format.
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
@@ -65,27 +52,61 @@ pub struct Arguments {
     connection: ConnectionFlags,
 }
 
+/// The object that is asked about, and the files.
+fn split(arguments: &Arguments) -> Result<(Kind, String, Vec<PathBuf>), InputError> {
+    let mut words = arguments.object.clone();
+    let mut files = arguments.files.clone();
+    // In `-f a b pod web`, the words after the files are taken for files too.
+    let is_object =
+        |word: &str| parse_kind(word.split('/').next().unwrap_or_default(), &KINDS).is_ok();
+    if !words.first().is_some_and(|word| is_object(word))
+        && let Some(at) =
+            files.iter().rposition(|it| it.to_str().is_some_and(is_object) && !it.is_file())
+    {
+        let has_name = !words.is_empty() || files[at].components().count() > 1;
+        let end = if has_name { at + 1 } else { (at + 2).min(files.len()) };
+        words.splice(..0, files.drain(at..end).map(|it| it.display().to_string()));
+    }
+    let usage =
+        || InputError("name what to explain, such as `pod shop/web` or `nodepool/default`".into());
+    let (kind, name) = match &words[..] {
+        [both] => both.split_once('/').ok_or_else(usage)?,
+        [kind, name] => (kind.as_str(), name.as_str()),
+        _ => return Err(usage()),
+    };
+    Ok((parse_kind(kind, &KINDS).map_err(InputError)?, name.into(), files))
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let policy = Policy { leaves_slack: arguments.files.is_empty(), ..arguments.policy.policy()? };
-    let (index, warnings) = if arguments.files.is_empty() {
+    let (kind, name, files) = split(arguments)?;
+    let policy = Policy { leaves_slack: files.is_empty(), ..arguments.policy.policy()? };
+    let (index, warnings) = if files.is_empty() {
         let survey = arguments.connection.survey(policy.clone())?;
         survey.workload?;
         (survey.index, survey.unreadable.iter().map(ToString::to_string).collect())
     } else {
         let setting = Setting { cluster: arguments.connection.cluster.clone(), region: None };
-        let loaded = files::read(&arguments.files)?.load(&setting)?;
+        let loaded = files::read(&files)?.load(&setting)?;
         (loaded.index, loaded.warnings)
     };
     print_warnings(&warnings);
-    let name = arguments.name.as_str();
-    let (namespace, pod_name) = name.split_once('/').unwrap_or((&arguments.namespace, name));
-    let pod = NamespacedName::new(namespace, pod_name);
+    let name = name.as_str();
+    let pod = match (name.split_once('/'), &arguments.namespace) {
+        (Some((namespace, name)), _) => NamespacedName::new(namespace, name),
+        (None, Some(namespace)) => NamespacedName::new(namespace, name),
+        (None, None) => {
+            let of_context = files.is_empty().then(|| arguments.connection.namespace()).flatten();
+            let in_context = of_context.map(|namespace| NamespacedName::new(&namespace, name));
+            let found = in_context.filter(|key| index.pods.contains_key(key));
+            found.unwrap_or_else(|| NamespacedName::new("default", name))
+        }
+    };
     let now = jiff::Timestamp::now();
-    let question = match arguments.kind {
+    let question = match kind {
         Kind::Pod => Question::Pod(&pod),
         Kind::Node => Question::Node(name),
-        Kind::Nodeclaim => Question::Claim(name),
-        Kind::Nodepool => Question::Pool(name),
+        Kind::NodeClaim => Question::Claim(name),
+        _ => Question::Pool(name),
     };
     let answer = Asking { index: &index, policy: &policy, now }
         .explain(question)

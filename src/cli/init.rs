@@ -7,7 +7,7 @@ use karpenter_capi_core::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{NotReady, azure, class::Resolution, cluster::Cluster},
     model::{
-        brief_list, keys,
+        Text, brief_list, keys,
         labels::{Labels, Selector},
     },
     state::{
@@ -19,8 +19,10 @@ use karpenter_capi_core::{
 use super::{
     connection::ConnectionFlags,
     files,
+    migrate::parse_deployment,
     output::{print_data, print_message},
 };
+use crate::migrate::proposal::{Proposal, Selected, VmTemplate, is_on_azure};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -33,109 +35,34 @@ pub struct Arguments {
     files: Vec<PathBuf>,
     /// The MachineDeployment whose templates new nodes are cloned from [default: the first one that
     /// runs Linux].
-    #[arg(long, value_name = "MACHINEDEPLOYMENT")]
-    from: Option<String>,
+    #[arg(long, value_name = "MACHINEDEPLOYMENT", value_parser = parse_deployment)]
+    from: Option<Text>,
     #[command(flatten)]
     connection: ConnectionFlags,
 }
 
-/// A MachineDeployment, and the label by which a NodeClass can select it.
-struct Candidate {
-    name: String,
-    key: &'static str,
-    value: String,
+fn candidates(cluster: Cluster) -> Vec<Selected> {
+    let mut all: Vec<_> =
+        cluster.members(&GroupKind::machine_deployment()).map(Selected::of).collect();
+    if all.is_empty() {
+        all.extend(cluster.topology_deployments().map(|name| Selected {
+            name: name.into(),
+            key: keys::TOPOLOGY_DEPLOYMENT_NAME,
+            value: name.into(),
+        }));
+    }
+    all
 }
 
-impl Candidate {
-    fn all(cluster: Cluster) -> Vec<Self> {
-        let deployed = cluster.members(&GroupKind::machine_deployment()).map(|deployment| {
-            let name = deployment.metadata.name.to_string();
-            // Under a ClusterClass the name is generated, and only this label is stable.
-            match deployment.metadata.labels.value(keys::TOPOLOGY_DEPLOYMENT_NAME) {
-                Some(value) => {
-                    Self { name, key: keys::TOPOLOGY_DEPLOYMENT_NAME, value: value.into() }
-                }
-                None => Self { key: keys::DEPLOYMENT_NAME, value: name.clone(), name },
-            }
-        });
-        let mut all: Vec<_> = deployed.collect();
-        if all.is_empty() {
-            let declared = cluster.topology_deployments();
-            all.extend(declared.map(|name| Self {
-                name: name.into(),
-                key: keys::TOPOLOGY_DEPLOYMENT_NAME,
-                value: name.into(),
-            }));
-        }
-        all
-    }
-
-    fn is_named(&self, name: &str) -> bool {
-        self.name == name || self.value == name
-    }
-
-    fn resolve(&self, cluster: Cluster, index: &Index) -> Resolution {
-        let selector = Selector::of(Labels::from_iter([(self.key, self.value.as_str().into())]));
-        let class =
-            NodeClassSpec { scalable_resource_selector: selector, ..NodeClassSpec::default() };
-        Resolution::of(&class, cluster, &|name| index.catalog(name))
-    }
+fn resolve(Selected { key, value, .. }: &Selected, cluster: Cluster, index: &Index) -> Resolution {
+    let selector = Selector::of(Labels::from_iter([(*key, value.as_str().into())]));
+    let class = NodeClassSpec { scalable_resource_selector: selector, ..NodeClassSpec::default() };
+    Resolution::of(&class, cluster, &|name| index.catalog(name))
 }
 
-const AZURE_REQUIREMENTS: &str = "
-        - key: karpenter.sh/capacity-type
-          operator: In
-          values: [on-demand] # add spot for workloads that can be interrupted
-        - key: karpenter.azure.com/sku-family
-          operator: In
-          values: [D, E, F]
-        - key: karpenter.azure.com/sku-cpu
-          operator: Lt
-          values: [\"65\"]";
-const NO_REQUIREMENTS: &str =
-    " [] # each MachineDeployment is one size; a catalogRef in the NodeClass gives more";
-
-/// A Cluster whose ClusterClass has not been applied yet has no AzureCluster, so its templates
-/// decide.
-fn is_on_azure(cluster: Cluster) -> bool {
-    match cluster.infrastructure_ref() {
-        Some(reference) => reference.kind.kind.starts_with("Azure"),
-        None => cluster.inventory.documents.keys().any(|key| key.kind == azure::TEMPLATE_KIND),
-    }
-}
-
-fn manifest(Candidate { key, value, .. }: &Candidate, cluster: Cluster) -> String {
-    let value = serde_json::Value::from(value.as_str());
-    let requirements = if is_on_azure(cluster) { AZURE_REQUIREMENTS } else { NO_REQUIREMENTS };
-    format!(
-        "apiVersion: karpenter.cluster.x-k8s.io/v1alpha1
-kind: ClusterAPINodeClass
-metadata:
-  name: default
-spec:
-  # New nodes are cloned from this MachineDeployment's templates. It is never scaled or edited.
-  scalableResourceSelector:
-    matchLabels:
-      {key}: {value}
----
-apiVersion: karpenter.sh/v1
-kind: NodePool
-metadata:
-  name: default
-spec:
-  template:
-    spec:
-      nodeClassRef:
-        group: karpenter.cluster.x-k8s.io
-        kind: ClusterAPINodeClass
-        name: default
-      requirements:{requirements}
-  limits:
-    cpu: 256 # the most vCPUs of all this pool's nodes together
-  disruption:
-    consolidateAfter: 1m # how long after its last pod came or left a node may be consolidated
-"
-    )
+fn vms_of(chosen: &Selected, cluster: Cluster) -> Option<VmTemplate> {
+    let mut all = cluster.members(&GroupKind::machine_deployment());
+    Some(VmTemplate::of(all.find(|it| it.metadata.name == chosen.name)?, cluster))
 }
 
 fn runs_linux(class: &Resolution) -> bool {
@@ -184,13 +111,20 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     {
         return Err(InputError(not_ready.message).into());
     }
-    let candidates = Candidate::all(cluster);
+    let candidates = candidates(cluster);
     let names = brief_list(candidates.iter().map(|candidate| &candidate.name));
     let best = candidates
         .iter()
-        .filter(|candidate| arguments.from.as_ref().is_none_or(|from| candidate.is_named(from)))
-        .map(|candidate| (candidate, candidate.resolve(cluster, &index)))
-        .min_by_key(|(_, class)| !runs_linux(class));
+        .filter(|candidate| {
+            arguments
+                .from
+                .as_ref()
+                .is_none_or(|from| candidate.name == *from || candidate.value == *from)
+        })
+        .map(|candidate| (candidate, resolve(candidate, cluster, &index)))
+        .min_by_key(|(it, class)| {
+            (!runs_linux(class), vms_of(it, cluster).is_some_and(|vms| vms.is_special()))
+        });
     let Some((chosen, class)) = best else {
         let title = cluster.title();
         let problem = match &arguments.from {
@@ -211,6 +145,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             &format!("cloning {}; use --from to pick another of {names}", chosen.name),
         );
     }
-    print_data(|out| out.write_all(manifest(chosen, cluster).as_bytes()))?;
+    // Each of several MachineDeployments gets a name of its own, so that one pool replaces no other.
+    let is_one_of_several = arguments.from.is_some() && candidates.len() > 1;
+    let vms = vms_of(chosen, cluster);
+    let has_own_name = is_one_of_several || vms.as_ref().is_some_and(VmTemplate::is_special);
+    let proposal = Proposal {
+        name: if has_own_name { chosen.short_name(cluster) } else { "default".into() },
+        selected: vec![chosen.clone()],
+        vms: vms.into_iter().collect(),
+        is_on_azure: is_on_azure(cluster),
+        catalog: None,
+    };
+    print_data(|out| out.write_all(proposal.to_yaml().as_bytes()))?;
     Ok(ExitCode::SUCCESS)
 }

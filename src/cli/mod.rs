@@ -13,6 +13,8 @@ mod fleet;
 mod history;
 mod init;
 mod logging;
+mod migrate;
+mod objects;
 mod output;
 mod plan;
 mod policy;
@@ -38,6 +40,7 @@ use self::output::{print_data, print_message};
 #[command(
     version,
     after_help = "Examples:
+  karpenter-capi migrate               what would this cluster save?
   karpenter-capi plan -f examples/     what would these workloads cost?
   karpenter-capi doctor                is this cluster ready?
   karpenter-capi run --dry-run         what would the controller do?
@@ -57,6 +60,9 @@ enum Command {
     /// Scale a workload up and down on a local control plane with a simulated cloud.
     #[cfg(feature = "demo")]
     Demo(demo::Arguments),
+    /// Show what moving from fixed MachineDeployments would save, or move their pods without an
+    /// outage.
+    Migrate(Box<migrate::Arguments>),
     /// Print a NodeClass and a NodePool for a cluster, which you can keep in Git.
     Init(init::Arguments),
     /// Check a cluster, or its manifests, for problems that would keep nodes from launching or
@@ -127,6 +133,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         #[cfg(feature = "demo")]
         Command::Demo(arguments) => demo::run(&arguments),
+        Command::Migrate(arguments) => migrate::run(&arguments),
         Command::Init(arguments) => init::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),

@@ -20,6 +20,9 @@ pub struct Arguments {
     /// then ~/.kube/config].
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The context in that kubeconfig [default: its current-context].
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
 }
 
 fn parse_length(text: &str) -> Result<Duration, String> {
@@ -29,7 +32,11 @@ fn parse_length(text: &str) -> Result<Duration, String> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let endpoints = Endpoints { kubeconfig: arguments.kubeconfig.clone(), ..Endpoints::default() };
+    let endpoints = Endpoints {
+        kubeconfig: arguments.kubeconfig.clone(),
+        context: arguments.context.clone(),
+        ..Endpoints::default()
+    };
     let report = |line: &str| print_message("note", line);
     let timeline = runtime::block_on(record(&endpoints, arguments.duration, report))?;
     print_data(|out| writeln!(out, "{timeline}"))?;

@@ -5,7 +5,10 @@ use karpenter_capi_core::{
     api::kind::GroupKind,
     capi::inventory::text,
     model::brief_list,
-    state::pod::{PodRow, Stage},
+    state::{
+        index::Index,
+        pod::{PodRow, Stage},
+    },
 };
 use serde_json::Value;
 
@@ -31,19 +34,17 @@ fn is_autoscaler(pod: &PodRow) -> bool {
     is_named && pod.stage != Stage::Finished && pod.deleted.is_none()
 }
 
-/// Evidence that cluster-autoscaler runs. If it runs in the management cluster, only its status
-/// ConfigMap shows that.
-fn evidence_of_running(case: &ClusterState) -> Option<String> {
-    if let Some(Reading::Found(status)) = &case.autoscaler_status
-        && last_updated(status).is_some_and(|at| case.now.duration_since(at) < MAX_STATUS_AGE)
-    {
+/// Evidence that cluster-autoscaler runs. If it runs in the management cluster, only the metadata
+/// of its status ConfigMap shows that.
+pub fn evidence_of_running(
+    index: &Index,
+    status: Option<&Value>,
+    now: Timestamp,
+) -> Option<String> {
+    if status.and_then(last_updated).is_some_and(|at| now.duration_since(at) < MAX_STATUS_AGE) {
         return Some(format!("ConfigMap kube-system/{NAME}-status is fresh"));
     }
-    case.index()
-        .pods
-        .iter()
-        .find(|(_, pod)| is_autoscaler(pod))
-        .map(|(key, _)| format!("pod {key}"))
+    index.pods.iter().find(|(_, pod)| is_autoscaler(pod)).map(|(key, _)| format!("pod {key}"))
 }
 
 /// The MachineDeployments and MachineSets that are annotated for cluster-autoscaler.
@@ -66,7 +67,12 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
     let fix = format!(
         "stop it, or remove the annotation {NODE_GROUP}-min-size; `run --dry-run` can run beside it"
     );
-    let finding = match (evidence_of_running(case), &case.autoscaler_status) {
+    let status = match &case.autoscaler_status {
+        Some(Reading::Found(status)) => Some(status),
+        _ => None,
+    };
+    let evidence = evidence_of_running(case.index(), status, case.now);
+    let finding = match (evidence, &case.autoscaler_status) {
         (Some(sign), _) if groups.is_empty() => Finding::warning(
             format!(
                 "it runs ({sign}), and if it scales any nodes of this cluster, both launch for \

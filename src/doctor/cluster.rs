@@ -8,7 +8,7 @@ use karpenter_capi_core::{
     state::pools::PoolView,
 };
 
-use super::{case::ClusterState, finding::Finding};
+use super::{case::ClusterState, finding::Finding, placeholders};
 
 /// The problems of the Cluster that keep every NodeClass from launching.
 pub(super) fn problems(case: &ClusterState, cluster: Cluster) -> Vec<NotReady> {
@@ -28,6 +28,7 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
         };
     };
     let mut findings: Vec<_> = problems(case, cluster).iter().map(Finding::from).collect();
+    findings.extend(placeholders::check(case));
     let state = if case.is_live() { "is ready for new Machines" } else { "is not paused" };
     let terms = if case.is_in_fleet() { ", and is checked as a fleet's tenant" } else { "" };
     if findings.is_empty() {

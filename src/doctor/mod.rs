@@ -1,7 +1,7 @@
 //! Checks of a set-up, each with its fix. The checks look at what was read from servers or from
 //! files, and read nothing themselves.
 
-mod autoscaler;
+pub mod autoscaler;
 mod blueprints;
 pub mod case;
 mod catalog;
@@ -11,7 +11,9 @@ pub mod controller;
 pub mod crds;
 pub mod finding;
 mod gpus;
+mod mistakes;
 pub mod permissions;
+mod placeholders;
 mod pools;
 mod rollouts;
 pub mod servers;

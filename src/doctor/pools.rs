@@ -10,10 +10,10 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::thresholds::Thresholds,
-    plan::{PlannedClaim, cheapest_nodes},
+    plan::{PlannedClaim, cheapest_nodes, fixes_for_pool},
 };
 
-use super::{case::ClusterState, finding::Finding, rollouts};
+use super::{case::ClusterState, finding::Finding, mistakes, rollouts};
 
 const INIT_FIX: &str = "apply what `karpenter-capi init` prints";
 
@@ -42,18 +42,27 @@ fn snapshot(case: &ClusterState, pool: PoolView) -> Snapshot {
     Snapshot { pools: vec![pool], ..case.index().bare_snapshot(&case.policy, case.now) }
 }
 
+fn unlimited(case: &ClusterState, pool: &PoolView) -> Snapshot {
+    Snapshot {
+        launch_limits: LaunchLimits::default(),
+        reserved: BTreeMap::new(),
+        ..snapshot(case, pool.clone())
+    }
+}
+
+fn first_fix(case: &ClusterState, snapshot: &Snapshot) -> String {
+    let fixes = fixes_for_pool(case.index(), snapshot);
+    let otherwise = "no change to the pool alone helps; check its NodeClass and the DaemonSets";
+    fixes.into_iter().next().unwrap_or(otherwise.into())
+}
+
 /// The cheapest node that holds `requests`, if no quota or reservation were used up.
 pub(super) fn cheapest(
     case: &ClusterState,
     pool: &PoolView,
     requests: &Resources,
 ) -> Result<PlannedClaim, String> {
-    let free = Snapshot {
-        launch_limits: LaunchLimits::default(),
-        reserved: BTreeMap::new(),
-        ..snapshot(case, pool.clone())
-    };
-    cheapest_nodes(free, requests, 1)?
+    cheapest_nodes(unlimited(case, pool), requests, 1)?
         .pop()
         .ok_or_else(|| "the planner finds no node for it".into())
 }
@@ -62,8 +71,7 @@ fn diagnose_sizes(case: &ClusterState, pool: &Pool, mut view: PoolView) -> Findi
     let node = match cheapest(case, &view, &Resources::default()) {
         Ok(node) => node,
         Err(why) => {
-            let fix = "loosen spec.template.spec.requirements; `karpenter-capi catalog list` \
-                       shows the sizes";
+            let fix = first_fix(case, &unlimited(case, &view));
             return Finding::failed(format!("no size satisfies it: {why}"), fix);
         }
     };
@@ -71,10 +79,11 @@ fn diagnose_sizes(case: &ClusterState, pool: &Pool, mut view: PoolView) -> Findi
     if pool.spec.replicas.is_none() {
         view.limits = pool.spec.limits.clone();
         view.usage = case.index().usage().remove(&view.name).unwrap_or_default();
-        if let Err(why) = cheapest_nodes(snapshot(case, view), &Resources::default(), 1) {
+        let limited = snapshot(case, view);
+        if let Err(why) = cheapest_nodes(limited.clone(), &Resources::default(), 1) {
             return Finding::warning(
                 format!("it cannot grow now: {why}"),
-                "raise that limit, or allow more sizes",
+                first_fix(case, &limited),
             );
         }
     }
@@ -149,8 +158,17 @@ pub fn check(case: &ClusterState) -> Vec<Finding> {
         findings.push(missing_kind(case, "NodePool"));
     }
     for (name, pool) in pools {
-        findings.push(diagnose(case, pool).about(&format!("NodePool {name}")));
+        let mut own = mistakes::of_pool(case, pool);
+        let general = diagnose(case, pool);
+        if own.is_empty() || general.fix().is_some() {
+            // A pool that can launch nothing needs no warning about the same values.
+            own.retain(|it| it.is_failure() || !general.is_failure());
+            own.push(general);
+        }
+        findings.extend(own.into_iter().map(|it| it.about(&format!("NodePool {name}"))));
     }
+    findings.extend(mistakes::of_reservations(case));
+    findings.extend(mistakes::unfinished_migration(case));
     findings.extend(rollouts::check(case));
     findings.extend(claims_without_pool(case));
     findings.extend(stuck_pods(case));

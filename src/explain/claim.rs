@@ -3,15 +3,22 @@
 use std::sync::Arc;
 
 use karpenter_capi_core::{
-    api::{condition::ConditionStatus, requirement},
+    api::{catalog::CapacityType, condition::ConditionStatus, requirement},
     capi::failure::ProviderError,
+    catalog::{Offering, OfferingId},
     model::{
         Text, brief_list, counted, keys,
         quantity::{CPU, MEMORY, PODS, Resources},
     },
-    state::{fact::Claim, pools::PoolView, progress::Progress, snapshot::Snapshot},
+    state::{
+        fact::Claim,
+        launch_limits::{LaunchLimits, QuotaConsumer, RemainingQuota},
+        pools::{PoolView, capacity_type},
+        progress::Progress,
+        snapshot::Snapshot,
+    },
 };
-use karpenter_capi_planner::plan::cheapest_nodes;
+use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
 use serde::Serialize;
 
 use super::{Asking, Explanation, NotFound};
@@ -71,6 +78,8 @@ impl Asking<'_> {
             .ok_or_else(|| NotFound::among("Node", name, self.index.nodes.keys()))?;
         let summary = if node.metadata.labels.contains(keys::NODE_CLAIM) {
             "karpenter-capi launched it, but its NodeClaim is lost. A running controller makes that again from its Machine."
+        } else if node.metadata.annotations.contains(keys::MIGRATION) {
+            "`karpenter-capi migrate` has cordoned it. Run that with --retire to go on, or with --undo."
         } else {
             "It has no NodeClaim: karpenter-capi did not launch it, and never removes it. Pods may move to it."
         };
@@ -211,10 +220,9 @@ impl Asking<'_> {
             daemons: Vec::new(),
             ..self.index.bare_snapshot(self.policy, self.now)
         };
-        snapshot.launch_limits.remaining_quotas.clear();
-        snapshot.launch_limits.ceilings.clear();
-        snapshot.launch_limits.cover = Default::default();
-        let best = cheapest_nodes(snapshot, &claim.spec.resources.requests, 1).ok()?.pop()?;
+        let limits = std::mem::take(&mut snapshot.launch_limits);
+        let best =
+            cheapest_nodes(snapshot.clone(), &claim.spec.resources.requests, 1).ok()?.pop()?;
         if best.price >= self.index.price(claim)? {
             return Some(
                 "No cheaper offering that its pool allows could hold what it was planned for."
@@ -222,10 +230,55 @@ impl Asking<'_> {
             );
         }
         Some(format!(
-            "{} would hold that for {:.3} per hour today. A commitment, a quota, a shortage, the \
-             risks of spot or other prices spoke against it then.",
+            "{} would hold that for {:.3} per hour today. {}.",
             best.offering,
-            best.price.per_hour()
+            best.price.per_hour(),
+            why_not_chosen(claim, &best, &snapshot, &limits)
         ))
     }
+}
+
+/// What speaks against a cheaper offering than the claim's own.
+fn why_not_chosen(
+    claim: &Claim,
+    best: &PlannedClaim,
+    snapshot: &Snapshot,
+    limits: &LaunchLimits,
+) -> String {
+    let OfferingId { instance_type, zone, capacity_type } = &best.offering;
+    let sets = snapshot.pools.iter().flat_map(|pool| &pool.instance_type_sets);
+    for set in sets.filter(|set| set.blueprint == best.blueprint) {
+        let Some(size) = set.instance_types.iter().find(|it| it.name == *instance_type) else {
+            continue;
+        };
+        let is_best = |it: &&Offering| it.zone == *zone && it.capacity_type == *capacity_type;
+        let Some(offering) = size.offerings.iter().find(is_best) else { continue };
+        if let Some(shortage) =
+            limits.shortages.iter().find(|it| it.scope.covers(set, size, offering))
+        {
+            return format!("It is ruled out for now: {}", shortage.backoff.message);
+        }
+        let machine = QuotaConsumer {
+            class: &claim.spec.node_class_ref.name,
+            blueprint: &set.blueprint,
+            capacity_type: *capacity_type,
+            draw: &size.quota,
+        };
+        let is_exceeded = |it: &&RemainingQuota| it.quota_key.charge(machine) > it.left.max(0);
+        if let Some(quota) = limits.remaining_quotas.iter().find(is_exceeded) {
+            return format!("It is ruled out, as {}", quota.why);
+        }
+        if limits.doubt(set, size, offering).is_some() {
+            return "Launches like it have failed lately, so it is a last resort".into();
+        }
+        let is_risky =
+            size.evicted_percent > 0 || limits.spot_risks.of(instance_type, zone.as_ref()) > 0;
+        if *capacity_type == CapacityType::Spot && is_risky {
+            return "Its spot VMs are often taken back, and that is counted against it".into();
+        }
+    }
+    if !limits.cover.amounts.is_empty() && self::capacity_type(claim) == CapacityType::OnDemand {
+        return "That is the list price, before your commitments".into();
+    }
+    "Nothing rules it out now, so consolidation may move there".into()
 }

@@ -3,6 +3,7 @@
 //! The JSON forms are released formats: fields may be added, never changed.
 
 mod claim;
+mod drifted;
 mod pod;
 mod pool;
 pub mod status;

@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         snapshot::{Purpose, SCHEDULER_PATIENCE, Snapshot, UnsupportedPod},
     },
 };
-use karpenter_capi_planner::plan::{PlacedOn, PlannedClaim, PodOutcome, plan_for_pod};
+use karpenter_capi_planner::plan::{PlacedOn, PlannedClaim, PodOutcome, add_fixes, plan_for_pod};
 
 use super::{Asking, Explanation, NotFound, age};
 
@@ -59,7 +59,8 @@ impl Asking<'_> {
                 "No node can be launched: there is no NodePool. Create one, for example with `karpenter-capi init`."
                     .into()
             }
-            PodOutcome::Unplaced(funnels) => {
+            PodOutcome::Unplaced(mut funnels) => {
+                add_fixes(self.index, &snapshot, key, &mut funnels);
                 answer.node_pools = funnels;
                 "No NodePool can launch a node for it.".into()
             }

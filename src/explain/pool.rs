@@ -13,7 +13,7 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_planner::{
     disrupt::{Horizon, candidates::stop_of, pipeline::Pipeline, statics::is_in_pool},
-    plan::{Funnel, cheapest_nodes, pool_funnels},
+    plan::{Funnel, cheapest_nodes, fixes_for_pool, pool_funnels},
 };
 
 use super::{
@@ -59,16 +59,21 @@ impl Asking<'_> {
         let pools = vec![PoolView::of(pool, &class.instance_type_sets, usage)];
         let snapshot = Snapshot { pools, ..index.bare_snapshot(self.policy, self.now) };
         answer.node_pools = pool_funnels(&snapshot);
-        answer.summary =
-            match cheapest_nodes(snapshot, &Resources::default(), 1).map(|mut all| all.pop()) {
-                Ok(Some(cheapest)) => format!(
-                    "It can launch {} offerings, of which the cheapest is {} at {:.3} per hour.",
-                    answer.node_pools.first().map_or(0, Funnel::left),
-                    cheapest.offering,
-                    cheapest.price.per_hour()
-                ),
-                unmet => format!("It can launch nothing: {}.", unmet.err().unwrap_or_default()),
-            };
+        let cheapest = cheapest_nodes(snapshot.clone(), &Resources::default(), 1);
+        if cheapest.is_err()
+            && let Some(funnel) = answer.node_pools.first_mut()
+        {
+            funnel.fixes = fixes_for_pool(index, &snapshot);
+        }
+        answer.summary = match cheapest.map(|mut all| all.pop()) {
+            Ok(Some(cheapest)) => format!(
+                "It can launch {} offerings, of which the cheapest is {} at {:.3} per hour.",
+                answer.node_pools.first().map_or(0, Funnel::left),
+                cheapest.offering,
+                cheapest.price.per_hour()
+            ),
+            unmet => format!("It can launch nothing: {}.", unmet.err().unwrap_or_default()),
+        };
         // The summary has said it already.
         for funnel in &mut answer.node_pools {
             funnel.why_empty = None;

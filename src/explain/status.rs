@@ -48,6 +48,9 @@ pub struct Status {
 pub struct Fullness {
     pub cpu_percent: u32,
     pub memory_percent: u32,
+    /// These two are counts, of every vendor's GPUs.
+    pub gpus: i64,
+    pub gpus_requested: i64,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -63,6 +66,8 @@ pub struct PoolStatus {
     pub limits: Resources,
     /// Why room is launched or kept for pods that have not come yet.
     pub expected_pods: Option<String>,
+    /// When its budgets next let a drifted node go, if they let none go now.
+    pub window_opens_at: Option<Timestamp>,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -76,6 +81,8 @@ pub struct NodeStatus {
     pub capacity_type: Text,
     pub ready: bool,
     pub drifted: bool,
+    /// Why a drifted node has not been replaced yet.
+    pub waits_because: Option<String>,
     pub pods: usize,
     #[serde(flatten)]
     pub fullness: Fullness,
@@ -119,6 +126,12 @@ fn describe(scope: &OfferingScope) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
+fn problem_of(index: &Index, pool: &Pool) -> Option<String> {
+    let of_budgets =
+        || Some(format!("none of its nodes is removed: {}", pool.spec.budgets().err()?));
+    index.class_of_pool(pool).err().or_else(|| stop_of(pool).map(Into::into)).or_else(of_budgets)
+}
+
 pub(super) fn expected_pods(pool: &Pool) -> Option<&str> {
     Some(&pool.status.conditions.get(EXPECTING_PODS)?.message)
 }
@@ -133,11 +146,11 @@ pub(super) fn ruled_out(index: &Index, now: Timestamp) -> Vec<RuledOut> {
     let used_up = launch_limits
         .remaining_quotas
         .into_iter()
-        .filter(|remaining_quota| remaining_quota.left <= 0);
+        .filter(|quota| quota.left <= 0 || quota.next_try.is_some());
     shortages
         .chain(used_up.map(|it| RuledOut {
             offerings: it.quota_key.to_string(),
-            until: None,
+            until: it.next_try,
             reason: it.why,
         }))
         .collect()
@@ -150,8 +163,12 @@ impl Asking<'_> {
         let is_starting = |claim: &&Arc<Claim>| {
             ![Progress::Running, Progress::Terminating].contains(&Progress::of(claim))
         };
-        let nodes: Vec<_> =
+        let mut nodes: Vec<_> =
             index.our_claims().filter_map(|claim| self.node_status(claim)).collect();
+        let mut waits = self.waits_of_drifted();
+        for node in nodes.iter_mut().filter(|node| node.drifted) {
+            node.waits_because = waits.remove(&node.node_claim);
+        }
         let pools = index.our_pools().map(|(name, pool)| {
             let own: Vec<_> = index
                 .our_claims()
@@ -159,7 +176,7 @@ impl Asking<'_> {
                 .collect();
             PoolStatus {
                 name: pool.metadata.name.clone(),
-                problem: index.class_of_pool(pool).err().or_else(|| stop_of(pool).map(Into::into)),
+                problem: problem_of(index, pool),
                 nodes: own.len(),
                 fullness: self.fullness(&own),
                 price_per_hour: own
@@ -170,6 +187,7 @@ impl Asking<'_> {
                 usage: usage.remove(name).unwrap_or_default(),
                 limits: pool.spec.limits.clone(),
                 expected_pods: expected_pods(pool).map(Into::into),
+                window_opens_at: self.window_opens_at(pool),
             }
         });
         Status {
@@ -204,7 +222,16 @@ impl Asking<'_> {
         let percent = |it| {
             (100.0 * used.amount(it).0 as f64 / room.amount(it).0.max(1) as f64).round() as u32
         };
-        Fullness { cpu_percent: percent(CPU), memory_percent: percent(MEMORY) }
+        let gpus = |resources: &Resources| {
+            let of_gpus = resources.iter().filter(|(name, _)| name.ends_with("/gpu"));
+            of_gpus.map(|(_, amount)| amount.whole_units()).sum()
+        };
+        Fullness {
+            cpu_percent: percent(CPU),
+            memory_percent: percent(MEMORY),
+            gpus: gpus(&room),
+            gpus_requested: gpus(&used),
+        }
     }
 
     fn node_status(self, claim: &Arc<Claim>) -> Option<NodeStatus> {
@@ -219,6 +246,7 @@ impl Asking<'_> {
             capacity_type: label(keys::CAPACITY_TYPE),
             ready: node.is_ready,
             drifted: claim.status.conditions.is_true(DRIFTED),
+            waits_because: None,
             pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),
             fullness: self.fullness(&[claim]),
             price_per_hour: self.index.price(claim).map(Price::per_hour),

@@ -42,6 +42,9 @@ impl Asking<'_> {
             ));
         } else {
             reasons.extend(self.simulate_removal(claim));
+            let opens_at = self.index.pool_of(claim).and_then(|pool| self.window_opens_at(pool));
+            reasons
+                .extend(opens_at.map(|at| format!("Its maintenance window next opens at {at}.")));
             reasons.extend(self.waits_of_controller(claim));
         }
         reasons

@@ -3,7 +3,10 @@
 use karpenter_capi_core::{api::history::HistoryAction, model::brief_list};
 
 use super::{counted, style::columns};
-use crate::cost::history::{Entry, History};
+use crate::{
+    cost::history::{Entry, History},
+    money::signed,
+};
 
 fn row(entry: &Entry) -> [String; 8] {
     let sign = if entry.action == HistoryAction::Launched { '+' } else { '-' };
@@ -15,7 +18,7 @@ fn row(entry: &Entry) -> [String; 8] {
         entry.time.strftime("%Y-%m-%d %H:%M:%S").to_string(),
         entry.node_pool.to_string(),
         format!("{sign}{}", entry.nodes),
-        format!("{:+.3}", entry.change_per_hour.0.per_hour()),
+        signed(entry.change_per_hour.0),
         entry.cause.to_string(),
         brief_list(&entry.instance_types),
         claims,
@@ -42,11 +45,11 @@ pub fn render(history: &History) -> String {
         entries.map(|entry| entry.nodes as usize).sum::<usize>()
     };
     format!(
-        "{}\n\n{} launched and {} removed: {:+.3} {} per hour\n",
+        "{}\n\n{} launched and {} removed: {} {} per hour\n",
         columns(headers, history.entries.iter().map(row)),
         counted(nodes(HistoryAction::Launched), "node"),
         nodes(HistoryAction::Removed),
-        history.change_per_hour.0.per_hour(),
+        signed(history.change_per_hour.0),
         history.currency
     )
 }

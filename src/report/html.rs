@@ -89,6 +89,15 @@ pub(super) fn page(title: &str, body: Markup) -> String {
 
 pub fn render(report: &Report) -> String {
     let body = html! {
+        @if let Some(changes) = &report.changes {
+            h1 { (changes.summary(report.currency)) }
+            dl {
+                @for (heading, entries) in changes.sections() {
+                    dt { (heading) }
+                    @for entry in entries { dd { (entry) } }
+                }
+            }
+        }
         h1 { (report.summary()) }
         @for line in report.price_details() { p { (line) } }
         @for warning in &report.warnings { p.warning { (warning) } }
@@ -98,15 +107,6 @@ pub fn render(report: &Report) -> String {
                 @for run in report.unschedulable_runs() {
                     dt { (pod_list(run.iter().map(|entry| entry.pod))) }
                     dd { (run[0].reason) }
-                }
-            }
-        }
-        @if let Some(changes) = &report.changes {
-            h2 { (changes.summary(report.currency)) }
-            dl {
-                @for (heading, entries) in changes.sections() {
-                    dt { (heading) }
-                    @for entry in entries { dd { (entry) } }
                 }
             }
         }

@@ -4,6 +4,8 @@ pub mod cost;
 pub mod explanation;
 pub mod history;
 pub mod html;
+pub mod markdown;
+pub mod migration;
 pub mod preview;
 #[cfg(feature = "demo")]
 pub mod simulation;
@@ -148,6 +150,12 @@ impl<'a> Report<'a> {
             changes: None,
             warnings,
         }
+    }
+
+    pub fn has_pending_pods(&self) -> bool {
+        !(self.node_claims.is_empty()
+            && self.existing_nodes.is_empty()
+            && self.unschedulable.is_empty())
     }
 
     pub fn summary(&self) -> String {

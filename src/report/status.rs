@@ -10,7 +10,10 @@ use super::{
     style::{BAD, columns, styled},
 };
 use crate::{
-    explain::{age, status::Status},
+    explain::{
+        age,
+        status::{Fullness, NodeStatus, Status},
+    },
     money::total_by_currency,
 };
 
@@ -30,12 +33,16 @@ fn percent(share: u32) -> String {
     format!("{share}%")
 }
 
+fn gpus(Fullness { gpus, gpus_requested, .. }: Fullness) -> String {
+    if gpus == 0 { String::new() } else { format!("{gpus_requested}/{gpus}") }
+}
+
 fn price(per_hour: f64) -> String {
     format!("{per_hour:.3}")
 }
 
 fn pools_table(status: &Status) -> Option<String> {
-    let headers = ["NODEPOOL", " NODES", " CPU", " MEMORY", " PRICE/H", "LIMITS", "STATE"];
+    let headers = ["NODEPOOL", " NODES", " CPU", " MEMORY", " GPUS", " PRICE/H", "LIMITS", "STATE"];
     table(headers, &status.node_pools, |pool| {
         let limits = pool
             .limits
@@ -46,17 +53,21 @@ fn pools_table(status: &Status) -> Option<String> {
             pool.nodes.to_string(),
             percent(pool.fullness.cpu_percent),
             percent(pool.fullness.memory_percent),
+            gpus(pool.fullness),
             price(pool.price_per_hour),
             brief_list(limits),
-            pool.problem.clone().unwrap_or("Ready".into()),
+            pool.problem.clone().unwrap_or(match pool.window_opens_at {
+                Some(at) => format!("Ready, window opens at {at}"),
+                None => "Ready".into(),
+            }),
         ]
     })
 }
 
 fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
     let headers = [
-        "NODE", "NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " PRICE/H",
-        " AGE", "STATE",
+        "NODE", "NODEPOOL", "SIZE", "ZONE", "CAPACITY", " PODS", " CPU", " MEMORY", " GPUS",
+        " PRICE/H", " AGE", "STATE",
     ];
     table(headers, &status.nodes, |node| {
         let readiness = if node.ready { "Ready" } else { "NotReady" };
@@ -70,11 +81,18 @@ fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
             node.pods.to_string(),
             percent(node.fullness.cpu_percent),
             percent(node.fullness.memory_percent),
+            gpus(node.fullness),
             node.price_per_hour.map_or("unknown".into(), price),
             since(node.created_at, now),
             format!("{readiness}{drift}"),
         ]
     })
+}
+
+fn drifted_table(status: &Status) -> Option<String> {
+    let row = |node: &NodeStatus| Some([node.name.to_string(), node.waits_because.clone()?]);
+    let rows: Vec<_> = status.nodes.iter().filter_map(row).collect();
+    table(["DRIFTED", "STILL THERE BECAUSE"], &rows, Clone::clone)
 }
 
 fn launches_table(status: &Status, now: Timestamp) -> Option<String> {
@@ -130,6 +148,7 @@ pub fn render(status: &Status, now: Timestamp) -> String {
     let tables = [
         pools_table(status),
         nodes_table(status, now),
+        drifted_table(status),
         launches_table(status, now),
         ahead_table(status),
         disruptions_table(status, now),

@@ -36,12 +36,17 @@ pub fn render(report: &Report) -> String {
         lines.extend(run.iter().map(|entry| format!("  {}", entry.pod)));
         lines.push(format!("      {}", run[0].reason.replace("; NodePool ", "\n      NodePool ")));
     }
-    if let Some(changes) = &report.changes {
-        for (heading, entries) in changes.sections() {
-            lines.push(format!("\n{heading}:"));
-            lines.extend(entries.iter().map(|entry| format!("  {entry}")));
-        }
-        lines.push(format!("\n{}", changes.summary(report.currency)));
+    let plan = table + &printable(&lines.join("\n")) + "\n";
+    let Some(changes) = &report.changes else { return plan };
+    let mut preview = vec![changes.summary(report.currency)];
+    for (heading, entries) in changes.sections() {
+        preview.push(format!("\n{heading}:"));
+        preview.extend(entries.iter().map(|entry| format!("  {entry}")));
     }
-    table + &printable(&lines.join("\n")) + "\n"
+    let preview = printable(&preview.join("\n")) + "\n";
+    if report.has_pending_pods() {
+        format!("{preview}\nFor the pending pods:\n{plan}")
+    } else {
+        preview
+    }
 }

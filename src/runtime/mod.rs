@@ -14,6 +14,7 @@ mod http;
 pub mod inspect;
 mod lease;
 mod memory;
+pub mod migrate;
 mod permit;
 #[cfg(feature = "demo")]
 pub mod record;

@@ -283,6 +283,7 @@ impl Engine {
             ReconcileKey::Eviction(pod) => {
                 termination.reconcile_eviction(view, out, &self.disruption, pod)
             }
+            ReconcileKey::Handover(pod) => termination.reconcile_handover(view, out, pod),
             ReconcileKey::Nomination(pod) => self.steering.reconcile_nomination(view, pod),
             ReconcileKey::Buffer(name) => self.provisioner.buffers.reconcile(view, out, name),
             ReconcileKey::Pool(name) => self.reconcile_pool(name),
@@ -484,7 +485,8 @@ impl Engine {
                     self.disruption.invalidate_candidates(view, out);
                 }
             }
-            ReconcileKey::Pool(_)
+            ReconcileKey::Handover(_)
+            | ReconcileKey::Pool(_)
             | ReconcileKey::Class(_)
             | ReconcileKey::Catalog(_)
             | ReconcileKey::Overlay(_)
@@ -708,6 +710,16 @@ impl Engine {
     /// watch has listed its objects or failed to.
     pub fn outlook(&self) -> Option<(&Index, Option<NotReady>)> {
         self.view.has_synced().then(|| (&self.view.index, self.view.active_cluster().err()))
+    }
+
+    /// The index and the Cluster's name, for the command `migrate`. It fails while a controller
+    /// would remove no node either, and is `None` until every watch has listed its objects or failed.
+    pub fn index_to_act_on(&self) -> Option<Result<(&Index, &str), NotReady>> {
+        if !self.view.has_synced() {
+            return None;
+        }
+        let cluster = self.view.sees_all_protections().and_then(|()| self.view.active_cluster());
+        Some(cluster.map(|it| (&self.view.index, it.name().as_str())))
     }
 
     /// The index and the Cluster's name, for the command `uninstall`. This is `None` until every

@@ -63,6 +63,7 @@ event_reasons! {
     NodeRepairBlocked,
     Nominated,
     StartTimedOut,
+    StartingSuccessor,
     TerminationGracePeriodExpiring,
     Unconsolidatable,
     Unreadable,

@@ -14,6 +14,7 @@ mod engine;
 mod events;
 mod flow;
 pub mod metrics;
+pub mod migration;
 mod node_patches;
 mod nodeclaim;
 mod nodeclass;

@@ -78,6 +78,7 @@ pub enum Effect {
 pub enum ReconcileKey {
     Claim(ClaimName),
     Eviction(NamespacedName),
+    Handover(NamespacedName),
     Nomination(NamespacedName),
     Buffer(NamespacedName),
     Pool(PoolName),

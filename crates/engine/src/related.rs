@@ -52,6 +52,9 @@ pub fn enqueue_all(index: &Index, queue: &mut WorkQueue) {
     for name in index.claims.keys() {
         queue.enqueue(ReconcileKey::Claim(name.clone()));
     }
+    for pod in &index.handovers {
+        queue.enqueue(ReconcileKey::Handover(pod.clone()));
+    }
     for name in index.pools.keys() {
         queue.enqueue(ReconcileKey::Pool(name.clone()));
     }
@@ -76,6 +79,9 @@ struct Related<'a> {
 
 impl Related<'_> {
     fn of_pod(&mut self, key: &NamespacedName) {
+        if self.index.handovers.contains(key) {
+            self.queue.enqueue(ReconcileKey::Handover(key.clone()));
+        }
         if let Some(node) = self.index.pods.get(key).and_then(PodRow::node) {
             self.enqueue_claim_of_node(node);
         }

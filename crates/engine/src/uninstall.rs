@@ -1,21 +1,20 @@
 //! The calls that take a cluster out of our hands, with or without its nodes.
 
-use std::{cell::OnceCell, collections::BTreeSet};
+use std::cell::OnceCell;
 
 use karpenter_capi_core::{
     api::{condition::REGISTERED, kind::Kind, meta::Meta},
     model::{brief_list, keys},
-    state::{
-        index::{Index, is_owned_by},
-        snapshot::Gates,
-    },
+    state::index::{Index, is_owned_by},
 };
-use karpenter_capi_planner::disrupt::budgets::DisruptionBudgets;
 
 use crate::{
     node_patches::freeing,
     protocol::Call,
-    termination::gate::{self, Facts, Findings, Request},
+    termination::{
+        gate::{self, Facts, Request},
+        handover::restoring,
+    },
 };
 
 /// Whether the NodeClaim CRD is there, or is deleted and waits for our finalizers.
@@ -29,16 +28,8 @@ fn deletion(index: &Index, cluster: &str, kind: Kind, object: &Meta) -> Option<C
     if object.is_deleting() {
         return None;
     }
-    let facts = Facts {
-        index,
-        gates: Gates::default(),
-        cluster: Ok(cluster),
-        protections: Ok(()),
-        confirmed: &BTreeSet::new(),
-        budgets: &DisruptionBudgets::default(),
-        brake: &OnceCell::new(),
-        findings: Findings::default(),
-    };
+    let brake = OnceCell::new();
+    let facts = Facts::of_command(index, cluster, &brake);
     gate::authorize(&facts, Request::Uninstall(kind, object)).ok()
 }
 
@@ -60,6 +51,7 @@ pub fn keeping_nodes(index: &Index, cluster: &str, crd: ClaimCrd) -> Result<Vec<
     }
     let nodes = index.nodes.values().filter(|node| node.metadata.labels.contains(keys::NODE_CLAIM));
     let mut calls: Vec<_> = nodes.filter_map(|node| freeing(node)).collect();
+    calls.extend(index.handovers.iter().filter_map(|key| restoring(key, index.pods.get(key)?)));
     if !calls.is_empty() {
         return Ok(calls);
     }

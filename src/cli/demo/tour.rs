@@ -64,7 +64,9 @@ impl Tour {
             boot_time: Duration::from_secs(1)..Duration::from_secs(3),
             ..CloudSettings::default()
         };
-        let simulator = Simulator::start(&admin, &admin, conditions, Managers::Simulated).await?;
+        let mut simulator =
+            Simulator::start(&admin, &admin, conditions, Managers::Simulated).await?;
+        simulator.scale_deployments(&admin);
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let controller = plane.start_autoscaler(&program, flags)?;
         Ok(Self {

@@ -40,8 +40,10 @@ pub(super) fn pod_writes<'a>(snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
         if is_deleting(pod) {
             writes.push(delete(snapshot.workload, "Pod", pod));
         } else if pod["status"]["phase"] == "Pending" {
-            let conditions =
-                ["PodScheduled", "Ready"].map(|type_| json!({"type": type_, "status": "True"}));
+            // Nothing here opens a readiness gate, so such a pod stands for one that never gets Ready.
+            let is_ready = if pod["spec"]["readinessGates"].is_array() { "False" } else { "True" };
+            let conditions = [("PodScheduled", "True"), ("Ready", is_ready)]
+                .map(|(type_, status)| json!({"type": type_, "status": status}));
             let status = json!({"phase": "Running", "conditions": conditions});
             writes.push(patch_status(snapshot.workload, "Pod", pod, status));
         }

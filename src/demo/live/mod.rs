@@ -3,6 +3,7 @@
 
 mod cloud;
 mod cluster_api;
+mod deployments;
 mod kubelet;
 mod mirror;
 
@@ -35,7 +36,7 @@ pub enum Managers {
 /// Runs until it is dropped.
 pub struct Simulator {
     cloud: Arc<Mutex<Cloud>>,
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
 }
 
 /// What the servers held at one moment.
@@ -100,7 +101,7 @@ impl Simulator {
 
     /// Carries on with the same VMs after a server has been restored or replaced.
     pub async fn reconnect(self, management: &Admin, workload: &Admin) -> Result<Self> {
-        drop(self._tasks);
+        drop(self.tasks);
         Self::start_with(self.cloud, management, workload, Managers::Simulated).await
     }
 
@@ -131,7 +132,12 @@ impl Simulator {
         // There are two loops, so that thousands of pods starting do not hold up the next VM.
         tasks.spawn(run_machines(servers.clone(), cloud.clone(), managers));
         tasks.spawn(run_pods(servers));
-        Ok(Self { cloud, _tasks: tasks })
+        Ok(Self { cloud, tasks })
+    }
+
+    /// From now on, each MachineDeployment has as many Machines as its replicas say.
+    pub fn scale_deployments(&mut self, management: &Admin) {
+        self.tasks.spawn(deployments::run(management.clone()));
     }
 
     pub fn cloud(&self) -> std::sync::MutexGuard<'_, Cloud> {

@@ -14,6 +14,7 @@ use crate::runtime::api::RateLimit;
 #[derive(Default)]
 pub struct Endpoints {
     pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
     pub cluster: Option<NamespacedName>,
     pub management: Management,
 }
@@ -22,6 +23,7 @@ pub struct Endpoints {
 #[derive(Default)]
 pub struct Management {
     pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
     pub url: Option<String>,
     pub token: Option<String>,
     pub certificate_authority: Option<String>,
@@ -36,29 +38,33 @@ pub struct Connection {
     pub rate_limit: RateLimit,
 }
 
-async fn from_file(flag: &str, path: &PathBuf) -> Result<Arc<Access>> {
-    Access::open(KubeconfigSource::File(path.into()))
+async fn from_file(flag: &str, path: &PathBuf, context: Option<&String>) -> Result<Arc<Access>> {
+    Access::open_context(KubeconfigSource::File(path.into()), context.cloned())
         .await
         .with_context(|| format!("cannot use {flag} {}", path.display()))
 }
 
-async fn own_cluster(kubeconfig: Option<&PathBuf>) -> Result<Arc<Access>> {
+async fn own_cluster(
+    kubeconfig: Option<&PathBuf>,
+    context: Option<&String>,
+) -> Result<Arc<Access>> {
     match kubeconfig {
-        Some(path) => from_file("--kubeconfig", path).await,
-        None if std::env::var_os("KUBECONFIG").is_none()
+        Some(path) => from_file("--kubeconfig", path, context).await,
+        None if context.is_none()
+            && std::env::var_os("KUBECONFIG").is_none()
             && let Ok(config) = Config::incluster() =>
         {
             Access::in_pod(config).await
         }
-        None => Access::open(KubeconfigSource::Environment)
+        None => Access::open_context(KubeconfigSource::Environment, context.cloned())
             .await
             .context("no cluster to connect to; pass --kubeconfig or set KUBECONFIG"),
     }
 }
 
 impl Management {
-    /// Returns `None` if the workload cluster manages itself.
-    pub async fn access(&self) -> Result<Option<Arc<Access>>> {
+    /// Returns `None` if no flag names another kubeconfig or server.
+    async fn access(&self) -> Result<Option<Arc<Access>>> {
         let has_url_options = self.token.is_some()
             || self.certificate_authority.is_some()
             || self.skips_tls_verification;
@@ -69,7 +75,9 @@ impl Management {
                      the other"
                 );
             }
-            return Ok(Some(from_file("--cluster-api-kubeconfig", path).await?));
+            return Ok(Some(
+                from_file("--cluster-api-kubeconfig", path, self.context.as_ref()).await?,
+            ));
         }
         let Some(url) = &self.url else {
             if has_url_options {
@@ -109,20 +117,30 @@ impl Management {
 
 impl Endpoints {
     pub async fn workload(&self) -> Result<Arc<Access>> {
-        own_cluster(self.kubeconfig.as_ref()).await
+        own_cluster(self.kubeconfig.as_ref(), self.context.as_ref()).await
+    }
+
+    /// Returns `None` if the workload cluster manages itself.
+    pub async fn separate_management(&self) -> Result<Option<Arc<Access>>> {
+        match (self.management.access().await?, &self.management.context) {
+            (None, Some(context)) => {
+                own_cluster(self.kubeconfig.as_ref(), Some(context)).await.map(Some)
+            }
+            (access, _) => Ok(access),
+        }
     }
 
     pub async fn connect(self, rate_limit: RateLimit) -> Result<Connection> {
         let workload = self.workload().await?;
-        let management = self.management.access().await?.unwrap_or_else(|| workload.clone());
+        let management = self.separate_management().await?.unwrap_or_else(|| workload.clone());
         Ok(Connection { workload, management, cluster: self.cluster, rate_limit })
     }
 
     /// Connects only to the management cluster, where a fleet finds its workload clusters.
     pub async fn management(self) -> Result<Arc<Access>> {
-        match self.management.access().await? {
+        match self.separate_management().await? {
             Some(access) => Ok(access),
-            None => own_cluster(self.kubeconfig.as_ref()).await,
+            None => self.workload().await,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use karpenter_capi_core::model::brief_list;
 use kube::{
     Client, Config,
     config::{Kubeconfig, KubeconfigError},
@@ -78,7 +79,10 @@ pub fn config(kubeconfig: &Kubeconfig, context_name: &str) -> Result<Config> {
         .iter()
         .find(|named| named.name == context_name)
         .and_then(|named| named.context.as_ref())
-        .with_context(|| format!("it has no context {context_name:?}; set its current-context"))?;
+        .with_context(|| {
+            let names = brief_list(kubeconfig.contexts.iter().map(|named| &named.name));
+            format!("it has no context {context_name:?}; set its current-context, or --context, to one of: {names}")
+        })?;
     let cluster = kubeconfig
         .clusters
         .iter()

@@ -150,9 +150,17 @@ impl Access {
     }
 
     pub async fn open(origin: KubeconfigSource) -> Result<Arc<Self>> {
+        Self::open_context(origin, None).await
+    }
+
+    /// Without a `context`, the kubeconfig's current one is used.
+    pub async fn open_context(
+        origin: KubeconfigSource,
+        context: Option<String>,
+    ) -> Result<Arc<Self>> {
         let mut factory = ClientFactory {
             origin,
-            context: None,
+            context,
             last_kubeconfig: Value::Null,
             oidc_session: None,
             last_error: None,

@@ -136,7 +136,7 @@ impl Inspector {
             ServerProbe::connect(access, self.request_timeout).await
         };
         let connect_management = async {
-            let access = self.load_credentials(self.endpoints.management.access()).await;
+            let access = self.load_credentials(self.endpoints.separate_management()).await;
             Some(ServerProbe::connect(access.transpose()?, self.request_timeout).await)
         };
         let ((workload_contact, workload), separate_management) =

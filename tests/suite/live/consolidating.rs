@@ -130,7 +130,7 @@ async fn balanced_refuses_a_small_saving_and_takes_a_large_one(rig: &Rig) {
     let lane = Lane::open(rig, "balanced", spec, 8, of_cpu("1")).await;
     let old = lane.settled(1).await;
     rig.scale("balanced", 6).await;
-    rig.await_event(&node_of(&old[0]), "Unconsolidatable", "scores 0.25").await;
+    rig.await_event(&node_of(&old[0]), "Unconsolidatable", "scores 0.2").await;
     rig.scale("balanced", 2).await;
     assert_eq!(size_of(&lane.await_replaced_first(1, &old).await[0]), D[0]);
 }

@@ -20,21 +20,10 @@ use super::{
 };
 use crate::{
     metrics::{ONLY_LIVE, promtool, sum},
-    support::{Outcome, PROGRAM, items, read, run, text},
+    support::{PROGRAM, items, read, text},
 };
 
 const SIZES: [&str; 2] = ["Standard_D2as_v5", "Standard_D2ds_v5"];
-
-async fn ask(rig: &Rig, arguments: &[&str]) -> Outcome {
-    let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
-    let arguments: Vec<_> = arguments.iter().map(ToString::to_string).chain([kubeconfig]).collect();
-    // The simulator shares this thread.
-    tokio::task::spawn_blocking(move || {
-        run(&arguments.iter().map(String::as_str).collect::<Vec<_>>(), "")
-    })
-    .await
-    .unwrap()
-}
 
 async fn await_answer(rig: &Rig, arguments: &[&str], parts: &[&str]) {
     until(&format!("{arguments:?} to say {parts:?}"), async || {
@@ -92,6 +81,7 @@ async fn dry_runs_decide_and_write_nothing(rig: &Rig) -> String {
     await_answer(rig, &["status", "--fleet"], &["default/demo", "Ready", "1 cluster at 0.000"])
         .await;
     assert_eq!(*writes.lock().unwrap(), [""; 0]);
+    rig.apply([kubeconfig_secret("demo", &read(rig.planes[0].kubeconfig()))]).await;
     exported
 }
 

@@ -1,10 +1,12 @@
 //! Against the real Cluster API managers and CAPZ's real webhooks. See `docs/testing.md`.
 
+use std::time::Duration;
+
 use karpenter_capi::demo::setup::{cloud_config_secret, stand_in_crd};
 use karpenter_capi_simulator::{CloudSettings, Kinds, objects::documents};
 use serde_json::{Value, json};
 
-use super::{lanes::Lane, peers::Peers, rig::*, upstream::capz};
+use super::{lanes::Lane, migrating::Fixed, peers::Peers, rig::*, upstream::capz};
 use crate::support::{files_in, items, project, read, run, text};
 
 const CLUSTER: &str = "capz-default";
@@ -133,6 +135,30 @@ async fn the_real_managers_scale_up_and_down_as_the_simulator_does() {
     simulated.workload.apply_yaml(&pool).await.unwrap();
     simulated.run(&[]);
     assert_eq!(observe(&simulated).await, observed);
+}
+
+#[tokio::test]
+#[ignore = "needs the real managers in CAPI_MANAGERS, and KARPENTER_CAPI_REFERENCE"]
+async fn twenty_nodes_of_a_real_machine_deployment_are_retired() {
+    let mut peers = Peers::start().await;
+    let (setup, _) = capz(&peers.reference, "default");
+    let mut of_azure = setup.provider_crds;
+    of_azure.retain(|crd| crd["spec"]["group"] == INFRASTRUCTURE);
+    peers.start_cloud(&of_azure, CloudSettings::default()).await;
+    peers.give_credentials(CLUSTER).await;
+    let rig = &mut peers.rig;
+    seed(rig, setup.cluster).await;
+    let fixed = Fixed { deployment: "capz-default-md-0", nodes: 20 };
+    fixed.fill(rig).await;
+    println!("{}", ask(rig, &["migrate"]).await.stdout);
+    rig.workload.apply_yaml(&ask(rig, &["migrate", "-oyaml"]).await.stdout).await.unwrap();
+    rig.cloud().settings.boot_time = Duration::from_secs(10)..Duration::from_secs(20);
+    rig.run(&[]);
+    logged(rig.controller.as_ref().unwrap(), &["status of NodePool"]).await;
+    println!("{}", fixed.retire(rig).await);
+    let claims = rig.list("NodeClaim").await.len();
+    let machines = rig.management.list("Machine", "cluster.x-k8s.io/set-name").await.unwrap();
+    assert!(machines.is_empty() && claims < fixed.nodes, "{claims} claims");
 }
 
 /// Brings up one of upstream's ClusterClass clusters, runs a pod, and changes the class's worker

@@ -129,7 +129,10 @@ async fn drift_is_named_by_content_and_rolled_out_within_the_budget_across_a_res
     );
     run(&["plan", "--live", &kubeconfig, "-f", "-"], stray.to_string())
         .assert_exits(0, &["AzureMachineTemplate/renamed is ignored"]);
-    assert_eq!(proposed["pricePerHourBefore"], proposed["pricePerHourAfter"]);
+    assert_eq!(proposed["pricePerHourBefore"], idle["pricePerHourBefore"], "{proposed:#}");
+    let [before, after] =
+        ["Before", "After"].map(|it| proposed[format!("pricePerHour{it}")].as_f64());
+    assert!(after > before, "larger disks cost more: {proposed:#}");
 
     rig.cloud().settings.boot_time = Duration::from_secs(4)..Duration::from_secs(5);
     rotate(&rig, "renamed", "larger", larger).await;

@@ -18,7 +18,7 @@ use karpenter_capi_simulator::{
 };
 use serde_json::{Value, json};
 
-use crate::support::{PROGRAM, files_in, items, project, read, text};
+use crate::support::{Outcome, PROGRAM, files_in, items, project, read, run, text};
 
 pub use crate::support::merged;
 
@@ -147,12 +147,12 @@ pub fn class(spec: Value) -> Value {
     merged(example("nodepool", "ClusterAPINodeClass"), json!({"spec": spec}))
 }
 
-/// Returns a Deployment of pods that request half a CPU, with `template` merged in.
 pub fn catalog(name: &str, spec: Value) -> Value {
     let version = "karpenter.cluster.x-k8s.io/v1alpha1";
     json!({"apiVersion": version, "kind": "InstanceCatalog", "metadata": {"name": name}, "spec": spec})
 }
 
+/// Returns a Deployment of pods that request half a CPU, with `template` merged in.
 pub fn deployment(name: &str, replicas: u32, template: Value) -> Value {
     let container = json!({
         "name": "main",
@@ -517,4 +517,18 @@ impl Rig {
     pub async fn probe(&self, path: &str) -> String {
         fetch(self.health_port, path).await.split(' ').nth(1).unwrap_or_default().into()
     }
+}
+
+/// Runs a command against the workload cluster, unless the arguments name a kubeconfig.
+pub async fn ask(rig: &Rig, arguments: &[&str]) -> Outcome {
+    let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
+    let kubeconfig =
+        Some(kubeconfig).filter(|_| !arguments.iter().any(|it| it.starts_with("--kubeconfig")));
+    let arguments: Vec<_> = arguments.iter().map(ToString::to_string).chain(kubeconfig).collect();
+    // The simulator shares this thread.
+    tokio::task::spawn_blocking(move || {
+        run(&arguments.iter().map(String::as_str).collect::<Vec<_>>(), "")
+    })
+    .await
+    .unwrap()
 }

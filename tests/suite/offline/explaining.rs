@@ -35,7 +35,7 @@ fn a_pod_is_told_what_each_constraint_removed_and_each_fix_works() {
         items(&funnel["constraints"]).iter().map(|it| [&it["removed"], &it["left"]]).collect();
     assert_eq!(json!([funnel["offerings"], counts]), json!([10, [[4, 6], [6, 0]]]), "{funnel:#}");
     assert_eq!(funnel["nearestMiss"], "spot medium in zone z-1 at 0.100 per hour");
-    let [lower, widen] = [0, 1].map(|at| text(&funnel["fixes"][at]));
+    let [widen, lower] = [0, 1].map(|at| text(&funnel["fixes"][at]));
     assert!(
         widen.contains("instance-type")
             && widen.ends_with("spot large in zone z-1 at 0.190 per hour"),
@@ -44,7 +44,9 @@ fn a_pod_is_told_what_each_constraint_removed_and_each_fix_works() {
     let most = lower
         .strip_prefix("lower the pod's requests to at most ")
         .unwrap()
-        .trim_end_matches(" cpu");
+        .split_once(" cpu")
+        .unwrap()
+        .0;
     let lowered = explain(&narrow.with(pending(pod(most, "1Gi"))), "pod", "web");
     assert!(
         text(&lowered["summary"]).starts_with("The next round launches spot medium"),

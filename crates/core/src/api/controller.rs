@@ -20,6 +20,20 @@ pub struct ReplicatedSpec<Selector> {
     pub min_ready_seconds: u32,
     pub pod_management_policy: Option<PodManagementPolicy>,
     pub ordinals: Ordinals,
+    pub strategy: Strategy,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Strategy {
+    #[serde(rename = "type")]
+    type_: Text,
+}
+
+impl Strategy {
+    pub fn recreates(&self) -> bool {
+        self.type_ == "Recreate"
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

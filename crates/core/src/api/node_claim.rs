@@ -40,6 +40,8 @@ use crate::model::{
     printcolumn = r#"{"name":"Ready","type":"string",
         "jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Price","type":"string",
+        "jsonPath":".metadata.annotations.karpenter\\.cluster\\.x-k8s\\.io/price-per-hour"}"#,
     printcolumn = r#"{"name":"ImageID","type":"string","priority":1,"jsonPath":".status.imageID"}"#,
     printcolumn = r#"{"name":"ID","type":"string","priority":1,"jsonPath":".status.providerID"}"#,
     printcolumn = r#"{"name":"NodePool","type":"string","priority":1,

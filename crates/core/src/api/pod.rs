@@ -193,6 +193,21 @@ pub struct Volume {
     pub name: Text,
     pub persistent_volume_claim: Option<PersistentVolumeClaimSource>,
     pub ephemeral: Option<EphemeralSource>,
+    host_path: Option<super::meta::Nothing>,
+    empty_dir: Option<EmptyDir>,
+}
+
+impl Volume {
+    /// Whether its data is on the node's disk.
+    pub fn is_local(&self) -> bool {
+        self.host_path.is_some() || self.empty_dir.as_ref().is_some_and(|it| it.medium != "Memory")
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct EmptyDir {
+    medium: Text,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -5,8 +5,11 @@ use std::{
     sync::Arc,
 };
 
+use serde_json::Value;
+
 use super::{
-    NotReady, azure,
+    NotReady,
+    azure::{self, BootRequirements},
     blueprint::Blueprint,
     cluster::Cluster,
     inventory::{ReadFrom, Reference},
@@ -21,7 +24,7 @@ use crate::{
         kind::GroupKind,
         node_class::{BlueprintStatus, NodeClassSpec, NodeClassStatus},
     },
-    catalog::{self, InstanceTypes, listing::Listing},
+    catalog::{self, InstanceTypes, azure::Size, listing::Listing},
     model::{Text, brief_list},
 };
 
@@ -237,6 +240,36 @@ impl Resolution {
             None => first_problem,
         };
         Ok(resolution)
+    }
+
+    /// Without the templates, the sizes that run are all that shows what the image can boot.
+    pub fn only_sizes_like(mut self, running: &[&Size], class: &NodeClassSpec) -> Self {
+        if running.is_empty() {
+            return self;
+        }
+        let boots = |size: &Size| {
+            let image = class.image_for(size.arch());
+            let has_own_image = image.is_some_and(|it| !it.image.is_null());
+            running.iter().any(|known| {
+                let boot = BootRequirements {
+                    spec: &Value::Null,
+                    disk_gib: 0,
+                    template_size: Some(known),
+                };
+                let has_image = known.arch() == size.arch() || has_own_image;
+                known.name == size.name || has_image && boot.incompatibility(size, image).is_none()
+            })
+        };
+        for set in self.instance_type_sets.iter_mut().map(Arc::make_mut) {
+            let all = set.instance_types.iter().cloned();
+            let (kept, others): (Vec<_>, _) =
+                all.partition(|it| Size::named(&it.name).is_none_or(boots));
+            let why = "unlike the sizes that run, so the image may not boot on it (add the Cluster \
+                       and its templates to tell)";
+            set.left_out.extend(others.into_iter().map(|it| (it.name, why)));
+            set.instance_types = catalog::shared_instance_types(kept);
+        }
+        self
     }
 
     /// Resolves a NodeClass for planning where there is no Cluster. It offers every instance type

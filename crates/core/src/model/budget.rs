@@ -10,6 +10,8 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::duration::after;
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
@@ -79,12 +81,18 @@ impl Window {
     }
 
     fn is_active(&self, now: Timestamp) -> bool {
+        self.active_until(now).is_some()
+    }
+
+    /// When the earliest of the periods that cover `now` ends.
+    fn active_until(&self, now: Timestamp) -> Option<Timestamp> {
         let earliest = now
             .checked_sub(self.duration)
             .unwrap_or(Timestamp::UNIX_EPOCH)
             .max(Timestamp::UNIX_EPOCH);
         let start = self.schedule.find_next_occurrence(&earliest.to_zoned(TimeZone::UTC), false);
-        start.is_ok_and(|start| start.timestamp() <= now)
+        let start = start.ok()?.timestamp();
+        (start <= now).then(|| after(start, self.duration))
     }
 }
 
@@ -96,6 +104,37 @@ pub struct Budget {
     pub reasons: Vec<DisruptionReason>,
     /// A budget without a window is always active.
     pub window: Option<Window>,
+}
+
+impl Budget {
+    pub fn applies_to(&self, reason: DisruptionReason) -> bool {
+        self.reasons.is_empty() || self.reasons.contains(&reason)
+    }
+
+    pub fn allows_none(&self) -> bool {
+        matches!(self.nodes, BudgetNodes::Count(0) | BudgetNodes::Percent(0))
+    }
+}
+
+/// How many periods of a schedule are followed. That is a week of one that begins each minute.
+const MAX_PERIODS: usize = 10_080;
+
+/// The first moment from `now` on at which a node may go for `reason`, if there is one.
+pub fn next_opening(
+    budgets: &[Budget],
+    reason: DisruptionReason,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    let closing = budgets.iter().filter(|it| it.applies_to(reason) && it.allows_none());
+    let windows: Vec<_> = closing.map(|it| it.window.as_ref()).collect::<Option<_>>()?;
+    let mut moment = now;
+    for _ in 0..MAX_PERIODS {
+        match windows.iter().filter_map(|window| window.active_until(moment)).max() {
+            Some(end) => moment = end,
+            None => return Some(moment),
+        }
+    }
+    None
 }
 
 /// What [`allowed`] returns where no budget applies.
@@ -110,7 +149,7 @@ pub fn allowed<'a>(
 ) -> usize {
     budgets
         .into_iter()
-        .filter(|budget| budget.reasons.is_empty() || budget.reasons.contains(&reason))
+        .filter(|budget| budget.applies_to(reason))
         .filter(|budget| budget.window.as_ref().is_none_or(|window| window.is_active(now)))
         .map(|budget| match budget.nodes {
             BudgetNodes::Count(count) => count,
@@ -147,6 +186,30 @@ mod tests {
             );
         }
         assert_eq!(allowed(&[], Empty, 11, Timestamp::UNIX_EPOCH), UNLIMITED);
+    }
+
+    #[test]
+    fn a_window_opens_once_no_budget_of_zero_is_active() {
+        let closed = |schedule, hours: u64| Budget {
+            nodes: BudgetNodes::Count(0),
+            reasons: vec![Drifted],
+            window: Window::new(schedule, Duration::from_hours(hours)).ok(),
+        };
+        let always = Budget { window: None, ..closed("@daily", 1) };
+        let cases = [
+            (vec![], Some("2026-01-05T12:00:00Z")),
+            (vec![closed("0 9 * * 1-5", 8)], Some("2026-01-05T17:00:00Z")),
+            (vec![closed("0 0 * * 1-5", 24)], Some("2026-01-10T00:00:00Z")),
+            (vec![closed("0 9 * * *", 8), closed("0 16 * * *", 4)], Some("2026-01-05T20:00:00Z")),
+            (vec![closed("@daily", 24)], None),
+            (vec![always], None),
+        ];
+        let now = "2026-01-05T12:00:00Z".parse().unwrap();
+        for (budgets, expected) in cases {
+            let opens = next_opening(&budgets, Drifted, now).map(|at| at.to_string());
+            assert_eq!(opens.as_deref(), expected, "{budgets:?}");
+            assert_eq!(next_opening(&budgets, Empty, now), Some(now));
+        }
     }
 
     #[test]

@@ -15,6 +15,8 @@ pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
     "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+pub const POD_TEMPLATE_HASH: &str = "pod-template-hash";
+pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
 
 pub const NODE_POOL: &str = "karpenter.sh/nodepool";
 pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
@@ -68,15 +70,23 @@ pub const FOR_CLUSTER: &str = "karpenter.cluster.x-k8s.io/cluster";
 pub const CLASS_FINALIZER: &str = "karpenter.cluster.x-k8s.io/in-use";
 pub const HOLD_TAINT: &str = "karpenter.cluster.x-k8s.io/awaiting-pods";
 pub const SURPLUS_TAINT: &str = "karpenter.cluster.x-k8s.io/surplus";
+pub const START_BEFORE_EVICT: &str = "karpenter.cluster.x-k8s.io/start-before-evict";
+pub const HANDOVER: &str = "karpenter.cluster.x-k8s.io/handover";
+pub const MIGRATION: &str = "karpenter.cluster.x-k8s.io/migration";
+pub const REPLICAS_BEFORE: &str = "karpenter.cluster.x-k8s.io/replicas-before-migration";
 pub const POOL_FINALIZER: &str = "karpenter.cluster.x-k8s.io/retire-nodes";
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub const SAFE_TO_EVICT_VOLUMES: &str =
+    "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 pub const DAEMONSET_POD: &str = "cluster-autoscaler.kubernetes.io/daemonset-pod";
 pub const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
 pub const SKU_NAME: &str = "karpenter.azure.com/sku-name";
 pub const SKU_FAMILY: &str = "karpenter.azure.com/sku-family";
 pub const SKU_SERIES: &str = "karpenter.azure.com/sku-series";
+pub const SKU_CPU: &str = "karpenter.azure.com/sku-cpu";
+pub const SKU_GPU_NAME: &str = "karpenter.azure.com/sku-gpu-name";
 pub const SKU_PREMIUM_STORAGE: &str = "karpenter.azure.com/sku-storage-premium-capable";
 pub const AZURE_PRIORITY: &str = "kubernetes.azure.com/priority";
 pub const AZURE_SCALE_SET_PRIORITY: &str = "kubernetes.azure.com/scalesetpriority";
@@ -87,6 +97,13 @@ pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
 pub const TOPOLOGY_DEPLOYMENT_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
+pub const MACHINE_POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
+pub const OWNER_KIND: &str = "cluster.x-k8s.io/owner-kind";
+pub const OWNER_NAME: &str = "cluster.x-k8s.io/owner-name";
+pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
+/// The value that `migrate` gives that annotation.
+pub const MIGRATION_MARK: &str = "karpenter-capi";
 pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const KARPENTER_MEMBER: &str = "node.cluster.x-k8s.io/karpenter-member";

@@ -42,6 +42,11 @@ impl Taint {
         Self::new("node.kubernetes.io/unschedulable", Effect::NoSchedule)
     }
 
+    /// Some agents tolerate a cordon, but hardly any this effect. They then prefer other nodes.
+    pub fn migrating() -> Self {
+        Self::new(keys::MIGRATION, Effect::PreferNoSchedule)
+    }
+
     pub fn unregistered() -> Self {
         Self::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)
     }

@@ -20,7 +20,7 @@ fn remaining_under(
     let why = format!(
         "another node would exceed the {cap} {unit} that the Cluster's annotation {key} allows"
     );
-    RemainingQuota { quota_key, left: cap.saturating_sub(used), why }
+    RemainingQuota { next_try: None, quota_key, left: cap.saturating_sub(used), why }
 }
 
 impl Index {

@@ -28,7 +28,9 @@ impl<'a> ChosenOffering<'a> {
         let Meta { labels, annotations, .. } = &claim.metadata;
         let blueprint_name = annotations.get(keys::BLUEPRINT);
         let blueprint = resolution.instance_type_sets.iter().position(|instance_type_set| {
-            blueprint_name.is_none_or(|name| *name == instance_type_set.blueprint)
+            // Without templates there is one set, which stands for every blueprint.
+            resolution.blueprints.is_empty()
+                || blueprint_name.is_none_or(|name| *name == instance_type_set.blueprint)
         })?;
         let instance_type_set = &resolution.instance_type_sets[blueprint];
         let name = labels.get(keys::INSTANCE_TYPE)?;

@@ -32,7 +32,7 @@ pub struct Workload {
 impl Workload {
     /// Returns `None` for a pod that no controller would recreate on another node.
     pub fn of(pod: &PodRow) -> Option<Self> {
-        if pod.belongs_to_node() {
+        if pod.belongs_to_node() || pod.handover.is_some() {
             return None;
         }
         let kind = match pod.control {
@@ -87,9 +87,11 @@ pub struct Controller {
     /// The first ordinal of a StatefulSet that makes its pods in order, while they are not all
     /// Ready.
     pub waits_from: Option<u32>,
+    /// Whether it is a Deployment that ends its old pods before it starts new ones.
+    pub recreates: bool,
 }
 
-fn template_requests(mut template: PodTemplate) -> Resources {
+pub(super) fn template_requests(mut template: PodTemplate) -> Resources {
     template.spec.default_requests();
     crate::api::pod_requests::requests(&template.spec, &Default::default())
 }
@@ -125,6 +127,7 @@ impl Controller {
             min_ready: Duration::from_secs(spec.min_ready_seconds.into()),
             waits_from: (is_ordered && status.ready_replicas < wanted)
                 .then_some(spec.ordinals.start),
+            recreates: spec.strategy.recreates(),
         }
     }
 

@@ -99,6 +99,8 @@ pub struct RemainingQuota {
     pub left: i64,
     /// The explanation for a pod that this quota keeps from getting a node.
     pub why: String,
+    /// When a launch is tried again, if a refusal has shown the quota.
+    pub next_try: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -237,7 +239,7 @@ impl<'a> QuotaUsage<'a> {
 
     fn remaining(&self, quota_key: QuotaKey, limit: i64, why: String) -> RemainingQuota {
         let left = limit.saturating_sub(self.total(&quota_key));
-        RemainingQuota { quota_key, left, why }
+        RemainingQuota { quota_key, left, why, next_try: None }
     }
 
     fn remaining_of_learned(&self, quota: &LearnedQuota) -> RemainingQuota {
@@ -248,7 +250,8 @@ impl<'a> QuotaUsage<'a> {
         );
         let quota_key =
             QuotaKey::Cpus { capacity_type: quota.capacity_type, family: quota.family.clone() };
-        self.remaining(quota_key, quota.cpus, why)
+        let next_try = Some(quota.backoff.until.0);
+        RemainingQuota { next_try, ..self.remaining(quota_key, quota.cpus, why) }
     }
 
     fn remaining_of_imported(
@@ -286,7 +289,8 @@ impl<'a> QuotaUsage<'a> {
         };
         let may_launch = !failing.backoff.is_active(now)
             && !self.charged(&quota_key).any(|(claim, _)| is_on_its_way(claim));
-        RemainingQuota { quota_key, left: may_launch.into(), why: failing.explanation() }
+        let next_try = failing.backoff.is_active(now).then_some(failing.backoff.until.0);
+        RemainingQuota { quota_key, left: may_launch.into(), why: failing.explanation(), next_try }
     }
 }
 

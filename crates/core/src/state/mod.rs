@@ -9,6 +9,8 @@ pub mod controller;
 mod daemons;
 pub mod expectations;
 pub mod fact;
+pub mod handover;
+pub mod image_trials;
 pub mod index;
 pub mod interruptions;
 mod job_retries;

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::shape::shape;
+use super::{
+    handover::{Handover, OptIn},
+    shape::shape,
+};
 use crate::{
     api::{
         condition::ConditionStatus,
@@ -155,6 +158,9 @@ pub struct PodRow {
     pub control: Control,
     pub do_not_disrupt: DoNotDisrupt,
     pub safe_to_evict: SafeToEvict,
+    pub start_before_evict: OptIn,
+    /// This is set once the pod has left its ReplicaSet, so that its successor can start.
+    pub handover: Option<Box<Handover>>,
     /// How often its index of an indexed Job has failed before.
     pub index_failures: u16,
     /// Whether the Vertical Pod Autoscaler set its requests, as it will its successor's.
@@ -162,6 +168,8 @@ pub struct PodRow {
     /// Whether kube-scheduler is about to try it for the first time.
     pub is_untried: bool,
     pub is_critical: bool,
+    /// Whether cluster-autoscaler would keep its node for the sake of a hostPath or an emptyDir.
+    pub has_local_storage: bool,
     pub is_ready: bool,
     /// Whether kube-scheduler both follows a nomination for it and drops one that fails.
     pub follows_nomination: bool,
@@ -179,6 +187,11 @@ fn safe_to_evict(Pod { metadata, .. }: &Pod) -> SafeToEvict {
         Some("on-completion") => SafeToEvict::OnCompletion,
         _ => SafeToEvict::Unset,
     }
+}
+
+fn has_local_storage(Pod { metadata, spec, .. }: &Pod) -> bool {
+    let exempt = metadata.annotations.value(keys::SAFE_TO_EVICT_VOLUMES).unwrap_or_default();
+    spec.volumes.iter().any(|it| it.is_local() && !exempt.split(',').any(|name| name == it.name))
 }
 
 fn owner_kind(pod: &Pod, owner: Option<&Owner>) -> OwnerKind {
@@ -320,10 +333,13 @@ impl From<&Pod> for PodRow {
             control: control(owner, owner_kind),
             do_not_disrupt: do_not_disrupt(pod),
             safe_to_evict: safe_to_evict(pod),
+            start_before_evict: OptIn::read(metadata),
+            handover: Handover::read(metadata),
             index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
             eviction_cost: eviction_cost(pod),
+            has_local_storage: has_local_storage(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),
             is_ready: condition_status(&status.conditions, "Ready") == ConditionStatus::True,
@@ -353,6 +369,7 @@ impl PodRow {
     pub fn is_reschedulable(&self) -> bool {
         self.node().is_some()
             && !self.belongs_to_node()
+            && self.handover.is_none()
             && (self.deleted.is_none() || self.owner_kind == OwnerKind::StatefulSet)
     }
 

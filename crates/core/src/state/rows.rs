@@ -72,6 +72,11 @@ impl NodeRow {
         self.taints.iter().any(|taint| taint.key == key)
     }
 
+    /// Whether the command `migrate` is about to drain it, and waits for room for its pods.
+    pub fn is_being_migrated(&self) -> bool {
+        self.has_taint(keys::DISRUPTED_TAINT) && self.metadata.annotations.contains(keys::MIGRATION)
+    }
+
     pub fn condition(&self, type_: &str) -> Option<&NodeCondition> {
         self.conditions.iter().find(|condition| condition.type_ == type_)
     }

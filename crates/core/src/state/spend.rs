@@ -11,7 +11,7 @@ use crate::{
     api::catalog::CapacityType,
     catalog::commitments::{Commitment, Cover, Scope},
     model::{
-        Text,
+        Text, keys,
         names::NamespacedName,
         price::{Price, PriceParts},
         quantity::{CPU, MEMORY, Resources},
@@ -94,7 +94,8 @@ impl<'a> Spend<'a> {
             let unused_share =
                 found.map_or(0.0, |((_, all), left)| *left as f64 / (*all).max(1) as f64);
             let is_money = matches!(commitment.scope, Scope::AnySize { .. });
-            let unused = is_money.then(|| Price((commitment.amount as f64 * unused_share) as i64));
+            let unused =
+                is_money.then_some(Price((commitment.amount as f64 * unused_share) as i64));
             CommitmentUse { commitment, unused_share, unused }
         };
         let commitments = commitments.into_iter().map(usage).collect();
@@ -135,7 +136,11 @@ impl<'a> Spend<'a> {
 impl Index {
     /// What people call a pod's workload, as `NAMESPACE/NAME`. A bare pod is its own.
     pub fn workload_name(&self, name: &NamespacedName, pod: &PodRow) -> NamespacedName {
-        let owner = self.workload_of(pod).map(|it| it.name);
+        // A ReplicaSet's name is its Deployment's and this hash, also where a dump has neither.
+        let hash = pod.identity.labels.value(keys::POD_TEMPLATE_HASH).unwrap_or_default();
+        let without_hash =
+            |name: Text| name.strip_suffix(&format!("-{hash}")).map_or(name.clone(), Text::from);
+        let owner = self.workload_of(pod).map(|it| without_hash(it.name));
         let daemon = || (pod.owner_kind == OwnerKind::DaemonSet).then(|| pod.owner.clone());
         NamespacedName::new(name.namespace(), &owner.or_else(daemon).unwrap_or(name.name().into()))
     }

@@ -32,6 +32,8 @@ pub struct VolumeClaimRow {
     /// Why no pod can use the claim.
     pub(super) problem: Option<&'static str>,
     pub(super) sharing: Sharing,
+    /// Whether it is a generic ephemeral volume, which each pod has to itself.
+    pub(super) is_ephemeral: bool,
     has_attributes_class: bool,
     pub(super) size: Amount,
     /// The node that kube-scheduler has chosen for a volume that is yet to be provisioned.
@@ -79,6 +81,7 @@ impl From<VolumeClaim> for VolumeClaimRow {
             volume,
             problem,
             sharing,
+            is_ephemeral: metadata.controller().is_some_and(|owner| owner.kind == "Pod"),
             has_attributes_class: spec
                 .volume_attributes_class_name
                 .is_some_and(|it| !it.is_empty()),

@@ -88,6 +88,7 @@ impl Disruption {
             let Phase::Waiting(until) = active.phase else { continue };
             if uptime < until
                 || !active.awaited_replacements(index).is_empty()
+                || !active.handovers(index).is_empty()
                 || active
                     .live_claims(index)
                     .any(|it| self.evicted_pods.awaited_by(index, it).is_some())

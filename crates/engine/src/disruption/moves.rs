@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use karpenter_capi_core::{
     api::condition::{INITIALIZED, stored_time},
@@ -13,11 +14,12 @@ use karpenter_capi_core::{
         Text, brief_list,
         duration::after,
         keys,
-        names::{ClaimName, Uid},
+        names::{ClaimName, NamespacedName, Uid},
         price::Price,
     },
     state::{
         fact::{Claim, Pool},
+        handover::Handover,
         index::Index,
         snapshot::Snapshot,
     },
@@ -107,6 +109,8 @@ pub struct ActiveMove {
     pub(super) blocked_since: Option<Duration>,
     /// Since when the move has waited for evicted pods that are overdue.
     stopped_since: Option<Duration>,
+    /// When a pod on the move's nodes was last seen to wait for its successor.
+    handing_over_at: Option<Timestamp>,
 }
 
 /// Whose fault it is that a move is cancelled. This decides what backs off.
@@ -133,6 +137,7 @@ impl ActiveMove {
             lost_replacement: None,
             blocked_since: None,
             stopped_since: None,
+            handing_over_at: None,
         }
     }
 
@@ -154,6 +159,25 @@ impl ActiveMove {
         self.stored.replacements.iter().filter(|name| !is_initialized(name)).cloned().collect()
     }
 
+    /// The pods on the move's nodes that wait for their successors.
+    pub(super) fn handovers<'a>(
+        &self,
+        index: &'a Index,
+    ) -> Vec<(&'a NamespacedName, &'a Handover)> {
+        let nodes = self.live_claims(index).filter_map(|claim| claim.status.node_name.as_ref());
+        nodes.flat_map(|node| index.handovers_on(node)).collect()
+    }
+
+    fn check_handovers(&mut self, view: &View) -> Result<(), Cancellation> {
+        for (pod, handover) in self.handovers(&view.index) {
+            if handover.is_overdue(view.now.wall) {
+                return Err(Cancellation(Fault::Move, Blocker::SuccessorNotReady(pod.clone())));
+            }
+            self.handing_over_at = Some(view.now.wall);
+        }
+        Ok(())
+    }
+
     fn is_recorded(&self, index: &Index) -> bool {
         self.live_claims(index).all(|claim| {
             claim.metadata.annotations.get(keys::MOVE) == Some(&self.annotation)
@@ -165,6 +189,7 @@ impl ActiveMove {
     fn advance(&mut self, view: &View, out: &mut Outbox) -> Result<(), Cancellation> {
         let index = &view.index;
         let uptime = view.now.uptime;
+        self.check_handovers(view)?;
         match &self.phase {
             Phase::Recording if self.is_recorded(index) => {
                 self.launch_replacements(view, out);
@@ -242,7 +267,8 @@ impl ActiveMove {
     fn check_deadline(&self, view: &View) -> Result<(), Cancellation> {
         let now = view.now.wall;
         let active_since = view.activity.active_since().unwrap_or(now);
-        if now < self.stored.deadline.0.max(after(active_since, MOVE_TIMEOUT)) {
+        let counted_from = self.handing_over_at.map_or(active_since, |at| at.max(active_since));
+        if now < self.stored.deadline.0.max(after(counted_from, MOVE_TIMEOUT)) {
             return Ok(());
         }
         let late = self.awaited_replacements(&view.index);

@@ -41,7 +41,11 @@ impl History {
         (!self.batch.is_empty()).then_some(self.due)
     }
 
-    pub fn to_store(&mut self, stored: &[HistoryEntry], uptime: Duration) -> Vec<HistoryEntry> {
+    pub fn entries_to_store(
+        &mut self,
+        stored: &[HistoryEntry],
+        uptime: Duration,
+    ) -> Vec<HistoryEntry> {
         self.unstored.take_if(|entries| entries == stored);
         if self.due().is_some_and(|due| due <= uptime) {
             let entries = self.unstored.get_or_insert_with(|| stored.to_vec());

@@ -85,7 +85,7 @@ impl NodeClasses {
         }
         let key = ReconcileKey::Class(name.clone());
         let reports = self.0.entry(class.metadata.uid.clone()).or_default();
-        let history = reports.history.to_store(&class.status.history, view.now.uptime);
+        let history = reports.history.entries_to_store(&class.status.history, view.now.uptime);
         if let Some(due) = reports.history.due() {
             out.queue.requeue_at(&key, due);
         }

@@ -122,9 +122,8 @@ impl Provisioner {
             Some(Row::Node(new)) => {
                 let is_newly_tainted = new.has_taint(keys::DISRUPTED_TAINT)
                     && index.nodes.get(name).is_some_and(|it| !it.has_taint(keys::DISRUPTED_TAINT));
-                if is_newly_tainted
-                    && index.claim_of(new).is_some_and(|it| it.metadata.is_deleting())
-                {
+                let is_deleted = || index.claim_of(new).is_some_and(|it| it.metadata.is_deleting());
+                if is_newly_tainted && (new.is_being_migrated() || is_deleted()) {
                     self.batch.trigger(uptime);
                 }
             }
@@ -145,7 +144,7 @@ impl Provisioner {
         let has_pods = !index.pending.is_empty()
             || has_retiring_node
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
-            || index.nodes.values().any(|node| node.metadata.is_deleting());
+            || index.nodes.values().any(|it| it.metadata.is_deleting() || it.is_being_migrated());
         if !has_pods && index.buffers.is_empty() && !self.forecast.wants_nodes() {
             return;
         }

@@ -9,6 +9,7 @@ pub mod facts;
 pub mod finalize;
 pub mod gate;
 pub mod grace;
+pub mod handover;
 mod job_retries;
 pub mod keep;
 pub mod repair;
@@ -69,6 +70,8 @@ pub struct Termination {
     pub deletions: Deletions,
     departures: Departures,
     evictions: BTreeMap<NamespacedName, Eviction>,
+    /// The pods whose successors are to be started now.
+    handovers_due: BTreeSet<NamespacedName>,
     job_retries: JobRetries,
     /// The claim whose Node was last removed ahead of pods that have a PodDisruptionBudget.
     early_removal: Option<ClaimName>,
@@ -152,6 +155,9 @@ impl Termination {
         let reason = cause.as_str();
         let call = self.authorize_claim(cx.view, peers, cx.claim, cause).inspect_err(|denial| {
             tracing::debug!(nodeclaim = %cx.name, reason, "not deleting the claim: {denial}");
+            if *denial == Denial::AwaitsSuccessors {
+                self.begin_handovers(cx);
+            }
             if !matches!(denial, Denial::Unconfirmed(..)) {
                 cx.poll(DENIAL_POLL_SECONDS);
             }

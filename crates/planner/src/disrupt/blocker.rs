@@ -171,6 +171,8 @@ pub enum Blocker {
     ReplacementGone(ClaimName),
     #[error("its replacement {} was not initialized in time", brief_list(.0))]
     ReplacementsTimedOut(Vec<ClaimName>),
+    #[error("the successor of pod {0} did not become Ready in time, so that pod stays")]
+    SuccessorNotReady(NamespacedName),
     #[error("it has taken too long")]
     MoveTimedOut,
 }

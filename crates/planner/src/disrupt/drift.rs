@@ -20,6 +20,8 @@ use karpenter_capi_core::{
 /// An instance type that has just been launched exists, whatever the catalog says.
 const CATALOG_GRACE: Duration = Duration::from_secs(60 * 60);
 
+pub const TEMPLATE_DRIFTED: &str = "TemplateDrifted";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drift {
     pub reason: &'static str,
@@ -116,10 +118,10 @@ fn describe(
             format!("{} {}: {change}", keys::NODE_CLASS_KIND, claim.spec.node_class_ref.name),
         ),
         Difference::Infrastructure(change) => {
-            drifted("TemplateDrifted", format!("{infrastructure}: spec.template.spec.{change}"))
+            drifted(TEMPLATE_DRIFTED, format!("{infrastructure}: spec.template.spec.{change}"))
         }
         Difference::Bootstrap(change) => {
-            drifted("TemplateDrifted", format!("{bootstrap}: spec.template.spec.{change}"))
+            drifted(TEMPLATE_DRIFTED, format!("{bootstrap}: spec.template.spec.{change}"))
         }
     }
 }

@@ -17,6 +17,7 @@ pub mod pipeline;
 pub mod preview;
 pub mod protection;
 pub mod repair_brake;
+pub mod risks;
 pub mod simulation;
 pub mod statics;
 pub mod thresholds;

@@ -1,6 +1,9 @@
 //! Playing the controller's decisions on a copy of a cluster, until it has nothing left to do.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
@@ -10,14 +13,17 @@ use karpenter_capi_core::{
         meta::Meta,
     },
     model::{
-        Text, keys,
+        Text,
+        budget::DisruptionReason,
+        keys,
         names::{ClaimName, NamespacedName, NodeName, ProviderId},
         price::Price,
     },
     state::{
         fact::{Claim, NodeRow, Pool, Row},
-        index::Index,
+        index::{Index, is_deleted_with_nodes},
         pod::{PodRow, Stage},
+        pools::price_at_launch,
         snapshot::{Policy, Purpose, Snapshot},
     },
 };
@@ -29,6 +35,7 @@ use crate::{
         drift::{self, Drift, DriftCheck},
         pipeline::Pipeline,
         protection,
+        risks::{Placements, Risk, limits_below_use},
         simulation::{DisruptionSimulation, SimulationResult},
         statics::StaticPool,
     },
@@ -44,6 +51,7 @@ pub enum StepReason {
     Disruption(Reason),
     /// Pods are pending, or a static pool is not at its `replicas`.
     Scaling,
+    PoolDeleted,
 }
 
 impl StepReason {
@@ -51,6 +59,7 @@ impl StepReason {
         match self {
             Self::Disruption(reason) => reason.as_str(),
             Self::Scaling => "Scaling",
+            Self::PoolDeleted => "PoolDeleted",
         }
     }
 }
@@ -60,6 +69,8 @@ pub struct Step {
     pub removed: Vec<Text>,
     pub added: Vec<(Text, PlannedClaim)>,
     pub pods: usize,
+    /// The workloads whose pods move.
+    pub workloads: BTreeSet<NamespacedName>,
     /// This is negative if the step adds to the bill.
     pub saving: Price,
 }
@@ -70,7 +81,8 @@ pub struct Preview {
     pub drifted: Vec<(Text, Drift)>,
     pub steps: Vec<Step>,
     /// The nodes that should go and cannot, by name.
-    pub blocked: BTreeMap<Text, (Reason, Blocker)>,
+    pub blocked: BTreeMap<Text, (StepReason, Blocker)>,
+    pub risks: Vec<Risk>,
     pub before: Price,
     pub after: Price,
     /// How much of the list prices of all nodes commitments cover.
@@ -85,6 +97,8 @@ struct Playback<'a> {
     policy: &'a Policy,
     now: Timestamp,
     launched: usize,
+    /// The names of the claims whose templates have changed.
+    of_old_templates: BTreeSet<Text>,
     preview: Preview,
 }
 
@@ -98,10 +112,20 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
     if index.our_claims().next().is_none() && !has_static_pool {
         return None;
     }
-    let mut playback = Playback { index, policy, now, launched: 0, preview: Preview::default() };
+    let mut playback = Playback {
+        index,
+        policy,
+        now,
+        launched: 0,
+        of_old_templates: BTreeSet::new(),
+        preview: Preview::default(),
+    };
+    playback.list_drifted();
     playback.preview.before = playback.price();
     playback.preview.covered_before = playback.covered();
-    playback.list_drifted();
+    let placements = Placements::of(&playback.index);
+    let limits = limits_below_use(&playback.index);
+    playback.retire_deleted_pools();
     if policy.gates.static_capacity {
         for pool in playback.index.pools.clone().into_values() {
             playback.scale_static_pool(&pool);
@@ -109,6 +133,8 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
     }
     playback.provision();
     playback.disrupt();
+    playback.preview.risks =
+        [playback.stranded(&placements), placements.risks_until(&playback.index), limits].concat();
     playback.preview.after = playback.price();
     playback.preview.covered_after = playback.covered();
     Some(playback.preview)
@@ -117,11 +143,66 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
 impl Playback<'_> {
     fn price(&self) -> Price {
         let staying = self.index.our_claims().filter(|claim| !claim.metadata.is_deleting());
-        staying.filter_map(|claim| self.index.price(claim)).sum()
+        staying.filter_map(|claim| self.price_of(claim)).sum()
+    }
+
+    /// A node from an earlier template still has that template's disks.
+    fn price_of(&self, claim: &Claim) -> Option<Price> {
+        let has_old_template = self.of_old_templates.contains(&claim.metadata.name);
+        price_at_launch(claim).filter(|_| has_old_template).or_else(|| self.index.price(claim))
     }
 
     fn covered(&self) -> Price {
         self.index.cover(&self.index.commitments(self.now)).apply().covered()
+    }
+
+    /// The pods that have lost their node and get no other, and those that keep a node from going.
+    fn stranded(&self, placements: &Placements) -> Vec<Risk> {
+        let mut unplaced = Vec::new();
+        if !self.index.pending.is_empty() {
+            unplaced =
+                plan::plan(&self.index.snapshot(self.policy, Purpose::Provisioning, self.now))
+                    .unplaced;
+        }
+        let holding = self.preview.blocked.values().filter_map(|(_, blocker)| match blocker {
+            Blocker::Stranded(stranded) => Some((&stranded.pod, stranded.why.clone())),
+            _ => None,
+        });
+        let pending = unplaced.iter().map(|(pod, why)| (pod, why.to_string()));
+        placements.risks_of_stranding(pending.chain(holding))
+    }
+
+    /// A deleted pool's nodes go even if no other pool can take their pods.
+    fn retire_deleted_pools(&mut self) {
+        let pipeline = Pipeline {
+            index: &self.index,
+            policy: self.policy,
+            horizon: Horizon::Eventually,
+            now: self.now,
+        };
+        let budgets = pipeline.stored_budgets();
+        let mut retiring = Vec::new();
+        for claim in self.index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
+            let pool = self.index.pool_of(claim).filter(|pool| is_deleted_with_nodes(pool));
+            let Some(pool) = pool else { continue };
+            let node = self.index.node_of(claim);
+            let protection = node.and_then(|node| {
+                protection::any(&self.index, claim, &node, Reason::Drifted, self.now)
+            });
+            let is_closed = budgets.allowed(Some(pool), DisruptionReason::Drifted) == 0;
+            let closed = is_closed.then(|| Blocker::BudgetAllowsNone((&pool.metadata.name).into()));
+            match protection.map(Blocker::from).or(closed) {
+                Some(blocker) => {
+                    _ = self
+                        .preview
+                        .blocked
+                        .insert(node_name(claim), (StepReason::PoolDeleted, blocker));
+                }
+                None => retiring.push(claim.clone()),
+            }
+        }
+        let retiring: Vec<_> = retiring.iter().map(Arc::as_ref).collect();
+        self.apply(StepReason::PoolDeleted, &retiring, &Plan::default(), &Snapshot::default());
     }
 
     fn list_drifted(&mut self) {
@@ -130,6 +211,9 @@ impl Playback<'_> {
                 && claim.status.conditions.is_true(LAUNCHED)
                 && let DriftCheck::Drifted(drift) = drift::check(&self.index, claim, self.now)
             {
+                if drift.reason == drift::TEMPLATE_DRIFTED {
+                    self.of_old_templates.insert(claim.metadata.name.clone());
+                }
                 self.preview.drifted.push((node_name(claim), drift));
             }
         }
@@ -191,7 +275,10 @@ impl Playback<'_> {
     fn apply(&mut self, reason: StepReason, removed: &[&Claim], plan: &Plan, snapshot: &Snapshot) {
         let pods =
             removed.iter().map(|it| self.index.node_usage(&node_name(it)).reschedulable).sum();
-        let price_removed: Price = removed.iter().filter_map(|claim| self.index.price(claim)).sum();
+        let leaving = removed.iter().flat_map(|claim| self.index.pods_on(&node_name(claim)));
+        let moving = leaving.filter(|(_, pod)| pod.is_reschedulable());
+        let workloads = moving.map(|(key, pod)| self.index.workload_name(key, pod)).collect();
+        let price_removed: Price = removed.iter().filter_map(|claim| self.price_of(claim)).sum();
         let covered_before = self.covered();
         let mut added = Vec::new();
         for planned in &plan.claims {
@@ -216,7 +303,7 @@ impl Playback<'_> {
             let price_added: Price = added.iter().map(|(_, node)| node.price).sum();
             let more_covered = self.covered().0 - covered_before.0;
             let saving = Price(price_removed.0 - price_added.0 + more_covered);
-            self.preview.steps.push(Step { reason, removed, added, pods, saving });
+            self.preview.steps.push(Step { reason, removed, added, pods, workloads, saving });
         }
     }
 
@@ -264,7 +351,9 @@ impl Playback<'_> {
     fn note_blocked(&mut self, blocked: Vec<BlockedCandidate>) {
         for BlockedCandidate { node, reason, blocker } in blocked {
             if reason != Reason::Underutilized {
-                self.preview.blocked.insert(node_name(&node.claim), (reason, blocker));
+                self.preview
+                    .blocked
+                    .insert(node_name(&node.claim), (StepReason::Disruption(reason), blocker));
             }
         }
     }

@@ -4,16 +4,21 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    api::condition::{ConditionStatus, DRAINED, VOLUMES_DETACHED},
+    api::{
+        condition::{ConditionStatus, DRAINED, VOLUMES_DETACHED},
+        meta::Meta,
+    },
     capi::inventory::ReadFrom,
     model::{
         Text, brief_list,
-        keys::{self, DO_NOT_DISRUPT, SAFE_TO_EVICT, SCALE_DOWN_DISABLED},
+        keys::{self, DO_NOT_DISRUPT, SAFE_TO_EVICT, SCALE_DOWN_DISABLED, START_BEFORE_EVICT},
         names::NamespacedName,
+        taint::Taint,
     },
     state::{
         controller::{Retries, Workload},
         fact::{Claim, NodeRow, Pdb},
+        handover::NoOverlap,
         index::Index,
         pod::{Control, OwnerKind, Phase, PodRow, SafeToEvict},
     },
@@ -48,6 +53,16 @@ pub enum Protection {
         "pod {pod} would not be made again while {earlier} of its StatefulSet is not Ready; mend that pod to let it go"
     )]
     WaitsForPredecessor { pod: NamespacedName, earlier: NamespacedName },
+    #[error(
+        "pod {pod} asks that its successor start first, but {why}; annotate it \
+         {START_BEFORE_EVICT}: \"false\" to let it go"
+    )]
+    CannotOverlap { pod: NamespacedName, why: NoOverlap },
+    #[error(
+        "pod {0} tolerates a cordon, so its successor could land on a node that is about to go; \
+         narrow its tolerations, or move it away"
+    )]
+    ToleratesCordon(NamespacedName),
     #[error("PodDisruptionBudget {pdb} allows no eviction of pod {pod}")]
     Pdb { pdb: NamespacedName, pod: NamespacedName },
     #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
@@ -60,6 +75,22 @@ pub enum Protection {
 }
 
 impl Protection {
+    pub fn pod(&self) -> Option<&NamespacedName> {
+        match self {
+            Self::NodeAnnotation(_) | Self::PdbOfTolerantPods { .. } => None,
+            Self::DoNotDisrupt(pod)
+            | Self::NotSafeToEvict(pod)
+            | Self::UntilCompletion(pod)
+            | Self::NoController(pod)
+            | Self::ToleratesCordon(pod)
+            | Self::WouldFailJob { pod, .. }
+            | Self::WaitsForPredecessor { pod, .. }
+            | Self::CannotOverlap { pod, .. }
+            | Self::Pdb { pod, .. }
+            | Self::SeveralPdbs { pod, .. } => Some(pod),
+        }
+    }
+
     /// Whether it may be the doing of another drain, and end when that drain's pods are back.
     pub fn may_be_temporary(&self, index: &Index) -> bool {
         match self {
@@ -78,9 +109,11 @@ pub fn overrides_pods(claim: &Claim, reason: Reason) -> bool {
 }
 
 fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
-    let is_set = |key| {
-        [&node.metadata, &claim.metadata].iter().any(|it| it.annotations.value(key) == Some("true"))
-    };
+    of_annotations(&node.metadata).or_else(|| of_annotations(&claim.metadata))
+}
+
+fn of_annotations(object: &Meta) -> Option<Protection> {
+    let is_set = |key| object.annotations.value(key) == Some("true");
     [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED]
         .into_iter()
         .find(|key| is_set(key))
@@ -171,8 +204,11 @@ pub fn of_pod(
     if pod.has_do_not_disrupt(now) {
         return Some(Protection::DoNotDisrupt(key.clone()));
     }
-    if !pod.is_placed() || pod.belongs_to_node() {
+    if !pod.is_placed() || pod.belongs_to_node() || pod.handover.is_some() {
         return None;
+    }
+    if let Some(why) = index.refused_overlap(pod) {
+        return Some(Protection::CannotOverlap { pod: key.clone(), why });
     }
     match pod.safe_to_evict {
         SafeToEvict::True => None,
@@ -216,6 +252,11 @@ fn evicts_unhealthy(index: &Index, name: &NamespacedName, pdb: &Pdb) -> bool {
 
 /// The first PodDisruptionBudget that would refuse to let a node's pods go.
 pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> {
+    all_of_pdbs(index, node, now).into_iter().next()
+}
+
+fn all_of_pdbs(index: &Index, node: &str, now: Timestamp) -> Vec<Protection> {
+    let mut protections = Vec::new();
     let mut tolerant = BTreeMap::<&NamespacedName, (&Pdb, usize)>::new();
     for (key, pod) in
         index.pods_on(node).filter(|(_, pod)| pod.is_drainable(now) && pod.is_placed())
@@ -225,8 +266,13 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
             // The eviction API asks no budget about a pod that has not started.
             _ if pod.phase == Phase::Pending && !pod.is_ready => {}
             [(name, pdb)] if !pod.is_ready && evicts_unhealthy(index, name, pdb) => {}
+            // Its successor adds a healthy pod, which makes room in a budget that is met.
+            _ if pod.handover.is_some() => {}
+            [(_, pdb)]
+                if pdb.current_healthy >= pdb.desired_healthy && index.starts_before_evict(pod) => {
+            }
             [(name, pdb)] if pdb.disruptions_allowed == 0 => {
-                return Some(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
+                protections.push(Protection::Pdb { pdb: name.clone(), pod: key.clone() });
             }
             [(name, pdb)] if pod.tolerates_closed_node() => {
                 tolerant.entry(name).or_insert((pdb, 0)).1 += 1;
@@ -234,15 +280,18 @@ pub fn of_pdbs(index: &Index, node: &str, now: Timestamp) -> Option<Protection> 
             [_] => {}
             ref several => {
                 let pdbs = brief_list(several.iter().map(|(name, _)| name));
-                return Some(Protection::SeveralPdbs { pod: key.clone(), pdbs });
+                protections.push(Protection::SeveralPdbs { pod: key.clone(), pdbs });
             }
         }
     }
     // These pods are evicted only once their Node is gone, when the eviction API can no longer hold them back.
-    tolerant.into_iter().find_map(|(name, (pdb, pods))| {
+    for (name, (pdb, pods)) in tolerant {
         let allowed = disruptions_left(index, name, pdb);
-        (pods > allowed).then(|| Protection::PdbOfTolerantPods { pdb: name.clone(), pods, allowed })
-    })
+        if pods > allowed {
+            protections.push(Protection::PdbOfTolerantPods { pdb: name.clone(), pods, allowed });
+        }
+    }
+    protections
 }
 
 fn of_stateful_sets(index: &Index, node: &str) -> Option<Protection> {
@@ -283,6 +332,23 @@ pub fn any(
     let name = &node.metadata.name;
     let of_pdbs = if index.pdbs.is_empty() { None } else { of_pdbs(index, name, now) };
     of_pdbs.or_else(|| of_stateful_sets(index, name))
+}
+
+/// Everything that keeps `migrate` from draining a node that is not ours.
+pub fn against_migration(index: &Index, node: &NodeRow, now: Timestamp) -> Vec<Protection> {
+    let name = &node.metadata.name;
+    let mut protections = Vec::from_iter(of_annotations(&node.metadata));
+    for (key, pod) in index.pods_on(name) {
+        protections.extend(of_pod(index, key, pod, now));
+        let has_successor = pod.is_placed() && Workload::of(pod).is_some();
+        if has_successor && pod.tolerates(&Taint::cordoned()) && pod.tolerates(&Taint::migrating())
+        {
+            protections.push(Protection::ToleratesCordon(key.clone()));
+        }
+    }
+    protections.extend(all_of_pdbs(index, name, now));
+    protections.extend(of_stateful_sets(index, name));
+    protections
 }
 
 /// The retries of Jobs that nodes would use up if they all went, though each could go alone.

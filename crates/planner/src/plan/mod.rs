@@ -51,7 +51,11 @@ pub use self::{
     pack::Effort,
     relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, Vacated, with_relocator},
     standalone::cheapest_nodes,
-    unschedulable::{Unschedulable, funnel::Funnel},
+    unschedulable::{
+        Unschedulable,
+        fixes::{add_fixes, fixes_for_pool},
+        funnel::Funnel,
+    },
 };
 use self::{
     ledger::Ledger,

@@ -77,8 +77,8 @@ pub struct PriceLowerBound {
 /// A pod that would have nowhere to go.
 #[derive(Clone, Debug)]
 pub struct Stranded {
-    pod: NamespacedName,
-    why: String,
+    pub pod: NamespacedName,
+    pub why: String,
 }
 
 impl fmt::Display for Stranded {

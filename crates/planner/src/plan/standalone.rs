@@ -17,13 +17,8 @@ use karpenter_capi_core::{
 
 use super::{PlannedClaim, plan, unschedulable::Unschedulable};
 
-/// The `count` cheapest nodes that each hold `requests`, or the reason why there is none. The
-/// snapshot must have only one pool.
-pub fn cheapest_nodes(
-    mut snapshot: Snapshot,
-    requests: &Resources,
-    count: usize,
-) -> Result<Vec<PlannedClaim>, String> {
+/// A pod that stands for one node of any kind.
+pub(super) fn placeholder(snapshot: &Snapshot, requests: &Resources) -> PendingPod {
     let mut shape = Shape { requests: requests.clone(), ..Shape::default() };
     shape.requests.underlay(&[(PODS, Amount::units(1))].into_iter().collect());
     shape
@@ -37,15 +32,24 @@ pub fn cheapest_nodes(
     }
     // A port that no real pod can have gives each placeholder a node of its own.
     shape.host_ports.push(HostPort { address: None, port: 0, protocol: Protocol::Tcp });
-    let placeholder = PendingPod {
+    PendingPod {
         name: NamespacedName::new("", ""),
         identity: Arc::default(),
         shape: shape.into(),
         volumes: None,
         role: Role::Placeholder,
         needs_untried_node: false,
-    };
-    snapshot.pods = vec![placeholder; count];
+    }
+}
+
+/// The `count` cheapest nodes that each hold `requests`, or the reason why there is none. The
+/// snapshot must have only one pool.
+pub fn cheapest_nodes(
+    mut snapshot: Snapshot,
+    requests: &Resources,
+    count: usize,
+) -> Result<Vec<PlannedClaim>, String> {
+    snapshot.pods = vec![placeholder(&snapshot, requests); count];
     let plan = plan(&snapshot);
     if plan.claims.is_empty()
         && let Some((_, why)) = plan.unplaced.first()

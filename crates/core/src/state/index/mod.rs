@@ -61,6 +61,8 @@ pub struct Index {
     pub pods: Pods,
     pub nodes: BTreeMap<NodeName, Arc<NodeRow>>,
     pub namespaces: BTreeMap<Text, Labels>,
+    /// The namespaces that have opted their pods in to `start-before-evict`.
+    pub(super) start_before_evict: BTreeSet<Text>,
     /// An object that cannot be deleted, so the garbage collector leaves alone whatever it owns.
     pub undeletable_owner: Option<Owner>,
     pub daemons: BTreeMap<NamespacedName, Daemon>,
@@ -83,6 +85,8 @@ pub struct Index {
     pub(super) untried: BTreeSet<NamespacedName>,
     /// The pods that a kubelet has refused or evicted.
     pub rejected: BTreeSet<NamespacedName>,
+    /// The pods that have left their ReplicaSet for a successor, and are not deleted yet.
+    pub handovers: BTreeSet<NamespacedName>,
     pub nodes_by_provider_id: Lookup<ProviderId, NodeName>,
     pub nodes_by_claim_label: Lookup<ClaimName, NodeName>,
     pub claims_by_provider_id: Lookup<ProviderId, ClaimName>,

@@ -80,6 +80,9 @@ impl Index {
         } else if pod.rejection.is_some() {
             self.rejected.insert(key.clone());
         }
+        if pod.handover.is_some() && pod.deleted.is_none() {
+            self.handovers.insert(key.clone());
+        }
         if let Some(node) = pod.node() {
             let on_node = self.pods_by_node.entry(node.clone()).or_default();
             on_node.pods.insert(key.clone());
@@ -97,6 +100,7 @@ impl Index {
         self.pending.remove(key);
         self.untried.remove(key);
         self.rejected.remove(key);
+        self.handovers.remove(key);
         if let Some(node) = pod.node()
             && let Some(on_node) = self.pods_by_node.get_mut(node)
         {

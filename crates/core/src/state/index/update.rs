@@ -7,7 +7,10 @@ use crate::{
         meta::Owner,
     },
     model::names::{NamespacedName, ProviderId},
-    state::fact::{Claim, Row},
+    state::{
+        fact::{Claim, Row},
+        handover::OptIn,
+    },
 };
 
 fn provider_id(claim: &Claim) -> Option<ProviderId> {
@@ -43,6 +46,11 @@ impl Index {
             Row::Namespace(namespace) => {
                 if name == "kube-system" {
                     self.undeletable_owner = Some(Owner::new("v1", "Namespace", &namespace));
+                }
+                if OptIn::read(&namespace) == OptIn::True {
+                    self.start_before_evict.insert(name.into());
+                } else {
+                    self.start_before_evict.remove(name);
                 }
                 self.namespaces.insert(name.into(), namespace.labels);
             }
@@ -151,6 +159,7 @@ impl Index {
             Kind::Node => self.remove_node(name),
             Kind::Namespace => {
                 self.namespaces.remove(name);
+                self.start_before_evict.remove(name);
             }
             Kind::DaemonSet => {
                 self.daemons.remove(key);

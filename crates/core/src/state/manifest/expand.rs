@@ -32,10 +32,11 @@ pub type WorkloadKey = (Text, NamespacedName);
 pub struct WorkloadManifest {
     place: Arc<str>,
     metadata: Meta,
-    template: PodTemplate,
+    pub(super) template: PodTemplate,
     replicas: u32,
-    /// A workload that is scaled to zero by hand is left alone by its HorizontalPodAutoscaler.
-    is_scaled_to_zero: bool,
+    /// The value of `spec.replicas`, which a manifest leaves out if something else scales it.
+    pub(super) written_replicas: Option<u32>,
+    recreates: bool,
     first_ordinal: u32,
     claim_templates: Vec<Lenient<ClaimSpec>>,
     retries: Retries,
@@ -80,11 +81,20 @@ impl WorkloadManifest {
             metadata,
             template,
             replicas,
-            is_scaled_to_zero: spec.replicas == Some(0),
+            written_replicas: spec.replicas,
+            recreates: object["spec"]["strategy"]["type"] == "Recreate",
             first_ordinal: spec.ordinals.start,
             claim_templates: spec.volume_claim_templates,
             retries,
         })
+    }
+
+    pub(super) fn owner(&self) -> Option<WorkloadKey> {
+        owner_of(&self.metadata)
+    }
+
+    pub(super) fn keep_replicas(&mut self, running: usize) {
+        self.replicas = self.replicas.max(running.try_into().unwrap_or(u32::MAX));
     }
 
     /// Adds the workload to the index, with `count` new pods.
@@ -133,6 +143,7 @@ impl WorkloadManifest {
             wanted: self.replicas,
             requests: row.shape.requests.clone(),
             retries: self.retries,
+            recreates: self.recreates,
             ..Controller::default()
         };
         index.put(key.clone(), Row::Controller(watched_kind, controller.into()));
@@ -151,7 +162,7 @@ impl WorkloadManifest {
     }
 }
 
-fn owner_of(metadata: &Meta) -> Option<WorkloadKey> {
+pub(super) fn owner_of(metadata: &Meta) -> Option<WorkloadKey> {
     let owner = metadata.controller().or(metadata.owner_references.first())?;
     Some((owner.kind.clone(), NamespacedName::new(&metadata.namespace, &owner.name)))
 }
@@ -201,7 +212,10 @@ fn count_owned(manifests: &Manifests) -> BTreeMap<WorkloadKey, u32> {
 /// A workload's replicas, or as many more as its autoscaler keeps.
 fn wanted_pods(manifests: &Manifests, key: &WorkloadKey, workload: &WorkloadManifest) -> u32 {
     let stand_in = manifests.stand_ins.get(key);
-    if workload.is_scaled_to_zero && stand_in.is_none() && !manifests.scaled_from_zero.contains(key)
+    // A workload that is scaled to zero by hand is left alone by its HorizontalPodAutoscaler.
+    if workload.written_replicas == Some(0)
+        && stand_in.is_none()
+        && !manifests.scaled_from_zero.contains(key)
     {
         return 0;
     }

@@ -1,10 +1,13 @@
 //! Turns the objects that were read from files into the index of one cluster.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
-use super::{InputError, Manifests, expand};
+use super::{InputError, Manifests, changes, expand};
 use crate::{
     api::{kind::GroupKind, node_class::NodeClassSpec},
     capi::{
@@ -36,6 +39,7 @@ impl Manifests {
     /// Makes the workloads' pods and resolves the NodeClasses.
     pub fn load(mut self, setting: &Setting) -> Result<Loaded, InputError> {
         let cluster = self.choose_cluster(setting.cluster.as_ref())?;
+        changes::apply(&mut self)?;
         expand::expand(&mut self)?;
         self.resolve_classes(cluster.as_deref(), setting);
         self.index.resolve_overlays();
@@ -114,7 +118,8 @@ impl Manifests {
         for (name, class) in &index.classes {
             let resolution = match cluster {
                 Some(cluster) => Resolution::of(&class.spec, cluster, &catalogs),
-                None => Resolution::without_templates(&class.spec, region, &catalogs),
+                None => Resolution::without_templates(&class.spec, region, &catalogs)
+                    .only_sizes_like(&running_sizes(index, name), &class.spec),
             };
             let resolution = resolution.corrected_by(&class.status.learned);
             let kind = keys::NODE_CLASS_KIND;
@@ -180,6 +185,15 @@ impl Manifests {
             ));
         }
     }
+}
+
+/// The Azure sizes of a NodeClass's nodes.
+fn running_sizes(index: &Index, class: &str) -> Vec<&'static azure::Size> {
+    let own = index.our_claims().filter(|claim| *claim.spec.node_class_ref.name == *class);
+    let joined = own.filter(|claim| claim.status.node_name.is_some());
+    let names: BTreeSet<_> =
+        joined.filter_map(|claim| claim.metadata.labels.value(keys::INSTANCE_TYPE)).collect();
+    names.into_iter().filter_map(azure::Size::named).collect()
 }
 
 /// Gives each PodDisruptionBudget that has no status the one that it would get.

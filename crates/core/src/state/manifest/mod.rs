@@ -2,6 +2,7 @@
 //! would have them.
 
 mod admission;
+mod changes;
 mod decode;
 mod expand;
 mod fields;
@@ -15,6 +16,7 @@ use std::{
 };
 
 pub use admission::Admission;
+pub use changes::Deletion;
 pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
 pub use load::{Loaded, Setting};
 use serde_json::Value;
@@ -57,6 +59,12 @@ pub enum Selection {
 pub struct Manifests {
     pub first_pool: Option<Text>,
     pub secrets: BTreeMap<NamespacedName, Secret>,
+    /// The namespace of the objects that name none. Unset, it is `default`.
+    pub namespace: Option<Text>,
+    /// The objects that are taken to be deleted.
+    pub deletions: Vec<Deletion>,
+    /// The workloads that a file gives other requests than an earlier file or the server did.
+    rollouts: BTreeSet<WorkloadKey>,
     warnings: Vec<String>,
     index: Index,
     admission: Admission,
@@ -116,6 +124,10 @@ impl Manifests {
         Ok(())
     }
 
+    fn default_namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
     /// Refuses what `read` would refuse.
     pub fn check(object: Value) -> Result<(), FieldError> {
         Self::default().add(&"".into(), object)
@@ -151,7 +163,9 @@ impl Manifests {
             self.warnings.push(format!("{place}: {unknown}"));
         }
         decode::drop_nulls(&mut object);
-        let key = complete_metadata(&mut object, known.is_none_or(Kind::is_namespaced))?;
+        let namespace =
+            if known.is_none_or(Kind::is_namespaced) { self.default_namespace() } else { "" };
+        let key = complete_metadata(&mut object, namespace)?;
         if let Some(earlier) = self.seen.insert((group_kind.clone(), key.clone()), place.clone()) {
             self.warnings
                 .push(format!("{place}: replaces the object of the same name in {earlier}"));
@@ -166,7 +180,11 @@ impl Manifests {
                     let fact = Fact::read_strictly(&Source::PodModel(kind), &object)?;
                     self.index.put(key.clone(), fact.row);
                 }
-                self.workloads.insert((group_kind.kind, key), workload);
+                let key = (group_kind.kind, key);
+                if changes::rolls_out(self, &key, &workload) {
+                    self.rollouts.insert(key.clone());
+                }
+                self.workloads.insert(key, workload);
             }
             Category::Pod => {
                 self.pods.insert(key, typed(&object)?);
@@ -198,7 +216,7 @@ impl Manifests {
             self.warnings.push(format!("{place}: skipped; did you mean {meant}?"));
         } else if let Some((target, minimum)) = other_kinds::minimum_scale(&kind, &object) {
             if kind.kind == "Rollout" {
-                let key = complete_metadata(&mut object, true)?;
+                let key = complete_metadata(&mut object, self.default_namespace())?;
                 self.stand_ins.insert(target.clone(), (kind.kind, key));
             } else if kind.kind == "ScaledObject" {
                 self.scaled_from_zero.insert(target.clone());
@@ -206,7 +224,7 @@ impl Manifests {
             self.minimum_scales.insert(target, minimum);
         } else if other_kinds::is_workload(&kind, &object) {
             decode::drop_nulls(&mut object);
-            let key = complete_metadata(&mut object, true)?;
+            let key = complete_metadata(&mut object, self.default_namespace())?;
             // We have no schema of the kind, so what we cannot read may well be right.
             match WorkloadManifest::read(place.clone(), &kind.kind, &object) {
                 Ok(workload) => {
@@ -258,9 +276,10 @@ fn is_ours(kind: &GroupKind) -> bool {
     ["karpenter.sh", keys::GROUP].contains(&kind.group.as_str())
 }
 
+/// `default_namespace` is empty for a kind that has no namespace.
 fn complete_metadata(
     object: &mut Value,
-    is_namespaced: bool,
+    default_namespace: &str,
 ) -> Result<NamespacedName, FieldError> {
     let metadata = &object["metadata"];
     let name = text(&metadata["name"])
@@ -268,8 +287,8 @@ fn complete_metadata(
     let name = name.ok_or_else(|| {
         FieldError::new("metadata.name", "is missing or not text; give the object a name")
     })?;
-    let namespace =
-        if is_namespaced { text(&metadata["namespace"]).unwrap_or("default") } else { "" };
+    let own = text(&metadata["namespace"]).filter(|_| !default_namespace.is_empty());
+    let namespace = own.unwrap_or(default_namespace);
     let key = NamespacedName::new(namespace, name);
     object["metadata"]["name"] = key.name().into();
     object["metadata"]["namespace"] = key.namespace().into();

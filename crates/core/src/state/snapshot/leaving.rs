@@ -69,6 +69,6 @@ impl Index {
         let pdbs: Vec<_> = self.pdbs_of(pod).collect();
         !pod.has_do_not_disrupt(now)
             && pdbs.len() < 2
-            && !pdbs.iter().any(|(_, pdb)| pdb.never_allows)
+            && (!pdbs.iter().any(|(_, pdb)| pdb.never_allows) || self.starts_before_evict(pod))
     }
 }

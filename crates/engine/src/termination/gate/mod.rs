@@ -1,5 +1,7 @@
 //! The one gate for every removal. A request to delete or evict needs a [`Permit`], and only [`authorize`] makes one.
 
+mod handover;
+mod migration;
 #[cfg(test)]
 mod tests;
 
@@ -55,6 +57,12 @@ pub enum Request<'a> {
     OrphanedMachine(&'a Machine),
     /// A Node that someone has deleted, and that our finalizer still holds.
     AbandonedNode(&'a NodeRow),
+    /// A pod that has left its ReplicaSet, so that its successor could start.
+    HandedOverPod(&'a NamespacedName),
+    /// A pod on a node that the operator has asked the command `migrate` to retire.
+    MigratedPod(&'a NodeRow, &'a NamespacedName),
+    /// The Machine of such a node. The call marks it as the one that its MachineSet deletes next.
+    MigratedMachine(&'a Machine),
     /// One of our own objects, which the operator has asked the command `uninstall` to delete.
     Uninstall(Kind, &'a Meta),
 }
@@ -108,6 +116,8 @@ pub enum Denial {
     JobRetriesUsed,
     #[error("no deadline or lost VM allows a pod to be deleted outright")]
     NoForce,
+    #[error("pods on its node wait for their successors to be Ready")]
+    AwaitsSuccessors,
     #[error("the node has not been drained")]
     NotDrained,
 }
@@ -152,6 +162,23 @@ pub struct Facts<'a> {
 pub fn is_surely_idle(index: &Index, node: &NodeRow) -> bool {
     let is_silent = node.condition("Ready").is_some_and(|it| it.status == ConditionStatus::Unknown);
     !is_silent && !index.has_workload_pods(&node.metadata.name)
+}
+
+impl<'a> Facts<'a> {
+    /// The facts for a command, which has established nothing about any claim.
+    pub fn of_command(index: &'a Index, cluster: &'a str, brake: &'a OnceCell<Brake>) -> Self {
+        static NOTHING: Confirmed = Confirmed::new();
+        Self {
+            index,
+            gates: Gates::default(),
+            cluster: Ok(cluster),
+            protections: Ok(()),
+            confirmed: &NOTHING,
+            budgets: DisruptionBudgets::none(),
+            brake,
+            findings: Findings::default(),
+        }
+    }
 }
 
 fn require(holds: bool, denial: Denial) -> Result<(), Denial> {
@@ -221,7 +248,8 @@ pub fn authorize(facts: &Facts, request: Request) -> Result<Call, Denial> {
     facts.cluster.clone().map_err(Denial::CannotObserve)?;
     match request {
         Request::Claim(claim, cause) => {
-            facts.check_cause(claim, cause).map(|()| claim_deletion(&claim.metadata))
+            facts.check_cause(claim, cause)?;
+            facts.check_handed_over(claim, cause).map(|()| claim_deletion(&claim.metadata))
         }
         Request::Pod(claim, key, removal) => {
             let action = facts.check_pod(claim, key, removal)?;
@@ -243,6 +271,9 @@ pub fn authorize(facts: &Facts, request: Request) -> Result<Call, Denial> {
             facts.check_orphan(machine).map(|()| deletion(Source::machines(), &machine.metadata))
         }
         Request::AbandonedNode(node) => facts.check_abandoned(node).map(|()| node_release(node)),
+        Request::HandedOverPod(key) => facts.check_handed_over_pod(key),
+        Request::MigratedPod(node, key) => facts.check_migrated_pod(node, key),
+        Request::MigratedMachine(machine) => facts.check_migrated_machine(machine),
         Request::Uninstall(Kind::NodeClaim, claim) => Ok(claim_deletion(claim)),
         Request::Uninstall(kind, object) => {
             require(

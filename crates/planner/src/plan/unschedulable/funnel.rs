@@ -1,14 +1,17 @@
 //! The long answer for one NodePool, as the `explain` command shows it.
 //!
-//! A [`Funnel`] says how many offerings each constraint removed, which offering came nearest, and
-//! which changes would get the pod a node.
+//! A [`Funnel`] says how many offerings each constraint removed, and which offering came nearest.
 
 use std::collections::BTreeSet;
 
 use karpenter_capi_core::{
     catalog::OfferingId,
-    model::{brief_list, keys, names::PoolName, price::Price, quantity::Amount},
-    state::{pools::PoolView, snapshot::Snapshot},
+    model::{
+        names::PoolName,
+        price::Price,
+        quantity::{Amount, Resources},
+    },
+    state::pools::PoolView,
 };
 use serde::Serialize;
 
@@ -18,7 +21,6 @@ use super::{
 };
 use crate::plan::{
     ledger::Ledger,
-    plan,
     problem::{
         PodClassId, Problem,
         capacity::{Dimension, dominant_share},
@@ -38,7 +40,10 @@ pub struct Funnel {
     #[serde(rename = "obstacle")]
     pub why_empty: Option<String>,
     pub nearest_miss: Option<String>,
+    /// The likeliest comes first.
     pub fixes: Vec<String>,
+    #[serde(skip)]
+    pub(super) lowered_requests: Option<Resources>,
 }
 
 #[derive(Serialize)]
@@ -57,6 +62,7 @@ impl Funnel {
             why_empty: None,
             nearest_miss: None,
             fixes: Vec::new(),
+            lowered_requests: None,
         }
     }
 
@@ -104,9 +110,10 @@ impl Funnel {
             let offer = &problem.targets.offers[nearest];
             let offering = OfferingId::of(offer.instance_type, offer.offering);
             funnel.nearest_miss = Some(with_price(&offering, offer.list_price));
-            funnel.fixes.push(advice(ledger, class, failed, nearest));
+            if failed == Constraint::Requests {
+                funnel.lowered_requests = lowered_requests(ledger, class, nearest);
+            }
         }
-        funnel.fixes.extend(pool_changes_that_help(problem, class, pool));
         funnel
     }
 
@@ -138,7 +145,7 @@ fn describe(constraint: Constraint) -> &'static str {
     }
 }
 
-fn with_price(offering: &OfferingId, price: Price) -> String {
+pub(super) fn with_price(offering: &OfferingId, price: Price) -> String {
     format!("{offering} at {:.3} per hour", price.per_hour())
 }
 
@@ -177,93 +184,22 @@ fn nearest_miss(
     })
 }
 
-/// What to change so that the `nearest` offer passes the `failed` constraint.
-fn advice(ledger: &Ledger, class: PodClassId, failed: Constraint, nearest: TargetId) -> String {
-    let Problem { targets, free, classes, .. } = ledger.problem;
-    match failed {
-        Constraint::Taints => {
-            let tolerations = &classes[class].sample.shape.tolerations;
-            let taints = &targets.templates[targets.offers[nearest].template].taints;
-            let all = taints.iter().chain(targets.offers[nearest].late_taints());
-            let untolerated = all.filter(|taint| taint.blocks_scheduling(tolerations));
-            format!("give the pod a toleration for {}", brief_list(untolerated))
-        }
-        Constraint::NodeSelector | Constraint::NodeAffinity => format!(
-            "change {}, or let the pool offer that label in spec.template",
-            describe(failed)
-        ),
-        Constraint::Requests => {
-            let requests = ledger.requests_with(class, None);
-            let mut maximums = Vec::new();
-            for (index, dimension) in free.dimensions.iter().enumerate() {
-                let available = free.at(nearest)[index];
-                if requests[index] > available {
-                    let max = Amount(available.max(0));
-                    maximums.push(match dimension {
-                        Dimension::Resource(name) => format!("{max} {name}"),
-                        Dimension::Volumes(driver) => format!("{max} volumes of {driver}"),
-                    });
-                }
+/// The pod's requests, lowered to what the `nearest` offer has free. This is `None` if the offer lacks
+/// a resource altogether, since a pod that asks for one cannot do without it.
+fn lowered_requests(ledger: &Ledger, class: PodClassId, nearest: TargetId) -> Option<Resources> {
+    let free = &ledger.problem.free;
+    let requests = ledger.requests_with(class, None);
+    let mut lowered = Resources::default();
+    for ((dimension, requested), &available) in
+        free.dimensions.iter().zip(requests).zip(free.at(nearest))
+    {
+        match dimension {
+            _ if requested <= available => {}
+            Dimension::Resource(name) if available > 0 => {
+                lowered.insert(name.clone(), Amount(available));
             }
-            format!("lower the pod's requests to at most {}", brief_list(maximums))
-        }
-        Constraint::Volumes => "let the pool launch in the zone of the pod's volume".into(),
-        Constraint::DaemonSets => {
-            "change the host port or anti-affinity of the pod, or of that DaemonSet".into()
-        }
-        Constraint::Topology => {
-            "loosen that rule of the pod, or let the pool launch in more of its domains".into()
-        }
-        Constraint::UnavailableOfferings => String::from(
-            "wait for the next try, which `status` shows, or allow more sizes, zones or capacity \
-             types",
-        ),
-        Constraint::MinValues => {
-            "lower the pool's minValues, or run with --min-values-policy=BestEffort".into()
-        }
-        Constraint::Quotas => {
-            "raise that limit or quota or free some of it, or mend what has stopped the launches"
-                .into()
+            _ => return None,
         }
     }
-}
-
-/// The single changes to the pool after which the planner does launch a node for the pod. Each is
-/// found by planning the pod alone, without one of the pool's requirements or limits.
-fn pool_changes_that_help(problem: &Problem, class: PodClassId, pool: &PoolView) -> Vec<String> {
-    let pods = vec![problem.classes[class].sample.clone()];
-    let mut trial = Snapshot { pods, unsupported_pods: Vec::new(), ..problem.snapshot.clone() };
-    let mut launched_by = |pool: PoolView| {
-        trial.pools = vec![pool];
-        plan(&trial).claims.pop().map(|claim| with_price(&claim.offering, claim.price))
-    };
-    // If the pod gets a node when it is alone, the other pending pods are what stands in its way.
-    if launched_by(pool.clone()).is_some() {
-        return Vec::new();
-    }
-    let mut changes = Vec::new();
-    for (key, requirement) in pool.requirements.iter() {
-        // These requirements come from the pool's labels and name, and not from what a user wrote.
-        if pool.labels.contains(key) || *key == keys::NODE_POOL {
-            continue;
-        }
-        let mut changed = pool.clone();
-        changed.requirements.remove(key);
-        changed.min_values.retain(|(other, _)| other != key);
-        if let Some(node) = launched_by(changed) {
-            let requirement = requirement.describe(key);
-            changes
-                .push(format!("widen the pool's requirement {requirement}: it then gets {node}"));
-        }
-    }
-    for (resource, limit) in pool.limits.iter() {
-        let mut changed = pool.clone();
-        changed.limits.remove(resource);
-        if let Some(node) = launched_by(changed) {
-            changes.push(format!(
-                "raise the pool's spec.limits.{resource} from {limit}: it then gets {node}"
-            ));
-        }
-    }
-    changes
+    Some(lowered)
 }

@@ -2,17 +2,19 @@
 //!
 //! The search does not record why it refused a placement, because that would slow it down. Instead,
 //! [`filter`] goes through the constraints again afterwards, for the pods that are left over.
-//! [`pool`] does the same for a pool's own requirements. [`funnel`] gives the long form of both,
-//! with counts and suggested fixes, for the `explain` command.
+//! [`pool`] does the same for a pool's own requirements. [`funnel`] gives the long form of both
+//! for the `explain` command, and [`fixes`] finds the changes that would help.
 
 mod filter;
+pub mod fixes;
 pub mod funnel;
 pub mod pool;
 
 use std::fmt;
 
 use karpenter_capi_core::{
-    model::{Text, keys, names::PoolName, requirement::Requirement},
+    catalog::azure::Size,
+    model::{Text, keys, labels::Labels, names::PoolName, requirement::Requirement},
     state::{pools::PoolView, snapshot::UnsupportedPod},
 };
 
@@ -83,14 +85,18 @@ pub fn may_need_larger_sizes(ledger: &Ledger) -> bool {
         || (0..problem.classes.len()).any(|it| ledger.unplaced[it] > 0 && fails_before_limits(it))
 }
 
-/// If the requirement names an instance type that the pool's NodeClass leaves out, says why.
+/// If only sizes that the pool's NodeClass leaves out meet the requirement, says why it does.
 fn describe_left_out(pool: &PoolView, key: &str, requirement: &Requirement) -> Option<String> {
-    if ![keys::INSTANCE_TYPE, keys::SKU_NAME].contains(&key) {
+    let named = requirement.listed()?;
+    let sets = &pool.instance_type_sets;
+    let has_value = |labels: &Labels| labels.get(key).is_some_and(|value| named.contains(value));
+    let is_named = |name: &Text| match key {
+        keys::INSTANCE_TYPE | keys::SKU_NAME => named.contains(name),
+        _ => Size::named(name).is_some_and(|size| has_value(&size.instance_type().labels)),
+    };
+    if sets.iter().flat_map(|set| set.instance_types.iter()).any(|it| has_value(&it.labels)) {
         return None;
     }
-    let named = requirement.listed()?;
-    let is_named = |instance_type: &Text| named.contains(instance_type);
-    let mut left_out = pool.instance_type_sets.iter().flat_map(|offered| &offered.left_out);
-    let (instance_type, why) = left_out.find(|(instance_type, _)| is_named(instance_type))?;
-    Some(format!("{instance_type} is left out: {why}"))
+    let (name, why) = sets.iter().flat_map(|set| &set.left_out).find(|(name, _)| is_named(name))?;
+    Some(format!("{name} is left out: {why}"))
 }

@@ -7,6 +7,7 @@ mod failures;
 mod lifecycle;
 mod money;
 mod ownership;
+mod previews;
 mod protections;
 mod races;
 mod retirement;
