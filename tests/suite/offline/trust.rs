@@ -155,3 +155,11 @@ fn a_dump_without_templates_gets_only_sizes_like_those_that_run() {
     let size = karpenter_capi_core::catalog::azure::Size::named(size);
     assert_eq!(size.map(|it| it.arch()), Some("amd64"), "{plan:#}");
 }
+
+#[test]
+fn aliases_that_expand_without_end_are_refused_in_plain_words() {
+    let level =
+        |at: usize| format!("a{at}: &a{at} [{}]\n", vec![format!("*a{}", at - 1); 9].join(","));
+    let yaml = format!("a0: &a0 [x]\n{}", (1..12).map(level).collect::<String>());
+    run(&["plan", "-f", "-"], yaml).assert_exits(2, &["its aliases expand too far"]);
+}

@@ -351,6 +351,24 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         }
         best
     }
+
+    /// Leaves out each node that the move would only launch again, unless repacking its pods is what
+    /// makes the move worth its evictions.
+    fn trim<'c>(&self, mut best: Proposal<'p, 'a, 'c>) -> Proposal<'p, 'a, 'c> {
+        for node in best.nodes.clone() {
+            if best.nodes.len() == 1 || !best.relocation.launches().any(|it| is_like(node, &it)) {
+                continue;
+            }
+            let mut others = best.nodes.clone();
+            others.retain(|other| !std::ptr::eq(*other, node));
+            if let Ok(smaller) = self.evaluate(&others, Effort::Quick)
+                && smaller.saving_per_eviction() >= best.saving_per_eviction()
+            {
+                best = smaller;
+            }
+        }
+        best
+    }
 }
 
 /// A node that can be consolidated alone.
@@ -360,18 +378,20 @@ struct Single<'c> {
     saving_per_eviction: f64,
 }
 
+fn is_like(node: &Candidate, launch: &Launch) -> bool {
+    node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&launch.instance_type.name)
+        && node.price <= launch.price
+        && capacity_type(&node.claim) == launch.offering.capacity_type
+}
+
 /// Replacing several nodes with one that is like one of them evicts that one's pods for nothing.
 fn check_other_instance_type(part: &Part) -> Result<(), Blocker> {
-    let [Launch { instance_type, offering, price, .. }] = part.launched[..] else { return Ok(()) };
-    let is_same = |node: &&Candidate| {
-        node.claim.metadata.labels.get(keys::INSTANCE_TYPE) == Some(&instance_type.name)
-            && node.price <= price
-            && capacity_type(&node.claim) == offering.capacity_type
-    };
-    if part.removed.iter().any(is_same) {
-        return Err(Blocker::SameInstanceType(instance_type.name.clone()));
+    match &part.launched[..] {
+        [only] if part.removed.iter().any(|node| is_like(node, only)) => {
+            Err(Blocker::SameInstanceType(only.instance_type.name.clone()))
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// The sets of several nodes that are worth a try. `nodes` has the most wasteful first.
@@ -445,7 +465,7 @@ pub(super) fn search(
 
     if let Some(best) = best {
         singles.sort_by(|a, b| b.saving_per_eviction.total_cmp(&a.saving_per_eviction));
-        let best = consolidation.extend(best, &singles);
+        let best = consolidation.trim(consolidation.extend(best, &singles));
         blocked.retain(|it| !best.nodes.iter().any(|node| node.name() == it.node.name()));
         result.moves.push(best.into_move());
     }

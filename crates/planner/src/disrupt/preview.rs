@@ -120,6 +120,7 @@ pub fn preview(index: Index, policy: &Policy, now: Timestamp) -> Option<Preview>
         of_old_templates: BTreeSet::new(),
         preview: Preview::default(),
     };
+    playback.end_terminating_pods();
     playback.list_drifted();
     playback.preview.before = playback.price();
     playback.preview.covered_before = playback.covered();
@@ -220,7 +221,7 @@ impl Playback<'_> {
     }
 
     /// Adds an initialized claim and its Node to the index, and returns their name.
-    fn launch(&mut self, planned: &PlannedClaim) -> Option<Text> {
+    fn launch(&mut self, planned: &PlannedClaim, snapshot: &Snapshot) -> Option<Text> {
         self.launched += 1;
         let name = Text::from(format!("(new {})", self.launched));
         let id = ProviderId::from(&name);
@@ -229,6 +230,13 @@ impl Playback<'_> {
         claim.status.provider_id = Some(id.clone());
         claim.status.node_name = Some((&name).into());
         claim.status.conditions.set(INITIALIZED, ConditionUpdate::holds(INITIALIZED), 0, self.now);
+        // No pods are made for its DaemonSets, so their room is taken off.
+        let mut of_daemons = planned.requests.clone();
+        for pod in &planned.pods {
+            of_daemons.deduct(&snapshot.pods[*pod].shape.requests);
+        }
+        let mut allocatable = planned.allocatable.clone();
+        allocatable.deduct(&of_daemons);
         let node = NodeRow {
             metadata: Meta {
                 name: name.clone(),
@@ -242,7 +250,7 @@ impl Playback<'_> {
             is_ready: true,
             conditions: Box::default(),
             capacity: self.index.expected_resources(&claim).0,
-            allocatable: planned.allocatable.clone(),
+            allocatable,
         };
         self.index.put(NamespacedName::new("", &name), Row::Claim(Box::new(claim)));
         self.index.put(NamespacedName::new("", &name), Row::Node(Box::new(node)));
@@ -252,6 +260,15 @@ impl Playback<'_> {
     fn set_stage(&mut self, key: &NamespacedName, stage: Stage) {
         if let Some(pod) = self.index.pods.get(key).cloned() {
             self.index.put(key.clone(), Row::Pod(PodRow { stage, ..pod }));
+        }
+    }
+
+    /// Their room is about to be free.
+    fn end_terminating_pods(&mut self) {
+        let pods = self.index.pods.iter();
+        let ending = pods.filter(|(_, pod)| pod.deleted.is_some() && !pod.is_reschedulable());
+        for key in ending.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.set_stage(&key, Stage::Finished);
         }
     }
 
@@ -282,7 +299,7 @@ impl Playback<'_> {
         let covered_before = self.covered();
         let mut added = Vec::new();
         for planned in &plan.claims {
-            if let Some(name) = self.launch(planned) {
+            if let Some(name) = self.launch(planned, snapshot) {
                 added.push((name, planned.clone()));
             }
         }

@@ -103,7 +103,16 @@ fn parse_yaml(text: &str) -> Result<Vec<AsJson>, String> {
             max_total_replayed_events: MAX_ALIAS_EXPANSION
         },
     };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        // The parser words its limits for programmers, and transcoding keeps only the error's text.
+        let message = error.to_string();
+        if !message.starts_with("budget breached") {
+            return message;
+        }
+        let line =
+            error.location().map(|it| format!(", at line {}", it.line())).unwrap_or_default();
+        format!("its aliases expand too far, or it is nested more than {MAX_DEPTH} deep{line}")
+    })
 }
 
 /// Takes a List one item at a time, so that a large dump is never held as a whole tree.

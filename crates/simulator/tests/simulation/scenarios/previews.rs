@@ -119,7 +119,10 @@ fn a_preview_agrees_with_what_the_controller_then_does() {
         let to_spot = expected.risks.iter().filter(|risk| risk.kind == RiskKind::MovedToSpot);
         let to_spot: BTreeSet<_> =
             to_spot.map(|risk| risk.subject.replace("default/", "")).collect();
-        assert_eq!(to_spot, apps_on_spot(&world), "seed {seed}");
+        // kube-scheduler may put a pod on an on-demand node that cannot go.
+        let on_spot = apps_on_spot(&world);
+        assert!(on_spot.is_subset(&to_spot), "seed {seed}");
+        assert!(on_spot == to_spot || !expected.blocked.is_empty(), "seed {seed}");
         let actual = preview_of(&world).before.per_hour();
         errors.push((actual / expected.after.per_hour() - 1.0).abs());
     }
