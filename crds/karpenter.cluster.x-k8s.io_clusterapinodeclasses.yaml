@@ -763,6 +763,10 @@ spec:
                     cause:
                       description: The word that metrics use for it, such as provisioned or underutilized.
                       type: string
+                    currency:
+                      description: The currency of that price, unless it is USD.
+                      nullable: true
+                      type: string
                     instanceTypes:
                       description: The first few of their sizes.
                       items:
@@ -812,6 +816,81 @@ spec:
                   What launches have shown. The annotation
                   karpenter.cluster.x-k8s.io/forget-before clears it.
                 properties:
+                  devices:
+                    description: The devices that DRA drivers have published for the nodes of each pool and size.
+                    items:
+                      properties:
+                        devices:
+                          description: >-
+                            The devices. Serial numbers and bus addresses are replaced by numbers that show
+                            which were equal.
+                          items:
+                            description: >-
+                              Devices of one kind, as a catalog describes them and as a NodeClass remembers
+                              them.
+                            properties:
+                              attributes:
+                                additionalProperties:
+                                  properties:
+                                    bool:
+                                      description: True or false.
+                                      nullable: true
+                                      type: boolean
+                                    int:
+                                      description: A whole number.
+                                      format: int64
+                                      nullable: true
+                                      type: integer
+                                    string:
+                                      description: Text.
+                                      nullable: true
+                                      type: string
+                                    version:
+                                      description: A semantic version, such as 8.0.0.
+                                      nullable: true
+                                      type: string
+                                  type: object
+                                description: Their attributes, as in a ResourceSlice.
+                                type: object
+                              capacity:
+                                additionalProperties:
+                                  pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                description: "The capacities of each, such as memory: 80Gi."
+                                type: object
+                              count:
+                                description: How many of them a node has.
+                                format: uint8
+                                maximum: 128.0
+                                minimum: 1.0
+                                type: integer
+                              driver:
+                                description: The DRA driver that publishes them.
+                                maxLength: 63
+                                minLength: 1
+                                type: string
+                            required:
+                            - count
+                            - driver
+                            type: object
+                          type: array
+                        instanceType:
+                          description: The size.
+                          type: string
+                        nodePool:
+                          description: The pool.
+                          type: string
+                        since:
+                          description: When the node that showed them joined.
+                          format: date-time
+                          type: string
+                      required:
+                      - devices
+                      - instanceType
+                      - nodePool
+                      - since
+                      type: object
+                    type: array
                   failingBlueprints:
                     description: Blueprints whose latest nodes failed to join.
                     items:

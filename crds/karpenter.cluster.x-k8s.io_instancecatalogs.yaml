@@ -217,6 +217,61 @@ spec:
                         What a Node of this size reports as its capacity. It needs cpu and memory; pods
                         defaults to 110.
                       type: object
+                    devices:
+                      description: >-
+                        The devices that DRA drivers publish for it. A size with nvidia.com/gpu needs
+                        no entry for those GPUs.
+                      items:
+                        description: >-
+                          Devices of one kind, as a catalog describes them and as a NodeClass remembers
+                          them.
+                        properties:
+                          attributes:
+                            additionalProperties:
+                              properties:
+                                bool:
+                                  description: True or false.
+                                  nullable: true
+                                  type: boolean
+                                int:
+                                  description: A whole number.
+                                  format: int64
+                                  nullable: true
+                                  type: integer
+                                string:
+                                  description: Text.
+                                  nullable: true
+                                  type: string
+                                version:
+                                  description: A semantic version, such as 8.0.0.
+                                  nullable: true
+                                  type: string
+                              type: object
+                            description: Their attributes, as in a ResourceSlice.
+                            type: object
+                          capacity:
+                            additionalProperties:
+                              pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                              x-kubernetes-int-or-string: true
+                            description: "The capacities of each, such as memory: 80Gi."
+                            type: object
+                          count:
+                            description: How many of them a node has.
+                            format: uint8
+                            maximum: 128.0
+                            minimum: 1.0
+                            type: integer
+                          driver:
+                            description: The DRA driver that publishes them.
+                            maxLength: 63
+                            minLength: 1
+                            type: string
+                        required:
+                        - count
+                        - driver
+                        type: object
+                      type: array
+                      x-kubernetes-list-type: atomic
                     labels:
                       additionalProperties:
                         type: string

@@ -8,7 +8,9 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    capi::terms::Trust, model::names::NamespacedName, state::manifest::InputError,
+    capi::terms::Trust,
+    model::{keys, names::NamespacedName},
+    state::manifest::InputError,
 };
 use karpenter_capi_engine::Settings;
 use serde_json::json;
@@ -17,7 +19,7 @@ use super::{
     connection::ConnectionFlags,
     exit_code,
     fleet::FleetFlags,
-    output::{print, print_data, print_json, print_message},
+    output::{print, print_data, print_json, print_message, print_warnings},
 };
 use crate::{
     cost::{Cost, Grouping},
@@ -91,12 +93,26 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 }
             }
         }
+        if costs.is_empty() && unreadable.is_empty() {
+            print_message(
+                "note",
+                &format!("no Cluster is selected; label each {}=true", keys::ENABLED),
+            );
+        }
     } else {
         let (index, cluster) = arguments.connection.read_nodes(&arguments.files)?;
         if !arguments.files.is_empty() && index.vms().next().is_none() {
             let problem = "the files hold no Node; add the output of `kubectl get nodes,pods -A -o \
                            json`, or use `plan` to price workloads that do not run yet";
             return Err(InputError(problem.into()).into());
+        }
+        print_warnings(&index.catalog_problems());
+        let has_pools =
+            index.nodes.values().any(|it| it.metadata.labels.contains(keys::NODE_CLASS));
+        if has_pools && index.classes.is_empty() && index.catalogs.is_empty() {
+            let note = "the input holds no NodeClass or InstanceCatalog, so these are built-in prices \
+                        without commitments";
+            print_message("note", note);
         }
         costs.push(Cost::of(&index, cluster, &arguments.by, Timestamp::now()));
     }

@@ -4,7 +4,10 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::Args;
 use jiff::Timestamp;
-use karpenter_capi_core::model::duration::{Period, after};
+use karpenter_capi_core::{
+    model::duration::{Period, after},
+    state::manifest::InputError,
+};
 
 use super::{
     connection::ConnectionFlags,
@@ -41,6 +44,10 @@ fn parse_age(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let (index, _) = arguments.connection.read_nodes(&arguments.files)?;
+    if !arguments.files.is_empty() && index.classes.is_empty() {
+        let problem = "the files hold no NodeClass; add the output of `kubectl get clusterapinodeclasses -o json`";
+        return Err(InputError(problem.into()).into());
+    }
     let now = Timestamp::now();
     let history = History::of(&index, |entry| {
         arguments.since.is_none_or(|age| now <= after(entry.time.0, age))

@@ -154,6 +154,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         selected: vec![chosen.clone()],
         vms: vms.into_iter().collect(),
         is_on_azure: is_on_azure(cluster),
+        architectures: Vec::new(),
         catalog: None,
     };
     print_data(|out| out.write_all(proposal.to_yaml().as_bytes()))?;

@@ -215,7 +215,8 @@ async fn act(arguments: &Arguments, policy: Policy) -> Result<()> {
     };
     print_message(
         "note",
-        "the nodes that are left stay cordoned; run --retire to go on, or --undo",
+        "the nodes that are left stay cordoned; run --retire to go on, or --undo. The controller \
+         ends any start-before-evict that is under way",
     );
     bail!("it has not finished, as {why}")
 }

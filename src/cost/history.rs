@@ -3,7 +3,10 @@
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::history::{HistoryAction, HistoryEntry},
-    model::{Text, price::Price},
+    model::{
+        Text,
+        price::{DOLLAR, Price},
+    },
     state::index::Index,
 };
 use serde::Serialize;
@@ -14,7 +17,7 @@ use crate::money::Amount;
 #[serde(rename_all = "camelCase")]
 pub struct History {
     pub currency: Text,
-    /// The sum over the entries.
+    /// The sum over the entries in that currency.
     pub change_per_hour: Amount,
     /// The oldest comes first.
     pub entries: Vec<Entry>,
@@ -30,6 +33,7 @@ pub struct Entry {
     pub nodes: u32,
     /// This is negative for a removal.
     pub change_per_hour: Amount,
+    pub currency: Text,
     pub node_claims: Vec<Text>,
     pub instance_types: Vec<Text>,
     pub workloads: Vec<Text>,
@@ -45,6 +49,7 @@ impl From<HistoryEntry> for Entry {
             node_pool: stored.node_pool,
             nodes: stored.nodes,
             change_per_hour: Amount(Price(sign * stored.price_per_hour.0)),
+            currency: stored.currency.unwrap_or(DOLLAR.into()),
             node_claims: stored.node_claims,
             instance_types: stored.instance_types,
             workloads: stored.workloads,
@@ -58,7 +63,8 @@ impl History {
         let mut entries: Vec<Entry> =
             stored.filter(|entry| is_wanted(entry)).cloned().map(Into::into).collect();
         entries.sort_by_key(|entry| entry.time);
-        let change = entries.iter().map(|entry| entry.change_per_hour.0).sum();
+        let comparable = entries.iter().filter(|entry| entry.currency == index.currency());
+        let change = comparable.map(|entry| entry.change_per_hour.0).sum();
         Self { currency: index.currency().into(), change_per_hour: Amount(change), entries }
     }
 }

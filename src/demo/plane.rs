@@ -19,8 +19,8 @@ use super::{
     process::{Process, free_ports},
 };
 
-const CONTROLLERS: &str =
-    "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc";
+const CONTROLLERS: &str = "deployment,replicaset,daemonset,statefulset,job,garbagecollector,disruption,namespace,podgc,\
+     resourceclaim-controller";
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How much of the machine the servers may use.

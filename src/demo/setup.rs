@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use karpenter_capi_core::{
+    api::kind::Kind,
     capi::inventory::text,
     model::{keys, price::Price},
 };
@@ -41,6 +42,12 @@ pub fn stand_in_crds(contract: Contract) -> Vec<Value> {
         .collect()
 }
 
+/// The same for ProvisioningRequest and scheduler-plugins' PodGroup.
+pub fn gang_crds() -> Vec<Value> {
+    let kinds = [Kind::ProvisioningRequest, Kind::PodGroup];
+    kinds.map(|kind| stand_in_crd(kind.group(), kind.version(), kind.name())).into()
+}
+
 pub fn stand_in_crd(group: &str, version: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let schema = json!({
@@ -77,7 +84,9 @@ pub async fn example_cluster() -> Result<ControlPlane> {
 
 pub async fn set_up_example(mut plane: ControlPlane) -> Result<ControlPlane> {
     let admin = plane.admin.clone();
-    admin.install_crds(&[own_crds(), stand_in_crds(Contract::V1Beta2)].concat()).await?;
+    admin
+        .install_crds(&[own_crds(), gang_crds(), stand_in_crds(Contract::V1Beta2)].concat())
+        .await?;
     plane.start_controllers().await?;
     plane.start_scheduler().await?;
     admin.apply_yaml(include_str!("../../examples/cluster.yaml")).await?;

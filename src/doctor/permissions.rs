@@ -170,8 +170,8 @@ impl Usage<'_> {
             Some(Kind::CapacityBuffer) => self.policy.gates.capacity_buffer,
             Some(Kind::Service) => !self.policy.default_spreads.is_empty(),
             Some(kind)
-                if Kind::POD_CONTROLLERS.contains(kind) && verb == "get"
-                    || kind.only_serves_buffers() =>
+                if (Kind::POD_CONTROLLERS.contains(kind) || *kind == Kind::PodTemplate)
+                    && verb == "get" =>
             {
                 self.case.is_some_and(|case| !case.index().buffers.is_empty())
             }

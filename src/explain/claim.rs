@@ -18,6 +18,7 @@ use karpenter_capi_core::{
         snapshot::Snapshot,
     },
 };
+use karpenter_capi_planner::disrupt::protection;
 use karpenter_capi_planner::plan::{PlannedClaim, cheapest_nodes};
 use serde::Serialize;
 
@@ -83,7 +84,12 @@ impl Asking<'_> {
         } else {
             "It has no NodeClaim: karpenter-capi did not launch it, and never removes it. Pods may move to it."
         };
-        let foreign = || Explanation { summary: summary.into(), ..Explanation::default() };
+        let mut notes = Vec::new();
+        if node.metadata.annotations.contains(keys::MIGRATION) {
+            let protections = protection::against_migration(self.index, node, self.now);
+            notes.extend(protections.iter().map(|it| format!("It is not drained, as {it}.")));
+        }
+        let foreign = || Explanation { summary: summary.into(), notes, ..Explanation::default() };
         let answer = self.index.claim_of(node).map_or_else(foreign, |claim| self.life_of(claim));
         Ok(Explanation { kind: "Node", name: name.into(), ..answer })
     }

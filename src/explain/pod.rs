@@ -31,6 +31,9 @@ impl Asking<'_> {
             }
             Stage::Bound(node) => format!("It runs on node {node}."),
             _ if pod.deleted.is_some() => "It is being deleted, and needs no node.".into(),
+            Stage::Waiting if pod.is_unbound_member() && pod.gangs().any(|gang| {
+                self.index.gangs.size(gang) > 1 && self.index.members_of(gang).any(|(_, it)| it.wants_capacity())
+            }) => self.pending(key, pod, &mut answer),
             Stage::Waiting => "No scheduler has found it unschedulable, and only such pods get nodes. Check \
                                spec.schedulingGates, and that the scheduler of spec.schedulerName runs."
                 .into(),
@@ -54,6 +57,7 @@ impl Asking<'_> {
         }
         match outcome {
             PodOutcome::Refused(why) if is_backing_off => format!("It gets no node for now, as {why}."),
+            PodOutcome::Refused(UnsupportedPod::Gang(why)) => format!("It gets no node for now, as {why}."),
             PodOutcome::Refused(refusal) => format!("No node would help it: {refusal}."),
             PodOutcome::Unplaced(funnels) if funnels.is_empty() => {
                 "No node can be launched: there is no NodePool. Create one, for example with `karpenter-capi init`."

@@ -155,6 +155,8 @@ pub struct Proposal {
     pub vms: Vec<VmTemplate>,
     pub is_on_azure: bool,
     pub catalog: Option<CatalogRef>,
+    /// The Nodes' architectures. Only a pool without templates needs them, as no image decides.
+    pub architectures: Vec<Text>,
 }
 
 /// A Cluster whose ClusterClass has not been applied yet has no AzureCluster, so its templates
@@ -195,6 +197,7 @@ impl Proposal {
             vms: Vec::new(),
             is_on_azure,
             catalog: catalog_ref(index),
+            architectures: Vec::new(),
         };
         if let Some(cluster) = cluster {
             for deployment in cluster.members(&GroupKind::machine_deployment()) {
@@ -216,7 +219,11 @@ impl Proposal {
         }
         let mut all: Vec<_> = sets.into_iter().map(|(_, proposal)| proposal).collect();
         match &mut all[..] {
-            [] => all.push(new("default".into(), true)),
+            [] => {
+                let labels = index.nodes.values().map(|node| &node.metadata.labels);
+                let architectures = labels.filter_map(|it| it.get(keys::ARCH)).cloned().collect();
+                all.push(Self { architectures, ..new("default".into(), true) });
+            }
             [only] => only.name = "default".into(),
             _ => {}
         }
@@ -240,6 +247,10 @@ impl Proposal {
             (true, true) => "[spot, on-demand] # a pod runs on spot unless it selects on-demand",
         };
         let mut text = requirement(keys::CAPACITY_TYPE, "In", capacity_types);
+        if !self.architectures.is_empty() {
+            text +=
+                &requirement(keys::ARCH, "In", &list(self.architectures.iter().map(Text::as_str)));
+        }
         if self.label_values(keys::SKU_GPU_NAME).next().is_some() {
             text += &requirement(
                 keys::SKU_GPU_NAME,

@@ -51,7 +51,7 @@ fn summary(cost: &Cost) -> Vec<String> {
     )];
     lines.extend(cost.parts.describe().map(|parts| format!("Per hour, that is {parts}.")));
     lines.push(format!(
-        "No pod requests {:.0}% of it, which is {idle_per_hour} per hour.",
+        "{:.0}% of it is idle: room for {idle_per_hour} per hour that no pod has asked for.",
         percent(*idle_per_hour, *price_per_hour)
     ));
     if cost.spot_saving_per_hour.0.0 > 0 {

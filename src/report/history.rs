@@ -8,17 +8,21 @@ use crate::{
     money::signed,
 };
 
-fn row(entry: &Entry) -> [String; 8] {
+fn row(entry: &Entry, currency: &str) -> [String; 8] {
     let sign = if entry.action == HistoryAction::Launched { '+' } else { '-' };
     let mut claims = entry.node_claims.first().map(ToString::to_string).unwrap_or_default();
     if entry.nodes > 1 {
         claims += &format!(" and {} more", entry.nodes - 1);
     }
+    let mut change = signed(entry.change_per_hour.0);
+    if entry.currency != currency {
+        change += &format!(" {}", entry.currency);
+    }
     [
         entry.time.strftime("%Y-%m-%d %H:%M:%S").to_string(),
         entry.node_pool.to_string(),
         format!("{sign}{}", entry.nodes),
-        signed(entry.change_per_hour.0),
+        change,
         entry.cause.to_string(),
         brief_list(&entry.instance_types),
         claims,
@@ -45,8 +49,8 @@ pub fn render(history: &History) -> String {
         entries.map(|entry| entry.nodes as usize).sum::<usize>()
     };
     format!(
-        "{}\n\n{} launched and {} removed: {} {} per hour\n",
-        columns(headers, history.entries.iter().map(row)),
+        "{}\n\n{} launched and {} removed: {} {} per hour at list prices. `cost` shows what commitments cover.\n",
+        columns(headers, history.entries.iter().map(|entry| row(entry, &history.currency))),
         counted(nodes(HistoryAction::Launched), "node"),
         nodes(HistoryAction::Removed),
         signed(history.change_per_hour.0),

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use karpenter_capi_core::model::{brief_list, price::Price};
+use karpenter_capi_core::{
+    api::catalog::CapacityType,
+    model::{brief_list, price::Price},
+};
 use maud::html;
 
 use super::{counted, html::page, preview::risk_line, printable, style::columns};
@@ -62,6 +65,14 @@ fn summary(estimate: &Estimate) -> Vec<String> {
             counted(estimate.pods, "pod")
         ),
     ];
+    let is_spot = |capacity_type: &CapacityType| *capacity_type == CapacityType::Spot;
+    if estimate.new_nodes.iter().any(|set| is_spot(&set.capacity_type))
+        && estimate.workers.iter().any(|set| !is_spot(&set.capacity_type))
+    {
+        lines.push(
+            "Part of that comes from moving pods from on-demand to spot. Pass pools without spot to compare like with like.".into(),
+        );
+    }
     let (before, after) = (estimate.covered_per_hour_before, estimate.covered_per_hour_after);
     if before.0.max(after.0).0 > 0 {
         lines.push(format!("Commitments cover {before} per hour today, and {after} after. They are paid either way."));

@@ -420,7 +420,7 @@ impl<Progress: FnMut(&str)> Migrate<Progress> {
                     let field = deployment.field(&holder);
                     self.say(
                         &name,
-                        format!("for you to do: set {field} back, if you have lowered it"),
+                        format!("for you to do: revert any commit that has lowered {field}, which is {} now", deployment.replicas()),
                     );
                 } else if let Some(before) = deployment.replicas_before() {
                     let patch = deployment.scaling_to(before.max(deployment.replicas()), None);

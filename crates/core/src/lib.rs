@@ -4,5 +4,6 @@
 pub mod api;
 pub mod capi;
 pub mod catalog;
+pub mod devices;
 pub mod model;
 pub mod state;

@@ -78,7 +78,7 @@ pub struct DryRun {
 
 impl DryRun {
     pub fn run(&mut self, view: &View, out: &mut Outbox) {
-        if view.index.pending.is_empty() && view.index.buffers.is_empty() {
+        if !view.index.has_demand() && view.index.buffers.is_empty() {
             self.for_pods = Intent::default();
         }
         if self.next_search <= view.now.uptime && !self.is_searching {

@@ -286,6 +286,7 @@ impl Engine {
             ReconcileKey::Handover(pod) => termination.reconcile_handover(view, out, pod),
             ReconcileKey::Nomination(pod) => self.steering.reconcile_nomination(view, pod),
             ReconcileKey::Buffer(name) => self.provisioner.buffers.reconcile(view, out, name),
+            ReconcileKey::Request(name) => self.provisioner.requests.reconcile(view, out, name),
             ReconcileKey::Pool(name) => self.reconcile_pool(name),
             ReconcileKey::Class(name) => self.reconcile_class(name),
             ReconcileKey::Catalog(name) => nodeclass::catalogs::reconcile_catalog(view, out, name),
@@ -396,6 +397,7 @@ impl Engine {
         self.count_change(change);
         self.record_in_history(change);
         self.view.note_change(change);
+        self.out.add_effects(self.view.watch_on_demand(change));
         let Self { view, out, .. } = self;
         if let Some(claim) = change.new_claim()
             && out.last_events.observe(claim).is_some()
@@ -486,6 +488,7 @@ impl Engine {
                 }
             }
             ReconcileKey::Handover(_)
+            | ReconcileKey::Request(_)
             | ReconcileKey::Pool(_)
             | ReconcileKey::Class(_)
             | ReconcileKey::Catalog(_)

@@ -81,6 +81,7 @@ pub enum ReconcileKey {
     Handover(NamespacedName),
     Nomination(NamespacedName),
     Buffer(NamespacedName),
+    Request(NamespacedName),
     Pool(PoolName),
     Class(ClassName),
     Catalog(Text),

@@ -33,6 +33,10 @@ pub fn enqueue_related(view: &View, queue: &mut WorkQueue, source: &Source, key:
         Source::Workload(Kind::NodeClaim) => related.of_claim(&name.into()),
         Source::Workload(Kind::VolumeAttachment) => related.of_volume_attachment(name),
         Source::Workload(Kind::CapacityBuffer) => queue.enqueue(ReconcileKey::Buffer(key.clone())),
+        Source::Workload(Kind::ResourceSlice) => related.of_resource_slice(name),
+        Source::Workload(Kind::ProvisioningRequest) => {
+            queue.enqueue(ReconcileKey::Request(key.clone()));
+        }
         Source::Workload(Kind::NodePool) => queue.enqueue(ReconcileKey::Pool(name.into())),
         Source::Workload(Kind::ClusterAPINodeClass) => {
             queue.enqueue(ReconcileKey::Class(name.into()));
@@ -54,6 +58,9 @@ pub fn enqueue_all(index: &Index, queue: &mut WorkQueue) {
     }
     for pod in &index.handovers {
         queue.enqueue(ReconcileKey::Handover(pod.clone()));
+    }
+    for (key, _) in index.open_requests() {
+        queue.enqueue(ReconcileKey::Request(key.clone()));
     }
     for name in index.pools.keys() {
         queue.enqueue(ReconcileKey::Pool(name.clone()));
@@ -82,7 +89,17 @@ impl Related<'_> {
         if self.index.handovers.contains(key) {
             self.queue.enqueue(ReconcileKey::Handover(key.clone()));
         }
+        let membership = self.index.pods.get(key).and_then(|pod| pod.membership.as_ref());
+        if let Some(request) = membership.and_then(|it| it.request.as_ref()) {
+            self.queue.enqueue(ReconcileKey::Request(request.key.clone()));
+        }
         if let Some(node) = self.index.pods.get(key).and_then(PodRow::node) {
+            self.enqueue_claim_of_node(node);
+        }
+    }
+
+    fn of_resource_slice(&mut self, name: &str) {
+        if let Some(node) = self.index.devices.slices.get(name).and_then(|it| it.node.as_ref()) {
             self.enqueue_claim_of_node(node);
         }
     }

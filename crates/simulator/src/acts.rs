@@ -12,6 +12,7 @@ use super::{
     install::{OWN_KINDS, as_in_git},
     machines::VmState,
     store::is_deleting,
+    watches::RECONCILE_DELAY,
 };
 use crate::objects::name;
 
@@ -250,7 +251,7 @@ impl World {
             ["KubeadmConfig", "AzureMachine", "Machine"].map(|kind| self.wipe(kind)).concat();
         self.after(Duration::from_secs(3), |world| {
             moved.extend(world.wipe("Cluster"));
-            let delay = world.faults.delay() * 10;
+            let delay = world.faults.delay() * 10 + RECONCILE_DELAY;
             world.after(delay, |world| world.finish_move(moved));
         });
     }

@@ -8,6 +8,7 @@ use karpenter_capi_core::{
         keys,
         quantity::{Amount, EPHEMERAL_STORAGE, MEMORY, PODS},
     },
+    state::seen_devices::{NVIDIA_DRIVER, NVIDIA_GPU},
 };
 use serde_json::{Value, json};
 
@@ -111,6 +112,41 @@ pub fn mirror_pod(node: &Value, cloud: &CloudSettings) -> Option<Value> {
         "spec": {
             "nodeName": name(node),
             "containers": [{"name": "proxy", "image": "proxy", "resources": {"requests": requests}}],
+        },
+    }))
+}
+
+/// What NVIDIA's DRA driver publishes for a node with GPUs. The cards' memory is that of their most
+/// common variant, and every two GPUs share a PCIe root.
+pub fn resource_slice(node: &Value) -> Option<Value> {
+    let size =
+        Size::named(text(&node["metadata"]["labels"][keys::INSTANCE_TYPE])?)?.instance_type();
+    let card = size.labels.value(keys::SKU_GPU_NAME)?;
+    let memory = match card {
+        "A100" | "H100" => "80Gi",
+        "A10" => "24Gi",
+        _ => "16Gi",
+    };
+    let device = |number: i64| {
+        let attributes = json!({
+            "type": {"string": "gpu"},
+            "productName": {"string": format!("NVIDIA {card}")},
+            "uuid": {"string": format!("GPU-{}-{number}", text(&node["metadata"]["uid"]).unwrap_or_default())},
+            "resource.kubernetes.io/pcieRoot": {"string": format!("pci0000:0{}", number / 2)},
+        });
+        json!({"name": format!("gpu-{number}"), "attributes": attributes, "capacity": {"memory": {"value": memory}}})
+    };
+    let devices: Vec<_> = (0..size.capacity.get(NVIDIA_GPU)?.whole_units()).map(device).collect();
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name(node), "uid": node["metadata"]["uid"]});
+    Some(json!({
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": {"generateName": "gpu-", "ownerReferences": [owner]},
+        "spec": {
+            "driver": NVIDIA_DRIVER,
+            "nodeName": name(node),
+            "pool": {"name": name(node), "generation": 1, "resourceSliceCount": 1},
+            "devices": devices,
         },
     }))
 }

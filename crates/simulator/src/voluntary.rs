@@ -86,6 +86,14 @@ impl World {
             reasons.push("Underutilized");
             reasons.extend(self.workloads.on(node).next().is_none().then_some("Empty"));
         }
+        // What was launched for a gang and never used goes back, even if its pool keeps empty nodes.
+        let is_unused_by_gang = self.claim_on(node).is_some_and(|claim| {
+            claim["metadata"]["annotations"][keys::GANG].is_string()
+                && claim["status"]["lastPodEventTime"].is_null()
+        });
+        if is_unused_by_gang && self.workloads.on(node).next().is_none() {
+            reasons.push("Empty");
+        }
         // A pool that was lost a moment ago may still have been seen.
         let is_pool_unseen = self.may_be_unseen(self.witness.claims_lost_at.as_ref());
         require(

@@ -54,6 +54,9 @@ pub struct Arguments {
     /// The ID of the cluster's subscription. Commitments for other subscriptions are left out.
     #[arg(long, value_name = "ID")]
     subscription: Option<String>,
+    /// The resource group of the cluster's VMs. Commitments for other groups are left out.
+    #[arg(long, value_name = "NAME")]
+    resource_group: Option<String>,
     /// A file with spot eviction rates from `az graph query` [default: no rates].
     #[arg(long, value_name = "FILE")]
     evictions: Option<PathBuf>,
@@ -134,6 +137,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         reservations: arguments.reservations.as_deref().map(read).transpose()?,
         savings_plans: arguments.savings_plans.as_deref().map(read).transpose()?,
         subscription: arguments.subscription.clone(),
+        resource_group: arguments.resource_group.clone(),
         share: arguments.share,
     };
     let (spec, remarks) =

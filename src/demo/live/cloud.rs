@@ -197,6 +197,9 @@ impl Cloud {
             if let Some(pod) = kubelet::mirror_pod(&node, &settings) {
                 workload.create(&pod).await?;
             }
+            if let Some(slice) = kubelet::resource_slice(&node) {
+                workload.create(&slice).await?;
+            }
             Ok(node)
         })
     }

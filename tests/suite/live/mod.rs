@@ -5,6 +5,7 @@ mod commands;
 mod consolidating;
 mod crashing;
 mod credentials;
+mod devices;
 mod doctor;
 mod failures;
 mod fleet;

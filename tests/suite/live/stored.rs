@@ -91,7 +91,12 @@ async fn record(file: &str) {
     // And this only after the loss of a spot VM.
     let lost =
         json!({"instanceType": "Standard_D4s_v5", "risk": 1500, "last": "2026-12-31T00:00:00Z"});
-    let status = json!({"learned": {"interruptions": [lost]}});
+    // And these only with DRA drivers and gangs.
+    let card = json!({"driver": "gpu.nvidia.com", "count": 1, "attributes": {"type": {"string": "gpu"}}, "capacity": {"memory": "16Gi"}});
+    let seen = json!({"nodePool": "spot", "instanceType": "Standard_NC4as_T4_v3", "devices": [card], "since": "2026-12-31T00:00:00Z"});
+    let annotations = json!({"karpenter.cluster.x-k8s.io/gang": "PodGroup default/train", "karpenter.cluster.x-k8s.io/currency": "USD"});
+    rig.patch("NodeClaim", &name(&claim), json!({"metadata": {"annotations": annotations}})).await;
+    let status = json!({"learned": {"interruptions": [lost], "devices": [seen]}});
     rig.workload.patch_status("ClusterAPINodeClass", "default", status).await.unwrap();
     let annotations = json!({"karpenter.cluster.x-k8s.io/max-price-per-hour": "10"});
     rig.patch("NodePool", "moving", json!({"metadata": {"annotations": annotations}})).await;
@@ -178,6 +183,7 @@ async fn what_earlier_releases_stored_is_adopted_without_drift() {
             );
             let [before, after] = [&old, &new].map(|it| items(&it["status"]["history"]));
             assert!(after.starts_with(before), "{after:?}");
+            assert_eq!(old["status"]["learned"]["devices"], new["status"]["learned"]["devices"]);
             // The lineage notes the templates' UIDs, which are new.
             for part in ["labels", "annotations"]
                 .map(|part| (&old["metadata"][part], &new["metadata"][part]))

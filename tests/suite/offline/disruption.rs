@@ -413,3 +413,21 @@ fn a_buffer_keeps_its_room() {
         ["Underutilized: a -> medium"]
     );
 }
+
+#[test]
+fn the_pod_of_a_stateful_set_must_fit_in_the_room_that_the_others_leave() {
+    let moves = |kind: &str| {
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": kind, "name": "kv", "controller": true});
+        let large = merged(pod("1500m", "1Gi"), json!({"metadata": {"ownerReferences": [owner]}}));
+        let staying = |cpu| vec![merged(pod(cpu, "1Gi"), protected())];
+        Dump::new()
+            .pool(json!({"spec": {"limits": {"cpu": 8}}}))
+            .node("a", "medium", vec![large, pod("900m", "1Gi")])
+            .node("b", "medium", staying("2200m"))
+            .node("c", "medium", staying("2900m"))
+            .moves()
+    };
+    assert_eq!(moves("ReplicaSet"), ["Underutilized: a ->"]);
+    assert_eq!(moves("StatefulSet"), NONE);
+}

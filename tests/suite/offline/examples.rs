@@ -190,3 +190,14 @@ fn the_folder_as_a_whole_plans_as_its_three_main_files_do() {
     whole.assert_exits(0, &["Application.argoproj.io", "may run pods that are not counted"]);
     assert_eq!((whole.stdout, main.stderr), (main.stdout, String::new()));
 }
+
+#[test]
+fn the_readmes_saving_is_what_migrate_prints() {
+    let files =
+        ["fixed-nodes.yaml.example", "workload.yaml"].map(|it| project(&format!("examples/{it}")));
+    let printed = run(&["migrate", "-f", &files[0], &files[1]], "").stdout;
+    let readme = read(project("README.md"));
+    let shown =
+        readme.split_once("examples/workload.yaml\n").unwrap().1.split_once("```").unwrap().0;
+    assert!(printed.contains(shown) && printed.contains("[amd64]"), "{printed}");
+}

@@ -3,11 +3,13 @@
 mod azure;
 mod cases;
 mod catalog;
+mod devices;
 mod disruption;
 mod doctor;
 mod dump;
 mod examples;
 mod explaining;
+mod gangs;
 mod hard_plans;
 mod inputs;
 mod migrating;

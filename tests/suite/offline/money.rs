@@ -247,12 +247,19 @@ fn exports_of_commitments_rates_and_disks_are_imported() {
         (&json!("EUR"), &json!("0.42"))
     );
 
+    let scope = json!({"resourceGroupId": "/subscriptions/a/resourceGroups/other"});
+    let confined = reservation(json!({"id": "r", "properties": {"appliedScopeProperties": scope}}));
+    import(&[("reservations", json!([confined, confined]).to_string())])
+        .assert_exits(0, &["1 taken, 1 left out as listed twice", "pass --resource-group"]);
+
+    let first_page = merged(reservations.clone(), json!({"nextLink": "https://example.com/2"}));
     let without_quantity = json!([reservation(json!({"properties": {"quantity": null}}))]);
     let errors = [
         ("reservations", plans.to_string(), "no row has reservedResourceType"),
         ("savings-plans", reservations.to_string(), "no row has commitment"),
         ("reservations", without_quantity.to_string(), "entry 1 has no usable quantity"),
         ("reservations", reservations.to_string()[..99].into(), "it is truncated"),
+        ("reservations", first_page.to_string(), "the export is incomplete"),
         ("evictions", "[]".into(), "no row has an evictionRate in westeurope"),
     ];
     for (flag, content, cause) in errors {
@@ -328,4 +335,54 @@ fn shares_follow_requests_and_add_up_for_any_node_whose_size_is_known() {
     assert_close(&cost["coveredPerHour"], 0.192);
     assert_close(&cost["commitments"][0]["unusedPerHour"], 0.5 - 0.192);
     on("cost", &[pending(1)]).assert_exits(2, &["the files hold no Node"]);
+}
+
+#[test]
+fn a_fraction_of_a_fixed_reservation_is_used_and_an_overlay_leaves_disks_to_pay() {
+    let pool = |sizes: &[&str]| {
+        let sizes =
+            json!({"key": "node.kubernetes.io/instance-type", "operator": "In", "values": sizes});
+        let on_demand =
+            json!({"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]});
+        let spec = json!({"template": {"spec": {"requirements": [sizes, on_demand]}}});
+        let mut objects = crate::claims::pool_of(Vec::new(), spec);
+        objects[1]["spec"] = json!({"catalogRef": {"name": "c"}});
+        let reservation = json!({"instanceType": "Standard_D8s_v5", "quantity": 3, "share": "60%", "flexible": false});
+        objects.push(ours("InstanceCatalog", json!({"reservations": [reservation]})));
+        objects
+    };
+    let plan = |objects: Vec<Value>, pods| {
+        on("plan -o json", &[objects, vec![pending(pods)]].concat()).json()
+    };
+    let wide = plan(pool(&["Standard_D8s_v5", "Standard_D8als_v6"]), 8);
+    assert_eq!(crate::claims::outcome(&wide).0, "Standard_D8s_v5 Standard_D8s_v5");
+
+    let spec = json!({"requirements": [], "priceAdjustment": "-20%"});
+    let overlay = crate::claims::object("karpenter.sh/v1alpha1", "NodeOverlay", "o", spec);
+    let discounted = plan([pool(&["Standard_D8s_v5"]), vec![overlay]].concat(), 1);
+    assert_close(
+        &discounted["coveredPerHour"],
+        number(&discounted["nodeClaims"][0]["computePerHour"]),
+    );
+}
+
+#[test]
+fn prices_in_two_currencies_are_never_added() {
+    let mut objects =
+        crate::claims::pool_of(vec![crate::claims::size("yen", 2, json!([]))], json!({}));
+    objects[1]["spec"]["currency"] = "JPY".into();
+    let mut in_dollars = crate::claims::pool_of(Vec::new(), json!({"weight": 10}));
+    in_dollars[0]["metadata"]["name"] = "q".into();
+    in_dollars[0]["spec"]["template"]["spec"]["nodeClassRef"]["name"] = "d".into();
+    in_dollars[1]["metadata"]["name"] = "d".into();
+    let mut too_large = pending(1);
+    too_large["metadata"]["name"] = "large".into();
+    too_large["spec"]["template"] = pod("4", "2Gi");
+    let plan =
+        on("plan -o json", &[objects, in_dollars, vec![pending(1), too_large]].concat()).json();
+    assert_eq!(
+        (text(&plan["currency"]), crate::claims::outcome(&plan)),
+        ("JPY", ("yen".into(), 1))
+    );
+    assert!(plan["unschedulable"].to_string().contains("has prices in USD"), "{plan}");
 }

@@ -334,7 +334,7 @@ fn a_reason_names_what_is_at_fault() {
             &["topology.kubernetes.io/zone", "z-1, z-2, z-3"],
         ),
         ("1", by_name, &["matchFields"]),
-        ("1", "resourceClaims: [{name: gpu}]", &["resource claims", "not planned for"]),
+        ("1", "resourceClaims: [{name: gpu}]", &["resource claim gpu", "set resourceClaimName"]),
         (
             "1",
             "volumes: [{name: v, persistentVolumeClaim: {claimName: gone}}]",

@@ -135,3 +135,14 @@ fn a_pod_that_starts_first_is_no_risk_and_one_that_cannot_keeps_its_node() {
         assert_eq!(changes["risks"], json!([]));
     }
 }
+
+#[test]
+fn a_new_node_selector_is_a_rollout_and_a_missing_node_class_is_an_error() {
+    let dump = brokers().with(deployment("solo", 1, "1800m"));
+    let elsewhere = json!({"spec": {"template": {"spec": {"nodeSelector": {"tier": "gone"}}}}});
+    let changed = dump.clone().with(merged(deployment("solo", 1, "1800m"), elsewhere));
+    let code = |dump: &Dump| dump.run(&["plan", "--fail-on", "stranded"]).code;
+    assert_eq!([code(&dump), code(&changed)], [0, 1]);
+    let class = format!("clusterapinodeclass/{}", text(&class_ref()["name"]));
+    dump.run(&["plan", "--delete", &class]).assert_exits(2, &["would not exist"]);
+}

@@ -111,6 +111,10 @@ pub struct InstanceTypeSpec {
     /// How many volumes can be attached, by CSI driver.
     #[serde(default, skip_serializing_if = "Resources::is_empty")]
     pub volume_limits: Resources,
+    /// The devices that DRA drivers publish for it. A size with nvidia.com/gpu needs no entry for those GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "atomic"))]
+    pub devices: Vec<super::devices::DeviceSpec>,
     /// The family whose quota it draws on. It is known for Azure's sizes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]

@@ -33,6 +33,10 @@ pub struct HistoryEntry {
     pub nodes: u32,
     /// What they cost together.
     pub price_per_hour: Price,
+    /// The currency of that price, unless it is USD.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub currency: Option<Text>,
     /// The first few of their NodeClaims.
     #[schemars(with = "Vec<String>")]
     pub node_claims: Vec<Text>,
@@ -62,8 +66,8 @@ fn add_some(list: &mut Vec<Text>, more: Vec<Text>, max: usize) {
 
 impl HistoryEntry {
     fn is_like(&self, other: &Self) -> bool {
-        (self.action, &self.cause, &self.node_pool)
-            == (other.action, &other.cause, &other.node_pool)
+        (self.action, &self.cause, &self.node_pool, &self.currency)
+            == (other.action, &other.cause, &other.node_pool, &other.currency)
     }
 
     fn merge(&mut self, later: Self) {
@@ -135,6 +139,7 @@ mod tests {
                 node_pool: format!("pool{}", minute % 3).into(),
                 nodes: 1,
                 price_per_hour: Price(7),
+                currency: None,
                 node_claims: vec![minute.to_string().into()],
                 instance_types: Vec::new(),
                 workloads: Vec::new(),

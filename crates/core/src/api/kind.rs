@@ -90,6 +90,9 @@ macro_rules! workload_kinds {
             pub const ALL: &[Self] = &[$(Self::$kind),*];
 
             pub fn name(self) -> &'static str {
+                if self == Self::VolcanoPodGroup {
+                    return Self::PodGroup.name();
+                }
                 match self { $(Self::$kind => stringify!($kind)),* }
             }
 
@@ -132,6 +135,13 @@ workload_kinds! {
     Job: "batch", "v1", "jobs";
     Deployment: "apps", "v1", "deployments";
     PodTemplate: "", "v1", "podtemplates";
+    DeviceClass: "resource.k8s.io", "v1", "deviceclasses";
+    ResourceClaim: "resource.k8s.io", "v1", "resourceclaims";
+    ResourceClaimTemplate: "resource.k8s.io", "v1", "resourceclaimtemplates";
+    ResourceSlice: "resource.k8s.io", "v1", "resourceslices";
+    ProvisioningRequest: "autoscaling.x-k8s.io", "v1", "provisioningrequests";
+    PodGroup: "scheduling.x-k8s.io", "v1alpha1", "podgroups";
+    VolcanoPodGroup: "scheduling.volcano.sh", "v1beta1", "podgroups";
 }
 
 impl Kind {
@@ -143,6 +153,11 @@ impl Kind {
         Self::ReplicationController,
         Self::Job,
     ];
+
+    pub const OF_DEVICES: [Self; 4] =
+        [Self::DeviceClass, Self::ResourceClaim, Self::ResourceClaimTemplate, Self::ResourceSlice];
+    pub const OF_GANGS: [Self; 3] =
+        [Self::ProvisioningRequest, Self::PodGroup, Self::VolcanoPodGroup];
 
     pub fn crd_name(self) -> String {
         format!("{}.{}", self.plural(), self.group())
@@ -172,18 +187,31 @@ impl Kind {
                 | Self::PersistentVolumeClaim
                 | Self::CapacityBuffer
                 | Self::Service
+                | Self::PodTemplate
+                | Self::ResourceClaim
+                | Self::ResourceClaimTemplate
         ) || Self::POD_CONTROLLERS.contains(&self)
-            || self.only_serves_buffers()
+            || Self::OF_GANGS.contains(&self)
     }
 
     /// Whether a cluster may lack this kind's CRD.
     pub fn is_optional(self) -> bool {
         matches!(self, Self::NodeOverlay | Self::InstanceCatalog | Self::CapacityBuffer)
+            || Self::OF_DEVICES.contains(&self)
+            || Self::OF_GANGS.contains(&self)
     }
 
-    /// Whether this kind is read only because a CapacityBuffer may refer to it.
-    pub fn only_serves_buffers(self) -> bool {
-        self == Self::PodTemplate
+    /// Whether this kind is watched only once another object shows that the cluster uses it.
+    pub fn is_watched_on_demand(self) -> bool {
+        matches!(
+            self,
+            Self::PodTemplate
+                | Self::ResourceClaim
+                | Self::ResourceClaimTemplate
+                | Self::ResourceSlice
+                | Self::PodGroup
+                | Self::VolcanoPodGroup
+        )
     }
 }
 

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::CapacityType;
+use super::{catalog::CapacityType, devices::DeviceSpec};
 use crate::model::{Text, labels::Labels, quantity::Resources};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -39,6 +39,9 @@ pub struct Learned {
     /// Spot offerings whose VMs the cloud has taken back lately.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub interruptions: Vec<Interruptions>,
+    /// The devices that DRA drivers have published for the nodes of each pool and size.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<SeenDevices>,
 }
 
 impl Learned {
@@ -279,4 +282,19 @@ pub struct Interruptions {
     pub risk: u32,
     /// When the last VM was taken back.
     pub last: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SeenDevices {
+    /// The pool.
+    #[schemars(with = "String")]
+    pub node_pool: Text,
+    /// The size.
+    #[schemars(with = "String")]
+    pub instance_type: Text,
+    /// The devices. Serial numbers and bus addresses are replaced by numbers that show which were equal.
+    pub devices: Vec<DeviceSpec>,
+    /// When the node that showed them joined.
+    pub since: Time,
 }

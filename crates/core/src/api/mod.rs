@@ -6,6 +6,8 @@ pub mod catalog;
 pub mod commitments;
 pub mod condition;
 pub mod controller;
+pub mod devices;
+pub mod gangs;
 pub mod history;
 pub mod kind;
 pub mod learned;

@@ -11,7 +11,7 @@ use super::{
 use crate::model::{
     Text,
     labels::{Labels, Selector},
-    pod::{NodeInclusionPolicy, Protocol, WhenUnsatisfiable},
+    pod::{NodeInclusionPolicy, PodResourceClaim, Protocol, WhenUnsatisfiable},
     quantity::Resources,
     requirement::Expression,
     taint::Toleration,
@@ -48,7 +48,7 @@ pub struct PodSpec {
     #[serde(deserialize_with = "super::meta::flag")]
     pub host_network: bool,
     pub termination_grace_period_seconds: Option<i64>,
-    pub resource_claims: Vec<IgnoredAny>,
+    pub resource_claims: Vec<PodResourceClaim>,
     pub scheduling_gates: Vec<IgnoredAny>,
 }
 

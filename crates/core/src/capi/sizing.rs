@@ -233,6 +233,7 @@ impl Sizing<'_> {
             capacity,
             allocatable,
             volume_limits,
+            devices: size.devices.clone(),
             quota,
             plan_rates: listed.plan_rates(),
             evicted_percent: listed.evicted_percent(),

@@ -127,20 +127,18 @@ impl Commitment {
         Self::new(&plan.holding, title, scope, plan.per_hour.0)
     }
 
-    pub fn all_of(spec: &CatalogSpec) -> Result<Vec<Self>, FieldError> {
+    /// Each entry stands by itself, so a mistake in one costs only that one's cover.
+    pub fn each_of(spec: &CatalogSpec) -> impl Iterator<Item = Result<Self, FieldError>> {
         let within = |list: &str, at: usize, FieldError { field, problem }| {
             FieldError::new(format!("spec.{list}[{at}].{field}"), problem)
         };
-        let mut all = Vec::new();
-        for (at, entry) in spec.reservations.iter().enumerate() {
-            all.push(
-                Self::of_reservation(spec, entry).map_err(|it| within("reservations", at, it))?,
-            );
-        }
-        for (at, plan) in spec.savings_plans.iter().enumerate() {
-            all.push(Self::of_plan(plan).map_err(|it| within("savingsPlans", at, it))?);
-        }
-        Ok(all)
+        let reservations = spec.reservations.iter().enumerate().map(move |(at, entry)| {
+            Self::of_reservation(spec, entry).map_err(|it| within("reservations", at, it))
+        });
+        let plans = spec.savings_plans.iter().enumerate().map(move |(at, plan)| {
+            Self::of_plan(plan).map_err(|it| within("savingsPlans", at, it))
+        });
+        reservations.chain(plans)
     }
 
     pub fn is_in_force(&self, now: Timestamp) -> bool {
@@ -237,7 +235,7 @@ mod tests {
     }
 
     fn commitments(spec: Value) -> Result<Vec<Commitment>, FieldError> {
-        Commitment::all_of(&serde_json::from_value(spec).unwrap())
+        Commitment::each_of(&serde_json::from_value(spec).unwrap()).collect()
     }
 
     #[test]

@@ -113,11 +113,16 @@ impl From<InstanceTypeSpec> for Listed {
 
 /// Validates a catalog, and also finds the errors that only the built-in facts reveal.
 pub fn check(catalog: &CatalogSpec) -> Result<(), FieldError> {
+    check_sizes(catalog)?;
+    Commitment::each_of(catalog).try_for_each(|it| it.map(drop))
+}
+
+/// As [`check`], without the commitments. Nodes can be launched whatever those say.
+pub fn check_sizes(catalog: &CatalogSpec) -> Result<(), FieldError> {
     catalog.validate()?;
     if let Some(azure) = &catalog.azure {
         Listing::of_azure(azure, catalog.currency())?;
     }
-    Commitment::all_of(catalog)?;
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use std::{
 
 use self::commitments::{PlanRates, Vm};
 use crate::{
-    api::catalog::CapacityType,
+    api::{catalog::CapacityType, devices::DeviceSpec},
     model::{
         Text,
         intern::Interner,
@@ -64,6 +64,7 @@ pub struct InstanceType {
     pub allocatable: Resources,
     /// How many volumes can be attached, by CSI driver.
     pub volume_limits: Resources,
+    pub devices: Vec<DeviceSpec>,
     pub quota: QuotaCost,
     pub plan_rates: PlanRates,
     /// The percentage of its spot VMs that the cloud says it takes back in an hour.
@@ -105,6 +106,7 @@ impl InstanceType {
     /// Whether it has GPUs or other devices.
     pub fn is_accelerated(&self) -> bool {
         self.capacity.iter().any(|(name, amount)| name.contains('/') && amount.0 > 0)
+            || !self.devices.is_empty()
     }
 
     /// Returns `None` for an offering that no commitment covers.

@@ -33,7 +33,17 @@ pub struct Shape {
     pub affinity: PodTerms,
     pub anti_affinity: PodTerms,
     pub host_ports: Vec<HostPort>,
-    pub uses_resource_claims: bool,
+    pub resource_claims: Vec<PodResourceClaim>,
+}
+
+/// An entry of `spec.resourceClaims`. It names a claim that pods may share, or a template from which
+/// each pod gets its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodResourceClaim {
+    pub name: Text,
+    pub resource_claim_name: Option<Text>,
+    pub resource_claim_template_name: Option<Text>,
 }
 
 /// The key under which a `matchFields` term on `metadata.name` is kept. No label can have it.

@@ -36,6 +36,12 @@ impl Price {
     }
 
     /// The difference, or zero if `other` is more.
+    /// This price, changed in the ratio by which a NodeOverlay has changed `listed` to `own`.
+    pub fn scaled(self, own: Self, listed: Self) -> Self {
+        let scaled = (i128::from(self.0) * i128::from(own.0)).checked_div(listed.0.into());
+        Self(scaled.and_then(|it| it.try_into().ok()).unwrap_or(self.0))
+    }
+
     pub fn less(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0).max(0))
     }
@@ -54,8 +60,12 @@ impl PriceParts {
         self.compute + self.disks + self.licence
     }
 
-    /// The parts of a price that a NodeOverlay has changed. The change falls on the compute first.
+    /// The parts of a price that a NodeOverlay has changed. The change falls on the compute first,
+    /// unless it takes off just the licence, as Azure Hybrid Benefit does.
     pub fn with_total(self, total: Price) -> Self {
+        if total == self.compute + self.disks {
+            return Self { licence: Price(0), ..self };
+        }
         let disks = self.disks.min(total);
         let licence = self.licence.min(total.less(disks));
         Self { compute: total.less(disks + licence), disks, licence }

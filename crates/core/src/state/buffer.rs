@@ -19,9 +19,11 @@ use crate::{
 /// This limit keeps a typing error from taking the controller's memory.
 const MAX_PLACEHOLDERS: i64 = 100_000;
 
-/// A PodTemplate or workload that a buffer refers to.
+/// A PodTemplate or workload that a buffer or a ProvisioningRequest refers to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodModel {
+    pub(super) as_written: Daemon,
+    /// The pod as a buffer keeps room for it.
     pod: Daemon,
     pub(super) key: ShapeKey,
     replicas: u32,
@@ -30,15 +32,17 @@ pub struct PodModel {
 
 impl PodModel {
     pub fn new(namespace: &str, template: PodTemplate, replicas: u32, generation: i64) -> Self {
-        let Daemon { identity, shape, .. } = Daemon::of(namespace, template);
+        let as_written = Daemon::of(namespace, template);
+        let Daemon { identity, shape, .. } = as_written.clone();
         let shape = Arc::new(Shape {
             priority: i32::MIN,
-            uses_resource_claims: false,
+            resource_claims: Vec::new(),
             ..Shape::clone(&shape)
         });
         Self {
             key: ShapeKey::of(&identity, &shape),
             pod: Daemon { identity, shape, ..Daemon::default() },
+            as_written,
             replicas,
             generation,
         }
@@ -98,13 +102,9 @@ impl Index {
             Some((placeholder_name(key), self.resolve_buffer(buffer).ok()?))
         });
         resolved.flat_map(|(name, (model, count))| {
-            (0..count.unsigned_abs()).map(move |number| PendingPod {
-                name: name.indexed(number.into()),
-                identity: model.pod.identity.clone(),
-                shape: model.pod.shape.clone(),
-                volumes: None,
-                role: Role::Placeholder,
-                needs_untried_node: false,
+            (0..count.unsigned_abs()).map(move |number| {
+                let Daemon { identity, shape, .. } = model.pod.clone();
+                PendingPod::new(name.indexed(number.into()), identity, shape, Role::Placeholder)
             })
         })
     }

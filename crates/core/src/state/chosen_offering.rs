@@ -9,7 +9,7 @@ use crate::{
     },
     model::{
         keys,
-        price::{Price, PriceParts},
+        price::{DOLLAR, Price, PriceParts},
         quantity::Resources,
     },
 };
@@ -74,8 +74,12 @@ impl Index {
     }
 
     pub fn price_parts(&self, claim: &Claim) -> Option<PriceParts> {
-        let Some(chosen) = self.chosen_offering(claim) else {
-            return Some(PriceParts::default().with_total(price_at_launch(claim)?));
+        let currency = self.currency();
+        let is_comparable = self.currency_of(&claim.spec.node_class_ref.name) == currency;
+        let Some(chosen) = self.chosen_offering(claim).filter(|_| is_comparable) else {
+            let recorded_in = claim.metadata.annotations.value(keys::CURRENCY).unwrap_or(DOLLAR);
+            let price = price_at_launch(claim).filter(|_| recorded_in == currency)?;
+            return Some(PriceParts::default().with_total(price));
         };
         let parts = chosen.offering.parts;
         let (change, _) = self.offers.overlays.effect_on(&chosen.as_node(claim));

@@ -1,8 +1,9 @@
 //! What is kept of the controllers of pods: how many pods they want, and what an eviction does to
 //! them.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, hash::BuildHasher, sync::Arc, time::Duration};
 
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 pub use super::job_retries::Retries;
@@ -18,7 +19,13 @@ use crate::{
         pod::PodTemplate,
     },
     capi::inventory::ReadFrom,
-    model::{Text, labels::Selector, names::NamespacedName, pod::Shape, quantity::Resources},
+    model::{
+        Text,
+        labels::Selector,
+        names::NamespacedName,
+        pod::{Identity, Shape},
+        quantity::Resources,
+    },
 };
 
 /// Names the controller of some pods. Its fields are stored, so their names must not change.
@@ -78,6 +85,8 @@ pub struct Controller {
     pub wanted: u32,
     /// The requests of a pod that is made from its template.
     pub requests: Resources,
+    /// A digest of its template's node selector, node affinity and tolerations.
+    pub placement: u64,
     pub retries: Retries,
     pub create_failure: Option<CreateFailure>,
     /// The Deployment that owns it, if it is a ReplicaSet.
@@ -94,6 +103,12 @@ pub struct Controller {
 pub(super) fn template_requests(mut template: PodTemplate) -> Resources {
     template.spec.default_requests();
     crate::api::pod_requests::requests(&template.spec, &Default::default())
+}
+
+pub(super) fn template_placement(template: &PodTemplate) -> u64 {
+    let Shape { node_selector, required_terms, tolerations, .. } =
+        super::shape::shape(&Identity::default(), &template.spec, &Default::default());
+    FxBuildHasher.hash_one((node_selector, required_terms, tolerations))
 }
 
 fn create_failure(status: &ControllerStatus) -> Option<CreateFailure> {
@@ -117,6 +132,7 @@ impl Controller {
         Self {
             selector: spec.selector.map(selector).unwrap_or_default(),
             wanted,
+            placement: template_placement(&spec.template),
             requests: template_requests(spec.template),
             retries: Retries::default(),
             create_failure: create_failure(&status),

@@ -8,6 +8,7 @@ pub use super::rows::{CsiNodeRow, Daemon, NodeRow, Pdb};
 use super::{
     buffer::PodModel,
     controller::Controller,
+    devices::{DeviceClassRow, ResourceClaimRow, SliceRow},
     pod::PodRow,
     volumes::{StorageClassRow, VolumeClaimRow, VolumeRow},
 };
@@ -16,6 +17,11 @@ use crate::{
         buffer::{BufferSpec, BufferStatus},
         catalog::{CatalogSpec, CatalogStatus},
         controller::{Job, Replicated},
+        devices::{
+            ClaimTemplateSpec, DeviceClaim, DeviceClassSpec, ResourceClaimSpec,
+            ResourceClaimStatus, ResourceSliceSpec,
+        },
+        gangs::{PodGroupSpec, RequestSpec, RequestStatus},
         kind::{GroupKind, Kind, Source},
         meta::{Lenient, Meta, MetaOnly, Object, Version},
         node::Node,
@@ -43,6 +49,8 @@ pub type Claim = Object<NodeClaimSpec, NodeClaimStatus>;
 pub type Class = Lenient<NodeClassSpec, NodeClassStatus>;
 pub type Catalog = Object<CatalogSpec, CatalogStatus>;
 pub type Buffer = Object<BufferSpec, BufferStatus>;
+pub type PodGroup = Lenient<PodGroupSpec>;
+pub type Request = Object<RequestSpec, RequestStatus>;
 pub type OverlayRow = Object<OverlaySpec, OverlayStatus>;
 
 /// What is kept of one object.
@@ -65,6 +73,12 @@ pub enum Row {
     StorageClass(StorageClassRow),
     CsiNode(CsiNodeRow),
     Attachment(AttachmentSpec),
+    DeviceClass(DeviceClassRow),
+    ResourceClaimTemplate(Arc<DeviceClaim>),
+    ResourceClaim(Box<ResourceClaimRow>),
+    ResourceSlice(Box<SliceRow>),
+    PodGroup(Kind, Box<PodGroup>),
+    Request(Box<Request>),
     /// A Service's selector.
     Service(Selector),
     Controller(Kind, Box<Controller>),
@@ -181,6 +195,29 @@ impl Fact {
             Kind::VolumeAttachment => {
                 row!(|it: storage::VolumeAttachment| Row::Attachment(it.spec))
             }
+            Kind::DeviceClass => {
+                row!(|it: Lenient<DeviceClassSpec>| Row::DeviceClass(DeviceClassRow {
+                    created: it.metadata.created(),
+                    spec: it.spec
+                }))
+            }
+            Kind::ResourceClaimTemplate => {
+                row!(|it: Object<ClaimTemplateSpec>| Row::ResourceClaimTemplate(
+                    it.spec.spec.devices.into()
+                ))
+            }
+            Kind::ResourceClaim => {
+                row!(|it: Lenient<ResourceClaimSpec, ResourceClaimStatus>| Row::ResourceClaim(
+                    Box::new(it.into())
+                ))
+            }
+            Kind::ResourceSlice => {
+                row!(|it: Object<ResourceSliceSpec>| Row::ResourceSlice(Box::new(it.spec.into())))
+            }
+            Kind::PodGroup | Kind::VolcanoPodGroup => {
+                row!(|it: PodGroup| Row::PodGroup(kind, Box::new(it)))
+            }
+            Kind::ProvisioningRequest => row!(|it: Request| Row::Request(Box::new(it))),
             Kind::Service => {
                 row!(|it: Lenient<SelectorSpec<Labels>>| Row::Service(
                     it.spec.selector.map(Selector::of).unwrap_or_default()

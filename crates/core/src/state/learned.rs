@@ -337,6 +337,7 @@ impl Learned {
         self.failing_blueprints
             .retain(|it| matters(&it.backoff) || it.is_stopped() && is_recent(it.backoff.since.0));
         self.measurements.retain(|it| is_recent(it.since.0));
+        self.devices.retain(|it| is_recent(it.since.0));
         self.suspects.retain(|it| matters(&it.backoff));
         self.stuck_pods.retain(|it| is_recent(it.backoff.since.0));
         self.interruptions.retain(|it| is_recent(it.last.0) && it.risk_at(now) > 0);

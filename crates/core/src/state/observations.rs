@@ -103,6 +103,7 @@ impl Index {
         for learned in by_class.values_mut() {
             self.trim(&mut learned.observations);
         }
+        self.observe_devices(&mut by_class);
         by_class
     }
 

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    gangs::Membership,
     handover::{Handover, OptIn},
     shape::shape,
 };
@@ -161,6 +162,7 @@ pub struct PodRow {
     pub start_before_evict: OptIn,
     /// This is set once the pod has left its ReplicaSet, so that its successor can start.
     pub handover: Option<Box<Handover>>,
+    pub membership: Option<Box<Membership>>,
     /// How often its index of an indexed Job has failed before.
     pub index_failures: u16,
     /// Whether the Vertical Pod Autoscaler set its requests, as it will its successor's.
@@ -335,6 +337,7 @@ impl From<&Pod> for PodRow {
             safe_to_evict: safe_to_evict(pod),
             start_before_evict: OptIn::read(metadata),
             handover: Handover::read(metadata),
+            membership: Membership::read(pod),
             index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",

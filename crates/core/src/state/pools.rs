@@ -83,7 +83,7 @@ impl Index {
             return Err(NotReady::new("CatalogNotFound", message));
         };
         let spec = &catalog.spec;
-        listing::check(spec).map_err(|error| {
+        listing::check_sizes(spec).map_err(|error| {
             NotReady::new("CatalogInvalid", format!("InstanceCatalog {name}: {error}"))
         })?;
         Ok(spec)
@@ -116,6 +116,14 @@ impl Index {
                 "NodeClassTerminating",
                 format!("{kind} {name} is being deleted"),
             ));
+        }
+        let (own, usual) = (self.currency_of(name), self.currency());
+        if own != usual && resolution.not_ready.is_none() {
+            let message = format!(
+                "{kind} {name} has prices in {own}, and the oldest one in {usual}; give all of them \
+                 catalogs in one currency"
+            );
+            return Err(NotReady::new("CurrencyMismatch", message));
         }
         match &resolution.not_ready {
             Some(NotReady { reason, message }) => {

@@ -17,7 +17,7 @@ use crate::{
     catalog::{
         azure::{self, Disk},
         commitments::{Commitment, Cover, Vm},
-        listing::{Listed, Listing},
+        listing::{self, Listed, Listing},
     },
     model::{
         Text, keys,
@@ -67,7 +67,8 @@ impl<'a> PriceList<'a> {
     }
 
     fn look_up(&mut self, size: &str, region: Option<&Text>) -> Option<Listed> {
-        for catalog in self.index.catalogs_in_use() {
+        let currency = self.index.currency();
+        for catalog in self.index.catalogs_in_use().filter(|it| it.currency() == currency) {
             if let Some(own) = catalog.instance_types.iter().find(|it| it.name == size) {
                 return Some(own.clone().into());
             }
@@ -118,15 +119,44 @@ impl Index {
         self.catalogs.iter().filter(move |(name, _)| is_used(name)).map(|(_, it)| &it.spec)
     }
 
+    /// Prices cannot be compared across currencies, so a cluster has one: that of its oldest NodeClass.
     pub fn currency(&self) -> &str {
-        self.catalogs_in_use().next().map_or(DOLLAR, CatalogSpec::currency)
+        if self.catalogs.is_empty() {
+            return DOLLAR;
+        }
+        match self.classes.values().min_by_key(|class| class.metadata.created()) {
+            Some(class) => self.currency_of(&class.metadata.name),
+            None => self.catalogs_in_use().next().map_or(DOLLAR, CatalogSpec::currency),
+        }
+    }
+
+    /// What is stored beside a price. A price without it is in dollars.
+    pub fn currency_to_record(&self) -> Option<Text> {
+        Some(self.currency()).filter(|it| *it != DOLLAR).map(Text::from)
+    }
+
+    pub(super) fn currency_of(&self, class: &str) -> &str {
+        let Some(class) = self.classes.get(class) else { return self.currency() };
+        let catalog = class.spec.catalog_ref.as_ref().and_then(|it| self.catalogs.get(&it.name));
+        catalog.map_or(DOLLAR, |it| it.spec.currency())
+    }
+
+    /// What makes the catalogs' prices or commitments incomplete.
+    pub fn catalog_problems(&self) -> Vec<String> {
+        let mut problems = Vec::new();
+        for (name, catalog) in &self.catalogs {
+            if let Err(error) = listing::check(&catalog.spec) {
+                problems.push(format!("InstanceCatalog {name} is not used in full: {error}"));
+            }
+        }
+        problems
     }
 
     /// Those that are in force. A commitment that several catalogs list counts once.
     pub fn commitments(&self, now: Timestamp) -> Vec<Commitment> {
         let mut all: Vec<Commitment> = Vec::new();
-        for catalog in self.catalogs_in_use() {
-            let mut own = Commitment::all_of(catalog).unwrap_or_default();
+        for catalog in self.catalogs_in_use().filter(|it| it.currency() == self.currency()) {
+            let mut own: Vec<_> = Commitment::each_of(catalog).flatten().collect();
             own.retain(|it| it.is_in_force(now) && !all.contains(it));
             all.extend(own);
         }

@@ -15,6 +15,7 @@ use crate::{
         storage::CsiNode,
         workload::DisruptionBudget,
     },
+    devices::DeviceDemand,
     model::{
         Text, keys,
         labels::Selector,
@@ -96,6 +97,8 @@ pub struct Daemon {
     pub template_generation: Option<Text>,
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
+    /// Only a snapshot fills this in.
+    pub devices: Option<Arc<DeviceDemand>>,
 }
 
 impl Daemon {

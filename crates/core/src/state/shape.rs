@@ -135,6 +135,6 @@ pub fn shape(identity: &Identity, spec: &PodSpec, status: &PodStatus) -> Shape {
         affinity: pod_terms(&affinity.pod_affinity, identity),
         anti_affinity: pod_terms(&affinity.pod_anti_affinity, identity),
         host_ports: host_ports(spec),
-        uses_resource_claims: !spec.resource_claims.is_empty(),
+        resource_claims: spec.resource_claims.clone(),
     }
 }

@@ -1,5 +1,7 @@
 //! Where a cluster's money goes: what each VM costs, and each pod's share of that.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::{
@@ -71,6 +73,8 @@ impl<'a> Spend<'a> {
         let mut prices = PriceList::of(index);
         let mut priced = Vec::new();
         let mut unpriced = Vec::new();
+        // For each size, what its compute costs with NodeOverlays and without.
+        let mut compute = BTreeMap::<Text, (Price, Price)>::new();
         for vm in index.vms() {
             let own = vm.claim.and_then(|claim| index.price_parts(claim));
             let Some(price) = own.or_else(|| prices.estimate(&vm)) else {
@@ -79,7 +83,12 @@ impl<'a> Spend<'a> {
             };
             let mut spot_saving = Price(0);
             match (vm.capacity_type, prices.on_demand(&vm)) {
-                (CapacityType::OnDemand, Some(on_demand)) => cover.add(&on_demand),
+                (CapacityType::OnDemand, Some(on_demand)) => {
+                    cover.add(&on_demand);
+                    let (own, listed) = compute.entry(on_demand.size).or_default();
+                    *own = *own + price.compute;
+                    *listed = *listed + on_demand.compute;
+                }
                 (CapacityType::Spot, Some(on_demand)) => {
                     spot_saving = on_demand.compute.less(price.compute);
                 }
@@ -99,7 +108,10 @@ impl<'a> Spend<'a> {
             CommitmentUse { commitment, unused_share, unused }
         };
         let commitments = commitments.into_iter().map(usage).collect();
-        Self { index, priced, unpriced, covered: coverage.covered(), commitments }
+        let covered = compute.iter().filter_map(|(size, (own, listed))| {
+            Some(coverage.by_size.get(size)?.scaled(*own, *listed))
+        });
+        Self { index, priced, unpriced, covered: covered.sum(), commitments }
     }
 
     pub fn total(&self) -> PriceParts {

@@ -286,6 +286,9 @@ impl Index {
                 amount(&usage.used_by_daemons)
             ));
         }
+        if found.is_empty() && !shape.resource_claims.is_empty() {
+            found.push("has no free devices that meet the pod's resource claims".into());
+        }
         if found.is_empty() {
             found.push("shows no difference from what was planned".into());
         }

@@ -6,7 +6,10 @@ use jiff::Timestamp;
 
 use super::{pod::PodRow, rows::CsiNodeRow, shape::node_term};
 use crate::{
-    api::storage::{AttachmentSpec, PersistentVolume, StorageClass, VolumeClaim},
+    api::{
+        kind::Kind,
+        storage::{AttachmentSpec, PersistentVolume, StorageClass, VolumeClaim},
+    },
     catalog::azure::{DISK_DRIVER, DiskTier},
     model::{
         Text,
@@ -174,7 +177,7 @@ impl From<StorageClass> for StorageClassRow {
     }
 }
 
-/// One pod's volumes, as the planner sees them.
+/// One pod's volumes as the planner sees them, with the resource claims that tie it to nodes likewise.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Volumes {
     /// For each volume that constrains the node, its alternatives.
@@ -187,6 +190,7 @@ pub struct Volumes {
 /// others must follow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct UnboundShare {
+    pub kind: Kind,
     pub claim: NamespacedName,
     /// The topology key that the volume will be tied to.
     pub key: &'static str,

@@ -8,6 +8,7 @@ use karpenter_capi_core::{
     model::keys,
     state::{
         fact::{Claim, NodeRow, Row},
+        gangs::GangName,
         index::Index,
         pod::PodRow,
     },
@@ -41,6 +42,17 @@ pub fn may_make_a_node_removable(index: &Index, change: Change) -> bool {
         Row::Buffer(new) => index.buffers.get(key).is_none_or(|old| old.spec != new.spec),
         Row::Pdb(new) => index.pdbs.get(key) != Some(new),
         Row::Daemon(new) => index.daemons.get(key) != Some(new),
+        Row::Request(new) => index
+            .gangs
+            .requests
+            .get(key)
+            .is_none_or(|old| old.status.has_ended() != new.status.has_ended()),
+        Row::PodGroup(kind, new) => {
+            index.gangs.size(&GangName { kind: *kind, key: key.clone() })
+                != new.spec.min_member as usize
+        }
+        Row::ResourceSlice(new) => index.devices.slices.get(name) != Some(new),
+        Row::DeviceClass(_) | Row::ResourceClaimTemplate(_) | Row::ResourceClaim(_) => true,
         Row::VolumeClaim(_) | Row::Volume(_) | Row::StorageClass(_) | Row::CsiNode(_) => true,
         _ => false,
     }

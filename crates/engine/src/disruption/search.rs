@@ -141,8 +141,8 @@ impl Disruption {
     pub fn invalidate_candidates(&mut self, view: &View, out: &mut Outbox) {
         self.search.epoch += 1;
         self.search.run_soon(&view.index);
-        // The change may also have taken a buffer's room.
-        if !view.index.buffers.is_empty() {
+        // The change may also have taken the room of a buffer or a request.
+        if !view.index.buffers.is_empty() || view.index.open_requests().next().is_some() {
             out.post(Message::PlanWanted);
         }
     }

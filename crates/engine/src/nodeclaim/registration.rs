@@ -296,11 +296,28 @@ fn why_unusable(cx: &ClaimContext, node: &NodeRow) -> Option<ConditionUpdate> {
         }
         return Some(ConditionUpdate::pending("KnownEphemeralTaintsExist", message));
     }
+    let published = cx.view.index.devices.drivers_on(name);
+    let drivers = cx.claim.metadata.annotations.value(keys::REQUESTED_DRIVERS).unwrap_or_default();
+    let is_missing = |driver: &&str| !driver.is_empty() && published.iter().all(|it| it != driver);
+    if let Some(driver) = drivers.split(',').map(str::trim).find(is_missing) {
+        let message = format!(
+            "Node {name} has no ResourceSlices of {driver}; check that this DRA driver runs on it"
+        );
+        return Some(ConditionUpdate::pending("DRADriverPoolsNotPublished", message));
+    }
     let (missing, _) = spec.resources.requests.iter().find(|(resource, requested)| {
-        **requested > Amount::ZERO && node.allocatable.amount(resource) == Amount::ZERO
+        **requested > Amount::ZERO
+            && node.allocatable.amount(resource) == Amount::ZERO
+            && !is_served_by_devices(cx, node, resource)
     })?;
     let message = format!("Node {name} reports no {missing}; check that its device plugin runs");
     Some(ConditionUpdate::pending("ResourceNotRegistered", message))
+}
+
+/// A Node does not report an extended resource that it has through a DeviceClass.
+fn is_served_by_devices(cx: &ClaimContext, node: &NodeRow, resource: &str) -> bool {
+    let devices = &cx.view.index.devices;
+    devices.class_serving(resource).is_some() && !devices.drivers_on(&node.metadata.name).is_empty()
 }
 
 /// Warns if the node has lost its Machine, or has less than 90% of a resource that the claim expected.
@@ -331,7 +348,7 @@ fn lacking_resource(cx: &ClaimContext, node: &NodeRow) -> Option<String> {
     cx.claim.spec.resources.requests.keys().find_map(|resource| {
         let expected = cx.status.capacity.amount(resource);
         let found = node.capacity.amount(resource);
-        (found.0 < expected.0 / 10 * 9)
+        (found.0 < expected.0 / 10 * 9 && !is_served_by_devices(cx, node, resource))
             .then(|| format!("expected {expected} {resource}, found {found}"))
     })
 }

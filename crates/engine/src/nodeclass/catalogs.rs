@@ -29,7 +29,7 @@ fn warn_of_expiry(view: &View, out: &mut Outbox, catalog: &Catalog) {
     let (index, now) = (&view.index, view.now.wall);
     let in_force = index.commitments(now);
     let key = ReconcileKey::Catalog(catalog.metadata.name.clone());
-    for commitment in Commitment::all_of(&catalog.spec).unwrap_or_default() {
+    for commitment in Commitment::each_of(&catalog.spec).flatten() {
         let Some(expires) = commitment.expires else { continue };
         let Ok(left) = Duration::try_from(expires.duration_since(now)) else { continue };
         if left > EXPIRY_NOTICE {
@@ -69,7 +69,12 @@ pub fn reconcile_catalog(view: &View, out: &mut Outbox, name: &Text) -> Flow {
         ..catalog.status.clone()
     };
     let ready = match view.index.catalog(name) {
-        Ok(_) => ConditionUpdate::holds(READY),
+        Ok(spec) => match Commitment::each_of(spec).find_map(Result::err) {
+            Some(error) => {
+                ConditionUpdate::fails("CommitmentInvalid", format!("{error}. It is left out"))
+            }
+            None => ConditionUpdate::holds(READY),
+        },
         Err(not_ready) => not_ready.to_condition(),
     };
     status.conditions.set(READY, ready, catalog.metadata.generation, view.now.wall);

@@ -123,6 +123,7 @@ pub fn entry_for<'a>(
         node_pool: metadata.labels.get(keys::NODE_POOL).cloned().unwrap_or_default(),
         nodes: 1,
         price_per_hour: index.price(new).unwrap_or_default(),
+        currency: index.currency_to_record(),
         node_claims: vec![metadata.name.clone()],
         instance_types: metadata.labels.get(keys::INSTANCE_TYPE).into_iter().cloned().collect(),
         workloads,

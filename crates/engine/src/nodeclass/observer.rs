@@ -9,7 +9,8 @@ use karpenter_capi_core::{
 
 use crate::view::{Change, View};
 
-const OBSERVED_KINDS: [Kind; 7] = [
+const OBSERVED_KINDS: [Kind; 8] = [
+    Kind::ResourceSlice,
     Kind::Node,
     Kind::NodeClaim,
     Kind::NodePool,

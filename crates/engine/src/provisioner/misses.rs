@@ -86,14 +86,16 @@ impl Misses {
             let Some((claim, node)) = open_node(place).and_then(|it| parts_of(index, it)) else {
                 continue;
             };
-            // Its spread or its affinity may hold only once other pods have their nodes.
-            if awaits_nodes && planned.shape.depends_on_other_pods() {
+            // Its spread, its affinity or its gang may hold only once other pods have their nodes.
+            if awaits_nodes && (planned.shape.depends_on_other_pods() || planned.gang.is_some()) {
                 continue;
             }
             let since = earlier.get(name).copied().unwrap_or(uptime);
             self.has_room_since.insert(name.clone(), since);
-            let may_be_on_its_way =
-                batch.is_scheduler_busy(uptime) || index.is_provisioning_volume(name, pod);
+            // A gang's scheduler waits for minutes between its attempts.
+            let may_be_on_its_way = planned.gang.is_some()
+                || batch.is_scheduler_busy(uptime)
+                || index.is_provisioning_volume(name, pod);
             let patience = if may_be_on_its_way && !pod.has_scheduler_error {
                 LONG_PATIENCE
             } else {
@@ -129,6 +131,8 @@ fn unfit_nodes(index: &Index, snapshot: &Snapshot, places: &[Option<PlacedOn>]) 
             Some(PlacedOn::Existing(node)) => {
                 vacancies.remove(&(key_of(pod), *node));
             }
+            // It is no fault of the node that the rest of a gang is missing.
+            None if snapshot.pods[pod].gang.is_some() => {}
             Some(PlacedOn::New(_)) | None => homeless.push(pod),
         }
     }
@@ -212,7 +216,8 @@ impl Vacancy<'_> {
         let mut used = index.node_usage(name).used.clone();
         used.add(&pod.shape.requests);
         used.exceeding(&self.node.allocatable).is_some()
-            || (pod.shape.depends_on_other_pods() && !was_refused)
+            || (pod.shape.depends_on_other_pods() || !pod.shape.resource_claims.is_empty())
+                && !was_refused
     }
 }
 

@@ -4,6 +4,7 @@ pub mod batch;
 pub mod buffers;
 pub mod forecast;
 pub mod misses;
+pub mod requests;
 pub mod rooms;
 pub mod steering;
 
@@ -25,7 +26,7 @@ use karpenter_capi_core::{
         index::Index,
         pod::PodRow,
         pools::PoolView,
-        snapshot::{Purpose, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
+        snapshot::{Purpose, Role, Snapshot, UnsupportedPod, is_forcibly_disrupted, is_retired},
         stuck_pods::Miss,
     },
 };
@@ -44,6 +45,7 @@ use crate::{
         buffers::Buffers,
         forecast::{Forecast, ahead},
         misses::Misses,
+        requests::Requests,
         rooms::Rooms,
     },
     task::PlannerTask,
@@ -61,6 +63,7 @@ pub struct Provisioner {
     pub batch: Batch,
     pub buffers: Buffers,
     pub forecast: Forecast,
+    pub requests: Requests,
     pub rooms: Rooms,
     misses: Misses,
     claims: PerClaim<PlannedPods>,
@@ -119,6 +122,9 @@ impl Provisioner {
                     self.batch.trigger(uptime);
                 }
             }
+            Some(Row::Request(new)) if new.status.conditions.is_empty() => {
+                self.batch.trigger(uptime);
+            }
             Some(Row::Node(new)) => {
                 let is_newly_tainted = new.has_taint(keys::DISRUPTED_TAINT)
                     && index.nodes.get(name).is_some_and(|it| !it.has_taint(keys::DISRUPTED_TAINT));
@@ -141,7 +147,7 @@ impl Provisioner {
         let uptime = view.now.uptime;
         self.batch.close();
         let has_retiring_node = index.claims.values().any(|claim| is_retired(claim));
-        let has_pods = !index.pending.is_empty()
+        let has_pods = index.has_demand()
             || has_retiring_node
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
             || index.nodes.values().any(|it| it.metadata.is_deleting() || it.is_being_migrated());
@@ -158,7 +164,17 @@ impl Provisioner {
             }
             return;
         }
+        if view.awaits_watch_on_demand() {
+            self.batch.trigger(uptime);
+            return;
+        }
         let mut snapshot = view.snapshot(Purpose::Provisioning);
+        if let Err(not_ready) = view.sees_devices() {
+            refuse_resource_claims(
+                &mut snapshot,
+                &format!("its resource claims cannot be checked: {not_ready}"),
+            );
+        }
         let sees_storage = STORAGE_KINDS.into_iter().try_for_each(|kind| view.sees(kind));
         if let Err(not_ready) = &sees_storage {
             for (_, unsupported) in &mut snapshot.unsupported_pods {
@@ -168,7 +184,10 @@ impl Provisioner {
             }
         }
         snapshot.pods.extend(self.forecast.pods_to_plan().cloned());
-        if snapshot.pods.is_empty() && snapshot.unsupported_pods.is_empty() {
+        if snapshot.pods.is_empty()
+            && snapshot.unsupported_pods.is_empty()
+            && snapshot.gangs.is_empty()
+        {
             return;
         }
         // While a kind cannot be read, every pool looks unable to take a pod.
@@ -215,6 +234,7 @@ impl Provisioner {
         if !self.buffers.on_plan(out, snapshot, plan) {
             self.batch.retry_later(uptime);
         }
+        self.requests.on_plan(view, out, launcher, snapshot, plan);
         let drafted = self.draft_claims(view, out, snapshot, plan);
         for (pod, target) in &plan.placements {
             let pod = &snapshot.pods[*pod];
@@ -304,6 +324,17 @@ impl Provisioner {
     }
 }
 
+fn refuse_resource_claims(snapshot: &mut Snapshot, why: &str) {
+    let refusal = UnsupportedPod::Devices(why.into());
+    for (_, unsupported) in &mut snapshot.unsupported_pods {
+        if let UnsupportedPod::Devices(_) = unsupported {
+            unsupported.clone_from(&refusal);
+        }
+    }
+    let claiming = snapshot.pods.extract_if(.., |pod| !pod.shape.resource_claims.is_empty());
+    snapshot.unsupported_pods.extend(claiming.map(|pod| (pod.name, refusal.clone())));
+}
+
 /// The pods of all refused claims are planned again together, once the last of those is deleted.
 fn is_last_refused(index: &Index, departures: &Departures, name: &str) -> bool {
     let is_refused = |name: &str| departures.cause(name) == Some(Cause::InsufficientCapacity);
@@ -334,9 +365,15 @@ fn draft_claim(
     let is_leaving = |node: &NodeName| {
         snapshot.nodes.iter().any(|it| it.is_leaving && it.node.as_ref() == Some(node))
     };
-    let needs_node = |pod: &PodRow| pod.wants_capacity() || pod.node().is_some_and(is_leaving);
+    let needs_node = |pod: &PodRow| {
+        pod.wants_capacity() || pod.is_unbound_member() || pod.node().is_some_and(is_leaving)
+    };
     let mut pods = planned.pods.iter().map(|pod| &snapshot.pods[*pod]);
-    if !pods.any(|it| it.role.is_only_room() || index.pods.get(&it.name).is_some_and(needs_node)) {
+    if !pods.any(|it| {
+        it.role.is_only_room()
+            || it.role == Role::Booked
+            || index.pods.get(&it.name).is_some_and(needs_node)
+    }) {
         return None;
     }
     let name = out.new_claim_name(view, &planned.pool);

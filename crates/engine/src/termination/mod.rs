@@ -269,6 +269,7 @@ impl Termination {
             annotations.contains(keys::PLANNED_PODS) && !annotations.contains(keys::REPLACES);
         let pool = view.index.pool_of(cx.claim).filter(|pool| pool.spec.replicas.is_none());
         let wait = pool.and_then(|pool| pool.spec.disruption.consolidate_after.length());
+        let wait = if view.index.is_unused_by_gang(cx.claim) { Some(Duration::ZERO) } else { wait };
         let (Some(wait), Some(registered), Some(active_since)) =
             (wait, cx.status.conditions.true_since(REGISTERED), view.activity.active_since())
         else {

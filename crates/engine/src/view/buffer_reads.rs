@@ -86,6 +86,9 @@ impl View {
         self.buffer_reads.remove(key);
         let reads = self.index.buffers.values().filter_map(read_pod_model);
         let in_use: BTreeSet<_> = reads.map(|call| call.key).collect();
-        self.index.pod_models.retain(|(_, model), _| in_use.contains(model));
+        let watches = &self.watches;
+        self.index.pod_models.retain(|(kind, model), _| {
+            in_use.contains(model) || *kind == Kind::PodTemplate && watches.has(&(*kind).into())
+        });
     }
 }

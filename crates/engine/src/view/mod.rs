@@ -7,6 +7,7 @@ pub mod buffer_reads;
 pub mod clock;
 pub mod identity;
 pub mod live_reads;
+mod on_demand;
 pub mod pool_renames;
 pub mod resolve;
 pub mod watches;
@@ -135,7 +136,7 @@ impl View {
             Kind::NodeOverlay => policy.gates.node_overlay,
             Kind::CapacityBuffer => policy.gates.capacity_buffer,
             Kind::Service => !policy.default_spreads.is_empty(),
-            kind => !kind.only_serves_buffers(),
+            kind => !kind.is_watched_on_demand(),
         };
         let kinds = Kind::ALL.iter().filter(is_needed);
         kinds.filter_map(|kind| self.watches.start((*kind).into())).collect()
@@ -239,6 +240,7 @@ impl View {
         for kind in Kind::POD_CONTROLLERS {
             self.sees(kind)?;
         }
+        self.sees_devices_and_gangs()?;
         self.sees_buffers()
     }
 

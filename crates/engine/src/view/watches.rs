@@ -195,6 +195,14 @@ impl Watches {
         self.0.iter().filter_map(|(source, watch)| Some((source, watch.problem.as_ref()?)))
     }
 
+    pub fn has(&self, source: &Source) -> bool {
+        self.0.contains_key(source)
+    }
+
+    pub fn awaits_answer(&self, source: &Source) -> bool {
+        self.0.get(source).is_some_and(|watch| watch.listed_at.is_none() && watch.problem.is_none())
+    }
+
     pub fn has_listed(&self, source: &Source) -> bool {
         self.0.get(source).is_some_and(|watch| watch.listed_at.is_some())
     }

@@ -55,6 +55,8 @@ pub struct Candidate {
     pub price: Price,
     /// Whether the node qualifies as `Empty`.
     pub is_empty: bool,
+    /// Whether it is removed when empty even under `consolidateAfter: Never`.
+    is_unused_by_gang: bool,
     /// This is set if the node qualifies as `Drifted` or `Expired`.
     pub outdated: Option<DriftOrExpiry>,
     /// This is set if the node qualifies as `Underutilized`.
@@ -89,6 +91,7 @@ impl Candidate {
             price: price_at_launch(claim).unwrap_or_default(),
             node,
             is_empty: false,
+            is_unused_by_gang: index.is_unused_by_gang(claim),
             outdated: None,
             minimum_saving: None,
             job_work: None,
@@ -136,7 +139,9 @@ impl Candidate {
             .filter(|disruption| disruption.consolidate_after.length().is_some())
             .map(|disruption| &disruption.consolidation_policy);
         match reason {
-            Reason::Empty => policy.is_some() && self.usage.eviction_cost == 0.0,
+            Reason::Empty => {
+                (policy.is_some() || self.is_unused_by_gang) && self.usage.eviction_cost == 0.0
+            }
             Reason::Underutilized => policy.is_some_and(|it| *it != ConsolidationPolicy::WhenEmpty),
             Reason::Drifted => self.claim.status.conditions.is_true(DRIFTED),
             Reason::Expired => true,
@@ -304,6 +309,10 @@ impl Candidates {
         let pool = node.pool.clone().ok_or(Ineligible::NoPool)?;
         if node.is_static() {
             return Err(Ineligible::Static);
+        }
+        if node.is_unused_by_gang {
+            node.is_empty = true;
+            return Ok(());
         }
         if pool.spec.disruption.consolidate_after.length().is_none() {
             return Err(Ineligible::Never);

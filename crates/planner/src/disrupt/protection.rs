@@ -18,6 +18,7 @@ use karpenter_capi_core::{
     state::{
         controller::{Retries, Workload},
         fact::{Claim, NodeRow, Pdb},
+        gangs::GangName,
         handover::NoOverlap,
         index::Index,
         pod::{Control, OwnerKind, Phase, PodRow, SafeToEvict},
@@ -50,6 +51,10 @@ pub enum Protection {
     )]
     WouldFailJob { pod: NamespacedName, job: Workload },
     #[error(
+        "pod {pod} runs as a member of {gang}; let that finish, or annotate the pod {SAFE_TO_EVICT}: \"true\" to let it go"
+    )]
+    InGang { pod: NamespacedName, gang: GangName },
+    #[error(
         "pod {pod} would not be made again while {earlier} of its StatefulSet is not Ready; mend that pod to let it go"
     )]
     WaitsForPredecessor { pod: NamespacedName, earlier: NamespacedName },
@@ -63,7 +68,9 @@ pub enum Protection {
          narrow its tolerations, or move it away"
     )]
     ToleratesCordon(NamespacedName),
-    #[error("PodDisruptionBudget {pdb} allows no eviction of pod {pod}")]
+    #[error(
+        "PodDisruptionBudget {pdb} allows no eviction of pod {pod}; add a replica or loosen the budget"
+    )]
     Pdb { pdb: NamespacedName, pod: NamespacedName },
     #[error("pod {pod} cannot be evicted, as it is under several PodDisruptionBudgets: {pdbs}")]
     SeveralPdbs { pod: NamespacedName, pdbs: String },
@@ -84,6 +91,7 @@ impl Protection {
             | Self::NoController(pod)
             | Self::ToleratesCordon(pod)
             | Self::WouldFailJob { pod, .. }
+            | Self::InGang { pod, .. }
             | Self::WaitsForPredecessor { pod, .. }
             | Self::CannotOverlap { pod, .. }
             | Self::Pdb { pod, .. }
@@ -218,6 +226,9 @@ pub fn of_pod(
             Some(Protection::NoController(key.clone()))
         }
         SafeToEvict::Unset => {
+            if let Some(gang) = index.gangs.depending_on(pod) {
+                return Some(Protection::InGang { pod: key.clone(), gang: gang.clone() });
+            }
             let job = job_at_stake(pod).filter(|job| would_fail(index, job, pod))?;
             Some(Protection::WouldFailJob { pod: key.clone(), job })
         }

@@ -23,7 +23,7 @@ use karpenter_capi_core::{
     state::{
         fact::{Claim, Pool},
         pools::PoolView,
-        snapshot::{Role, Snapshot},
+        snapshot::{GangId, Role, Snapshot},
     },
 };
 
@@ -38,6 +38,9 @@ pub fn offering_annotations(planned: &PlannedClaim) -> Labels {
     annotations.set(keys::BLUEPRINT, &planned.blueprint);
     annotations.set(keys::PRICE, planned.price.to_string());
     annotations.set(keys::MIN_VALUES_RELAXED, planned.misses_min_values.to_string());
+    if let Some(currency) = &planned.currency {
+        annotations.set(keys::CURRENCY, currency);
+    }
     if let Some(id) = &planned.reservation {
         annotations.set(keys::RESERVATION, id);
     }
@@ -156,6 +159,16 @@ pub fn planned(pool: &Pool, name: &str, planned: &PlannedClaim, snapshot: &Snaps
             *counts.entry(ShapeKey::of(&pod.identity, &pod.shape)).or_default() += 1;
         }
         claim.metadata.annotations.set(keys::PLANNED_PODS, ShapeKey::write_counts(counts));
+        if !planned.drivers.is_empty() {
+            let drivers: Vec<_> = planned.drivers.iter().map(|driver| driver.as_str()).collect();
+            claim.metadata.annotations.set(keys::REQUESTED_DRIVERS, drivers.join(","));
+        }
+        if let Some(GangId(at)) = planned.pods.iter().find_map(|pod| snapshot.pods[*pod].gang) {
+            claim
+                .metadata
+                .annotations
+                .set(keys::GANG, snapshot.gangs[at as usize].name.to_string());
+        }
         claim.spec.requirements = requirements(view, planned, snapshot);
         claim.spec.resources = ClaimResources { requests: planned.requests.clone() };
     }

@@ -8,6 +8,7 @@
 //!    `ledger` records them, and it alone decides whether a placement is allowed.
 //! 3. `output` turns the ledger into a [`Plan`], and `unschedulable` explains the pods left over.
 //!
+//! `gangs` makes several such plans, to find the gangs that can start.
 //! [`draft`] writes the NodeClaim for a planned node. `relocate` uses the same stages to simulate
 //! removing nodes, and `standalone` uses them to choose nodes that no pod asked for.
 //!
@@ -29,6 +30,7 @@
 mod broken_preferences;
 mod choices;
 pub mod draft;
+mod gangs;
 mod ledger;
 mod opening;
 mod output;
@@ -85,6 +87,11 @@ fn solve<T>(snapshot: &Snapshot, mut sizes: Sizes, read: impl FnOnce(&Ledger) ->
 
 /// Decides where the snapshot's pods go, and which nodes to launch for them.
 pub fn plan(snapshot: &Snapshot) -> Plan {
+    if snapshot.gangs.is_empty() { plan_each_pod(snapshot) } else { gangs::plan(snapshot) }
+}
+
+/// Plans as if no pod were in a gang.
+fn plan_each_pod(snapshot: &Snapshot) -> Plan {
     solve(snapshot, Sizes::to_try_first(snapshot), output::full_plan)
 }
 
@@ -107,6 +114,10 @@ pub fn plan_for_pod(snapshot: &Snapshot, pod: &NamespacedName) -> PodOutcome {
     let plan = plan(snapshot);
     if let Some(&(_, node)) = plan.placements.iter().find(|(index, _)| is_the_pod(*index)) {
         return PodOutcome::Placed(plan, node);
+    }
+    let why = plan.unplaced.iter().find(|(name, _)| name == pod).map(|(_, why)| &**why);
+    if let Some(Unschedulable::Refused(refusal)) = why {
+        return PodOutcome::Refused(refusal.clone());
     }
     // A funnel counts every size, also those that the plan has left out.
     let snapshot = &without_cover(snapshot);

@@ -19,7 +19,7 @@ use karpenter_capi_core::{
         quantity::{Amount, Resources},
         taint::Taint,
     },
-    state::expectations::LearnedRequests,
+    state::{expectations::LearnedRequests, snapshot::GangId},
 };
 
 use super::{
@@ -43,6 +43,8 @@ pub struct PlannedClaim {
     /// The whole list price.
     pub price: Price,
     pub price_parts: PriceParts,
+    /// This is `None` for dollars.
+    pub currency: Option<Text>,
     /// The part of the price that the planner counted on commitments to cover.
     pub covered: Price,
     /// This is set if commitments can cover the node.
@@ -55,6 +57,8 @@ pub struct PlannedClaim {
     pub requests: Resources,
     pub learned_requests: LearnedRequests,
     pub allocatable: Resources,
+    /// The DRA drivers whose devices its pods need.
+    pub drivers: BTreeSet<Text>,
     pub fallbacks: Fallbacks,
     pub misses_min_values: bool,
     pub is_price_overlaid: bool,
@@ -91,6 +95,10 @@ pub struct Plan {
     pub unplaced: Vec<(NamespacedName, Arc<Unschedulable>)>,
     /// The pools whose own requirements leave no instance type, each with the reason.
     pub empty_pools: Vec<(PoolName, String)>,
+    /// The placed pods whose nodes have yet to show that they have the right devices.
+    pub guesses: Vec<usize>,
+    /// The gangs that get no node, each with the reason.
+    pub held_gangs: Vec<(GangId, String)>,
 }
 
 impl Plan {
@@ -104,7 +112,12 @@ impl Plan {
         for vm in self.claims.iter().filter_map(|claim| claim.vm.as_ref()) {
             with_new_nodes.add(vm);
         }
-        with_new_nodes.apply().covered().less(cover.apply().covered()).min(self.price())
+        let at_list_prices = with_new_nodes.apply().covered().less(cover.apply().covered());
+        let coverable = self.claims.iter().filter_map(|it| Some((it.vm.as_ref()?, it.price_parts)));
+        let (listed, own) = coverable.fold((Price(0), Price(0)), |(listed, own), (vm, parts)| {
+            (listed + vm.compute, own + parts.compute)
+        });
+        at_list_prices.scaled(own, listed).min(own)
     }
 
     /// The most that the new nodes add to the bill.
@@ -177,6 +190,15 @@ pub(super) fn placements_only(
         if let PlacedOn::New(claim) = destination {
             plan.claims[claim].pods.push(pod);
         }
+        let Some(demand) = ledger.problem.classes[placement.pod.class].demand else { continue };
+        let devices = &ledger.problem.free.devices;
+        let target = ledger.node(placement.node).target;
+        if devices.targets_of(demand).guessed.contains(target) {
+            plan.guesses.push(pod);
+        }
+        if let PlacedOn::New(claim) = destination {
+            plan.claims[claim].drivers.extend(devices.drivers(demand, target).cloned());
+        }
     }
     for claim in &mut plan.claims {
         claim.pods.sort_unstable();
@@ -197,6 +219,7 @@ fn claim(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Planned
         offering: OfferingId::of(offer.instance_type, offer.offering),
         reservation: offer.offering.reservation.as_ref().map(|reservation| reservation.id.clone()),
         price: offer.list_price,
+        currency: problem.snapshot.currency.clone(),
         price_parts: offer.offering.parts.with_total(offer.list_price),
         covered: offer.draw.map_or(Price(0), |draw| draw.covered),
         vm: offer.instance_type.as_vm(offer.offering),
@@ -206,6 +229,7 @@ fn claim(ledger: &Ledger, id: NodeId, last_listed_for: &mut [NodeId]) -> Planned
         requests: requests_with_daemons(problem, node),
         learned_requests: learned_requests(problem, node),
         allocatable: offer.allocatable().into_owned(),
+        drivers: BTreeSet::new(),
         fallbacks: fallbacks(ledger, id, last_listed_for),
         misses_min_values: unmet_min_values.is_some(),
         is_price_overlaid: offer.is_price_overlaid,

@@ -22,6 +22,7 @@ use rustc_hash::FxHashSet;
 use super::{
     Effort, Plan,
     broken_preferences::drop_broken_preferences,
+    gangs,
     ledger::{Ledger, NodeId, NodeState},
     output, pack,
     problem::{PodClass, PodClassId, Problem, capacity::fits},
@@ -89,6 +90,7 @@ impl fmt::Display for Stranded {
 
 /// Compiles the snapshot, plans its pending pods, and hands the result to `work`.
 pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T) -> T {
+    let snapshot = &*gangs::with_verdicts(snapshot);
     let mut problem = Problem::compile(snapshot);
     drop_broken_preferences(&mut problem);
     let mut start = Ledger::new(&problem);

@@ -32,14 +32,7 @@ pub(super) fn placeholder(snapshot: &Snapshot, requests: &Resources) -> PendingP
     }
     // A port that no real pod can have gives each placeholder a node of its own.
     shape.host_ports.push(HostPort { address: None, port: 0, protocol: Protocol::Tcp });
-    PendingPod {
-        name: NamespacedName::new("", ""),
-        identity: Arc::default(),
-        shape: shape.into(),
-        volumes: None,
-        role: Role::Placeholder,
-        needs_untried_node: false,
-    }
+    PendingPod::new(NamespacedName::new("", ""), Arc::default(), shape.into(), Role::Placeholder)
 }
 
 /// The `count` cheapest nodes that each hold `requests`, or the reason why there is none. The

@@ -43,13 +43,9 @@ fn problem(index: &Index, demand: &[&Demand]) -> (Vec<NodeChoice>, PodCounts) {
     for pool in &mut pools {
         pool.limits = Default::default();
     }
-    let stand_in = |Demand { template, .. }: &&Demand| PendingPod {
-        name: NamespacedName::new("", ""),
-        identity: template.identity.clone(),
-        shape: template.shape.clone(),
-        volumes: None,
-        role: Role::Placeholder,
-        needs_untried_node: false,
+    let stand_in = |Demand { template, .. }: &&Demand| {
+        let name = NamespacedName::new("", "");
+        PendingPod::new(name, template.identity.clone(), template.shape.clone(), Role::Placeholder)
     };
     let pods = demand.iter().map(stand_in).collect();
     let snapshot = Snapshot { pools, pods, ..index.bare_snapshot(&Policy::default(), START) };

@@ -16,13 +16,13 @@ impl<K: Ord, V: Ord> Lookup<K, V> {
         self.0.get(key).map_or(&[], Vec::as_slice)
     }
 
-    pub(super) fn link(&mut self, key: Option<K>, value: V) {
+    pub(in crate::state) fn link(&mut self, key: Option<K>, value: V) {
         let Some(key) = key else { return };
         let values = self.0.entry(key).or_default();
         values.insert(values.partition_point(|other| *other < value), value);
     }
 
-    pub(super) fn unlink(&mut self, key: Option<K>, value: &V) {
+    pub(in crate::state) fn unlink(&mut self, key: Option<K>, value: &V) {
         let Some(key) = key else { return };
         let Some(values) = self.0.get_mut(&key) else { return };
         values.retain(|other| other != value);

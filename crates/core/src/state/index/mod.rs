@@ -23,7 +23,9 @@ pub use self::{
 use super::{
     buffer::PodModel,
     controller::Controller,
+    devices::DeviceObjects,
     fact::{Buffer, Catalog, Claim, Class, Daemon, NodeRow, OverlayRow, Pdb, Pool},
+    gangs::Gangs,
     pools::Offers,
     volumes::Storage,
 };
@@ -70,6 +72,8 @@ pub struct Index {
     pub services: BTreeMap<NamespacedName, Selector>,
     pub controllers: BTreeMap<(Kind, NamespacedName), Controller>,
     pub storage: Storage,
+    pub devices: DeviceObjects,
+    pub gangs: Gangs,
     pub inventory: Inventory,
     pub machines: BTreeMap<MachineName, Arc<Machine>>,
     pub infrastructure: BTreeMap<MachineName, InfrastructureMachine>,

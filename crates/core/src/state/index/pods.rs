@@ -92,6 +92,7 @@ impl Index {
                 self.daemon_pods.entry(daemon_set).or_default().insert((pod.created, key.clone()));
             }
         }
+        self.gangs.add_member(&key, &pod);
         self.pods.0.insert(key, pod.into());
     }
 
@@ -101,6 +102,7 @@ impl Index {
         self.untried.remove(key);
         self.rejected.remove(key);
         self.handovers.remove(key);
+        self.gangs.remove_member(key, &pod);
         if let Some(node) = pod.node()
             && let Some(on_node) = self.pods_by_node.get_mut(node)
         {

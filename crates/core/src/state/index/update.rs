@@ -9,6 +9,7 @@ use crate::{
     model::names::{NamespacedName, ProviderId},
     state::{
         fact::{Claim, Row},
+        gangs::GangName,
         handover::OptIn,
     },
 };
@@ -74,6 +75,20 @@ impl Index {
             }
             Row::Attachment(attachment) => {
                 self.storage.attachments.insert(name.into(), attachment);
+            }
+            Row::DeviceClass(class) => {
+                self.devices.classes.insert(name.into(), class);
+            }
+            Row::ResourceClaimTemplate(spec) => {
+                self.devices.templates.insert(key, spec);
+            }
+            Row::ResourceClaim(claim) => self.devices.put_claim(key, *claim),
+            Row::ResourceSlice(slice) => self.devices.put_slice(name, *slice),
+            Row::PodGroup(kind, group) => {
+                self.gangs.groups.insert(GangName { kind, key }, *group);
+            }
+            Row::Request(request) => {
+                self.gangs.requests.insert(key, *request);
             }
             Row::Service(selector) => {
                 self.services.insert(key, selector);
@@ -154,7 +169,23 @@ impl Index {
             Kind::CapacityBuffer => {
                 self.buffers.remove(key);
             }
-            Kind::PodTemplate => {}
+            Kind::PodTemplate => {
+                self.pod_models.remove(&(kind, key.clone()));
+            }
+            Kind::DeviceClass => {
+                self.devices.classes.remove(name);
+            }
+            Kind::ResourceClaimTemplate => {
+                self.devices.templates.remove(key);
+            }
+            Kind::ResourceClaim => self.devices.remove_claim(key),
+            Kind::ResourceSlice => self.devices.remove_slice(name),
+            Kind::PodGroup | Kind::VolcanoPodGroup => {
+                self.gangs.groups.remove(&GangName { kind, key: key.clone() });
+            }
+            Kind::ProvisioningRequest => {
+                self.gangs.requests.remove(key);
+            }
             Kind::Pod => self.remove_pod(key),
             Kind::Node => self.remove_node(name),
             Kind::Namespace => {

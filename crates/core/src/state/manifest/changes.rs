@@ -12,7 +12,7 @@ use crate::{
     api::{condition::stored_time, kind::Kind},
     model::names::NamespacedName,
     state::{
-        controller::template_requests,
+        controller::{template_placement, template_requests},
         fact::{Pool, Row},
         pod::Stage,
     },
@@ -28,12 +28,15 @@ fn scalable_kind(name: &str) -> Option<Kind> {
     [Kind::Deployment, Kind::StatefulSet].into_iter().find(|kind| kind.name() == name)
 }
 
-/// Whether the workload is known already, with other requests.
+/// Whether the workload is known already, with other requests or for other nodes.
 pub(super) fn rolls_out(manifests: &Manifests, key: &WorkloadKey, new: &WorkloadManifest) -> bool {
     let Some(kind) = scalable_kind(&key.0) else { return false };
-    let of_file = manifests.workloads.get(key).map(|old| template_requests(old.template.clone()));
-    let live = || Some(manifests.index.controllers.get(&(kind, key.1.clone()))?.requests.clone());
-    of_file.or_else(live).is_some_and(|old| old != template_requests(new.template.clone()))
+    let needs = |it: &WorkloadManifest| {
+        (template_requests(it.template.clone()), template_placement(&it.template))
+    };
+    let live = manifests.index.controllers.get(&(kind, key.1.clone()));
+    let live = live.map(|it| (it.requests.clone(), it.placement));
+    manifests.workloads.get(key).map(needs).or(live).is_some_and(|old| old != needs(new))
 }
 
 /// The live pods of each workload, in the order in which a scale-down keeps them.

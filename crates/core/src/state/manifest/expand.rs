@@ -272,6 +272,7 @@ fn row_of(pod: &Pod) -> PodRow {
 pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
     let missing = count_missing(manifests)?;
     warn_of_missing_targets(manifests);
+    inherit_strategies(&mut manifests.workloads);
     let Manifests { index, admission, pods, workloads, warnings, .. } = manifests;
     let mut claims = VolumeClaimMaker::default();
     for (key, mut pod) in std::mem::take(pods) {
@@ -288,6 +289,15 @@ pub fn expand(manifests: &mut Manifests) -> Result<(), InputError> {
     claims.assume_classes(&mut index.storage, warnings);
     warn_of_unplanned_pods(index, warnings);
     Ok(())
+}
+
+/// In files, a ReplicaSet answers for its Deployment.
+fn inherit_strategies(workloads: &mut BTreeMap<WorkloadKey, WorkloadManifest>) {
+    let recreating: Vec<_> =
+        workloads.iter().filter(|(_, it)| it.recreates).map(|(key, _)| key.clone()).collect();
+    for workload in workloads.values_mut() {
+        workload.recreates |= workload.owner().is_some_and(|owner| recreating.contains(&owner));
+    }
 }
 
 fn warn_of_missing_targets(manifests: &mut Manifests) {

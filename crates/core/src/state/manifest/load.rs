@@ -9,7 +9,10 @@ use jiff::Timestamp;
 
 use super::{InputError, Manifests, changes, expand};
 use crate::{
-    api::{kind::GroupKind, node_class::NodeClassSpec},
+    api::{
+        kind::{GroupKind, Kind},
+        node_class::NodeClassSpec,
+    },
     capi::{
         class::Resolution,
         cluster::Cluster,
@@ -39,7 +42,9 @@ impl Manifests {
     /// Makes the workloads' pods and resolves the NodeClasses.
     pub fn load(mut self, setting: &Setting) -> Result<Loaded, InputError> {
         let cluster = self.choose_cluster(setting.cluster.as_ref())?;
+        let deletes_class = self.deletions.iter().any(|it| it.kind == Kind::ClusterAPINodeClass);
         changes::apply(&mut self)?;
+        self.check_class_references(deletes_class)?;
         expand::expand(&mut self)?;
         self.resolve_classes(cluster.as_deref(), setting);
         self.index.resolve_overlays();
@@ -105,6 +110,25 @@ impl Manifests {
         Ok(Some(cluster.name().into()))
     }
 
+    /// Where the input has a running cluster's NodeClasses, a pool that lacks its own would launch
+    /// nothing. Planning it on the built-in catalog would show a saving instead.
+    fn check_class_references(&self, deletes_class: bool) -> Result<(), InputError> {
+        let index = &self.index;
+        let has_live_class = index.classes.values().any(|class| !class.metadata.uid.is_empty());
+        for (name, pool) in index.our_pools().filter(|(_, pool)| !pool.metadata.is_deleting()) {
+            let class = &pool.spec.template.spec.node_class_ref;
+            let is_changed = deletes_class || has_live_class && pool.metadata.uid.is_empty();
+            if is_changed && !index.classes.contains_key(&class.name) {
+                return Err(InputError(format!(
+                    "NodePool {name}: spec.template.spec.nodeClassRef: {} {} would not exist, so the \
+                     pool could launch nothing; add it, or correct the name",
+                    class.kind, class.name
+                )));
+            }
+        }
+        Ok(())
+    }
+
     fn resolve_classes(&mut self, cluster: Option<&str>, setting: &Setting) {
         let Self { index, warnings, .. } = self;
         let cluster = cluster.and_then(|name| Cluster::find(&index.inventory, name).ok());
@@ -166,6 +190,11 @@ impl Manifests {
         for (key, buffer) in &self.index.buffers {
             if let Err(why) = self.index.resolve_buffer(buffer) {
                 self.warnings.push(format!("CapacityBuffer {key} is ignored: {why}"));
+            }
+        }
+        for (key, request) in self.index.open_requests() {
+            if let Err(why) = self.index.missing_pods(request) {
+                self.warnings.push(format!("ProvisioningRequest {key} is ignored: {why}"));
             }
         }
         for (name, catalog) in &self.index.catalogs {

@@ -153,6 +153,14 @@ impl Manifests {
                 return Err(FieldError::new("apiVersion", problem));
             }
         }
+        // The earlier versions of these kinds have other fields, which would be dropped in silence.
+        if let Some(kind) = known.filter(|kind| Kind::OF_DEVICES.contains(kind))
+            && api_version != kind.api_version()
+            && !api_version.ends_with("/v1beta2")
+        {
+            let problem = format!("{api_version} is not supported; use {}", kind.api_version());
+            return Err(FieldError::new("apiVersion", problem));
+        }
         let Some(category) = Category::of(&group_kind) else {
             return self.add_other_kind(place, group_kind, object);
         };

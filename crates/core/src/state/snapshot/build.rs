@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 
 use super::{
-    Movable, PendingPod, Policy, Purpose, Role, Snapshot, UnsupportedPod,
+    GangId, Movable, PendingPod, Policy, Purpose, Role, Snapshot, UnsupportedPod,
     leaving::{is_covered_by_move, is_forcibly_disrupted},
+    pod_devices::{Claimant, DeviceResolver},
     pod_volumes::VolumeResolver,
 };
 use crate::{
-    api::pod::SpreadConstraint,
+    api::{kind::Kind, pod::SpreadConstraint},
     model::{
         intern::Interner,
         keys,
@@ -20,10 +21,10 @@ use crate::{
     },
     state::{
         controller::Workload,
-        fact::Claim,
+        fact::{Claim, Daemon},
         index::Index,
         node_usage::{BoundPod, NodeUsage},
-        pod::{PodRow, Stage},
+        pod::{OwnerKind, PodRow, Stage},
         shape,
     },
 };
@@ -34,6 +35,7 @@ struct PodConverter<'a> {
     policy: &'a Policy,
     now: Timestamp,
     volumes: VolumeResolver<'a>,
+    devices: DeviceResolver<'a>,
     shapes: Interner<Shape>,
 }
 
@@ -44,9 +46,6 @@ impl PodConverter<'_> {
         pod: &PodRow,
         role: Role,
     ) -> Result<PendingPod, UnsupportedPod> {
-        if pod.shape.uses_resource_claims {
-            return Err(UnsupportedPod::ResourceClaims);
-        }
         let mut volumes = None;
         if !pod.volume_claims.is_empty() {
             volumes = Some(self.volumes.resolve(name, pod).map_err(UnsupportedPod::Volume)?.into());
@@ -69,8 +68,39 @@ impl PodConverter<'_> {
         if !Arc::ptr_eq(&shape, &pod.shape) {
             shape = self.shapes.share(shape);
         }
-        let identity = pod.identity.clone();
-        Ok(PendingPod { name: name.clone(), identity, shape, volumes, role, needs_untried_node })
+        let claimant = if pod.node().is_some() { Claimant::Successor } else { Claimant::Itself };
+        let devices = self.devices.resolve(name, &shape, claimant, &mut volumes);
+        Ok(PendingPod {
+            devices: devices.map_err(UnsupportedPod::Devices)?,
+            volumes,
+            returns_late: pod.owner_kind == OwnerKind::StatefulSet,
+            needs_untried_node,
+            ..PendingPod::new(name.clone(), pod.identity.clone(), shape, role)
+        })
+    }
+
+    /// The pods of a ProvisioningRequest that do not exist yet. No real pod has a colon in its name.
+    fn booked_pods(
+        &mut self,
+        key: &NamespacedName,
+        gang: GangId,
+    ) -> Result<Vec<PendingPod>, String> {
+        let mut pods = Vec::new();
+        let Some(request) = self.index.gangs.requests.get(key) else { return Ok(pods) };
+        let prefix = NamespacedName::new(key.namespace(), &format!("request:{}", key.name()));
+        for (model, count) in self.index.missing_pods(request)? {
+            let shape = self.shapes.share(model.shape.clone());
+            for _ in 0..count {
+                let name = prefix.indexed(pods.len() as u64);
+                let mut pod =
+                    PendingPod::new(name, model.identity.clone(), shape.clone(), Role::Booked);
+                pod.devices =
+                    self.devices.resolve(&pod.name, &shape, Claimant::Itself, &mut pod.volumes)?;
+                pod.gang = Some(gang);
+                pods.push(pod);
+            }
+        }
+        Ok(pods)
     }
 
     /// A move need not buy a pod what it does without today.
@@ -100,6 +130,8 @@ impl Index {
             Snapshot { pools, unusable_pools, nodes, ..self.bare_snapshot(policy, now) };
 
         let mut waiting = self.pending_pods(purpose);
+        snapshot.gangs = self.waiting_gangs(&waiting, !matches!(purpose, Purpose::Steering));
+        let gang_of = self.add_members(&snapshot.gangs, &mut waiting);
         let mut movable = Vec::new();
         let is_disruption = matches!(purpose, Purpose::Disruption(_));
         for (position, view) in snapshot.nodes.iter_mut().enumerate() {
@@ -134,12 +166,27 @@ impl Index {
             policy,
             now,
             volumes: VolumeResolver::new(self, &snapshot.nodes, hostnames),
+            devices: DeviceResolver::new(self),
             shapes: Interner::default(),
         };
         for (name, pod) in waiting {
+            let gang = gang_of.get(name).copied();
             match converter.convert(name, pod, Role::Waiting) {
-                Ok(pod) => snapshot.pods.push(pod),
-                Err(why) => snapshot.unsupported_pods.push((name.clone(), why)),
+                Ok(pod) => snapshot.pods.push(PendingPod { gang, ..pod }),
+                Err(why) => {
+                    if let Some(GangId(at)) = gang {
+                        snapshot.gangs[at as usize].problem = Some(format!("pod {name}: {why}"));
+                    }
+                    snapshot.unsupported_pods.push((name.clone(), why));
+                }
+            }
+        }
+        for (id, gang) in (0..).map(GangId).zip(&mut snapshot.gangs) {
+            if gang.name.kind == Kind::ProvisioningRequest {
+                match converter.booked_pods(&gang.name.key, id) {
+                    Ok(pods) => snapshot.pods.extend(pods),
+                    Err(why) => gang.problem = Some(why),
+                }
             }
         }
         if !matches!(purpose, Purpose::Steering) {
@@ -157,6 +204,7 @@ impl Index {
             }
             snapshot.movable.insert(position, Movable { pods: first..snapshot.pods.len(), stuck });
         }
+        self.add_devices(&mut snapshot, purpose);
         snapshot
     }
 
@@ -202,14 +250,26 @@ impl Index {
                 zones.push(labels.get(keys::ZONE).cloned());
             }
         }
+        let mut devices = DeviceResolver::new(self);
+        let mut daemons = Vec::new();
+        for (key, daemon) in &self.daemons {
+            let daemon = self.daemon_as_running(key, daemon);
+            // A DaemonSet whose claims can never be allocated takes no room.
+            if let Ok(devices) = devices.resolve(key, &daemon.shape, Claimant::Successor, &mut None)
+            {
+                daemons.push(Daemon { devices, ..daemon });
+            }
+        }
         Snapshot {
             policy: policy.clone(),
+            currency: self.currency_to_record(),
             overlays: self.offers.overlays.clone(),
-            daemons: self
-                .daemons
-                .iter()
-                .map(|(key, daemon)| self.daemon_as_running(key, daemon))
-                .collect(),
+            daemons,
+            seen_devices: if self.devices.classes.is_empty() {
+                Vec::new()
+            } else {
+                self.seen_devices()
+            },
             topology_keys: self.topology_keys(),
             has_premium_disks: self.storage.has_premium_disks(),
             namespaces: self.namespaces.clone(),

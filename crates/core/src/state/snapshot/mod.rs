@@ -1,8 +1,10 @@
 //! The planner's frozen input, in name order.
 
 mod build;
+mod gangs;
 mod leaving;
 mod nodes;
+mod pod_devices;
 mod pod_volumes;
 mod policy;
 
@@ -13,8 +15,9 @@ use std::{
 };
 
 pub use self::{
+    gangs::{Gang, GangId},
     leaving::{is_forcibly_disrupted, is_retired},
-    nodes::{SCHEDULER_PATIENCE, planned_pods},
+    nodes::{SCHEDULER_PATIENCE, SERVED_AMOUNT, planned_pods},
     policy::{Gates, MinValuesPolicy, Policy, PreferencePolicy},
 };
 pub use super::volumes::{Attachment, UnboundShare, Volumes};
@@ -23,7 +26,9 @@ use super::{
     pools::PoolView, topology_keys::TopologyKeys,
 };
 use crate::{
+    api::learned::SeenDevices,
     catalog::{azure::DiskTier, overlay::Overlays},
+    devices::{Device, DeviceDemand},
     model::{
         Text,
         labels::Labels,
@@ -48,6 +53,10 @@ pub struct NodeView {
     pub allocatable: Resources,
     pub volume_limits: Resources,
     pub attachments: BTreeSet<Attachment>,
+    /// This is filled in only if some pod of the snapshot needs devices.
+    pub devices: Vec<Device>,
+    /// The extended resources that a device plugin provides, though a DeviceClass serves them too.
+    pub plugin_resources: Vec<Text>,
     pub node_usage: Arc<NodeUsage>,
     /// The highest tier of disk that it can attach, if it is an Azure VM.
     pub disk_tier: Option<DiskTier>,
@@ -81,10 +90,36 @@ pub struct PendingPod {
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
     pub volumes: Option<Box<Volumes>>,
+    pub devices: Option<Arc<DeviceDemand>>,
+    pub gang: Option<GangId>,
     pub role: Role,
+    /// Whether its successor is made only once it has ended, long after those of other evicted pods.
+    pub returns_late: bool,
     /// kube-scheduler has left it pending beside a node that seemed to fit. So only a node that has
     /// not been tried may help.
     pub needs_untried_node: bool,
+}
+
+impl PendingPod {
+    /// A pod without claims, and in no gang.
+    pub fn new(
+        name: NamespacedName,
+        identity: Arc<Identity>,
+        shape: Arc<Shape>,
+        role: Role,
+    ) -> Self {
+        Self {
+            name,
+            identity,
+            shape,
+            volumes: None,
+            devices: None,
+            gang: None,
+            role,
+            returns_late: false,
+            needs_untried_node: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +128,8 @@ pub enum Role {
     Waiting,
     /// The pod stands for room in a CapacityBuffer, and exists only in plans.
     Placeholder,
+    /// The pod stands for one that a ProvisioningRequest has asked for, and that does not exist yet.
+    Booked,
     /// The pod is expected to come soon, and exists only in plans.
     Expected,
     /// The pod needs a place only if its node is removed.
@@ -100,7 +137,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// Whether the pod only stands for room, so that kube-scheduler knows nothing of it.
+    /// Whether the pod only stands for room that any other pod may take.
     pub fn is_only_room(self) -> bool {
         matches!(self, Self::Placeholder | Self::Expected)
     }
@@ -109,8 +146,11 @@ impl Role {
 /// Why no node would help a pod.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnsupportedPod {
-    #[error("it has dynamic resource claims (spec.resourceClaims), which are not planned for")]
-    ResourceClaims,
+    #[error("{0}")]
+    Devices(String),
+    /// Too few of its gang's pods could have a node.
+    #[error("{0}")]
+    Gang(String),
     #[error("{0}")]
     Volume(String),
     /// Its last nodes have not helped.
@@ -130,6 +170,8 @@ pub struct Movable {
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub policy: Policy,
+    /// This is `None` for dollars.
+    pub currency: Option<Text>,
     pub pools: Vec<PoolView>,
     pub unusable_pools: Vec<(PoolName, String)>,
     pub overlays: Arc<Overlays>,
@@ -138,6 +180,8 @@ pub struct Snapshot {
     /// type.
     pub reserved: BTreeMap<(Text, Text), Vec<Option<Text>>>,
     pub daemons: Vec<Daemon>,
+    pub seen_devices: Vec<SeenDevices>,
+    pub gangs: Vec<Gang>,
     pub topology_keys: TopologyKeys,
     /// Whether some volume needs a VM with premium storage.
     pub has_premium_disks: bool,

@@ -8,13 +8,14 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{NodeView, Purpose};
+use super::{NodeView, Purpose, Snapshot};
 use crate::{
     api::{
         condition::{INITIALIZED, REGISTERED},
         node_class::NodeStart,
     },
     catalog::azure::DiskTier,
+    devices::ClaimUsage,
     model::{
         duration::after,
         keys,
@@ -29,6 +30,7 @@ use crate::{
         node_usage::NodeUsage,
         observations::{MAX_SETTLING_TIME, TAINT_GRACE, is_foreign, settling_time},
         pools::ChosenOffering,
+        seen_devices,
     },
 };
 
@@ -38,6 +40,9 @@ pub const SCHEDULER_PATIENCE: Duration = Duration::from_secs(90);
 /// How long a new node keeps room for its planned pods. kube-scheduler retries a pod at least this
 /// often.
 const PLANNED_PODS_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+
+/// What a node is taken to have of an extended resource that a DeviceClass serves.
+pub const SERVED_AMOUNT: Amount = Amount::units(1024);
 
 struct Viewer<'a> {
     index: &'a Index,
@@ -70,6 +75,53 @@ impl Index {
         views
     }
 
+    /// Gives each node the devices that it has published, and a starting one those that it will.
+    pub(super) fn add_devices(&self, snapshot: &mut Snapshot, purpose: Purpose) {
+        if self.devices.classes.is_empty() {
+            return;
+        }
+        let demands = snapshot.pods.iter().filter_map(|pod| pod.devices.as_ref());
+        let mut served = BTreeSet::new();
+        let mut is_needed = false;
+        for claim in demands.flat_map(|demand| &demand.claims) {
+            is_needed = true;
+            if claim.usage == ClaimUsage::ExtendedResource {
+                served.insert(&claim.name);
+            }
+        }
+        let allocated = if is_needed { self.devices.allocated() } else { BTreeSet::new() };
+        let is_hopeful = !matches!(purpose, Purpose::Disruption(_));
+        for view in &mut snapshot.nodes {
+            let node = view.node.as_ref().and_then(|name| self.nodes.get(name));
+            let used =
+                view.node_usage.used.keys().filter(|it| self.devices.class_serving(it).is_some());
+            for resource in served.iter().copied().chain(used) {
+                if node.is_some_and(|node| node.allocatable.amount(resource) > Amount::ZERO) {
+                    view.plugin_resources.push(resource.clone());
+                } else {
+                    // The node's devices decide how many such pods fit.
+                    view.allocatable.insert(resource.clone(), SERVED_AMOUNT);
+                }
+            }
+            if !is_needed {
+                continue;
+            }
+            view.devices = self.devices.on_node(view.name(), &allocated);
+            let may_publish_more = !view.is_initialized || is_hopeful && !view.has_been_tried;
+            let claim = view.claim.as_ref().and_then(|name| self.claims.get(name));
+            if let Some(chosen) =
+                claim.filter(|_| may_publish_more).and_then(|it| self.chosen_offering(it))
+            {
+                let pool = view.labels.value(keys::NODE_POOL).unwrap_or_default();
+                let published = self.devices.drivers_on(view.name());
+                let mut coming =
+                    seen_devices::predict(&snapshot.seen_devices, pool, chosen.instance_type);
+                coming.retain(|device| !published.contains(&device.model.driver));
+                view.devices.extend(coming);
+            }
+        }
+    }
+
     /// Whether the claim was planned for a CapacityBuffer that still exists.
     pub fn is_for_buffer(&self, claim: &Claim) -> bool {
         !self.buffers.is_empty()
@@ -82,7 +134,8 @@ impl Index {
 
     /// How long the claim's node may take from its registration to its initialization.
     pub fn initialization_timeout(&self, claim: &Claim) -> Option<Duration> {
-        let has_devices = claim.status.capacity.keys().any(|name| name.contains('/'));
+        let has_devices = claim.status.capacity.keys().any(|name| name.contains('/'))
+            || claim.metadata.annotations.contains(keys::REQUESTED_DRIVERS);
         let is_windows = claim.metadata.labels.is_windows();
         let start = if has_devices || is_windows { NodeStart::Slow } else { NodeStart::Ordinary };
         let class = self.classes.get(&claim.spec.node_class_ref.name);

@@ -7,6 +7,7 @@ use std::{
 
 use super::{NEW_NODE_FIELD, NodeView};
 use crate::{
+    api::kind::Kind,
     catalog::azure::DiskTier,
     model::{
         Text, keys,
@@ -174,7 +175,11 @@ impl<'a> VolumeResolver<'a> {
         if let Some(topology_key) = future_topology_key(class, claim)
             && self.users_of(key).len() > 1
         {
-            volumes.unbound_shares.push(UnboundShare { claim: key.clone(), key: topology_key });
+            volumes.unbound_shares.push(UnboundShare {
+                kind: Kind::PersistentVolumeClaim,
+                claim: key.clone(),
+                key: topology_key,
+            });
         }
         Ok(())
     }

@@ -41,9 +41,13 @@ pub struct Model {
 }
 
 impl Model {
-    /// Returns `None` for a pod with claims, since there is no telling where those will put the next.
+    /// Returns `None` for a pod with claims, since there is no telling where those will put the next,
+    /// and for one of a gang.
     pub fn of(index: &Index, pod: &PodRow) -> Option<Self> {
-        if pod.shape.uses_resource_claims || !pod.volume_claims.is_empty() {
+        if !pod.shape.resource_claims.is_empty()
+            || !pod.volume_claims.is_empty()
+            || index.gangs.depending_on(pod).is_some()
+        {
             return None;
         }
         let node = pod.node().and_then(|name| index.nodes.get(name));

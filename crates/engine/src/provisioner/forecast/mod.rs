@@ -80,14 +80,8 @@ fn copies(models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
         }
         // Real pods come first wherever a limit binds.
         let shape = Arc::new(Shape { priority: i32::MIN, ..Shape::clone(shape) });
-        let pod = PendingPod {
-            name: NamespacedName::new(&identity.namespace, "(expected)"),
-            identity: identity.clone(),
-            shape,
-            volumes: None,
-            role: Role::Expected,
-            needs_untried_node: false,
-        };
+        let name = NamespacedName::new(&identity.namespace, "(expected)");
+        let pod = PendingPod::new(name, identity.clone(), shape, Role::Expected);
         pods.resize(wanted, pod);
     }
     pods

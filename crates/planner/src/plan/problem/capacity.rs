@@ -13,12 +13,15 @@ use karpenter_capi_core::{
     },
     state::{
         fact::Daemon,
-        snapshot::{NodeView, Snapshot},
+        snapshot::{NodeView, SERVED_AMOUNT, Snapshot},
     },
 };
 use smallvec::SmallVec;
 
-use super::targets::{SoftTaints, TargetId, TargetSet, Targets};
+use super::{
+    devices::DeviceSupply,
+    targets::{SoftTaints, TargetId, TargetSet, Targets},
+};
 
 /// One amount for each dimension, in thousandths.
 pub type ResourceVector = SmallVec<[i64; 4]>;
@@ -48,12 +51,15 @@ pub enum Dimension {
     Resource(Text),
     /// The attached volumes of one CSI driver.
     Volumes(Text),
+    /// One of the limits that the devices set. These dimensions come last.
+    Devices(usize),
 }
 
 pub struct FreeCapacity<'a> {
     pub dimensions: IndexSet<Dimension>,
     /// Each DaemonSet, with the targets that it runs on.
     pub daemons: Vec<(&'a Daemon, TargetSet)>,
+    pub devices: DeviceSupply<'a>,
     /// One row for each target, with one amount for each dimension.
     amounts: Vec<i64>,
 }
@@ -65,14 +71,15 @@ impl<'a> FreeCapacity<'a> {
         requested: BTreeSet<&Text>,
         drivers: BTreeSet<&Text>,
     ) -> Self {
-        let daemons = snapshot
+        let mut daemons: Vec<_> = snapshot
             .daemons
             .iter()
-            .filter(|daemon| !daemon.shape.uses_resource_claims)
             .map(|daemon| (daemon, daemon_targets(daemon, targets)))
             .collect();
-        let dimensions = dimensions(targets, requested, drivers);
-        let mut capacity = Self { dimensions, daemons, amounts: Vec::new() };
+        let devices = DeviceSupply::new(snapshot, targets, &mut daemons);
+        let mut dimensions = dimensions(targets, requested, drivers);
+        dimensions.extend((0..devices.dimension_count()).map(Dimension::Devices));
+        let mut capacity = Self { dimensions, daemons, devices, amounts: Vec::new() };
         capacity.amounts = capacity.compute_amounts(targets);
         capacity
     }
@@ -110,11 +117,19 @@ impl<'a> FreeCapacity<'a> {
                 amounts.extend(dimensions.map(|(dimension, overhead)| match dimension {
                     Dimension::Resource(name) => free_resource(node, name, overhead),
                     Dimension::Volumes(driver) => free_attachments(node, driver),
+                    Dimension::Devices(at) => self.devices.free(*at, target).0,
                 }));
             } else {
                 let offer = &targets.offers[target];
                 let allocatable = offer.allocatable();
                 amounts.extend(dimensions.map(|(dimension, overhead)| match dimension {
+                    // The offer's devices decide how many pods with such a resource fit.
+                    Dimension::Resource(name)
+                        if self.devices.serves(name) && !allocatable.contains(name) =>
+                    {
+                        SERVED_AMOUNT.0
+                    }
+                    Dimension::Devices(at) => self.devices.free(*at, target).0,
                     Dimension::Resource(name) => {
                         let for_pods =
                             allocatable.amount(name).minus(offer.static_pods().amount(name));
@@ -127,11 +142,11 @@ impl<'a> FreeCapacity<'a> {
         amounts
     }
 
-    /// Converts `requests` to this problem's dimensions, with no volumes.
+    /// Converts `requests` to this problem's dimensions, with no volumes or devices.
     pub fn vector(&self, requests: &Resources) -> ResourceVector {
         let amount = |dimension: &Dimension| match dimension {
             Dimension::Resource(name) => requests.amount(name).0,
-            Dimension::Volumes(_) => 0,
+            Dimension::Volumes(_) | Dimension::Devices(_) => 0,
         };
         self.dimensions.iter().map(amount).collect()
     }

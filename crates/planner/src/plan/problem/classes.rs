@@ -14,6 +14,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     capacity::{Dimension, FreeCapacity, ResourceVector},
+    devices::DemandId,
     pod_queries::{QueryId, QueryIndex},
     relaxation::RelaxationLevel,
     targets::TargetSet,
@@ -35,6 +36,7 @@ pub struct PodClass<'a> {
     /// What one pod requests, including an attachment for each volume that it does not share.
     pub requests: ResourceVector,
     pub shared_volumes: Vec<SharedVolume<'a>>,
+    pub demand: Option<DemandId>,
     /// The pods' constraints, strictest first. There is at least one level.
     pub levels: Vec<RelaxationLevel<'a>>,
     /// The topology counters that each of the pods adds to.
@@ -82,6 +84,8 @@ struct ClassKey<'a> {
     requests: ResourceVector,
     shared_volumes: Vec<SharedVolume<'a>>,
     unbound_shares: &'a [UnboundShare],
+    demand: Option<DemandId>,
+    returns_late: bool,
     needs_untried_node: bool,
 }
 
@@ -91,6 +95,8 @@ fn replica_runs(pods: &[PendingPod]) -> impl Iterator<Item = &[PendingPod]> {
         Arc::ptr_eq(&a.shape, &b.shape)
             && Arc::ptr_eq(&a.identity, &b.identity)
             && a.volumes == b.volumes
+            && a.devices.as_ref().map(Arc::as_ptr) == b.devices.as_ref().map(Arc::as_ptr)
+            && a.returns_late == b.returns_late
             && a.needs_untried_node == b.needs_untried_node
     })
 }
@@ -153,7 +159,13 @@ pub fn classify<'a>(
                 requests[dimension] += Amount::units(1).0;
             }
         }
+        let demand = free.devices.demand_of(sample);
+        if let Some(demand) = demand {
+            requests.truncate(requests.len() - free.devices.dimension_count());
+            requests.extend(free.devices.requests(demand).map(|amount| amount.0));
+        }
         let key = ClassKey {
+            demand,
             shape: Arc::as_ptr(&sample.shape),
             namespace: &sample.identity.namespace,
             matched_queries: queries.matched_by(&sample.identity),
@@ -161,6 +173,7 @@ pub fn classify<'a>(
             requests,
             shared_volumes,
             unbound_shares: unbound_shares(sample),
+            returns_late: sample.returns_late && !snapshot.movable.is_empty(),
             needs_untried_node: sample.needs_untried_node,
         };
         let class = classes.entry(key).or_insert_with_key(|key| PodClass {
@@ -168,6 +181,7 @@ pub fn classify<'a>(
             sample,
             requests: key.requests.clone(),
             shared_volumes: key.shared_volumes.clone(),
+            demand,
             levels: Vec::new(),
             counters: Vec::new(),
             matched_queries: key.matched_queries.clone(),

@@ -72,6 +72,9 @@ impl<'a> Costs<'a> {
             let in_whole = (whole <= most).then_some(whole);
             // A node may be larger than what is left, and is then covered in part.
             let in_part = (0 < left && left < whole).then_some(left);
+            // No smaller size can use what whole nodes leave of a reservation for one size.
+            let is_fixed = matches!(scope, Scope::Size(_)) && left > whole;
+            let in_part = in_part.or((is_fixed && left % whole > 0).then_some(left % whole));
             for amount in in_whole.into_iter().chain(in_part) {
                 let covered = Price((compute.0 as f64 * amount as f64 / whole as f64) as i64);
                 let cost = price.less(covered) + Price(covered.0 / 100 * percent);

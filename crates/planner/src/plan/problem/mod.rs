@@ -7,7 +7,7 @@
 //! |---|---|
 //! | [`offers`], [`open_labels`] | Every node that the NodePools could launch |
 //! | [`targets`] | Which offers and existing nodes meet a requirement or a toleration |
-//! | [`capacity`] | What each of them has free |
+//! | [`capacity`], [`devices`] | What each of them has free |
 //! | [`quotas`] | What launching an offer takes from limits, reservations and cloud quotas |
 //! | [`cover`] | What an offer costs under commitments, and with the risk of interruption |
 //! | [`classes`] | Which pending pods are interchangeable |
@@ -18,6 +18,7 @@
 pub mod capacity;
 mod classes;
 pub mod cover;
+pub mod devices;
 mod doubts;
 pub mod offers;
 mod open_labels;
@@ -132,7 +133,7 @@ impl<'a> Problem<'a> {
             class.counters =
                 topology.counters_of(&targets, &class.sample.shape, &class.matched_queries);
             for rule in &class.levels[0].rules {
-                if let RuleSource::UnboundShare(_) = rule.source {
+                if let RuleSource::UnboundShare(_) | RuleSource::Guess(_) = rule.source {
                     class.counters.push(rule.counter);
                 }
             }

@@ -91,7 +91,7 @@ fn is_required(spread: &Spread) -> bool {
     spread.when_unsatisfiable == WhenUnsatisfiable::DoNotSchedule
 }
 
-impl<'a> LevelBuilder<'a, '_> {
+impl<'a, 'b> LevelBuilder<'a, 'b> {
     /// The pod's levels, strictest first. The last one has only what the pod requires.
     pub fn levels(&mut self, class: &PodClass<'a>) -> Vec<RelaxationLevel<'a>> {
         let targets = self.targets;
@@ -141,8 +141,16 @@ impl<'a> LevelBuilder<'a, '_> {
             }));
         }
 
+        if let Some(guessed) = self.guessed_targets(class) {
+            let known = [targets.without(&targets.all, guessed)];
+            levels =
+                levels.into_iter().flat_map(|level| self.trusted_first(level, &known)).collect();
+        }
         if !self.trusted.is_empty() {
-            levels = levels.into_iter().flat_map(|level| self.trusted_first(level)).collect();
+            levels = levels
+                .into_iter()
+                .flat_map(|level| self.trusted_first(level, &self.trusted))
+                .collect();
         }
         let has_min_values = self.snapshot.pools.iter().any(|pool| !pool.min_values.is_empty());
         if has_min_values && self.snapshot.policy.min_values == MinValuesPolicy::BestEffort {
@@ -154,12 +162,20 @@ impl<'a> LevelBuilder<'a, '_> {
         levels
     }
 
-    fn trusted_first(&self, level: RelaxationLevel<'a>) -> Vec<RelaxationLevel<'a>> {
+    fn guessed_targets(&self, class: &PodClass) -> Option<&'b TargetSet> {
+        Some(&self.free.devices.targets_of(class.demand?).guessed).filter(|it| !it.is_empty())
+    }
+
+    fn trusted_first(
+        &self,
+        level: RelaxationLevel<'a>,
+        trusted: &[TargetSet],
+    ) -> Vec<RelaxationLevel<'a>> {
         let narrowed = |trusted: &TargetSet| RelaxationLevel {
             allowed: self.targets.and(&level.allowed, trusted),
             ..level.clone()
         };
-        let mut levels: Vec<_> = self.trusted.iter().map(narrowed).collect();
+        let mut levels: Vec<_> = trusted.iter().map(narrowed).collect();
         levels.push(level);
         levels.dedup_by(|a, b| a.allowed == b.allowed);
         levels
@@ -208,6 +224,11 @@ impl<'a> LevelBuilder<'a, '_> {
         }
         let spreads: Vec<_> = shape.spreads.iter().filter(|spread| is_required(spread)).collect();
         rules.extend(self.spread_rules(class, &spreads, allowed));
+        if let Some(guessed) = self.guessed_targets(class)
+            && let Some(demand) = class.demand.zip(class.sample.devices.as_deref())
+        {
+            rules.push(self.topology.rule_of_guess(self.targets, demand, guessed));
+        }
         for share in unbound_shares(class.sample) {
             // Without zones, there is nothing to tie the volume to.
             if !self.targets.label_column(share.key).values.is_empty() {
@@ -240,7 +261,7 @@ impl<'a> LevelBuilder<'a, '_> {
         preferences
     }
 
-    /// The usable targets that suit the pod's node selector, operating system and volumes, and that
+    /// The usable targets that suit the pod's node selector, operating system, volumes and claims, and that
     /// run no DaemonSet that conflicts with the pod.
     fn compatible_targets(&self, pod: &PendingPod) -> TargetSet {
         let targets = self.targets;
@@ -256,6 +277,9 @@ impl<'a> LevelBuilder<'a, '_> {
         }
         for terms in pod.volumes.iter().flat_map(|volumes| &volumes.placement) {
             allowed = targets.and(&allowed, &targets.meeting_any(terms));
+        }
+        if let Some(demand) = self.free.devices.demand_of(pod) {
+            allowed = targets.and(&allowed, &self.free.devices.targets_of(demand).possible);
         }
         for (daemon, runs_on) in &self.free.daemons {
             if daemon_conflict(pod, daemon, self.topology).is_some() {

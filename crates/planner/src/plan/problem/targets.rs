@@ -154,7 +154,7 @@ pub struct Targets<'a> {
 }
 
 /// The name and hostname of a node that has none yet. No pod can have asked for it.
-const UNNAMED: &str = " ";
+pub const UNNAMED: &str = " ";
 
 /// Like the zone's key, except that the nodes outside all zones are a domain too. No label can have it.
 pub const ZONE_OR_NONE: &str = "field:zone-or-none";
@@ -338,6 +338,18 @@ impl<'a> Targets<'a> {
         });
         columns.insert(key.into(), column.clone());
         column
+    }
+
+    /// A topology key under which the set is one domain, and no other target is in any.
+    pub fn key_of_set(&self, set: &TargetSet) -> Text {
+        let key = Text::from(format!("field:set-{}", set.id()));
+        let columns = &mut self.caches.borrow_mut().columns;
+        let id = columns.len();
+        columns.entry(key.clone()).or_insert_with(|| {
+            let by_target = (0..self.len()).map(|target| set.contains(target).then_some(0));
+            Rc::new(LabelColumn { id, values: vec![key.clone()], by_target: by_target.collect() })
+        });
+        key
     }
 
     /// The targets whose label `key` meets the requirement.

@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
 use karpenter_capi_core::{
+    devices::DeviceDemand,
     model::{
         Text, keys,
         names::NamespacedName,
@@ -21,6 +22,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
+    devices::DemandId,
     pod_queries::{self, QueryId, QueryIndex},
     targets::{LabelColumn, TargetId, TargetSet, Targets, ZONE_OR_NONE},
 };
@@ -40,6 +42,8 @@ pub enum CountedPods {
     UsingHostPort(HostPort),
     /// The pods that use this unbound claim.
     SharingClaim(NamespacedName),
+    /// The pods with these resource claims.
+    Demanding(DemandId),
 }
 
 pub enum CounterScope {
@@ -77,6 +81,8 @@ pub enum RuleSource<'a> {
     InverseAntiAffinity(&'a PodTerm),
     HostPort(&'a HostPort),
     UnboundShare(&'a UnboundShare),
+    /// Only a real node can show whether its devices meet this demand.
+    Guess(&'a DeviceDemand),
 }
 
 #[derive(Clone)]
@@ -212,6 +218,18 @@ impl<'a> Topology<'a> {
         let counter = self.counter(targets, pods, key, &targets.all);
         let test = CountTest::AtLeastOne { unless_all_zero: Some([counter].into()) };
         TopologyRule { counter, test, source: RuleSource::UnboundShare(share) }
+    }
+
+    /// All `guessed` targets together take one pod of the demand, so one node is launched to look.
+    pub fn rule_of_guess(
+        &mut self,
+        targets: &Targets,
+        (id, demand): (DemandId, &'a DeviceDemand),
+        guessed: &TargetSet,
+    ) -> TopologyRule<'a> {
+        let key = targets.key_of_set(guessed);
+        let counter = self.counter(targets, CountedPods::Demanding(id), &key, &targets.all);
+        TopologyRule { counter, test: CountTest::Zero, source: RuleSource::Guess(demand) }
     }
 
     /// The counters that a pod adds to. Call this only after all rules have been built.

@@ -46,12 +46,14 @@ pub fn least_allocated_nodes(ledger: &Ledger) -> Vec<NodeId> {
     ranked.into_iter().take(MAX_NODES).map(|(_, node)| node).collect()
 }
 
-/// The classes with unplaced pods, in the order in which a drain evicts them.
+/// The classes with unplaced pods, in the order in which a drain brings their successors.
 fn unplaced_in_eviction_order(ledger: &Ledger) -> Vec<PodClassId> {
     let mut classes: Vec<_> =
         (0..ledger.unplaced.len()).filter(|class| ledger.unplaced[*class] > 0).collect();
-    classes
-        .sort_by_cached_key(|class| ledger.problem.classes[*class].sample.shape.eviction_order());
+    classes.sort_by_cached_key(|class| {
+        let pod = ledger.problem.classes[*class].sample;
+        (pod.returns_late, pod.shape.eviction_order())
+    });
     classes
 }
 

@@ -38,6 +38,7 @@ pub enum Constraint {
     NodeSelector,
     NodeAffinity,
     Volumes,
+    Devices,
     DaemonSets,
     Requests,
     Topology,
@@ -106,6 +107,18 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         }
         for terms in sample.volumes.iter().flat_map(|volumes| &volumes.placement) {
             self.keep_meeting(Constraint::Volumes, terms)?;
+        }
+
+        if let Some((id, demand)) = classes[self.pod.class].demand.zip(sample.devices.as_ref()) {
+            let possible = &free.devices.targets_of(id).possible;
+            self.keep(
+                Constraint::Devices,
+                |offer| possible.contains(offer),
+                |this| {
+                    let error = this.remaining().find_map(|offer| free.devices.error(id, offer));
+                    error.cloned().unwrap_or_else(|| format!("no size is known to have {demand}"))
+                },
+            )?;
         }
 
         for (daemon, runs_on) in &free.daemons {
@@ -198,8 +211,13 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         constraint: Constraint,
         terms: &[Requirements],
     ) -> Result<(), String> {
-        let subject =
-            if constraint == Constraint::Volumes { "a volume of the pod" } else { "the pod" };
+        let pod = self.problem.classes[self.pod.class].sample;
+        let subject = match constraint {
+            Constraint::Volumes if pod.gang.is_some() => "the pod, with its gang and its claims,",
+            Constraint::Volumes if !pod.shape.resource_claims.is_empty() => "a claim of the pod",
+            Constraint::Volumes => "a volume of the pod",
+            _ => "the pod",
+        };
         let meeting = self.problem.targets.meeting_any(terms);
         let meets = move |offer| meeting.contains(offer);
         self.keep(constraint, meets, |this| {
@@ -299,6 +317,7 @@ impl<'l, 'p, 'a> OfferFilter<'l, 'p, 'a> {
         for (index, (dimension, &amount)) in free.dimensions.iter().zip(requests).enumerate() {
             let wanted = match dimension {
                 Dimension::Resource(name) => format!("{} {name}", Amount(amount)),
+                Dimension::Devices(_) => format!("{} of its devices", Amount(amount)),
                 Dimension::Volumes(driver) => {
                     format!("{} attached volumes of {driver}", Amount(amount))
                 }
@@ -388,9 +407,13 @@ fn describe_rule(rule: &TopologyRule) -> String {
             term.pods, term.key
         ),
         RuleSource::UnboundShare(share) => format!(
-            "another pod decides the {} of PersistentVolumeClaim {}, and this one cannot go there",
+            "another pod decides the {} of {} {}, and this one cannot go there",
             share.key,
+            share.kind.name(),
             share.claim.name()
+        ),
+        RuleSource::Guess(demand) => format!(
+            "one node is launched first, to see whether its size has {demand}; this pod waits for that"
         ),
         RuleSource::HostPort(port) => format!("host port {port} is taken"),
     }

@@ -75,7 +75,8 @@ impl<'a> Trials<'a> {
     fn new(index: &Index, snapshot: &Snapshot, pool: &'a PoolView, pod: &PendingPod) -> Self {
         let base = Snapshot {
             pools: vec![pool.clone()],
-            pods: vec![pod.clone()],
+            pods: vec![PendingPod { gang: None, ..pod.clone() }],
+            gangs: Vec::new(),
             unsupported_pods: Vec::new(),
             ..snapshot.clone()
         };

@@ -136,6 +136,7 @@ fn describe(constraint: Constraint) -> &'static str {
         Constraint::NodeSelector => "the pod's nodeSelector",
         Constraint::NodeAffinity => "the pod's node affinity",
         Constraint::Volumes => "the zones of the pod's volumes",
+        Constraint::Devices => "the pod's resource claims",
         Constraint::DaemonSets => "conflicts with DaemonSets",
         Constraint::Requests => "the pod's requests",
         Constraint::Topology => "spreads, pod affinities and host ports",

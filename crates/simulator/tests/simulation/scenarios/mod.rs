@@ -10,6 +10,7 @@ mod ownership;
 mod previews;
 mod protections;
 mod races;
+mod requests;
 mod retirement;
 mod slow_boots;
 mod surprises;

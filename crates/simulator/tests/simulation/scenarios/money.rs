@@ -150,3 +150,14 @@ fn the_history_outlasts_its_nodes_and_a_restart_and_rests_with_the_cluster() {
         assert_eq!(entry["workloads"], json!(["default/web"]), "{entry}");
     }
 }
+
+#[test]
+fn a_mistyped_commitment_stops_no_launch() {
+    let mut world = on_azure(json!({}));
+    let entry = json!({"instanceType": "Standard_E8s_V5", "quantity": 1});
+    world.patch("InstanceCatalog", "own", &json!({"spec": {"reservations": [entry]}}));
+    world.deploy(App::apart("more", 5));
+    world.run_for(minutes(5)).unwrap();
+    assert_eq!(world.ready_pods("more"), 5);
+    assert_eq!(condition(&world, "InstanceCatalog", "own", "Ready")["reason"], "CommitmentInvalid");
+}

@@ -1,7 +1,7 @@
 //! Reads reservations and savings plans. The CLI prints a savings plan's properties beside its name,
 //! and everything else has them under `properties`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde_json::Value;
@@ -23,6 +23,7 @@ use crate::{
 pub struct Owner<'a> {
     pub region: &'a str,
     pub subscription: Option<&'a str>,
+    pub resource_group: Option<&'a str>,
     pub share: Option<Percent>,
     pub currency: &'a str,
     pub now: Timestamp,
@@ -44,13 +45,16 @@ fn text_of<'a>(row: &'a Value, name: &str) -> &'a str {
     property(row, name).as_str().unwrap_or_default()
 }
 
-/// The subscriptions that a commitment is confined to. A shared one has none.
-fn subscriptions(row: &Value) -> Vec<&str> {
+/// The `subscriptions`, `resourceGroups` or `managementGroups` that a commitment is confined to. A
+/// shared one has none.
+fn scopes<'a>(row: &'a Value, kind: &str) -> Vec<&'a str> {
     let details = property(row, "appliedScopeProperties");
     let scopes = property(row, "appliedScopes").as_array().into_iter().flatten();
     let scopes = scopes.chain(list(details, "appliedScopes")).filter_map(Value::as_str);
-    let paths = scopes.chain([text(details, "subscriptionId"), text(details, "resourceGroupId")]);
-    let id = |path| str::split(path, '/').skip_while(|part| *part != "subscriptions").nth(1);
+    let fields = ["subscriptionId", "resourceGroupId", "managementGroupId"];
+    let paths = scopes.chain(fields.map(|name| text(details, name)));
+    let id =
+        |path| str::split(path, '/').skip_while(|part| !part.eq_ignore_ascii_case(kind)).nth(1);
     paths.filter_map(id).collect()
 }
 
@@ -66,12 +70,13 @@ fn holding(row: &Value, owner: &Owner) -> Result<Holding, Rejection> {
     let expires =
         moment("expiryDateTime").or_else(day).ok_or(Rejection::Broken("expiryDateTime"))?;
     require(owner.now < expires, "expired")?;
-    let scopes = subscriptions(row);
-    let is_ours = |id: &str| scopes.iter().any(|scope| scope.eq_ignore_ascii_case(id));
-    require(
-        scopes.is_empty() || owner.subscription.is_none_or(is_ours),
-        "for another subscription",
-    )?;
+    let applies = |kind, own: Option<&str>| {
+        let scopes = scopes(row, kind);
+        scopes.is_empty()
+            || own.is_none_or(|own| scopes.iter().any(|it| it.eq_ignore_ascii_case(own)))
+    };
+    require(applies("subscriptions", owner.subscription), "for another subscription")?;
+    require(applies("resourceGroups", owner.resource_group), "for another resource group")?;
     let names = [text_of(row, "displayName"), text(row, "name")];
     let written = |moment: Timestamp| Text::from(format!("{moment:.0}"));
     Ok(Holding {
@@ -137,16 +142,23 @@ fn read<T>(
     entry: fn(&Value, &Owner) -> Result<T, Rejection>,
     diagnostics: &mut Diagnostics,
 ) -> Result<Vec<T>, String> {
-    export.warn_if_incomplete(diagnostics);
     let file = &export.file;
+    if export.is_incomplete() {
+        return Err(format!(
+            "{file}: the export is incomplete: its nextLink names a further page; add that page"
+        ));
+    }
     let mut entries = Vec::new();
     let mut left_out = BTreeMap::<_, usize>::new();
-    let mut confined = 0;
+    let mut taken = Vec::new();
+    let mut seen = BTreeSet::new();
     for (at, row) in export.rows(telltale, command)?.enumerate() {
-        match entry(row, owner) {
+        let id = text(row, "id").to_ascii_lowercase();
+        let is_new = id.is_empty() || seen.insert(id);
+        match require(is_new, "listed twice").and_then(|()| entry(row, owner)) {
             Ok(entry) => {
                 entries.push(entry);
-                confined += usize::from(!subscriptions(row).is_empty());
+                taken.push(row);
             }
             Err(Rejection::LeftOut(why)) => *left_out.entry(why).or_default() += 1,
             Err(Rejection::Broken(name)) => {
@@ -160,11 +172,24 @@ fn read<T>(
     let mut parts = vec![format!("{} taken", entries.len())];
     parts.extend(left_out.iter().map(|(why, count)| format!("{count} left out as {why}")));
     diagnostics.notes.push(format!("{file}: {noun}: {}", parts.join(", ")));
-    if confined > 0 && owner.subscription.is_none() {
-        diagnostics.warnings.push(format!(
-            "{file}: {confined} of the {noun} apply to one subscription only, which is taken to be \
-             this cluster's; pass --subscription to check that"
-        ));
+    let unchecked = [
+        ("subscriptions", "subscription", owner.subscription, "pass --subscription to check that"),
+        (
+            "resourceGroups",
+            "resource group",
+            owner.resource_group,
+            "pass --resource-group to check that",
+        ),
+        ("managementGroups", "management group", None, "remove their entries if it is not"),
+    ];
+    for (kind, scope, given, advice) in unchecked {
+        let confined = taken.iter().filter(|row| !scopes(row, kind).is_empty()).count();
+        if confined > 0 && given.is_none() {
+            diagnostics.warnings.push(format!(
+                "{file}: {confined} of the {noun} apply to one {scope} only, which is taken to be \
+                 this cluster's; {advice}"
+            ));
+        }
     }
     Ok(entries)
 }

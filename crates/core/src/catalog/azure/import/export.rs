@@ -124,8 +124,12 @@ impl Export {
         Ok(rows)
     }
 
+    pub fn is_incomplete(&self) -> bool {
+        self.pages.last().is_some_and(|page| matches!(page.next, NextPage::Link(_)))
+    }
+
     pub fn warn_if_incomplete(&self, diagnostics: &mut Diagnostics) {
-        if self.pages.last().is_some_and(|page| matches!(page.next, NextPage::Link(_))) {
+        if self.is_incomplete() {
             diagnostics.warnings.push(format!(
                 "{}: the export is incomplete: its nextLink or skip token names a further page",
                 self.file

@@ -38,6 +38,7 @@ pub struct Exports {
     pub savings_plans: Option<Export>,
     /// The cluster's subscription. Commitments that are confined to another are left out.
     pub subscription: Option<String>,
+    pub resource_group: Option<String>,
     /// The cluster's share of each commitment.
     pub share: Option<Percent>,
 }
@@ -182,8 +183,14 @@ pub fn import(
     let currency = Some(prices.currency.clone());
     let mut catalog = CatalogSpec { currency, azure, quotas, ..CatalogSpec::default() };
     let subscription = exports.subscription.as_deref();
-    let owner =
-        Owner { region, subscription, share: exports.share, currency: &prices.currency, now };
+    let owner = Owner {
+        region,
+        subscription,
+        resource_group: exports.resource_group.as_deref(),
+        share: exports.share,
+        currency: &prices.currency,
+        now,
+    };
     add_commitments(&mut catalog, exports, &owner, &mut diagnostics)?;
     Ok((catalog, diagnostics))
 }
