@@ -39,8 +39,7 @@ pub struct PolicyFlags {
     /// Whether a node may be launched even though it cannot meet its NodePool's minValues.
     #[arg(long, env, value_name = "POLICY", default_value = "Strict", ignore_case = true)]
     min_values_policy: MinValues,
-    /// Ignore pods that use dynamic resource allocation. Nodes are never launched for such pods, so
-    /// only true is accepted.
+    /// This flag of upstream's has no effect. Pods with resource claims get nodes whatever it says.
     #[arg(
         long,
         env,
@@ -138,11 +137,6 @@ fn default_spreads(config: &str) -> Result<Vec<SpreadConstraint>, InputError> {
 
 impl PolicyFlags {
     pub fn policy(&self) -> Result<Policy, InputError> {
-        if !self.ignore_dra_requests {
-            return Err(InputError(
-                "--ignore-dra-requests=false is not supported; remove it".into(),
-            ));
-        }
         Ok(Policy {
             preferences: match self.preference_policy {
                 Preferences::Respect => PreferencePolicy::Respect,

@@ -62,6 +62,8 @@ fn diagnose(case: &ClusterState, node: &PlannedClaim, resource: &str) -> Finding
     {
         return Finding::passed(format!("its Node {} reports {resource}", running.metadata.name));
     }
+    let vendor = resource.split('/').next().unwrap_or(resource);
+    let device_class = index.devices.classes.keys().find(|name| name.ends_with(vendor));
     let plugins = index
         .daemons
         .iter()
@@ -81,6 +83,9 @@ fn diagnose(case: &ClusterState, node: &PlannedClaim, resource: &str) -> Finding
             Finding::passed(format!("a GPU operator provides {resource}"))
         }
         None => {
+            if let Some(class) = device_class {
+                return Finding::passed(format!("pods claim its GPUs through DeviceClass {class}"));
+            }
             let lack = if case.is_live() {
                 "there is no device plugin"
             } else {

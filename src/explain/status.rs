@@ -215,7 +215,10 @@ impl Asking<'_> {
     fn fullness(self, claims: &[&Arc<Claim>]) -> Fullness {
         let mut room = Resources::default();
         let mut used = Resources::default();
+        let allocated = self.index.devices.allocated();
+        let mut claimed_gpus = 0;
         for node in claims.iter().flat_map(|claim| self.index.nodes_of(claim)) {
+            claimed_gpus += self.index.devices.claimed_gpus(&node.metadata.name, &allocated) as i64;
             room.add(&node.allocatable);
             used.add(&self.index.node_usage(&node.metadata.name).used);
         }
@@ -224,13 +227,13 @@ impl Asking<'_> {
         };
         let gpus = |resources: &Resources| {
             let of_gpus = resources.iter().filter(|(name, _)| name.ends_with("/gpu"));
-            of_gpus.map(|(_, amount)| amount.whole_units()).sum()
+            of_gpus.map(|(_, amount)| amount.whole_units()).sum::<i64>()
         };
         Fullness {
             cpu_percent: percent(CPU),
             memory_percent: percent(MEMORY),
-            gpus: gpus(&room),
-            gpus_requested: gpus(&used),
+            gpus: gpus(&room).max(claimed_gpus),
+            gpus_requested: gpus(&used).max(claimed_gpus),
         }
     }
 

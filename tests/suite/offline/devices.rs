@@ -137,3 +137,20 @@ fn an_unseen_attribute_gets_one_node_and_a_dump_settles_it_for_the_series() {
     assert_eq!((sizes, left_out), (["Standard_NC4as_T4_v3"; 3].join(" "), 0));
     assert_eq!(outcome(&plan(&[pool, seen, wanting("40Gi")])), (String::new(), 3));
 }
+
+#[test]
+fn claims_share_their_first_node_and_a_gang_over_the_limit_gets_none() {
+    let t4 = json!({"key": "karpenter.azure.com/sku-gpu-name", "operator": "In", "values": ["T4"]});
+    let spec =
+        json!({"limits": {"nvidia.com/gpu": 8}, "template": {"spec": {"requirements": [t4]}}});
+    let cluster = [pool_of(Vec::new(), spec), vec![gpu_class()]].concat();
+    let at_least = |gi: usize| with(&format!("$C.memory.compareTo(quantity('{gi}Gi')) >= 0"));
+    let several = (10..16).flat_map(|gi| pods(&format!("a{gi}"), 1, at_least(gi))).collect();
+    assert_eq!(outcome(&plan(&[cluster.clone(), several])), ("Standard_NC4as_T4_v3".into(), 5));
+
+    for (count, nodes) in [(8, 1), (12, 0)] {
+        let asked = request("job", count, claiming("a"), json!({})).into();
+        let plan = plan(&[cluster.clone(), vec![template("a", at_least(16))], asked]);
+        assert_eq!(outcome(&plan).0.split_whitespace().count(), nodes, "{plan}");
+    }
+}

@@ -4,6 +4,7 @@
 use serde_json::{Value, json};
 
 use super::dump::*;
+use crate::claims::object;
 use crate::support::{items, merged, text};
 
 impl Dump {
@@ -430,4 +431,28 @@ fn the_pod_of_a_stateful_set_must_fit_in_the_room_that_the_others_leave() {
     };
     assert_eq!(moves("ReplicaSet"), ["Underutilized: a ->"]);
     assert_eq!(moves("StatefulSet"), NONE);
+}
+
+#[test]
+fn pods_that_share_a_claim_move_only_if_their_budget_lets_all_of_them_go() {
+    let moves = |allowed| {
+        let on_a = json!({"key": "metadata.name", "operator": "In", "values": ["a"]});
+        let mut claim =
+            object("resource.k8s.io/v1", "ResourceClaim", "shared", json!({"devices": {}}));
+        claim["status"]["allocation"]["nodeSelector"]["nodeSelectorTerms"] =
+            json!([{"matchFields": [on_a]}]);
+        let sharing = json!({
+            "metadata": {"labels": {"app": "a"}},
+            "spec": {"resourceClaims": [{"name": "gpu", "resourceClaimName": "shared"}]},
+            "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        Dump::new()
+            .node("a", "medium", vec![merged(pod("100m", "100Mi"), sharing); 2])
+            .node("b", "medium", vec![merged(pod("1", "1Gi"), protected())])
+            .with(claim)
+            .with(pdb("a", allowed))
+            .moves()
+    };
+    assert_eq!(moves(2), ["Underutilized: a ->"]);
+    assert_eq!(moves(1), NONE);
 }

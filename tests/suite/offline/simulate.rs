@@ -189,3 +189,44 @@ fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
         assert!(last["pendingPods"] == 0 && ratio < 1.15, "seed {seed}: {last}");
     }
 }
+
+#[test]
+fn no_room_is_bought_ahead_that_the_pool_would_never_give_back() {
+    let mut steps = vec![at(0, deployment("web", 10, "1"))];
+    steps.extend((1..=9).map(|step| at(600 + step * 10, deployment("web", 10 + step * 13, "1"))));
+    let bills = |policy: &str| {
+        let mut setup = setup(&[2, 4, 8, 16, 32]);
+        setup[2] =
+            pool(json!({"disruption": {"consolidationPolicy": policy, "consolidateAfter": "0s"}}));
+        let played = timeline(1200, setup, steps.clone());
+        ["--buy-ahead=true", "--buy-ahead=false"].map(|it| number(&figures(&played, &[it])["bill"]))
+    };
+    let [ahead, plain] = bills("WhenEmpty");
+    assert!(ahead <= plain * 1.02, "{ahead} against {plain}");
+    let [ahead, plain] = bills("WhenEmptyOrUnderutilized");
+    assert!(ahead > plain * 1.1, "{ahead} against {plain}");
+}
+
+#[test]
+fn every_step_takes_effect_or_gets_a_warning() {
+    let web = || deployment("web", 1, "1");
+    let played =
+        |step: Value| figures(&timeline(3600, setup(&[4, 16]), vec![at(0, web()), step]), &[]);
+    let delete = |object: Value| json!({"at": 900, "delete": object});
+    let unchanged = number(&played(at(900, web()))["bill"]);
+    let paused = merged(deployment("web", 1, "8"), json!({"spec": {"paused": true}}));
+    assert_eq!(played(at(900, paused))["bill"], unchanged);
+    assert!(number(&played(delete(pool(json!({}))))["bill"]) < unchanged / 2.0);
+
+    let deadline = merged(job("a", 60), json!({"spec": {"activeDeadlineSeconds": 5}}));
+    let cases = [
+        (delete(deployment("wbe", 1, "1")), "deletes Deployment wbe, which does not exist"),
+        (at(900, deadline), "activeDeadlineSeconds is not simulated"),
+    ];
+    for (step, warning) in cases {
+        assert!(played(step)["warnings"].to_string().contains(warning), "{warning}");
+    }
+    let huge = deployment("huge", 3, "99");
+    let found = figures(&timeline(1800, setup(&[4]), vec![at(0, huge.clone()), delete(huge)]), &[]);
+    assert!(text(&found["warnings"][0]).starts_with("3 pods never ran"), "{found}");
+}

@@ -185,6 +185,18 @@ impl DeviceObjects {
         self.complete_slices(node).into_iter().map(|slice| &slice.driver).collect()
     }
 
+    /// Whether the claim holds devices that only one node has.
+    pub fn is_tied_to_node(&self, claim: &NamespacedName) -> bool {
+        self.claims.get(claim).and_then(|it| it.allocation.as_ref()?.node()).is_some()
+    }
+
+    /// How many of the node's GPUs belong to claims.
+    pub fn claimed_gpus(&self, node: &str, allocated: &BTreeSet<DeviceId>) -> usize {
+        let slices = self.complete_slices(node).into_iter();
+        let of_gpus = slices.filter(|slice| slice.driver.starts_with("gpu."));
+        of_gpus.flat_map(|slice| slice.devices(allocated)).filter(|it| it.is_allocated).count()
+    }
+
     pub fn allocated(&self) -> BTreeSet<DeviceId<'_>> {
         let allocations = self.claims.values().filter_map(|claim| claim.allocation.as_ref());
         let held =

@@ -79,6 +79,8 @@ pub enum NoOverlap {
     Recreate,
     #[error("PersistentVolumeClaim {0} can be used by only one node (ReadWriteOnce)")]
     Volume(Text),
+    #[error("ResourceClaim {0} holds devices of its node for as long as the pod runs")]
+    ResourceClaim(Text),
     #[error("its successor would tolerate our taint, and could start on the same node")]
     ToleratesTaint,
     #[error("Service {0} selects it by pod-template-hash, and would lose it meanwhile")]
@@ -142,6 +144,11 @@ impl Index {
             let is_own = claim.is_some_and(|claim| claim.is_ephemeral);
             if !is_own && claim.is_none_or(|claim| claim.sharing != Sharing::ManyNodes) {
                 return Err(NoOverlap::Volume(name.clone()));
+            }
+        }
+        for name in pod.shape.resource_claims.iter().flat_map(|it| &it.resource_claim_name) {
+            if self.devices.is_tied_to_node(&NamespacedName::new(namespace, name)) {
+                return Err(NoOverlap::ResourceClaim(name.clone()));
             }
         }
         if pod.tolerates(&Taint::disrupted()) {

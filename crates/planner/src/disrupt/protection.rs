@@ -79,12 +79,19 @@ pub enum Protection {
          {pods} here to go; narrow their tolerations, or move one away"
     )]
     PdbOfTolerantPods { pdb: NamespacedName, pods: usize, allowed: usize },
+    #[error(
+        "the pods that share ResourceClaim {claim} must leave together, and PodDisruptionBudget {pdb} allows \
+         {allowed} of the {pods} to go; loosen the budget, or give each pod its own claim"
+    )]
+    PdbOfSharedClaim { pdb: NamespacedName, claim: NamespacedName, pods: usize, allowed: usize },
 }
 
 impl Protection {
     pub fn pod(&self) -> Option<&NamespacedName> {
         match self {
-            Self::NodeAnnotation(_) | Self::PdbOfTolerantPods { .. } => None,
+            Self::NodeAnnotation(_)
+            | Self::PdbOfTolerantPods { .. }
+            | Self::PdbOfSharedClaim { .. } => None,
             Self::DoNotDisrupt(pod)
             | Self::NotSafeToEvict(pod)
             | Self::UntilCompletion(pod)
@@ -103,7 +110,9 @@ impl Protection {
     pub fn may_be_temporary(&self, index: &Index) -> bool {
         match self {
             Self::WaitsForPredecessor { .. } => true,
-            Self::Pdb { pdb, .. } | Self::PdbOfTolerantPods { pdb, .. } => {
+            Self::Pdb { pdb, .. }
+            | Self::PdbOfTolerantPods { pdb, .. }
+            | Self::PdbOfSharedClaim { pdb, .. } => {
                 index.pdbs.get(pdb).is_some_and(|pdb| !pdb.never_allows)
             }
             _ => false,
@@ -300,6 +309,36 @@ fn all_of_pdbs(index: &Index, node: &str, now: Timestamp) -> Vec<Protection> {
         let allowed = disruptions_left(index, name, pdb);
         if pods > allowed {
             protections.push(Protection::PdbOfTolerantPods { pdb: name.clone(), pods, allowed });
+        }
+    }
+    protections.extend(of_shared_claims(index, node));
+    protections
+}
+
+/// A claim keeps its node's devices until the last of its pods has left. Until then the evicted ones
+/// cannot start anywhere, so a budget that they used up would never recover.
+fn of_shared_claims(index: &Index, node: &str) -> Vec<Protection> {
+    let mut sharing = BTreeMap::<_, (&Pdb, usize)>::new();
+    for (key, pod) in index.pods_on(node).filter(|(_, pod)| pod.is_placed() && pod.is_ready) {
+        for name in pod.shape.resource_claims.iter().flat_map(|it| &it.resource_claim_name) {
+            let claim = NamespacedName::new(key.namespace(), name);
+            if index.devices.is_tied_to_node(&claim) {
+                for (name, pdb) in index.pdbs_of(pod) {
+                    sharing.entry((claim.clone(), name)).or_insert((pdb, 0)).1 += 1;
+                }
+            }
+        }
+    }
+    let mut protections = Vec::new();
+    for ((claim, name), (pdb, pods)) in sharing {
+        let allowed = disruptions_left(index, name, pdb);
+        if pods > allowed {
+            protections.push(Protection::PdbOfSharedClaim {
+                pdb: name.clone(),
+                claim,
+                pods,
+                allowed,
+            });
         }
     }
     protections

@@ -70,13 +70,9 @@ fn domain_of(gang: &Gang, labels: &Labels) -> Domain {
 fn given_placement(gang: &Gang) -> Placement {
     let mut placement = Vec::new();
     if let Some(labels) = &gang.settled_on {
-        let pinned = within(gang, &domain_of(gang, labels));
-        placement
-            .extend(pinned.into_iter().filter(|terms| terms.iter().all(|it| it.admit(labels))));
-    }
-    if !gang.may_launch {
-        let named = on_label(NODE_NAME_FIELD, Some(&UNNAMED.into()), [Operator::NotIn; 2]);
-        placement.push(vec![Requirements::of(&[named])]);
+        let values = gang.shared_keys.iter().zip(domain_of(gang, labels));
+        let known = values.filter_map(|(key, value)| Some(Expression::among(key, [value?])));
+        placement.extend(known.map(|it| vec![Requirements::of(&[it])]));
     }
     placement
 }
@@ -85,12 +81,15 @@ fn has_choice(gang: &Gang) -> bool {
     !gang.shared_keys.is_empty() && gang.settled_on.is_none()
 }
 
-fn confined(pod: &PendingPod, placement: &Placement) -> PendingPod {
-    let mut pod = pod.clone();
-    if !placement.is_empty() {
-        pod.volumes.get_or_insert_default().placement.extend_from_slice(placement);
-    }
-    pod
+/// Admits only the nodes that pods can use now.
+fn in_service(snapshot: &Snapshot) -> Vec<Requirements> {
+    let others = snapshot.nodes.iter().filter(|node| !node.is_initialized || !node.is_ready);
+    not_on(others.filter_map(|node| node.node.as_deref()).chain([UNNAMED]))
+}
+
+fn not_on<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<Requirements> {
+    let listed = Expression::among(NODE_NAME_FIELD, names);
+    vec![Requirements::of(&[Expression { operator: Operator::NotIn, ..listed }])]
 }
 
 struct Admission<'a> {
@@ -100,6 +99,13 @@ struct Admission<'a> {
     /// The pods of each gang, as indexes into the snapshot's.
     members: Vec<Vec<usize>>,
     verdicts: Vec<Verdict>,
+    /// How many pods of each gang must have a place. A booking needs as many as it has been found to have.
+    needed: Vec<usize>,
+    in_service: Vec<Requirements>,
+    /// The nodes that hold the bookings that have been placed so far.
+    booked_nodes: BTreeSet<&'a str>,
+    /// For each gang, the nodes that it must keep to or keep off, because of a booking.
+    fences: Vec<Option<Vec<Requirements>>>,
 }
 
 impl<'a> Admission<'a> {
@@ -112,7 +118,29 @@ impl<'a> Admission<'a> {
         }
         let verdicts =
             snapshot.gangs.iter().map(|it| Verdict::Launch(given_placement(it))).collect();
-        Self { snapshot, trial: snapshot.clone(), members, verdicts }
+        let needed = snapshot.gangs.iter().map(|gang| gang.needed).collect();
+        Self {
+            snapshot,
+            trial: snapshot.clone(),
+            members,
+            verdicts,
+            needed,
+            in_service: in_service(snapshot),
+            booked_nodes: BTreeSet::new(),
+            fences: vec![None; snapshot.gangs.len()],
+        }
+    }
+
+    fn confined(&self, pod: usize, placement: &Placement) -> PendingPod {
+        let mut pod = self.snapshot.pods[pod].clone();
+        let may_launch =
+            pod.gang.is_none_or(|GangId(at)| self.snapshot.gangs[at as usize].may_launch);
+        let existing = (!may_launch && pod.role == Role::Booked).then_some(&self.in_service);
+        let fence = pod.gang.and_then(|GangId(at)| self.fences[at as usize].as_ref());
+        for terms in placement.iter().chain(existing).chain(fence) {
+            pod.volumes.get_or_insert_default().placement.push(terms.clone());
+        }
+        pod
     }
 
     /// Plans with the present verdicts. Of pods that are alike, those of the first gang get a place first.
@@ -120,7 +148,7 @@ impl<'a> Admission<'a> {
         let pods = &self.snapshot.pods;
         let is_plain = |at: &usize| pods[*at].gang.is_none() && pods[*at].role != Role::Movable;
         let mut kept: Vec<_> = (0..pods.len()).filter(is_plain).collect();
-        self.trial.pods = kept.iter().map(|at| pods[*at].clone()).collect();
+        let mut trial_pods: Vec<_> = kept.iter().map(|at| pods[*at].clone()).collect();
         for (members, verdict) in self.members.iter().zip(&self.verdicts) {
             let (members, placement) = match verdict {
                 Verdict::Launch(placement) => (&members[..], placement),
@@ -128,8 +156,9 @@ impl<'a> Admission<'a> {
                 Verdict::Hold(_) => continue,
             };
             kept.extend(members);
-            self.trial.pods.extend(members.iter().map(|at| confined(&pods[*at], placement)));
+            trial_pods.extend(members.iter().map(|at| self.confined(*at, placement)));
         }
+        self.trial.pods = trial_pods;
         let mut plan = plan_each_pod(&self.trial);
         let of_claims = plan.claims.iter_mut().flat_map(|claim| &mut claim.pods);
         let placed = plan.placements.iter_mut().map(|(pod, _)| pod);
@@ -143,6 +172,10 @@ impl<'a> Admission<'a> {
         self.snapshot.pods[pod].gang == Some(GangId(gang as u32))
     }
 
+    fn placed(&self, plan: &Plan, gang: usize) -> usize {
+        plan.placements.iter().filter(|(pod, _)| self.is_of(gang, *pod)).count()
+    }
+
     /// Whether every gang that is to be launched can start.
     fn is_whole(&self, plan: &Plan) -> bool {
         let mut placed = vec![0; self.verdicts.len()];
@@ -151,23 +184,29 @@ impl<'a> Admission<'a> {
         {
             placed[gang as usize] += 1;
         }
-        let mut all = self.snapshot.gangs.iter().zip(&self.verdicts).zip(placed);
-        all.all(|((gang, verdict), placed)| {
-            !matches!(verdict, Verdict::Launch(_)) || placed >= gang.needed
+        let mut all = self.needed.iter().zip(&self.verdicts).zip(placed);
+        all.all(|((needed, verdict), placed)| {
+            !matches!(verdict, Verdict::Launch(_)) || placed >= *needed
         })
     }
 
     /// The plan with the gang added, or why that does not work.
     fn try_with(&mut self, gang: usize, placement: Placement) -> Result<Plan, Refusal> {
         self.verdicts[gang] = Verdict::Launch(placement);
-        let plan = self.plan();
+        let mut plan = self.plan();
         if self.is_whole(&plan) {
             return Ok(plan);
         }
-        if let Some(pod) = plan.guesses.iter().find(|pod| self.is_of(gang, **pod)) {
-            return Err(Refusal::NeedsProbe(*pod));
+        if let Some(&pod) = plan.guesses.iter().find(|pod| self.is_of(gang, **pod)) {
+            // A look is worth a node only if the gang could start were the guess right.
+            self.trial.trusts_guesses = true;
+            plan = self.plan();
+            self.trial.trusts_guesses = false;
+            if self.is_whole(&plan) {
+                return Err(Refusal::NeedsProbe(pod));
+            }
         }
-        let placed = plan.placements.iter().filter(|(pod, _)| self.is_of(gang, *pod)).count();
+        let placed = self.placed(&plan, gang);
         let names: BTreeSet<_> =
             self.members[gang].iter().map(|it| &self.snapshot.pods[*it].name).collect();
         let unplaced = plan.unplaced.iter().find(|(pod, _)| names.contains(pod));
@@ -245,6 +284,44 @@ impl<'a> Admission<'a> {
         }
     }
 
+    /// The search may hand a booked node to a gang that had other choices. That gang is then kept off
+    /// the booked nodes.
+    fn try_beside_bookings(&mut self, at: usize) -> Result<Plan, Refusal> {
+        let sharing = self.try_gang(at);
+        let placed = sharing.as_ref().ok().map(|plan| self.placed(plan, at));
+        if self.booked_nodes.is_empty() || placed == Some(self.members[at].len()) {
+            return sharing;
+        }
+        let verdict = self.verdicts[at].clone();
+        self.fences[at] = Some(not_on(self.booked_nodes.iter().copied()));
+        let apart = self.try_gang(at);
+        if apart.as_ref().ok().map(|plan| self.placed(plan, at)) >= placed {
+            return apart;
+        }
+        self.fences[at] = None;
+        self.verdicts[at] = verdict;
+        sharing
+    }
+
+    /// Ties a booking to the room that the plan has found for it.
+    fn settle_booking(&mut self, plan: &Plan, at: usize) {
+        let mut nodes = BTreeSet::new();
+        for (pod, place) in &plan.placements {
+            if let PlacedOn::Existing(node) = place
+                && self.is_of(at, *pod)
+            {
+                nodes.extend(self.snapshot.nodes[*node].node.as_deref());
+            }
+        }
+        self.needed[at] = self.placed(plan, at);
+        // A pod that exists may still need a new node.
+        if self.members[at].iter().all(|pod| self.snapshot.pods[*pod].role == Role::Booked) {
+            let listed = Expression::among(NODE_NAME_FIELD, nodes.iter().copied().chain([""]));
+            self.fences[at] = Some(vec![Requirements::of(&[listed])]);
+        }
+        self.booked_nodes.extend(nodes);
+    }
+
     /// What gangs have in common that fare alike. A queue often holds hundreds of copies of one job.
     fn likeness(&self, at: usize) -> Option<impl Ord + use<>> {
         let gang = &self.snapshot.gangs[at];
@@ -257,7 +334,7 @@ impl<'a> Admission<'a> {
                 (ShapeKey::of(&pod.identity, &pod.shape), pod.devices.as_ref().map(Arc::as_ptr));
             *pods.entry(key).or_default() += 1;
         }
-        Some((pods, gang.needed, gang.shared_keys.clone(), given_placement(gang)))
+        Some((pods, gang.needed, gang.may_launch, gang.shared_keys.clone(), given_placement(gang)))
     }
 
     /// Settles every verdict, and returns the plan that goes with them.
@@ -265,7 +342,10 @@ impl<'a> Admission<'a> {
         let gangs = &self.snapshot.gangs;
         if !gangs.iter().any(has_choice) {
             let plan = self.plan();
-            if self.is_whole(&plan) {
+            let keeps_room = |at: usize| {
+                !gangs[at].is_booked() || self.placed(&plan, at) == self.members[at].len()
+            };
+            if self.is_whole(&plan) && (0..gangs.len()).all(keeps_room) {
                 return plan;
             }
         }
@@ -275,8 +355,14 @@ impl<'a> Admission<'a> {
         for (at, gang) in gangs.iter().enumerate() {
             let likeness = self.likeness(at);
             let known = likeness.as_ref().and_then(|it| refusals.get(it)).cloned();
-            match known.map_or_else(|| self.try_gang(at), |why| Err(Refusal::Lacks(why))) {
-                Ok(plan) => accepted = Some(plan),
+            match known.map_or_else(|| self.try_beside_bookings(at), |why| Err(Refusal::Lacks(why)))
+            {
+                Ok(plan) => {
+                    if gang.is_booked() {
+                        self.settle_booking(&plan, at);
+                    }
+                    accepted = Some(plan);
+                }
                 Err(Refusal::NeedsProbe(pod)) => {
                     self.verdicts[at] = Verdict::Probe(pod);
                     let plan = self.plan();
@@ -340,17 +426,16 @@ pub(super) fn with_verdicts(snapshot: &Snapshot) -> Cow<'_, Snapshot> {
     }
     let mut admission = Admission::new(snapshot);
     admission.decide();
-    let Admission { mut trial, members, verdicts, .. } = admission;
     let nowhere = vec![vec![Requirements::of(&[Expression::among(NODE_NAME_FIELD, [""])])]];
-    trial.pods.clone_from(&snapshot.pods);
-    for (members, verdict) in members.iter().zip(&verdicts) {
+    let mut pods = snapshot.pods.clone();
+    for (members, verdict) in admission.members.iter().zip(&admission.verdicts) {
         for &pod in members {
-            trial.pods[pod] = match verdict {
-                Verdict::Launch(placement) => confined(&snapshot.pods[pod], placement),
+            pods[pod] = match verdict {
+                Verdict::Launch(placement) => admission.confined(pod, placement),
                 Verdict::Probe(probe) if *probe == pod => continue,
-                Verdict::Probe(_) | Verdict::Hold(_) => confined(&snapshot.pods[pod], &nowhere),
+                Verdict::Probe(_) | Verdict::Hold(_) => admission.confined(pod, &nowhere),
             };
         }
     }
-    Cow::Owned(trial)
+    Cow::Owned(Snapshot { pods, ..admission.trial })
 }

@@ -73,7 +73,8 @@ impl Meter {
         self.figures.samples.push(Sample {
             second: now.as_secs(),
             price_per_hour: rounded(self.price.per_hour()),
-            floor_per_hour: rounded(floor),
+            // An empty sum is a negative zero.
+            floor_per_hour: rounded(floor.abs()),
             nodes: self.claims.len(),
             pending_pods,
         });

@@ -106,6 +106,10 @@ struct Replay<'a> {
     floor: Floor,
     /// Why the controller last said that it can launch no node for a pod.
     refusals: BTreeMap<NamespacedName, String>,
+    /// The pods that were deleted while they had no node, by the controller's reason.
+    never_ran: BTreeMap<String, Vec<NamespacedName>>,
+    /// Every object that has been applied. A Job is gone once it has ended, and may still be deleted.
+    applied: BTreeSet<(String, NamespacedName)>,
     warnings: BTreeSet<String>,
 }
 
@@ -149,6 +153,8 @@ pub fn replay(
         meter: Meter::default(),
         floor: Floor::default(),
         refusals: BTreeMap::new(),
+        never_ran: BTreeMap::new(),
+        applied: BTreeSet::new(),
         warnings,
     };
     for object in objects {
@@ -260,8 +266,12 @@ impl Replay<'_> {
             fields.remove("status");
         }
         let group_kind = group_kind(&object);
+        self.applied.insert((group_kind.kind.to_string(), key.clone()));
         match Kind::find(&group_kind) {
             Some(kind) if workloads::is_workload(kind) => {
+                for field in workloads::ignored_fields(&object) {
+                    self.warnings.insert(format!("{field} is not simulated"));
+                }
                 self.workloads.apply((kind, key), &object, &mut self.server.store, self.now);
             }
             Some(Kind::PodDisruptionBudget) => self.server.budgets.apply(key, &object),
@@ -284,7 +294,22 @@ impl Replay<'_> {
     fn delete(&mut self, object: &Value) {
         let Server { store, cluster, budgets, .. } = &mut self.server;
         let key = key_of(object);
-        match Kind::find(&group_kind(object)) {
+        let group_kind = group_kind(object);
+        if !self.applied.contains(&(group_kind.kind.to_string(), key.clone())) {
+            let (kind, name) = (&group_kind.kind, key.name());
+            self.warnings.insert(format!("a step deletes {kind} {name}, which does not exist"));
+        }
+        match Kind::find(&group_kind) {
+            Some(kind @ Kind::NodePool) => {
+                _ = store.delete(kind.name(), &key, None, None);
+                // In a cluster, the garbage collector does this.
+                let claims = self.engine.outlook().into_iter().flat_map(|it| it.0.claims.values());
+                for claim in claims
+                    .filter(|it| it.metadata.labels.value(keys::NODE_POOL) == Some(key.name()))
+                {
+                    _ = store.delete("NodeClaim", &claim.metadata.namespaced_name(), None, None);
+                }
+            }
             Some(kind) if workloads::is_workload(kind) => {
                 self.workloads.delete(&(kind, key), cluster, store);
             }
@@ -396,7 +421,9 @@ impl Replay<'_> {
             PodEvent::Gone(id, pod, ending) => {
                 self.workloads.on_pod_gone(id, &pod.template, ending);
                 self.server.budgets.on_pod_changed(&pod.template);
-                self.refusals.remove(&pod.key);
+                if let (Some(why), None) = (self.refusals.remove(&pod.key), &pod.running) {
+                    self.never_ran.entry(why).or_default().push(pod.key.clone());
+                }
                 if ending == Ending::Succeeded {
                     self.meter.figures.jobs_done += 1;
                 } else if let (Some((_, since)), Some(_)) = (&pod.running, pod.template.runs_for) {
@@ -433,13 +460,12 @@ impl Replay<'_> {
 
     fn finish(mut self) -> Figures {
         let cluster = &self.server.cluster;
-        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for pod in cluster.pending.iter().filter_map(|id| cluster.pods.get(id)) {
             if let Some(why) = self.refusals.get(&pod.key) {
-                by_reason.entry(why).or_default().push(&pod.key);
+                self.never_ran.entry(why.clone()).or_default().push(pod.key.clone());
             }
         }
-        for (why, pods) in by_reason {
+        for (why, pods) in &self.never_ran {
             let count = counted(pods.len(), "pod");
             self.warnings.insert(format!("{count} never ran, such as {}. {why}", pods[0]));
         }

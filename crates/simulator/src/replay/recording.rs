@@ -122,7 +122,9 @@ fn as_recorded(kind: Kind, object: &Value) -> Option<Value> {
         Kind::Pod => {
             let has_ended =
                 matches!(text(&object["status"]["phase"]), Some("Succeeded" | "Failed"));
-            if has_ended || is_made_by_others(object) || is_for_control_plane(object) {
+            // It is recorded from the moment that its gates are lifted.
+            let is_gated = !items(&spec["schedulingGates"]).is_empty();
+            if has_ended || is_gated || is_made_by_others(object) || is_for_control_plane(object) {
                 return None;
             }
             written_kind = Kind::Job;
@@ -133,7 +135,7 @@ fn as_recorded(kind: Kind, object: &Value) -> Option<Value> {
             if is_for_control_plane(&spec["template"]) {
                 return None;
             }
-            let mut kept = only(spec, &["replicas", "selector", "strategy"]);
+            let mut kept = only(spec, &["paused", "replicas", "selector", "strategy"]);
             kept["template"] = template_of(&spec["template"]);
             // A rollout shows as a new revision, though nothing else of it is kept.
             let revision = digest(spec["template"].to_string().as_bytes());
@@ -283,6 +285,9 @@ mod tests {
         let initial = recording.steps();
         recording.apply(Kind::Deployment, &web(2), at(5));
         recording.apply(Kind::Deployment, &web(3), at(10));
+        let mut gated = pod("build", "Pending");
+        gated["spec"]["schedulingGates"] = json!([{"name": "queue"}]);
+        recording.apply(Kind::Pod, &gated, at(15));
         recording.apply(Kind::Pod, &pod("build", "Pending"), at(20));
         recording.apply(Kind::Pod, &pod("never", "Pending"), at(30));
         recording.apply(Kind::Pod, &pod("build", "Running"), at(200));

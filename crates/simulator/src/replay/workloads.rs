@@ -79,6 +79,13 @@ pub fn is_workload(kind: Kind) -> bool {
     Kind::POD_CONTROLLERS.contains(&kind) || matches!(kind, Kind::Pod | Kind::DaemonSet)
 }
 
+/// The fields of a workload that change when its pods run, and that a replay does not follow.
+pub fn ignored_fields(object: &Value) -> impl Iterator<Item = &'static str> {
+    let specs = [&object["spec"], &object["spec"]["template"]["spec"]];
+    let fields = ["activeDeadlineSeconds", "resourceClaims", "schedulingGates"].into_iter();
+    fields.filter(move |field| specs.iter().any(|spec| !spec[field].is_null()))
+}
+
 fn goal_of(kind: Kind, object: &Value) -> Goal {
     let spec = &object["spec"];
     let count = |field: &str| spec[field].as_u64().map(|count| count as usize);
@@ -141,7 +148,9 @@ impl Workloads {
                 share_out(&mut sets, |_| 0, |replicas| new.scale(replicas));
             }
         }
-        let current = match sets.iter().position(|set| set.written == *written) {
+        // A paused Deployment scales, and keeps the template that it has.
+        let kept = sets.len().checked_sub(1).filter(|_| object["spec"]["paused"] == true);
+        let current = match kept.or_else(|| sets.iter().position(|set| set.written == *written)) {
             Some(at) => sets.remove(at),
             None => self.new_set(&key, written),
         };

@@ -29,9 +29,17 @@ pub struct Gang {
     pub shared_keys: Vec<&'static str>,
     /// Their values, once some of its pods run or have been promised their room.
     pub settled_on: Option<Labels>,
+    /// Whether nodes may be launched for those of its pods that do not exist yet.
     pub may_launch: bool,
     /// Why one of its pods can have no node at all.
     pub problem: Option<String>,
+}
+
+impl Gang {
+    /// Whether it has been promised its room.
+    pub fn is_booked(&self) -> bool {
+        self.needed == 0 && !self.may_launch
+    }
 }
 
 fn shared_keys(settings: &Labels, [zone, size]: [&str; 2]) -> Vec<&'static str> {
@@ -68,7 +76,10 @@ impl Index {
         gangs.sort_by_cached_key(|(gang, priority, created)| {
             let has_begun = gang.needed < self.gangs.size(&gang.name)
                 || with_nodes.contains(gang.name.to_string().as_str());
-            (Reverse((has_begun, *priority)), *created)
+            // The booking with the narrowest promise has the fewest nodes to choose from.
+            let promises =
+                gang.is_booked().then(|| gang.settled_on.iter().flat_map(Labels::iter).count());
+            (Reverse((promises, has_begun, *priority)), *created)
         });
         gangs.into_iter().map(|(gang, ..)| gang).collect()
     }
@@ -101,6 +112,9 @@ impl Index {
         if request.status.conditions.is_true(PROVISIONED) {
             // The promise has been made, so whatever is left of the room is kept.
             gang.needed = 0;
+            gang.may_launch = false;
+            // Kueue may turn any detail into a node selector, also one that was not asked for.
+            gang.shared_keys = vec![keys::ZONE, keys::INSTANCE_TYPE];
             let details = &request.status.provisioning_class_details;
             let promised = [(keys::ZONE, ZONE_DETAIL), (keys::INSTANCE_TYPE, INSTANCE_TYPE_DETAIL)];
             let promised =

@@ -182,6 +182,8 @@ pub struct Snapshot {
     pub daemons: Vec<Daemon>,
     pub seen_devices: Vec<SeenDevices>,
     pub gangs: Vec<Gang>,
+    /// Plan as if every size that may have the right devices had them.
+    pub trusts_guesses: bool,
     pub topology_keys: TopologyKeys,
     /// Whether some volume needs a VM with premium storage.
     pub has_premium_disks: bool,

@@ -11,6 +11,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
     api::condition::{ConditionStatus, ConditionUpdate},
+    api::node_pool::ConsolidationPolicy,
     model::{
         counted,
         duration::after,
@@ -19,6 +20,7 @@ use karpenter_capi_core::{
     },
     state::{
         boot_times::SLOW_BOOT,
+        index::Index,
         pod::PodRow,
         snapshot::{PendingPod, Role},
     },
@@ -87,6 +89,23 @@ fn copies(models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
     pods
 }
 
+/// Those of the `count` pods whose room would be given back if they never came. A service's pods
+/// spread over the spare nodes, and a pool that removes only empty nodes then keeps those for good.
+fn copies_at_little_risk(index: &Index, models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
+    let is_given_back = |model: &Model| {
+        let mut pools =
+            index.pools.iter().filter(|(name, _)| model.pool.as_ref().is_none_or(|it| it == *name));
+        pools.any(|(_, pool)| {
+            let disruption = &pool.spec.disruption;
+            let repacks = disruption.consolidation_policy != ConsolidationPolicy::WhenEmpty;
+            disruption.consolidate_after.length().is_some() && (repacks || model.is_task)
+        })
+    };
+    let total = |models: &[(Model, u32)]| models.iter().map(|it| it.1 as usize).sum::<usize>();
+    let safe: Vec<_> = models.iter().filter(|(model, _)| is_given_back(model)).cloned().collect();
+    copies(&safe, count * total(&safe) / total(models).max(1))
+}
+
 fn task_share(models: &[(Model, u32)]) -> f64 {
     let weight = |(_, weight): &(Model, u32)| f64::from(*weight);
     let tasks: f64 = models.iter().filter(|(model, _)| model.is_task).map(weight).sum();
@@ -140,10 +159,11 @@ impl Forecast {
         let models = self.history.models();
         let growth = trend::growth(&steps, self.boot_time, task_share(&models));
         let arrivals = trend::arrivals(&steps, self.boot_time);
+        let pods = copies_at_little_risk(&view.index, &models, growth.max(arrivals));
         if growth >= arrivals {
-            self.expected.growth = copies(&models, growth);
+            self.expected.growth = pods;
         } else {
-            self.expected.arrivals = copies(&models, arrivals);
+            self.expected.arrivals = pods;
         }
         self.expected.slack = slack(view);
         self.expected.rebound = copies(&models, trend::rebound(&steps, self.boot_time));

@@ -85,8 +85,9 @@ impl<'a> DeviceSupply<'a> {
             let is_guess = |target| supply.allocation(demand, target).map(|it| it.is_guess);
             let possible =
                 targets.set_where(|it| is_guess(it).is_some_and(|guess| !guess || may_guess(it)));
-            let guessed =
-                targets.set_where(|it| possible.contains(it) && is_guess(it) == Some(true));
+            let guessed = targets.set_where(|it| {
+                !snapshot.trusts_guesses && possible.contains(it) && is_guess(it) == Some(true)
+            });
             supply.targets.push(DemandTargets { possible, guessed });
         }
         supply

@@ -225,7 +225,7 @@ impl<'a, 'b> LevelBuilder<'a, 'b> {
         let spreads: Vec<_> = shape.spreads.iter().filter(|spread| is_required(spread)).collect();
         rules.extend(self.spread_rules(class, &spreads, allowed));
         if let Some(guessed) = self.guessed_targets(class)
-            && let Some(demand) = class.demand.zip(class.sample.devices.as_deref())
+            && let Some(demand) = class.sample.devices.as_deref()
         {
             rules.push(self.topology.rule_of_guess(self.targets, demand, guessed));
         }

@@ -22,7 +22,6 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    devices::DemandId,
     pod_queries::{self, QueryId, QueryIndex},
     targets::{LabelColumn, TargetId, TargetSet, Targets, ZONE_OR_NONE},
 };
@@ -42,8 +41,8 @@ pub enum CountedPods {
     UsingHostPort(HostPort),
     /// The pods that use this unbound claim.
     SharingClaim(NamespacedName),
-    /// The pods with these resource claims.
-    Demanding(DemandId),
+    /// The pods whose resource claims some size only may meet.
+    Guessing,
 }
 
 pub enum CounterScope {
@@ -220,15 +219,16 @@ impl<'a> Topology<'a> {
         TopologyRule { counter, test, source: RuleSource::UnboundShare(share) }
     }
 
-    /// All `guessed` targets together take one pod of the demand, so one node is launched to look.
+    /// All `guessed` targets together take one pod, so one node is launched to look. Demands with the
+    /// same guesses share that node, since it answers for all of them.
     pub fn rule_of_guess(
         &mut self,
         targets: &Targets,
-        (id, demand): (DemandId, &'a DeviceDemand),
+        demand: &'a DeviceDemand,
         guessed: &TargetSet,
     ) -> TopologyRule<'a> {
         let key = targets.key_of_set(guessed);
-        let counter = self.counter(targets, CountedPods::Demanding(id), &key, &targets.all);
+        let counter = self.counter(targets, CountedPods::Guessing, &key, &targets.all);
         TopologyRule { counter, test: CountTest::Zero, source: RuleSource::Guess(demand) }
     }
 

@@ -100,3 +100,32 @@ fn a_request_is_provisioned_whole_or_its_nodes_are_given_back() {
         "{provisioned} provisioned, {failed} failed"
     );
 }
+
+#[test]
+fn booked_room_is_promised_to_no_other_request() {
+    let mut world = empty(|_| {});
+    let requirements = json!([{"key": keys::INSTANCE_TYPE, "operator": "In", "values": SIZES}]);
+    world.patch("InstanceCatalog", "own", &json!({"spec": {"instanceTypes": null}}));
+    world.patch(
+        "NodePool",
+        "default",
+        &json!({"spec": {"template": {"spec": {"requirements": requirements}}}}),
+    );
+    let status = |world: &World, name| {
+        condition(world, "ProvisioningRequest", name, "Provisioned")["status"].clone()
+    };
+    ask(&mut world, "booked", 2, false);
+    world.run_for(minutes(9)).unwrap();
+    assert_eq!(status(&world, "booked"), "True");
+
+    let spec = json!({
+        "provisioningClassName": "check-capacity.autoscaling.x-k8s.io",
+        "podSets": [{"podTemplateRef": {"name": "booked"}, "count": 2}],
+    });
+    let metadata = json!({"namespace": "default", "name": "check"});
+    world.create(json!({"kind": "ProvisioningRequest", "metadata": metadata, "spec": spec}));
+    ask(&mut world, "next", 1, false);
+    world.run_for(seconds(20)).unwrap();
+    assert_eq!(status(&world, "check"), "False");
+    assert_eq!(world.list("NodeClaim").len(), 3);
+}
