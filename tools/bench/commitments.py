@@ -103,7 +103,8 @@ def plan(program: str, work: Json, catalog: Json) -> Json:
         for name, document in ("work", work), ("catalog", catalog):
             Path(folder, f"{name}.json").write_text(json.dumps(document))
         command = [program, "plan", "-f", folder, "-o", "json"]
-        result: Json = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    result: Json = json.loads(output)
     checked_price(work, result, catalog)
     return result
 

@@ -27,6 +27,7 @@ SPREAD = {"service": 1, "zonal": 1, "hostspread": 1, "together": 1, "apart": 1}
 RECIPES = {
     "web-200": Recipe(200, 20, {"service": 6, "zonal": 3, "apart": 1}),
     "gpu-500": Recipe(500, 30, {"service": 5, "zonal": 2, "gpu": 3}),
+    "gpu-5k": Recipe(5_000, 100, {"gpu": 1}),
     "mixed-2k": Recipe(2_000, 60, MIXED),
     "batch-5k": Recipe(5_000, 300, {"compute": 1, "memory": 1}),
     "unique-5k": Recipe(5_000, 1, {"unique": 1}),

@@ -3,6 +3,7 @@
 mod azure;
 mod cases;
 mod catalog;
+mod device_properties;
 mod devices;
 mod disruption;
 mod doctor;
