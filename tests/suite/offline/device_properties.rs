@@ -12,7 +12,7 @@ use crate::{
     support::{items, merged, text},
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Card {
     gibibytes: u32,
     bus: u8,
@@ -23,7 +23,7 @@ struct Size {
     cards: Vec<Card>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Wish {
     /// `None` asks for all cards that are large enough.
     count: Option<u32>,
@@ -31,6 +31,7 @@ struct Wish {
 }
 
 /// A Deployment. Each pod needs one CPU, and the cards of one of its wishes.
+#[derive(Debug)]
 struct App {
     replicas: usize,
     wishes: Vec<Wish>,
@@ -133,7 +134,7 @@ fn judge(sizes: &[Size], apps: &[App], limit: Option<u32>, plan: &Value) -> Resu
             || pods.len() > size.cpus as usize
             || !can_allocate(&pods, &size.cards, 0)
         {
-            return Err(format!("the pods do not fit on {node}"));
+            return Err(format!("{pods:?} do not fit on {:?}", size.cards));
         }
         cpus += size.cpus;
         for at in on_node {
@@ -146,7 +147,7 @@ fn judge(sizes: &[Size], apps: &[App], limit: Option<u32>, plan: &Value) -> Resu
     for (at, (app, zones)) in apps.iter().zip(zones).enumerate() {
         let fits = sizes.iter().any(|size| can_allocate(&[app], &size.cards, 0));
         if limit.is_none() && fits && zones.len() != app.replicas {
-            return Err(format!("only {} pods of app{at} have a node", zones.len()));
+            return Err(format!("only {} pods of {app:?} have a node", zones.len()));
         }
         if (1..app.min_member.unwrap_or(0)).contains(&zones.len()) {
             return Err(format!("a part of gang app{at} has nodes"));
@@ -162,7 +163,9 @@ fn judge(sizes: &[Size], apps: &[App], limit: Option<u32>, plan: &Value) -> Resu
 fn no_card_is_given_twice_and_no_gang_is_launched_in_part() {
     let seeds = std::env::var("DEVICE_SEEDS").map_or(100, |count| count.parse().unwrap());
     let mut nodes = 0;
-    for seed in 0..seeds {
+    // In 267, a claim for large cards can spoil every set of cards on one bus. In 1151, two claims
+    // want sets of different sizes, and a node has only one set.
+    for seed in (0..seeds).chain([267, 1151]) {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let sizes: Vec<_> =
             (0..random.random_range(1..4)).map(|_| random_size(&mut random)).collect();

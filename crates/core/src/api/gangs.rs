@@ -19,6 +19,10 @@ pub const FAILED: &str = "Failed";
 /// The keys of `status.provisioningClassDetails`.
 pub const ZONE_DETAIL: &str = "zone";
 pub const INSTANCE_TYPE_DETAIL: &str = "instanceType";
+/// The names of the Nodes that hold a booking, with commas between them.
+pub const NODES_DETAIL: &str = "nodes";
+/// The CRD takes no longer value.
+pub const MAX_DETAIL_LENGTH: usize = 32_768;
 
 /// A PodGroup of scheduler-plugins or of Volcano.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -2,15 +2,18 @@
 //!
 //! A request's status is its only state. Each plan shows anew where its pods would go.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         condition::{ConditionStatus, ConditionUpdate},
         gangs::{
-            ACCEPTED, BOOKING_EXPIRED, FAILED, INSTANCE_TYPE_DETAIL, PROVISIONED, RequestStatus,
-            ZONE_DETAIL,
+            ACCEPTED, BOOKING_EXPIRED, FAILED, INSTANCE_TYPE_DETAIL, MAX_DETAIL_LENGTH,
+            NODES_DETAIL, PROVISIONED, RequestStatus, ZONE_DETAIL,
         },
         kind::Kind,
     },
@@ -48,7 +51,7 @@ const NOT_FOUND: &str = "CapacityIsNotFound";
 /// What the latest plan has for a request.
 #[derive(Clone, PartialEq)]
 enum Room {
-    /// It is there. These are the details that all of its nodes agree on.
+    /// It is there. These details name its nodes, and what they agree on.
     Ready(BTreeMap<Text, Text>),
     Starting(String),
     Lacking(String),
@@ -218,6 +221,11 @@ fn room_of(gang: GangId, launcher: &Launcher, snapshot: &Snapshot, plan: &Plan) 
         {
             details.insert(detail.into(), value.clone());
         }
+    }
+    let names: BTreeSet<_> = ready.iter().filter_map(|node| node.node.as_deref()).collect();
+    let names = Vec::from_iter(names).join(",");
+    if names.len() <= MAX_DETAIL_LENGTH {
+        details.insert(NODES_DETAIL.into(), names.into());
     }
     Room::Ready(details)
 }

@@ -9,10 +9,10 @@ use jiff::Timestamp;
 
 use crate::{
     api::{
-        gangs::{INSTANCE_TYPE_DETAIL, PROVISIONED, ZONE_DETAIL},
+        gangs::{INSTANCE_TYPE_DETAIL, NODES_DETAIL, PROVISIONED, ZONE_DETAIL},
         kind::Kind,
     },
-    model::{keys, labels::Labels, names::NamespacedName},
+    model::{Text, keys, labels::Labels, names::NamespacedName},
     state::{gangs::GangName, index::Index, pod::PodRow, requests::has_started},
 };
 
@@ -29,6 +29,8 @@ pub struct Gang {
     pub shared_keys: Vec<&'static str>,
     /// Their values, once some of its pods run or have been promised their room.
     pub settled_on: Option<Labels>,
+    /// The Nodes on which its room was promised, if that is on record.
+    pub booked_on: Option<Vec<Text>>,
     /// Whether nodes may be launched for those of its pods that do not exist yet.
     pub may_launch: bool,
     /// Why one of its pods can have no node at all.
@@ -95,6 +97,7 @@ impl Index {
             needed: self.gangs.size(&name).saturating_sub(started),
             shared_keys: Vec::new(),
             settled_on: node.map(|node| node.metadata.labels.clone()),
+            booked_on: None,
             may_launch: true,
             problem: None,
         };
@@ -120,6 +123,8 @@ impl Index {
             let promised =
                 promised.into_iter().filter_map(|(key, it)| Some((key, details.get(it)?.clone())));
             gang.settled_on = Some(promised.collect());
+            gang.booked_on =
+                details.get(NODES_DETAIL).map(|it| it.split(',').map(Into::into).collect());
         }
         Some((gang, priority, request.metadata.created()))
     }

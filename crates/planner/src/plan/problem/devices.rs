@@ -173,12 +173,24 @@ impl<'a> DeviceSupply<'a> {
             let usable: BTreeSet<_> =
                 allocation.picks.iter().flat_map(|it| &it.candidates).collect();
             let times = repetitions(allocation, devices, allocator);
+            // A claim that can use only some of these devices cannot be left to take the rest.
+            let is_choosy = |other: &Allocation| {
+                other.picks.iter().any(|pick| {
+                    let shared = pick.candidates.iter().filter(|it| usable.contains(it)).count();
+                    (1..usable.len()).contains(&shared) && is_divided(allocation, devices)
+                })
+            };
             if (times + 1) * size <= usable.len()
+                || allocations.iter().flatten().any(|other| is_choosy(other))
                 || sizes.iter().any(|it| *it > 1 && it != size) && is_divided(allocation, devices)
             {
                 let rivals = |(other, other_size): (&Option<&Allocation>, &usize)| {
+                    if let Some(other) = other.filter(|it| is_choosy(it)) {
+                        // Each of its devices may spoil another set.
+                        return taken(other).count().min(times);
+                    }
                     let overlaps = other.is_some_and(|it| taken(it).any(|at| usable.contains(&at)));
-                    if overlaps { other_size.div_ceil(*size) } else { 0 }
+                    if overlaps { other_size.div_ceil(*size).min(times) } else { 0 }
                 };
                 limits
                     .push((allocations.iter().zip(&sizes).map(rivals).collect::<Vec<_>>(), times));

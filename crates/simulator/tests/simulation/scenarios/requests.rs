@@ -50,7 +50,8 @@ fn troubled_world(random: &mut ChaCha8Rng) -> World {
 fn a_request_is_provisioned_whole_or_its_nodes_are_given_back() {
     let seeds = std::env::var("REQUEST_STORMS").map_or(30, |count| count.parse().unwrap());
     let (mut provisioned, mut failed) = (0, 0);
-    for seed in 0..seeds {
+    // In 55, one booking is promised a size and the other a zone, and a node suits both.
+    for seed in (0..seeds).chain([55]) {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut world = troubled_world(&mut random);
         let requests =

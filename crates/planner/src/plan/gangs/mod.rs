@@ -3,6 +3,8 @@
 //! The search knows nothing of gangs. Plans are simply made with and without them, the first gang
 //! first, so one that cannot start takes nothing from a limit.
 
+mod placement;
+
 use std::{
     borrow::Cow,
     cmp::Reverse,
@@ -11,24 +13,18 @@ use std::{
 };
 
 use karpenter_capi_core::{
-    model::{
-        Text, counted, keys,
-        labels::Labels,
-        pod::{NODE_NAME_FIELD, ShapeKey},
-        requirement::{Expression, Operator, Requirements},
-    },
+    model::{counted, pod::ShapeKey, requirement::Requirements},
     state::snapshot::{Gang, GangId, PendingPod, Role, Snapshot, UnsupportedPod},
 };
 
-use super::{PlacedOn, Plan, Unschedulable, plan_each_pod, problem::targets::UNNAMED};
+use self::placement::{
+    Domain, Placement, domain_of, given_placement, has_choice, in_service, not_on, only_on,
+    outside, within,
+};
+use super::{PlacedOn, Plan, Unschedulable, plan_each_pod};
 
 /// How often a gang that must share a zone or a size is planned again, to find further ones.
 const MAX_ROUNDS: usize = 12;
-
-/// The values of a gang's shared keys on one node.
-type Domain = Vec<Option<Text>>;
-/// A node must meet one term of each entry.
-type Placement = Vec<Vec<Requirements>>;
 
 #[derive(Clone)]
 enum Verdict {
@@ -36,60 +32,6 @@ enum Verdict {
     /// Only this pod gets a node, to see whether that has the right devices.
     Probe(usize),
     Hold(String),
-}
-
-fn on_label(key: &str, value: Option<&Text>, [listed, absent]: [Operator; 2]) -> Expression {
-    let operator = if value.is_some() { listed } else { absent };
-    Expression { operator, ..Expression::among(key, value.cloned()) }
-}
-
-fn within(gang: &Gang, domain: &Domain) -> Placement {
-    let pairs = gang.shared_keys.iter().zip(domain);
-    let terms = pairs
-        .map(|(key, value)| on_label(key, value.as_ref(), [Operator::In, Operator::DoesNotExist]));
-    terms.map(|it| vec![Requirements::of(&[it])]).collect()
-}
-
-fn outside(gang: &Gang, domain: &Domain) -> Vec<Requirements> {
-    let pairs = gang.shared_keys.iter().zip(domain);
-    let terms = pairs
-        .map(|(key, value)| on_label(key, value.as_ref(), [Operator::NotIn, Operator::Exists]));
-    terms.map(|it| Requirements::of(&[it])).collect()
-}
-
-fn domain_of(gang: &Gang, labels: &Labels) -> Domain {
-    // Azure gives the nodes outside all zones a fault domain as their zone, which no plan can choose.
-    let is_chosen = |key: &str, value: &Text| key != keys::ZONE || value.parse::<u8>().is_err();
-    gang.shared_keys
-        .iter()
-        .map(|key| labels.get(key).filter(|it| is_chosen(key, it)).cloned())
-        .collect()
-}
-
-/// Where the gang's pods may go, before any zone or size is tried.
-fn given_placement(gang: &Gang) -> Placement {
-    let mut placement = Vec::new();
-    if let Some(labels) = &gang.settled_on {
-        let values = gang.shared_keys.iter().zip(domain_of(gang, labels));
-        let known = values.filter_map(|(key, value)| Some(Expression::among(key, [value?])));
-        placement.extend(known.map(|it| vec![Requirements::of(&[it])]));
-    }
-    placement
-}
-
-fn has_choice(gang: &Gang) -> bool {
-    !gang.shared_keys.is_empty() && gang.settled_on.is_none()
-}
-
-/// Admits only the nodes that pods can use now.
-fn in_service(snapshot: &Snapshot) -> Vec<Requirements> {
-    let others = snapshot.nodes.iter().filter(|node| !node.is_initialized || !node.is_ready);
-    not_on(others.filter_map(|node| node.node.as_deref()).chain([UNNAMED]))
-}
-
-fn not_on<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<Requirements> {
-    let listed = Expression::among(NODE_NAME_FIELD, names);
-    vec![Requirements::of(&[Expression { operator: Operator::NotIn, ..listed }])]
 }
 
 struct Admission<'a> {
@@ -133,12 +75,16 @@ impl<'a> Admission<'a> {
 
     fn confined(&self, pod: usize, placement: &Placement) -> PendingPod {
         let mut pod = self.snapshot.pods[pod].clone();
-        let may_launch =
-            pod.gang.is_none_or(|GangId(at)| self.snapshot.gangs[at as usize].may_launch);
-        let existing = (!may_launch && pod.role == Role::Booked).then_some(&self.in_service);
-        let fence = pod.gang.and_then(|GangId(at)| self.fences[at as usize].as_ref());
-        for terms in placement.iter().chain(existing).chain(fence) {
-            pod.volumes.get_or_insert_default().placement.push(terms.clone());
+        let Some(GangId(at)) = pod.gang else { return pod };
+        let gang = &self.snapshot.gangs[at as usize];
+        let mut placement = placement.clone();
+        placement.extend(self.fences[at as usize].clone());
+        if !gang.may_launch && pod.role == Role::Booked {
+            placement.push(self.in_service.clone());
+            placement.extend(gang.booked_on.as_ref().map(|it| only_on(it.iter().map(|it| &**it))));
+        }
+        for terms in placement {
+            pod.volumes.get_or_insert_default().placement.push(terms);
         }
         pod
     }
@@ -303,8 +249,7 @@ impl<'a> Admission<'a> {
         sharing
     }
 
-    /// Ties a booking to the room that the plan has found for it.
-    fn settle_booking(&mut self, plan: &Plan, at: usize) {
+    fn nodes_of(&self, plan: &Plan, at: usize) -> BTreeSet<&'a str> {
         let mut nodes = BTreeSet::new();
         for (pod, place) in &plan.placements {
             if let PlacedOn::Existing(node) = place
@@ -313,11 +258,33 @@ impl<'a> Admission<'a> {
                 nodes.extend(self.snapshot.nodes[*node].node.as_deref());
             }
         }
+        nodes
+    }
+
+    /// Makes any further plan leave the bookings where this one has them.
+    fn fence_bookings(&mut self, plan: &Plan) {
+        let gangs = &self.snapshot.gangs;
+        let (booked, others): (Vec<_>, Vec<_>) =
+            (0..gangs.len()).partition(|at| gangs[*at].is_booked());
+        for at in booked {
+            self.settle_booking(plan, at);
+        }
+        for at in others {
+            if !self.booked_nodes.is_empty()
+                && self.nodes_of(plan, at).is_disjoint(&self.booked_nodes)
+            {
+                self.fences[at] = Some(not_on(self.booked_nodes.iter().copied()));
+            }
+        }
+    }
+
+    /// Ties a booking to the room that the plan has found for it.
+    fn settle_booking(&mut self, plan: &Plan, at: usize) {
+        let nodes = self.nodes_of(plan, at);
         self.needed[at] = self.placed(plan, at);
         // A pod that exists may still need a new node.
         if self.members[at].iter().all(|pod| self.snapshot.pods[*pod].role == Role::Booked) {
-            let listed = Expression::among(NODE_NAME_FIELD, nodes.iter().copied().chain([""]));
-            self.fences[at] = Some(vec![Requirements::of(&[listed])]);
+            self.fences[at] = Some(only_on(nodes.iter().copied()));
         }
         self.booked_nodes.extend(nodes);
     }
@@ -425,8 +392,9 @@ pub(super) fn with_verdicts(snapshot: &Snapshot) -> Cow<'_, Snapshot> {
         return Cow::Borrowed(snapshot);
     }
     let mut admission = Admission::new(snapshot);
-    admission.decide();
-    let nowhere = vec![vec![Requirements::of(&[Expression::among(NODE_NAME_FIELD, [""])])]];
+    let plan = admission.decide();
+    admission.fence_bookings(&plan);
+    let nowhere = vec![only_on([])];
     let mut pods = snapshot.pods.clone();
     for (members, verdict) in admission.members.iter().zip(&admission.verdicts) {
         for &pod in members {
