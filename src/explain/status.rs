@@ -1,6 +1,6 @@
 //! A cluster at a glance. It holds moments and no ages, so that it changes only when the cluster does.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
@@ -14,6 +14,7 @@ use karpenter_capi_core::{
         quantity::{CPU, MEMORY, Resources},
     },
     state::{
+        devices::DeviceId,
         fact::{Claim, Pool},
         index::Index,
         progress::Progress,
@@ -163,8 +164,9 @@ impl Asking<'_> {
         let is_starting = |claim: &&Arc<Claim>| {
             ![Progress::Running, Progress::Terminating].contains(&Progress::of(claim))
         };
+        let allocated = index.devices.allocated();
         let mut nodes: Vec<_> =
-            index.our_claims().filter_map(|claim| self.node_status(claim)).collect();
+            index.our_claims().filter_map(|claim| self.node_status(claim, &allocated)).collect();
         let mut waits = self.waits_of_drifted();
         for node in nodes.iter_mut().filter(|node| node.drifted) {
             node.waits_because = waits.remove(&node.node_claim);
@@ -178,7 +180,7 @@ impl Asking<'_> {
                 name: pool.metadata.name.clone(),
                 problem: problem_of(index, pool),
                 nodes: own.len(),
-                fullness: self.fullness(&own),
+                fullness: self.fullness(&own, &allocated),
                 price_per_hour: own
                     .iter()
                     .filter_map(|claim| index.price(claim))
@@ -212,13 +214,12 @@ impl Asking<'_> {
         }
     }
 
-    fn fullness(self, claims: &[&Arc<Claim>]) -> Fullness {
+    fn fullness(self, claims: &[&Arc<Claim>], allocated: &BTreeSet<DeviceId>) -> Fullness {
         let mut room = Resources::default();
         let mut used = Resources::default();
-        let allocated = self.index.devices.allocated();
         let mut claimed_gpus = 0;
         for node in claims.iter().flat_map(|claim| self.index.nodes_of(claim)) {
-            claimed_gpus += self.index.devices.claimed_gpus(&node.metadata.name, &allocated) as i64;
+            claimed_gpus += self.index.devices.claimed_gpus(&node.metadata.name, allocated) as i64;
             room.add(&node.allocatable);
             used.add(&self.index.node_usage(&node.metadata.name).used);
         }
@@ -237,7 +238,7 @@ impl Asking<'_> {
         }
     }
 
-    fn node_status(self, claim: &Arc<Claim>) -> Option<NodeStatus> {
+    fn node_status(self, claim: &Arc<Claim>, allocated: &BTreeSet<DeviceId>) -> Option<NodeStatus> {
         let node = self.index.nodes_of(claim).pop()?;
         let label = |key| claim.metadata.labels.get(key).cloned().unwrap_or_default();
         Some(NodeStatus {
@@ -251,7 +252,7 @@ impl Asking<'_> {
             drifted: claim.status.conditions.is_true(DRIFTED),
             waits_because: None,
             pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),
-            fullness: self.fullness(&[claim]),
+            fullness: self.fullness(&[claim], allocated),
             price_per_hour: self.index.price(claim).map(Price::per_hour),
             parts: self.index.price_parts(claim).map(Into::into),
             created_at: claim.metadata.created(),

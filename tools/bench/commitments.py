@@ -7,10 +7,7 @@ to pay at list prices.
 """
 
 import argparse
-import json
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +16,11 @@ from statistics import mean, median
 
 import highspy
 
+from catalog import add_program_option
 from check_plan import checked_price
 from lower_bound import Packing, allowed_node_types, lower_bound, useful_node_types
 from manifests import Json, read_json
+from measure import run_planner
 from workload import workload
 
 RESERVATION_DISCOUNT = 0.4
@@ -99,12 +98,7 @@ def random_commitments(need: float, catalog: Json, rng: Random) -> Commitments:
 
 
 def plan(program: str, work: Json, catalog: Json) -> Json:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, document in ("work", work), ("catalog", catalog):
-            Path(folder, f"{name}.json").write_text(json.dumps(document))
-        command = [program, "plan", "-f", folder, "-o", "json"]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    result: Json = json.loads(output)
+    result = run_planner(program, work, catalog)
     checked_price(work, result, catalog)
     return result
 
@@ -132,7 +126,7 @@ def main() -> None:
     parser.add_argument("name", help="a workload of workload.py, such as mixed-2k")
     parser.add_argument("catalog", type=Path, help="the output of catalog.py")
     parser.add_argument("--seeds", type=int, default=10, help="default: 10")
-    parser.add_argument("--program", default="karpenter-capi", help="default: karpenter-capi")
+    add_program_option(parser)
     arguments = parser.parse_args()
     catalog = read_json(arguments.catalog)
     seeds = range(1, arguments.seeds + 1)

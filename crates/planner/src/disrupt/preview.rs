@@ -92,6 +92,11 @@ pub struct Preview {
     pub is_complete: bool,
 }
 
+/// A preview shows what will happen once every wait has passed.
+fn eventual_pipeline<'a>(index: &'a Index, policy: &'a Policy, now: Timestamp) -> Pipeline<'a> {
+    Pipeline { index, policy, horizon: Horizon::Eventually, now }
+}
+
 struct Playback<'a> {
     index: Index,
     policy: &'a Policy,
@@ -175,12 +180,7 @@ impl Playback<'_> {
 
     /// A deleted pool's nodes go even if no other pool can take their pods.
     fn retire_deleted_pools(&mut self) {
-        let pipeline = Pipeline {
-            index: &self.index,
-            policy: self.policy,
-            horizon: Horizon::Eventually,
-            now: self.now,
-        };
+        let pipeline = eventual_pipeline(&self.index, self.policy, self.now);
         let budgets = pipeline.stored_budgets();
         let mut retiring = Vec::new();
         for claim in self.index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
@@ -397,12 +397,7 @@ impl Playback<'_> {
         last_tried: &BTreeMap<ClaimName, u64>,
         epoch: u64,
     ) -> Option<DisruptionSimulation> {
-        let pipeline = Pipeline {
-            index: &self.index,
-            policy: self.policy,
-            horizon: Horizon::Eventually,
-            now: self.now,
-        };
+        let pipeline = eventual_pipeline(&self.index, self.policy, self.now);
         let budgets = pipeline.stored_budgets();
         let mut without_budget = Vec::new();
         let shortlist = pipeline.shortlist(&budgets, |candidates| {
