@@ -47,7 +47,7 @@ pub struct Arguments {
     /// The Azure region whose built-in prices are used, if there is no InstanceCatalog.
     #[arg(long, value_parser = parse_known_region, default_value = "eastus")]
     region: Text,
-    /// The shortest and the longest time that a node takes to become ready.
+    /// The shortest and the longest time that a node takes to become ready, or one time for all.
     #[arg(long, value_name = "MIN..MAX", default_value = "2m..6m", value_parser = parse_duration_range)]
     boot_time: Range<Duration>,
     /// Chooses the boot times, and the scheduler's picks among equal nodes. The same seed gives the

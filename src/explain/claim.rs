@@ -72,6 +72,10 @@ fn amounts(resources: &Resources) -> String {
 
 impl Asking<'_> {
     pub(super) fn node(self, name: &str) -> Result<Explanation, NotFound> {
+        // A node that is still booting has only its NodeClaim's name.
+        if !self.index.nodes.contains_key(name) && self.index.claims.contains_key(name) {
+            return self.claim(name);
+        }
         let node = self
             .index
             .nodes

@@ -226,15 +226,11 @@ impl Asking<'_> {
         let percent = |it| {
             (100.0 * used.amount(it).0 as f64 / room.amount(it).0.max(1) as f64).round() as u32
         };
-        let gpus = |resources: &Resources| {
-            let of_gpus = resources.iter().filter(|(name, _)| name.ends_with("/gpu"));
-            of_gpus.map(|(_, amount)| amount.whole_units()).sum::<i64>()
-        };
         Fullness {
             cpu_percent: percent(CPU),
             memory_percent: percent(MEMORY),
-            gpus: gpus(&room).max(claimed_gpus),
-            gpus_requested: gpus(&used).max(claimed_gpus),
+            gpus: room.gpus().max(claimed_gpus),
+            gpus_requested: used.gpus().max(claimed_gpus),
         }
     }
 

@@ -72,11 +72,7 @@ pub fn nominal_memory(size: &InstanceType) -> Amount {
 }
 
 pub fn gpus(size: &InstanceType) -> i64 {
-    size.capacity
-        .iter()
-        .filter(|(resource, _)| resource.ends_with("/gpu"))
-        .map(|(_, amount)| amount.whole_units())
-        .sum()
+    size.capacity.gpus()
 }
 
 impl<'a> Size<'a> {

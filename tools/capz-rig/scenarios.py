@@ -108,6 +108,21 @@ def scale(lane: Lane) -> None:
     lane.expect(len(lane.created()) == len(lane.vms()), "a VM was replaced")
 
 
+@scenario(slow=True)
+def cancelled(lane: Lane) -> None:
+    """The pod goes while Azure is still creating its VM."""
+    lane.open(sizes("E4s_v3"))
+    lane.weather.create_time = 480
+    lane.scale(1)
+    until("a VM", lane.vms, 120)
+    # Until then, nothing shows that boots are slow.
+    lane.hold(60)
+    lane.scale(0)
+    lane.await_nothing_left()
+    was_cancelled = lane.now() < lane.created()[0].created + lane.weather.create_time / 2
+    lane.expect(was_cancelled, "the VM was kept until it had booted")
+
+
 def lose_vm(lane: Lane, lose: Callable[[Vm], None]) -> None:
     lane.scale(2)
     lane.await_running(2)

@@ -224,6 +224,8 @@ impl Engine {
             self.provisioner.batch.trigger(self.view.now.uptime);
             self.disruption.invalidate_candidates(&self.view, &mut self.out);
         }
+        let leaving = self.provisioner.forecast.leaving();
+        self.disruption.scale_down.run(&self.view, &mut self.out, leaving);
     }
 
     fn disrupt(&mut self) {
@@ -285,6 +287,7 @@ impl Engine {
             }
             ReconcileKey::Handover(pod) => termination.reconcile_handover(view, out, pod),
             ReconcileKey::Nomination(pod) => self.steering.reconcile_nomination(view, pod),
+            ReconcileKey::DeletionCost(pod) => self.disruption.scale_down.reconcile(view, pod),
             ReconcileKey::Buffer(name) => self.provisioner.buffers.reconcile(view, out, name),
             ReconcileKey::Request(name) => self.provisioner.requests.reconcile(view, out, name),
             ReconcileKey::Pool(name) => self.reconcile_pool(name),
@@ -481,6 +484,7 @@ impl Engine {
                 self.termination.on_eviction_reply(view, out, pod, &outcome);
             }
             ReconcileKey::Nomination(pod) => self.steering.on_nomination_reply(pod, &outcome),
+            ReconcileKey::DeletionCost(pod) => self.disruption.scale_down.on_reply(pod, &outcome),
             ReconcileKey::Secret(name) => view.on_secret_reply(name, &outcome),
             ReconcileKey::Buffer(name) => {
                 if view.on_buffer_reply(name, &call, &outcome) {

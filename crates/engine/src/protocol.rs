@@ -80,6 +80,7 @@ pub enum ReconcileKey {
     Eviction(NamespacedName),
     Handover(NamespacedName),
     Nomination(NamespacedName),
+    DeletionCost(NamespacedName),
     Buffer(NamespacedName),
     Request(NamespacedName),
     Pool(PoolName),

@@ -27,6 +27,7 @@ use crate::objects::name;
 const TOLERATION: Duration = Duration::from_secs(600);
 const RECOVERY: Duration = Duration::from_secs(90);
 const MIN_TIMEOUT: Duration = Duration::from_secs(600);
+const PLAN_INTERVAL: Duration = Duration::from_secs(10);
 /// Times are stored in whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
 
@@ -343,8 +344,31 @@ impl World {
             && self.workloads.on(node).next().is_none()
             && self.workloads.pods.values().all(|pod| pod.node.is_some());
         let has_failed = is_given_up || has_timed_out || has_lost_node || has_failed_to_join;
-        require(!is_wanted || has_failed || is_unneeded, || "nothing was wrong with it".into())?;
+        require(!is_wanted || has_failed || is_unneeded || self.is_spare(node, vm), || {
+            "nothing was wrong with it".into()
+        })?;
         Ok(RemovalCause::Failed)
+    }
+
+    /// Whether the VM has not joined yet, and every pod that it could take has another node coming.
+    fn is_spare(&self, node: &str, vm: &Vm) -> bool {
+        let Some(pool) = self.store.find("NodePool", "", &vm.pool) else { return false };
+        let team = text(&pool["spec"]["template"]["metadata"]["labels"][TEAM]);
+        let could_use_it = |pod: &Pod| {
+            let app = self.workloads.app_of(pod);
+            pod.node.is_none()
+                && !self.may_be_unseen(Some(&(pod.created + PLAN_INTERVAL)))
+                && (app.team.is_none() || app.team.as_deref() == team)
+                && pod.demand.iter().zip(vm.size).all(|(demand, size)| *demand <= size)
+        };
+        let is_coming = |claim: &Rc<Value>| {
+            node_of(claim) != node && !is_deleting(claim) && !self.has_served(node_of(claim))
+        };
+        !self.has_served(node)
+            && self.workloads.on(node).next().is_none()
+            && self.consolidates(&vm.pool)
+            && (!self.workloads.pods.values().any(could_use_it)
+                || self.store.all("NodeClaim").any(is_coming))
     }
 
     /// The engine's first act against a node.

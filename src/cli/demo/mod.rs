@@ -87,14 +87,12 @@ pub struct Arguments {
 }
 
 pub fn parse_duration_range(text: &str) -> Result<Range<Duration>, &'static str> {
-    if let Some((min, max)) = text.split_once("..")
-        && let Some(min) = parse_go(min)
-        && let Some(max) = parse_go(max)
-        && min < max
-    {
-        return Ok(min..max);
+    let (min, max) = text.split_once("..").unwrap_or((text, text));
+    match parse_go(min).zip(parse_go(max)) {
+        // A range must not be empty.
+        Some((min, max)) if min <= max => Ok(min..max.max(min + Duration::from_nanos(1))),
+        _ => Err("write one duration, or MIN..MAX with MIN up to MAX, such as 3m or 2m..6m"),
     }
-    Err("write MIN..MAX, with MIN below MAX, such as 2m..6m")
 }
 
 /// Checks the files as `plan` does, before any server is started.

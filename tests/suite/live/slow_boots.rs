@@ -8,6 +8,7 @@ use super::rig::*;
 use crate::support::{items, run, text};
 
 const BOUGHT_AHEAD: &str = "karpenter.cluster.x-k8s.io/bought-ahead";
+const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 #[tokio::test]
 async fn a_growing_workload_gets_nodes_ahead_and_its_recording_can_be_simulated() {
@@ -51,4 +52,43 @@ async fn a_growing_workload_gets_nodes_ahead_and_its_recording_can_be_simulated(
         figures["launched"].as_u64() > Some(0) && items(&figures["warnings"]).is_empty(),
         "{figures}"
     );
+}
+
+#[tokio::test]
+async fn a_spare_launch_is_cancelled_and_a_falling_load_loses_the_pods_that_were_marked() {
+    let rig = Rig::start(Setup::default()).await;
+    rig.cloud().settings.concurrency = 0;
+    let in_pool = |pool| json!({"spec": {"nodeSelector": {"karpenter.sh/nodepool": pool}}});
+    rig.apply([
+        pool("other", json!({})),
+        deployment("burst", 1, in_pool("other")),
+        deployment("web", 9, merged(solitary(), in_pool("default"))),
+    ])
+    .await;
+    let spare = until("the burst's claim", async || {
+        rig.names("NodeClaim").await.into_iter().find(|name| name.starts_with("other"))
+    })
+    .await;
+    rig.scale("burst", 0).await;
+    rig.await_event(&spare, "DisruptionTerminating", "no pod needs it any more").await;
+    rig.await_gone("NodeClaim", &spare).await;
+
+    // That took long enough to make the boots of the other nodes slow.
+    rig.cloud().settings.concurrency = usize::MAX;
+    rig.await_running("web", 9).await;
+    assert_eq!(rig.cloud().running(), 9);
+    rig.scale("web", 8).await;
+    let mut staying = until("two pods to be marked", async || {
+        let mut pods = rig.pods("web").await;
+        pods.retain(|pod| !is_deleting(pod));
+        let marked =
+            pods.extract_if(.., |pod| pod["metadata"]["annotations"][DELETION_COST] == "-1");
+        (marked.count() == 2).then(|| pods.iter().map(name).collect::<Vec<_>>())
+    })
+    .await;
+    rig.scale("web", 6).await;
+    let mut left: Vec<_> = rig.await_running("web", 6).await.iter().map(name).collect();
+    left.sort();
+    staying.sort();
+    assert_eq!(left, staying);
 }

@@ -386,3 +386,52 @@ fn prices_in_two_currencies_are_never_added() {
     );
     assert!(plan["unschedulable"].to_string().contains("has prices in USD"), "{plan}");
 }
+
+#[test]
+fn a_gpu_that_is_held_through_a_claim_is_charged_to_the_claims_pods() {
+    let object = |version: &str, kind: &str, name: &str, rest: Value| {
+        merged(json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}}), rest)
+    };
+    let labels = json!({
+        "node.kubernetes.io/instance-type": "Standard_NC64as_T4_v3",
+        "topology.kubernetes.io/region": "eastus",
+    });
+    let allocatable = json!({"cpu": "64", "memory": "400Gi", "pods": "110"});
+    let node = json!({"metadata": {"labels": labels}, "status": {"allocatable": allocatable}});
+    let slice = json!({"spec": {
+        "driver": "gpu.nvidia.com", "nodeName": "n", "pool": {"name": "n", "resourceSliceCount": 1},
+        "devices": (["0", "1", "2", "3"].map(|name| json!({"name": name}))),
+    }});
+    let claim = |name, metadata: Value, devices: &[&str]| {
+        let result = |device| json!({"driver": "gpu.nvidia.com", "pool": "n", "device": device});
+        let results: Vec<_> = devices.iter().map(result).collect();
+        let status = json!({"allocation": {"devices": {"results": results}}});
+        let rest = json!({"metadata": metadata, "spec": {}, "status": status});
+        object("resource.k8s.io/v1", "ResourceClaim", name, rest)
+    };
+    let user = |name, claim: Value| {
+        let spec =
+            json!({"nodeName": "n", "containers": [{"name": "a"}], "resourceClaims": [claim]});
+        object("v1", "Pod", name, json!({"spec": spec, "status": {"phase": "Running"}}))
+    };
+    let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "alone", "controller": true});
+    let generated = json!({
+        "ownerReferences": [owner], "annotations": {"resource.kubernetes.io/pod-claim-name": "gpu"},
+    });
+    let objects = [
+        object("v1", "Node", "n", node),
+        object("resource.k8s.io/v1", "ResourceSlice", "n", slice),
+        claim("alone-gpu", generated, &["0", "1"]),
+        claim("shared", json!({}), &["2"]),
+        user("alone", json!({"name": "gpu", "resourceClaimTemplateName": "two"})),
+        user("first", json!({"name": "gpu", "resourceClaimName": "shared"})),
+        user("second", json!({"name": "gpu", "resourceClaimName": "shared"})),
+    ];
+    let cost = on("cost -o json", &objects).json();
+    let whole = number(&cost["pricePerHour"]);
+    for (name, share) in [("default/alone", 0.4), ("default/first", 0.1), ("default/second", 0.1)] {
+        let row = items(&cost["workloads"]).iter().find(|it| it["name"] == name).unwrap();
+        assert_close(&row["pricePerHour"], whole * share);
+    }
+    assert_close(&cost["idlePerHour"], whole * 0.4);
+}

@@ -83,6 +83,19 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
+fn highest_price(figures: &Value) -> f64 {
+    items(&figures["samples"]).iter().map(|it| number(&it["pricePerHour"])).fold(0.0, f64::max)
+}
+
+/// How many times each field is of what it is without a feature, over three sets of boot times.
+fn ratios<const N: usize>(played: &Value, without: &str, fields: [&str; N]) -> [f64; N] {
+    let [on, off] = [&[][..], &[without]].map(|flags| {
+        ["1", "2", "3"].map(|seed| figures(played, &[flags, &["--seed", seed]].concat()))
+    });
+    let sum = |runs: &[Value], field: &str| runs.iter().map(|it| number(&it[field])).sum::<f64>();
+    fields.map(|field| sum(&on, field) / sum(&off, field))
+}
+
 #[test]
 fn a_job_pays_for_its_boot_its_run_and_its_deletion() {
     let played = timeline(3600, setup(&[4]), vec![at(0, job("build", 1200))]);
@@ -94,6 +107,7 @@ fn a_job_pays_for_its_boot_its_run_and_its_deletion() {
     assert!((1440.0..1500.0).contains(&billed_seconds), "{billed_seconds}");
     assert!((number(&found["billOverFloor"]) - billed_seconds / 1200.0).abs() < 0.01, "{found}");
     assert_eq!(found, figures(&played, &["--boot-time=180s..181s"]));
+    assert_eq!(figures(&played, &["--boot-time=7m"])["pendingPodMinutes"], 7);
 }
 
 #[test]
@@ -165,6 +179,38 @@ fn buying_ahead_shortens_the_waits_of_a_ramp_and_costs_little_when_that_stops_de
 }
 
 #[test]
+fn a_wrong_forecast_costs_little() {
+    // The replicas at each step of 15 s.
+    let sawtooth: Vec<_> = (0..120).map(|step| 10 + step % 12 * 8).collect();
+    let steep_ramp = (0..=6).map(|step| 10 + step * 20).collect();
+    for (name, replicas) in [("sawtooth", sawtooth), ("steep ramp", steep_ramp)] {
+        let mut steps = vec![at(0, deployment("web", 10, "500m"))];
+        let scaled = (0..).zip(replicas);
+        steps.extend(scaled.map(|(step, it)| at(600 + step * 15, deployment("web", it, "500m"))));
+        let played = timeline(3600, setup(&[2, 4, 8, 16, 32]), steps);
+        let [bill, waiting] = ratios(&played, "--buy-ahead=false", ["bill", "pendingPodMinutes"]);
+        assert!(
+            bill < 1.08 && waiting < 1.02,
+            "{name}: {bill} of the bill, {waiting} of the waits"
+        );
+    }
+}
+
+#[test]
+fn a_load_that_falls_empties_nodes_with_fewer_evictions() {
+    let mut steps = Vec::new();
+    let rise = (0..=12).map(|step| (600 + step * 60, 12 + step));
+    let fall = (1..=12).map(|step| (2100 + step * 30, 24 - step));
+    for (second, replicas) in [(0, 12)].into_iter().chain(rise).chain(fall) {
+        let scaled = |app| at(second + app, deployment(&format!("app{app}"), replicas, "1"));
+        steps.extend((0..8).map(scaled));
+    }
+    let played = timeline(4200, setup(&[4, 8, 16]), steps);
+    let [evicted, bill] = ratios(&played, "--pod-steering=false", ["evicted", "bill"]);
+    assert!(evicted < 0.7 && bill < 1.0, "{evicted} of the evictions, {bill} of the bill");
+}
+
+#[test]
 fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
     let mut steps = Vec::new();
     for app in 0..24 {
@@ -194,16 +240,16 @@ fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
 fn no_room_is_bought_ahead_that_the_pool_would_never_give_back() {
     let mut steps = vec![at(0, deployment("web", 10, "1"))];
     steps.extend((1..=9).map(|step| at(600 + step * 10, deployment("web", 10 + step * 13, "1"))));
-    let bills = |policy: &str| {
+    let highest_prices = |policy: &str| {
         let mut setup = setup(&[2, 4, 8, 16, 32]);
         setup[2] =
             pool(json!({"disruption": {"consolidationPolicy": policy, "consolidateAfter": "0s"}}));
         let played = timeline(1200, setup, steps.clone());
-        ["--buy-ahead=true", "--buy-ahead=false"].map(|it| number(&figures(&played, &[it])["bill"]))
+        ["--buy-ahead=true", "--buy-ahead=false"].map(|it| highest_price(&figures(&played, &[it])))
     };
-    let [ahead, plain] = bills("WhenEmpty");
+    let [ahead, plain] = highest_prices("WhenEmpty");
     assert!(ahead <= plain * 1.02, "{ahead} against {plain}");
-    let [ahead, plain] = bills("WhenEmptyOrUnderutilized");
+    let [ahead, plain] = highest_prices("WhenEmptyOrUnderutilized");
     assert!(ahead > plain * 1.1, "{ahead} against {plain}");
 }
 

@@ -15,6 +15,7 @@ pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
     "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+pub const POD_DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 pub const POD_TEMPLATE_HASH: &str = "pod-template-hash";
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
 

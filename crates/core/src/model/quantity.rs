@@ -188,6 +188,12 @@ impl Resources {
         self.get(resource).copied().unwrap_or_default()
     }
 
+    /// The GPUs of all makers.
+    pub fn gpus(&self) -> i64 {
+        let of_gpus = self.iter().filter(|(resource, _)| resource.ends_with("/gpu"));
+        of_gpus.map(|(_, amount)| amount.whole_units()).sum()
+    }
+
     fn combine(&mut self, other: &Self, with: impl Fn(Amount, Amount) -> Amount) {
         for (resource, amount) in other.iter() {
             let current = self.entry(resource);

@@ -52,6 +52,18 @@ pub struct AllocationRow {
     pub terms: Vec<Requirements>,
 }
 
+fn is_gpu_driver(driver: &str) -> bool {
+    driver.starts_with("gpu.")
+}
+
+impl ResourceClaimRow {
+    /// How many GPUs the claim holds. Admin access only looks at those of others.
+    pub fn held_gpus(&self) -> usize {
+        let devices = self.allocation.iter().flat_map(|allocation| &allocation.devices);
+        devices.filter(|it| is_gpu_driver(&it.driver) && it.admin_access != Some(true)).count()
+    }
+}
+
 impl AllocationRow {
     /// The one node that has the devices.
     pub fn node(&self) -> Option<&Text> {
@@ -193,8 +205,13 @@ impl DeviceObjects {
     /// How many of the node's GPUs belong to claims.
     pub fn claimed_gpus(&self, node: &str, allocated: &BTreeSet<DeviceId>) -> usize {
         let slices = self.complete_slices(node).into_iter();
-        let of_gpus = slices.filter(|slice| slice.driver.starts_with("gpu."));
+        let of_gpus = slices.filter(|slice| is_gpu_driver(&slice.driver));
         of_gpus.flat_map(|slice| slice.devices(allocated)).filter(|it| it.is_allocated).count()
+    }
+
+    pub fn published_gpus(&self, node: &str) -> usize {
+        let slices = self.complete_slices(node).into_iter();
+        slices.filter(|slice| is_gpu_driver(&slice.driver)).map(|slice| slice.devices.len()).sum()
     }
 
     pub fn allocated(&self) -> BTreeSet<DeviceId<'_>> {

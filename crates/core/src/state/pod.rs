@@ -177,6 +177,8 @@ pub struct PodRow {
     pub follows_nomination: bool,
     /// How much evicting it weighs, from -10 to 10. An ordinary pod weighs 1.
     pub eviction_cost: f32,
+    /// A ReplicaSet that shrinks deletes the pods with the lowest cost first. Unset counts as zero.
+    pub deletion_cost: Option<i32>,
 }
 
 fn safe_to_evict(Pod { metadata, .. }: &Pod) -> SafeToEvict {
@@ -281,9 +283,12 @@ fn stage(Pod { metadata, spec, status }: &Pod) -> Stage {
     }
 }
 
-fn eviction_cost(Pod { metadata, spec, .. }: &Pod) -> f32 {
-    let annotated = metadata.annotations.value("controller.kubernetes.io/pod-deletion-cost");
-    let deletion_cost = annotated.and_then(|cost| cost.parse::<i32>().ok()).unwrap_or(0);
+fn deletion_cost(pod: &Pod) -> Option<i32> {
+    Some(pod.metadata.annotations.value(keys::POD_DELETION_COST)?.parse().unwrap_or(0))
+}
+
+fn eviction_cost(pod @ Pod { spec, .. }: &Pod) -> f32 {
+    let deletion_cost = deletion_cost(pod).unwrap_or(0);
     let cost = 1.0
         + f64::from(deletion_cost) / f64::from(1 << 27)
         + f64::from(spec.priority.unwrap_or(0)) / f64::from(1 << 25);
@@ -342,6 +347,7 @@ impl From<&Pod> for PodRow {
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
             eviction_cost: eviction_cost(pod),
+            deletion_cost: deletion_cost(pod),
             has_local_storage: has_local_storage(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),

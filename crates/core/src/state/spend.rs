@@ -16,7 +16,7 @@ use crate::{
         Text, keys,
         names::NamespacedName,
         price::{Price, PriceParts},
-        quantity::{CPU, MEMORY, Resources},
+        quantity::{CPU, MEMORY},
     },
 };
 
@@ -40,6 +40,7 @@ pub struct CommitmentUse {
 
 pub struct Spend<'a> {
     index: &'a Index,
+    claimed_gpus: BTreeMap<NamespacedName, f64>,
     pub priced: Vec<PricedVm<'a>>,
     pub unpriced: Vec<ClusterVm<'a>>,
     /// The part of the list prices that commitments cover.
@@ -47,23 +48,31 @@ pub struct Spend<'a> {
     pub commitments: Vec<CommitmentUse>,
 }
 
-/// What one unit of each resource costs on a node. Requests can exceed the allocatable, and the
-/// shares must still not exceed the price.
-fn unit_prices<'r>(
-    price: Price,
-    allocatable: &'r Resources,
-    used: &Resources,
-) -> Vec<(&'r str, f64)> {
-    let is_gpu = |name: &str| name.ends_with("/gpu") && allocatable.amount(name).0 > 0;
-    let gpu = allocatable.keys().map(Text::as_str).find(|name| is_gpu(name));
-    let rest = if gpu.is_some() { 1.0 - GPU_WEIGHT } else { 1.0 };
-    let weights = [(CPU, rest / 2.0), (MEMORY, rest / 2.0)];
-    let weights = weights.into_iter().chain(gpu.map(|name| (name, GPU_WEIGHT)));
-    let unit_price = |(name, weight): (&'r str, f64)| {
-        let units = allocatable.amount(name).max(used.amount(name)).0.max(1);
-        (name, price.0 as f64 * weight / units as f64)
-    };
-    weights.map(unit_price).collect()
+/// The GPUs that each pod holds through resource claims. Pods that share a claim share its GPUs.
+fn claimed_gpus(index: &Index) -> BTreeMap<NamespacedName, f64> {
+    let claims = || index.devices.claims.iter().filter(|(_, claim)| claim.held_gpus() > 0);
+    let mut users: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (key, claim) in claims() {
+        let owner = claim.made_for.iter().map(|(pod, _)| NamespacedName::new(key.namespace(), pod));
+        users.insert(key.clone(), owner.collect());
+    }
+    if users.is_empty() {
+        return BTreeMap::new();
+    }
+    for (name, pod) in index.nodes.keys().flat_map(|node| index.pods_on(node)) {
+        for claim in pod.shape.resource_claims.iter().flat_map(|it| &it.resource_claim_name) {
+            let key = NamespacedName::new(name.namespace(), claim);
+            users.entry(key).and_modify(|pods| pods.push(name.clone()));
+        }
+    }
+    let mut gpus = BTreeMap::new();
+    for (key, claim) in claims() {
+        let pods = users.get(key).map_or(&[][..], Vec::as_slice);
+        for pod in pods {
+            *gpus.entry(pod.clone()).or_default() += claim.held_gpus() as f64 / pods.len() as f64;
+        }
+    }
+    gpus
 }
 
 impl<'a> Spend<'a> {
@@ -111,7 +120,14 @@ impl<'a> Spend<'a> {
         let covered = compute.iter().filter_map(|(size, (own, listed))| {
             Some(coverage.by_size.get(size)?.scaled(*own, *listed))
         });
-        Self { index, priced, unpriced, covered: covered.sum(), commitments }
+        Self {
+            index,
+            claimed_gpus: claimed_gpus(index),
+            priced,
+            unpriced,
+            covered: covered.sum(),
+            commitments,
+        }
     }
 
     pub fn total(&self) -> PriceParts {
@@ -131,13 +147,24 @@ impl<'a> Spend<'a> {
     ) -> Price {
         let mut idle = price.total();
         let Some(node) = &vm.node else { return idle };
-        let used = &self.index.node_usage(&node.metadata.name).used;
-        let units = unit_prices(idle, &node.allocatable, used);
-        for (name, pod) in self.index.pods_on(&node.metadata.name) {
-            let cost = |(resource, unit): &(&str, f64)| {
-                pod.shape.requests.amount(resource).0.max(0) as f64 * unit
-            };
-            let share = Price(units.iter().map(cost).sum::<f64>().round() as i64).min(idle);
+        let node_name = &node.metadata.name;
+        let gpus_of = |name: &NamespacedName, pod: &PodRow| {
+            pod.shape.requests.gpus() as f64 + self.claimed_gpus.get(name).copied().unwrap_or(0.0)
+        };
+        let gpus = node.allocatable.gpus().max(self.index.devices.published_gpus(node_name) as i64);
+        let gpu_weight = if gpus > 0 { GPU_WEIGHT } else { 0.0 };
+        // Requests can exceed the allocatable, and the shares must still not exceed the price.
+        let used_gpus = self.index.pods_on(node_name).map(|(name, pod)| gpus_of(name, pod)).sum();
+        let gpus = (gpus.max(1) as f64).max(used_gpus);
+        let used = &self.index.node_usage(node_name).used;
+        let part = |pod: &PodRow, resource| {
+            let whole = node.allocatable.amount(resource).max(used.amount(resource));
+            pod.shape.requests.amount(resource).0.max(0) as f64 / whole.0.max(1) as f64
+        };
+        for (name, pod) in self.index.pods_on(node_name) {
+            let fraction = (1.0 - gpu_weight) * (part(pod, CPU) + part(pod, MEMORY)) / 2.0
+                + gpu_weight * gpus_of(name, pod) / gpus;
+            let share = Price((price.total().0 as f64 * fraction).round() as i64).min(idle);
             idle = idle.less(share);
             charge(name, pod, share);
         }

@@ -97,7 +97,7 @@ struct ClusterDigest(u64);
 
 impl ClusterDigest {
     fn of(index: &Index) -> Self {
-        let pods: usize = index.nodes.keys().map(|node| index.node_usage(node).reschedulable).sum();
+        let pods = index.reschedulable_pods();
         let settings = (index.pools.values().map(|it| &it.metadata))
             .chain(index.classes.values().map(|it| &it.metadata))
             .chain(index.catalogs.values().map(|it| &it.metadata))

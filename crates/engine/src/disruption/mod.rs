@@ -9,6 +9,7 @@ pub mod check;
 pub mod claim_steps;
 pub mod evicted;
 pub mod moves;
+pub mod scale_down;
 pub mod search;
 
 use std::{
@@ -34,6 +35,7 @@ use crate::{
         check::DrainCheck,
         evicted::EvictedPods,
         moves::{ActiveMove, Fault, MoveId, Phase},
+        scale_down::ScaleDown,
         search::Search,
     },
     outbox::Outbox,
@@ -50,6 +52,7 @@ const TICK: Duration = Duration::from_millis(500);
 pub struct Disruption {
     pub backoff: DisruptionBackoff,
     pub evicted_pods: EvictedPods,
+    pub scale_down: ScaleDown,
     moves: BTreeMap<MoveId, ActiveMove>,
     claims: PerClaim<CandidateState>,
     search: Search,
@@ -88,7 +91,12 @@ impl Disruption {
         let has_moves = self.moves.values().any(|active| active.phase != Phase::Draining);
         // A search that is overdue waits for a move to be stored, and must not spin meanwhile.
         let search = self.search.next_alarm().map(|at| if at <= uptime { next_tick } else { at });
-        let alarms = [has_moves.then_some(next_tick), search, self.evicted_pods.next_alarm()];
+        let alarms = [
+            has_moves.then_some(next_tick),
+            search,
+            self.evicted_pods.next_alarm(),
+            self.scale_down.next_alarm(),
+        ];
         alarms.into_iter().flatten().min()
     }
 

@@ -78,6 +78,7 @@ struct Timed {
     /// This rises twice while the time for which workloads have been steady doubles. A longer calm
     /// makes further moves worth their cost.
     calm: u32,
+    is_shrinking: bool,
 }
 
 /// A consolidation that has been found, and is worked out again before it begins.
@@ -210,6 +211,7 @@ impl Disruption {
         let forecast = &cx.provisioner.forecast;
         candidates.expected_pods = forecast.pods_to_keep_room_for().cloned().collect();
         candidates.steady_for = Some(forecast.steady_for(view.now.uptime));
+        candidates.is_shrinking = forecast.is_shrinking();
         self.skip_while_pods_are_missing(cx, candidates);
         self.skip_waiting_and_taken(cx, candidates);
         let rolling_out =
@@ -320,6 +322,7 @@ impl Disruption {
             outdated: candidates.outdated.clone(),
             with_short_jobs: candidates.nodes.iter().filter(has_short_job).count(),
             calm: (steady_for.as_secs_f64().max(15.0).log2() * 2.0) as u32,
+            is_shrinking: candidates.is_shrinking,
         };
         if seen != search.last_seen {
             search.last_seen = seen;

@@ -88,6 +88,7 @@ impl ClaimReconciler<'_> {
 
         // A claim that has to go is deleted before anything more is done for it.
         let is_active = cx.view.active_cluster().is_ok();
+        let is_spare = self.provisioner.spare_claims.is_due(cx.name, cx.view.now.uptime);
         let (termination, peers) = self.termination();
         if is_active {
             termination.follow_deletions(cx, peers)?;
@@ -96,6 +97,9 @@ impl ClaimReconciler<'_> {
         if is_active {
             termination.retire(cx, peers)?;
             termination.delete_if_move_timed_out(cx, peers)?;
+            if is_spare {
+                termination.cancel(cx, peers)?;
+            }
         }
 
         let launched = self.launcher.launch(cx, self.termination.departures());

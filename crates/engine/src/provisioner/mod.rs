@@ -6,6 +6,7 @@ pub mod forecast;
 pub mod misses;
 pub mod requests;
 pub mod rooms;
+pub mod spare_claims;
 pub mod steering;
 
 use std::{
@@ -47,6 +48,7 @@ use crate::{
         misses::Misses,
         requests::Requests,
         rooms::Rooms,
+        spare_claims::SpareClaims,
     },
     task::PlannerTask,
     termination::departures::Departures,
@@ -65,6 +67,7 @@ pub struct Provisioner {
     pub forecast: Forecast,
     pub requests: Requests,
     pub rooms: Rooms,
+    pub spare_claims: SpareClaims,
     misses: Misses,
     claims: PerClaim<PlannedPods>,
 }
@@ -151,11 +154,13 @@ impl Provisioner {
             || has_retiring_node
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
             || index.nodes.values().any(|it| it.metadata.is_deleting() || it.is_being_migrated());
-        if !has_pods && index.buffers.is_empty() && !self.forecast.wants_nodes() {
+        let may_cancel = spare_claims::may_cancel_any(index, self.forecast.boot_time());
+        let wants_room = !index.buffers.is_empty() || self.forecast.wants_nodes();
+        if !has_pods && !wants_room && !may_cancel {
             return;
         }
         tracing::debug!(pending = index.pending.len(), "closed a batch");
-        if has_pods {
+        if has_pods || may_cancel {
             self.batch.retry_later(uptime);
         }
         if let Err(not_ready) = view.sees_workload() {
@@ -188,6 +193,7 @@ impl Provisioner {
             && snapshot.unsupported_pods.is_empty()
             && snapshot.gangs.is_empty()
         {
+            self.note_spare_claims(view, out, &snapshot, &Plan::default());
             return;
         }
         // While a kind cannot be read, every pool looks unable to take a pod.
@@ -259,6 +265,21 @@ impl Provisioner {
             }
         }
         report_unplaced(view, out, plan);
+        self.note_spare_claims(view, out, snapshot, plan);
+    }
+
+    fn note_spare_claims(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        snapshot: &Snapshot,
+        plan: &Plan,
+    ) {
+        // A pod that cannot be planned for the moment still counts on the claim that it had.
+        let unplaced: BTreeSet<_> = plan.unplaced.iter().map(|(pod, _)| pod).collect();
+        let mut spare = spare_claims::unused_by(plan, snapshot, &view.index);
+        spare.retain(|claim| !self.waiting_for(claim).any(|pod| unplaced.contains(pod)));
+        self.spare_claims.review(view, out, spare, self.forecast.boot_time());
     }
 
     /// Returns the name of each of the plan's claims that was drafted.
@@ -298,8 +319,11 @@ impl Provisioner {
                 self.forecast.on_launched_ahead(&planned.pool);
             }
             drafted.push(Some((&claim.metadata.name).into()));
-            let price = planned.to_pay();
-            out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
+            // A launch for growth does not show that a consolidation was wrong.
+            if expected == 0 && !self.forecast.is_growing() {
+                let price = planned.to_pay();
+                out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
+            }
             out.draft(claim);
         }
         drafted

@@ -40,6 +40,7 @@ use karpenter_capi_planner::disrupt::{
 use crate::{
     claim_context::ClaimContext,
     disruption::Disruption,
+    events::{EventReason, normal},
     flow::{Flow, Yield, request},
     nodepool::NodePools,
     outbox::{Message, Outbox},
@@ -299,7 +300,17 @@ impl Termination {
         )
     }
 
-    /// The same holds for a node whose `expireAfter` has passed.
+    /// Calls off the launch of a node that no plan has a use for.
+    pub fn cancel(&mut self, cx: &mut ClaimContext, peers: Peers) -> Flow {
+        let why = "it is still booting, and no pod needs it any more";
+        let Ok(deletion) = self.request_deletion(cx, peers, Cause::Cancelled, why) else {
+            return Ok(());
+        };
+        cx.emit(normal(EventReason::DisruptionTerminating, format!("Cancelled, as {why}")));
+        request(deletion.call)
+    }
+
+    /// A node that never initialized would also outlive its `expireAfter`.
     pub fn delete_if_expired_unused(&mut self, cx: &mut ClaimContext, peers: Peers) -> Flow {
         if !cx.is_stored(INITIALIZED)
             && let Some(life) = cx.claim.spec.expire_after.length()

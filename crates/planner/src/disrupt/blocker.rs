@@ -130,7 +130,7 @@ pub enum Blocker {
     TooFewCheaperValues { key: Text, needed: usize },
     #[error(
         "saving {saving:.3} per hour scores {score:.2} against the pods that move, and {rule} \
-         needs {needed}"
+         needs {needed:.2}"
     )]
     NotWorthEvictions { saving: f64, score: f64, needed: f64, rule: ScoreRule },
     #[error(

@@ -194,6 +194,8 @@ pub struct Candidates {
     /// For how long the demand for nodes has been about the same. This is `None` if nobody has
     /// watched it.
     pub steady_for: Option<Duration>,
+    /// Whether pods are leaving fast, so that some nodes are about to run dry.
+    pub is_shrinking: bool,
 }
 
 impl Candidates {

@@ -51,13 +51,15 @@ pub enum Cause {
     ExpiredUnused,
     /// The claim has not been initialized, and the pods that it was for are gone.
     Unneeded,
+    /// The claim has no Node yet, and no pod needs it any more.
+    Cancelled,
 }
 
 impl Cause {
     /// The word that upstream's logs and metrics use.
     pub fn as_str(self) -> &'static str {
         match self {
-            Self::Voluntary(Reason::Empty) | Self::Unneeded => "empty",
+            Self::Voluntary(Reason::Empty) | Self::Unneeded | Self::Cancelled => "empty",
             Self::Voluntary(Reason::Underutilized) => "underutilized",
             Self::Voluntary(Reason::Drifted) => "drifted",
             Self::Voluntary(Reason::Expired) | Self::ExpiredUnused => "expired",
@@ -87,6 +89,7 @@ impl Cause {
                 | Self::NodeDeleted
                 | Self::MachineDeleted
                 | Self::Unneeded
+                | Self::Cancelled
         )
     }
 

@@ -17,7 +17,7 @@ use crate::{
     disrupt::{
         Move, Reason,
         blocker::{BlockedCandidate, Blocker, ScoreRule},
-        candidates::{Candidate, PoolTotal},
+        candidates::{Candidate, Candidates, PoolTotal},
         move_costs::Pace,
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
@@ -56,6 +56,24 @@ pub struct Score {
 impl Score {
     pub fn passes(&self) -> bool {
         self.value >= MIN_BALANCED_SCORE
+    }
+}
+
+/// What one pool asks of a move for the evictions that it bears.
+struct Hurdle {
+    pool: PoolName,
+    is_balanced: bool,
+    /// The move's [`Score`] in this pool, for each unit of a `Price` that it saves.
+    score_per_saving: f64,
+    /// Each rule that applies, with the score that it needs.
+    rules: Vec<(ScoreRule, f64)>,
+}
+
+impl Hurdle {
+    /// This is rounded down, so a move that saves less is sure to fail.
+    fn least_saving(&self) -> Price {
+        let needed = self.rules.iter().map(|(_, needed)| *needed).fold(0.0, f64::max);
+        Price((needed / self.score_per_saving) as i64)
     }
 }
 
@@ -166,7 +184,9 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if freed < price && freed < minimum.max(Price(1)) {
             return Err(Blocker::PaidFor { saving: freed.per_hour() });
         }
-        let ceiling = Price(freed.0 - minimum.0 + 1);
+        let hurdles = self.hurdles(nodes, price);
+        let least = hurdles.iter().map(Hurdle::least_saving).fold(minimum, Price::max);
+        let ceiling = Price(freed.0 - least.0 + 1);
         let relocation = self.relocator.relocate(&vacated, effort, ceiling)?;
         let saving = Price(freed.0 - relocation.price().0);
         if saving.0 <= 0 && relocation.launches().next().is_some() {
@@ -190,7 +210,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             check_other_instance_type(&part)?;
             self.check_spot_to_spot(&proposal, &part)?;
         }
-        self.check_worth_evictions(&proposal, price)?;
+        self.check_worth_evictions(saving, &hurdles)?;
         Ok(proposal)
     }
 
@@ -206,7 +226,8 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     /// Returns `None` where boots are quick, or nobody has watched the workloads.
     fn pace(&self, nodes: &[&Candidate]) -> Option<Pace> {
         let boots = nodes.iter().filter_map(|node| self.simulation.slow_boots.get(&node.name()));
-        Some(Pace { boot_time: *boots.max()?, steady_for: self.simulation.candidates.steady_for? })
+        let Candidates { steady_for, is_shrinking, .. } = self.simulation.candidates;
+        Some(Pace { boot_time: *boots.max()?, steady_for: steady_for?, is_shrinking })
     }
 
     fn check_replacements_pay(&self, proposal: &Proposal) -> Result<(), Blocker> {
@@ -231,9 +252,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     fn surplus<'c>(&self, nodes: &[&'c Candidate]) -> Vec<&'c Candidate> {
         let mut ranked = nodes.to_vec();
         ranked.retain(|node| self.simulation.check_no_pod_expected(&self.relocator, node).is_ok());
-        // The price counts for more than the pods, since a large node can go only while the small
-        // ones are there to take its pods.
-        let worth = |node: &Candidate| node.price.per_hour().powf(1.5) / node.disruption_cost();
+        let worth = |node: &Candidate| node.price.per_hour() / node.disruption_cost();
         ranked.sort_by(|a, b| worth(b).total_cmp(&worth(a)));
         let mut surplus = Vec::new();
         for node in ranked {
@@ -282,39 +301,44 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     /// The saving is shared out among the pools by price. A pool weighs its share against the
     /// evictions that it bears if it is `Balanced` or near its lowest possible price, and while its
     /// workloads change.
-    fn check_worth_evictions(&self, proposal: &Proposal, price: Price) -> Result<(), Blocker> {
+    fn hurdles(&self, nodes: &[&Candidate], price: Price) -> Vec<Hurdle> {
         let is_balanced = |node: &Candidate| {
             let policy = node.pool().map(|pool| &pool.spec.disruption.consolidation_policy);
             policy == Some(&ConsolidationPolicy::Balanced)
         };
-        let share = |part: Price, whole: Price| part.0 as f64 / whole.0.max(1) as f64;
-        let while_changing = self.pace(&proposal.nodes).map_or(0.0, Pace::needed_score);
+        let while_changing = self.pace(nodes).map_or(0.0, Pace::needed_score);
         let mut parts = BTreeMap::<PoolName, PoolTotal>::new();
-        for node in &proposal.nodes {
+        for node in nodes {
             parts.entry(node.pool_name()).or_default().add(node);
         }
-        for (pool, part) in parts {
+        let hurdle = |(pool, part): (PoolName, PoolTotal)| {
             let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
-            let share_saved = share(proposal.saving, total.price) * share(part.price, price);
-            let score = share_saved * total.disruption_cost / part.disruption_cost;
-            let require = |needed: f64, rule: ScoreRule| {
-                if score >= needed {
-                    return Ok(());
-                }
-                let saving = proposal.saving.per_hour();
-                Err(Blocker::NotWorthEvictions { saving, score, needed, rule })
-            };
-            let is_balanced =
-                proposal.nodes.iter().any(|node| is_balanced(node) && node.pool_name() == pool);
-            if is_balanced {
-                self.scores.borrow_mut().push(Score { pool: pool.clone(), value: score });
-            }
+            let is_balanced = nodes.iter().any(|it| is_balanced(it) && it.pool_name() == pool);
+            let mut rules = Vec::new();
             if self.near_lowest_price.contains(&pool) {
-                require(MIN_BALANCED_SCORE, ScoreRule::NearLowestPrice)?;
+                rules.push((ScoreRule::NearLowestPrice, MIN_BALANCED_SCORE));
             } else if is_balanced {
-                require(MIN_BALANCED_SCORE, ScoreRule::Balanced)?;
+                rules.push((ScoreRule::Balanced, MIN_BALANCED_SCORE));
             }
-            require(while_changing, ScoreRule::Changing)?;
+            rules.push((ScoreRule::Changing, while_changing));
+            let share_of_move = part.price.0 as f64 / price.0.max(1) as f64;
+            let score_per_saving = share_of_move / total.price.0.max(1) as f64
+                * (total.disruption_cost / part.disruption_cost);
+            Hurdle { pool, is_balanced, score_per_saving, rules }
+        };
+        parts.into_iter().map(hurdle).collect()
+    }
+
+    fn check_worth_evictions(&self, saving: Price, hurdles: &[Hurdle]) -> Result<(), Blocker> {
+        for hurdle in hurdles {
+            let score = saving.0 as f64 * hurdle.score_per_saving;
+            if hurdle.is_balanced {
+                self.scores.borrow_mut().push(Score { pool: hurdle.pool.clone(), value: score });
+            }
+            if let Some(&(rule, needed)) = hurdle.rules.iter().find(|(_, needed)| score < *needed) {
+                let saving = saving.per_hour();
+                return Err(Blocker::NotWorthEvictions { saving, score, needed, rule });
+            }
         }
         Ok(())
     }

@@ -16,8 +16,10 @@ use karpenter_capi_core::{
 
 /// A Job's pod that is younger than this is likely to end soon, and is left to finish.
 pub const SHORT_JOB: Duration = Duration::from_hours(1);
-/// What [`Pace::needed_score`] is just after a change, and after how many boots it has fallen to zero.
-const SCORE_WHILE_CHANGING: f64 = 1.8;
+/// What [`Pace::needed_score`] is while pods are leaving fast.
+const SCORE_WHILE_SHRINKING: f64 = 2.2;
+/// What it is just after any change, and after how many boots it has fallen to zero.
+const SCORE_WHILE_CHANGING: f64 = 1.3;
 const BOOTS_UNTIL_STEADY: f64 = 8.0;
 
 /// The pods of Jobs on one node. An evicted one starts again from the beginning.
@@ -60,6 +62,7 @@ impl JobWork {
 pub struct Pace {
     pub boot_time: Duration,
     pub steady_for: Duration,
+    pub is_shrinking: bool,
 }
 
 impl Pace {
@@ -78,6 +81,9 @@ impl Pace {
     /// The share of a pool's price that a move must save, for each share of its pods that it evicts.
     /// While pods are leaving, a node that is kept a little longer will have fewer to evict.
     pub fn needed_score(self) -> f64 {
+        if self.is_shrinking {
+            return SCORE_WHILE_SHRINKING;
+        }
         let boots = self.steady_for.div_duration_f64(self.boot_time);
         SCORE_WHILE_CHANGING * (1.0 - boots / BOOTS_UNTIL_STEADY).max(0.0)
     }

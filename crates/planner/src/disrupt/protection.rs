@@ -129,7 +129,7 @@ fn of_node(claim: &Claim, node: &NodeRow) -> Option<Protection> {
     of_annotations(&node.metadata).or_else(|| of_annotations(&claim.metadata))
 }
 
-fn of_annotations(object: &Meta) -> Option<Protection> {
+pub fn of_annotations(object: &Meta) -> Option<Protection> {
     let is_set = |key| object.annotations.value(key) == Some("true");
     [DO_NOT_DISRUPT, SCALE_DOWN_DISABLED]
         .into_iter()

@@ -90,6 +90,8 @@ pub struct Ledger<'p, 'a> {
     /// Planned nodes before this one belong to an earlier, committed plan.
     first_new: NodeId,
     pub balance: QuotaBalance,
+    /// A plan whose new nodes cost this much is of no use, so the search does not polish it.
+    pub ceiling: Price,
     /// The placements, in an order in which kube-scheduler would accept them.
     pub placements: Vec<Placement>,
     /// For each class, how many pods still need a node.
@@ -115,6 +117,7 @@ impl<'p, 'a> Ledger<'p, 'a> {
             nodes: Vec::new(),
             first_new: problem.targets.nodes.len(),
             balance: problem.quotas.initial.clone(),
+            ceiling: Price(i64::MAX),
             placements: Vec::new(),
             unplaced: problem.classes.iter().map(|class| class.pods.len() as u32).collect(),
             domain_counts: domain_counts.collect(),

@@ -43,7 +43,7 @@ mod unschedulable;
 
 use karpenter_capi_core::{
     model::names::NamespacedName,
-    state::snapshot::{Snapshot, UnsupportedPod},
+    state::snapshot::{Role, Snapshot, UnsupportedPod},
 };
 
 pub use self::{
@@ -64,12 +64,22 @@ use self::{
     problem::{Problem, offers::Sizes},
 };
 
+/// Above this share of expected pods, the pods that come will differ from the plan by more than a
+/// thorough search gains.
+const MAX_EXPECTED_FOR_THOROUGH: f64 = 0.2;
+
+fn effort_for(snapshot: &Snapshot) -> Effort {
+    let expected = snapshot.pods.iter().filter(|pod| pod.role == Role::Expected).count();
+    let is_a_guess = expected as f64 > MAX_EXPECTED_FOR_THOROUGH * snapshot.pods.len() as f64;
+    if is_a_guess { Effort::Rough } else { Effort::Thorough }
+}
+
 /// Plans the snapshot's pods, and hands the finished ledger to `read`.
 fn solve<T>(snapshot: &Snapshot, mut sizes: Sizes, read: impl FnOnce(&Ledger) -> T) -> T {
     let mut assumed_launched = Vec::new();
     loop {
         let problem = Problem::compile_with(snapshot, sizes, &assumed_launched);
-        let ledger = search::solve(Ledger::new(&problem), Effort::Thorough);
+        let ledger = search::solve(Ledger::new(&problem), effort_for(snapshot));
         if sizes == Sizes::WithinLimits && unschedulable::may_need_larger_sizes(&ledger) {
             sizes = Sizes::All;
             assumed_launched.clear();

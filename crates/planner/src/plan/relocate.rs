@@ -104,7 +104,7 @@ pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T)
             }
         }
     }
-    let base = search::solve(start, Effort::Quick);
+    let base = search::solve(start, Effort::Sketch);
     let mut relocator = Relocator {
         base,
         class_of: &class_of,
@@ -314,7 +314,8 @@ impl<'p, 'a> Relocator<'p, 'a> {
         effort: Effort,
         ceiling: Price,
     ) -> Result<Relocation<'p, 'a>, Stranded> {
-        let Relocation { ledger: start, displaced } = self.remove_nodes(nodes)?;
+        let Relocation { ledger: mut start, displaced } = self.remove_nodes(nodes)?;
+        start.ceiling = ceiling;
         let mut ledger = search::solve(start.clone(), effort);
         self.check_all_placed(&ledger, &displaced)?;
         if ledger.price() < ceiling {
@@ -348,10 +349,13 @@ impl<'p, 'a> Relocator<'p, 'a> {
 
     /// Any way to do without `nodes` that needs no new node. If none is found, a way that does.
     pub fn verify(&self, nodes: &[Vacated]) -> Result<Relocation<'p, 'a>, Stranded> {
-        match self.scheduled_without(nodes)? {
-            Some(scheduled) => Ok(scheduled),
-            None => self.relocate(nodes, Effort::Quick, Price(0)),
+        if let Some(scheduled) = self.scheduled_without(nodes)? {
+            return Ok(scheduled);
         }
+        let Relocation { ledger, displaced } = self.remove_nodes(nodes)?;
+        let ledger = search::solve(ledger, Effort::Quick);
+        self.check_all_placed(&ledger, &displaced)?;
+        Ok(Relocation { ledger, displaced })
     }
 }
 

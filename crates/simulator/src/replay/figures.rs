@@ -38,7 +38,6 @@ pub struct Meter {
     pub figures: Figures,
     claims: BTreeMap<NamespacedName, Price>,
     price: Price,
-    floor: f64,
     pending_seconds: f64,
     lost: Duration,
 }
@@ -67,23 +66,26 @@ impl Meter {
         self.pending_seconds += pending_pods as f64 * span.as_secs_f64();
     }
 
-    /// The sample stands for `span` around the moment `now`.
-    pub fn sample(&mut self, now: Duration, span: Duration, pending_pods: usize, floor: f64) {
-        self.floor += floor * span.as_secs_f64() / 3600.0;
+    pub fn sample(&mut self, now: Duration, pending_pods: usize) {
         self.figures.samples.push(Sample {
             second: now.as_secs(),
             price_per_hour: rounded(self.price.per_hour()),
-            // An empty sum is a negative zero.
-            floor_per_hour: rounded(floor.abs()),
+            floor_per_hour: 0.0,
             nodes: self.claims.len(),
             pending_pods,
         });
     }
 
-    pub fn finish(self) -> Figures {
+    /// `floors` has the floor per hour for each sample, which stands for `span` around its moment.
+    pub fn finish(mut self, floors: &[f64], span: Duration) -> Figures {
+        for (sample, floor) in self.figures.samples.iter_mut().zip(floors) {
+            // An empty sum is a negative zero.
+            sample.floor_per_hour = rounded(floor.abs());
+        }
+        let floor = floors.iter().sum::<f64>() * span.as_secs_f64() / 3600.0;
         Figures {
             bill: rounded(self.figures.bill),
-            bill_over_floor: (self.floor > 0.0).then(|| rounded(self.figures.bill / self.floor)),
+            bill_over_floor: (floor > 0.0).then(|| rounded(self.figures.bill / floor)),
             pending_pod_minutes: (self.pending_seconds / 60.0).round() as u64,
             lost_job_minutes: (self.lost.as_secs_f64() / 60.0).round() as u64,
             ..self.figures

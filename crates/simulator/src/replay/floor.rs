@@ -1,7 +1,12 @@
 //! The least that the pods which are asked for at one moment could cost. It pays for no boot, and
 //! buys fractions of nodes.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    panic::resume_unwind,
+    sync::mpsc::{self, Receiver, Sender},
+    thread::{self, JoinHandle},
+};
 
 use karpenter_capi_core::{
     model::names::NamespacedName,
@@ -19,26 +24,51 @@ use crate::START;
 /// How many pods there are with each set of choices.
 type PodCounts = BTreeMap<PodChoices, usize>;
 
-/// The last problem that was solved, and its price. Solving takes long, and the demand often stays.
-#[derive(Default)]
-pub struct Floor {
+#[derive(Default, PartialEq)]
+struct Moment {
     nodes: Vec<NodeChoice>,
     pods: PodCounts,
-    price: f64,
+}
+
+/// Solving takes a quarter of a run and the run does not depend on it, so it has a thread of its own.
+pub struct Floor {
+    moments: Sender<Moment>,
+    solver: JoinHandle<Vec<f64>>,
 }
 
 impl Floor {
-    /// The price per hour, with the index's pools and DaemonSets. Pods that fit no node are left out.
-    pub fn of(&mut self, index: &Index, demand: &[&Demand]) -> f64 {
-        let (nodes, pods) = problem(index, demand);
-        if nodes != self.nodes || pods != self.pods {
-            *self = Self { price: solve(&nodes, &pods), nodes, pods };
-        }
-        self.price
+    pub fn start() -> Self {
+        let (moments, received) = mpsc::channel();
+        Self { moments, solver: thread::spawn(|| solve_each(received)) }
+    }
+
+    /// Adds a moment, with the index's pools and DaemonSets. Pods that fit no node are left out.
+    pub fn note(&self, index: Option<&Index>, demand: &[&Demand]) {
+        _ = self.moments.send(index.map(|index| moment(index, demand)).unwrap_or_default());
+    }
+
+    /// The price per hour at each moment.
+    pub fn finish(self) -> Vec<f64> {
+        drop(self.moments);
+        self.solver.join().unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
-fn problem(index: &Index, demand: &[&Demand]) -> (Vec<NodeChoice>, PodCounts) {
+fn solve_each(moments: Receiver<Moment>) -> Vec<f64> {
+    let mut prices = Vec::new();
+    let mut last = (Moment::default(), 0.0);
+    for moment in moments {
+        // The demand often stays.
+        if moment != last.0 {
+            let price = solve(&moment.nodes, &moment.pods);
+            last = (moment, price);
+        }
+        prices.push(last.1);
+    }
+    prices
+}
+
+fn moment(index: &Index, demand: &[&Demand]) -> Moment {
     let (mut pools, _) = index.pool_views();
     for pool in &mut pools {
         pool.limits = Default::default();
@@ -54,7 +84,7 @@ fn problem(index: &Index, demand: &[&Demand]) -> (Vec<NodeChoice>, PodCounts) {
     for (pod, demand) in pods.into_iter().zip(demand).filter(|(pod, _)| !pod.nodes.is_empty()) {
         *counts.entry(pod).or_default() += demand.pods;
     }
-    (nodes, counts)
+    Moment { nodes, pods: counts }
 }
 
 fn solve(nodes: &[NodeChoice], counts: &PodCounts) -> f64 {

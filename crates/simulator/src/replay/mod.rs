@@ -151,7 +151,7 @@ pub fn replay(
         are_workloads_due: false,
         is_scheduler_due: false,
         meter: Meter::default(),
-        floor: Floor::default(),
+        floor: Floor::start(),
         refusals: BTreeMap::new(),
         never_ran: BTreeMap::new(),
         applied: BTreeSet::new(),
@@ -454,8 +454,8 @@ impl Replay<'_> {
         self.schedule(self.now + span, Due::Sample);
         self.workloads.demand.retain(|_, demand| self.now < demand.until);
         let demand: Vec<_> = self.workloads.demand.values().filter(|it| it.pods > 0).collect();
-        let floor = self.engine.outlook().map_or(0.0, |(index, _)| self.floor.of(index, &demand));
-        self.meter.sample(self.now, span, self.server.cluster.pending.len(), floor);
+        self.floor.note(self.engine.outlook().map(|(index, _)| index), &demand);
+        self.meter.sample(self.now, self.server.cluster.pending.len());
     }
 
     fn finish(mut self) -> Figures {
@@ -476,7 +476,8 @@ impl Replay<'_> {
             }
         }
         self.meter.figures.evicted = self.server.evictions;
+        let span = self.sample_span();
         self.meter.figures.warnings = self.warnings.into_iter().collect();
-        self.meter.finish()
+        self.meter.finish(&self.floor.finish(), span)
     }
 }

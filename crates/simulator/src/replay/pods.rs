@@ -15,7 +15,7 @@ use karpenter_capi_core::{
         pod::{self as api, BriefCondition},
     },
     model::{
-        Text,
+        Text, keys,
         labels::Labels,
         names::NamespacedName,
         pod::{Identity, Shape},
@@ -73,6 +73,8 @@ pub struct Pod {
     pub running: Option<(Text, Duration)>,
     pub nominated: Option<Text>,
     pub is_unschedulable: bool,
+    /// The `pod-deletion-cost` that the controller has given it.
+    pub deletion_cost: Option<i32>,
 }
 
 impl Pod {
@@ -82,6 +84,9 @@ impl Pod {
         pod.metadata.name = self.key.name().into();
         pod.metadata.uid = format!("pod-{id}").as_str().into();
         pod.metadata.creation_timestamp = Some(time(self.created));
+        if let Some(cost) = self.deletion_cost {
+            pod.metadata.annotations.set(keys::POD_DELETION_COST, cost.to_string());
+        }
         let condition = |type_: &str, status: &str, reason: &str| BriefCondition {
             type_: type_.into(),
             status: status.into(),
@@ -167,6 +172,7 @@ impl Cluster {
             running: None,
             nominated: None,
             is_unschedulable: false,
+            deletion_cost: None,
         };
         self.pods.insert(id, pod);
         self.pending.insert(id);

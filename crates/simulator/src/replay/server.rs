@@ -8,7 +8,7 @@ use karpenter_capi_core::{
         meta::Version,
     },
     capi::inventory::text,
-    model::names::NamespacedName,
+    model::{keys, names::NamespacedName},
     state::fact::{Fact, Row},
 };
 use karpenter_capi_engine::protocol::{Action, Call, Input, Outcome, Reply, WatchEvent};
@@ -103,6 +103,14 @@ impl Server {
         let id = *cluster.ids.get(&call.key).ok_or_else(not_found)?;
         let pod = cluster.pods.get_mut(&id).ok_or_else(not_found)?;
         match &call.action {
+            Action::PatchStatus(patch) if patch["status"].is_null() => {
+                let Some(cost) = patch["metadata"]["annotations"].get(keys::POD_DELETION_COST)
+                else {
+                    return Err(api_error(409, "the object has changed"));
+                };
+                pod.deletion_cost = text(cost).and_then(|cost| cost.parse().ok());
+                cluster.events.push(PodEvent::Changed(id));
+            }
             Action::PatchStatus(_) if pod.running.is_some() => {
                 return Err(api_error(409, "the object has changed"));
             }

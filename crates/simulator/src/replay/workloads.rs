@@ -329,13 +329,14 @@ fn resize(sets: &mut [PodSet], at: usize, cluster: &mut Cluster) {
     for (node, _) in sets.iter().flat_map(|set| &set.pods).filter_map(running) {
         *related.entry(node).or_default() += 1;
     }
-    // Pending pods go first, then those that share a node with most others, and then the youngest.
-    // Ages of the same power of two count as equal, and the UID decides.
+    // Pending pods go first, then the cheapest to delete, then those that share a node with most others,
+    // and then the youngest. Ages of the same power of two count as equal, and the UID decides.
     let mut ranked: Vec<_> = sets[at].pods.iter().copied().collect();
     ranked.sort_by_cached_key(|id| {
         let rank = running(id).map(|(node, since)| {
             let age = cluster.now.saturating_sub(*since).as_nanos();
-            (Reverse(related.get(node).copied()), age.checked_ilog2())
+            let cost = cluster.pods.get(id).and_then(|pod| pod.deletion_cost).unwrap_or(0);
+            (cost, Reverse(related.get(node).copied()), age.checked_ilog2())
         });
         (rank, digest(&id.to_le_bytes()))
     });

@@ -143,6 +143,11 @@ impl Index {
         on_node.usage.get_or_init(compute).clone()
     }
 
+    /// How many pods run on any node and would need another if it went.
+    pub fn reschedulable_pods(&self) -> usize {
+        self.nodes.keys().map(|node| self.node_usage(node).reschedulable).sum()
+    }
+
     /// Whether the node has any pod but its own DaemonSet and static pods, even one that is terminating.
     pub fn has_workload_pods(&self, node: &str) -> bool {
         self.pods_on(node).any(|(_, pod)| !pod.belongs_to_node())

@@ -70,7 +70,10 @@ impl Index {
                 && !claim.status.conditions.is_true(REGISTERED)
                 && !self.is_inherited(claim)
         });
-        views.extend(coming.map(|(_, claim)| viewer.view(None, Some(claim))));
+        // Pods go to the claims that are likely to come first, and a spare one is then the latest.
+        let mut coming: Vec<_> = coming.map(|(_, claim)| claim).collect();
+        coming.sort_by_key(|claim| claim.metadata.created());
+        views.extend(coming.into_iter().map(|claim| viewer.view(None, Some(claim))));
         views.sort_by_key(|view| !view.is_initialized);
         views
     }

@@ -5,9 +5,6 @@ use karpenter_capi_planner::plan::{Plan, PlannedClaim};
 
 use super::Forecast;
 
-/// Nodes are launched for expected pods alone only once this share of them lacks room. A launch for
-/// each pod that the forecast adds would buy many small nodes.
-const MIN_SHARE_WITHOUT_ROOM: f64 = 0.4;
 /// A node for expected pods alone takes a pool to at most this share of a limit. The rest is left for
 /// pods that were not expected.
 const MAX_SHARE_OF_LIMIT: f64 = 0.9;
@@ -29,8 +26,8 @@ pub fn share_of_limit(planned: &PlannedClaim, snapshot: &Snapshot) -> f64 {
 pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<bool> {
     let expected = snapshot.pods.iter().filter(|pod| pod.role == Role::Expected).count();
     let without_room: usize = plan.claims.iter().map(|it| expected_pods_on(it, snapshot)).sum();
-    let is_too_early =
-        !forecast.wants_nodes() || (without_room as f64) < MIN_SHARE_WITHOUT_ROOM * expected as f64;
+    let enough = forecast.load.min_share_without_room() * expected as f64;
+    let is_too_early = !forecast.wants_nodes() || (without_room as f64) < enough;
     // A small node for the last few pods can wait until there are more.
     let is_remainder = |planned: &PlannedClaim| {
         let mut of_pool = plan.claims.iter().filter(|other| other.pool == planned.pool);

@@ -21,7 +21,10 @@ use karpenter_capi_core::{
     },
 };
 
-use super::trend::{Step, intervals_in};
+use super::{
+    swings,
+    trend::{Step, intervals_in},
+};
 use crate::view::{Change, View};
 
 /// The demand counts as changed once it has moved by this share of all pods.
@@ -59,6 +62,8 @@ impl Model {
 
 struct Interval {
     step: Step,
+    /// By how much the replicas of services have changed.
+    replicas: i64,
     /// The pods that came, each with the number that it stands for.
     came: Vec<(Model, u32)>,
 }
@@ -69,7 +74,7 @@ pub struct History {
     changes: BTreeMap<Option<Workload>, i64>,
     /// The last pod that each pod's owner has made in the open interval.
     newest: BTreeMap<Option<Workload>, (NamespacedName, PodRow)>,
-    /// The latest comes first. It is empty once nothing has changed for a whole boot.
+    /// The latest comes first. It is empty once nothing has changed for several boots.
     intervals: VecDeque<Interval>,
     /// By how many pods the demand has moved since `changed_at`.
     moved_by: i64,
@@ -93,8 +98,12 @@ fn with_replicas(kind: Kind) -> Option<OwnerKind> {
     }
 }
 
+fn has_replicas(workload: Option<&Workload>) -> bool {
+    workload.and_then(Workload::watched_kind).and_then(with_replicas).is_some()
+}
+
 fn is_replica(pod: &PodRow) -> bool {
-    Workload::of(pod).as_ref().and_then(Workload::watched_kind).and_then(with_replicas).is_some()
+    has_replicas(Workload::of(pod).as_ref())
 }
 
 impl History {
@@ -147,9 +156,12 @@ impl History {
                 models.insert(index.workload_of(pod), Model::of(index, pod));
             }
         }
-        let mut interval = Interval { step: Step::default(), came: Vec::new() };
+        let mut interval = Interval { step: Step::default(), replicas: 0, came: Vec::new() };
         for (workload, change) in std::mem::take(&mut self.changes) {
             let count = u32::try_from(change.unsigned_abs()).unwrap_or(u32::MAX);
+            if has_replicas(workload.as_ref()) {
+                interval.replicas += change;
+            }
             if change < 0 {
                 interval.step.went = interval.step.went.saturating_add(count);
             } else if let Some(model) = models.remove(&workload).flatten() {
@@ -163,7 +175,8 @@ impl History {
             self.changed_at = view.now.uptime;
         }
         self.intervals.push_front(interval);
-        self.intervals.truncate(intervals_in(boot_time).max(MODEL_INTERVALS));
+        self.intervals
+            .truncate(intervals_in(boot_time * swings::BOOTS_REMEMBERED).max(MODEL_INTERVALS));
         if self.intervals.iter().all(|it| it.step.came == 0 && it.step.went == 0) {
             self.intervals.clear();
         }
@@ -174,15 +187,33 @@ impl History {
         self.intervals.iter().map(|interval| interval.step).collect()
     }
 
-    pub fn models(&self) -> Vec<(Model, u32)> {
-        let mut models: Vec<_> = self
-            .intervals
-            .iter()
-            .take(MODEL_INTERVALS)
-            .flat_map(|interval| interval.came.iter().cloned())
-            .collect();
-        // In this order, an even draw has about the sizes of the whole.
-        models.sort_by_cached_key(|(model, _)| model.shape.eviction_order());
-        models
+    /// The changes in the replicas of services. The latest comes first.
+    pub fn replica_changes(&self) -> Vec<i64> {
+        self.intervals.iter().map(|interval| interval.replicas).collect()
     }
+
+    /// By how many pods the demand has changed in the open interval and the `closed` ones before it.
+    pub fn net_change(&self, closed: usize) -> i64 {
+        let steps = self.intervals.iter().take(closed).map(|it| it.step);
+        steps.map(|it| i64::from(it.came) - i64::from(it.went)).sum::<i64>()
+            + self.changes.values().sum::<i64>()
+    }
+
+    /// The pods that came lately.
+    pub fn models(&self) -> Vec<(Model, u32)> {
+        in_draw_order(self.intervals.iter().take(MODEL_INTERVALS).flat_map(|it| &it.came))
+    }
+
+    /// The replicas of services that came at any time that is remembered.
+    pub fn replica_models(&self) -> Vec<(Model, u32)> {
+        let came = self.intervals.iter().flat_map(|it| &it.came);
+        in_draw_order(came.filter(|(model, _)| !model.is_task))
+    }
+}
+
+/// In this order, an even draw has about the sizes of the whole.
+fn in_draw_order<'a>(models: impl Iterator<Item = &'a (Model, u32)>) -> Vec<(Model, u32)> {
+    let mut models: Vec<_> = models.cloned().collect();
+    models.sort_by_cached_key(|(model, _)| model.shape.eviction_order());
+    models
 }

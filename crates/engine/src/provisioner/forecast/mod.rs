@@ -5,6 +5,7 @@
 
 pub mod ahead;
 mod history;
+mod swings;
 mod trend;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -26,7 +27,10 @@ use karpenter_capi_core::{
     },
 };
 
-use self::history::{History, Model};
+use self::{
+    history::{History, Model},
+    trend::Load,
+};
 use crate::{
     outbox::Outbox,
     protocol::ReconcileKey,
@@ -38,10 +42,14 @@ use crate::{
 const MAX_EXPECTED: usize = 1000;
 /// Pods that have been pending for longer have had their slack.
 const SLACK_WINDOW: Duration = Duration::from_secs(75);
-/// About this many pods that spread over zones fit on the first node of each zone.
-const SPREADING_WITHOUT_SLACK: usize = 200;
+/// This many pods that spread over zones find room in the gaps of any plan.
+const SPREADING_WITHOUT_SLACK: usize = 20;
+/// At most this share of the pods is expected to leave. With more, their going would empty no node.
+const MAX_LEAVING: f64 = 0.25;
+/// A fall is fast if it would take this share of the pods within one boot.
+const FAST_FALL: f64 = 0.45;
 /// The slack is at most this share of the batch.
-const MAX_SLACK: f64 = 0.12;
+const MAX_SLACK: f64 = 0.2;
 
 /// The pods that are expected now.
 #[derive(Default)]
@@ -51,10 +59,15 @@ struct Expected {
     /// These pods will come while a new node boots. They make it larger, but get none of their own.
     /// They take the place of `growth` where they are more.
     arrivals: Vec<PendingPod>,
+    /// A load that swings will be back at its recent peak with these pods, beyond those above.
+    swing: Vec<PendingPod>,
     /// Room for pending pods that will find their planned place taken.
     slack: Vec<PendingPod>,
     /// These pods have left, and may well come back. No node is launched for them.
     rebound: Vec<PendingPod>,
+    /// How many replicas will go within one boot.
+    leaving: usize,
+    is_shrinking: bool,
 }
 
 #[derive(Default)]
@@ -62,6 +75,7 @@ pub struct Forecast {
     history: History,
     /// This outlasts the nodes that showed it.
     boot_time: Duration,
+    load: Load,
     expected: Expected,
     /// The pools in which the expected pods would run.
     pools: BTreeSet<PoolName>,
@@ -106,10 +120,12 @@ fn copies_at_little_risk(index: &Index, models: &[(Model, u32)], count: usize) -
     copies(&safe, count * total(&safe) / total(models).max(1))
 }
 
-fn task_share(models: &[(Model, u32)]) -> f64 {
-    let weight = |(_, weight): &(Model, u32)| f64::from(*weight);
-    let tasks: f64 = models.iter().filter(|(model, _)| model.is_task).map(weight).sum();
-    tasks / models.iter().map(weight).sum::<f64>().max(1.0)
+fn load_of(models: &[(Model, u32)]) -> Load {
+    let weight = |(model, weight): &(Model, u32)| match model.is_task {
+        true => i64::from(*weight),
+        false => -i64::from(*weight),
+    };
+    if models.iter().map(weight).sum::<i64>() > 0 { Load::Tasks } else { Load::Services }
 }
 
 impl Forecast {
@@ -152,18 +168,42 @@ impl Forecast {
             self.boot_time = boot_time;
         }
         self.history.close_interval(view, self.boot_time);
-        if !view.settings.buys_ahead || self.boot_time < SLOW_BOOT {
+        if self.boot_time < SLOW_BOOT {
             return;
         }
+        let changes = self.history.replica_changes();
+        let present = view.index.reschedulable_pods() + view.index.pending.len();
+        let fall = trend::fall(&changes, self.boot_time);
+        self.expected.leaving = fall.min(present as f64 * MAX_LEAVING) as usize;
+        self.expected.is_shrinking = fall > present as f64 * FAST_FALL;
+        if view.settings.buys_ahead {
+            self.expect_pods(view, &changes, present);
+        }
+    }
+
+    /// `changes` are those of the replicas of services, and `present` pods run or wait now.
+    fn expect_pods(&mut self, view: &View, changes: &[i64], present: usize) {
         let steps = self.history.steps();
         let models = self.history.models();
-        let growth = trend::growth(&steps, self.boot_time, task_share(&models));
-        let arrivals = trend::arrivals(&steps, self.boot_time);
+        let load = load_of(&models);
+        self.load = load;
+        let bounded = |count: usize| {
+            let count = count.min(load.most_expected(present));
+            if load == Load::Services { swings::up_to_last_peak(count, changes) } else { count }
+        };
+        let growth = bounded(trend::growth(&steps, self.boot_time, load));
+        let arrivals = bounded(trend::arrivals(&steps, self.boot_time, load));
         let pods = copies_at_little_risk(&view.index, &models, growth.max(arrivals));
         if growth >= arrivals {
             self.expected.growth = pods;
         } else {
             self.expected.arrivals = pods;
+        }
+        let swing = swings::returning(changes, self.boot_time).saturating_sub(growth.max(arrivals));
+        if swing > 0 {
+            let models = self.history.replica_models();
+            self.expected.swing = copies_at_little_risk(&view.index, &models, swing);
+            self.pools.extend(models.into_iter().filter_map(|(model, _)| model.pool));
         }
         self.expected.slack = slack(view);
         self.expected.rebound = copies(&models, trend::rebound(&steps, self.boot_time));
@@ -188,8 +228,8 @@ impl Forecast {
 
     /// The pods that are planned together with the pending ones.
     pub fn pods_to_plan(&self) -> impl Iterator<Item = &PendingPod> {
-        let Expected { growth, arrivals, slack, .. } = &self.expected;
-        growth.iter().chain(arrivals).chain(slack)
+        let Expected { growth, arrivals, swing, slack, .. } = &self.expected;
+        growth.iter().chain(arrivals).chain(swing).chain(slack)
     }
 
     /// Whether a node may be launched for expected pods alone.
@@ -197,9 +237,22 @@ impl Forecast {
         !self.expected.growth.is_empty() || !self.expected.slack.is_empty()
     }
 
+    /// Whether boots are slow, and there are more pods than there were a moment ago.
+    pub fn is_growing(&self) -> bool {
+        self.boot_time >= SLOW_BOOT && self.history.net_change(trend::LATEST) > 0
+    }
+
     pub fn pods_to_keep_room_for(&self) -> impl Iterator<Item = &PendingPod> {
-        let Expected { growth, slack, rebound, .. } = &self.expected;
-        growth.iter().chain(slack).chain(rebound)
+        let Expected { growth, swing, slack, rebound, .. } = &self.expected;
+        growth.iter().chain(swing).chain(slack).chain(rebound)
+    }
+
+    pub fn is_shrinking(&self) -> bool {
+        self.expected.is_shrinking
+    }
+
+    pub fn leaving(&self) -> usize {
+        self.expected.leaving
     }
 
     pub fn boot_time(&self) -> Duration {
@@ -212,10 +265,11 @@ impl Forecast {
 
     /// Why pods are expected, if any are.
     pub fn reason(&self) -> Option<String> {
-        let Expected { growth, arrivals, slack, rebound } = &self.expected;
+        let Expected { growth, arrivals, swing, slack, rebound, .. } = &self.expected;
         let parts = [
             (growth, "by the workloads' recent growth"),
             (arrivals, "by the recent arrivals, on any node that is launched"),
+            (swing, "as the replicas keep returning to a recent peak"),
             (slack, "as slack for a batch whose nodes will come at different times"),
             (rebound, "as pods keep coming and going"),
         ];

@@ -5,22 +5,61 @@ use std::time::Duration;
 /// Changes in demand are summed over intervals of this length.
 pub const INTERVAL: Duration = Duration::from_secs(15);
 /// Growth is measured over this many intervals, and over twice as many.
-const LATEST: usize = 3;
+pub const LATEST: usize = 3;
 /// Growth is lowered by this many standard deviations, so that chance alone buys little.
-const CAUTION: f64 = 0.5;
-/// The share of a boot that is bought ahead. The quickest nodes come well before the median, and
-/// whatever is bought is too much once the growth ends.
-const LEAD: f64 = 0.75;
-/// The same for pods that run to an end. Their growth stops by itself, as the first of them finish.
-const LEAD_FOR_TASKS: f64 = 0.45;
-/// A new node is sized for the pods that come within this share of its boot.
-const FILL_WINDOW: f64 = 0.35;
+const CAUTION: f64 = 0.2;
 /// At most this many pods are expected for each that has come within the last boot.
 const MAX_LEVERAGE: f64 = 5.0;
 /// Room is kept for at most this share of the pods that have come lately, which is within
 /// `REBOUND_WINDOW` of a boot.
 const REBOUND_SHARE: f64 = 0.3;
 const REBOUND_WINDOW: f64 = 0.4;
+
+/// What most of the pods that came lately are.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Load {
+    /// Replicas of services.
+    #[default]
+    Services,
+    /// Pods that run to an end. Their growth stops by itself, as the first of them finish.
+    Tasks,
+}
+
+impl Load {
+    /// The share of a boot that is bought ahead. The quickest nodes come well before the median, and
+    /// whatever is bought is too much once the growth ends.
+    fn lead(self) -> f64 {
+        match self {
+            Self::Services => 0.65,
+            Self::Tasks => 0.45,
+        }
+    }
+
+    /// A new node is sized for the pods that come within this share of its boot.
+    fn fill_window(self) -> f64 {
+        match self {
+            Self::Services => 0.3,
+            Self::Tasks => 0.48,
+        }
+    }
+
+    /// The most pods that are expected, where `present` pods run or wait. Tasks often start from none.
+    pub fn most_expected(self, present: usize) -> usize {
+        match self {
+            Self::Services => present / 2,
+            Self::Tasks => present * 3,
+        }
+    }
+
+    /// Nodes are launched for expected pods alone only once this share of them lacks room. A launch for
+    /// each pod that the forecast adds would buy many small nodes.
+    pub fn min_share_without_room(self) -> f64 {
+        match self {
+            Self::Services => 0.18,
+            Self::Tasks => 0.45,
+        }
+    }
+}
 
 /// How the demand changed in one interval. A pod that only takes another's place counts for nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -61,24 +100,28 @@ fn sure_growth(steps: &[Step]) -> f64 {
 }
 
 /// How many more pods there will be after one boot. The steps are in order, with the latest first.
-/// `task_share` is the share of the new pods that run to an end.
-pub fn growth(steps: &[Step], boot_time: Duration, task_share: f64) -> usize {
-    let lead = LEAD + (LEAD_FOR_TASKS - LEAD) * task_share;
+pub fn growth(steps: &[Step], boot_time: Duration, load: Load) -> usize {
     let boot = intervals_in(boot_time);
     let newest = latest(steps, LATEST);
     let sure = sure_growth(newest).max(sure_growth(latest(steps, LATEST * 2)));
     // Once the growth slows or turns, what came before no longer counts.
     let rate = sure.min((came(newest) - went(newest)).max(0.0) / LATEST as f64);
-    (rate * boot as f64 * lead).min(came(latest(steps, boot)) * MAX_LEVERAGE) as usize
+    (rate * boot as f64 * load.lead()).min(came(latest(steps, boot)) * MAX_LEVERAGE) as usize
 }
 
 /// How many pods will come soon after a node is launched, however many others go.
-pub fn arrivals(steps: &[Step], boot_time: Duration) -> usize {
+pub fn arrivals(steps: &[Step], boot_time: Duration, load: Load) -> usize {
     let recent = latest(steps, LATEST * 2);
     let usual = came_without_bursts(recent) / recent.len().max(1) as f64;
     // Once pods stop coming, what came before no longer counts.
     let rate = usual.min(came(latest(steps, LATEST)) / LATEST as f64);
-    (rate * intervals_in(boot_time) as f64 * FILL_WINDOW) as usize
+    (rate * intervals_in(boot_time) as f64 * load.fill_window()) as usize
+}
+
+/// How many more replicas will go within one boot. `changes` has the latest interval first.
+pub fn fall(changes: &[i64], boot_time: Duration) -> f64 {
+    let rate = -changes.iter().take(LATEST).sum::<i64>() as f64 / LATEST as f64;
+    rate.max(0.0) * intervals_in(boot_time) as f64
 }
 
 /// How many pods may well come back within one boot, where pods both come and go.
@@ -104,8 +147,8 @@ mod tests {
             ("nothing", &[], [0, 0, 0, 0]),
             ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
             ("a burst in two parts", &[(100, 0), (200, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
-            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 7, 5, 0]),
-            ("a ramp", &[(10, 0); 8], [112, 67, 56, 0]),
+            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 8, 4, 0]),
+            ("a ramp", &[(10, 0); 8], [101, 70, 48, 0]),
             (
                 "a ramp that has stopped",
                 &[(0, 0), (0, 0), (0, 0), (10, 0), (10, 0), (10, 0)],
@@ -114,16 +157,18 @@ mod tests {
             (
                 "a ramp that has turned",
                 &[(0, 20), (10, 0), (10, 0), (10, 0), (10, 0)],
-                [0, 0, 37, 12],
+                [0, 0, 32, 12],
             ),
             ("a decline", &[(0, 10); 8], [0, 0, 0, 0]),
-            ("steady turnover", &[(4, 4); 16], [0, 0, 22, 7]),
+            ("steady turnover", &[(4, 4); 16], [0, 0, 19, 7]),
         ];
         for (name, steps, expected) in cases {
             let steps: Vec<_> = steps.iter().map(|&(came, went)| Step { came, went }).collect();
             let boot = Duration::from_mins(4);
-            let [services, tasks] = [0.0, 1.0].map(|share| growth(&steps, boot, share));
-            let found = [services, tasks, arrivals(&steps, boot), rebound(&steps, boot)];
+            let [services, tasks] =
+                [Load::Services, Load::Tasks].map(|load| growth(&steps, boot, load));
+            let found =
+                [services, tasks, arrivals(&steps, boot, Load::Services), rebound(&steps, boot)];
             assert_eq!(found, expected, "{name}");
         }
     }

@@ -449,6 +449,13 @@ impl Facts<'_> {
                     self.now(),
                 ))
             }
+            Cause::Cancelled => {
+                require(
+                    !has_had_node && node_name(self.index, claim).is_none(),
+                    Denial::InService,
+                )?;
+                unprotected(protection::of_annotations(&claim.metadata))
+            }
             Cause::NameTaken
             | Cause::ClassNotReady
             | Cause::InsufficientCapacity

@@ -458,6 +458,20 @@ fn a_node_is_unneeded_only_if_it_never_served_and_has_no_pod() {
 }
 
 #[test]
+fn a_launch_is_cancelled_only_while_it_has_no_node() {
+    let booting = || Case::launching().without("Node");
+    check_claims(
+        Cause::Cancelled,
+        [
+            (booting(), "delete"),
+            (booting().annotate("NodeClaim", keys::DO_NOT_DISRUPT, "true"), "NodeAnnotation"),
+            (Case::launching().without("Pod"), "InService"),
+            (Case::new().without("Node"), "InService"),
+        ],
+    );
+}
+
+#[test]
 fn a_voluntary_drain_waits_while_others_have_just_used_the_retries_of_a_job() {
     let with_retries = |mut case: Case, left: usize| {
         let job =

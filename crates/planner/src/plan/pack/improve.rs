@@ -14,8 +14,12 @@ use super::{PackedNode, PodSetId, greedy::Packer};
 /// How hard the planner looks for a cheaper plan.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
+    /// It matters only where the pods can go, and not what their new nodes cost.
+    Sketch,
     /// The plan is one of many trials.
     Quick,
+    /// The plan is likely to be acted on, but many of its pods are only expected.
+    Rough,
     /// The plan is likely to be acted on.
     Thorough,
 }
@@ -24,7 +28,8 @@ impl Effort {
     /// How many attempts in a row may gain nothing, for each node of the packing.
     fn max_failures_per_node(self) -> usize {
         match self {
-            Self::Quick => 10,
+            Self::Sketch => 0,
+            Self::Quick | Self::Rough => 10,
             Self::Thorough => 150,
         }
     }
@@ -32,7 +37,8 @@ impl Effort {
     /// The limit on the packer's `work`.
     fn max_work(self) -> f64 {
         match self {
-            Self::Quick => 1e5,
+            Self::Sketch => 0.0,
+            Self::Quick | Self::Rough => 1e5,
             Self::Thorough => 6e6,
         }
     }
@@ -53,12 +59,14 @@ fn pod_count(nodes: &[PackedNode]) -> u64 {
     nodes.iter().flat_map(|node| &node.pods).map(|(_, count)| u64::from(*count)).sum()
 }
 
-/// `work_share` is the part of the effort's work that may be spent.
+/// `work_share` is the part of the effort's work that may be spent. None is spent on a packing that
+/// can hardly get below `ceiling`.
 pub fn improve(
     packer: &mut Packer,
     mut nodes: Vec<PackedNode>,
     effort: Effort,
     work_share: f64,
+    ceiling: Price,
 ) -> Vec<PackedNode> {
     let problem = packer.problem;
     let price =
@@ -66,6 +74,9 @@ pub fn improve(
     let lowest_weight =
         |nodes: &[PackedNode]| nodes.iter().map(|node| problem.weight(node.offer)).min();
     let (estimate, cover) = packer.estimate(&nodes, &pods_of(&nodes));
+    if estimate >= ceiling.per_hour() {
+        return nodes;
+    }
     let work_allowed = |price: Price| {
         let gap = (price.per_hour() + cover) / (estimate + cover);
         let share = (gap - WORTHWHILE_GAP.start) / (WORTHWHILE_GAP.end - WORTHWHILE_GAP.start);

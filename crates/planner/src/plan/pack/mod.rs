@@ -26,6 +26,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 pub use frontier::{Frontiers, Launchable};
 pub use improve::Effort;
 use indexmap::IndexSet;
+use karpenter_capi_core::model::price::Price;
 
 use self::{frontier::Frontier, greedy::Packer, pricing::ResourcePricing};
 use super::{
@@ -146,6 +147,7 @@ pub fn pack(
     pod_sets: &[PodSet],
     frontiers: &mut Frontiers,
     effort: Effort,
+    ceiling: Price,
 ) -> Vec<PackedNode> {
     let mut offer_sets: IndexSet<_> = pod_sets.iter().map(|set| &set.offers).collect();
     offer_sets.sort_by_cached_key(|offers| offers.bits().count_ones(..));
@@ -192,7 +194,7 @@ pub fn pack(
         for node in &draft {
             problem.quotas.refund(&mut balance, node.offer);
         }
-        for node in improve::improve(&mut packer, draft, effort, work_share) {
+        for node in improve::improve(&mut packer, draft, effort, work_share, ceiling) {
             problem.quotas.charge(&mut balance, node.offer);
             packed.push(node);
         }

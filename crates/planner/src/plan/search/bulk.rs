@@ -41,7 +41,9 @@ pub fn place(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) -> boo
     for (part, &set) in assigner.pod_sets.iter().zip(&merged_into) {
         shares[set].is_averaged |= part.count < merged[set].count;
     }
-    for packed in pack::pack(ledger.problem, &merged, &mut assigner.frontiers, effort) {
+    for packed in
+        pack::pack(ledger.problem, &merged, &mut assigner.frontiers, effort, ledger.ceiling)
+    {
         let node = ledger.add_node(packed.offer);
         for (set, count) in packed.pods {
             shares[set].add(node, count);

@@ -31,7 +31,7 @@ pub fn place(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) {
     for (anchor, followers) in families {
         sets.extend(bundles(ledger, &mut frontiers, anchor, &followers).unwrap_or_default());
     }
-    for packed in pack::pack(ledger.problem, &sets, &mut frontiers, effort) {
+    for packed in pack::pack(ledger.problem, &sets, &mut frontiers, effort, ledger.ceiling) {
         let node = ledger.add_node(packed.offer);
         for (set, count) in packed.pods {
             let PodSet { pod, companions, .. } = &sets[set];

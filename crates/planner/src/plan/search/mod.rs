@@ -43,7 +43,8 @@ use super::{
 pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
     let problem = start.problem;
     let classes = hardest_first(&start);
-    let fresh = (effort == Effort::Thorough && best_fit::applies(&start)).then(|| start.clone());
+    let is_acted_on = matches!(effort, Effort::Rough | Effort::Thorough);
+    let fresh = (is_acted_on && best_fit::applies(&start)).then(|| start.clone());
     in_flight::place_as_planned(&mut start);
 
     let mut ledger = start.clone();

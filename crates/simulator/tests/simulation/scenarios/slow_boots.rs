@@ -107,3 +107,22 @@ fn a_node_of_short_jobs_runs_dry_and_a_long_job_moves_only_if_that_pays() {
     world.run_for(minutes(30)).unwrap();
     assert_eq!(world.vms().len(), 1);
 }
+
+#[test]
+fn a_booting_node_is_cancelled_once_its_pods_are_gone_unless_its_pool_would_keep_it() {
+    for (consolidate_after, is_cancelled) in [("0s", true), ("10m", false), ("Never", false)] {
+        let mut world =
+            with_slow_boots(json!({"disruption": {"consolidateAfter": consolidate_after}}));
+        let before = world.list("NodeClaim").len();
+        world.deploy(App { demand: [7000, 1000], ..App::new("burst", 1) });
+        world.run_for(seconds(70)).unwrap();
+        assert_eq!(world.list("NodeClaim").len(), before + 1, "its pod still waits");
+        world.change_app("burst", |app| app.replicas = 0);
+        world.run_for(seconds(20)).unwrap();
+        assert!(world.writes(&["no pod needs it any more"]).is_empty(), "it may come back");
+        world.run_for(seconds(100)).unwrap();
+        let left = world.list("NodeClaim").len() - before;
+        assert_eq!(left, usize::from(!is_cancelled), "{consolidate_after}");
+        world.settle().unwrap();
+    }
+}

@@ -1,0 +1,246 @@
+//! Letting a load that falls empty whole nodes.
+//!
+//! A ReplicaSet that shrinks takes its pods from all nodes alike. Every node is then half empty, and
+//! none can go without evictions. So the pods on the nodes that should go next get a low
+//! `pod-deletion-cost`, and their ReplicaSets delete them first.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use karpenter_capi_core::{
+    api::kind::Kind,
+    model::{
+        keys,
+        names::{NamespacedName, Uid},
+    },
+    state::{
+        fact::NodeRow,
+        index::Index,
+        pod::{OwnerKind, PodRow},
+    },
+};
+use karpenter_capi_planner::disrupt::{Reason, protection};
+use serde_json::json;
+
+use crate::{
+    flow::{Flow, request},
+    outbox::Outbox,
+    protocol::{Action, ApiError, Call, Outcome, ReconcileKey},
+    view::View,
+};
+
+const REVIEW_INTERVAL: Duration = Duration::from_secs(15);
+/// Any lower cost that a user sets still wins.
+const LOW_COST: i32 = -1;
+/// The cost is taken off a pod this long after its node was last chosen.
+const LIFETIME: Duration = Duration::from_mins(10);
+/// No further node is chosen once this many pods are.
+const MAX_PODS: usize = 1000;
+/// A ReplicaSet must have pods on this many nodes that stay, or shrinking would leave it on fewer.
+const MIN_STAYING_NODES: usize = 2;
+/// Other calls must not queue behind these.
+const MAX_IN_FLIGHT: usize = 8;
+
+struct Mark {
+    uid: Uid,
+    until: Duration,
+    /// Whether we have asked for the cost to be set. Any other that the pod has is not ours.
+    is_sent: bool,
+}
+
+#[derive(Default)]
+pub struct ScaleDown {
+    marks: BTreeMap<NamespacedName, Mark>,
+    to_write: VecDeque<NamespacedName>,
+    in_flight: BTreeSet<NamespacedName>,
+    next_review: Duration,
+}
+
+/// The nodes that should run dry as `leaving` pods go: those that are surplus already, and then the
+/// newest, which hold the pods that came last.
+fn nodes_to_empty<'a>(view: &'a View, leaving: usize) -> BTreeSet<&'a str> {
+    let index = &view.index;
+    let mut nodes = Vec::new();
+    for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
+        let Some(node) = claim.status.node_name.as_ref().and_then(|it| index.nodes.get(it)) else {
+            continue;
+        };
+        let is_consolidated = index.pool_of(claim).is_some_and(|pool| {
+            pool.spec.replicas.is_none()
+                && pool.spec.disruption.consolidate_after.length().is_some()
+        });
+        let protection = protection::lasting(index, claim, node, Reason::Empty, view.now.wall);
+        if is_consolidated && protection.is_none() {
+            nodes.push((claim.metadata.created(), &**node));
+        }
+    }
+    let is_surplus = |node: &NodeRow| node.has_taint(keys::SURPLUS_TAINT);
+    nodes.sort_by_key(|(created, node)| Reverse((is_surplus(node), *created)));
+    let mut chosen = BTreeSet::new();
+    let mut pods = 0;
+    for (_, node) in nodes {
+        if pods >= MAX_PODS || pods >= leaving && !is_surplus(node) {
+            break;
+        }
+        pods += index.node_usage(&node.metadata.name).reschedulable;
+        chosen.insert(node.metadata.name.as_str());
+    }
+    chosen
+}
+
+/// One of a ReplicaSet's pods.
+struct Replica<'a> {
+    name: &'a NamespacedName,
+    pod: &'a PodRow,
+    node: &'a NodeRow,
+    /// Whether its node should run dry, or was to a moment ago.
+    should_go: bool,
+}
+
+/// Those of one ReplicaSet's pods that may be deleted first. Kubernetes does not restore a spread that
+/// a scale-down has skewed, so each domain keeps its part of the pods that stay.
+fn first_to_go(replicas: Vec<Replica>) -> Vec<Replica> {
+    let staying: Vec<_> = replicas.iter().filter(|it| !it.should_go).collect();
+    let staying_nodes: BTreeSet<_> = staying.iter().map(|it| &it.node.metadata.name).collect();
+    if staying_nodes.len() < MIN_STAYING_NODES {
+        return Vec::new();
+    }
+    let staying = staying.len();
+    let Some(pod) = replicas.first().map(|it| it.pod) else { return Vec::new() };
+    let keys =
+        pod.shape.spreads.iter().map(|spread| &spread.key).filter(|it| *it != keys::HOSTNAME);
+    // For each key and each of its domains, how many pods may still go.
+    let mut spare = BTreeMap::<_, BTreeMap<_, usize>>::new();
+    for key in keys {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for replica in &replicas {
+            *counts.entry(replica.node.metadata.labels.value(key)).or_default() += 1;
+        }
+        let fair_part = staying / counts.len();
+        spare.insert(
+            key,
+            counts.into_iter().map(|(it, n)| (it, n.saturating_sub(fair_part))).collect(),
+        );
+    }
+    let mut going: Vec<_> = replicas.into_iter().filter(|it| it.should_go).collect();
+    // Those that have the cost already come first, or more and more would get it.
+    going.sort_by_key(|it| it.pod.deletion_cost.is_none());
+    going.retain(|replica| {
+        spare.iter_mut().all(|(key, domains)| {
+            let left = domains.entry(replica.node.metadata.labels.value(key)).or_default();
+            left.checked_sub(1).map(|less| *left = less).is_some()
+        })
+    });
+    going
+}
+
+impl ScaleDown {
+    pub fn next_alarm(&self) -> Option<Duration> {
+        (!self.marks.is_empty()).then_some(self.next_review)
+    }
+
+    /// `leaving` is how many pods are expected to go.
+    pub fn run(&mut self, view: &View, out: &mut Outbox, leaving: usize) {
+        if self.next_review <= view.now.uptime && (leaving > 0 || !self.marks.is_empty()) {
+            self.next_review = view.now.uptime + REVIEW_INTERVAL;
+            self.review(view, leaving);
+        }
+        while self.in_flight.len() < MAX_IN_FLIGHT
+            && let Some(pod) = self.to_write.pop_front()
+        {
+            self.in_flight.insert(pod.clone());
+            out.queue.enqueue(ReconcileKey::DeletionCost(pod));
+        }
+    }
+
+    fn review(&mut self, view: &View, leaving: usize) {
+        let index = &view.index;
+        self.marks.retain(|name, mark| index.pods.get(name).is_some_and(|it| it.uid == mark.uid));
+        if leaving > 0 && view.settings.steers_pods {
+            let until = view.now.uptime + LIFETIME;
+            let chosen = nodes_to_empty(view, leaving);
+            let going = self.replica_sets(index, &chosen).into_iter().flat_map(first_to_go);
+            for Replica { name, pod, .. } in
+                going.filter(|it| chosen.contains(&*it.node.metadata.name))
+            {
+                let new = || Mark { uid: pod.uid.clone(), until, is_sent: false };
+                self.marks.entry(name.clone()).or_insert_with(new).until = until;
+            }
+        }
+        self.marks.retain(|name, mark| {
+            let has_our_cost = index.pods.get(name).is_some_and(|pod| mark.owns_cost_of(pod));
+            view.now.uptime < mark.until || has_our_cost
+        });
+        let due = self.marks.keys().filter(|name| self.patch(view, name).is_some());
+        self.to_write = due.cloned().collect();
+        self.in_flight.clear();
+    }
+
+    /// The pods of each ReplicaSet for which nobody else says which go first.
+    fn replica_sets<'a>(&self, index: &'a Index, chosen: &BTreeSet<&str>) -> Vec<Vec<Replica<'a>>> {
+        let mut sets = BTreeMap::<_, Vec<_>>::new();
+        let mut with_other_costs = BTreeSet::new();
+        for node in index.nodes.values() {
+            for (name, pod) in index.pods_on(&node.metadata.name) {
+                if pod.owner_kind != OwnerKind::ReplicaSet || !pod.is_reschedulable() {
+                    continue;
+                }
+                let set = (name.namespace(), &pod.owner);
+                let is_ours = self.marks.get(name).is_some_and(|mark| mark.owns_cost_of(pod));
+                if pod.deletion_cost.is_some() && !is_ours {
+                    with_other_costs.insert(set);
+                }
+                let should_go = is_ours || chosen.contains(node.metadata.name.as_str());
+                sets.entry(set).or_default().push(Replica { name, pod, node, should_go });
+            }
+        }
+        sets.retain(|set, _| !with_other_costs.contains(set));
+        sets.into_values().collect()
+    }
+
+    pub fn reconcile(&mut self, view: &View, name: &NamespacedName) -> Flow {
+        if self.in_flight.contains(name)
+            && let Some(call) = self.patch(view, name)
+            && let Some(mark) = self.marks.get_mut(name)
+        {
+            mark.is_sent = true;
+            return request(call);
+        }
+        self.in_flight.remove(name);
+        Ok(())
+    }
+
+    fn patch(&self, view: &View, name: &NamespacedName) -> Option<Call> {
+        let mark = self.marks.get(name)?;
+        let pod = view.index.pods.get(name).filter(|pod| pod.uid == mark.uid)?;
+        let is_wanted = view.now.uptime < mark.until;
+        let is_due = if is_wanted { pod.deletion_cost.is_none() } else { mark.owns_cost_of(pod) };
+        if !is_due {
+            return None;
+        }
+        // With the version, a cost that someone sets meanwhile is never overwritten.
+        let metadata = json!({
+            "resourceVersion": view.watches.version_of(Kind::Pod, name)?,
+            "annotations": {keys::POD_DELETION_COST: is_wanted.then(|| LOW_COST.to_string())},
+        });
+        let action = Action::PatchStatus(json!({"metadata": metadata}));
+        Some(Call { source: Kind::Pod.into(), key: name.clone(), action })
+    }
+
+    pub fn on_reply(&mut self, name: &NamespacedName, outcome: &Outcome) {
+        self.in_flight.remove(name);
+        // The rest would fail too, as they do without the permission. The next review tries again.
+        if !matches!(outcome, Ok(_) | Err(ApiError { code: Some(404 | 409), .. })) {
+            self.to_write.clear();
+        }
+    }
+}
+
+impl Mark {
+    fn owns_cost_of(&self, pod: &PodRow) -> bool {
+        self.is_sent && pod.deletion_cost == Some(LOW_COST)
+    }
+}

@@ -1,0 +1,110 @@
+//! Finding the nodes that are still booting, and that no pod needs any more.
+//!
+//! Such a node would be paid for until it has come, taken some pods from the others, and been drained
+//! again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use karpenter_capi_core::{
+    model::{keys, names::ClaimName},
+    state::{
+        boot_times::SLOW_BOOT,
+        fact::Claim,
+        index::Index,
+        snapshot::{Role, Snapshot, is_retired},
+    },
+};
+use karpenter_capi_planner::plan::{PlacedOn, Plan};
+
+use crate::{outbox::Outbox, view::View};
+
+/// Several plans in a row must have had no use for a claim, since a new one takes a whole boot.
+const MIN_SPARE_TIME: Duration = Duration::from_secs(30);
+/// How long a plan's verdict may be acted on.
+const VERDICT_VALIDITY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct SpareClaims {
+    /// The uptime since which no plan has used each claim.
+    since: BTreeMap<ClaimName, Duration>,
+    /// The claims that may be cancelled, until the uptime `due_until`.
+    due: BTreeSet<ClaimName>,
+    due_until: Duration,
+}
+
+/// How long the claim must be spare before it is cancelled. Returns `None` if it never is.
+fn patience(index: &Index, claim: &Claim) -> Option<Duration> {
+    let annotations = &claim.metadata.annotations;
+    // Moves and gangs see to their own claims.
+    let is_for_pods = annotations.contains(keys::PLANNED_PODS)
+        && !annotations.contains(keys::REPLACES)
+        && !annotations.contains(keys::GANG);
+    if !is_for_pods || claim.metadata.is_deleting() || claim.status.node_name.is_some() {
+        return None;
+    }
+    let pool = index.pool_of(claim).filter(|pool| pool.spec.replicas.is_none())?;
+    Some(pool.spec.disruption.consolidate_after.length()?.max(MIN_SPARE_TIME))
+}
+
+pub fn may_cancel_any(index: &Index, boot_time: Duration) -> bool {
+    boot_time >= SLOW_BOOT && index.our_claims().any(|claim| patience(index, claim).is_some())
+}
+
+/// The claims without a Node on which the plan puts nothing, in pools for whose nodes no pod waits.
+pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<ClaimName> {
+    // The pods of nodes that are retired or migrated ask for room only now and then.
+    if index.claims.values().any(|claim| is_retired(claim))
+        || index.nodes.values().any(|node| node.is_being_migrated())
+    {
+        return BTreeSet::new();
+    }
+    let mut booting: BTreeMap<_, _> =
+        snapshot.nodes.iter().enumerate().filter(|(_, view)| view.node.is_none()).collect();
+    let pool_of = |at: usize| snapshot.nodes[at].labels.value(keys::NODE_POOL);
+    // Nobody knows which of a pool's nodes will come first, so each may spare a pod some waiting.
+    let mut awaited_pools = BTreeSet::new();
+    for (pod, place) in &plan.placements {
+        let PlacedOn::Existing(at) = *place else { continue };
+        booting.remove(&at);
+        if snapshot.nodes[at].node.is_none() && snapshot.pods[*pod].role == Role::Waiting {
+            awaited_pools.insert(pool_of(at));
+        }
+    }
+    booting.retain(|at, _| !awaited_pools.contains(&pool_of(*at)));
+    booting.into_values().filter_map(|view| view.claim.clone()).collect()
+}
+
+impl SpareClaims {
+    /// `spare` are the claims that the latest plan has no use for.
+    pub(super) fn review(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        spare: BTreeSet<ClaimName>,
+        boot_time: Duration,
+    ) {
+        let uptime = view.now.uptime;
+        let earlier = std::mem::take(self).since;
+        if boot_time < SLOW_BOOT {
+            return;
+        }
+        self.due_until = uptime + VERDICT_VALIDITY;
+        for name in spare {
+            let claim = view.index.claims.get(&name);
+            let Some(patience) = claim.and_then(|it| patience(&view.index, it)) else { continue };
+            let since = earlier.get(&name).copied().unwrap_or(uptime);
+            if uptime >= since.saturating_add(patience) {
+                self.due.insert(name.clone());
+            }
+            self.since.insert(name, since);
+        }
+        out.enqueue_claims(&self.due);
+    }
+
+    pub fn is_due(&self, claim: &str, uptime: Duration) -> bool {
+        uptime < self.due_until && self.due.contains(claim)
+    }
+}
