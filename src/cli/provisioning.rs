@@ -16,7 +16,7 @@ pub struct ProvisioningFlags {
     #[arg(long, env, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
     batch_idle_duration: Duration,
     /// Keep a new node closed while pending pods are nominated to it, so that they land where they
-    /// were planned.
+    /// were planned. Where nodes are slow to boot, also choose the pods that a scale-down deletes first.
     #[arg(
         long,
         env,

@@ -7,14 +7,16 @@ stop      The Deployments of `services` grow for four minutes, and then stop gro
 flap      They rise and fall every ten minutes, for an hour.
 bursts    Three hours of short Jobs that trickle in, with a burst now and then.
 daily     A day of Deployments with a peak of 2,000 pods, each rolled out about once.
+serving   A day of some services of a production trace, with 500 pods. It needs --trace.
 """
 
 import argparse
 import csv
 import json
+from collections import Counter, defaultdict
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 
@@ -34,6 +36,7 @@ from workload import (
 RUNS_FOR = "bench.example.com/runs-for"
 HOUR = 3600
 TASKS = 150
+SERVING_PODS = 500
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,38 @@ def traced_jobs(trace: Path, rng: Random) -> list[Json]:
     return steps
 
 
+def traced_services(trace: Path, rng: Random) -> list[Json]:
+    """An empty time lies outside the trace."""
+    with trace.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    day = 24 * HOUR
+    start = rng.randrange(int(max(float(row["created"] or 0) for row in rows)) - day)
+    changes: dict[tuple[str, str, str, str], Counter[int]] = defaultdict(Counter)
+    for row in rows:
+        created = int(float(row["created"] or 0)) - start
+        deleted = int(float(row["deleted"] or start + day)) - start
+        if created < day and deleted > 0:
+            by_second = changes[row["app"], row["cpu"], row["memory_gib"], row["gpus"]]
+            by_second[max(created, 0)] += 1
+            by_second[deleted] -= 1
+    steps = []
+    pods_left = SERVING_PODS
+    for number, service in enumerate(rng.sample(sorted(changes), len(changes))):
+        seconds = sorted(second for second in changes[service] if second < day)
+        replicas = list(accumulate(changes[service][second] for second in seconds))
+        if max(replicas) > pods_left:
+            continue
+        pods_left -= max(replicas)
+        _, cpu, memory, gpus = service
+        name = f"service{number}"
+        spec = pod_spec({"cpu": cpu, "memory": f"{memory}Gi"} | ({GPU: gpus} if int(gpus) else {}))
+        if int(gpus):
+            spec |= scheduling_rules("gpu", name)
+        for second, count in zip(seconds, replicas, strict=True):
+            steps.append({"at": second, "apply": deployment(name, count, spec)})
+    return steps
+
+
 def bursts(seconds: int, rng: Random) -> list[Json]:
     arrivals = [rng.randrange(seconds) for _ in range(seconds // 20)]
     for _ in range(seconds // 1200):
@@ -145,10 +180,12 @@ def timeline(name: str, seed: int, trace: Path | None = None) -> Json:
         seconds, steps = LOADS[name].seconds, follow_load(LOADS[name], rng)
     elif name == "bursts":
         seconds, steps = 3 * HOUR, bursts(3 * HOUR, rng)
-    elif trace is not None:
+    elif trace is None:
+        raise SystemExit(f"{name} needs --trace")
+    elif name == "jobs":
         seconds, steps = 2700, traced_jobs(trace, rng)
     else:
-        raise SystemExit("jobs needs --trace")
+        seconds, steps = 24 * HOUR, traced_services(trace, rng)
     setup = [node_class(), node_pool("default"), node_pool("gpu", has_gpus=True), *daemon_sets()]
     return {"seconds": seconds, "setup": setup, "steps": sorted(steps, key=lambda it: it["at"])}
 
@@ -157,12 +194,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("name", choices=[*LOADS, "jobs", "bursts"])
+    parser.add_argument("name", choices=[*LOADS, "jobs", "bursts", "serving"])
     parser.add_argument("seed", type=int, nargs="?", default=1, help="default: 1")
     parser.add_argument(
         "--trace",
         type=Path,
-        help="a CSV file with the columns created, deleted, cpu_milli, memory_mib and gpus",
+        help="a CSV file with the columns created, deleted and gpus. For jobs it also needs "
+        "cpu_milli and memory_mib, and for serving app, cpu and memory_gib",
     )
     arguments = parser.parse_args()
     print(json.dumps(timeline(arguments.name, arguments.seed, arguments.trace)))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::rig::*;
 use crate::support::{items, run, text};
@@ -91,4 +91,16 @@ async fn a_spare_launch_is_cancelled_and_a_falling_load_loses_the_pods_that_were
     left.sort();
     staying.sort();
     assert_eq!(left, staying);
+
+    // A cost of the user's own ends ours for that ReplicaSet.
+    let with_cost = async |cost: &str| -> Vec<String> {
+        let pods = rig.pods("web").await;
+        let has_it = |pod: &&Value| pod["metadata"]["annotations"][DELETION_COST] == cost;
+        pods.iter().filter(has_it).map(name).collect()
+    };
+    let marked = until("a further mark", async || with_cost("-1").await.pop()).await;
+    let kept = left.iter().find(|name| **name != marked).unwrap();
+    rig.patch("Pod", kept, json!({"metadata": {"annotations": {DELETION_COST: "5"}}})).await;
+    until("our marks to go", async || with_cost("-1").await.is_empty().then_some(())).await;
+    assert_eq!(with_cost("5").await, [kept.as_str()]);
 }

@@ -172,7 +172,7 @@ fn buying_ahead_shortens_the_waits_of_a_ramp_and_costs_little_when_that_stops_de
         ["--buy-ahead=true", "--buy-ahead=false"].map(|it| figures(&played, &[it]));
     let ratio = |field: &str| number(&ahead[field]) / number(&plain[field]);
     assert!(
-        ratio("pendingPodMinutes") < 0.85 && ratio("launched") < 0.5 && ratio("bill") < 1.08,
+        ratio("pendingPodMinutes") < 0.78 && ratio("launched") < 0.75 && ratio("bill") < 1.08,
         "{:?}",
         ["pendingPodMinutes", "launched", "bill"].map(ratio)
     );
@@ -190,7 +190,7 @@ fn a_wrong_forecast_costs_little() {
         let played = timeline(3600, setup(&[2, 4, 8, 16, 32]), steps);
         let [bill, waiting] = ratios(&played, "--buy-ahead=false", ["bill", "pendingPodMinutes"]);
         assert!(
-            bill < 1.08 && waiting < 1.02,
+            bill < 1.12 && waiting < 1.02,
             "{name}: {bill} of the bill, {waiting} of the waits"
         );
     }

@@ -98,6 +98,8 @@ struct Replica<'a> {
     node: &'a NodeRow,
     /// Whether its node should run dry, or was to a moment ago.
     should_go: bool,
+    /// Whether it has a deletion cost that we did not give it.
+    has_other_cost: bool,
 }
 
 /// Those of one ReplicaSet's pods that may be deleted first. Kubernetes does not restore a spread that
@@ -144,6 +146,9 @@ impl ScaleDown {
 
     /// `leaving` is how many pods are expected to go.
     pub fn run(&mut self, view: &View, out: &mut Outbox, leaving: usize) {
+        if !view.settings.steers_pods {
+            return;
+        }
         if self.next_review <= view.now.uptime && (leaving > 0 || !self.marks.is_empty()) {
             self.next_review = view.now.uptime + REVIEW_INTERVAL;
             self.review(view, leaving);
@@ -159,15 +164,23 @@ impl ScaleDown {
     fn review(&mut self, view: &View, leaving: usize) {
         let index = &view.index;
         self.marks.retain(|name, mark| index.pods.get(name).is_some_and(|it| it.uid == mark.uid));
-        if leaving > 0 && view.settings.steers_pods {
+        let chosen = if leaving > 0 { nodes_to_empty(view, leaving) } else { BTreeSet::new() };
+        for replicas in self.replica_sets(index, &chosen) {
+            if replicas.iter().any(|it| it.has_other_cost) {
+                // Someone else says which of these pods go first.
+                for replica in replicas {
+                    self.marks
+                        .entry(replica.name.clone())
+                        .and_modify(|it| it.until = Duration::ZERO);
+                }
+                continue;
+            }
             let until = view.now.uptime + LIFETIME;
-            let chosen = nodes_to_empty(view, leaving);
-            let going = self.replica_sets(index, &chosen).into_iter().flat_map(first_to_go);
-            for Replica { name, pod, .. } in
-                going.filter(|it| chosen.contains(&*it.node.metadata.name))
-            {
-                let new = || Mark { uid: pod.uid.clone(), until, is_sent: false };
-                self.marks.entry(name.clone()).or_insert_with(new).until = until;
+            for Replica { name, pod, node, .. } in first_to_go(replicas) {
+                if chosen.contains(node.metadata.name.as_str()) {
+                    let new = || Mark { uid: pod.uid.clone(), until, is_sent: false };
+                    self.marks.entry(name.clone()).or_insert_with(new).until = until;
+                }
             }
         }
         self.marks.retain(|name, mark| {
@@ -179,10 +192,9 @@ impl ScaleDown {
         self.in_flight.clear();
     }
 
-    /// The pods of each ReplicaSet for which nobody else says which go first.
+    /// The running pods of each ReplicaSet.
     fn replica_sets<'a>(&self, index: &'a Index, chosen: &BTreeSet<&str>) -> Vec<Vec<Replica<'a>>> {
         let mut sets = BTreeMap::<_, Vec<_>>::new();
-        let mut with_other_costs = BTreeSet::new();
         for node in index.nodes.values() {
             for (name, pod) in index.pods_on(&node.metadata.name) {
                 if pod.owner_kind != OwnerKind::ReplicaSet || !pod.is_reschedulable() {
@@ -190,14 +202,17 @@ impl ScaleDown {
                 }
                 let set = (name.namespace(), &pod.owner);
                 let is_ours = self.marks.get(name).is_some_and(|mark| mark.owns_cost_of(pod));
-                if pod.deletion_cost.is_some() && !is_ours {
-                    with_other_costs.insert(set);
-                }
+                let has_other_cost = pod.deletion_cost.is_some() && !is_ours;
                 let should_go = is_ours || chosen.contains(node.metadata.name.as_str());
-                sets.entry(set).or_default().push(Replica { name, pod, node, should_go });
+                sets.entry(set).or_default().push(Replica {
+                    name,
+                    pod,
+                    node,
+                    should_go,
+                    has_other_cost,
+                });
             }
         }
-        sets.retain(|set, _| !with_other_costs.contains(set));
         sets.into_values().collect()
     }
 

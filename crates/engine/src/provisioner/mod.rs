@@ -320,7 +320,8 @@ impl Provisioner {
             }
             drafted.push(Some((&claim.metadata.name).into()));
             // A launch for growth does not show that a consolidation was wrong.
-            if expected == 0 && !self.forecast.is_growing() {
+            let is_for_growth = view.settings.buys_ahead && self.forecast.is_growing();
+            if expected < planned.pods.len() && !is_for_growth {
                 let price = planned.to_pay();
                 out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
             }

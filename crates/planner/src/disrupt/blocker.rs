@@ -133,6 +133,8 @@ pub enum Blocker {
          needs {needed:.2}"
     )]
     NotWorthEvictions { saving: f64, score: f64, needed: f64, rule: ScoreRule },
+    #[error("if its nodes drained together, a pod might find no room and wait for a boot")]
+    TooTightTogether,
     #[error(
         "the last move of pods like its own was undone by new nodes, so they are left in peace \
          for a while, and until the pods or prices change"

@@ -211,6 +211,13 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             self.check_spot_to_spot(&proposal, &part)?;
         }
         self.check_worth_evictions(saving, &hurdles)?;
+        // Where boots are slow, a pod that is left over is down for minutes.
+        let must_fit_in_any_order = nodes.len() > 1
+            && self.pace(nodes).is_some()
+            && proposal.relocation.launches().next().is_none();
+        if must_fit_in_any_order && !self.relocator.fits_in_worst_order_without(&vacated) {
+            return Err(Blocker::TooTightTogether);
+        }
         Ok(proposal)
     }
 

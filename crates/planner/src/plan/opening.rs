@@ -23,7 +23,7 @@ use super::{
 /// kube-scheduler will not pack those tightly.
 const SPREAD_MARGIN: f64 = 1.4;
 /// A node stays closed only if that keeps at least this share of it for spreading pods.
-const MIN_RESERVED_SHARE: f64 = 0.1;
+const MIN_RESERVED_SHARE: f64 = 0.03;
 /// A pod that was planned for the node wins over one that matches its room up to this much better.
 const OWN_POD_BONUS: f64 = 1.1;
 

@@ -341,6 +341,20 @@ impl<'p, 'a> Relocator<'p, 'a> {
         self.scheduled_without(nodes).is_ok_and(|it| it.is_some())
     }
 
+    /// The same for nodes that drain side by side, so that one's small pods may come before
+    /// another's large ones.
+    pub fn fits_in_worst_order_without(&self, nodes: &[Vacated]) -> bool {
+        let Ok(Relocation { mut ledger, displaced }) = self.remove_nodes(nodes) else {
+            return false;
+        };
+        // kube-scheduler knows nothing of pods that exist only in plans.
+        for pod in displaced.values().flatten().filter(|pod| self.is_only_room(**pod)) {
+            ledger.unplaced[self.class_of[*pod]] -= 1;
+        }
+        scheduler_simulation::schedule_in_worst_order(&mut ledger, &self.least_allocated);
+        ledger.unplaced.iter().all(|count| *count == 0)
+    }
+
     fn scheduled_without(&self, nodes: &[Vacated]) -> Result<Option<Relocation<'p, 'a>>, Stranded> {
         let mut scheduled = self.remove_nodes(nodes)?;
         scheduler_simulation::schedule(&mut scheduled.ledger, &self.least_allocated);

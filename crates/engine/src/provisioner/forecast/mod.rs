@@ -18,6 +18,7 @@ use karpenter_capi_core::{
         duration::after,
         names::{NamespacedName, PoolName},
         pod::Shape,
+        quantity::CPU,
     },
     state::{
         boot_times::SLOW_BOOT,
@@ -48,8 +49,9 @@ const SPREADING_WITHOUT_SLACK: usize = 20;
 const MAX_LEAVING: f64 = 0.25;
 /// A fall is fast if it would take this share of the pods within one boot.
 const FAST_FALL: f64 = 0.45;
-/// The slack is at most this share of the batch.
-const MAX_SLACK: f64 = 0.2;
+/// The slack is at most these shares of the batch's pods, and of the CPU that they request.
+const MAX_SLACK: f64 = 0.18;
+const MAX_SLACK_CPU: f64 = 0.125;
 
 /// The pods that are expected now.
 #[derive(Default)]
@@ -297,7 +299,12 @@ fn slack(view: &View) -> Vec<PendingPod> {
     let pending = index.pending.iter().filter_map(|name| index.pods.get(name)).filter(is_new);
     let (spreading, others): (Vec<_>, Vec<_>) =
         pending.partition(|it| it.shape.must_spread_widely());
-    let most = (spreading.len() + others.len()) as f64 * MAX_SLACK;
+    let cpu = |pods: &[&PodRow]| -> f64 {
+        pods.iter().map(|pod| pod.shape.requests.amount(CPU).0 as f64).sum()
+    };
+    let cpu_of_one = (cpu(&spreading) / spreading.len().max(1) as f64).max(1.0);
+    let by_cpu = (cpu(&spreading) + cpu(&others)) * MAX_SLACK_CPU / cpu_of_one;
+    let most = ((spreading.len() + others.len()) as f64 * MAX_SLACK).min(by_cpu);
     let count = (spreading.len().saturating_sub(SPREADING_WITHOUT_SLACK) / 2).min(most as usize);
     let models = spreading.into_iter().filter_map(|pod| Some((Model::of(index, pod)?, 1)));
     copies(&models.collect::<Vec<_>>(), count)

@@ -59,11 +59,21 @@ fn unplaced_in_eviction_order(ledger: &Ledger) -> Vec<PodClassId> {
 
 /// Places what it can on `nodes`, as kube-scheduler would during a drain.
 pub fn schedule(ledger: &mut Ledger, nodes: &[NodeId]) {
+    schedule_in_order(ledger, nodes, &unplaced_in_eviction_order(ledger));
+}
+
+/// The same if the pods that are hardest to place came last.
+pub fn schedule_in_worst_order(ledger: &mut Ledger, nodes: &[NodeId]) {
+    let mut classes = unplaced_in_eviction_order(ledger);
+    classes.reverse();
+    schedule_in_order(ledger, nodes, &classes);
+}
+
+fn schedule_in_order(ledger: &mut Ledger, nodes: &[NodeId], classes: &[PodClassId]) {
     let problem = ledger.problem;
-    let classes = unplaced_in_eviction_order(ledger);
     loop {
         let before = ledger.placements.len();
-        for &class in &classes {
+        for &class in classes {
             let pod = RelaxedPod::fully_relaxed(problem, class);
             let requests = &problem.classes[class].requests;
             while ledger.unplaced[class] > 0 {
