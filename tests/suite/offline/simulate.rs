@@ -197,6 +197,30 @@ fn a_wrong_forecast_costs_little() {
 }
 
 #[test]
+fn small_pods_do_not_vouch_for_large_ones() {
+    let grown = |name, from: u32, by: u32, cpu| {
+        (0..6).map(move |step| at(600 + step * 15, deployment(name, from + step * by, cpu)))
+    };
+    let small = at(0, deployment("small", 120, "20m"));
+    let one_burst = grown("small", 123, 3, "20m").chain([at(600, deployment("large", 4, "30"))]);
+    let cases: [Vec<_>; 2] = [one_burst.collect(), grown("large", 1, 1, "15").collect()];
+    for (steps, most) in cases.into_iter().zip([1.05, 1.6]) {
+        let played = timeline(900, setup(&[4, 16, 32]), [vec![small.clone()], steps].concat());
+        let [ahead, plain] = ["--buy-ahead=true", "--buy-ahead=false"]
+            .map(|flag| highest_price(&figures(&played, &[flag, "--boot-time=4m"])));
+        assert!(ahead < plain * most, "{ahead} against {plain}");
+    }
+}
+
+#[test]
+fn a_scale_up_that_is_mostly_undone_keeps_only_one_spare_launch() {
+    let steps = [(0, 1), (600, 13), (650, 2)].map(|(it, n)| at(it, deployment("web", n, "3")));
+    let found = figures(&timeline(810, setup(&[4]), steps.into()), &["--boot-time=4m"]);
+    let last = items(&found["samples"]).last().unwrap();
+    assert_eq!([&found["launched"], &last["nodes"], &last["pendingPods"]], [13, 3, 1]);
+}
+
+#[test]
 fn a_load_that_falls_empties_nodes_with_fewer_evictions() {
     let mut steps = Vec::new();
     let rise = (0..=12).map(|step| (600 + step * 60, 12 + step));

@@ -102,30 +102,36 @@ struct Replica<'a> {
     has_other_cost: bool,
 }
 
+fn count_by_label<'r, 'a: 'r>(
+    replicas: impl Iterator<Item = &'r Replica<'a>>,
+    key: &str,
+) -> BTreeMap<Option<&'a str>, usize> {
+    let mut counts = BTreeMap::new();
+    for replica in replicas {
+        *counts.entry(replica.node.metadata.labels.value(key)).or_default() += 1;
+    }
+    counts
+}
+
 /// Those of one ReplicaSet's pods that may be deleted first. Kubernetes does not restore a spread that
-/// a scale-down has skewed, so each domain keeps its part of the pods that stay.
+/// a scale-down has skewed, so no domain is taken below the one in which most pods stay.
 fn first_to_go(replicas: Vec<Replica>) -> Vec<Replica> {
     let staying: Vec<_> = replicas.iter().filter(|it| !it.should_go).collect();
     let staying_nodes: BTreeSet<_> = staying.iter().map(|it| &it.node.metadata.name).collect();
     if staying_nodes.len() < MIN_STAYING_NODES {
         return Vec::new();
     }
-    let staying = staying.len();
     let Some(pod) = replicas.first().map(|it| it.pod) else { return Vec::new() };
-    let keys =
-        pod.shape.spreads.iter().map(|spread| &spread.key).filter(|it| *it != keys::HOSTNAME);
+    let keys = pod.shape.spreads.iter().map(|it| &it.key).filter(|it| *it != keys::HOSTNAME);
     // For each key and each of its domains, how many pods may still go.
-    let mut spare = BTreeMap::<_, BTreeMap<_, usize>>::new();
+    let mut spare = BTreeMap::new();
     for key in keys {
-        let mut counts = BTreeMap::<_, usize>::new();
-        for replica in &replicas {
-            *counts.entry(replica.node.metadata.labels.value(key)).or_default() += 1;
+        let mut counts = count_by_label(replicas.iter(), key);
+        let level = count_by_label(staying.iter().copied(), key).into_values().max().unwrap_or(0);
+        for count in counts.values_mut() {
+            *count = count.saturating_sub(level);
         }
-        let fair_part = staying / counts.len();
-        spare.insert(
-            key,
-            counts.into_iter().map(|(it, n)| (it, n.saturating_sub(fair_part))).collect(),
-        );
+        spare.insert(key, counts);
     }
     let mut going: Vec<_> = replicas.into_iter().filter(|it| it.should_go).collect();
     // Those that have the cost already come first, or more and more would get it.

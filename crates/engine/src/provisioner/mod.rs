@@ -316,8 +316,8 @@ impl Provisioner {
                 let pods = counted(planned.pods.len(), "pod");
                 let note = format!("{expected} of its {pods} had not come yet; {why}");
                 claim.metadata.annotations.set(keys::BOUGHT_AHEAD, note);
-                self.forecast.on_launched_ahead(&planned.pool);
             }
+            self.forecast.on_launch(&planned.pool);
             drafted.push(Some((&claim.metadata.name).into()));
             // A launch for growth does not show that a consolidation was wrong.
             let is_for_growth = view.settings.buys_ahead && self.forecast.is_growing();

@@ -53,7 +53,7 @@ pub fn may_cancel_any(index: &Index, boot_time: Duration) -> bool {
     boot_time >= SLOW_BOOT && index.our_claims().any(|claim| patience(index, claim).is_some())
 }
 
-/// The claims without a Node on which the plan puts nothing, in pools for whose nodes no pod waits.
+/// The claims without a Node on which the plan puts nothing.
 pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<ClaimName> {
     // The pods of nodes that are retired or migrated ask for room only now and then.
     if index.claims.values().any(|claim| is_retired(claim))
@@ -64,16 +64,17 @@ pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<Cl
     let mut booting: BTreeMap<_, _> =
         snapshot.nodes.iter().enumerate().filter(|(_, view)| view.node.is_none()).collect();
     let pool_of = |at: usize| snapshot.nodes[at].labels.value(keys::NODE_POOL);
-    // Nobody knows which of a pool's nodes will come first, so each may spare a pod some waiting.
-    let mut awaited_pools = BTreeSet::new();
+    let mut awaited = BTreeMap::<_, BTreeSet<_>>::new();
     for (pod, place) in &plan.placements {
         let PlacedOn::Existing(at) = *place else { continue };
         booting.remove(&at);
         if snapshot.nodes[at].node.is_none() && snapshot.pods[*pod].role == Role::Waiting {
-            awaited_pools.insert(pool_of(at));
+            awaited.entry(pool_of(at)).or_default().insert(at);
         }
     }
-    booting.retain(|at, _| !awaited_pools.contains(&pool_of(*at)));
+    // Nobody knows which node will come first, so each that pods wait for keeps one spare. The
+    // snapshot has the oldest claims first.
+    booting.retain(|at, _| awaited.get_mut(&pool_of(*at)).and_then(BTreeSet::pop_first).is_none());
     booting.into_values().filter_map(|view| view.claim.clone()).collect()
 }
 

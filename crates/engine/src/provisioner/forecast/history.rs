@@ -1,7 +1,7 @@
 //! How the demand for nodes has changed lately, and which pods came.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -12,6 +12,7 @@ use karpenter_capi_core::{
         keys,
         names::{NamespacedName, PoolName},
         pod::{Identity, Shape},
+        quantity::CPU,
     },
     state::{
         controller::Workload,
@@ -41,6 +42,8 @@ pub struct Model {
     pub pool: Option<PoolName>,
     /// Whether the pod runs to an end, as a Job's does, and is no replica of a service.
     pub is_task: bool,
+    /// Whether its workload had lost replicas before it came.
+    has_returned: bool,
 }
 
 impl Model {
@@ -56,14 +59,17 @@ impl Model {
         let node = pod.node().and_then(|name| index.nodes.get(name));
         let pool = node.and_then(|node| node.metadata.labels.get(keys::NODE_POOL)).map(Into::into);
         let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
-        Some(Self { identity, shape, pool, is_task: !is_replica(pod) })
+        Some(Self { identity, shape, pool, is_task: !is_replica(pod), has_returned: false })
     }
 }
 
+#[derive(Default)]
 struct Interval {
     step: Step,
     /// By how much the replicas of services have changed.
     replicas: i64,
+    /// The services that have lost replicas.
+    fallen: BTreeSet<Option<Workload>>,
     /// The pods that came, each with the number that it stands for.
     came: Vec<(Model, u32)>,
 }
@@ -79,6 +85,10 @@ pub struct History {
     /// By how many pods the demand has moved since `changed_at`.
     moved_by: i64,
     pub changed_at: Duration,
+}
+
+pub fn cpu_of(shape: &Shape) -> f64 {
+    shape.requests.amount(CPU).0 as f64
 }
 
 fn wants_node(pod: &PodRow) -> bool {
@@ -156,17 +166,21 @@ impl History {
                 models.insert(index.workload_of(pod), Model::of(index, pod));
             }
         }
-        let mut interval = Interval { step: Step::default(), replicas: 0, came: Vec::new() };
+        let mut interval = Interval::default();
         for (workload, change) in std::mem::take(&mut self.changes) {
             let count = u32::try_from(change.unsigned_abs()).unwrap_or(u32::MAX);
             if has_replicas(workload.as_ref()) {
                 interval.replicas += change;
+                if change < 0 {
+                    interval.fallen.insert(workload.clone());
+                }
             }
             if change < 0 {
                 interval.step.went = interval.step.went.saturating_add(count);
             } else if let Some(model) = models.remove(&workload).flatten() {
                 interval.step.came = interval.step.came.saturating_add(count);
-                interval.came.push((model, count));
+                let has_returned = self.intervals.iter().any(|it| it.fallen.contains(&workload));
+                interval.came.push((Model { has_returned, ..model }, count));
             }
         }
         self.moved_by += i64::from(interval.step.came) - i64::from(interval.step.went);
@@ -204,10 +218,23 @@ impl History {
         in_draw_order(self.intervals.iter().take(MODEL_INTERVALS).flat_map(|it| &it.came))
     }
 
-    /// The replicas of services that came at any time that is remembered.
-    pub fn replica_models(&self) -> Vec<(Model, u32)> {
+    /// What a pod that came lately usually requests of CPU. One interval's large pods do not count.
+    pub fn usual_cpu(&self) -> f64 {
+        let mean = |interval: &Interval| {
+            let came = interval.came.iter();
+            let cpu: f64 = came.map(|(it, count)| cpu_of(&it.shape) * f64::from(*count)).sum();
+            cpu / f64::from(interval.step.came)
+        };
+        let with_pods = self.intervals.iter().take(MODEL_INTERVALS).filter(|it| it.step.came > 0);
+        let mut means: Vec<_> = with_pods.map(mean).collect();
+        means.sort_by(f64::total_cmp);
+        means.get(means.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+    }
+
+    /// The replicas that came back to a service, at any time that is remembered.
+    pub fn returned_models(&self) -> Vec<(Model, u32)> {
         let came = self.intervals.iter().flat_map(|it| &it.came);
-        in_draw_order(came.filter(|(model, _)| !model.is_task))
+        in_draw_order(came.filter(|(model, _)| model.has_returned))
     }
 }
 

@@ -29,7 +29,7 @@ use karpenter_capi_core::{
 };
 
 use self::{
-    history::{History, Model},
+    history::{History, Model, cpu_of},
     trend::Load,
 };
 use crate::{
@@ -41,6 +41,8 @@ use crate::{
 
 /// No more pods are expected, however quickly the workloads grow.
 const MAX_EXPECTED: usize = 1000;
+/// Expected pods request at most this many times the CPU of as many usual ones.
+const MAX_OVER_USUAL_CPU: f64 = 3.0;
 /// Pods that have been pending for longer have had their slack.
 const SLACK_WINDOW: Duration = Duration::from_secs(75);
 /// This many pods that spread over zones find room in the gaps of any plan.
@@ -122,6 +124,24 @@ fn copies_at_little_risk(index: &Index, models: &[(Model, u32)], count: usize) -
     copies(&safe, count * total(&safe) / total(models).max(1))
 }
 
+/// Leaves out the largest pods, until the others request no more than `cpu`.
+fn within(mut pods: Vec<PendingPod>, mut cpu: f64) -> Vec<PendingPod> {
+    pods.sort_by(|a, b| cpu_of(&a.shape).total_cmp(&cpu_of(&b.shape)));
+    pods.retain(|pod| {
+        cpu -= cpu_of(&pod.shape);
+        cpu >= 0.0
+    });
+    pods
+}
+
+/// What the pods that run or wait request, apart from those of DaemonSets.
+fn present_cpu(index: &Index) -> f64 {
+    let usages = index.nodes.keys().map(|node| index.node_usage(node));
+    let bound = usages.map(|it| it.used.amount(CPU).minus(it.used_by_daemons.amount(CPU)).0 as f64);
+    let pending = index.pending.iter().filter_map(|name| index.pods.get(name));
+    bound.chain(pending.map(|pod| cpu_of(&pod.shape))).sum()
+}
+
 fn load_of(models: &[(Model, u32)]) -> Load {
     let weight = |(model, weight): &(Model, u32)| match model.is_task {
         true => i64::from(*weight),
@@ -156,13 +176,14 @@ impl Forecast {
         if self.next_alarm(view).is_some() {
             self.look_ahead(view);
         }
-        for pool in &self.pools {
+        let is_news = had_pods || self.expects_pods();
+        for pool in self.pools.iter().filter(|_| is_news) {
             out.queue.enqueue(ReconcileKey::Pool(pool.clone()));
         }
-        if !self.expects_pods() {
+        if self.history.is_empty() && !self.expects_pods() {
             self.pools.clear();
         }
-        had_pods || self.expects_pods()
+        is_news
     }
 
     fn look_ahead(&mut self, view: &View) {
@@ -190,12 +211,16 @@ impl Forecast {
         let load = load_of(&models);
         self.load = load;
         let bounded = |count: usize| {
-            let count = count.min(load.most_expected(present));
+            let count = count.min((present as f64 * load.max_share()) as usize);
             if load == Load::Services { swings::up_to_last_peak(count, changes) } else { count }
         };
         let growth = bounded(trend::growth(&steps, self.boot_time, load));
         let arrivals = bounded(trend::arrivals(&steps, self.boot_time, load));
         let pods = copies_at_little_risk(&view.index, &models, growth.max(arrivals));
+        // Counts alone would let many small pods vouch for a few large ones.
+        let most_cpu = present_cpu(&view.index) * load.max_share();
+        let usual_cpu = self.history.usual_cpu() * pods.len() as f64;
+        let pods = within(pods, most_cpu.min(usual_cpu * MAX_OVER_USUAL_CPU));
         if growth >= arrivals {
             self.expected.growth = pods;
         } else {
@@ -203,12 +228,13 @@ impl Forecast {
         }
         let swing = swings::returning(changes, self.boot_time).saturating_sub(growth.max(arrivals));
         if swing > 0 {
-            let models = self.history.replica_models();
+            let models = self.history.returned_models();
             self.expected.swing = copies_at_little_risk(&view.index, &models, swing);
             self.pools.extend(models.into_iter().filter_map(|(model, _)| model.pool));
         }
         self.expected.slack = slack(view);
-        self.expected.rebound = copies(&models, trend::rebound(&steps, self.boot_time));
+        let rebound = copies(&models, trend::rebound(&steps, self.boot_time));
+        self.expected.rebound = within(rebound, most_cpu);
         if self.expects_pods() {
             self.pools.extend(models.into_iter().filter_map(|(model, _)| model.pool));
         }
@@ -218,7 +244,8 @@ impl Forecast {
         self.pods_to_plan().chain(&self.expected.rebound).next().is_some()
     }
 
-    pub fn on_launched_ahead(&mut self, pool: &PoolName) {
+    /// A pod that had to wait for its node has not shown its pool in any other way.
+    pub fn on_launch(&mut self, pool: &PoolName) {
         self.pools.insert(pool.clone());
     }
 
@@ -299,9 +326,7 @@ fn slack(view: &View) -> Vec<PendingPod> {
     let pending = index.pending.iter().filter_map(|name| index.pods.get(name)).filter(is_new);
     let (spreading, others): (Vec<_>, Vec<_>) =
         pending.partition(|it| it.shape.must_spread_widely());
-    let cpu = |pods: &[&PodRow]| -> f64 {
-        pods.iter().map(|pod| pod.shape.requests.amount(CPU).0 as f64).sum()
-    };
+    let cpu = |pods: &[&PodRow]| pods.iter().map(|pod| cpu_of(&pod.shape)).sum::<f64>();
     let cpu_of_one = (cpu(&spreading) / spreading.len().max(1) as f64).max(1.0);
     let by_cpu = (cpu(&spreading) + cpu(&others)) * MAX_SLACK_CPU / cpu_of_one;
     let most = ((spreading.len() + others.len()) as f64 * MAX_SLACK).min(by_cpu);

@@ -39,15 +39,16 @@ impl Load {
     fn fill_window(self) -> f64 {
         match self {
             Self::Services => 0.3,
-            Self::Tasks => 0.48,
+            Self::Tasks => 0.42,
         }
     }
 
-    /// The most pods that are expected, where `present` pods run or wait. Tasks often start from none.
-    pub fn most_expected(self, present: usize) -> usize {
+    /// The most that is expected, as a share of the pods that run or wait, and of their CPU. Tasks
+    /// often start from none.
+    pub fn max_share(self) -> f64 {
         match self {
-            Self::Services => present / 2,
-            Self::Tasks => present * 3,
+            Self::Services => 0.5,
+            Self::Tasks => 3.0,
         }
     }
 
