@@ -61,7 +61,7 @@ pub struct ScaleDown {
 
 /// The nodes that should run dry as `leaving` pods go: those that are surplus already, and then the
 /// newest, which hold the pods that came last.
-fn nodes_to_empty<'a>(view: &'a View, leaving: usize) -> BTreeSet<&'a str> {
+fn nodes_to_empty(view: &View, leaving: usize) -> BTreeSet<&str> {
     let index = &view.index;
     let mut nodes = Vec::new();
     for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {

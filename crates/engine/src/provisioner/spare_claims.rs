@@ -68,7 +68,7 @@ pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<Cl
     for (pod, place) in &plan.placements {
         let PlacedOn::Existing(at) = *place else { continue };
         booting.remove(&at);
-        if snapshot.nodes[at].node.is_none() && snapshot.pods[*pod].role == Role::Waiting {
+        if !snapshot.nodes[at].is_initialized && snapshot.pods[*pod].role == Role::Waiting {
             awaited.entry(pool_of(at)).or_default().insert(at);
         }
     }

@@ -125,12 +125,13 @@ fn copies_at_little_risk(index: &Index, models: &[(Model, u32)], count: usize) -
 }
 
 /// Leaves out the largest pods, until the others request no more than `cpu`.
-fn within(mut pods: Vec<PendingPod>, mut cpu: f64) -> Vec<PendingPod> {
-    pods.sort_by(|a, b| cpu_of(&a.shape).total_cmp(&cpu_of(&b.shape)));
-    pods.retain(|pod| {
-        cpu -= cpu_of(&pod.shape);
-        cpu >= 0.0
-    });
+fn within(mut pods: Vec<PendingPod>, cpu: f64) -> Vec<PendingPod> {
+    let mut requested: f64 = pods.iter().map(|pod| cpu_of(&pod.shape)).sum();
+    while requested > cpu
+        && let Some(largest) = (0..pods.len()).max_by_key(|at| pods[*at].shape.requests.amount(CPU))
+    {
+        requested -= cpu_of(&pods.remove(largest).shape);
+    }
     pods
 }
 
@@ -143,9 +144,8 @@ fn present_cpu(index: &Index) -> f64 {
 }
 
 fn load_of(models: &[(Model, u32)]) -> Load {
-    let weight = |(model, weight): &(Model, u32)| match model.is_task {
-        true => i64::from(*weight),
-        false => -i64::from(*weight),
+    let weight = |(model, weight): &(Model, u32)| {
+        if model.is_task { i64::from(*weight) } else { -i64::from(*weight) }
     };
     if models.iter().map(weight).sum::<i64>() > 0 { Load::Tasks } else { Load::Services }
 }

@@ -39,7 +39,7 @@ impl Load {
     fn fill_window(self) -> f64 {
         match self {
             Self::Services => 0.3,
-            Self::Tasks => 0.42,
+            Self::Tasks => 0.48,
         }
     }
 
