@@ -71,10 +71,6 @@ pub fn nominal_memory(size: &InstanceType) -> Amount {
     advertised.map_or(size.capacity.amount(MEMORY), Amount::mebibytes)
 }
 
-pub fn gpus(size: &InstanceType) -> i64 {
-    size.capacity.gpus()
-}
-
 impl<'a> Size<'a> {
     /// Returns `None` if the instance type has no offering that is wanted.
     pub fn of(
@@ -155,7 +151,7 @@ pub fn table(sizes: &[Size]) -> String {
             size.name.into(),
             size.capacity.amount(CPU).to_string(),
             format!("{gibibytes:.1}Gi").replace(".0G", "G"),
-            gpus(size.instance_type).to_string(),
+            size.instance_type.capacity.gpus().to_string(),
             listed(size.labels.value(keys::ARCH)),
             price(CapacityType::OnDemand),
             price(CapacityType::Spot),

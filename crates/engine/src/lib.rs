@@ -21,6 +21,7 @@ mod nodeclass;
 mod nodepool;
 mod outbox;
 mod per_claim;
+mod pod_writes;
 pub mod protocol;
 mod provisioner;
 mod queue;

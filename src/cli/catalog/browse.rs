@@ -140,7 +140,7 @@ impl Filter {
                 || self.family.iter().any(|family| has_label(keys::SKU_FAMILY, family)))
             && self.arch.as_ref().is_none_or(|arch| has_label(keys::ARCH, arch))
             && self.label.iter().all(|(key, value)| has_label(key, value))
-            && (!self.gpu || sizes::gpus(size) > 0)
+            && (!self.gpu || size.capacity.gpus() > 0)
     }
 
     fn admits_offering(&self, offering: &Offering) -> bool {

@@ -287,8 +287,8 @@ fn deletion_cost(pod: &Pod) -> Option<i32> {
     Some(pod.metadata.annotations.value(keys::POD_DELETION_COST)?.parse().unwrap_or(0))
 }
 
-fn eviction_cost(pod @ Pod { spec, .. }: &Pod) -> f32 {
-    let deletion_cost = deletion_cost(pod).unwrap_or(0);
+fn eviction_cost(Pod { spec, .. }: &Pod, deletion_cost: Option<i32>) -> f32 {
+    let deletion_cost = deletion_cost.unwrap_or(0);
     let cost = 1.0
         + f64::from(deletion_cost) / f64::from(1 << 27)
         + f64::from(spec.priority.unwrap_or(0)) / f64::from(1 << 25);
@@ -300,6 +300,7 @@ impl From<&Pod> for PodRow {
         let Pod { metadata, spec, status } = pod;
         let owner = metadata.controller().or(metadata.owner_references.first());
         let owner_kind = owner_kind(pod, owner);
+        let deletion_cost = deletion_cost(pod);
         let identity =
             Identity { namespace: metadata.namespace.clone(), labels: metadata.labels.clone() };
         let mut shape = shape(&identity, spec, status);
@@ -346,8 +347,8 @@ impl From<&Pod> for PodRow {
             index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
-            eviction_cost: eviction_cost(pod),
-            deletion_cost: deletion_cost(pod),
+            eviction_cost: eviction_cost(pod, deletion_cost),
+            deletion_cost,
             has_local_storage: has_local_storage(pod),
             is_critical: ["system-cluster-critical", "system-node-critical"]
                 .contains(&spec.priority_class_name.as_str()),

@@ -6,7 +6,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
@@ -28,7 +28,8 @@ use serde_json::json;
 use crate::{
     flow::{Flow, request},
     outbox::Outbox,
-    protocol::{Action, ApiError, Call, Outcome, ReconcileKey},
+    pod_writes::PodWrites,
+    protocol::{Action, Call, Outcome, ReconcileKey},
     view::View,
 };
 
@@ -41,7 +42,6 @@ const LIFETIME: Duration = Duration::from_mins(10);
 const MAX_PODS: usize = 1000;
 /// A ReplicaSet must have pods on this many nodes that stay, or shrinking would leave it on fewer.
 const MIN_STAYING_NODES: usize = 2;
-/// Other calls must not queue behind these.
 const MAX_IN_FLIGHT: usize = 8;
 
 struct Mark {
@@ -54,8 +54,7 @@ struct Mark {
 #[derive(Default)]
 pub struct ScaleDown {
     marks: BTreeMap<NamespacedName, Mark>,
-    to_write: VecDeque<NamespacedName>,
-    in_flight: BTreeSet<NamespacedName>,
+    writes: PodWrites,
     next_review: Duration,
 }
 
@@ -68,10 +67,7 @@ fn nodes_to_empty(view: &View, leaving: usize) -> BTreeSet<&str> {
         let Some(node) = claim.status.node_name.as_ref().and_then(|it| index.nodes.get(it)) else {
             continue;
         };
-        let is_consolidated = index.pool_of(claim).is_some_and(|pool| {
-            pool.spec.replicas.is_none()
-                && pool.spec.disruption.consolidate_after.length().is_some()
-        });
+        let is_consolidated = index.removes_unused_after(claim).is_some();
         let protection = protection::lasting(index, claim, node, Reason::Empty, view.now.wall);
         if is_consolidated && protection.is_none() {
             nodes.push((claim.metadata.created(), &**node));
@@ -159,12 +155,7 @@ impl ScaleDown {
             self.next_review = view.now.uptime + REVIEW_INTERVAL;
             self.review(view, leaving);
         }
-        while self.in_flight.len() < MAX_IN_FLIGHT
-            && let Some(pod) = self.to_write.pop_front()
-        {
-            self.in_flight.insert(pod.clone());
-            out.queue.enqueue(ReconcileKey::DeletionCost(pod));
-        }
+        self.writes.start(out, MAX_IN_FLIGHT, ReconcileKey::DeletionCost);
     }
 
     fn review(&mut self, view: &View, leaving: usize) {
@@ -193,9 +184,12 @@ impl ScaleDown {
             let has_our_cost = index.pods.get(name).is_some_and(|pod| mark.owns_cost_of(pod));
             view.now.uptime < mark.until || has_our_cost
         });
-        let due = self.marks.keys().filter(|name| self.patch(view, name).is_some());
-        self.to_write = due.cloned().collect();
-        self.in_flight.clear();
+        self.writes = PodWrites::default();
+        for (name, mark) in &self.marks {
+            if index.pods.get(name).is_some_and(|pod| mark.is_due(pod, view.now.uptime)) {
+                self.writes.push(name.clone());
+            }
+        }
     }
 
     /// The running pods of each ReplicaSet.
@@ -223,25 +217,21 @@ impl ScaleDown {
     }
 
     pub fn reconcile(&mut self, view: &View, name: &NamespacedName) -> Flow {
-        if self.in_flight.contains(name)
+        if self.writes.is_turn_of(name)
             && let Some(call) = self.patch(view, name)
             && let Some(mark) = self.marks.get_mut(name)
         {
             mark.is_sent = true;
             return request(call);
         }
-        self.in_flight.remove(name);
+        self.writes.skip(name);
         Ok(())
     }
 
     fn patch(&self, view: &View, name: &NamespacedName) -> Option<Call> {
         let mark = self.marks.get(name)?;
-        let pod = view.index.pods.get(name).filter(|pod| pod.uid == mark.uid)?;
+        view.index.pods.get(name).filter(|pod| mark.is_due(pod, view.now.uptime))?;
         let is_wanted = view.now.uptime < mark.until;
-        let is_due = if is_wanted { pod.deletion_cost.is_none() } else { mark.owns_cost_of(pod) };
-        if !is_due {
-            return None;
-        }
         // With the version, a cost that someone sets meanwhile is never overwritten.
         let metadata = json!({
             "resourceVersion": view.watches.version_of(Kind::Pod, name)?,
@@ -252,15 +242,18 @@ impl ScaleDown {
     }
 
     pub fn on_reply(&mut self, name: &NamespacedName, outcome: &Outcome) {
-        self.in_flight.remove(name);
-        // The rest would fail too, as they do without the permission. The next review tries again.
-        if !matches!(outcome, Ok(_) | Err(ApiError { code: Some(404 | 409), .. })) {
-            self.to_write.clear();
-        }
+        self.writes.on_reply(name, outcome);
     }
 }
 
 impl Mark {
+    /// Whether the pod's cost has to be set or removed.
+    fn is_due(&self, pod: &PodRow, uptime: Duration) -> bool {
+        let is_wanted = uptime < self.until;
+        pod.uid == self.uid
+            && if is_wanted { pod.deletion_cost.is_none() } else { self.owns_cost_of(pod) }
+    }
+
     fn owns_cost_of(&self, pod: &PodRow) -> bool {
         self.is_sent && pod.deletion_cost == Some(LOW_COST)
     }

@@ -19,6 +19,7 @@ use karpenter_capi_planner::disrupt::{
     blocker::{BlockedCandidate, Blocker, Ineligible},
     budgets::DisruptionBudgets,
     candidates::{Candidate, Candidates},
+    move_costs::Demand,
     simulation::{DisruptionSimulation, SimulationResult},
 };
 
@@ -104,7 +105,7 @@ impl Search {
     /// once. The steadier the workloads are, the less likely the next one is to find more.
     fn pause_ends(&self, forecast: &Forecast, uptime: Duration) -> Option<Duration> {
         let boot_time = Some(forecast.boot_time()).filter(|it| *it >= SLOW_BOOT)?;
-        let pause = (forecast.steady_for(uptime) / 4).clamp(boot_time / 16, boot_time / 2);
+        let pause = (forecast.demand(uptime).steady_for / 4).clamp(boot_time / 16, boot_time / 2);
         Some(self.fruitless_at? + pause).filter(|end| uptime < *end)
     }
 
@@ -209,9 +210,8 @@ impl Disruption {
             self.search.run_by(view.now.uptime.saturating_add(wait));
         }
         let forecast = &cx.provisioner.forecast;
-        candidates.expected_pods = forecast.pods_to_keep_room_for().cloned().collect();
-        candidates.steady_for = Some(forecast.steady_for(view.now.uptime));
-        candidates.is_shrinking = forecast.is_shrinking();
+        candidates.expected_pods = forecast.expected.to_keep_room_for().cloned().collect();
+        candidates.demand = Some(forecast.demand(view.now.uptime));
         self.skip_while_pods_are_missing(cx, candidates);
         self.skip_waiting_and_taken(cx, candidates);
         let rolling_out =
@@ -315,14 +315,14 @@ impl Disruption {
         let search = &mut self.search;
         let has_short_job =
             |node: &&Candidate| node.job_work.iter().any(|it| it.short_job.is_some());
-        let steady_for = candidates.steady_for.unwrap_or_default();
+        let Demand { steady_for, is_shrinking } = candidates.demand.unwrap_or_default();
         let seen = Timed {
             budgets: budgets.clone(),
             launch_limits: view.index.launch_limits(view.now.wall),
             outdated: candidates.outdated.clone(),
             with_short_jobs: candidates.nodes.iter().filter(has_short_job).count(),
             calm: (steady_for.as_secs_f64().max(15.0).log2() * 2.0) as u32,
-            is_shrinking: candidates.is_shrinking,
+            is_shrinking,
         };
         if seen != search.last_seen {
             search.last_seen = seen;

@@ -155,7 +155,7 @@ impl Provisioner {
             || index.claims.values().any(|claim| claim.metadata.is_deleting())
             || index.nodes.values().any(|it| it.metadata.is_deleting() || it.is_being_migrated());
         let may_cancel = spare_claims::may_cancel_any(index, self.forecast.boot_time());
-        let wants_room = !index.buffers.is_empty() || self.forecast.wants_nodes();
+        let wants_room = !index.buffers.is_empty() || self.forecast.expected.wants_nodes();
         if !has_pods && !wants_room && !may_cancel {
             return;
         }
@@ -188,7 +188,7 @@ impl Provisioner {
                 }
             }
         }
-        snapshot.pods.extend(self.forecast.pods_to_plan().cloned());
+        snapshot.pods.extend(self.forecast.expected.to_plan().cloned());
         if snapshot.pods.is_empty()
             && snapshot.unsupported_pods.is_empty()
             && snapshot.gangs.is_empty()
@@ -241,6 +241,7 @@ impl Provisioner {
             self.batch.retry_later(uptime);
         }
         self.requests.on_plan(view, out, launcher, snapshot, plan);
+        self.forecast.on_plan(snapshot, plan);
         let drafted = self.draft_claims(view, out, snapshot, plan);
         for (pod, target) in &plan.placements {
             let pod = &snapshot.pods[*pod];
@@ -275,11 +276,14 @@ impl Provisioner {
         snapshot: &Snapshot,
         plan: &Plan,
     ) {
-        // A pod that cannot be planned for the moment still counts on the claim that it had.
-        let unplaced: BTreeSet<_> = plan.unplaced.iter().map(|(pod, _)| pod).collect();
-        let mut spare = spare_claims::unused_by(plan, snapshot, &view.index);
-        spare.retain(|claim| !self.waiting_for(claim).any(|pod| unplaced.contains(pod)));
-        self.spare_claims.review(view, out, spare, self.forecast.boot_time());
+        let mut spare = BTreeSet::new();
+        if spare_claims::may_cancel_any(&view.index, self.forecast.boot_time()) {
+            spare = spare_claims::unused_by(plan, snapshot);
+            // A pod that cannot be planned for the moment still counts on the claim that it had.
+            let unplaced: BTreeSet<_> = plan.unplaced.iter().map(|(pod, _)| pod).collect();
+            spare.retain(|claim| !self.waiting_for(claim).any(|pod| unplaced.contains(pod)));
+        }
+        self.spare_claims.review(view, out, spare);
     }
 
     /// Returns the name of each of the plan's claims that was drafted.
@@ -317,11 +321,10 @@ impl Provisioner {
                 let note = format!("{expected} of its {pods} had not come yet; {why}");
                 claim.metadata.annotations.set(keys::BOUGHT_AHEAD, note);
             }
-            self.forecast.on_launch(&planned.pool);
             drafted.push(Some((&claim.metadata.name).into()));
             // A launch for growth does not show that a consolidation was wrong.
             let is_for_growth = view.settings.buys_ahead && self.forecast.is_growing();
-            if expected < planned.pods.len() && !is_for_growth {
+            if !ahead::is_only_for_expected_pods(planned, snapshot) && !is_for_growth {
                 let price = planned.to_pay();
                 out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
             }

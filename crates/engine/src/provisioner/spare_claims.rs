@@ -14,7 +14,7 @@ use karpenter_capi_core::{
         boot_times::SLOW_BOOT,
         fact::Claim,
         index::Index,
-        snapshot::{Role, Snapshot, is_retired},
+        snapshot::{Role, Snapshot, is_for_pending_pods, is_retired},
     },
 };
 use karpenter_capi_planner::plan::{PlacedOn, Plan};
@@ -37,30 +37,25 @@ pub struct SpareClaims {
 
 /// How long the claim must be spare before it is cancelled. Returns `None` if it never is.
 fn patience(index: &Index, claim: &Claim) -> Option<Duration> {
-    let annotations = &claim.metadata.annotations;
     // Moves and gangs see to their own claims.
-    let is_for_pods = annotations.contains(keys::PLANNED_PODS)
-        && !annotations.contains(keys::REPLACES)
-        && !annotations.contains(keys::GANG);
+    let is_for_pods =
+        is_for_pending_pods(claim) && !claim.metadata.annotations.contains(keys::GANG);
     if !is_for_pods || claim.metadata.is_deleting() || claim.status.node_name.is_some() {
         return None;
     }
-    let pool = index.pool_of(claim).filter(|pool| pool.spec.replicas.is_none())?;
-    Some(pool.spec.disruption.consolidate_after.length()?.max(MIN_SPARE_TIME))
+    Some(index.removes_unused_after(claim)?.max(MIN_SPARE_TIME))
 }
 
 pub fn may_cancel_any(index: &Index, boot_time: Duration) -> bool {
-    boot_time >= SLOW_BOOT && index.our_claims().any(|claim| patience(index, claim).is_some())
+    boot_time >= SLOW_BOOT
+        && index.our_claims().any(|claim| patience(index, claim).is_some())
+        // The pods of nodes that are retired or migrated ask for room only now and then.
+        && !index.claims.values().any(|claim| is_retired(claim))
+        && !index.nodes.values().any(|node| node.is_being_migrated())
 }
 
 /// The claims without a Node on which the plan puts nothing.
-pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<ClaimName> {
-    // The pods of nodes that are retired or migrated ask for room only now and then.
-    if index.claims.values().any(|claim| is_retired(claim))
-        || index.nodes.values().any(|node| node.is_being_migrated())
-    {
-        return BTreeSet::new();
-    }
+pub fn unused_by(plan: &Plan, snapshot: &Snapshot) -> BTreeSet<ClaimName> {
     let mut booting: BTreeMap<_, _> =
         snapshot.nodes.iter().enumerate().filter(|(_, view)| view.node.is_none()).collect();
     let pool_of = |at: usize| snapshot.nodes[at].labels.value(keys::NODE_POOL);
@@ -80,18 +75,9 @@ pub fn unused_by(plan: &Plan, snapshot: &Snapshot, index: &Index) -> BTreeSet<Cl
 
 impl SpareClaims {
     /// `spare` are the claims that the latest plan has no use for.
-    pub(super) fn review(
-        &mut self,
-        view: &View,
-        out: &mut Outbox,
-        spare: BTreeSet<ClaimName>,
-        boot_time: Duration,
-    ) {
+    pub(super) fn review(&mut self, view: &View, out: &mut Outbox, spare: BTreeSet<ClaimName>) {
         let uptime = view.now.uptime;
         let earlier = std::mem::take(self).since;
-        if boot_time < SLOW_BOOT {
-            return;
-        }
         self.due_until = uptime + VERDICT_VALIDITY;
         for name in spare {
             let claim = view.index.claims.get(&name);

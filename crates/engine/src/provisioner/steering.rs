@@ -5,7 +5,7 @@
 //! does all binding.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
@@ -23,7 +23,7 @@ use karpenter_capi_core::{
         fact::NodeRow,
         index::Index,
         pod::{PodRow, Stage},
-        snapshot::{NodeView, Purpose, Snapshot},
+        snapshot::{NodeView, Purpose, Snapshot, is_for_pending_pods},
     },
 };
 use karpenter_capi_planner::plan::{Opening, PlacedOn, Plan};
@@ -33,6 +33,7 @@ use crate::{
     flow::{Flow, request},
     nodeclaim::launcher::Launcher,
     outbox::{Message, Outbox},
+    pod_writes::PodWrites,
     protocol::{Action, ApiError, Call, Outcome, ReconcileKey},
     task::PlannerTask,
     view::{Change, View},
@@ -52,7 +53,6 @@ const BATCH_SPAN: Duration = Duration::from_secs(90);
 const NOMINATION_LIFETIME: Duration = Duration::from_secs(60);
 /// One idle tick also lets kube-scheduler see the last nomination before it sees the nodes open.
 const TICK: Duration = Duration::from_millis(250);
-/// Other calls must not queue behind thousands of nominations.
 const MAX_IN_FLIGHT: usize = 24;
 /// A scheduler that keeps retrying a pod keeps dropping its nomination, so plans are limited.
 const MAX_PLANS: u32 = 3;
@@ -91,8 +91,7 @@ pub struct Steering {
     /// How many plans were made since the last node came.
     plans: u32,
     nominations: BTreeMap<NamespacedName, Nomination>,
-    to_write: VecDeque<NamespacedName>,
-    in_flight: BTreeSet<NamespacedName>,
+    writes: PodWrites,
     /// Whether anything was being planned or written at the last tick.
     was_busy: bool,
     next_tick: Duration,
@@ -183,12 +182,7 @@ impl Steering {
                 self.plan_or_open(view, out, launcher, uptime.saturating_sub(*since), boot_time);
             }
         }
-        while self.in_flight.len() < MAX_IN_FLIGHT
-            && let Some(pod) = self.to_write.pop_front()
-        {
-            self.in_flight.insert(pod.clone());
-            out.queue.enqueue(ReconcileKey::Nomination(pod));
-        }
+        self.writes.start(out, MAX_IN_FLIGHT, ReconcileKey::Nomination);
     }
 
     /// The reserved nodes open together, once the claims of their batches have all come.
@@ -222,8 +216,7 @@ impl Steering {
             !claim.status.conditions.is_true(INITIALIZED)
                 && !claim.metadata.is_deleting()
                 && claim.metadata.created() <= created_by
-                && claim.metadata.annotations.contains(keys::PLANNED_PODS)
-                && !claim.metadata.annotations.contains(keys::REPLACES)
+                && is_for_pending_pods(claim)
                 && !self.knows(name)
                 && launcher.problem(name).is_none()
                 && !index.nodes_of(claim).iter().any(is_open)
@@ -247,7 +240,7 @@ impl Steering {
         if self.plans >= MAX_PLANS {
             self.needs_plan = false;
         }
-        let is_busy = self.is_planning || !self.to_write.is_empty() || !self.in_flight.is_empty();
+        let is_busy = self.is_planning || !self.writes.is_empty();
         let is_done = has_all_nodes && !self.was_busy && !is_busy && !self.needs_plan;
         self.was_busy = is_busy;
         if is_done || waited >= MAX_HOLD || !wants_steering(view) {
@@ -345,7 +338,7 @@ impl Steering {
                 let earlier = self.nominations.get(key).and_then(|it| it.own(pod)).cloned();
                 let nomination = Nomination { uid: pod.uid.clone(), node, earlier, expires_at };
                 self.nominations.insert(key.clone(), nomination);
-                self.to_write.push_back(key.clone());
+                self.writes.push(key.clone());
             }
         }
     }
@@ -360,18 +353,18 @@ impl Steering {
             }
             nomination.earlier = nomination.node.take();
             nomination.expires_at = uptime + NOMINATION_LIFETIME;
-            self.to_write.push_back(key.clone());
+            self.writes.push(key.clone());
             true
         });
     }
 
     pub fn reconcile_nomination(&mut self, view: &View, key: &NamespacedName) -> Flow {
-        if self.in_flight.contains(key)
+        if self.writes.is_turn_of(key)
             && let Some(call) = self.nomination_patch(view, key)
         {
             return request(call);
         }
-        self.in_flight.remove(key);
+        self.writes.skip(key);
         Ok(())
     }
 
@@ -400,15 +393,10 @@ impl Steering {
     }
 
     pub fn on_nomination_reply(&mut self, key: &NamespacedName, outcome: &Outcome) {
-        self.in_flight.remove(key);
-        match outcome {
-            Ok(_) | Err(ApiError { code: Some(404), .. }) => {}
-            Err(ApiError { code: Some(409), .. }) => {
-                self.nominations.remove(key);
-                self.needs_plan = true;
-            }
-            // The rest would fail too, as they do without the permission. The nodes open unsteered.
-            Err(_) => self.to_write.clear(),
+        self.writes.on_reply(key, outcome);
+        if let Err(ApiError { code: Some(409), .. }) = outcome {
+            self.nominations.remove(key);
+            self.needs_plan = true;
         }
     }
 }

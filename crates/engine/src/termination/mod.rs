@@ -31,7 +31,7 @@ use karpenter_capi_core::{
         keys,
         names::{ClaimName, NamespacedName, PoolName},
     },
-    state::fact::Claim,
+    state::{fact::Claim, snapshot::is_for_pending_pods},
 };
 use karpenter_capi_planner::disrupt::{
     budgets::DisruptionBudgets, cause::Cause, health::was_deleted_on_purpose, repair_brake::Brake,
@@ -265,11 +265,8 @@ impl Termination {
         nominated_until: Duration,
     ) -> Flow {
         let view = cx.view;
-        let annotations = &cx.claim.metadata.annotations;
-        let was_for_pods =
-            annotations.contains(keys::PLANNED_PODS) && !annotations.contains(keys::REPLACES);
-        let pool = view.index.pool_of(cx.claim).filter(|pool| pool.spec.replicas.is_none());
-        let wait = pool.and_then(|pool| pool.spec.disruption.consolidate_after.length());
+        let was_for_pods = is_for_pending_pods(cx.claim);
+        let wait = view.index.removes_unused_after(cx.claim);
         let wait = if view.index.is_unused_by_gang(cx.claim) { Some(Duration::ZERO) } else { wait };
         let (Some(wait), Some(registered), Some(active_since)) =
             (wait, cx.status.conditions.true_since(REGISTERED), view.activity.active_since())

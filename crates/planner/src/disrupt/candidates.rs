@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -35,7 +34,7 @@ use crate::disrupt::{
     Horizon, Reason,
     blocker::Ineligible,
     drift::{self, DriftCheck},
-    move_costs::JobWork,
+    move_costs::{Demand, JobWork},
     thresholds::{MinimumSaving, Thresholds},
 };
 
@@ -191,11 +190,8 @@ pub struct Candidates {
     pub next_eligible_at: Option<Timestamp>,
     /// The pods that are expected soon. Consolidation leaves room for them.
     pub expected_pods: Vec<PendingPod>,
-    /// For how long the demand for nodes has been about the same. This is `None` if nobody has
-    /// watched it.
-    pub steady_for: Option<Duration>,
-    /// Whether pods are leaving fast, so that some nodes are about to run dry.
-    pub is_shrinking: bool,
+    /// This is `None` if nobody has watched the workloads.
+    pub demand: Option<Demand>,
 }
 
 impl Candidates {

@@ -17,7 +17,7 @@ use crate::{
     disrupt::{
         Move, Reason,
         blocker::{BlockedCandidate, Blocker, ScoreRule},
-        candidates::{Candidate, Candidates, PoolTotal},
+        candidates::{Candidate, PoolTotal},
         move_costs::Pace,
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
@@ -233,8 +233,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     /// Returns `None` where boots are quick, or nobody has watched the workloads.
     fn pace(&self, nodes: &[&Candidate]) -> Option<Pace> {
         let boots = nodes.iter().filter_map(|node| self.simulation.slow_boots.get(&node.name()));
-        let Candidates { steady_for, is_shrinking, .. } = self.simulation.candidates;
-        Some(Pace { boot_time: *boots.max()?, steady_for: steady_for?, is_shrinking })
+        Some(Pace { boot_time: *boots.max()?, demand: self.simulation.candidates.demand? })
     }
 
     fn check_replacements_pay(&self, proposal: &Proposal) -> Result<(), Blocker> {

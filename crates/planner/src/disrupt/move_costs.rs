@@ -57,12 +57,20 @@ impl JobWork {
     }
 }
 
+/// How the demand for nodes has changed lately.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// For how long it has been about the same.
+    pub steady_for: Duration,
+    /// Whether pods are leaving fast, so that some nodes are about to run dry.
+    pub is_shrinking: bool,
+}
+
 /// How quickly nodes come, and how quickly the workloads change.
 #[derive(Clone, Copy)]
 pub struct Pace {
     pub boot_time: Duration,
-    pub steady_for: Duration,
-    pub is_shrinking: bool,
+    pub demand: Demand,
 }
 
 impl Pace {
@@ -75,16 +83,16 @@ impl Pace {
     /// How long a saving is expected to last. Workloads are taken to stay as they are for as long
     /// again as they have, and one boot more.
     pub fn horizon(self) -> Duration {
-        self.steady_for + self.boot_time
+        self.demand.steady_for + self.boot_time
     }
 
     /// The share of a pool's price that a move must save, for each share of its pods that it evicts.
     /// While pods are leaving, a node that is kept a little longer will have fewer to evict.
     pub fn needed_score(self) -> f64 {
-        if self.is_shrinking {
+        if self.demand.is_shrinking {
             return SCORE_WHILE_SHRINKING;
         }
-        let boots = self.steady_for.div_duration_f64(self.boot_time);
+        let boots = self.demand.steady_for.div_duration_f64(self.boot_time);
         SCORE_WHILE_CHANGING * (1.0 - boots / BOOTS_UNTIL_STEADY).max(0.0)
     }
 }

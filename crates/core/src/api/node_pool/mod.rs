@@ -3,6 +3,8 @@
 mod hash;
 mod validation;
 
+use std::time::Duration;
+
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -78,6 +80,14 @@ pub struct NodePoolSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub replicas: Option<i64>,
+}
+
+impl NodePoolSpec {
+    /// How long a node must be of no use before it goes. Returns `None` if the pool keeps such nodes,
+    /// as it is static or never consolidates.
+    pub fn removes_unused_after(&self) -> Option<Duration> {
+        self.disruption.consolidate_after.length().filter(|_| self.replicas.is_none())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,6 +1,6 @@
 //! Which NodePools and NodeClaims are ours, and what each pool owns.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{Index, claim_label, is_machine_of};
 use crate::{
@@ -50,6 +50,11 @@ impl Index {
 
     pub fn pool_of(&self, claim: &Claim) -> Option<&Arc<Pool>> {
         self.pools.get(claim.metadata.labels.value(keys::NODE_POOL)?)
+    }
+
+    /// How long the claim's node must be of no use before it goes, if it ever does.
+    pub fn removes_unused_after(&self, claim: &Claim) -> Option<Duration> {
+        self.pool_of(claim)?.spec.removes_unused_after()
     }
 
     /// The name of the pool that launched a claim, if no such pool exists any more.

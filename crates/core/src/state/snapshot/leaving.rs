@@ -31,6 +31,12 @@ pub fn is_forcibly_disrupted(claim: &Claim) -> bool {
     reason.is_some_and(|condition| [INTERRUPTED, UNHEALTHY].contains(&condition.reason.as_str()))
 }
 
+/// Whether the claim was launched for pods that had no node, and not to replace another.
+pub fn is_for_pending_pods(claim: &Claim) -> bool {
+    let annotations = &claim.metadata.annotations;
+    annotations.contains(keys::PLANNED_PODS) && !annotations.contains(keys::REPLACES)
+}
+
 /// Whether the node has been chosen to go because its pool is deleted or scaled down.
 pub fn is_retired(claim: &Claim) -> bool {
     [POOL_DELETED, SCALED_DOWN]

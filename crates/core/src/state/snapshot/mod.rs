@@ -16,7 +16,7 @@ use std::{
 
 pub use self::{
     gangs::{Gang, GangId},
-    leaving::{is_forcibly_disrupted, is_retired},
+    leaving::{is_for_pending_pods, is_forcibly_disrupted, is_retired},
     nodes::{SCHEDULER_PATIENCE, SERVED_AMOUNT, planned_pods},
     policy::{Gates, MinValuesPolicy, Policy, PreferencePolicy},
 };

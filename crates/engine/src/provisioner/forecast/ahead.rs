@@ -26,8 +26,8 @@ pub fn share_of_limit(planned: &PlannedClaim, snapshot: &Snapshot) -> f64 {
 pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<bool> {
     let expected = snapshot.pods.iter().filter(|pod| pod.role == Role::Expected).count();
     let without_room: usize = plan.claims.iter().map(|it| expected_pods_on(it, snapshot)).sum();
-    let enough = forecast.load.min_share_without_room() * expected as f64;
-    let is_too_early = !forecast.wants_nodes() || (without_room as f64) < enough;
+    let enough = forecast.expected.load.min_share_without_room() * expected as f64;
+    let is_too_early = !forecast.expected.wants_nodes() || (without_room as f64) < enough;
     // A small node for the last few pods can wait until there are more.
     let is_remainder = |planned: &PlannedClaim| {
         let mut of_pool = plan.claims.iter().filter(|other| other.pool == planned.pool);

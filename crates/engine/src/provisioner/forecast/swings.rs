@@ -20,13 +20,24 @@ fn levels(changes: &[i64]) -> impl Iterator<Item = i64> {
     std::iter::once(0).chain(earlier)
 }
 
+/// The most by which a level is below one that comes before it in this order.
+fn deepest_fall<'a>(levels: impl Iterator<Item = &'a i64>) -> i64 {
+    let falls = levels.scan(i64::MIN, |peak, level| {
+        *peak = *level.max(peak);
+        Some(*peak - level)
+    });
+    falls.max().unwrap_or(0)
+}
+
 /// How many replicas are likely to come back soon. A load that has fallen and risen again is taken to
 /// return to its recent peak, but by no more than it did before.
 pub fn returning(changes: &[i64], boot_time: Duration) -> usize {
     let levels: Vec<_> = levels(changes).collect();
     let highest = |levels: &[i64]| levels.iter().copied().max().unwrap_or(0);
-    let depth = |at: usize| highest(&levels[..=at]).min(highest(&levels[at..])) - levels[at];
-    let deepest_trough = (0..levels.len()).map(depth).max().unwrap_or(0);
+    // A trough lies between the highest peak and a lower one, on either side of it.
+    let top = (0..levels.len()).max_by_key(|at| levels[*at]).unwrap_or(0);
+    let deepest_trough =
+        deepest_fall(levels[..top].iter()).max(deepest_fall(levels[top..].iter().rev()));
     let held = intervals_in(boot_time * BOOTS_HELD);
     let below_peak = highest(&levels[..levels.len().min(held)]);
     below_peak.min(deepest_trough) as usize
