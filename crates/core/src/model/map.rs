@@ -6,6 +6,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Text;
 
+/// A map with more entries than this is searched by bisection.
+const MAX_SCANNED: usize = 40;
+
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SortedMap<V>(Vec<(Text, V)>);
 
@@ -21,11 +24,15 @@ impl<V> SortedMap<V> {
     }
 
     pub fn get(&self, key: &str) -> Option<&V> {
+        // Most keys differ in length, which is far quicker to see than which of two sorts first.
+        if self.0.len() <= MAX_SCANNED {
+            return self.0.iter().find(|(existing, _)| existing == key).map(|(_, value)| value);
+        }
         self.position(key).ok().map(|index| &self.0[index].1)
     }
 
     pub fn contains(&self, key: &str) -> bool {
-        self.position(key).is_ok()
+        self.get(key).is_some()
     }
 
     pub fn insert(&mut self, key: impl Into<Text>, value: V) {

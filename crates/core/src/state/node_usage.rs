@@ -28,6 +28,7 @@ pub struct NodeUsage {
     pub reschedulable: usize,
     /// The sum of the reschedulable pods' eviction costs. A negative cost counts as zero.
     pub eviction_cost: f64,
+    pub has_job_pods: bool,
     pub(super) volume_claims: BTreeSet<NamespacedName>,
 }
 
@@ -44,6 +45,7 @@ impl NodeUsage {
             if pod.owner_kind == OwnerKind::Node {
                 usage.used_by_static_pods.add(&pod.shape.requests);
             }
+            usage.has_job_pods |= pod.owner_kind == OwnerKind::Job;
             if pod.is_reschedulable() {
                 usage.reschedulable += 1;
                 usage.eviction_cost += f64::from(pod.eviction_cost.max(0.0));

@@ -137,35 +137,17 @@ impl<'p, 'a> Frontiers<'p, 'a> {
 
 /// The frontier of those `offers` that the quotas still allow.
 pub fn affordable(problem: &Problem, offers: &TargetSet, balance: &QuotaBalance) -> Frontier {
-    let is_as_good = |one: TargetId, other: TargetId| {
-        fits(problem.free.at(other), problem.free.at(one))
-            && problem.draw(one).is_none_or(|own| {
-                let others = problem.draw(other).filter(|it| it.commitment == own.commitment);
-                others.is_some_and(|others| own.amount <= others.amount)
-            })
-    };
-    let mut frontier: Vec<TargetId> = Vec::new();
-    for offer in problem.targets.offers_in(offers) {
-        if !problem.quotas.affords(balance, offer) {
-            continue;
-        }
-        let free = problem.free.at(offer);
-        let holds_daemons = free.iter().all(|amount| *amount >= 0);
-        // Offers come cheapest first, so none that is already kept costs more than this one.
-        if holds_daemons && !frontier.iter().rev().any(|kept| is_as_good(*kept, offer)) {
-            frontier.retain(|kept| {
-                problem.price(*kept) < problem.price(offer) || !is_as_good(offer, *kept)
-            });
-            frontier.push(offer);
-        }
-    }
-    let option = |offer: TargetId| PackingOption {
+    let Problem { targets, quotas, .. } = problem;
+    let allowed =
+        targets.set_of(targets.offers_in(offers).filter(|it| quotas.affords(balance, *it)));
+    let undominated = problem.undominated(&allowed);
+    let option = |&offer: &TargetId| PackingOption {
         offer,
         price: problem.price(offer).per_hour() + NODE_SURCHARGE,
         draw: problem.draw(offer),
         capacity: capacity_under_min_values(problem, offer, offers),
     };
-    frontier.into_iter().map(option).collect()
+    undominated.iter().map(option).collect()
 }
 
 /// The offer's free capacity, cut down to what its closest alternatives hold too. A node that is

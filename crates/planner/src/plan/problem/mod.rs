@@ -30,8 +30,9 @@ pub mod topology;
 mod windows;
 
 use std::{
-    cell::OnceCell,
+    cell::{OnceCell, RefCell},
     collections::{BTreeMap, BTreeSet},
+    rc::Rc,
     sync::Arc,
 };
 
@@ -71,6 +72,8 @@ pub struct Problem<'a> {
     /// Each pool's offers, in the order of the snapshot's pools.
     pub offers_by_pool: Vec<TargetSet>,
     offer_lists: OnceCell<Vec<Vec<TargetId>>>,
+    /// By the number of a set of offers. The trials of one search ask for the same few sets.
+    undominated: RefCell<FxHashMap<u32, Rc<[TargetId]>>>,
     /// A partition is a set of one pool's offers that no topology rule can tell apart. A planned
     /// node can change to another offer of its partition without changing any topology counter.
     pub partitions: Vec<TargetSet>,
@@ -155,6 +158,7 @@ impl<'a> Problem<'a> {
             offers_by_weight,
             offers_by_pool,
             offer_lists: OnceCell::new(),
+            undominated: RefCell::default(),
             partitions,
             partition_indexes,
             bound_pod_counters,
@@ -182,6 +186,35 @@ impl<'a> Problem<'a> {
     pub fn offer_lists(&self) -> &[Vec<TargetId>] {
         let list = |offers| self.targets.offers_in(offers).collect();
         self.offer_lists.get_or_init(|| self.offers_by_pool.iter().map(list).collect())
+    }
+
+    /// Those of the `offers` that no other is as good as, cheapest first.
+    pub fn undominated(&self, offers: &TargetSet) -> Rc<[TargetId]> {
+        let mut known = self.undominated.borrow_mut();
+        known.entry(offers.id()).or_insert_with(|| self.drop_dominated(offers).into()).clone()
+    }
+
+    fn drop_dominated(&self, offers: &TargetSet) -> Vec<TargetId> {
+        let is_as_good = |one: TargetId, other: TargetId| {
+            fits(self.free.at(other), self.free.at(one))
+                && self.draw(one).is_none_or(|own| {
+                    let others = self.draw(other).filter(|it| it.commitment == own.commitment);
+                    others.is_some_and(|others| own.amount <= others.amount)
+                })
+        };
+        let mut frontier: Vec<TargetId> = Vec::new();
+        for offer in self.targets.offers_in(offers) {
+            let free = self.free.at(offer);
+            let holds_daemons = free.iter().all(|amount| *amount >= 0);
+            // Offers come cheapest first, so none that is already kept costs more than this one.
+            if holds_daemons && !frontier.iter().rev().any(|kept| is_as_good(*kept, offer)) {
+                frontier.retain(|kept| {
+                    self.price(*kept) < self.price(offer) || !is_as_good(offer, *kept)
+                });
+                frontier.push(offer);
+            }
+        }
+        frontier
     }
 
     /// What the search minimizes. It need not be the offer's list price.
@@ -316,7 +349,7 @@ fn partition_offers(
     let distinct = topology.distinct_scopes();
     let partitions: Vec<_> = by_pool
         .iter()
-        .flat_map(|offers| topology.split(targets, offers, distinct.iter().copied()))
+        .flat_map(|offers| topology.split(targets, offers, distinct.iter().copied()).to_vec())
         .collect();
     let mut indexes = vec![0; targets.offers.len()];
     for (index, partition) in partitions.iter().enumerate() {

@@ -6,7 +6,7 @@
 //! `TopologyGroup`. A [`TopologyRule`] says what the count must be where a pod goes. The counts
 //! themselves are in the ledger.
 
-use std::rc::Rc;
+use std::{cell::RefCell, rc::Rc};
 
 use indexmap::{IndexMap, IndexSet};
 use karpenter_capi_core::{
@@ -30,7 +30,9 @@ use super::{
 pub type CounterId = usize;
 
 /// The ids of a label column and of a set of targets. Together they identify a set of domains.
-pub type DomainsKey = (usize, u32);
+type DomainsKey = (usize, u32);
+/// The numbers of a set of targets, and of the columns and eligible sets that split it.
+type SplitKey = (u32, Vec<usize>, Vec<u32>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum CountedPods {
@@ -103,6 +105,7 @@ pub struct Topology<'a> {
     /// The host ports of all pods, bound or pending.
     host_ports: IndexSet<&'a HostPort>,
     domains_cache: FxHashMap<DomainsKey, Rc<[usize]>>,
+    splits: RefCell<FxHashMap<SplitKey, Rc<[TargetSet]>>>,
 }
 
 impl<'a> Topology<'a> {
@@ -115,6 +118,7 @@ impl<'a> Topology<'a> {
             anti_affinity_terms: FxHashMap::default(),
             host_ports: IndexSet::new(),
             domains_cache: FxHashMap::default(),
+            splits: RefCell::default(),
         }
     }
 
@@ -284,7 +288,7 @@ impl<'a> Topology<'a> {
         targets: &Targets,
         set: &TargetSet,
         counters: impl Iterator<Item = CounterId>,
-    ) -> Vec<TargetSet> {
+    ) -> Rc<[TargetSet]> {
         let mut columns = IndexMap::new();
         let mut eligible_sets = IndexSet::new();
         for counter in counters {
@@ -293,11 +297,18 @@ impl<'a> Topology<'a> {
                 eligible_sets.insert(eligible);
             }
         }
-        targets.split_by(set, |target: TargetId| {
+        let cell_of = |target: TargetId| {
             let domains = columns.values().map(|column| column.domain(target));
             let eligibility =
                 eligible_sets.iter().map(|eligible| eligible.contains(target).then_some(0));
             domains.chain(eligibility).collect::<SmallVec<[_; 4]>>()
-        })
+        };
+        let key = (
+            set.id(),
+            columns.keys().copied().collect(),
+            eligible_sets.iter().map(|eligible| eligible.id()).collect(),
+        );
+        let mut splits = self.splits.borrow_mut();
+        splits.entry(key).or_insert_with(|| targets.split_by(set, cell_of).into()).clone()
     }
 }

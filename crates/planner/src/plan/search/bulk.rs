@@ -6,7 +6,7 @@
 //! 3. The placements are replayed on the real ledger in the order of step 1, which is an order that
 //!    satisfies the topology rules. A pod that the ledger refuses stays unplaced.
 
-use std::{cmp::Reverse, rc::Rc};
+use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
@@ -17,11 +17,7 @@ use super::{
 use crate::plan::{
     ledger::{Ledger, NodeId, RelaxedPod},
     pack::{self, Effort, Frontiers, Launchable, PodSet, PodSetId},
-    problem::{
-        PodClassId, Problem,
-        targets::TargetSet,
-        topology::{CountTest, CounterScope, DomainsKey},
-    },
+    problem::{PodClassId, Problem, targets::TargetSet, topology::CountTest},
 };
 
 /// Returns whether any pod was placed.
@@ -103,8 +99,6 @@ struct DomainAssigner<'p, 'a> {
     frontiers: Frontiers<'p, 'a>,
     /// The nodes that have room for at least the smallest requests.
     nodes_with_room: Vec<NodeId>,
-    /// A cache of how sets of allowed targets divide into cells.
-    splits: FxHashMap<(TargetSet, Vec<DomainsKey>), Rc<[TargetSet]>>,
     /// The cells of the classes that are waiting for another turn.
     saved_cells: FxHashMap<RelaxedPod, Vec<TopologyCell>>,
     /// How many pods of all classes need a new node in each cell.
@@ -136,27 +130,11 @@ impl<'p, 'a> DomainAssigner<'p, 'a> {
             problem,
             frontiers: Frontiers::new(problem, ledger.balance.clone()),
             nodes_with_room,
-            splits: FxHashMap::default(),
             saved_cells: FxHashMap::default(),
             pods_in_cell: FxHashMap::default(),
             pod_sets: Vec::new(),
             assignments: Vec::new(),
         }
-    }
-
-    /// The pod's allowed targets, divided into cells.
-    fn split(&mut self, pod: RelaxedPod) -> Rc<[TargetSet]> {
-        let problem = self.problem;
-        let Problem { targets, topology, .. } = problem;
-        let allowed = &pod.constraints(problem).allowed;
-        let domains_keys = pod.related_counters(problem).filter_map(|counter| {
-            match &topology.counters[counter].scope {
-                CounterScope::Domain { column, eligible } => Some((column.id, eligible.id())),
-                CounterScope::Node => None,
-            }
-        });
-        let split = || topology.split(targets, allowed, pod.related_counters(problem)).into();
-        self.splits.entry((allowed.clone(), domains_keys.collect())).or_insert_with(split).clone()
     }
 
     fn launchable(
@@ -175,7 +153,9 @@ impl<'p, 'a> DomainAssigner<'p, 'a> {
 
     /// The pod's cells, with the best one to launch in first.
     fn cells(&mut self, ledger: &Ledger, pod: RelaxedPod) -> Vec<TopologyCell> {
-        let split = self.split(pod);
+        let Problem { targets, topology, .. } = self.problem;
+        let allowed = &pod.constraints(self.problem).allowed;
+        let split = topology.split(targets, allowed, pod.related_counters(self.problem));
         let mut cells = Vec::with_capacity(split.len());
         for targets in split.iter() {
             let in_cell = |node: &NodeId| targets.contains(ledger.node(*node).target);
