@@ -15,8 +15,8 @@ use serde_json::Value;
 use super::{
     World,
     apps::{App, GRACE_SECONDS, Owner, TEAM, Toleration},
-    kind_of,
-    machines::{Vm, VmState},
+    clock_at, kind_of,
+    machines::{Vm, VmState, allocatable},
     pods::Pod,
     store::is_deleting,
     witness::{EvictedPod, Removal, RemovalCause},
@@ -27,6 +27,7 @@ use crate::objects::name;
 const TOLERATION: Duration = Duration::from_secs(600);
 const RECOVERY: Duration = Duration::from_secs(90);
 const MIN_TIMEOUT: Duration = Duration::from_secs(600);
+const MIN_SPARE_TIME: Duration = Duration::from_secs(30);
 const PLAN_INTERVAL: Duration = Duration::from_secs(10);
 /// Times are stored in whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
@@ -350,25 +351,39 @@ impl World {
         Ok(RemovalCause::Failed)
     }
 
-    /// Whether the VM has not joined yet, and every pod that it could take has another node coming.
+    /// Whether the VM is still booting, and each pod that it could take has room on another node.
     fn is_spare(&self, node: &str, vm: &Vm) -> bool {
-        let Some(pool) = self.store.find("NodePool", "", &vm.pool) else { return false };
-        let team = text(&pool["spec"]["template"]["metadata"]["labels"][TEAM]);
-        let could_use_it = |pod: &Pod| {
-            let app = self.workloads.app_of(pod);
+        let joined_at = self
+            .store
+            .find("Node", "", node)
+            .and_then(|it| clock_at(&it["metadata"]["creationTimestamp"]));
+        let is_booting = joined_at.is_none_or(|at| self.may_be_unseen(Some(&(at + ROUNDING))));
+        let Some(claim) = self.claim_on(node) else { return false };
+        let has_other_node = |pod: &Pod| {
+            let mut others = self.store.all("NodeClaim").filter(|it| !is_deleting(it));
+            others.any(|other| node_of(other) != node && self.has_room_for(other, pod))
+        };
+        let needs_it = |pod: &Pod| {
             pod.node.is_none()
                 && !self.may_be_unseen(Some(&(pod.created + PLAN_INTERVAL)))
-                && (app.team.is_none() || app.team.as_deref() == team)
-                && pod.demand.iter().zip(vm.size).all(|(demand, size)| *demand <= size)
+                && self.has_room_for(claim, pod)
+                && !has_other_node(pod)
         };
-        let is_coming = |claim: &Rc<Value>| {
-            node_of(claim) != node && !is_deleting(claim) && !self.has_served(node_of(claim))
-        };
-        !self.has_served(node)
-            && self.workloads.on(node).next().is_none()
+        is_booting
+            && self.clock >= vm.machine_created + MIN_SPARE_TIME
             && self.consolidates(&vm.pool)
-            && (!self.workloads.pods.values().any(could_use_it)
-                || self.store.all("NodeClaim").any(is_coming))
+            && !self.workloads.pods.values().any(needs_it)
+    }
+
+    /// Whether the pod may run on the claim's node, beside the pods that are there.
+    fn has_room_for(&self, claim: &Value, pod: &Pod) -> bool {
+        let Some(mut free) = allocatable(claim) else { return false };
+        for (_, other) in self.workloads.on(node_of(claim)) {
+            free = [0, 1].map(|at| free[at] - other.demand[at]);
+        }
+        let team = self.workloads.app_of(pod).team.as_deref();
+        (team.is_none() || team == text(&claim["metadata"]["labels"][TEAM]))
+            && pod.demand.iter().zip(free).all(|(demand, free)| *demand <= free)
     }
 
     /// The engine's first act against a node.

@@ -87,6 +87,8 @@ pub enum Sabotage {
     StripFinalizers,
     /// No node ever stops looking drifted.
     ForgetTemplates,
+    /// A pod that waits looks as if it had failed.
+    ForgetWaitingPods,
 }
 
 impl Sabotage {
@@ -96,6 +98,9 @@ impl Sabotage {
             (Self::HideProtections, "Pod") => object["metadata"]["annotations"] = json!({}),
             (Self::InflateNodes, "Node") => {
                 object["status"]["allocatable"] = json!({"cpu": 99, "memory": "1Ti", "pods": 110});
+            }
+            (Self::ForgetWaitingPods, "Pod") if object["spec"]["nodeName"] == "" => {
+                object["status"]["phase"] = "Failed".into();
             }
             (Self::HidePause, "Cluster") => object["spec"]["paused"] = false.into(),
             (Self::ForgetTemplates, "NodeClaim") => {

@@ -92,8 +92,8 @@ pub fn cluster_annotations(namespace: &str) -> Value {
     json!({keys::CLUSTER_NAME: "demo", keys::CLUSTER_NAMESPACE: namespace})
 }
 
-/// A Node's allocatable CPU and memory, in thousandths.
-fn allocatable(node: &Value) -> Option<[i64; 2]> {
+/// The CPU and memory that a Node or a NodeClaim offers, in thousandths.
+pub fn allocatable(node: &Value) -> Option<[i64; 2]> {
     let amount =
         |resource: &str| text(&node["status"]["allocatable"][resource])?.parse::<Amount>().ok();
     Some([amount("cpu")?.0, amount("memory")?.0])

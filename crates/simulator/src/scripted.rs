@@ -6,7 +6,7 @@ use std::{rc::Rc, time::Duration};
 use karpenter_capi_engine::protocol::Call;
 use serde_json::Value;
 
-use super::{App, RunKind, Step, World};
+use super::{App, RunKind, Sabotage, Step, World};
 use crate::{CloudSettings, objects::name};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -142,6 +142,10 @@ impl World {
 
     pub fn cloud(&mut self) -> &mut CloudSettings {
         &mut self.cloud.settings
+    }
+
+    pub fn plant(&mut self, fault: Sabotage) {
+        self.sabotage = Some(fault);
     }
 
     /// From now on, changes to this kind take `lag` to reach the controllers.
