@@ -9,7 +9,7 @@ use karpenter_capi_engine::Settings;
 #[derive(Args)]
 pub struct ProvisioningFlags {
     /// The longest time for which pending pods are collected into one batch before nodes are
-    /// planned for them.
+    /// planned for them. While the controller buys ahead, launches are up to 45s apart all the same.
     #[arg(long, env, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     batch_max_duration: Duration,
     /// A batch of pending pods ends early if no new pod arrives for this long.

@@ -57,6 +57,8 @@ pub struct Provisioning {
     pub next_at: Option<Duration>,
     pub refusals: u32,
     has_address: bool,
+    /// What CAPZ's own steps before the VM have taken. This is part of the boot time.
+    paused_for: Duration,
     /// When the VM's creation ends, if Azure has accepted it.
     created_at: Option<Duration>,
     /// The error with which that creation ends.
@@ -191,6 +193,7 @@ impl Capz {
             next_at: Some(now + paced(settings, PAUSE)),
             refusals: 0,
             has_address: false,
+            paused_for: Duration::ZERO,
             created_at: None,
             allocation_error: None,
         });
@@ -235,6 +238,7 @@ impl Capz {
         // An interface that outlasts the poll is found at the next pass.
         let is_slow = takes > POLL;
         let wait = if is_slow { POLL + PAUSE } else { takes };
+        it.paused_for = paced(settings, PAUSE + wait);
         it.enter(Stage::CreatingInterface { is_slow }, Some(now + paced(settings, wait)));
     }
 
@@ -245,7 +249,8 @@ impl Capz {
             Some(denial) => return refuse(settings, now, it, denial),
             None => {}
         }
-        it.created_at = Some(now + self.random.random_range(settings.boot_time.clone()));
+        let boot_time = self.random.random_range(settings.boot_time.clone());
+        it.created_at = Some(now + boot_time.saturating_sub(it.paused_for));
         it.enter(Stage::Accepted, Some(now + paced(settings, POLL)));
     }
 

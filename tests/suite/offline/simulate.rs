@@ -102,9 +102,9 @@ fn a_job_pays_for_its_boot_its_run_and_its_deletion() {
     let found = figures(&played, &["--boot-time=180s..181s"]);
     let counts = ["launched", "jobsDone", "evicted", "lostJobMinutes", "pendingPodMinutes"];
     assert_eq!(counts.map(|field| number(&found[field])), [1.0, 1.0, 0.0, 0.0, 3.0], "{found}");
-    // CAPZ adds 10 to 22 s to the boot. An empty node waits 15 s, and takes 50 to 60 s to delete.
+    // CAPZ's own steps are part of the boot. An empty node waits 15 s, and takes 50 to 60 s to delete.
     let billed_seconds = number(&found["bill"]) / 0.2 * 3600.0;
-    assert!((1440.0..1500.0).contains(&billed_seconds), "{billed_seconds}");
+    assert!((1440.0..1475.0).contains(&billed_seconds), "{billed_seconds}");
     assert!((number(&found["billOverFloor"]) - billed_seconds / 1200.0).abs() < 0.01, "{found}");
     assert_eq!(found, figures(&played, &["--boot-time=180s..181s"]));
     assert_eq!(figures(&played, &["--boot-time=7m"])["pendingPodMinutes"], 7);
@@ -168,14 +168,30 @@ fn buying_ahead_shortens_the_waits_of_a_ramp_and_costs_little_when_that_stops_de
     let mut steps = vec![at(0, deployment("web", 100, "1"))];
     steps.extend((1..=48).map(|step| at(600 + step * 10, deployment("web", 100 + step * 2, "1"))));
     let played = timeline(2400, setup(&[2, 4, 8, 16, 32]), steps);
-    let [ahead, plain] =
-        ["--buy-ahead=true", "--buy-ahead=false"].map(|it| figures(&played, &[it]));
-    let ratio = |field: &str| number(&ahead[field]) / number(&plain[field]);
-    assert!(
-        ratio("pendingPodMinutes") < 0.78 && ratio("launched") < 0.75 && ratio("bill") < 1.08,
-        "{:?}",
-        ["pendingPodMinutes", "launched", "bill"].map(ratio)
-    );
+    // No forecast helps the pods of the first five of the ramp's eight minutes.
+    let found = ratios(&played, "--buy-ahead=false", ["pendingPodMinutes", "launched", "bill"]);
+    let [waiting, launched, bill] = found;
+    assert!(waiting < 0.9 && launched < 0.65 && bill < 1.06, "{found:?}");
+}
+
+#[test]
+fn a_ramp_is_bought_ahead_also_where_each_node_holds_few_of_its_pods() {
+    let mut steps = vec![at(0, deployment("web", 100, "1"))];
+    steps.extend((1..=48).map(|step| at(600 + step * 10, deployment("web", 100 + step * 4, "1"))));
+    let played = timeline(1800, setup(&[2]), steps);
+    let [waiting] = ratios(&played, "--buy-ahead=false", ["pendingPodMinutes"]);
+    assert!(waiting < 0.85, "{waiting}");
+}
+
+#[test]
+fn a_node_that_is_large_for_its_cluster_is_launched_only_if_it_is_clearly_cheaper() {
+    // Two nodes of 32 CPUs cost 3.2.
+    for (price, launched) in [("3.1", 2), ("2.9", 1)] {
+        let mut objects = setup(&[32, 64]);
+        objects[0]["spec"]["instanceTypes"][1]["offerings"][0]["price"] = price.into();
+        let played = timeline(120, objects, vec![at(0, deployment("web", 64, "1"))]);
+        assert_eq!(figures(&played, &[])["launched"], launched, "at {price}");
+    }
 }
 
 #[test]

@@ -41,6 +41,8 @@ pub struct Batch {
     scheduler_wait: Option<SchedulerWait>,
     retry_at: Option<Duration>,
     closes_at_once: bool,
+    /// The next batch does not close before this, unless it closes at once.
+    gathers_until: Duration,
     /// When kube-scheduler last bound a pod that had been pending.
     last_binding: Option<Duration>,
     planning: Planning,
@@ -56,6 +58,10 @@ impl Batch {
     /// Skips the batching window, for pods whose node is about to be lost.
     pub fn close_at_once(&mut self) {
         self.closes_at_once = true;
+    }
+
+    pub(super) fn gather_until(&mut self, uptime: Duration) {
+        self.gathers_until = uptime;
     }
 
     pub fn await_scheduler(&mut self, uptime: Duration) {
@@ -99,6 +105,7 @@ impl Batch {
                 .min(extended.saturating_add(settings.batch_idle)),
             None => self.retry_at?,
         };
+        let due = due.max(self.gathers_until);
         let Some(wait) = self.scheduler_wait else { return Some(due) };
         Some(due.max(wait.deadline.min(wait.last_binding + SCHEDULER_IDLE)))
     }

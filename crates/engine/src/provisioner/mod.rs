@@ -189,6 +189,7 @@ impl Provisioner {
             }
         }
         snapshot.pods.extend(self.forecast.expected.to_plan().cloned());
+        snapshot.preferred_cpus = self.forecast.preferred_cpus(index);
         if snapshot.pods.is_empty()
             && snapshot.unsupported_pods.is_empty()
             && snapshot.gangs.is_empty()
@@ -329,6 +330,7 @@ impl Provisioner {
                 out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
             }
             out.draft(claim);
+            self.batch.gather_until(view.now.uptime + self.forecast.gathering_time());
         }
         drafted
     }

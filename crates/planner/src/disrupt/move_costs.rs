@@ -19,7 +19,7 @@ pub const SHORT_JOB: Duration = Duration::from_hours(1);
 /// What [`Pace::needed_score`] is while pods are leaving fast.
 const SCORE_WHILE_SHRINKING: f64 = 2.2;
 /// What it is just after any change, and after how many boots it has fallen to zero.
-const SCORE_WHILE_CHANGING: f64 = 1.3;
+const SCORE_WHILE_CHANGING: f64 = 1.6;
 const BOOTS_UNTIL_STEADY: f64 = 8.0;
 
 /// The pods of Jobs on one node. An evicted one starts again from the beginning.
@@ -33,6 +33,9 @@ pub struct JobWork {
 
 impl JobWork {
     pub fn on(index: &Index, node: &NodeRow, now: Timestamp) -> Option<Self> {
+        if !index.node_usage(&node.metadata.name).has_job_pods {
+            return None;
+        }
         let mut requests = Resources::default();
         let mut short_job = None;
         for (name, pod) in index.pods_on(&node.metadata.name) {

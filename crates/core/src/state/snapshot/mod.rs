@@ -184,6 +184,8 @@ pub struct Snapshot {
     pub gangs: Vec<Gang>,
     /// Plan as if every size that may have the right devices had them.
     pub trusts_guesses: bool,
+    /// A node with more CPUs than this is launched only if it is clearly cheaper than smaller ones.
+    pub preferred_cpus: Option<f64>,
     pub topology_keys: TopologyKeys,
     /// Whether some volume needs a VM with premium storage.
     pub has_premium_disks: bool,

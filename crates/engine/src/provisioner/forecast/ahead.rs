@@ -8,6 +8,11 @@ use super::Forecast;
 /// A node for expected pods alone takes a pool to at most this share of a limit. The rest is left for
 /// pods that were not expected.
 const MAX_SHARE_OF_LIMIT: f64 = 0.9;
+/// It must hold this share of the expected pods. Each small change in the forecast would otherwise buy
+/// a small node.
+const MIN_SHARE_OF_EXPECTED: f64 = 0.1;
+/// Once this share of them has no room, any node will do, since the pool may have no larger one.
+const URGENT_SHARE_WITHOUT_ROOM: f64 = 0.5;
 
 pub fn expected_pods_on(planned: &PlannedClaim, snapshot: &Snapshot) -> usize {
     planned.pods.iter().filter(|pod| snapshot.pods[**pod].role == Role::Expected).count()
@@ -28,10 +33,13 @@ pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<b
     let without_room: usize = plan.claims.iter().map(|it| expected_pods_on(it, snapshot)).sum();
     let enough = forecast.expected.load.min_share_without_room() * expected as f64;
     let is_too_early = !forecast.expected.wants_nodes() || (without_room as f64) < enough;
+    let is_urgent = without_room as f64 >= URGENT_SHARE_WITHOUT_ROOM * expected as f64;
+    let fewest_pods = if is_urgent { 0.0 } else { MIN_SHARE_OF_EXPECTED * expected as f64 };
     // A small node for the last few pods can wait until there are more.
     let is_remainder = |planned: &PlannedClaim| {
         let mut of_pool = plan.claims.iter().filter(|other| other.pool == planned.pool);
         of_pool.any(|other| other.pods.len() > 2 * planned.pods.len())
+            || (planned.pods.len() as f64) < fewest_pods
     };
     let is_postponed = |planned: &PlannedClaim| {
         is_only_for_expected_pods(planned, snapshot) && (is_too_early || is_remainder(planned))

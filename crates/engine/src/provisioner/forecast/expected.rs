@@ -107,6 +107,10 @@ impl Expected {
         self.growth.iter().chain(&self.swing).chain(&self.slack).chain(&self.rebound)
     }
 
+    pub fn are_coming(&self) -> bool {
+        !self.growth.is_empty() || !self.arrivals.is_empty()
+    }
+
     /// Whether a node may be launched for expected pods alone.
     pub fn wants_nodes(&self) -> bool {
         !self.growth.is_empty() || !self.slack.is_empty()
@@ -192,7 +196,7 @@ pub fn present_pods(index: &Index) -> usize {
 }
 
 /// What the pods that run or wait request, apart from those of DaemonSets.
-fn present_cpu(index: &Index) -> f64 {
+pub fn present_cpu(index: &Index) -> f64 {
     let usages = index.nodes.keys().map(|node| index.node_usage(node));
     let bound = usages.map(|it| it.used.amount(CPU).minus(it.used_by_daemons.amount(CPU)).0 as f64);
     let pending = index.pending.iter().filter_map(|name| index.pods.get(name));
@@ -213,15 +217,16 @@ fn slack(view: &View) -> Vec<PendingPod> {
         return Vec::new();
     }
     let index = &view.index;
-    let is_new = |pod: &&PodRow| view.now.wall < after(pod.created, SLACK_WINDOW);
-    let pending = index.pending.iter().filter_map(|name| index.pods.get(name)).filter(is_new);
+    let pending = index.pending.iter().filter_map(|name| index.pods.get(name).map(|it| (name, it)));
+    let new = pending.filter(|(_, pod)| view.now.wall < after(pod.created, SLACK_WINDOW));
     let (spreading, others): (Vec<_>, Vec<_>) =
-        pending.partition(|it| it.shape.must_spread_widely());
-    let cpu = |pods: &[&PodRow]| pods.iter().map(|pod| cpu_of(&pod.shape)).sum::<f64>();
+        new.partition(|(_, pod)| pod.shape.must_spread_widely());
+    let cpu = |pods: &[(_, &PodRow)]| pods.iter().map(|(_, pod)| cpu_of(&pod.shape)).sum::<f64>();
     let cpu_of_one = (cpu(&spreading) / spreading.len().max(1) as f64).max(1.0);
     let by_cpu = (cpu(&spreading) + cpu(&others)) * MAX_SLACK_CPU / cpu_of_one;
     let most = ((spreading.len() + others.len()) as f64 * MAX_SLACK).min(by_cpu);
     let count = (spreading.len().saturating_sub(SPREADING_WITHOUT_SLACK) / 2).min(most as usize);
-    let models = spreading.into_iter().filter_map(|pod| Some((Model::of(index, pod)?, 1)));
+    let models =
+        spreading.into_iter().filter_map(|(name, pod)| Some((Model::of(index, name, pod)?, 1)));
     copies(&models.collect::<Vec<_>>(), count)
 }

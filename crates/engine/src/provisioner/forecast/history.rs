@@ -38,7 +38,8 @@ const MODEL_INTERVALS: usize = 12;
 pub struct Model {
     pub identity: Arc<Identity>,
     pub shape: Arc<Shape>,
-    /// The NodePool in which the pod ran, if it found room at once.
+    pod: NamespacedName,
+    /// The NodePool in which the pod ran, once it has found room.
     pub pool: Option<PoolName>,
     /// Whether the pod runs to an end, as a Job's does, and is no replica of a service.
     pub is_task: bool,
@@ -49,18 +50,27 @@ pub struct Model {
 impl Model {
     /// Returns `None` for a pod with claims, since there is no telling where those will put the next,
     /// and for one of a gang.
-    pub fn of(index: &Index, pod: &PodRow) -> Option<Self> {
+    pub fn of(index: &Index, name: &NamespacedName, pod: &PodRow) -> Option<Self> {
         if !pod.shape.resource_claims.is_empty()
             || !pod.volume_claims.is_empty()
             || index.gangs.depending_on(pod).is_some()
         {
             return None;
         }
-        let node = pod.node().and_then(|name| index.nodes.get(name));
-        let pool = node.and_then(|node| node.metadata.labels.get(keys::NODE_POOL)).map(Into::into);
-        let (identity, shape) = (pod.identity.clone(), pod.shape.clone());
-        Some(Self { identity, shape, pool, is_task: !is_replica(pod), has_returned: false })
+        Some(Self {
+            identity: pod.identity.clone(),
+            shape: pod.shape.clone(),
+            pod: name.clone(),
+            pool: pool_of(index, pod),
+            is_task: !is_replica(pod),
+            has_returned: false,
+        })
     }
+}
+
+fn pool_of(index: &Index, pod: &PodRow) -> Option<PoolName> {
+    let node = index.nodes.get(pod.node()?)?;
+    node.metadata.labels.get(keys::NODE_POOL).map(Into::into)
 }
 
 #[derive(Default)]
@@ -158,12 +168,16 @@ impl History {
 
     pub fn close_interval(&mut self, view: &View, boot_time: Duration) {
         let index = &view.index;
+        let earlier = self.intervals.iter_mut().flat_map(|it| &mut it.came);
+        for (model, _) in earlier.filter(|(model, _)| model.pool.is_none()) {
+            model.pool = index.pods.get(&model.pod).and_then(|pod| pool_of(index, pod));
+        }
         let mut models = BTreeMap::new();
         for (name, as_created) in std::mem::take(&mut self.newest).into_values() {
             let pod = index.pods.get(&name).unwrap_or(&as_created);
             // More nodes are of no use to pods that do not run on those they got.
             if index.stuck_record(&name, pod).is_none() {
-                models.insert(index.workload_of(pod), Model::of(index, pod));
+                models.insert(index.workload_of(pod), Model::of(index, &name, pod));
             }
         }
         let mut interval = Interval::default();

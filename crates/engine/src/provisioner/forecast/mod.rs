@@ -16,6 +16,7 @@ use karpenter_capi_core::{
     model::{keys, names::PoolName},
     state::{
         boot_times::SLOW_BOOT,
+        index::Index,
         snapshot::{Role, Snapshot},
     },
 };
@@ -25,7 +26,7 @@ use karpenter_capi_planner::{
 };
 
 use self::{
-    expected::{Expected, present_pods},
+    expected::{Expected, present_cpu, present_pods},
     history::History,
 };
 use crate::{
@@ -38,12 +39,18 @@ use crate::{
 const MAX_LEAVING: f64 = 0.25;
 /// A fall is fast if it would take this share of the pods within one boot.
 const FAST_FALL: f64 = 0.45;
+/// While pods keep coming, launches are this share of a boot apart, or this long if that is less.
+const GATHERING_SHARE: f64 = 0.125;
+const MAX_GATHERING_TIME: Duration = Duration::from_secs(45);
+/// Nodes are preferred that have at most this share of the CPU that all pods request, or this many CPUs.
+const PREFERRED_SHARE: f64 = 0.08;
+const MIN_PREFERRED_CPUS: f64 = 32.0;
 
 #[derive(Default)]
 pub struct Forecast {
     history: History,
-    /// This outlasts the nodes that showed it.
-    boot_time: Duration,
+    /// This is `None` until a node has shown it, and then outlasts the nodes.
+    boot_time: Option<Duration>,
     pub expected: Expected,
     /// How many replicas will go within one boot.
     leaving: usize,
@@ -91,19 +98,17 @@ impl Forecast {
     }
 
     fn look_ahead(&mut self, view: &View) {
-        if let Some(boot_time) = view.index.boot_time(None, view.now.wall) {
-            self.boot_time = boot_time;
-        }
-        self.history.close_interval(view, self.boot_time);
-        if self.boot_time < SLOW_BOOT {
+        self.boot_time = view.index.boot_time(None, view.now.wall).or(self.boot_time);
+        self.history.close_interval(view, self.boot_time());
+        if self.boot_time() < SLOW_BOOT {
             return;
         }
         let present = present_pods(&view.index) as f64;
-        let fall = trend::fall(&self.history.replica_changes(), self.boot_time);
+        let fall = trend::fall(&self.history.replica_changes(), self.boot_time());
         self.leaving = fall.min(present * MAX_LEAVING) as usize;
         self.is_shrinking = fall > present * FAST_FALL;
         if view.settings.buys_ahead {
-            self.expected = Expected::from(&self.history, view, self.boot_time);
+            self.expected = Expected::from(&self.history, view, self.boot_time());
         }
     }
 
@@ -130,12 +135,29 @@ impl Forecast {
 
     /// Why pods are expected, if any are.
     pub fn reason(&self) -> Option<String> {
-        self.expected.reason(self.boot_time)
+        self.expected.reason(self.boot_time())
     }
 
     /// Whether boots are slow, and there are more pods than there were a moment ago.
     pub fn is_growing(&self) -> bool {
-        self.boot_time >= SLOW_BOOT && self.history.net_change(trend::LATEST) > 0
+        self.boot_time() >= SLOW_BOOT && self.history.net_change(trend::LATEST) > 0
+    }
+
+    /// The size up to which nodes are preferred, unless boots are known to be quick. Much would hang on
+    /// the boot of one node that is large for its cluster, and it cannot be given back in part.
+    pub fn preferred_cpus(&self, index: &Index) -> Option<f64> {
+        let are_boots_quick = self.boot_time.is_some_and(|it| it < SLOW_BOOT);
+        let share = present_cpu(index) / 1000.0 * PREFERRED_SHARE;
+        (!are_boots_quick).then_some(share.max(MIN_PREFERRED_CPUS))
+    }
+
+    /// How long pods are gathered after a launch. While they keep coming, a few seconds more are little
+    /// beside a boot, and make for fewer and larger nodes.
+    pub fn gathering_time(&self) -> Duration {
+        if !self.expected.are_coming() {
+            return Duration::ZERO;
+        }
+        self.boot_time().mul_f64(GATHERING_SHARE).min(MAX_GATHERING_TIME)
     }
 
     pub fn leaving(&self) -> usize {
@@ -143,7 +165,7 @@ impl Forecast {
     }
 
     pub fn boot_time(&self) -> Duration {
-        self.boot_time
+        self.boot_time.unwrap_or_default()
     }
 
     pub fn demand(&self, uptime: Duration) -> Demand {

@@ -7,7 +7,7 @@ pub const INTERVAL: Duration = Duration::from_secs(15);
 /// Growth is measured over this many intervals, and over twice as many.
 pub const LATEST: usize = 3;
 /// Growth is lowered by this many standard deviations, so that chance alone buys little.
-const CAUTION: f64 = 0.2;
+const CAUTION: f64 = 0.5;
 /// At most this many pods are expected for each that has come within the last boot.
 const MAX_LEVERAGE: f64 = 5.0;
 /// Room is kept for at most this share of the pods that have come lately, which is within
@@ -30,7 +30,7 @@ impl Load {
     /// whatever is bought is too much once the growth ends.
     fn lead(self) -> f64 {
         match self {
-            Self::Services => 0.65,
+            Self::Services => 0.55,
             Self::Tasks => 0.45,
         }
     }
@@ -39,7 +39,7 @@ impl Load {
     fn fill_window(self) -> f64 {
         match self {
             Self::Services => 0.3,
-            Self::Tasks => 0.48,
+            Self::Tasks => 0.4,
         }
     }
 
@@ -148,8 +148,8 @@ mod tests {
             ("nothing", &[], [0, 0, 0, 0]),
             ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
             ("a burst in two parts", &[(100, 0), (200, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
-            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [12, 8, 4, 0]),
-            ("a ramp", &[(10, 0); 8], [101, 70, 48, 0]),
+            ("a burst in a trickle", &[(300, 0), (1, 0), (1, 0), (0, 0)], [8, 7, 4, 0]),
+            ("a ramp", &[(10, 0); 8], [82, 67, 48, 0]),
             (
                 "a ramp that has stopped",
                 &[(0, 0), (0, 0), (0, 0), (10, 0), (10, 0), (10, 0)],

@@ -6,7 +6,7 @@
 use karpenter_capi_core::{
     api::catalog::CapacityType,
     catalog::{InstanceType, Offering, commitments::Scope},
-    model::price::Price,
+    model::{price::Price, quantity::CPU},
     state::snapshot::Snapshot,
 };
 
@@ -14,6 +14,8 @@ use karpenter_capi_core::{
 /// also while cover is plentiful, and a reservation is used before a savings plan, as Azure does.
 const RESERVATION_PERCENT: i64 = 3;
 const SAVINGS_PLAN_PERCENT: i64 = 4;
+/// A size counts as this much dearer each time that it is twice as large as is preferred.
+const CHARGE_PER_DOUBLING: f64 = 0.05;
 
 /// What a covered offer takes from a commitment.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,6 +47,13 @@ impl<'a> Costs<'a> {
         let learned = self.snapshot.launch_limits.spot_risks.of(&size.name, offering.zone.as_ref());
         let risk = i64::from(size.evicted_percent) * 100 + i64::from(learned);
         price + Price((price.0 / 10_000).saturating_mul(risk))
+    }
+
+    /// What is added to the price of a size that is larger than the snapshot prefers.
+    pub fn size_charge(&self, size: &InstanceType, price: Price) -> Price {
+        let Some(preferred) = self.snapshot.preferred_cpus else { return Price(0) };
+        let doublings = (size.capacity.amount(CPU).whole_units() as f64 / preferred).log2();
+        Price((price.0 as f64 * CHARGE_PER_DOUBLING * doublings.max(0.0)) as i64)
     }
 
     /// Each way to cover the offering, with what it then costs.

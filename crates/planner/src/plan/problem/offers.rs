@@ -252,7 +252,8 @@ pub fn enumerate<'a>(
                     generation,
                     offering,
                     list_price,
-                    price: costs.uncovered(instance_type, offering, list_price),
+                    price: costs.uncovered(instance_type, offering, list_price)
+                        + costs.size_charge(instance_type, list_price),
                     draw: None,
                     is_price_overlaid: change.is_some(),
                     overlay_capacity,

@@ -74,8 +74,8 @@ fn neither_a_burst_nor_a_rollout_nor_a_ramp_with_quick_boots_is_bought_ahead() {
 #[test]
 fn buying_ahead_leaves_the_last_of_a_limit_to_real_pods() {
     let mut world = with_slow_boots(json!({"limits": {"cpu": "40"}}));
-    grow(&mut world, 8);
-    assert!(bought_ahead(&world) > 0 && (28..=36).contains(&cpus(&world)), "{}", cpus(&world));
+    grow(&mut world, 11);
+    assert!(bought_ahead(&world) > 0 && (30..=36).contains(&cpus(&world)), "{}", cpus(&world));
 }
 
 #[test]
@@ -125,4 +125,49 @@ fn a_booting_node_is_cancelled_once_its_pods_are_gone_unless_its_pool_would_keep
         assert_eq!(left, usize::from(!is_cancelled), "{consolidate_after}");
         world.settle().unwrap();
     }
+}
+
+#[test]
+fn the_audit_notices_a_launch_that_is_cancelled_while_a_pod_needs_it() {
+    let mut world = with_slow_boots(json!({}));
+    world.deploy(App { demand: [7000, 1000], ..App::new("burst", 1) });
+    world.run_for(seconds(30)).unwrap();
+    world.plant(Sabotage::ForgetWaitingPods);
+    for pod in world.list("Pod") {
+        world.patch(
+            "Pod",
+            objects::name(&pod),
+            &json!({"metadata": {"labels": {"seen": "again"}}}),
+        );
+    }
+    let broken = world.run_for(minutes(2)).unwrap_err();
+    assert!(broken.contains("nothing was wrong with it"), "{broken}");
+}
+
+#[test]
+fn while_pods_keep_coming_launches_are_an_eighth_of_a_boot_apart() {
+    let mut world = with_slow_boots(json!({}));
+    grow(&mut world, 8);
+    let mut launches = Vec::new();
+    for _ in 0..40 {
+        world.change_app("web", |app| app.replicas += 2);
+        let before = world.list("NodeClaim").len();
+        world.run_for(seconds(3)).unwrap();
+        if world.list("NodeClaim").len() > before {
+            launches.push(world.now());
+        }
+    }
+    let gaps: Vec<_> = launches.windows(2).map(|pair| (pair[1] - pair[0]).as_secs()).collect();
+    assert!(gaps.len() >= 2 && gaps.iter().all(|gap| (20..=45).contains(gap)), "{gaps:?}");
+}
+
+#[test]
+fn replicas_that_come_back_to_their_peak_are_expected_to_do_so_again() {
+    let mut world = with_slow_boots(json!({}));
+    for replicas in [40, 4, 40, 4] {
+        world.change_app("web", |app| app.replicas = replicas);
+        world.run_for(minutes(4)).unwrap();
+    }
+    let expecting = condition(&world, "NodePool", "default", "ExpectingPods");
+    assert!(text(&expecting["message"]).contains("returning to a recent peak"), "{expecting}");
 }
