@@ -284,7 +284,7 @@ impl Provisioner {
             let unplaced: BTreeSet<_> = plan.unplaced.iter().map(|(pod, _)| pod).collect();
             spare.retain(|claim| !self.waiting_for(claim).any(|pod| unplaced.contains(pod)));
         }
-        self.spare_claims.review(view, out, spare);
+        self.spare_claims.review(view, out, plan, spare);
     }
 
     /// Returns the name of each of the plan's claims that was drafted.

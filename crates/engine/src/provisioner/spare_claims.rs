@@ -59,11 +59,16 @@ pub fn unused_by(plan: &Plan, snapshot: &Snapshot) -> BTreeSet<ClaimName> {
     let mut booting: BTreeMap<_, _> =
         snapshot.nodes.iter().enumerate().filter(|(_, view)| view.node.is_none()).collect();
     let pool_of = |at: usize| snapshot.nodes[at].labels.value(keys::NODE_POOL);
+    // Pods that exist are waiting for what the spare nodes of these pools take of a limit.
+    let is_full = |at: usize| pool_of(at).is_some_and(|pool| plan.full_pools.contains(pool));
     let mut awaited = BTreeMap::<_, BTreeSet<_>>::new();
     for (pod, place) in &plan.placements {
         let PlacedOn::Existing(at) = *place else { continue };
-        booting.remove(&at);
-        if !snapshot.nodes[at].is_initialized && snapshot.pods[*pod].role == Role::Waiting {
+        let role = snapshot.pods[*pod].role;
+        if role != Role::Expected || !is_full(at) {
+            booting.remove(&at);
+        }
+        if !snapshot.nodes[at].is_initialized && role == Role::Waiting && !is_full(at) {
             awaited.entry(pool_of(at)).or_default().insert(at);
         }
     }
@@ -75,13 +80,23 @@ pub fn unused_by(plan: &Plan, snapshot: &Snapshot) -> BTreeSet<ClaimName> {
 
 impl SpareClaims {
     /// `spare` are the claims that the latest plan has no use for.
-    pub(super) fn review(&mut self, view: &View, out: &mut Outbox, spare: BTreeSet<ClaimName>) {
+    pub(super) fn review(
+        &mut self,
+        view: &View,
+        out: &mut Outbox,
+        plan: &Plan,
+        spare: BTreeSet<ClaimName>,
+    ) {
         let uptime = view.now.uptime;
         let earlier = std::mem::take(self).since;
         self.due_until = uptime + VERDICT_VALIDITY;
         for name in spare {
-            let claim = view.index.claims.get(&name);
-            let Some(patience) = claim.and_then(|it| patience(&view.index, it)) else { continue };
+            let Some(claim) = view.index.claims.get(&name) else { continue };
+            let Some(mut patience) = patience(&view.index, claim) else { continue };
+            let pool = claim.metadata.labels.value(keys::NODE_POOL);
+            if pool.is_some_and(|pool| plan.full_pools.contains(pool)) {
+                patience = MIN_SPARE_TIME;
+            }
             let since = earlier.get(&name).copied().unwrap_or(uptime);
             if uptime >= since.saturating_add(patience) {
                 self.due.insert(name.clone());

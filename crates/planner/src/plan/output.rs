@@ -93,6 +93,8 @@ pub struct Plan {
     pub placements: Vec<(usize, PlacedOn)>,
     /// The pods that get no node, in name order.
     pub unplaced: Vec<(NamespacedName, Arc<Unschedulable>)>,
+    /// The pools in which a limit, a ceiling or a quota keeps a real pod from its node.
+    pub full_pools: BTreeSet<PoolName>,
     /// The pools whose own requirements leave no instance type, each with the reason.
     pub empty_pools: Vec<(PoolName, String)>,
     /// The placed pods whose nodes have yet to show that they have the right devices.
@@ -143,7 +145,11 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
         if ledger.unplaced[class] == 0 {
             continue;
         }
-        let why = Arc::new(unschedulable::explain(ledger, class));
+        let (why, full_pools) = unschedulable::explain(ledger, class);
+        if !classes[class].sample.role.is_only_room() {
+            plan.full_pools.extend(full_pools);
+        }
+        let why = Arc::new(why);
         let names = remaining_pods.map(|pod| snapshot.pods[pod].name.clone());
         plan.unplaced.extend(names.map(|name| (name, why.clone())));
     }

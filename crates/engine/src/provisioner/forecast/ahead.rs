@@ -42,7 +42,9 @@ pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<b
             || (planned.pods.len() as f64) < fewest_pods
     };
     let is_postponed = |planned: &PlannedClaim| {
-        is_only_for_expected_pods(planned, snapshot) && (is_too_early || is_remainder(planned))
+        let is_full = plan.full_pools.contains(&planned.pool);
+        is_only_for_expected_pods(planned, snapshot)
+            && (is_too_early || is_full || is_remainder(planned))
     };
     plan.claims.iter().map(is_postponed).collect()
 }

@@ -57,7 +57,13 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn from(history: &History, view: &View, boot_time: Duration) -> Self {
+    /// No growth is expected in the `full_pools`, where pods that exist wait for room under a limit.
+    pub fn from(
+        history: &History,
+        view: &View,
+        boot_time: Duration,
+        full_pools: &BTreeSet<PoolName>,
+    ) -> Self {
         let index = &view.index;
         let steps = history.steps();
         let changes = history.replica_changes();
@@ -69,7 +75,7 @@ impl Expected {
         };
         let growth = bounded(trend::growth(&steps, boot_time, load));
         let arrivals = bounded(trend::arrivals(&steps, boot_time, load));
-        let pods = copies_at_little_risk(index, &models, growth.max(arrivals));
+        let pods = copies_at_little_risk(index, full_pools, &models, growth.max(arrivals));
         // Counts alone would let many small pods vouch for a few large ones.
         let most_cpu = present_cpu(index) * load.max_share();
         let usual_cpu = history.usual_cpu() * pods.len() as f64;
@@ -85,7 +91,7 @@ impl Expected {
         let swing = swings::returning(&changes, boot_time).saturating_sub(growth.max(arrivals));
         if swing > 0 {
             let returned = history.returned_models();
-            expected.swing = copies_at_little_risk(index, &returned, swing);
+            expected.swing = copies_at_little_risk(index, full_pools, &returned, swing);
             models.extend(returned);
         }
         if !expected.is_empty() {
@@ -132,7 +138,7 @@ impl Expected {
         let seconds = boot_time.as_secs();
         (!parts.is_empty()).then(|| {
             format!(
-                "a node takes about {seconds}s to boot, so room is wanted for {}",
+                "a node takes about {seconds}s to boot, so the cluster wants room for {}",
                 parts.join(", and ")
             )
         })
@@ -162,18 +168,25 @@ fn copies(models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
 
 /// Those of the `count` pods whose room would be given back if they never came. A service's pods
 /// spread over the spare nodes, and a pool that removes only empty nodes then keeps those for good.
-fn copies_at_little_risk(index: &Index, models: &[(Model, u32)], count: usize) -> Vec<PendingPod> {
-    let is_given_back = |model: &Model| {
+fn copies_at_little_risk(
+    index: &Index,
+    full_pools: &BTreeSet<PoolName>,
+    models: &[(Model, u32)],
+    count: usize,
+) -> Vec<PendingPod> {
+    let is_safe = |model: &Model| {
         let mut pools =
             index.pools.iter().filter(|(name, _)| model.pool.as_ref().is_none_or(|it| it == *name));
-        pools.any(|(_, pool)| {
+        pools.any(|(name, pool)| {
             let repacks =
                 pool.spec.disruption.consolidation_policy != ConsolidationPolicy::WhenEmpty;
-            pool.spec.removes_unused_after().is_some() && (repacks || model.is_task)
+            let gives_back =
+                pool.spec.removes_unused_after().is_some() && (repacks || model.is_task);
+            gives_back && !full_pools.contains(name)
         })
     };
     let total = |models: &[(Model, u32)]| models.iter().map(|it| it.1 as usize).sum::<usize>();
-    let safe: Vec<_> = models.iter().filter(|(model, _)| is_given_back(model)).cloned().collect();
+    let safe: Vec<_> = models.iter().filter(|(model, _)| is_safe(model)).cloned().collect();
     copies(&safe, count * total(&safe) / total(models).max(1))
 }
 

@@ -88,6 +88,8 @@ struct Interval {
 pub struct History {
     /// By how many pods each workload has changed in the open interval. Bare pods are one workload.
     changes: BTreeMap<Option<Workload>, i64>,
+    /// The workloads whose growth was left for this interval, as none of their pods had come yet.
+    deferred: BTreeSet<Option<Workload>>,
     /// The last pod that each pod's owner has made in the open interval.
     newest: BTreeMap<Option<Workload>, (NamespacedName, PodRow)>,
     /// The latest comes first. It is empty once nothing has changed for several boots.
@@ -181,7 +183,14 @@ impl History {
             }
         }
         let mut interval = Interval::default();
+        let deferred = std::mem::take(&mut self.deferred);
         for (workload, change) in std::mem::take(&mut self.changes) {
+            // A Deployment's pods come a moment after its replicas have changed.
+            if change > 0 && !models.contains_key(&workload) && !deferred.contains(&workload) {
+                self.deferred.insert(workload.clone());
+                self.changes.insert(workload, change);
+                continue;
+            }
             let count = u32::try_from(change.unsigned_abs()).unwrap_or(u32::MAX);
             if has_replicas(workload.as_ref()) {
                 interval.replicas += change;

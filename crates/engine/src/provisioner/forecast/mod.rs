@@ -57,6 +57,8 @@ pub struct Forecast {
     is_shrinking: bool,
     /// The pools in which the expected pods would run.
     pools: BTreeSet<PoolName>,
+    /// The pools that have no room under their limits for a pod that exists.
+    full_pools: BTreeSet<PoolName>,
     next_update: Duration,
 }
 
@@ -84,6 +86,9 @@ impl Forecast {
         let had_pods = !std::mem::take(&mut self.expected).is_empty();
         self.leaving = 0;
         self.is_shrinking = false;
+        if view.index.pending.is_empty() {
+            self.full_pools.clear();
+        }
         if self.next_alarm(view).is_some() {
             self.look_ahead(view);
         }
@@ -108,12 +113,13 @@ impl Forecast {
         self.leaving = fall.min(present * MAX_LEAVING) as usize;
         self.is_shrinking = fall > present * FAST_FALL;
         if view.settings.buys_ahead {
-            self.expected = Expected::from(&self.history, view, self.boot_time());
+            self.expected = Expected::from(&self.history, view, self.boot_time(), &self.full_pools);
         }
     }
 
     /// Pods that had to wait for their nodes have shown no pool, so the plan says where their like go.
     pub fn on_plan(&mut self, snapshot: &Snapshot, plan: &Plan) {
+        self.full_pools.clone_from(&plan.full_pools);
         for (pod, place) in &plan.placements {
             if snapshot.pods[*pod].role != Role::Expected {
                 continue;

@@ -22,18 +22,28 @@ pub fn applies(start: &Ledger) -> bool {
     nodes.iter().any(|node| !node.is_initialized) && pods as usize * nodes.len() <= MAX_TRIES
 }
 
-/// Returns a cheaper plan than `ledger`, if packing by best fit from `start` finds one.
+/// Whether a pod is left over that does not only stand for room.
+fn leaves_real_pods(ledger: &Ledger) -> bool {
+    let mut classes = ledger.problem.classes.iter().zip(&ledger.unplaced);
+    classes.any(|(class, count)| *count > 0 && !class.sample.role.is_only_room())
+}
+
+/// Returns a better plan than `ledger`, if packing by best fit from `start` finds one. It is cheaper, or
+/// it has a place for the pods that `ledger` leaves over.
 pub fn improve<'p, 'a>(
     start: &Ledger<'p, 'a>,
     ledger: &Ledger,
     classes: &[PodClassId],
 ) -> Option<Ledger<'p, 'a>> {
-    ledger.new_nodes().next()?;
+    if ledger.new_nodes().next().is_none() && !leaves_real_pods(ledger) {
+        return None;
+    }
     let mut other = start.clone();
     place(&mut other, classes);
     place_all(&mut other, classes, Effort::Quick);
     let is_complete = other.unplaced.iter().all(|count| *count == 0);
-    (is_complete && other.price() < ledger.price()).then_some(other)
+    let is_cheaper = is_complete && other.price() < ledger.price();
+    (is_cheaper || leaves_real_pods(ledger) && !leaves_real_pods(&other)).then_some(other)
 }
 
 /// Places the pods that fit an existing node with all their preferences. `classes` has the hardest

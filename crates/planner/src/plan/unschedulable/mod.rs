@@ -56,19 +56,25 @@ impl fmt::Display for Unschedulable {
 }
 
 /// Why no pool launches a node for the unplaced pods of `class`, given the finished ledger.
-pub fn explain(ledger: &Ledger, class: PodClassId) -> Unschedulable {
+/// It also returns the pools that would launch one but for a limit, a ceiling or a quota.
+pub fn explain(ledger: &Ledger, class: PodClassId) -> (Unschedulable, Vec<PoolName>) {
     let snapshot = ledger.problem.snapshot;
+    let mut full_pools = Vec::new();
     let mut reasons = Vec::new();
     let mut is_shortage = false;
     for (pool, offers) in snapshot.pools.iter().zip(ledger.problem.offer_lists()) {
         let mut filter = OfferFilter::new(ledger, class, pool, offers);
         let reason = filter.run().err();
         is_shortage |= reason.is_none() || filter.ended_in_shortage();
+        if filter.failed == Some(Constraint::Quotas) {
+            full_pools.push(pool.name.clone());
+        }
         let reason = reason.unwrap_or_else(|| "it has room, which the next round will use".into());
         reasons.push((pool.name.clone(), reason));
     }
     reasons.extend_from_slice(&snapshot.unusable_pools);
-    if is_shortage { Unschedulable::Shortage(reasons) } else { Unschedulable::Pools(reasons) }
+    let why = if is_shortage { Unschedulable::Shortage } else { Unschedulable::Pools };
+    (why(reasons), full_pools)
 }
 
 /// Whether sizes beyond the pools' limits could change why a pod is unplaced, or why a pool is empty.

@@ -1,5 +1,7 @@
 //! Where nodes take minutes to boot: buying ahead, and what a move must be worth.
 
+use std::collections::BTreeMap;
+
 use karpenter_capi_core::model::keys;
 
 use super::*;
@@ -170,4 +172,31 @@ fn replicas_that_come_back_to_their_peak_are_expected_to_do_so_again() {
     }
     let expecting = condition(&world, "NodePool", "default", "ExpectingPods");
     assert!(text(&expecting["message"]).contains("returning to a recent peak"), "{expecting}");
+}
+
+#[test]
+fn the_pods_that_are_marked_to_go_first_leave_their_spread_even() {
+    let mut world = with_slow_boots(json!({}));
+    let spread =
+        App { placement: Placement::Spread, demand: [1000, 1000], ..App::new("zonal", 36) };
+    world.deploy(spread);
+    world.change_app("web", |app| app.replicas = 40);
+    world.run_for(minutes(10)).unwrap();
+    for _ in 0..6 {
+        world.change_app("web", |app| app.replicas -= 2);
+        world.run_for(seconds(15)).unwrap();
+    }
+    let is_marked = |pod: &str| {
+        world.get("Pod", pod).unwrap()["metadata"]["annotations"][keys::POD_DELETION_COST] == "-1"
+    };
+    let web = world.pods("web");
+    let is_chosen = |node: &String| web.iter().any(|(pod, on)| on == node && is_marked(pod));
+    assert!(world.pods("zonal").iter().any(|(_, node)| is_chosen(node)));
+    let mut unmarked = BTreeMap::<_, usize>::new();
+    for (pod, node) in world.pods("zonal") {
+        let zone = world.get("Node", &node).unwrap()["metadata"]["labels"][keys::ZONE].to_string();
+        *unmarked.entry(zone).or_default() += usize::from(!is_marked(&pod));
+    }
+    let counts: Vec<_> = unmarked.into_values().collect();
+    assert_eq!(counts, [counts[0]; 3]);
 }
