@@ -1,11 +1,11 @@
 //! `karpenter-capi simulate`.
 
-use std::{ops::Range, path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::BTreeSet, ops::Range, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::Args;
 use karpenter_capi_core::{
     model::Text,
-    state::manifest::{InputError, Selection, read_documents},
+    state::manifest::{DEFAULT_REGION, InputError, Selection, read_documents},
 };
 use karpenter_capi_engine::protocol::Event;
 use karpenter_capi_simulator::{
@@ -44,9 +44,10 @@ pub struct Arguments {
     /// A file with an InstanceCatalog. NodeClasses that name no catalog use it too.
     #[arg(long, value_name = "FILE")]
     catalog: Option<PathBuf>,
-    /// The Azure region whose built-in prices are used, if there is no InstanceCatalog.
-    #[arg(long, value_parser = parse_known_region, default_value = "eastus")]
-    region: Text,
+    /// The Azure region whose built-in prices are used, if there is no InstanceCatalog [default: the
+    /// timeline's region, or else eastus].
+    #[arg(long, value_parser = parse_known_region)]
+    region: Option<Text>,
     /// The shortest and the longest time that a node takes to become ready, or one time for all.
     #[arg(long, value_name = "MIN..MAX", default_value = "2m..6m", value_parser = parse_duration_range)]
     boot_time: Range<Duration>,
@@ -66,42 +67,59 @@ pub struct Arguments {
     policy: PolicyFlags,
 }
 
-fn read_objects(paths: &[PathBuf]) -> Result<Vec<Value>, InputError> {
+fn read_objects(
+    paths: &[PathBuf],
+    warnings: &mut BTreeSet<String>,
+) -> Result<Vec<Value>, InputError> {
     let mut objects = Vec::new();
     files::visit(paths, |file, bytes, selection| {
         read_documents(file, bytes, &mut |position, object| {
             if selection == Selection::Named || object.get("kind").is_some() {
-                check_object(&format!("{file}: {position}"), &object)?;
+                check_object(&format!("{file}: {position}"), &object, warnings)?;
                 objects.push(object);
             }
             Ok(())
         })
     })?;
+    // The run would otherwise look like one with the pools that were meant.
+    if let (Some(path), true) = (paths.first(), objects.is_empty()) {
+        let file = files::name_of(path);
+        return Err(InputError(format!("{file}: it holds no Kubernetes object; check the file")));
+    }
     Ok(objects)
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let path = &arguments.timeline;
-    let timeline = Timeline::read(&files::name_of(path), &files::read_bytes(path)?)?;
-    let catalogs = read_objects(arguments.catalog.as_slice())?;
+    let mut timeline = Timeline::read(&files::name_of(path), &files::read_bytes(path)?)?;
+    let catalogs = read_objects(arguments.catalog.as_slice(), &mut timeline.warnings)?;
     let catalog = catalogs.iter().find(|object| object["kind"] == "InstanceCatalog").map(name);
     if let (Some(path), None) = (&arguments.catalog, catalog) {
         let file = files::name_of(path);
         return Err(InputError(format!("{file}: --catalog needs an InstanceCatalog")).into());
     }
     let settings = arguments.provisioning.settings(arguments.policy.policy()?);
-    let options_with = |paths: &[PathBuf]| -> Result<Options, InputError> {
+    let recorded_region = timeline.region.as_deref().and_then(|it| parse_known_region(it).ok());
+    let region = arguments.region.clone().or(recorded_region);
+    let mut options_with = |paths: &[PathBuf]| -> Result<Options, InputError> {
         let cloud = CloudSettings {
             boot_time: arguments.boot_time.clone(),
-            region: arguments.region.to_string(),
+            region: region.as_deref().unwrap_or(DEFAULT_REGION).into(),
             seed: arguments.seed,
             ..CloudSettings::default()
         };
-        let objects = [catalogs.clone(), read_objects(paths)?].concat();
+        let objects = [catalogs.clone(), read_objects(paths, &mut timeline.warnings)?].concat();
         Ok(Options { objects, catalog: catalog.map(Into::into), cloud, settings: settings.clone() })
     };
     let first = options_with(&arguments.files)?;
     let second = options_with(&arguments.compare)?;
+    let mut objects = timeline.setup.iter().chain(&first.objects);
+    if region.is_none() && !objects.any(|object| object["kind"] == "InstanceCatalog") {
+        let warning = format!(
+            "the prices are those of {DEFAULT_REGION}; choose another region with --region"
+        );
+        timeline.warnings.insert(warning);
+    }
     let mut report_event = |at: Duration, event: &Event| {
         if arguments.events {
             let Event { reason, key, message, .. } = event;

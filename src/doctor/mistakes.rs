@@ -9,7 +9,7 @@ use karpenter_capi_core::{
         Text, brief_list,
         budget::{DisruptionReason, next_opening},
         keys,
-        quantity::{NODES, Resources},
+        quantity::Resources,
         requirement::{Expression, Operator},
     },
     state::{fact::Pool, pools::PoolView},
@@ -74,18 +74,12 @@ fn unknown_values(pool: &Pool, view: &PoolView) -> Vec<Finding> {
 }
 
 fn unknown_limits(pool: &Pool, view: &PoolView) -> Vec<Finding> {
-    let sizes = view.instance_type_sets.iter().flat_map(|set| set.instance_types.iter());
-    let known: BTreeSet<_> =
-        sizes.flat_map(|it| it.capacity.keys()).map(Text::as_str).chain([NODES]).collect();
-    // A device plugin or an overlay may add a resource with a domain.
-    let is_unknown = |name: &&Text| {
-        !known.contains(name.as_str()) && !name.contains('/') && !name.starts_with("hugepages-")
-    };
+    let (unknown, known) = view.unknown_limits(&pool.spec.limits);
     let finding = |name| {
         let problem = format!("spec.limits.{name} limits nothing, as no node has that resource");
         Finding::failed(problem, format!("write one of {}", brief_list(&known)))
     };
-    pool.spec.limits.keys().filter(is_unknown).map(finding).collect()
+    unknown.into_iter().map(finding).collect()
 }
 
 /// The smallest active budget wins, so a budget with a schedule cannot open what another keeps shut.

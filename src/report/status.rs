@@ -155,8 +155,10 @@ pub fn render(status: &Status, now: Timestamp) -> String {
         ruled_out_table(status, now),
     ];
     parts.extend(tables.into_iter().flatten());
+    // The price is that of all NodeClaims, with or without a Node.
+    let launches = if status.launches.is_empty() { "" } else { " with the launches" };
     parts.push(format!(
-        "{} of ours at {} {} per hour, {}, {}",
+        "{} of ours at {} {} per hour{launches}, {}, {}",
         counted(status.nodes.len(), "node"),
         price(status.price_per_hour),
         status.currency,

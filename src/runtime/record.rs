@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream::select_all};
 use jiff::Timestamp;
-use karpenter_capi_core::api::kind::Kind;
+use karpenter_capi_core::{api::kind::Kind, model::keys};
 use karpenter_capi_simulator::replay::{RECORDED_KINDS, Recording};
 use kube::{
-    Api,
+    Api, Client,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
     runtime::{
         WatchStreamExt,
@@ -19,14 +19,23 @@ use serde_json::{Value, json};
 
 use super::access::endpoints::Endpoints;
 
+fn api_of(client: &Client, kind: Kind) -> Api<DynamicObject> {
+    let name = GroupVersionKind::gvk(kind.group(), kind.version(), kind.name());
+    Api::all_with(client.clone(), &ApiResource::from_gvk_with_plural(&name, kind.plural()))
+}
+
+/// The region of any Node. Without one, `simulate` says which region it has assumed.
+async fn region(client: &Client) -> Option<String> {
+    let one = ListParams::default().labels(keys::REGION).limit(1);
+    let nodes = api_of(client, Kind::Node).list_metadata(&one).await.ok()?;
+    nodes.items.into_iter().next()?.metadata.labels?.remove(keys::REGION)
+}
+
 /// The kinds that can be listed. Those of ours may not be installed yet.
-async fn readable_kinds(endpoints: &Endpoints) -> Result<Vec<(Kind, Api<DynamicObject>)>> {
-    let client = endpoints.workload().await?.active_client().client.clone();
+async fn readable_kinds(client: &Client) -> Result<Vec<(Kind, Api<DynamicObject>)>> {
     let mut readable = Vec::new();
     for kind in RECORDED_KINDS {
-        let name = GroupVersionKind::gvk(kind.group(), kind.version(), kind.name());
-        let resource = ApiResource::from_gvk_with_plural(&name, kind.plural());
-        let api = Api::all_with(client.clone(), &resource);
+        let api = api_of(client, kind);
         match api.list_metadata(&ListParams::default().limit(1)).await {
             Ok(_) => readable.push((kind, api)),
             Err(kube::Error::Api(status)) if status.code == 404 => {}
@@ -44,7 +53,9 @@ pub async fn record(
     report: impl Fn(&str),
 ) -> Result<Value> {
     let mut stop = std::pin::pin!(super::stop_signal()?);
-    let kinds = readable_kinds(endpoints).await?;
+    let client = endpoints.workload().await?.active_client().client.clone();
+    let kinds = readable_kinds(&client).await?;
+    let region = region(&client).await;
     let mut unlisted: Vec<_> = kinds.iter().map(|(kind, _)| *kind).collect();
     let mut events = select_all(kinds.into_iter().map(|(kind, api)| {
         let watch = watcher::watcher(api, watcher::Config::default()).default_backoff();
@@ -80,5 +91,7 @@ pub async fn record(
         }
     }
     let initial_steps = initial_steps.context("stopped before the cluster had been read")?;
-    Ok(recording.finish(initial_steps, Timestamp::now()))
+    let mut timeline = recording.finish(initial_steps, Timestamp::now());
+    timeline["region"] = region.into();
+    Ok(timeline)
 }

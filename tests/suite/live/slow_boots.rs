@@ -16,6 +16,8 @@ async fn a_growing_workload_gets_nodes_ahead_and_its_recording_can_be_simulated(
     let kubeconfig = format!("--kubeconfig={}", rig.planes[0].kubeconfig().display());
     rig.cloud().settings.concurrency = 0;
     rig.apply([deployment("web", 1, json!({}))]).await;
+    let region = json!({"topology.kubernetes.io/region": "westeurope"});
+    rig.patch("Node", "control-plane", json!({"metadata": {"labels": region}})).await;
     let recorder = std::thread::spawn({
         let kubeconfig = kubeconfig.clone();
         move || run(&["record", "--duration=40s", &kubeconfig], "")
@@ -43,6 +45,7 @@ async fn a_growing_workload_gets_nodes_ahead_and_its_recording_can_be_simulated(
 
     let recorded = recorder.join().unwrap();
     let timeline = recorded.json();
+    assert_eq!(timeline["region"], "westeurope");
     let applied = items(&timeline["steps"]).iter().map(|step| &step["apply"]);
     let scaled: Vec<_> = applied.filter_map(|it| it["spec"]["replicas"].as_u64()).collect();
     assert!(scaled.len() >= 3 && scaled.is_sorted(), "{scaled:?}");

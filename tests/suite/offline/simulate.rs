@@ -146,6 +146,7 @@ fn a_bad_timeline_is_refused_with_the_place_and_the_fix() {
     let good = timeline(60, setup(&[4]), vec![]);
     let with_step = |step: Value| merged(good.clone(), json!({"steps": [step]}));
     let annotated = json!({"metadata": {"annotations": {"bench.example.com/runs-for": "5m"}}});
+    let misplaced = json!({"metadata": {"annotations": {"bench.example.com/runs-for": "5"}}});
     let cases = [
         (json!([1]), "not a timeline"),
         (merged(good.clone(), json!({"seconds": 1e9})), "seconds must be from 1 to"),
@@ -157,9 +158,16 @@ fn a_bad_timeline_is_refused_with_the_place_and_the_fix() {
         (with_step(at(1, deployment("web", 1, "lots"))), "steps[0].apply (Deployment web)"),
         (with_step(at(1, deployment("web", 9_000_000, "1"))), "spec.replicas: is above"),
         (with_step(at(1, with_template(job("a", 1), annotated))), "not a number of seconds"),
+        (with_step(at(1, json!({"kind": "List", "items": []}))), "it is a list"),
+        (with_step(at(1, merged(deployment("a", 1, "1"), misplaced))), "move it to spec.template"),
     ];
     for (played, message) in cases {
         simulate(&played, &[]).assert_exits(2, &[message]);
+    }
+    let file = format!("{}/no-objects.yaml", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&file, "# nothing yet\n---\n").unwrap();
+    for flag in ["-f", "--compare"] {
+        simulate(&good, &[flag, &file]).assert_exits(2, &["no-objects.yaml: it holds no"]);
     }
 }
 
@@ -210,6 +218,15 @@ fn a_wrong_forecast_costs_little() {
             "{name}: {bill} of the bill, {waiting} of the waits"
         );
     }
+}
+
+#[test]
+fn a_burst_of_jobs_that_stops_dead_costs_little_more() {
+    let mut steps = vec![at(0, deployment("web", 2, "1"))];
+    steps.extend((0..24).map(|step| at(600 + step * 5, job(&format!("job{step}"), 300))));
+    let played = timeline(2400, setup(&[4, 8, 16, 32]), steps);
+    let [bill] = ratios(&played, "--buy-ahead=false", ["bill"]);
+    assert!(bill < 1.15, "{bill}");
 }
 
 #[test]
@@ -315,4 +332,57 @@ fn every_step_takes_effect_or_gets_a_warning() {
     let huge = deployment("huge", 3, "99");
     let found = figures(&timeline(1800, setup(&[4]), vec![at(0, huge.clone()), delete(huge)]), &[]);
     assert!(text(&found["warnings"][0]).starts_with("3 pods never ran"), "{found}");
+}
+
+#[test]
+fn a_misspelled_field_or_limit_gets_one_warning() {
+    let misspelled = |name| merged(deployment(name, 1, "1"), json!({"spec": {"replica": 5}}));
+    let mut objects = setup(&[4]);
+    objects[2]["spec"]["limits"] = json!({"cpus": 2});
+    let found =
+        figures(&timeline(60, objects, vec![at(0, misspelled("a")), at(1, misspelled("b"))]), &[]);
+    let warnings: Vec<_> = items(&found["warnings"]).iter().map(text).collect();
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+    for part in ["did you mean replicas?", "spec.limits.cpus limits nothing"] {
+        assert!(warnings.iter().any(|it| it.contains(part)), "{warnings:?}");
+    }
+}
+
+#[test]
+fn prices_are_those_of_the_recorded_region_and_an_assumed_one_is_named() {
+    let played = timeline(600, vec![pool(json!({}))], vec![at(0, deployment("web", 8, "1"))]);
+    let assumed = figures(&played, &[]);
+    let recorded = figures(&merged(played.clone(), json!({"region": "westeurope"})), &[]);
+    assert!(assumed["warnings"].to_string().contains("those of eastus"), "{assumed}");
+    assert_eq!(recorded, figures(&played, &["--region=westeurope"]));
+    assert_ne!(recorded["bill"], assumed["bill"]);
+}
+
+#[test]
+fn a_load_that_jumps_up_and_down_gets_nodes_that_stay_whenever_it_jumps() {
+    for phase in [45, 60, 113, 120, 300] {
+        let jump = |step: u32| at(step * phase, deployment("web", 20 + step % 2 * 40, "1"));
+        let played = timeline(3600, setup(&[16]), (0..3600 / phase).map(jump).collect());
+        let found = figures(&played, &["--boot-time=4m"]);
+        let mut late = items(&found["samples"]).iter().filter(|it| number(&it["second"]) > 1800.0);
+        assert!(late.all(|it| it["pendingPods"] == 0), "phases of {phase}s");
+        assert!(number(&found["launched"]) <= 9.0, "phases of {phase}s: {}", found["launched"]);
+    }
+}
+
+#[test]
+fn nodes_that_were_bought_ahead_give_way_to_a_pod_that_a_limit_keeps_out() {
+    let mut objects = setup(&[4, 8, 32]);
+    objects[2]["spec"]["limits"] = json!({"cpu": 100});
+    let mut steps = vec![at(0, deployment("web", 20, "1"))];
+    steps.extend((1..=10).map(|step| at(600 + step * 15, deployment("web", 20 + step * 4, "1"))));
+    steps.push(at(760, deployment("large", 1, "30")));
+    let events = simulate(&timeline(1200, objects, steps), &["--boot-time=4m", "--events"]).stderr;
+    let first = |reason: &str| {
+        let line = events.lines().find(|it| it.contains(&format!("{reason} default/large")));
+        line.and_then(|it| it.split_once("s:")?.0.parse::<u32>().ok())
+    };
+    // The spare nodes wait 30 s, and take a minute to delete.
+    assert!(first("FailedScheduling").is_some(), "no limit was in the way: {events}");
+    assert!(first("Nominated").is_some_and(|second| second < 890), "{events}");
 }

@@ -51,6 +51,18 @@ pub struct PoolView {
 }
 
 impl PoolView {
+    /// The names in `limits` that no node has as a resource, and the names that nodes do have.
+    pub fn unknown_limits<'l>(&self, limits: &'l Resources) -> (Vec<&'l Text>, BTreeSet<&str>) {
+        let sizes = self.instance_type_sets.iter().flat_map(|set| set.instance_types.iter());
+        let known: BTreeSet<_> =
+            sizes.flat_map(|it| it.capacity.keys()).map(Text::as_str).chain([NODES]).collect();
+        // A device plugin or an overlay may add a resource with a domain.
+        let is_unknown = |name: &&Text| {
+            !known.contains(name.as_str()) && !name.contains('/') && !name.starts_with("hugepages-")
+        };
+        (limits.keys().filter(is_unknown).collect(), known)
+    }
+
     pub fn of(pool: &Pool, instance_type_sets: &[Arc<InstanceTypes>], usage: Resources) -> Self {
         let template = &pool.spec.template;
         let mut labels = template.metadata.labels.clone();

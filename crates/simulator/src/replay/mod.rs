@@ -471,6 +471,14 @@ impl Replay<'_> {
         }
         if let Some((index, _)) = self.engine.outlook() {
             self.meter.figures.currency = index.currency().into();
+            for pool in index.pool_views().0 {
+                for name in pool.unknown_limits(&pool.limits).0 {
+                    self.warnings.insert(format!(
+                        "NodePool {}: spec.limits.{name} limits nothing, as no node has that resource",
+                        pool.name
+                    ));
+                }
+            }
             if !index.commitments(wall_at(self.now)).is_empty() {
                 self.warnings.insert("the bill is at list prices, before commitments".into());
             }

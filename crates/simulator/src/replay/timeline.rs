@@ -24,6 +24,7 @@ const MAX_REPLICAS: u64 = 100_000;
 #[serde(deny_unknown_fields, expecting = "an object with seconds, setup and steps")]
 struct File<'a> {
     seconds: f64,
+    region: Option<String>,
     #[serde(default)]
     setup: Vec<Value>,
     #[serde(borrow)]
@@ -58,6 +59,8 @@ impl Step {
 
 pub struct Timeline {
     pub length: Duration,
+    /// The region of the cluster that was recorded.
+    pub region: Option<String>,
     /// The objects that exist from the start.
     pub setup: Vec<Value>,
     /// The steps are in the order of their times.
@@ -89,13 +92,33 @@ pub fn runs_for(pod_metadata: &Value) -> Result<Option<Duration>, FieldError> {
 }
 
 /// Checks an object as `plan` does, and for what only a simulation needs.
-pub fn check_object(place: &str, object: &Value) -> Result<(), InputError> {
+pub fn check_object(
+    place: &str,
+    object: &Value,
+    warnings: &mut BTreeSet<String>,
+) -> Result<(), InputError> {
     let title = format!("{place} ({} {})", group_kind(object).kind, key_of(object).name());
     let invalid = |error: FieldError| InputError(format!("{title}: {error}"));
     if !object.is_object() {
         return Err(InputError(format!("{place}: it is not a Kubernetes object")));
     }
-    Manifests::check(object.clone()).map_err(invalid)?;
+    if object["items"].is_array() {
+        return Err(InputError(format!("{place}: it is a list; give each of its items by itself")));
+    }
+    for warning in Manifests::check(&title, object.clone()).map_err(invalid)? {
+        // Thousands of steps may have the same mistake.
+        let problem = warning.strip_prefix(&title).unwrap_or(&warning);
+        if !warnings.iter().any(|known| known.ends_with(problem)) {
+            warnings.insert(warning);
+        }
+    }
+    if object["kind"] != "Pod"
+        && !object["metadata"]["annotations"][RUNS_FOR].is_null()
+        && object["spec"]["template"]["metadata"]["annotations"][RUNS_FOR].is_null()
+    {
+        let problem = "is read from pods; move it to spec.template.metadata.annotations";
+        return Err(invalid(FieldError::new(RUNS_FOR, problem)));
+    }
     runs_for(&object["metadata"]).map_err(invalid)?;
     runs_for(&object["spec"]["template"]["metadata"]).map_err(invalid)?;
     for field in ["replicas", "parallelism"] {
@@ -107,12 +130,16 @@ pub fn check_object(place: &str, object: &Value) -> Result<(), InputError> {
     Ok(())
 }
 
-fn read_step(place: &str, written: &RawValue) -> Result<Step, InputError> {
+fn read_step(
+    place: &str,
+    written: &RawValue,
+    warnings: &mut BTreeSet<String>,
+) -> Result<Step, InputError> {
     let invalid = |problem: &str| InputError(format!("{place}: {problem}"));
     let WrittenStep { at, apply, delete } =
         typed(written).map_err(|error| invalid(&error.to_string()))?;
     match (apply, delete) {
-        (Some(object), None) => check_object(&format!("{place}.apply"), &object)?,
+        (Some(object), None) => check_object(&format!("{place}.apply"), &object, warnings)?,
         (None, Some(object)) => {
             let fields = [&object["apiVersion"], &object["kind"], &object["metadata"]["name"]];
             if !fields.into_iter().all(Value::is_string) {
@@ -132,7 +159,7 @@ impl Timeline {
             return Err(InputError::too_large(file));
         }
         let text = decode_text(file, bytes)?;
-        let File { seconds, setup, steps: written } =
+        let File { seconds, region, setup, steps: written } =
             serde_json::from_str(&text).map_err(|error| {
                 InputError(format!("{file}: it is not a timeline in JSON: {error}"))
             })?;
@@ -141,18 +168,18 @@ impl Timeline {
             let most = MAX_LENGTH.as_secs();
             return Err(InputError(format!("{file}: seconds must be from 1 to {most}")));
         }
+        let mut warnings = BTreeSet::new();
         for (at, object) in setup.iter().enumerate() {
-            check_object(&format!("{file}: setup[{at}]"), object)?;
+            check_object(&format!("{file}: setup[{at}]"), object, &mut warnings)?;
         }
         let mut steps = Vec::new();
         for (at, step) in written.into_iter().enumerate() {
-            steps.push(read_step(&format!("{file}: steps[{at}]"), step)?);
+            steps.push(read_step(&format!("{file}: steps[{at}]"), step, &mut warnings)?);
         }
         steps.sort_by_key(|step| step.at);
-        let mut warnings = BTreeSet::new();
         if steps.last().is_some_and(|step| step.at > length) {
             warnings.insert(format!("{file}: the steps after second {seconds} are not played"));
         }
-        Ok(Self { length, setup, steps, warnings })
+        Ok(Self { length, region, setup, steps, warnings })
     }
 }

@@ -23,7 +23,7 @@ use crate::{
     state::{index::Index, pod::Stage},
 };
 
-const DEFAULT_REGION: &str = "eastus";
+pub const DEFAULT_REGION: &str = "eastus";
 
 /// How to read the files as one cluster.
 #[derive(Clone, Default)]

@@ -18,7 +18,7 @@ use std::{
 pub use admission::Admission;
 pub use changes::Deletion;
 pub use decode::{MAX_FILE_BYTES, decode_text, read_documents};
-pub use load::{Loaded, Setting};
+pub use load::{DEFAULT_REGION, Loaded, Setting};
 use serde_json::Value;
 
 use self::{
@@ -128,9 +128,11 @@ impl Manifests {
         self.namespace.as_deref().unwrap_or("default")
     }
 
-    /// Refuses what `read` would refuse.
-    pub fn check(object: Value) -> Result<(), FieldError> {
-        Self::default().add(&"".into(), object)
+    /// Refuses what `read` would refuse, and returns its warnings. Each of those starts with `place`.
+    pub fn check(place: &str, object: Value) -> Result<Vec<String>, FieldError> {
+        let mut manifests = Self::default();
+        manifests.add(&place.into(), object)?;
+        Ok(manifests.warnings)
     }
 
     fn add(&mut self, place: &Arc<str>, mut object: Value) -> Result<(), FieldError> {
