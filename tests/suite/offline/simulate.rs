@@ -284,9 +284,15 @@ fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
         }
         steps.push(at(0, object));
     }
-    let played = timeline(510, setup(&[4, 8, 16, 32, 64]), steps);
-    for seed in ["1", "2", "3"] {
-        let found = figures(&played, &["--seed", seed]);
+    let objects = setup(&[4, 8, 16, 32, 64]);
+    let at_once = timeline(510, objects.clone(), steps.clone());
+    // Here the pods have waited for two minutes before any node may be launched.
+    let closed = [&objects[..2], &[pool(json!({"limits": {"cpu": 0}}))]].concat();
+    let late = timeline(630, closed, [steps, vec![at(120, pool(json!({})))]].concat());
+    for (played, seed) in
+        [&at_once, &late].into_iter().flat_map(|it| ["1", "2", "3"].map(|seed| (it, seed)))
+    {
+        let found = figures(played, &["--seed", seed]);
         let last = items(&found["samples"]).last().unwrap();
         let ratio = number(&last["pricePerHour"]) / number(&last["floorPerHour"]);
         assert!(last["pendingPods"] == 0 && ratio < 1.15, "seed {seed}: {last}");

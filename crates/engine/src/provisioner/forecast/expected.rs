@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
+    api::condition::INITIALIZED,
     api::node_pool::ConsolidationPolicy,
     model::{
         counted,
@@ -29,7 +30,7 @@ use crate::{provisioner::steering::wants_steering, view::View};
 const MAX_EXPECTED: usize = 1000;
 /// Expected pods request at most this many times the CPU of as many usual ones.
 const MAX_OVER_USUAL_CPU: f64 = 3.0;
-/// Pods that have been pending for longer have had their slack.
+/// Pods that have been waiting for their nodes for longer have had their slack.
 const SLACK_WINDOW: Duration = Duration::from_secs(75);
 /// This many pods that spread over zones find room in the gaps of any plan.
 const SPREADING_WITHOUT_SLACK: usize = 20;
@@ -231,7 +232,13 @@ fn slack(view: &View) -> Vec<PendingPod> {
     }
     let index = &view.index;
     let pending = index.pending.iter().filter_map(|name| index.pods.get(name).map(|it| (name, it)));
-    let new = pending.filter(|(_, pod)| view.now.wall < after(pod.created, SLACK_WINDOW));
+    let is_recent = |time| view.now.wall < after(time, SLACK_WINDOW);
+    // Pods may be far older than their launches, as when the controller or their pool came later.
+    let booting = index.our_claims().filter(|claim| {
+        !claim.metadata.is_deleting() && claim.status.conditions.true_since(INITIALIZED).is_none()
+    });
+    let is_round_new = booting.map(|claim| claim.metadata.created()).min().is_some_and(is_recent);
+    let new = pending.filter(|(_, pod)| is_round_new || is_recent(pod.created));
     let (spreading, others): (Vec<_>, Vec<_>) =
         new.partition(|(_, pod)| pod.shape.must_spread_widely());
     let cpu = |pods: &[(_, &PodRow)]| pods.iter().map(|(_, pod)| cpu_of(&pod.shape)).sum::<f64>();
