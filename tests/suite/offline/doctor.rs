@@ -433,14 +433,14 @@ fn text_has_each_fix_and_no_escape_reaches_a_pipe() {
 fn without_a_server_there_are_findings_all_the_same() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("--cluster-api-url=http://me:{CREDENTIAL}@{}", silent.local_addr().unwrap());
-    let outcome = run(&["doctor", "-o", "json", "--request-timeout=1s", &url], "");
+    let outcome = run(&["doctor", "-o", "json", "--request-timeout=5s", &url], "");
     let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
     let [workload, management, rest @ ..] = items(&report["findings"]) else {
         panic!("{outcome:?}")
     };
     assert!(text(&workload["message"]).contains("no cluster to connect to"), "{workload}");
     assert!(
-        text(&management["message"]).contains("unreachable: no answer within 1s"),
+        text(&management["message"]).contains("unreachable: no answer within 5s"),
         "{management}"
     );
     assert_eq!((outcome.code, &report["failures"], not_checked(rest).len()), (1, &json!(2), 15));
