@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ops::Range, path::PathBuf, process::ExitCode, t
 use clap::Args;
 use karpenter_capi_core::{
     model::Text,
-    state::manifest::{DEFAULT_REGION, InputError, Selection, read_documents},
+    state::manifest::{InputError, Selection, read_documents},
 };
 use karpenter_capi_engine::protocol::Event;
 use karpenter_capi_simulator::{
@@ -72,19 +72,22 @@ fn read_objects(
     warnings: &mut BTreeSet<String>,
 ) -> Result<Vec<Value>, InputError> {
     let mut objects = Vec::new();
-    files::visit(paths, |file, bytes, selection| {
-        read_documents(file, bytes, &mut |position, object| {
-            if selection == Selection::Named || object.get("kind").is_some() {
-                check_object(&format!("{file}: {position}"), &object, warnings)?;
-                objects.push(object);
-            }
-            Ok(())
-        })
-    })?;
-    // The run would otherwise look like one with the pools that were meant.
-    if let (Some(path), true) = (paths.first(), objects.is_empty()) {
-        let file = files::name_of(path);
-        return Err(InputError(format!("{file}: it holds no Kubernetes object; check the file")));
+    for path in paths {
+        let before = objects.len();
+        files::visit(std::slice::from_ref(path), |file, bytes, selection| {
+            read_documents(file, bytes, &mut |position, object| {
+                if selection == Selection::Named || object.get("kind").is_some() {
+                    check_object(&format!("{file}: {position}"), &object, warnings)?;
+                    objects.push(object);
+                }
+                Ok(())
+            })
+        })?;
+        // The run would otherwise look like one with the pools that were meant.
+        if objects.len() == before {
+            let file = files::name_of(path);
+            return Err(InputError(format!("{file}: it holds no Kubernetes object; check the file")));
+        }
     }
     Ok(objects)
 }
@@ -104,22 +107,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let mut options_with = |paths: &[PathBuf]| -> Result<Options, InputError> {
         let cloud = CloudSettings {
             boot_time: arguments.boot_time.clone(),
-            region: region.as_deref().unwrap_or(DEFAULT_REGION).into(),
             seed: arguments.seed,
             ..CloudSettings::default()
         };
         let objects = [catalogs.clone(), read_objects(paths, &mut timeline.warnings)?].concat();
-        Ok(Options { objects, catalog: catalog.map(Into::into), cloud, settings: settings.clone() })
+        Ok(Options { objects, catalog: catalog.map(Into::into), region: region.clone(), cloud, settings: settings.clone() })
     };
     let first = options_with(&arguments.files)?;
     let second = options_with(&arguments.compare)?;
-    let mut objects = timeline.setup.iter().chain(&first.objects);
-    if region.is_none() && !objects.any(|object| object["kind"] == "InstanceCatalog") {
-        let warning = format!(
-            "the prices are those of {DEFAULT_REGION}; choose another region with --region"
-        );
-        timeline.warnings.insert(warning);
-    }
     let mut report_event = |at: Duration, event: &Event| {
         if arguments.events {
             let Event { reason, key, message, .. } = event;

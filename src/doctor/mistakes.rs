@@ -74,12 +74,8 @@ fn unknown_values(pool: &Pool, view: &PoolView) -> Vec<Finding> {
 }
 
 fn unknown_limits(pool: &Pool, view: &PoolView) -> Vec<Finding> {
-    let (unknown, known) = view.unknown_limits(&pool.spec.limits);
-    let finding = |name| {
-        let problem = format!("spec.limits.{name} limits nothing, as no node has that resource");
-        Finding::failed(problem, format!("write one of {}", brief_list(&known)))
-    };
-    unknown.into_iter().map(finding).collect()
+    let unknown = view.unknown_limits(&pool.spec.limits);
+    unknown.into_iter().map(|limit| Finding::failed(limit.to_string(), limit.fix)).collect()
 }
 
 /// The smallest active budget wins, so a budget with a schedule cannot open what another keeps shut.

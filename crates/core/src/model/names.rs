@@ -74,7 +74,7 @@ pub struct NamespacedName(Arc<str>);
 
 impl NamespacedName {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self(format!("{namespace}/{name}").into())
+        Self([namespace, "/", name].concat().into())
     }
 
     /// The name of a workload's replica.

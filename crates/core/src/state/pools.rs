@@ -15,7 +15,7 @@ use crate::{
         overlay::{Overlay, Overlays},
     },
     model::{
-        Text, keys,
+        Text, brief_list, keys,
         labels::Labels,
         names::{ClassName, PoolName},
         quantity::{Amount, NODES, Resources},
@@ -50,9 +50,17 @@ pub struct PoolView {
     pub expectations: Vec<Expectations>,
 }
 
+/// A limit on a resource that no node has, which is likely a misspelling.
+#[derive(Debug, thiserror::Error)]
+#[error("spec.limits.{name} limits nothing, as no node has that resource")]
+pub struct UnknownLimit {
+    name: Text,
+    /// What to write instead.
+    pub fix: String,
+}
+
 impl PoolView {
-    /// The names in `limits` that no node has as a resource, and the names that nodes do have.
-    pub fn unknown_limits<'l>(&self, limits: &'l Resources) -> (Vec<&'l Text>, BTreeSet<&str>) {
+    pub fn unknown_limits(&self, limits: &Resources) -> Vec<UnknownLimit> {
         let sizes = self.instance_type_sets.iter().flat_map(|set| set.instance_types.iter());
         let known: BTreeSet<_> =
             sizes.flat_map(|it| it.capacity.keys()).map(Text::as_str).chain([NODES]).collect();
@@ -60,7 +68,11 @@ impl PoolView {
         let is_unknown = |name: &&Text| {
             !known.contains(name.as_str()) && !name.contains('/') && !name.starts_with("hugepages-")
         };
-        (limits.keys().filter(is_unknown).collect(), known)
+        let unknown = |name: &Text| UnknownLimit {
+            name: name.clone(),
+            fix: format!("write one of {}", brief_list(&known)),
+        };
+        limits.keys().filter(is_unknown).map(unknown).collect()
     }
 
     pub fn of(pool: &Pool, instance_type_sets: &[Arc<InstanceTypes>], usage: Resources) -> Self {

@@ -330,6 +330,8 @@ impl Provisioner {
                 out.post(Message::LaunchedForPods { pool: planned.pool.clone(), price });
             }
             out.draft(claim);
+        }
+        if drafted.iter().any(Option::is_some) {
             self.batch.gather_until(view.now.uptime + self.forecast.gathering_time());
         }
         drafted

@@ -186,7 +186,8 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         }
         let hurdles = self.hurdles(nodes, price);
         let least = hurdles.iter().map(Hurdle::least_saving).fold(minimum, Price::max);
-        let ceiling = Price(freed.0 - least.0 + 1);
+        let most = Price(freed.0 - least.0).min(self.most_for_replacements(nodes, freed));
+        let ceiling = Price(most.0 + 1);
         let relocation = self.relocator.relocate(&vacated, effort, ceiling)?;
         let saving = Price(freed.0 - relocation.price().0);
         if saving.0 <= 0 && relocation.launches().next().is_some() {
@@ -234,6 +235,14 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     fn pace(&self, nodes: &[&Candidate]) -> Option<Pace> {
         let boots = nodes.iter().filter_map(|node| self.simulation.slow_boots.get(&node.name()));
         Some(Pace { boot_time: *boots.max()?, demand: self.simulation.candidates.demand? })
+    }
+
+    /// Dearer replacements are sure to fail [`Self::check_replacements_pay`].
+    fn most_for_replacements(&self, nodes: &[&Candidate], freed: Price) -> Price {
+        if nodes.iter().any(|node| node.may_not_be_replaced) {
+            return Price(0);
+        }
+        self.pace(nodes).map_or(freed, |pace| pace.most_that_pays_back(freed))
     }
 
     fn check_replacements_pay(&self, proposal: &Proposal) -> Result<(), Blocker> {

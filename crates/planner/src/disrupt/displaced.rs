@@ -105,11 +105,12 @@ impl<'a> Members<'a> {
             pods.keys().map(|workload| workload.namespace.clone()).collect();
         namespaces.dedup();
         for namespace in namespaces {
-            for (key, pod) in index.pods.in_namespace(&namespace) {
-                if let Some(members) =
-                    index.workload_of(pod).and_then(|workload| pods.get_mut(&workload))
-                {
-                    members.push((key, pod));
+            let all: Pods = index.pods.in_namespace(&namespace).collect();
+            // An owner's pods have similar names, so one lookup serves many of them.
+            for siblings in all.chunk_by(|(_, a), (_, b)| Workload::of(a) == Workload::of(b)) {
+                let workload = index.workload_of(siblings[0].1);
+                if let Some(members) = workload.and_then(|workload| pods.get_mut(&workload)) {
+                    members.extend(siblings);
                 }
             }
         }

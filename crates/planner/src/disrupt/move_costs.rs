@@ -83,6 +83,12 @@ impl Pace {
         Duration::try_from_secs_f64(self.boot_time.as_secs_f64() * boots).unwrap_or(Duration::MAX)
     }
 
+    /// The highest price of replacements that pay back within the horizon, for nodes that cost `freed`.
+    pub fn most_that_pays_back(self, freed: Price) -> Price {
+        let share = self.horizon().div_duration_f64(self.horizon() + self.boot_time);
+        Price((freed.0 as f64 * share).ceil() as i64)
+    }
+
     /// How long a saving is expected to last. Workloads are taken to stay as they are for as long
     /// again as they have, and one boot more.
     pub fn horizon(self) -> Duration {

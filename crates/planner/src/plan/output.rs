@@ -145,7 +145,7 @@ pub(super) fn full_plan(ledger: &Ledger) -> Plan {
         if ledger.unplaced[class] == 0 {
             continue;
         }
-        let (why, full_pools) = unschedulable::explain(ledger, class);
+        let unschedulable::Verdict { why, full_pools } = unschedulable::explain(ledger, class);
         if !classes[class].sample.role.is_only_room() {
             plan.full_pools.extend(full_pools);
         }

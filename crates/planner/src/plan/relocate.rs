@@ -290,7 +290,7 @@ impl<'p, 'a> Relocator<'p, 'a> {
         let first_name = |pods: &[usize]| self.snapshot().pods[pods[0]].name.clone();
         for (&class, pods) in displaced {
             if ledger.unplaced[class] > 0 {
-                let why = unschedulable::explain(ledger, class).0.to_string();
+                let why = unschedulable::explain(ledger, class).why.to_string();
                 return Err(Stranded { pod: first_name(pods), why });
             }
         }

@@ -71,6 +71,8 @@ pub struct Options {
     pub objects: Vec<Value>,
     /// The InstanceCatalog for the NodeClasses that name none.
     pub catalog: Option<String>,
+    /// The region whose built-in prices are used, if there is no InstanceCatalog.
+    pub region: Option<Text>,
     pub cloud: CloudSettings,
     pub settings: Settings,
 }
@@ -121,13 +123,7 @@ pub fn replay(
 ) -> Result<Figures, InputError> {
     let mut cloud = options.cloud.clone();
     let mut warnings = timeline.warnings.clone();
-    let objects = setup::initial_objects(
-        &timeline.setup,
-        &options.objects,
-        options.catalog.as_deref(),
-        &mut cloud,
-        &mut warnings,
-    )?;
+    let objects = setup::initial_objects(&timeline.setup, options, &mut cloud, &mut warnings)?;
     let mut server = Server::default();
     server.store.now = wall_at(Duration::ZERO);
     create_control_plane(&mut server.store, Some("default"));
@@ -472,11 +468,8 @@ impl Replay<'_> {
         if let Some((index, _)) = self.engine.outlook() {
             self.meter.figures.currency = index.currency().into();
             for pool in index.pool_views().0 {
-                for name in pool.unknown_limits(&pool.limits).0 {
-                    self.warnings.insert(format!(
-                        "NodePool {}: spec.limits.{name} limits nothing, as no node has that resource",
-                        pool.name
-                    ));
+                for limit in pool.unknown_limits(&pool.limits) {
+                    self.warnings.insert(format!("NodePool {}: {limit}; {}", pool.name, limit.fix));
                 }
             }
             if !index.commitments(wall_at(self.now)).is_empty() {

@@ -6,11 +6,11 @@ use karpenter_capi_core::{
     api::kind::{CAPI_GROUP, Kind},
     capi::inventory::text,
     model::keys,
-    state::manifest::InputError,
+    state::manifest::{DEFAULT_REGION, InputError},
 };
 use serde_json::{Value, json};
 
-use super::timeline::{group_kind, key_of};
+use super::{Options, timeline::{group_kind, key_of}};
 use crate::{CloudSettings, objects::name, script::cluster_objects, settings::boot_on_any_size};
 
 /// The fields of a NodeClass that choose among templates, which the stand-in Cluster lacks.
@@ -46,12 +46,11 @@ pub fn adapt(object: &mut Value, catalog: Option<&str>) {
     }
 }
 
-/// The objects that a run starts with. The NodePools among `given` take the place of all those in
+/// The objects that a run starts with. The NodePools in `options` take the place of all those in
 /// `setup`, and any other object takes the place of its namesake.
 pub fn initial_objects(
     setup: &[Value],
-    given: &[Value],
-    catalog: Option<&str>,
+    Options { objects: given, catalog, region, .. }: &Options,
     cloud: &mut CloudSettings,
     warnings: &mut BTreeSet<String>,
 ) -> Result<Vec<Value>, InputError> {
@@ -79,9 +78,15 @@ pub fn initial_objects(
     }
     add_missing_classes(&mut objects, warnings);
     for object in &mut objects {
-        adapt(object, catalog);
+        adapt(object, catalog.as_deref());
     }
     check_catalogs_exist(&objects)?;
+    if region.is_none() && names_of(&objects, Kind::InstanceCatalog).is_empty() {
+        warnings.insert(format!(
+            "the prices are those of {DEFAULT_REGION}; choose another region with --region"
+        ));
+    }
+    cloud.region = region.as_deref().unwrap_or(DEFAULT_REGION).into();
     cloud.offer_catalogs(&objects).map_err(|error| InputError(error.to_string()))?;
     // Defaults for pods must be there before the workloads are.
     objects.sort_by_key(|object| Kind::find(&group_kind(object)).is_some());

@@ -3,8 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use karpenter_capi_core::{
-    api::condition::INITIALIZED,
-    api::node_pool::ConsolidationPolicy,
+    api::{condition::INITIALIZED, node_pool::ConsolidationPolicy},
     model::{
         counted,
         duration::after,
@@ -235,7 +234,7 @@ fn slack(view: &View) -> Vec<PendingPod> {
     let is_recent = |time| view.now.wall < after(time, SLACK_WINDOW);
     // Pods may be far older than their launches, as when the controller or their pool came later.
     let booting = index.our_claims().filter(|claim| {
-        !claim.metadata.is_deleting() && claim.status.conditions.true_since(INITIALIZED).is_none()
+        !claim.metadata.is_deleting() && !claim.status.conditions.is_true(INITIALIZED)
     });
     let is_round_new = booting.map(|claim| claim.metadata.created()).min().is_some_and(is_recent);
     let new = pending.filter(|(_, pod)| is_round_new || is_recent(pod.created));

@@ -152,9 +152,11 @@ impl Forecast {
     /// The size up to which nodes are preferred, unless boots are known to be quick. Much would hang on
     /// the boot of one node that is large for its cluster, and it cannot be given back in part.
     pub fn preferred_cpus(&self, index: &Index) -> Option<f64> {
-        let are_boots_quick = self.boot_time.is_some_and(|it| it < SLOW_BOOT);
+        if self.boot_time.is_some_and(|it| it < SLOW_BOOT) {
+            return None;
+        }
         let share = present_cpu(index) / 1000.0 * PREFERRED_SHARE;
-        (!are_boots_quick).then_some(share.max(MIN_PREFERRED_CPUS))
+        Some(share.max(MIN_PREFERRED_CPUS))
     }
 
     /// How long pods are gathered after a launch. While they keep coming, a few seconds more are little

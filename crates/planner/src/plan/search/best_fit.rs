@@ -35,7 +35,8 @@ pub fn improve<'p, 'a>(
     ledger: &Ledger,
     classes: &[PodClassId],
 ) -> Option<Ledger<'p, 'a>> {
-    if ledger.new_nodes().next().is_none() && !leaves_real_pods(ledger) {
+    let left_pods = leaves_real_pods(ledger);
+    if ledger.new_nodes().next().is_none() && !left_pods {
         return None;
     }
     let mut other = start.clone();
@@ -43,7 +44,7 @@ pub fn improve<'p, 'a>(
     place_all(&mut other, classes, Effort::Quick);
     let is_complete = other.unplaced.iter().all(|count| *count == 0);
     let is_cheaper = is_complete && other.price() < ledger.price();
-    (is_cheaper || leaves_real_pods(ledger) && !leaves_real_pods(&other)).then_some(other)
+    (is_cheaper || left_pods && !leaves_real_pods(&other)).then_some(other)
 }
 
 /// Places the pods that fit an existing node with all their preferences. `classes` has the hardest

@@ -55,9 +55,14 @@ impl fmt::Display for Unschedulable {
     }
 }
 
+pub struct Verdict {
+    pub why: Unschedulable,
+    /// The pools that would launch a node but for a limit, a ceiling or a quota.
+    pub full_pools: Vec<PoolName>,
+}
+
 /// Why no pool launches a node for the unplaced pods of `class`, given the finished ledger.
-/// It also returns the pools that would launch one but for a limit, a ceiling or a quota.
-pub fn explain(ledger: &Ledger, class: PodClassId) -> (Unschedulable, Vec<PoolName>) {
+pub fn explain(ledger: &Ledger, class: PodClassId) -> Verdict {
     let snapshot = ledger.problem.snapshot;
     let mut full_pools = Vec::new();
     let mut reasons = Vec::new();
@@ -74,7 +79,7 @@ pub fn explain(ledger: &Ledger, class: PodClassId) -> (Unschedulable, Vec<PoolNa
     }
     reasons.extend_from_slice(&snapshot.unusable_pools);
     let why = if is_shortage { Unschedulable::Shortage } else { Unschedulable::Pools };
-    (why(reasons), full_pools)
+    Verdict { why: why(reasons), full_pools }
 }
 
 /// Whether sizes beyond the pools' limits could change why a pod is unplaced, or why a pool is empty.
