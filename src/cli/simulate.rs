@@ -86,7 +86,9 @@ fn read_objects(
         // The run would otherwise look like one with the pools that were meant.
         if objects.len() == before {
             let file = files::name_of(path);
-            return Err(InputError(format!("{file}: it holds no Kubernetes object; check the file")));
+            return Err(InputError(format!(
+                "{file}: it holds no Kubernetes object; check the file"
+            )));
         }
     }
     Ok(objects)
@@ -111,7 +113,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             ..CloudSettings::default()
         };
         let objects = [catalogs.clone(), read_objects(paths, &mut timeline.warnings)?].concat();
-        Ok(Options { objects, catalog: catalog.map(Into::into), region: region.clone(), cloud, settings: settings.clone() })
+        Ok(Options {
+            objects,
+            catalog: catalog.map(Into::into),
+            region: region.clone(),
+            cloud,
+            settings: settings.clone(),
+        })
     };
     let first = options_with(&arguments.files)?;
     let second = options_with(&arguments.compare)?;

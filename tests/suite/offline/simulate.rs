@@ -355,6 +355,29 @@ fn a_misspelled_field_or_limit_gets_one_warning() {
 }
 
 #[test]
+fn a_file_without_objects_is_refused_also_beside_one_that_has_some() {
+    let folder = tempfile::tempdir().unwrap();
+    let [full, empty] = ["full.json", "empty.yaml"].map(|name| folder.path().join(name));
+    std::fs::write(&full, pool(json!({})).to_string()).unwrap();
+    std::fs::write(&empty, "# The pools go here.\n").unwrap();
+    let flags = ["-f", full.to_str().unwrap(), empty.to_str().unwrap()];
+    simulate(&timeline(60, setup(&[4]), vec![at(0, deployment("web", 1, "1"))]), &flags)
+        .assert_exits(2, &["empty.yaml: it holds no Kubernetes object"]);
+}
+
+#[test]
+fn the_scheduler_takes_its_time_over_thousands_of_pods() {
+    let waiting = |replicas: u32| {
+        let played = timeline(600, setup(&[64]), vec![at(0, deployment("web", replicas, "500m"))]);
+        number(&figures(&played, &["--boot-time=4m"])["pendingPodMinutes"]) * 60.0
+            / f64::from(replicas)
+    };
+    // At 100 pods a second, the last of 3,000 is bound 30 s after the first.
+    let extra_seconds = waiting(3000) - waiting(100);
+    assert!((12.0..25.0).contains(&extra_seconds), "{extra_seconds}");
+}
+
+#[test]
 fn prices_are_those_of_the_recorded_region_and_an_assumed_one_is_named() {
     let played = timeline(600, vec![pool(json!({}))], vec![at(0, deployment("web", 8, "1"))]);
     let assumed = figures(&played, &[]);

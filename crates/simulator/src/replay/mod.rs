@@ -46,6 +46,7 @@ use self::{
     floor::Floor,
     machines::Machines,
     pods::{Ending, PodEvent, PodId},
+    scheduler::Scheduler,
     server::Server,
     timeline::{Change, group_kind, key_of},
     workloads::Workloads,
@@ -102,6 +103,7 @@ struct Replay<'a> {
     server: Server,
     machines: Machines,
     workloads: Workloads,
+    scheduler: Scheduler,
     are_workloads_due: bool,
     is_scheduler_due: bool,
     meter: Meter,
@@ -144,6 +146,7 @@ pub fn replay(
         server,
         machines: Machines::new(cloud),
         workloads: Workloads::default(),
+        scheduler: Scheduler::default(),
         are_workloads_due: false,
         is_scheduler_due: false,
         meter: Meter::default(),
@@ -223,8 +226,10 @@ impl Replay<'_> {
                 self.workloads.reconcile(cluster, store);
             }
             Due::Scheduler => {
-                self.is_scheduler_due = false;
-                scheduler::schedule(cluster, &mut self.random);
+                self.is_scheduler_due = self.scheduler.take_turn(cluster, &mut self.random);
+                if self.is_scheduler_due {
+                    self.schedule(self.now + scheduler::TURN, Due::Scheduler);
+                }
             }
             Due::PodSucceeds(pod) => cluster.remove(pod, Ending::Succeeded),
             Due::Sample => self.sample(),

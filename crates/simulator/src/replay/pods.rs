@@ -120,6 +120,13 @@ pub struct Host {
     pub pods: BTreeSet<PodId>,
 }
 
+impl Host {
+    /// Whether the controller has yet to open the node.
+    pub fn is_held(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == keys::HOLD_TAINT)
+    }
+}
+
 /// How many pods of one template each node has.
 pub struct Placed {
     pub template: Rc<Template>,

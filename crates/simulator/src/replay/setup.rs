@@ -10,7 +10,10 @@ use karpenter_capi_core::{
 };
 use serde_json::{Value, json};
 
-use super::{Options, timeline::{group_kind, key_of}};
+use super::{
+    Options,
+    timeline::{group_kind, key_of},
+};
 use crate::{CloudSettings, objects::name, script::cluster_objects, settings::boot_on_any_size};
 
 /// The fields of a NodeClass that choose among templates, which the stand-in Cluster lacks.
