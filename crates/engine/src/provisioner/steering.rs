@@ -17,6 +17,7 @@ use karpenter_capi_core::{
         duration::after,
         keys,
         names::{ClaimName, NamespacedName, NodeName, Uid},
+        pod::ShapeKey,
     },
     state::{
         boot_times::SLOW_BOOT,
@@ -249,13 +250,47 @@ impl Steering {
             self.needs_plan = false;
             self.is_planning = true;
             self.plans += 1;
-            let snapshot = view.snapshot(Purpose::Steering);
+            let mut snapshot = view.snapshot(Purpose::Steering);
+            self.keep_promises(view, &mut snapshot);
             let task = if !self.opens_together && come_far_apart {
                 PlannerTask::SteerAlone(snapshot, self.held.keys().cloned().collect())
             } else {
                 PlannerTask::Steer(snapshot)
             };
             out.start(view, task);
+        }
+    }
+
+    /// The node that has opened for the pod, while kube-scheduler has yet to come to the pod.
+    fn promised_node<'a>(
+        &self,
+        view: &View,
+        key: &NamespacedName,
+        pod: &'a PodRow,
+    ) -> Option<&'a NodeName> {
+        let node = nominated_node(pod)?;
+        let is_ours = self.nominations.get(key)?.node.as_ref() == Some(node);
+        let claim = view.index.claim_of(view.index.nodes.get(node)?)?;
+        let name = claim.metadata.name.as_str();
+        let is_closed = self.held.contains_key(name) || self.reserved.contains_key(name);
+        (is_ours && !is_closed).then_some(node)
+    }
+
+    /// With many pending pods, kube-scheduler is many seconds behind. If the pods of a node that has
+    /// opened were planned for the next one, any others would take their room.
+    fn keep_promises(&self, view: &View, snapshot: &mut Snapshot) {
+        let mut promised = BTreeMap::<_, BTreeMap<_, u32>>::new();
+        for pod in &snapshot.pods {
+            let Some(row) = view.index.pods.get(&pod.name) else { continue };
+            if let Some(node) = self.promised_node(view, &pod.name, row) {
+                let shape = ShapeKey::of(&pod.identity, &pod.shape);
+                *promised.entry(node).or_default().entry(shape).or_default() += 1;
+            }
+        }
+        for node in &mut snapshot.nodes {
+            if let Some(pods) = node.node.as_ref().and_then(|name| promised.remove(name)) {
+                node.promised = pods.into_iter().collect();
+            }
         }
     }
 
@@ -303,7 +338,9 @@ impl Steering {
             let own_volumes = pod.volumes.as_ref().map(|_| at);
             let likeness = (Arc::as_ptr(&pod.shape), Arc::as_ptr(&pod.identity), own_volumes);
             let group = groups.entry(likeness).or_default();
-            group.pods.push((&pod.name, row));
+            if self.promised_node(view, &pod.name, row).is_none() {
+                group.pods.push((&pod.name, row));
+            }
             if let PlacedOn::Existing(node) = *target
                 && let NodeView { claim: Some(claim), node: Some(node), .. } = &snapshot.nodes[node]
                 && self.held.contains_key(claim)

@@ -13,10 +13,10 @@ use karpenter_capi_core::{
 
 use super::{
     PlacedOn, Plan,
-    ledger::{Ledger, NodeId, RelaxedPod},
+    ledger::{Ledger, NodeId, Placement, RelaxedPod},
     output, plan,
     problem::{PodClass, PodClassId, Problem, capacity::POD_SLOTS},
-    search::best_fit::match_with_room,
+    search::{best_fit::match_with_room, in_flight},
 };
 
 /// A zone's later nodes must have this many times the room that its spreading pods request, since
@@ -26,6 +26,8 @@ const SPREAD_MARGIN: f64 = 1.4;
 const MIN_RESERVED_SHARE: f64 = 0.03;
 /// A pod that was planned for the node wins over one that matches its room up to this much better.
 const OWN_POD_BONUS: f64 = 1.1;
+/// kube-scheduler goes through this many pending pods within some seconds.
+const MAX_PODS_BOUND_AT_ONCE: usize = 500;
 
 /// How many pods of each class.
 type Counts = BTreeMap<PodClassId, u32>;
@@ -47,13 +49,9 @@ struct Shares<'a> {
 }
 
 impl<'a> Shares<'a> {
-    fn of(planned: &'a Plan, snapshot: &'a Snapshot, classes: &[PodClass]) -> Self {
-        let mut class_of = vec![0; snapshot.pods.len()];
-        for (id, class) in classes.iter().enumerate() {
-            for pod in class.pod_indexes() {
-                class_of[pod] = id;
-            }
-        }
+    fn of(planned: &'a Plan, snapshot: &'a Snapshot, problem: &Problem) -> Self {
+        let classes = &problem.classes;
+        let class_of = problem.class_of_each_pod();
         let mut shares = Self::default();
         for (pod, place) in &planned.placements {
             let class = class_of[*pod];
@@ -73,6 +71,10 @@ impl<'a> Shares<'a> {
     }
 }
 
+fn count_off(counts: &mut Counts, class: PodClassId) {
+    counts.entry(class).and_modify(|count| *count = count.saturating_sub(1));
+}
+
 fn spreads(class: &PodClass) -> bool {
     class.sample.shape.must_spread_widely()
 }
@@ -80,15 +82,22 @@ fn spreads(class: &PodClass) -> bool {
 /// Places pending pods on the snapshot's nodes for which `opens` holds, and on no others.
 pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool) -> Opening {
     let planned = plan(snapshot);
-    // kube-scheduler knows only the zones that have a Node.
     let mut present = Snapshot { pools: Vec::new(), ..snapshot.clone() };
-    for node in present.nodes.iter_mut().filter(|node| node.node.is_none()) {
-        node.labels = Default::default();
+    // kube-scheduler knows only the zones that have a Node. With many pods to go through, it is likely
+    // to know the others too by the time it comes to these.
+    if snapshot.pods.len() <= MAX_PODS_BOUND_AT_ONCE {
+        for node in present.nodes.iter_mut().filter(|node| node.node.is_none()) {
+            node.labels = Default::default();
+        }
     }
     let problem = Problem::compile(&present);
-    let mut shares = Shares::of(&planned, snapshot, &problem.classes);
+    let mut shares = Shares::of(&planned, snapshot, &problem);
     let mut ledger = Ledger::new(&problem);
     let zone_of = |node: NodeId| snapshot.nodes[node].labels.value(keys::ZONE);
+    in_flight::place_as_promised(&mut ledger);
+    for Placement { pod, node, .. } in &ledger.placements {
+        count_off(shares.by_zone.entry(zone_of(*node)).or_default(), pod.class);
+    }
     let is_to_come = |node: &NodeId| {
         let NodeView { is_initialized, is_reserved, is_leaving, .. } = snapshot.nodes[*node];
         !(is_initialized || is_reserved || is_leaving)
@@ -178,8 +187,7 @@ fn fill(ledger: &mut Ledger, node: NodeId, own: &mut Counts, spreading: &mut Cou
         if !ledger.try_place(best, node) {
             return;
         }
-        for counts in [&mut *own, &mut *spreading] {
-            counts.entry(best.class).and_modify(|count| *count = count.saturating_sub(1));
-        }
+        count_off(own, best.class);
+        count_off(spreading, best.class);
     }
 }

@@ -94,10 +94,9 @@ pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T)
     let mut problem = Problem::compile(snapshot);
     drop_broken_preferences(&mut problem);
     let mut start = Ledger::new(&problem);
-    let mut class_of = vec![0; snapshot.pods.len()];
+    let class_of = problem.class_of_each_pod();
     for (id, class) in problem.classes.iter().enumerate() {
         for pod in class.pod_indexes() {
-            class_of[pod] = id;
             // A movable pod needs a node only in a trial that removes its own.
             if snapshot.pods[pod].role == Role::Movable {
                 start.unplaced[id] -= 1;

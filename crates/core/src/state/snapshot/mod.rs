@@ -76,6 +76,8 @@ pub struct NodeView {
     pub is_ready: bool,
     /// The pods that it was planned for and that have not come yet.
     pub planned: Vec<(ShapeKey, u32)>,
+    /// The pending pods that we have nominated to it, and for which it has opened.
+    pub promised: Vec<(ShapeKey, u32)>,
 }
 
 impl NodeView {

@@ -230,6 +230,16 @@ impl<'a> Problem<'a> {
         self.snapshot.pools[self.targets.offers[offer].pool].weight
     }
 
+    pub fn class_of_each_pod(&self) -> Vec<PodClassId> {
+        let mut class_of = vec![0; self.snapshot.pods.len()];
+        for (id, class) in self.classes.iter().enumerate() {
+            for pod in class.pod_indexes() {
+                class_of[pod] = id;
+            }
+        }
+        class_of
+    }
+
     pub fn partition_of(&self, offer: TargetId) -> &TargetSet {
         &self.partitions[self.partition_indexes[offer]]
     }

@@ -3,16 +3,25 @@
 //! This is the first step of a search. Packing those pods afresh could leave some over, and so
 //! launch a second node for pods that already have one on its way.
 
-use karpenter_capi_core::model::pod::ShapeKey;
+use karpenter_capi_core::{model::pod::ShapeKey, state::snapshot::NodeView};
 use rustc_hash::FxHashMap;
 
 use crate::plan::ledger::{Ledger, RelaxedPod};
 
 pub fn place_as_planned(ledger: &mut Ledger) {
+    place(ledger, |view| &view.planned);
+}
+
+/// kube-scheduler is about to bind these pods, whatever a plan says.
+pub fn place_as_promised(ledger: &mut Ledger) {
+    place(ledger, |view| &view.promised);
+}
+
+fn place(ledger: &mut Ledger, pods_of: fn(&NodeView) -> &[(ShapeKey, u32)]) {
     let problem = ledger.problem;
     let mut expected = Vec::new();
     for (node, view) in problem.targets.nodes.iter().enumerate() {
-        expected.extend(view.planned.iter().map(|(shape, count)| (node, *shape, *count)));
+        expected.extend(pods_of(view).iter().map(|(shape, count)| (node, *shape, *count)));
     }
     if expected.is_empty() {
         return;

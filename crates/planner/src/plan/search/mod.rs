@@ -17,7 +17,7 @@ mod bulk;
 mod bundles;
 mod exhaustive;
 mod headroom;
-mod in_flight;
+pub mod in_flight;
 mod one_by_one;
 pub mod scheduler_simulation;
 mod spot;
@@ -43,6 +43,7 @@ use super::{
 pub fn solve<'p, 'a>(mut start: Ledger<'p, 'a>, effort: Effort) -> Ledger<'p, 'a> {
     let problem = start.problem;
     let classes = hardest_first(&start);
+    in_flight::place_as_promised(&mut start);
     let is_acted_on = matches!(effort, Effort::Rough | Effort::Thorough);
     let fresh = (is_acted_on && best_fit::applies(&start)).then(|| start.clone());
     in_flight::place_as_planned(&mut start);

@@ -1,6 +1,6 @@
 //! Where nodes take minutes to boot: buying ahead, and what a move must be worth.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use karpenter_capi_core::model::keys;
 
@@ -199,4 +199,39 @@ fn the_pods_that_are_marked_to_go_first_leave_their_spread_even() {
     }
     let counts: Vec<_> = unmarked.into_values().collect();
     assert_eq!(counts, [counts[0]; 3]);
+}
+
+#[test]
+fn pods_keep_the_node_that_has_opened_for_them_while_the_scheduler_is_behind() {
+    let mut world = empty(|cloud| cloud.boot_time = minutes(3)..minutes(4));
+    world.deploy(App { demand: [1000, 1000], ..App::new("web", 60) });
+    world.deploy(App::apart("edge", 8));
+    world.run_for(minutes(1)).unwrap();
+    world.stall_scheduler(true);
+    let nominations = |world: &World| -> BTreeMap<String, String> {
+        let pods = world.list("Pod");
+        let nominated = pods.iter().filter_map(|pod| {
+            let node = pod["status"]["nominatedNodeName"].as_str()?;
+            let is_open = !world.get("Node", node)?["spec"].to_string().contains(keys::HOLD_TAINT);
+            is_open.then(|| (text(&pod["metadata"]["name"]).into(), node.into()))
+        });
+        nominated.collect()
+    };
+    world.run_until(minutes(4), |world| !nominations(world).is_empty()).unwrap();
+    let mut promised = nominations(&world);
+    // A nomination lasts for a minute.
+    for _ in 0..50 {
+        world.run_for(seconds(1)).unwrap();
+        let now = nominations(&world);
+        assert!(
+            promised.iter().all(|(pod, node)| now.get(pod) == Some(node)),
+            "{promised:?}\n{now:?}"
+        );
+        promised = now;
+    }
+    let nodes: BTreeSet<_> = promised.values().collect();
+    assert!(nodes.len() >= 4, "only {nodes:?} got pods");
+    world.stall_scheduler(false);
+    world.settle().unwrap();
+    assert_eq!([world.ready_pods("web"), world.ready_pods("edge")], [60, 8]);
 }
