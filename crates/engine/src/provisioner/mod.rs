@@ -295,6 +295,9 @@ impl Provisioner {
         snapshot: &Snapshot,
         plan: &Plan,
     ) -> Vec<Option<ClaimName>> {
+        if plan.claims.is_empty() {
+            return Vec::new();
+        }
         let mut pools: BTreeMap<_, _> =
             view.index.pool_views().0.into_iter().map(|pool| (pool.name.clone(), pool)).collect();
         let mut ceilings = view.index.ceilings();
