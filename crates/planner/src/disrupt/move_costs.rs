@@ -17,7 +17,7 @@ use karpenter_capi_core::{
 /// A Job's pod that is younger than this is likely to end soon, and is left to finish.
 pub const SHORT_JOB: Duration = Duration::from_hours(1);
 /// What [`Pace::needed_score`] is while pods are leaving fast.
-const SCORE_WHILE_SHRINKING: f64 = 2.2;
+const SCORE_WHILE_SHRINKING: f64 = 2.6;
 /// What it is just after any change, and after how many boots it has fallen to zero.
 const SCORE_WHILE_CHANGING: f64 = 1.6;
 const BOOTS_UNTIL_STEADY: f64 = 8.0;
@@ -103,5 +103,25 @@ impl Pace {
         }
         let boots = self.demand.steady_for.div_duration_f64(self.boot_time);
         SCORE_WHILE_CHANGING * (1.0 - boots / BOOTS_UNTIL_STEADY).max(0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn replacements_pay_back_in_time_up_to_the_price_that_the_search_stops_at() {
+        let freed = Price(1_000_000);
+        for steady_minutes in [0, 1, 4, 30, 600] {
+            let demand =
+                Demand { steady_for: Duration::from_mins(steady_minutes), is_shrinking: false };
+            let pace = Pace { boot_time: Duration::from_mins(4), demand };
+            let pays_back = |price: i64| {
+                pace.payback_time(Price(freed.0 - price), Price(price)) <= pace.horizon()
+            };
+            let most = pace.most_that_pays_back(freed).0;
+            assert!(pays_back(most - 1) && !pays_back(most + 1), "{steady_minutes} minutes");
+        }
     }
 }

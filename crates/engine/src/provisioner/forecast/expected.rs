@@ -35,7 +35,7 @@ const SLACK_WINDOW: Duration = Duration::from_secs(75);
 const SPREADING_WITHOUT_SLACK: usize = 20;
 /// The slack is at most these shares of the batch's pods, and of the CPU that they request.
 const MAX_SLACK: f64 = 0.18;
-const MAX_SLACK_CPU: f64 = 0.125;
+const MAX_SLACK_CPU: f64 = 0.105;
 
 /// The pods that are expected now.
 #[derive(Default)]

@@ -44,7 +44,7 @@ const GATHERING_SHARE: f64 = 0.125;
 const MAX_GATHERING_TIME: Duration = Duration::from_secs(45);
 /// Nodes are preferred that have at most this share of the CPU that all pods request, or this many CPUs.
 const PREFERRED_SHARE: f64 = 0.08;
-const MIN_PREFERRED_CPUS: f64 = 32.0;
+const MIN_PREFERRED_CPUS: f64 = 40.0;
 
 #[derive(Default)]
 pub struct Forecast {
