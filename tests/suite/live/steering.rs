@@ -115,6 +115,40 @@ async fn a_tight_plan_comes_true_and_no_node_is_held_for_more_than_half_a_minute
 }
 
 #[tokio::test]
+async fn a_daemon_pod_that_the_scheduler_comes_to_late_still_has_its_room() {
+    let mut rig = Rig::prepare(Setup::default()).await;
+    let spec = merged(sized(&["Standard_D4s_v5"], "on-demand"), json!({"limits": {"cpu": 4}}));
+    // The gate stands for a long queue in kube-scheduler.
+    let late = json!({
+        "spec": {"schedulingGates": [{"name": "late"}], "tolerations": [{"operator": "Exists"}]},
+    });
+    let mut daemon = deployment("agent", 1, needing("1", late));
+    daemon["kind"] = "DaemonSet".into();
+    daemon["spec"].as_object_mut().unwrap().remove("replicas");
+    rig.apply([class(json!({})), pool("default", spec), daemon]).await;
+    for (app, cpu) in [("small", "500m"), ("large", "1")] {
+        rig.apply([deployment(app, 30, needing(cpu, json!({})))]).await;
+        rig.await_unschedulable(app, 30).await;
+    }
+    rig.run(&[]);
+    let node = until("a VM", async || rig.cloud().started.first().cloned()).await;
+    let on_node =
+        async |app| rig.pods(app).await.iter().filter(|it| it["spec"]["nodeName"] == node).count();
+    until("three CPUs to be taken", async || {
+        (on_node("small").await + 2 * on_node("large").await >= 6).then_some(())
+    })
+    .await;
+    // This pod is behind all the others in the queue, and would fit if the room were not kept.
+    rig.apply([deployment("last", 1, needing("500m", json!({})))]).await;
+    rig.await_unschedulable("last", 1).await;
+
+    for pod in rig.pods("agent").await {
+        rig.patch("Pod", &name(&pod), json!({"spec": {"schedulingGates": null}})).await;
+    }
+    until("the daemon to run", async || (on_node("agent").await == 1).then_some(())).await;
+}
+
+#[tokio::test]
 async fn with_steering_off_nothing_is_held_or_nominated_and_a_preempting_pod_gets_no_node() {
     let mut rig = Rig::prepare(Setup::default()).await;
     start_with_tight_fit(&mut rig, &["--pod-steering=false"]).await;

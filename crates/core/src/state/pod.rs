@@ -175,6 +175,8 @@ pub struct PodRow {
     pub is_ready: bool,
     /// Whether kube-scheduler both follows a nomination for it and drops one that fails.
     pub follows_nomination: bool,
+    /// The node that a DaemonSet's pod is meant for, until the pod is nominated or bound.
+    pub awaited_node: Option<Box<NodeName>>,
     /// How much evicting it weighs, from -10 to 10. An ordinary pod weighs 1.
     pub eviction_cost: f32,
     /// A ReplicaSet that shrinks deletes the pods with the lowest cost first. Unset counts as zero.
@@ -295,6 +297,18 @@ fn eviction_cost(Pod { spec, .. }: &Pod, deletion_cost: Option<i32>) -> f32 {
     cost.clamp(-10.0, 10.0) as f32
 }
 
+/// The DaemonSet controller names each pod's node in the pod's affinity.
+fn awaited_node(Pod { metadata, spec, status }: &Pod) -> Option<Box<NodeName>> {
+    if metadata.is_deleting()
+        || !spec.node_name.is_empty()
+        || !status.nominated_node_name.is_empty()
+    {
+        return None;
+    }
+    let term = spec.affinity.node_affinity.required.node_selector_terms.first()?;
+    Some(Box::new(term.match_fields.first()?.values.first()?.into()))
+}
+
 impl From<&Pod> for PodRow {
     fn from(pod: &Pod) -> Self {
         let Pod { metadata, spec, status } = pod;
@@ -347,6 +361,7 @@ impl From<&Pod> for PodRow {
             index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
+            awaited_node: awaited_node(pod).filter(|_| owner_kind == OwnerKind::DaemonSet),
             eviction_cost: eviction_cost(pod, deletion_cost),
             deletion_cost,
             has_local_storage: has_local_storage(pod),

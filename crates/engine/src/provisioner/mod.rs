@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod buffers;
+mod daemon_room;
 pub mod forecast;
 pub mod misses;
 pub mod requests;

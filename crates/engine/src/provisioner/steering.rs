@@ -30,6 +30,7 @@ use karpenter_capi_core::{
 use karpenter_capi_planner::plan::{Opening, PlacedOn, Plan};
 use serde_json::json;
 
+use super::daemon_room;
 use crate::{
     flow::{Flow, request},
     nodeclaim::launcher::Launcher,
@@ -120,6 +121,16 @@ fn nominated_node(pod: &PodRow) -> Option<&NodeName> {
     if let Stage::Nominated(node) = &pod.stage { Some(node) } else { None }
 }
 
+fn nominating(view: &View, key: &NamespacedName, node: Option<&NodeName>) -> Option<Call> {
+    // With the version, a nomination that a scheduler makes meanwhile is never overwritten.
+    let version = view.watches.version_of(Kind::Pod, key)?;
+    let patch = json!({
+        "metadata": {"resourceVersion": version},
+        "status": {"nominatedNodeName": node},
+    });
+    Some(Call { source: Kind::Pod.into(), key: key.clone(), action: Action::PatchStatus(patch) })
+}
+
 /// Pending pods that can take each other's place, and the held nodes that are planned for them.
 #[derive(Default)]
 struct Interchangeable<'a> {
@@ -159,6 +170,11 @@ impl Steering {
     }
 
     pub fn on_change(&mut self, view: &View, change: Change) {
+        if view.is_deciding()
+            && change.new_pod().is_some_and(|pod| daemon_room::node_to_keep(view, pod).is_some())
+        {
+            self.writes.push(change.key.clone());
+        }
         if !change.is_of(Kind::Pod) || !self.nominations.contains_key(change.key) {
             return;
         }
@@ -406,8 +422,11 @@ impl Steering {
     }
 
     fn nomination_patch(&self, view: &View, key: &NamespacedName) -> Option<Call> {
-        let nomination @ Nomination { uid, node, .. } = self.nominations.get(key)?;
         let pod = view.index.pods.get(key)?;
+        if let Some(node) = daemon_room::node_to_keep(view, pod) {
+            return nominating(view, key, Some(node));
+        }
+        let nomination @ Nomination { uid, node, .. } = self.nominations.get(key)?;
         if pod.uid != *uid
             || !pod.wants_capacity()
             || nominated_node(pod) == node.as_ref()
@@ -416,23 +435,14 @@ impl Steering {
         {
             return None;
         }
-        // With the version, a nomination that a scheduler makes meanwhile is never overwritten.
-        let version = view.watches.version_of(Kind::Pod, key)?;
-        let patch = json!({
-            "metadata": {"resourceVersion": version},
-            "status": {"nominatedNodeName": node},
-        });
-        Some(Call {
-            source: Kind::Pod.into(),
-            key: key.clone(),
-            action: Action::PatchStatus(patch),
-        })
+        nominating(view, key, node.as_ref())
     }
 
     pub fn on_nomination_reply(&mut self, key: &NamespacedName, outcome: &Outcome) {
         self.writes.on_reply(key, outcome);
-        if let Err(ApiError { code: Some(409), .. }) = outcome {
-            self.nominations.remove(key);
+        if let Err(ApiError { code: Some(409), .. }) = outcome
+            && self.nominations.remove(key).is_some()
+        {
             self.needs_plan = true;
         }
     }
