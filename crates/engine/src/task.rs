@@ -13,7 +13,7 @@ use karpenter_capi_planner::{
         blocker::Blocker,
         simulation::{DisruptionSimulation, SimulationResult},
     },
-    plan::{Opening, Plan, Stranded, fill_opening_nodes, plan},
+    plan::{Opening, Plan, Stranded, fill_opening_nodes, plan, plan_around_spreads},
 };
 
 pub enum PlannerTask {
@@ -105,7 +105,7 @@ impl PlannerTask {
                 PlannerResult::Provision(snapshot, plan)
             }
             Self::Steer(snapshot) => {
-                let plan = plan(&snapshot);
+                let plan = plan_around_spreads(&snapshot);
                 PlannerResult::Steer(snapshot, plan)
             }
             Self::SteerAlone(snapshot, claims) => {

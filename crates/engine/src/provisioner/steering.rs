@@ -30,7 +30,7 @@ use karpenter_capi_core::{
 use karpenter_capi_planner::plan::{Opening, PlacedOn, Plan};
 use serde_json::json;
 
-use super::daemon_room;
+use super::{daemon_room, missing_zones};
 use crate::{
     flow::{Flow, request},
     nodeclaim::launcher::Launcher,
@@ -85,6 +85,8 @@ pub struct Steering {
     reserved: BTreeMap<ClaimName, Duration>,
     /// The claims whose hold taint may be removed now.
     released: BTreeSet<ClaimName>,
+    /// Whether some zone had no Node yet when the reserved nodes were last planned.
+    lacked_a_zone: bool,
     is_planning: bool,
     /// Whether the held nodes include some that have waited for the rest of their batch.
     opens_together: bool,
@@ -202,22 +204,26 @@ impl Steering {
         self.writes.start(out, MAX_IN_FLIGHT, ReconcileKey::Nomination);
     }
 
-    /// The reserved nodes open together, once the claims of their batches have all come.
+    /// The reserved nodes open together, once the claims of their batches have all come. Before that,
+    /// they are planned again when the last zone gets its first Node.
     fn end_reservations(&mut self, view: &View, launcher: &Launcher) {
         let uptime = view.now.uptime;
         let Some(deadline) = self.reserved.values().min() else { return };
         let claims = self.reserved.keys().filter_map(|name| view.index.claims.get(name));
         let first = claims.map(|claim| claim.metadata.created()).min().unwrap_or_default();
-        if uptime < *deadline
+        let may_wait = uptime < *deadline
             && wants_steering(view)
-            && self.expects_more_nodes(&view.index, launcher, after(first, BATCH_SPAN))
-        {
+            && self.expects_more_nodes(&view.index, launcher, after(first, BATCH_SPAN));
+        let has_zones_now =
+            self.lacked_a_zone && !missing_zones::is_any_awaited(&view.index, launcher);
+        if may_wait && !has_zones_now {
             return;
         }
+        self.lacked_a_zone = false;
         for claim in std::mem::take(&mut self.reserved).into_keys() {
             self.hold(claim, uptime);
         }
-        self.opens_together = true;
+        self.opens_together = !may_wait;
     }
 
     fn expects_more_nodes(
@@ -326,6 +332,7 @@ impl Steering {
     }
 
     pub fn on_opening(&mut self, view: &View, snapshot: &Snapshot, opening: &Opening) {
+        self.lacked_a_zone |= opening.lacks_a_zone && !opening.reserved.is_empty();
         for claim in opening.reserved.iter().filter_map(|at| snapshot.nodes[*at].claim.as_ref()) {
             if let Some(since) = self.held.remove(claim) {
                 self.reserved.insert(claim.clone(), since + MAX_RESERVATION);

@@ -9,7 +9,7 @@ use std::{
 use karpenter_capi_core::{
     api::{catalog::CapacityType, node_pool::ConsolidationPolicy},
     model::{brief_list, keys, names::PoolName, price::Price},
-    state::pools::capacity_type,
+    state::{pools::capacity_type, snapshot::Role},
 };
 
 use super::simulation::avoiding;
@@ -252,6 +252,12 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         }
         if nodes.iter().any(|node| node.may_not_be_replaced) {
             return Err(Blocker::OtherReplacementStarting);
+        }
+        // A forecast may keep an empty node, but is not sure enough to pay for a cheaper one's boot.
+        if nodes.iter().all(|node| node.is_empty)
+            && self.simulation.snapshot.pods.iter().any(|pod| pod.role == Role::Expected)
+        {
+            return Err(Blocker::RoomNeeded);
         }
         let Some(pace) = self.pace(nodes) else { return Ok(()) };
         let payback = pace.payback_time(*saving, relocation.price());

@@ -38,6 +38,7 @@ mod pack;
 mod problem;
 mod relocate;
 mod search;
+mod spread_room;
 mod standalone;
 mod unschedulable;
 
@@ -52,6 +53,7 @@ pub use self::{
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
     relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, Vacated, with_relocator},
+    spread_room::plan_around_spreads,
     standalone::cheapest_nodes,
     unschedulable::{
         Unschedulable,

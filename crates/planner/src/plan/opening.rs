@@ -15,7 +15,10 @@ use super::{
     PlacedOn, Plan,
     ledger::{Ledger, NodeId, Placement, RelaxedPod},
     output, plan,
-    problem::{PodClass, PodClassId, Problem, capacity::POD_SLOTS},
+    problem::{
+        PodClass, PodClassId, Problem,
+        capacity::{POD_SLOTS, fits},
+    },
     search::{best_fit::match_with_room, in_flight},
 };
 
@@ -26,8 +29,6 @@ const SPREAD_MARGIN: f64 = 1.4;
 const MIN_RESERVED_SHARE: f64 = 0.03;
 /// A pod that was planned for the node wins over one that matches its room up to this much better.
 const OWN_POD_BONUS: f64 = 1.1;
-/// kube-scheduler goes through this many pending pods within some seconds.
-const MAX_PODS_BOUND_AT_ONCE: usize = 500;
 
 /// How many pods of each class.
 type Counts = BTreeMap<PodClassId, u32>;
@@ -38,6 +39,8 @@ pub struct Opening {
     /// The nodes whose zones need their room for pods that cannot be bound until other zones have
     /// room too. They should stay closed. These are indexes into the snapshot's nodes.
     pub reserved: Vec<usize>,
+    /// Whether pods must spread to a zone that has no Node yet.
+    pub lacks_a_zone: bool,
 }
 
 /// Where a plan for all nodes puts the pods.
@@ -82,14 +85,7 @@ fn spreads(class: &PodClass) -> bool {
 /// Places pending pods on the snapshot's nodes for which `opens` holds, and on no others.
 pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool) -> Opening {
     let planned = plan(snapshot);
-    let mut present = Snapshot { pools: Vec::new(), ..snapshot.clone() };
-    // kube-scheduler knows only the zones that have a Node. With many pods to go through, it is likely
-    // to know the others too by the time it comes to these.
-    if snapshot.pods.len() <= MAX_PODS_BOUND_AT_ONCE {
-        for node in present.nodes.iter_mut().filter(|node| node.node.is_none()) {
-            node.labels = Default::default();
-        }
-    }
+    let present = Snapshot { pools: Vec::new(), ..snapshot.clone() };
     let problem = Problem::compile(&present);
     let mut shares = Shares::of(&planned, snapshot, &problem);
     let mut ledger = Ledger::new(&problem);
@@ -98,6 +94,10 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
     for Placement { pod, node, .. } in &ledger.placements {
         count_off(shares.by_zone.entry(zone_of(*node)).or_default(), pod.class);
     }
+    let has_node = |zone: &Option<&str>| {
+        snapshot.nodes.iter().any(|it| it.node.is_some() && it.labels.value(keys::ZONE) == *zone)
+    };
+    let lacks_a_zone = !shares.by_zone.keys().all(has_node);
     let is_to_come = |node: &NodeId| {
         let NodeView { is_initialized, is_reserved, is_leaving, .. } = snapshot.nodes[*node];
         !(is_initialized || is_reserved || is_leaving)
@@ -111,7 +111,9 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
         fill(&mut filled, node, shares.by_node.entry(node).or_default(), &mut left_over);
         let later =
             to_come.iter().copied().filter(|it| *it != node && zone_of(*it) == zone_of(node));
-        if takes_needed_room(&filled, node, &left_over, &later.collect::<Vec<_>>()) {
+        if takes_needed_room(&filled, node, &left_over, &later.collect::<Vec<_>>())
+            || lacks_a_zone && leaves_gap_for_spreading_pod(&filled, node)
+        {
             reserved.push(node);
         } else {
             to_come.remove(&node);
@@ -120,7 +122,24 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
         }
     }
     let mut pods_by_class: Vec<_> = problem.classes.iter().map(PodClass::pod_indexes).collect();
-    Opening { plan: output::placements_only(&ledger, |it| pods_by_class[it].next()), reserved }
+    Opening {
+        plan: output::placements_only(&ledger, |it| pods_by_class[it].next()),
+        reserved,
+        lacks_a_zone,
+    }
+}
+
+/// kube-scheduler counts only the zones that have a Node. While one has none, it would bind such a pod
+/// here, and could leave all of a workload's replicas in one zone.
+fn leaves_gap_for_spreading_pod(ledger: &Ledger, node: NodeId) -> bool {
+    let Problem { classes, free, .. } = ledger.problem;
+    let target = ledger.node(node).target;
+    classes.iter().enumerate().any(|(id, class)| {
+        spreads(class)
+            && ledger.unplaced[id] > 0
+            && class.allowed_when_relaxed().contains(target)
+            && fits(&ledger.requests_with(id, Some(node)), free.at(target))
+    })
 }
 
 /// Whether other pods have got room on `node` that the zone's `spreading` pods will lack on its

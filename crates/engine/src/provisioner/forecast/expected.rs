@@ -35,7 +35,10 @@ const SLACK_WINDOW: Duration = Duration::from_secs(75);
 const SPREADING_WITHOUT_SLACK: usize = 20;
 /// The slack is at most these shares of the batch's pods, and of the CPU that they request.
 const MAX_SLACK: f64 = 0.18;
-const MAX_SLACK_CPU: f64 = 0.105;
+const MAX_SLACK_CPU: f64 = 0.125;
+/// Chance evens out in a batch of more pods than this, which gets the smaller share of CPU.
+const LARGE_BATCH: usize = 1000;
+const MAX_SLACK_CPU_IF_LARGE: f64 = 0.105;
 
 /// The pods that are expected now.
 #[derive(Default)]
@@ -242,8 +245,10 @@ fn slack(view: &View) -> Vec<PendingPod> {
         new.partition(|(_, pod)| pod.shape.must_spread_widely());
     let cpu = |pods: &[(_, &PodRow)]| pods.iter().map(|(_, pod)| cpu_of(&pod.shape)).sum::<f64>();
     let cpu_of_one = (cpu(&spreading) / spreading.len().max(1) as f64).max(1.0);
-    let by_cpu = (cpu(&spreading) + cpu(&others)) * MAX_SLACK_CPU / cpu_of_one;
-    let most = ((spreading.len() + others.len()) as f64 * MAX_SLACK).min(by_cpu);
+    let pods = spreading.len() + others.len();
+    let share = if pods > LARGE_BATCH { MAX_SLACK_CPU_IF_LARGE } else { MAX_SLACK_CPU };
+    let by_cpu = (cpu(&spreading) + cpu(&others)) * share / cpu_of_one;
+    let most = (pods as f64 * MAX_SLACK).min(by_cpu);
     let count = (spreading.len().saturating_sub(SPREADING_WITHOUT_SLACK) / 2).min(most as usize);
     let models =
         spreading.into_iter().filter_map(|(name, pod)| Some((Model::of(index, name, pod)?, 1)));

@@ -235,3 +235,18 @@ fn pods_keep_the_node_that_has_opened_for_them_while_the_scheduler_is_behind() {
     world.settle().unwrap();
     assert_eq!([world.ready_pods("web"), world.ready_pods("edge")], [60, 8]);
 }
+
+#[test]
+fn a_spread_reaches_every_zone_though_one_zone_has_its_node_long_before_the_others() {
+    let mut world = empty(|cloud| {
+        cloud.boot_time = seconds(90)..seconds(91);
+        cloud.concurrency = 1;
+    });
+    world.deploy(App { placement: Placement::Spread, ..App::new("web", 3) });
+    world.run_until(minutes(6), |world| world.ready_pods("web") == 3).unwrap();
+    let nodes: BTreeSet<_> = world.pods("web").into_iter().map(|(_, node)| node).collect();
+    let zone = |node: &String| {
+        world.get("Node", node).unwrap()["metadata"]["labels"][keys::ZONE].to_string()
+    };
+    assert_eq!(nodes.iter().map(zone).collect::<BTreeSet<_>>().len(), 3);
+}
