@@ -378,6 +378,17 @@ fn the_scheduler_takes_its_time_over_thousands_of_pods() {
 }
 
 #[test]
+fn an_empty_node_that_is_kept_for_a_swing_is_not_replaced() {
+    let mut steps = vec![at(0, deployment("base", 32, "1"))];
+    for (second, replicas) in [(600, 32), (1000, 24), (1060, 32), (1120, 0)] {
+        steps.push(at(second, deployment("web", replicas, "1")));
+    }
+    let found = figures(&timeline(3000, setup(&[4, 32]), steps), &["--boot-time=4m"]);
+    assert_eq!(found["launched"], 2);
+    assert_eq!(items(&found["samples"]).last().unwrap()["nodes"], 1);
+}
+
+#[test]
 fn prices_are_those_of_the_recorded_region_and_an_assumed_one_is_named() {
     let played = timeline(600, vec![pool(json!({}))], vec![at(0, deployment("web", 8, "1"))]);
     let assumed = figures(&played, &[]);
