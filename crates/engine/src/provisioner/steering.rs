@@ -85,8 +85,10 @@ pub struct Steering {
     reserved: BTreeMap<ClaimName, Duration>,
     /// The claims whose hold taint may be removed now.
     released: BTreeSet<ClaimName>,
-    /// Whether some zone had no Node yet when the reserved nodes were last planned.
+    /// Whether the first Node of some zone was still on its way at the last tick.
     lacked_a_zone: bool,
+    /// When the reservations would have ended that are being planned again.
+    earlier_deadline: Option<Duration>,
     is_planning: bool,
     /// Whether the held nodes include some that have waited for the rest of their batch.
     opens_together: bool,
@@ -208,18 +210,19 @@ impl Steering {
     /// they are planned again when the last zone gets its first Node.
     fn end_reservations(&mut self, view: &View, launcher: &Launcher) {
         let uptime = view.now.uptime;
-        let Some(deadline) = self.reserved.values().min() else { return };
+        let lacks_a_zone = missing_zones::is_any_awaited(&view.index, launcher);
+        let has_zones_now = self.lacked_a_zone && !lacks_a_zone;
+        self.lacked_a_zone = lacks_a_zone;
+        let Some(&deadline) = self.reserved.values().min() else { return };
         let claims = self.reserved.keys().filter_map(|name| view.index.claims.get(name));
         let first = claims.map(|claim| claim.metadata.created()).min().unwrap_or_default();
-        let may_wait = uptime < *deadline
+        let may_wait = uptime < deadline
             && wants_steering(view)
             && self.expects_more_nodes(&view.index, launcher, after(first, BATCH_SPAN));
-        let has_zones_now =
-            self.lacked_a_zone && !missing_zones::is_any_awaited(&view.index, launcher);
         if may_wait && !has_zones_now {
             return;
         }
-        self.lacked_a_zone = false;
+        self.earlier_deadline = may_wait.then_some(deadline);
         for claim in std::mem::take(&mut self.reserved).into_keys() {
             self.hold(claim, uptime);
         }
@@ -321,6 +324,7 @@ impl Steering {
         tracing::debug!(nodes = self.held.len(), nominations, "opening new nodes");
         out.enqueue_claims(self.held.keys());
         self.opens_together = false;
+        self.earlier_deadline = None;
         self.released.extend(std::mem::take(&mut self.held).into_keys());
         if view.settings.steers_pods && !view.index.pending.is_empty() {
             out.post(Message::NodesOpening);
@@ -332,10 +336,11 @@ impl Steering {
     }
 
     pub fn on_opening(&mut self, view: &View, snapshot: &Snapshot, opening: &Opening) {
-        self.lacked_a_zone |= opening.lacks_a_zone && !opening.reserved.is_empty();
+        let earlier_deadline = self.earlier_deadline.take();
         for claim in opening.reserved.iter().filter_map(|at| snapshot.nodes[*at].claim.as_ref()) {
             if let Some(since) = self.held.remove(claim) {
-                self.reserved.insert(claim.clone(), since + MAX_RESERVATION);
+                self.reserved
+                    .insert(claim.clone(), earlier_deadline.unwrap_or(since + MAX_RESERVATION));
             }
         }
         // This plan has only such pods of a spread as kube-scheduler can bind at once.

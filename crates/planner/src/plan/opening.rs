@@ -39,8 +39,6 @@ pub struct Opening {
     /// The nodes whose zones need their room for pods that cannot be bound until other zones have
     /// room too. They should stay closed. These are indexes into the snapshot's nodes.
     pub reserved: Vec<usize>,
-    /// Whether pods must spread to a zone that has no Node yet.
-    pub lacks_a_zone: bool,
 }
 
 /// Where a plan for all nodes puts the pods.
@@ -122,11 +120,7 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
         }
     }
     let mut pods_by_class: Vec<_> = problem.classes.iter().map(PodClass::pod_indexes).collect();
-    Opening {
-        plan: output::placements_only(&ledger, |it| pods_by_class[it].next()),
-        reserved,
-        lacks_a_zone,
-    }
+    Opening { plan: output::placements_only(&ledger, |it| pods_by_class[it].next()), reserved }
 }
 
 /// kube-scheduler counts only the zones that have a Node. While one has none, it would bind such a pod

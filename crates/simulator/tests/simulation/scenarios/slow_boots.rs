@@ -250,3 +250,17 @@ fn a_spread_reaches_every_zone_though_one_zone_has_its_node_long_before_the_othe
     };
     assert_eq!(nodes.iter().map(zone).collect::<BTreeSet<_>>().len(), 3);
 }
+
+#[test]
+fn a_node_waits_no_longer_than_four_minutes_for_the_other_zones() {
+    let mut world = empty(|cloud| {
+        cloud.boot_time = minutes(3)..seconds(181);
+        cloud.concurrency = 1;
+    });
+    world.deploy(App { placement: Placement::Spread, ..App::new("web", 3) });
+    // The nodes come after about three, six and nine minutes.
+    world.run_for(minutes(6)).unwrap();
+    assert_eq!(world.ready_pods("web"), 0);
+    world.run_for(minutes(2)).unwrap();
+    assert!(world.ready_pods("web") > 0);
+}
