@@ -126,8 +126,12 @@ impl Admin {
     }
 
     pub async fn patch_status(&self, kind: &str, name: &str, status: Value) -> Result<Value> {
+        self.patch_via_status(kind, name, json!({"status": status})).await
+    }
+
+    pub async fn patch_via_status(&self, kind: &str, name: &str, patch: Value) -> Result<Value> {
         let path = format!("{}/status", self.path(kind, name).await?);
-        self.send(Method::PATCH, &path, &json!({"status": status})).await
+        self.send(Method::PATCH, &path, &patch).await
     }
 
     pub async fn delete(&self, kind: &str, name: &str, options: Value) -> Result<Value> {

@@ -66,7 +66,11 @@ impl Drop for Rig {
         if std::thread::panicking()
             && let Some(controller) = &self.controller
         {
-            eprintln!("the controller's log ends:\n{}", last_lines(&controller.log(), 60));
+            // After a long wait, the routine reads would be all there is to see.
+            let log = controller.log();
+            let news: String =
+                log.split_inclusive('\n').filter(|it| !it.contains("did get ")).collect();
+            eprintln!("the controller's log ends:\n{}", last_lines(&news, 60));
         }
     }
 }
