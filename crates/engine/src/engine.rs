@@ -232,6 +232,7 @@ impl Engine {
         let retiring = self.node_pools.retiring(&self.view);
         self.with_disruption(|disruption, cx| disruption.review_evicted_pods(cx, &retiring));
         self.with_disruption(Disruption::resume_once);
+        self.with_disruption(Disruption::cancel_moves_without_successors);
         if self.view.sees_all_protections().is_err() || self.view.is_resolving() {
             self.disruption.postpone_search(&self.view);
             return;

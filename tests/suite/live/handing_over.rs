@@ -93,7 +93,12 @@ async fn a_successor_is_ready_before_its_pod_goes_and_a_crash_leaves_no_stray_po
     rig.patch("Pod", &name(&stuck[0]), json!({"metadata": {"annotations": annotations}})).await;
     rig.delete("Deployment", "deleted").await;
     rig.await_gone("Pod", &name(&deleted[1])).await;
+    // A controller that starts may not be able to go on with its moves at once. It must still notice
+    // that a pod goes back, or it would begin that pod's handover again.
+    rig.patch("Cluster", "demo", json!({"spec": {"paused": true}})).await;
     rig.run(&[&account]);
+    assert_eq!(name(&await_owned(&rig, "stuck").await), name(&stuck[0]));
+    rig.patch("Cluster", "demo", json!({"spec": {"paused": false}})).await;
 
     let node = |pod: &Value| text(&pod["spec"]["nodeName"]).to_string();
     assert_eq!(name(&await_owned(&rig, "served").await), name(&served[1]));

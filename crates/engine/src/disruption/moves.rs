@@ -168,10 +168,10 @@ impl ActiveMove {
         nodes.flat_map(|node| index.handovers_on(node)).collect()
     }
 
-    fn check_handovers(&mut self, view: &View) -> Result<(), Cancellation> {
+    fn check_handovers(&mut self, view: &View) -> Result<(), Blocker> {
         for (pod, handover) in self.handovers(&view.index) {
             if handover.is_overdue(view.now.wall) {
-                return Err(Cancellation(Fault::Move, Blocker::SuccessorNotReady(pod.clone())));
+                return Err(Blocker::SuccessorNotReady(pod.clone()));
             }
             self.handing_over_at = Some(view.now.wall);
         }
@@ -189,7 +189,6 @@ impl ActiveMove {
     fn advance(&mut self, view: &View, out: &mut Outbox) -> Result<(), Cancellation> {
         let index = &view.index;
         let uptime = view.now.uptime;
-        self.check_handovers(view)?;
         match &self.phase {
             Phase::Recording if self.is_recorded(index) => {
                 self.launch_replacements(view, out);
@@ -467,6 +466,18 @@ impl Disruption {
         }
         stored.deadline = stored_time(after(view.now.wall, timeout));
         self.add_move(cx.out, ActiveMove::new(stored, claims, drafts));
+    }
+
+    /// Call this even while moves cannot advance. An overdue pod goes back to its ReplicaSet
+    /// regardless, and a move that had missed that would begin the pod's handover again.
+    pub fn cancel_moves_without_successors(&mut self, cx: &mut DisruptionContext) {
+        let moves = self.moves.iter_mut();
+        let failed: Vec<_> = moves
+            .filter_map(|(id, active)| Some((id.clone(), active.check_handovers(cx.view).err()?)))
+            .collect();
+        for (id, blocker) in failed {
+            self.cancel_move(cx.view, cx.out, &id, Fault::Move, &blocker);
+        }
     }
 
     pub fn advance_moves(&mut self, cx: &mut DisruptionContext) {
