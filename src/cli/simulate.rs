@@ -9,7 +9,6 @@ use karpenter_capi_core::{
 };
 use karpenter_capi_engine::protocol::Event;
 use karpenter_capi_simulator::{
-    CloudSettings,
     objects::name,
     replay::{Options, Timeline, check_object, replay},
 };
@@ -107,17 +106,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let recorded_region = timeline.region.as_deref().and_then(|it| parse_known_region(it).ok());
     let region = arguments.region.clone().or(recorded_region);
     let mut options_with = |paths: &[PathBuf]| -> Result<Options, InputError> {
-        let cloud = CloudSettings {
-            boot_time: arguments.boot_time.clone(),
-            seed: arguments.seed,
-            ..CloudSettings::default()
-        };
         let objects = [catalogs.clone(), read_objects(paths, &mut timeline.warnings)?].concat();
         Ok(Options {
             objects,
             catalog: catalog.map(Into::into),
             region: region.clone(),
-            cloud,
+            boot_time: arguments.boot_time.clone(),
+            seed: arguments.seed,
             settings: settings.clone(),
         })
     };

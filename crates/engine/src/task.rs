@@ -13,7 +13,7 @@ use karpenter_capi_planner::{
         blocker::Blocker,
         simulation::{DisruptionSimulation, SimulationResult},
     },
-    plan::{Opening, Plan, Stranded, fill_opening_nodes, plan, plan_around_spreads},
+    plan::{Opening, Plan, Stranded, Zones, fill_opening_nodes, plan, plan_around_spreads},
 };
 
 pub enum PlannerTask {
@@ -22,7 +22,7 @@ pub enum PlannerTask {
     /// Plan which pending pod is nominated to which new node.
     Steer(Snapshot),
     /// The same for these nodes, which open long before the others of their batch.
-    SteerAlone(Snapshot, BTreeSet<ClaimName>),
+    SteerAlone(Snapshot, BTreeSet<ClaimName>, Zones),
     FindMoves(DisruptionSimulation),
     /// Work out a consolidation again, some time after it was found.
     Validate(DisruptionSimulation),
@@ -87,7 +87,7 @@ impl PlannerTask {
     pub fn task(&self) -> (PlannerTaskKind, &Snapshot) {
         match self {
             Self::Provision(snapshot) => (PlannerTaskKind::Provision, snapshot),
-            Self::Steer(snapshot) | Self::SteerAlone(snapshot, _) => {
+            Self::Steer(snapshot) | Self::SteerAlone(snapshot, ..) => {
                 (PlannerTaskKind::Steer, snapshot)
             }
             Self::FindMoves(simulation) => (PlannerTaskKind::FindMoves, &simulation.snapshot),
@@ -108,10 +108,10 @@ impl PlannerTask {
                 let plan = plan_around_spreads(&snapshot);
                 PlannerResult::Steer(snapshot, plan)
             }
-            Self::SteerAlone(snapshot, claims) => {
+            Self::SteerAlone(snapshot, claims, zones) => {
                 let opens =
                     |node: &NodeView| node.claim.as_ref().is_some_and(|it| claims.contains(it));
-                let opening = fill_opening_nodes(&snapshot, opens);
+                let opening = fill_opening_nodes(&snapshot, zones, opens);
                 PlannerResult::SteerAlone(snapshot, opening)
             }
             Self::FindMoves(simulation) => {

@@ -298,8 +298,9 @@ fn eviction_cost(Pod { spec, .. }: &Pod, deletion_cost: Option<i32>) -> f32 {
 }
 
 /// The DaemonSet controller names each pod's node in the pod's affinity.
-fn awaited_node(Pod { metadata, spec, status }: &Pod) -> Option<Box<NodeName>> {
-    if metadata.is_deleting()
+fn awaited_node(Pod { metadata, spec, status }: &Pod, owner: OwnerKind) -> Option<Box<NodeName>> {
+    if owner != OwnerKind::DaemonSet
+        || metadata.is_deleting()
         || !spec.node_name.is_empty()
         || !status.nominated_node_name.is_empty()
     {
@@ -361,7 +362,7 @@ impl From<&Pod> for PodRow {
             index_failures: index_failures.map_or(0, |count| count.parse().unwrap_or(u16::MAX)),
             is_sized_on_admission: metadata.annotations.contains("vpaUpdates"),
             follows_nomination: has_default_scheduler && spec.preemption_policy != "Never",
-            awaited_node: awaited_node(pod).filter(|_| owner_kind == OwnerKind::DaemonSet),
+            awaited_node: awaited_node(pod, owner_kind),
             eviction_cost: eviction_cost(pod, deletion_cost),
             deletion_cost,
             has_local_storage: has_local_storage(pod),

@@ -2,10 +2,8 @@
 
 pub mod batch;
 pub mod buffers;
-mod daemon_room;
 pub mod forecast;
 pub mod misses;
-mod missing_zones;
 pub mod requests;
 pub mod rooms;
 pub mod spare_claims;

@@ -237,9 +237,23 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         Some(Pace { boot_time: *boots.max()?, demand: self.simulation.candidates.demand? })
     }
 
+    /// Fails if the nodes may only be removed, whatever a replacement would cost.
+    fn check_replaceable(&self, nodes: &[&Candidate]) -> Result<(), Blocker> {
+        if nodes.iter().any(|node| node.may_not_be_replaced) {
+            return Err(Blocker::OtherReplacementStarting);
+        }
+        // A forecast may keep an empty node, but is not sure enough to pay for a cheaper one's boot.
+        if nodes.iter().all(|node| node.is_empty)
+            && self.simulation.snapshot.pods.iter().any(|pod| pod.role == Role::Expected)
+        {
+            return Err(Blocker::RoomNeeded);
+        }
+        Ok(())
+    }
+
     /// Dearer replacements are sure to fail [`Self::check_replacements_pay`].
     fn most_for_replacements(&self, nodes: &[&Candidate], freed: Price) -> Price {
-        if nodes.iter().any(|node| node.may_not_be_replaced) {
+        if self.check_replaceable(nodes).is_err() {
             return Price(0);
         }
         self.pace(nodes).map_or(freed, |pace| pace.most_that_pays_back(freed))
@@ -250,15 +264,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         if relocation.launches().next().is_none() {
             return Ok(());
         }
-        if nodes.iter().any(|node| node.may_not_be_replaced) {
-            return Err(Blocker::OtherReplacementStarting);
-        }
-        // A forecast may keep an empty node, but is not sure enough to pay for a cheaper one's boot.
-        if nodes.iter().all(|node| node.is_empty)
-            && self.simulation.snapshot.pods.iter().any(|pod| pod.role == Role::Expected)
-        {
-            return Err(Blocker::RoomNeeded);
-        }
+        self.check_replaceable(nodes)?;
         let Some(pace) = self.pace(nodes) else { return Ok(()) };
         let payback = pace.payback_time(*saving, relocation.price());
         if payback > pace.horizon() {

@@ -49,7 +49,7 @@ use karpenter_capi_core::{
 
 pub use self::{
     choices::{Choices, NodeChoice, PodChoices, choices},
-    opening::{Opening, fill_opening_nodes},
+    opening::{Opening, Zones, fill_opening_nodes},
     output::{PlacedOn, Plan, PlannedClaim},
     pack::Effort,
     relocate::{Launch, PriceLowerBound, Relocation, Relocator, Stranded, Vacated, with_relocator},

@@ -33,6 +33,14 @@ const OWN_POD_BONUS: f64 = 1.1;
 /// How many pods of each class.
 type Counts = BTreeMap<PodClassId, u32>;
 
+/// Whether the zones that nodes were launched in have their first Node yet.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Zones {
+    #[default]
+    AllPresent,
+    SomeAwaited,
+}
+
 pub struct Opening {
     /// This launches nothing, and places pods only on the nodes that open.
     pub plan: Plan,
@@ -81,9 +89,13 @@ fn spreads(class: &PodClass) -> bool {
 }
 
 /// Places pending pods on the snapshot's nodes for which `opens` holds, and on no others.
-pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool) -> Opening {
+pub fn fill_opening_nodes(
+    snapshot: &Snapshot,
+    zones: Zones,
+    opens: impl Fn(&NodeView) -> bool,
+) -> Opening {
     let planned = plan(snapshot);
-    let present = Snapshot { pools: Vec::new(), ..snapshot.clone() };
+    let present = snapshot.without_pools();
     let problem = Problem::compile(&present);
     let mut shares = Shares::of(&planned, snapshot, &problem);
     let mut ledger = Ledger::new(&problem);
@@ -92,10 +104,6 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
     for Placement { pod, node, .. } in &ledger.placements {
         count_off(shares.by_zone.entry(zone_of(*node)).or_default(), pod.class);
     }
-    let has_node = |zone: &Option<&str>| {
-        snapshot.nodes.iter().any(|it| it.node.is_some() && it.labels.value(keys::ZONE) == *zone)
-    };
-    let lacks_a_zone = !shares.by_zone.keys().all(has_node);
     let is_to_come = |node: &NodeId| {
         let NodeView { is_initialized, is_reserved, is_leaving, .. } = snapshot.nodes[*node];
         !(is_initialized || is_reserved || is_leaving)
@@ -110,7 +118,7 @@ pub fn fill_opening_nodes(snapshot: &Snapshot, opens: impl Fn(&NodeView) -> bool
         let later =
             to_come.iter().copied().filter(|it| *it != node && zone_of(*it) == zone_of(node));
         if takes_needed_room(&filled, node, &left_over, &later.collect::<Vec<_>>())
-            || lacks_a_zone && leaves_gap_for_spreading_pod(&filled, node)
+            || zones == Zones::SomeAwaited && leaves_gap_for_spreading_pod(&filled, node)
         {
             reserved.push(node);
         } else {

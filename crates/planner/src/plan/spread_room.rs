@@ -20,10 +20,9 @@ use super::{
         PodClass, Problem,
         capacity::{POD_SLOTS, ResourceVector, fits},
     },
+    search::best_fit::MAX_TRIES,
 };
 
-/// Each pod is tried on each node, so nothing is moved where the product of their numbers is larger.
-const MAX_TRIES: usize = 1_000_000;
 const MAX_PASSES: usize = 4;
 /// How closely a node's worth follows its scarcest resource. Draws vary, so the others count a little.
 const SHARPNESS: i32 = 4;
@@ -123,7 +122,9 @@ fn is_free_to_move(class: &PodClass) -> bool {
         && class.sample.shape.resource_claims.is_empty()
 }
 
-/// Plans for nodes that open together. Pods that spread over zones are left out of the placements.
+/// Plans for nodes that open together. Pods that spread over zones are left out of the placements:
+/// kube-scheduler counts the pods that are nominated to a node as if they were in its zone already, so
+/// several pods of one spread would block each other. They fill the room that the others leave instead.
 pub fn plan_around_spreads(snapshot: &Snapshot) -> Plan {
     let mut planned = plan(snapshot);
     let has_spreads = snapshot.pods.iter().any(|pod| pod.shape.must_spread_widely());
@@ -138,7 +139,7 @@ pub fn plan_around_spreads(snapshot: &Snapshot) -> Plan {
 }
 
 fn make_room(snapshot: &Snapshot, planned: &mut Plan) {
-    let existing = Snapshot { pools: Vec::new(), ..snapshot.clone() };
+    let existing = snapshot.without_pools();
     let problem = Problem::compile(&existing);
     let class_of = problem.class_of_each_pod();
     let target = |node: NodeId| problem.targets.offers.len() + node;

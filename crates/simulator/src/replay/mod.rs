@@ -21,6 +21,7 @@ mod workloads;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     time::Duration,
 };
 
@@ -74,7 +75,8 @@ pub struct Options {
     pub catalog: Option<String>,
     /// The region whose built-in prices are used, if there is no InstanceCatalog.
     pub region: Option<Text>,
-    pub cloud: CloudSettings,
+    pub boot_time: Range<Duration>,
+    pub seed: u64,
     pub settings: Settings,
 }
 
@@ -123,7 +125,11 @@ pub fn replay(
     options: &Options,
     on_event: &mut dyn FnMut(Duration, &Event),
 ) -> Result<Figures, InputError> {
-    let mut cloud = options.cloud.clone();
+    let mut cloud = CloudSettings {
+        boot_time: options.boot_time.clone(),
+        seed: options.seed,
+        ..CloudSettings::default()
+    };
     let mut warnings = timeline.warnings.clone();
     let objects = setup::initial_objects(&timeline.setup, options, &mut cloud, &mut warnings)?;
     let mut server = Server::default();

@@ -199,6 +199,13 @@ pub struct Snapshot {
     pub movable: BTreeMap<usize, Movable>,
 }
 
+impl Snapshot {
+    /// The same cluster, in which nothing can be launched.
+    pub fn without_pools(&self) -> Self {
+        Self { pools: Vec::new(), ..self.clone() }
+    }
+}
+
 /// What a snapshot is taken for.
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {

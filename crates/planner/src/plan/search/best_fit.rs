@@ -13,8 +13,8 @@ use crate::plan::{
     problem::{PodClassId, capacity::POD_SLOTS},
 };
 
-/// Each pod is tried on each node, so this is left out where the product of their numbers is larger.
-const MAX_TRIES: usize = 1_000_000;
+/// Where the product of their numbers is larger, not every pod is tried on every node.
+pub const MAX_TRIES: usize = 1_000_000;
 
 pub fn applies(start: &Ledger) -> bool {
     let nodes = start.problem.targets.nodes;

@@ -7,11 +7,12 @@ use karpenter_capi_core::{
     model::keys,
     state::{index::Index, snapshot::is_for_pending_pods},
 };
+use karpenter_capi_planner::plan::Zones;
 
 use crate::nodeclaim::launcher::Launcher;
 
-/// Whether pending pods must spread, and the first Node of some zone is still on its way.
-pub fn is_any_awaited(index: &Index, launcher: &Launcher) -> bool {
+/// No zone is awaited unless pending pods must spread.
+pub fn zones(index: &Index, launcher: &Launcher) -> Zones {
     let known: BTreeSet<_> =
         index.nodes.values().filter_map(|node| node.metadata.labels.value(keys::ZONE)).collect();
     let is_one_missing = index.claims.iter().any(|(name, claim)| {
@@ -21,5 +22,9 @@ pub fn is_any_awaited(index: &Index, launcher: &Launcher) -> bool {
             && launcher.problem(name).is_none()
     });
     let mut pending = index.pending.iter().filter_map(|key| index.pods.get(key));
-    is_one_missing && pending.any(|pod| pod.shape.must_spread_widely())
+    if is_one_missing && pending.any(|pod| pod.shape.must_spread_widely()) {
+        Zones::SomeAwaited
+    } else {
+        Zones::AllPresent
+    }
 }

@@ -19,6 +19,9 @@ pub fn node_to_keep<'a>(view: &View, pod: &'a PodRow) -> Option<&'a NodeName> {
         && pod.follows_nomination
         && pod.scheduler_message.is_none()
         && index.pending.len() >= MIN_PENDING_PODS;
+    if !is_at_risk {
+        return None;
+    }
     let claim = index.claim_of(index.nodes.get(node)?)?;
-    (is_at_risk && claim.spec.node_class_ref.is_ours()).then_some(node)
+    claim.spec.node_class_ref.is_ours().then_some(node)
 }
