@@ -264,3 +264,41 @@ fn a_node_waits_no_longer_than_four_minutes_for_the_other_zones() {
     world.run_for(minutes(2)).unwrap();
     assert!(world.ready_pods("web") > 0);
 }
+
+#[test]
+fn nodes_drain_together_only_if_their_pods_fit_in_any_order() {
+    // A pod of 2 CPUs would take the roomier node that stays, and leave none for a pod of 4.
+    for (second_pod, drained_together) in [(2000, 1), (500, 2)] {
+        let mut world = empty(|cloud| cloud.boot_time = minutes(3)..minutes(4));
+        let size = json!({"key": keys::INSTANCE_TYPE, "operator": "In", "values": ["size-8-32"]});
+        let spec = json!({"template": {"spec": {"requirements": [size]}}});
+        world.patch("NodePool", "default", &json!({"spec": merged(spec, never_consolidated())}));
+        let stays = Some(DO_NOT_DISRUPT);
+        let pods = [(2200, stays), (4200, stays), (4000, None), (second_pod, None)];
+        // Each pod gets a node of its own, since a filler takes the rest of it.
+        for (at, (cpu, annotation)) in pods.into_iter().enumerate() {
+            world.deploy(App {
+                demand: [cpu, 1000],
+                annotation,
+                ..App::new(&format!("app{at}"), 1)
+            });
+            world.deploy(App { demand: [7400 - cpu, 1000], ..App::new(&format!("filler{at}"), 1) });
+            world.run_for(minutes(10)).unwrap();
+        }
+        for at in 0..pods.len() {
+            world.change_app(&format!("filler{at}"), |app| app.replicas = 0);
+        }
+        world.run_for(minutes(40)).unwrap();
+        assert_eq!(world.vms().len(), 4);
+
+        let at_once = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]});
+        world.patch("NodePool", "default", &json!({"spec": {"disruption": at_once}}));
+        let moving = |world: &World| {
+            let claims = world.list("NodeClaim");
+            claims.iter().filter(|it| it["metadata"]["annotations"][MOVE].is_string()).count()
+        };
+        world.run_until(minutes(5), |world| moving(world) > 0).unwrap();
+        world.run_for(seconds(1)).unwrap();
+        assert_eq!(moving(&world), drained_together, "{second_pod}");
+    }
+}
