@@ -81,6 +81,7 @@ pub struct NodeStatus {
     pub zone: Text,
     pub capacity_type: Text,
     pub ready: bool,
+    pub cordoned: bool,
     pub drifted: bool,
     /// Why a drifted node has not been replaced yet.
     pub waits_because: Option<String>,
@@ -235,7 +236,7 @@ impl Asking<'_> {
     }
 
     fn node_status(self, claim: &Arc<Claim>, allocated: &BTreeSet<DeviceId>) -> Option<NodeStatus> {
-        let node = self.index.nodes_of(claim).pop()?;
+        let node = self.index.nodes_of(claim).into_iter().next()?;
         let label = |key| claim.metadata.labels.get(key).cloned().unwrap_or_default();
         Some(NodeStatus {
             name: node.metadata.name.clone(),
@@ -245,6 +246,7 @@ impl Asking<'_> {
             zone: label(keys::ZONE),
             capacity_type: label(keys::CAPACITY_TYPE),
             ready: node.is_ready,
+            cordoned: node.is_cordoned,
             drifted: claim.status.conditions.is_true(DRIFTED),
             waits_because: None,
             pods: self.index.node_usage(&node.metadata.name).bound_pods.len(),

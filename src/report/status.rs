@@ -71,6 +71,7 @@ fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
     ];
     table(headers, &status.nodes, |node| {
         let readiness = if node.ready { "Ready" } else { "NotReady" };
+        let cordon = if node.cordoned { ",SchedulingDisabled" } else { "" };
         let drift = if node.drifted { ",Drifted" } else { "" };
         [
             node.name.to_string(),
@@ -84,7 +85,7 @@ fn nodes_table(status: &Status, now: Timestamp) -> Option<String> {
             gpus(node.fullness),
             node.price_per_hour.map_or("unknown".into(), price),
             since(node.created_at, now),
-            format!("{readiness}{drift}"),
+            format!("{readiness}{cordon}{drift}"),
         ]
     })
 }

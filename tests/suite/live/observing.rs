@@ -195,8 +195,11 @@ async fn observe_a_launch_and_a_removal() -> String {
     .await;
     await_answer(&rig, &["explain", "node", "control-plane"], &["did not launch it"]).await;
 
-    rig.delete("NodeClaim", &name(&claim)).await;
     let node = text(&claim["status"]["nodeName"]);
+    rig.patch("Node", node, json!({"spec": {"unschedulable": true}})).await;
+    await_answer(&rig, &["status"], &["Ready,SchedulingDisabled"]).await;
+
+    rig.delete("NodeClaim", &name(&claim)).await;
     await_answer(
         &rig,
         &["explain", "node", node],
