@@ -72,7 +72,7 @@ struct Observer<'a> {
     now: Timestamp,
     topology_keys: TopologyKeys,
     /// The label keys that some pod or DaemonSet selects. Other labels make no difference.
-    selected_keys: BTreeSet<&'a Text>,
+    selected_keys: BTreeSet<&'a str>,
 }
 
 impl Index {
@@ -84,7 +84,10 @@ impl Index {
             index: self,
             now,
             topology_keys: self.observe_topology_keys(),
-            selected_keys: shapes.flat_map(|shape| shape.selected_keys()).collect(),
+            selected_keys: shapes
+                .flat_map(|shape| shape.selected_keys())
+                .map(Text::as_str)
+                .collect(),
         };
         let mut by_class = BTreeMap::new();
         for (_, pool) in self.our_pools() {
@@ -274,7 +277,7 @@ impl Observer<'_> {
     fn labels(&self, subject: &Subject, earlier: Option<&Deviations>) -> Labels {
         let mut labels = Labels::default();
         for (key, value) in subject.node.metadata.labels.iter() {
-            let matters = self.selected_keys.contains(key)
+            let matters = self.selected_keys.contains(key.as_str())
                 || earlier.is_some_and(|it| it.labels.contains(key));
             if matters && !self.is_planned_label(subject, key) {
                 labels.set(key, value);
@@ -307,7 +310,9 @@ impl Observer<'_> {
 
     fn daemon_sets(&self, subject: &Subject) -> BTreeMap<Text, DaemonPod> {
         let mut planned_labels = subject.node.metadata.labels.clone();
-        planned_labels.retain(|key, _| self.is_planned_label(subject, key));
+        planned_labels.retain(|key, _| {
+            self.selected_keys.contains(key) && self.is_planned_label(subject, key)
+        });
         let mut found = BTreeMap::new();
         for (key, pod) in self.index.pods_on(&subject.node.metadata.name) {
             if pod.owner_kind != OwnerKind::DaemonSet {

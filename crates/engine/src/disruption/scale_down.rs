@@ -67,19 +67,20 @@ fn nodes_to_empty(view: &View, leaving: usize) -> BTreeSet<&str> {
         let Some(node) = claim.status.node_name.as_ref().and_then(|it| index.nodes.get(it)) else {
             continue;
         };
-        let is_consolidated = index.removes_unused_after(claim).is_some();
-        let protection = protection::lasting(index, claim, node, Reason::Empty, view.now.wall);
-        if is_consolidated && protection.is_none() {
-            nodes.push((claim.metadata.created(), &**node));
+        if index.removes_unused_after(claim).is_some() {
+            nodes.push((claim, &**node));
         }
     }
     let is_surplus = |node: &NodeRow| node.has_taint(keys::SURPLUS_TAINT);
-    nodes.sort_by_key(|(created, node)| Reverse((is_surplus(node), *created)));
+    nodes.sort_by_key(|(claim, node)| Reverse((is_surplus(node), claim.metadata.created())));
     let mut chosen = BTreeSet::new();
     let mut pods = 0;
-    for (_, node) in nodes {
+    for (claim, node) in nodes {
         if pods >= MAX_PODS || pods >= leaving && !is_surplus(node) {
             break;
+        }
+        if protection::lasting(index, claim, node, Reason::Empty, view.now.wall).is_some() {
+            continue;
         }
         pods += index.node_usage(&node.metadata.name).reschedulable;
         chosen.insert(node.metadata.name.as_str());

@@ -105,12 +105,17 @@ impl<'a> Members<'a> {
             pods.keys().map(|workload| workload.namespace.clone()).collect();
         namespaces.dedup();
         for namespace in namespaces {
-            let all: Pods = index.pods.in_namespace(&namespace).collect();
             // An owner's pods have similar names, so one lookup serves many of them.
-            for siblings in all.chunk_by(|(_, a), (_, b)| Workload::of(a) == Workload::of(b)) {
-                let workload = index.workload_of(siblings[0].1);
-                if let Some(members) = workload.and_then(|workload| pods.get_mut(&workload)) {
-                    members.extend(siblings);
+            let mut last_owner = None;
+            let mut members = None;
+            for (key, pod) in index.pods.in_namespace(&namespace) {
+                let owner = Workload::of(pod);
+                if owner != last_owner {
+                    last_owner = owner;
+                    members = index.workload_of(pod).and_then(|workload| pods.get_mut(&workload));
+                }
+                if let Some(members) = &mut members {
+                    members.push((key, pod));
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::{
     cell::OnceCell,
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::{BTreeMap, btree_map::Entry},
     sync::Arc,
 };
 
@@ -16,13 +16,13 @@ use crate::{
     },
 };
 
-/// All pods by name. The rows are boxed, since the nodes of a B-tree are often half empty.
+/// All pods by name. Each row is shared with the list of its node's pods.
 #[derive(Default)]
-pub struct Pods(BTreeMap<NamespacedName, Box<PodRow>>);
+pub struct Pods(BTreeMap<NamespacedName, Arc<PodRow>>);
 
 impl Pods {
     pub fn get(&self, key: &NamespacedName) -> Option<&PodRow> {
-        self.0.get(key).map(Box::as_ref)
+        self.0.get(key).map(Arc::as_ref)
     }
 
     pub fn count(&self) -> usize {
@@ -55,7 +55,7 @@ impl Pods {
 
 #[derive(Default)]
 pub(super) struct NodePods {
-    pods: BTreeSet<NamespacedName>,
+    pods: BTreeMap<NamespacedName, Arc<PodRow>>,
     /// The usage is computed once per change, so that a snapshot costs little more than its nodes.
     usage: OnceCell<Arc<NodeUsage>>,
 }
@@ -73,6 +73,7 @@ impl Index {
 
     pub(in crate::state) fn put_interned_pod(&mut self, key: NamespacedName, pod: PodRow) {
         self.remove_pod(&key);
+        let pod = Arc::new(pod);
         if pod.wants_capacity() {
             self.pending.insert(key.clone());
         } else if pod.is_untried && pod.stage == Stage::Waiting && !pod.belongs_to_node() {
@@ -85,7 +86,7 @@ impl Index {
         }
         if let Some(node) = pod.node() {
             let on_node = self.pods_by_node.entry(node.clone()).or_default();
-            on_node.pods.insert(key.clone());
+            on_node.pods.insert(key.clone(), pod.clone());
             on_node.usage.take();
             if pod.owner_kind == OwnerKind::DaemonSet {
                 let daemon_set = NamespacedName::new(key.namespace(), &pod.owner);
@@ -93,7 +94,7 @@ impl Index {
             }
         }
         self.gangs.add_member(&key, &pod);
-        self.pods.0.insert(key, pod.into());
+        self.pods.0.insert(key, pod);
     }
 
     pub(super) fn remove_pod(&mut self, key: &NamespacedName) {
@@ -133,8 +134,8 @@ impl Index {
         &self,
         node: &str,
     ) -> impl Iterator<Item = (&NamespacedName, &PodRow)> + use<'_> {
-        let keys = self.pods_by_node.get(node).into_iter().flat_map(|on_node| &on_node.pods);
-        keys.filter_map(|key| self.pods.get_key_value(key))
+        let pods = self.pods_by_node.get(node).into_iter().flat_map(|on_node| &on_node.pods);
+        pods.map(|(key, pod)| (key, &**pod))
     }
 
     pub fn node_usage(&self, node: &str) -> Arc<NodeUsage> {
