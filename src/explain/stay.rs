@@ -9,8 +9,12 @@ use karpenter_capi_core::{
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
-    Horizon, Reason, blocker::BlockedCandidate, budgets::DisruptionBudgets, candidates::Candidate,
-    pipeline::Pipeline, protection,
+    Horizon, Reason,
+    blocker::{BlockedCandidate, Blocker},
+    budgets::DisruptionBudgets,
+    candidates::Candidate,
+    pipeline::Pipeline,
+    protection,
 };
 
 use super::{Asking, age, status::expected_pods};
@@ -95,7 +99,11 @@ impl Asking<'_> {
         let Some(simulation) = shortlist.simulation else { return reasons };
         let result = simulation.find_moves();
         reasons.extend(result.blocked.iter().map(sentence));
-        if result.blocked.iter().any(|blocked| blocked.reason == Reason::Underutilized) {
+        let is_blocked_alone = |blocked: &BlockedCandidate| {
+            blocked.reason == Reason::Underutilized
+                && !matches!(blocked.blocker, Blocker::ShortJob(_) | Blocker::PodExpected(_))
+        };
+        if result.blocked.iter().any(is_blocked_alone) {
             reasons.push(
                 "It may still go together with other nodes; `plan --live` shows such moves.".into(),
             );

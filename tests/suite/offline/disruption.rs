@@ -128,6 +128,17 @@ fn the_move_that_saves_most_per_evicted_pod_comes_first() {
 }
 
 #[test]
+fn the_dearest_empty_node_goes_first() {
+    let empty = Dump::new().node("a", "small", vec![]).node("b", "huge", vec![]).node(
+        "c",
+        "medium",
+        vec![],
+    );
+    let one_at_a_time = empty.pool(json!({"spec": {"disruption": {"budgets": [{"nodes": "1"}]}}}));
+    assert_eq!(one_at_a_time.moves(), ["Empty: b ->", "Empty: c ->", "Empty: a ->"]);
+}
+
+#[test]
 fn policies_and_thresholds_hold_moves_back() {
     let oversized = Dump::new().node("a", "large", cores(2));
     assert_eq!(oversized.clone().pool(policy("WhenEmpty")).moves(), NONE);

@@ -49,20 +49,31 @@ pub struct PodResourceClaim {
 /// The key under which a `matchFields` term on `metadata.name` is kept. No label can have it.
 pub const NODE_NAME_FIELD: &str = "field:metadata.name";
 
+/// A rank in [`Shape::eviction_order`], in which sizes count only by their power of two.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Difficulty(i32, bool, Option<u32>);
+
 impl Shape {
     /// The sort key for evicting a node's pods. Pods that are hard to place go first, while there
     /// is most room: by priority, then those with scheduling constraints, then the largest.
     pub fn eviction_order(&self) -> impl Ord + use<> {
-        const BYTES_PER_CPU: i64 = 4 << 30;
+        Reverse((self.difficulty(), self.size()))
+    }
+
+    pub fn difficulty(&self) -> Difficulty {
         let is_constrained = !(self.node_selector.is_empty()
             && self.required_terms.is_empty()
             && self.spreads.is_empty()
             && self.affinity.required.is_empty()
             && self.anti_affinity.required.is_empty()
             && self.host_ports.is_empty());
+        Difficulty(self.priority, is_constrained, self.size().checked_ilog2())
+    }
+
+    fn size(&self) -> i64 {
+        const BYTES_PER_CPU: i64 = 4 << 30;
         let memory_as_cpu = self.requests.amount(MEMORY).0 / BYTES_PER_CPU;
-        let size = self.requests.amount(CPU).0.saturating_add(memory_as_cpu);
-        Reverse((self.priority, is_constrained, size))
+        self.requests.amount(CPU).0.saturating_add(memory_as_cpu)
     }
 
     /// Whether the pod must be spread over domains that are wider than nodes, such as zones.

@@ -9,7 +9,10 @@ use karpenter_capi_planner::disrupt::{
     cause::Cause,
 };
 
-use crate::{per_claim::PerClaim, termination::grace::GracePause};
+use crate::{
+    per_claim::PerClaim,
+    termination::{grace::GracePause, head_start::LastEvicted},
+};
 
 #[derive(Default)]
 pub struct Departures(pub(super) PerClaim<Departure>);
@@ -24,6 +27,7 @@ pub(super) struct Departure {
     /// The node's place in its deleted pool's budget, for as long as that is not stored.
     pub turn: DisruptionState,
     pub drain: DrainPhase,
+    pub last_evicted: Option<LastEvicted>,
     pub grace: GracePause,
     /// The uptime at which the claim was first seen to be deleted.
     pub deleted_at: Option<Duration>,

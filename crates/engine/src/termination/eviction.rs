@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::kind::Kind,
-    model::names::{ClaimName, NamespacedName, NodeName, Uid},
+    model::{
+        names::{ClaimName, NamespacedName, NodeName, Uid},
+        pod::Difficulty,
+    },
     state::pod::PodRow,
 };
 
@@ -19,6 +22,7 @@ use crate::{
     termination::{
         Termination,
         gate::{self, Denial, PodRemoval, Request},
+        head_start::LastEvicted,
     },
     view::View,
 };
@@ -35,6 +39,7 @@ pub struct Eviction {
     node: NodeName,
     claim: ClaimName,
     removal: PodRemoval,
+    difficulty: Difficulty,
     is_answered: bool,
 }
 
@@ -58,6 +63,7 @@ impl Termination {
             node: pod.node().cloned().unwrap_or_default(),
             claim: cx.name.clone(),
             removal,
+            difficulty: pod.shape.difficulty(),
             is_answered: false,
         };
         self.evictions.insert(key.clone(), eviction);
@@ -132,9 +138,13 @@ impl Termination {
             eviction.is_answered = true;
             out.queue.enqueue(ReconcileKey::Claim(eviction.claim.clone()));
         }
-        let Eviction { uid, node, claim, removal, .. } = eviction.clone();
+        let Eviction { uid, node, claim, removal, difficulty, .. } = eviction.clone();
         match outcome {
             Ok(_) => {
+                if let Some(departure) = self.departures.0.get_mut(&claim) {
+                    departure.last_evicted =
+                        Some(LastEvicted { difficulty, uptime: view.now.uptime });
+                }
                 out.post(Message::PodEvicted);
                 out.metrics.count_drained_pod(self.departures.cause(&claim));
                 out.emit(view, removal_note(removal, &node).on_pod(key, &uid));

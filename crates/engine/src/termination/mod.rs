@@ -10,6 +10,7 @@ pub mod finalize;
 pub mod gate;
 pub mod grace;
 pub mod handover;
+mod head_start;
 mod job_retries;
 pub mod keep;
 pub mod repair;

@@ -35,16 +35,32 @@ const MIN_BALANCED_SCORE: f64 = 0.5;
 const MIN_SPOT_TYPES: usize = 15;
 /// How far above its lowest possible price a pool may be, and still count as near it.
 const TOLERATED_WASTE: f64 = 0.07;
+/// A pool that costs this many times its lowest possible price counts as far above it.
+const FAR_ABOVE: f64 = 1.3;
 /// How many nodes may fail to join a move before no further one is tried.
 const MAX_FAILED_ADDITIONS: usize = 3;
 
-/// The last few percent take the most evictions, and kube-scheduler is likely to give them back.
-fn is_near_lowest_price(
-    price: Price,
-    PriceLowerBound { fractional, rounding }: PriceLowerBound,
-) -> bool {
-    let tolerated = fractional * TOLERATED_WASTE;
-    price.per_hour() <= fractional + tolerated + rounding.min(tolerated)
+/// How a pool's price compares with the lowest possible one for its pods.
+#[derive(Clone, Copy, PartialEq)]
+enum Waste {
+    /// The last few percent take the most evictions, and kube-scheduler is likely to give them back.
+    Little,
+    Some,
+    /// All of its nodes may be too large, so that none saves more than its share of the evictions.
+    Much,
+}
+
+impl Waste {
+    fn of(price: Price, PriceLowerBound { fractional, rounding }: PriceLowerBound) -> Self {
+        let tolerated = fractional * TOLERATED_WASTE;
+        if price.per_hour() <= fractional + tolerated + rounding.min(tolerated) {
+            Self::Little
+        } else if price.per_hour() > (fractional + rounding) * FAR_ABOVE {
+            Self::Much
+        } else {
+            Self::Some
+        }
+    }
 }
 
 /// The share of a pool's price that a move saves, over the share of its pods that the move evicts.
@@ -127,7 +143,7 @@ struct Part<'a> {
 struct Consolidation<'s, 'p, 'a> {
     simulation: &'s DisruptionSimulation,
     relocator: Relocator<'p, 'a>,
-    near_lowest_price: BTreeSet<PoolName>,
+    waste: BTreeMap<PoolName, Waste>,
     /// The scores that were computed for `Balanced` pools, which metrics report.
     scores: RefCell<Vec<Score>>,
 }
@@ -136,22 +152,20 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     fn new(simulation: &'s DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
         let candidates = &simulation.candidates;
         // A pool that sets its own minimum saving is held to that alone.
-        let mut near_lowest_price: BTreeSet<_> = candidates
+        let pools: BTreeSet<_> = candidates
             .nodes
             .iter()
             .filter(|node| node.minimum_saving == Some(MinimumSaving::Default))
             .map(Candidate::pool_name)
             .collect();
-        near_lowest_price.retain(|pool| {
-            match (candidates.totals.get(pool), relocator.floor(pool)) {
-                (Some(total), Some(floor)) => is_near_lowest_price(total.price, floor),
-                _ => false,
-            }
-        });
+        let with_waste = |pool: PoolName| {
+            let waste = Waste::of(candidates.totals.get(&pool)?.price, relocator.floor(&pool)?);
+            Some((pool, waste))
+        };
         Self {
             simulation,
             relocator: avoiding(relocator, &candidates.within_consolidate_after),
-            near_lowest_price,
+            waste: pools.into_iter().filter_map(with_waste).collect(),
             scores: RefCell::default(),
         }
     }
@@ -333,7 +347,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             let policy = node.pool().map(|pool| &pool.spec.disruption.consolidation_policy);
             policy == Some(&ConsolidationPolicy::Balanced)
         };
-        let while_changing = self.pace(nodes).map_or(0.0, Pace::needed_score);
+        let pace = self.pace(nodes);
         let mut parts = BTreeMap::<PoolName, PoolTotal>::new();
         for node in nodes {
             parts.entry(node.pool_name()).or_default().add(node);
@@ -342,12 +356,17 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
             let is_balanced = nodes.iter().any(|it| is_balanced(it) && it.pool_name() == pool);
             let mut rules = Vec::new();
-            if self.near_lowest_price.contains(&pool) {
+            let waste = self.waste.get(&pool).copied();
+            if waste == Some(Waste::Little) {
                 rules.push((ScoreRule::NearLowestPrice, MIN_BALANCED_SCORE));
             } else if is_balanced {
                 rules.push((ScoreRule::Balanced, MIN_BALANCED_SCORE));
             }
-            rules.push((ScoreRule::Changing, while_changing));
+            if let Some(pace) = pace
+                && !(waste == Some(Waste::Much) && pace.has_come_to_rest())
+            {
+                rules.push((ScoreRule::Changing, pace.needed_score()));
+            }
             let share_of_move = part.price.0 as f64 / price.0.max(1) as f64;
             let score_per_saving = share_of_move / total.price.0.max(1) as f64
                 * (total.disruption_cost / part.disruption_cost);

@@ -95,6 +95,10 @@ impl Pace {
         self.demand.steady_for + self.boot_time
     }
 
+    pub fn has_come_to_rest(self) -> bool {
+        !self.demand.is_shrinking && self.demand.steady_for >= self.boot_time
+    }
+
     /// The share of a pool's price that a move must save, for each share of its pods that it evicts.
     /// While pods are leaving, a node that is kept a little longer will have fewer to evict.
     pub fn needed_score(self) -> f64 {

@@ -445,7 +445,9 @@ pub fn deletion_waits_for(index: &Index, claim: &Claim, now: Timestamp) -> Strin
         (Some(machine), _) if machine.metadata.is_deleting() => {
             let (name, finalizers) =
                 (&machine.metadata.name, brief_list(&machine.metadata.finalizers));
-            format!("Machine {name} is held by {finalizers}; its conditions say why")
+            format!(
+                "Machine {name} is being deleted, and waits for {finalizers}; see its conditions"
+            )
         }
         (_, Some(unmet)) => {
             let node = claim.status.node_name.as_deref().unwrap_or_default();

@@ -2,6 +2,7 @@
 //! it can run on another thread.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
@@ -201,7 +202,10 @@ impl DisruptionSimulation {
         let mut relocator = relocator.clone();
         let mut budgets = self.budgets.clone();
         let mut simulated = 0;
-        for node in self.candidates.nodes.iter().filter(|node| node.is_empty) {
+        let mut empty: Vec<_> = self.candidates.nodes.iter().filter(|node| node.is_empty).collect();
+        // A budget lets only some go at once.
+        empty.sort_by_key(|node| Reverse(node.price));
+        for node in empty {
             let mut remaining = budgets.clone();
             if !remaining.take_for(node, Reason::Empty) {
                 continue;

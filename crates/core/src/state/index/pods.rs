@@ -129,6 +129,10 @@ impl Index {
         self.limits.released();
     }
 
+    pub fn untried_pods(&self) -> impl Iterator<Item = &PodRow> {
+        self.untried.iter().filter_map(|key| self.pods.get(key))
+    }
+
     /// The pods that are bound to a node and not finished.
     pub fn pods_on(
         &self,

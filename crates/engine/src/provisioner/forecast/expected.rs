@@ -77,7 +77,10 @@ impl Expected {
             if load == Load::Services { swings::up_to_last_peak(count, &changes) } else { count }
         };
         let growth = bounded(trend::growth(&steps, boot_time, load));
-        let arrivals = bounded(trend::arrivals(&steps, boot_time, load));
+        let mut arrivals = bounded(trend::arrivals(&steps, boot_time, load));
+        if growth == 0 && load == Load::Services {
+            arrivals = arrivals.max(bounded(trend::trickle(&steps, boot_time)));
+        }
         let pods = copies_at_little_risk(index, full_pools, &models, growth.max(arrivals));
         // Counts alone would let many small pods vouch for a few large ones.
         let most_cpu = present_cpu(index) * load.max_share();
