@@ -36,7 +36,7 @@ def floor_at(second: int, timeline: Json, catalog: Json) -> float:
     apps = {}
     for step in timeline["steps"]:
         app = step["apply"]
-        runs_for = app["spec"]["template"]["metadata"]["annotations"].get(RUNS_FOR, "inf")
+        runs_for = app["spec"]["template"]["metadata"].get("annotations", {}).get(RUNS_FOR, "inf")
         if step["at"] <= second < step["at"] + float(runs_for):
             spec = {"replicas": 1} | app["spec"]
             apps[app["metadata"]["name"]] = app | {"kind": "Deployment", "spec": spec}
