@@ -3,7 +3,7 @@
 use karpenter_capi::demo::setup::is_running;
 use serde_json::{Value, json};
 
-use super::rig::*;
+use super::{lanes::*, rig::*};
 use crate::support::{items, text};
 
 /// Returns the names of the only NodeClaim and of its Node. The Machine is named like the Node.
@@ -134,4 +134,31 @@ async fn a_node_goes_with_its_machine_and_not_with_a_pool_that_orphans_it() {
     rig.await_running("web", 1).await;
     a_machine_that_someone_else_deletes_is_replaced(&rig).await;
     an_orphaned_node_stays_though_it_is_empty(&rig).await;
+}
+
+#[tokio::test]
+async fn a_large_pods_successor_gets_a_head_start_on_a_small_ones() {
+    let rig = Rig::without_pools().await;
+    let container = json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": "2"}}});
+    let large = json!({"spec": {"containers": [container]}});
+    let lane = Lane::open(&rig, "large", sized(&["Standard_D4s_v5"], "on-demand"), 1, large).await;
+    rig.apply([deployment("small", 1, json!({}))]).await;
+    let mut pods = Vec::new();
+    for app in ["large", "small"] {
+        let pod = name(&rig.await_running(app, 1).await[0]);
+        // The finalizer keeps the evicted pod, with the time of its eviction.
+        rig.patch("Pod", &pod, json!({"metadata": {"finalizers": ["example.com/keep"]}})).await;
+        pods.push(pod);
+    }
+    lane.settled(1).await;
+    lane.edit_pool(json!({"template": {"metadata": {"labels": {"new": "true"}}}})).await;
+
+    let mut times = Vec::new();
+    for pod in &pods {
+        rig.await_reason("Pod", pod, "DisruptionTarget", "EvictionByEvictionAPI").await;
+        let evicted = rig.get("Pod", pod).await;
+        times
+            .push(text(&condition(&evicted, "DisruptionTarget")["lastTransitionTime"]).to_string());
+    }
+    assert!(times[0] < times[1], "{times:?}");
 }

@@ -426,3 +426,15 @@ fn nodes_that_were_bought_ahead_give_way_to_a_pod_that_a_limit_keeps_out() {
     assert!(first("FailedScheduling").is_some(), "no limit was in the way: {events}");
     assert!(first("Nominated").is_some_and(|second| second < 890), "{events}");
 }
+
+#[test]
+fn pods_that_trickle_in_share_their_nodes() {
+    // The agent makes small nodes dearer for each pod.
+    let agent = json!({"kind": "DaemonSet", "spec": {"replicas": null}});
+    let objects = [setup(&[2, 4, 8, 16]), vec![merged(deployment("agent", 1, "500m"), agent)]];
+    let steps = (0..30).map(|step| at(step * 120, deployment("web", 30 + 2 * step, "1")));
+    let played = timeline(4200, objects.concat(), steps.collect());
+    let fields = ["launched", "bill", "pendingPodMinutes"];
+    let [launched, bill, waiting] = ratios(&played, "--buy-ahead=false", fields);
+    assert!(launched < 0.5 && bill < 1.0 && waiting < 0.8, "{launched}, {bill}, {waiting}");
+}

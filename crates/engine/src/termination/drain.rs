@@ -92,7 +92,6 @@ impl Termination {
         let first_group = pods.iter().map(|(_, pod)| pod.drain_group()).min();
         let mut first_protection = None;
         let mut unanswered = 0;
-        let mut hardest_unanswered = None;
         for (key, pod) in pods {
             if let Some(deleted) = pod.deleted {
                 cx.requeue_at(after(deleted, STUCK_POD_TIMEOUT));
@@ -113,11 +112,10 @@ impl Termination {
                 self.remove_pod(cx, key, pod, PodRemoval::Delete);
             } else if is_next
                 && unanswered < MAX_UNANSWERED
-                && !self.must_yield(cx, pod, hardest_unanswered)
+                && !self.must_yield(cx, pod)
                 && !self.remove_pod(cx, key, pod, PodRemoval::Evict)
             {
                 unanswered += 1;
-                hardest_unanswered = hardest_unanswered.or(Some(pod.shape.difficulty()));
             }
             first_protection = first_protection.or(protection);
         }

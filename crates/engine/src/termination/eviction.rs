@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use karpenter_capi_core::{
     api::kind::Kind,
-    model::{
-        names::{ClaimName, NamespacedName, NodeName, Uid},
-        pod::Difficulty,
-    },
+    model::names::{ClaimName, NamespacedName, NodeName, Uid},
     state::pod::PodRow,
 };
 
@@ -22,7 +19,6 @@ use crate::{
     termination::{
         Termination,
         gate::{self, Denial, PodRemoval, Request},
-        head_start::LastEvicted,
     },
     view::View,
 };
@@ -39,7 +35,6 @@ pub struct Eviction {
     node: NodeName,
     claim: ClaimName,
     removal: PodRemoval,
-    difficulty: Difficulty,
     is_answered: bool,
 }
 
@@ -63,10 +58,10 @@ impl Termination {
             node: pod.node().cloned().unwrap_or_default(),
             claim: cx.name.clone(),
             removal,
-            difficulty: pod.shape.difficulty(),
             is_answered: false,
         };
         self.evictions.insert(key.clone(), eviction);
+        self.begin_head_start(cx, key, pod);
         cx.out.queue.enqueue(ReconcileKey::Eviction(key.clone()));
         false
     }
@@ -134,17 +129,14 @@ impl Termination {
         outcome: &Outcome,
     ) {
         let Some(eviction) = self.evictions.get_mut(key) else { return };
-        if !eviction.is_answered {
-            eviction.is_answered = true;
-            out.queue.enqueue(ReconcileKey::Claim(eviction.claim.clone()));
+        let was_answered = std::mem::replace(&mut eviction.is_answered, true);
+        let Eviction { uid, node, claim, removal, .. } = eviction.clone();
+        if !was_answered {
+            out.queue.enqueue(ReconcileKey::Claim(claim.clone()));
+            self.note_eviction_answered(view, &claim, key);
         }
-        let Eviction { uid, node, claim, removal, difficulty, .. } = eviction.clone();
         match outcome {
             Ok(_) => {
-                if let Some(departure) = self.departures.0.get_mut(&claim) {
-                    departure.last_evicted =
-                        Some(LastEvicted { difficulty, uptime: view.now.uptime });
-                }
                 out.post(Message::PodEvicted);
                 out.metrics.count_drained_pod(self.departures.cause(&claim));
                 out.emit(view, removal_note(removal, &node).on_pod(key, &uid));

@@ -6,10 +6,13 @@
 
 use std::time::Duration;
 
-use karpenter_capi_core::{model::pod::Difficulty, state::pod::PodRow};
+use karpenter_capi_core::{
+    model::{names::NamespacedName, pod::Difficulty},
+    state::pod::PodRow,
+};
 
 use super::{Termination, gate::is_voluntary};
-use crate::claim_context::ClaimContext;
+use crate::{claim_context::ClaimContext, view::View};
 
 /// A successor gets this long to be created.
 const MIN_HEAD_START: Duration = Duration::from_secs(1);
@@ -17,35 +20,57 @@ const MIN_HEAD_START: Duration = Duration::from_secs(1);
 const MAX_HEAD_START: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 
-/// The last pod that was evicted from a node.
-#[derive(Clone, Copy)]
+/// The last pod that a drain has asked to go.
 pub(super) struct LastEvicted {
-    pub difficulty: Difficulty,
-    pub uptime: Duration,
+    pod: NamespacedName,
+    difficulty: Difficulty,
+    /// When its eviction was asked for, or else answered.
+    uptime: Duration,
+    is_answered: bool,
 }
 
 impl Termination {
-    /// Whether the pod must wait for a harder one's successor. `under_way` is the hardest pod whose
-    /// eviction has no answer yet.
-    pub(super) fn must_yield(
-        &self,
-        cx: &mut ClaimContext,
+    pub(super) fn begin_head_start(
+        &mut self,
+        cx: &ClaimContext,
+        key: &NamespacedName,
         pod: &PodRow,
-        under_way: Option<Difficulty>,
-    ) -> bool {
+    ) {
+        self.state(cx.name).last_evicted = Some(LastEvicted {
+            pod: key.clone(),
+            difficulty: pod.shape.difficulty(),
+            uptime: cx.view.now.uptime,
+            is_answered: false,
+        });
+    }
+
+    pub(super) fn note_eviction_answered(
+        &mut self,
+        view: &View,
+        claim: &str,
+        key: &NamespacedName,
+    ) {
+        let last = self.departures.0.get_mut(claim).and_then(|it| it.last_evicted.as_mut());
+        if let Some(last) = last.filter(|it| it.pod == *key) {
+            last.uptime = view.now.uptime;
+            last.is_answered = true;
+        }
+    }
+
+    /// Whether the pod must wait for a harder one's successor.
+    pub(super) fn must_yield(&self, cx: &mut ClaimContext, pod: &PodRow) -> bool {
         if !is_voluntary(cx.claim) || !pod.is_reschedulable() {
             return false;
         }
-        let own = pod.shape.difficulty();
-        if under_way > Some(own) {
-            return true;
-        }
-        let last = self.departures.0.get(cx.name).and_then(|it| it.last_evicted);
-        let Some(last) = last.filter(|it| it.difficulty > own) else { return false };
+        let last = self.departures.0.get(cx.name).and_then(|it| it.last_evicted.as_ref());
+        let Some(last) = last.filter(|it| it.difficulty > pod.shape.difficulty()) else {
+            return false;
+        };
         let waited = cx.view.now.uptime.saturating_sub(last.uptime);
         let is_untried =
             || cx.view.index.untried_pods().any(|it| it.shape.difficulty() >= last.difficulty);
-        let must_wait = waited < MIN_HEAD_START || waited < MAX_HEAD_START && is_untried();
+        let must_wait = waited < MIN_HEAD_START
+            || waited < MAX_HEAD_START && (!last.is_answered || is_untried());
         if must_wait {
             cx.out.requeue_after(cx.view, cx.key, POLL);
         }

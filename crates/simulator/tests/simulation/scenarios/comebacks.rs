@@ -245,24 +245,3 @@ fn a_custom_controller_whose_other_pods_are_lost_with_their_nodes_is_still_waite
     world.run_for(minutes(1)).unwrap();
     assert!(!stop(&world).is_empty());
 }
-
-#[test]
-fn a_large_pods_successor_has_its_node_before_small_pods_are_evicted() {
-    let large = App { demand: [2000, 1000], ..App::new("large", 1) };
-    let size = json!({"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["size-8-32"]});
-    let spec = json!({"template": {"spec": {"requirements": [size]}}});
-    let mut world = running(spec, [large, App::new("small", 2)]);
-    assert_eq!(world.vms().len(), 1);
-    let old = node_of(&world, "large");
-    relabel(&mut world, "default");
-    while world.tally("evictions") < 2 {
-        assert!(world.now() < minutes(15), "the node is not drained");
-        world.run_for(Duration::from_millis(20)).unwrap();
-    }
-    let has_left = |world: &World, app| {
-        world.pods(app).iter().any(|(_, node)| !node.is_empty() && *node != old)
-    };
-    assert!(has_left(&world, "large"));
-    world.settle().unwrap();
-    assert!(has_left(&world, "small"));
-}

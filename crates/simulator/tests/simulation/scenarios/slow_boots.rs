@@ -304,18 +304,6 @@ fn nodes_drain_together_only_if_their_pods_fit_in_any_order() {
 }
 
 #[test]
-fn pods_that_trickle_in_share_their_nodes() {
-    let mut world = with_slow_boots(json!({}));
-    let before = world.tally("VMs");
-    for _ in 0..30 {
-        world.change_app("web", |app| app.replicas += 1);
-        world.run_for(minutes(2)).unwrap();
-    }
-    let launched = world.tally("VMs") - before;
-    assert!(launched <= 15, "{launched} nodes for 30 pods");
-}
-
-#[test]
 fn a_node_that_is_far_too_large_is_replaced_soon_after_the_load_has_fallen() {
     let mut world = empty(|cloud| cloud.boot_time = minutes(3)..minutes(4));
     world.deploy(App::apart("edge", 6));
