@@ -152,11 +152,12 @@ pub fn rebound(steps: &[Step], boot_time: Duration) -> usize {
 mod tests {
     use super::*;
 
+    type Steps = &'static [(u32, u32)];
+
     #[test]
     fn only_growth_that_goes_on_is_expected_to_continue() {
         // The pods that came and went in each interval, the latest first. Then, for boots of four
         // minutes: the growth of services and of tasks, the arrivals, and the rebound.
-        type Steps = &'static [(u32, u32)];
         let cases: [(&str, Steps, [usize; 4]); 9] = [
             ("nothing", &[], [0, 0, 0, 0]),
             ("one burst", &[(300, 0), (0, 0), (0, 0), (0, 0)], [0, 0, 0, 0]),
@@ -190,7 +191,7 @@ mod tests {
     #[test]
     fn a_trickle_is_a_few_pods_now_and_then_with_none_going() {
         // Every two minutes, the latest first.
-        let cases: [(&str, &[(u32, u32)], usize); 7] = [
+        let cases: [(&str, Steps, usize); 7] = [
             ("two steps", &[(2, 0), (2, 0)], 0),
             ("three steps", &[(2, 0), (2, 0), (2, 0)], 6),
             ("a long trickle", &[(1, 0); 20], 6),
