@@ -51,7 +51,11 @@ pub const NODE_NAME_FIELD: &str = "field:metadata.name";
 
 /// A rank in [`Shape::eviction_order`], in which sizes count only by their power of two.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Difficulty(i32, bool, Option<u32>);
+pub struct Difficulty {
+    priority: i32,
+    is_constrained: bool,
+    size_log2: Option<u32>,
+}
 
 impl Shape {
     /// The sort key for evicting a node's pods. Pods that are hard to place go first, while there
@@ -67,7 +71,11 @@ impl Shape {
             && self.affinity.required.is_empty()
             && self.anti_affinity.required.is_empty()
             && self.host_ports.is_empty());
-        Difficulty(self.priority, is_constrained, self.size().checked_ilog2())
+        Difficulty {
+            priority: self.priority,
+            is_constrained,
+            size_log2: self.size().checked_ilog2(),
+        }
     }
 
     fn size(&self) -> i64 {

@@ -21,8 +21,9 @@ use crate::{
         move_costs::Pace,
         simulation::{DisruptionSimulation, SimulationResult},
         thresholds::MinimumSaving,
+        waste::Waste,
     },
-    plan::{Effort, Launch, PriceLowerBound, Relocation, Relocator},
+    plan::{Effort, Launch, Relocation, Relocator},
 };
 
 /// Every pair among this many of the most wasteful nodes is tried.
@@ -33,35 +34,8 @@ const MIN_BALANCED_SCORE: f64 = 0.5;
 /// With fewer cheaper instance types to choose from, spot nodes would chase the cheapest one, which
 /// is the first to be interrupted.
 const MIN_SPOT_TYPES: usize = 15;
-/// How far above its lowest possible price a pool may be, and still count as near it.
-const TOLERATED_WASTE: f64 = 0.07;
-/// A pool that costs this many times its lowest possible price counts as far above it.
-const FAR_ABOVE: f64 = 1.3;
 /// How many nodes may fail to join a move before no further one is tried.
 const MAX_FAILED_ADDITIONS: usize = 3;
-
-/// How a pool's price compares with the lowest possible one for its pods.
-#[derive(Clone, Copy, PartialEq)]
-enum Waste {
-    /// The last few percent take the most evictions, and kube-scheduler is likely to give them back.
-    Little,
-    Some,
-    /// All of its nodes may be too large, so that none saves more than its share of the evictions.
-    Much,
-}
-
-impl Waste {
-    fn of(price: Price, PriceLowerBound { fractional, rounding }: PriceLowerBound) -> Self {
-        let tolerated = fractional * TOLERATED_WASTE;
-        if price.per_hour() <= fractional + tolerated + rounding.min(tolerated) {
-            Self::Little
-        } else if price.per_hour() > (fractional + rounding) * FAR_ABOVE {
-            Self::Much
-        } else {
-            Self::Some
-        }
-    }
-}
 
 /// The share of a pool's price that a move saves, over the share of its pods that the move evicts.
 pub struct Score {
@@ -151,11 +125,10 @@ struct Consolidation<'s, 'p, 'a> {
 impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     fn new(simulation: &'s DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
         let candidates = &simulation.candidates;
-        // A pool that sets its own minimum saving is held to that alone.
         let pools: BTreeSet<_> = candidates
             .nodes
             .iter()
-            .filter(|node| node.minimum_saving == Some(MinimumSaving::Default))
+            .filter(|node| node.minimum_saving.is_some())
             .map(Candidate::pool_name)
             .collect();
         let with_waste = |pool: PoolName| {
@@ -354,10 +327,14 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         }
         let hurdle = |(pool, part): (PoolName, PoolTotal)| {
             let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
-            let is_balanced = nodes.iter().any(|it| is_balanced(it) && it.pool_name() == pool);
+            let own = || nodes.iter().filter(|it| it.pool_name() == pool);
+            let is_balanced = own().any(|it| is_balanced(it));
             let mut rules = Vec::new();
             let waste = self.waste.get(&pool).copied();
-            if waste == Some(Waste::Little) {
+            // A pool that sets its own minimum saving is held to that instead.
+            let has_default_minimum =
+                own().any(|it| it.minimum_saving == Some(MinimumSaving::Default));
+            if waste == Some(Waste::Little) && has_default_minimum {
                 rules.push((ScoreRule::NearLowestPrice, MIN_BALANCED_SCORE));
             } else if is_balanced {
                 rules.push((ScoreRule::Balanced, MIN_BALANCED_SCORE));

@@ -21,6 +21,7 @@ pub mod risks;
 pub mod simulation;
 pub mod statics;
 pub mod thresholds;
+mod waste;
 
 use std::fmt;
 
