@@ -118,6 +118,8 @@ struct Consolidation<'s, 'p, 'a> {
     simulation: &'s DisruptionSimulation,
     relocator: Relocator<'p, 'a>,
     waste: BTreeMap<PoolName, Waste>,
+    /// Whether room is being kept for a forecast.
+    expects_pods: bool,
     /// The scores that were computed for `Balanced` pools, which metrics report.
     scores: RefCell<Vec<Score>>,
 }
@@ -139,6 +141,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             simulation,
             relocator: avoiding(relocator, &candidates.within_consolidate_after),
             waste: pools.into_iter().filter_map(with_waste).collect(),
+            expects_pods: simulation.snapshot.pods.iter().any(|pod| pod.role == Role::Expected),
             scores: RefCell::default(),
         }
     }
@@ -230,9 +233,7 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             return Err(Blocker::OtherReplacementStarting);
         }
         // A forecast may keep an empty node, but is not sure enough to pay for a cheaper one's boot.
-        if nodes.iter().all(|node| node.is_empty)
-            && self.simulation.snapshot.pods.iter().any(|pod| pod.role == Role::Expected)
-        {
+        if self.expects_pods && nodes.iter().all(|node| node.is_empty) {
             return Err(Blocker::RoomNeeded);
         }
         Ok(())
@@ -339,9 +340,9 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             } else if is_balanced {
                 rules.push((ScoreRule::Balanced, MIN_BALANCED_SCORE));
             }
-            if let Some(pace) = pace
-                && !(waste == Some(Waste::Much) && pace.has_come_to_rest())
-            {
+            // Room that is kept for a forecast is no waste.
+            let is_wasteful = waste == Some(Waste::Much) && !self.expects_pods;
+            if let Some(pace) = pace.filter(|it| !(is_wasteful && it.has_come_to_rest())) {
                 rules.push((ScoreRule::Changing, pace.needed_score()));
             }
             let share_of_move = part.price.0 as f64 / price.0.max(1) as f64;

@@ -14,7 +14,7 @@ const MAX_LEVERAGE: f64 = 5.0;
 /// `REBOUND_WINDOW` of a boot.
 const REBOUND_SHARE: f64 = 0.3;
 const REBOUND_WINDOW: f64 = 0.4;
-/// A trickle is at most this many pods in this many boots. More are a ramp, which shows when it ends.
+/// A trickle brings at most this many pods in this many boots. Anything quicker is a ramp.
 const MAX_TRICKLE: usize = 48;
 const TRICKLE_BOOTS: usize = 3;
 const MAX_EXPECTED_BY_TRICKLE: usize = 12;
@@ -126,10 +126,12 @@ pub fn arrivals(steps: &[Step], boot_time: Duration, load: Load) -> usize {
 /// How many pods a new node is sized for where they come too seldom to count as [`arrivals`]. Each
 /// would otherwise get a tiny node. They are as many as have lately come since any went.
 pub fn trickle(steps: &[Step], boot_time: Duration) -> usize {
-    let recent = latest(steps, intervals_in(boot_time) * TRICKLE_BOOTS);
+    let window = intervals_in(boot_time) * TRICKLE_BOOTS;
+    let recent = latest(steps, window);
     let rising = latest(recent, recent.iter().take_while(|step| step.went == 0).count());
     let pods = came_without_bursts(rising) as usize;
-    if pods > MAX_TRICKLE { 0 } else { pods.min(MAX_EXPECTED_BY_TRICKLE) }
+    let lasted = rising.iter().rposition(|step| step.came > 0).unwrap_or(0);
+    if pods * window > MAX_TRICKLE * lasted { 0 } else { pods.min(MAX_EXPECTED_BY_TRICKLE) }
 }
 
 /// How many more replicas will go within one boot. `changes` has the latest interval first.
@@ -191,13 +193,14 @@ mod tests {
     #[test]
     fn a_trickle_is_a_few_pods_now_and_then_with_none_going() {
         // Every two minutes, the latest first.
-        let cases: [(&str, Steps, usize); 7] = [
+        let cases: [(&str, Steps, usize); 8] = [
             ("two steps", &[(2, 0), (2, 0)], 0),
             ("three steps", &[(2, 0), (2, 0), (2, 0)], 6),
             ("a long trickle", &[(1, 0); 20], 6),
             ("after a burst", &[(1, 0), (1, 0), (1, 0), (300, 0)], 5),
             ("a brisk one", &[(5, 0); 6], 12),
             ("a ramp", &[(20, 0); 6], 0),
+            ("the start of a ramp", &[(12, 0); 3], 0),
             ("up and down", &[(2, 0), (2, 0), (0, 2), (2, 0), (2, 0)], 0),
         ];
         for (name, rises, expected) in cases {
