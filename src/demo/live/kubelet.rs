@@ -6,7 +6,7 @@ use karpenter_capi_core::capi::inventory::text;
 use karpenter_capi_simulator::objects::has_condition;
 use serde_json::json;
 
-use super::{Snapshot, Write, delete, is_deleting, namespaced_name, patch, without_taint};
+use super::{Snapshot, Write, delete, is_deleting, patch, patch_status, without_taint};
 
 pub(super) fn node_writes<'a>(snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
     let mut writes = Vec::new();
@@ -44,15 +44,8 @@ pub(super) fn pod_writes<'a>(snapshot: &Snapshot<'a>) -> Vec<Write<'a>> {
             let is_ready = if pod["spec"]["readinessGates"].is_array() { "False" } else { "True" };
             let conditions = [("PodScheduled", "True"), ("Ready", is_ready)]
                 .map(|(type_, status)| json!({"type": type_, "status": status}));
-            // Without the version, a late mirror would start the pod twice, and close its gate again.
-            let started = json!({
-                "metadata": {"resourceVersion": pod["metadata"]["resourceVersion"]},
-                "status": {"phase": "Running", "conditions": conditions},
-            });
-            let (server, name) = (snapshot.workload, namespaced_name(pod));
-            writes.push(Box::pin(
-                async move { server.patch_via_status("Pod", &name, started).await },
-            ));
+            let started = json!({"phase": "Running", "conditions": conditions});
+            writes.push(patch_status(snapshot.workload, "Pod", pod, started));
         }
     }
     writes

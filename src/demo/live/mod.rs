@@ -196,6 +196,7 @@ fn patch<'a>(server: &'a Admin, kind: &'static str, object: &Value, mut patch: V
     Box::pin(async move { server.patch(kind, &name, patch).await })
 }
 
+/// Like [`patch`]. A late mirror would otherwise start a pod twice, and close its gate again.
 fn patch_status<'a>(
     server: &'a Admin,
     kind: &'static str,
@@ -203,7 +204,9 @@ fn patch_status<'a>(
     status: Value,
 ) -> Write<'a> {
     let name = namespaced_name(object);
-    Box::pin(async move { server.patch_status(kind, &name, status).await })
+    let version = &object["metadata"]["resourceVersion"];
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": status});
+    Box::pin(async move { server.patch_via_status(kind, &name, patch).await })
 }
 
 fn delete<'a>(server: &'a Admin, kind: &'static str, object: &Value) -> Write<'a> {
