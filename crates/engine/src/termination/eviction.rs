@@ -61,9 +61,15 @@ impl Termination {
             is_answered: false,
         };
         self.evictions.insert(key.clone(), eviction);
-        self.begin_head_start(cx, key, pod);
+        if removal == PodRemoval::Evict {
+            self.begin_head_start(cx, key, pod);
+        }
         cx.out.queue.enqueue(ReconcileKey::Eviction(key.clone()));
         false
+    }
+
+    pub(super) fn awaits_answer(&self, key: &NamespacedName) -> bool {
+        self.evictions.get(key).is_some_and(|eviction| !eviction.is_answered)
     }
 
     pub fn reconcile_eviction(

@@ -26,7 +26,6 @@ pub(super) struct LastEvicted {
     difficulty: Difficulty,
     /// When its eviction was asked for, or else answered.
     uptime: Duration,
-    is_answered: bool,
 }
 
 impl Termination {
@@ -40,7 +39,6 @@ impl Termination {
             pod: key.clone(),
             difficulty: pod.shape.difficulty(),
             uptime: cx.view.now.uptime,
-            is_answered: false,
         });
     }
 
@@ -53,7 +51,6 @@ impl Termination {
         let last = self.departures.0.get_mut(claim).and_then(|it| it.last_evicted.as_mut());
         if let Some(last) = last.filter(|it| it.pod == *key) {
             last.uptime = view.now.uptime;
-            last.is_answered = true;
         }
     }
 
@@ -68,9 +65,9 @@ impl Termination {
         };
         let waited = cx.view.now.uptime.saturating_sub(last.uptime);
         let is_untried =
-            || cx.view.index.untried_pods().any(|it| it.shape.difficulty() >= last.difficulty);
+            || cx.view.index.untried_pods().any(|(_, it)| it.shape.difficulty() >= last.difficulty);
         let must_wait = waited < MIN_HEAD_START
-            || waited < MAX_HEAD_START && (!last.is_answered || is_untried());
+            || waited < MAX_HEAD_START && (self.awaits_answer(&last.pod) || is_untried());
         if must_wait {
             cx.out.requeue_after(cx.view, cx.key, POLL);
         }

@@ -129,8 +129,8 @@ impl Index {
         self.limits.released();
     }
 
-    pub fn untried_pods(&self) -> impl Iterator<Item = &PodRow> {
-        self.untried.iter().filter_map(|key| self.pods.get(key))
+    pub fn untried_pods(&self) -> impl Iterator<Item = (&NamespacedName, &PodRow)> {
+        self.untried.iter().filter_map(|key| self.pods.get_key_value(key))
     }
 
     /// The pods that are bound to a node and not finished.

@@ -216,7 +216,7 @@ impl Index {
         if matches!(purpose, Purpose::Disruption(_)) {
             // Untried pods get no new node yet, but the room that they are about to take is not
             // spare.
-            pods.extend(self.untried.iter().filter_map(|key| self.pods.get_key_value(key)));
+            pods.extend(self.untried_pods());
         }
         pods
     }
