@@ -168,7 +168,7 @@ impl Asking<'_> {
     }
 
     fn size(self, claim: &Claim) -> Size {
-        let node = self.index.nodes_of(claim).into_iter().next();
+        let node = self.index.live_node(claim);
         let requests = &claim.spec.resources.requests;
         let origin = match self.index.pool_of(claim) {
             None => {

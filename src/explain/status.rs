@@ -236,7 +236,7 @@ impl Asking<'_> {
     }
 
     fn node_status(self, claim: &Arc<Claim>, allocated: &BTreeSet<DeviceId>) -> Option<NodeStatus> {
-        let node = self.index.nodes_of(claim).into_iter().next()?;
+        let node = self.index.live_node(claim)?;
         let label = |key| claim.metadata.labels.get(key).cloned().unwrap_or_default();
         Some(NodeStatus {
             name: node.metadata.name.clone(),

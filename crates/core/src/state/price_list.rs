@@ -170,7 +170,7 @@ impl Index {
             self.claims.values().filter(move |claim| is_ours(claim)).map(|claim| ClusterVm {
                 name: &claim.metadata.name,
                 claim: Some(claim),
-                node: self.nodes_of(claim).into_iter().next(),
+                node: self.live_node(claim),
                 labels: &claim.metadata.labels,
                 capacity_type: capacity_type(claim),
             });

@@ -51,6 +51,11 @@ impl Index {
         claim.status.provider_id.as_ref().map(|id| self.nodes_with(id)).unwrap_or_default()
     }
 
+    /// The live one of [`Self::nodes_of`].
+    pub fn live_node(&self, claim: &Claim) -> Option<Arc<NodeRow>> {
+        self.nodes_of(claim).into_iter().next()
+    }
+
     /// The Nodes of a claim that are proven to be its own. A claim's status can name any Node, such
     /// as a control plane's, so only the kubelet's label or the Machine counts as proof.
     pub fn own_nodes(&self, claim: &Claim) -> Vec<Arc<NodeRow>> {
