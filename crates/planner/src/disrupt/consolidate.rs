@@ -127,12 +127,12 @@ struct Consolidation<'s, 'p, 'a> {
 impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
     fn new(simulation: &'s DisruptionSimulation, relocator: &Relocator<'p, 'a>) -> Self {
         let candidates = &simulation.candidates;
-        let pools: BTreeSet<_> = candidates
-            .nodes
-            .iter()
-            .filter(|node| node.minimum_saving.is_some())
-            .map(Candidate::pool_name)
-            .collect();
+        let is_judged_by_waste = |node: &&Candidate| {
+            node.minimum_saving == Some(MinimumSaving::Default)
+                || simulation.slow_boots.contains_key(&node.name())
+        };
+        let pools: BTreeSet<_> =
+            candidates.nodes.iter().filter(is_judged_by_waste).map(Candidate::pool_name).collect();
         let with_waste = |pool: PoolName| {
             let waste = Waste::of(candidates.totals.get(&pool)?.price, relocator.floor(&pool)?);
             Some((pool, waste))
@@ -313,6 +313,14 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
         Ok(())
     }
 
+    /// A pool that wastes much is let off once its workloads have come to rest.
+    fn rule_while_changing(&self, pace: Pace, waste: Option<Waste>) -> Option<(ScoreRule, f64)> {
+        // Room that is kept for a forecast is no waste.
+        let is_wasteful = waste == Some(Waste::Much) && !self.expects_pods;
+        let is_let_off = is_wasteful && pace.has_come_to_rest();
+        (!is_let_off).then(|| (ScoreRule::Changing, pace.needed_score()))
+    }
+
     /// The saving is shared out among the pools by price. A pool weighs its share against the
     /// evictions that it bears if it is `Balanced` or near its lowest possible price, and while its
     /// workloads change.
@@ -330,21 +338,17 @@ impl<'s, 'p, 'a> Consolidation<'s, 'p, 'a> {
             let total = self.simulation.candidates.totals.get(&pool).copied().unwrap_or(part);
             let own = || nodes.iter().filter(|it| it.pool_name() == pool);
             let is_balanced = own().any(|it| is_balanced(it));
-            let mut rules = Vec::new();
-            let waste = self.waste.get(&pool).copied();
             // A pool that sets its own minimum saving is held to that instead.
             let has_default_minimum =
                 own().any(|it| it.minimum_saving == Some(MinimumSaving::Default));
+            let waste = self.waste.get(&pool).copied();
+            let mut rules = Vec::new();
             if waste == Some(Waste::Little) && has_default_minimum {
                 rules.push((ScoreRule::NearLowestPrice, MIN_BALANCED_SCORE));
             } else if is_balanced {
                 rules.push((ScoreRule::Balanced, MIN_BALANCED_SCORE));
             }
-            // Room that is kept for a forecast is no waste.
-            let is_wasteful = waste == Some(Waste::Much) && !self.expects_pods;
-            if let Some(pace) = pace.filter(|it| !(is_wasteful && it.has_come_to_rest())) {
-                rules.push((ScoreRule::Changing, pace.needed_score()));
-            }
+            rules.extend(pace.and_then(|pace| self.rule_while_changing(pace, waste)));
             let share_of_move = part.price.0 as f64 / price.0.max(1) as f64;
             let score_per_saving = share_of_move / total.price.0.max(1) as f64
                 * (total.disruption_cost / part.disruption_cost);
