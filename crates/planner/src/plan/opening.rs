@@ -20,6 +20,7 @@ use super::{
         capacity::{POD_SLOTS, fits},
     },
     search::{best_fit::match_with_room, in_flight},
+    spread_room::Amounts,
 };
 
 /// A zone's later nodes must have this many times the room that its spreading pods request, since
@@ -148,16 +149,29 @@ fn leaves_gap_for_spreading_pod(ledger: &Ledger, node: NodeId) -> bool {
 /// `later` nodes.
 fn takes_needed_room(ledger: &Ledger, node: NodeId, spreading: &Counts, later: &[NodeId]) -> bool {
     let Problem { classes, free, .. } = ledger.problem;
+    let room_of = |node: NodeId| free.at(ledger.node(node).target);
+    let request = |class: PodClassId, dimension: usize| classes[class].requests[dimension] as f64;
+    let wanted: Amounts = std::array::from_fn(|dimension| {
+        spreading.iter().map(|(it, count)| request(*it, dimension) * f64::from(*count)).sum()
+    });
+    let lacking = SPREAD_MARGIN - times_held(&wanted, later.iter().map(|it| room_of(*it)));
     (0..=POD_SLOTS).any(|dimension| {
-        let request = |class: PodClassId| classes[class].requests[dimension] as f64;
-        let size = |node: NodeId| free.at(ledger.node(node).target)[dimension] as f64;
-        let needed: f64 =
-            spreading.iter().map(|(it, count)| request(*it) * f64::from(*count)).sum();
-        let room: f64 = later.iter().map(|node| size(*node)).sum();
         let placed = ledger.placements.iter().filter(|it| it.node == node).map(|it| it.pod.class);
-        let taken: f64 = placed.filter(|class| !spreads(&classes[*class])).map(request).sum();
-        (needed * SPREAD_MARGIN - room).min(taken) > MIN_RESERVED_SHARE * size(node)
+        let others = placed.filter(|class| !spreads(&classes[*class]));
+        let taken: f64 = others.map(|class| request(class, dimension)).sum();
+        let least = MIN_RESERVED_SHARE * room_of(node)[dimension] as f64;
+        wanted[dimension] > 0.0 && (lacking * wanted[dimension]).min(taken) > least
     })
+}
+
+/// How many times the nodes' `rooms` hold what is `wanted`. Each node counts only as far as its
+/// scarcest resource goes: a small node cannot lend its pod slots to a large one that has run out.
+fn times_held<'a>(wanted: &Amounts, rooms: impl Iterator<Item = &'a [i64]>) -> f64 {
+    let held_by = |room: &[i64]| {
+        let needed = wanted.iter().zip(room).filter(|(wanted, _)| **wanted > 0.0);
+        needed.map(|(wanted, room)| (*room).max(0) as f64 / wanted).fold(f64::INFINITY, f64::min)
+    };
+    rooms.map(held_by).sum()
 }
 
 /// Pods are given room in the opposite order of these variants.
@@ -210,5 +224,27 @@ fn fill(ledger: &mut Ledger, node: NodeId, own: &mut Counts, spreading: &mut Cou
         }
         count_off(own, best.class);
         count_off(spreading, best.class);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_holds_spreading_pods_only_as_far_as_its_scarcest_resource_goes() {
+        // Each has cpu, memory and pod slots.
+        let cases: [(Amounts, &[[i64; 3]], f64); 5] = [
+            ([100.0, 200.0, 200.0], &[[100, 200, 200], [50, 100, 100]], 1.5),
+            // Added up, these would have 1.44 times the cpu and 1.65 times the slots.
+            ([100.0, 200.0, 200.0], &[[128, 256, 110], [8, 32, 110], [8, 16, 110]], 0.71),
+            ([100.0, 0.0, 200.0], &[[50, 0, 110]], 0.5),
+            ([100.0, 200.0, 200.0], &[[-4, 200, 110]], 0.0),
+            ([100.0, 200.0, 200.0], &[], 0.0),
+        ];
+        for (wanted, rooms, expected) in cases {
+            let held = times_held(&wanted, rooms.iter().map(|room| &room[..]));
+            assert!((held - expected).abs() < 1e-9, "{rooms:?} hold {held}");
+        }
     }
 }

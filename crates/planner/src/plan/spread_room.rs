@@ -30,7 +30,7 @@ const SHARPNESS: i32 = 4;
 const URGENCY: i32 = 8;
 
 /// Amounts of cpu, memory and pod slots.
-type Amounts = [f64; POD_SLOTS + 1];
+pub(super) type Amounts = [f64; POD_SLOTS + 1];
 
 #[derive(Default)]
 struct Zone {
