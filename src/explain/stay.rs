@@ -9,12 +9,8 @@ use karpenter_capi_core::{
     state::fact::Claim,
 };
 use karpenter_capi_planner::disrupt::{
-    Horizon, Reason,
-    blocker::{BlockedCandidate, Blocker},
-    budgets::DisruptionBudgets,
-    candidates::Candidate,
-    pipeline::Pipeline,
-    protection,
+    Horizon, Reason, blocker::BlockedCandidate, budgets::DisruptionBudgets, candidates::Candidate,
+    pipeline::Pipeline, protection,
 };
 
 use super::{Asking, age, status::expected_pods};
@@ -100,8 +96,7 @@ impl Asking<'_> {
         let result = simulation.find_moves();
         reasons.extend(result.blocked.iter().map(sentence));
         let is_blocked_alone = |blocked: &BlockedCandidate| {
-            blocked.reason == Reason::Underutilized
-                && !matches!(blocked.blocker, Blocker::ShortJob(_) | Blocker::PodExpected(_))
+            blocked.reason == Reason::Underutilized && !blocked.blocker.holds_in_any_move()
         };
         if result.blocked.iter().any(is_blocked_alone) {
             reasons.push(

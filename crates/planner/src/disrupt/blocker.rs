@@ -50,6 +50,8 @@ pub enum Ineligible {
     ClassNotReady(NotReady),
     #[error("Its NodePool is growing, and its room may be needed")]
     PoolGrowing,
+    #[error("Pod {0} spreads over zones, and other pods of its workload still wait for new nodes")]
+    SpreadIncomplete(NamespacedName),
 }
 
 /// What keeps a node that qualifies for removal, or ends a move that has begun.
@@ -177,6 +179,13 @@ pub enum Blocker {
     SuccessorNotReady(NamespacedName),
     #[error("it has taken too long")]
     MoveTimedOut,
+}
+
+impl Blocker {
+    /// Whether it also keeps the node out of every move with other nodes.
+    pub fn holds_in_any_move(&self) -> bool {
+        matches!(self, Self::ShortJob(_) | Self::PodExpected(_))
+    }
 }
 
 /// The rule that asks a consolidation to be worth its evictions.

@@ -9,8 +9,7 @@ use jiff::Timestamp;
 use karpenter_capi_core::{
     api::{
         condition::{
-            CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, PODS_NOT_BACK, REGISTERED,
-            ROLLOUT_HEALTHY,
+            CONSOLIDATABLE, DISRUPTION_REASON, DRIFTED, INITIALIZED, PODS_NOT_BACK, ROLLOUT_HEALTHY,
         },
         node_pool::ConsolidationPolicy,
     },
@@ -34,6 +33,7 @@ use crate::disrupt::{
     Horizon, Reason,
     blocker::Ineligible,
     drift::{self, DriftCheck},
+    growth::Growth,
     move_costs::{Demand, JobWork},
     thresholds::{MinimumSaving, Thresholds},
 };
@@ -82,7 +82,7 @@ pub fn stop_of(pool: &Pool) -> Option<&str> {
 impl Candidate {
     /// A candidate that does not qualify for any reason yet. A claim without a Node is none.
     pub fn of(index: &Index, claim: &Arc<Claim>) -> Option<Self> {
-        let node = index.nodes_of(claim).into_iter().next()?;
+        let node = index.live_node(claim)?;
         Some(Self {
             claim: claim.clone(),
             pool: index.pool_of(claim).cloned(),
@@ -215,7 +215,7 @@ impl Candidates {
             }
         }
         if horizon == Horizon::Now {
-            found.skip_growing_pools(index);
+            found.wait_for_growth(index);
         }
         found
     }
@@ -238,21 +238,17 @@ impl Candidates {
         }
     }
 
-    /// Until most of a scale-up has arrived, room that looks spare is about to be used.
-    fn skip_growing_pools(&mut self, index: &Index) {
-        let mut counts = BTreeMap::<_, (usize, usize)>::new();
-        for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
-            let pool = claim.metadata.labels.value(keys::NODE_POOL);
-            let (starting, all) = counts.entry(pool).or_default();
-            let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
-            *starting += usize::from(is_for_pods && !claim.status.conditions.is_true(REGISTERED));
-            *all += 1;
-        }
+    fn wait_for_growth(&mut self, index: &Index) {
+        let growth = Growth::of(index);
         for node in &mut self.nodes {
-            let pool = node.claim.metadata.labels.value(keys::NODE_POOL);
-            let is_growing = counts.get(&pool).is_some_and(|(starting, all)| starting * 10 > *all);
-            if is_growing && node.minimum_saving.take().is_some() {
+            if growth.may_need_room_of(node) && node.minimum_saving.take().is_some() {
                 self.ineligible.push((node.name(), Ineligible::PoolGrowing));
+            }
+            let would_evict = node.minimum_saving.is_some() || node.outdated.is_some();
+            if would_evict && let Some(pod) = growth.spreading_pod_on(index, node) {
+                node.outdated = None;
+                node.minimum_saving = None;
+                self.ineligible.push((node.name(), Ineligible::SpreadIncomplete(pod)));
             }
         }
     }

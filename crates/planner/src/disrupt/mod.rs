@@ -11,6 +11,7 @@ pub mod cause;
 pub mod consolidate;
 pub mod displaced;
 pub mod drift;
+mod growth;
 pub mod health;
 pub mod move_costs;
 pub mod pipeline;

@@ -313,3 +313,40 @@ fn a_node_that_is_far_too_large_is_replaced_soon_after_the_load_has_fallen() {
     world.change_app("web", |app| app.replicas = 0);
     world.run_until(minutes(12), |world| cpus(world) < 48).unwrap();
 }
+
+fn is_any_node_moving(world: &World) -> bool {
+    world.list("NodeClaim").iter().any(|it| it["metadata"]["annotations"][MOVE].is_string())
+}
+
+fn of_one_size() -> World {
+    let mut world = empty(|cloud| cloud.boot_time = minutes(5)..minutes(6));
+    let size = json!({"key": keys::INSTANCE_TYPE, "operator": "In", "values": ["size-8-32"]});
+    let spec = json!({"template": {"spec": {"requirements": [size]}}});
+    world.patch("NodePool", "default", &json!({"spec": merged(spec, budget("100%"))}));
+    world
+}
+
+#[test]
+fn a_replica_is_not_moved_while_others_of_its_spread_wait_for_their_nodes() {
+    let mut world = of_one_size();
+    world.deploy(App { placement: Placement::Spread, demand: [7000, 1000], ..App::new("web", 3) });
+    world.run_for(minutes(20)).unwrap();
+    world.change_app("web", |app| app.replicas = 6);
+    world.run_for(minutes(1)).unwrap();
+    relabel(&mut world, "default");
+    world.run_until(minutes(20), is_any_node_moving).unwrap();
+    assert_eq!(world.pods("web").len(), 6, "a replica still waits");
+}
+
+#[test]
+fn a_pool_keeps_its_room_until_the_last_node_for_spreading_pods_has_come() {
+    let mut world = of_one_size();
+    world.deploy(App { demand: [6500, 1000], ..App::new("large", 33) });
+    world.deploy(App { demand: [900, 1000], ..App::new("small", 33) });
+    world.run_for(minutes(30)).unwrap();
+    world.cloud().boot_time = minutes(12)..minutes(13);
+    world.change_app("large", |app| app.replicas = 3);
+    world.deploy(App { placement: Placement::Spread, demand: [7300, 1000], ..App::new("web", 3) });
+    world.run_until(minutes(40), |world| world.tally("evictions") > 0).unwrap();
+    assert_eq!(world.ready_pods("web"), 3);
+}
