@@ -111,6 +111,12 @@ impl World {
         self.edit_all("Cluster", &json!({"spec": {"paused": is_paused}}));
     }
 
+    /// The stalled scheduler tries one pod, as one that is far behind would.
+    pub fn schedule_one_pod(&mut self) {
+        self.workloads.turns_while_stalled = 1;
+        self.stall_scheduler(true);
+    }
+
     pub fn stall_scheduler(&mut self, is_stalled: bool) {
         self.workloads.is_scheduler_stalled = is_stalled;
         self.witness.touched.insert("the scheduler".into(), self.clock);

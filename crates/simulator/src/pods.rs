@@ -82,6 +82,8 @@ pub struct Workloads {
     /// The zone of each disk, by the name of the StatefulSet's pod that it belongs to.
     pub disk_zones: BTreeMap<String, String>,
     pub is_scheduler_stalled: bool,
+    /// How many pods the stalled scheduler tries all the same.
+    pub turns_while_stalled: usize,
 }
 
 impl Workloads {

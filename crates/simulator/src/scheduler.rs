@@ -136,10 +136,13 @@ impl World {
     pub(super) fn bind_pods(&mut self) {
         let unbound = self.workloads.pods.iter().filter(|(_, pod)| pod.node.is_none());
         let mut unbound: Vec<_> = unbound.map(|(name, pod)| (name.clone(), pod.clone())).collect();
-        if unbound.is_empty() || self.workloads.is_scheduler_stalled {
+        unbound.sort_by_key(|(_, pod)| (pod.nominated.is_none(), pod.created));
+        if self.workloads.is_scheduler_stalled {
+            unbound.truncate(std::mem::take(&mut self.workloads.turns_while_stalled));
+        }
+        if unbound.is_empty() {
             return;
         }
-        unbound.sort_by_key(|(_, pod)| (pod.nominated.is_none(), pod.created));
         let mut hosts = self.hosts();
         for (name, pod) in unbound {
             let guest = self.guest(&name, &pod, pod.demand);

@@ -84,6 +84,8 @@ pub struct Steering {
     /// How many plans were made since the last node came.
     plans: u32,
     nominations: BTreeMap<NamespacedName, Nomination>,
+    /// When kube-scheduler last bound a pod that we had nominated.
+    last_binding: Option<Duration>,
     writes: PodWrites,
     /// Whether anything was being planned or written at the last tick.
     was_busy: bool,

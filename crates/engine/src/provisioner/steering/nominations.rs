@@ -22,6 +22,9 @@ use crate::{
 
 /// A nomination that has led nowhere by then is taken back.
 const NOMINATION_LIFETIME: Duration = Duration::from_secs(60);
+/// It stays for up to this much longer while kube-scheduler keeps binding other nominated pods. With
+/// thousands of pending pods, a pod's turn can take minutes, and any other pod would take its room.
+const MAX_EXTENSION: Duration = Duration::from_mins(4);
 
 pub(super) struct Nomination {
     uid: Uid,
@@ -73,6 +76,9 @@ impl Steering {
         }
         let Some(new) = change.new_pod().filter(|pod| pod.wants_capacity()) else {
             self.nominations.remove(change.key);
+            if change.new_pod().is_some_and(|pod| pod.node().is_some()) {
+                self.last_binding = Some(view.now.uptime);
+            }
             return;
         };
         let was_nominated = view.index.pods.get(change.key).and_then(nominated_node).is_some();
@@ -137,12 +143,17 @@ impl Steering {
     }
 
     pub(super) fn withdraw_expired_nominations(&mut self, uptime: Duration) {
+        let is_scheduler_behind =
+            self.last_binding.is_some_and(|last| uptime < last + NOMINATION_LIFETIME);
         self.nominations.retain(|key, nomination| {
             if uptime < nomination.expires_at {
                 return true;
             }
             if nomination.node.is_none() {
                 return false;
+            }
+            if is_scheduler_behind && uptime < nomination.expires_at + MAX_EXTENSION {
+                return true;
             }
             nomination.earlier = nomination.node.take();
             nomination.expires_at = uptime + NOMINATION_LIFETIME;

@@ -201,23 +201,48 @@ fn the_pods_that_are_marked_to_go_first_leave_their_spread_even() {
     assert_eq!(counts, [counts[0]; 3]);
 }
 
-#[test]
-fn pods_keep_the_node_that_has_opened_for_them_while_the_scheduler_is_behind() {
+/// The pods that are nominated to nodes that have opened.
+fn nominations(world: &World) -> BTreeMap<String, String> {
+    let pods = world.list("Pod");
+    let nominated = pods.iter().filter_map(|pod| {
+        let node = pod["status"]["nominatedNodeName"].as_str()?;
+        let is_open = !world.get("Node", node)?["spec"].to_string().contains(keys::HOLD_TAINT);
+        is_open.then(|| (text(&pod["metadata"]["name"]).into(), node.into()))
+    });
+    nominated.collect()
+}
+
+/// The first node of a batch has just opened, and the scheduler has bound no pod to it.
+fn with_scheduler_behind() -> World {
     let mut world = empty(|cloud| cloud.boot_time = minutes(3)..minutes(4));
     world.deploy(App { demand: [1000, 1000], ..App::new("web", 60) });
     world.deploy(App::apart("edge", 8));
     world.run_for(minutes(1)).unwrap();
     world.stall_scheduler(true);
-    let nominations = |world: &World| -> BTreeMap<String, String> {
-        let pods = world.list("Pod");
-        let nominated = pods.iter().filter_map(|pod| {
-            let node = pod["status"]["nominatedNodeName"].as_str()?;
-            let is_open = !world.get("Node", node)?["spec"].to_string().contains(keys::HOLD_TAINT);
-            is_open.then(|| (text(&pod["metadata"]["name"]).into(), node.into()))
-        });
-        nominated.collect()
-    };
     world.run_until(minutes(4), |world| !nominations(world).is_empty()).unwrap();
+    world
+}
+
+#[test]
+fn nominations_last_while_the_scheduler_works_through_them_but_not_for_ever() {
+    for (busy_minutes, idle_minutes, are_kept) in [(3, 0, true), (3, 2, false), (7, 0, false)] {
+        let mut world = with_scheduler_behind();
+        for _ in 0..busy_minutes * 2 {
+            world.schedule_one_pod();
+            world.run_for(seconds(30)).unwrap();
+        }
+        world.run_for(minutes(idle_minutes)).unwrap();
+        let bound = [world.pods("web"), world.pods("edge")].concat();
+        let mut waiting = nominations(&world);
+        waiting.retain(|pod, _| bound.iter().all(|(it, _)| it != pod));
+        let expected = if are_kept { 68 - bound.len() } else { 0 };
+        assert_eq!(waiting.len(), expected, "busy for {busy_minutes}m, idle for {idle_minutes}m");
+    }
+}
+
+#[test]
+fn pods_keep_the_node_that_has_opened_for_them_while_the_scheduler_is_behind() {
+    let mut world = with_scheduler_behind();
     let mut promised = nominations(&world);
     // A nomination lasts for a minute.
     for _ in 0..50 {
