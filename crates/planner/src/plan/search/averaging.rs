@@ -15,6 +15,8 @@ use crate::plan::{
 
 /// The average cpu and memory are padded by this much, for the gaps that a random draw leaves.
 const PADDING_PERCENT: i128 = 3;
+/// If the packed nodes refuse more than this share of the real pods, the average has misled.
+const MAX_REFUSED_SHARE: f64 = 0.125;
 
 fn should_average(problem: &Problem, set: &PodSet) -> bool {
     problem.snapshot.policy.leaves_slack
@@ -46,8 +48,21 @@ fn average(sets: &[&PodSet]) -> PodSet {
     }
 }
 
-/// Returns the sets to pack, and for each of the given `sets` the one that it became part of.
-pub fn merge(problem: &Problem, sets: &[PodSet]) -> (Vec<PodSet>, Vec<PodSetId>) {
+pub struct Merged {
+    /// The sets to pack.
+    pub sets: Vec<PodSet>,
+    /// For each of the given sets, the one that it became part of.
+    pub merged_into: Vec<PodSetId>,
+}
+
+pub fn keep_apart(sets: &[PodSet]) -> Merged {
+    Merged {
+        sets: sets.iter().map(|set| average(&[set])).collect(),
+        merged_into: (0..sets.len()).collect(),
+    }
+}
+
+pub fn merge(problem: &Problem, sets: &[PodSet]) -> Merged {
     let mut merged = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
     let mut merged_into = Vec::with_capacity(sets.len());
     for (id, set) in sets.iter().enumerate() {
@@ -57,7 +72,7 @@ pub fn merge(problem: &Problem, sets: &[PodSet]) -> (Vec<PodSet>, Vec<PodSetId>)
         merged_into.push(entry.index());
         entry.or_default().push(set);
     }
-    (merged.values().map(|sets| average(sets)).collect(), merged_into)
+    Merged { sets: merged.values().map(|sets| average(sets)).collect(), merged_into }
 }
 
 /// The pods of one set that the packer put on one node.
@@ -106,5 +121,26 @@ impl PackedShares {
                 self.shares.pop();
             }
         }
+    }
+}
+
+/// How the pods of averaged sets fared on the nodes that were packed for them.
+pub struct Dealt {
+    packed: u32,
+    placed: u32,
+}
+
+impl Dealt {
+    pub fn of(sets: &[PackedShares]) -> Self {
+        let shares = sets.iter().filter(|set| set.is_averaged).flat_map(|set| &set.shares);
+        Self {
+            packed: shares.clone().map(|share| share.packed).sum(),
+            placed: shares.map(|share| share.placed).sum(),
+        }
+    }
+
+    /// A node for a few pods sees no average: it may hold two average pods, and only one real one.
+    pub fn is_far_from_average(&self) -> bool {
+        f64::from(self.placed) < f64::from(self.packed) * (1.0 - MAX_REFUSED_SHARE)
     }
 }

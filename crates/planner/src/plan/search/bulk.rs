@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::{
-    averaging::{self, PackedShares},
+    averaging::{self, Dealt, Merged, PackedShares},
     place_with_relaxation,
 };
 use crate::plan::{
@@ -32,22 +32,38 @@ pub fn place(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) -> boo
         assigner.assign_class(scratch, pod);
     });
 
-    let (merged, merged_into) = averaging::merge(ledger.problem, &assigner.pod_sets);
-    let mut shares = vec![PackedShares::default(); merged.len()];
-    for (part, &set) in assigner.pod_sets.iter().zip(&merged_into) {
-        shares[set].is_averaged |= part.count < merged[set].count;
+    let before = ledger.placements.len();
+    let averaged = averaging::merge(ledger.problem, &assigner.pod_sets);
+    let start = (averaged.sets.len() < assigner.pod_sets.len()).then(|| ledger.clone());
+    let dealt = pack_and_replay(ledger, &mut assigner, &averaged, effort);
+    if let Some(start) = start
+        && dealt.is_far_from_average()
+    {
+        *ledger = start;
+        let apart = averaging::keep_apart(&assigner.pod_sets);
+        pack_and_replay(ledger, &mut assigner, &apart, effort);
     }
-    for packed in
-        pack::pack(ledger.problem, &merged, &mut assigner.frontiers, effort, ledger.ceiling)
+    ledger.placements.len() > before
+}
+
+fn pack_and_replay(
+    ledger: &mut Ledger,
+    assigner: &mut DomainAssigner,
+    Merged { sets, merged_into }: &Merged,
+    effort: Effort,
+) -> Dealt {
+    let mut shares = vec![PackedShares::default(); sets.len()];
+    for (part, &set) in assigner.pod_sets.iter().zip(merged_into) {
+        shares[set].is_averaged |= part.count < sets[set].count;
+    }
+    for packed in pack::pack(ledger.problem, sets, &mut assigner.frontiers, effort, ledger.ceiling)
     {
         let node = ledger.add_node(packed.offer);
         for (set, count) in packed.pods {
             shares[set].add(node, count);
         }
     }
-
-    let before = ledger.placements.len();
-    for (pod, assignment) in assigner.assignments {
+    for &(pod, assignment) in &assigner.assignments {
         match assignment {
             Assignment::Node(node) => {
                 ledger.try_place(pod, node);
@@ -55,7 +71,7 @@ pub fn place(ledger: &mut Ledger, classes: &[PodClassId], effort: Effort) -> boo
             Assignment::PodSet(set) => shares[merged_into[set]].place(ledger, pod),
         }
     }
-    ledger.placements.len() > before
+    Dealt::of(&shares)
 }
 
 #[derive(Clone, Copy)]
