@@ -57,6 +57,14 @@ fn with_template(object: Value, template: Value) -> Value {
     merged(object, json!({"spec": {"template": template}}))
 }
 
+fn spread_over_zones(deployment: Value) -> Value {
+    let spread = json!({
+        "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"app": deployment["metadata"]["name"]}},
+    });
+    with_template(deployment, json!({"spec": {"topologySpreadConstraints": [spread]}}))
+}
+
 fn job(name: &str, seconds: u32) -> Value {
     let runs_for = json!({"annotations": {"bench.example.com/runs-for": seconds.to_string()}});
     let job = json!({"apiVersion": "batch/v1", "kind": "Job", "spec": {"replicas": null}});
@@ -275,12 +283,7 @@ fn a_batch_with_spreads_runs_after_one_round_of_uneven_boots() {
         let mut object = deployment(&name, 12 + app, ["250m", "500m", "1", "2"][app as usize % 4]);
         // The pods that spread come last in kube-scheduler's queue.
         if app >= 15 {
-            let spread = json!({
-                "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
-                "labelSelector": {"matchLabels": {"app": name}},
-            });
-            object =
-                with_template(object, json!({"spec": {"topologySpreadConstraints": [spread]}}));
+            object = spread_over_zones(object);
         }
         steps.push(at(0, object));
     }
@@ -437,4 +440,24 @@ fn pods_that_trickle_in_share_their_nodes() {
     let fields = ["launched", "bill", "pendingPodMinutes"];
     let [launched, bill, waiting] = ratios(&played, "--buy-ahead=false", fields);
     assert!(launched < 0.5 && bill < 1.0 && waiting < 0.8, "{launched}, {bill}, {waiting}");
+}
+
+#[test]
+fn spreading_pods_get_no_small_nodes_that_hold_only_their_average() {
+    // Two average pods fit into 2 CPUs, and two of the larger ones do not.
+    let apps = [deployment("web", 18, "1100m"), deployment("side", 4, "250m")];
+    let steps = apps.map(|it| at(0, spread_over_zones(it))).to_vec();
+    let found = figures(&timeline(300, setup(&[2, 8]), steps), &["--boot-time", "10s"]);
+    assert_eq!(found["launched"], 3, "{found}");
+}
+
+#[test]
+fn the_slack_of_a_batch_buys_no_nodes_for_a_swing() {
+    let web = |replicas| spread_over_zones(deployment("web", replicas, "1"));
+    let mut objects = setup(&[8]);
+    objects[2] = pool(json!({"disruption": {"budgets": [{"nodes": "100%"}]}}));
+    let steps = vec![at(0, web(30)), at(300, web(100)), at(600, web(0)), at(800, web(22))];
+    let found = figures(&timeline(1100, objects, steps), &["--boot-time", "100s"]);
+    let samples = items(&found["samples"]).iter().filter(|it| number(&it["second"]) > 800.0);
+    assert_eq!(samples.map(|it| it["nodes"].as_u64()).max(), Some(Some(3)), "{found}");
 }

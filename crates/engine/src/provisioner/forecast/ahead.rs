@@ -41,10 +41,18 @@ pub fn postponed(plan: &Plan, snapshot: &Snapshot, forecast: &Forecast) -> Vec<b
         of_pool.any(|other| other.pods.len() > 2 * planned.pods.len())
             || (planned.pods.len() as f64) < fewest_pods
     };
+    let mut left = forecast.expected.most_on_own_nodes();
     let is_postponed = |planned: &PlannedClaim| {
+        if !is_only_for_expected_pods(planned, snapshot) {
+            return false;
+        }
         let is_full = plan.full_pools.contains(&planned.pool);
-        is_only_for_expected_pods(planned, snapshot)
-            && (is_too_early || is_full || is_remainder(planned))
+        let is_mostly_unwanted = planned.pods.len() / 2 > left;
+        if is_too_early || is_full || is_remainder(planned) || is_mostly_unwanted {
+            return true;
+        }
+        left = left.saturating_sub(planned.pods.len());
+        false
     };
     plan.claims.iter().map(is_postponed).collect()
 }

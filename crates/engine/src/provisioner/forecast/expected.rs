@@ -128,6 +128,11 @@ impl Expected {
         !self.growth.is_empty() || !self.slack.is_empty()
     }
 
+    /// For how many expected pods that may be done. Slack must not buy nodes for a swing.
+    pub fn most_on_own_nodes(&self) -> usize {
+        if self.growth.is_empty() { self.slack.len() } else { usize::MAX }
+    }
+
     /// Why pods are expected, if any are.
     pub fn reason(&self, boot_time: Duration) -> Option<String> {
         let Self { growth, arrivals, swing, slack, rebound, .. } = self;
