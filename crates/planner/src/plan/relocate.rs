@@ -40,6 +40,8 @@ pub struct Relocator<'p, 'a> {
     expected_pods: BTreeMap<NodeId, Vec<usize>>,
     /// The nodes that kube-scheduler is most likely to pick for evicted pods.
     least_allocated: Vec<NodeId>,
+    /// The classes of the pending pods that get no node.
+    left_pending: Vec<PodClassId>,
 }
 
 /// One way to do without some nodes.
@@ -104,7 +106,11 @@ pub fn with_relocator<T>(snapshot: &Snapshot, work: impl FnOnce(Relocator) -> T)
         }
     }
     let base = search::solve(start, Effort::Sketch);
+    let is_left_pending = |class: &PodClassId| {
+        base.unplaced[*class] > 0 && problem.classes[*class].sample.role == Role::Waiting
+    };
     let mut relocator = Relocator {
+        left_pending: (0..problem.classes.len()).filter(is_left_pending).collect(),
         base,
         class_of: &class_of,
         expected_pods: BTreeMap::new(),
@@ -332,7 +338,31 @@ impl<'p, 'a> Relocator<'p, 'a> {
             );
             self.check_all_placed(&ledger, &displaced)?;
         }
+        if let Some(rival) = self.rival_above_limit(&ledger)
+            && let Some(pod) = displaced.values().flatten().next()
+        {
+            let why = format!(
+                "pod {rival} waits for room under a limit, and would take that of a replacement \
+                 above it; raise the limit"
+            );
+            return Err(Stranded { pod: self.snapshot().pods[*pod].name.clone(), why });
+        }
         Ok(Relocation { ledger, displaced })
+    }
+
+    /// A pending pod that would run on a new node which only the move's refund pays for. The old node
+    /// could then not go, and the pool would stay above its limit.
+    fn rival_above_limit(&self, ledger: &Ledger) -> Option<&'a NamespacedName> {
+        let Problem { classes, free, quotas, .. } = self.base.problem;
+        let pending = self.left_pending.iter().map(|class| &classes[*class]);
+        let mut above = ledger.new_offers().filter(|it| !quotas.affords(&self.base.balance, *it));
+        let rival = above.find_map(|offer| {
+            pending.clone().find(|class| {
+                class.allowed_when_relaxed().contains(offer)
+                    && fits(&class.requests, free.at(offer))
+            })
+        });
+        rival.map(|class| &class.sample.name)
     }
 
     /// Whether kube-scheduler would find room for the pods of `nodes` on the other nodes.
