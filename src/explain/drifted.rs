@@ -80,7 +80,8 @@ impl Asking<'_> {
                 node.minimum_saving = None;
             }
         });
-        for blocked in shortlist.simulation.into_iter().flat_map(|it| it.find_moves().blocked) {
+        let simulated = shortlist.simulation.into_iter().flat_map(|it| it.find_moves().blocked);
+        for blocked in shortlist.protected.into_iter().chain(simulated) {
             waits.insert(blocked.node.claim.metadata.name.clone(), blocked.blocker.to_string());
         }
         waits

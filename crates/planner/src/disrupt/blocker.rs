@@ -50,8 +50,6 @@ pub enum Ineligible {
     ClassNotReady(NotReady),
     #[error("Its NodePool is growing, and its room may be needed")]
     PoolGrowing,
-    #[error("Pod {0} spreads over zones, and other pods of its workload still wait for new nodes")]
-    SpreadIncomplete(NamespacedName),
 }
 
 /// What keeps a node that qualifies for removal, or ends a move that has begun.
@@ -78,6 +76,10 @@ pub enum Blocker {
     // Room for the node's pods.
     #[error("pod {0} is expected on it")]
     PodExpected(NamespacedName),
+    #[error(
+        "pod {0} spreads over zones, and other pods of its workload are pending while nodes start"
+    )]
+    SpreadIncomplete(NamespacedName),
     #[error("{0}")]
     Stranded(Stranded),
     #[error(

@@ -215,7 +215,7 @@ impl Candidates {
             }
         }
         if horizon == Horizon::Now {
-            found.wait_for_growth(index);
+            found.skip_growing_pools(index);
         }
         found
     }
@@ -238,17 +238,11 @@ impl Candidates {
         }
     }
 
-    fn wait_for_growth(&mut self, index: &Index) {
+    fn skip_growing_pools(&mut self, index: &Index) {
         let growth = Growth::of(index);
         for node in &mut self.nodes {
             if growth.may_need_room_of(node) && node.minimum_saving.take().is_some() {
                 self.ineligible.push((node.name(), Ineligible::PoolGrowing));
-            }
-            let would_evict = node.minimum_saving.is_some() || node.outdated.is_some();
-            if would_evict && let Some(pod) = growth.spreading_pod_on(index, node) {
-                node.outdated = None;
-                node.minimum_saving = None;
-                self.ineligible.push((node.name(), Ineligible::SpreadIncomplete(pod)));
             }
         }
     }

@@ -3,19 +3,21 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use karpenter_capi_core::{
-    model::{budget::DisruptionReason, names::PoolName},
+    model::{budget::DisruptionReason, duration::after, names::PoolName},
     state::{index::Index, snapshot::Policy},
 };
 
 use crate::disrupt::{
     Horizon, Reason,
-    blocker::BlockedCandidate,
+    blocker::{BlockedCandidate, Blocker},
     budgets::{DisruptionBudgets, DisruptionState},
     candidates::{Candidate, Candidates},
+    growth::Growth,
     protection::{self, RetriesUsed},
     simulation::DisruptionSimulation,
 };
@@ -23,6 +25,8 @@ use crate::disrupt::{
 /// How many candidates are simulated for one reason. This bounds the work of a decision, and the
 /// size of a move.
 pub(super) const MAX_SIMULATED: usize = 32;
+/// A node that has drifted or expired waits this long for a spread, whose workload may grow for hours.
+const MAX_WAIT_FOR_SPREAD: Duration = Duration::from_mins(15);
 
 #[derive(Clone, Copy)]
 pub struct Pipeline<'a> {
@@ -61,6 +65,7 @@ impl Pipeline<'_> {
         let mut selection = Selection {
             pipeline: *self,
             budgets,
+            growth: Growth::of(self.index),
             retries: RetriesUsed::default(),
             shortlist: Shortlist::default(),
         };
@@ -89,6 +94,7 @@ impl Pipeline<'_> {
 struct Selection<'a> {
     pipeline: Pipeline<'a>,
     budgets: &'a DisruptionBudgets,
+    growth: Growth<'a>,
     retries: RetriesUsed,
     shortlist: Shortlist,
 }
@@ -114,6 +120,18 @@ impl Selection<'_> {
         false
     }
 
+    /// Whether the node has a pod whose spread is not complete. If so, the shortlist says which.
+    fn waits_for_spread(&mut self, node: &Candidate, reason: Reason) -> bool {
+        if self.pipeline.horizon == Horizon::Now
+            && let Some(pod) = self.growth.spreading_pod_on(self.pipeline.index, node)
+        {
+            let blocked = BlockedCandidate::new(node, reason, Blocker::SpreadIncomplete(pod));
+            self.shortlist.protected.push(blocked);
+            return true;
+        }
+        false
+    }
+
     fn select_empty(&mut self, nodes: &mut [Candidate]) {
         for node in nodes {
             if node.is_empty && !self.allows(node, Reason::Empty) {
@@ -131,7 +149,11 @@ impl Selection<'_> {
         let mut selected = 0;
         for node in nodes {
             let Some(outdated) = node.outdated.take() else { continue };
-            if selected < MAX_SIMULATED && self.allows(node, outdated.reason) {
+            let can_wait = self.pipeline.now < after(outdated.since, MAX_WAIT_FOR_SPREAD);
+            if selected < MAX_SIMULATED
+                && !(can_wait && self.waits_for_spread(node, outdated.reason))
+                && self.allows(node, outdated.reason)
+            {
                 node.outdated = Some(outdated);
                 selected += 1;
             }
@@ -153,7 +175,9 @@ impl Selection<'_> {
             while selected < limit
                 && let Some((at, saving, _)) = waiting.pop()
             {
-                if self.allows(&nodes[at], Reason::Underutilized) {
+                if !self.waits_for_spread(&nodes[at], Reason::Underutilized)
+                    && self.allows(&nodes[at], Reason::Underutilized)
+                {
                     nodes[at].minimum_saving = Some(saving);
                     selected += 1;
                 }

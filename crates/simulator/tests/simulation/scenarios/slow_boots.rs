@@ -375,3 +375,35 @@ fn a_pool_keeps_its_room_until_the_last_node_for_spreading_pods_has_come() {
     world.run_until(minutes(40), |world| world.tally("evictions") > 0).unwrap();
     assert_eq!(world.ready_pods("web"), 3);
 }
+
+#[test]
+fn a_drifted_node_does_not_wait_for_a_spread_that_keeps_growing() {
+    let mut world = of_one_size();
+    world.deploy(App { placement: Placement::Spread, demand: [7000, 1000], ..App::new("web", 3) });
+    world.run_for(minutes(20)).unwrap();
+    let mut waited = 0;
+    while !is_any_node_moving(&world) && waited < 30 {
+        world.change_app("web", |app| app.replicas += 3);
+        world.run_for(minutes(1)).unwrap();
+        if waited == 0 {
+            relabel(&mut world, "default");
+        }
+        waited += 1;
+    }
+    assert!((15..18).contains(&waited), "{waited} minutes");
+}
+
+#[test]
+fn a_replacement_does_not_pass_a_limit_for_which_pods_wait() {
+    let mut world = of_one_size();
+    world.patch("NodePool", "default", &json!({"spec": {"limits": {"cpu": "24"}}}));
+    world.deploy(App { demand: [1000, 1000], ..App::new("web", 30) });
+    world.run_for(minutes(20)).unwrap();
+    relabel(&mut world, "default");
+    world.run_for(minutes(30)).unwrap();
+    assert_eq!((cpus(&world), world.tally("VMs")), (24, 3));
+
+    let old = world.vms();
+    world.change_app("web", |app| app.replicas = 21);
+    world.run_until(minutes(60), |world| survivors(world, &old) == 0).unwrap();
+}
