@@ -447,7 +447,7 @@ fn spreading_pods_get_no_small_nodes_that_hold_only_their_average() {
     // Two average pods fit into 2 CPUs, and two of the larger ones do not.
     let apps = [deployment("web", 18, "1100m"), deployment("side", 4, "250m")];
     let steps = apps.map(|it| at(0, spread_over_zones(it))).to_vec();
-    let found = figures(&timeline(300, setup(&[2, 8]), steps), &["--boot-time", "10s"]);
+    let found = figures(&timeline(300, setup(&[2, 10]), steps), &["--boot-time", "10s"]);
     assert_eq!(found["launched"], 3, "{found}");
 }
 
