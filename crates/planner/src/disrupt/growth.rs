@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use karpenter_capi_core::{
-    api::condition::REGISTERED,
+    api::condition::{INITIALIZED, REGISTERED},
     model::{keys, names::NamespacedName},
     state::{controller::Workload, index::Index},
 };
@@ -36,8 +36,11 @@ impl<'a> Growth<'a> {
         let mut growth = Self::default();
         for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
             let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
-            let is_closed = !claim.status.conditions.is_true(REGISTERED)
-                || index.live_node(claim).is_some_and(|node| node.has_taint(keys::HOLD_TAINT));
+            let conditions = &claim.status.conditions;
+            let is_held =
+                || index.live_node(claim).is_some_and(|it| it.has_taint(keys::HOLD_TAINT));
+            let is_closed =
+                !conditions.is_true(REGISTERED) || !conditions.is_true(INITIALIZED) && is_held();
             let pool = claim.metadata.labels.value(keys::NODE_POOL);
             let nodes = growth.pools.entry(pool).or_default();
             nodes.starting += usize::from(is_for_pods && is_closed);
