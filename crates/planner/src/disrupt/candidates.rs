@@ -192,6 +192,8 @@ pub struct Candidates {
     pub expected_pods: Vec<PendingPod>,
     /// This is `None` if nobody has watched the workloads.
     pub demand: Option<Demand>,
+    /// This is empty unless the horizon is now.
+    pub growth: Growth,
 }
 
 impl Candidates {
@@ -215,7 +217,8 @@ impl Candidates {
             }
         }
         if horizon == Horizon::Now {
-            found.skip_growing_pools(index);
+            found.growth = Growth::of(index);
+            found.skip_growing_pools();
         }
         found
     }
@@ -238,10 +241,9 @@ impl Candidates {
         }
     }
 
-    fn skip_growing_pools(&mut self, index: &Index) {
-        let growth = Growth::of(index);
+    fn skip_growing_pools(&mut self) {
         for node in &mut self.nodes {
-            if growth.may_need_room_of(node) && node.minimum_saving.take().is_some() {
+            if self.growth.may_need_room_of(node) && node.minimum_saving.take().is_some() {
                 self.ineligible.push((node.name(), Ineligible::PoolGrowing));
             }
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use karpenter_capi_core::{
     api::condition::{INITIALIZED, REGISTERED},
-    model::{keys, names::NamespacedName},
+    model::{Text, keys, names::NamespacedName},
     state::{controller::Workload, index::Index},
 };
 
@@ -23,16 +23,16 @@ struct Nodes {
 }
 
 #[derive(Default)]
-pub(super) struct Growth<'a> {
-    pools: BTreeMap<Option<&'a str>, Nodes>,
+pub struct Growth {
+    pools: BTreeMap<Option<Text>, Nodes>,
     /// The workloads that spread over zones and have pending pods, while any node is starting.
     spreading: BTreeSet<Workload>,
     /// The share of all pods that those pending pods make up.
     spreading_share: f64,
 }
 
-impl<'a> Growth<'a> {
-    pub(super) fn of(index: &'a Index) -> Self {
+impl Growth {
+    pub(super) fn of(index: &Index) -> Self {
         let mut growth = Self::default();
         for claim in index.our_claims().filter(|claim| !claim.metadata.is_deleting()) {
             let is_for_pods = !claim.metadata.annotations.contains(keys::REPLACES);
@@ -41,7 +41,7 @@ impl<'a> Growth<'a> {
                 || index.live_node(claim).is_some_and(|it| it.has_taint(keys::HOLD_TAINT));
             let is_closed =
                 !conditions.is_true(REGISTERED) || !conditions.is_true(INITIALIZED) && is_held();
-            let pool = claim.metadata.labels.value(keys::NODE_POOL);
+            let pool = claim.metadata.labels.get(keys::NODE_POOL).cloned();
             let nodes = growth.pools.entry(pool).or_default();
             nodes.starting += usize::from(is_for_pods && is_closed);
             nodes.all += 1;
@@ -49,8 +49,7 @@ impl<'a> Growth<'a> {
         if growth.pools.values().any(|nodes| nodes.starting > 0) {
             let pending = index.pending.iter().filter_map(|key| index.pods.get(key));
             let spreading: Vec<_> = pending.filter(|pod| pod.shape.must_spread_widely()).collect();
-            let present = index.reschedulable_pods() + index.pending.len();
-            growth.spreading_share = spreading.len() as f64 / present.max(1) as f64;
+            growth.spreading_share = spreading.len() as f64 / index.present_pods().max(1) as f64;
             growth.spreading = spreading.iter().filter_map(|pod| index.workload_of(pod)).collect();
         }
         growth
@@ -59,7 +58,7 @@ impl<'a> Growth<'a> {
     /// Whether room that looks spare in the node's pool is about to be used. One zone that lacks a
     /// node keeps the pods of a spread out of all zones, and they then need more room than any plan.
     pub(super) fn may_need_room_of(&self, node: &Candidate) -> bool {
-        let pool = node.claim.metadata.labels.value(keys::NODE_POOL);
+        let pool = node.claim.metadata.labels.get(keys::NODE_POOL).cloned();
         self.pools.get(&pool).is_some_and(|Nodes { starting, all }| {
             *starting as f64 > *all as f64 * MAX_STARTING_SHARE
                 || *starting > 0 && self.spreading_share > MAX_SPREADING_SHARE

@@ -65,7 +65,7 @@ impl Pipeline<'_> {
         let mut selection = Selection {
             pipeline: *self,
             budgets,
-            growth: Growth::of(self.index),
+            growth: &candidates.growth,
             retries: RetriesUsed::default(),
             shortlist: Shortlist::default(),
         };
@@ -94,7 +94,7 @@ impl Pipeline<'_> {
 struct Selection<'a> {
     pipeline: Pipeline<'a>,
     budgets: &'a DisruptionBudgets,
-    growth: Growth<'a>,
+    growth: &'a Growth,
     retries: RetriesUsed,
     shortlist: Shortlist,
 }
@@ -122,9 +122,7 @@ impl Selection<'_> {
 
     /// Whether the node has a pod whose spread is not complete. If so, the shortlist says which.
     fn waits_for_spread(&mut self, node: &Candidate, reason: Reason) -> bool {
-        if self.pipeline.horizon == Horizon::Now
-            && let Some(pod) = self.growth.spreading_pod_on(self.pipeline.index, node)
-        {
+        if let Some(pod) = self.growth.spreading_pod_on(self.pipeline.index, node) {
             let blocked = BlockedCandidate::new(node, reason, Blocker::SpreadIncomplete(pod));
             self.shortlist.protected.push(blocked);
             return true;

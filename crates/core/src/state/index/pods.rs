@@ -129,6 +129,11 @@ impl Index {
         self.limits.released();
     }
 
+    /// How many pods run or wait, apart from those of DaemonSets.
+    pub fn present_pods(&self) -> usize {
+        self.reschedulable_pods() + self.pending.len()
+    }
+
     pub fn untried_pods(&self) -> impl Iterator<Item = (&NamespacedName, &PodRow)> {
         self.untried.iter().filter_map(|key| self.pods.get_key_value(key))
     }

@@ -73,7 +73,7 @@ impl Expected {
         let mut models = history.models();
         let load = load_of(&models);
         let bounded = |count: usize| {
-            let count = count.min((present_pods(index) as f64 * load.max_share()) as usize);
+            let count = count.min((index.present_pods() as f64 * load.max_share()) as usize);
             if load == Load::Services { swings::up_to_last_peak(count, &changes) } else { count }
         };
         let growth = bounded(trend::growth(&steps, boot_time, load));
@@ -212,11 +212,6 @@ fn within(pods: Vec<PendingPod>, cpu: f64) -> Vec<PendingPod> {
     };
     let kept: BTreeSet<_> = by_size.into_iter().take_while(fits).collect();
     pods.into_iter().enumerate().filter(|(at, _)| kept.contains(at)).map(|(_, pod)| pod).collect()
-}
-
-/// How many pods run or wait, apart from those of DaemonSets.
-pub fn present_pods(index: &Index) -> usize {
-    index.reschedulable_pods() + index.pending.len()
 }
 
 /// What the pods that run or wait request, apart from those of DaemonSets.

@@ -26,7 +26,7 @@ use karpenter_capi_planner::{
 };
 
 use self::{
-    expected::{Expected, present_cpu, present_pods},
+    expected::{Expected, present_cpu},
     history::History,
 };
 use crate::{
@@ -108,7 +108,7 @@ impl Forecast {
         if self.boot_time() < SLOW_BOOT {
             return;
         }
-        let present = present_pods(&view.index) as f64;
+        let present = view.index.present_pods() as f64;
         let fall = trend::fall(&self.history.replica_changes(), self.boot_time());
         self.leaving = fall.min(present * MAX_LEAVING) as usize;
         self.is_shrinking = fall > present * FAST_FALL;
